@@ -1,0 +1,110 @@
+// An in-order queue of host work: the CPU's counterpart of a CUDA stream.
+#pragma once
+
+#include <berth/base/config.hpp>
+
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+namespace berth::detail {
+
+class work_queue {
+ public:
+  work_queue() = default;
+  work_queue(const work_queue&) = delete;
+  work_queue& operator=(const work_queue&) = delete;
+
+  ~work_queue() {
+    {
+      const std::scoped_lock lock(mutex_);
+      closing_ = true;
+    }
+    arrived_.notify_one();
+    if (worker_.joinable()) worker_.join();
+  }
+
+  /// Returns the task's ticket. Blocks only while the host is too far ahead.
+  u64 push(std::function<void()> task) {
+    std::unique_lock lock(mutex_);
+    if (!worker_.joinable()) worker_ = std::thread([this] { work(); });
+    if (pushed_ - finished_ >= most_pending) wait_locked(lock, pushed_ - most_pending / 2);
+    tasks_.push_back(std::move(task));
+    const u64 ticket = ++pushed_;
+    lock.unlock();
+    arrived_.notify_one();
+    return ticket;
+  }
+
+  /// The ticket of the latest task.
+  u64 latest() const {
+    const std::scoped_lock lock(mutex_);
+    return pushed_;
+  }
+
+  bool passed(u64 ticket) const {
+    const std::scoped_lock lock(mutex_);
+    return finished_ >= ticket;
+  }
+
+  void wait(u64 ticket) {
+    std::unique_lock lock(mutex_);
+    wait_locked(lock, ticket);
+  }
+
+  /// Throws the first exception that a task has thrown since the last call.
+  void rethrow() {
+    const std::scoped_lock lock(mutex_);
+    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+  }
+
+ private:
+  static constexpr u64 most_pending = 1 << 14;
+  static constexpr u64 never = ~u64{0};
+
+  void wait_locked(std::unique_lock<std::mutex>& lock, u64 ticket) {
+    while (finished_ < ticket) {
+      wake_at_ = smaller(wake_at_, ticket);
+      progressed_.wait(lock);
+    }
+  }
+
+  void work() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      arrived_.wait(lock, [this] { return closing_ || !tasks_.empty(); });
+      if (tasks_.empty()) return;
+      auto task = std::move(tasks_.front());
+      tasks_.pop_front();
+      lock.unlock();
+      std::exception_ptr error;
+      try {
+        task();
+      } catch (...) {
+        error = std::current_exception();
+      }
+      task = nullptr;
+      lock.lock();
+      if (!error_) error_ = std::move(error);
+      // Waking waiters after every task would take a core from the work they wait for.
+      if (++finished_ >= wake_at_) {
+        wake_at_ = never;
+        progressed_.notify_all();
+      }
+    }
+  }
+
+  mutable std::mutex mutex_;
+  std::condition_variable arrived_, progressed_;
+  std::deque<std::function<void()>> tasks_;
+  u64 pushed_ = 0, finished_ = 0, wake_at_ = never;
+  bool closing_ = false;
+  std::exception_ptr error_;
+  std::thread worker_;
+};
+
+}  // namespace berth::detail

@@ -1,0 +1,50 @@
+// Annotations that must be macros, because the host compiler does not know CUDA's.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define BERTH_HOST_DEVICE __host__ __device__
+#else
+#define BERTH_HOST_DEVICE
+#endif
+
+#ifdef __CUDA_ARCH__
+#define BERTH_UNROLL _Pragma("unroll")
+#else
+#define BERTH_UNROLL
+#endif
+
+// Marks state that must be single in a process, also under -fvisibility=hidden.
+#define BERTH_SHARED __attribute__((visibility("default")))
+
+namespace berth::detail {
+
+using i64 = std::int64_t;
+using u64 = std::uint64_t;
+using u32 = std::uint32_t;
+
+BERTH_HOST_DEVICE constexpr i64 divide_up(i64 value, i64 step) { return (value + step - 1) / step; }
+BERTH_HOST_DEVICE constexpr i64 round_up(i64 value, i64 step) {
+  return divide_up(value, step) * step;
+}
+
+// std::min and std::max are host functions.
+template <class V>
+BERTH_HOST_DEVICE constexpr V smaller(V a, V b) {
+  return b < a ? b : a;
+}
+template <class V>
+BERTH_HOST_DEVICE constexpr V larger(V a, V b) {
+  return a < b ? b : a;
+}
+
+/// Holds a value that is never destroyed, so that tensors in static variables can outlive `main`.
+template <class T>
+union immortal {
+  immortal() : value() {}
+  ~immortal() {}  // NOLINT(modernize-use-equals-default): a defaulted one would be deleted
+  T value;
+};
+
+}  // namespace berth::detail

@@ -1,0 +1,99 @@
+// Device tags, and devices as people name them.
+#pragma once
+
+#include <berth/base/error.hpp>
+
+#include <charconv>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace berth {
+
+enum class device_kind : std::uint8_t { cpu, gpu };
+
+/// Tags run from 0 to one below this.
+inline constexpr int max_devices = 64;
+
+/// The process's N-th CPU device: worker threads with a share of the cores.
+template <int N>
+struct cpu {
+  static constexpr device_kind kind = device_kind::cpu;
+  static constexpr int ordinal = N;
+};
+
+/// The process's N-th GPU.
+template <int N>
+struct gpu {
+  static constexpr device_kind kind = device_kind::gpu;
+  static constexpr int ordinal = N;
+};
+
+namespace detail {
+template <class D>
+inline constexpr bool is_tag = false;
+template <int N>
+inline constexpr bool is_tag<cpu<N>> = N >= 0 && N < max_devices;
+template <int N>
+inline constexpr bool is_tag<gpu<N>> = N >= 0 && N < max_devices;
+}  // namespace detail
+
+template <class D>
+concept Device = detail::is_tag<D>;
+
+/// What a tag is bound to, such as `cuda:1`.
+struct device_id {
+  device_kind kind = device_kind::cpu;
+  int index = 0;
+
+  friend bool operator==(const device_id&, const device_id&) = default;
+};
+
+inline std::string to_string(device_id id) {
+  return detail::text(id.kind == device_kind::cpu ? "cpu:" : "cuda:", id.index);
+}
+
+namespace detail {
+
+inline std::string tag_name(device_kind kind, int ordinal) {
+  return text(kind == device_kind::cpu ? "cpu<" : "gpu<", ordinal, ">");
+}
+
+inline std::string_view trimmed(std::string_view value) {
+  const auto first = value.find_first_not_of(" \t\r\n");
+  if (first == std::string_view::npos) return {};
+  return value.substr(first, value.find_last_not_of(" \t\r\n") - first + 1);
+}
+
+/// The trimmed pieces between commas.
+inline std::vector<std::string_view> comma_separated(std::string_view list) {
+  std::vector<std::string_view> pieces;
+  for (std::size_t comma = 0; comma != std::string_view::npos; list.remove_prefix(comma + 1)) {
+    comma = list.find(',');
+    pieces.push_back(trimmed(list.substr(0, comma)));
+  }
+  return pieces;
+}
+
+/// The value of a string of digits, or -1.
+inline int natural_number(std::string_view digits) {
+  int value = -1;
+  const char* first = digits.data();  // NOLINT(bugprone-suspicious-stringview-data-usage)
+  const auto [end, problem] = std::from_chars(first, first + digits.size(), value);
+  return problem == std::errc{} && end == first + digits.size() && value >= 0 ? value : -1;
+}
+
+inline device_id parse_device(std::string_view name) {
+  const auto colon = name.find(':');
+  const auto kind = name.substr(0, colon);
+  const int index = colon == std::string_view::npos ? 0 : natural_number(name.substr(colon + 1));
+  require((kind == "cpu" || kind == "cuda") && index >= 0, "devices: '", name,
+          "' is not a device; write cpu:N or cuda:N, separated by commas");
+  require<device_error>(index < max_devices, "devices: there is no ", name,
+                        "; the highest number is ", max_devices - 1);
+  return {kind == "cpu" ? device_kind::cpu : device_kind::gpu, index};
+}
+
+}  // namespace detail
+}  // namespace berth

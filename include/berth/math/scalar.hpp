@@ -1,0 +1,75 @@
+// Elementary functions for host and device. The host's versions have no branch and no call, so
+// loops over them vectorise.
+#pragma once
+
+#include <berth/base/half.hpp>
+
+#include <cmath>
+
+namespace berth::detail {
+
+inline constexpr float infinity = __builtin_huge_valf();
+inline constexpr float not_a_number = __builtin_nanf("");
+inline constexpr float log2_e = 1.4426950408889634F;
+
+/// Within 2 units in the last place. On the host, results below 3e-38 are 0.
+BERTH_HOST_DEVICE inline float exponential(float x) {
+#ifdef __CUDA_ARCH__
+  return expf(x);
+#else
+  x = pick(x < -87.3F, -87.3F, pick(x > 88.8F, 88.8F, x));
+  // Adding 1.5 * 2^23 leaves round(x / ln 2) in the low bits.
+  const auto shifted = same_bits<u32>(x * log2_e + 0x1.8p23F);
+  const auto n = static_cast<float>(static_cast<int>(shifted - 0x4B400000U));
+  const float r = (x - n * 0.693359375F) + n * 2.12194440e-4F;
+  float p = 1.0F / 5040;
+  p = p * r + 1.0F / 720;
+  p = p * r + 1.0F / 120;
+  p = p * r + 1.0F / 24;
+  p = p * r + 1.0F / 6;
+  p = p * r + 0.5F;
+  p = p * r + 1;
+  p = p * r + 1;
+  return (p + p) * same_bits<float>((shifted + 126) << 23);  // 2^(n - 1) exists also for n = 128
+#endif
+}
+
+/// For softmax and its kin, where the device's hardware exponential is exact enough.
+BERTH_HOST_DEVICE inline float fast_exponential(float x) {
+#ifdef __CUDA_ARCH__
+  return __expf(x);
+#else
+  return exponential(x);
+#endif
+}
+
+/// 1 / (1 + e^-x)
+BERTH_HOST_DEVICE inline float logistic(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, 1 + __expf(-x));
+#else
+  return 1 / (1 + exponential(-x));
+#endif
+}
+
+BERTH_HOST_DEVICE inline float hyperbolic_tangent(float x) {
+  // Near 0 the closed form cancels, so the Taylor series takes over.
+  const float s = x * x;
+  const float series =
+      x + x * s * (-1.0F / 3 + s * (2.0F / 15 + s * (-17.0F / 315 + s * (62.0F / 2835))));
+  return pick(s < 0.09F, series, copysignf(1 - 2 * logistic(-2 * fabsf(x)), x));
+}
+
+/// A product that is rounded before anything is added to it: never half of a fused multiply-add.
+BERTH_HOST_DEVICE inline float rounded_product(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(a, b);
+#else
+  const volatile float product = a * b;
+  return product;
+#endif
+}
+
+BERTH_HOST_DEVICE inline bool is_finite(float x) { return fabsf(x) < infinity; }
+
+}  // namespace berth::detail
