@@ -25,7 +25,10 @@ class storage {
   ~storage() {
     try {
       if (writer_) readers_.push_back(writer_);
-      if (!borrowed()) return owner_->deallocate(data_, bytes_, readers_);
+      if (!borrowed()) {
+        owner_->deallocate(data_, bytes_, readers_);
+        return;
+      }
       for (const event& user : readers_) owner_->wait(lane::compute, user);
       // Host memory is freed in no queue's order, and may go as soon as the last tensor has.
       if (owner_->is_cpu()) owner_->record()->wait();
