@@ -1,0 +1,87 @@
+// Functions of each element, and activations.
+#pragma once
+
+#include <berth/ops/elementwise.hpp>
+
+namespace berth {
+
+/// `x` as another element type, on the same device. Floats round to nearest, and truncate and
+/// saturate on the way to an integer. To the same type it is free.
+template <Element To, Element T, Device D>
+tensor<To, D> cast(const tensor<T, D>& x) {
+  if constexpr (std::same_as<To, T>)
+    return x;
+  else
+    return detail::apply_formula<To>("cast", detail::formula::copy, x);
+}
+
+template <Element T, Device D>
+tensor<T, D> abs(const tensor<T, D>& x) {
+  return detail::apply_formula<T>("abs", detail::formula::absolute, x);
+}
+
+/// Limits each element to [low, high]. The gradient is 0 outside.
+template <Element T, Device D, detail::Number Low, detail::Number High>
+auto clamp(const tensor<T, D>& x, Low low, High high) {
+  using result = detail::result_of<tensor<T, D>, decltype(low + high)>;
+  return detail::apply_formula<result>("clamp", detail::formula::clamp, x, low, high);
+}
+
+template <Floating T, Device D>
+tensor<T, D> pow(const tensor<T, D>& x, float exponent) {
+  return detail::apply_formula<T>("pow", detail::formula::power, x, exponent);
+}
+
+template <Floating T, Device D>
+tensor<T, D> exp(const tensor<T, D>& x) {
+  return detail::apply_formula<T>("exp", detail::formula::exp, x);
+}
+
+/// The natural logarithm.
+template <Floating T, Device D>
+tensor<T, D> log(const tensor<T, D>& x) {
+  return detail::apply_formula<T>("log", detail::formula::log, x);
+}
+
+template <Floating T, Device D>
+tensor<T, D> sqrt(const tensor<T, D>& x) {
+  return detail::apply_formula<T>("sqrt", detail::formula::sqrt, x);
+}
+
+template <Floating T, Device D>
+tensor<T, D> tanh(const tensor<T, D>& x) {
+  return detail::apply_formula<T>("tanh", detail::formula::tanh, x);
+}
+
+template <Floating T, Device D>
+tensor<T, D> sigmoid(const tensor<T, D>& x) {
+  return detail::apply_formula<T>("sigmoid", detail::formula::sigmoid, x);
+}
+
+template <Floating T, Device D>
+tensor<T, D> relu(const tensor<T, D>& x) {
+  return detail::apply_formula<T>("relu", detail::formula::relu, x);
+}
+
+/// x * sigmoid(x)
+template <Floating T, Device D>
+tensor<T, D> silu(const tensor<T, D>& x) {
+  return detail::apply_formula<T>("silu", detail::formula::silu, x);
+}
+
+/// The exact form, with the error function.
+template <Floating T, Device D>
+tensor<T, D> gelu(const tensor<T, D>& x) {
+  return detail::apply_formula<T>("gelu", detail::formula::gelu, x);
+}
+
+/// silu(gate) * up, in one pass.
+template <Floating T, Device D>
+tensor<T, D> swiglu(const tensor<T, D>& gate, const tensor<T, D>& up) {
+  return detail::apply_formula<T>("swiglu", detail::formula::swiglu, gate, up);
+}
+
+template <class A, class B, class Fix = detail::advice<A, B>>
+void swiglu(const A&, const B&) = delete;
+
+}  // namespace berth

@@ -1,0 +1,91 @@
+// Reverse-mode differentiation, across devices.
+#pragma once
+
+#include <berth/tensor/tensor.hpp>
+
+namespace berth {
+
+/// A new leaf with `x`'s elements, shared if they are contiguous. `backward` accumulates its
+/// gradient, in float whatever `T` is.
+template <Floating T, Device D>
+tensor<T, D> trainable(const tensor<T, D>& x) {
+  return detail::access::make<T, D>(detail::make_leaf(detail::access::of(x).value));
+}
+
+/// The same elements, through which no gradient flows.
+template <Element T, Device D>
+tensor<T, D> detach(const tensor<T, D>& x) {
+  return detail::access::make<T, D>(detail::access::of(x).value);
+}
+
+/// While one exists, this thread records no operation and saves nothing for `backward`.
+class [[nodiscard]] no_grad {
+  detail::recording_scope off_{false};
+};
+
+/// Where `backward` stops. It may be on any device.
+template <class T, class D>
+struct boundary {
+  tensor<T, D> at;
+};
+
+template <Floating T, Device D>
+boundary<T, D> until(const tensor<T, D>& x) {
+  return {x};
+}
+
+namespace detail {
+
+[[gnu::noinline]] inline array start_backward(const variable& root, array gradient,
+                                              const variable& stop = {}) {
+  require(root.origin != nullptr,
+          "backward: the tensor depends on nothing trainable, or was computed under no_grad");
+  require(!stop || stop.origin != nullptr,
+          "backward: the boundary needs no gradient; make it with trainable(...)");
+  if (!gradient) {
+    require(root.value.elements() == 1, "backward: the loss has shape ", root.value.extents,
+            "; reduce it to one element, or give its gradient");
+    gradient = filled(root.value.place(), root.value.type, root.value.extents, 1.0F);
+  }
+  require(gradient.extents == root.value.extents, "backward: the gradient has shape ",
+          gradient.extents, ", but the tensor has ", root.value.extents);
+  const array arrived = propagate(root.origin, std::move(gradient), stop.origin.get());
+  return arrived || !stop ? arrived
+                          : filled(stop.value.place(), stop.value.type, stop.value.extents, 0.0F);
+}
+
+}  // namespace detail
+
+/// Adds the gradient of a one-element `loss` to every leaf that it depends on, on whatever device,
+/// and frees the graph. Does not wait.
+template <Floating T, Device D>
+void backward(const tensor<T, D>& loss) {
+  detail::start_backward(detail::access::of(loss), {});
+}
+
+/// The same, starting from the given `gradient` of `y`.
+template <Floating T, Floating G, Device D>
+void backward(const tensor<T, D>& y, const tensor<G, D>& gradient) {
+  detail::start_backward(detail::access::of(y), detail::access::of(gradient).value);
+}
+
+/// The same, but returns the gradient that reaches the boundary instead of passing it on. The graph
+/// before the boundary stays, for a later `backward` from there.
+template <Floating T, Floating G, Device D, class U, class Other>
+tensor<U, Other> backward(const tensor<T, D>& y, const tensor<G, D>& gradient,
+                          const boundary<U, Other>& stop) {
+  using detail::access;
+  return access::make<U, Other>(
+      detail::start_backward(access::of(y), access::of(gradient).value, access::of(stop.at)));
+}
+
+template <Floating T, Device D, class U, class Other>
+tensor<U, Other> backward(const tensor<T, D>& loss, const boundary<U, Other>& stop) {
+  using detail::access;
+  return access::make<U, Other>(detail::start_backward(access::of(loss), {}, access::of(stop.at)));
+}
+
+template <Tensor Y, Tensor G, class... Rest, class Fix = detail::advice<Y, G>>
+void backward(const Y&, const G&, const Rest&...) = delete;
+
+}  // namespace berth

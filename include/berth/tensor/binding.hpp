@@ -1,0 +1,144 @@
+// Which device a tag means, and what a program can ask of a device.
+#pragma once
+
+#include <berth/tensor/registry.hpp>
+
+#include <functional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace berth {
+
+/// The number of cards that this process can see: 0 without a driver or without CUDA in the
+/// program.
+inline int gpu_count() {
+  std::string why;
+  return detail::visible_cards(why);
+}
+
+/// Reads a list such as "cuda:0,cuda:1". "auto" is this rank's share of the GPUs, up to 8, or else
+/// one CPU device. Under a launcher, `cuda:N` is the rank's own N-th card.
+inline std::vector<device_id> parse_devices(std::string_view list) {
+  std::vector<device_id> devices;
+  if (detail::trimmed(list) != "auto") {
+    for (const auto name : detail::comma_separated(list))
+      devices.push_back(detail::parse_device(name));
+    return devices;
+  }
+  const int visible = gpu_count();
+  const launch_info launch = read_launcher();
+  const int share =
+      detail::sees_only_own_cards(launch, visible) ? visible : visible / launch.local_size;
+  for (int index = 0; index < std::min(share, 8); ++index)
+    devices.push_back({device_kind::gpu, index});
+  if (devices.empty()) devices.push_back({device_kind::cpu, 0});
+  return devices;
+}
+
+/// Binds `gpu<0>`, `gpu<1>`, ... to the list's GPUs in order, and `cpu<N>` likewise. Throws if a
+/// device is not there, or if a tag is already in use as another device.
+inline void bind_devices(std::string_view list) {
+  detail::registry::instance().bind(parse_devices(list));
+}
+
+namespace detail {
+
+template <template <int> class Tag, int Most, int... Ordinals, class Visitor>
+decltype(auto) visit_tags(std::size_t count, Visitor& visitor) {
+  constexpr int have = sizeof...(Ordinals);
+  if constexpr (have < Most) {
+    if (count > have) return visit_tags<Tag, Most, Ordinals..., have>(count, visitor);
+  }
+  return visitor(Tag<Ordinals>{}...);
+}
+
+}  // namespace detail
+
+/// Turns a run-time list into types: binds it, and returns `visitor(gpu<0>{}, gpu<1>{}, ...)` or
+/// `visitor(cpu<0>{}, ...)`. The list has 1 to `Most` devices of one kind.
+template <int Most = 8, class Visitor>
+decltype(auto) with_devices(std::string_view list, Visitor visitor) {
+  const auto devices = parse_devices(list);
+  detail::require(devices.size() <= Most, "devices: '", list, "' has ", devices.size(),
+                  " devices; at most ", Most, " are taken");
+  for (const device_id id : devices) {
+    detail::require(id.kind == devices[0].kind, "devices: '", list,
+                    "' mixes CPUs and GPUs; list one kind");
+  }
+  detail::registry::instance().bind(devices);
+  if (devices[0].kind == device_kind::gpu)
+    return detail::visit_tags<gpu, Most, 0>(devices.size(), visitor);
+  return detail::visit_tags<cpu, Most, 0>(devices.size(), visitor);
+}
+
+/// The tag and what it is bound to, such as "gpu<0> (cuda:1)". Counts as a use.
+template <Device D>
+std::string device_name() {
+  return detail::device_for<D>().name();
+}
+
+/// Waits for all work queued on `D`, and throws any error that the work has met.
+template <Device D>
+void synchronize() {
+  detail::device_for<D>().synchronize();
+}
+
+/// Bytes held by `D`'s tensors, as the host has queued them. Does not wait.
+template <Device D>
+memory_stats memory_usage() {
+  return detail::device_for<D>().memory();
+}
+
+template <Device D>
+void reset_peak_memory() {
+  detail::device_for<D>().reset_peak();
+}
+
+/// From now on, a tensor that would take `D` above `bytes` throws `out_of_memory`.
+template <Device D>
+void set_memory_limit(std::size_t bytes) {
+  detail::device_for<D>().set_limit(bytes);
+}
+
+template <class D>
+concept Cpu = Device<D> && D::kind == device_kind::cpu;
+
+template <class D>
+concept Gpu = Device<D> && D::kind == device_kind::gpu;
+
+/// Sets how many threads `D` computes on. 0 restores the default, an even share of the cores.
+template <Cpu D>
+void set_threads(int threads) {
+  detail::require(threads >= 0, "set_threads: ", threads, " is negative");
+  static_cast<detail::cpu_device&>(detail::device_for<D>()).set_threads(threads);
+}
+
+/// Queues the caller's own work on a CPU device. What it throws surfaces at the next wait.
+template <Cpu D>
+void enqueue(std::function<void()> work) {
+  static_cast<detail::cpu_device&>(detail::device_for<D>())
+      .enqueue(detail::lane::compute, std::move(work));
+}
+
+/// Calls `launch(stream)` now, with `D`'s card current, for the caller's own kernels.
+template <Gpu D, std::invocable<CUstream_st*> Launch>
+void enqueue(Launch launch) {
+  auto& card = static_cast<detail::gpu_device&>(detail::device_for<D>());
+  card.with_card([&] { launch(card.stream(detail::lane::compute)); });
+}
+
+/// The `cudaStream_t` on which `D` computes.
+template <Gpu D>
+CUstream_st* stream_of() {
+  return static_cast<detail::gpu_device&>(detail::device_for<D>()).stream(detail::lane::compute);
+}
+
+/// Makes `D` compute on the caller's `cudaStream_t`, after the work queued so far. Call it with no
+/// argument to go back to berth's own stream, before the caller's is destroyed.
+template <Gpu D>
+void use_stream(std::optional<CUstream_st*> stream = std::nullopt) {
+  static_cast<detail::gpu_device&>(detail::device_for<D>()).use_stream(stream);
+}
+
+}  // namespace berth

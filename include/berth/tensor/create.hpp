@@ -1,0 +1,129 @@
+// Ways to make a tensor. Each names its device: there is no default one.
+#pragma once
+
+#include <berth/tensor/tensor.hpp>
+
+#include <span>
+#include <vector>
+
+namespace berth {
+namespace detail {
+
+/// What a caller writes for a value of type `T`: plain floats stand for bf16 and f16.
+template <class T>
+using literal = std::conditional_t<Floating<T>, float, T>;
+
+inline array random_array(device& place, dtype type, const shape& extents, u64 seed, bool normal,
+                          float base, float scale) {
+  array out = allocate(place, type, extents);
+  launch(place, random_kernel{{}, out.write(), out.elements(), seed, normal, base, scale});
+  return out;
+}
+
+inline array borrow(device& place, dtype type, void* data, const shape& extents,
+                    const shape& strides) {
+  require(strides.rank() == extents.rank() &&
+              std::all_of(strides.begin(), strides.end(), [](i64 s) { return s >= 0; }),
+          "wrap: the shape ", extents, " needs one stride of at least 0 for each axis, not ",
+          strides);
+  if (extents.elements() == 0) return allocate(place, type, extents);
+  require(data != nullptr, "wrap: the pointer is null");
+  require(reinterpret_cast<std::uintptr_t>(data) % static_cast<u64>(size_of(type)) == 0,
+          "wrap: the pointer is not aligned for ", type);
+  check_address("wrap", place, data);
+  array out;
+  out.memory = std::make_shared<storage>(place, data);
+  out.type = type;
+  out.extents = extents;
+  out.strides = strides;
+  return out;
+}
+
+}  // namespace detail
+
+/// A tensor whose elements are not initialised.
+template <Element T, Device D>
+tensor<T, D> empty(const shape& extents) {
+  return detail::access::make<T, D>(
+      detail::allocate(detail::device_for<D>(), dtype_of<T>, extents));
+}
+
+template <Element T, Device D>
+tensor<T, D> full(const shape& extents, detail::literal<T> value) {
+  return detail::access::make<T, D>(
+      detail::filled(detail::device_for<D>(), dtype_of<T>, extents, value));
+}
+
+template <Element T, Device D>
+tensor<T, D> zeros(const shape& extents) {
+  return full<T, D>(extents, 0);
+}
+
+template <Element T, Device D>
+tensor<T, D> ones(const shape& extents) {
+  return full<T, D>(extents, 1);
+}
+
+/// 0, 1, ..., count - 1.
+template <Element T, Device D>
+tensor<T, D> arange(std::int64_t count) {
+  const detail::array out = detail::allocate(detail::device_for<D>(), dtype_of<T>, {count});
+  detail::launch(out.place(), detail::iota_kernel{{}, out.write(), count});
+  return detail::access::make<T, D>(out);
+}
+
+/// Normally distributed. The same seed gives the same values, to rounding, on every device.
+template <Floating T, Device D>
+tensor<T, D> random_normal(const shape& extents, std::uint64_t seed, float mean = 0,
+                           float deviation = 1) {
+  return detail::access::make<T, D>(detail::random_array(detail::device_for<D>(), dtype_of<T>,
+                                                         extents, seed, true, mean, deviation));
+}
+
+/// Uniform between `low` and `high`.
+template <Floating T, Device D>
+tensor<T, D> random_uniform(const shape& extents, std::uint64_t seed, float low = 0,
+                            float high = 1) {
+  return detail::access::make<T, D>(detail::random_array(detail::device_for<D>(), dtype_of<T>,
+                                                         extents, seed, false, low, high - low));
+}
+
+/// A copy of host values in row-major order, converted to `T`. Does not wait.
+template <Element T, Device D, class Value = detail::literal<T>>
+tensor<T, D> from_vector(const std::vector<Value>& values, const shape& extents) {
+  detail::require(static_cast<std::int64_t>(values.size()) == extents.elements(),
+                  "from_vector: ", values.size(), " values do not fill the shape ", extents);
+  const auto send = [&](const void* data) {
+    return detail::access::make<T, D>(
+        detail::upload(detail::device_for<D>(), dtype_of<T>, extents, data));
+  };
+  if constexpr (std::same_as<T, Value> && !std::same_as<T, bool>) {
+    return send(values.data());
+  } else {
+    const auto converted = std::make_unique<T[]>(values.size());
+    std::transform(values.begin(), values.end(), converted.get(),
+                   [](Value value) { return detail::convert<T>(value); });
+    return send(converted.get());
+  }
+}
+
+template <Element T, Device D, class Value = detail::literal<T>>
+tensor<T, D> from_vector(const std::vector<Value>& values) {
+  return from_vector<T, D>(values, {values.size()});
+}
+
+/// The caller's memory as a tensor, without a copy. Throws if the memory is not on `D`. It must
+/// outlive the tensor and its views; on a CPU device, the last of those waits for the queue.
+template <Device D, Element T>
+tensor<T, D> wrap(T* data, const shape& extents, const shape& strides) {
+  return detail::access::make<T, D>(
+      detail::borrow(detail::device_for<D>(), dtype_of<T>, data, extents, strides));
+}
+
+template <Device D, Element T>
+tensor<T, D> wrap(T* data, const shape& extents) {
+  extents.elements();  // refuses a shape whose strides would overflow
+  return wrap<D>(data, extents, detail::dense_strides(extents));
+}
+
+}  // namespace berth

@@ -1,0 +1,219 @@
+// The autograd graph, with element types and devices erased.
+#pragma once
+
+#include <berth/backend/map.hpp>
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+namespace berth::detail {
+
+class gradient_sink;
+
+/// Takes the gradient of an operation's result, in that result's type and shape.
+using backward_function = std::function<void(array gradient, gradient_sink& inputs)>;
+
+BERTH_SHARED inline bool& recording() {
+  thread_local bool on = true;
+  return on;
+}
+
+BERTH_SHARED inline u64 next_node_order() {
+  static std::atomic<u64> count = 0;
+  return ++count;
+}
+
+/// How a tensor that needs a gradient came about. A leaf came from nothing, and keeps its gradient.
+struct node {
+  node(const char* operation, const array& result)
+      : name(operation), place(&result.place()), type(result.type), extents(result.extents) {}
+  node(const node&) = delete;
+  node& operator=(const node&) = delete;
+
+  ~node() {
+    // A long chain would overflow the stack if each node destroyed the one before it.
+    while (!inputs.empty()) {
+      const auto input = std::move(inputs.back());
+      inputs.pop_back();
+      if (input.use_count() != 1) continue;
+      input->backward = nullptr;
+      for (auto& earlier : std::exchange(input->inputs, {})) inputs.push_back(std::move(earlier));
+    }
+  }
+
+  const char* name;
+  device* place;
+  dtype type;
+  shape extents;
+  u64 order = next_node_order();              ///< higher than that of every input
+  std::vector<std::shared_ptr<node>> inputs;  ///< null where an input needs no gradient
+  backward_function backward;                 ///< dropped, with what it saved, once it has run
+  bool leaf = false;
+  array gradient;  ///< a leaf's, in float
+};
+
+/// A tensor with its types erased.
+struct variable {
+  array value;
+  std::shared_ptr<node> origin;
+
+  // Out of line, so that typed code stays small however many tags a program uses.
+  variable() = default;
+  [[gnu::noinline]] variable(array data, std::shared_ptr<node> from = nullptr)
+      : value(std::move(data)), origin(std::move(from)) {}
+  [[gnu::noinline]] variable(const variable&) = default;
+  [[gnu::noinline]] variable(variable&&) noexcept = default;
+  [[gnu::noinline]] variable& operator=(const variable&) = default;
+  [[gnu::noinline]] variable& operator=(variable&&) noexcept = default;
+  [[gnu::noinline]] ~variable() = default;
+
+  explicit operator bool() const { return static_cast<bool>(value); }
+
+  /// Whether an operation on it is recorded now.
+  bool tracked() const { return origin != nullptr && recording(); }
+};
+
+/// An array that a backward function needs, and that must not change until then.
+class saved {
+ public:
+  saved(array value = {})
+      : value_(std::move(value)), version_(value_ ? value_.memory->version() : 0) {}
+
+  const array& operator*() const {
+    require(!value_ || value_.memory->version() == version_, "backward: a tensor of shape ",
+            value_.extents, " was overwritten after the forward pass had used it");
+    return value_;
+  }
+
+  /// Gives up this owner, so that the array may be overwritten if it was the last.
+  array take() { return std::move(const_cast<array&>(**this)); }
+
+ private:
+  array value_;
+  u64 version_;
+};
+
+/// An array to write a gradient into.
+struct gradient_buffer {
+  array data;
+  bool accumulate = false;  ///< it holds a gradient already, which is to be added to
+
+  float beta() const { return accumulate ? 1 : 0; }
+};
+
+/// Makes `slot` an array that may be written, keeping what it holds.
+inline gradient_buffer writable(array& slot, const node& owner) {
+  const dtype type = owner.leaf ? dtype::f32 : owner.type;
+  const bool accumulate = static_cast<bool>(slot);
+  if (!slot)
+    slot = allocate(*owner.place, type, owner.extents);
+  else if (!slot.exclusive())
+    slot = copied(slot, type);
+  return {slot, accumulate};
+}
+
+/// Gradients that have reached a node whose own backward has not run yet, latest node first.
+using pending_gradients = std::map<u64, std::pair<std::shared_ptr<node>, array>, std::greater<>>;
+
+/// Where a backward function puts the gradients of its inputs.
+class gradient_sink {
+ public:
+  gradient_sink(const std::vector<std::shared_ptr<node>>& inputs, pending_gradients& pending,
+                const node* boundary)
+      : inputs_(&inputs), pending_(&pending), boundary_(boundary) {}
+
+  bool wants(std::size_t input) const { return (*inputs_)[input] != nullptr; }
+  const shape& extents(std::size_t input) const { return (*inputs_)[input]->extents; }
+
+  /// `gradient` has the input's shape and device, and any floating-point type.
+  [[gnu::noinline]] void add(std::size_t input, array gradient) {
+    if (!wants(input)) return;
+    const node& owner = *(*inputs_)[input];
+    array& sum = slot(input);
+    if (sum) {
+      const array target = writable(sum, owner).data;
+      map_into(target, formula::add, target, gradient);
+    } else {
+      const bool fits = !owner.leaf || (gradient.type == dtype::f32 && gradient.exclusive());
+      sum = fits ? std::move(gradient) : copied(gradient, dtype::f32);
+    }
+  }
+
+  /// A dense array in the input's shape, for kernels that can add in place.
+  gradient_buffer buffer(std::size_t input) { return writable(slot(input), *(*inputs_)[input]); }
+
+ private:
+  array& slot(std::size_t input) {
+    const auto& owner = (*inputs_)[input];
+    if (owner->leaf && owner.get() != boundary_) return owner->gradient;
+    return pending_->try_emplace(owner->order, owner, array{}).first->second.second;
+  }
+
+  const std::vector<std::shared_ptr<node>>* inputs_;
+  pending_gradients* pending_;
+  const node* boundary_;
+};
+
+/// `result`, with a node if any input is tracked.
+[[gnu::noinline]] inline variable record(const char* name, array result,
+                                         std::vector<std::shared_ptr<node>> inputs,
+                                         backward_function backward) {
+  const bool needed =
+      std::any_of(inputs.begin(), inputs.end(), [](const auto& input) { return input != nullptr; });
+  if (!needed || !recording() || !is_floating(result.type)) return result;
+  auto origin = std::make_shared<node>(name, result);
+  origin->inputs = std::move(inputs);
+  origin->backward = std::move(backward);
+  return {std::move(result), std::move(origin)};
+}
+
+inline variable make_leaf(const array& value) {
+  variable leaf{as_dense(value), std::make_shared<node>("leaf", value)};
+  leaf.origin->leaf = true;
+  return leaf;
+}
+
+/// Sets whether operations are recorded, until the end of the scope.
+class recording_scope {
+ public:
+  explicit recording_scope(bool on) : before_(std::exchange(recording(), on)) {}
+  recording_scope(const recording_scope&) = delete;
+  recording_scope& operator=(const recording_scope&) = delete;
+  ~recording_scope() { recording() = before_; }
+
+ private:
+  bool before_;
+};
+
+/// Back-propagates `gradient` from `root`. Returns what reaches `boundary`, and goes no further
+/// there.
+[[gnu::noinline]] inline array propagate(const std::shared_ptr<node>& root, array gradient,
+                                         const node* boundary = nullptr) {
+  const recording_scope off(false);
+  pending_gradients pending;
+  const std::vector start{root};
+  gradient_sink(start, pending, boundary).add(0, std::move(gradient));
+  array arrived;
+  while (!pending.empty()) {
+    auto [current, sum] = std::move(pending.extract(pending.begin()).mapped());
+    sum = as_type(sum, current->type);
+    if (current.get() == boundary) {
+      arrived = std::move(sum);
+      continue;
+    }
+    require(current->backward != nullptr, "backward: '", current->name,
+            "' has been back-propagated already, which freed what it had saved; run the forward "
+            "pass again, "
+            "or add the losses and call backward once");
+    const auto inputs = std::exchange(current->inputs, {});
+    gradient_sink sink(inputs, pending, boundary);
+    std::exchange(current->backward, nullptr)(std::move(sum), sink);
+  }
+  return arrived;
+}
+
+}  // namespace berth::detail
