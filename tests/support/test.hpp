@@ -1,0 +1,102 @@
+// What every test file uses.
+#pragma once
+
+#include <berth/base/device.hpp>
+
+#include <doctest/doctest.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+// A test whose body runs in the suite "cpu" and again in the suite "gpu". In it, `D` and `Other`
+// are two devices of that kind. With a single card, both GPU tags are bound to it.
+#define DEVICE_TEST(name) DEVICE_TEST_AS(name, DOCTEST_ANONYMOUS(device_test_))
+#define DEVICE_TEST_AS(name, body)                                                      \
+  template <class D, class Other>                                                       \
+  static void body();                                                                   \
+  TEST_CASE(name* doctest::test_suite("cpu")) { body<berth::cpu<0>, berth::cpu<1>>(); } \
+  TEST_CASE(name* doctest::test_suite("gpu")) { body<berth::gpu<0>, berth::gpu<1>>(); } \
+  template <class D, class Other>                                                       \
+  static void body()
+
+namespace testing {
+
+/// The reference data: `$BERTH_FIXTURES` if that is set, otherwise tests/fixtures.
+inline std::filesystem::path fixtures() {
+  const char* chosen = std::getenv("BERTH_FIXTURES");  // NOLINT(concurrency-mt-unsafe)
+  return chosen != nullptr && *chosen != '\0' ? chosen : BERTH_TEST_FIXTURES;
+}
+
+/// The message of the `Error` that `work` throws, or "nothing was thrown".
+template <class Error = std::exception, class Work>
+std::string message_of(Work work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "nothing was thrown";
+}
+
+/// Checks that `message` has each of `words` in it.
+inline void check_mentions(const std::string& message, const std::vector<std::string>& words) {
+  for (const std::string& word : words) {
+    INFO("'", word, "' in: ", message);
+    CHECK(message.find(word) != std::string::npos);
+  }
+}
+
+template <class T>
+std::vector<double> doubles(const std::vector<T>& values) {
+  return {values.begin(), values.end()};
+}
+
+/// The largest difference. Equal infinities agree; a NaN or another length gives infinity.
+inline double largest_error(const std::vector<double>& got, const std::vector<double>& want) {
+  if (got.size() != want.size()) return HUGE_VAL;
+  double worst = 0;
+  for (std::size_t i = 0; i < got.size(); ++i) {
+    const double error = got[i] == want[i] ? 0 : std::abs(got[i] - want[i]);
+    worst = std::isnan(error) ? HUGE_VAL : std::max(worst, error);
+  }
+  return worst;
+}
+
+/// |got - want| / |want| in the L2 norm. If `want` is all zeros, `got` must be too.
+inline double relative_error(const std::vector<double>& got, const std::vector<double>& want) {
+  if (got.size() != want.size()) return HUGE_VAL;
+  double difference = 0;
+  double norm = 0;
+  for (std::size_t i = 0; i < got.size(); ++i) {
+    difference += (got[i] - want[i]) * (got[i] - want[i]);
+    norm += want[i] * want[i];
+  }
+  if (std::isnan(difference)) return HUGE_VAL;
+  return difference == 0 ? 0 : std::sqrt(difference / norm);
+}
+
+/// An empty folder that is removed with its contents at the end of the scope.
+class scratch_folder {
+ public:
+  scratch_folder() {
+    std::string name = std::filesystem::temp_directory_path() / "berth-test-XXXXXX";
+    REQUIRE(mkdtemp(name.data()) != nullptr);
+    path_ = name;
+  }
+  scratch_folder(const scratch_folder&) = delete;
+  scratch_folder& operator=(const scratch_folder&) = delete;
+  ~scratch_folder() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace testing
