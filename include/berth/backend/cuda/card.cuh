@@ -1,0 +1,155 @@
+// The one door to CUDA: every call is made with its card current, and is checked.
+#pragma once
+
+#include <berth/base/error.hpp>
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+namespace berth::detail {
+
+/// A function of the driver, or null. A program that links libcuda does not start without one.
+template <class Function>
+Function* driver_function(const char* name) noexcept {
+  void* address = nullptr;
+  if (cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault) != cudaSuccess)
+    cudaGetLastError();
+  return reinterpret_cast<Function*>(address);
+}
+
+inline bool has_context(int card) noexcept {
+  static const auto state =
+      driver_function<decltype(cuDevicePrimaryCtxGetState)>("cuDevicePrimaryCtxGetState");
+  unsigned flags = 0;
+  int active = 0;
+  return state != nullptr && state(card, &flags, &active) == CUDA_SUCCESS && active != 0;
+}
+
+inline int count_cards(std::string& why) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess && count > 0) return count;
+  cudaGetLastError();
+  why = status == cudaErrorInsufficientDriver
+            ? "the NVIDIA driver is missing, or older than this program's CUDA"
+            : cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status);
+  return 0;
+}
+
+/// Asks the driver, because the runtime's query may put a context on the current card.
+inline std::optional<int> card_holding(const void* address) {
+  static const auto query =
+      driver_function<decltype(cuPointerGetAttributes)>("cuPointerGetAttributes");
+  unsigned kind = 0;
+  int card = 0;
+  CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  void* values[] = {&kind, &card};
+  const bool known =
+      query != nullptr &&
+      query(2, names, values, reinterpret_cast<CUdeviceptr>(address)) == CUDA_SUCCESS;
+  return known && kind == CU_MEMORYTYPE_DEVICE ? std::optional(card) : std::nullopt;
+}
+
+/// Makes a card current for a scope.
+class card_guard {
+ public:
+  explicit card_guard(int card) noexcept : status_(cudaGetDevice(&previous_)) {
+    if (status_ != cudaSuccess || previous_ == card) return;
+    status_ = cudaSetDevice(card);
+    switched_ = status_ == cudaSuccess;
+  }
+  card_guard(const card_guard&) = delete;
+  card_guard& operator=(const card_guard&) = delete;
+
+  // Every thread starts on card 0, and going back to a card creates a context there.
+  ~card_guard() {
+    if (switched_ && has_context(previous_)) cudaSetDevice(previous_);
+  }
+
+  cudaError_t status() const { return status_; }
+
+ private:
+  int previous_ = 0;
+  cudaError_t status_;
+  bool switched_ = false;
+};
+
+/// A card, under the name of the device that uses it.
+class cuda_card {
+ public:
+  cuda_card(int index, std::string name) : index_(index), name_(std::move(name)) {}
+
+  int index() const { return index_; }
+  const std::string& name() const { return name_; }
+
+  /// Calls `work` with this card current, and returns its status. No CUDA error stays behind.
+  template <class Work>
+  cudaError_t attempt(Work work) const {
+    const card_guard guard(index_);
+    const cudaError_t status = guard.status() == cudaSuccess ? work() : guard.status();
+    if (status != cudaSuccess) cudaGetLastError();
+    return status;
+  }
+
+  /// Like `attempt`, but a failure throws, and the message has `what` in it.
+  template <class Work>
+  void call(const char* what, Work work) const {
+    check(what, attempt(work));
+  }
+
+  void check(const char* what, cudaError_t status) const {
+    if (status == cudaSuccess) return;
+    if (status == cudaErrorMemoryAllocation)
+      fail<out_of_memory>(name_, " is out of memory in ", what);
+    fail<device_error>(what, " failed on ", name_, ": ", cudaGetErrorString(status), " (",
+                       cudaGetErrorName(status), ")");
+  }
+
+ private:
+  int index_;
+  std::string name_;
+};
+
+/// Ignores failure, which is usual while the process exits.
+template <auto Destroy>
+struct destroy_on_card {
+  int card = 0;
+
+  template <class Handle>
+  void operator()(Handle handle) const noexcept {
+    const card_guard guard(card);
+    if (guard.status() != cudaSuccess || static_cast<int>(Destroy(handle)) != 0) cudaGetLastError();
+  }
+};
+
+template <class Handle, auto Destroy>
+using owned = std::unique_ptr<std::remove_pointer_t<Handle>, destroy_on_card<Destroy>>;
+
+using owned_stream = owned<cudaStream_t, cudaStreamDestroy>;
+using owned_event = owned<cudaEvent_t, cudaEventDestroy>;
+using pinned_memory = owned<char*, cudaFreeHost>;
+
+/// A stream that does not synchronize with the default stream.
+inline owned_stream make_stream(const cuda_card& card) {
+  cudaStream_t stream = nullptr;
+  card.call("cudaStreamCreate",
+            [&] { return cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking); });
+  return {stream, {card.index()}};
+}
+
+/// Host memory that every card reaches, at the host's own address.
+inline pinned_memory make_pinned(const cuda_card& card, std::size_t bytes) {
+  void* data = nullptr;
+  card.call("cudaHostAlloc (pinned host memory)", [&] {
+    return cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+  });
+  return {static_cast<char*>(data), {card.index()}};
+}
+
+}  // namespace berth::detail

@@ -1,0 +1,18 @@
+// The kernels of the tensor operations.
+#pragma once
+
+#include <berth/backend/cuda/skeleton.cuh>
+#include <berth/backend/kernels/map.hpp>
+#include <berth/backend/kernels/reduce.hpp>
+
+namespace berth::detail {
+
+template <>
+inline constexpr int resident_blocks<reduce_columns_kernel<i64>> = 2;
+
+inline const bool tensor_kernels =
+    register_kernels<map_kernel<float>, map_kernel<i64>, iota_kernel, random_kernel,
+                     reduce_rows_kernel<float>, reduce_rows_kernel<i64>,
+                     reduce_columns_kernel<float>, reduce_columns_kernel<i64>>();
+
+}  // namespace berth::detail

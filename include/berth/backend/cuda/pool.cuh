@@ -1,0 +1,112 @@
+// A device's memory, in stream order.
+#pragma once
+
+#include <berth/backend/cuda/stream.cuh>
+
+#include <cstdint>
+#include <map>
+
+namespace berth::detail {
+
+class cuda_pool {
+ public:
+  explicit cuda_pool(const cuda_card& card) : card_(&card) {
+    cudaMemPoolProps properties{};
+    properties.allocType = cudaMemAllocationTypePinned;
+    properties.location = location_of(card);
+    cudaMemPool_t handle = nullptr;
+    card.call("cudaMemPoolCreate", [&] { return cudaMemPoolCreate(&handle, &properties); });
+    pool_ = {handle, {card.index()}};
+    // By default every synchronization would hand the free memory back to the system.
+    std::uint64_t keep = ~std::uint64_t{0};
+    card.call("cudaMemPoolSetAttribute", [&] {
+      return cudaMemPoolSetAttribute(handle, cudaMemPoolAttrReleaseThreshold, &keep);
+    });
+    const std::scoped_lock lock(all().mutex);
+    all().cards.emplace(handle, card.index());
+  }
+  cuda_pool(const cuda_pool&) = delete;
+  cuda_pool& operator=(const cuda_pool&) = delete;
+
+  ~cuda_pool() {
+    const std::scoped_lock lock(all().mutex);
+    all().cards.erase(pool_.get());
+  }
+
+  /// Null if there is no room, even after all queued work has freed what it will.
+  void* take(std::size_t bytes, stream_ref stream) {
+    void* data = nullptr;
+    const auto allocate = [&] {
+      return cudaMallocFromPoolAsync(&data, bytes, pool_.get(), stream.handle);
+    };
+    cudaError_t status = card_->attempt(allocate);
+    if (status == cudaErrorMemoryAllocation) {
+      trim_card();
+      status = card_->attempt(allocate);
+    }
+    if (status == cudaErrorMemoryAllocation) return nullptr;
+    card_->check("cudaMallocFromPoolAsync", status);
+    return data;
+  }
+
+  /// Frees after `stream`'s work so far. A failed card reports at its next wait instead.
+  static void give(void* data, stream_ref stream) noexcept {
+    stream.card->attempt([&] { return cudaFreeAsync(data, stream.handle); });
+  }
+
+  /// Lets another card reach this pool's memory. False if it cannot.
+  bool share_with(const cuda_card& other) {
+    const cudaMemAccessDesc access{location_of(other), cudaMemAccessFlagsProtReadWrite};
+    return card_->attempt([&] { return cudaMemPoolSetAccess(pool_.get(), &access, 1); }) ==
+           cudaSuccess;
+  }
+
+  /// What the card has free, and what this pool holds but does not use.
+  std::size_t available() const {
+    std::size_t unclaimed = 0;
+    std::size_t total = 0;
+    card_->call("cudaMemGetInfo", [&] { return cudaMemGetInfo(&unclaimed, &total); });
+    const std::size_t held = attribute(cudaMemPoolAttrReservedMemCurrent);
+    return unclaimed + held - std::min(held, attribute(cudaMemPoolAttrUsedMemCurrent));
+  }
+
+ private:
+  struct registry {
+    std::mutex mutex;
+    std::map<cudaMemPool_t, int> cards;
+  };
+
+  BERTH_SHARED static registry& all() {
+    static immortal<registry> pools;
+    return pools.value;
+  }
+
+  static cudaMemLocation location_of(const cuda_card& card) {
+    cudaMemLocation location{};
+    location.type = cudaMemLocationTypeDevice;
+    location.id = card.index();
+    return location;
+  }
+
+  std::size_t attribute(cudaMemPoolAttr which) const {
+    std::uint64_t value = 0;
+    card_->call("cudaMemPoolGetAttribute",
+                [&] { return cudaMemPoolGetAttribute(pool_.get(), which, &value); });
+    return value;
+  }
+
+  /// Two tags may share the card, and the other's pool may hold what this one needs.
+  void trim_card() {
+    card_->call("cudaDeviceSynchronize", [] { return cudaDeviceSynchronize(); });
+    const std::scoped_lock lock(all().mutex);
+    for (const auto& entry : all().cards) {
+      if (entry.second == card_->index())
+        card_->call("cudaMemPoolTrimTo", [&] { return cudaMemPoolTrimTo(entry.first, 0); });
+    }
+  }
+
+  const cuda_card* card_;
+  owned<cudaMemPool_t, cudaMemPoolDestroy> pool_;
+};
+
+}  // namespace berth::detail

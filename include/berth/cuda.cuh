@@ -1,0 +1,6 @@
+// The CUDA back end. A program that runs on GPUs includes this in a .cu file and links cuBLAS, or
+// links the CMake target berth::cuda, which compiles each part as a file of its own.
+#pragma once
+
+#include <berth/backend/cuda/parts/runtime.cuh>
+#include <berth/backend/cuda/parts/tensor.cuh>
