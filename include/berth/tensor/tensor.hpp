@@ -44,6 +44,16 @@ struct access {
     return out;
   }
 
+  /// The same two ways for weights, which have a private `erased()` and a constructor from that.
+  template <class Typed>
+  static auto of(const Typed& x) -> decltype(x.erased()) {
+    return x.erased();
+  }
+  template <class Typed, class Erased>
+  static Typed typed(Erased data) {
+    return Typed(std::move(data));
+  }
+
   static const variable& checked(const variable& x) {
     if (!x) fail("tensor: this tensor has no value; it is default-constructed or was moved from");
     return x;
