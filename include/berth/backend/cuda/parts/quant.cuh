@@ -1,0 +1,12 @@
+// The kernels of quantized weights.
+#pragma once
+
+#include <berth/backend/cuda/dequantize.cuh>
+
+namespace berth::detail {
+
+inline const bool quant_kernels =
+    register_kernels<dequantize_8bit_kernel, quantize_kernel>() &&
+    register_launcher<dequantize_4bit_kernel, launch_dequantize_4bit>();
+
+}  // namespace berth::detail

@@ -1,0 +1,105 @@
+// A frozen matrix in 4 or 8 bits, with all of its parts on one device.
+#pragma once
+
+#include <berth/ops/matmul.hpp>
+#include <berth/ops/transfer.hpp>
+#include <berth/quant/data.hpp>
+
+namespace berth {
+
+/// An [out, in] matrix on `D`, in a format chosen at run time. It never changes, and copies share
+/// it.
+template <class D>
+class quantized {
+  static_assert(Device<D>, "a quantized weight is on cpu<N> or gpu<N>, with N from 0 to 63");
+
+ public:
+  using device_type = D;
+
+  /// Without a value, to be assigned to.
+  quantized() = default;
+
+  template <class Other, class Fix = detail::advice<D, Other>>
+  quantized(const quantized<Other>&) = delete;
+
+  template <class Other, class Fix = detail::advice<D, Other>>
+  void operator=(const quantized<Other>&) = delete;
+
+  bool has_value() const { return data_ != nullptr; }
+  const berth::shape& shape() const { return erased()->extents; }
+  quant_format format() const { return erased()->format; }
+  std::size_t bytes() const { return erased()->bytes(); }  ///< with its scales and tables
+
+ private:
+  friend struct detail::access;
+
+  explicit quantized(detail::shared_quantized data) : data_(std::move(data)) {}
+
+  const detail::shared_quantized& erased() const {
+    detail::require(
+        has_value(),
+        "quantized: this weight has no value; it is default-constructed or was moved from");
+    return data_;
+  }
+
+  detail::shared_quantized data_;
+};
+
+namespace detail {
+
+template <class D>
+struct transfer_rule<quantized<D>> {
+  template <Device To>
+  static quantized<To> apply(const quantized<D>& q) {
+    if (!q.has_value()) return {};
+    return access::typed<quantized<To>>(moved_to(device_for<To>(), access::of(q)));
+  }
+};
+
+[[gnu::noinline]] inline shared_quantized quantize_array(const array& x, quant_format format) {
+  return quantized_from(x.place(), fresh_layout(format, x.extents), i64{1} << 26,
+                        [&](i64 first, i64 count) { return sliced(x, 0, first, count); });
+}
+
+[[gnu::noinline]] inline variable quantized_product(const variable& x, const shared_quantized& q) {
+  const shape& left = x.value.extents;
+  require(left.rank() >= 1 && left[-1] == q->extents[1], "matmul_transposed: the shapes ", left,
+          " and ", q->extents, " do not fit");
+  const dtype type = x.value.type;
+  const variable rows = reshape_variable(x, {leading(left).elements(), left[-1]});
+  const variable out =
+      record("matmul_transposed", multiply(rows.value, transposed(dequantized(*q, type))),
+             {rows.origin}, [q, type](const array& gradient, gradient_sink& inputs) {
+               const array values = dequantized(*q, type);
+               const gradient_buffer to = inputs.buffer(0);
+               multiply_into(to.data, gradient, values, 1, to.beta());
+             });
+  return reshape_variable(out, appended(leading(left), {q->extents[0]}));
+}
+
+}  // namespace detail
+
+/// Quantizes an [out, in] matrix on its own device. NF4 and FP4 have a scale for each 64 values,
+/// and int8 and FP8 for each row. Values that share a scale with an infinity or a NaN are not
+/// finite.
+template <Floating T, Device D>
+quantized<D> quantize(const tensor<T, D>& x, quant_format format) {
+  return detail::access::typed<quantized<D>>(
+      detail::quantize_array(detail::access::of(x).value, format));
+}
+
+/// The values that the tool which wrote `q` would give, converted to `T`.
+template <Floating T, Device D>
+tensor<T, D> dequantize(const quantized<D>& q) {
+  return detail::access::make<T, D>(detail::dequantized(*detail::access::of(q), dtype_of<T>));
+}
+
+/// [..., in] times the transpose of `q`. The matrix is dequantized for the product, and again for
+/// the gradient of `x`; it is not kept in between.
+template <Floating T, Device D>
+tensor<T, D> matmul_transposed(const tensor<T, D>& x, const quantized<D>& q) {
+  return detail::access::make<T, D>(
+      detail::quantized_product(detail::access::of(x), detail::access::of(q)));
+}
+
+}  // namespace berth

@@ -1,0 +1,116 @@
+// A layer's matrix, which is plain or quantized as the checkpoint has it.
+#pragma once
+
+#include <berth/quant/quantized.hpp>
+
+namespace berth {
+namespace detail {
+
+/// A weight with its types erased. It has one of the two parts.
+struct weight_data {
+  variable plain;
+  shared_quantized packed;
+
+  shape extents() const { return packed ? packed->extents : plain.value.extents; }
+  device& place() const { return packed ? packed->place() : plain.value.place(); }
+
+  /// The plain array itself if it has that type, otherwise a new one.
+  array values(dtype type) const {
+    return packed ? dequantized(*packed, type) : as_type(plain.value, type);
+  }
+};
+
+[[gnu::noinline]] inline variable weight_product(const variable& x, const weight_data& w) {
+  return w.packed ? quantized_product(x, w.packed)
+                  : matmul_variables("matmul_transposed", x, w.plain, true);
+}
+
+}  // namespace detail
+
+/// An [out, in] matrix on `D` for inputs of `T`: a tensor, perhaps trainable, or a quantized
+/// weight.
+template <class T, class D>
+class weight {
+  static_assert(Floating<T>, "a weight computes in float, bf16 or f16");
+
+ public:
+  using value_type = T;
+  using device_type = D;
+
+  /// Without a value, to be assigned to.
+  weight() = default;
+  weight(tensor<T, D> values) : plain_(std::move(values)) {}
+  weight(quantized<D> values) : packed_(std::move(values)) {}
+
+  template <class Other, class Fix = detail::advice<D, Other>>
+  weight(const Other&) = delete;
+
+  template <class Other, class Fix = detail::advice<D, Other>>
+  void operator=(const Other&) = delete;
+
+  bool has_value() const { return is_quantized() || plain_.has_value(); }
+  bool is_quantized() const { return packed_.has_value(); }
+  const berth::shape& shape() const { return is_quantized() ? packed_.shape() : plain_.shape(); }
+  std::size_t bytes() const {
+    return is_quantized() ? packed_.bytes() : sizeof(T) * static_cast<std::size_t>(plain_.size());
+  }
+
+  /// Throws if the weight is quantized.
+  const tensor<T, D>& plain() const {
+    require_plain();
+    return plain_;
+  }
+  tensor<T, D>& plain() {
+    require_plain();
+    return plain_;
+  }
+
+  /// Throws unless the weight is quantized.
+  const quantized<D>& packed() const {
+    detail::require(is_quantized(), "weight: this weight is not quantized; use plain()");
+    return packed_;
+  }
+
+ private:
+  friend struct detail::access;
+
+  explicit weight(detail::weight_data data)
+      : plain_(detail::access::make<T, D>(std::move(data.plain))),
+        packed_(detail::access::typed<quantized<D>>(std::move(data.packed))) {}
+
+  detail::weight_data erased() const {
+    if (is_quantized()) return {{}, detail::access::of(packed_)};
+    return {detail::access::of(plain_), nullptr};
+  }
+
+  void require_plain() const {
+    detail::require(!is_quantized(),
+                    "weight: this weight is quantized, so it has no plain tensor "
+                    "and cannot be trained; dequantize it, or train an adapter");
+  }
+
+  tensor<T, D> plain_;
+  quantized<D> packed_;
+};
+
+namespace detail {
+
+template <class T, class D>
+struct transfer_rule<weight<T, D>> {
+  template <Device To>
+  static weight<T, To> apply(const weight<T, D>& w) {
+    if (w.is_quantized()) return transfer<To>(w.packed());
+    return transfer<To>(w.plain());
+  }
+};
+
+}  // namespace detail
+
+/// [..., in] times the transpose of `w`.
+template <Floating T, Device D>
+tensor<T, D> matmul_transposed(const tensor<T, D>& x, const weight<T, D>& w) {
+  return detail::access::make<T, D>(
+      detail::weight_product(detail::access::of(x), detail::access::of(w)));
+}
+
+}  // namespace berth
