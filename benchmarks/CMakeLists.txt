@@ -1,0 +1,1 @@
+berth_add_programs(benchmark_)

@@ -1,0 +1,33 @@
+# What berth's own examples, benchmarks and tests share. None of it reaches a user's targets.
+
+add_library(berth_warnings INTERFACE)
+set(warnings -Wall -Wextra -Wconversion -Wshadow)
+list(JOIN warnings "," nvcc_host_warnings)
+# -Wpedantic objects to the line markers in nvcc's own output.
+target_compile_options(berth_warnings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:${warnings};-Wpedantic>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${nvcc_host_warnings}>")
+if(BERTH_WERROR)
+  target_compile_options(berth_warnings INTERFACE
+    $<$<COMPILE_LANGUAGE:CXX>:-Werror>
+    "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings;-Xcompiler=-Werror>")
+endif()
+if(TARGET berth_cuda_parts AND PROJECT_IS_TOP_LEVEL)
+  target_link_libraries(berth_cuda_parts PRIVATE berth_warnings)
+endif()
+
+# Builds a program from each NAME.cpp in this folder, and from each subfolder NAME with .cpp files.
+# Its target is NAME after `prefix`. The remaining arguments are libraries to link.
+function(berth_add_programs prefix)
+  file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp */*.cpp)
+  foreach(source IN LISTS sources)
+    string(REGEX REPLACE "(/.*|\\.cpp)$" "" name ${source})
+    if(NOT TARGET ${prefix}${name})
+      add_executable(${prefix}${name})
+      set_target_properties(${prefix}${name} PROPERTIES OUTPUT_NAME ${name})
+      target_link_libraries(${prefix}${name} PRIVATE
+        berth::berth $<TARGET_NAME_IF_EXISTS:berth_cuda> berth_warnings ${ARGN})
+    endif()
+    target_sources(${prefix}${name} PRIVATE ${source})
+  endforeach()
+endfunction()

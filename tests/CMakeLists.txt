@@ -1,0 +1,73 @@
+find_package(doctest 2.4 REQUIRED)
+
+# How every test file is compiled.
+add_library(berth_test_options INTERFACE)
+target_include_directories(berth_test_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(berth_test_options INTERFACE
+  BERTH_TEST_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+target_link_libraries(berth_test_options INTERFACE berth::berth berth_warnings doctest::doctest)
+# The tests are small, so optimizing them takes longer than it saves.
+target_compile_options(berth_test_options INTERFACE -O0 -UNDEBUG)
+if(BERTH_SANITIZE)
+  target_compile_options(berth_test_options INTERFACE
+    -g1 -fsanitize=${BERTH_SANITIZE} -fno-sanitize-recover=all)
+  target_link_options(berth_test_options INTERFACE -fsanitize=${BERTH_SANITIZE})
+endif()
+
+# Registers a run of a doctest program. It fails if its arguments select no test.
+function(berth_add_test name program)
+  add_test(NAME ${name} COMMAND ${program} ${ARGN})
+  set_tests_properties(${name} PROPERTIES
+    FAIL_REGULAR_EXPRESSION "test cases: +0 " SKIP_RETURN_CODE 77 TIMEOUT 900)
+endfunction()
+
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.cpp)
+list(FILTER sources EXCLUDE REGEX "^(fuzz|programs|simulator)/")
+add_library(berth_test_objects OBJECT ${sources})
+target_link_libraries(berth_test_objects PUBLIC berth_test_options)
+
+add_executable(berth_tests)
+target_link_libraries(berth_tests PRIVATE berth_test_objects $<TARGET_NAME_IF_EXISTS:berth_cuda>)
+
+list(TRANSFORM sources REPLACE "/.*" "" OUTPUT_VARIABLE folders)
+list(REMOVE_DUPLICATES folders)
+list(REMOVE_ITEM folders support)
+foreach(folder IN LISTS folders)
+  berth_add_test(${folder} berth_tests
+    "--source-file=*/tests/${folder}/*" "--test-case-exclude=loss fixtures*")
+endforeach()
+berth_add_test(loss_fixtures berth_tests "--test-case=loss fixtures*")
+
+if(BERTH_SANITIZE)
+  return()
+endif()
+
+berth_add_test(gpu berth_tests --gpu)
+
+# These run the built examples, as a user would.
+if(BERTH_EXAMPLES)
+  add_library(berth_test_main OBJECT support/main.cpp)
+  target_link_libraries(berth_test_main PUBLIC berth_test_options)
+  get_directory_property(examples DIRECTORY ${PROJECT_SOURCE_DIR}/examples BUILDSYSTEM_TARGETS)
+  file(GLOB programs CONFIGURE_DEPENDS programs/*.cpp)
+  foreach(source IN LISTS programs)
+    cmake_path(GET source STEM name)
+    add_executable(test_${name} ${source})
+    target_link_libraries(test_${name} PRIVATE berth_test_main $<TARGET_NAME_IF_EXISTS:berth_cuda>)
+    target_compile_definitions(test_${name} PRIVATE
+      BERTH_EXAMPLES_BUILD_DIR="${PROJECT_BINARY_DIR}/examples")
+    add_dependencies(test_${name} ${examples})
+    berth_add_test(programs.${name} test_${name})
+    berth_add_test(programs.${name}.gpu test_${name} --gpu)
+  endforeach()
+endif()
+
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/misuse/CMakeLists.txt)
+  add_subdirectory(misuse)
+endif()
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/CMakeLists.txt)
+  add_subdirectory(fuzz)
+endif()
+if(TARGET berth_cuda AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/simulator/CMakeLists.txt)
+  add_subdirectory(simulator)
+endif()
