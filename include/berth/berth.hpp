@@ -1,6 +1,10 @@
 // Everything that needs no more than a host compiler, Boost.Hana, CBLAS and nlohmann/json.
 #pragma once
 
+#include <berth/io/checkpoint.hpp>
+#include <berth/io/safetensors.hpp>
+#include <berth/loss/cross_entropy.hpp>
+#include <berth/loss/linear_cross_entropy.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/compare.hpp>
 #include <berth/ops/custom.hpp>

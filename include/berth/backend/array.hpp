@@ -85,6 +85,14 @@ array allocate_records(device& place, i64 count) {
   return allocate(place, dtype::u8, {count * static_cast<i64>(sizeof(Record))});
 }
 
+/// Throws if two elements of `x` may share an address, as they do after broadcasting.
+inline void require_distinct_elements(const char* operation, const array& x) {
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    require(x.extents[axis] <= 1 || x.strides[axis] != 0, operation,
+            ": the destination repeats its elements along axis ", axis);
+  }
+}
+
 inline array sliced(array x, int axis, i64 first, i64 count) {
   if (count > 0) x.offset += first * x.strides[axis];
   x.extents[axis] = count;

@@ -7,16 +7,23 @@
 
 namespace berth::detail {
 
+enum class problem : std::uint8_t {
+  label_outside,
+  id_outside,
+  too_many_counted,
+  no_items,
+  scaled_after_accumulating
+};
+
 /// One record a device, in memory that both host and device can reach. The first fault stays until
 /// the host takes it at its next wait. Only one thread of one kernel writes at a time.
 struct fault {
-  /// A host string in which {0}, {1} and {2} stand for the values. Kernels only pass it on.
-  const char* pattern = nullptr;
-  const char* operation = nullptr;
+  const char* operation = nullptr;  ///< a host string, which kernels only pass on
+  problem what{};
   i64 values[3] = {};
   int raised = 0;
 
-  BERTH_HOST_DEVICE void raise(const char* in, const char* message, i64 first = 0, i64 second = 0,
+  BERTH_HOST_DEVICE void raise(const char* in, problem which, i64 first = 0, i64 second = 0,
                                i64 third = 0) {
 #ifdef __CUDA_ARCH__
     if (*static_cast<volatile int*>(&raised) != 0) return;
@@ -24,7 +31,7 @@ struct fault {
     if (__atomic_load_n(&raised, __ATOMIC_ACQUIRE) != 0) return;
 #endif
     operation = in;
-    pattern = message;
+    what = which;
     values[0] = first;
     values[1] = second;
     values[2] = third;
@@ -39,13 +46,26 @@ struct fault {
   /// The message, or nothing. Clears the record.
   std::string take() {
     if (__atomic_load_n(&raised, __ATOMIC_ACQUIRE) == 0) return {};
-    std::string message = text(operation, ": ", pattern);
-    for (int i = 0; i < 3; ++i) {
-      const auto at = message.find(text("{", i, "}"));
-      if (at != std::string::npos) message.replace(at, 3, text(values[i]));
-    }
+    std::string message = text(operation, ": ", description());
     __atomic_store_n(&raised, 0, __ATOMIC_RELEASE);
     return message;
+  }
+
+  std::string description() const {
+    const auto& [first, second, third] = values;
+    switch (what) {
+      case problem::label_outside:
+        return text("label ", first, " at row ", second, " is outside the vocabulary of ", third);
+      case problem::id_outside:
+        return text("token id ", first, " at position ", second, " is outside the vocabulary of ",
+                    third);
+      case problem::too_many_counted:
+        return text("counted_rows is ", first, ", but ", second, " labels count");
+      case problem::no_items: return text("n_items is ", first, ", but ", second, " labels count");
+      default:
+        return "with accumulate_into_grad the loss must not be scaled before backward; use n_items "
+               "or loss_scale";
+    }
   }
 };
 

@@ -37,7 +37,9 @@ BERTH_HOST_DEVICE inline float exponential(float x) {
 /// For softmax and its kin, where the device's hardware exponential is exact enough.
 BERTH_HOST_DEVICE inline float fast_exponential(float x) {
 #ifdef __CUDA_ARCH__
-  return __expf(x);
+  float power;  // __expf spends three more instructions on subnormal results
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * log2_e));
+  return power;
 #else
   return exponential(x);
 #endif

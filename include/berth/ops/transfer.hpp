@@ -27,14 +27,6 @@ inline constexpr const char* transfer_name = "transfer";
                 });
 }
 
-/// Throws if two elements of `x` may share an address, as they do after broadcasting.
-inline void require_distinct_elements(const char* operation, const array& x) {
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    require(x.extents[axis] <= 1 || x.strides[axis] != 0, operation,
-            ": the destination repeats its elements along axis ", axis);
-  }
-}
-
 inline void transfer_into(const variable& from, const variable& to) {
   require(from.value.extents == to.value.extents, "transfer: the source has shape ",
           from.value.extents, ", but the destination has ", to.value.extents);
