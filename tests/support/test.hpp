@@ -13,13 +13,14 @@
 
 // A test whose body runs in the suite "cpu" and again in the suite "gpu". In it, `D` and `Other`
 // are two devices of that kind. With a single card, both GPU tags are bound to it.
+// The two names differ because doctest keeps only one of the cases with the same name and line.
 #define DEVICE_TEST(name) DEVICE_TEST_AS(name, DOCTEST_ANONYMOUS(device_test_))
-#define DEVICE_TEST_AS(name, body)                                                      \
-  template <class D, class Other>                                                       \
-  static void body();                                                                   \
-  TEST_CASE(name* doctest::test_suite("cpu")) { body<berth::cpu<0>, berth::cpu<1>>(); } \
-  TEST_CASE(name* doctest::test_suite("gpu")) { body<berth::gpu<0>, berth::gpu<1>>(); } \
-  template <class D, class Other>                                                       \
+#define DEVICE_TEST_AS(name, body)                                                                \
+  template <class D, class Other>                                                                 \
+  static void body();                                                                             \
+  TEST_CASE(name* doctest::test_suite("cpu")) { body<berth::cpu<0>, berth::cpu<1>>(); }           \
+  TEST_CASE(name " (gpu)" * doctest::test_suite("gpu")) { body<berth::gpu<0>, berth::gpu<1>>(); } \
+  template <class D, class Other>                                                                 \
   static void body()
 
 namespace testing {
