@@ -12,6 +12,9 @@ namespace detail {
 [[gnu::noinline]] inline variable reshape_variable(const variable& x, shape extents) {
   const shape asked = extents;
   const auto* free = std::find(asked.begin(), asked.end(), -1);
+  require(std::count_if(asked.begin(), asked.end(), [](i64 extent) { return extent < 0; }) ==
+              (free != asked.end() ? 1 : 0),
+          "reshape: the shape ", asked, " may have one -1, and no other negative extent");
   if (free != asked.end()) {
     const auto axis = static_cast<int>(free - asked.begin());
     extents[axis] = 1;
@@ -30,9 +33,10 @@ inline variable slice_variable(const variable& x, int axis, i64 first, i64 last)
   axis = axis_of("slice", x.value.extents, axis);
   const i64 length = x.value.extents[axis];
   const i64 start = first < 0 ? first + length : first;
-  const i64 count = (last < 0 ? last + length : last) - start;
-  require(start >= 0 && count >= 0 && start + count <= length, "slice: ", first, " to ", last,
+  const i64 end = last < 0 ? last + length : last;
+  require(start >= 0 && start <= end && end <= length, "slice: ", first, " to ", last,
           " is not within axis ", axis, " of the shape ", x.value.extents);
+  const i64 count = end - start;
   return record("slice", sliced(x.value, axis, start, count), {x.origin},
                 [=](const array& gradient, gradient_sink& inputs) {
                   const gradient_buffer whole = inputs.buffer(0);
