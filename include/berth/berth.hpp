@@ -5,6 +5,14 @@
 #include <berth/io/safetensors.hpp>
 #include <berth/loss/cross_entropy.hpp>
 #include <berth/loss/linear_cross_entropy.hpp>
+#include <berth/nn/attention.hpp>
+#include <berth/nn/dropout.hpp>
+#include <berth/nn/embedding.hpp>
+#include <berth/nn/linear.hpp>
+#include <berth/nn/norm.hpp>
+#include <berth/nn/parameters.hpp>
+#include <berth/nn/recompute.hpp>
+#include <berth/nn/rope.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/compare.hpp>
 #include <berth/ops/custom.hpp>
@@ -13,6 +21,10 @@
 #include <berth/ops/matmul.hpp>
 #include <berth/ops/reduce.hpp>
 #include <berth/ops/transfer.hpp>
+#include <berth/optim/adamw.hpp>
+#include <berth/optim/clip.hpp>
+#include <berth/optim/loss_scaler.hpp>
+#include <berth/parallel/pipeline.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/host.hpp>

@@ -1,0 +1,64 @@
+// Causal attention with grouped queries.
+#pragma once
+
+#include <berth/nn/blocked_attention.hpp>
+#include <berth/ops/layout.hpp>
+
+#include <numeric>
+
+namespace berth {
+namespace detail {
+
+/// q is [tokens, heads, d], and the lengths add up to the tokens.
+inline variable attend_packed(const variable& q, const variable& k, const variable& v,
+                              const std::vector<i64>& lengths) {
+  return record("causal_attention", blocked_attention(q.value, k.value, v.value, lengths).forward(),
+                {q.origin, k.origin, v.origin},
+                [lengths, kept = std::array<saved, 3>{q.value, k.value, v.value}](
+                    const array& gradient, gradient_sink& inputs) {
+                  auto gradients =
+                      blocked_attention(*kept[0], *kept[1], *kept[2], lengths).backward(gradient);
+                  for (std::size_t i = 0; i < 3; ++i) inputs.add(i, std::move(gradients[i]));
+                });
+}
+
+[[gnu::noinline]] inline variable attend(const variable& q, const variable& k, const variable& v,
+                                         std::vector<i64> lengths) {
+  const shape& queries = q.value.extents;
+  const shape& keys = k.value.extents;
+  const int rank = queries.rank();
+  require(rank >= 3 && keys == v.value.extents && keys.rank() == rank &&
+              axes(keys, 0, rank - 2) == axes(queries, 0, rank - 2) && keys[-1] == queries[-1] &&
+              keys[-2] > 0 && queries[-2] % keys[-2] == 0,
+          "causal_attention: the shapes ", queries, ", ", keys, " and ", v.value.extents,
+          " are not [..., tokens, heads, d] with the queries' heads a multiple of the keys'");
+  const i64 tokens = axes(queries, 0, rank - 2).elements();
+  if (lengths.empty())
+    lengths.assign(static_cast<std::size_t>(axes(queries, 0, rank - 3).elements()), queries[-3]);
+  const i64 covered = std::accumulate(lengths.begin(), lengths.end(), i64{0});
+  require(covered == tokens &&
+              std::all_of(lengths.begin(), lengths.end(), [](i64 length) { return length >= 0; }),
+          "causal_attention: the lengths add up to ", covered, ", but there are ", tokens,
+          " tokens, or one is negative");
+  const auto packed = [&](const variable& x) {
+    return reshape_variable(x, {tokens, x.value.extents[-2], queries[-1]});
+  };
+  return reshape_variable(attend_packed(packed(q), packed(k), packed(v), lengths), queries);
+}
+
+}  // namespace detail
+
+/// softmax(q k' / sqrt(d)) v, where each token sees itself and those before it in its sequence.
+/// `q` is [..., tokens, heads, d]; `k` and `v` may have fewer heads, each shared by a group of
+/// neighbouring query heads. `lengths` cuts packed tokens into sequences. Memory is linear in them.
+template <Floating T, Device D>
+tensor<T, D> causal_attention(const tensor<T, D>& q, const tensor<T, D>& k, const tensor<T, D>& v,
+                              const std::vector<std::int64_t>& lengths = {}) {
+  using detail::access;
+  return access::make<T, D>(detail::attend(access::of(q), access::of(k), access::of(v), lengths));
+}
+
+template <class Q, class K, class V, class Fix = detail::advice<Q, K, V>>
+void causal_attention(const Q&, const K&, const V&, const std::vector<std::int64_t>& = {}) = delete;
+
+}  // namespace berth

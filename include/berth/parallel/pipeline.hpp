@@ -1,0 +1,185 @@
+// A model split into stages, whose devices work on different micro-batches at the same time.
+#pragma once
+
+#include <berth/parallel/pipeline_run.hpp>
+
+namespace berth {
+namespace detail {
+
+template <class Function>
+struct first_argument {
+  using type = void;
+};
+template <class Result, class Class, class First, class... Rest>
+struct first_argument<Result (Class::*)(First, Rest...) const> {
+  using type = First;
+};
+
+/// A type whose device is the one that a stage takes its input on, where that can be told.
+template <class Stage>
+struct stage_input {
+  using type = Stage;
+};
+template <class Stage>
+  requires requires { &Stage::operator(); }
+struct stage_input<Stage> : first_argument<decltype(&Stage::operator())> {};
+
+/// A stage is called with its input and the batch on that device, or with its input alone.
+template <class Stage, class Input, class Batch>
+concept TakesBatch =
+    std::invocable<const Stage&, const Input&, const rebound<Batch, device_of<Input>>&>;
+
+template <class Stage, class Input, class Batch>
+concept StageFor = (std::is_void_v<Input> && std::invocable<const Stage&, const Batch&>) ||
+                   TakesBatch<Stage, Input, Batch> || std::invocable<const Stage&, const Input&>;
+
+template <class Stage, class Input, class Batch>
+auto find_stage_output() {
+  if constexpr (std::is_void_v<Input>)
+    return std::invoke_result<const Stage&, const Batch&>{};
+  else if constexpr (TakesBatch<Stage, Input, Batch>)
+    return std::invoke_result<const Stage&, const Input&,
+                              const rebound<Batch, device_of<Input>>&>{};
+  else
+    return std::invoke_result<const Stage&, const Input&>{};
+}
+
+template <class Stage, class Input, class Batch>
+using stage_output =
+    std::remove_cvref_t<typename decltype(find_stage_output<Stage, Input, Batch>())::type>;
+
+template <class Stage, class Input, class Batch>
+using stage_advice = advice<std::conditional_t<std::is_void_v<Input>, Batch, Input>,
+                            typename stage_input<Stage>::type>;
+
+/// `fits` if each stage takes what the one before gives; `type` is the advice for the first that
+/// does not.
+template <class Batch, class Input, class... Stages>
+struct stage_chain {
+  static constexpr bool fits = sizeof...(Stages) == 0;
+};
+template <class Batch, class Input, class Stage, class... Rest>
+  requires StageFor<Stage, Input, Batch>
+struct stage_chain<Batch, Input, Stage, Rest...>
+    : stage_chain<Batch, stage_output<Stage, Input, Batch>, Rest...> {};
+template <class Batch, class Input, class Stage, class... Rest>
+  requires(!StageFor<Stage, Input, Batch>) &&
+          requires { typename stage_advice<Stage, Input, Batch>; }
+struct stage_chain<Batch, Input, Stage, Rest...> {
+  static constexpr bool fits = false;
+  using type = stage_advice<Stage, Input, Batch>;
+};
+
+template <class Input, class Batch, class Stage>
+erased_stage erase_stage(Stage given) {
+  using output = stage_output<Stage, Input, Batch>;
+  static_assert(Tensor<output>, "a stage returns one tensor");
+  using D = common_device<Input, Batch, output>;
+  double cost = 1;
+  if constexpr (requires { given.cost; }) cost = given.cost;
+  return {
+      &device_for<D>, cost,
+      [stage = std::make_shared<const Stage>(std::move(given))](const void* erased) -> bound_stage {
+        const auto& batch = *static_cast<const Batch*>(erased);
+        if constexpr (std::is_void_v<Input>) {
+          return [stage, &batch](const variable&) { return access::take(output((*stage)(batch))); };
+        } else if constexpr (TakesBatch<Stage, Input, Batch>) {
+          return [stage, local = transfer<D>(batch)](const variable& x) {
+            return access::take(
+                output((*stage)(access::make<typename Input::value_type, D>(x), local)));
+          };
+        } else {
+          return [stage](const variable& x) {
+            return access::take(output((*stage)(access::make<typename Input::value_type, D>(x))));
+          };
+        }
+      }};
+}
+
+}  // namespace detail
+
+/// Stages that lead from a `Batch`, a Hana struct of one micro-batch's tensors, to an `Output`.
+///
+/// The first stage is called with the batch. Each later one runs on the device of the tensor that
+/// the one before returned, so a stage ends with a `transfer` to the next one's device. It is
+/// called with that tensor, and with the batch on its own device if it takes one. A stage may have
+/// a member `cost`, its time relative to the others', which improves the order on a device with
+/// several stages.
+template <class Batch, class Output = void>
+class pipeline {
+ public:
+  /// This pipeline and one more stage, which is copied.
+  template <detail::StageFor<Output, Batch> Stage>
+  pipeline<Batch, detail::stage_output<Stage, Output, Batch>> then(Stage stage) const {
+    pipeline<Batch, detail::stage_output<Stage, Output, Batch>> longer;
+    longer.stages_ = stages_;
+    longer.stages_.push_back(detail::erase_stage<Output, Batch>(std::move(stage)));
+    return longer;
+  }
+
+  template <class Stage, class Fix = typename detail::stage_chain<Batch, Output, Stage>::type>
+  void then(const Stage&) const = delete;
+
+  /// Runs forward and backward, adds to the parameters' gradients, and returns the sum of the
+  /// micro-batches' losses. At most as many micro-batches as there are stages are under way at a
+  /// time. Does not wait.
+  auto train(const std::vector<Batch>& micro_batches, const pipeline_options& options = {}) const {
+    using D = typename Output::device_type;
+    return detail::access::make<float, D>(
+        detail::total_of(detail::device_for<D>(), run(micro_batches, options, true)));
+  }
+
+  /// Runs forward only, recording nothing, and returns each micro-batch's result. Does not wait.
+  std::vector<Output> forward(const std::vector<Batch>& micro_batches,
+                              const pipeline_options& options = {}) const {
+    std::vector<Output> results;
+    for (const detail::array& result : run(micro_batches, options, false)) {
+      results.push_back(
+          detail::access::make<typename Output::value_type, typename Output::device_type>(result));
+    }
+    return results;
+  }
+
+ private:
+  template <class, class>
+  friend class pipeline;
+
+  std::vector<detail::array> run(const std::vector<Batch>& micro_batches,
+                                 const pipeline_options& options, bool train) const {
+    std::vector<const void*> batches;
+    batches.reserve(micro_batches.size());
+    for (const Batch& batch : micro_batches) batches.push_back(&batch);
+    return detail::pipeline_run(stages_, batches, options).run(train);
+  }
+
+  std::vector<detail::erased_stage> stages_;
+};
+
+namespace detail {
+
+template <class Pipeline, class... Stages>
+auto extended(const Pipeline& start, const Stages&... stages) {
+  if constexpr (sizeof...(Stages) == 0)
+    return start;
+  else
+    return [&](const auto& first, const auto&... rest) {
+      return extended(start.then(first), rest...);
+    }(stages...);
+}
+
+}  // namespace detail
+
+/// The pipeline of a Hana tuple of stages. Does not compile if a stage's input is on another device
+/// than the tensor that it would be given.
+template <class Batch, class... Stages>
+  requires(sizeof...(Stages) > 0 && detail::stage_chain<Batch, void, Stages...>::fits)
+auto make_pipeline(const boost::hana::tuple<Stages...>& stages) {
+  return boost::hana::unpack(
+      stages, [](const auto&... each) { return detail::extended(pipeline<Batch>{}, each...); });
+}
+
+template <class Batch, class... Stages,
+          class Fix = typename detail::stage_chain<Batch, void, Stages...>::type>
+void make_pipeline(const boost::hana::tuple<Stages...>&) = delete;
+
+}  // namespace berth

@@ -1,0 +1,127 @@
+// One run of a pipeline over its micro-batches, with the stages' types erased.
+#pragma once
+
+#include <berth/ops/transfer.hpp>
+#include <berth/parallel/schedule.hpp>
+#include <berth/parallel/trace.hpp>
+
+namespace berth {
+
+struct pipeline_options {
+  berth::trace* trace = nullptr;
+  /// Is given each stage's backward pass of the last micro-batch, and must call it. After those
+  /// passes the gradients are final, so reducing them over ranks can start.
+  std::function<void(const std::function<void()>& pass)> around_final_backward{};
+};
+
+namespace detail {
+
+/// A stage with one micro-batch's side tensors.
+using bound_stage = std::function<variable(const variable&)>;
+
+struct erased_stage {
+  device& (*place)();
+  double cost;
+  std::function<bound_stage(const void* batch)> bind;
+};
+
+class pipeline_run {
+ public:
+  pipeline_run(const std::vector<erased_stage>& stages, const std::vector<const void*>& batches,
+               pipeline_options options)
+      : options_(std::move(options)), flights_(batches.size()) {
+    // Neighbours on one device are scheduled as one stage.
+    for (std::size_t s = 0; s < stages.size(); ++s) {
+      if (s == 0 || places_.back() != &stages[s].place()) {
+        places_.push_back(&stages[s].place());
+        estimates_.push_back({places_.back(), 0});
+        starts_.push_back(s);
+      }
+      estimates_.back().cost += stages[s].cost;
+    }
+    starts_.push_back(stages.size());
+    // Side tensors travel first: later, their copies would queue behind their source's work.
+    for (std::size_t m = 0; m < batches.size(); ++m) {
+      for (const erased_stage& stage : stages) flights_[m].stages.push_back(stage.bind(batches[m]));
+    }
+  }
+
+  /// Each micro-batch's result.
+  [[gnu::noinline]] std::vector<array> run(bool train) {
+    const recording_scope scope(train);
+    if (options_.trace != nullptr) options_.trace->runs_.emplace_back();
+    for (const scheduled_pass& pass : schedule(estimates_, flights_.size(), train)) {
+      flight& current = flights_[pass.micro_batch];
+      if (pass.backward && !current.ends[pass.stage]) continue;
+      device& place = *places_[pass.stage];
+      event begin;
+      if (options_.trace != nullptr) {
+        (pass.backward ? current.gradient : current.value.value)
+            .read();  // waiting for a copy is not work
+        begin = place.record(lane::compute, true);
+      }
+      if (!pass.backward)
+        forward(current, pass.stage, train);
+      else if (options_.around_final_backward && &current == &flights_.back())
+        options_.around_final_backward([&] { backward(current, pass.stage); });
+      else
+        backward(current, pass.stage);
+      if (!begin) continue;
+      options_.trace->runs_.back().push_back(
+          {&place,
+           text(pass.backward ? "backward " : "forward ", pass.micro_batch, ", stage ", pass.stage),
+           begin, place.record(lane::compute, true)});
+    }
+    std::vector<array> results;
+    results.reserve(flights_.size());
+    for (const flight& each : flights_) results.push_back(each.value.value);
+    return results;
+  }
+
+ private:
+  struct flight {
+    std::vector<bound_stage> stages;
+    variable value;
+    std::vector<std::shared_ptr<node>> ends;  ///< of each stage's part of the graph
+    array gradient;
+  };
+
+  void forward(flight& current, std::size_t stage, bool train) {
+    for (std::size_t s = starts_[stage]; s < starts_[stage + 1]; ++s)
+      current.value = std::exchange(current.stages[s], nullptr)(current.value);
+    // The stage ends before its last transfer. The next stage's backward then sends the gradient as
+    // soon as it has it, and not from wherever its queue stands when this stage's turn comes.
+    std::shared_ptr<node> end = current.value.origin;
+    while (end && std::string_view(end->name) == transfer_name) end = end->inputs[0];
+    current.ends.push_back(end);
+    if (!train || stage + 1 < places_.size()) return;
+    require(current.value.value.elements() == 1, "pipeline: the last stage gave shape ",
+            current.value.value.extents, ", not a loss of one element");
+    require(end != nullptr, "pipeline: the loss depends on nothing trainable");
+    current.value.origin = nullptr;
+    current.gradient = filled(*end->place, end->type, end->extents, 1.0F);
+  }
+
+  static void backward(flight& current, std::size_t stage) {
+    const auto end = std::exchange(current.ends[stage], nullptr);
+    if (!current.gradient) return;
+    current.gradient = propagate(end, std::move(current.gradient),
+                                 stage == 0 ? nullptr : current.ends[stage - 1].get());
+  }
+
+  pipeline_options options_;
+  std::vector<device*> places_;
+  std::vector<stage_estimate> estimates_;
+  std::vector<std::size_t> starts_;
+  std::vector<flight> flights_;
+};
+
+/// Added only now: a device that waited for each loss as it came would fall out of step.
+[[gnu::noinline]] inline array total_of(device& place, const std::vector<array>& losses) {
+  array total = filled(place, dtype::f32, {}, 0.0F);
+  for (const array& loss : losses) map_into(total, formula::add, total, reshaped(loss, {}));
+  return total;
+}
+
+}  // namespace detail
+}  // namespace berth
