@@ -9,6 +9,13 @@
 #define BERTH_HOST_DEVICE
 #endif
 
+// Before a host-and-device template that host code also calls with host-only functions.
+#ifdef __NVCC__
+#define BERTH_ANY_CALLABLE _Pragma("nv_exec_check_disable")
+#else
+#define BERTH_ANY_CALLABLE
+#endif
+
 #ifdef __CUDA_ARCH__
 #define BERTH_UNROLL _Pragma("unroll")
 #else

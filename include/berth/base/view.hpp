@@ -46,6 +46,7 @@ struct view {
   }
 
   /// Calls `f` with the typed pointer.
+  BERTH_ANY_CALLABLE
   template <class F>
   BERTH_HOST_DEVICE auto visit(F f) const {
     switch (type) {

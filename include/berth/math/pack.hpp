@@ -15,6 +15,7 @@ struct pack {
 };
 
 /// The pack of `f(lane)`.
+BERTH_ANY_CALLABLE
 template <int Width, class F>
 BERTH_HOST_DEVICE auto generate(F f) {
   pack<decltype(f(0)), Width> out;
@@ -24,6 +25,7 @@ BERTH_HOST_DEVICE auto generate(F f) {
 }
 
 /// Applies `f` lane by lane.
+BERTH_ANY_CALLABLE
 template <class F, int Width, class V, class... Rest>
 BERTH_HOST_DEVICE auto each(F f, const pack<V, Width>& first, const Rest&... rest) {
   pack<decltype(f(first[0], rest[0]...)), Width> out;

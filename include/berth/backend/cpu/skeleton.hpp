@@ -23,8 +23,10 @@ struct cpu_team {
   template <class V = float>
   BERTH_HOST_DEVICE pack<V, Width> load(view from, i64 count, std::type_identity_t<V> fill = 0,
                                         i64 stride = 1) const {
+#ifdef __CUDA_ARCH__
+    return {};
+#else
     pack<V, Width> out;
-#ifndef __CUDA_ARCH__
     if (count < Width) out = generate<Width>([fill](int) { return fill; });
     if (count >= Width && stride == 1 && from.type == dtype_of<V>) {
       const V* typed = from.as<V>();
@@ -32,8 +34,8 @@ struct cpu_team {
     } else {
       read_elements(out.lanes, from, smaller<i64>(count, Width), stride);
     }
-#endif
     return out;
+#endif
   }
 
   template <class V>

@@ -17,8 +17,12 @@ namespace berth::detail {
 template <class Function>
 Function* driver_function(const char* name) noexcept {
   void* address = nullptr;
-  if (cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault) != cudaSuccess)
-    cudaGetLastError();
+#if CUDART_VERSION >= 12050
+  const auto status = cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault);
+#else
+  const auto status = cudaGetDriverEntryPoint(name, &address, cudaEnableDefault);
+#endif
+  if (status != cudaSuccess) cudaGetLastError();
   return reinterpret_cast<Function*>(address);
 }
 
