@@ -17,9 +17,15 @@ inline void send(const array& to, const array& from) {
   device& source = from.place();
   device& target = to.place();
   const void* data = from.read().data;
-  target.wait(lane::copy, source.record());
-  target.copy(lane::copy, (view{to.memory->address(), to.type} + to.offset).data, source, data,
-              to.bytes());
+  try {
+    target.wait(lane::copy, source.record());
+    target.copy(lane::copy, (view{to.memory->address(), to.type} + to.offset).data, source, data,
+                to.bytes());
+  } catch (...) {
+    // `to` may have been allocated on the copy queue, and must not be freed before that.
+    to.memory->written_until(target.record(lane::copy));
+    throw;
+  }
   const event done = target.record(lane::copy);
   to.memory->written_until(done);
   from.memory->read_until(done);
