@@ -79,17 +79,10 @@ class fused_pass {
               "nor accuracy");
       return true;
     }
-    const auto aligned = [](const array& x) {
-      return x.strides[0] % 8 == 0 && x.strides[0] >= x.extents[1] &&
-             reinterpret_cast<std::uintptr_t>(x.read().data) % 16 == 0;
-    };
-    if (settings.path == loss_path::row_pass || !possible || place_->is_cpu() ||
-        hidden_.type != dtype::bf16 || hidden_.extents[1] == 0 || !aligned(hidden_) ||
-        !aligned(weight_)) {
-      return false;
-    }
+    if (settings.path == loss_path::row_pass || !possible || place_->is_cpu()) return false;
     bool available = false;
-    const exp_gemm_query query{&available};
+    const exp_gemm_query query{hidden_.read_rows(), weight_.read_rows(), hidden_.extents[1],
+                               tokens_->transform().scale, &available};
     run_on_gpu(*place_, exp_gemm_query::name, &query);
     return available;
   }

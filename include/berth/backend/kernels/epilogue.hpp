@@ -3,11 +3,13 @@
 // With t the label's logit, the first GEMM stores E = exp(z - offset), where offset = t and the
 // label's own column is 0. With S the sum of a row of E:
 //
-//   loss = log1p(S)    dX = (E W - S W[label]) / (1 + S)    dW = E' (X / (1 + S)), with E[label] =
-//   -S
+//   loss = log1p(S)
+//   dX = (E W - S W[label]) / (1 + S)
+//   dW = E' (X / (1 + S)), with E[label] = -S
 //
-// A row whose sum passes 2^60 takes its largest logit as offset instead, and 1 becomes exp(t -
-// offset). Without that guard, X / (1 + S) goes subnormal near a loss of 78, and E overflows at 88.
+// A row whose sum passes 2^60 takes its largest logit as offset instead, and each 1 above becomes
+// exp(t - offset). Without that guard, X / (1 + S) goes subnormal near a loss of 78, and E
+// overflows at 88.
 #pragma once
 
 #include <berth/backend/kernels/row_pass.hpp>
@@ -101,9 +103,12 @@ struct exp_gemm_kernel : row_kernel {
   }
 };
 
-/// Asks a GPU whether it has the tensor-core kernel.
+/// Asks a GPU whether it has the tensor-core kernel, and whether that takes these operands.
 struct exp_gemm_query {
   static constexpr const char* name = "exp gemm query";
+  matrix_view hidden, weight;
+  i64 depth;
+  float scale;
   bool* available;
 };
 
@@ -187,7 +192,7 @@ struct finish_epilogue_kernel : row_kernel {
     const float moved = chunk.offsets[row] - chunk.label_logits[row];
     const float own = exponential(-moved);
     const float surprise = moved == 0 ? log1pf(others) : moved + logf(own + others);
-    const row_slope slope = table.conclude(token, target, surprise,
+    const row_slope slope = table.conclude(token, table.terms_of(token, target), surprise,
                                            chunk.label_logits[row] + surprise, 0, team.leader());
 
     // The gradient by logit j is `factor * E[j]`, and `at_label` for the label's. A z-loss can

@@ -5,6 +5,11 @@
 
 namespace berth::detail {
 
+struct token_terms {
+  token_formula formula;
+  float upstream;  ///< times the loss scale
+};
+
 /// Everything about a loss that is indexed by token. Pointers that are not wanted are null.
 struct token_table {
   const int* targets = nullptr;
@@ -30,27 +35,33 @@ struct token_table {
     return token == nothing ? nothing : targets[token];
   }
 
-  /// Stores a counted token's loss if `writes`, and returns its gradient's coefficients.
-  BERTH_HOST_DEVICE row_slope conclude(i64 token, int target, float surprise, float log_sum,
-                                       float tilt, bool writes) const {
-    const token_formula formula(*totals, token_weight != nullptr ? token_weight[token] : 1,
-                                class_weight != nullptr ? class_weight[target] : 1, smoothing,
-                                z_loss, vocabulary);
-    if (writes && losses != nullptr) losses[token] = formula.loss(surprise, log_sum, tilt);
+  /// Loads what a counted token's formula needs besides its logits.
+  BERTH_HOST_DEVICE token_terms terms_of(i64 token, int target) const {
     const float scale = loss_scale != nullptr ? *loss_scale : host_loss_scale;
-    return formula.slope(upstream != nullptr ? scale * upstream[token * upstream_stride] : scale,
-                         log_sum);
+    return {{*totals, token_weight != nullptr ? token_weight[token] : 1,
+             class_weight != nullptr ? class_weight[target] : 1, smoothing, z_loss, vocabulary},
+            upstream != nullptr ? scale * upstream[token * upstream_stride] : scale};
   }
 
-  /// The same from the summary of a whole row, which may be an ignored token's.
-  BERTH_HOST_DEVICE row_slope conclude(i64 token, int target, float label_logit,
+  /// Stores a counted token's loss if `writes`, and returns its gradient's coefficients.
+  BERTH_HOST_DEVICE row_slope conclude(i64 token, const token_terms& terms, float surprise,
+                                       float log_sum, float tilt, bool writes) const {
+    if (writes && losses != nullptr) losses[token] = terms.formula.loss(surprise, log_sum, tilt);
+    return terms.formula.slope(terms.upstream, log_sum);
+  }
+
+  /// The same from the summary of a whole row.
+  BERTH_HOST_DEVICE row_slope conclude(i64 token, const token_terms& terms, float label_logit,
                                        const row_summary& row, bool writes) const {
     const float log_sum = logf(row.sum);
-    if (writes && lse != nullptr) lse[token] = row.max + log_sum;
-    if (writes && argmax != nullptr) argmax[token] = row.argmax;
-    if (target == nothing) return {};
-    return conclude(token, target, (row.max - label_logit) + log_sum, row.max + log_sum, row.tilt,
+    return conclude(token, terms, (row.max - label_logit) + log_sum, row.max + log_sum, row.tilt,
                     writes);
+  }
+
+  /// Stores the outputs that ignored tokens have too.
+  BERTH_HOST_DEVICE void describe(i64 token, const row_summary& row) const {
+    if (lse != nullptr) lse[token] = row.max + logf(row.sum);
+    if (argmax != nullptr) argmax[token] = row.argmax;
   }
 };
 
@@ -82,10 +93,11 @@ struct row_pass_kernel : row_kernel {
     row_summary summary;
     row_slope slope;
     if (target != nothing || table.describes_all) {
-      const float label =
-          label_logit(row, target);  // before the barrier: it may be overwritten after
+      const float label = label_logit(row, target);  // it may be overwritten after the barrier
       summary = team.reduce(summarise(team, row, label), merge_summaries{});
-      slope = table.conclude(token, target, label, summary, team.leader());
+      if (team.leader()) table.describe(token, summary);
+      if (target != nothing)
+        slope = table.conclude(token, table.terms_of(token, target), label, summary, team.leader());
     }
     if (!gradient || (target == nothing && accumulate)) return;
     // Backwards, because the end of the row is still in cache.

@@ -1,0 +1,10 @@
+// The compaction of counted tokens, apart because CUB is slow to compile.
+#pragma once
+
+#include <berth/backend/cuda/select.cuh>
+
+namespace berth::detail {
+
+inline const bool select_kernels = register_launcher<select_tokens_kernel, launch_select_tokens>();
+
+}  // namespace berth::detail
