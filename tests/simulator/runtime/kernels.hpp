@@ -1,0 +1,49 @@
+// What the shim's versions of CUDA's built-in variables and functions are made of.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+// NOLINTBEGIN(readability-identifier-naming)
+extern thread_local constinit uint3 threadIdx, blockIdx, blockDim, gridDim;
+// NOLINTEND(readability-identifier-naming)
+
+namespace simulator {
+
+inline constexpr std::size_t most_shared_bytes = std::size_t{227} << 10;
+
+/// Queues `thread` once for every thread of the grid. `words` are the arguments' bytes: those that
+/// point into CUDA's memory must point to the current card's.
+cudaError_t queue_kernel(const cudaLaunchConfig_t& config, const void* kernel,
+                         std::function<void()> thread, const std::vector<const void*>& words);
+
+/// Queues `work` once, under the same rules.
+cudaError_t queue_host_loop(const char* call, cudaStream_t on, std::function<void()> work,
+                            const std::vector<const void*>& words);
+
+struct grid_shape {
+  unsigned blocks, threads, cluster;
+  std::size_t shared_bytes;
+};
+
+void run_grid(grid_shape shape, const std::function<void()>& thread);
+
+void sync_block();
+void sync_cluster();
+unsigned cluster_size();
+
+/// Where block `rank` of this cluster has the shared variable at `address`.
+void* shared_address_in(unsigned rank, const void* address);
+
+struct exchanged {
+  std::uint64_t value;  ///< that of lane `source`
+  unsigned votes;       ///< the lanes whose value is not 0
+};
+
+/// Waits for the lanes of `mask`.
+exchanged exchange_in_warp(unsigned mask, std::uint64_t value, unsigned source);
+
+}  // namespace simulator

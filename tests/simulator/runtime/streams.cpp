@@ -1,0 +1,186 @@
+// The runtime's calls for cards, streams and events, and the two driver functions that berth uses.
+#include <cuda.h>
+
+#include <chrono>
+#include <cstdio>
+#include <simulator/runtime/machine.hpp>
+#include <string_view>
+#include <utility>
+
+using namespace simulator;
+
+namespace {
+
+CUresult context_state(CUdevice card, unsigned* flags, int* active) {
+  query("cuDevicePrimaryCtxGetState", [&] { *active = state().contexts.contains(card) ? 1 : 0; });
+  *flags = 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult pointer_attributes(unsigned count, CUpointer_attribute* names, void** values,
+                            CUdeviceptr address) {
+  const cudaError_t status = query("cuPointerGetAttributes", [&] {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    const auto memory = block_at(reinterpret_cast<const void*>(address));
+    for (unsigned i = 0; i < count; ++i) {
+      int& value = *static_cast<int*>(values[i]);
+      if (names[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
+        value = memory ? std::max(memory->card, 0) : CU_DEVICE_INVALID;
+      } else {
+        expect(names[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE, "that attribute is not simulated");
+        value = !memory ? 0 : memory->card == host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+      }
+    }
+  });
+  return status == cudaSuccess ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+event& own_event(cudaEvent_t handle) { return find_own(state().events, handle, "event"); }
+
+double seconds_of(cudaEvent_t handle) {
+  const event& found = own_event(handle);
+  expect(found.seconds != nullptr, "the event is not timed, or was never recorded");
+  if (!found.at.passed()) throw refusal{cudaErrorNotReady};
+  return *found.seconds;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-identifier-naming)
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+
+const char* cudaGetErrorName(cudaError_t status) {
+  switch (status) {
+    case cudaSuccess: return "cudaSuccess";
+    case cudaErrorInvalidValue: return "cudaErrorInvalidValue";
+    case cudaErrorInvalidDevice: return "cudaErrorInvalidDevice";
+    case cudaErrorMemoryAllocation: return "cudaErrorMemoryAllocation";
+    case cudaErrorLaunchFailure: return "cudaErrorLaunchFailure";
+    default: return "cudaErrorUnknown";
+  }
+}
+
+const char* cudaGetErrorString(cudaError_t /*status*/) { return "refused by the simulator"; }
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, unsigned,
+                                             unsigned long long, cudaDriverEntryPointQueryResult*) {
+  return query(__func__, [&] {
+    const bool contexts = name == std::string_view("cuDevicePrimaryCtxGetState");
+    expect(contexts || name == std::string_view("cuPointerGetAttributes"), name,
+           " is not simulated");
+    *address = contexts ? reinterpret_cast<void*>(context_state)
+                        : reinterpret_cast<void*>(pointer_attributes);
+  });
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  return query(__func__, [&] { *count = cards; });
+}
+
+cudaError_t cudaGetDevice(int* card) {
+  return query(__func__, [&] { *card = current_card; });
+}
+
+cudaError_t cudaSetDevice(int card) {
+  return query(__func__, [&] {
+    require_card(card);
+    if (!state().ignores_set_device) current_card = card;
+    state().contexts.insert(current_card);
+  });
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int card) {
+  return query(__func__, [&] {
+    require_card(card);
+    *properties = {};
+    std::snprintf(properties->name, sizeof properties->name, "simulated card");
+    properties->uuid.bytes[15] = static_cast<char>(card + 1);
+    properties->major = 9;
+    properties->totalGlobalMem = card_bytes;
+    properties->multiProcessorCount = 4;
+    properties->maxThreadsPerMultiProcessor = 2048;
+    properties->sharedMemPerBlockOptin = std::size_t{227} << 10;
+  });
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  return on_card(__func__, [] { wait_for_card(current_card); });
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* handle, unsigned /*flags*/) {
+  return on_card(__func__,
+                 [&] { *handle = add(state().streams, std::make_shared<stream>(current_card)); });
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t handle) {
+  return on_card(__func__, [&] {
+    own_stream(handle);
+    state().streams.erase(handle);
+  });
+}
+
+cudaError_t cudaStreamGetDevice(cudaStream_t handle, int* card) {
+  return on_card(__func__, [&] { *card = any_stream(handle).card; });
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
+  return on_card(__func__, [&] { wait_for({own_stream(handle).end()}); });
+}
+
+// The event may be another card's: that is how cards are ordered.
+cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t until, unsigned /*flags*/) {
+  return on_card(__func__, [&] {
+    own_stream(handle).push({.after = find(state().events, until, "event").at, .eager = true});
+  });
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* handle, unsigned flags) {
+  return on_card(__func__, [&] {
+    const event fresh{current_card, (flags & cudaEventDisableTiming) == 0};
+    *handle = add(state().events, std::make_shared<event>(fresh));
+  });
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t handle) {
+  return on_card(__func__, [&] {
+    own_event(handle);
+    state().events.erase(handle);
+  });
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t on) {
+  return on_card(__func__, [&] {
+    event& target = own_event(handle);
+    stream& queue = own_stream(on);
+    if (target.timed) {
+      target.seconds = std::make_shared<double>();
+      const auto stamp = [seconds = target.seconds] {
+        using namespace std::chrono;
+        *seconds = duration<double>(steady_clock::now().time_since_epoch()).count();
+      };
+      queue.push({.work = stamp, .eager = true});
+    }
+    target.at = queue.end();
+    target.queries = 0;
+  });
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t handle) {
+  return on_card(__func__, [&] {
+    event& target = own_event(handle);
+    // A loop that polls is a wait too, and has to end.
+    if (!target.at.passed() && ++target.queries == 1000) wait_for({target.at});
+    if (!target.at.passed()) throw refusal{cudaErrorNotReady};
+  });
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
+  return on_card(__func__, [&] { wait_for({own_event(handle).at}); });
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  return on_card(__func__, [&] {
+    *milliseconds = static_cast<float>(1000 * (seconds_of(end) - seconds_of(start)));
+  });
+}
+// NOLINTEND(readability-identifier-naming)

@@ -1,0 +1,54 @@
+// What a test can ask of the simulated CUDA runtime. See docs/simulator.md.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+namespace simulator {
+
+inline constexpr int cards = 8;
+
+/// The cards on which any thread has created a context, in ascending order.
+std::vector<int> cards_with_context();
+
+/// How often the host has waited for a card so far.
+long host_waits();
+
+/// The broken rules since the last call. A process that ends with some untaken exits with 1.
+std::vector<std::string> take_violations();
+
+/// What the program has created and not yet given back.
+struct resources {
+  std::size_t device_blocks = 0;
+  std::size_t pinned_blocks = 0;
+  std::size_t streams = 0;
+  std::size_t events = 0;
+
+  friend bool operator==(const resources&, const resources&) = default;
+};
+resources live_resources();
+
+/// Requests so far for device memory, pinned memory and cuBLAS handles.
+long allocations();
+
+/// After `successes` more of those, the next `failures` fail. berth retries once.
+void fail_allocations(long successes, long failures = 2);
+
+/// Direct copies from card `from` to card `to` report success and damage one bit.
+void corrupt_link(int from, int to);
+
+/// Neither card can reach the other's memory.
+void remove_link(int first, int second);
+
+/// Direct copies between cards so far.
+long peer_copies();
+
+/// `cudaSetDevice` does nothing, which is how a library without a guard behaves.
+void ignore_set_device(bool ignore);
+
+/// If not, launches and products are checked but compute nothing, and fresh memory holds zeros.
+/// BERTH_SIMULATOR_KERNELS=0 in the environment starts a program that way.
+void run_kernels(bool run);
+
+}  // namespace simulator
