@@ -127,19 +127,19 @@ struct overflow_guard_kernel : row_kernel {
     const i64 first = team.first() / Team::width;
     const i64 step = team.step() / Team::width;
     float sum = 0;
-    for (i64 tile = first; tile * epilogue_tile < columns; tile += step)
-      sum += chunk.sums[(earlier + tile) * chunk.rows + row];
+    for (i64 slot = first; slot * epilogue_tile < columns; slot += step)
+      sum += chunk.sums[(earlier + slot) * chunk.rows + row];
     if (!(team.reduce(sum, add_values{}) > 0x1p60F)) return;
 
     float peak = -infinity;
-    for (i64 tile = first; tile * epilogue_tile < columns; tile += step)
-      peak = larger(peak, chunk.peaks[tile * chunk.rows + row]);
+    for (i64 slot = first; slot * epilogue_tile < columns; slot += step)
+      peak = larger(peak, chunk.peaks[slot * chunk.rows + row]);
     const float before = chunk.offsets[row];
     const float after = before + team.reduce(peak, larger_value{});
     // Applied twice, since the whole factor may be too small for a float where the result is not.
     const float root = exponential((before - after) / 2);
-    for (i64 tile = first; tile < earlier; tile += step) {
-      float& part = chunk.sums[tile * chunk.rows + row];
+    for (i64 slot = first; slot < earlier; slot += step) {
+      float& part = chunk.sums[slot * chunk.rows + row];
       part = part * root * root;
     }
     for (i64 at = team.first(); chunk.product && earlier > 0 && at < chunk.depth;
@@ -184,9 +184,9 @@ struct finish_epilogue_kernel : row_kernel {
       return;
     }
     float others = 0;
-    for (i64 tile = team.first() / Team::width; tile * epilogue_tile < table.vocabulary;
-         tile += team.step() / Team::width) {
-      others += chunk.sums[tile * chunk.rows + row];
+    for (i64 slot = team.first() / Team::width; slot * epilogue_tile < table.vocabulary;
+         slot += team.step() / Team::width) {
+      others += chunk.sums[slot * chunk.rows + row];
     }
     others = team.reduce(others, add_values{});
     const float moved = chunk.offsets[row] - chunk.label_logits[row];
