@@ -1,6 +1,12 @@
 // Everything that needs no more than a host compiler, Boost.Hana, CBLAS and nlohmann/json.
 #pragma once
 
+// First, because a compiler prints the chain of includes with every mixing of devices.
+// clang-format off
+#include <berth/tensor/tensor.hpp>
+#include <berth/ops/matmul.hpp>
+// clang-format on
+
 #include <berth/io/checkpoint.hpp>
 #include <berth/io/safetensors.hpp>
 #include <berth/loss/cross_entropy.hpp>
@@ -18,7 +24,6 @@
 #include <berth/ops/custom.hpp>
 #include <berth/ops/functions.hpp>
 #include <berth/ops/layout.hpp>
-#include <berth/ops/matmul.hpp>
 #include <berth/ops/reduce.hpp>
 #include <berth/ops/transfer.hpp>
 #include <berth/optim/adamw.hpp>
