@@ -52,6 +52,11 @@ class safetensors_file {
   }
 
  private:
+  friend detail::array load_erased(const safetensors_file& file, std::string_view name,
+                                   detail::device& place, dtype type) {
+    return detail::read_array(place, type, file.find(name));
+  }
+
   detail::stored_tensor find(std::string_view name) const {
     const auto found = source_.header.entries.find(name);
     detail::require_of(path(), found != source_.header.entries.end(), "there is no tensor ", name);
@@ -124,6 +129,11 @@ class safetensors_writer {
   }
 
  private:
+  friend void add_erased(safetensors_writer& writer, const std::string& name,
+                         const detail::array& values) {
+    writer.add_array(name, values);
+  }
+
   struct item {
     dtype type;
     shape extents;

@@ -128,6 +128,12 @@ void enqueue(Launch launch) {
   card.with_card([&] { launch(card.stream(detail::lane::compute)); });
 }
 
+/// 10 * major + minor: 75 for a T4, 90 for an H100.
+template <Gpu D>
+int compute_capability() {
+  return static_cast<detail::gpu_device&>(detail::device_for<D>()).capability();
+}
+
 /// The `cudaStream_t` on which `D` computes.
 template <Gpu D>
 CUstream_st* stream_of() {
