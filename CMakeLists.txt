@@ -6,6 +6,7 @@ option(BERTH_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(BERTH_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(BERTH_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(BERTH_WERROR "Treat warnings in berth's own programs as errors" OFF)
+set(BERTH_TEST_BATCHES 0 CACHE STRING "Compile the test files in this many units; 0 for one each")
 set(BERTH_SANITIZE "" CACHE STRING "Build only the CPU suite, with these sanitizers")
 set(BERTH_CUDA_ARCHITECTURES "75-real;80;90a-real" CACHE STRING
     "The cards that berth::cuda is for, written as in CMAKE_CUDA_ARCHITECTURES")

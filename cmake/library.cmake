@@ -4,13 +4,10 @@ find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_path(BERTH_HANA_INCLUDE boost/hana.hpp REQUIRED)
 find_library(BERTH_OPENBLAS openblas REQUIRED)
-# Another BLAS may own the plain cblas.h, so look for the one beside OpenBLAS's own header.
-find_path(BERTH_OPENBLAS_INCLUDE openblas_config.h REQUIRED
-          PATH_SUFFIXES openblas-pthread openblas-openmp openblas-serial openblas)
 
 add_library(berth INTERFACE)
 add_library(berth::berth ALIAS berth)
 target_include_directories(berth INTERFACE ${PROJECT_SOURCE_DIR}/include)
-target_include_directories(berth SYSTEM INTERFACE ${BERTH_HANA_INCLUDE} ${BERTH_OPENBLAS_INCLUDE})
+target_include_directories(berth SYSTEM INTERFACE ${BERTH_HANA_INCLUDE})
 target_link_libraries(berth INTERFACE nlohmann_json::nlohmann_json ${BERTH_OPENBLAS} Threads::Threads)
 target_compile_features(berth INTERFACE cxx_std_20)

@@ -23,7 +23,10 @@ endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.cpp)
 list(FILTER sources EXCLUDE REGEX "^(fuzz|programs|simulator)/")
-add_library(berth_test_objects OBJECT ${sources})
+list(REMOVE_ITEM sources support/main.cpp)
+include(${PROJECT_SOURCE_DIR}/cmake/batches.cmake)
+berth_batch_sources(units ${BERTH_TEST_BATCHES} ${sources})
+add_library(berth_test_objects OBJECT ${units} support/main.cpp)
 target_link_libraries(berth_test_objects PUBLIC berth_test_options)
 
 add_executable(berth_tests)
@@ -31,7 +34,6 @@ target_link_libraries(berth_tests PRIVATE berth_test_objects $<TARGET_NAME_IF_EX
 
 list(TRANSFORM sources REPLACE "/.*" "" OUTPUT_VARIABLE folders)
 list(REMOVE_DUPLICATES folders)
-list(REMOVE_ITEM folders support)
 foreach(folder IN LISTS folders)
   berth_add_test(${folder} berth_tests
     "--source-file=*/tests/${folder}/*" "--test-case-exclude=loss fixtures*")

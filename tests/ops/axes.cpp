@@ -6,6 +6,7 @@
 
 using namespace berth;
 using namespace testing;
+using namespace testing::operations;
 using std::int64_t;
 
 namespace {

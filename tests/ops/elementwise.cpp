@@ -4,6 +4,7 @@
 
 using namespace berth;
 using namespace testing;
+using namespace testing::operations;
 using std::int64_t;
 
 namespace {

@@ -8,7 +8,7 @@
 
 #include "support/gradient.hpp"
 
-namespace testing {
+namespace testing::operations {
 
 using numbers = std::vector<double>;
 
@@ -120,4 +120,4 @@ void for_floating_types(F f) {
   f(berth::f16{});
 }
 
-}  // namespace testing
+}  // namespace testing::operations

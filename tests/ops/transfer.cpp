@@ -2,6 +2,7 @@
 
 using namespace berth;
 using namespace testing;
+using namespace testing::operations;
 
 namespace {
 

@@ -1,0 +1,41 @@
+# Most of a test file's compile time goes to the library's inline code, which files can share.
+#
+# Sets `result` to `count` generated files that include the remaining arguments, or to those
+# themselves if `count` is 0. Each file gets a namespace, so that its names stay its own, and
+# therefore its includes are hoisted above it.
+function(berth_batch_sources result count)
+  if(count EQUAL 0)
+    set(${result} ${ARGN} PARENT_SCOPE)
+    return()
+  endif()
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
+  list(LENGTH ARGN total)
+  set(position 0)
+  set(batches "")
+  foreach(source IN LISTS ARGN)
+    math(EXPR batch "${position} * ${count} / ${total}")  # neighbours use the same headers
+    math(EXPR position "${position} + 1")
+    list(APPEND batches ${batch})
+    string(MAKE_C_IDENTIFIER ${source} name)
+    cmake_path(ABSOLUTE_PATH source)
+    cmake_path(GET source PARENT_PATH folder)
+    file(STRINGS ${source} includes REGEX "^#include ")
+    foreach(include IN LISTS includes)
+      string(REGEX MATCH "\"(.+)\"" quoted "${include}")
+      if(quoted AND EXISTS ${folder}/${CMAKE_MATCH_1})
+        set(include "#include \"${folder}/${CMAKE_MATCH_1}\"")
+      endif()
+      string(APPEND head_${batch} "${include}\n")
+    endforeach()
+    string(APPEND body_${batch}
+      "namespace ${name} {\n#include \"${source}\"  // NOLINT(bugprone-suspicious-include)\n}\n")
+  endforeach()
+  list(REMOVE_DUPLICATES batches)
+  set(units "")
+  foreach(batch IN LISTS batches)
+    set(unit ${CMAKE_CURRENT_BINARY_DIR}/batches/${batch}.cpp)
+    file(CONFIGURE OUTPUT ${unit} CONTENT "${head_${batch}}${body_${batch}}" @ONLY)
+    list(APPEND units ${unit})
+  endforeach()
+  set(${result} ${units} PARENT_SCOPE)
+endfunction()

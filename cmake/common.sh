@@ -1,0 +1,116 @@
+# What examples/run, tests/run and .ci/run share. Nothing here writes to standard output.
+# shellcheck shell=bash
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+builds=$(realpath -m "${BERTH_BUILDS:-$root/build}")
+# nproc obeys OMP_NUM_THREADS, which launchers set to 1.
+jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(env -u OMP_NUM_THREADS nproc)}
+
+say() { echo "berth: $*" >&2; }
+has() { command -v "$1" >/dev/null; }
+
+has_header() {
+  printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | "${CXX:-g++}" -E -x c++ - &>/dev/null
+}
+
+# Whether the machine has what a Debian package provides, from that package or from elsewhere.
+is_present() {
+  case $1 in
+    g++) has "${CXX:-g++}" ;;
+    ninja-build) has ninja ;;
+    libboost-dev) has_header boost/hana.hpp ;;
+    nlohmann-json3-dev) has_header nlohmann/json.hpp ;;
+    libcli11-dev) has_header CLI/CLI.hpp ;;
+    doctest-dev) has_header doctest/doctest.h ;;
+    libopenblas-dev) [[ $("${CXX:-g++}" -print-file-name=libopenblas.so 2>/dev/null) == /* ]] ;;
+    python3-venv) python3 -c 'import ensurepip' &>/dev/null ;;
+    *) has "$1" ;;
+  esac
+}
+
+install_missing() {
+  [[ -z ${BERTH_NO_INSTALL:-} ]] || return 0
+  local package missing=() as_root=()
+  for package; do is_present "$package" || missing+=("$package"); done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || as_root=(sudo)
+  if ! has apt-get || ! has "${as_root[0]:-apt-get}"; then
+    say "please install these, here under their Debian names: ${missing[*]}"
+    say "if CMake can find them already, set BERTH_NO_INSTALL=1"
+    exit 1
+  fi
+  say "installing with apt-get: ${missing[*]}"
+  # One unreachable source fails the update, and need not fail the installation.
+  "${as_root[@]}" apt-get update -qq >&2 </dev/null || true
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq --no-install-recommends "${missing[@]}" >&2 </dev/null
+}
+
+# python_environment NAME PIP_ARGUMENTS...: makes sure of the virtual environment $builds/NAME.
+python_environment() {
+  local folder=$builds/$1
+  shift
+  if ! "$folder/bin/python" -m pip --version &>/dev/null; then
+    install_missing python3-venv
+    say "installing into $folder with pip: $*"
+    python3 -m venv --clear "$folder" >&2
+  fi
+  "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
+}
+
+# Installs what every build needs, and the packages given.
+install_build_tools() {
+  install_missing g++ cmake ninja-build libboost-dev nlohmann-json3-dev libopenblas-dev \
+    libcli11-dev "$@"
+  # Ubuntu 22.04's CMake is too old.
+  if ! cmake --version | awk 'NR == 1 { split($3, v, "."); exit v[1] * 100 + v[2] < 325 }'; then
+    python_environment cmake 'cmake>=3.25'
+    PATH=$builds/cmake/bin:$PATH
+  fi
+}
+
+# configure PRESET CMAKE_ARGUMENTS...
+configure() {
+  local folder=$builds/$1
+  local command=(cmake -S "$root" -B "$folder" --preset "$@")
+  mkdir -p "$folder"
+  # The second try is for a cache that has gone stale, as it does when the checkout moves.
+  "${command[@]}" &>"$folder/configure.log" ||
+    "${command[@]}" --fresh &>"$folder/configure.log" ||
+    { cat "$folder/configure.log" >&2 && return 1; }
+}
+
+has_nvcc() { has "${CUDACXX:-nvcc}" || has /usr/local/cuda/bin/nvcc; }
+
+# Those of berth's CUDA architectures that this machine's cards need, as a CMake list.
+card_architectures() {
+  [[ ${CUDA_VISIBLE_DEVICES-all} != "" ]] || return 0
+  { nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null || true; } |
+    awk '!/^[0-9]+\.[0-9]+/ { next }
+         $1 > 9 { print "80-virtual"; next }
+         $1 == 9 { print "90a-real"; next }
+         $1 >= 8 { print "80-real"; next }
+         $1 >= 7.5 { print "75-real" }' | sort -u | paste -sd ';'
+}
+
+# build_examples TARGET: into $builds/examples, with CUDA code only for the cards that are here.
+build_examples() {
+  local folder=$builds/examples cuda=(-DBERTH_CUDA=OFF) parts="for CPUs, as no GPU was found"
+  local architectures=${BERTH_CUDA_ARCHITECTURES:-$(card_architectures)}
+  if [[ -n $architectures ]] && has_nvcc; then
+    cuda=(-DBERTH_CUDA=ON "-DBERTH_CUDA_ARCHITECTURES=$architectures")
+    parts="for CPUs and GPUs ($architectures)"
+  elif [[ -n $architectures ]]; then
+    say "nvcc was not found, so the GPU cannot be used; install the CUDA toolkit for that"
+    parts="for CPUs"
+  fi
+  mkdir -p "$folder"
+  {
+    flock 9 # a launcher starts all its ranks at once
+    install_build_tools
+    [[ -x $folder/examples/finetune ]] || say "building in $folder, $parts"
+    configure examples "${cuda[@]}"
+    cmake --build "$folder" --parallel "$jobs" --target "$1" &>"$folder/build.log" ||
+      { cat "$folder/build.log" >&2 && return 1; }
+  } 9>"$folder/lock"
+}

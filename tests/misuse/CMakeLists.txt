@@ -1,0 +1,44 @@
+# Runs the real compilers on each file in faults/, and on its corrected twin.
+get_target_property(includes berth INTERFACE_INCLUDE_DIRECTORIES)
+get_target_property(json nlohmann_json::nlohmann_json INTERFACE_INCLUDE_DIRECTORIES)
+list(APPEND includes ${json})
+list(REMOVE_ITEM includes ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES})
+list(TRANSFORM includes PREPEND -I)
+
+set(host ${CMAKE_CXX_COMPILER} -std=c++20 ${includes} -fsyntax-only)
+set(nvcc ${CMAKE_CUDA_COMPILER} -std=c++20 ${includes} -x cu --ptx)
+if(CMAKE_CUDA_HOST_COMPILER)
+  list(APPEND nvcc -ccbin ${CMAKE_CUDA_HOST_COMPILER})
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set(most_lines 12)
+endif()
+
+file(GLOB faults CONFIGURE_DEPENDS faults/*.cpp)
+foreach(fault IN LISTS faults)
+  cmake_path(GET fault STEM name)
+  set(check -DFILE=${fault} -P ${CMAKE_CURRENT_SOURCE_DIR}/check.cmake)
+  # The chain of includes counts among the lines, and is longest through berth.hpp.
+  add_test(NAME misuse.host.${name} COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${host}"
+    "-DFAULTY_FLAGS=-include;berth/berth.hpp" -DMOST_LINES=${most_lines} ${check})
+  if(TARGET berth_cuda)
+    add_test(NAME misuse.nvcc.${name} COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${nvcc};-o;${name}.ptx" ${check})
+  endif()
+endforeach()
+
+# nvcc has a front end of its own, which must agree about every `requires`.
+if(TARGET berth_cuda)
+  get_target_property(doctest doctest::doctest INTERFACE_INCLUDE_DIRECTORIES)
+  list(TRANSFORM doctest PREPEND -Xcompiler=-I)
+  add_test(NAME misuse.nvcc.requires
+           COMMAND ${nvcc} ${doctest} -o requires.ptx ${CMAKE_CURRENT_SOURCE_DIR}/requires.cpp)
+endif()
+
+# The corrected twins and every header in one file, for the build's warnings and for clang-tidy.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/*.hpp)
+list(TRANSFORM headers REPLACE "(.+)" "#include \"\\1\"\n")
+list(TRANSFORM faults REPLACE "(.+)" "#include \"\\1\"  // NOLINT(bugprone-suspicious-include)\n")
+string(JOIN "" content "#define CORRECTED\n" ${headers} ${faults})
+file(CONFIGURE OUTPUT everything.cpp CONTENT "${content}" @ONLY)
+add_library(berth_everything OBJECT ${CMAKE_CURRENT_BINARY_DIR}/everything.cpp)
+target_link_libraries(berth_everything PRIVATE berth_test_options)

@@ -1,0 +1,154 @@
+// Every public operation on two or more tensors takes one device, and rejects any other.
+#include <berth/berth.hpp>
+
+#include <doctest/doctest.h>
+
+using namespace berth;
+
+namespace misuse {
+
+/// One argument of each kind.
+template <class D>
+struct arguments {
+  tensor<float, D> x;
+  tensor<bf16, D> half;
+  tensor<bool, D> mask;
+  tensor<std::int64_t, D> ids;
+  quantized<D> packed;
+  weight<float, D> matrix;
+  loss_options<D> options;
+  loss_buffers<float, D> buffers;
+  linear<float, D> projection;
+  embedding<float, D> table;
+  rms_norm<float, D> norm;
+  loss_scaler<D> scaler;
+};
+
+/// A custom op's forward, or its backward, whose result is fixed.
+template <class Result>
+struct returning {
+  template <class... X>
+  Result operator()(const X&... /*inputs*/) const {
+    return {};
+  }
+};
+
+}  // namespace misuse
+
+using misuse::arguments;
+using misuse::returning;
+
+// The expression compiles if `a` and `b` are on one device, and only then. `D` is the device of
+// `a`. The static_assert lets nvcc's front end check the same, without a program to run.
+#define ONE_DEVICE(...) ONE_DEVICE_AS(DOCTEST_ANONYMOUS(Takes), __VA_ARGS__)
+#define ONE_DEVICE_AS(Takes, ...)                                                \
+  template <class D, class Other>                                                \
+  concept Takes = requires(arguments<D> a, arguments<Other> b) { __VA_ARGS__; }; \
+  TEST_CASE("only one device is taken by " #__VA_ARGS__) {                       \
+    constexpr bool same = Takes<gpu<1>, gpu<1>> && Takes<cpu<0>, cpu<0>>;        \
+    constexpr bool mixed = Takes<gpu<0>, gpu<1>> || Takes<gpu<0>, cpu<0>> ||     \
+                           Takes<cpu<0>, gpu<0>> || Takes<cpu<0>, cpu<1>>;       \
+    static_assert(same && !mixed, #__VA_ARGS__);                                 \
+    CHECK((same && !mixed));                                                     \
+  }
+
+// NOLINTBEGIN(readability-identifier-naming): the concepts' names are generated
+// clang-format off
+ONE_DEVICE(a.x = b.x)
+ONE_DEVICE(tensor<float, D>(b.x))
+ONE_DEVICE(a.x = b.half.grad())
+ONE_DEVICE(a.x + b.half)
+ONE_DEVICE(a.x - b.x)
+ONE_DEVICE(a.x * b.ids)
+ONE_DEVICE(a.x / b.x)
+ONE_DEVICE(a.x += b.x)
+ONE_DEVICE(a.x -= b.x)
+ONE_DEVICE(a.x *= b.x)
+ONE_DEVICE(a.x /= b.x)
+ONE_DEVICE(minimum(a.x, b.x))
+ONE_DEVICE(maximum(a.x, b.x))
+ONE_DEVICE(a.x < b.x)
+ONE_DEVICE(a.x <= b.x)
+ONE_DEVICE(a.x > b.x)
+ONE_DEVICE(a.x >= b.x)
+ONE_DEVICE(a.x == b.x)
+ONE_DEVICE(a.x != b.x)
+ONE_DEVICE(a.mask & b.mask)
+ONE_DEVICE(a.mask | b.mask)
+ONE_DEVICE(where(b.mask, a.x, a.x))
+ONE_DEVICE(where(a.mask, b.x, 0))
+ONE_DEVICE(where(a.mask, a.x, b.x))
+ONE_DEVICE(swiglu(a.x, b.x))
+ONE_DEVICE(concatenate(a.x, b.x))
+ONE_DEVICE(concatenate(a.x, b.x, 1))
+ONE_DEVICE(matmul(a.x, b.x))
+ONE_DEVICE(matmul_transposed(a.x, b.x))
+
+ONE_DEVICE(backward(a.x, b.x))
+ONE_DEVICE(backward(a.x, b.x, until(a.x)))
+ONE_DEVICE(custom_op(returning<decltype(a.x)>(), returning<decltype(b.x)>(), a.x))
+ONE_DEVICE(custom_op(returning<decltype(a.x)>(), returning<std::pair<decltype(a.x), decltype(b.x)>>(), a.x, a.x))
+ONE_DEVICE(custom_op(returning<decltype(a.x)>(), returning<std::pair<decltype(a.x), decltype(b.x)>>(), a.x, b.x))
+
+ONE_DEVICE(a.packed = b.packed)
+ONE_DEVICE(quantized<D>(b.packed))
+ONE_DEVICE(a.matrix = b.matrix)
+ONE_DEVICE(a.matrix = b.packed)
+ONE_DEVICE(weight<float, D>(b.x))
+ONE_DEVICE(matmul_transposed(a.x, b.packed))
+ONE_DEVICE(matmul_transposed(a.x, b.matrix))
+
+ONE_DEVICE(cross_entropy(a.x, b.ids))
+ONE_DEVICE(cross_entropy(a.x, a.ids, b.options))
+ONE_DEVICE(cross_entropy_into(a.x, b.ids, a.buffers))
+ONE_DEVICE(cross_entropy_into(a.x, a.ids, b.buffers))
+ONE_DEVICE(cross_entropy_into(a.x, a.ids, a.buffers, b.options))
+ONE_DEVICE(linear_cross_entropy(b.x, a.x, a.ids))
+ONE_DEVICE(linear_cross_entropy(a.x, b.x, a.ids))
+ONE_DEVICE(linear_cross_entropy(a.x, a.x, b.ids))
+ONE_DEVICE(linear_cross_entropy(a.x, a.x, a.ids, b.options))
+ONE_DEVICE(linear_cross_entropy_into(b.x, a.x, a.ids, a.buffers))
+ONE_DEVICE(linear_cross_entropy_into(a.x, b.x, a.ids, a.buffers))
+ONE_DEVICE(linear_cross_entropy_into(a.x, a.x, b.ids, a.buffers))
+ONE_DEVICE(linear_cross_entropy_into(a.x, a.x, a.ids, b.buffers))
+ONE_DEVICE(linear_cross_entropy_into(a.x, a.x, a.ids, a.buffers, b.options))
+ONE_DEVICE(token_log_probs(b.x, a.x, a.ids))
+ONE_DEVICE(token_log_probs(a.x, b.x, a.ids))
+ONE_DEVICE(token_log_probs(a.x, a.x, b.ids))
+ONE_DEVICE(token_log_probs(a.x, a.x, a.ids, b.options))
+
+ONE_DEVICE(a.projection(b.x))
+ONE_DEVICE(a.projection(a.x, b.ids))
+ONE_DEVICE(a.projection = b.projection)
+ONE_DEVICE(a.projection.adapter = b.projection.adapter)
+ONE_DEVICE(a.table(b.ids))
+ONE_DEVICE(a.norm(b.x))
+ONE_DEVICE(embed(a.x, b.ids))
+ONE_DEVICE(rms_normalize(a.x, b.x))
+ONE_DEVICE(rms_normalize(a.x, b.x, 1e-5F))
+ONE_DEVICE(rotary_table(a.ids, b.x))
+ONE_DEVICE(rope(a.x, b.x))
+ONE_DEVICE(causal_attention(b.x, a.x, a.x))
+ONE_DEVICE(causal_attention(a.x, b.x, a.x))
+ONE_DEVICE(causal_attention(a.x, a.x, b.x))
+ONE_DEVICE(recompute(a.projection, b.x))
+ONE_DEVICE(a.scaler.update(b.mask))
+ONE_DEVICE(pipeline<decltype(a.x)>().then(a.norm).then(b.projection))
+ONE_DEVICE(make_pipeline<decltype(a.x)>(boost::hana::make_tuple(a.norm, b.projection)))
+
+// With the type spelled out, as nvcc does not look into a bare braced list here.
+ONE_DEVICE(loss_options<D>{.n_items = b.ids})
+ONE_DEVICE(loss_options<D>{.class_weight = b.x})
+ONE_DEVICE(loss_options<D>{.token_weight = b.x})
+ONE_DEVICE(loss_options<D>{.bias = b.x})
+ONE_DEVICE(loss_options<D>{.loss_scale = b.x})
+ONE_DEVICE(loss_options<D>{.lse = b.x})
+ONE_DEVICE(loss_options<D>{.argmax = b.ids})
+ONE_DEVICE(loss_options<D>{.accuracy = b.x})
+ONE_DEVICE(loss_buffers<float, D>{.loss = b.x})
+ONE_DEVICE(loss_buffers<float, D>{.d_input = b.x})
+ONE_DEVICE(loss_buffers<float, D>{.d_weight = b.x})
+ONE_DEVICE(loss_buffers<float, D>{.d_bias = b.x})
+ONE_DEVICE(loss_buffers<float, D>{.upstream = b.x})
+// clang-format on
+// NOLINTEND(readability-identifier-naming)
