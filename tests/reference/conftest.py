@@ -1,0 +1,22 @@
+"""Fixtures for the checks against PyTorch. `tests/run --reference` builds the programs first."""
+
+import os
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@pytest.fixture(scope="session")
+def programs() -> Path:
+    """The folder with the built examples, such as `programs / "finetune"`."""
+    return Path(os.environ.get("BERTH_BUILD", ROOT / "build" / "examples")) / "examples"
+
+
+@pytest.fixture(scope="session")
+def smollm() -> Path:
+    """A real chat model's folder."""
+    patterns = ["*.json", "*.jinja", "*.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
