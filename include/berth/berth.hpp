@@ -29,6 +29,8 @@
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/clip.hpp>
 #include <berth/optim/loss_scaler.hpp>
+#include <berth/parallel/communicator.hpp>
+#include <berth/parallel/gradient_reducer.hpp>
 #include <berth/parallel/pipeline.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>

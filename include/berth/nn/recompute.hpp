@@ -9,13 +9,19 @@ namespace detail {
 [[gnu::noinline]] inline variable recomputed(const std::function<variable(const variable&)>& part,
                                              const variable& x) {
   if (!recording()) return part(x);
+  std::vector<leaf_use> uses;
   const array y = [&] {
+    const auto restore = [](std::vector<leaf_use>*) { deferred_uses() = nullptr; };
+    const std::unique_ptr<std::vector<leaf_use>, decltype(restore)> noting(deferred_uses() = &uses,
+                                                                           restore);
     const recording_scope off(false);
     return part(x).value;
   }();
   // The part's own parameters need a backward pass even if its input does not.
   auto origin = std::make_shared<node>("recompute", y);
   origin->inputs = {x.origin};
+  note_uses(uses, origin->inputs);
+  origin->uses = std::move(uses);
   origin->backward = [part, kept = saved(x.value), adapted = adapters_on()](array gradient,
                                                                             gradient_sink& inputs) {
     const variable start = inputs.wants(0) ? make_leaf(*kept) : variable(*kept);

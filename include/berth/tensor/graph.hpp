@@ -13,6 +13,7 @@
 namespace berth::detail {
 
 class gradient_sink;
+struct node;
 
 /// Takes the gradient of an operation's result, in that result's type and shape.
 using backward_function = std::function<void(array gradient, gradient_sink& inputs)>;
@@ -26,6 +27,21 @@ BERTH_SHARED inline u64 next_node_order() {
   static std::atomic<u64> count = 0;
   return ++count;
 }
+
+/// Stands for a backward function that has yet to add to a leaf's gradient.
+class leaf_use {
+ public:
+  explicit leaf_use(std::shared_ptr<node> leaf);
+  leaf_use(leaf_use&&) noexcept = default;
+  leaf_use& operator=(leaf_use&&) = delete;
+  ~leaf_use();
+
+  /// That function has run. If it was the leaf's last, this thread's `leaf_listener` is told.
+  void complete();
+
+ private:
+  std::shared_ptr<node> leaf_;
+};
 
 /// How a tensor that needs a gradient came about. A leaf came from nothing, and keeps its gradient.
 struct node {
@@ -53,8 +69,56 @@ struct node {
   std::vector<std::shared_ptr<node>> inputs;  ///< null where an input needs no gradient
   backward_function backward;                 ///< dropped, with what it saved, once it has run
   bool leaf = false;
-  array gradient;  ///< a leaf's, in float
+  array gradient;              ///< a leaf's, in float
+  std::vector<leaf_use> uses;  ///< of the leaves that `backward` adds to
+  std::atomic<int> users = 0;  ///< a leaf's outstanding uses
 };
+
+/// While one exists, it hears of each leaf whose last use this thread has back-propagated.
+class leaf_listener {
+ public:
+  explicit leaf_listener(std::function<void(const node&)> hear)
+      : hear_(std::move(hear)), outer_(std::exchange(innermost(), this)) {}
+  leaf_listener(const leaf_listener&) = delete;
+  leaf_listener& operator=(const leaf_listener&) = delete;
+  ~leaf_listener() { innermost() = outer_; }
+
+  static void tell(const node& leaf) {
+    for (const leaf_listener* each = innermost(); each != nullptr; each = each->outer_)
+      each->hear_(leaf);
+  }
+
+ private:
+  BERTH_SHARED static const leaf_listener*& innermost() {
+    thread_local const leaf_listener* listener = nullptr;
+    return listener;
+  }
+
+  std::function<void(const node&)> hear_;
+  const leaf_listener* outer_;
+};
+
+inline leaf_use::leaf_use(std::shared_ptr<node> leaf) : leaf_(std::move(leaf)) { ++leaf_->users; }
+inline leaf_use::~leaf_use() {
+  if (leaf_) --leaf_->users;
+}
+inline void leaf_use::complete() {
+  const auto leaf = std::exchange(leaf_, nullptr);
+  if (--leaf->users == 0) leaf_listener::tell(*leaf);
+}
+
+inline void note_uses(std::vector<leaf_use>& uses,
+                      const std::vector<std::shared_ptr<node>>& inputs) {
+  for (const auto& input : inputs) {
+    if (input && input->leaf) uses.emplace_back(input);
+  }
+}
+
+/// Where operations that are not recorded now, but will be run again in backward, note their uses.
+BERTH_SHARED inline std::vector<leaf_use>*& deferred_uses() {
+  thread_local std::vector<leaf_use>* uses = nullptr;
+  return uses;
+}
 
 /// A tensor with its types erased.
 struct variable {
@@ -164,8 +228,10 @@ class gradient_sink {
                                          backward_function backward) {
   const bool needed =
       std::any_of(inputs.begin(), inputs.end(), [](const auto& input) { return input != nullptr; });
+  if (!recording() && deferred_uses() != nullptr) note_uses(*deferred_uses(), inputs);
   if (!needed || !recording() || !is_floating(result.type)) return result;
   auto origin = std::make_shared<node>(name, result);
+  note_uses(origin->uses, inputs);
   origin->inputs = std::move(inputs);
   origin->backward = std::move(backward);
   return {std::move(result), std::move(origin)};
@@ -212,6 +278,7 @@ class recording_scope {
     const auto inputs = std::exchange(current->inputs, {});
     gradient_sink sink(inputs, pending, boundary);
     std::exchange(current->backward, nullptr)(std::move(sum), sink);
+    for (leaf_use& use : std::exchange(current->uses, {})) use.complete();
   }
   return arrived;
 }

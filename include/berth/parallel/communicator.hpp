@@ -1,0 +1,113 @@
+// Collectives between the ranks of a job, typed by device.
+#pragma once
+
+#include <berth/parallel/transport.hpp>
+#include <berth/tensor/tensor.hpp>
+
+namespace berth {
+namespace detail {
+
+/// A communicator with its device erased.
+struct rank_group {
+  connection* link = nullptr;  ///< null for a process that is alone
+  double deadline = 0;
+
+  int rank() const { return link != nullptr ? link->rank() : 0; }
+  int size() const { return link != nullptr ? link->size() : 1; }
+
+  [[gnu::noinline]] array run(collective call, const array& x) const {
+    require(call.root >= 0 && call.root < size(), "broadcast: the root is ", call.root,
+            ", but the ranks are 0 to ", size() - 1);
+    require(call.kind != collective_kind::all_reduce || x.type != dtype::boolean ||
+                call.op != collective_op::sum,
+            "all_reduce: bools have no sum; use max for any, min for all, or cast to an integer");
+    shape extents = x.extents;
+    if (call.kind == collective_kind::all_gather) {
+      extents = {size()};
+      for (const i64 extent : x.extents) extents.push_back(extent);
+    }
+    if (size() == 1) return reshaped(x, extents);
+    require(!link->reducing, call.kind, ": gradients on ", x.place().name(),
+            " are being reduced; call gradient_reducer::finish first");
+    const array source = as_dense(x);
+    array out = allocate(x.place(), x.type, extents);
+    call.type = x.type;
+    call.deadline = deadline;
+    call.blocks = {{source.read().data, out.write().data, x.elements()}};
+    const event done = link->start(std::move(call));
+    out.memory->written_until(done);
+    source.memory->read_until(done);
+    // Callers use their own memory in the compute queue's order, without asking berth first.
+    if (source.memory->borrowed()) x.place().wait(lane::compute, done);
+    return out;
+  }
+
+  [[gnu::noinline]] void barrier(device& place) const {
+    if (size() > 1) run({collective_kind::barrier}, filled(place, dtype::i32, {}, 0)).read();
+    place.record()->wait();
+    place.throw_faults();
+  }
+};
+
+}  // namespace detail
+
+/// Joins the device `D` of every rank. All ranks make their communicators, and call the
+/// collectives, in the same order and with the same shapes. A collective is queued beside `D`'s
+/// compute, and only what uses its result waits for it. No gradient flows through one. In a process
+/// that is alone, the result shares its elements with the argument.
+template <Device D>
+class communicator {
+ public:
+  /// The first one for `D` connects the ranks, and waits for them.
+  explicit communicator(const rank_options& options = {})
+      : group_{detail::connection_of(detail::device_for<D>(), options), options.deadline} {}
+
+  int rank() const { return group_.rank(); }
+  int size() const { return group_.size(); }
+
+  /// The elementwise sum, maximum or minimum over the ranks. Integers are exact.
+  template <Element T>
+  [[nodiscard]] tensor<T, D> all_reduce(const tensor<T, D>& x,
+                                        collective_op op = collective_op::sum) const {
+    return run({.kind = detail::collective_kind::all_reduce, .op = op}, x);
+  }
+
+  /// Every rank's `x`, along a new first axis.
+  template <Element T>
+  [[nodiscard]] tensor<T, D> all_gather(const tensor<T, D>& x) const {
+    return run({.kind = detail::collective_kind::all_gather}, x);
+  }
+
+  /// The `x` of rank `root`. The others' `x` gives only the shape.
+  template <Element T>
+  [[nodiscard]] tensor<T, D> broadcast(const tensor<T, D>& x, int root = 0) const {
+    return run({.kind = detail::collective_kind::broadcast, .root = root}, x);
+  }
+
+  /// Waits until every rank has called it, and has finished its work so far on `D`.
+  void barrier() const { group_.barrier(detail::device_for<D>()); }
+
+  template <class X, class... Rest, class Fix = detail::advice<D, X>>
+  void all_reduce(const X&, const Rest&...) const = delete;
+  template <class X, class Fix = detail::advice<D, X>>
+  void all_gather(const X&) const = delete;
+  template <class X, class... Rest, class Fix = detail::advice<D, X>>
+  void broadcast(const X&, const Rest&...) const = delete;
+
+ private:
+  friend struct detail::access;
+
+  // A template, so that `communicator({})` means the default options.
+  template <std::same_as<detail::rank_group> Group>
+  explicit communicator(Group group) : group_(group) {}
+  const detail::rank_group& erased() const { return group_; }
+
+  template <class T>
+  tensor<T, D> run(detail::collective call, const tensor<T, D>& x) const {
+    return detail::access::make<T, D>(group_.run(std::move(call), detail::access::of(x).value));
+  }
+
+  detail::rank_group group_;
+};
+
+}  // namespace berth

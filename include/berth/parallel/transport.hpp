@@ -1,0 +1,164 @@
+// What carries collectives between ranks, as plain C++ sees it. `berth/parallel/mpi.hpp` and
+// `nccl.cuh` register themselves when the program starts, so nothing here needs their headers.
+#pragma once
+
+#include <berth/backend/array.hpp>
+#include <berth/base/launcher.hpp>
+
+#include <atomic>
+#include <cstdio>
+#include <map>
+
+namespace berth {
+
+enum class collective_op : std::uint8_t { sum, max, min };
+
+namespace detail {
+
+inline double default_deadline() {
+  const std::string value(trimmed(environment("BERTH_DEADLINE")));
+  if (value.empty()) return 600;
+  char* end = nullptr;
+  const double seconds = std::strtod(value.c_str(), &end);
+  require(*end == '\0' && seconds > 0, "environment: BERTH_DEADLINE is '", value,
+          "', not a positive number of seconds");
+  return seconds;
+}
+
+}  // namespace detail
+
+struct rank_options {
+  /// Seconds that start-up, and each collective, may wait for the other ranks. After that the
+  /// process ends with a message. By default `BERTH_DEADLINE`, or 600.
+  double deadline = detail::default_deadline();
+  /// Lets ranks share a card, slowly, for tests. By default `BERTH_ALLOW_SHARED_CARDS`.
+  bool allow_shared_cards = detail::environment_number("BERTH_ALLOW_SHARED_CARDS", 0) != 0;
+};
+
+namespace detail {
+
+enum class collective_kind : std::uint8_t { all_reduce, all_gather, broadcast, barrier, leave };
+
+constexpr const char* to_string(collective_kind kind) {
+  constexpr const char* names[] = {"all_reduce", "all_gather", "broadcast", "barrier", "exit"};
+  return names[static_cast<int>(kind)];
+}
+
+/// One collective over one or more dense blocks. A barrier is an all-reduce by another name.
+struct collective {
+  struct block {
+    const void* from;
+    void* to;  ///< may be `from`
+    i64 count;
+  };
+
+  collective_kind kind = collective_kind::all_reduce;
+  dtype type = dtype::f32;
+  collective_op op = collective_op::sum;
+  int root = 0;
+  double deadline = 0;
+  std::vector<block> blocks{};
+};
+
+/// One device's link to its counterparts in the other ranks. It lasts as long as the process.
+class connection {
+ public:
+  connection(device& place, int rank, int size) : place_(&place), rank_(rank), size_(size) {}
+  connection(const connection&) = delete;
+  connection& operator=(const connection&) = delete;
+  virtual ~connection() = default;
+
+  device& place() const { return *place_; }
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  /// Queues `call` behind the compute queue's work so far, and returns its end.
+  event start(collective call) {
+    place_->wait(lane::collective, place_->record());
+    queue(std::move(call));
+    return place_->record(lane::collective);
+  }
+
+  /// Set while a reducer is between its first pass and `finish`. How many buckets have left by
+  /// then differs between ranks, so no other collective has a place in the common order.
+  std::atomic<bool> reducing = false;
+
+ private:
+  virtual void queue(collective call) = 0;
+
+  device* place_;
+  int rank_, size_;
+};
+
+struct rank_transports {
+  using connector = connection& (*)(device&, const launch_info&, const rank_options&);
+
+  connector mpi = nullptr, nccl = nullptr;
+  /// Every rank's bytes, in order, through MPI. All give the same number. Waits.
+  std::string (*gather_on_host)(const std::string& mine, const launch_info&,
+                                double deadline) = nullptr;
+  /// Has the launcher end the other ranks.
+  std::atomic<void (*)()> abort_job = nullptr;
+  std::atomic<bool> connected = false;
+
+  std::mutex mutex;
+  std::map<const device*, connection*> by_device;
+};
+
+BERTH_SHARED inline rank_transports& transports() {
+  static immortal<rank_transports> all;
+  return all.value;
+}
+
+inline void check(const rank_options& options) {
+  require(options.deadline > 0, "rank_options: the deadline is ", options.deadline,
+          ", not a positive number of seconds");
+}
+
+/// The connection of a device, made on first use. It is null for a process that is alone.
+[[gnu::noinline]] inline connection* connection_of(device& place, const rank_options& options) {
+  check(options);
+  const launch_info launch = read_launcher();
+  require<device_error>(
+      launch.launcher != launcher_kind::none || environment_number("PMI_SIZE", 1) == 1,
+      "communicator: PMI_SIZE is ", environment("PMI_SIZE"),
+      ", from a launcher that berth does not read; use Open MPI's mpirun, torchrun or srun");
+  if (launch.size == 1) return nullptr;
+  require<device_error>(!place.is_cpu() || launch.launcher != launcher_kind::torchrun,
+                        "communicator: ranks on CPUs talk over MPI, which torchrun does not set "
+                        "up; start the ",
+                        launch.size, " ranks with mpirun, or use GPUs");
+  rank_transports& all = transports();
+  const auto connect = place.is_cpu() ? all.mpi : all.nccl;
+  require<device_error>(
+      connect != nullptr, "communicator: this is rank ", launch.rank, " of ", launch.size,
+      ", but the program was built without ",
+      place.is_cpu() ? "MPI (link berth::mpi, or include <berth/parallel/mpi.hpp> in one file)"
+                     : "NCCL (link berth::nccl, or include <berth/parallel/nccl.cuh> in one file)");
+  const std::scoped_lock lock(all.mutex);
+  connection*& known = all.by_device[&place];
+  if (known == nullptr) known = &connect(place, launch, options);
+  return known;
+}
+
+/// Ends the process without destructors, which would wait for collectives that never finish.
+[[noreturn]] inline void end_job() {
+  std::fflush(nullptr);
+  if (const auto abort_job = transports().abort_job.exchange(nullptr)) abort_job();
+  std::_Exit(1);
+}
+
+}  // namespace detail
+
+/// Call this after reporting an error that the other ranks may not have met. It ends this process
+/// with status 1, and with it the job. A process that is alone just goes on.
+inline void abandon_ranks() noexcept {
+  try {
+    if (!detail::transports().connected && read_launcher().size == 1) return;
+  } catch (const std::exception&) {
+    return;  // no rank can have connected with such an environment
+  }
+  detail::end_job();
+}
+
+}  // namespace berth
