@@ -11,6 +11,8 @@
 #include <berth/io/safetensors.hpp>
 #include <berth/loss/cross_entropy.hpp>
 #include <berth/loss/linear_cross_entropy.hpp>
+#include <berth/models/llama.hpp>
+#include <berth/models/llama_save.hpp>
 #include <berth/nn/attention.hpp>
 #include <berth/nn/dropout.hpp>
 #include <berth/nn/embedding.hpp>
@@ -29,6 +31,8 @@
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/clip.hpp>
 #include <berth/optim/loss_scaler.hpp>
+#include <berth/optim/schedule.hpp>
+#include <berth/optim/training_state.hpp>
 #include <berth/parallel/communicator.hpp>
 #include <berth/parallel/gradient_reducer.hpp>
 #include <berth/parallel/pipeline.hpp>

@@ -22,6 +22,9 @@ class parameter {
   const std::string& name() const { return name_; }
   const berth::shape& shape() const { return data_.value.extents; }
 
+  /// The same tensor under another name.
+  parameter renamed(std::string name) const { return {std::move(name), data_}; }
+
   /// The tensor with its types again. Throws if they are not `T` and `D`.
   template <Floating T, Device D>
   tensor<T, D> as() const {
@@ -81,6 +84,11 @@ void collect(parameter_list& found, const std::string& path, const X& x) {
     }
   } else if constexpr (requires { x.plain(); }) {
     if (!x.is_quantized()) collect(found, path, x.plain());
+  } else if constexpr (requires { x.parameters(); }) {
+    for (const parameter& each : x.parameters()) {
+      if (is_new_leaf(found, access::of(each)))
+        found.push_back(each.renamed(member_path(path, each.name())));
+    }
   } else if constexpr (hana::Struct<X>::value) {
     hana::unpack(hana::accessors<X>(), [&](const auto&... members) {
       (collect(found, member_path(path, hana::first(members).c_str()), hana::second(members)(x)),
@@ -106,8 +114,9 @@ void collect(parameter_list& found, const std::string& path, const X& x) {
 
 }  // namespace detail
 
-/// The trainable tensors in `model`, on whatever devices: a tensor, or Hana structs, Hana tuples,
-/// containers and optionals of them. Names start with `prefix`. A tied tensor is listed once.
+/// The trainable tensors in `model`, on whatever devices: a tensor, anything with a member
+/// `parameters()`, or Hana structs, Hana tuples, containers and optionals of them. Names start with
+/// `prefix`. A tied tensor is listed once.
 template <class Model>
 parameter_list parameters(const Model& model, const std::string& prefix = {}) {
   parameter_list found;

@@ -70,31 +70,54 @@ struct stage_chain<Batch, Input, Stage, Rest...> {
   using type = stage_advice<Stage, Input, Batch>;
 };
 
+template <class Batch, class D>
+erased_value fetch_batch(const void* batch) {
+  return erase_value(transfer<D>(*static_cast<const Batch*>(batch)));
+}
+
+template <class Stage, class Input, class Batch>
+variable call_stage(const void* erased, const variable& input, const void* batch) {
+  const auto& stage = *static_cast<const Stage*>(erased);
+  if constexpr (std::is_void_v<Input>) {
+    return access::of(stage(*static_cast<const Batch*>(batch)));
+  } else {
+    using D = typename Input::device_type;
+    const auto x = access::make<typename Input::value_type, D>(input);
+    if constexpr (TakesBatch<Stage, Input, Batch>)
+      return access::of(stage(x, *static_cast<const rebound<Batch, D>*>(batch)));
+    else
+      return access::of(stage(x));
+  }
+}
+
 template <class Input, class Batch, class Stage>
-erased_stage erase_stage(Stage given) {
+erased_stage erase_stage(Stage stage) {
   using output = stage_output<Stage, Input, Batch>;
   static_assert(Tensor<output>, "a stage returns one tensor");
   using D = common_device<Input, Batch, output>;
-  double cost = 1;
-  if constexpr (requires { given.cost; }) cost = given.cost;
-  return {
-      &device_for<D>, cost,
-      [stage = std::make_shared<const Stage>(std::move(given))](const void* erased) -> bound_stage {
-        const auto& batch = *static_cast<const Batch*>(erased);
-        if constexpr (std::is_void_v<Input>) {
-          return [stage, &batch](const variable&) { return access::take(output((*stage)(batch))); };
-        } else if constexpr (TakesBatch<Stage, Input, Batch>) {
-          return [stage, local = transfer<D>(batch)](const variable& x) {
-            return access::take(
-                output((*stage)(access::make<typename Input::value_type, D>(x), local)));
-          };
-        } else {
-          return [stage](const variable& x) {
-            return access::take(output((*stage)(access::make<typename Input::value_type, D>(x))));
-          };
-        }
-      }};
+  erased_stage out{&device_for<D>, 1, nullptr, nullptr, &call_stage<Stage, Input, Batch>};
+  if constexpr (requires { stage.cost(); })
+    out.cost = stage.cost();
+  else if constexpr (requires { stage.cost; })
+    out.cost = stage.cost;
+  if constexpr (TakesBatch<Stage, Input, Batch>) out.fetch = &fetch_batch<Batch, D>;
+  out.stage = erase_value(std::move(stage));
+  return out;
 }
+
+/// Out of line, so that typed code stays small.
+struct stage_list {
+  stage_list() = default;
+  [[gnu::noinline]] stage_list(const stage_list&) = default;
+  [[gnu::noinline]] stage_list(const stage_list& earlier, erased_stage last)
+      : stages(earlier.stages) {
+    stages.push_back(std::move(last));
+  }
+  stage_list& operator=(const stage_list&) = default;
+  [[gnu::noinline]] ~stage_list() = default;
+
+  std::vector<erased_stage> stages;
+};
 
 }  // namespace detail
 
@@ -108,13 +131,12 @@ erased_stage erase_stage(Stage given) {
 template <class Batch, class Output = void>
 class pipeline {
  public:
+  pipeline() = default;
+
   /// This pipeline and one more stage, which is copied.
   template <detail::StageFor<Output, Batch> Stage>
   pipeline<Batch, detail::stage_output<Stage, Output, Batch>> then(Stage stage) const {
-    pipeline<Batch, detail::stage_output<Stage, Output, Batch>> longer;
-    longer.stages_ = stages_;
-    longer.stages_.push_back(detail::erase_stage<Output, Batch>(std::move(stage)));
-    return longer;
+    return {list_, detail::erase_stage<Output, Batch>(std::move(stage))};
   }
 
   template <class Stage, class Fix = typename detail::stage_chain<Batch, Output, Stage>::type>
@@ -144,15 +166,18 @@ class pipeline {
   template <class, class>
   friend class pipeline;
 
+  pipeline(const detail::stage_list& earlier, detail::erased_stage last)
+      : list_(earlier, std::move(last)) {}
+
   std::vector<detail::array> run(const std::vector<Batch>& micro_batches,
                                  const pipeline_options& options, bool train) const {
     std::vector<const void*> batches;
     batches.reserve(micro_batches.size());
     for (const Batch& batch : micro_batches) batches.push_back(&batch);
-    return detail::pipeline_run(stages_, batches, options).run(train);
+    return detail::pipeline_run(list_.stages, batches, options).run(train);
   }
 
-  std::vector<detail::erased_stage> stages_;
+  detail::stage_list list_;
 };
 
 namespace detail {

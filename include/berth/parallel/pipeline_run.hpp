@@ -16,20 +16,30 @@ struct pipeline_options {
 
 namespace detail {
 
-/// A stage with one micro-batch's side tensors.
-using bound_stage = std::function<variable(const variable&)>;
+using erased_value = std::shared_ptr<const void>;
 
+/// With a plain function as its deleter, all types share one instantiation of the shared pointer.
+template <class T>
+erased_value erase_value(T value) {
+  const void* owned = new T(std::move(value));  // owned from the next line on, even if that throws
+  return {owned, +[](const void* erased) { delete static_cast<const T*>(erased); }};
+}
+
+/// Plain functions, since `std::function` would cost dozens of instantiations for every stage.
 struct erased_stage {
   device& (*place)();
   double cost;
-  std::function<bound_stage(const void* batch)> bind;
+  erased_value stage;
+  erased_value (*fetch)(
+      const void* batch);  ///< moves the batch to the stage; null if it needs no move
+  variable (*call)(const void* stage, const variable& input, const void* batch);
 };
 
 class pipeline_run {
  public:
   pipeline_run(const std::vector<erased_stage>& stages, const std::vector<const void*>& batches,
                pipeline_options options)
-      : options_(std::move(options)), flights_(batches.size()) {
+      : stages_(&stages), options_(std::move(options)), flights_(batches.size()) {
     // Neighbours on one device are scheduled as one stage.
     for (std::size_t s = 0; s < stages.size(); ++s) {
       if (s == 0 || places_.back() != &stages[s].place()) {
@@ -42,7 +52,11 @@ class pipeline_run {
     starts_.push_back(stages.size());
     // Side tensors travel first: later, their copies would queue behind their source's work.
     for (std::size_t m = 0; m < batches.size(); ++m) {
-      for (const erased_stage& stage : stages) flights_[m].stages.push_back(stage.bind(batches[m]));
+      for (const erased_stage& stage : stages) {
+        flights_[m].batches.push_back(stage.fetch != nullptr
+                                          ? stage.fetch(batches[m])
+                                          : erased_value(erased_value(), batches[m]));
+      }
     }
   }
 
@@ -80,15 +94,18 @@ class pipeline_run {
 
  private:
   struct flight {
-    std::vector<bound_stage> stages;
+    std::vector<erased_value> batches;  ///< as each stage takes it
     variable value;
     std::vector<std::shared_ptr<node>> ends;  ///< of each stage's part of the graph
     array gradient;
   };
 
   void forward(flight& current, std::size_t stage, bool train) {
-    for (std::size_t s = starts_[stage]; s < starts_[stage + 1]; ++s)
-      current.value = std::exchange(current.stages[s], nullptr)(current.value);
+    for (std::size_t s = starts_[stage]; s < starts_[stage + 1]; ++s) {
+      const erased_stage& next = (*stages_)[s];
+      current.value = next.call(next.stage.get(), current.value,
+                                std::exchange(current.batches[s], nullptr).get());
+    }
     // The stage ends before its last transfer. The next stage's backward then sends the gradient as
     // soon as it has it, and not from wherever its queue stands when this stage's turn comes.
     std::shared_ptr<node> end = current.value.origin;
@@ -109,6 +126,7 @@ class pipeline_run {
                                  stage == 0 ? nullptr : current.ends[stage - 1].get());
   }
 
+  const std::vector<erased_stage>* stages_;
   pipeline_options options_;
   std::vector<device*> places_;
   std::vector<stage_estimate> estimates_;

@@ -1,0 +1,139 @@
+// Builds a Llama's layers on their devices, frozen, adapted or trainable.
+#pragma once
+
+#include <berth/models/llama_block.hpp>
+#include <berth/models/llama_weights.hpp>
+
+namespace berth {
+
+struct llama_options {
+  /// How many blocks each device gets; by default as even as can be.
+  std::vector<std::int64_t> blocks{};
+  /// What is trained: new adapters, those of `adapter`, or with `full` every weight.
+  std::optional<lora_options> lora{};
+  const peft_adapter* adapter = nullptr;  ///< `lora`, if also given, replaces its options
+  bool full = false;
+  /// Keep only each block's input for the backward pass, and run the block again there.
+  bool recompute = false;
+  std::uint64_t seed = 0;  ///< of new adapters and of dropout
+};
+
+namespace detail {
+
+class llama_loader {
+ public:
+  /// Checks everything that can be checked before the first tensor is read.
+  llama_loader(const llama_weights& weights, llama_options options, std::size_t devices)
+      : weights_(&weights), options_(std::move(options)) {
+    const i64 blocks = config().blocks;
+    const auto count = static_cast<i64>(devices);
+    if (options_.blocks.empty()) {
+      for (i64 i = 0; i < count; ++i)
+        options_.blocks.push_back(blocks / count + (i < blocks % count ? 1 : 0));
+    }
+    require(options_.blocks.size() == devices && first_block(devices) == blocks &&
+                *std::min_element(options_.blocks.begin(), options_.blocks.end()) >= 0,
+            "llama: the split has ", options_.blocks.size(), " parts with ",
+            first_block(options_.blocks.size()), " blocks, but there are ", devices,
+            " devices and ", blocks, " blocks");
+    if (options_.adapter != nullptr && !options_.lora) options_.lora = options_.adapter->options();
+    require(!options_.full || !options_.lora, "llama: train either all weights or an adapter");
+    for (const auto& [name, extents] : config().tensor_shapes()) {
+      require(!options_.full || !weights.is_quantized(name), "llama: ", name,
+              " is quantized and cannot be trained; train an adapter");
+    }
+    if (options_.lora) check_targets(*options_.lora);
+  }
+
+  const llama_config& config() const { return weights_->config(); }
+  const llama_options& options() const { return options_; }
+
+  i64 first_block(std::size_t device) const {
+    return std::accumulate(options_.blocks.data(), options_.blocks.data() + device, i64{0});
+  }
+
+  /// Without a value if the model has no such tensor.
+  template <Floating T, Device D>
+  [[gnu::noinline]] tensor<T, D> load(const std::string& name) const {
+    if (!weights_->contains(name)) return {};
+    const auto values = weights_->load<T, D>(name);
+    return options_.full ? trainable(values) : values;
+  }
+
+  template <Floating T, Device D>
+  [[gnu::noinline]] rms_norm<T, D> load_norm(const std::string& module) const {
+    return {load<T, D>(module + ".weight"), config().norm_epsilon};
+  }
+
+  template <Floating T, Device D>
+  weight<T, D> load_matrix(const std::string& name) const {
+    return options_.full ? load<T, D>(name) : weights_->load_weight<T, D>(name);
+  }
+
+  template <Floating T, Device D>
+  [[gnu::noinline]] linear<T, D> load_linear(const std::string& module) const {
+    linear<T, D> layer{load_matrix<T, D>(module + ".weight"), load<T, D>(module + ".bias"), {}};
+    if (options_.lora && options_.lora->covers(module)) layer.adapter = load_adapter<D>(module);
+    return layer;
+  }
+
+  template <Floating T, Device D>
+  llama_block<T, D> load_block(i64 index) const {
+    const std::string prefix = llama_config::block_name(index) + ".";
+    const auto norm = [&](const char* name) { return load_norm<T, D>(prefix + name); };
+    const auto layer = [&](const char* name) { return load_linear<T, D>(prefix + name); };
+    return {norm("input_layernorm"),
+            {layer("self_attn.q_proj"), layer("self_attn.k_proj"), layer("self_attn.v_proj"),
+             layer("self_attn.o_proj"), norm("self_attn.q_norm"), norm("self_attn.k_norm")},
+            norm("post_attention_layernorm"),
+            {layer("mlp.gate_proj"), layer("mlp.up_proj"), layer("mlp.down_proj")}};
+  }
+
+ private:
+  template <Device D>
+  [[gnu::noinline]] lora<D> load_adapter(const std::string& module) const {
+    const lora_options& chosen = *options_.lora;
+    const u64 seed = seed_for(options_.seed, module);
+    const auto dropout = static_cast<float>(chosen.dropout);
+    if (options_.adapter == nullptr)
+      return make_lora<D>(weights_->shape_of(module + ".weight"), chosen.rank, chosen.scale(), seed,
+                          dropout);
+    const auto [a, b] = options_.adapter->load<D>(module);
+    return {trainable(a), trainable(b), chosen.scale(), dropout, seed};
+  }
+
+  void check_targets(const lora_options& chosen) const {
+    require(!chosen.targets.empty(), "llama: the adapter has no target modules");
+    require(chosen.dropout >= 0 && chosen.dropout < 1, "llama: the adapter's dropout ",
+            chosen.dropout, " is not at least 0 and below 1");
+    std::vector<std::string> adapted;
+    for (i64 block = 0; block < config().blocks; ++block) {
+      for (const auto& [name, extents] : config().linear_shapes()) {
+        const std::string module = text(llama_config::block_name(block), ".", name);
+        if (!chosen.covers(module)) continue;
+        if (options_.adapter != nullptr) options_.adapter->require_module(module, extents);
+        adapted.push_back(module);
+      }
+    }
+    for (const auto& names :
+         {chosen.targets,
+          options_.adapter != nullptr ? options_.adapter->modules() : std::vector<std::string>{}}) {
+      for (const std::string& target : names) {
+        require(std::any_of(adapted.begin(), adapted.end(),
+                            [&](const std::string& module) {
+                              return lora_options::matches(target, module);
+                            }),
+                "llama: the adapter's module '", printable(target),
+                "' is not among this model's targets; berth adapts q_proj, k_proj, v_proj, o_proj, "
+                "gate_proj, up_proj and down_proj of its ",
+                config().blocks, " blocks");
+      }
+    }
+  }
+
+  const llama_weights* weights_;
+  llama_options options_;
+};
+
+}  // namespace detail
+}  // namespace berth

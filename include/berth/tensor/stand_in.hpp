@@ -1,0 +1,47 @@
+// Compiling typed code once for all ordinals.
+//
+// Code that lives on a single device is the same for every tag. Written for the tag `stand_in`, it
+// is still checked to use one device, and is instantiated once. A thin typed wrapper owns it, and
+// vouches for which device that is. The tag never reaches a user.
+#pragma once
+
+#include <berth/tensor/tensor.hpp>
+
+namespace berth::detail {
+
+struct stand_in {};
+
+template <>
+inline constexpr bool is_tag<stand_in> = true;
+
+/// Says on which device `stand_in` makes new tensors, for this thread, until the end of the scope.
+/// Operations on existing tensors need none.
+class standing_in {
+ public:
+  explicit standing_in(device& place) : before_(std::exchange(current(), &place)) {}
+  standing_in(const standing_in&) = delete;
+  standing_in& operator=(const standing_in&) = delete;
+  ~standing_in() { current() = before_; }
+
+  BERTH_SHARED static device*& current() {
+    thread_local device* place = nullptr;
+    return place;
+  }
+
+ private:
+  device* before_;
+};
+
+template <>
+inline device& device_for<stand_in>() {
+  require<std::logic_error>(standing_in::current() != nullptr, "stand_in: no device is in scope");
+  return *standing_in::current();
+}
+
+/// The same tensor under another tag for its device.
+template <class To, class T, class From>
+tensor<T, To> retagged(const tensor<T, From>& x) {
+  return access::make<T, To>(access::raw(x));
+}
+
+}  // namespace berth::detail
