@@ -160,6 +160,25 @@ TEST_CASE("transfers forced through the host do not wait") {
   CHECK(simulator::peer_copies() == 0);
 }
 
+TEST_CASE("copies through the host on two queues keep apart") {
+  using detail::lane;
+  simulator::remove_link(0, 1);
+  auto& source = detail::device_for<gpu<0>>();
+  auto& target = detail::device_for<gpu<1>>();
+  const auto into = zeros<float, gpu<1>>({2});
+  synchronize<gpu<1>>();
+  const auto early = full<float, gpu<0>>({1}, 1);
+  target.wait(lane::collective, source.record());
+  const auto late = full<float, gpu<0>>({1}, 2);
+  target.wait(lane::copy, source.record());
+  target.copy(lane::copy, into.mutable_data(), source, late.data(), sizeof(float));
+  target.copy(lane::collective, into.mutable_data() + 1, source, early.data(), sizeof(float));
+  // The second copy is wanted first. It must neither overtake the first nor start it too soon.
+  target.record(lane::collective)->wait();
+  synchronize<gpu<1>>();
+  CHECK(to_vector(into) == std::vector<float>{2, 1});
+}
+
 TEST_CASE("cards without a link copy through the host silently") {
   simulator::remove_link(0, 1);
   CHECK(standard_error_of([] { CHECK(arrives<gpu<0>, gpu<1>>(counting(9))); }).empty());
@@ -261,9 +280,9 @@ TEST_CASE("small uploads do not wait behind large ones") {
   const auto large = counting(2 * many);
   const auto first = from_vector<float, gpu<0>>(large);
   const long waits = simulator::host_waits();
-  std::vector<tensor<float, gpu<0>>> batches;
+  std::vector<tensor<float, gpu<0>>> batches(100);
   for (std::size_t i = 0; i < 100; ++i)
-    batches.push_back(from_vector<float, gpu<0>>(std::vector(50'000, large[i])));
+    batches[i] = from_vector<float, gpu<0>>(std::vector(50'000, large[i]));
   CHECK(simulator::host_waits() == waits);
   CHECK(std::ranges::equal(to_vector(first), large));
   for (std::size_t i = 0; i < 100; ++i) CHECK(to_vector(batches[i]).back() == large[i]);
