@@ -6,8 +6,12 @@ target_include_directories(berth_test_options INTERFACE ${CMAKE_CURRENT_SOURCE_D
 target_compile_definitions(berth_test_options INTERFACE
   BERTH_TEST_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_link_libraries(berth_test_options INTERFACE berth::berth berth_warnings doctest::doctest)
-# The tests are small, so optimizing them takes longer than it saves.
-target_compile_options(berth_test_options INTERFACE -O0 -UNDEBUG)
+# Optimizing the tests takes longer than it saves, except under ThreadSanitizer.
+set(level -O0)
+if(BERTH_SANITIZE STREQUAL "thread")
+  set(level -O1)
+endif()
+target_compile_options(berth_test_options INTERFACE ${level} -UNDEBUG)
 if(BERTH_SANITIZE)
   target_compile_options(berth_test_options INTERFACE
     -g1 -fsanitize=${BERTH_SANITIZE} -fno-sanitize-recover=all)
