@@ -8,6 +8,8 @@
 namespace berth::detail {
 
 template <>
+inline constexpr int resident_blocks<reduce_columns_kernel<float>> = 4;
+template <>
 inline constexpr int resident_blocks<reduce_columns_kernel<i64>> = 2;
 
 inline const bool tensor_kernels =
