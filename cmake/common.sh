@@ -23,6 +23,8 @@ is_present() {
     libcli11-dev) has_header CLI/CLI.hpp ;;
     doctest-dev) has_header doctest/doctest.h ;;
     libopenblas-dev) [[ $("${CXX:-g++}" -print-file-name=libopenblas.so 2>/dev/null) == /* ]] ;;
+    libopenmpi-dev) has mpicxx ;;
+    openmpi-bin) has mpirun ;;
     python3-venv) python3 -c 'import ensurepip' &>/dev/null ;;
     *) has "$1" ;;
   esac
@@ -61,7 +63,7 @@ python_environment() {
 # Installs what every build needs, and the packages given.
 install_build_tools() {
   install_missing g++ cmake ninja-build libboost-dev nlohmann-json3-dev libopenblas-dev \
-    libcli11-dev "$@"
+    libopenmpi-dev openmpi-bin "$@"
   # Ubuntu 22.04's CMake is too old.
   if ! cmake --version | awk 'NR == 1 { split($3, v, "."); exit v[1] * 100 + v[2] < 325 }'; then
     python_environment cmake 'cmake>=3.25'
@@ -95,10 +97,10 @@ card_architectures() {
 
 # build_examples TARGET: into $builds/examples, with CUDA code only for the cards that are here.
 build_examples() {
-  local folder=$builds/examples cuda=(-DBERTH_CUDA=OFF) parts="for CPUs, as no GPU was found"
+  local folder=$builds/examples flags=(-DBERTH_CUDA=OFF) parts="for CPUs, as no GPU was found"
   local architectures=${BERTH_CUDA_ARCHITECTURES:-$(card_architectures)}
   if [[ -n $architectures ]] && has_nvcc; then
-    cuda=(-DBERTH_CUDA=ON "-DBERTH_CUDA_ARCHITECTURES=$architectures")
+    flags=(-DBERTH_CUDA=ON "-DBERTH_CUDA_ARCHITECTURES=$architectures")
     parts="for CPUs and GPUs ($architectures)"
   elif [[ -n $architectures ]]; then
     say "nvcc was not found, so the GPU cannot be used; install the CUDA toolkit for that"
@@ -107,9 +109,9 @@ build_examples() {
   mkdir -p "$folder"
   {
     flock 9 # a launcher starts all its ranks at once
-    install_build_tools
+    install_build_tools libcli11-dev
     [[ -x $folder/examples/finetune ]] || say "building in $folder, $parts"
-    configure examples "${cuda[@]}"
+    configure examples "${flags[@]}"
     cmake --build "$folder" --parallel "$jobs" --target "$1" &>"$folder/build.log" ||
       { cat "$folder/build.log" >&2 && return 1; }
   } 9>"$folder/lock"
