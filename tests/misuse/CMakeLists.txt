@@ -36,6 +36,7 @@ endif()
 
 # The corrected twins and every header in one file, for the build's warnings and for clang-tidy.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/*.hpp)
+list(FILTER headers EXCLUDE REGEX "/mpi\\.hpp$")  # berth::mpi compiles it, if there is an MPI
 list(TRANSFORM headers REPLACE "(.+)" "#include \"\\1\"\n")
 list(TRANSFORM faults REPLACE "(.+)" "#include \"\\1\"  // NOLINT(bugprone-suspicious-include)\n")
 string(JOIN "" content "#define CORRECTED\n" ${headers} ${faults})

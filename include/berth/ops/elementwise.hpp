@@ -133,7 +133,7 @@ inline array derivative(formula which, std::size_t input, const array& g, const 
   }
   const array y = allocate(*place, type, extents);
   map_into(y, which, a.get(), b.get(), c.get());
-  if (!a.data.tracked() && !b.data.tracked() && !c.data.tracked()) return y;
+  if (!a.data.origin && !b.data.origin && !c.data.origin) return y;
 
   // Save no more than the derivatives that are asked for need.
   const bool by_result = which == formula::exp || which == formula::sqrt ||

@@ -1,0 +1,36 @@
+# berth::mpi and berth::nccl: the transports between ranks. Each is defined if its library is found.
+
+# A transport registers itself and nothing refers to it, so a static library would drop it.
+function(berth_add_transport name header)
+  set(source ${PROJECT_BINARY_DIR}/ranks/${name}.cpp)
+  file(CONFIGURE OUTPUT ${source} CONTENT "#include <berth/parallel/${header}>\n")
+  add_library(berth_${name}_part OBJECT EXCLUDE_FROM_ALL ${source})
+  set_target_properties(berth_${name}_part PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_link_libraries(berth_${name}_part PUBLIC berth::berth ${ARGN})
+  if(PROJECT_IS_TOP_LEVEL)
+    target_link_libraries(berth_${name}_part PRIVATE berth_warnings)
+  endif()
+  add_library(berth_${name} INTERFACE)
+  add_library(berth::${name} ALIAS berth_${name})
+  target_link_libraries(berth_${name} INTERFACE berth_${name}_part $<TARGET_OBJECTS:berth_${name}_part>)
+endfunction()
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_CXX_FOUND)
+  berth_add_transport(mpi mpi.hpp MPI::MPI_CXX)
+else()
+  message(STATUS "berth: MPI was not found, so there are no ranks on CPUs")
+endif()
+
+if(TARGET berth_cuda)
+  find_path(BERTH_NCCL_INCLUDE nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATH_SUFFIXES include)
+  find_library(BERTH_NCCL NAMES nccl libnccl.so.2 HINTS ${CUDAToolkit_LIBRARY_DIR} ENV NCCL_HOME PATH_SUFFIXES lib)
+  if(BERTH_NCCL_INCLUDE AND BERTH_NCCL)
+    # It has no kernels, so the host compiler takes it. A program links berth::cuda as well.
+    berth_add_transport(nccl nccl.cuh ${BERTH_NCCL} CUDA::cudart_static CUDA::cublas)
+    target_include_directories(berth_nccl_part SYSTEM PUBLIC ${BERTH_NCCL_INCLUDE})
+  else()
+    message(STATUS "berth: NCCL was not found, so there are no ranks on GPUs; NCCL_HOME can name it")
+  endif()
+endif()

@@ -1,0 +1,327 @@
+// Ranks on CPU devices, over MPI. One file of a program includes this; `berth::mpi` has that file.
+#pragma once
+
+#include <berth/parallel/communicator.hpp>
+#include <berth/parallel/watchdog.hpp>
+
+#include <mpi.h>
+
+#include <deque>
+
+namespace berth {
+namespace detail {
+
+inline void check_mpi(const char* call, int status) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> reason{};
+  int length = 0;
+  MPI_Error_string(status, reason.data(), &length);
+  fail<device_error>(call, " failed: ", std::string(reason.data()));
+}
+
+/// What a rank is about to do. MPI itself hangs or mixes data up if the ranks disagree.
+struct collective_header {
+  i64 kind = 0, type = 0, op = 0, root = 0, elements = 0;
+  u64 layout = 0;  ///< a hash of the blocks' sizes
+
+  collective_header() = default;
+  explicit collective_header(const collective& call)
+      : kind(static_cast<i64>(call.kind)),
+        type(static_cast<i64>(call.type)),
+        op(static_cast<i64>(call.op)),
+        root(call.root) {
+    for (const collective::block& each : call.blocks) {
+      elements += each.count;
+      layout = layout * 1'000'003 + static_cast<u64>(each.count);
+    }
+  }
+
+  friend bool operator==(const collective_header&, const collective_header&) = default;
+
+  friend std::string to_string(const collective_header& header) {
+    const auto which = static_cast<collective_kind>(header.kind);
+    if (which >= collective_kind::barrier) return to_string(which);
+    const std::array ops{" (sum)", " (max)", " (min)"};
+    return text(
+        which,
+        which == collective_kind::all_reduce ? ops.at(static_cast<std::size_t>(header.op)) : "",
+        which == collective_kind::broadcast ? text(" from rank ", header.root) : "", " of ",
+        header.elements, " ", static_cast<dtype>(header.type));
+  }
+};
+
+/// Each device has its own MPI communicator and its own worker, so none waits behind another.
+class mpi_connection final : public connection {
+ public:
+  mpi_connection(device& target, int own_rank, int ranks, MPI_Comm own, double deadline)
+      : connection(target, own_rank, ranks), comm_(own), exit_deadline_(deadline) {}
+
+  /// Tells the other ranks that nothing more comes, so that one that expects more need not wait.
+  event leave() { return start({.kind = collective_kind::leave, .deadline = exit_deadline_}); }
+
+ private:
+  using requests = std::vector<MPI_Request>;
+  static constexpr i64 most_elements = i64{1} << 27;  ///< MPI counts in int
+
+  void queue(collective call) override {
+    static_cast<cpu_device&>(place()).enqueue(lane::collective, [this, call = std::move(call)] {
+      try {
+        const countdown limit(call.deadline);
+        meet(collective_header(call), limit);
+        exchange(call, limit);
+      } catch (const std::exception& error) {
+        end_rank(rank(), call.kind, " on ", place().name(), ": ", std::string(error.what()));
+      }
+    });
+  }
+
+  static bool finished(MPI_Request& request) {
+    int done = 0;
+    check_mpi("MPI_Test", MPI_Test(&request, &done, MPI_STATUS_IGNORE));
+    return done != 0;
+  }
+
+  /// Waits for the others without taking a core from compute, and learns who is missing.
+  void meet(const collective_header& mine, const countdown& limit) {
+    // Members, because MPI may still use them if this throws.
+    headers_.assign(static_cast<std::size_t>(size()), mine);
+    requests sends(headers_.size(), MPI_REQUEST_NULL);
+    requests receives = sends;
+    const auto own = static_cast<std::size_t>(rank());
+    for (std::size_t r = 0; r < headers_.size(); ++r) {
+      if (r == own) continue;
+      const int other = static_cast<int>(r);
+      check_mpi("MPI_Irecv",
+                MPI_Irecv(&headers_[r], sizeof mine, MPI_BYTE, other, 0, comm_, &receives[r]));
+      check_mpi("MPI_Isend",
+                MPI_Isend(&headers_[own], sizeof mine, MPI_BYTE, other, 0, comm_, &sends[r]));
+    }
+    while (true) {
+      std::string missing;
+      for (std::size_t r = 0; r < headers_.size(); ++r) {
+        if (!finished(sends[r]) || !finished(receives[r])) {
+          missing += text(missing.empty() ? "rank " : ", rank ", r);
+        } else if (headers_[r] != mine) {
+          fail<device_error>("this rank is at ", mine, ", but rank ", r, " is at ", headers_[r],
+                             "; all ranks must make the same calls in the same order");
+        }
+      }
+      if (missing.empty()) return;
+      require<device_error>(!limit.expired(), missing, " did not arrive ", limit);
+      std::this_thread::sleep_for(
+          std::chrono::duration<double>(std::min(limit.elapsed() / 8, 2e-3)));
+    }
+  }
+
+  void exchange(const collective& call, const countdown& limit) {
+    // MPI has no 16-bit floats, so those are reduced in float and rounded once.
+    const bool reduces =
+        call.kind == collective_kind::all_reduce || call.kind == collective_kind::barrier;
+    const bool widens = reduces && size_of(call.type) == 2;
+    requests pending;
+    for (const auto& [from, to, count] : call.blocks) {
+      const auto bytes = static_cast<std::size_t>(count * size_of(call.type));
+      if (widens) {
+        if (call.type == dtype::bf16)
+          reduce_widened<bf16>({from, to, count}, call.op, limit);
+        else
+          reduce_widened<f16>({from, to, count}, call.op, limit);
+      } else if (reduces) {
+        if (to != from) std::memcpy(to, from, bytes);
+        post_reduce({to, call.type}, count, call.op, pending);
+      } else if (call.kind == collective_kind::broadcast) {
+        post_broadcast(from, static_cast<char*>(to), bytes, call.root, pending);
+      } else {
+        for (int r = 0; r < size(); ++r)
+          post_broadcast(from, static_cast<char*>(to) + static_cast<std::size_t>(r) * bytes, bytes,
+                         r, pending);
+      }
+    }
+    complete(pending, limit);
+  }
+
+  template <class Half>
+  void reduce_widened(const collective::block& data, collective_op op, const countdown& limit) {
+    const auto* from = static_cast<const Half*>(data.from);
+    std::vector<float> wide(from, from + data.count);
+    requests pending;
+    post_reduce({wide.data(), dtype::f32}, data.count, op, pending);
+    complete(pending, limit);
+    std::transform(wide.begin(), wide.end(), static_cast<Half*>(data.to),
+                   [](float x) { return Half(x); });
+  }
+
+  void post_reduce(view data, i64 count, collective_op op, requests& pending) {
+    MPI_Datatype type = data.type == dtype::f32   ? MPI_FLOAT
+                        : data.type == dtype::i64 ? MPI_INT64_T
+                        : data.type == dtype::i32 ? MPI_INT32_T
+                        : data.type == dtype::i8  ? MPI_INT8_T
+                                                  : MPI_UINT8_T;
+    MPI_Op how =
+        op == collective_op::sum ? MPI_SUM : (op == collective_op::max ? MPI_MAX : MPI_MIN);
+    for (i64 first = 0; first < count; first += most_elements) {
+      const int part = static_cast<int>(std::min(most_elements, count - first));
+      check_mpi("MPI_Iallreduce", MPI_Iallreduce(MPI_IN_PLACE, (data + first).data, part, type, how,
+                                                 comm_, &pending.emplace_back()));
+    }
+  }
+
+  void post_broadcast(const void* from, char* to, std::size_t bytes, int root, requests& pending) {
+    if (root == rank()) std::memcpy(to, from, bytes);
+    for (std::size_t first = 0; first < bytes; first += most_elements) {
+      const int part = static_cast<int>(std::min<std::size_t>(most_elements, bytes - first));
+      check_mpi("MPI_Ibcast",
+                MPI_Ibcast(to + first, part, MPI_BYTE, root, comm_, &pending.emplace_back()));
+    }
+  }
+
+  /// Data moves only while MPI is being called, so this does not sleep.
+  static void complete(requests& pending, const countdown& limit) {
+    for (MPI_Request& request : pending) {
+      while (!finished(request)) {
+        if (limit.expired()) fail<device_error>("the data did not arrive ", limit);
+        std::this_thread::yield();
+      }
+    }
+  }
+
+  MPI_Comm comm_;
+  double exit_deadline_;
+  std::vector<collective_header> headers_;
+};
+
+/// MPI as this process uses it. berth finalizes MPI only if it was the one to initialize it.
+class mpi_session {
+ public:
+  BERTH_SHARED static mpi_session& started(const launch_info& launch, double deadline) {
+    static immortal<mpi_session> single;
+    const std::scoped_lock lock(single.value.mutex_);
+    if (!single.value.ready_) single.value.start(launch, deadline);
+    return single.value;
+  }
+
+  /// The same, if MPI's world is the launcher's. Otherwise each process might train by itself.
+  static mpi_session& for_job(const launch_info& launch, double deadline) {
+    mpi_session& session = started(launch, deadline);
+    const auto [rank, size] = position(MPI_COMM_WORLD);
+    require<device_error>(rank == launch.rank && size == launch.size,
+                          "communicator: the launcher says rank ", launch.rank, " of ", launch.size,
+                          ", but MPI says rank ", rank, " of ", size,
+                          "; use this MPI's own mpirun, or srun --mpi=pmix");
+    return session;
+  }
+
+  connection& connect(device& place, MPI_Comm over, double deadline) {
+    const auto [rank, size] = position(over);
+    const watchdog limit(rank, text("connecting ", place.name()), deadline);
+    MPI_Comm own = MPI_COMM_NULL;
+    check_mpi("MPI_Comm_dup", MPI_Comm_dup(over, &own));
+    check_mpi("MPI_Comm_set_errhandler", MPI_Comm_set_errhandler(own, MPI_ERRORS_RETURN));
+    const std::scoped_lock lock(mutex_);
+    return connections_.emplace_back(place, rank, size, own, deadline);
+  }
+
+  static std::string gather(const std::string& mine, const launch_info& launch, double deadline) {
+    for_job(launch, deadline);
+    const watchdog limit(launch.rank, "meeting the other ranks", deadline);
+    std::string all(mine.size() * static_cast<std::size_t>(launch.size), '\0');
+    const int bytes = static_cast<int>(mine.size());
+    check_mpi("MPI_Allgather", MPI_Allgather(mine.data(), bytes, MPI_BYTE, all.data(), bytes,
+                                             MPI_BYTE, MPI_COMM_WORLD));
+    return all;
+  }
+
+ private:
+  static std::pair<int, int> position(MPI_Comm comm) {
+    std::pair<int, int> found;
+    check_mpi("MPI_Comm_rank", MPI_Comm_rank(comm, &found.first));
+    check_mpi("MPI_Comm_size", MPI_Comm_size(comm, &found.second));
+    return found;
+  }
+
+  void start(const launch_info& launch, double deadline) {
+    rank_ = launch.rank;
+    deadline_ = deadline;
+    int initialized = 0;
+    int level = 0;
+    MPI_Initialized(&initialized);
+    if (initialized == 0) {
+      const watchdog limit(rank_, "MPI's start-up", deadline);
+      check_mpi("MPI_Init_thread", MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level));
+      std::atexit([] { started({}, 0).finalize(); });
+    }
+    MPI_Query_thread(&level);
+    require<device_error>(level == MPI_THREAD_MULTIPLE,
+                          "communicator: collectives run on worker threads, so MPI must be "
+                          "initialized with MPI_THREAD_MULTIPLE");
+    // MPI_Finalize deletes this attribute first, whoever calls it.
+    const auto on_finalize = [](MPI_Comm, int, void* session, void*) {
+      static_cast<mpi_session*>(session)->leave();
+      return int{MPI_SUCCESS};
+    };
+    int key = 0;
+    check_mpi("MPI_Comm_create_keyval",
+              MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key, nullptr));
+    check_mpi("MPI_Comm_set_attr", MPI_Comm_set_attr(MPI_COMM_SELF, key, this));
+    transports().abort_job = [] {
+      const countdown patience(5);
+      const watchdog limit([patience] {
+        if (patience.expired()) std::_Exit(1);
+      });
+      MPI_Abort(MPI_COMM_WORLD, 1);
+    };
+    transports().connected = true;
+    ready_ = true;
+  }
+
+  void leave() {
+    std::vector<event> ends;
+    for (; left_ < connections_.size(); ++left_) ends.push_back(connections_[left_].leave());
+    for (const event& end : ends) end->wait();
+  }
+
+  void finalize() {
+    int finalized = 0;
+    MPI_Finalized(&finalized);
+    if (finalized != 0) return;
+    leave();
+    transports().abort_job = nullptr;
+    const watchdog limit(rank_, "MPI_Finalize", deadline_);
+    MPI_Finalize();
+  }
+
+  std::mutex mutex_;
+  bool ready_ = false;
+  int rank_ = 0;
+  double deadline_ = 0;
+  std::deque<mpi_connection> connections_;
+  std::size_t left_ = 0;
+};
+
+inline bool register_mpi() {
+  transports().mpi = [](device& place, const launch_info& launch,
+                        const rank_options& options) -> connection& {
+    return mpi_session::for_job(launch, options.deadline)
+        .connect(place, MPI_COMM_WORLD, options.deadline);
+  };
+  transports().gather_on_host = mpi_session::gather;
+  return true;
+}
+
+inline const bool mpi_transport = register_mpi();
+
+}  // namespace detail
+
+/// A communicator over a duplicate of the caller's `comm`. All of its ranks call this, and it waits
+/// for them. MPI has been initialized with `MPI_THREAD_MULTIPLE`.
+template <Cpu D>
+communicator<D> adopt_communicator(MPI_Comm comm, const rank_options& options = {}) {
+  using namespace detail;
+  check(options);
+  require(comm != MPI_COMM_NULL, "adopt_communicator: the communicator is MPI_COMM_NULL");
+  connection& link = mpi_session::started(read_launcher(), options.deadline)
+                         .connect(device_for<D>(), comm, options.deadline);
+  return access::typed<communicator<D>>(rank_group{&link, options.deadline});
+}
+
+}  // namespace berth
