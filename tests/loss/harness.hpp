@@ -3,6 +3,7 @@
 
 #include <berth/loss/cross_entropy.hpp>
 #include <berth/loss/linear_cross_entropy.hpp>
+#include <berth/ops/arithmetic.hpp>
 #include <berth/ops/functions.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/tensor/autograd.hpp>
@@ -46,6 +47,7 @@ struct loss_route {
   std::optional<std::int64_t> counted_rows{};
   std::size_t workspace_bytes = 0;
   float loss_scale = 0;
+  bool as_log_probs = false;  ///< negates `token_log_probs`
 };
 
 template <class T, class D>
@@ -126,8 +128,9 @@ loss_result run_loss(const loss_case& c, const loss_route& route) {
       cross_entropy_into(input, labels, buffers, options);
     d_input = cast<float>(written);
   } else {
-    loss = c.fused() ? linear_cross_entropy(input, weight, labels, options)
-                     : cross_entropy(input, labels, options);
+    loss = route.as_log_probs ? -token_log_probs(input, weight, labels, options)
+           : c.fused()        ? linear_cross_entropy(input, weight, labels, options)
+                              : cross_entropy(input, labels, options);
     backward(loss, upstream.has_value() ? upstream : ones<float, D>(loss.shape()));
     d_input = leaf.grad();
     if (trained) d_weight = weight.grad();
@@ -153,6 +156,12 @@ loss_result run_loss(berth::dtype type, const loss_case& c, const loss_route& ro
   if (type == berth::dtype::f32) return run_loss<float, D>(c, route);
   return type == berth::dtype::bf16 ? run_loss<berth::bf16, D>(c, route)
                                     : run_loss<berth::f16, D>(c, route);
+}
+
+inline double largest_finite(const numbers& values) {
+  double size = 0;
+  for (const double x : values) size = std::isfinite(x) ? std::max(size, std::abs(x)) : size;
+  return size;
 }
 
 }  // namespace testing

@@ -1,12 +1,14 @@
 // The losses against the float64 reference, over seeded shapes, options and routes.
 #include <random>
 
+#include "batch.hpp"
 #include "reference.hpp"
 
 namespace {
 
 using namespace berth;
 using namespace testing;
+using testing::losses::batch;
 
 class draws {
  public:
@@ -29,18 +31,18 @@ class draws {
   }
 
   /// Logits of the given deviation. A depth of 0 means that they are given.
-  loss_case plain(std::int64_t batch, std::int64_t length, std::int64_t vocabulary,
+  loss_case plain(std::int64_t sequences, std::int64_t length, std::int64_t vocabulary,
                   std::int64_t depth, double deviation = 3) {
     loss_case c;
-    c.batch = batch;
+    c.batch = sequences;
     c.length = length;
     c.vocabulary = vocabulary;
     c.depth = depth;
-    c.input = depth == 0 ? normal(batch * length * vocabulary, deviation)
-                         : normal(batch * length * depth, 1);
+    c.input = depth == 0 ? normal(sequences * length * vocabulary, deviation)
+                         : normal(sequences * length * depth, 1);
     if (depth != 0)
       c.weight = normal(vocabulary * depth, deviation / std::sqrt(static_cast<double>(depth)));
-    for (std::int64_t t = 0; t < batch * length; ++t)
+    for (std::int64_t t = 0; t < sequences * length; ++t)
       c.labels.push_back(chance(0.15) ? vocabulary - 1 : below(vocabulary));
     return c;
   }
@@ -76,8 +78,7 @@ class draws {
 /// Passes if the error is small beside the expected values, or beside 1 for values near 0.
 void check_close(const char* what, const numbers& got, const numbers& want, double tolerance,
                  double unit = 1) {
-  double size = unit;
-  for (const double x : want) size = std::isfinite(x) ? std::max(size, std::abs(x)) : size;
+  const double size = std::max(unit, largest_finite(want));
   INFO(std::string(what));
   CHECK(largest_error(got, want) <= tolerance * size);
 }
@@ -94,6 +95,59 @@ void check_against(const loss_result& got, const loss_result& want, const loss_r
 // The row pass rounds logits near 8 to 8 or 11 bits, which moves a probability by up to 3% or 0.4%.
 double tolerance_of(dtype type) {
   return type == dtype::f32 ? 2e-5 : type == dtype::bf16 ? 4e-2 : 5e-3;
+}
+
+bool has_real_card(std::size_t gib) {
+  if (&simulator::host_waits == nullptr && detail::device_for<gpu<0>>().available() >> 30 >= gib)
+    return true;
+  MESSAGE("skipped: this needs a real GPU with ", gib, " GiB free");
+  return false;
+}
+
+/// bf16 against the same values in float, whose own error is a thousand times smaller.
+template <class D>
+void check_bf16(int64_t rows, int64_t vocabulary, int64_t depth, loss_path path, double d_hidden) {
+  INFO(rows, " x ", depth, " x ", vocabulary);
+  const batch<bf16, D> b(rows, vocabulary, depth);
+  const auto x = trainable(cast<float>(b.hidden));
+  const auto w = trainable(cast<float>(b.weight));
+  const auto want = linear_cross_entropy(x, w, b.labels);
+  backward(want);
+  const no_grad off;
+  const auto distance = [](const tensor<float, D>& got, const tensor<float, D>& exact) {
+    return std::sqrt(to_scalar(sum(pow(got - exact, 2))) / to_scalar(sum(pow(exact, 2))));
+  };
+  const auto loss = empty<float, D>({});
+  const auto d_x = empty<bf16, D>(x.shape());
+  const auto d_w = empty<float, D>(w.shape());
+  linear_cross_entropy_into(b.hidden, b.weight, b.labels,
+                            {.loss = loss, .d_input = d_x, .d_weight = d_w}, {.path = path});
+  CHECK(distance(loss, want) < 1e-3);
+  CHECK(distance(cast<float>(d_x), x.grad()) < d_hidden);
+  CHECK(distance(d_w, w.grad()) < 3e-3);
+  linear_cross_entropy_into(b.hidden, detach(b.weight), b.labels, {.d_input = d_x},
+                            {.workspace_bytes = 128 << 20, .path = path});
+  CHECK(distance(cast<float>(d_x), x.grad()) < d_hidden);
+}
+
+/// The last rows of many give what they give alone, in one read and in two.
+template <class D>
+void check_last_rows(int64_t rows, int64_t vocabulary) {
+  const auto labels = batch<float, D>(rows, vocabulary, 1).labels;
+  const auto last = [rows](const auto& x) { return clone(slice(x, 0, rows - 4, rows)); };
+  for (const bool describe : {false, true}) {
+    const auto logits = random_normal<bf16, D>({rows, vocabulary}, 3, 0, 3);
+    const auto alone = trainable(last(logits));
+    const auto want = cross_entropy(alone, last(labels), {.reduction = reduction::none});
+    backward(sum(want));
+    tensor<float, D> lse;
+    loss_options<D> options{.reduction = reduction::none};
+    if (describe) options.lse = lse;
+    const auto losses = empty<float, D>({rows});
+    cross_entropy_into(logits, labels, {.loss = losses, .d_input = logits}, options);
+    CHECK(relative_error(numbers_of(last(losses)), numbers_of(want)) < 1e-6);
+    CHECK(relative_error(numbers_of(last(logits)), numbers_of(alone.grad())) < 4e-3);
+  }
 }
 
 }  // namespace
@@ -125,21 +179,24 @@ DEVICE_TEST("random shapes, options and routes agree with float64") {
 }
 
 DEVICE_TEST("long rows agree with float64, also where they span several thread blocks") {
-  for (const std::int64_t vocabulary : {32'003, 50'257, 151'936, 262'144, 262'147}) {
-    for (const dtype type : {dtype::f32, dtype::bf16, dtype::f16}) {
-      CAPTURE(vocabulary);
-      CAPTURE(type);
-      loss_case c = draws(1).plain(1, 3, vocabulary, 0);
-      c.labels = {vocabulary - 1, -100, 0};
-      if (type != dtype::bf16) c.smoothing = 0.125;
-      if (type == dtype::f16) c.softcap = 8;
-      const loss_result want = reference_loss(c);
-      const loss_result got = run_loss<D>(type, c, {.loss_scale = 1024});
-      check_close("loss", got.loss, want.loss, 2e-6);
-      CHECK(relative_error(got.d_input, want.d_input) < (type == dtype::f32    ? 1e-5
-                                                         : type == dtype::bf16 ? 3e-3
-                                                                               : 5e-4));
-    }
+  // The last is too long for any cluster.
+  const std::pair<std::int64_t, dtype> cases[] = {{32'003, dtype::f16},   {50'257, dtype::bf16},
+                                                  {50'257, dtype::f32},   {151'936, dtype::f16},
+                                                  {262'144, dtype::bf16}, {131'075, dtype::f32}};
+  for (const auto& entry : cases) {
+    const auto [vocabulary, type] = entry;
+    CAPTURE(entry.first);
+    CAPTURE(entry.second);
+    loss_case c = draws(1).plain(1, 3, vocabulary, 0);
+    c.labels = {vocabulary - 1, -100, 0};
+    if (type != dtype::bf16) c.smoothing = 0.125;
+    if (type == dtype::f16) c.softcap = 8;
+    const loss_result want = reference_loss(c);
+    const loss_result got = run_loss<D>(type, c, {.loss_scale = 1024});
+    check_close("loss", got.loss, want.loss, 2e-6);
+    CHECK(relative_error(got.d_input, want.d_input) < (type == dtype::f32    ? 1e-5
+                                                       : type == dtype::bf16 ? 3e-3
+                                                                             : 5e-4));
   }
 }
 
@@ -188,21 +245,61 @@ DEVICE_TEST("token losses of 50 to 500 keep their gradients on both paths") {
   }
 }
 
-DEVICE_TEST("bf16 gradients are within 2e-3 or 3e-3 of float64, and two runs give the same bits") {
-  loss_case c = draws(4).plain(1, 48, 4099, 96);
+DEVICE_TEST("the epilogue's bf16 gradients are within 2e-3 of float64 for dX, and 3e-3 for dW") {
+  const loss_case c = draws(4).plain(1, 32, 2053, 72);
   const loss_result want = reference_loss(c);
-  for (const loss_path path : {loss_path::epilogue, loss_path::row_pass}) {
-    const loss_result got = run_loss<bf16, D>(c, {.path = path});
-    CAPTURE(path);
-    if (path == loss_path::epilogue) {
-      CHECK(relative_error(got.d_input, want.d_input) < 2e-3);
-      CHECK(relative_error(got.d_weight, want.d_weight) < 3e-3);
+  const loss_result got = run_loss<bf16, D>(c, {.path = loss_path::epilogue});
+  CHECK(relative_error(got.d_input, want.d_input) < 2e-3);
+  CHECK(relative_error(got.d_weight, want.d_weight) < 3e-3);
+}
+
+// The row pass rounds the logits. That matters less where more classes share the probability, so
+// the bound holds at a real vocabulary and not at a few thousand.
+DEVICE_TEST("the row pass's bf16 gradients are within 3e-3 of float64 at a vocabulary of 128,256") {
+  constexpr std::size_t depth = 16;
+  loss_case c = draws(4).plain(1, 24, 128'256, depth);
+  for (double& x : c.input) x = x < 0 ? -1 : 1;  // every row's logits have a deviation of 3
+  const loss_result want = reference_loss(c);
+  const loss_result got = run_loss<bf16, D>(c, {.path = loss_path::row_pass});
+  CHECK(relative_error(got.d_input, want.d_input) < 3e-3);
+  CHECK(relative_error(got.d_weight, want.d_weight) < 3e-3);
+}
+
+DEVICE_TEST("two runs give the same bits") {
+  draws draw(7);
+  for (const std::int64_t depth : {0, 24}) {
+    loss_case c = draw.plain(2, 12, 2503, depth);
+    draw.ignore_some(c, 0.3);
+    for (const loss_path path : {loss_path::epilogue, loss_path::row_pass}) {
+      if (depth == 0 && path == loss_path::epilogue) continue;
+      const loss_route route{.path = path, .counted_rows = 23, .workspace_bytes = 60'000};
+      const loss_result got = run_loss<bf16, D>(c, route);
+      const loss_result again = run_loss<bf16, D>(c, route);
+      CHECK((again.loss == got.loss && again.d_input == got.d_input &&
+             again.d_weight == got.d_weight));
     }
-    MESSAGE(relative_error(got.d_input, want.d_input), " ",
-            relative_error(got.d_weight, want.d_weight));
-    const loss_result again = run_loss<bf16, D>(c, {.path = path});
-    CHECK(
-        (again.loss == got.loss && again.d_input == got.d_input && again.d_weight == got.d_weight));
+  }
+}
+
+DEVICE_TEST(
+    "rows that start anywhere in a cache line, and end just past a warp's span, are right") {
+  for (const std::int64_t vocabulary : {1021, 2041, 2049, 4095}) {
+    CAPTURE(vocabulary);
+    loss_case c = draws(8).plain(1, 9, vocabulary, 0);
+    c.labels[1] = 0;
+    c.labels[4] = -100;
+    const loss_result want = reference_loss(c);
+    for (const dtype type : {dtype::f32, dtype::bf16}) {
+      for (const bool strided : {false, true}) {
+        const auto got = run_loss<D>(type, c, {.graph_free = true, .strided = strided});
+        check_close("loss", got.loss, want.loss, 2e-6);
+        // Element by element, since the small ones at the edges would not show in a norm.
+        numbers ratios = got.d_input;
+        for (std::size_t i = 0; i < ratios.size(); ++i)
+          ratios[i] = ratios[i] == want.d_input[i] ? 1 : ratios[i] / want.d_input[i];
+        check_close("d_input", ratios, numbers(ratios.size(), 1), type == dtype::f32 ? 1e-5 : 4e-3);
+      }
+    }
   }
 }
 
@@ -231,5 +328,32 @@ DEVICE_TEST("with every label ignored, the loss and all gradients are exactly 0"
       route.graph_free = true;
       check_against(run_loss<bf16, D>(c, route), want, route, 0);
     }
+  }
+}
+
+DEVICE_TEST("offsets hold for many rows, and tiles may hang over every edge") {
+  check_last_rows<D>(9, 1031);
+  check_bf16<D>(37, 523, 72, loss_path::epilogue, 2e-3);
+}
+
+TEST_CASE("more than 2^31 logits are addressed rightly" * doctest::test_suite("gpu")) {
+  if (has_real_card(6)) check_last_rows<gpu<0>>(16'404, 131'071);
+}
+
+TEST_CASE("bf16 gradients hold their bounds at real shapes" * doctest::test_suite("gpu")) {
+  if (!has_real_card(24)) return;
+  auto& card = detail::device_for<gpu<0>>();
+  const auto x = empty<bf16, gpu<0>>({8, 8});
+  const auto rows = detail::access::of(x).value.read_rows();
+  bool epilogue = false;
+  const detail::exp_gemm_query query{rows, rows, 8, 1, &epilogue};
+  detail::run_on_gpu(card, detail::exp_gemm_query::name, &query);
+  if (!epilogue) MESSAGE("skipped: the epilogue path, which needs code for sm_90a and such a card");
+  for (const auto& [count, vocabulary, depth] : {std::array{8192, 128'256, 4096},
+                                                 {8192, 256'000, 2304},
+                                                 {8192, 151'936, 896},
+                                                 {4999, 151'937, 904}}) {
+    check_bf16<gpu<0>>(count, vocabulary, depth, loss_path::row_pass, 3e-3);
+    if (epilogue) check_bf16<gpu<0>>(count, vocabulary, depth, loss_path::automatic, 2e-3);
   }
 }

@@ -3,6 +3,8 @@
 
 #include <berth/loss/fused.hpp>
 
+#include <array>
+
 namespace berth {
 namespace detail {
 
@@ -66,17 +68,27 @@ inline variable fused_loss_late(const variable& hidden, const head_source& head,
   const array rows = as_rows(hidden.value);
   fused_pass(settings, tokens, rows, as_rows(head.values()), {}).run();
   const array loss = tokens.finish(settings);
+  // Sums over chunks need float, and only a leaf's gradient always has that type.
+  const auto in_float = [](const std::shared_ptr<node>& x) {
+    return x && (x->leaf || x->type == dtype::f32);
+  };
   return record(settings.operation, loss, {hidden.origin, head.origin, settings.bias.origin},
-                [tokens, settings, kept = saved(rows), values = head.values](
+                [tokens, settings, kept = saved(rows), values = head.values,
+                 direct = std::array{false, in_float(head.origin), in_float(settings.bias.origin)}](
                     const array& upstream, gradient_sink& inputs) {
                   const array x = *kept;
+                  const auto buffer = [&](std::size_t input) -> gradient_buffer {
+                    if (!inputs.wants(input)) return {};
+                    if (direct[input]) return inputs.buffer(input);
+                    return {input == 0 ? allocate_like(x)
+                                       : allocate(x.place(), dtype::f32, inputs.extents(input))};
+                  };
                   const array weight = as_rows(values());
-                  loss_gradients to{.upstream = upstream};
-                  if (inputs.wants(0)) to.input.data = allocate_like(x);
-                  if (inputs.wants(1)) to.weight = inputs.buffer(1);
-                  if (inputs.wants(2)) to.bias = inputs.buffer(2);
+                  loss_gradients to{buffer(0), buffer(1), buffer(2), upstream};
                   fused_pass(settings, tokens, x, weight, to).run();
                   pass_on(inputs, 0, std::move(to.input.data), {});
+                  if (!direct[1]) pass_on(inputs, 1, to.weight.data, {});
+                  if (!direct[2]) pass_on(inputs, 2, to.bias.data, {});
                 });
 }
 

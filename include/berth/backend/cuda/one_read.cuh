@@ -21,6 +21,9 @@ inline constexpr int most_in_cluster = 8;
 
 template <class T>
 inline constexpr int width = 16 / sizeof(T);
+/// Elements between one pack of a thread and its next.
+template <class T>
+inline constexpr int step = warp_size * width<T>;
 
 template <class T>
 __device__ pack<float, width<T>> widened(const uint4& raw) {
@@ -56,12 +59,25 @@ __device__ float largest(const pack<uint4, packs>& held) {
   }
 }
 
-/// Packs are aligned to 16 bytes, so a row's first and last may be partial. The rest is -inf.
+/// A thread's packs, from column `first` on, with -inf outside the row. They are aligned to 16
+/// bytes, so a row's first and last may be partial. Those come last, as assembling one waits for
+/// memory and would hold up the other loads.
 template <class T>
-__device__ uint4 load(const T* row, int at, int columns) {
-  if (at >= 0 && at + width<T> <= columns) return *reinterpret_cast<const uint4*>(row + at);
-  return same_bits<uint4>(generate<width<T>>(
-      [&](int j) { return at + j >= 0 && at + j < columns ? row[at + j] : T(-infinity); }));
+__device__ pack<uint4, packs> load(const T* row, int first, int columns) {
+  const auto whole = [columns](int at) { return at >= 0 && at + width<T> <= columns; };
+  const auto outside = same_bits<uint4>(generate<width<T>>([](int) { return T(-infinity); }));
+  auto held = generate<packs>([&](int k) {
+    const int at = first + k * step<T>;
+    return whole(at) ? *reinterpret_cast<const uint4*>(row + at) : outside;
+  });
+  BERTH_UNROLL
+  for (int k = 0; k < packs; ++k) {
+    const int at = first + k * step<T>;
+    if (whole(at) || at + width<T> <= 0 || at >= columns) continue;
+    held[k] = same_bits<uint4>(generate<width<T>>(
+        [&](int j) { return at + j >= 0 && at + j < columns ? row[at + j] : T(-infinity); }));
+  }
+  return held;
 }
 
 template <class T>
@@ -123,7 +139,6 @@ template <class T, bool General>
 __global__ void __launch_bounds__(most_warps* warp_size, resident_warps / most_warps)
     kernel(const __grid_constant__ row_pass_kernel job, unsigned alignment) {
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
-  constexpr int step = warp_size * width<T>;
   const auto cluster = cooperative_groups::this_cluster();
   const i64 row = blockIdx.x / cluster.num_blocks();
   const auto columns = static_cast<int>(job.table.vocabulary);
@@ -132,17 +147,17 @@ __global__ void __launch_bounds__(most_warps* warp_size, resident_warps / most_w
   const auto skew =
       static_cast<int>((reinterpret_cast<std::uintptr_t>(logits) & (alignment - 1)) / sizeof(T));
   const auto thread = static_cast<int>(cluster.thread_rank());
-  const int first = thread / warp_size * packs * step + thread % warp_size * width<T> - skew;
+  const int first = thread / warp_size * packs * step<T> + thread % warp_size * width<T> - skew;
 
   const i64 token = job.table.token_of(job.first_row + row);
   const int target = job.table.target_of(token);
   if (target == nothing) {  // the whole cluster leaves, so no barrier waits for it
     for (int k = 0; job.gradient && k < packs; ++k)
-      store(gradient(), first + k * step, columns, {});
+      store(gradient(), first + k * step<T>, columns, {});
     return;
   }
 
-  auto held = generate<packs>([&](int k) { return load(logits, first + k * step, columns); });
+  auto held = load(logits, first, columns);
   const auto final_logits = [&](const auto& raw) { return General ? job.transform(raw) : raw; };
   // The label's logit may be overwritten after the barrier, and other loads would wait there.
   const float label = final_logits(pack<float, 1>{{logits[target]}})[0];
@@ -156,7 +171,7 @@ __global__ void __launch_bounds__(most_warps* warp_size, resident_warps / most_w
     summary.sum += exponential_sum(z, summary.max);
     if (General && job.table.smoothing != 0) {
       const auto inside = generate<width<T>>([&](int j) {
-        return static_cast<u32>(first + k * step + j) < static_cast<u32>(columns) ? 1.0F : 0.0F;
+        return static_cast<u32>(first + k * step<T> + j) < static_cast<u32>(columns) ? 1.0F : 0.0F;
       });
       summary.tilt += tilt_of(z, inside, label);
     }
@@ -172,7 +187,7 @@ __global__ void __launch_bounds__(most_warps* warp_size, resident_warps / most_w
     // Without this the compiler keeps the widened floats of the first pass, and spills.
     asm volatile("" : "+r"(held[k].x), "+r"(held[k].y), "+r"(held[k].z), "+r"(held[k].w));
 #endif
-    const int at = first + k * step;
+    const int at = first + k * step<T>;
     const auto z = final_logits(widened<T>(held[k]));
     auto g = softmax_gradient(z, target - at, summary, slope);
     if constexpr (General)

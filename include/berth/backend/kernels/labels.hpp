@@ -24,7 +24,7 @@ struct prepare_labels_kernel : summary_kernel {
   bool smoothing = false;
   i64 most_counted = 0;
   int* targets = nullptr;
-  float* losses = nullptr;    ///< gets 0
+  float* losses = nullptr;    ///< gets 0 if ignored, else NaN until it is computed
   int* candidates = nullptr;  ///< optional; gets the token's own number if it counts
   int* selection = nullptr;   ///< with `candidates`; gets `nothing`
   loss_totals* totals = nullptr;
@@ -57,7 +57,7 @@ struct prepare_labels_kernel : summary_kernel {
       mine.counted += counts ? 1 : 0;
       if (counts && class_weight != nullptr) mine.weight += class_weight[label];
       targets[token] = counts ? static_cast<int>(label) : nothing;
-      losses[token] = counts || label == ignore_index ? 0 : not_a_number;
+      losses[token] = label == ignore_index ? 0 : not_a_number;
       if (candidates == nullptr) continue;
       candidates[token] = counts ? static_cast<int>(token) : nothing;
       selection[token] = nothing;
