@@ -24,15 +24,12 @@ inline bool has_wide_vectors() {
 }
 
 template <class To, class From>
-void convert_run(To* to, const From* from, i64 count) {
-  // Local packs of a fixed size cannot alias and have no tail, so they vectorise at -O2.
+void convert_run(To* __restrict to, const From* __restrict from, i64 count) {
+  // Runs of a fixed size that cannot alias have no tail, so they vectorise at -O2.
   constexpr int width = 16;
   i64 at = 0;
   for (; at + width <= count; at += width) {
-    pack<From, width> in;
-    std::memcpy(&in, from + at, sizeof in);
-    const auto out = each([](From value) { return convert<To>(value); }, in);
-    std::memcpy(to + at, &out, sizeof out);
+    for (int lane = 0; lane < width; ++lane) to[at + lane] = convert<To>(from[at + lane]);
   }
   for (; at < count; ++at) to[at] = convert<To>(from[at]);
 }
@@ -45,7 +42,12 @@ BERTH_WIDE_VECTORS [[gnu::flatten, gnu::noinline]] void convert_run_wide(To* to,
 
 template <class To, class From>
 void convert_strided(To* to, i64 to_stride, const From* from, i64 from_stride, i64 count) {
-  if constexpr (Floating<To> && Floating<From>) {
+  if constexpr (std::is_same_v<To, From>) {
+    if (to_stride == 1 && from_stride == 1 && count > 0) {
+      std::memcpy(to, from, static_cast<std::size_t>(count) * sizeof(To));
+      return;
+    }
+  } else if constexpr (Floating<To> && Floating<From>) {
     if (to_stride == 1 && from_stride == 1 && has_wide_vectors())
       return convert_run_wide(to, from, count);
   }
