@@ -1,0 +1,58 @@
+// The fused losses with a head that may be quantized. The head is dequantized for each pass over
+// it, and not kept in between.
+#pragma once
+
+#include <berth/loss/linear_cross_entropy.hpp>
+#include <berth/quant/weight.hpp>
+
+namespace berth {
+namespace detail {
+
+/// A `weight` or a `quantized` that takes hidden states of `T` on `D`.
+template <class Head, class T, class D>
+concept HeadFor = std::same_as<Head, weight<T, D>> || std::same_as<Head, quantized<D>>;
+
+[[gnu::noinline]] inline head_source head_from(const shared_quantized& q, dtype type) {
+  return {q->extents, [q, type] { return dequantized(*q, type); }};
+}
+
+[[gnu::noinline]] inline head_source head_from(const weight_data& w, dtype type) {
+  return w.packed ? head_from(w.packed, type) : head_source(w.plain);
+}
+
+}  // namespace detail
+
+/// `linear_cross_entropy` with a `weight` or a `quantized` as the head.
+template <Floating T, Index L, Device D, detail::HeadFor<T, D> Head>
+tensor<float, D> linear_cross_entropy(const tensor<T, D>& hidden, const Head& head,
+                                      const tensor<L, D>& labels,
+                                      const loss_options<D>& options = {}) {
+  using detail::access;
+  return access::make<float, D>(
+      detail::fused_loss(access::of(hidden), detail::head_from(access::of(head), dtype_of<T>),
+                         access::of(labels).value, {"linear_cross_entropy", options}));
+}
+
+/// `linear_cross_entropy_into` with a `weight` or a `quantized` as the head.
+template <Floating T, Index L, Device D, detail::HeadFor<T, D> Head>
+void linear_cross_entropy_into(const tensor<T, D>& hidden, const Head& head,
+                               const tensor<L, D>& labels, const loss_buffers<T, D>& buffers,
+                               const loss_options<D>& options = {}) {
+  using detail::access;
+  detail::fused_loss_buffers(access::of(hidden).value,
+                             detail::head_from(access::of(head), dtype_of<T>),
+                             access::of(labels).value, buffers.loss.data,
+                             detail::gradients_in(buffers), {"linear_cross_entropy_into", options});
+}
+
+/// `token_log_probs` with a `weight` or a `quantized` as the head.
+template <Floating T, Index L, Device D, detail::HeadFor<T, D> Head>
+tensor<float, D> token_log_probs(const tensor<T, D>& hidden, const Head& head,
+                                 const tensor<L, D>& labels, const loss_options<D>& options = {}) {
+  using detail::access;
+  return access::make<float, D>(detail::log_probabilities(
+      access::of(hidden), detail::head_from(access::of(head), dtype_of<T>),
+      access::of(labels).value, {"token_log_probs", options}));
+}
+
+}  // namespace berth
