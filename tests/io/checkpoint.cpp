@@ -100,7 +100,7 @@ DEVICE_TEST(
     "quantizing while loading equals quantizing afterwards, and never holds the plain matrix") {
   const scratch_folder scratch;
   const auto plain =
-      random_normal<bf16, D>({9001, 1001}, 1);  // three pieces, with blocks across rows
+      random_normal<bf16, D>({2201, 1001}, 1);  // three pieces, with blocks across rows
   safetensors_writer writer;
   writer.add("m.weight", plain);
   for (const char* name : {"lm_head.weight", "model.embed_tokens.weight"})
@@ -112,7 +112,7 @@ DEVICE_TEST(
     const std::size_t before = memory_usage<D>().in_use;
     reset_peak_memory<D>();
     const auto loaded = source.load_weight<float, D>("m.weight");
-    CHECK(memory_usage<D>().peak - before - loaded.bytes() < 9 << 20);
+    CHECK(memory_usage<D>().peak - before - loaded.bytes() < 2201 * 1001);
     CHECK(bool(bytes_of(to_vector(dequantize<bf16>(loaded.packed()))) ==
                bytes_of(to_vector(dequantize<bf16>(quantize(plain, format))))));
     CHECK(!source.is_quantized("lm_head.weight"));

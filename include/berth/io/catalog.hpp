@@ -32,10 +32,14 @@ struct quant_config {
 
 inline tile tile_in(const nlohmann::json& list, const char* key,
                     const std::filesystem::path& path) {
-  const auto sizes = shape_in(list);
-  require_of(path, sizes && sizes->rank() == 2 && sizes->elements() > 0, key,
-             " must be two positive whole numbers");
-  return {(*sizes)[0], (*sizes)[1]};
+  const auto size_at = [&](std::size_t axis) {
+    const bool there = list.is_array() && list.size() == 2 && list[axis].is_number();
+    const double size = there ? list[axis].get<double>() : 0;  // 128.0 is as good as 128
+    require_of(path, size >= 1 && size < 0x1p59 && size == std::floor(size), key,
+               " must be two positive whole numbers");
+    return static_cast<i64>(size);
+  };
+  return {size_at(0), size_at(1)};
 }
 
 inline std::vector<tile> compressed_tensors_tiles(const nlohmann::json& settings,

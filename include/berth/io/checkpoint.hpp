@@ -41,6 +41,14 @@ class checkpoint {
   const nlohmann::json& config() const { return state_->config; }
   const std::filesystem::path& folder() const { return state_->folder; }
 
+  /// The safetensors files.
+  std::vector<std::filesystem::path> files() const {
+    std::vector<std::filesystem::path> out;
+    out.reserve(state_->shards.files.size());
+    for (const auto& [name, shard] : state_->shards.files) out.push_back(shard.file.path());
+    return out;
+  }
+
   /// In alphabetical order, without the scales and tables of quantized weights.
   std::vector<std::string> names() const {
     std::vector<std::string> out;
@@ -148,7 +156,7 @@ class checkpoint {
     const dtype stored = detail::dtype_named(entry.main.dtype).value_or(dtype::f32);
     return {
         {},
-        detail::quantized_from(place, *layout, 1 << 22, [&](detail::i64 first, detail::i64 count) {
+        detail::quantized_from(place, *layout, 1 << 20, [&](detail::i64 first, detail::i64 count) {
           return detail::read_array(place, stored, entry.main.rows(first, count), listener);
         })};
   }

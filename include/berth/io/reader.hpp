@@ -55,6 +55,18 @@ struct stored_tensor : safetensors_entry {
   }
 };
 
+/// Throws if a finite value would become infinite. The length is a multiple of 64.
+inline void require_f16_range(const stored_tensor& from, const std::vector<float>& values) {
+  const auto overflows = [](float v) { return u32{fabsf(v) >= 65520} & u32{is_finite(v)}; };
+  u32 any = 0;
+  for (std::size_t at = 0; at < values.size(); at += 64) {
+    for (std::size_t lane = 0; lane < 64; ++lane) any |= overflows(values[at + lane]);
+  }
+  if (any == 0) return;
+  fail<file_error>(from.label(), " holds ", *std::find_if(values.begin(), values.end(), overflows),
+                   ", which does not fit f16; use bf16 or f32");
+}
+
 /// Reads `count` elements from `first` on into host memory of another type, in pieces that stay in
 /// the processor's cache.
 inline void read_converted(view to, const stored_tensor& from, i64 first, i64 count) {
@@ -63,7 +75,7 @@ inline void read_converted(view to, const stored_tensor& from, i64 first, i64 co
   const dtype type = known == dtype::boolean ? dtype::u8 : known.value_or(dtype::i64);
   const auto room = static_cast<std::size_t>(smaller(piece, count));
   std::vector<i64> raw(room);
-  std::vector<float> reals(is_floating(to.type) ? room : 0);
+  std::vector<float> reals(is_floating(to.type) ? (room + 63) / 64 * 64 : 0);
   for (i64 at = 0; at < count; at += piece) {
     const i64 now = smaller(piece, count - at);
     const view in{raw.data(), type};
@@ -82,11 +94,7 @@ inline void read_converted(view to, const stored_tensor& from, i64 first, i64 co
     if (known) read_elements(wide, in, now, 1);
     for (i64 i = 0; !known && i < now; ++i)
       wide[i] = static_cast<float>(same_bits<double>(in.as<i64>()[i]));
-    for (i64 i = 0; to.type == dtype::f16 && i < now; ++i) {
-      if (fabsf(wide[i]) >= 65520 && is_finite(wide[i]))
-        fail<file_error>(from.label(), " holds ", wide[i],
-                         ", which does not fit f16; use bf16 or f32");
-    }
+    if (to.type == dtype::f16) require_f16_range(from, reals);
     if (to.type != dtype::f32) write_elements(to + at, wide, now, 1);
   }
 }

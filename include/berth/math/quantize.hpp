@@ -73,9 +73,9 @@ struct level_finder {
     auto codes = generate<Width>([&](int) { return lowest; });
     BERTH_UNROLL
     for (int k = 0; k < 15; ++k) {
-      codes = each([bound = bounds[k], step = steps[k]](
-                       u32 code, float value) { return code + pick(value > bound, step, 0U); },
-                   codes, values);
+      BERTH_UNROLL
+      for (int lane = 0; lane < Width; ++lane)
+        codes[lane] += pick(values[lane] > bounds[k], steps[k], 0U);
     }
     return codes;
   }

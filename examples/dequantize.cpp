@@ -1,0 +1,67 @@
+// Writes every weight of a checkpoint under its plain name, as float32.
+#include <berth/io/checkpoint.hpp>
+#include <berth/io/safetensors.hpp>
+
+#include <CLI/CLI.hpp>
+
+#include "progress_bar.hpp"
+
+using namespace berth;
+
+namespace {
+
+/// One weight is in memory at a time: the writer asks for each when its turn comes.
+template <Device D>
+void write_plain(const checkpoint& model, const std::string& out) {
+  safetensors_writer writer;
+  writer.set_metadata("format", "pt");
+  for (const std::string& name : model.names()) {
+    writer.add(name, model.shape_of(name), [&model, name] {
+      const weight<float, D> loaded = model.load_weight<float, D>(name);
+      return loaded.is_quantized() ? dequantize<float>(loaded.packed()) : loaded.plain();
+    });
+  }
+  writer.save(out);
+}
+
+void refuse_to_overwrite(const checkpoint& model, const std::string& out) {
+  auto inputs = model.files();
+  inputs.push_back(model.folder() / "config.json");
+  inputs.push_back(model.folder() / "model.safetensors.index.json");
+  for (const auto& input : inputs) {
+    std::error_code absent;
+    if (std::filesystem::equivalent(input, out, absent))
+      throw usage_error(out + " is part of the checkpoint; choose another name for the output");
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  std::string folder;
+  std::string out;
+  std::string device = "cpu:0";
+  std::string format;
+  CLI::App app("Writes every weight of a checkpoint under its plain name, as float32.");
+  app.add_option("MODEL_DIR", folder, "A Hugging Face checkpoint folder")->required();
+  app.add_option("OUT", out, "The safetensors file to write")->required();
+  app.add_option("--device", device, "Where to dequantize: cpu:N or cuda:N")->capture_default_str();
+  app.add_option("--quantize", format, "First quantize plain weights: nf4, fp4, int8 or fp8");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help) {
+    return app.exit(help);
+  }
+
+  examples::progress_bar bar("dequantizing");
+  load_options options{.progress = bar.callback()};
+  if (!format.empty()) options.quantize = parse_quant_format(format);
+  const checkpoint model(folder, options);
+  refuse_to_overwrite(model, out);
+  with_devices<1>(device, [&]<Device D>(D /*tag*/) { write_plain<D>(model, out); });
+  std::printf("wrote %zu tensors to %s\n", model.names().size(), out.c_str());
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "dequantize: %s\n", error.what());
+  return 1;
+}
