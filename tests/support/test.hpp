@@ -14,6 +14,7 @@
 // A test whose body runs in the suite "cpu" and again in the suite "gpu". In it, `D` and `Other`
 // are two devices of that kind. With a single card, both GPU tags are bound to it.
 // The two names differ because doctest keeps only one of the cases with the same name and line.
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names
 #define DEVICE_TEST(name) DEVICE_TEST_AS(name, DOCTEST_ANONYMOUS(device_test_))
 #define DEVICE_TEST_AS(name, body)                                                                \
   template <class D, class Other>                                                                 \
@@ -22,6 +23,7 @@
   TEST_CASE(name " (gpu)" * doctest::test_suite("gpu")) { body<berth::gpu<0>, berth::gpu<1>>(); } \
   template <class D, class Other>                                                                 \
   static void body()
+// NOLINTEND(bugprone-macro-parentheses)
 
 namespace testing {
 
@@ -33,7 +35,7 @@ inline std::filesystem::path fixtures() {
 
 /// The message of the `Error` that `work` throws, or "nothing was thrown".
 template <class Error = std::exception, class Work>
-std::string message_of(Work work) {
+std::string message_of(Work&& work) {
   try {
     work();
   } catch (const Error& error) {

@@ -32,6 +32,7 @@ struct BERTH_SHARED file_error : std::runtime_error {
 /// A device has no room for a tensor. The device stays usable.
 class BERTH_SHARED out_of_memory : public std::bad_alloc {
  public:
+  // NOLINTNEXTLINE(bugprone-throw-keyword-missing): it only holds the text
   explicit out_of_memory(const std::string& message) : message_(message) {}
   const char* what() const noexcept override { return message_.what(); }
 

@@ -56,7 +56,7 @@ struct access {
 
   static const variable& checked(const variable& x) {
     if (!x) fail("tensor: this tensor has no value; it is default-constructed or was moved from");
-    return x;
+    return x;  // NOLINT(bugprone-return-const-ref-from-parameter): x is a tensor's member
   }
 };
 
