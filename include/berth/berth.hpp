@@ -11,8 +11,6 @@
 #include <berth/io/safetensors.hpp>
 #include <berth/loss/cross_entropy.hpp>
 #include <berth/loss/linear_cross_entropy.hpp>
-#include <berth/models/llama.hpp>
-#include <berth/models/llama_save.hpp>
 #include <berth/nn/attention.hpp>
 #include <berth/nn/dropout.hpp>
 #include <berth/nn/embedding.hpp>
@@ -39,3 +37,7 @@
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/host.hpp>
+
+// Last, for the same reason.
+#include <berth/models/llama.hpp>
+#include <berth/models/llama_save.hpp>

@@ -1,5 +1,6 @@
 // Every public operation on two or more tensors takes one device, and rejects any other.
 #include <berth/berth.hpp>
+#include <berth/quant/loss.hpp>
 
 #include <doctest/doctest.h>
 
@@ -116,6 +117,11 @@ ONE_DEVICE(token_log_probs(b.x, a.x, a.ids))
 ONE_DEVICE(token_log_probs(a.x, b.x, a.ids))
 ONE_DEVICE(token_log_probs(a.x, a.x, b.ids))
 ONE_DEVICE(token_log_probs(a.x, a.x, a.ids, b.options))
+ONE_DEVICE(linear_cross_entropy(a.x, b.packed, a.ids))
+ONE_DEVICE(linear_cross_entropy(a.x, b.matrix, a.ids))
+ONE_DEVICE(linear_cross_entropy(a.x, a.matrix, b.ids))
+ONE_DEVICE(linear_cross_entropy_into(a.x, b.packed, a.ids, a.buffers))
+ONE_DEVICE(token_log_probs(a.x, b.matrix, a.ids))
 
 ONE_DEVICE(a.projection(b.x))
 ONE_DEVICE(a.projection(a.x, b.ids))
