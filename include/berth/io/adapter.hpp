@@ -13,9 +13,13 @@ struct lora_options {
   double alpha = 16;
   double dropout = 0;
   /// Modules by their full name or its last parts, as in PEFT.
-  std::vector<std::string> targets{"q_proj",    "k_proj",  "v_proj",   "o_proj",
-                                   "gate_proj", "up_proj", "down_proj"};
+  std::vector<std::string> targets = all_projections();
   bool rank_stabilized = false;  ///< divide by the rank's square root instead
+
+  // A function, because GCC 12 crashes on a braced default that a template uses.
+  static std::vector<std::string> all_projections() {
+    return {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"};
+  }
 
   float scale() const {
     return static_cast<float>(alpha /
