@@ -1,7 +1,7 @@
 // Causal attention with grouped queries.
 #pragma once
 
-#include <berth/nn/blocked_attention.hpp>
+#include <berth/nn/fused_attention.hpp>
 #include <berth/ops/layout.hpp>
 
 #include <numeric>
@@ -9,9 +9,20 @@
 namespace berth {
 namespace detail {
 
-/// q is [tokens, heads, d], and the lengths add up to the tokens.
+/// q is [tokens, heads, d], and the lengths add up to the tokens. `engine` is optional.
 inline variable attend_packed(const variable& q, const variable& k, const variable& v,
-                              const std::vector<i64>& lengths) {
+                              const std::vector<i64>& lengths, attention_engine* engine) {
+  if (q.value.elements() == 0) engine = nullptr;
+  if (auto fused = engine != nullptr ? engine->prepare(q.value, k.value, lengths) : std::nullopt) {
+    const array out = fused->forward(q.value, k.value, v.value);
+    return record(
+        "causal_attention", out, {q.origin, k.origin, v.origin},
+        [pass = std::move(*fused), kept = std::array<saved, 4>{q.value, k.value, v.value, out}](
+            const array& gradient, gradient_sink& inputs) {
+          auto gradients = pass.backward(*kept[0], *kept[1], *kept[2], *kept[3], gradient);
+          for (std::size_t i = 0; i < 3; ++i) inputs.add(i, std::move(gradients[i]));
+        });
+  }
   return record("causal_attention", blocked_attention(q.value, k.value, v.value, lengths).forward(),
                 {q.origin, k.origin, v.origin},
                 [lengths, kept = std::array<saved, 3>{q.value, k.value, v.value}](
@@ -43,7 +54,9 @@ inline variable attend_packed(const variable& q, const variable& k, const variab
   const auto packed = [&](const variable& x) {
     return reshape_variable(x, {tokens, x.value.extents[-2], queries[-1]});
   };
-  return reshape_variable(attend_packed(packed(q), packed(k), packed(v), lengths), queries);
+  return reshape_variable(attend_packed(packed(q), packed(k), packed(v), lengths,
+                                        attention_engine::of(q.value.place())),
+                          queries);
 }
 
 }  // namespace detail
@@ -51,6 +64,7 @@ inline variable attend_packed(const variable& q, const variable& k, const variab
 /// softmax(q k' / sqrt(d)) v, where each token sees itself and those before it in its sequence.
 /// `q` is [..., tokens, heads, d]; `k` and `v` may have fewer heads, each shared by a group of
 /// neighbouring query heads. `lengths` cuts packed tokens into sequences. Memory is linear in them.
+/// With cuDNN, a device waits once for each type and shape of heads, to check cuDNN's results.
 template <Floating T, Device D>
 tensor<T, D> causal_attention(const tensor<T, D>& q, const tensor<T, D>& k, const tensor<T, D>& v,
                               const std::vector<std::int64_t>& lengths = {}) {
