@@ -28,7 +28,8 @@ struct cpu_team {
 #else
     pack<V, Width> out;
     if (count < Width) out = generate<Width>([fill](int) { return fill; });
-    if (count >= Width && stride == 1 && from.type == dtype_of<V>) {
+    // GCC would inline the copy of a longer pack as `rep movs`, which is slower than the call.
+    if (Width <= 64 && count >= Width && stride == 1 && from.type == dtype_of<V>) {
       const V* typed = from.as<V>();
       for (int lane = 0; lane < Width; ++lane) out[lane] = typed[lane];
     } else {
