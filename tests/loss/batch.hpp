@@ -27,6 +27,7 @@ struct batch {
         weight(trainable(random_normal<T, D>({vocabulary, depth}, 2, 0,
                                              3 / std::sqrt(static_cast<float>(depth))))) {
     std::vector<int64_t> values;
+    values.reserve(static_cast<std::size_t>(rows));
     for (int64_t row = 0; row < rows; ++row)
       values.push_back(row % 4 == 1 ? -100 : vocabulary - 1 - row * 7919 % vocabulary);
     labels = from_vector<int64_t, D>(values);

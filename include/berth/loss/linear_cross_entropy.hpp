@@ -76,7 +76,7 @@ inline variable fused_loss_late(const variable& hidden, const head_source& head,
                 [tokens, settings, kept = saved(rows), values = head.values,
                  direct = std::array{false, in_float(head.origin), in_float(settings.bias.origin)}](
                     const array& upstream, gradient_sink& inputs) {
-                  const array x = *kept;
+                  const array& x = *kept;
                   const auto buffer = [&](std::size_t input) -> gradient_buffer {
                     if (!inputs.wants(input)) return {};
                     if (direct[input]) return inputs.buffer(input);
