@@ -1,0 +1,67 @@
+// Dequantizing to bf16, against writing the output alone.
+//   dequantize [DEVICE]
+#include <berth/quant/quantized.hpp>
+#include <berth/tensor/create.hpp>
+
+#include "timing.hpp"
+
+using namespace berth;
+
+namespace {
+
+/// NF4 with double quantization, as QLoRA checkpoints have it. Its scales are random.
+template <Device D>
+quantized<D> with_nested_scales(const quantized<D>& plain) {
+  auto q = std::make_shared<detail::quantized_data>(*detail::access::of(plain));
+  const auto uniform = [](std::int64_t count, float high) {
+    return detail::access::of(random_uniform<float, D>({count}, 1, 0, high)).value;
+  };
+  q->outer_block = 256;
+  q->offset = 0.25F;
+  q->scales = detail::copied(uniform(q->scale_count(), 256), dtype::u8);
+  q->scale_levels = uniform(256, 1);
+  q->outer_scales = uniform(q->outer_count(), 1);
+  return detail::access::typed<quantized<D>>(q);
+}
+
+template <Device D>
+void run() {
+  // On a GPU, eight of Llama-3.1-8B's largest matrices, which do not fit in its cache.
+  const shape extents{Gpu<D> ? 14336 : 4096, 4096};
+  const std::size_t matrices = Gpu<D> ? 8 : 2;
+  const auto plain = random_normal<bf16, D>(extents, 1);
+  std::vector<tensor<bf16, D>> outputs(matrices);
+  const auto writing = [&](const char* name,
+                           const std::function<tensor<bf16, D>(std::size_t)>& make) {
+    return benchmark::candidate{name,
+                                [&outputs, make] {
+                                  for (std::size_t i = 0; i < outputs.size(); ++i)
+                                    outputs[i] = make(i);
+                                },
+                                [&] { std::ranges::fill(outputs, tensor<bf16, D>()); }};
+  };
+  const auto dequantizing = [&](const char* name, quant_format format, bool nested = false) {
+    std::vector<quantized<D>> weights(matrices);
+    for (auto& q : weights)
+      q = nested ? with_nested_scales(quantize(plain, format)) : quantize(plain, format);
+    return writing(name, [weights](std::size_t i) { return dequantize<bf16>(weights[i]); });
+  };
+  benchmark::print(
+      detail::text(matrices, " x ", extents, " to bf16 on ", device_name<D>()),
+      benchmark::take_turns<D>(
+          {writing("writing the output", [&](std::size_t) { return zeros<bf16, D>(extents); }),
+           dequantizing("nf4, double-quantized", quant_format::nf4, true),
+           dequantizing("nf4", quant_format::nf4), dequantizing("int8", quant_format::int8),
+           dequantizing("fp8", quant_format::fp8)}));
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const char* device = argc > 1 ? argv[1] : gpu_count() > 0 ? "cuda:0" : "cpu:0";
+  with_devices<1>(device, []<Device D>(D /*tag*/) { run<D>(); });
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "dequantize: %s\n", error.what());
+  return 1;
+}
