@@ -6,23 +6,27 @@
 namespace berth {
 namespace detail {
 
-template <class Function>
-struct first_argument {
-  using type = void;
-};
-template <class Result, class Class, class First, class... Rest>
-struct first_argument<Result (Class::*)(First, Rest...) const> {
-  using type = First;
+/// The advice if `Given` is on another device than one of the `Parts`.
+template <class Given, class... Parts>
+struct part_advice {};
+template <class Given, class... Parts>
+  requires requires { typename advice<Given, Parts...>; }
+struct part_advice<Given, Parts...> {
+  using type = advice<Given, Parts...>;
 };
 
-/// A type whose device is the one that a stage takes its input on, where that can be told.
-template <class Stage>
-struct stage_input {
-  using type = Stage;
-};
-template <class Stage>
+template <class Given, class Function>
+struct argument_advice {};
+template <class Given, class Result, class Class, class... Arguments>
+struct argument_advice<Given, Result (Class::*)(Arguments...) const>
+    : part_advice<Given, Arguments...> {};
+
+/// A stage's device shows in its arguments, or else in its type.
+template <class Given, class Stage>
+struct input_advice : part_advice<Given, Stage> {};
+template <class Given, class Stage>
   requires requires { &Stage::operator(); }
-struct stage_input<Stage> : first_argument<decltype(&Stage::operator())> {};
+struct input_advice<Given, Stage> : argument_advice<Given, decltype(&Stage::operator())> {};
 
 /// A stage is called with its input and the batch on that device, or with its input alone.
 template <class Stage, class Input, class Batch>
@@ -49,8 +53,8 @@ using stage_output =
     std::remove_cvref_t<typename decltype(find_stage_output<Stage, Input, Batch>())::type>;
 
 template <class Stage, class Input, class Batch>
-using stage_advice = advice<std::conditional_t<std::is_void_v<Input>, Batch, Input>,
-                            typename stage_input<Stage>::type>;
+using stage_advice =
+    typename input_advice<std::conditional_t<std::is_void_v<Input>, Batch, Input>, Stage>::type;
 
 /// `fits` if each stage takes what the one before gives; `type` is the advice for the first that
 /// does not.

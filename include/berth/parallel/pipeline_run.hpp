@@ -5,6 +5,8 @@
 #include <berth/parallel/schedule.hpp>
 #include <berth/parallel/trace.hpp>
 
+#include <cmath>
+
 namespace berth {
 
 struct pipeline_options {
@@ -30,8 +32,8 @@ struct erased_stage {
   device& (*place)();
   double cost;
   erased_value stage;
-  erased_value (*fetch)(
-      const void* batch);  ///< moves the batch to the stage; null if it needs no move
+  /// Moves the batch to the stage; null if it needs no move.
+  erased_value (*fetch)(const void* batch);
   variable (*call)(const void* stage, const variable& input, const void* batch);
 };
 
@@ -42,6 +44,8 @@ class pipeline_run {
       : stages_(&stages), options_(std::move(options)), flights_(batches.size()) {
     // Neighbours on one device are scheduled as one stage.
     for (std::size_t s = 0; s < stages.size(); ++s) {
+      require(stages[s].cost >= 0 && std::isfinite(stages[s].cost), "pipeline: the cost of stage ",
+              s, " is ", stages[s].cost, ", not a finite time of at least 0");
       if (s == 0 || places_.back() != &stages[s].place()) {
         places_.push_back(&stages[s].place());
         estimates_.push_back({places_.back(), 0});
@@ -70,8 +74,8 @@ class pipeline_run {
       device& place = *places_[pass.stage];
       event begin;
       if (options_.trace != nullptr) {
-        (pass.backward ? current.gradient : current.value.value)
-            .read();  // waiting for a copy is not work
+        // Waiting for a copy is not work.
+        (pass.backward ? current.gradient : current.value.value).read();
         begin = place.record(lane::compute, true);
       }
       if (!pass.backward)

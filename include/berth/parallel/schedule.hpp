@@ -5,7 +5,7 @@
 
 #include <algorithm>
 #include <map>
-#include <tuple>
+#include <utility>
 #include <vector>
 
 namespace berth::detail {
@@ -24,10 +24,12 @@ struct scheduled_pass {
 /// How many micro-batches a stage may have between their forward and backward passes.
 inline std::size_t most_in_flight(std::size_t stage, std::size_t stages) { return stages - stage; }
 
-/// Plays the step through with the estimated costs: a free device takes a backward pass if one is
-/// ready, else a forward pass within `most_in_flight`. With a device to each stage, that is the
-/// one-forward-one-backward schedule. Queues are in order, so issuing the passes by their start
-/// gives every device its own order, and each pass comes after those it needs.
+/// Each stage runs forward passes up to `most_in_flight`, and then one backward, one forward. A
+/// stage that took a backward pass early would later leave its successors without work. The step is
+/// played through with the estimated costs, to interleave the stages that share a device.
+///
+/// The passes are in the order of their ends. That keeps each device's own order, puts each pass
+/// after those it needs, and queues the copies into a device as their data becomes ready.
 inline std::vector<scheduled_pass> schedule(const std::vector<stage_estimate>& stages,
                                             std::size_t micro_batches, bool with_backward) {
   const std::size_t count = stages.size();
@@ -47,25 +49,30 @@ inline std::vector<scheduled_pass> schedule(const std::vector<stage_estimate>& s
       const std::size_t next = forward_ends[s].size();
       const std::size_t oldest = backward_ends[s].size();
       // Without backward passes, a micro-batch is in flight until it leaves the last stage.
-      const std::size_t done = with_backward ? oldest : forward_ends.back().size();
+      const auto& left = with_backward ? backward_ends[s] : forward_ends.back();
+      const std::size_t room = most_in_flight(s, count) + (with_backward ? 0 : 1);
       if (next < (s == 0 ? micro_batches : forward_ends[s - 1].size()) &&
-          next - done < most_in_flight(s, count) + (with_backward ? 0 : 1)) {
-        offer(next, false, s == 0 ? 0 : forward_ends[s - 1][next]);
+          next - left.size() < room) {
+        const double input_at = s == 0 ? 0 : forward_ends[s - 1][next];
+        offer(next, false, next < room ? input_at : std::max(input_at, left[next - room]));
       }
+      const bool full = next == micro_batches || next - oldest == room;
       const auto& after = s + 1 == count ? forward_ends[s] : backward_ends[s + 1];
-      if (with_backward && oldest < after.size()) offer(oldest, true, after[oldest]);
+      if (with_backward && full && oldest < after.size()) offer(oldest, true, after[oldest]);
     }
-    if (ready.empty()) return order;
-    // Among equals the later stage goes first: a tied head holds up every other device.
+    if (ready.empty()) break;
+    // Among equals the earlier stage goes first, or a busy tied head would starve the first stage.
     const scheduled_pass& first =
         *std::min_element(ready.begin(), ready.end(), [](const auto& a, const auto& b) {
-          return std::tuple(a.start, b.stage, b.backward) <
-                 std::tuple(b.start, a.stage, a.backward);
+          return std::pair(a.start, a.stage) < std::pair(b.start, b.stage);
         });
     (first.backward ? backward_ends : forward_ends)[first.stage].push_back(first.end);
     free_at[stages[first.stage].place] = first.end;
     order.push_back(first);
   }
+  std::stable_sort(order.begin(), order.end(),
+                   [](const auto& a, const auto& b) { return a.end < b.end; });
+  return order;
 }
 
 }  // namespace berth::detail
