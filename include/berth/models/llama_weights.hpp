@@ -63,6 +63,13 @@ class llama_weights {
     return source_ ? source_->is_quantized(name) : quantize_ && name.ends_with("_proj.weight");
   }
 
+  /// What `load_weight` with elements of `type` will occupy.
+  std::size_t bytes_on_device(const std::string& name, dtype type) const {
+    if (source_) return source_->bytes_on_device(name, type);
+    if (is_quantized(name)) return detail::fresh_layout(*quantize_, shape_of(name)).bytes();
+    return static_cast<std::size_t>(shape_of(name).elements() * detail::size_of(type));
+  }
+
   template <Floating T, Device D>
   [[gnu::noinline]] tensor<T, D> load(const std::string& name) const {
     if (source_) return source_->load<T, D>(name);
