@@ -51,7 +51,8 @@ int run(const settings& asked) {
   return with_devices(devices, [&]<class First, class... Rest>(First, Rest...) {
     job work(asked, 1 + sizeof...(Rest));
     const dtype type = asked.type.value_or(default_type<First>());
-    choose_split(work, type, {device_name<First>(), device_name<Rest>()...});
+    choose_split<First>(work, type, &plan_devices<First, Rest...>,
+                        {&set_memory_limit<First>, &set_memory_limit<Rest>...});
     const auto load_as =
         type == dtype::f32
             ? &load<float, First, Rest...>

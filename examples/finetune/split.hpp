@@ -1,24 +1,19 @@
 // Which blocks go on which device.
 #pragma once
 
+#include <berth/parallel/plan.hpp>
+
 #include "job.hpp"
 
 namespace finetune {
 
-/// Sets `work.model.blocks`, and prints what sits where.
-inline void choose_split(job& work, berth::dtype type, const std::vector<std::string>& devices) {
-  const berth::llama_config& config = work.weights.config();
-  const auto count = std::ssize(devices);
-  std::int64_t first = 0;
-  for (std::int64_t i = 0; i < count; ++i) {
-    const std::int64_t blocks = config.blocks / count + (i < config.blocks % count ? 1 : 0);
-    work.model.blocks.push_back(blocks);
-    work.out() << devices[static_cast<std::size_t>(i)] << ": " << (i == 0 ? "embedding, " : "")
-               << blocks << " blocks from " << first
-               << (i == (config.tied ? 0 : count - 1) ? ", head" : "") << ", in " << to_string(type)
-               << '\n';
-    first += blocks;
-  }
-}
+/// `berth::plan_devices` for the run's devices.
+using device_lister = std::vector<berth::plan_device> (*)(const std::vector<std::size_t>& limits);
+
+/// Sets `work.model.blocks` alike on all ranks, prints the plan, and enforces --max-memory. Throws
+/// if the model does not fit.
+template <class First>
+void choose_split(job& work, berth::dtype type, device_lister list,
+                  const std::vector<void (*)(std::size_t)>& set_limits);
 
 }  // namespace finetune
