@@ -23,6 +23,7 @@ struct arguments {
   embedding<float, D> table;
   rms_norm<float, D> norm;
   loss_scaler<D> scaler;
+  communicator<D> ranks;
 };
 
 /// A custom op's forward, or its backward, whose result is fixed.
@@ -139,6 +140,11 @@ ONE_DEVICE(causal_attention(a.x, b.x, a.x))
 ONE_DEVICE(causal_attention(a.x, a.x, b.x))
 ONE_DEVICE(recompute(a.projection, b.x))
 ONE_DEVICE(a.scaler.update(b.mask))
+ONE_DEVICE(a.ranks.all_reduce(b.x))
+ONE_DEVICE(a.ranks.all_reduce(b.ids, collective_op::max))
+ONE_DEVICE(a.ranks.all_gather(b.half))
+ONE_DEVICE(a.ranks.broadcast(b.x))
+ONE_DEVICE(a.ranks.broadcast(b.mask, 1))
 ONE_DEVICE(pipeline<decltype(a.x)>().then(a.norm).then(b.projection))
 ONE_DEVICE(make_pipeline<decltype(a.x)>(boost::hana::make_tuple(a.norm, b.projection)))
 

@@ -1,0 +1,76 @@
+# Jobs of real processes on this machine. What cannot run here is reported as skipped.
+function(berth_skip_test name reason)
+  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "skipped: ${reason}")
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "skipped")
+endfunction()
+
+if(TARGET berth_mpi AND MPIEXEC_EXECUTABLE)
+  execute_process(COMMAND ${MPIEXEC_EXECUTABLE} --version OUTPUT_VARIABLE launcher ERROR_QUIET)
+endif()
+if(NOT launcher MATCHES "Open MPI|OpenRTE")
+  berth_skip_test(ranks "Open MPI was not found")
+  return()
+endif()
+
+# adoption.cpp includes mpi.hpp, so the workers need no berth::mpi.
+add_library(berth_rank_objects OBJECT worker.cpp adoption.cpp)
+target_link_libraries(berth_rank_objects PUBLIC berth_test_options MPI::MPI_CXX)
+add_executable(berth_rank_worker real_cards.cpp)
+target_link_libraries(berth_rank_worker PRIVATE
+  berth_rank_objects $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_nccl>)
+
+add_executable(berth_rank_tests jobs.cpp ../support/main.cpp)
+target_link_libraries(berth_rank_tests PRIVATE berth_test_options $<TARGET_NAME_IF_EXISTS:berth_cuda>)
+target_compile_definitions(berth_rank_tests PRIVATE BERTH_MPIRUN="${MPIEXEC_EXECUTABLE}")
+
+# Tells the tests where a program is.
+function(berth_rank_program macro target)
+  target_compile_definitions(berth_rank_tests PRIVATE ${macro}="$<TARGET_FILE:${target}>")
+  add_dependencies(berth_rank_tests ${target})
+endfunction()
+
+berth_rank_program(BERTH_WORKER berth_rank_worker)
+berth_add_test(ranks berth_rank_tests "--source-file=*/jobs.cpp")
+# Its deadlines are short, so other tests must not starve its ranks.
+set_tests_properties(ranks PROPERTIES PROCESSORS 2)
+if(TARGET finetune)
+  target_sources(berth_rank_tests PRIVATE finetune.cpp)
+  berth_rank_program(BERTH_FINETUNE finetune)
+  berth_add_test(ranks.finetune berth_rank_tests "--source-file=*/finetune.cpp")
+endif()
+
+if(NOT TARGET berth_nccl)
+  berth_skip_test(ranks.gpu "NCCL was not found")
+  return()
+endif()
+
+target_compile_definitions(berth_rank_tests PRIVATE BERTH_HAS_NCCL)
+berth_add_test(ranks.gpu berth_rank_tests --gpu "--source-file=*/jobs.cpp")
+find_program(BERTH_TORCHRUN torchrun)
+if(TARGET finetune AND BERTH_TORCHRUN)
+  target_compile_definitions(berth_rank_tests PRIVATE BERTH_TORCHRUN="${BERTH_TORCHRUN}")
+  berth_add_test(ranks.torchrun berth_rank_tests --gpu "--source-file=*/finetune.cpp")
+else()
+  berth_skip_test(ranks.torchrun "it needs torchrun and finetune")
+endif()
+
+# berth::nccl is built by the host compiler, but a program may include the header in a .cu file.
+add_library(berth_nccl_by_nvcc OBJECT by_nvcc.cu)
+set_target_properties(berth_nccl_by_nvcc PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20)
+target_include_directories(berth_nccl_by_nvcc SYSTEM PRIVATE ${BERTH_NCCL_INCLUDE})
+target_link_libraries(berth_nccl_by_nvcc PRIVATE berth::berth berth_warnings)
+
+if(TARGET berth_simulator)
+  add_library(berth_simulated_nccl OBJECT simulated_nccl.cpp)
+  target_include_directories(berth_simulated_nccl SYSTEM PRIVATE ${BERTH_NCCL_INCLUDE})
+  target_link_libraries(berth_simulated_nccl PRIVATE berth_simulator_options berth_test_options MPI::MPI_CXX)
+  add_executable(berth_rank_worker_simulated)
+  target_link_libraries(berth_rank_worker_simulated PRIVATE
+    berth_rank_objects berth_simulated_nccl berth_simulator)
+  berth_rank_program(BERTH_SIMULATED_WORKER berth_rank_worker_simulated)
+  if(TARGET finetune)
+    add_executable(finetune_simulated_ranks $<TARGET_OBJECTS:finetune>)
+    target_link_libraries(finetune_simulated_ranks PRIVATE berth_simulated_nccl berth_simulator berth::mpi)
+    berth_rank_program(BERTH_SIMULATED_FINETUNE finetune_simulated_ranks)
+  endif()
+endif()

@@ -1,0 +1,119 @@
+// finetune over several ranks gives what transformers gives in one process.
+#include <berth/tensor/binding.hpp>
+
+#include <nlohmann/json.hpp>
+
+#include <fstream>
+#include <ranks/job.hpp>
+
+using namespace testing;
+using nlohmann::json;
+
+namespace {
+
+std::vector<json> lines_of(const std::filesystem::path& path) {
+  std::vector<json> lines;
+  std::ifstream in(path);
+  for (std::string line; std::getline(in, line);) lines.push_back(json::parse(line));
+  return lines;
+}
+
+/// A run in tests/fixtures/train.
+struct fixture_run {
+  explicit fixture_run(const char* name)
+      : folder(fixtures() / "train" / name),
+        expected(json::parse(std::ifstream(folder / "expected.json"))) {}
+
+  /// Runs `command`, which is a launcher, a program and a layout, and returns its log.
+  std::vector<json> train(const std::string& command, int steps, int batch,
+                          const std::filesystem::path& data) {
+    const scratch_folder out;
+    const json& optimizer = expected["optimizer"];
+    const job run(text(
+        command, " --dtype f32 --no-shuffle --model ",
+        shell_word(fixtures() / expected["model"].get<std::string>()), " --data ", shell_word(data),
+        expected["adapter"].is_null() ? " --full" : " --adapter " + shell_word(folder / "adapter"),
+        " --steps ", steps, " --batch ", batch, " --lr ", optimizer["lr"].dump(),
+        " --weight-decay ", optimizer["weight_decay"].dump(), " --clip ",
+        expected["max_grad_norm"].dump(), " --log ", shell_word(out.path() / "log"), " --out ",
+        shell_word(out.path() / "out")));
+    output = run.output;
+    INFO(command, "\n", output);
+    REQUIRE(run.status == 0);
+    return lines_of(out.path() / "log");
+  }
+
+  /// Only one rank writes the log, or it would have more lines.
+  static void compare(const std::vector<json>& log, const json& steps, std::size_t count) {
+    REQUIRE(log.size() == count);
+    for (std::size_t i = 0; i < count; ++i) {
+      INFO("step ", i + 1);
+      CHECK(log[i]["tokens"].get<int>() == steps[i]["tokens"].get<int>());
+      for (const char* key : {"loss", "grad_norm"})
+        CHECK(log[i][key].get<double>() ==
+              doctest::Approx(steps[i][key].get<double>()).epsilon(1e-5));
+    }
+  }
+
+  void check(const std::string& command, int steps = 8) {
+    INFO(folder.filename().string(), ": ", command);
+    compare(train(command, steps, 8, folder / "data.jsonl"), expected["steps"],
+            static_cast<std::size_t>(steps));
+  }
+
+  std::filesystem::path folder;
+  json expected;
+  std::string output;
+};
+
+std::string finetune(int ranks, const char* layout) {
+  return text(mpirun(ranks), shell_word(BERTH_FINETUNE), " --devices ", layout);
+}
+
+}  // namespace
+
+TEST_CASE("finetune reproduces every fixture run over two or three ranks") {
+  fixture_run("llama-tied").check(finetune(2, "cpu:0"));
+  fixture_run("llama-tied-full").check(finetune(3, "cpu:0,cpu:1 --micro-batches 2"));
+  fixture_run("llama-bf16").check(finetune(3, "cpu:0"));
+  fixture_run("qwen2").check(finetune(2, "cpu:0,cpu:1 --micro-batches 3"));
+  fixture_run("qwen3").check(finetune(3, "cpu:0 --micro-batches 2"));
+  fixture_run("nf4-double").check(finetune(3, "cpu:0,cpu:1"));
+  fixture_run("int8").check(finetune(2, "cpu:0"));
+  fixture_run("fp8-channel").check(finetune(2, "cpu:0,cpu:1"));
+}
+
+TEST_CASE("finetune takes ranks with very few tokens or none or no row") {
+  // Two rows a step for three ranks: a long row beside one with 1 counted token, then with none.
+  fixture_run run("llama-tied-full");
+  const scratch_folder folder;
+  const auto data = folder.path() / "data.jsonl";
+  const auto rows = lines_of(run.folder / "data.jsonl");
+  const json one{{"input_ids", {5, 6, 7}}, {"labels", {-100, -100, 7}}};
+  const json none{{"input_ids", {5, 6, 7}}, {"labels", {5, -100, -100}}};
+  std::ofstream(data) << rows[0] << '\n'
+                      << one << '\n'
+                      << none << '\n'
+                      << rows[1] << '\n'
+                      << one << '\n'
+                      << rows[2] << '\n';
+  const json alone = run.train(shell_word(BERTH_FINETUNE) + " --devices cpu:0", 3, 2, data);
+  fixture_run::compare(run.train(finetune(3, "cpu:0,cpu:1"), 3, 2, data), alone, 3);
+}
+
+#ifdef BERTH_SIMULATED_FINETUNE
+TEST_CASE("finetune's rank 3 touches only its own cards") {
+  fixture_run run("llama-tied");
+  run.check(text(mpirun(4), shell_word(BERTH_SIMULATED_FINETUNE), " --devices cuda:0,cuda:1"), 2);
+  check_mentions(run.output, {"rank 3 touched cards 3 7."});
+}
+#endif
+
+#ifdef BERTH_TORCHRUN
+TEST_CASE("two NCCL ranks under torchrun reproduce a fixture run" * doctest::test_suite("gpu")) {
+  fixture_run("llama-tied")
+      .check(text(on_real_cards(2, berth::gpu_count()), shell_word(BERTH_TORCHRUN),
+                  " --nproc-per-node 2 --master-addr 127.0.0.1 --no-python ",
+                  shell_word(BERTH_FINETUNE), " --devices cuda:0"));
+}
+#endif

@@ -1,0 +1,72 @@
+// Starts real processes under a launcher, on this machine only.
+#pragma once
+
+#include <berth/base/error.hpp>
+
+#include <sys/wait.h>
+
+#include <support/test.hpp>
+
+namespace testing {
+
+using berth::detail::text;
+
+inline std::string shell_word(const std::filesystem::path& path) { return text("'", path, "'"); }
+
+struct job {
+  int status = 0;
+  std::string output;  ///< of all ranks and the launcher
+
+  /// A job that hangs gets the status 124 or 137.
+  explicit job(const std::string& command) {
+    // NOLINTNEXTLINE(cert-env33-c)
+    FILE* pipe = popen(text("timeout -k 5 90 env ", command, " 2>&1 </dev/null").c_str(), "r");
+    REQUIRE(pipe != nullptr);
+    for (int c = std::fgetc(pipe); c != EOF; c = std::fgetc(pipe)) output += static_cast<char>(c);
+    const int result = pclose(pipe);
+    status = WIFEXITED(result) ? WEXITSTATUS(result) : -1;
+  }
+
+  bool says(const std::string& words) const { return output.find(words) != std::string::npos; }
+
+  void check_passed(int ranks) const {
+    INFO(output);
+    CHECK(status == 0);
+    for (int rank = 0; rank < ranks; ++rank) CHECK(says(text("rank ", rank, " passed")));
+  }
+
+  /// It has ended by itself, with these words, and no rank has had a result.
+  void check_ended(const std::vector<std::string>& words) const {
+    INFO(output);
+    CHECK((status != 124 && !says("got through") && !says("rank 0 passed")));
+    check_mentions(output, words);
+  }
+
+  void check_failed(const std::vector<std::string>& words) const {
+    CHECK(status != 0);
+    check_ended(words);
+  }
+};
+
+inline std::string mpirun(int ranks) {
+  return text(shell_word(BERTH_MPIRUN), " --allow-run-as-root --oversubscribe --bind-to none -n ",
+              ranks,
+              " --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo"
+              " --mca odls_base_sigkill_timeout 0 --mca mpi_yield_when_idle 1 ");
+}
+
+/// mpirun, whose ranks also get the variables that another launcher would set. `$R` is the rank.
+inline std::string pretending(int ranks, const std::string& variables) {
+  return text(mpirun(ranks), "sh -c 'R=$OMPI_COMM_WORLD_RANK; exec env ", variables,
+              " \"$@\"' sh ");
+}
+
+/// Two ranks share a card over loopback if the machine has only one.
+inline std::string on_real_cards(int cards_wanted, int cards) {
+  if (cards >= cards_wanted) return "NCCL_SOCKET_IFNAME=lo ";
+  MESSAGE("skipped: NCCL between distinct cards, as there are only ", cards);
+  return "BERTH_ALLOW_SHARED_CARDS=1 CUDA_VISIBLE_DEVICES=0 NCCL_SOCKET_IFNAME=lo "
+         "NCCL_IB_DISABLE=1 ";
+}
+
+}  // namespace testing

@@ -1,0 +1,143 @@
+// Jobs of real processes, each of which is worker.cpp.
+#include <berth/parallel/rendezvous.hpp>
+#include <berth/parallel/transport.hpp>
+#include <berth/tensor/binding.hpp>
+
+#include <ranks/job.hpp>
+
+using namespace testing;
+
+namespace {
+
+std::string on_cpus(const char* scenario) {
+  return text(shell_word(BERTH_WORKER), " ", scenario, " cpu:0,cpu:1");
+}
+
+}  // namespace
+
+TEST_CASE("alone, collectives and the reducer change nothing") {
+  job(on_cpus("all")).check_passed(1);
+}
+
+TEST_CASE("collectives and the reducer are exact over MPI") {
+  for (const int ranks : {2, 3}) job(mpirun(ranks) + on_cpus("all")).check_passed(ranks);
+}
+
+TEST_CASE("a bucket is summed while the backward pass goes on and the host does not wait") {
+  const scratch_folder folder;
+  job(text(mpirun(2), shell_word(BERTH_WORKER), " overlap ", shell_word(folder.path())))
+      .check_passed(2);
+}
+
+TEST_CASE("a killed rank ends the others") {
+  job(mpirun(3) + on_cpus("killed")).check_failed({"rank 1", "signal 9"});
+  // This launcher leaves the survivors running, and does not pass their status on.
+  job("BERTH_DEADLINE=3 " + mpirun(3) + "--enable-recovery " + on_cpus("killed"))
+      .check_ended({"all_reduce on cpu<0>", "rank 1 did not arrive", "deadline of 3 s"});
+}
+
+TEST_CASE("a stopped rank ends the others at the deadline") {
+  job("BERTH_DEADLINE=3 " + mpirun(3) + on_cpus("stopped"))
+      .check_failed({"rank 1 did not arrive", "deadline of 3 s"});
+  job("BERTH_DEADLINE=0.5 " + mpirun(2) + on_cpus("absent"))
+      .check_failed({"rank 0 ends: MPI's start-up did not finish"});
+}
+
+TEST_CASE("a rank that throws or leaves or disagrees ends the others at once") {
+  job(mpirun(3) + on_cpus("throws")).check_failed({"the disk is full"});
+  job(mpirun(3) + on_cpus("leaves"))
+      .check_failed({"is at exit", "is at all_reduce (sum) of 4 f32"});
+  job(mpirun(2) + on_cpus("differs")).check_failed({"of 4 f32", "of 5 f32", "the same calls"});
+}
+
+TEST_CASE("ranks that cannot reach each other never work alone") {
+  job("RANK=0 WORLD_SIZE=2 " + on_cpus("all")).check_failed({"torchrun", "mpirun"});
+  job("PMI_SIZE=2 " + on_cpus("all")).check_failed({"PMI_SIZE is 2"});
+  job(pretending(1, "RANK= OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2") + on_cpus("all"))
+      .check_failed({"rank 0 of 2", "MPI says rank 0 of 1"});
+  job("BERTH_DEADLINE=soon " + on_cpus("all")).check_failed({"BERTH_DEADLINE is 'soon'"});
+}
+
+TEST_CASE("a job of several ranks names the transport that the program lacks") {
+  // NOLINTBEGIN(concurrency-mt-unsafe)
+  setenv("OMPI_COMM_WORLD_SIZE", "2", 1);
+  const auto message = message_of(
+      [] { berth::detail::connection_of(berth::detail::device_for<berth::cpu<0>>(), {}); });
+  unsetenv("OMPI_COMM_WORLD_SIZE");
+  // NOLINTEND(concurrency-mt-unsafe)
+  check_mentions(message, {"rank 0 of 2", "berth::mpi"});
+}
+
+TEST_CASE("the first host of a Slurm list") {
+  using berth::detail::first_slurm_host;
+  CHECK(first_slurm_host("a-1,b") == "a-1");
+  CHECK(first_slurm_host("gpu[03-05,9],login1") == "gpu03");
+  CHECK(first_slurm_host("r[2,4]n[7]-ib") == "r2n7-ib");
+  check_mentions(message_of([] { first_slurm_host("gpu[1-"); }), {"gpu[1-", "]"});
+}
+
+#ifdef BERTH_SIMULATED_WORKER
+namespace {
+
+std::string simulated(const char* scenario, const char* devices = "cuda:0,cuda:1") {
+  return text(shell_word(BERTH_SIMULATED_WORKER), " ", scenario, " ", devices);
+}
+
+std::string torchrun(int ranks, const char* more = "LOCAL_RANK=$R") {
+  return pretending(
+      ranks, text("RANK=$R WORLD_SIZE=", ranks, " MASTER_ADDR=localhost MASTER_PORT=29500 ", more));
+}
+
+}  // namespace
+
+TEST_CASE("over NCCL each of four ranks touches only its own two cards") {
+  const job four(mpirun(4) + simulated("all"));
+  four.check_passed(4);
+  check_mentions(four.output, {"rank 0 touched cards 0 4.", "rank 3 touched cards 3 7."});
+}
+
+TEST_CASE("NCCL ranks find each other with what torchrun gives") {
+  const job two(torchrun(2) + simulated("all"));
+  two.check_passed(2);
+  check_mentions(two.output, {"listens at localhost:29501", "rank 1 touched cards 1 3."});
+  job(torchrun(2, "MASTER_ADDR=") + simulated("all")).check_failed({"set MASTER_ADDR"});
+}
+
+TEST_CASE("NCCL ranks find each other with what srun gives") {
+  const job two(
+      pretending(2,
+                 "OMPI_COMM_WORLD_SIZE= SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=$R SLURM_LOCALID=$R "
+                 "SLURM_STEP_NODELIST=\"gpu[03-05]\" SLURM_STEP_ID=2") +
+      simulated("all"));
+  two.check_passed(2);
+  check_mentions(two.output, {"listens at gpu03:20002"});
+}
+
+TEST_CASE("two ranks on one card are named unless that is allowed") {
+  const std::string same = "OMPI_COMM_WORLD_LOCAL_RANK=0";
+  job(pretending(2, same) + simulated("all"))
+      .check_failed(
+          {"rank 0's gpu<0> (cuda:0) and rank 1's gpu<0> (cuda:0) are the same card, GPU-"});
+  job(torchrun(2, "LOCAL_RANK=0") + simulated("all"))
+      .check_failed({"rank 0", "rank 1", "card is GPU-", "BERTH_ALLOW_SHARED_CARDS"});
+  // NCCL cannot see this one: the cards are in different communicators.
+  job(torchrun(2, "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1") +
+      "sh -c 'exec \"$0\" all cuda:$RANK,cuda:$((RANK + 1))' " + shell_word(BERTH_SIMULATED_WORKER))
+      .check_failed({"rank 1's gpu<0> (cuda:1) and rank 0's gpu<1> (cuda:1) are the same card"});
+  job(pretending(2, same + " BERTH_ALLOW_SHARED_CARDS=1") + simulated("all")).check_passed(2);
+}
+
+TEST_CASE("a collective on a card has a deadline") {
+  job("BERTH_DEADLINE=3 " + mpirun(2) + simulated("stopped"))
+      .check_failed({"rank 0 ends", "on gpu<0> (cuda:0)", "deadline of 3 s"});
+}
+#endif
+
+#ifdef BERTH_HAS_NCCL
+TEST_CASE("collectives and the reducer are exact over real NCCL" * doctest::test_suite("gpu")) {
+  const int cards = berth::gpu_count();
+  job(text(on_real_cards(2, cards), mpirun(2), shell_word(BERTH_WORKER), " all ",
+           cards >= 4 ? "cuda:0,cuda:1" : "cuda:0,cuda:0"))
+      .check_passed(2);
+}
+#endif

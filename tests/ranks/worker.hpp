@@ -1,0 +1,33 @@
+// What the worker checks with, and the checks that depend on the transports it is linked to.
+#pragma once
+
+#include <berth/base/device.hpp>
+
+#include <filesystem>
+#include <fstream>
+#include <thread>
+
+#define EXPECT(...) \
+  berth::detail::require((__VA_ARGS__), __FILE__, ":", __LINE__, ": not ", #__VA_ARGS__)
+
+template <class Work>
+bool throws(Work work, const char* words) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    return std::string_view(error.what()).find(words) != std::string_view::npos;
+  }
+  return false;
+}
+
+inline void touch(const std::filesystem::path& path) { std::ofstream(path).put('\n'); }
+
+inline void await_file(const std::filesystem::path& path) {
+  while (!std::filesystem::exists(path)) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+}
+
+void check_adoption(berth::cpu<0> tag);
+
+// The first does nothing, and the second is 0, unless the simulator is linked.
+void check_adoption(berth::gpu<0> tag);
+long waits_so_far();
