@@ -72,8 +72,8 @@ inline std::vector<std::vector<std::size_t>> deal_rows(std::span<const token_row
   detail::require(parts > 0, "deal_rows: there must be at least one part");
   std::vector<std::size_t> order(rows.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
-    return rows[a].ids.size() > rows[b].ids.size();
+  std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
+    return std::pair(rows[b].ids.size(), a) < std::pair(rows[a].ids.size(), b);
   });
   std::vector<std::vector<std::size_t>> groups(parts);
   std::vector<std::size_t> tokens(parts);

@@ -68,10 +68,9 @@ inline std::vector<scheduled_pass> schedule(const std::vector<stage_estimate>& s
         });
     (first.backward ? backward_ends : forward_ends)[first.stage].push_back(first.end);
     free_at[stages[first.stage].place] = first.end;
-    order.push_back(first);
+    const auto ends_sooner = [](const auto& a, const auto& b) { return a.end < b.end; };
+    order.insert(std::upper_bound(order.begin(), order.end(), first, ends_sooner), first);
   }
-  std::stable_sort(order.begin(), order.end(),
-                   [](const auto& a, const auto& b) { return a.end < b.end; });
   return order;
 }
 
