@@ -53,6 +53,22 @@ using event = std::shared_ptr<const event_state>;
 /// Fills `to` with `bytes` bytes of some source, starting at `offset`.
 using byte_source = std::function<void(void* to, std::size_t offset, std::size_t bytes)>;
 
+/// Stands in for a device's own pool. Both calls are in the order of the compute queue.
+class memory_source {
+ public:
+  virtual ~memory_source() = default;
+
+  /// Null if there is no room, and then `why` may tell more.
+  virtual void* take(std::size_t bytes, std::string& why) = 0;
+  virtual void give(void* data, std::size_t bytes) = 0;
+};
+
+struct allocation {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+  std::shared_ptr<memory_source> source{};  ///< none for the device's own pool
+};
+
 /// What one tag is bound to: queues, memory, copies and GEMM. Kernels go through `launch`.
 class device {
  public:
@@ -67,25 +83,36 @@ class device {
   const std::string& name() const { return name_; }
 
   /// Memory that work queued on `first_user` from now on may use. Throws `out_of_memory`.
-  void* allocate(std::size_t bytes, lane first_user) {
+  allocation allocate(std::size_t bytes, lane first_user) {
     const std::scoped_lock lock(memory_mutex_);
     const bool allowed = bytes <= memory_.limit && memory_.in_use <= memory_.limit - bytes;
-    void* data = allowed ? acquire(bytes, first_user) : nullptr;
+    std::string why;
+    void* data = nullptr;
+    if (allowed)
+      data = source_ ? take_from_source(bytes, first_user, why) : acquire(bytes, first_user);
     if (data == nullptr) {
       fail<out_of_memory>(name_, " is out of memory: ", format_bytes(bytes),
                           " were asked for with ", format_bytes(memory_.in_use), " in use, of ",
-                          format_bytes(std::min(memory_.limit, capacity())));
+                          format_bytes(std::min(memory_.limit, capacity())), why);
     }
     memory_.in_use += bytes;
     memory_.peak = std::max(memory_.peak, memory_.in_use);
-    return data;
+    return {data, bytes, source_};
   }
 
   /// The memory is reused only after the compute queue's work so far, and after `users`.
-  void deallocate(void* data, std::size_t bytes, std::span<const event> users) noexcept {
+  void deallocate(const allocation& block, std::span<const event> users) {
     const std::scoped_lock lock(memory_mutex_);
-    memory_.in_use -= bytes;
-    release(data, bytes, users);
+    memory_.in_use -= block.bytes;
+    if (!block.source) return release(block.data, block.bytes, users);
+    for (const event& user : users) wait(lane::compute, user);
+    block.source->give(block.data, block.bytes);
+  }
+
+  /// Later allocations come from `source`, or from the device's own pool if there is none.
+  void use_source(std::shared_ptr<memory_source> source) {
+    const std::scoped_lock lock(memory_mutex_);
+    source_.swap(source);
   }
 
   memory_stats memory() const {
@@ -156,6 +183,17 @@ class device {
   virtual void rethrow() {}
 
  private:
+  void* take_from_source(std::size_t bytes, lane first_user, std::string& why) {
+    void* data = source_->take(bytes, why);
+    try {
+      if (data != nullptr && first_user != lane::compute) wait(first_user, record());
+    } catch (...) {
+      source_->give(data, bytes);
+      throw;
+    }
+    return data;
+  }
+
   std::vector<device*> sources() {
     const std::scoped_lock lock(fault_mutex_);
     return sources_;
@@ -172,6 +210,7 @@ class device {
   std::string name_;
   mutable std::mutex memory_mutex_;
   memory_stats memory_;
+  std::shared_ptr<memory_source> source_;
   std::mutex fault_mutex_;
   std::vector<device*> sources_{this};
 };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <berth/backend/device.hpp>
+#include <berth/backend/range.hpp>
 
 #include <functional>
 #include <memory>
@@ -23,6 +24,9 @@ class gpu_device : public device {
 
   /// Compute moves to `stream`, in order after what was queued. Nothing means berth's own stream.
   virtual void use_stream(std::optional<CUstream_st*> stream) = 0;
+
+  /// Holds `later` until the work that `earlier` has now is done. Throws for another card's stream.
+  virtual void order(const char* operation, CUstream_st* earlier, CUstream_st* later) = 0;
 
   /// Calls `work` with this card current, and throws if it leaves a CUDA error.
   virtual void with_card(const std::function<void()>& work) = 0;
@@ -54,6 +58,7 @@ BERTH_SHARED inline gpu_backend& cuda_backend() {
   require<device_error>(
       found != cuda_backend().launchers.end(), "the CUDA kernel '", name,
       "' is not in this program; link berth::cuda, or include <berth/cuda.cuh> in one .cu file");
+  const profiler_range range(name);
   found->second(static_cast<gpu_device&>(target), kernel);
 }
 

@@ -12,12 +12,10 @@ namespace berth::detail {
 class storage {
  public:
   storage(device& owner, std::size_t bytes, lane first_user)
-      : owner_(&owner),
-        data_(owner.allocate(std::max<std::size_t>(bytes, 1), first_user)),
-        bytes_(std::max<std::size_t>(bytes, 1)) {}
+      : owner_(&owner), block_(owner.allocate(std::max<std::size_t>(bytes, 1), first_user)) {}
 
   /// The caller's memory.
-  storage(device& owner, void* data) : owner_(&owner), data_(data) {}
+  storage(device& owner, void* data) : owner_(&owner), block_{data} {}
 
   storage(const storage&) = delete;
   storage& operator=(const storage&) = delete;
@@ -26,19 +24,27 @@ class storage {
     try {
       if (writer_) readers_.push_back(writer_);
       if (!borrowed()) {
-        owner_->deallocate(data_, bytes_, readers_);
+        owner_->deallocate(block_, readers_);
         return;
       }
       for (const event& user : readers_) owner_->wait(lane::compute, user);
       // Host memory is freed in no queue's order, and may go as soon as the last tensor has.
       if (owner_->is_cpu()) owner_->record()->wait();
+      if (hand_back_) hand_back_();
     } catch (...) {  // NOLINT(bugprone-empty-catch): a failed device reports at its next wait
     }
   }
 
   device& owner() const { return *owner_; }
-  bool borrowed() const { return bytes_ == 0; }
-  std::size_t bytes() const { return bytes_; }
+  bool borrowed() const { return block_.bytes == 0; }
+  std::size_t bytes() const { return block_.bytes; }
+  bool read_only() const { return read_only_; }
+
+  /// The terms on which another library lends its memory. Set before anything else sees this.
+  void set_loan(bool read_only, std::function<void()> hand_back) noexcept {
+    read_only_ = read_only;
+    hand_back_ = std::move(hand_back);
+  }
 
   /// Counts writes, so that autograd notices when a value that it saved has changed.
   u64 version() const { return version_; }
@@ -48,20 +54,26 @@ class storage {
     const std::scoped_lock lock(mutex_);
     if (writer_) owner_->wait(lane::compute, writer_);
     writer_ = nullptr;
-    return data_;
+    return block_.data;
   }
 
   void* for_writing() {
+    require(!read_only_, "tensor: its memory was lent read-only; write to a clone of it");
+    ++version_;
+    return after_all_copies();
+  }
+
+  /// The address, with the compute queue held until no copy reads or writes there.
+  void* after_all_copies() {
     for_reading();
     const std::scoped_lock lock(mutex_);
     for (const event& reader : readers_) owner_->wait(lane::compute, reader);
     readers_.clear();
-    ++version_;
-    return data_;
+    return block_.data;
   }
 
   /// The address without any ordering, and the means to add it.
-  void* address() const { return data_; }
+  void* address() const { return block_.data; }
 
   void written_until(event done) {
     const std::scoped_lock lock(mutex_);
@@ -77,8 +89,9 @@ class storage {
 
  private:
   device* owner_;
-  void* data_;
-  std::size_t bytes_ = 0;
+  allocation block_;
+  bool read_only_ = false;
+  std::function<void()> hand_back_;
   std::atomic<u64> version_ = 0;
   std::mutex mutex_;
   event writer_;

@@ -20,17 +20,17 @@ inline array random_array(device& place, dtype type, const shape& extents, u64 s
   return out;
 }
 
-inline array borrow(device& place, dtype type, void* data, const shape& extents,
-                    const shape& strides) {
+inline array borrow(const char* operation, device& place, dtype type, void* data,
+                    const shape& extents, const shape& strides) {
   require(strides.rank() == extents.rank() &&
               std::all_of(strides.begin(), strides.end(), [](i64 s) { return s >= 0; }),
-          "wrap: the shape ", extents, " needs one stride of at least 0 for each axis, not ",
+          operation, ": the shape ", extents, " needs one stride of at least 0 for each axis, not ",
           strides);
   if (extents.elements() == 0) return allocate(place, type, extents);
-  require(data != nullptr, "wrap: the pointer is null");
-  require(reinterpret_cast<std::uintptr_t>(data) % static_cast<u64>(size_of(type)) == 0,
-          "wrap: the pointer is not aligned for ", type);
-  check_address("wrap", place, data);
+  require(data != nullptr, operation, ": the pointer is null");
+  require(reinterpret_cast<std::uintptr_t>(data) % static_cast<u64>(size_of(type)) == 0, operation,
+          ": the pointer is not aligned for ", type);
+  check_address(operation, place, data);
   array out;
   out.memory = std::make_shared<storage>(place, data);
   out.type = type;
@@ -117,7 +117,7 @@ tensor<T, D> from_vector(const std::vector<Value>& values) {
 template <Device D, Element T>
 tensor<T, D> wrap(T* data, const shape& extents, const shape& strides) {
   return detail::access::make<T, D>(
-      detail::borrow(detail::device_for<D>(), dtype_of<T>, data, extents, strides));
+      detail::borrow("wrap", detail::device_for<D>(), dtype_of<T>, data, extents, strides));
 }
 
 template <Device D, Element T>

@@ -29,11 +29,17 @@ class cuda_device final : public gpu_device {
   cudaStream_t stream(lane queue) override { return stream_of(queue).handle; }
 
   void use_stream(std::optional<cudaStream_t> chosen) override {
-    if (chosen) require_own(*chosen);
+    if (chosen) require_own("use_stream", *chosen);
     const stream_ref before = stream_of(lane::compute);
     const std::scoped_lock lock(streams_mutex_);
     order_streams(before, {&card_, chosen ? *chosen : own_stream(slot_of(lane::compute))});
     callers_stream_ = chosen;
+  }
+
+  void order(const char* operation, cudaStream_t earlier, cudaStream_t later) override {
+    require_own(operation, earlier);
+    require_own(operation, later);
+    if (earlier != later) order_streams({&card_, earlier}, {&card_, later});
   }
 
   void with_card(const std::function<void()>& work) override {
@@ -99,23 +105,29 @@ class cuda_device final : public gpu_device {
   }
 
   void upload(void* to, std::size_t bytes, const byte_source& source) override {
+    const profiler_range range("upload");
     (bytes <= mebibyte ? small_uploads_ : large_uploads_)
         .upload(stream_of(lane::compute), to, bytes, source);
   }
 
   void download(void* to, const void* from, std::size_t bytes) override {
+    const profiler_range range("download");
     const stream_ref compute = stream_of(lane::compute);
     compute.copy(to, from, bytes, cudaMemcpyDeviceToHost);
     compute.synchronize();
   }
 
   void copy(lane queue, void* to, device& source, const void* from, std::size_t bytes) override {
+    const profiler_range range(&source == this ? "copy" : "transfer");
     if (source.id() == id())
       return stream_of(queue).copy(to, from, bytes, cudaMemcpyDeviceToDevice);
     link_from(static_cast<cuda_device&>(source)).copy(stream_of(queue), to, from, bytes);
   }
 
-  void gemm(const gemm_call& call) override { gemm_(stream_of(lane::compute), call); }
+  void gemm(const gemm_call& call) override {
+    const profiler_range range("gemm");
+    gemm_(stream_of(lane::compute), call);
+  }
 
   fault* faults() override { return reinterpret_cast<fault*>(fault_.get()); }
   std::size_t capacity() const override { return properties_.totalGlobalMem; }
@@ -150,11 +162,12 @@ class cuda_device final : public gpu_device {
   }
   stream_ref stream_of(lane queue) { return stream_at(slot_of(queue)); }
 
-  void require_own([[maybe_unused]] cudaStream_t stream) const {
+  void require_own([[maybe_unused]] const char* operation,
+                   [[maybe_unused]] cudaStream_t stream) const {
 #if CUDART_VERSION >= 12080
     int owner = 0;
     card_.call("cudaStreamGetDevice", [&] { return cudaStreamGetDevice(stream, &owner); });
-    require(owner == card_.index(), "use_stream: the stream is on cuda:", owner, ", not on ",
+    require(owner == card_.index(), operation, ": the stream is on cuda:", owner, ", not on ",
             name(), "; create it with that card current");
 #endif
   }
