@@ -7,6 +7,7 @@
 #include <berth/ops/matmul.hpp>
 // clang-format on
 
+#include <berth/base/version.hpp>
 #include <berth/io/checkpoint.hpp>
 #include <berth/io/safetensors.hpp>
 #include <berth/loss/cross_entropy.hpp>

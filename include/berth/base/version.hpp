@@ -1,0 +1,9 @@
+// The one place that states berth's version: CMake reads it from here. Macros, so `#if` can test
+// it.
+#pragma once
+
+// NOLINTBEGIN(modernize-macro-to-enum)
+#define BERTH_VERSION_MAJOR 0
+#define BERTH_VERSION_MINOR 1
+#define BERTH_VERSION_PATCH 0
+// NOLINTEND(modernize-macro-to-enum)
