@@ -126,6 +126,8 @@ ONE_DEVICE(token_log_probs(a.x, b.matrix, a.ids))
 
 ONE_DEVICE(a.projection(b.x))
 ONE_DEVICE(a.projection(a.x, b.ids))
+ONE_DEVICE(a.projection.gated(a.x, b.x))
+ONE_DEVICE(a.projection.gated(a.x, a.x, b.ids))
 ONE_DEVICE(a.projection = b.projection)
 ONE_DEVICE(a.projection.adapter = b.projection.adapter)
 ONE_DEVICE(a.table(b.ids))

@@ -41,7 +41,7 @@ struct llama_block {
     const auto attended = x + attend(input_layernorm(x), context);
     const auto normed = post_attention_layernorm(attended);
     const auto gate = mlp.gate_proj(normed, keys);
-    return attended + mlp.down_proj(swiglu(gate, mlp.up_proj(normed, keys)), keys);
+    return attended + mlp.down_proj.gated(gate, mlp.up_proj(normed, keys), keys);
   }
 
  private:

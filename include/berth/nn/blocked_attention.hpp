@@ -42,8 +42,9 @@ class blocked_attention {
   std::array<array, 3> backward(const array& gradient) const {
     const array dy = grouped(gradient);
     const array dq = allocate_like(q_);
-    const array dk = filled(q_.place(), dtype::f32, k_.extents, 0.0F);
-    const array dv = filled(q_.place(), dtype::f32, k_.extents, 0.0F);
+    const shape by_token = transposed(k_, 0, 1).extents;
+    const array dk = transposed(filled(q_.place(), dtype::f32, by_token, 0.0F), 0, 1);
+    const array dv = transposed(filled(q_.place(), dtype::f32, by_token, 0.0F), 0, 1);
     const auto [scores, probabilities] = scratch();
     const auto [d_probabilities, d_scores] = scratch();
     for_each_block(
@@ -54,8 +55,8 @@ class blocked_attention {
           multiply_into(keys(dk, at), transposed(tile(ds, at)), queries(q_, at), scale_, 1);
           multiply_into(queries(dq, at), tile(ds, at), keys(k_, at), scale_);
         });
-    return {ungrouped(dq), copied(transposed(dk, 0, 1), q_.type),
-            copied(transposed(dv, 0, 1), q_.type)};
+    return {ungrouped(dq), as_type(transposed(dk, 0, 1), q_.type),
+            as_type(transposed(dv, 0, 1), q_.type)};
   }
 
  private:

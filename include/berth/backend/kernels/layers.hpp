@@ -1,7 +1,9 @@
-// The kernels of RMSNorm, RoPE, dropout and attention's softmax. All their arrays are dense.
+// The kernels of RMSNorm, RoPE, SwiGLU, dropout and attention's softmax. All their arrays are
+// dense.
 #pragma once
 
 #include <berth/backend/kernel.hpp>
+#include <berth/math/elementwise.hpp>
 #include <berth/math/layers.hpp>
 
 namespace berth::detail {
@@ -136,6 +138,32 @@ struct rope_kernel : pack_kernel {
     };
     team.store(y + at, count, each(turn, low, high, cosine, sine));
     team.store(y + (at + half), count, each(turn, high, low, cosine, scaled(sine, -1)));
+  }
+};
+
+/// Both gradients of y = silu(gate) * up, and y again. An output may be one of the inputs.
+struct swiglu_backward_kernel : pack_kernel {
+  static constexpr const char* name = "swiglu backward";
+  view gate, up, dy;
+  view d_gate, d_up;
+  view y;  ///< optional
+  i64 count;
+
+  BERTH_HOST_DEVICE grid extent() const { return {1, count, 4}; }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 /*row*/, i64 at) const {
+    const i64 rest = count - at;
+    const auto x = team.load(gate + at, rest);
+    const auto factor = team.load(up + at, rest);
+    const auto upstream = team.load(dy + at, rest);
+    const auto share = each([](float value) { return logistic(value); }, x);
+    const auto silu = each(multiply_values{}, x, share);
+    team.store(d_gate + at, rest,
+               each([](float g, float u, float value) { return g * u * silu_slope(value); },
+                    upstream, factor, x));
+    team.store(d_up + at, rest, each(multiply_values{}, silu, upstream));
+    if (y) team.store(y + at, rest, each(multiply_values{}, silu, factor));
   }
 };
 
