@@ -66,7 +66,7 @@ class blocked_attention {
   };
 
   template <class F>
-  void for_each_block(F f) const {
+  void for_each_block(const F& f) const {
     i64 start = 0;
     for (const i64 length : *lengths_) {
       for (i64 first = 0; first < length; first += block_)
