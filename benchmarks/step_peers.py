@@ -1,0 +1,195 @@
+"""Times whole LoRA steps of berth and of transformers + peft in one run, taking turns.
+
+    python benchmarks/step_peers.py build/benchmarks/step [--device cuda:0] [--only WORDS]
+
+The cases come from the program. Each candidate is a process that takes a step for each line that
+it reads. On the CPU they all stay loaded. Two 8B models do not fit one card, so there a turn is a
+fresh process that warms up and takes several steps.
+"""
+
+import argparse
+import importlib
+import importlib.util
+import json
+import math
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from typing import Any
+
+import torch
+
+Case = dict[str, Any]
+Sample = tuple[float, float]  # seconds and peak bytes
+
+PLAIN, LIGER = "transformers + peft", "with Liger"
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def quantize(model: Any, device: torch.device) -> None:
+    """Turns each projection into double-quantized NF4, as loading in 4 bits does."""
+    layers = importlib.import_module("bitsandbytes.nn")
+    for parent in list(model.modules()):
+        for name, plain in list(parent.named_children()):
+            if name in PROJECTIONS:
+                layer = layers.Linear4bit(
+                    plain.in_features, plain.out_features, False, torch.bfloat16, quant_type="nf4"
+                )
+                layer.weight = layers.Params4bit(plain.weight.data, False, quant_type="nf4")
+                setattr(parent, name, layer.to(device))
+    model.is_loaded_in_4bit = True
+
+
+def serve_peer(name: str, case: Case, device: torch.device) -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what the libraries print is no answer
+    # Nothing comes from the hub, where bitsandbytes would look for kernels on being imported.
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    transformers, peft = map(importlib.import_module, ["transformers", "peft"])
+    gpu = device.type == "cuda"
+    if gpu:
+        torch.cuda.set_device(device)
+    if name == LIGER:
+        importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**case["config"], use_cache=False),
+            dtype=torch.bfloat16 if gpu else torch.float32,
+            attn_implementation="sdpa",
+        )
+    if case["nf4"]:
+        quantize(model, device)
+    if case["recompute"]:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    adapters = peft.LoraConfig(r=16, lora_alpha=16, target_modules=PROJECTIONS)
+    model = peft.get_peft_model(model, adapters).train()
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained, fused=True)
+    ids = torch.randint(case["config"]["vocab_size"], (case["rows"], case["length"]))
+    for _ in sys.stdin:
+        if gpu:
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
+        begin = time.perf_counter()
+        batch = ids.to(device)
+        with torch.autocast(device.type, torch.bfloat16, enabled=gpu):
+            loss = model(input_ids=batch, labels=batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        value = loss.item()
+        seconds = time.perf_counter() - begin
+        resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        peak = torch.cuda.max_memory_allocated() if gpu else resident
+        print(json.dumps([seconds, peak, value]), file=answers, flush=True)
+
+
+class Candidate:
+    def __init__(self, command: list[str]) -> None:
+        self.command = command
+        self.process: subprocess.Popen[str] | None = None
+        self.samples: list[Sample] = []
+
+    def step(self) -> Sample:
+        assert self.process and self.process.stdin and self.process.stdout
+        time.sleep(0.3)  # the other processes' threads stop spinning
+        print(file=self.process.stdin, flush=True)
+        answer = self.process.stdout.readline()
+        if not answer:
+            raise RuntimeError(f"it exited with {self.process.wait()}")
+        seconds, peak, loss = json.loads(answer)
+        if loss is None or not math.isfinite(loss):
+            raise RuntimeError("its loss is not finite")
+        return seconds, peak
+
+    def take_turn(self, gpu: bool) -> None:
+        if self.process is None:
+            pipe = subprocess.PIPE
+            self.process = subprocess.Popen(self.command, stdin=pipe, stdout=pipe, text=True)
+            for _ in range(3 if gpu else 1):
+                self.step()
+        self.samples += [self.step() for _ in range(5 if gpu else 1)]
+        if gpu:
+            self.close()
+
+    def close(self) -> None:
+        if self.process:
+            self.process.communicate()
+        self.process = None
+
+
+def compare(case: Case, program: str, device: str, rounds: int) -> bool:
+    """Prints a line for each candidate, and returns whether berth ran."""
+    own = [program, "--device", device, "--serve", str(case["index"])]
+    candidates = {"berth": Candidate(own)}
+    for name in [PLAIN, LIGER] if case["gpu"] else [PLAIN]:
+        needs = ["transformers", "peft"] + ["bitsandbytes"] * case["nf4"]
+        needs += ["liger_kernel"] * (name == LIGER)
+        if missing := [module for module in needs if not importlib.util.find_spec(module)]:
+            print(f"  {name:<20} not run: {', '.join(missing)} is not installed")
+            continue
+        peer = ["--device", device, "--serve", name, json.dumps(case)]
+        candidates[name] = Candidate([sys.executable, __file__, program, *peer])
+    for _ in range(rounds):
+        for name, candidate in list(candidates.items()):
+            try:
+                candidate.take_turn(case["gpu"])
+            except (RuntimeError, BrokenPipeError) as error:
+                print(f"  {name:<20} not run: {error}")
+                candidates.pop(name).close()
+    tokens = case["rows"] * case["length"]
+    rates = {name: [tokens / s for s, _ in each.samples] for name, each in candidates.items()}
+    for name, candidate in candidates.items():
+        candidate.close()
+        rate = statistics.median(rates[name])
+        peak = max(peak for _, peak in candidate.samples) / 2**30
+        line = f"  {name:<20} {rate:8.0f} tokens/s"
+        line += f" ({min(rates[name]):.0f} to {max(rates[name]):.0f}), peak {peak:.2f} GiB"
+        if name != "berth":
+            line += "" if case["gpu"] else " resident"
+            if "berth" in rates:
+                line += f"; berth is {statistics.median(rates['berth']) / rate:.2f} x as fast"
+        print(line, flush=True)
+    return "berth" in candidates
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Times berth's steps beside transformers + peft.")
+    parser.add_argument("program", help="the built benchmarks/step")
+    parser.add_argument("--device", help="cpu:0 or cuda:N; by default both")
+    parser.add_argument("--only", default="", help="words in the titles of the cases to run")
+    parser.add_argument("--rounds", type=int, help="by default 7 on the CPU and 2 on a GPU")
+    parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.rounds is not None and options.rounds < 1:
+        parser.error("--rounds is at least 1")
+    if options.serve:
+        serve_peer(options.serve[0], json.loads(options.serve[1]), torch.device(options.device))
+        return 0
+    listing = [options.program, "--list", "--only", options.only]
+    listing += ["--device", options.device] if options.device else []
+    cases = subprocess.run(listing, stdout=subprocess.PIPE, text=True, check=False)
+    failed = cases.returncode != 0
+    for case in map(json.loads, cases.stdout.splitlines()):
+        if case["gpu"] and not torch.cuda.is_available():
+            print(f"{case['title']}: not run, as there is no GPU")
+            continue
+        device = options.device or ("cuda:0" if case["gpu"] else "cpu:0")
+        target = "1.2 x the stack with Liger, in no more memory" if case["gpu"] else "1.3 x"
+        print(f"{case['title']}, {case['rows']} x {case['length']} tokens, on {device}", end=" ")
+        print(f"(target: {target})", flush=True)
+        rounds = options.rounds or (2 if case["gpu"] else 7)
+        failed |= not compare(case, options.program, device, rounds)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except OSError as error:
+        sys.exit(f"step_peers: {error}")
