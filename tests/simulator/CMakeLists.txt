@@ -53,3 +53,12 @@ foreach(source IN LISTS cases)
     berth_add_test(simulator.${identifier} berth_simulator_tests "--test-case=${name}")
   endforeach()
 endforeach()
+
+# For interop.cpp: NVTX looks up a profiler in the program, and CUDA 13 keeps Thrust in cccl/.
+set_target_properties(berth_simulator_tests PROPERTIES ENABLE_EXPORTS ON)
+list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE thrust_folders)
+target_include_directories(berth_simulator_tests SYSTEM PRIVATE ${thrust_folders})
+if(BERTH_DLPACK_INCLUDE)
+  set_source_files_properties(interop.cpp PROPERTIES COMPILE_DEFINITIONS BERTH_TEST_DLPACK)
+  berth_add_test(simulator.dlpack berth_simulator_tests "--test-case=DLPack*")
+endif()
