@@ -101,25 +101,23 @@ class llama_estimate {
     const i64 queries = config_.heads * config_.head_size;
     const i64 keys = config_.key_value_heads * config_.head_size;
     const std::size_t all = adapters_keep + floats(config_.heads) +
-                            states(4 * hidden + 3 * inner + 2 * queries + 2 * keys +
+                            states(4 * hidden + 2 * inner + 2 * queries + 2 * keys +
                                    (config_.head_norms ? queries + keys : 0));
     // A frozen layer does not keep its input.
     const std::size_t dropped =
         states((learns["q_proj"] || learns["k_proj"] || learns["v_proj"] ? 0 : hidden) +
-               (learns["gate_proj"] || learns["up_proj"] ? 0 : hidden) +
-               (learns["down_proj"] ? 0 : inner));
+               (learns["gate_proj"] || learns["up_proj"] ? 0 : hidden));
     out.activations = options_.recompute ? states(hidden) : all - dropped;
 
     // The backward pass needs the most, in the feed-forward part or after that is freed.
     const bool drops_out = options_.lora && options_.lora->dropout > 0;
-    const std::size_t feed_forward =
-        states(2 * larger(inner, hidden) + (drops_out ? larger(inner, hidden) : 0));
+    const std::size_t feed_forward = states((drops_out ? 3 : 1) * larger(inner, hidden));
     const i64 scores = config_.heads * round_up(work_.longest, 8) *
                        smaller<i64>(work_.kind == device_kind::cpu ? 64 : 256, work_.longest);
     const std::size_t attention = states(5 * queries + 2 * keys) +
                                   floats(2 * keys + larger(hidden, queries)) + size(8 * scores) +
                                   (work_.type == dtype::f32 ? 0 : elements(2 * scores));
-    const std::size_t freed = states(3 * inner + 2 * hidden);
+    const std::size_t freed = states(2 * inner + 2 * hidden);
     out.scratch += all - out.activations + states(2 * hidden) +
                    (options_.lora ? states(options_.lora->rank) : 0) +
                    std::max(feed_forward + freed, attention) - freed;
