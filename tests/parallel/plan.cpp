@@ -16,6 +16,7 @@ using counts = std::vector<std::int64_t>;
 std::vector<detail::stage_estimate> stages_on(std::size_t devices, double tied_head = 0) {
   static const std::array<char, 8> places{};
   std::vector<detail::stage_estimate> stages;
+  stages.reserve(devices + 1);
   for (std::size_t d = 0; d < devices; ++d)
     stages.push_back({&places[d], d == 0 ? std::max(0.0, 1 - tied_head) : 1});
   if (tied_head > 0) stages.push_back({places.data(), tied_head});

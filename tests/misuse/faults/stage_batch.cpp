@@ -1,5 +1,5 @@
 // A pipeline's loss takes its targets on the first card, though it runs on the second.
-// devices: gpu<0> gpu<1>
+// devices: gpu<1> gpu<0>
 #include <berth/parallel/pipeline.hpp>
 
 using namespace berth;
