@@ -140,4 +140,15 @@ cublasStatus_t cublasGemmStridedBatchedEx(
     queue.push(std::move(product));
   });
 }
+
+cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_form,
+                            cublasOperation_t b_form, int m, int n, int k, const void* alpha,
+                            const void* a_data, cudaDataType a_type, int a_leading,
+                            const void* b_data, cudaDataType b_type, int b_leading,
+                            const void* beta, void* c_data, cudaDataType c_type, int c_leading,
+                            cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
+  return cublasGemmStridedBatchedEx(handle, a_form, b_form, m, n, k, alpha, a_data, a_type,
+                                    a_leading, 0, b_data, b_type, b_leading, 0, beta, c_data,
+                                    c_type, c_leading, 0, 1, compute, algorithm);
+}
 // NOLINTEND(readability-identifier-naming)

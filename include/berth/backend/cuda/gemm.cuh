@@ -21,7 +21,15 @@ class cuda_gemm {
     // cuBLAS is column-major, so it sees the transposes and is asked for c' = b' * a'.
     const auto narrow = [](i64 value) { return static_cast<int>(value); };
     const gemm_operand &a = call.a, &b = call.b, &c = call.c;
-    run(card, "cublasGemmStridedBatchedEx", [&] {
+    run(card, call.batch == 1 ? "cublasGemmEx" : "cublasGemmStridedBatchedEx", [&] {
+      // A batch of one need not get the kernel that the plain call gets.
+      if (call.batch == 1) {
+        return cublasGemmEx(handle_.get(), operation_of(b), operation_of(a), narrow(call.n),
+                            narrow(call.m), narrow(call.k), &call.alpha, b.data.data, type_of(b),
+                            narrow(b.stride), a.data.data, type_of(a), narrow(a.stride), &call.beta,
+                            c.data.data, type_of(c), narrow(c.stride), CUBLAS_COMPUTE_32F,
+                            CUBLAS_GEMM_DEFAULT);
+      }
       return cublasGemmStridedBatchedEx(
           handle_.get(), operation_of(b), operation_of(a), narrow(call.n), narrow(call.m),
           narrow(call.k), &call.alpha, b.data.data, type_of(b), narrow(b.stride), b.batch_stride,
