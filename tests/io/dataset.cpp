@@ -67,7 +67,7 @@ TEST_CASE("a bad row is refused with its line number") {
       {R"({"input_ids":[1],"attention_mask":[2]})", "attention_mask has 2"},
       {R"({"text":"hello"})", "input_ids is missing"},
       {R"([{"input_ids":[1]}])", "JSON Lines"},
-      {R"({"input_ids":[1,)", "JSON"}};
+      {R"({"input_ids":[1,)", "not valid JSON: parse error at column 17"}};
   for (const auto& fault : faults) {
     check_mentions(
         message_of<file_error>([&] { read_rows(first_row + "\r\n\r\n" + fault.first + "\n"); }),

@@ -1,6 +1,7 @@
 // Tokenized training data, from JSON Lines.
 #pragma once
 
+#include <berth/base/device.hpp>
 #include <berth/io/json.hpp>
 #include <berth/math/random.hpp>
 
@@ -165,11 +166,22 @@ class token_dataset {
     return values;
   }
 
+  /// The parser's own line number is always 1, which would mislead.
+  static nlohmann::json parse_line(const std::string& line, const std::string& where) try {
+    return detail::parse_json(line, where);
+  } catch (const file_error& error) {
+    std::string message = error.what();
+    constexpr std::string_view own = "line 1, ";
+    if (const auto at = message.find(own, where.size()); at != std::string::npos)
+      message.erase(at, own.size());
+    throw file_error(message);
+  }
+
   void add_line(const std::string& line, const std::string& where) {
     using namespace detail;
     require<file_error>(!trimmed(line).starts_with('['), where,
                         ": this is a JSON list; write one object a line (JSON Lines)");
-    const nlohmann::json row = parse_json(line, where);
+    const nlohmann::json row = parse_line(line, where);
     std::vector<std::int32_t> ids = integers(row, "input_ids", where);
     std::vector<std::int32_t> labels =
         member(row, "labels").is_null() ? ids : integers(row, "labels", where);
