@@ -179,6 +179,8 @@ DEVICE_TEST("parameters finds each trainable tensor once, on any device, by its 
   CHECK(names ==
         "net.0.table.weight net.0.layers.0.weight net.0.layers.0.bias net.0.layers.0.adapter.a "
         "net.0.layers.0.adapter.b ");
+  check_mentions(message_of([&] { parameters(transfer<D>(model.layers[0]), "moved"); }),
+                 {"moved.weight", "not a leaf"});
   CHECK(found[0].values() == to_vector(found[0].as<float, D>()));
   check_mentions(message_of([&] { found[1].as<float, D>(); }),
                  {"layers.0.weight", device_name<Other>(), device_name<D>()});

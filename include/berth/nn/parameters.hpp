@@ -68,11 +68,11 @@ namespace detail {
   return text(path, path.empty() ? "" : ".", member);
 }
 
-/// Whether `x` is a leaf that is not listed yet. A tied weight is listed once.
-[[gnu::noinline]] inline bool is_new_leaf(const parameter_list& found, const variable& x) {
-  return x.origin && x.origin->leaf &&
-         std::none_of(found.begin(), found.end(),
-                      [&](const parameter& known) { return access::of(known).origin == x.origin; });
+/// Whether `x` needs a gradient and is not listed yet. A tied weight is listed once.
+[[gnu::noinline]] inline bool is_unlisted(const parameter_list& found, const variable& x) {
+  return x.origin && std::none_of(found.begin(), found.end(), [&](const parameter& known) {
+           return access::of(known).origin == x.origin;
+         });
 }
 
 template <class X>
@@ -80,13 +80,13 @@ void collect(parameter_list& found, const std::string& path, const X& x) {
   namespace hana = boost::hana;
   if constexpr (Tensor<X>) {
     if constexpr (Floating<typename X::value_type>) {
-      if (is_new_leaf(found, access::raw(x))) found.emplace_back(path, x);
+      if (is_unlisted(found, access::raw(x))) found.emplace_back(path, x);
     }
   } else if constexpr (requires { x.plain(); }) {
     if (!x.is_quantized()) collect(found, path, x.plain());
   } else if constexpr (requires { x.parameters(); }) {
     for (const parameter& each : x.parameters()) {
-      if (is_new_leaf(found, access::of(each)))
+      if (is_unlisted(found, access::of(each)))
         found.push_back(each.renamed(member_path(path, each.name())));
     }
   } else if constexpr (hana::Struct<X>::value) {
@@ -117,6 +117,8 @@ void collect(parameter_list& found, const std::string& path, const X& x) {
 /// The trainable tensors in `model`, on whatever devices: a tensor, anything with a member
 /// `parameters()`, or Hana structs, Hana tuples, containers and optionals of them. Names start with
 /// `prefix`. A tied tensor is listed once.
+/// Throws for a tensor that is computed from a trainable one, as the result of `transfer` is: it
+/// would never be updated.
 template <class Model>
 parameter_list parameters(const Model& model, const std::string& prefix = {}) {
   parameter_list found;
