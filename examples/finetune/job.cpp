@@ -87,8 +87,11 @@ job::job(const settings& given, std::size_t devices)
               asked.warmup, asked.steps.value_or(steps), asked.decay};
   const std::int64_t own_rows =
       (std::min(asked.batch, static_cast<std::int64_t>(data.size())) - 1) / launch.size + 1;
-  micro_batches = static_cast<std::size_t>(
-      std::min(own_rows, asked.micro_batches.value_or(devices == 1 ? 1 : 4 * devices)));
+  // More parts keep the devices busier, but tiny ones spend their time reading the weights.
+  const auto stages = static_cast<std::int64_t>(devices);
+  const std::int64_t own_tokens = own_rows * data.tokens() / static_cast<std::int64_t>(data.size());
+  const std::int64_t parts = stages == 1 ? 1 : std::clamp(own_tokens / 128, stages, 4 * stages);
+  micro_batches = static_cast<std::size_t>(std::min(own_rows, asked.micro_batches.value_or(parts)));
 
   if (resumed) {
     first_step = std::stoll(resumed->note("step"));

@@ -65,7 +65,7 @@ void describe(CLI::App& app, finetune::settings& s) {
   text("--max-memory", s.max_memory, "SIZES",
        "A limit for every device, or one for each: 10GiB,14GiB");
   number("--micro-batches", s.micro_batches, 1,
-         "Parts of a rank's batch (default: 1 on one device, else 4 a device)");
+         "Parts of a rank's batch (default: 1 on one device, else up to 4 a device)");
   app.add_flag("--recompute", s.recompute,
                "Save memory by running each block again in the backward pass");
 
