@@ -23,6 +23,7 @@ struct arguments {
   embedding<float, D> table;
   rms_norm<float, D> norm;
   loss_scaler<D> scaler;
+  token_batch<D> tokens;
   communicator<D> ranks;
 };
 
@@ -141,6 +142,9 @@ ONE_DEVICE(causal_attention(b.x, a.x, a.x))
 ONE_DEVICE(causal_attention(a.x, b.x, a.x))
 ONE_DEVICE(causal_attention(a.x, a.x, b.x))
 ONE_DEVICE(recompute(a.projection, b.x))
+ONE_DEVICE(std::declval<llama_stage<float, D>>()(b.x, a.tokens))
+ONE_DEVICE(std::declval<llama_stage<float, D>>()(a.x, b.tokens))
+ONE_DEVICE(clip_grad_norm<D>({}, 1, b.x))
 ONE_DEVICE(a.scaler.update(b.mask))
 ONE_DEVICE(a.ranks.all_reduce(b.x))
 ONE_DEVICE(a.ranks.all_reduce(b.ids, collective_op::max))

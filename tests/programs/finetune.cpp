@@ -228,6 +228,19 @@ TEST_CASE("resuming on another split continues as an unbroken run would") {
   }
 }
 
+// The file was written once and must never be regenerated: later releases have to keep reading it.
+TEST_CASE("a training state of format 1 resumes") {
+  const fixture_run run("int8");
+  fs::create_directory(run.out());
+  fs::copy(fs::path(__FILE__).parent_path() / "format-1.safetensors",
+           run.out() / "training_state.safetensors");
+  const auto steps = run.train(eight_steps + words{"--resume"});
+  REQUIRE(steps.size() == 5);
+  CHECK(std::abs(steps[4]["loss"].get<double>() - run.expected["steps"][7]["loss"].get<double>()) <
+        1e-4);
+  CHECK(final_weight_error(run) < 1e-3);
+}
+
 TEST_CASE("after kill -9 at any moment, resuming gives the same steps") {
   const words flags{"--steps",    "60",     "--save-every", "1",  "--resume",
                     "--schedule", "cosine", "--dtype",      "f16"};

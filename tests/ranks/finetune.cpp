@@ -26,7 +26,7 @@ struct fixture_run {
 
   /// Runs `command`, which is a launcher, a program and a layout, and returns its log.
   std::vector<json> train(const std::string& command, int steps, int batch,
-                          const std::filesystem::path& data) {
+                          const std::filesystem::path& data, const std::string& more = "") {
     const scratch_folder out;
     const json& optimizer = expected["optimizer"];
     const job run(text(
@@ -36,7 +36,7 @@ struct fixture_run {
         " --steps ", steps, " --batch ", batch, " --lr ", optimizer["lr"].dump(),
         " --weight-decay ", optimizer["weight_decay"].dump(), " --clip ",
         expected["max_grad_norm"].dump(), " --log ", shell_word(out.path() / "log"), " --out ",
-        shell_word(out.path() / "out")));
+        shell_word(out.path() / "out"), more));
     output = run.output;
     INFO(command, "\n", output);
     REQUIRE(run.status == 0);
@@ -81,6 +81,18 @@ TEST_CASE("finetune reproduces every fixture run over two or three ranks") {
   fixture_run("nf4-double").check(finetune(3, "cpu:0,cpu:1"));
   fixture_run("int8").check(finetune(2, "cpu:0"));
   fixture_run("fp8-channel").check(finetune(2, "cpu:0,cpu:1"));
+}
+
+TEST_CASE("finetune resumes on another number of ranks") {
+  fixture_run run("llama-tied-full");
+  const scratch_folder folder;
+  const auto part = [&](const std::string& command, int steps) {
+    return run.train(command, steps, 8, run.folder / "data.jsonl",
+                     " --resume --out " + shell_word(folder.path()));
+  };
+  auto log = part(finetune(2, "cpu:0,cpu:1"), 3);
+  for (const json& step : part(finetune(3, "cpu:0"), 8)) log.push_back(step);
+  fixture_run::compare(log, run.expected["steps"], 8);
 }
 
 TEST_CASE("finetune takes ranks with very few tokens or none or no row") {

@@ -1,0 +1,46 @@
+#include <berth/io/safetensors.hpp>
+#include <berth/tensor/host.hpp>
+
+#include <iterator>
+
+#include "support/program.hpp"
+
+using namespace testing;
+namespace fs = std::filesystem;
+
+namespace {
+const std::string program = BERTH_EXAMPLES_BUILD_DIR "/dequantize";
+}
+
+DEVICE_TEST("dequantize writes exactly the expected values of every model") {
+  const scratch_folder folder;
+  const fs::path out = folder.path() / "plain.safetensors";
+  int compared = 0;
+  for (const auto& entry : fs::directory_iterator(fixtures() / "expected")) {
+    const fs::path model = fixtures() / "models" / entry.path().stem();
+    CAPTURE(model);
+    REQUIRE(
+        running_program({program, model, out, "--device", to_string(berth::device_id{D::kind, 0})})
+            .wait()
+            .code == 0);
+    const berth::safetensors_file got(out);
+    const berth::safetensors_file want(entry.path());
+    for (const std::string& name : want.names()) {
+      CHECK(got.raw<float>(name) == to_vector(want.load<float, berth::cpu<0>>(name)));
+      ++compared;
+    }
+  }
+  CHECK(compared > 100);
+}
+
+TEST_CASE("dequantize refuses each damaged checkpoint in one line, and writes nothing") {
+  const scratch_folder folder;
+  for (const auto& entry : fs::directory_iterator(fixtures() / "bad")) {
+    std::ifstream expected(entry.path() / "expect.txt");
+    const words mentioned(std::istream_iterator<std::string>(expected), {});
+    REQUIRE(!mentioned.empty());
+    check_refusal(running_program({program, entry.path(), folder.path() / "out"}).wait(),
+                  mentioned);
+  }
+  CHECK(fs::is_empty(folder.path()));
+}
