@@ -1,0 +1,29 @@
+# berth in other people's programs. See docs/interop.md.
+
+if(BERTH_DLPACK_INCLUDE)
+  add_library(torch_loss MODULE torch_loss.cpp)
+  set_target_properties(torch_loss PROPERTIES CXX_VISIBILITY_PRESET hidden)
+  target_include_directories(torch_loss SYSTEM PRIVATE ${BERTH_DLPACK_INCLUDE})
+  target_link_libraries(torch_loss PRIVATE
+    berth::berth $<TARGET_NAME_IF_EXISTS:berth_cuda> berth_warnings)
+endif()
+
+if(NOT TARGET berth_cuda)
+  return()
+endif()
+
+# Code for the oldest card, and its PTX for all others.
+set(architecture -arch=sm_75)
+
+add_executable(custom_kernel custom_kernel.cu)
+set_target_properties(custom_kernel PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20)
+target_compile_options(custom_kernel PRIVATE ${architecture})
+target_link_libraries(custom_kernel PRIVATE berth::cuda berth_warnings)
+
+# The line at the top of raw_trainer.cu, with nothing from CMake's targets. -MD lists what it reads.
+set(program ${CMAKE_CURRENT_BINARY_DIR}/raw_trainer)
+add_custom_command(OUTPUT ${program}
+  COMMAND ${CMAKE_CUDA_COMPILER} -std=c++20 -O2 ${architecture} -I ${PROJECT_SOURCE_DIR}/include
+          ${CMAKE_CURRENT_SOURCE_DIR}/raw_trainer.cu -lcublas -o ${program} -MD -MF ${program}.d
+  DEPENDS raw_trainer.cu DEPFILE ${program}.d VERBATIM)
+add_custom_target(build_raw_trainer ALL DEPENDS ${program})
