@@ -112,17 +112,15 @@ class token_dataset {
   /// Lines end in LF, CR LF or CR.
   static bool next_line(std::FILE* file, std::string& line) {
     line.clear();
-    for (int next = getc_unlocked(file); next != EOF;
-         next = getc_unlocked(file)) {  // NOLINT(concurrency-mt-unsafe)
-      if (next == '\r' &&
-          (next = std::getc(file)) != '\n') {  // NOLINT(bugprone-assignment-in-if-condition)
-        std::ungetc(next, file);
-        return true;
+    while (true) {
+      const int next = getc_unlocked(file);  // NOLINT(concurrency-mt-unsafe): the file is ours
+      if (next == EOF) return !line.empty();
+      if (next == '\r') {
+        if (const int after = std::getc(file); after != '\n') std::ungetc(after, file);
       }
-      if (next == '\n') return true;
+      if (next == '\r' || next == '\n') return true;
       line += static_cast<char>(next);
     }
-    return !line.empty();
   }
 
   std::string problem_with(token_row row) const {
