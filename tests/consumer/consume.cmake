@@ -1,0 +1,125 @@
+# Takes berth into a project outside the checkout in one WAY, then builds and runs that project.
+cmake_minimum_required(VERSION 3.25)
+
+execute_process(COMMAND mktemp -d OUTPUT_VARIABLE scratch OUTPUT_STRIP_TRAILING_WHITESPACE
+                COMMAND_ERROR_IS_FATAL ANY)
+set(work "${scratch}/a folder")
+file(COPY ${SOURCE}/tests/consumer/project DESTINATION ${work})
+file(COPY ${SOURCE}/examples/split_model.cpp DESTINATION ${work}/project)
+set(cmake ${CMAKE_COMMAND} -G ${GENERATOR} -DCMAKE_CXX_COMPILER=${CXX} --no-warn-unused-cli)
+set(configure ${cmake} -S project -B build -DVERSION=${VERSION} -DCMAKE_EXPORT_COMPILE_COMMANDS=ON)
+
+function(fail why)
+  message(FATAL_ERROR "${why}\nThe files are in ${work}")
+endfunction()
+
+# Sets `output`.
+function(run)
+  execute_process(COMMAND ${ARGN} WORKING_DIRECTORY ${work} RESULT_VARIABLE status
+                  OUTPUT_VARIABLE output ERROR_VARIABLE output)
+  if(NOT status EQUAL 0)
+    fail("${ARGN} failed:\n${output}")
+  endif()
+  set(output "${output}" PARENT_SCOPE)
+endfunction()
+
+function(expect_refusal words)
+  execute_process(COMMAND ${ARGN} WORKING_DIRECTORY ${work} RESULT_VARIABLE status
+                  OUTPUT_QUIET ERROR_VARIABLE output)
+  if(status EQUAL 0 OR NOT output MATCHES "${words}")
+    fail("${ARGN} should have failed with '${words}':\n${output}")
+  endif()
+endfunction()
+
+function(expect_training program)
+  run(${program})
+  if(NOT output MATCHES "on cpu<0>.* on cpu<1>.*step 1: loss ([0-9.]+).*step 200: loss ([0-9.]+)\n")
+    fail("The model did not train on two devices:\n${output}")
+  endif()
+  # Guessing among four classes gives 1.39.
+  if(NOT (CMAKE_MATCH_1 GREATER 1 AND CMAKE_MATCH_2 LESS 0.3))
+    fail("The loss did not fall:\n${output}")
+  endif()
+endfunction()
+
+# The project uses only berth::berth, and must get nothing else.
+function(build_and_train)
+  run(${configure} ${ARGN})
+  file(STRINGS ${work}/build/CMakeCache.txt found REGEX "^[A-Za-z_]*(NVCC|CUDA_COMPILER|MPI_|doctest|CLI11)")
+  file(STRINGS ${work}/build/compile_commands.json commands REGEX "\"command\"")
+  list(LENGTH commands count)
+  if(found OR NOT count EQUAL 1 OR commands MATCHES " -W")
+    fail("The project got more than it asked for: ${found} ${commands}")
+  endif()
+  run(${CMAKE_COMMAND} --build build)
+  expect_training(${work}/build/split_model)
+endfunction()
+
+if(WAY MATCHES "install|archive|components")
+  run(${cmake} -S ${SOURCE} -B berth --preset package)
+endif()
+if(WAY MATCHES "install|components")
+  run(${CMAKE_COMMAND} --install berth --prefix ${work}/first_prefix)
+  file(RENAME ${work}/first_prefix ${work}/prefix)  # the package may move
+  file(REMOVE_RECURSE ${work}/berth)
+  list(APPEND configure -DCMAKE_PREFIX_PATH=${work}/prefix)
+endif()
+
+if(WAY STREQUAL "install")
+  build_and_train()
+elseif(WAY STREQUAL "archive")
+  run(${CMAKE_COMMAND} --build berth --target package)
+  file(ARCHIVE_EXTRACT INPUT ${work}/berth/berth-${VERSION}.tar.gz DESTINATION ${work})
+  file(REMOVE_RECURSE ${work}/berth)
+  build_and_train(-DCMAKE_PREFIX_PATH=${work}/berth-${VERSION})
+elseif(WAY STREQUAL "fetch")
+  find_program(git git)
+  if(git)
+    # The working tree's files, which need not be committed or even in a repository.
+    file(COPY ${SOURCE}/CMakeLists.txt ${SOURCE}/cmake ${SOURCE}/include DESTINATION ${work}/origin)
+    set(git ${CMAKE_COMMAND} -E env --unset=GIT_DIR --unset=GIT_INDEX_FILE --unset=GIT_WORK_TREE
+        GIT_CONFIG_GLOBAL=/dev/null ${git} -C origin -c user.name=test -c user.email=test@example.org)
+    run(${git} init)
+    run(${git} add .)
+    run(${git} commit -m berth)
+    run(${git} tag v${VERSION})
+    build_and_train(-DREPOSITORY=file://${work}/origin)
+  else()
+    message("skipped: git was not found")
+  endif()
+elseif(WAY STREQUAL "one_line")
+  file(STRINGS ${SOURCE}/docs/installing.md line REGEX "^g\\+\\+ " LIMIT_COUNT 1)
+  string(REGEX REPLACE "^g\\+\\+ | -O2" "" line "${line}")  # optimizing would triple the test's cost
+  separate_arguments(line UNIX_COMMAND "${line}")
+  file(COPY ${SOURCE}/include DESTINATION ${work}/berth)
+  file(COPY ${SOURCE}/examples/split_model.cpp DESTINATION ${work})
+  run(${CXX} ${line})
+  expect_training(${work}/split_model)
+elseif(WAY STREQUAL "components")
+  expect_refusal("no component 'cudda'" ${configure} -DCOMPONENTS=cudda)
+  expect_refusal("considered but not accepted" ${configure} -DCOMPONENTS= -DVERSION=99.0)
+  if(MPI)
+    run(${configure} -DCOMPONENTS=mpi)
+  endif()
+
+  # A machine without OpenBLAS, Hana and JSON: CMake finds none, and their headers are errors.
+  file(REMOVE_RECURSE ${work}/build)
+  file(WRITE ${work}/traps/nlohmann/json.hpp "#error\n")
+  file(WRITE ${work}/traps/boost/hana/config.hpp "#error\n")
+  list(APPEND configure -DCMAKE_DISABLE_FIND_PACKAGE_nlohmann_json=ON -DBERTH_OPENBLAS= -DBERTH_HANA_INCLUDE=
+       -DPROGRAM=gpu_loss -DCMAKE_CXX_STANDARD_INCLUDE_DIRECTORIES=${work}/traps)
+  expect_refusal("'blas' needs OpenBLAS" ${configure} -DCOMPONENTS=blas)
+  run(${configure} -DCOMPONENTS=)
+  run(${CMAKE_COMMAND} --build build)
+  expect_refusal("built without CUDA" ${work}/build/gpu_loss)
+
+  # berth's own build compiles the same parts, so configuring is enough.
+  if(NVCC)
+    run(${configure} -DCOMPONENTS=cuda -DCMAKE_CUDA_COMPILER=${NVCC} -DBERTH_CUDA_ARCHITECTURES=86-real)
+    file(READ ${work}/build/compile_commands.json commands)
+    if(NOT commands MATCHES "code=sm_86[^\n]*runtime\\.cu" OR commands MATCHES "-Wall")
+      fail("The parts are not compiled as the project asked:\n${commands}")
+    endif()
+  endif()
+endif()
+file(REMOVE_RECURSE ${scratch})
