@@ -21,6 +21,7 @@ is_present() {
     libboost-dev) has_header boost/hana.hpp ;;
     nlohmann-json3-dev) has_header nlohmann/json.hpp ;;
     libcli11-dev) has_header CLI/CLI.hpp ;;
+    libdlpack-dev) has_header dlpack/dlpack.h ;;
     doctest-dev) has_header doctest/doctest.h ;;
     libopenblas-dev) [[ $("${CXX:-g++}" -print-file-name=libopenblas.so 2>/dev/null) == /* ]] ;;
     libopenmpi-dev) has mpicxx ;;
@@ -62,14 +63,20 @@ python_environment() {
 
 # Installs what every build needs, and the packages given.
 install_build_tools() {
-  install_missing g++ cmake ninja-build libboost-dev nlohmann-json3-dev libopenblas-dev \
-    libopenmpi-dev openmpi-bin "$@"
+  install_missing g++ cmake ninja-build libboost-dev nlohmann-json3-dev libopenblas-dev "$@"
   # Ubuntu 22.04's CMake is too old.
   if ! cmake --version | awk 'NR == 1 { split($3, v, "."); exit v[1] * 100 + v[2] < 325 }'; then
     python_environment cmake 'cmake>=3.25'
     PATH=$builds/cmake/bin:$PATH
   fi
 }
+
+# Only its headers are used, so any Python's wheel will do. A build works without them.
+install_cudnn_frontend() (
+  [[ -z ${BERTH_NO_INSTALL:-} ]] &&
+    python_environment cudnn nvidia-cudnn-frontend==1.18.0 --no-deps --retries 1 \
+      --only-binary :all: --python-version 3.12 --target "$builds/cudnn/frontend"
+)
 
 # configure PRESET CMAKE_ARGUMENTS...
 configure() {
@@ -80,6 +87,13 @@ configure() {
   "${command[@]}" &>"$folder/configure.log" ||
     "${command[@]}" --fresh &>"$folder/configure.log" ||
     { cat "$folder/configure.log" >&2 && return 1; }
+  grep -q "cuDNN's front end was not found" "$folder/configure.log" || return 0
+  if [[ -d $builds/cudnn/frontend/include ]] || install_cudnn_frontend; then
+    CUDNN_FRONTEND_PATH=$builds/cudnn/frontend "${command[@]}" &>"$folder/configure.log" ||
+      { cat "$folder/configure.log" >&2 && return 1; }
+  else
+    say "cuDNN's front end is not installed, so attention on GPUs takes a slower path"
+  fi
 }
 
 has_nvcc() { has "${CUDACXX:-nvcc}" || has /usr/local/cuda/bin/nvcc; }
@@ -110,6 +124,8 @@ build_examples() {
   {
     flock 9 # a launcher starts all its ranks at once
     install_build_tools libcli11-dev
+    # Only a machine with Open MPI's launcher can start ranks over MPI.
+    if has ompi_info; then install_missing libopenmpi-dev; fi
     [[ -x $folder/examples/finetune ]] || say "building in $folder, $parts"
     configure examples "${flags[@]}"
     cmake --build "$folder" --parallel "$jobs" --target "$1" &>"$folder/build.log" ||

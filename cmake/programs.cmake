@@ -16,17 +16,24 @@ if(TARGET berth_cuda_parts AND PROJECT_IS_TOP_LEVEL)
   target_link_libraries(berth_cuda_parts PRIVATE berth_warnings)
 endif()
 
+find_path(BERTH_DLPACK_INCLUDE dlpack/dlpack.h)
+if(NOT BERTH_DLPACK_INCLUDE)
+  message(STATUS "berth: dlpack.h was not found, so the DLPack tests and example are left out")
+endif()
+
 # Builds a program from each NAME.cpp in this folder, and from each subfolder NAME with .cpp files.
 # Its target is NAME after `prefix`. The remaining arguments are libraries to link.
 function(berth_add_programs prefix)
   file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp */*.cpp)
+  list(FILTER sources EXCLUDE REGEX "^interop/")  # it has its own CMakeLists.txt
   foreach(source IN LISTS sources)
     string(REGEX REPLACE "(/.*|\\.cpp)$" "" name ${source})
     if(NOT TARGET ${prefix}${name})
       add_executable(${prefix}${name})
       set_target_properties(${prefix}${name} PROPERTIES OUTPUT_NAME ${name})
       target_link_libraries(${prefix}${name} PRIVATE
-        berth::berth $<TARGET_NAME_IF_EXISTS:berth_cuda> berth_warnings ${ARGN})
+        berth::berth $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_cudnn>
+        berth_warnings ${ARGN})
     endif()
     target_sources(${prefix}${name} PRIVATE ${source})
   endforeach()

@@ -1,7 +1,9 @@
 find_package(CLI11 2 REQUIRED)
-add_compile_definitions(BERTH_EXAMPLES_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 berth_add_programs("" CLI11::CLI11)
-if(TARGET finetune)
-  target_link_libraries(finetune PRIVATE
+foreach(program finetune grpo)
+  target_link_libraries(${program} PRIVATE
     $<TARGET_NAME_IF_EXISTS:berth_mpi> $<TARGET_NAME_IF_EXISTS:berth_nccl>)
-endif()
+endforeach()
+# Also where the tests build the other programs unoptimized, so that they run vectorised kernels.
+target_compile_options(finetune PRIVATE $<$<CONFIG:Release>:-O2>)
+add_subdirectory(interop)

@@ -28,13 +28,19 @@ endfunction()
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.cpp)
 list(FILTER sources EXCLUDE REGEX "^(fuzz|programs|ranks|simulator)/")
 list(REMOVE_ITEM sources support/main.cpp)
+if(BERTH_DLPACK_INCLUDE)
+  target_include_directories(berth_test_options SYSTEM INTERFACE ${BERTH_DLPACK_INCLUDE})
+else()
+  list(REMOVE_ITEM sources interop/dlpack.cpp)
+endif()
 include(${PROJECT_SOURCE_DIR}/cmake/batches.cmake)
 berth_batch_sources(units ${BERTH_TEST_BATCHES} ${sources})
 add_library(berth_test_objects OBJECT ${units} support/main.cpp)
 target_link_libraries(berth_test_objects PUBLIC berth_test_options)
 
 add_executable(berth_tests)
-target_link_libraries(berth_tests PRIVATE berth_test_objects $<TARGET_NAME_IF_EXISTS:berth_cuda>)
+target_link_libraries(berth_tests PRIVATE berth_test_objects
+  $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_cudnn>)
 
 list(TRANSFORM sources REPLACE "/.*" "" OUTPUT_VARIABLE folders)
 list(REMOVE_DUPLICATES folders)
@@ -49,6 +55,8 @@ if(BERTH_SANITIZE)
 endif()
 
 berth_add_test(gpu berth_tests --gpu)
+add_test(NAME docs.snippets COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/docs/snippets.cmake)
 
 # These run the built examples, as a user would.
 if(BERTH_EXAMPLES)
@@ -76,5 +84,8 @@ if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/CMakeLists.txt)
 endif()
 if(TARGET berth_cuda AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/simulator/CMakeLists.txt)
   add_subdirectory(simulator)
+endif()
+if(BERTH_EXAMPLES)
+  add_subdirectory(interop)
 endif()
 add_subdirectory(ranks)
