@@ -134,3 +134,9 @@ DEVICE_TEST("several host threads may use the same devices") {
   CHECK(first.get() == numbers(100, 61));
   CHECK(second.get() == numbers(100, 61));
 }
+
+TEST_CASE("queued work that waits for its own device is an error, not a hang") {
+  enqueue<cpu<0>>([] { synchronize<cpu<0>>(); });
+  check_mentions(message_of([] { synchronize<cpu<0>>(); }), {"enqueue", "its own device"});
+  CHECK(to_scalar(ones<float, cpu<0>>({})) == 1);
+}

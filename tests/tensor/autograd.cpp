@@ -46,6 +46,14 @@ DEVICE_TEST("small gradients are not lost over many micro-batches") {
   CHECK(to_scalar(weight.grad()) == 1 + 3 * 128 * 0x1p-12F);
 }
 
+DEVICE_TEST("a float tensor's gradients add up in float, also after one from a cast") {
+  const auto x = trainable(ones<float, D>({}));
+  const auto inner = x * 2;
+  const auto small = inner * 0x1p-12F;
+  backward(small + cast<float>(cast<bf16>(inner)));
+  CHECK(to_scalar(x.grad()) == 2 + 0x1p-11F);
+}
+
 DEVICE_TEST("a broadcast f16 leaf's gradient may exceed the range of f16") {
   const auto scale = trainable(ones<f16, D>({}));
   backward(scale * full<f16, D>({4}, 1024), full<f16, D>({4}, 1024));

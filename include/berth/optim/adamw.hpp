@@ -56,7 +56,8 @@ class adamw {
     options_.learning_rate = rate;
   }
 
-  /// Updates every parameter that has a gradient.
+  /// Updates every parameter that has a gradient. The bias correction counts the optimizer's steps,
+  /// where PyTorch's counts only those in which the parameter had a gradient.
   void step() { step_if({}); }
 
   /// The same where the one-element `condition` is true. Otherwise nothing changes on any device,

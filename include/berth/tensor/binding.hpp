@@ -115,6 +115,7 @@ void set_threads(int threads) {
 }
 
 /// Queues the caller's own work on a CPU device. What it throws surfaces at the next wait.
+/// Take the tensors' pointers before this call: `work` runs later, and must not call berth.
 template <Cpu D>
 void enqueue(std::function<void()> work) {
   static_cast<detail::cpu_device&>(detail::device_for<D>())

@@ -175,7 +175,7 @@ inline gradient_buffer writable(array& slot, const node& owner) {
   const bool accumulate = static_cast<bool>(slot);
   if (!slot)
     slot = allocate(*owner.place, type, owner.extents);
-  else if (!slot.exclusive())
+  else if (!slot.exclusive() || (type == dtype::f32 && slot.type != type))  // as after a cast
     slot = copied(slot, type);
   return {slot, accumulate};
 }

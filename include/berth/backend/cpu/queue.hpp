@@ -1,7 +1,7 @@
 // An in-order queue of host work: the CPU's counterpart of a CUDA stream.
 #pragma once
 
-#include <berth/base/config.hpp>
+#include <berth/base/error.hpp>
 
 #include <condition_variable>
 #include <deque>
@@ -53,6 +53,8 @@ class work_queue {
 
   void wait(u64 ticket) {
     std::unique_lock lock(mutex_);
+    require(finished_ >= ticket || std::this_thread::get_id() != worker_.get_id(),
+            "enqueue: queued work cannot wait for its own device");
     wait_locked(lock, ticket);
   }
 
