@@ -28,7 +28,8 @@ struct edited_copy : scratch_folder {
 }  // namespace
 
 DEVICE_TEST("a split model's first step has the loss and gradient norm of transformers") {
-  for (const std::string run : {"nf4-double", "llama-tied-full", "qwen3"}) {
+  for (const std::string& run :
+       std::vector<std::string>{"nf4-double", "llama-tied-full", "qwen3"}) {
     CAPTURE(run);
     const auto folder = fixtures() / "train" / run;
     const json expected = json_in(folder / "expected.json");
@@ -101,6 +102,21 @@ TEST_CASE("what berth does not implement in a model is refused by name") {
   CHECK(
       open("qwen2", R"({"use_sliding_window":false,"sliding_window":4096,"rope_scaling":null})") ==
       "nothing was thrown");
+}
+
+TEST_CASE("a stored head that differs from the embedding is used, although the model is tied") {
+  const checkpoint tied(fixtures() / "models/llama-tied");
+  for (const float factor : {1.0F, 2.0F}) {
+    const scratch_folder folder;
+    safetensors_writer writer;
+    for (const std::string& name : tied.names()) writer.add(name, tied.load<bf16, cpu<0>>(name));
+    writer.add("lm_head.weight", tied.load<bf16, cpu<0>>("model.embed_tokens.weight") * factor);
+    writer.save(folder.path() / "model.safetensors");
+    std::ofstream(folder.path() / "config.json") << tied.config();
+    const llama_weights weights = checkpoint(folder.path());
+    CHECK(weights.config().tied == (factor == 1));
+    CHECK(weights.config_json()["tie_word_embeddings"] == (factor == 1));
+  }
 }
 
 TEST_CASE("both spellings of the RoPE settings give the same frequencies") {

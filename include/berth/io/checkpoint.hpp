@@ -69,6 +69,12 @@ class checkpoint {
     return static_cast<std::size_t>(shape_of(name).elements() * detail::size_of(type));
   }
 
+  /// A hash of the tensor as it is stored, the same in every release. Reads its bytes.
+  std::uint64_t fingerprint(std::string_view name) const {
+    const detail::catalog_entry& entry = find(name);
+    return detail::scramble(entry.main.hash()) + (entry.scales ? entry.scales.hash() : 0);
+  }
+
   /// The values as `T`, dequantized if they are stored quantized. Touches no device but `D`.
   template <Element T, Device D>
   tensor<T, D> load(std::string_view name) const {

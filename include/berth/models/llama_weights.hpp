@@ -14,6 +14,18 @@ inline u64 seed_for(u64 seed, std::string_view name) {
   return seed;
 }
 
+/// A checkpoint may say that its head is tied and yet store one of its own, which then counts, as
+/// it does in transformers.
+inline nlohmann::json config_as_stored(const checkpoint& source) {
+  const char* head = "lm_head.weight";
+  const char* embedding = "model.embed_tokens.weight";
+  nlohmann::json config = source.config();
+  if (member(config, "tie_word_embeddings") == true && source.contains(head) &&
+      source.contains(embedding) && source.fingerprint(head) != source.fingerprint(embedding))
+    config["tie_word_embeddings"] = false;
+  return config;
+}
+
 }  // namespace detail
 
 class llama_weights {
@@ -21,7 +33,7 @@ class llama_weights {
   /// Throws a `file_error` unless the checkpoint has exactly the tensors that its configuration
   /// implies.
   llama_weights(checkpoint source)
-      : json_(source.config()),
+      : json_(detail::config_as_stored(source)),
         config_(parse_llama_config(json_, source.folder() / "config.json")),
         shapes_(config_.tensor_shapes()),
         source_(std::move(source)) {
