@@ -116,6 +116,9 @@ void train(const settings& asked) {
     reducer.finish();
     const auto loss = ranks.all_reduce(own_loss);
     const auto norm = clip_grad_norm<D>(model.parameters(), 1);
+    if (!std::isfinite(to_scalar(loss) + to_scalar(norm)))
+      throw std::runtime_error("the loss or gradient at step " + std::to_string(step) +
+                               " is not finite; try a lower --lr");
     optimizer.step();
     if (ranks.rank() == 0)
       std::cout << "step " << step << ": loss " << to_scalar(loss) << ", gradient norm "

@@ -1,5 +1,7 @@
 #include "job.hpp"
 
+#include <sstream>
+
 #include "builtin.hpp"
 
 namespace finetune {
@@ -10,10 +12,7 @@ using namespace berth;
 llama_weights open_weights(const settings& asked,
                            std::function<void(std::size_t, std::size_t)> progress) {
   std::optional<quant_format> format;
-  for (const quant_format known :
-       {quant_format::nf4, quant_format::fp4, quant_format::int8, quant_format::fp8}) {
-    if (asked.quantize == to_string(known)) format = known;
-  }
+  if (!asked.quantize.empty()) format = parse_quant_format(asked.quantize);
   if (asked.model.empty()) return {builtin::config(), asked.seed, format};
   if (asked.data.empty())
     throw usage_error("--model needs --data; examples/prepare.py makes that file from text");
@@ -48,21 +47,48 @@ lora_options lora_from_note(const std::string& note) {
   return {list.at(0), list.at(1), list.at(2), list.at(3), list.at(4)};
 }
 
+/// Tells apart the base models of adapters by two tensors, wherever their folders are.
+std::string model_note(const llama_weights& weights) {
+  if (!weights.source()) return "built in";
+  return std::to_string(weights.source()->fingerprint("model.norm.weight") ^
+                        weights.source()->fingerprint("model.layers.0.self_attn.k_proj.weight"));
+}
+
+std::string rate_note(const rate_schedule& schedule) {
+  const std::array decays{"constant", "linear", "cosine"};
+  return "--lr " + nlohmann::json(schedule.peak).dump() + " --warmup " +
+         std::to_string(schedule.warmup_steps) + " --schedule " +
+         decays.at(static_cast<std::size_t>(schedule.decay));
+}
+
+bool same_file(const fs::path& one, const fs::path& other) {
+  if (one.empty() || other.empty()) return false;
+  std::error_code missing;
+  if (exists(one, missing)) return is_character_file(one) ? false : equivalent(one, other, missing);
+  return weakly_canonical(absolute(one)) == weakly_canonical(absolute(other));
+}
+
 /// No output may be one of the inputs, or another output.
-void check_paths(const settings& asked) {
-  const std::vector<std::pair<const char*, std::string>> paths{
+void check_paths(const settings& asked, const llama_weights& weights) {
+  std::vector<std::pair<const char*, fs::path>> paths{
       {"--out", asked.out},     {"--log", asked.log},   {"--trace", asked.trace},
       {"--model", asked.model}, {"--data", asked.data}, {"--eval", asked.eval}};
+  if (const auto& source = weights.source()) {
+    paths.emplace_back("--model", source->folder());
+    paths.emplace_back("--model", source->folder() / "config.json");
+    for (const fs::path& file : source->files()) paths.emplace_back("--model", file);
+  }
+  for (const char* file : save_files) {
+    if (!asked.adapter.empty()) paths.emplace_back("--adapter", fs::path(asked.adapter) / file);
+    if (!asked.out.empty()) paths.emplace_back("--out", fs::path(asked.out) / file);
+  }
   for (std::size_t output = 0; output < 3; ++output) {
     for (std::size_t other = output + 1; other < paths.size(); ++other) {
-      std::error_code missing;
-      if (!fs::equivalent(paths[output].second, paths[other].second, missing)) continue;
+      if (!same_file(paths[output].second, paths[other].second)) continue;
       throw usage_error(std::string(paths[output].first) + " would overwrite " +
-                        paths[other].first + ": both are " + paths[other].second);
+                        paths[other].first + ": both are " + paths[other].second.string());
     }
   }
-  const fs::path trace_folder = fs::path(asked.trace).parent_path();
-  if (!trace_folder.empty()) fs::create_directories(trace_folder);
 }
 
 }  // namespace
@@ -75,7 +101,7 @@ job::job(const settings& given, std::size_t devices)
       data(
           open_data(asked.data, asked, weights.config(), launch.rank == 0 ? &std::cout : nullptr)) {
   if (!asked.eval.empty()) evaluation = open_data(asked.eval, asked, weights.config(), &out());
-  check_paths(asked);
+  check_paths(asked, weights);
   if (asked.resume && exists(fs::path(asked.out) / state_file))
     resumed.emplace(fs::path(asked.out) / state_file);
   choose_what_to_train();
@@ -93,20 +119,38 @@ job::job(const settings& given, std::size_t devices)
   const std::int64_t parts = stages == 1 ? 1 : std::clamp(own_tokens / 128, stages, 4 * stages);
   micro_batches = static_cast<std::size_t>(std::min(own_rows, asked.micro_batches.value_or(parts)));
 
+  model_note_ = model.full ? "" : model_note(weights);  // otherwise a save has every weight
   if (resumed) {
     first_step = std::stoll(resumed->note("step"));
-    for (const auto& [key, value] : notes(first_step)) {
-      if (key == "lora" || resumed->note(key) == value) continue;
-      throw usage_error(
-          "--resume: the save was made with " +
-          (key == "--data" ? "other --data" : key + " " + resumed->note(key) + ", not " + value) +
-          "; to go on with other settings, start a new run from it with --adapter or --model");
-    }
+    compare_with_save();
     out() << "resuming after step " << first_step << '\n';
   } else if (asked.resume) {
     out() << "there is no save in " << asked.out << " yet, so the run starts from the beginning\n";
   }
-  if (!asked.out.empty() && launch.rank == 0) saves.emplace(asked.out, resumed.has_value());
+  if (launch.rank != 0) return;
+  if (!asked.out.empty()) saves.emplace(asked.out, resumed.has_value());
+  if (!asked.log.empty()) require_writable("--log", asked.log);
+  if (!asked.trace.empty()) require_writable("--trace", asked.trace);
+}
+
+void job::compare_with_save() {
+  for (const auto& [key, value] : notes(first_step)) {
+    const std::string& before = resumed->note(key);
+    if (key == "lora" || before == value) continue;
+    if (key == "rate") {
+      out() << "the save was made with " << before << "; going on with " << value << '\n';
+      continue;
+    }
+    std::ostringstream message;
+    message << "--resume: the save was made with ";
+    if (key == "--data" || key == "--model")
+      message << "another " << key;
+    else
+      message << key << ' ' << before << ", not " << value;
+    throw usage_error(
+        message.str() +
+        "; to go on with other settings, start a new run from it with --adapter or --model");
+  }
 }
 
 void job::choose_what_to_train() {
@@ -165,6 +209,9 @@ training_state::notes_type job::notes(std::int64_t done) const {
           {"lora", model.lora ? lora_note(*model.lora) : ""},
           {"--batch", std::to_string(asked.batch)},
           {"--data", std::to_string(data.fingerprint())},
+          {"--model", model_note_},
+          {"--quantize", asked.quantize.empty() ? "off" : asked.quantize},
+          {"rate", rate_note(schedule)},
           {"--no-shuffle", asked.no_shuffle ? "on" : "off"},
           {"--seed", std::to_string(asked.seed)}};
 }

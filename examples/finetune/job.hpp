@@ -50,7 +50,9 @@ struct job {
     return (static_cast<std::int64_t>(data.size()) - 1) / asked.batch + 1;
   }
   void choose_what_to_train();
+  void compare_with_save();
 
+  std::string model_note_;
   std::ostream nowhere_{nullptr};
   std::int64_t ordered_epoch_ = -1;
   std::vector<std::size_t> order_;

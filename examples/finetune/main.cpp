@@ -129,6 +129,7 @@ int main(int argc, char** argv) try {
     return app.exit(help);
   }
   std::signal(SIGXFSZ, SIG_IGN);  // a file that cannot grow is then an error like a full disk
+  std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `| tee`, and the run has yet to save
   return finetune::run(asked);
 } catch (const std::exception& error) {
   std::string line = error.what();

@@ -4,7 +4,9 @@
 #include <berth/io/json.hpp>
 
 #include <sys/file.h>
+#include <unistd.h>
 
+#include <array>
 #include <filesystem>
 #include <fstream>
 #include <functional>
@@ -15,6 +17,25 @@ namespace finetune {
 namespace fs = std::filesystem;
 
 inline constexpr const char* state_file = "training_state.safetensors";
+
+/// What decides which weights a loader takes from a folder.
+inline constexpr std::array save_files{state_file, "adapter_config.json",
+                                       "adapter_model.safetensors", "config.json",
+                                       "model.safetensors"};
+
+/// Makes the file's folder, and throws now what writing the file would throw later.
+inline void require_writable(const std::string& flag, const fs::path& file) {
+  std::error_code problem;
+  const fs::path folder = absolute(file).parent_path();
+  if (is_directory(file))
+    problem = std::make_error_code(std::errc::is_a_directory);
+  else
+    create_directories(folder, problem);
+  if (!problem && access((exists(file) ? file : folder).c_str(), W_OK) != 0)
+    problem = {errno, std::generic_category()};
+  if (problem)
+    throw berth::file_error(flag + ": cannot write " + file.string() + ": " + problem.message());
+}
 
 class save_folder {
  public:
@@ -80,6 +101,8 @@ class save_folder {
   /// Moves away what `files` would replace, and what would make a loader take the wrong weights.
   void set_aside(std::vector<fs::path> files) const {
     files.insert(files.end(), {"adapter_config.json", "adapter_model.safetensors"});
+    // A checkpoint is an earlier save only if a state lies beside it.
+    if (exists(path_ / state_file)) files.insert(files.end(), save_files.begin(), save_files.end());
     fs::path earlier;
     for (int n = 1; earlier.empty() || exists(earlier); ++n)
       earlier = path_ / ("earlier-" + std::to_string(n));
@@ -111,8 +134,6 @@ class step_log {
       }
       fs::resize_file(path_, kept);
     }
-    std::error_code ignored;
-    fs::create_directories(path_.parent_path(), ignored);
     file_.open(path_, done > 0 ? std::ios::app : std::ios::trunc);
     check();
   }

@@ -63,6 +63,7 @@ class trainer {
                 << std::flush;
     std::signal(SIGINT, ask_to_stop);
     std::signal(SIGTERM, ask_to_stop);
+    if (std::signal(SIGHUP, ask_to_stop) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // under nohup
 
     step_display display(done_, total);
     const auto due = [&](std::int64_t every) { return every > 0 && done_ % every == 0; };
@@ -81,9 +82,14 @@ class trainer {
         work_.out() << "step " << done_ << " overflowed f16 and was skipped; the loss scale is now "
                     << to_scalar(scaler_.scale) << '\n';
       }
-      if (work_.evaluation && stop == 0 && (done_ == total || due(asked_.eval_every)))
-        entry["eval_loss"] = evaluate(display);
-      if (log_) log_->write(entry);
+      try {
+        if (work_.evaluation && stop == 0 && (done_ == total || due(asked_.eval_every)))
+          entry["eval_loss"] = evaluate(display);
+        if (log_) log_->write(entry);
+      } catch (const std::exception&) {
+        save();  // the steps so far are sound
+        throw;
+      }
       if (due(asked_.save_every) && done_ < total && stop == 0) save();
     }
     display.end_line();
@@ -190,14 +196,15 @@ class trainer {
   /// Ranks on other machines may see other files under the same names.
   void require_same_job_on_all_ranks() const {
     if (ranks_.size() == 1) return;
-    const auto mine =
-        from_vector<std::int64_t, D>({done_, work_.schedule.total_steps, asked_.batch,
-                                      static_cast<std::int64_t>(work_.data.fingerprint() >> 1)});
+    std::string job = to_string(model_.type);
+    for (const auto& [key, value] : work_.notes(done_)) job += " " + value;
+    const auto mine = from_vector<std::int64_t, D>(
+        {work_.schedule.total_steps, static_cast<std::int64_t>(std::hash<std::string>()(job) / 2)});
     const auto most = ranks_.all_reduce(mine, collective_op::max);
     if (to_vector(most) == to_vector(ranks_.all_reduce(mine, collective_op::min))) return;
     throw usage_error(
-        "the ranks differ in their data, --steps, --batch or save; every rank must see the same "
-        "files");
+        "the ranks differ in their data, model, save, flags or default --dtype; every rank must "
+        "see the same files");
   }
 
   std::vector<std::size_t> peaks() const {

@@ -143,7 +143,7 @@ DEVICE_TEST("every training fixture holds on every split, final weights included
 
 DEVICE_TEST("in bf16 and f16 the losses stay within 2%") {
   for (const std::string& name : all_runs) {
-    for (const std::string mode : {"bf16", "f16", "f16 as on sm_75"}) {
+    for (const std::string& mode : words{"bf16", "f16", "f16 as on sm_75"}) {
       if (mode.size() > 4 && berth::Cpu<D>) continue;
       INFO(name, " in ", mode);
       const fixture_run run(name);
@@ -228,6 +228,19 @@ TEST_CASE("resuming on another split continues as an unbroken run would") {
   }
 }
 
+TEST_CASE("resuming refuses another base model, and reports another learning rate") {
+  const fixture_run run("llama-bf16");
+  run.train({"--steps", "1", "--quantize", "nf4"});
+  check_refusal(run.attempt({"--resume"}), {"--resume", "--quantize nf4, not off"});
+  const words same{"--steps", "2", "--resume", "--quantize", "nf4"};
+  check_refusal(run.attempt(same + words{"--model", fixtures() / "models/int8"}),
+                {"--resume", "another --model"});
+  fs::copy(fixtures() / "models/llama-bf16", run.path() / "moved");
+  const outcome result = run.attempt(same + words{"--model", run.path() / "moved", "--lr", "0.5"});
+  CHECK(result.code == 0);
+  check_mentions(result.out, {"with --lr 0.001", "going on with --lr 0.5"});
+}
+
 // The file was written once and must never be regenerated: later releases have to keep reading it.
 TEST_CASE("a training state of format 1 resumes") {
   const fixture_run run("int8");
@@ -267,6 +280,38 @@ TEST_CASE("Ctrl-C saves and exits") {
   const outcome resumed = run.attempt(longer + words{"--resume"});
   check_mentions(resumed.out, {"resuming after step " + std::to_string(run.log().size() - 2)});
   check_steps(run.log(), fixture_run("qwen2").train(longer), 0, 0);
+}
+
+TEST_CASE("a run saves when its terminal, the reader of its output or its log goes away") {
+  const auto saved_step = [](const fixture_run& run) {
+    const berth::safetensors_file state(run.out() / "training_state.safetensors");
+    return std::stoul(state.metadata().at("step"));
+  };
+  const fixture_run hung_up("qwen2");
+  running_program program(words{"env", "--default-signal=HUP"} +
+                          hung_up.command({"--steps", "1000000"}));
+  hung_up.await_step(2);
+  CHECK(program.stop(SIGHUP).code == 129);
+  CHECK(saved_step(hung_up) == hung_up.log().size());
+
+  const fixture_run piped("qwen2");
+  running_program(words{"sh", "-c", R"("$@" | true)", "sh"} + piped.command({"--steps", "3"}))
+      .wait();
+  CHECK(saved_step(piped) == 3);
+
+  const fixture_run unlogged("qwen2");
+  check_refusal(unlogged.attempt({"--log", "/dev/full"}), {"--log", "No space"});
+  CHECK(saved_step(unlogged) == 1);
+}
+
+TEST_CASE("an adapter is not saved beside an earlier run's checkpoint") {
+  const fixture_run run("llama-tied-full");
+  run.train({"--steps", "1"});
+  fixture_run("int8").train({"--steps", "1", "--out", run.out()});
+  for (const char* file : {"model.safetensors", "config.json"}) {
+    CHECK(exists(run.out() / "earlier-1" / file));
+    CHECK_FALSE(exists(run.out() / file));
+  }
 }
 
 TEST_CASE("an earlier save survives a full disk, and a new run in its folder") {
@@ -327,7 +372,13 @@ TEST_CASE("bad input ends with one line, before training starts") {
       {{"--log", run.path() / "bad.jsonl", "--data", run.folder / "data.jsonl", "--eval",
         run.path() / "bad.jsonl"},
        {"bad.jsonl"}},
-      {{"--log", run.path()}, {"--log"}}};
+      {{"--log", run.path()}, {"--log"}},
+      {{"--trace", run.path()}, {"--trace"}},
+      {{"--trace", run.path() / "." / "log.jsonl"}, {"--log", "--trace"}},
+      {{"--log", run.out() / "adapter_config.json"}, {"--log", "--out"}},
+      {{"--model", run.path() / "copy", "--log", run.path() / "copy/config.json"},
+       {"--log", "--model"}}};
+  fs::copy(fixtures() / "models/llama-bf16", run.path() / "copy");
   for (const auto& [flags, mentioned] : faults) {
     check_refusal(run.attempt(flags), mentioned);
     CHECK(run.log().empty());
