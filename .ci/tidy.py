@@ -11,6 +11,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def main(build: Path, jobs: int) -> int:
+    # Before version 22, clang-tidy also walks the system's headers, and takes far longer.
     # The .cuh files are reached through the simulator, which compiles them as C++.
     entries = json.loads((build / "compile_commands.json").read_text())
     units = {entry["file"]: entry for entry in entries if entry["file"].endswith(".cpp")}
@@ -19,7 +20,7 @@ def main(build: Path, jobs: int) -> int:
 
         def passes(file: str) -> bool:
             config = f"--config-file={ROOT / '.clang-tidy'}"
-            command = ["clang-tidy-19", "--quiet", "-p", database, config, file]
+            command = ["clang-tidy-22", "--quiet", "-p", database, config, file]
             result = subprocess.run(command, capture_output=True, text=True, check=False)
             if result.returncode != 0:
                 print(result.stdout, result.stderr, flush=True)

@@ -36,8 +36,20 @@ struct problem {
     return text(kind, ", ", rows, " x ", hidden != 0 ? text(hidden, " x ") : "", vocabulary);
   }
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(problem, kind, target, hidden, vocabulary, rows, trained,
-                                   half_ignored, log_probs, softcap, smoothing, workspace_bytes)
+
+void to_json(nlohmann::json& out, const problem& p) {
+  out = {{"kind", p.kind},
+         {"target", p.target},
+         {"hidden", p.hidden},
+         {"vocabulary", p.vocabulary},
+         {"rows", p.rows},
+         {"trained", p.trained},
+         {"half_ignored", p.half_ignored},
+         {"log_probs", p.log_probs},
+         {"softcap", p.softcap},
+         {"smoothing", p.smoothing},
+         {"workspace_bytes", p.workspace_bytes}};
+}
 
 std::vector<problem> cpu_problems() {
   return {{"cross_entropy", "4 x as fast as PyTorch", 0, 49'152, 1024},

@@ -21,7 +21,5 @@ target_include_directories(berth_cudnn_part SYSTEM PRIVATE
 target_link_libraries(berth_cudnn_part PUBLIC ${BERTH_CUDNN_LIBRARY} CUDA::cudart_static)
 # It only describes and queues work, and the front end is slow to optimize.
 target_compile_options(berth_cudnn_part PRIVATE -O0)
-# clang-tidy takes over two minutes on the front end, so the lint run does not get this file.
-set_target_properties(berth_cudnn_part PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 # A program links berth::cuda as well.
 berth_publish_objects(cudnn berth_cudnn_part)

@@ -6,4 +6,7 @@ foreach(program finetune grpo)
 endforeach()
 # Also where the tests build the other programs unoptimized, so that they run vectorised kernels.
 target_compile_options(finetune PRIVATE $<$<CONFIG:Release>:-O2>)
+if(BERTH_TEST_BATCHES GREATER 0)
+  set_target_properties(finetune PROPERTIES UNITY_BUILD ON)
+endif()
 add_subdirectory(interop)

@@ -18,6 +18,9 @@ if(BERTH_SANITIZE)
   target_link_options(berth_test_options INTERFACE -fsanitize=${BERTH_SANITIZE})
 endif()
 
+add_library(berth_test_main OBJECT support/main.cpp)
+target_link_libraries(berth_test_main PUBLIC berth_test_options)
+
 # Registers a run of a doctest program. It fails if its arguments select no test.
 function(berth_add_test name program)
   add_test(NAME ${name} COMMAND ${program} ${ARGN})
@@ -35,11 +38,11 @@ else()
 endif()
 include(${PROJECT_SOURCE_DIR}/cmake/batches.cmake)
 berth_batch_sources(units ${BERTH_TEST_BATCHES} ${sources})
-add_library(berth_test_objects OBJECT ${units} support/main.cpp)
+add_library(berth_test_objects OBJECT ${units})
 target_link_libraries(berth_test_objects PUBLIC berth_test_options)
 
 add_executable(berth_tests)
-target_link_libraries(berth_tests PRIVATE berth_test_objects
+target_link_libraries(berth_tests PRIVATE berth_test_objects berth_test_main
   $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_cudnn>)
 
 list(TRANSFORM sources REPLACE "/.*" "" OUTPUT_VARIABLE folders)
@@ -58,34 +61,13 @@ berth_add_test(gpu berth_tests --gpu)
 add_test(NAME docs.snippets COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}
   -P ${CMAKE_CURRENT_SOURCE_DIR}/docs/snippets.cmake)
 
-# These run the built examples, as a user would.
-if(BERTH_EXAMPLES)
-  add_library(berth_test_main OBJECT support/main.cpp)
-  target_link_libraries(berth_test_main PUBLIC berth_test_options)
-  get_directory_property(examples DIRECTORY ${PROJECT_SOURCE_DIR}/examples BUILDSYSTEM_TARGETS)
-  file(GLOB programs CONFIGURE_DEPENDS programs/*.cpp)
-  foreach(source IN LISTS programs)
-    cmake_path(GET source STEM name)
-    add_executable(test_${name} ${source})
-    target_link_libraries(test_${name} PRIVATE berth_test_main $<TARGET_NAME_IF_EXISTS:berth_cuda>)
-    target_compile_definitions(test_${name} PRIVATE
-      BERTH_EXAMPLES_BUILD_DIR="${PROJECT_BINARY_DIR}/examples")
-    add_dependencies(test_${name} ${examples})
-    berth_add_test(programs.${name} test_${name})
-    berth_add_test(programs.${name}.gpu test_${name} --gpu)
-  endforeach()
-endif()
-
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/misuse/CMakeLists.txt)
-  add_subdirectory(misuse)
-endif()
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/CMakeLists.txt)
-  add_subdirectory(fuzz)
-endif()
-if(TARGET berth_cuda AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/simulator/CMakeLists.txt)
+if(TARGET berth_cuda)
   add_subdirectory(simulator)
 endif()
 if(BERTH_EXAMPLES)
+  add_subdirectory(programs)
   add_subdirectory(interop)
 endif()
+add_subdirectory(misuse)
+add_subdirectory(fuzz)
 add_subdirectory(ranks)

@@ -1,7 +1,5 @@
 # berth as other projects meet it: packaged, and header by header.
 
-# These files would only make clang-tidy read every header again.
-set(CMAKE_EXPORT_COMPILE_COMMANDS OFF)
 string(REGEX REPLACE "-O[123]" -O0 CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")  # quicker
 
 foreach(way install archive fetch one_line components)

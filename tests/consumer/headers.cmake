@@ -30,6 +30,18 @@ if(NOT CLANG)
   return()
 endif()
 
+list(REMOVE_ITEM INCLUDES /usr/include)
+list(TRANSFORM INCLUDES PREPEND -I)
+set(clang ${CLANG} -std=c++20 ${INCLUDES} -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror)
+# Some warnings come only from templates that a program instantiates.
+execute_process(COMMAND ${clang} -fsyntax-only ${SOURCE}/examples/split_model.cpp COMMAND_ERROR_IS_FATAL ANY)
+
+execute_process(COMMAND ${CLANG} -dumpversion OUTPUT_VARIABLE version)
+if(version VERSION_LESS 19)
+  message("skipped: the modules of Clang before 19 do not take libstdc++")
+  return()
+endif()
+
 # As submodules with local visibility, the headers are parsed once in all, and yet each sees only the
 # declarations and macros that it includes.
 file(GLOB_RECURSE headers ${root}/*.hpp)
@@ -40,12 +52,7 @@ foreach(header IN LISTS headers)
   string(APPEND map "  module ${name} { header \"${header}\" export * }\n")
 endforeach()
 file(WRITE berth.modulemap "${map}}\n")
-list(REMOVE_ITEM INCLUDES /usr/include)
-list(TRANSFORM INCLUDES PREPEND -I)
-set(clang ${CLANG} -std=c++20 ${INCLUDES} -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror)
 execute_process(COMMAND ${clang}
   -fmodules -fno-implicit-module-maps -fmodule-name=berth -Xclang -fmodules-local-submodule-visibility
   -Xclang -emit-module -x c++ -c berth.modulemap -o berth.pcm COMMAND_ERROR_IS_FATAL ANY)
 file(REMOVE berth.pcm)
-# Some warnings come only from templates that a program instantiates.
-execute_process(COMMAND ${clang} -fsyntax-only ${SOURCE}/examples/split_model.cpp COMMAND_ERROR_IS_FATAL ANY)

@@ -33,7 +33,7 @@ struct ledger {
                            std::free(data);
                          }});
   }
-  ~ledger() {
+  ~ledger() {  // NOLINT(bugprone-exception-escape): that would fail the test
     use_allocator<here>();
     synchronize<here>();
     CHECK(live.empty());

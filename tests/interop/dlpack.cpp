@@ -28,7 +28,7 @@ struct producer {
 
   std::array<float, 8> values{0, 1, 2, 3, 4, 5, 6, 7};
   std::int64_t extents[2]{2, 3};
-  Managed managed{};
+  Managed managed{};  // NOLINT(bugprone-invalid-enum-default-initialization)
   int deletions = 0;
 };
 

@@ -37,7 +37,7 @@ DEVICE_TEST("what the writer saves comes back bit for bit, for any names and sha
         default: add("U8", std::uint8_t{});
       }
     }
-    const std::string note = odd[seed % odd.size()];
+    const std::string& note = odd[seed % odd.size()];
     if (seed % 2 == 0) writer.set_metadata(note, note);
     writer.save(path);
 

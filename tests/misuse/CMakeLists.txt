@@ -12,15 +12,22 @@ if(CMAKE_CUDA_HOST_COMPILER)
 endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   set(most_lines 12)
+  # Precompiled once for all the faults. It stands for the user's file in the chain of includes.
+  add_test(NAME misuse.host.header COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 ${includes} -x c++-header user.hpp)
+  add_test(NAME misuse.host.cleanup COMMAND ${CMAKE_COMMAND} -E rm -f user.hpp.gch)
+  set_tests_properties(misuse.host.header PROPERTIES FIXTURES_SETUP precompiled)
+  set_tests_properties(misuse.host.cleanup PROPERTIES FIXTURES_CLEANUP precompiled)
 endif()
+file(CONFIGURE OUTPUT user.hpp CONTENT "#include <berth/berth.hpp>\n")
 
 file(GLOB faults CONFIGURE_DEPENDS faults/*.cpp)
 foreach(fault IN LISTS faults)
   cmake_path(GET fault STEM name)
   set(check -DFILE=${fault} -P ${CMAKE_CURRENT_SOURCE_DIR}/check.cmake)
   # The chain of includes counts among the lines, and is longest through berth.hpp.
-  add_test(NAME misuse.host.${name} COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${host}"
-    "-DFAULTY_FLAGS=-include;berth/berth.hpp" -DMOST_LINES=${most_lines} ${check})
+  add_test(NAME misuse.host.${name} COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${host};-include;user.hpp"
+    -DMOST_LINES=${most_lines} ${check})
+  set_tests_properties(misuse.host.${name} PROPERTIES FIXTURES_REQUIRED precompiled)
   if(TARGET berth_cuda)
     add_test(NAME misuse.nvcc.${name} COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${nvcc};-o;${name}.ptx" ${check})
   endif()
@@ -34,12 +41,20 @@ if(TARGET berth_cuda)
            COMMAND ${nvcc} ${doctest} -o requires.ptx ${CMAKE_CURRENT_SOURCE_DIR}/requires.cpp)
 endif()
 
-# The corrected twins and every header in one file, for the build's warnings and for clang-tidy.
-file(GLOB_RECURSE headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/*.hpp)
-list(FILTER headers EXCLUDE REGEX "/mpi\\.hpp$")  # berth::mpi compiles it, if there is an MPI
-list(TRANSFORM headers REPLACE "(.+)" "#include \"\\1\"\n")
+# The corrected twins, in one file.
 list(TRANSFORM faults REPLACE "(.+)" "#include \"\\1\"  // NOLINT(bugprone-suspicious-include)\n")
-string(JOIN "" content "#define CORRECTED\n" ${headers} ${faults})
+string(JOIN "" twins "#define CORRECTED\n" ${faults})
+file(CONFIGURE OUTPUT corrected.cpp CONTENT "${twins}" @ONLY)
+add_test(NAME misuse.host.corrected COMMAND ${host} corrected.cpp)
+if(TARGET berth_cuda)
+  add_test(NAME misuse.nvcc.corrected COMMAND ${nvcc} -o corrected.ptx corrected.cpp)
+endif()
+
+# The same after every header, for the build's warnings and for clang-tidy.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/*.hpp)
+list(FILTER headers EXCLUDE REGEX "/(mpi|dlpack)\\.hpp$")  # these need libraries that may be missing
+list(TRANSFORM headers REPLACE "(.+)" "#include \"\\1\"\n")
+string(JOIN "" content ${headers} "${twins}")
 file(CONFIGURE OUTPUT everything.cpp CONTENT "${content}" @ONLY)
 add_library(berth_everything OBJECT ${CMAKE_CURRENT_BINARY_DIR}/everything.cpp)
 target_link_libraries(berth_everything PRIVATE berth_test_options)

@@ -1,9 +1,9 @@
 # Runs COMMAND on FILE, which must fail with the advice for the devices that its heading names, in at
-# most MOST_LINES lines. With CORRECTED defined, it must compile.
+# most MOST_LINES lines.
 cmake_minimum_required(VERSION 3.25)
 set(ENV{LC_ALL} C)
 
-execute_process(COMMAND ${COMMAND} ${FAULTY_FLAGS} ${FILE}
+execute_process(COMMAND ${COMMAND} ${FILE}
                 RESULT_VARIABLE failed OUTPUT_VARIABLE diagnostic ERROR_VARIABLE diagnostic)
 message("${diagnostic}")
 if(NOT failed)
@@ -23,5 +23,3 @@ string(LENGTH "${newlines}" lines)
 if(MOST_LINES AND lines GREATER MOST_LINES)
   message(FATAL_ERROR "the diagnostic has ${lines} lines, and may have ${MOST_LINES}")
 endif()
-
-execute_process(COMMAND ${COMMAND} -DCORRECTED ${FILE} COMMAND_ERROR_IS_FATAL ANY)

@@ -6,8 +6,8 @@ using namespace testing;
 namespace {
 
 outcome run(const words& flags) {
-  const words start{BERTH_EXAMPLES_BUILD_DIR "/finetune", "--devices", "cpu:0,cpu:1", "--steps",
-                    "2"};
+  const char* program = BERTH_EXAMPLES_BUILD_DIR "/finetune";
+  const words start{program, "--devices", "cpu:0,cpu:1", "--steps", "2"};
   return running_program(start + flags).wait();
 }
 

@@ -19,8 +19,8 @@ add_executable(berth_rank_worker real_cards.cpp)
 target_link_libraries(berth_rank_worker PRIVATE
   berth_rank_objects $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_nccl>)
 
-add_executable(berth_rank_tests jobs.cpp ../support/main.cpp)
-target_link_libraries(berth_rank_tests PRIVATE berth_test_options $<TARGET_NAME_IF_EXISTS:berth_cuda>)
+add_executable(berth_rank_tests jobs.cpp)
+target_link_libraries(berth_rank_tests PRIVATE berth_test_main $<TARGET_NAME_IF_EXISTS:berth_cuda>)
 target_compile_definitions(berth_rank_tests PRIVATE BERTH_MPIRUN="${MPIEXEC_EXECUTABLE}")
 
 # Tells the tests where a program is.

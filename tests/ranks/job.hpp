@@ -19,7 +19,7 @@ struct job {
 
   /// A job that hangs gets the status 124 or 137.
   explicit job(const std::string& command) {
-    // NOLINTNEXTLINE(cert-env33-c)
+    // NOLINTNEXTLINE(bugprone-command-processor)
     FILE* pipe = popen(text("timeout -k 5 90 env ", command, " 2>&1 </dev/null").c_str(), "r");
     REQUIRE(pipe != nullptr);
     for (int c = std::fgetc(pipe); c != EOF; c = std::fgetc(pipe)) output += static_cast<char>(c);

@@ -69,8 +69,8 @@ TEST_CASE("a device list is read as people write it") {
   CHECK(parse_devices(" cuda:1 , cpu,cuda:0\r\n") == std::vector<device_id>{{device_kind::gpu, 1},
                                                                             {device_kind::cpu, 0},
                                                                             {device_kind::gpu, 0}});
-  for (const std::string bad :
-       {"", "gpu:0", "cuda:", "cuda:-1", "cuda:1x", "cuda:99999999999", "0"})
+  for (const std::string& bad : std::vector<std::string>{"", "gpu:0", "cuda:", "cuda:-1", "cuda:1x",
+                                                         "cuda:99999999999", "0"})
     check_mentions(message_of<usage_error>([&] { parse_devices("cpu:0," + bad); }),
                    {"'" + bad + "'", "cuda:N"});
   check_mentions(message_of<device_error>([] { parse_devices("cpu:64"); }), {"cpu:64"});

@@ -14,6 +14,7 @@ struct operand {
   template <class Number>
     requires std::is_arithmetic_v<Number>
   operand(Number value) : real(static_cast<float>(value)), integral(std::is_integral_v<Number>) {
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 is a number
     if constexpr (std::is_integral_v<Number>) whole = static_cast<i64>(value);
   }
 

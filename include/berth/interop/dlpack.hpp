@@ -98,7 +98,7 @@ template <class Managed>
 struct dlpack_export {
   array held;
   CUstream_st* stream = nullptr;
-  Managed managed{};
+  Managed managed{};  // NOLINT(bugprone-invalid-enum-default-initialization): set on export
 
   static void release(Managed* done) noexcept {
     const std::unique_ptr<dlpack_export> self(static_cast<dlpack_export*>(done->manager_ctx));

@@ -65,7 +65,7 @@ struct linear_backward {
     add_product(of_weight, transposed(dy), values);
   }
 
-  void input_gradient(gradient_buffer sum, const array& dy, const array& d_reduced) const {
+  void input_gradient(const gradient_buffer& sum, const array& dy, const array& d_reduced) const {
     const array matrix = weight_data{*plain, packed}.values(dy.type);
     const array dx = reshaped(sum.data, {dy.extents[0], matrix.extents[1]});
     if (d_reduced && mask.probability == 0)

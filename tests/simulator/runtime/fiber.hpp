@@ -25,7 +25,7 @@ class fiber {
   /// The next `resume` calls `entry`, which must not return.
   void restart(void (*entry)()) {
     // Six registers, the address to continue at, and the slot of a return address.
-    void** frame = static_cast<void**>(stack_) + stack_bytes / sizeof(void*) - 8;
+    void** frame = reinterpret_cast<void**>(static_cast<char*>(stack_) + stack_bytes) - 8;
     frame[6] = reinterpret_cast<void*>(entry);
     own_ = static_cast<void*>(frame);
   }

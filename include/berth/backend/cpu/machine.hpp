@@ -16,7 +16,8 @@ namespace berth::detail {
 inline std::array<unsigned long long, 2> system_numbers(const char* path) {
   std::array<unsigned long long, 2> numbers{};
   if (std::FILE* file = std::fopen(path, "re")) {
-    // NOLINTNEXTLINE(cert-err34-c): "max", or anything else that is no number, means no limit
+    // "max", or anything else that is no number, means no limit.
+    // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion)
     if (std::fscanf(file, "%llu %llu", numbers.data(), &numbers[1]) < 1) numbers = {};
     std::fclose(file);
   }

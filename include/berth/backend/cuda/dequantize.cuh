@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(nibble_threads)
   BERTH_UNROLL
   for (int k = 0; k < nibble_words; ++k) {
     // Clamped rather than skipped, so that all loads are in flight at once.
-    const i64 at = smaller(first + k * nibble_threads, words - 1);
+    const i64 at = smaller(first + i64{k} * nibble_threads, words - 1);
     const i64 block = at >> block_shift;
     word[k] = reinterpret_cast<const u32*>(job.codes)[at];
     scale[k] = job.scale_of<Nested>(block, block >> outer_shift);
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(nibble_threads)
   __syncthreads();
   BERTH_UNROLL
   for (int k = 0; k < nibble_words; ++k) {
-    const i64 at = first + k * nibble_threads;
+    const i64 at = first + i64{k} * nibble_threads;
     auto values = generate<8>([&](int lane) { return levels[nibble(word[k], lane)] * scale[k]; });
     if (job.rounding != dtype_of<T>) values = rounded_to(job.rounding, values);
     if (at < words) store_eight(job.out.as<T>() + 8 * at, values);

@@ -1,0 +1,18 @@
+# These run the built examples, as a user would.
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+set(units ${sources})
+if(BERTH_TEST_BATCHES GREATER 0)
+  berth_batch_sources(units 1 ${sources})
+endif()
+add_executable(berth_program_tests ${units})
+target_link_libraries(berth_program_tests PRIVATE berth_test_main $<TARGET_NAME_IF_EXISTS:berth_cuda>)
+target_compile_definitions(berth_program_tests PRIVATE
+  BERTH_EXAMPLES_BUILD_DIR="${PROJECT_BINARY_DIR}/examples")
+get_directory_property(examples DIRECTORY ${PROJECT_SOURCE_DIR}/examples BUILDSYSTEM_TARGETS)
+add_dependencies(berth_program_tests ${examples})
+
+foreach(source IN LISTS sources)
+  cmake_path(GET source STEM name)
+  berth_add_test(programs.${name} berth_program_tests "--source-file=*/${source}")
+endforeach()
+berth_add_test(programs.gpu berth_program_tests --gpu)
