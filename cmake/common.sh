@@ -24,6 +24,7 @@ is_present() {
     libdlpack-dev) has_header dlpack/dlpack.h ;;
     doctest-dev) has_header doctest/doctest.h ;;
     libopenblas-dev) [[ $("${CXX:-g++}" -print-file-name=libopenblas.so 2>/dev/null) == /* ]] ;;
+    libclang-rt-19-dev) compgen -G "$(clang-19 -print-resource-dir 2>/dev/null)/lib/*/libclang_rt.tsan*" >/dev/null ;;
     libopenmpi-dev) has mpicxx ;;
     openmpi-bin) has mpirun ;;
     python3-venv) python3 -c 'import ensurepip' &>/dev/null ;;

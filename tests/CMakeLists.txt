@@ -13,6 +13,7 @@ if(BERTH_SANITIZE STREQUAL "thread")
 endif()
 target_compile_options(berth_test_options INTERFACE ${level} -UNDEBUG)
 if(BERTH_SANITIZE)
+  target_compile_definitions(berth_test_options INTERFACE BERTH_TEST_CPU_ONLY)
   target_compile_options(berth_test_options INTERFACE
     -g1 -fsanitize=${BERTH_SANITIZE} -fno-sanitize-recover=all)
   target_link_options(berth_test_options INTERFACE -fsanitize=${BERTH_SANITIZE})
@@ -52,6 +53,7 @@ foreach(folder IN LISTS folders)
     "--source-file=*/tests/${folder}/*" "--test-case-exclude=loss fixtures*")
 endforeach()
 berth_add_test(loss_fixtures berth_tests "--test-case=loss fixtures*")
+set_tests_properties(loss parallel PROPERTIES COST 30)  # the longest start first
 
 if(BERTH_SANITIZE)
   return()

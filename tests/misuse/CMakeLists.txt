@@ -12,22 +12,15 @@ if(CMAKE_CUDA_HOST_COMPILER)
 endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   set(most_lines 12)
-  # Precompiled once for all the faults. It stands for the user's file in the chain of includes.
-  add_test(NAME misuse.host.header COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 ${includes} -x c++-header user.hpp)
-  add_test(NAME misuse.host.cleanup COMMAND ${CMAKE_COMMAND} -E rm -f user.hpp.gch)
-  set_tests_properties(misuse.host.header PROPERTIES FIXTURES_SETUP precompiled)
-  set_tests_properties(misuse.host.cleanup PROPERTIES FIXTURES_CLEANUP precompiled)
 endif()
-file(CONFIGURE OUTPUT user.hpp CONTENT "#include <berth/berth.hpp>\n")
 
 file(GLOB faults CONFIGURE_DEPENDS faults/*.cpp)
 foreach(fault IN LISTS faults)
   cmake_path(GET fault STEM name)
   set(check -DFILE=${fault} -P ${CMAKE_CURRENT_SOURCE_DIR}/check.cmake)
   # The chain of includes counts among the lines, and is longest through berth.hpp.
-  add_test(NAME misuse.host.${name} COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${host};-include;user.hpp"
+  add_test(NAME misuse.host.${name} COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${host};-include;berth/berth.hpp"
     -DMOST_LINES=${most_lines} ${check})
-  set_tests_properties(misuse.host.${name} PROPERTIES FIXTURES_REQUIRED precompiled)
   if(TARGET berth_cuda)
     add_test(NAME misuse.nvcc.${name} COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${nvcc};-o;${name}.ptx" ${check})
   endif()

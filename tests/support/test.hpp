@@ -16,13 +16,19 @@
 // The two names differ because doctest keeps only one of the cases with the same name and line.
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names
 #define DEVICE_TEST(name) DEVICE_TEST_AS(name, DOCTEST_ANONYMOUS(device_test_))
-#define DEVICE_TEST_AS(name, body)                                                                \
-  template <class D, class Other>                                                                 \
-  static void body();                                                                             \
-  TEST_CASE(name* doctest::test_suite("cpu")) { body<berth::cpu<0>, berth::cpu<1>>(); }           \
-  TEST_CASE(name " (gpu)" * doctest::test_suite("gpu")) { body<berth::gpu<0>, berth::gpu<1>>(); } \
-  template <class D, class Other>                                                                 \
+#define DEVICE_TEST_AS(name, body)                                                      \
+  template <class D, class Other>                                                       \
+  static void body();                                                                   \
+  TEST_CASE(name* doctest::test_suite("cpu")) { body<berth::cpu<0>, berth::cpu<1>>(); } \
+  GPU_TWIN(name, body)                                                                  \
+  template <class D, class Other>                                                       \
   static void body()
+#ifdef BERTH_TEST_CPU_ONLY
+#define GPU_TWIN(name, body)
+#else
+#define GPU_TWIN(name, body) \
+  TEST_CASE(name " (gpu)" * doctest::test_suite("gpu")) { body<berth::gpu<0>, berth::gpu<1>>(); }
+#endif
 // NOLINTEND(bugprone-macro-parentheses)
 
 namespace testing {
