@@ -89,11 +89,14 @@ configure() {
     "${command[@]}" --fresh &>"$folder/configure.log" ||
     { cat "$folder/configure.log" >&2 && return 1; }
   grep -q "cuDNN's front end was not found" "$folder/configure.log" || return 0
+  local failed=$builds/cudnn-not-installed # so that a machine without a network tries only once
+  [[ ! -e $failed ]] || return 0
   if [[ -d $builds/cudnn/frontend/include ]] || install_cudnn_frontend; then
     CUDNN_FRONTEND_PATH=$builds/cudnn/frontend "${command[@]}" &>"$folder/configure.log" ||
       { cat "$folder/configure.log" >&2 && return 1; }
   else
     say "cuDNN's front end is not installed, so attention on GPUs takes a slower path"
+    [[ -n ${BERTH_NO_INSTALL:-} ]] || { touch "$failed" && say "delete $failed to try again"; }
   fi
 }
 

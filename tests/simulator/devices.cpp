@@ -13,13 +13,16 @@
 
 #include <fstream>
 #include <numeric>
+#include <simulator/caller.hpp>
 #include <simulator/simulator.hpp>
 #include <support/test.hpp>
 #include <thread>
 
 using namespace berth;
 using testing::check_mentions;
+using testing::current_card;
 using testing::message_of;
+using testing::stream_on;
 
 namespace {
 
@@ -83,19 +86,6 @@ std::string standard_error_of(Work work) {
 template <class From, class To>
 bool arrives(const std::vector<float>& values) {
   return to_vector(transfer<To>(from_vector<float, From>(values))) == values;
-}
-
-int current_card() {
-  int card = -1;
-  REQUIRE(cudaGetDevice(&card) == cudaSuccess);
-  return card;
-}
-
-cudaStream_t stream_on(int card) {
-  cudaStream_t stream = nullptr;
-  REQUIRE(cudaSetDevice(card) == cudaSuccess);
-  REQUIRE(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) == cudaSuccess);
-  return stream;
 }
 
 float* floats_on(int card, std::size_t count) {

@@ -13,6 +13,7 @@
 #include <thrust/reduce.h>
 #include <thrust/sort.h>
 
+#include <simulator/caller.hpp>
 #include <simulator/simulator.hpp>
 #include <support/test.hpp>
 
@@ -24,22 +25,11 @@
 
 using namespace berth;
 using testing::check_mentions;
+using testing::current_card;
 using testing::message_of;
+using testing::stream_on;
 
 namespace {
-
-int current_card() {
-  int card = -1;
-  REQUIRE(cudaGetDevice(&card) == cudaSuccess);
-  return card;
-}
-
-cudaStream_t stream_on(int card) {
-  cudaStream_t stream = nullptr;
-  REQUIRE(cudaSetDevice(card) == cudaSuccess);
-  REQUIRE(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) == cudaSuccess);
-  return stream;
-}
 
 /// A stream-ordered pool of the caller's, which the simulator faults on the wrong card or order.
 allocator pool_on(int card, int& live) {
