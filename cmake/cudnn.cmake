@@ -1,7 +1,8 @@
 # berth::cudnn: fused attention. It is defined if cuDNN 9 and its header-only front end are found.
 
 find_package(CUDAToolkit QUIET)  # berth::cuda may come from another directory
-set(berth_homes ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR} ENV CUDNN_PATH)
+set(berth_homes ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR} ${CUDAToolkit_BIN_DIR}/..
+  ENV CUDNN_PATH)
 find_path(BERTH_CUDNN_INCLUDE cudnn_graph.h HINTS ${berth_homes} PATH_SUFFIXES include)
 find_library(BERTH_CUDNN_LIBRARY NAMES libcudnn.so.9 HINTS ${berth_homes} PATH_SUFFIXES lib)
 find_path(BERTH_CUDNN_FRONTEND_INCLUDE cudnn_frontend.h

@@ -17,7 +17,8 @@ endif()
 if("nccl" IN_LIST berth_wanted AND TARGET berth_cuda AND NOT TARGET berth_nccl)
   find_package(CUDAToolkit QUIET)  # berth::cuda may come from another directory
   find_path(BERTH_NCCL_INCLUDE nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATH_SUFFIXES include)
-  find_library(BERTH_NCCL NAMES nccl libnccl.so.2 HINTS ${CUDAToolkit_LIBRARY_DIR} ENV NCCL_HOME PATH_SUFFIXES lib)
+  find_library(BERTH_NCCL NAMES nccl libnccl.so.2
+    HINTS ${CUDAToolkit_LIBRARY_DIR} ${CUDAToolkit_BIN_DIR}/.. ENV NCCL_HOME PATH_SUFFIXES lib)
   if(BERTH_NCCL_INCLUDE AND BERTH_NCCL)
     # It has no kernels, so the host compiler takes it. A program links berth::cuda as well.
     berth_compile_header(berth_nccl_part ranks/nccl.cpp parallel/nccl.cuh)
