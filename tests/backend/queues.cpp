@@ -75,7 +75,7 @@ DEVICE_TEST("a host that runs ahead does not raise the peak") {
   CHECK(values_of(x) == numbers(1000, 200));
 }
 
-#ifndef __SANITIZE_ADDRESS__  // which turns the pool off
+#ifndef BERTH_ADDRESS_SANITIZER  // which turns the pool off
 TEST_CASE("a dropped block is handed out again before its work has run") {
   const stall<cpu<0>> device;
   const float* first = ones<float, cpu<0>>({123'456}).data();

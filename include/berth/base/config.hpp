@@ -22,6 +22,14 @@
 #define BERTH_UNROLL
 #endif
 
+#ifdef __SANITIZE_ADDRESS__
+#define BERTH_ADDRESS_SANITIZER
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define BERTH_ADDRESS_SANITIZER
+#endif
+#endif
+
 // Marks state that must be single in a process, also under -fvisibility=hidden.
 #define BERTH_SHARED __attribute__((visibility("default")))
 

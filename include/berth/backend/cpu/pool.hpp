@@ -63,7 +63,7 @@ class host_pool {
   static constexpr std::size_t huge_page = std::size_t{2} << 20;
 
   // AddressSanitizer sees overruns and stale pointers only in exact blocks that are really freed.
-#ifdef __SANITIZE_ADDRESS__
+#ifdef BERTH_ADDRESS_SANITIZER
   static constexpr bool exact = true;
 #else
   static constexpr bool exact = false;
