@@ -30,21 +30,19 @@ def on_gpu_tags(count: int) -> str:
     return EXAMPLE[: EXAMPLE.index("int main()")] + f"int main() {{ {calls} }}\n"
 
 
-def measure(source: str, runs: int) -> tuple[float, int]:
+def measure(source: str) -> tuple[float, int]:
     """The time, and the number of kernels in the object file."""
     with tempfile.TemporaryDirectory() as folder:
         target = f"{folder}/program.o"
         command = [os.environ.get("CXX", "g++"), "-std=c++20", "-O1", f"-I{ROOT / 'include'}"]
         command += ["-c", "-x", "c++", "-", "-o", target]
-        times = []
-        for _ in range(runs):
-            before = resource.getrusage(resource.RUSAGE_CHILDREN)
-            subprocess.run(command, input=source, text=True, check=True)
-            after = resource.getrusage(resource.RUSAGE_CHILDREN)
-            times.append(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        subprocess.run(command, input=source, text=True, check=True)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
         symbols = subprocess.check_output(["nm", "-C", target], text=True)
     # Every kernel that a file launches, on a device of either kind, leaves this function behind.
-    return min(times), len(set(re.findall(r" void berth::detail::run_on_cpu<(.*?)>\(", symbols)))
+    return seconds, len(set(re.findall(r" void berth::detail::run_on_cpu<(.*?)>\(", symbols)))
 
 
 def main() -> None:
@@ -64,9 +62,9 @@ def main() -> None:
         "one GPU tag": on_gpu_tags(1),
         "eight GPU tags": on_gpu_tags(8),
     }
-    results = {}
-    for name, source in sources.items():
-        seconds, kernels = results[name] = measure(source, runs)
+    turns = [{name: measure(source) for name, source in sources.items()} for _ in range(runs)]
+    results = {name: min(turn[name] for turn in turns) for name in sources}
+    for name, (seconds, kernels) in results.items():
         print(f"{name:36}{seconds:6.2f} s {kernels:4} kernels", flush=True)
     one, eight = results["one GPU tag"], results["eight GPU tags"]
     if one[1] == 0:

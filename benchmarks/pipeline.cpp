@@ -1,7 +1,6 @@
 // How busy a pipeline keeps its devices.
-//   pipeline overlap   a Llama on two CPU devices of one core each, against the same without
-//   overlap pipeline stages    8 devices with stages of fixed duration, against the schedule's
-//   ideal
+//   pipeline overlap   a Llama on two one-core CPU devices, against the same without overlap
+//   pipeline stages    8 devices with stages of fixed duration, against the schedule's ideal
 #include <berth/models/llama.hpp>
 #include <berth/ops/custom.hpp>
 #include <berth/optim/adamw.hpp>

@@ -80,7 +80,8 @@ void collect(parameter_list& found, const std::string& path, const X& x) {
   namespace hana = boost::hana;
   if constexpr (Tensor<X>) {
     if constexpr (Floating<typename X::value_type>) {
-      if (is_unlisted(found, access::raw(x))) found.emplace_back(path, x);
+      // Not emplace_back, which would be compiled again for each type of tensor.
+      if (is_unlisted(found, access::raw(x))) found.push_back(parameter(path, x));
     }
   } else if constexpr (requires { x.plain(); }) {
     if (!x.is_quantized()) collect(found, path, x.plain());

@@ -7,6 +7,7 @@
 #include <berth/ops/layout.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>
+#include <berth/tensor/stand_in.hpp>
 
 #include <optional>
 
@@ -87,16 +88,26 @@ tensor<T, D> amin(const tensor<T, D>& x, std::optional<int> axis = {}, bool keep
   return detail::reduced<T>("amin", x, detail::reducer::minimum, axis, keep);
 }
 
-/// The position of the first largest element along `axis`. A NaN counts as largest.
-template <Element T, Device D>
-tensor<std::int64_t, D> argmax(const tensor<T, D>& x, int axis = -1) {
+namespace detail {
+
+template <class T, class D>
+[[gnu::noinline]] tensor<i64, D> first_largest(const tensor<T, D>& x, int axis) {
   const no_grad off;
-  const std::int64_t length = x.shape()[detail::axis_of("argmax", x.shape(), axis)];
+  const i64 length = x.shape()[axis_of("argmax", x.shape(), axis)];
   shape along = x.shape();
   for (int other = 0; other < x.rank(); ++other) along[other] = 1;
   along[axis] = length;
   const auto largest = (x == amax(x, axis, keep_axis)) | (x != x);
-  return amin(where(largest, reshape(arange<std::int64_t, D>(length), along), length), axis);
+  return amin(where(largest, reshape(arange<i64, D>(length), along), length), axis);
+}
+
+}  // namespace detail
+
+/// The position of the first largest element along `axis`. A NaN counts as largest.
+template <Element T, Device D>
+tensor<std::int64_t, D> argmax(const tensor<T, D>& x, int axis = -1) {
+  const detail::standing_in scope(detail::device_for<D>());
+  return detail::retagged<D>(detail::first_largest(detail::retagged<detail::stand_in>(x), axis));
 }
 
 template <Floating T, Device D>

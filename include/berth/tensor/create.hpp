@@ -13,8 +13,8 @@ namespace detail {
 template <class T>
 using literal = std::conditional_t<Floating<T>, float, T>;
 
-inline array random_array(device& place, dtype type, const shape& extents, u64 seed, bool normal,
-                          float base, float scale) {
+[[gnu::noinline]] inline array random_array(device& place, dtype type, const shape& extents,
+                                            u64 seed, bool normal, float base, float scale) {
   array out = allocate(place, type, extents);
   launch(place, random_kernel{{}, out.write(), out.elements(), seed, normal, base, scale});
   return out;
