@@ -2,41 +2,16 @@
 // starts, so code that only names a GPU compiles and links without CUDA.
 #pragma once
 
-#include <berth/backend/device.hpp>
+#include <berth/backend/gpu_device.hpp>
 #include <berth/backend/range.hpp>
 
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 
-struct CUstream_st;  // cudaStream_t is a pointer to this
-
 namespace berth::detail {
-
-class gpu_device : public device {
- public:
-  using device::device;
-
-  virtual CUstream_st* stream(lane queue) = 0;
-
-  /// Compute moves to `stream`, in order after what was queued. Nothing means berth's own stream.
-  virtual void use_stream(std::optional<CUstream_st*> stream) = 0;
-
-  /// Holds `later` until the work that `earlier` has now is done. Throws for another card's stream.
-  virtual void order(const char* operation, CUstream_st* earlier, CUstream_st* later) = 0;
-
-  /// Calls `work` with this card current, and throws if it leaves a CUDA error.
-  virtual void with_card(const std::function<void()>& work) = 0;
-
-  /// The compute capability as 10 * major + minor.
-  virtual int capability() const = 0;
-
-  /// Names the card among all cards of all machines.
-  virtual std::string identity() const = 0;
-};
 
 struct gpu_backend {
   /// The number of visible cards. If it is 0, `why` tells the reason.

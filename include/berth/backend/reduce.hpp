@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/backend/kernels/reduce.hpp>
+#include <berth/backend/launch.hpp>
 #include <berth/backend/map.hpp>
 
 #include <limits>

@@ -33,6 +33,14 @@
 // Marks state that must be single in a process, also under -fvisibility=hidden.
 #define BERTH_SHARED __attribute__((visibility("default")))
 
+// Starts the definitions in the impl/ folders. With BERTH_PREBUILT only the file that includes
+// berth/prebuilt.hpp reads them, and must emit them although it calls none.
+#ifdef BERTH_PREBUILT
+#define BERTH_OUT_OF_LINE [[gnu::weak]]
+#else
+#define BERTH_OUT_OF_LINE [[gnu::noinline]] inline
+#endif
+
 namespace berth::detail {
 
 using i64 = std::int64_t;

@@ -22,16 +22,16 @@ struct catalog_entry {
 using catalog = std::map<std::string_view, catalog_entry>;
 
 /// The rows and columns that share an FP8 scale; 0 for all of them.
-using tile = std::array<i64, 2>;
+using tile_size = std::array<i64, 2>;
 
 /// What config.json adds to the keys.
 struct quant_config {
   std::string method;
-  std::vector<tile> tiles;  ///< empty if it does not say
+  std::vector<tile_size> tiles;  ///< empty if it does not say
 };
 
-inline tile tile_in(const nlohmann::json& list, const char* key,
-                    const std::filesystem::path& path) {
+inline tile_size tile_in(const nlohmann::json& list, const char* key,
+                         const std::filesystem::path& path) {
   const auto size_at = [&](std::size_t axis) {
     const bool there = list.is_array() && list.size() == 2 && list[axis].is_number();
     const double size = there ? list[axis].get<double>() : 0;  // 128.0 is as good as 128
@@ -42,15 +42,15 @@ inline tile tile_in(const nlohmann::json& list, const char* key,
   return {size_at(0), size_at(1)};
 }
 
-inline std::vector<tile> compressed_tensors_tiles(const nlohmann::json& settings,
-                                                  const std::filesystem::path& path) {
+inline std::vector<tile_size> compressed_tensors_tiles(const nlohmann::json& settings,
+                                                       const std::filesystem::path& path) {
   const std::string_view format = string_in(member(settings, "format"));
   require_of(path, format == "float-quantized" || format == "naive-quantized",
              "berth reads compressed-tensors only as float-quantized, not as '", printable(format),
              "'");
   require_of(path, member(settings, "transform_config").empty(),
              "berth does not apply a compressed-tensors transform_config");
-  std::vector<tile> tiles;
+  std::vector<tile_size> tiles;
   for (const nlohmann::json& group : member(settings, "config_groups")) {
     const nlohmann::json& weights = member(group, "weights");
     if (weights.is_null()) continue;
@@ -255,7 +255,8 @@ class cataloguer {
     require<file_error>(scales.floating(), scales.label(), " is ", scales.dtype,
                         ", not a float type");
     // The grid alone does not tell a block's size when the last block is ragged.
-    const auto tiles = config_.tiles.empty() ? std::vector<tile>{{0, 0}, {1, 0}} : config_.tiles;
+    const auto tiles =
+        config_.tiles.empty() ? std::vector<tile_size>{{0, 0}, {1, 0}} : config_.tiles;
     std::string expected;
     for (const auto& [rows, columns] : tiles) {
       quant_layout layout = fresh_layout(quant_format::fp8, main.shape);

@@ -95,6 +95,12 @@ inline std::string_view string_in(const nlohmann::json& value) {
   return found != nullptr ? std::string_view(*found) : std::string_view();
 }
 
+/// Whether a setting asks for nothing: absent, null, false, 0 or empty.
+inline bool inactive(const nlohmann::json& value) {
+  return value.empty() || value == false || value == 0 ||
+         (value.is_string() && string_in(value).empty());
+}
+
 /// A whole number from 0 to 2^62; -1 for any other value.
 inline i64 count_in(const nlohmann::json& value) {
   const auto* found = value.get_ptr<const nlohmann::json::number_unsigned_t*>();

@@ -3,8 +3,10 @@
 
 #include <berth/backend/kernels/row_pass.hpp>
 #include <berth/backend/kernels/rows.hpp>
+#include <berth/backend/launch.hpp>
 #include <berth/backend/multiply.hpp>
 #include <berth/loss/options.hpp>
+#include <berth/tensor/graph.hpp>
 
 #include <limits>
 

@@ -29,10 +29,6 @@ struct llama_head {
   weight<T, D> matrix;
 };
 
-[[gnu::noinline]] inline void append(parameter_list& all, const parameter_list& more) {
-  all.insert(all.end(), more.begin(), more.end());
-}
-
 /// `tied` has a value if the head is the embedding.
 template <class T, class D>
 [[gnu::noinline]] llama_head<T, D> load_head(const llama_loader& loader, const tensor<T, D>& tied,

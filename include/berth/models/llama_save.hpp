@@ -5,65 +5,18 @@
 #include <berth/nn/parameters.hpp>
 
 namespace berth {
-namespace detail {
-
-inline void write_text(const std::filesystem::path& path, std::string_view contents) {
-  output_file file(path);
-  file.write(contents);
-  file.commit();
-}
-
-}  // namespace detail
 
 /// Writes a model's adapters into an existing folder, for `PeftModel.from_pretrained`. Waits.
-inline void save_adapter(const std::filesystem::path& folder, const parameter_list& parameters,
-                         const lora_options& options, const std::string& base_model) {
-  using namespace detail;
-  safetensors_writer writer;
-  writer.set_metadata("format", "pt");
-  for (const parameter& each : parameters) {
-    const std::string_view name = each.name();
-    require(name.ends_with(".adapter.a") || name.ends_with(".adapter.b"), "save_adapter: ", name,
-            " is not part of an adapter");
-    add_erased(writer,
-               peft_key(name.substr(0, name.rfind(".adapter.")), name.back() == 'a' ? 'A' : 'B'),
-               access::of(each).value);
-  }
-  writer.save(folder / "adapter_model.safetensors");
-  write_text(folder / "adapter_config.json", lora_config_text(options, base_model));
-}
+void save_adapter(const std::filesystem::path& folder, const parameter_list& parameters,
+                  const lora_options& options, const std::string& base_model);
 
 /// Writes a fully trained model into an existing folder, in the type it computes in, with the
 /// tokenizer of the checkpoint that it started from. Waits.
-inline void save_checkpoint(const std::filesystem::path& folder, const parameter_list& parameters,
-                            const llama_weights& start) {
-  using namespace detail;
-  require(parameters.size() == start.config().tensor_shapes().size(),
-          "save_checkpoint: the model has ", start.config().tensor_shapes().size(),
-          " tensors, but ", parameters.size(), " are trained; save an adapter with save_adapter");
-  safetensors_writer writer;
-  writer.set_metadata("format", "pt");
-  for (const parameter& each : parameters) {
-    require(start.contains(each.name()), "save_checkpoint: the model has no tensor ", each.name());
-    add_erased(writer, each.name(), access::of(each).value);
-  }
-  writer.save(folder / "model.safetensors");
-
-  nlohmann::json config = start.config_json();
-  const dtype type = access::of(parameters[0]).value.type;
-  config["dtype"] = type == dtype::f32 ? "float32" : (type == dtype::bf16 ? "bfloat16" : "float16");
-  if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
-  config.erase("quantization_config");
-  write_text(folder / "config.json", config.dump(2) + "\n");
-  if (!start.source()) return;
-  for (const char* name :
-       {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
-        "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
-        "chat_template.jinja", "chat_template.json"}) {
-    if (!exists(start.source()->folder() / name)) continue;
-    const input_file file(start.source()->folder() / name);
-    write_text(folder / name, file.read(0, file.size()));
-  }
-}
+void save_checkpoint(const std::filesystem::path& folder, const parameter_list& parameters,
+                     const llama_weights& start);
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/models/impl/llama_save.hpp>
+#endif

@@ -9,22 +9,7 @@ namespace berth {
 namespace detail {
 
 /// A seed of its own for each name, the same on every machine.
-inline u64 seed_for(u64 seed, std::string_view name) {
-  for (const char letter : name) seed = random_bits(seed, static_cast<unsigned char>(letter));
-  return seed;
-}
-
-/// A checkpoint may say that its head is tied and yet store one of its own, which then counts, as
-/// it does in transformers.
-inline nlohmann::json config_as_stored(const checkpoint& source) {
-  const char* head = "lm_head.weight";
-  const char* embedding = "model.embed_tokens.weight";
-  nlohmann::json config = source.config();
-  if (member(config, "tie_word_embeddings") == true && source.contains(head) &&
-      source.contains(embedding) && source.fingerprint(head) != source.fingerprint(embedding))
-    config["tie_word_embeddings"] = false;
-  return config;
-}
+u64 seed_for(u64 seed, std::string_view name);
 
 }  // namespace detail
 
@@ -32,55 +17,25 @@ class llama_weights {
  public:
   /// Throws a `file_error` unless the checkpoint has exactly the tensors that its configuration
   /// implies.
-  llama_weights(checkpoint source)
-      : json_(detail::config_as_stored(source)),
-        config_(parse_llama_config(json_, source.folder() / "config.json")),
-        shapes_(config_.tensor_shapes()),
-        source_(std::move(source)) {
-    using detail::require_of;
-    for (const auto& [name, extents] : shapes_) {
-      require_of(source_->folder(), source_->contains(name), "the tensor ", name, " is missing");
-      require_of(source_->folder(), source_->shape_of(name) == extents, name, " has shape ",
-                 source_->shape_of(name), ", but config.json implies ", extents);
-    }
-    for (const std::string& name : source_->names()) {
-      // Some checkpoints repeat a tied head, and old ones store RoPE's frequencies.
-      require_of(
-          source_->folder(),
-          contains(name) || name == "lm_head.weight" || name.ends_with("rotary_emb.inv_freq"),
-          "the tensor ", detail::printable(name),
-          " belongs to no part of the model that config.json describes");
-    }
-  }
+  llama_weights(checkpoint source);
 
   /// Random weights, as transformers initialises them, for the model of this config.json.
   llama_weights(nlohmann::json config, std::uint64_t seed,
-                std::optional<quant_format> quantize = {})
-      : json_(std::move(config)),
-        config_(parse_llama_config(json_)),
-        shapes_(config_.tensor_shapes()),
-        seed_(seed),
-        quantize_(quantize) {}
+                std::optional<quant_format> quantize = {});
 
   const llama_config& config() const { return config_; }
-  const nlohmann::json& config_json() const { return json_; }
+  const nlohmann::json& config_json() const { return *json_; }
 
   /// Nothing for random weights.
   const std::optional<checkpoint>& source() const { return source_; }
 
-  bool contains(const std::string& name) const { return shapes_.contains(name); }
-  const shape& shape_of(const std::string& name) const { return shapes_.at(name); }
+  bool contains(const std::string& name) const;
+  const shape& shape_of(const std::string& name) const;
 
-  bool is_quantized(const std::string& name) const {
-    return source_ ? source_->is_quantized(name) : quantize_ && name.ends_with("_proj.weight");
-  }
+  bool is_quantized(const std::string& name) const;
 
   /// What `load_weight` with elements of `type` will occupy.
-  std::size_t bytes_on_device(const std::string& name, dtype type) const {
-    if (source_) return source_->bytes_on_device(name, type);
-    if (is_quantized(name)) return detail::fresh_layout(*quantize_, shape_of(name)).bytes();
-    return static_cast<std::size_t>(shape_of(name).elements() * detail::size_of(type));
-  }
+  std::size_t bytes_on_device(const std::string& name, dtype type) const;
 
   template <Floating T, Device D>
   [[gnu::noinline]] tensor<T, D> load(const std::string& name) const {
@@ -98,7 +53,7 @@ class llama_weights {
   }
 
  private:
-  nlohmann::json json_;
+  std::shared_ptr<const nlohmann::json> json_;
   llama_config config_;
   std::map<std::string, shape> shapes_;
   std::optional<checkpoint> source_;
@@ -107,3 +62,7 @@ class llama_weights {
 };
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/models/impl/llama_weights.hpp>
+#endif

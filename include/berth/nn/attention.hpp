@@ -1,63 +1,21 @@
 // Causal attention with grouped queries.
 #pragma once
 
-#include <berth/nn/fused_attention.hpp>
 #include <berth/ops/layout.hpp>
+#include <berth/tensor/create.hpp>
 
-#include <numeric>
+#include <vector>
 
 namespace berth {
 namespace detail {
 
-/// q is [tokens, heads, d], and the lengths add up to the tokens. `engine` is optional.
-inline variable attend_packed(const variable& q, const variable& k, const variable& v,
-                              const std::vector<i64>& lengths, attention_engine* engine) {
-  if (q.value.elements() == 0) engine = nullptr;
-  if (auto fused = engine != nullptr ? engine->prepare(q.value, k.value, lengths) : std::nullopt) {
-    const array out = fused->forward(q.value, k.value, v.value);
-    return record(
-        "causal_attention", out, {q.origin, k.origin, v.origin},
-        [pass = std::move(*fused), kept = std::array<saved, 4>{q.value, k.value, v.value, out}](
-            const array& gradient, gradient_sink& inputs) {
-          auto gradients = pass.backward(*kept[0], *kept[1], *kept[2], *kept[3], gradient);
-          for (std::size_t i = 0; i < 3; ++i) inputs.add(i, std::move(gradients[i]));
-        });
-  }
-  return record("causal_attention", blocked_attention(q.value, k.value, v.value, lengths).forward(),
-                {q.origin, k.origin, v.origin},
-                [lengths, kept = std::array<saved, 3>{q.value, k.value, v.value}](
-                    const array& gradient, gradient_sink& inputs) {
-                  auto gradients =
-                      blocked_attention(*kept[0], *kept[1], *kept[2], lengths).backward(gradient);
-                  for (std::size_t i = 0; i < 3; ++i) inputs.add(i, std::move(gradients[i]));
-                });
-}
+class attention_engine;
 
-[[gnu::noinline]] inline variable attend(const variable& q, const variable& k, const variable& v,
-                                         std::vector<i64> lengths) {
-  const shape& queries = q.value.extents;
-  const shape& keys = k.value.extents;
-  const int rank = queries.rank();
-  require(rank >= 3 && keys == v.value.extents && keys.rank() == rank &&
-              axes(keys, 0, rank - 2) == axes(queries, 0, rank - 2) && keys[-1] == queries[-1] &&
-              keys[-2] > 0 && queries[-2] % keys[-2] == 0,
-          "causal_attention: the shapes ", queries, ", ", keys, " and ", v.value.extents,
-          " are not [..., tokens, heads, d] with the queries' heads a multiple of the keys'");
-  const i64 tokens = axes(queries, 0, rank - 2).elements();
-  if (lengths.empty())
-    lengths.assign(static_cast<std::size_t>(axes(queries, 0, rank - 3).elements()), queries[-3]);
-  const i64 covered = std::accumulate(lengths.begin(), lengths.end(), i64{0});
-  require(covered == tokens &&
-              std::all_of(lengths.begin(), lengths.end(), [](i64 length) { return length >= 0; }),
-          "causal_attention: the lengths add up to ", covered, ", but there are ", tokens,
-          " tokens, or one is negative");
-  const auto packed = [&](const variable& x) {
-    return reshape_variable(x, {tokens, x.value.extents[-2], queries[-1]});
-  };
-  return reshape_variable(attend_packed(packed(q), packed(k), packed(v), lengths,
-                                        attention_engine::of(q.value.place())),
-                          queries);
-}
+/// q is [tokens, heads, d], and the lengths add up to the tokens. `engine` is optional.
+variable attend_packed(const variable& q, const variable& k, const variable& v,
+                       const std::vector<i64>& lengths, attention_engine* engine);
+
+variable attend(const variable& q, const variable& k, const variable& v, std::vector<i64> lengths);
 
 }  // namespace detail
 
@@ -76,3 +34,7 @@ template <class Q, class K, class V, class Fix = detail::advice<Q, K, V>>
 void causal_attention(const Q&, const K&, const V&, const std::vector<std::int64_t>& = {}) = delete;
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/nn/impl/attention.hpp>
+#endif

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <berth/backend/kernels/layers.hpp>
+#include <berth/backend/launch.hpp>
 #include <berth/backend/multiply.hpp>
 
 #include <array>

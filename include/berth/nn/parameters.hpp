@@ -12,6 +12,9 @@
 
 namespace berth {
 
+template <class T, class D>
+struct linear;
+
 /// A trainable tensor on any device, with the path of members that leads to it.
 class parameter {
  public:
@@ -42,19 +45,11 @@ class parameter {
  private:
   friend struct detail::access;
 
-  [[gnu::noinline]] parameter(std::string name, detail::variable data)
-      : name_(std::move(name)), data_(std::move(data)) {
-    detail::require(data_.origin && data_.origin->leaf, "parameter: ", name_,
-                    " is not a leaf; make it with trainable(...)");
-  }
+  parameter(std::string name, detail::variable data);
 
   const detail::variable& erased() const { return data_; }
 
-  static std::vector<float> read(const detail::array& x) {
-    std::vector<float> out(static_cast<std::size_t>(x.elements()));
-    detail::download(out.data(), detail::as_type(x, dtype::f32));
-    return out;
-  }
+  static std::vector<float> read(const detail::array& x);
 
   std::string name_;
   detail::variable data_;
@@ -64,34 +59,46 @@ using parameter_list = std::vector<parameter>;
 
 namespace detail {
 
-[[gnu::noinline]] inline std::string member_path(const std::string& path, std::string_view member) {
-  return text(path, path.empty() ? "" : ".", member);
-}
+/// Those parameters of a list that are on one device.
+struct device_parameters {
+  device* place;
+  std::vector<std::size_t> members;  ///< positions in the list
+};
 
-/// Whether `x` needs a gradient and is not listed yet. A tied weight is listed once.
-[[gnu::noinline]] inline bool is_unlisted(const parameter_list& found, const variable& x) {
-  return x.origin && std::none_of(found.begin(), found.end(), [&](const parameter& known) {
-           return access::of(known).origin == x.origin;
-         });
+std::string member_path(const std::string& path, std::string_view member);
+
+/// Lists `x` if it needs a gradient and is not listed yet. A tied weight is listed once.
+void list_leaf(parameter_list& found, const std::string& path, const variable& x);
+
+void list_member(parameter_list& found, const std::string& path, const char* member,
+                 const variable& x);
+
+void append(parameter_list& all, const parameter_list& more);
+
+/// Spelled out, since Hana's reflection on it would be most of what a further tag costs to compile.
+template <class T, class D>
+void collect(parameter_list& found, const std::string& path, const linear<T, D>& layer) {
+  if (!layer.weight.is_quantized())
+    list_member(found, path, "weight", access::raw(layer.weight.plain()));
+  list_member(found, path, "bias", access::raw(layer.bias));
+  if (!layer.adapter) return;
+  list_member(found, path, "adapter.a", access::raw(layer.adapter->a));
+  list_member(found, path, "adapter.b", access::raw(layer.adapter->b));
 }
 
 template <class X>
 void collect(parameter_list& found, const std::string& path, const X& x) {
   namespace hana = boost::hana;
   if constexpr (Tensor<X>) {
-    if constexpr (Floating<typename X::value_type>) {
-      // Not emplace_back, which would be compiled again for each type of tensor.
-      if (is_unlisted(found, access::raw(x))) found.push_back(parameter(path, x));
-    }
+    if constexpr (Floating<typename X::value_type>) list_leaf(found, path, access::raw(x));
   } else if constexpr (requires { x.plain(); }) {
     if (!x.is_quantized()) collect(found, path, x.plain());
   } else if constexpr (requires { x.parameters(); }) {
-    for (const parameter& each : x.parameters()) {
-      if (is_unlisted(found, access::of(each)))
-        found.push_back(each.renamed(member_path(path, each.name())));
-    }
+    for (const parameter& each : x.parameters())
+      list_leaf(found, member_path(path, each.name()), access::of(each));
   } else if constexpr (hana::Struct<X>::value) {
-    hana::unpack(hana::accessors<X>(), [&](const auto&... members) {
+    static constexpr auto accessors = hana::accessors<X>();  // so that no code builds them
+    hana::unpack(accessors, [&](const auto&... members) {
       (collect(found, member_path(path, hana::first(members).c_str()), hana::second(members)(x)),
        ...);
     });
@@ -128,3 +135,7 @@ parameter_list parameters(const Model& model, const std::string& prefix = {}) {
 }
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/nn/impl/parameters.hpp>
+#endif

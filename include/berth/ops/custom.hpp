@@ -1,6 +1,7 @@
 // Differentiable operations of the caller's own.
 #pragma once
 
+#include <berth/backend/map.hpp>
 #include <berth/tensor/autograd.hpp>
 
 #include <tuple>
@@ -38,14 +39,7 @@ concept GradientsStray = requires {
   typename custom_advice<custom_gradients<Forward, Backward, Inputs...>, Inputs...>::type;
 };
 
-inline void add_custom_gradient(gradient_sink& inputs, std::size_t input,
-                                const variable& gradient) {
-  if (!inputs.wants(input) || !gradient) return;
-  require(gradient.value.extents == inputs.extents(input) && is_floating(gradient.value.type),
-          "custom_op: backward returned ", gradient.value.type, " ", gradient.value.extents,
-          " for input ", input, ", which has shape ", inputs.extents(input));
-  inputs.add(input, gradient.value);
-}
+void add_custom_gradient(gradient_sink& inputs, std::size_t input, const variable& gradient);
 
 }  // namespace detail
 
@@ -89,3 +83,7 @@ template <class Forward, class Backward, Tensor... Inputs,
 void custom_op(Forward, Backward, const Inputs&...) = delete;
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/ops/impl/custom.hpp>
+#endif

@@ -1,8 +1,7 @@
-// What the element-wise operations share: operands, result types, and the derivative of each
-// formula.
+// What the element-wise operations share: operands and result types.
 #pragma once
 
-#include <berth/backend/reduce.hpp>
+#include <berth/backend/map.hpp>
 #include <berth/tensor/tensor.hpp>
 
 namespace berth::detail {
@@ -44,121 +43,26 @@ auto find_result() {
 template <class A, class B>
 using result_of = decltype(find_result<A, B>());
 
-/// A tensor or a host number, as an argument of a differentiable operation.
+/// Refers to a tensor or holds a host number, as an argument of a differentiable operation.
 struct term {
   term() = default;
-  term(variable x) : data(std::move(x)) {}
+  term(const variable& x) : data(&x) {}
   template <class T, class D>
-  term(const tensor<T, D>& x) : data(access::of(x)) {}
+  term(const tensor<T, D>& x) : data(&access::of(x)) {}
   template <Number N>
   term(N value) : number(static_cast<std::conditional_t<Floating<N>, float, N>>(value)) {}
 
-  operand get() const { return data ? operand(data.value) : number; }
+  operand get() const { return data != nullptr ? operand(data->value) : number; }
+  std::shared_ptr<node> origin() const { return data != nullptr ? data->origin : nullptr; }
+  bool tracked() const { return data != nullptr && data->tracked(); }
 
-  variable data;
+  const variable* data = nullptr;
   operand number;
 };
 
-/// A term that a derivative needs.
-class saved_term {
- public:
-  saved_term(const term& from, bool needed)
-      : value_(needed ? from.data.value : array{}), number_(from.number) {}
-  operator operand() const { return *value_ ? operand(*value_) : number_; }
-
- private:
-  saved value_;
-  operand number_;
-};
-
-/// The gradient of operand `input` of `which`, before it is summed over broadcast axes.
-inline array derivative(formula which, std::size_t input, const array& g, const operand& a,
-                        const operand& b, const operand& c, const array& y) {
-  const bool first = input == 0;
-  switch (which) {
-    case formula::subtract: return first ? g : map(formula::multiply, g, -1.0F);
-    case formula::multiply: return map(formula::multiply, g, first ? b : a);
-    case formula::divide:
-      return first ? map(formula::divide, g, b) : map(formula::divisor_gradient, g, a, b);
-    case formula::minimum: return map(formula::smaller_gradient, g, first ? a : b, first ? b : a);
-    case formula::maximum: return map(formula::smaller_gradient, g, first ? b : a, first ? a : b);
-    case formula::absolute: return map(formula::absolute_gradient, g, a);
-    case formula::exp: return map(formula::multiply, g, y);
-    case formula::log: return map(formula::divide, g, a);
-    case formula::sqrt: return map(formula::sqrt_gradient, g, y);
-    case formula::tanh: return map(formula::tanh_gradient, g, y);
-    case formula::sigmoid: return map(formula::sigmoid_gradient, g, y);
-    case formula::relu: return map(formula::relu_gradient, g, y);
-    case formula::gelu: return map(formula::gelu_gradient, g, a);
-    case formula::silu: return map(formula::swiglu_gradient, g, a, 1.0F);
-    case formula::swiglu: {
-      if (first) return map(formula::swiglu_gradient, g, a, b);
-      array out = allocate_like(g);
-      map_into(out, formula::swiglu, a, g);
-      return out;
-    }
-    case formula::select: {
-      array out = allocate_like(g);
-      map_into(out, formula::select, a, input == 1 ? g : operand(0.0F),
-               input == 1 ? operand(0.0F) : g);
-      return out;
-    }
-    case formula::clamp: {
-      const array scratch = allocate(g.place(), dtype::f32, g.extents);
-      map_into(scratch, formula::clamp, a, b, c);
-      map_into(scratch, formula::equal, scratch, a);
-      return map(formula::select, scratch, g, 0.0F);
-    }
-    case formula::power: {
-      array slope = allocate(g.place(), dtype::f32, g.extents);
-      map_into(slope, formula::power, a, b.real == 0 ? 0.0F : b.real - 1);
-      map_into(slope, formula::multiply, slope, b);
-      map_into(slope, formula::multiply, slope, g);
-      return slope;
-    }
-    default: return g;  // copy and add
-  }
-}
-
 /// `which` over broadcast operands, recorded for autograd. At least one is a tensor.
-[[gnu::noinline]] inline variable elementwise(const char* name, formula which, dtype type,
-                                              const term& a, const term& b = {},
-                                              const term& c = {}) {
-  shape extents;
-  device* place = nullptr;
-  for (const term* input : {&a, &b, &c}) {
-    if (!input->data) continue;
-    extents = broadcast(name, extents, input->data.value.extents);
-    place = &input->data.value.place();
-  }
-  const array y = allocate(*place, type, extents);
-  map_into(y, which, a.get(), b.get(), c.get());
-  if (!a.data.origin && !b.data.origin && !c.data.origin) return y;
-
-  // Save no more than the derivatives that are asked for need.
-  const bool by_result = which == formula::exp || which == formula::sqrt ||
-                         which == formula::tanh || which == formula::sigmoid ||
-                         which == formula::relu;
-  const bool by_inputs =
-      !by_result && which != formula::copy && which != formula::add && which != formula::subtract;
-  const bool linear_in_a = which == formula::multiply || which == formula::divide;
-  return record(
-      name, y, {which == formula::select ? nullptr : a.data.origin, b.data.origin, c.data.origin},
-      [which, first = saved_term(a, by_inputs && (!linear_in_a || b.data.tracked())),
-       second = saved_term(b, by_inputs && which != formula::select &&
-                                  (which != formula::multiply || a.data.tracked())),
-       third = saved_term(c, false),
-       result = saved(by_result ? y : array{})](const array& gradient, gradient_sink& inputs) {
-        for (std::size_t i = 0; i < 3; ++i) {
-          if (!inputs.wants(i)) continue;
-          // A gradient that is then summed would overflow f16 term by term.
-          const bool widen = inputs.extents(i) != gradient.extents && which != formula::add;
-          const array g = widen ? as_type(gradient, dtype::f32) : gradient;
-          inputs.add(
-              i, sum_to(derivative(which, i, g, first, second, third, *result), inputs.extents(i)));
-        }
-      });
-}
+variable elementwise(const char* name, formula which, dtype type, const term& a, const term& b = {},
+                     const term& c = {});
 
 /// The typed entry: the result holds `T`, on the operands' device.
 template <class T, class... A>
@@ -168,3 +72,7 @@ tensor<T, common_device<A...>> apply_formula(const char* name, formula which,
 }
 
 }  // namespace berth::detail
+
+#ifndef BERTH_PREBUILT
+#include <berth/ops/impl/elementwise.hpp>
+#endif

@@ -1,7 +1,6 @@
 // Other arrangements of a tensor's elements. Where strides can express one, it shares them.
 #pragma once
 
-#include <berth/backend/reduce.hpp>
 #include <berth/tensor/tensor.hpp>
 
 #include <vector>
@@ -9,93 +8,17 @@
 namespace berth {
 namespace detail {
 
-[[gnu::noinline]] inline variable reshape_variable(const variable& x, shape extents) {
-  const shape asked = extents;
-  const auto* free = std::find(asked.begin(), asked.end(), -1);
-  require(std::count_if(asked.begin(), asked.end(), [](i64 extent) { return extent < 0; }) ==
-              (free != asked.end() ? 1 : 0),
-          "reshape: the shape ", asked, " may have one -1, and no other negative extent");
-  if (free != asked.end()) {
-    const auto axis = static_cast<int>(free - asked.begin());
-    extents[axis] = 1;
-    extents[axis] = x.value.elements() / larger<i64>(extents.elements(), 1);
-  }
-  require(extents.elements() == x.value.elements(), "reshape: a tensor of shape ", x.value.extents,
-          " cannot take the shape ", asked);
-  return record("reshape", reshaped(x.value, extents), {x.origin},
-                [](array gradient, gradient_sink& inputs) {
-                  gradient = reshaped(gradient, inputs.extents(0));
-                  inputs.add(0, std::move(gradient));
-                });
-}
+variable reshape_variable(const variable& x, shape extents);
 
-inline variable slice_variable(const variable& x, int axis, i64 first, i64 last) {
-  axis = axis_of("slice", x.value.extents, axis);
-  const i64 length = x.value.extents[axis];
-  const i64 start = first < 0 ? first + length : first;
-  const i64 end = last < 0 ? last + length : last;
-  require(start >= 0 && start <= end && end <= length, "slice: ", first, " to ", last,
-          " is not within axis ", axis, " of the shape ", x.value.extents);
-  const i64 count = end - start;
-  return record("slice", sliced(x.value, axis, start, count), {x.origin},
-                [=](const array& gradient, gradient_sink& inputs) {
-                  const gradient_buffer whole = inputs.buffer(0);
-                  if (!whole.accumulate) map_into(whole.data, formula::copy, 0.0F);
-                  const array part = sliced(whole.data, axis, start, count);
-                  map_into(part, formula::add, part, gradient);
-                });
-}
+variable slice_variable(const variable& x, int axis, i64 first, i64 last);
 
-inline variable transpose_variable(const variable& x, int first, int second) {
-  first = axis_of("transpose", x.value.extents, first);
-  second = axis_of("transpose", x.value.extents, second);
-  return record("transpose", transposed(x.value, first, second), {x.origin},
-                [=](const array& gradient, gradient_sink& inputs) {
-                  inputs.add(0, transposed(gradient, first, second));
-                });
-}
+variable transpose_variable(const variable& x, int first, int second);
 
-inline variable expand_variable(const variable& x, const shape& extents) {
-  if (extents == x.value.extents) return x;
-  extents.elements();
-  require(broadcast("expand", x.value.extents, extents) == extents, "expand: the shape ",
-          x.value.extents, " does not broadcast to ", extents);
-  return record("expand", expanded(x.value, extents), {x.origin},
-                [](const array& gradient, gradient_sink& inputs) {
-                  inputs.add(0, sum_to(gradient, inputs.extents(0)));
-                });
-}
+variable expand_variable(const variable& x, const shape& extents);
 
-inline variable concatenate_variables(const std::vector<variable>& parts, int axis) {
-  require(!parts.empty(), "concatenate: there are no tensors");
-  const array& model = parts[0].value;
-  axis = axis_of("concatenate", model.extents, axis);
-  shape extents = model.extents;
-  std::vector<i64> starts{0};
-  std::vector<std::shared_ptr<node>> origins;
-  for (const variable& part : parts) {
-    if (part.value.rank() == model.rank()) extents[axis] = part.value.extents[axis];
-    require(part.value.extents == extents, "concatenate: the shapes ", model.extents, " and ",
-            part.value.extents, " differ beside axis ", axis);
-    starts.push_back(starts.back() + extents[axis]);
-    origins.push_back(part.origin);
-  }
-  extents[axis] = starts.back();
-  const auto piece = [axis, starts](const array& whole, std::size_t i) {
-    return sliced(whole, axis, starts[i], starts[i + 1] - starts[i]);
-  };
-  const array out = allocate(model.place(), model.type, extents);
-  for (std::size_t i = 0; i < parts.size(); ++i) assign(piece(out, i), parts[i].value);
-  return record("concatenate", out, origins,
-                [piece, count = parts.size()](const array& gradient, gradient_sink& inputs) {
-                  for (std::size_t i = 0; i < count; ++i) inputs.add(i, piece(gradient, i));
-                });
-}
+variable concatenate_variables(const std::vector<variable>& parts, int axis);
 
-inline variable copy_variable(const variable& x) {
-  return record("clone", copied(x.value, x.value.type), {x.origin},
-                [](array gradient, gradient_sink& inputs) { inputs.add(0, std::move(gradient)); });
-}
+variable copy_variable(const variable& x);
 
 }  // namespace detail
 
@@ -156,3 +79,7 @@ template <class... A, class Fix = detail::advice<A...>>
 void concatenate(const A&...) = delete;
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/ops/impl/layout.hpp>
+#endif

@@ -1,13 +1,13 @@
 // Reductions, over all elements or along one axis. They run in float or int64, in a fixed order.
 #pragma once
 
+#include <berth/backend/kernels/reduce.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/compare.hpp>
 #include <berth/ops/functions.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>
-#include <berth/tensor/stand_in.hpp>
 
 #include <optional>
 
@@ -24,37 +24,10 @@ using sum_type = std::conditional_t<Floating<T>, T, i64>;
 template <class T>
 using mean_type = std::conditional_t<Floating<T>, T, float>;
 
-inline variable reduce_variable(const char* name, const variable& x, reducer which, dtype type,
-                                std::optional<int> axis, bool keep, bool average = false) {
-  const shape& extents = x.value.extents;
-  const int first = axis ? axis_of(name, extents, *axis) : 0;
-  const int last = axis ? first + 1 : extents.rank();
-  const i64 length = axes(extents, first, last).elements();
-  require(which == reducer::sum || length > 0, name, ": the shape ", extents,
-          " has nothing to choose from");
-  const float divisor = average ? static_cast<float>(length) : 1;
-  const array y = is_floating(type) ? reduce(x.value, which, first, last, type, divisor)
-                                    : reduce<i64>(x.value, which, first, last, type);
+variable reduce_variable(const char* name, const variable& x, reducer which, dtype type,
+                         std::optional<int> axis, bool keep, bool average = false);
 
-  const bool chooses = which != reducer::sum;
-  const variable kept = record(
-      name, y, {x.origin},
-      [=, input = saved(chooses ? x.value : array{}), result = saved(chooses ? y : array{})](
-          const array& gradient, gradient_sink& inputs) {
-        const array wide = as_type(gradient, dtype::f32);
-        if (!chooses)
-          return inputs.add(
-              0, expanded(as_type(map(formula::divide, wide, divisor), type), inputs.extents(0)));
-        // Ties share the gradient evenly.
-        const array chosen = map(formula::equal, *input, *result);
-        const array share =
-            map(formula::divide, wide, reduce(chosen, reducer::sum, first, last, dtype::f32));
-        inputs.add(0, map(formula::multiply, chosen, share));
-      });
-  return keep ? kept
-              : reshape_variable(
-                    kept, appended(axes(extents, 0, first), axes(extents, last, extents.rank())));
-}
+array first_largest(const array& x, int axis);
 
 template <class Result, class T, class D>
 tensor<Result, D> reduced(const char* name, const tensor<T, D>& x, reducer which,
@@ -88,26 +61,11 @@ tensor<T, D> amin(const tensor<T, D>& x, std::optional<int> axis = {}, bool keep
   return detail::reduced<T>("amin", x, detail::reducer::minimum, axis, keep);
 }
 
-namespace detail {
-
-template <class T, class D>
-[[gnu::noinline]] tensor<i64, D> first_largest(const tensor<T, D>& x, int axis) {
-  const no_grad off;
-  const i64 length = x.shape()[axis_of("argmax", x.shape(), axis)];
-  shape along = x.shape();
-  for (int other = 0; other < x.rank(); ++other) along[other] = 1;
-  along[axis] = length;
-  const auto largest = (x == amax(x, axis, keep_axis)) | (x != x);
-  return amin(where(largest, reshape(arange<i64, D>(length), along), length), axis);
-}
-
-}  // namespace detail
-
 /// The position of the first largest element along `axis`. A NaN counts as largest.
 template <Element T, Device D>
 tensor<std::int64_t, D> argmax(const tensor<T, D>& x, int axis = -1) {
-  const detail::standing_in scope(detail::device_for<D>());
-  return detail::retagged<D>(detail::first_largest(detail::retagged<detail::stand_in>(x), axis));
+  return detail::access::make<std::int64_t, D>(
+      detail::first_largest(detail::access::of(x).value, axis));
 }
 
 template <Floating T, Device D>
@@ -123,3 +81,7 @@ tensor<T, D> softmax(const tensor<T, D>& x, int axis = -1) {
 }
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/ops/impl/reduce.hpp>
+#endif

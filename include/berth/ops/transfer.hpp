@@ -1,7 +1,6 @@
 // The only way from one device to another.
 #pragma once
 
-#include <berth/backend/copy.hpp>
 #include <berth/tensor/tensor.hpp>
 
 #include <boost/hana/accessors.hpp>
@@ -19,24 +18,9 @@ namespace detail {
 
 inline constexpr const char* transfer_name = "transfer";
 
-[[gnu::noinline]] inline variable transferred(device& target, const variable& x) {
-  if (!x || &x.value.place() == &target) return x;
-  return record(transfer_name, moved_to(target, x.value), {x.origin},
-                [source = &x.value.place()](const array& gradient, gradient_sink& inputs) {
-                  inputs.add(0, moved_to(*source, gradient));
-                });
-}
+variable transferred(device& target, const variable& x);
 
-inline void transfer_into(const variable& from, const variable& to) {
-  require(from.value.extents == to.value.extents, "transfer: the source has shape ",
-          from.value.extents, ", but the destination has ", to.value.extents);
-  require(!from.tracked(),
-          "transfer: no gradient flows back from an existing tensor; detach the source, or let "
-          "transfer return a new one");
-  require(!to.origin || to.origin->leaf, "transfer: the destination is part of a graph; detach it");
-  require_distinct_elements("transfer", to.value);
-  copy_into(to.value, from.value);
-}
+void transfer_into(const variable& from, const variable& to);
 
 /// `T` with every tag among its template arguments replaced by `To`.
 template <class T, class To>
@@ -121,3 +105,7 @@ void transfer(const tensor<T, From>& x, const tensor<T, To>& into) {
 }
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/ops/impl/transfer.hpp>
+#endif

@@ -3,13 +3,9 @@
 
 #include <berth/backend/kernels/optimizer.hpp>
 #include <berth/nn/parameters.hpp>
+#include <berth/tensor/graph.hpp>
 
 namespace berth::detail {
-
-struct device_parameters {
-  device* place;
-  std::vector<std::size_t> members;  ///< positions in the list
-};
 
 /// In the order in which the devices first appear.
 inline std::vector<device_parameters> group_by_device(const parameter_list& parameters) {

@@ -19,59 +19,26 @@ class training_state {
   template <Device D>
   static void save(const std::filesystem::path& path, const adamw& optimizer,
                    const loss_scaler<D>& scaler, const notes_type& notes) {
-    safetensors_writer writer;
-    for (const auto& [key, value] : notes) writer.set_metadata(key, value);
-    writer.set_metadata(version_key, detail::text(version));
-    const auto all = detail::access::of(optimizer);
-    for (auto entry = all.begin(); entry != all.end(); entry = all.upper_bound(entry->first)) {
-      if (!entry->first.starts_with(rounded)) add_erased(writer, entry->first, entry->second);
-    }
-    writer.add("loss_scale", scaler.scale);
-    writer.add("good_steps", scaler.good_steps);
-    writer.save(path);
+    using detail::access;
+    write(path, optimizer, access::of(scaler.scale).value, access::of(scaler.good_steps).value,
+          notes);
   }
 
   /// Reads the header. Throws a `file_error` for a damaged file, or one from a later berth.
-  explicit training_state(const std::filesystem::path& path) : file_(path) {
-    detail::require_of(path, note(version_key) == detail::text(version),
-                       "this training state has format ", detail::printable(note(version_key)),
-                       ", but this berth reads format ", version, "; update berth");
-  }
+  explicit training_state(const std::filesystem::path& path);
 
   /// Throws if the save has no such note.
-  const std::string& note(const std::string& key) const {
-    const auto found = file_.metadata().find(key);
-    detail::require_of(file_.path(), found != file_.metadata().end(),
-                       "this is not a training state of this program: it has no '", key, "'");
-    return found->second;
-  }
+  const std::string& note(const std::string& key) const;
 
   /// Overwrites the optimizer's parameters and state, wherever they now are. Throws, before it
   /// changes anything, unless the save has exactly these parameters.
   template <Device D>
   void restore(adamw& optimizer, loss_scaler<D>& scaler) const {
-    using namespace detail;
-    const auto all = access::of(optimizer);
-    const auto stored_as = [](const std::string& name) {
-      return name.starts_with(rounded) ? "weight." + name.substr(rounded.size()) : name;
-    };
-    for (const auto& [name, target] : all) {
-      require_of(
-          file_.path(),
-          file_.contains(stored_as(name)) && file_.shape_of(stored_as(name)) == target.extents,
-          "the save has no ", stored_as(name), " of shape ", target.extents,
-          "; is it from another model?");
-    }
-    for (const std::string& name : file_.names()) {
-      require_of(file_.path(), all.contains(name) || name == "loss_scale" || name == "good_steps",
-                 "the save has ", printable(name),
-                 ", which this run does not train; is it from another model?");
-    }
+    require_match(optimizer);
     auto scale = file_.load<float, D>("loss_scale");
     scaler.good_steps = file_.load<std::int64_t, D>("good_steps");
     scaler.scale = std::move(scale);
-    for (const auto& [name, target] : all)
-      assign(target, load_erased(file_, stored_as(name), target.place(), target.type));
+    read_into(optimizer);
   }
 
  private:
@@ -79,7 +46,21 @@ class training_state {
   static constexpr const char* version_key = "berth_format";
   static constexpr std::string_view rounded = "rounded.";
 
+  static std::string stored_as(const std::string& name);
+
+  static void write(const std::filesystem::path& path, const adamw& optimizer,
+                    const detail::array& scale, const detail::array& good_steps,
+                    const notes_type& notes);
+
+  void require_match(const adamw& optimizer) const;
+
+  void read_into(adamw& optimizer) const;
+
   safetensors_file file_;
 };
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/optim/impl/training_state.hpp>
+#endif

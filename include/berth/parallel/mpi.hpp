@@ -1,6 +1,7 @@
 // Ranks on CPU devices, over MPI. One file of a program includes this; `berth::mpi` has that file.
 #pragma once
 
+#include <berth/backend/cpu/device.hpp>
 #include <berth/parallel/communicator.hpp>
 #include <berth/parallel/watchdog.hpp>
 

@@ -1,7 +1,8 @@
 // A model split into stages, whose devices work on different micro-batches at the same time.
 #pragma once
 
-#include <berth/parallel/pipeline_run.hpp>
+#include <berth/ops/transfer.hpp>
+#include <berth/parallel/stage.hpp>
 
 namespace berth {
 namespace detail {
@@ -113,15 +114,19 @@ erased_stage erase_stage(Stage stage) {
 struct stage_list {
   stage_list() = default;
   [[gnu::noinline]] stage_list(const stage_list&) = default;
-  [[gnu::noinline]] stage_list(const stage_list& earlier, erased_stage last)
-      : stages(earlier.stages) {
-    stages.push_back(std::move(last));
-  }
+  stage_list(const stage_list& earlier, erased_stage last);
   stage_list& operator=(const stage_list&) = default;
   [[gnu::noinline]] ~stage_list() = default;
 
+  /// Each micro-batch's result.
+  std::vector<array> run(const std::vector<const void*>& batches, const pipeline_options& options,
+                         bool train) const;
+
   std::vector<erased_stage> stages;
 };
+
+/// Added only now: a device that waited for each loss as it came would fall out of step.
+array total_of(device& place, const std::vector<array>& losses);
 
 }  // namespace detail
 
@@ -178,7 +183,7 @@ class pipeline {
     std::vector<const void*> batches;
     batches.reserve(micro_batches.size());
     for (const Batch& batch : micro_batches) batches.push_back(&batch);
-    return detail::pipeline_run(list_.stages, batches, options).run(train);
+    return list_.run(batches, options, train);
   }
 
   detail::stage_list list_;
@@ -212,3 +217,7 @@ template <class Batch, class... Stages,
 void make_pipeline(const boost::hana::tuple<Stages...>&) = delete;
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/parallel/impl/pipeline.hpp>
+#endif

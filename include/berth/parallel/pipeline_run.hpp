@@ -3,39 +3,12 @@
 
 #include <berth/ops/transfer.hpp>
 #include <berth/parallel/schedule.hpp>
-#include <berth/parallel/trace.hpp>
+#include <berth/parallel/stage.hpp>
+#include <berth/tensor/graph.hpp>
 
 #include <cmath>
 
-namespace berth {
-
-struct pipeline_options {
-  berth::trace* trace = nullptr;
-  /// Is given each stage's backward pass of the last micro-batch, and must call it. After those
-  /// passes the gradients are final, so reducing them over ranks can start.
-  std::function<void(const std::function<void()>& pass)> around_final_backward{};
-};
-
-namespace detail {
-
-using erased_value = std::shared_ptr<const void>;
-
-/// With a plain function as its deleter, all types share one instantiation of the shared pointer.
-template <class T>
-erased_value erase_value(T value) {
-  const void* owned = new T(std::move(value));  // owned from the next line on, even if that throws
-  return {owned, +[](const void* erased) { delete static_cast<const T*>(erased); }};
-}
-
-/// Plain functions, since `std::function` would cost dozens of instantiations for every stage.
-struct erased_stage {
-  device& (*place)();
-  double cost;
-  erased_value stage;
-  /// Moves the batch to the stage; null if it needs no move.
-  erased_value (*fetch)(const void* batch);
-  variable (*call)(const void* stage, const variable& input, const void* batch);
-};
+namespace berth::detail {
 
 class pipeline_run {
  public:
@@ -138,12 +111,4 @@ class pipeline_run {
   std::vector<flight> flights_;
 };
 
-/// Added only now: a device that waited for each loss as it came would fall out of step.
-[[gnu::noinline]] inline array total_of(device& place, const std::vector<array>& losses) {
-  array total = filled(place, dtype::f32, {}, 0.0F);
-  for (const array& loss : losses) map_into(total, formula::add, total, reshaped(loss, {}));
-  return total;
-}
-
-}  // namespace detail
-}  // namespace berth
+}  // namespace berth::detail

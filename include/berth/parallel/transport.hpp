@@ -15,15 +15,7 @@ enum class collective_op : std::uint8_t { sum, max, min };
 
 namespace detail {
 
-inline double default_deadline() {
-  const std::string value(trimmed(environment("BERTH_DEADLINE")));
-  if (value.empty()) return 600;
-  char* end = nullptr;
-  const double seconds = std::strtod(value.c_str(), &end);
-  require(*end == '\0' && seconds > 0, "environment: BERTH_DEADLINE is '", value,
-          "', not a positive number of seconds");
-  return seconds;
-}
+double default_deadline();
 
 }  // namespace detail
 
@@ -116,30 +108,7 @@ inline void check(const rank_options& options) {
 }
 
 /// The connection of a device, made on first use. It is null for a process that is alone.
-[[gnu::noinline]] inline connection* connection_of(device& place, const rank_options& options) {
-  check(options);
-  const launch_info launch = read_launcher();
-  require<device_error>(
-      launch.launcher != launcher_kind::none || environment_number("PMI_SIZE", 1) == 1,
-      "communicator: PMI_SIZE is ", environment("PMI_SIZE"),
-      ", from a launcher that berth does not read; use Open MPI's mpirun, torchrun or srun");
-  if (launch.size == 1) return nullptr;
-  require<device_error>(!place.is_cpu() || launch.launcher != launcher_kind::torchrun,
-                        "communicator: ranks on CPUs talk over MPI, which torchrun does not set "
-                        "up; start the ",
-                        launch.size, " ranks with mpirun, or use GPUs");
-  rank_transports& all = transports();
-  const auto connect = place.is_cpu() ? all.mpi : all.nccl;
-  require<device_error>(
-      connect != nullptr, "communicator: this is rank ", launch.rank, " of ", launch.size,
-      ", but the program was built without ",
-      place.is_cpu() ? "MPI (link berth::mpi, or include <berth/parallel/mpi.hpp> in one file)"
-                     : "NCCL (link berth::nccl, or include <berth/parallel/nccl.cuh> in one file)");
-  const std::scoped_lock lock(all.mutex);
-  connection*& known = all.by_device[&place];
-  if (known == nullptr) known = &connect(place, launch, options);
-  return known;
-}
+connection* connection_of(device& place, const rank_options& options);
 
 /// Ends the process without destructors, which would wait for collectives that never finish.
 [[noreturn]] inline void end_job() {
@@ -152,13 +121,10 @@ inline void check(const rank_options& options) {
 
 /// Call this after reporting an error that the other ranks may not have met. It ends this process
 /// with status 1, and with it the job. A process that is alone just goes on.
-inline void abandon_ranks() noexcept {
-  try {
-    if (!detail::transports().connected && read_launcher().size == 1) return;
-  } catch (const std::exception&) {
-    return;  // no rank can have connected with such an environment
-  }
-  detail::end_job();
-}
+void abandon_ranks() noexcept;
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/parallel/impl/transport.hpp>
+#endif

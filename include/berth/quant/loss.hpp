@@ -12,13 +12,9 @@ namespace detail {
 template <class Head, class T, class D>
 concept HeadFor = std::same_as<Head, weight<T, D>> || std::same_as<Head, quantized<D>>;
 
-[[gnu::noinline]] inline head_source head_from(const shared_quantized& q, dtype type) {
-  return {q->extents, [q, type] { return dequantized(*q, type); }};
-}
+head_source head_from(const shared_quantized& q, dtype type);
 
-[[gnu::noinline]] inline head_source head_from(const weight_data& w, dtype type) {
-  return w.packed ? head_from(w.packed, type) : head_source(w.plain);
-}
+head_source head_from(const weight_data& w, dtype type);
 
 }  // namespace detail
 
@@ -56,3 +52,7 @@ tensor<float, D> token_log_probs(const tensor<T, D>& hidden, const Head& head,
 }
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/quant/impl/loss.hpp>
+#endif

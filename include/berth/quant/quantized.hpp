@@ -56,26 +56,9 @@ struct transfer_rule<quantized<D>> {
   }
 };
 
-[[gnu::noinline]] inline shared_quantized quantize_array(const array& x, quant_format format) {
-  return quantized_from(x.place(), fresh_layout(format, x.extents), i64{1} << 26,
-                        [&](i64 first, i64 count) { return sliced(x, 0, first, count); });
-}
+shared_quantized quantize_array(const array& x, quant_format format);
 
-[[gnu::noinline]] inline variable quantized_product(const variable& x, const shared_quantized& q) {
-  const shape& left = x.value.extents;
-  require(left.rank() >= 1 && left[-1] == q->extents[1], "matmul_transposed: the shapes ", left,
-          " and ", q->extents, " do not fit");
-  const dtype type = x.value.type;
-  const variable rows = reshape_variable(x, {leading(left).elements(), left[-1]});
-  const variable out =
-      record("matmul_transposed", multiply(rows.value, transposed(dequantized(*q, type))),
-             {rows.origin}, [q, type](const array& gradient, gradient_sink& inputs) {
-               const array values = dequantized(*q, type);
-               const gradient_buffer to = inputs.buffer(0);
-               multiply_into(to.data, gradient, values, 1, to.beta());
-             });
-  return reshape_variable(out, appended(leading(left), {q->extents[0]}));
-}
+variable quantized_product(const variable& x, const shared_quantized& q);
 
 }  // namespace detail
 
@@ -103,3 +86,7 @@ tensor<T, D> matmul_transposed(const tensor<T, D>& x, const quantized<D>& q) {
 }
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/quant/impl/quantized.hpp>
+#endif

@@ -36,23 +36,7 @@ boundary<T, D> until(const tensor<T, D>& x) {
 
 namespace detail {
 
-[[gnu::noinline]] inline array start_backward(const variable& root, array gradient,
-                                              const variable& stop = {}) {
-  require(root.origin != nullptr,
-          "backward: the tensor depends on nothing trainable, or was computed under no_grad");
-  require(!stop || stop.origin != nullptr,
-          "backward: the boundary needs no gradient; make it with trainable(...)");
-  if (!gradient) {
-    require(root.value.elements() == 1, "backward: the loss has shape ", root.value.extents,
-            "; reduce it to one element, or give its gradient");
-    gradient = filled(root.value.place(), root.value.type, root.value.extents, 1.0F);
-  }
-  require(gradient.extents == root.value.extents, "backward: the gradient has shape ",
-          gradient.extents, ", but the tensor has ", root.value.extents);
-  const array arrived = propagate(root.origin, std::move(gradient), stop.origin.get());
-  return arrived || !stop ? arrived
-                          : filled(stop.value.place(), stop.value.type, stop.value.extents, 0.0F);
-}
+array start_backward(const variable& root, array gradient, const variable& stop = {});
 
 }  // namespace detail
 
@@ -89,3 +73,7 @@ template <Tensor Y, Tensor G, class... Rest, class Fix = detail::advice<Y, G>>
 void backward(const Y&, const G&, const Rest&...) = delete;
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/tensor/impl/autograd.hpp>
+#endif

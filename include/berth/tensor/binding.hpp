@@ -1,7 +1,8 @@
 // Which device a tag means, and what a program can ask of a device.
 #pragma once
 
-#include <berth/tensor/registry.hpp>
+#include <berth/backend/gpu_device.hpp>
+#include <berth/base/launcher.hpp>
 
 #include <functional>
 #include <string_view>
@@ -12,37 +13,37 @@ namespace berth {
 
 /// The number of cards that this process can see: 0 without a driver or without CUDA in the
 /// program.
-inline int gpu_count() {
-  std::string why;
-  return detail::visible_cards(why);
-}
+int gpu_count();
 
 /// Reads a list such as "cuda:0,cuda:1". "auto" is this rank's share of the GPUs, up to 8, or else
 /// one CPU device. Under a launcher, `cuda:N` is the rank's own N-th card.
-inline std::vector<device_id> parse_devices(std::string_view list) {
-  std::vector<device_id> devices;
-  if (detail::trimmed(list) != "auto") {
-    for (const auto name : detail::comma_separated(list))
-      devices.push_back(detail::parse_device(name));
-    return devices;
-  }
-  const int visible = gpu_count();
-  const launch_info launch = read_launcher();
-  const int share =
-      detail::sees_only_own_cards(launch, visible) ? visible : visible / launch.local_size;
-  for (int index = 0; index < std::min(share, 8); ++index)
-    devices.push_back({device_kind::gpu, index});
-  if (devices.empty()) devices.push_back({device_kind::cpu, 0});
-  return devices;
-}
+std::vector<device_id> parse_devices(std::string_view list);
 
 /// Binds `gpu<0>`, `gpu<1>`, ... to the list's GPUs in order, and `cpu<N>` likewise. Throws if a
 /// device is not there, or if a tag is already in use as another device.
-inline void bind_devices(std::string_view list) {
-  detail::registry::instance().bind(parse_devices(list));
-}
+void bind_devices(std::string_view list);
 
 namespace detail {
+
+device& cpu_numbered(int ordinal);
+
+device& gpu_numbered(int ordinal);
+
+/// Where a tag's ordinal is erased.
+template <Device D>
+device& device_for() {
+  if constexpr (D::kind == device_kind::cpu)
+    return cpu_numbered(D::ordinal);
+  else
+    return gpu_numbered(D::ordinal);
+}
+
+/// Binds a list of 1 to `most` devices of one kind, and returns them.
+std::vector<device_id> bind_one_kind(std::string_view list, std::size_t most);
+
+void set_cpu_threads(device& place, int threads);
+
+void enqueue_on_cpu(device& place, std::function<void()> work);
 
 template <template <int> class Tag, int Most, int... Ordinals, class Visitor>
 decltype(auto) visit_tags(std::size_t count, Visitor& visitor) {
@@ -59,14 +60,7 @@ decltype(auto) visit_tags(std::size_t count, Visitor& visitor) {
 /// `visitor(cpu<0>{}, ...)`. The list has 1 to `Most` devices of one kind.
 template <int Most = 8, class Visitor>
 decltype(auto) with_devices(std::string_view list, Visitor visitor) {
-  const auto devices = parse_devices(list);
-  detail::require(devices.size() <= Most, "devices: '", list, "' has ", devices.size(),
-                  " devices; at most ", Most, " are taken");
-  for (const device_id id : devices) {
-    detail::require(id.kind == devices[0].kind, "devices: '", list,
-                    "' mixes CPUs and GPUs; list one kind");
-  }
-  detail::registry::instance().bind(devices);
+  const auto devices = detail::bind_one_kind(list, Most);
   if (devices[0].kind == device_kind::gpu)
     return detail::visit_tags<gpu, Most, 0>(devices.size(), visitor);
   return detail::visit_tags<cpu, Most, 0>(devices.size(), visitor);
@@ -111,15 +105,14 @@ concept Gpu = Device<D> && D::kind == device_kind::gpu;
 template <Cpu D>
 void set_threads(int threads) {
   detail::require(threads >= 0, "set_threads: ", threads, " is negative");
-  static_cast<detail::cpu_device&>(detail::device_for<D>()).set_threads(threads);
+  detail::set_cpu_threads(detail::device_for<D>(), threads);
 }
 
 /// Queues the caller's own work on a CPU device. What it throws surfaces at the next wait.
 /// Take the tensors' pointers before this call: `work` runs later, and must not call berth.
 template <Cpu D>
 void enqueue(std::function<void()> work) {
-  static_cast<detail::cpu_device&>(detail::device_for<D>())
-      .enqueue(detail::lane::compute, std::move(work));
+  detail::enqueue_on_cpu(detail::device_for<D>(), std::move(work));
 }
 
 /// Calls `launch(stream)` now, with `D`'s card current, for the caller's own kernels.
@@ -149,3 +142,7 @@ void use_stream(std::optional<CUstream_st*> stream = std::nullopt) {
 }
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/tensor/impl/binding.hpp>
+#endif

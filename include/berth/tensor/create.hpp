@@ -1,6 +1,7 @@
 // Ways to make a tensor. Each names its device: there is no default one.
 #pragma once
 
+#include <berth/backend/map.hpp>
 #include <berth/tensor/tensor.hpp>
 
 #include <span>
@@ -13,31 +14,13 @@ namespace detail {
 template <class T>
 using literal = std::conditional_t<Floating<T>, float, T>;
 
-[[gnu::noinline]] inline array random_array(device& place, dtype type, const shape& extents,
-                                            u64 seed, bool normal, float base, float scale) {
-  array out = allocate(place, type, extents);
-  launch(place, random_kernel{{}, out.write(), out.elements(), seed, normal, base, scale});
-  return out;
-}
+array random_array(device& place, dtype type, const shape& extents, u64 seed, bool normal,
+                   float base, float scale);
 
-inline array borrow(const char* operation, device& place, dtype type, void* data,
-                    const shape& extents, const shape& strides) {
-  require(strides.rank() == extents.rank() &&
-              std::all_of(strides.begin(), strides.end(), [](i64 s) { return s >= 0; }),
-          operation, ": the shape ", extents, " needs one stride of at least 0 for each axis, not ",
-          strides);
-  if (extents.elements() == 0) return allocate(place, type, extents);
-  require(data != nullptr, operation, ": the pointer is null");
-  require(reinterpret_cast<std::uintptr_t>(data) % static_cast<u64>(size_of(type)) == 0, operation,
-          ": the pointer is not aligned for ", type);
-  check_address(operation, place, data);
-  array out;
-  out.memory = std::make_shared<storage>(place, data);
-  out.type = type;
-  out.extents = extents;
-  out.strides = strides;
-  return out;
-}
+array counting_array(device& place, dtype type, i64 count);
+
+array borrow(const char* operation, device& place, dtype type, void* data, const shape& extents,
+             const shape& strides);
 
 }  // namespace detail
 
@@ -67,9 +50,8 @@ tensor<T, D> ones(const shape& extents) {
 /// 0, 1, ..., count - 1.
 template <Element T, Device D>
 tensor<T, D> arange(std::int64_t count) {
-  const detail::array out = detail::allocate(detail::device_for<D>(), dtype_of<T>, {count});
-  detail::launch(out.place(), detail::iota_kernel{{}, out.write(), count});
-  return detail::access::make<T, D>(out);
+  return detail::access::make<T, D>(
+      detail::counting_array(detail::device_for<D>(), dtype_of<T>, count));
 }
 
 /// Normally distributed. The same seed gives the same values, to rounding, on every device.
@@ -127,3 +109,7 @@ tensor<T, D> wrap(T* data, const shape& extents) {
 }
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/tensor/impl/create.hpp>
+#endif

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/backend/map.hpp>
+#include <berth/tensor/variable.hpp>
 
 #include <atomic>
 #include <functional>
@@ -11,17 +12,6 @@
 #include <vector>
 
 namespace berth::detail {
-
-class gradient_sink;
-struct node;
-
-/// Takes the gradient of an operation's result, in that result's type and shape.
-using backward_function = std::function<void(array gradient, gradient_sink& inputs)>;
-
-BERTH_SHARED inline bool& recording() {
-  thread_local bool on = true;
-  return on;
-}
 
 BERTH_SHARED inline u64 next_node_order() {
   static std::atomic<u64> count = 0;
@@ -120,55 +110,6 @@ BERTH_SHARED inline std::vector<leaf_use>*& deferred_uses() {
   return uses;
 }
 
-/// A tensor with its types erased.
-struct variable {
-  array value;
-  std::shared_ptr<node> origin;
-
-  // Out of line, so that typed code stays small however many tags a program uses.
-  variable() = default;
-  [[gnu::noinline]] variable(array data, std::shared_ptr<node> from = nullptr)
-      : value(std::move(data)), origin(std::move(from)) {}
-  [[gnu::noinline]] variable(const variable&) = default;
-  [[gnu::noinline]] variable(variable&&) noexcept = default;
-  [[gnu::noinline]] variable& operator=(const variable&) = default;
-  [[gnu::noinline]] variable& operator=(variable&&) noexcept = default;
-  [[gnu::noinline]] ~variable() = default;
-
-  explicit operator bool() const { return static_cast<bool>(value); }
-
-  /// Whether an operation on it is recorded now.
-  bool tracked() const { return origin != nullptr && recording(); }
-};
-
-/// An array that a backward function needs, and that must not change until then.
-class saved {
- public:
-  saved(array value = {})
-      : value_(std::move(value)), version_(value_ ? value_.memory->version() : 0) {}
-
-  const array& operator*() const {
-    require(!value_ || value_.memory->version() == version_, "backward: a tensor of shape ",
-            value_.extents, " was overwritten after the forward pass had used it");
-    return value_;
-  }
-
-  /// Gives up this owner, so that the array may be overwritten if it was the last.
-  array take() { return std::move(const_cast<array&>(**this)); }
-
- private:
-  array value_;
-  u64 version_;
-};
-
-/// An array to write a gradient into.
-struct gradient_buffer {
-  array data;
-  bool accumulate = false;  ///< it holds a gradient already, which is to be added to
-
-  float beta() const { return accumulate ? 1 : 0; }
-};
-
 /// Makes `slot` an array that may be written, keeping what it holds.
 inline gradient_buffer writable(array& slot, const node& owner) {
   const dtype type = owner.leaf ? dtype::f32 : owner.type;
@@ -220,39 +161,6 @@ class gradient_sink {
   const std::vector<std::shared_ptr<node>>* inputs_;
   pending_gradients* pending_;
   const node* boundary_;
-};
-
-/// `result`, with a node if any input is tracked.
-[[gnu::noinline]] inline variable record(const char* name, array result,
-                                         std::vector<std::shared_ptr<node>> inputs,
-                                         backward_function backward) {
-  const bool needed =
-      std::any_of(inputs.begin(), inputs.end(), [](const auto& input) { return input != nullptr; });
-  if (!recording() && deferred_uses() != nullptr) note_uses(*deferred_uses(), inputs);
-  if (!needed || !recording() || !is_floating(result.type)) return result;
-  auto origin = std::make_shared<node>(name, result);
-  note_uses(origin->uses, inputs);
-  origin->inputs = std::move(inputs);
-  origin->backward = std::move(backward);
-  return {std::move(result), std::move(origin)};
-}
-
-inline variable make_leaf(const array& value) {
-  variable leaf{as_dense(value), std::make_shared<node>("leaf", value)};
-  leaf.origin->leaf = true;
-  return leaf;
-}
-
-/// Sets whether operations are recorded, until the end of the scope.
-class recording_scope {
- public:
-  explicit recording_scope(bool on) : before_(std::exchange(recording(), on)) {}
-  recording_scope(const recording_scope&) = delete;
-  recording_scope& operator=(const recording_scope&) = delete;
-  ~recording_scope() { recording() = before_; }
-
- private:
-  bool before_;
 };
 
 /// Back-propagates `gradient` from `root`. Returns what reaches `boundary`, and goes no further

@@ -135,15 +135,6 @@ class registry {
   std::atomic<int> cpu_sharers_ = 1;
 };
 
-/// Where a tag's ordinal is erased.
-template <Device D>
-device& device_for() {
-  if constexpr (D::kind == device_kind::cpu)
-    return registry::instance().cpu(D::ordinal);
-  else
-    return registry::instance().gpu(D::ordinal);
-}
-
 /// Throws unless `place` can use `address` as its own memory.
 inline void check_address(const char* operation, device& place, const void* address) {
   const auto card =

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <berth/tensor/binding.hpp>
-#include <berth/tensor/graph.hpp>
 #include <berth/tensor/misuse.hpp>
+#include <berth/tensor/variable.hpp>
+
+#include <vector>
 
 namespace berth {
 
@@ -36,12 +38,10 @@ struct access {
     return x.data_;
   }
 
-  /// The caller vouches for the element type and the device.
-  template <class T, class D>
-  static tensor<T, D> make(variable data) {
-    tensor<T, D> out;
-    out.data_ = std::move(data);
-    return out;
+  /// From an array or a variable. The caller vouches for the element type and the device.
+  template <class T, class D, class Erased>
+  static tensor<T, D> make(Erased&& data) {
+    return {access{}, std::forward<Erased>(data)};
   }
 
   /// The same two ways for weights, which have a private `erased()` and a constructor from that.
@@ -49,25 +49,23 @@ struct access {
   static auto of(const Typed& x) -> decltype(x.erased()) {
     return x.erased();
   }
-  template <class Typed, class Erased>
-  static Typed typed(Erased data) {
-    return Typed(std::move(data));
+  template <class Typed, class... Erased>
+  static Typed typed(Erased... data) {
+    return Typed(std::move(data)...);
   }
 
-  static const variable& checked(const variable& x) {
-    if (!x) fail("tensor: this tensor has no value; it is default-constructed or was moved from");
-    return x;  // NOLINT(bugprone-return-const-ref-from-parameter): x is a tensor's member
-  }
+  static const variable& checked(const variable& x);
 };
 
-[[gnu::noinline]] inline array gradient_of(const variable& x) {
-  require(x.origin != nullptr,
-          "grad: this tensor has no gradient; make it with trainable(...) first");
-  require(x.origin->leaf, "grad: only a leaf keeps its gradient, and this tensor comes from '",
-          x.origin->name, "'; pass until(x) to backward, or use trainable(x)");
-  return x.origin->gradient ? x.origin->gradient
-                            : filled(x.value.place(), dtype::f32, x.value.extents, 0.0F);
-}
+array gradient_of(const variable& x);
+
+void forget_gradient(const variable& x);
+
+/// `result`, with a node if any input is tracked.
+variable record(const char* name, array result, std::vector<std::shared_ptr<node>> inputs,
+                backward_function backward);
+
+variable make_leaf(const array& value);
 
 }  // namespace detail
 
@@ -111,12 +109,13 @@ class tensor {
   }
 
   /// Forgets the accumulated gradient.
-  void zero_grad() const {
-    if (data_.origin) data_.origin->gradient = {};
-  }
+  void zero_grad() const { detail::forget_gradient(data_); }
 
  private:
   friend struct detail::access;
+
+  template <class Erased>
+  tensor(detail::access /*key*/, Erased&& data) noexcept : data_(std::forward<Erased>(data)) {}
 
   const detail::array& array() const { return detail::access::of(*this).value; }
 
@@ -136,3 +135,7 @@ template <class X>
 concept Tensor = detail::is_tensor<std::remove_cvref_t<X>>;
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/tensor/impl/tensor.hpp>
+#endif

@@ -1,0 +1,46 @@
+// Making, reading and listing parameters.
+#pragma once
+
+#include <berth/backend/copy.hpp>
+#include <berth/nn/parameters.hpp>
+#include <berth/tensor/graph.hpp>
+
+namespace berth {
+
+BERTH_OUT_OF_LINE parameter::parameter(std::string name, detail::variable data)
+    : name_(std::move(name)), data_(std::move(data)) {
+  detail::require(data_.origin && data_.origin->leaf, "parameter: ", name_,
+                  " is not a leaf; make it with trainable(...)");
+}
+
+BERTH_OUT_OF_LINE std::vector<float> parameter::read(const detail::array& x) {
+  std::vector<float> out(static_cast<std::size_t>(x.elements()));
+  detail::download(out.data(), detail::as_type(x, dtype::f32));
+  return out;
+}
+
+namespace detail {
+
+BERTH_OUT_OF_LINE std::string member_path(const std::string& path, std::string_view member) {
+  return text(path, path.empty() ? "" : ".", member);
+}
+
+BERTH_OUT_OF_LINE void list_leaf(parameter_list& found, const std::string& path,
+                                 const variable& x) {
+  const auto is_x = [&](const parameter& known) { return access::of(known).origin == x.origin; };
+  if (x.origin && std::none_of(found.begin(), found.end(), is_x))
+    found.push_back(access::typed<parameter>(path, x));
+}
+
+BERTH_OUT_OF_LINE void list_member(parameter_list& found, const std::string& path,
+                                   const char* member, const variable& x) {
+  list_leaf(found, member_path(path, member), x);
+}
+
+BERTH_OUT_OF_LINE void append(parameter_list& all, const parameter_list& more) {
+  all.insert(all.end(), more.begin(), more.end());
+}
+
+}  // namespace detail
+
+}  // namespace berth

@@ -1,0 +1,84 @@
+// What the typed layer sees of the autograd graph: erased tensors, and whether they are recorded.
+#pragma once
+
+#include <berth/backend/array.hpp>
+
+#include <functional>
+#include <memory>
+#include <utility>
+
+namespace berth::detail {
+
+class gradient_sink;
+struct node;
+
+/// Takes the gradient of an operation's result, in that result's type and shape.
+using backward_function = std::function<void(array gradient, gradient_sink& inputs)>;
+
+BERTH_SHARED inline bool& recording() {
+  thread_local bool on = true;
+  return on;
+}
+
+/// Sets whether operations are recorded, until the end of the scope.
+class recording_scope {
+ public:
+  explicit recording_scope(bool on) : before_(std::exchange(recording(), on)) {}
+  recording_scope(const recording_scope&) = delete;
+  recording_scope& operator=(const recording_scope&) = delete;
+  ~recording_scope() { recording() = before_; }
+
+ private:
+  bool before_;
+};
+
+/// A tensor with its types erased.
+struct variable {
+  array value;
+  std::shared_ptr<node> origin;
+
+  // Out of line, so that typed code stays small however many tags a program uses.
+  [[gnu::noinline]] variable() noexcept = default;
+  variable(const array& data) noexcept;
+  variable(array&& data) noexcept;
+  variable(array data, std::shared_ptr<node> from) noexcept;
+  [[gnu::noinline]] variable(const variable&) noexcept = default;
+  [[gnu::noinline]] variable(variable&&) noexcept = default;
+  [[gnu::noinline]] variable& operator=(const variable&) noexcept = default;
+  [[gnu::noinline]] variable& operator=(variable&&) noexcept = default;
+  [[gnu::noinline]] ~variable() = default;
+
+  explicit operator bool() const { return static_cast<bool>(value); }
+
+  /// Whether an operation on it is recorded now.
+  bool tracked() const { return origin != nullptr && recording(); }
+};
+
+/// An array that a backward function needs, and that must not change until then.
+class saved {
+ public:
+  saved(array value = {});
+
+  const array& operator*() const;
+
+  /// Gives up this owner, so that the array may be overwritten if it was the last.
+  array take() { return std::move(const_cast<array&>(**this)); }
+
+ private:
+  array value_;
+  u64 version_;
+};
+
+/// An array to write a gradient into.
+struct gradient_buffer {
+  array data;
+  bool accumulate = false;  ///< it holds a gradient already, which is to be added to
+
+  float beta() const { return accumulate ? 1 : 0; }
+};
+
+}  // namespace berth::detail
+
+#ifndef BERTH_PREBUILT
+#include <berth/tensor/impl/variable.hpp>
+#endif
