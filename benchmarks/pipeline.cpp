@@ -6,6 +6,9 @@
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/clip.hpp>
 
+#include <nlohmann/json.hpp>
+
+#include <numeric>
 #include <thread>
 
 #include "timing.hpp"

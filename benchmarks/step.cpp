@@ -1,9 +1,12 @@
 // Whole LoRA steps on random weights at real shapes: forward, backward, clipping and AdamW.
 // step_peers.py runs this with --serve, in turn with transformers + peft.
+#include <berth/math/random.hpp>
 #include <berth/models/llama.hpp>
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/clip.hpp>
 #include <berth/tensor/host.hpp>
+
+#include <nlohmann/json.hpp>
 
 #include <iostream>
 

@@ -40,6 +40,9 @@ if("nccl" IN_LIST berth_wanted OR "cudnn" IN_LIST berth_wanted)
 endif()
 
 include(${CMAKE_CURRENT_LIST_DIR}/library.cmake)
+if("prebuilt" IN_LIST berth_wanted AND NOT TARGET berth_prebuilt)
+  include(${CMAKE_CURRENT_LIST_DIR}/prebuilt.cmake)
+endif()
 # A project that has enabled CUDA itself need not ask.
 if(("cuda" IN_LIST berth_wanted OR CMAKE_CUDA_COMPILER_LOADED) AND NOT TARGET berth_cuda)
   include(${CMAKE_CURRENT_LIST_DIR}/cuda.cmake)
@@ -49,15 +52,17 @@ if("cudnn" IN_LIST berth_wanted AND TARGET berth_cuda AND NOT TARGET berth_cudnn
   include(${CMAKE_CURRENT_LIST_DIR}/cudnn.cmake)
 endif()
 
-block(PROPAGATE berth_NOT_FOUND_MESSAGE berth_cuda_FOUND berth_mpi_FOUND berth_nccl_FOUND berth_cudnn_FOUND)
+block(PROPAGATE berth_NOT_FOUND_MESSAGE
+      berth_prebuilt_FOUND berth_cuda_FOUND berth_mpi_FOUND berth_nccl_FOUND berth_cudnn_FOUND)
   set(needs_blas "OpenBLAS (libopenblas-dev), or another CBLAS named in BERTH_OPENBLAS")
   set(needs_hana "Boost.Hana (libboost-dev), or its folder in BERTH_HANA_INCLUDE")
   set(needs_json "nlohmann/json 3.10 (nlohmann-json3-dev)")
+  set(needs_prebuilt "the components blas, hana and json")
   set(needs_cuda "CUDA 12 or later, with nvcc on the PATH or in CUDACXX")
   set(needs_mpi "MPI (libopenmpi-dev)")
   set(needs_nccl "CUDA and NCCL, which NCCL_HOME can name")
   set(needs_cudnn "CUDA, cuDNN 9 and its front end, which CUDNN_PATH and CUDNN_FRONTEND_PATH can name")
-  foreach(name cuda mpi nccl cudnn)
+  foreach(name prebuilt cuda mpi nccl cudnn)
     set(berth_${name}_FOUND FALSE)
     if(TARGET berth_${name})
       set(berth_${name}_FOUND TRUE)
@@ -67,7 +72,7 @@ block(PROPAGATE berth_NOT_FOUND_MESSAGE berth_cuda_FOUND berth_mpi_FOUND berth_n
   foreach(name IN LISTS berth_required)
     if(NOT needs_${name})
       string(APPEND berth_NOT_FOUND_MESSAGE
-        "berth has no component '${name}'; it has blas, hana, json, cuda, mpi, nccl and cudnn.\n")
+        "berth has no component '${name}'; it has blas, hana, json, prebuilt, cuda, mpi, nccl and cudnn.\n")
     elseif(NOT berth_${name}_FOUND)
       string(APPEND berth_NOT_FOUND_MESSAGE "berth's component '${name}' needs ${needs_${name}}.\n")
     endif()

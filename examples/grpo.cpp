@@ -8,6 +8,8 @@
 #include <berth/parallel/gradient_reducer.hpp>
 
 #include <CLI/CLI.hpp>
+#include <nlohmann/json.hpp>
+
 #include <fstream>
 #include <iostream>
 

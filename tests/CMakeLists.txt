@@ -19,8 +19,13 @@ if(BERTH_SANITIZE)
   target_link_options(berth_test_options INTERFACE -fsanitize=${BERTH_SANITIZE})
 endif()
 
+# Also where all else is unoptimized, so that the tests run vectorised kernels.
+if(TARGET berth_prebuilt AND CMAKE_CXX_FLAGS_RELEASE STREQUAL "-O0")
+  target_compile_options(berth_prebuilt PRIVATE $<$<CONFIG:Release>:-O2>)
+endif()
+
 add_library(berth_test_main OBJECT support/main.cpp)
-target_link_libraries(berth_test_main PUBLIC berth_test_options)
+target_link_libraries(berth_test_main PUBLIC berth_test_options $<TARGET_NAME_IF_EXISTS:berth_prebuilt>)
 
 # Registers a run of a doctest program. It fails if its arguments select no test.
 function(berth_add_test name program)
@@ -40,7 +45,7 @@ endif()
 include(${PROJECT_SOURCE_DIR}/cmake/batches.cmake)
 berth_batch_sources(units ${BERTH_TEST_BATCHES} ${sources})
 add_library(berth_test_objects OBJECT ${units})
-target_link_libraries(berth_test_objects PUBLIC berth_test_options)
+target_link_libraries(berth_test_objects PUBLIC berth_test_options $<TARGET_NAME_IF_EXISTS:berth_prebuilt>)
 
 add_executable(berth_tests)
 target_link_libraries(berth_tests PRIVATE berth_test_objects berth_test_main

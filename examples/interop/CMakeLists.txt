@@ -5,7 +5,7 @@ if(BERTH_DLPACK_INCLUDE)
   set_target_properties(torch_loss PROPERTIES CXX_VISIBILITY_PRESET hidden)
   target_include_directories(torch_loss SYSTEM PRIVATE ${BERTH_DLPACK_INCLUDE})
   target_link_libraries(torch_loss PRIVATE
-    berth::berth $<TARGET_NAME_IF_EXISTS:berth_cuda> berth_warnings)
+    berth::prebuilt $<TARGET_NAME_IF_EXISTS:berth_cuda> berth_warnings)
 endif()
 
 if(NOT TARGET berth_cuda)
@@ -18,7 +18,7 @@ set(architecture -arch=sm_75)
 add_executable(custom_kernel custom_kernel.cu)
 set_target_properties(custom_kernel PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20)
 target_compile_options(custom_kernel PRIVATE ${architecture})
-target_link_libraries(custom_kernel PRIVATE berth::cuda berth_warnings)
+target_link_libraries(custom_kernel PRIVATE berth::prebuilt berth::cuda berth_warnings)
 
 # The line at the top of raw_trainer.cu, with nothing from CMake's targets. -MD lists what it reads.
 set(program ${CMAKE_CURRENT_BINARY_DIR}/raw_trainer)

@@ -47,6 +47,12 @@ endfunction()
 
 berth_add_sharing_test(two_libraries berth_first berth_second)
 berth_add_sharing_test(two_files berth_first_objects berth_second_objects)
+
+add_library(berth_second_prebuilt SHARED shared/second_prebuilt.cpp)
+target_link_libraries(berth_second_prebuilt PRIVATE berth_test_options berth::prebuilt)
+set_target_properties(berth_second_prebuilt PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+berth_add_sharing_test(one_library_prebuilt berth_first berth_second_prebuilt)
+
 if(TARGET berth_cuda)
   add_library(berth_second_by_nvcc OBJECT shared/second.cu)
   set_target_properties(berth_second_by_nvcc PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20)

@@ -1,4 +1,5 @@
-# CHECK=layers: a folder includes only from the folders before it.
+# CHECK=layers: a folder includes only from the folders before it, and impl/ is wired up as
+# docs/architecture.md says.
 # CHECK=alone: each host header compiles with only what it includes, and Clang has no warning.
 cmake_minimum_required(VERSION 3.25)
 
@@ -21,6 +22,36 @@ if(CHECK STREQUAL "layers")
         message(SEND_ERROR "${header} must not have ${line}")
       endif()
     endforeach()
+    string(REGEX MATCHALL "<berth/[^>]+" includes_${header} "${lines}")
+    list(TRANSFORM includes_${header} REPLACE "<berth/" "")
+  endforeach()
+
+  file(READ ${root}/prebuilt.hpp prebuilt)
+  list(FILTER headers INCLUDE REGEX /impl/)
+  foreach(definitions IN LISTS headers)
+    string(REPLACE /impl/ / header ${definitions})
+    file(READ ${root}/${header} text)
+    if(NOT text MATCHES "\n#ifndef BERTH_PREBUILT\n#include <berth/${definitions}>\n#endif\n$")
+      message(SEND_ERROR "${header} must end by including ${definitions} unless BERTH_PREBUILT is defined")
+    endif()
+    if(NOT prebuilt MATCHES "<berth/${definitions}>")
+      message(SEND_ERROR "prebuilt.hpp must include ${definitions}")
+    endif()
+
+    # Otherwise a file that starts with another header on the cycle would not compile.
+    set(pending ${includes_${definitions}})
+    list(REMOVE_ITEM pending ${header})
+    set(seen "")
+    while(pending)
+      list(POP_FRONT pending next)
+      if(next IN_LIST seen)
+        continue()
+      elseif(header IN_LIST includes_${next})
+        message(SEND_ERROR "${definitions} must not depend on ${next}, which includes ${header}")
+      endif()
+      list(APPEND seen ${next})
+      list(APPEND pending ${includes_${next}})
+    endwhile()
   endforeach()
   return()
 endif()
@@ -30,6 +61,7 @@ if(NOT CLANG)
   return()
 endif()
 
+set(json_folders ${INCLUDES} /usr/include)
 list(REMOVE_ITEM INCLUDES /usr/include)
 list(TRANSFORM INCLUDES PREPEND -I)
 set(clang ${CLANG} -std=c++20 ${INCLUDES} -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror)
@@ -43,7 +75,7 @@ if(version VERSION_LESS 19)
 endif()
 
 # As submodules with local visibility, the headers are parsed once in all, and yet each sees only the
-# declarations and macros that it includes.
+# declarations and macros that it includes. With BERTH_PREBUILT, that is the least it ever sees.
 file(GLOB_RECURSE headers ${root}/*.hpp)
 list(FILTER headers EXCLUDE REGEX "/(mpi|dlpack)\\.hpp$")  # these need libraries that may be missing
 set(map "module berth {\n")
@@ -51,8 +83,17 @@ foreach(header IN LISTS headers)
   string(MAKE_C_IDENTIFIER ${header} name)
   string(APPEND map "  module ${name} { header \"${header}\" export * }\n")
 endforeach()
+# json.hpp and json_fwd.hpp share headers that are read only once, so those need modules too.
+foreach(folder IN LISTS json_folders)
+  foreach(name detail/abi_macros json_fwd)
+    string(MAKE_C_IDENTIFIER ${name} module)
+    if(EXISTS ${folder}/nlohmann/${name}.hpp AND NOT map MATCHES "module ${module} ")
+      string(APPEND map "  module ${module} [system] { header \"${folder}/nlohmann/${name}.hpp\" export * }\n")
+    endif()
+  endforeach()
+endforeach()
 file(WRITE berth.modulemap "${map}}\n")
-execute_process(COMMAND ${clang}
+execute_process(COMMAND ${clang} -DBERTH_PREBUILT
   -fmodules -fno-implicit-module-maps -fmodule-name=berth -Xclang -fmodules-local-submodule-visibility
   -Xclang -emit-module -x c++ -c berth.modulemap -o berth.pcm COMMAND_ERROR_IS_FATAL ANY)
 file(REMOVE berth.pcm)

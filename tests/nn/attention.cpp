@@ -1,4 +1,5 @@
 #include <berth/nn/attention.hpp>
+#include <berth/nn/fused_attention.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/host.hpp>
 

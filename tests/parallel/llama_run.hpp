@@ -8,6 +8,8 @@
 #include <berth/optim/loss_scaler.hpp>
 #include <berth/tensor/host.hpp>
 
+#include <nlohmann/json.hpp>
+
 #include <deque>
 #include <support/test.hpp>
 

@@ -1,6 +1,8 @@
 #include <berth/io/safetensors.hpp>
 #include <berth/tensor/host.hpp>
 
+#include <nlohmann/json.hpp>
+
 #include <thread>
 
 #include "support/program.hpp"

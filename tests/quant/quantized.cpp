@@ -1,3 +1,4 @@
+#include <berth/math/quantize.hpp>
 #include <berth/quant/weight.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>

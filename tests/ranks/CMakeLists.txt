@@ -14,7 +14,7 @@ endif()
 
 # adoption.cpp includes mpi.hpp, so the workers need no berth::mpi.
 add_library(berth_rank_objects OBJECT worker.cpp adoption.cpp)
-target_link_libraries(berth_rank_objects PUBLIC berth_test_options MPI::MPI_CXX)
+target_link_libraries(berth_rank_objects PUBLIC berth_test_options berth::prebuilt MPI::MPI_CXX)
 add_executable(berth_rank_worker real_cards.cpp)
 target_link_libraries(berth_rank_worker PRIVATE
   berth_rank_objects $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_nccl>)
@@ -70,7 +70,8 @@ if(TARGET berth_simulator)
   berth_rank_program(BERTH_SIMULATED_WORKER berth_rank_worker_simulated)
   if(TARGET finetune)
     add_executable(finetune_simulated_ranks $<TARGET_OBJECTS:finetune>)
-    target_link_libraries(finetune_simulated_ranks PRIVATE berth_simulated_nccl berth_simulator berth::mpi)
+    target_link_libraries(finetune_simulated_ranks PRIVATE
+      berth_simulated_nccl berth_simulator berth::prebuilt berth::mpi)
     berth_rank_program(BERTH_SIMULATED_FINETUNE finetune_simulated_ranks)
   endif()
 endif()

@@ -20,7 +20,10 @@
 #include "../../examples/interop/softplus.cuh"
 
 #ifdef BERTH_TEST_DLPACK
+#include <berth/backend/kernels/map.hpp>
 #include <berth/interop/dlpack.hpp>
+
+#include <thread>
 #endif
 
 using namespace berth;

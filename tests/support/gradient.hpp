@@ -4,6 +4,7 @@
 #include <berth/backend/copy.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>
+#include <berth/tensor/graph.hpp>
 
 #include <functional>
 #include <vector>

@@ -1,5 +1,6 @@
 // Which card a tag means: device lists, launchers and binding.
 #include <berth/tensor/binding.hpp>
+#include <berth/tensor/registry.hpp>
 
 #include <map>
 

@@ -1,0 +1,3 @@
+#include "make_side.hpp"
+
+side second_side() { return make_side(); }
