@@ -6,7 +6,7 @@
 
 namespace berth::detail {
 
-/// Queues `kernel` on the compute queue. A program compiles only the CPU kernels that it uses.
+/// Queues `kernel` on the compute queue. A file compiles only the CPU kernels that it launches.
 template <class Kernel>
 void launch(device& target, const Kernel& kernel) {
   const grid size = kernel.extent();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/nn/dropout.hpp>
+#include <berth/nn/members.hpp>
 #include <berth/ops/transfer.hpp>
 #include <berth/quant/weight.hpp>
 #include <berth/tensor/autograd.hpp>
@@ -90,6 +91,18 @@ struct linear {
                adapter->seed};
     return access::make<T, D>(detail::linear_variable(
         access::of(x), access::of(weight), access::raw(bias), extra, access::raw(keys).value, up));
+  }
+};
+
+template <class T, class D>
+struct detail::tensor_members<linear<T, D>> {
+  template <class Visit>
+  static void each(const linear<T, D>& layer, Visit visit) {
+    if (!layer.weight.is_quantized()) visit("weight", access::raw(layer.weight.plain()));
+    visit("bias", access::raw(layer.bias));
+    if (!layer.adapter) return;
+    visit("adapter.a", access::raw(layer.adapter->a));
+    visit("adapter.b", access::raw(layer.adapter->b));
   }
 };
 

@@ -1,6 +1,7 @@
 // Finding the trainable tensors of a model.
 #pragma once
 
+#include <berth/nn/members.hpp>
 #include <berth/ops/transfer.hpp>
 #include <berth/quant/weight.hpp>
 
@@ -11,9 +12,6 @@
 #include <vector>
 
 namespace berth {
-
-template <class T, class D>
-struct linear;
 
 /// A trainable tensor on any device, with the path of members that leads to it.
 class parameter {
@@ -55,6 +53,7 @@ class parameter {
   detail::variable data_;
 };
 
+/// What optimizers, clipping and saving take. Lists of several models may be joined.
 using parameter_list = std::vector<parameter>;
 
 namespace detail {
@@ -70,34 +69,30 @@ std::string member_path(const std::string& path, std::string_view member);
 /// Lists `x` if it needs a gradient and is not listed yet. A tied weight is listed once.
 void list_leaf(parameter_list& found, const std::string& path, const variable& x);
 
-void list_member(parameter_list& found, const std::string& path, const char* member,
-                 const variable& x);
+/// Gives a layer's members to `list_leaf`.
+struct member_lister {
+  parameter_list* found;
+  const std::string* path;
+
+  void operator()(const char* member, const variable& x) const;
+};
 
 void append(parameter_list& all, const parameter_list& more);
-
-/// Spelled out, since Hana's reflection on it would be most of what a further tag costs to compile.
-template <class T, class D>
-void collect(parameter_list& found, const std::string& path, const linear<T, D>& layer) {
-  if (!layer.weight.is_quantized())
-    list_member(found, path, "weight", access::raw(layer.weight.plain()));
-  list_member(found, path, "bias", access::raw(layer.bias));
-  if (!layer.adapter) return;
-  list_member(found, path, "adapter.a", access::raw(layer.adapter->a));
-  list_member(found, path, "adapter.b", access::raw(layer.adapter->b));
-}
 
 template <class X>
 void collect(parameter_list& found, const std::string& path, const X& x) {
   namespace hana = boost::hana;
   if constexpr (Tensor<X>) {
     if constexpr (Floating<typename X::value_type>) list_leaf(found, path, access::raw(x));
+  } else if constexpr (requires { tensor_members<X>::each(x, member_lister{}); }) {
+    tensor_members<X>::each(x, member_lister{&found, &path});
   } else if constexpr (requires { x.plain(); }) {
     if (!x.is_quantized()) collect(found, path, x.plain());
   } else if constexpr (requires { x.parameters(); }) {
     for (const parameter& each : x.parameters())
       list_leaf(found, member_path(path, each.name()), access::of(each));
   } else if constexpr (hana::Struct<X>::value) {
-    static constexpr auto accessors = hana::accessors<X>();  // so that no code builds them
+    static const auto accessors = hana::accessors<X>();  // so that no code builds them
     hana::unpack(accessors, [&](const auto&... members) {
       (collect(found, member_path(path, hana::first(members).c_str()), hana::second(members)(x)),
        ...);

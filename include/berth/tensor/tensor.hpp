@@ -114,8 +114,9 @@ class tensor {
  private:
   friend struct detail::access;
 
-  template <class Erased>
-  tensor(detail::access /*key*/, Erased&& data) noexcept : data_(std::forward<Erased>(data)) {}
+  // The key is deduced, so that a caller's `{}` cannot stand for it.
+  template <std::same_as<detail::access> Key, class Erased>
+  tensor(Key /*key*/, Erased&& data) noexcept : data_(std::forward<Erased>(data)) {}
 
   const detail::array& array() const { return detail::access::of(*this).value; }
 

@@ -32,9 +32,8 @@ BERTH_OUT_OF_LINE void list_leaf(parameter_list& found, const std::string& path,
     found.push_back(access::typed<parameter>(path, x));
 }
 
-BERTH_OUT_OF_LINE void list_member(parameter_list& found, const std::string& path,
-                                   const char* member, const variable& x) {
-  list_leaf(found, member_path(path, member), x);
+BERTH_OUT_OF_LINE void member_lister::operator()(const char* member, const variable& x) const {
+  list_leaf(*found, member_path(*path, member), x);
 }
 
 BERTH_OUT_OF_LINE void append(parameter_list& all, const parameter_list& more) {
