@@ -154,6 +154,28 @@ TEST_CASE("what berth does not implement in an adapter is refused by name") {
   CHECK(lora_options{.rank = 4, .alpha = 8, .rank_stabilized = true}.scale() == 4);
 }
 
+TEST_CASE("an adapter that is given the options of another rank is saved with their scale") {
+  const peft_adapter start(fixtures() / "train/llama-bf16/adapter");
+  const llama_weights weights = checkpoint(fixtures() / "models/llama-bf16");
+  for (const bool stabilized : {false, true}) {
+    const lora_options given{.rank = 16, .alpha = 8, .rank_stabilized = stabilized};
+    const llama<float, cpu<0>, cpu<1>> model(weights, {.lora = given, .adapter = &start});
+    const scratch_folder folder;
+    save_adapter(folder.path(), model.parameters(), given, "base");
+    const lora_options saved = peft_adapter(folder.path()).options();
+    CHECK(saved.rank == 4);
+    CHECK(saved.scale() == given.scale());
+  }
+}
+
+TEST_CASE("a configuration that is built in C++ reads as it does from a file") {
+  json config = json_in(fixtures() / "models/llama-tied/config.json");
+  config["pad_token_id"] = 3;
+  CHECK(parse_llama_config(config).padding_id == 3);
+  config["pad_token_id"] = -1;
+  CHECK_FALSE(parse_llama_config(config).padding_id.has_value());
+}
+
 TEST_CASE("rows are packed without padding, and dealt out evenly") {
   const std::vector<std::int32_t> ids{5, 6, 7, 8};
   const std::vector<std::int32_t> labels{5, -100, 7, 8};

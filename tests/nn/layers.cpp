@@ -168,6 +168,25 @@ DEVICE_TEST("recomputing gives the same gradients, and keeps only the input") {
   }
 }
 
+DEVICE_TEST("a recomputed part has its adapters on or off as in the forward pass") {
+  auto layer = make_linear<float, D>(8, 8, 1);
+  layer.adapter = lora<D>{leaf<D>({2, 8}, 2), leaf<D>({8, 2}, 3), 1, 0, 0};
+  const auto part = [&](const tensor<float, D>& x) { return layer(x); };
+  const auto gradient = [&](bool again, bool adapted) {
+    const auto x = leaf<D>({4, 8}, 4);
+    std::optional<without_adapters> off;
+    if (!adapted) off.emplace();
+    const auto y = sum(again ? recompute(part, x) : part(x));
+    off.reset();
+    if (adapted) off.emplace();
+    backward(y);
+    return values_of(x.grad());
+  };
+  CHECK(gradient(true, true) == gradient(false, true));
+  CHECK(gradient(true, false) == gradient(false, false));
+  CHECK(gradient(false, true) != gradient(false, false));
+}
+
 DEVICE_TEST("parameters finds each trainable tensor once, on any device, by its path") {
   const auto table = leaf<D>({4, 2}, 1);
   two_devices<D, Other> model{
@@ -181,6 +200,8 @@ DEVICE_TEST("parameters finds each trainable tensor once, on any device, by its 
         "net.0.layers.0.adapter.b ");
   check_mentions(message_of([&] { parameters(transfer<D>(model.layers[0]), "moved"); }),
                  {"moved.weight", "not a leaf"});
+  CHECK(found[1].renamed("first").name() == "first");
+  CHECK(found[1].renamed("first").values() == found[1].values());
   CHECK(found[0].values() == to_vector(found[0].as<float, D>()));
   check_mentions(message_of([&] { found[1].as<float, D>(); }),
                  {"layers.0.weight", device_name<Other>(), device_name<D>()});

@@ -133,6 +133,29 @@ DEVICE_TEST("a saved state continues on another device as if unbroken") {
   check_mentions(message_of<file_error>([&] { training_state{file}; }), {"format 2", "format 1"});
 }
 
+DEVICE_TEST("parameters that share a name are each saved and restored") {
+  const scratch_folder folder;
+  const auto file = folder.path() / "state.safetensors";
+  const auto three = [](float first, float second, float third) {
+    return adamw({{"w", trainable(full<float, D>({1}, first))},
+                  {"w", trainable(full<bf16, D>({1}, second))},
+                  {"w", trainable(full<float, Other>({1}, third))}});
+  };
+  const auto restored = [&] {
+    adamw optimizer = three(0, 0, 0);
+    loss_scaler<D> scaler;
+    training_state(file).restore(optimizer, scaler);
+    std::vector<float> values;
+    for (const parameter& each : optimizer.parameters()) values.push_back(each.values()[0]);
+    return values;
+  };
+  training_state::save(file, three(1, 2, 3), loss_scaler<D>{}, {});
+  CHECK(restored() == std::vector<float>{1, 2, 3});
+  training_state::save(file, adamw(parameters(trainable(full<float, D>({1}, 4)), "w")),
+                       loss_scaler<D>{}, {});
+  CHECK(restored() == std::vector<float>{4, 4, 4});
+}
+
 TEST_CASE("the rate warms up and decays as in transformers") {
   const auto rates = [](decay kind) {
     std::vector<double> out;

@@ -175,6 +175,16 @@ TEST_CASE("a plan prints as a table, and a bad one is refused") {
   check_mentions(refusal({8}), {"1 parts for 2 devices"});
   check_mentions(refusal({3, 4}), {"7 blocks", "has 8"});
   check_mentions(refusal({-1, 9}), {"cannot have -1"});
+  check_mentions(message_of<usage_error>([] { split_plan{}.fits(); }), {"no device"});
+}
+
+DEVICE_TEST("a plan stays within a device's memory limit") {
+  const memory_stats before = memory_usage<D>();
+  set_memory_limit<D>(before.in_use + 4096);
+  const std::size_t planned = plan_devices<D>()[0].limit;
+  set_memory_limit<D>(before.limit);
+  CHECK(planned <= 4096);
+  CHECK(planned > 2048);
 }
 
 DEVICE_TEST("limits are shares of what is there, unless they are given") {

@@ -54,6 +54,14 @@ DEVICE_TEST("a float tensor's gradients add up in float, also after one from a c
   CHECK(to_scalar(x.grad()) == 2 + 0x1p-11F);
 }
 
+DEVICE_TEST("a bf16 tensor's gradients keep its range, also after one from a cast to f16") {
+  const auto x = trainable(ones<bf16, D>({}));
+  const auto inner = x * 2;
+  const auto large = cast<float>(inner) * 0x1p20F;
+  backward(large + cast<float>(cast<f16>(inner)));
+  CHECK(to_scalar(x.grad()) == 0x1p21F);
+}
+
 DEVICE_TEST("a broadcast f16 leaf's gradient may exceed the range of f16") {
   const auto scale = trainable(ones<f16, D>({}));
   backward(scale * full<f16, D>({4}, 1024), full<f16, D>({4}, 1024));

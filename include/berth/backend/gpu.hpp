@@ -31,7 +31,7 @@ BERTH_SHARED inline gpu_backend& cuda_backend() {
 [[gnu::noinline]] inline void run_on_gpu(device& target, const char* name, const void* kernel) {
   const auto found = cuda_backend().launchers.find(name);
   require<device_error>(
-      found != cuda_backend().launchers.end(), "the CUDA kernel '", name,
+      found != cuda_backend().launchers.end(), "launch: the CUDA kernel '", name,
       "' is not in this program; link berth::cuda, or include <berth/cuda.cuh> in one .cu file");
   const profiler_range range(name);
   found->second(static_cast<gpu_device&>(target), kernel);

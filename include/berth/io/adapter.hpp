@@ -7,6 +7,7 @@
 
 namespace berth {
 
+/// The settings of PEFT's `LoraConfig` that berth implements.
 struct lora_options {
   std::int64_t rank = 16;
   double alpha = 16;
@@ -31,6 +32,9 @@ namespace detail {
 
 /// The key of matrix 'A' or 'B' of a module.
 std::string peft_key(std::string_view module, char matrix);
+
+/// The same scale, stated for matrices of this rank.
+lora_options with_rank(lora_options options, i64 rank);
 
 /// The text of adapter_config.json. PEFT has defaults for the rest.
 std::string lora_config_text(const lora_options& options, const std::string& base_model);

@@ -27,6 +27,7 @@ struct token_row {
   }
 };
 
+/// What a `token_dataset` accepts.
 struct dataset_options {
   std::int64_t vocabulary =
       std::numeric_limits<std::int32_t>::max();  ///< ids and labels must be below it
@@ -54,9 +55,11 @@ class token_dataset {
 
   /// Valid until the next `add`.
   token_row operator[](std::size_t row) const {
-    const std::size_t first = row == 0 ? 0 : ends_.at(row - 1);
-    return {{ids_.data() + first, ends_.at(row) - first},
-            {labels_.data() + first, ends_.at(row) - first}};
+    detail::require<std::out_of_range>(row < size(), "token_dataset: there is no row ", row,
+                                       " among ", size());
+    const std::size_t first = row == 0 ? 0 : ends_[row - 1];
+    return {{ids_.data() + first, ends_[row] - first},
+            {labels_.data() + first, ends_[row] - first}};
   }
 
   /// What `max_length` has cut off.
@@ -68,6 +71,8 @@ class token_dataset {
 
  private:
   std::string problem_with(token_row row) const;
+
+  void add_checked(token_row row);
 
   void add_line(const std::string& line, const std::string& where);
 

@@ -70,6 +70,11 @@ inline void refuse_lfs_pointer(const std::filesystem::path& path, std::string_vi
              "this is a Git LFS pointer, not the file itself; run 'git lfs pull'");
 }
 
+inline void refuse_utf16(const std::filesystem::path& path, std::string_view start) {
+  require_of(path, !start.starts_with("\xFF\xFE") && !start.starts_with("\xFE\xFF"),
+             "the file is in UTF-16; save it as UTF-8");
+}
+
 /// Takes UTF-8 with or without a byte-order mark. Throws a `file_error` that names the file.
 inline nlohmann::json read_json_file(const std::filesystem::path& path) {
   const input_file file(path);
@@ -77,8 +82,7 @@ inline nlohmann::json read_json_file(const std::filesystem::path& path) {
              "; the limit for JSON is ", format_bytes(max_json_bytes));
   const std::string source = file.read(0, file.size());
   refuse_lfs_pointer(path, source);
-  require_of(path, !source.starts_with("\xFF\xFE") && !source.starts_with("\xFE\xFF"),
-             "the file is in UTF-16; save it as UTF-8");
+  refuse_utf16(path, source);
   return parse_json(source, path.native());
 }
 
@@ -103,8 +107,9 @@ inline bool inactive(const nlohmann::json& value) {
 
 /// A whole number from 0 to 2^62; -1 for any other value.
 inline i64 count_in(const nlohmann::json& value) {
-  const auto* found = value.get_ptr<const nlohmann::json::number_unsigned_t*>();
-  return found != nullptr && *found <= u64{1} << 62 ? static_cast<i64>(*found) : -1;
+  // A parsed count is unsigned, and one that was set in C++ may be signed. Negative ones wrap.
+  const u64 count = value.is_number_integer() ? value.get<u64>() : ~u64{0};
+  return count <= u64{1} << 62 ? static_cast<i64>(count) : -1;
 }
 
 }  // namespace berth::detail

@@ -35,7 +35,7 @@ inline void check_settings(const loss_settings& settings, const shape& input, co
   require(settings.smoothing >= 0 && settings.smoothing <= 1, name, ": label_smoothing ",
           settings.smoothing, " is not between 0 and 1");
   require(settings.softcap >= 0 && is_finite(settings.softcap), name, ": softcap ",
-          settings.softcap, " is not positive; 0 means none");
+          settings.softcap, " is negative or not finite; 0 means none");
   require(settings.z_loss >= 0 && is_finite(settings.z_loss), name, ": z_loss ", settings.z_loss,
           " is negative or not finite");
   require(is_finite(settings.logit_scale), name, ": logit_scale ", settings.logit_scale,
@@ -54,7 +54,8 @@ inline void check_settings(const loss_settings& settings, const shape& input, co
   check_tensor("token_weight", settings.token_weight, labels, false);
   check_tensor("bias", settings.bias, {vocabulary}, true);
   const auto check_scalar = [&](const char* option, const scalar_value& x) {
-    require(x.host.value_or(0) >= 0, name, ": ", option, " ", x.host.value_or(0), " is negative");
+    require(x.host.value_or(0) >= 0, name, ": ", option, " ", x.host.value_or(0),
+            " is negative or not a number");
     require(!x.stored || x.stored.value.elements() == 1, name, ": ", option, " has shape ",
             x.stored.value.extents, ", not one element");
     check_tensor(option, x.stored, x.stored.value.extents, false);

@@ -6,12 +6,13 @@
 
 namespace berth {
 
+/// How a `llama` is split, and what of it learns.
 struct llama_options {
   /// How many blocks each device gets; by default as even as can be.
   std::vector<std::int64_t> blocks{};
   /// What is trained: new adapters, those of `adapter`, or with `full` every weight.
   std::optional<lora_options> lora{};
-  const peft_adapter* adapter = nullptr;  ///< `lora`, if also given, replaces its options
+  const peft_adapter* adapter = nullptr;  ///< `lora`, if also given, replaces all but its rank
   bool full = false;
   /// Keep only each block's input for the backward pass, and run the block again there.
   bool recompute = false;

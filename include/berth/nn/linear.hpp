@@ -47,16 +47,10 @@ variable linear_variable(const variable& input, const weight_data& weight, const
 
 /// While one exists, this thread's linear layers leave their adapters out.
 class [[nodiscard]] without_adapters {
- public:
-  without_adapters() = default;
-  without_adapters(const without_adapters&) = delete;
-  without_adapters& operator=(const without_adapters&) = delete;
-  ~without_adapters() { detail::adapters_on() = before_; }
-
- private:
-  bool before_ = std::exchange(detail::adapters_on(), false);
+  detail::scoped_value<bool> off_{detail::adapters_on(), false};
 };
 
+/// x W' + bias, and the adapter's term if there is one.
 template <class T, class D>
 struct linear {
   BOOST_HANA_DEFINE_STRUCT(linear, (berth::weight<T, D>, weight),  ///< [out, in]
@@ -119,6 +113,8 @@ linear<T, D> make_linear(std::int64_t in, std::int64_t out, std::uint64_t seed) 
 template <Device D>
 lora<D> make_lora(const shape& weight, std::int64_t rank, float scale, std::uint64_t seed,
                   float dropout = 0) {
+  detail::require(weight.rank() >= 2, "make_lora: the weight has shape ", weight,
+                  ", not [out, in]");
   detail::require(rank >= 1, "make_lora: the rank is ", rank, ", not at least 1");
   const float bound = 1 / std::sqrt(static_cast<float>(weight[1]));
   return {trainable(random_uniform<float, D>({rank, weight[1]}, seed, -bound, bound)),

@@ -58,8 +58,9 @@ class adamw {
     detail::array master, first_moment, second_moment;
   };
 
-  /// What a save must hold, by name: a name may stand for a copy on each device. `weight.*` is the
-  /// master copy where there is one, and `rounded.*` then the parameter itself.
+  /// What a save must hold, by name. `steps` has a copy on each device. `weight.*` is the master
+  /// copy where there is one, and `rounded.*` then the parameter itself. A parameter whose name is
+  /// taken gets `#2`, `#3` and so on after it.
   std::multimap<std::string, detail::array> erased() const;
 
   void step_if(const detail::array& condition);

@@ -2,7 +2,8 @@
 //
 // Format 1 is a safetensors file. Its metadata has `berth_format` and the caller's notes. For each
 // parameter it has `weight.NAME`, `first_moment.NAME` and `second_moment.NAME` in float. `steps`
-// counts the optimizer's updates, and `loss_scale` and `good_steps` are the loss scaler's.
+// counts the optimizer's updates, and `loss_scale` and `good_steps` are the loss scaler's. The
+// second parameter of one name is `NAME#2`; where a file lacks that, `NAME` serves for both.
 #pragma once
 
 #include <berth/io/safetensors.hpp>
@@ -11,6 +12,7 @@
 
 namespace berth {
 
+/// A saved state, open for reading; `save` writes one.
 class training_state {
  public:
   using notes_type = std::map<std::string, std::string>;
@@ -46,7 +48,7 @@ class training_state {
   static constexpr const char* version_key = "berth_format";
   static constexpr std::string_view rounded = "rounded.";
 
-  static std::string stored_as(const std::string& name);
+  std::string stored_as(std::string name) const;
 
   static void write(const std::filesystem::path& path, const adamw& optimizer,
                     const detail::array& scale, const detail::array& good_steps,

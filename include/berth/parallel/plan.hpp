@@ -69,6 +69,7 @@ struct split_plan {
 
   /// The device that is furthest above its limit.
   const planned_device& tightest() const {
+    detail::require(!devices.empty(), "split_plan: it has no device; get one from plan_split");
     return *std::ranges::max_element(devices, {}, &planned_device::shortfall);
   }
   bool fits() const { return tightest().shortfall() == 0; }

@@ -67,14 +67,10 @@ struct node {
 /// While one exists, it hears of each leaf whose last use this thread has back-propagated.
 class leaf_listener {
  public:
-  explicit leaf_listener(std::function<void(const node&)> hear)
-      : hear_(std::move(hear)), outer_(std::exchange(innermost(), this)) {}
-  leaf_listener(const leaf_listener&) = delete;
-  leaf_listener& operator=(const leaf_listener&) = delete;
-  ~leaf_listener() { innermost() = outer_; }
+  explicit leaf_listener(std::function<void(const node&)> hear) : hear_(std::move(hear)) {}
 
   static void tell(const node& leaf) {
-    for (const leaf_listener* each = innermost(); each != nullptr; each = each->outer_)
+    for (const leaf_listener* each = innermost(); each != nullptr; each = each->scope_.before())
       each->hear_(leaf);
   }
 
@@ -85,7 +81,7 @@ class leaf_listener {
   }
 
   std::function<void(const node&)> hear_;
-  const leaf_listener* outer_;
+  scoped_value<const leaf_listener*> scope_{innermost(), this};
 };
 
 inline leaf_use::leaf_use(std::shared_ptr<node> leaf) : leaf_(std::move(leaf)) { ++leaf_->users; }
@@ -116,7 +112,7 @@ inline gradient_buffer writable(array& slot, const node& owner) {
   const bool accumulate = static_cast<bool>(slot);
   if (!slot)
     slot = allocate(*owner.place, type, owner.extents);
-  else if (!slot.exclusive() || (type == dtype::f32 && slot.type != type))  // as after a cast
+  else if (!slot.exclusive() || (slot.type != type && slot.type != dtype::f32))  // as after a cast
     slot = copied(slot, type);
   return {slot, accumulate};
 }
@@ -181,8 +177,7 @@ class gradient_sink {
     }
     require(current->backward != nullptr, "backward: '", current->name,
             "' has been back-propagated already, which freed what it had saved; run the forward "
-            "pass again, "
-            "or add the losses and call backward once");
+            "pass again, or add the losses and call backward once");
     const auto inputs = std::exchange(current->inputs, {});
     gradient_sink sink(inputs, pending, boundary);
     std::exchange(current->backward, nullptr)(std::move(sum), sink);

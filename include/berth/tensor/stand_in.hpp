@@ -16,20 +16,13 @@ inline constexpr bool is_tag<stand_in> = true;
 
 /// Says on which device `stand_in` makes new tensors, for this thread, until the end of the scope.
 /// Operations on existing tensors need none.
-class standing_in {
- public:
-  explicit standing_in(device& place) : before_(std::exchange(current(), &place)) {}
-  standing_in(const standing_in&) = delete;
-  standing_in& operator=(const standing_in&) = delete;
-  ~standing_in() { current() = before_; }
+struct standing_in : scoped_value<device*> {
+  explicit standing_in(device& place) : scoped_value(current(), &place) {}
 
   BERTH_SHARED static device*& current() {
     thread_local device* place = nullptr;
     return place;
   }
-
- private:
-  device* before_;
 };
 
 template <>

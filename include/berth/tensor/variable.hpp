@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/backend/array.hpp>
+#include <berth/base/scoped_value.hpp>
 
 #include <functional>
 #include <memory>
@@ -21,15 +22,8 @@ BERTH_SHARED inline bool& recording() {
 }
 
 /// Sets whether operations are recorded, until the end of the scope.
-class recording_scope {
- public:
-  explicit recording_scope(bool on) : before_(std::exchange(recording(), on)) {}
-  recording_scope(const recording_scope&) = delete;
-  recording_scope& operator=(const recording_scope&) = delete;
-  ~recording_scope() { recording() = before_; }
-
- private:
-  bool before_;
+struct recording_scope : scoped_value<bool> {
+  explicit recording_scope(bool on) : scoped_value(recording(), on) {}
 };
 
 /// A tensor with its types erased.

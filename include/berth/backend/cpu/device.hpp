@@ -115,9 +115,10 @@ class cpu_device final : public device {
   fault* faults() override { return &fault_; }
   std::size_t capacity() const override { return capacity_; }
   std::size_t available() override {
-    const std::size_t share =
-        capacity_ / static_cast<std::size_t>(*sharers_ * read_launcher().local_size);
-    return share - std::min(share, memory().in_use);
+    const memory_stats now = memory();
+    const std::size_t share = std::min(
+        now.limit, capacity_ / static_cast<std::size_t>(*sharers_ * read_launcher().local_size));
+    return share - std::min(share, now.in_use);
   }
 
   void drain() override {

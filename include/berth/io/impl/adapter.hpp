@@ -86,6 +86,13 @@ inline lora_options parse_lora_config(const nlohmann::json& config,
   return options;
 }
 
+BERTH_OUT_OF_LINE lora_options with_rank(lora_options options, i64 rank) {
+  const double ratio = static_cast<double>(rank) / static_cast<double>(options.rank);
+  options.alpha *= options.rank_stabilized ? std::sqrt(ratio) : ratio;
+  options.rank = rank;
+  return options;
+}
+
 BERTH_OUT_OF_LINE std::string lora_config_text(const lora_options& options,
                                                const std::string& base_model) {
   nlohmann::json config{{"peft_type", "LORA"},

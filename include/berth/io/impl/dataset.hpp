@@ -73,9 +73,10 @@ BERTH_OUT_OF_LINE token_dataset::token_dataset(const std::filesystem::path& path
   std::string line;
   for (i64 number = 1; next_line(file.get(), line); ++number) {
     if (line.starts_with("\xEF\xBB\xBF")) line.erase(0, 3);  // also where files were joined
-    if (number == 1) refuse_lfs_pointer(path, line);
-    require_of(path, number > 1 || !(line.starts_with("\xFF\xFE") || line.starts_with("\xFE\xFF")),
-               "the file is in UTF-16; save it as UTF-8");
+    if (number == 1) {
+      refuse_lfs_pointer(path, line);
+      refuse_utf16(path, line);
+    }
     if (!trimmed(line).empty()) add_line(line, text(path, ", line ", number));
   }
   require_call(std::ferror(file.get()) == 0, "read", path);
@@ -85,6 +86,10 @@ BERTH_OUT_OF_LINE token_dataset::token_dataset(const std::filesystem::path& path
 BERTH_OUT_OF_LINE void token_dataset::add(token_row row) {
   const std::string problem = problem_with(row);
   detail::require(problem.empty(), "token_dataset: ", problem);
+  add_checked(row);
+}
+
+BERTH_OUT_OF_LINE void token_dataset::add_checked(token_row row) {
   const std::size_t kept =
       options_.max_length == 0
           ? row.ids.size()
@@ -149,7 +154,7 @@ BERTH_OUT_OF_LINE void token_dataset::add_line(const std::string& line, const st
   }
   const std::string problem = problem_with({ids, labels});
   require<file_error>(problem.empty(), where, ": ", problem);
-  add({ids, labels});
+  add_checked({ids, labels});
 }
 
 BERTH_OUT_OF_LINE std::vector<std::size_t> shuffled_order(std::size_t count, std::uint64_t seed) {

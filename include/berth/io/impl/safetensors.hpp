@@ -122,13 +122,13 @@ BERTH_OUT_OF_LINE std::string safetensors_writer::quoted(std::string_view raw) {
 
 BERTH_OUT_OF_LINE void safetensors_writer::add_array(const std::string& name,
                                                      const detail::array& values) {
-  detail::require(static_cast<bool>(values), "save: ", name, " is an empty handle, not a tensor");
+  detail::require(static_cast<bool>(values), "add: ", name, " is an empty handle, not a tensor");
   add_item(name, {values.type, values.extents, [values] { return values; }});
 }
 
 BERTH_OUT_OF_LINE void safetensors_writer::add_item(const std::string& name, item next) {
   detail::require(name != "__metadata__" && items_.emplace(name, std::move(next)).second,
-                  "save: the name ", name, " is taken");
+                  "add: the name ", name, " is taken");
 }
 
 BERTH_OUT_OF_LINE void safetensors_writer::in_file_order(

@@ -22,7 +22,10 @@ BERTH_OUT_OF_LINE llama_loader::llama_loader(const llama_weights& weights, llama
           "llama: the split has ", options_.blocks.size(), " parts with ",
           first_block(options_.blocks.size()), " blocks, but there are ", devices, " devices and ",
           blocks, " blocks");
-  if (options_.adapter != nullptr && !options_.lora) options_.lora = options_.adapter->options();
+  if (options_.adapter != nullptr) {
+    const lora_options& stored = options_.adapter->options();
+    options_.lora = with_rank(options_.lora.value_or(stored), stored.rank);
+  }
   require(!options_.full || !options_.lora, "llama: train either all weights or an adapter");
   for (const auto& [name, extents] : config().tensor_shapes()) {
     require(!options_.full || !weights.is_quantized(name), "llama: ", name,

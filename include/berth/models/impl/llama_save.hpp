@@ -21,16 +21,19 @@ BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
   using namespace detail;
   safetensors_writer writer;
   writer.set_metadata("format", "pt");
+  i64 rank = options.rank;
   for (const parameter& each : parameters) {
     const std::string_view name = each.name();
     require(name.ends_with(".adapter.a") || name.ends_with(".adapter.b"), "save_adapter: ", name,
             " is not part of an adapter");
+    if (name.back() == 'a') rank = each.shape()[0];
     add_erased(writer,
                peft_key(name.substr(0, name.rfind(".adapter.")), name.back() == 'a' ? 'A' : 'B'),
                access::of(each).value);
   }
   writer.save(folder / "adapter_model.safetensors");
-  write_text(folder / "adapter_config.json", lora_config_text(options, base_model));
+  write_text(folder / "adapter_config.json",
+             lora_config_text(with_rank(options, rank), base_model));
 }
 
 BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,

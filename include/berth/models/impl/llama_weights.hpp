@@ -60,7 +60,10 @@ BERTH_OUT_OF_LINE bool llama_weights::contains(const std::string& name) const {
 }
 
 BERTH_OUT_OF_LINE const shape& llama_weights::shape_of(const std::string& name) const {
-  return shapes_.at(name);
+  const auto found = shapes_.find(name);
+  detail::require<std::out_of_range>(found != shapes_.end(),
+                                     "llama_weights: the model has no tensor ", name);
+  return found->second;
 }
 
 BERTH_OUT_OF_LINE bool llama_weights::is_quantized(const std::string& name) const {

@@ -11,9 +11,7 @@ BERTH_OUT_OF_LINE variable recomputed(const std::function<variable(const variabl
   if (!recording()) return part(x);
   std::vector<leaf_use> uses;
   const array y = [&] {
-    const auto restore = [](std::vector<leaf_use>*) { deferred_uses() = nullptr; };
-    const std::unique_ptr<std::vector<leaf_use>, decltype(restore)> noting(deferred_uses() = &uses,
-                                                                           restore);
+    const scoped_value noting(deferred_uses(), &uses);
     const recording_scope off(false);
     return part(x).value;
   }();
@@ -28,8 +26,7 @@ BERTH_OUT_OF_LINE variable recomputed(const std::function<variable(const variabl
     std::shared_ptr<node> end;
     {
       const recording_scope on(true);
-      std::optional<without_adapters> plain;
-      if (!adapted) plain.emplace();
+      const scoped_value as_before(adapters_on(), adapted);
       end = part(start).origin;
     }
     array arrived = end ? propagate(end, std::move(gradient), start.origin.get()) : array{};

@@ -37,7 +37,9 @@ BERTH_OUT_OF_LINE void adamw::zero_grad() {
 BERTH_OUT_OF_LINE std::multimap<std::string, detail::array> adamw::erased() const {
   std::multimap<std::string, detail::array> all;
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
-    const std::string& name = parameters_[i].name();
+    std::string name = parameters_[i].name();
+    for (int repeat = 2; all.contains("weight." + name); ++repeat)
+      name = detail::text(parameters_[i].name(), "#", repeat);
     const detail::array& weight = detail::access::of(parameters_[i]).value;
     all.emplace("weight." + name, states_[i].master ? states_[i].master : weight);
     if (states_[i].master) all.emplace("rounded." + name, weight);

@@ -20,8 +20,9 @@ BERTH_OUT_OF_LINE const std::string& training_state::note(const std::string& key
   return found->second;
 }
 
-BERTH_OUT_OF_LINE std::string training_state::stored_as(const std::string& name) {
-  return name.starts_with(rounded) ? "weight." + name.substr(rounded.size()) : name;
+BERTH_OUT_OF_LINE std::string training_state::stored_as(std::string name) const {
+  if (name.starts_with(rounded)) name = "weight." + name.substr(rounded.size());
+  return file_.contains(name) ? name : name.substr(0, name.rfind('#'));
 }
 
 BERTH_OUT_OF_LINE void training_state::write(const std::filesystem::path& path,

@@ -4,7 +4,19 @@
 #include <berth/io/file.hpp>
 #include <berth/parallel/trace.hpp>
 
+#include <charconv>
+
 namespace berth {
+namespace detail {
+
+/// With a decimal point, whatever the locale.
+inline std::string microseconds(double seconds) {
+  std::array<char, 32> digits{};
+  std::to_chars(digits.data(), &digits.back(), seconds * 1e6, std::chars_format::fixed, 6);
+  return digits.data();
+}
+
+}  // namespace detail
 
 BERTH_OUT_OF_LINE std::vector<device_share> trace::busy_shares() {
   settle();
@@ -44,10 +56,10 @@ BERTH_OUT_OF_LINE void trace::settle() {
       if (row == rows_.end()) row = rows_.insert(row, {each.place->name()});
       row->busy += end - begin;
       if (!keep_) continue;
-      const auto micro = [](double seconds) { return std::to_string(seconds * 1e6); };
-      passes_ += detail::text(",\n", R"({"ph":"X","pid":0,"tid":)", row - rows_.begin(),
-                              R"(,"name":")", each.label, R"(","ts":)", micro(begin - origin_),
-                              R"(,"dur":)", micro(end - begin), "}");
+      passes_ +=
+          detail::text(",\n", R"({"ph":"X","pid":0,"tid":)", row - rows_.begin(), R"(,"name":")",
+                       each.label, R"(","ts":)", detail::microseconds(begin - origin_),
+                       R"(,"dur":)", detail::microseconds(end - begin), "}");
     }
     elapsed_ += std::max(0.0, last - first);
   }
