@@ -6,6 +6,10 @@
 
 namespace berth::detail {
 
+/// Left alone, ptxas takes 66 registers on sm_90, two more than leave room for a second block.
+template <>
+inline constexpr int resident_blocks<row_pass_kernel> = 2;
+
 inline const bool loss_kernels =
     register_kernels<prepare_labels_kernel, total_loss_kernel, expect_one_kernel,
                      gather_rows_kernel, scatter_add_rows_kernel, check_indices_kernel,
