@@ -12,9 +12,6 @@ if(BERTH_WERROR)
     $<$<COMPILE_LANGUAGE:CXX>:-Werror>
     "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings;-Xcompiler=-Werror>")
 endif()
-if(TARGET berth_cuda_parts AND PROJECT_IS_TOP_LEVEL)
-  target_link_libraries(berth_cuda_parts PRIVATE berth_warnings)
-endif()
 
 find_path(BERTH_DLPACK_INCLUDE dlpack/dlpack.h)
 if(NOT BERTH_DLPACK_INCLUDE)

@@ -1,4 +1,5 @@
-// Everything that needs no more than a host compiler, Boost.Hana, CBLAS and nlohmann/json.
+// The library, for a host compiler with Boost.Hana, CBLAS and nlohmann/json. The planner, CUDA, MPI
+// and interop/ have headers of their own.
 #pragma once
 
 // First, because a compiler prints the chain of includes with every mixing of devices.

@@ -17,6 +17,7 @@
 #include <berth/loss/impl/linear_cross_entropy.hpp>
 #include <berth/models/impl/llama_config.hpp>
 #include <berth/models/impl/llama_loader.hpp>
+#include <berth/models/impl/llama_plan.hpp>
 #include <berth/models/impl/llama_save.hpp>
 #include <berth/models/impl/llama_weights.hpp>
 #include <berth/models/impl/token_batch.hpp>
@@ -40,6 +41,7 @@
 #include <berth/parallel/impl/communicator.hpp>
 #include <berth/parallel/impl/gradient_reducer.hpp>
 #include <berth/parallel/impl/pipeline.hpp>
+#include <berth/parallel/impl/plan.hpp>
 #include <berth/parallel/impl/trace.hpp>
 #include <berth/parallel/impl/transport.hpp>
 #include <berth/quant/impl/data.hpp>

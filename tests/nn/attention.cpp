@@ -1,5 +1,5 @@
 #include <berth/nn/attention.hpp>
-#include <berth/nn/fused_attention.hpp>
+#include <berth/nn/attention_engine.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/host.hpp>
 

@@ -6,6 +6,7 @@
 #include <berth/base/device.hpp>
 
 #include <algorithm>
+#include <chrono>
 #include <functional>
 #include <limits>
 #include <memory>
@@ -25,6 +26,11 @@ struct memory_stats {
 };
 
 namespace detail {
+
+/// The host's clock, on which every device reports its events.
+inline double steady_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 /// A device's in-order queues.
 enum class lane : std::uint8_t { compute, copy, collective };

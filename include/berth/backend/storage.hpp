@@ -37,7 +37,6 @@ class storage {
 
   device& owner() const { return *owner_; }
   bool borrowed() const { return block_.bytes == 0; }
-  std::size_t bytes() const { return block_.bytes; }
   bool read_only() const { return read_only_; }
 
   /// The terms on which another library lends its memory. Set before anything else sees this.

@@ -1,4 +1,4 @@
-// Annotations that must be macros, because the host compiler does not know CUDA's.
+// What every header needs: annotations that must be macros, and helpers for host and device alike.
 #pragma once
 
 #include <cstdint>

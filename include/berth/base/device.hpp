@@ -2,8 +2,8 @@
 #pragma once
 
 #include <berth/base/error.hpp>
+#include <berth/base/text.hpp>
 
-#include <charconv>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -39,6 +39,7 @@ template <int N>
 inline constexpr bool is_tag<gpu<N>> = N >= 0 && N < max_devices;
 }  // namespace detail
 
+/// `cpu<N>` or `gpu<N>`, with N below `max_devices`.
 template <class D>
 concept Device = detail::is_tag<D>;
 
@@ -50,6 +51,7 @@ struct device_id {
   friend bool operator==(const device_id&, const device_id&) = default;
 };
 
+/// `cpu:0` or `cuda:1`, as `parse_devices` reads it.
 inline std::string to_string(device_id id) {
   return detail::text(id.kind == device_kind::cpu ? "cpu:" : "cuda:", id.index);
 }
@@ -58,30 +60,6 @@ namespace detail {
 
 inline std::string tag_name(device_kind kind, int ordinal) {
   return text(kind == device_kind::cpu ? "cpu<" : "gpu<", ordinal, ">");
-}
-
-inline std::string_view trimmed(std::string_view value) {
-  const auto first = value.find_first_not_of(" \t\r\n");
-  if (first == std::string_view::npos) return {};
-  return value.substr(first, value.find_last_not_of(" \t\r\n") - first + 1);
-}
-
-/// The trimmed pieces between commas.
-inline std::vector<std::string_view> comma_separated(std::string_view list) {
-  std::vector<std::string_view> pieces;
-  for (std::size_t comma = 0; comma != std::string_view::npos; list.remove_prefix(comma + 1)) {
-    comma = list.find(',');
-    pieces.push_back(trimmed(list.substr(0, comma)));
-  }
-  return pieces;
-}
-
-/// The value of a string of digits, or -1.
-inline int natural_number(std::string_view digits) {
-  int value = -1;
-  const char* first = digits.data();  // NOLINT(bugprone-suspicious-stringview-data-usage)
-  const auto [end, problem] = std::from_chars(first, first + digits.size(), value);
-  return problem == std::errc{} && end == first + digits.size() && value >= 0 ? value : -1;
 }
 
 inline device_id parse_device(std::string_view name) {

@@ -9,6 +9,7 @@
 
 namespace berth {
 
+/// The types that can have a gradient.
 template <class T>
 concept Floating = std::same_as<T, float> || std::same_as<T, bf16> || std::same_as<T, f16>;
 
@@ -16,6 +17,7 @@ concept Floating = std::same_as<T, float> || std::same_as<T, bf16> || std::same_
 template <class T>
 concept Index = std::same_as<T, std::int32_t> || std::same_as<T, std::int64_t>;
 
+/// The types that a tensor can hold.
 template <class T>
 concept Element = Floating<T> || Index<T> || std::same_as<T, std::uint8_t> ||
                   std::same_as<T, std::int8_t> || std::same_as<T, bool>;

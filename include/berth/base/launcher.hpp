@@ -8,6 +8,7 @@
 
 namespace berth {
 
+/// What started this process.
 enum class launcher_kind : std::uint8_t { none, torchrun, open_mpi, slurm };
 
 /// A process's place in a job. Alone, it is rank 0 of 1.

@@ -10,6 +10,12 @@
 #include <string>
 
 namespace berth {
+namespace detail {
+
+/// Times 8 bytes, it still fits an offset.
+inline constexpr i64 max_elements = i64{1} << 59;
+
+}  // namespace detail
 
 /// Up to six extents, outermost first. `{}` is a scalar's shape.
 class shape {
@@ -39,12 +45,12 @@ class shape {
 
   /// The product of the extents. Throws if one is negative or the product is absurd.
   std::int64_t elements() const {
-    constexpr std::int64_t limit = std::int64_t{1} << 59;  // times 8 bytes still fits
     std::int64_t product = 1;
     bool empty = false;
     for (const std::int64_t extent : *this) {
       detail::require(extent >= 0, "shape: ", *this, " has a negative extent");
-      detail::require(extent <= limit / product, "shape: ", *this, " has too many elements");
+      detail::require(extent <= detail::max_elements / product, "shape: ", *this,
+                      " has too many elements");
       empty = empty || extent == 0;
       product *= std::max<std::int64_t>(extent, 1);
     }

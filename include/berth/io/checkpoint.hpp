@@ -8,9 +8,15 @@
 
 namespace berth {
 namespace detail {
-struct checkpoint_state;
-}
 
+/// About so many elements of a plain weight are in memory while it is quantized.
+inline constexpr i64 quantized_piece = 1 << 20;
+
+struct checkpoint_state;
+
+}  // namespace detail
+
+/// How a `checkpoint` loads its weights.
 struct load_options {
   /// Makes `load_weight` quantize plain matrices, other than embeddings and `lm_head`.
   std::optional<quant_format> quantize{};

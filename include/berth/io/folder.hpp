@@ -1,7 +1,7 @@
 // Finds and opens the files of a Hugging Face checkpoint.
 #pragma once
 
-#include <berth/base/device.hpp>
+#include <berth/base/text.hpp>
 #include <berth/io/reader.hpp>
 
 namespace berth::detail {

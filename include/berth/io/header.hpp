@@ -54,7 +54,7 @@ inline std::optional<dtype> dtype_named(std::string_view name) {
 inline std::optional<shape> shape_in(const nlohmann::json& list) {
   if (!list.is_array() || list.size() > shape::max_rank) return std::nullopt;
   shape extents;
-  i64 room = i64{1} << 59;
+  i64 room = max_elements;
   for (const nlohmann::json& item : list) {
     const i64 extent = count_in(item);
     if (extent < 0 || extent > room) return std::nullopt;

@@ -39,9 +39,7 @@ class fused_pass {
       spare_ = hidden_rows(hidden_.type);
     if (problem_.epilogue) {
       if (problem_.d_hidden) product_ = hidden_rows(dtype::f32);
-      numbers_ = allocate(*place_, dtype::f32,
-                          {rows * (4 + divide_up(problem_.vocabulary, epilogue_tile) +
-                                   divide_up(plan_.columns, epilogue_tile))});
+      numbers_ = allocate(*place_, dtype::f32, {rows * epilogue_numbers(problem_, plan_.columns)});
     }
     if (problem_.compacted) clear(to_.input);
     if (problem_.rows == 0) {

@@ -7,6 +7,7 @@
 
 namespace berth {
 
+/// What becomes of the tokens' losses.
 enum class reduction : std::uint8_t { mean, sum, none };
 
 /// How the fused loss is computed. `automatic` takes the epilogue where the card and options allow.

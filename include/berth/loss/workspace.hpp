@@ -16,9 +16,14 @@ struct fused_problem {
 struct chunk_plan {
   i64 rows = 0, columns = 0;
 
-  /// Aligned rows keep cuBLAS on its fast kernels whatever the vocabulary.
+  /// cuBLAS's fast kernels need aligned rows. Its fastest also need a multiple of 8 columns.
   i64 stride() const { return round_up(columns, 64); }
 };
+
+/// The floats that the epilogue keeps for each row.
+inline i64 epilogue_numbers(const fused_problem& problem, i64 columns) {
+  return 4 + divide_up(problem.vocabulary, epilogue_tile) + divide_up(columns, epilogue_tile);
+}
 
 /// The scratch bytes that each row of a chunk needs.
 inline i64 row_bytes(const fused_problem& problem, i64 columns) {
@@ -27,8 +32,7 @@ inline i64 row_bytes(const fused_problem& problem, i64 columns) {
               (problem.compacted ? hidden_row : 0);
   if (!problem.epilogue)
     return bytes + size_of(problem.type) + (problem.compacted && problem.d_hidden ? hidden_row : 0);
-  bytes +=
-      4 * (divide_up(problem.vocabulary, epilogue_tile) + divide_up(columns, epilogue_tile) + 4);
+  bytes += 4 * epilogue_numbers(problem, columns);
   return bytes + (problem.d_hidden ? 4 * round_up(problem.depth, 8) : 0) +
          (problem.d_weight ? hidden_row : 0);
 }

@@ -26,7 +26,6 @@ enum class formula : std::uint8_t {
   absolute,
   // Floating point only.
   divide,
-  multiply_add,  // a * b + c
   power,
   exp,
   log,
@@ -79,8 +78,6 @@ BERTH_HOST_DEVICE pack<float, Width> evaluate_floating(formula which, const pack
                                                        const pack<float, Width>& c) {
   switch (which) {
     case formula::divide: return each([](float x, float y) { return x / y; }, a, b);
-    case formula::multiply_add:
-      return each([](float x, float y, float z) { return x * y + z; }, a, b, c);
     case formula::power: return each([](float x, float y) { return powf(x, y); }, a, b);
     case formula::exp: return each([](float x) { return exponential(x); }, a);
     case formula::log: return each([](float x) { return logf(x); }, a);

@@ -18,6 +18,7 @@ struct sequence_context {
   std::vector<std::int64_t> lengths;
 };
 
+/// One decoder block, with transformers' names for its members.
 template <class T, class D>
 struct llama_block {
   struct attention {

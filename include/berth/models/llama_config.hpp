@@ -9,6 +9,7 @@
 
 namespace berth {
 
+/// The part of a model's config.json that berth computes with.
 struct llama_config {
   std::int64_t vocabulary = 0, hidden = 0, intermediate = 0, blocks = 0;
   std::int64_t heads = 0, key_value_heads = 0, head_size = 0;

@@ -13,6 +13,8 @@ u64 seed_for(u64 seed, std::string_view name);
 
 }  // namespace detail
 
+/// A model's configuration and its tensors by name. Each tensor is read, or drawn, when it is
+/// loaded.
 class llama_weights {
  public:
   /// Throws a `file_error` unless the checkpoint has exactly the tensors that its configuration

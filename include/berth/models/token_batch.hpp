@@ -7,6 +7,7 @@
 
 namespace berth {
 
+/// What `pack_rows` makes. The first four tensors have one element a token.
 template <class D>
 struct token_batch {
   BOOST_HANA_DEFINE_STRUCT(

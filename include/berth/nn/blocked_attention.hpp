@@ -14,13 +14,16 @@ namespace berth::detail {
 
 class blocked_attention {
  public:
+  /// The queries that it takes at a time.
+  static i64 block_size(bool on_cpu) { return on_cpu ? 64 : 256; }
+
   /// q is [tokens, heads, d], and k and v are [tokens, key-value heads, d].
   blocked_attention(const array& q, const array& k, const array& v, const std::vector<i64>& lengths)
       : lengths_(&lengths),
         extents_(q.extents),
         heads_(k.extents[1]),
         group_(q.extents[1] / heads_),
-        block_(q.place().is_cpu() ? 64 : 256),
+        block_(block_size(q.place().is_cpu())),
         scale_(1 / std::sqrt(static_cast<float>(q.extents[2]))),
         q_(grouped(q)),
         k_(transposed(k, 0, 1)),

@@ -23,6 +23,7 @@ tensor<T, D> embed(const tensor<T, D>& table, const tensor<I, D>& ids,
 template <class... A, class Fix = detail::advice<A...>>
 void embed(const A&...) = delete;
 
+/// `embed` as a layer.
 template <class T, class D>
 struct embedding {
   BOOST_HANA_DEFINE_STRUCT(embedding, (tensor<T, D>, weight),

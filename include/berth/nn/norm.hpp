@@ -21,6 +21,7 @@ tensor<T, D> rms_normalize(const tensor<T, D>& x, const tensor<T, D>& weight,
 template <class... A, class Fix = detail::advice<A...>>
 void rms_normalize(const A&...) = delete;
 
+/// `rms_normalize` as a layer.
 template <class T, class D>
 struct rms_norm {
   BOOST_HANA_DEFINE_STRUCT(rms_norm, (tensor<T, D>, weight), (float, epsilon));

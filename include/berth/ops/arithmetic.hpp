@@ -41,6 +41,7 @@ auto minimum(const A& a, const B& b) {
   return detail::apply_formula<detail::result_of<A, B>>("minimum", detail::formula::minimum, a, b);
 }
 
+/// A NaN wins, and a tie shares the gradient.
 template <class A, class B>
   requires detail::Operands<A, B>
 auto maximum(const A& a, const B& b) {
@@ -52,7 +53,7 @@ auto operator-(const tensor<T, D>& x) {
   return x * -1;
 }
 
-// These give `a` a new value. Other copies of it keep the old one.
+/// These four give `a` a new value. Other copies of it keep the old one.
 template <Tensor A, class B>
   requires detail::Operands<A, B>
 A& operator+=(A& a, const B& b) {

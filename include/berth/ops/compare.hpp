@@ -5,6 +5,7 @@
 
 namespace berth {
 
+/// All six compare element by element, and broadcast. Either side may be a host number.
 template <class A, class B>
   requires detail::Operands<A, B>
 auto operator<(const A& a, const B& b) {

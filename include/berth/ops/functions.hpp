@@ -3,6 +3,8 @@
 
 #include <berth/ops/elementwise.hpp>
 
+#include <limits>
+
 namespace berth {
 
 /// `x` as another element type, on the same device. Floats round to nearest, and truncate and
@@ -18,6 +20,13 @@ tensor<To, D> cast(const tensor<T, D>& x) {
 template <Element T, Device D>
 tensor<T, D> abs(const tensor<T, D>& x) {
   return detail::apply_formula<T>("abs", detail::formula::absolute, x);
+}
+
+/// Where `x` is neither infinite nor NaN.
+template <Floating T, Device D>
+tensor<bool, D> isfinite(const tensor<T, D>& x) {
+  return detail::apply_formula<bool>("isfinite", detail::formula::less, abs(x),
+                                     std::numeric_limits<float>::infinity());
 }
 
 /// Limits each element to [low, high]. The gradient is 0 outside.

@@ -70,6 +70,7 @@ tensor<T, D> concatenate(const std::vector<tensor<T, D>>& parts, int axis = 0) {
   return detail::access::make<T, D>(detail::concatenate_variables(erased, axis));
 }
 
+/// The same for two parts.
 template <Element T, Device D>
 tensor<T, D> concatenate(const tensor<T, D>& a, const tensor<T, D>& b, int axis = 0) {
   return concatenate(std::vector{a, b}, axis);

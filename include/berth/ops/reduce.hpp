@@ -1,7 +1,7 @@
 // Reductions, over all elements or along one axis. They run in float or int64, in a fixed order.
 #pragma once
 
-#include <berth/backend/kernels/reduce.hpp>
+#include <berth/backend/reducer.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/compare.hpp>
 #include <berth/ops/functions.hpp>
@@ -56,6 +56,7 @@ tensor<T, D> amax(const tensor<T, D>& x, std::optional<int> axis = {}, bool keep
   return detail::reduced<T>("amax", x, detail::reducer::maximum, axis, keep);
 }
 
+/// The smallest element, likewise.
 template <Element T, Device D>
 tensor<T, D> amin(const tensor<T, D>& x, std::optional<int> axis = {}, bool keep = false) {
   return detail::reduced<T>("amin", x, detail::reducer::minimum, axis, keep);
@@ -68,12 +69,14 @@ tensor<std::int64_t, D> argmax(const tensor<T, D>& x, int axis = -1) {
       detail::first_largest(detail::access::of(x).value, axis));
 }
 
+/// x - log(sum(exp(x))) along `axis`, in float and without overflow.
 template <Floating T, Device D>
 tensor<T, D> log_softmax(const tensor<T, D>& x, int axis = -1) {
   const auto centred = x - cast<float>(amax(detach(x), axis, keep_axis));
   return cast<T>(centred - log(sum(exp(centred), axis, keep_axis)));
 }
 
+/// exp(x) / sum(exp(x)) along `axis`, likewise.
 template <Floating T, Device D>
 tensor<T, D> softmax(const tensor<T, D>& x, int axis = -1) {
   const auto weights = exp(x - cast<float>(amax(detach(x), axis, keep_axis)));

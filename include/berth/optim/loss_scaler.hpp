@@ -6,15 +6,7 @@
 #include <berth/ops/functions.hpp>
 #include <berth/tensor/create.hpp>
 
-#include <limits>
-
 namespace berth {
-
-/// Where `x` is neither infinite nor NaN.
-template <Floating T, Device D>
-tensor<bool, D> isfinite(const tensor<T, D>& x) {
-  return abs(x) < std::numeric_limits<float>::infinity();
-}
 
 /// Pass `scale` to the loss as `loss_scale` and to `clip_grad_norm`, then `isfinite(norm)` to both
 /// `adamw::step` and `update`. An overflow on any device or rank reaches the norm, so all skip that

@@ -8,6 +8,7 @@
 
 namespace berth {
 
+/// How the learning rate falls after the warm-up.
 enum class decay : std::uint8_t { constant, linear, cosine };
 
 /// As transformers has it: up from 0 over the warm-up, then down to 0 after the last step.

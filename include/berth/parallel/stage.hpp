@@ -9,6 +9,7 @@
 
 namespace berth {
 
+/// What a training step of a pipeline does besides its passes.
 struct pipeline_options {
   berth::trace* trace = nullptr;
   /// Is given each stage's backward pass of the last micro-batch, and must call it. After those
@@ -23,7 +24,7 @@ using erased_value = std::shared_ptr<const void>;
 /// With a plain function as its deleter, all types share one instantiation of the shared pointer.
 template <class T>
 erased_value erase_value(T value) {
-  const void* owned = new T(std::move(value));  // owned from the next line on, even if that throws
+  const void* owned = std::make_unique<T>(std::move(value)).release();
   return {owned, +[](const void* erased) { delete static_cast<const T*>(erased); }};
 }
 

@@ -9,6 +9,7 @@
 
 namespace berth {
 
+/// How much of the traced time a device was busy.
 struct device_share {
   std::string device;
   double busy = 0;  ///< from 0 to 1

@@ -11,6 +11,7 @@
 
 namespace berth {
 
+/// How `all_reduce` combines the ranks' values.
 enum class collective_op : std::uint8_t { sum, max, min };
 
 namespace detail {
@@ -19,6 +20,7 @@ double default_deadline();
 
 }  // namespace detail
 
+/// How a communicator finds the other ranks.
 struct rank_options {
   /// Seconds that start-up, and each collective, may wait for the other ranks. After that the
   /// process ends with a message. By default `BERTH_DEADLINE`, or 600.

@@ -5,6 +5,7 @@
 
 namespace berth {
 
+/// bitsandbytes' two 4-bit codes and its int8, and FP8 E4M3.
 enum class quant_format : std::uint8_t { nf4, fp4, int8, fp8 };
 
 constexpr const char* to_string(quant_format format) {

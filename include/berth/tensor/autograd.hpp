@@ -29,6 +29,7 @@ struct boundary {
   tensor<T, D> at;
 };
 
+/// Makes `backward` stop at `x`.
 template <Floating T, Device D>
 boundary<T, D> until(const tensor<T, D>& x) {
   return {x};
@@ -63,6 +64,7 @@ tensor<U, Other> backward(const tensor<T, D>& y, const tensor<G, D>& gradient,
       detail::start_backward(access::of(y), access::of(gradient).value, access::of(stop.at)));
 }
 
+/// The same from a one-element `loss`.
 template <Floating T, Device D, class U, class Other>
 tensor<U, Other> backward(const tensor<T, D>& loss, const boundary<U, Other>& stop) {
   using detail::access;

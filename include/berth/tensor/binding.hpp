@@ -84,6 +84,7 @@ memory_stats memory_usage() {
   return detail::device_for<D>().memory();
 }
 
+/// Sets the peak to what is in use now.
 template <Device D>
 void reset_peak_memory() {
   detail::device_for<D>().reset_peak();
@@ -100,6 +101,15 @@ concept Cpu = Device<D> && D::kind == device_kind::cpu;
 
 template <class D>
 concept Gpu = Device<D> && D::kind == device_kind::gpu;
+
+namespace detail {
+
+template <Gpu D>
+gpu_device& card_of() {
+  return static_cast<gpu_device&>(device_for<D>());
+}
+
+}  // namespace detail
 
 /// Sets how many threads `D` computes on. 0 restores the default, an even share of the cores.
 template <Cpu D>
@@ -118,27 +128,27 @@ void enqueue(std::function<void()> work) {
 /// Calls `launch(stream)` now, with `D`'s card current, for the caller's own kernels.
 template <Gpu D, std::invocable<CUstream_st*> Launch>
 void enqueue(Launch launch) {
-  auto& card = static_cast<detail::gpu_device&>(detail::device_for<D>());
+  auto& card = detail::card_of<D>();
   card.with_card([&] { launch(card.stream(detail::lane::compute)); });
 }
 
 /// 10 * major + minor: 75 for a T4, 90 for an H100.
 template <Gpu D>
 int compute_capability() {
-  return static_cast<detail::gpu_device&>(detail::device_for<D>()).capability();
+  return detail::card_of<D>().capability();
 }
 
 /// The `cudaStream_t` on which `D` computes.
 template <Gpu D>
 CUstream_st* stream_of() {
-  return static_cast<detail::gpu_device&>(detail::device_for<D>()).stream(detail::lane::compute);
+  return detail::card_of<D>().stream(detail::lane::compute);
 }
 
 /// Makes `D` compute on the caller's `cudaStream_t`, after the work queued so far. Call it with no
 /// argument to go back to berth's own stream, before the caller's is destroyed.
 template <Gpu D>
 void use_stream(std::optional<CUstream_st*> stream = std::nullopt) {
-  static_cast<detail::gpu_device&>(detail::device_for<D>()).use_stream(stream);
+  detail::card_of<D>().use_stream(stream);
 }
 
 }  // namespace berth

@@ -31,6 +31,7 @@ tensor<T, D> empty(const shape& extents) {
       detail::allocate(detail::device_for<D>(), dtype_of<T>, extents));
 }
 
+/// Every element is `value`.
 template <Element T, Device D>
 tensor<T, D> full(const shape& extents, detail::literal<T> value) {
   return detail::access::make<T, D>(
@@ -89,6 +90,7 @@ tensor<T, D> from_vector(const std::vector<Value>& values, const shape& extents)
   }
 }
 
+/// The same, with one axis.
 template <Element T, Device D, class Value = detail::literal<T>>
 tensor<T, D> from_vector(const std::vector<Value>& values) {
   return from_vector<T, D>(values, {values.size()});
@@ -102,6 +104,7 @@ tensor<T, D> wrap(T* data, const shape& extents, const shape& strides) {
       detail::borrow("wrap", detail::device_for<D>(), dtype_of<T>, data, extents, strides));
 }
 
+/// The same for dense memory in row-major order.
 template <Device D, Element T>
 tensor<T, D> wrap(T* data, const shape& extents) {
   extents.elements();  // refuses a shape whose strides would overflow

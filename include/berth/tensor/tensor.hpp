@@ -132,6 +132,7 @@ inline constexpr bool is_tensor<tensor<T, D>> = true;
 
 }  // namespace detail
 
+/// Any `tensor<T, D>`, const or by reference too.
 template <class X>
 concept Tensor = detail::is_tensor<std::remove_cvref_t<X>>;
 

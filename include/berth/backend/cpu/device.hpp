@@ -12,10 +12,6 @@
 
 namespace berth::detail {
 
-inline double steady_seconds() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
 class cpu_event final : public event_state {
  public:
   cpu_event(work_queue& queue, u64 ticket, std::shared_ptr<double> time = nullptr)

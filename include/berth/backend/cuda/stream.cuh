@@ -84,23 +84,18 @@ class card_clock {
   double seconds_at(const marker& point) {
     const std::scoped_lock lock(mutex_);
     // CUDA gives intervals as floats, which resolve a microsecond for about ten seconds.
-    if (!anchor_ || now() - anchor_seconds_ > 10) {
+    if (!anchor_ || steady_seconds() - anchor_seconds_ > 10) {
       const owned_stream idle = make_stream(*card_);
       marker fresh(*card_, true);
       fresh.place({card_, idle.get()});
       fresh.wait();
-      anchor_seconds_ = now();
+      anchor_seconds_ = steady_seconds();
       anchor_ = std::move(fresh);
     }
     return anchor_seconds_ + point.seconds_after(*anchor_);
   }
 
  private:
-  static double now() {
-    using namespace std::chrono;
-    return duration<double>(steady_clock::now().time_since_epoch()).count();
-  }
-
   const cuda_card* card_;
   std::mutex mutex_;
   std::optional<marker> anchor_;

@@ -2,11 +2,10 @@
 #pragma once
 
 #include <berth/backend/kernel.hpp>
+#include <berth/backend/reducer.hpp>
 #include <berth/math/elementwise.hpp>
 
 namespace berth::detail {
-
-enum class reducer : std::uint8_t { sum, minimum, maximum };
 
 /// [outer, length, inner] becomes [outer, parts, inner]: each part covers `span` of the length.
 template <class V>

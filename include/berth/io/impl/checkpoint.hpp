@@ -139,11 +139,11 @@ BERTH_OUT_OF_LINE detail::weight_data checkpoint::read_weight(detail::device& pl
   // A few rows at a time, so the plain matrix never has to fit.
   const auto listener = state_->listener_for(entry);
   const dtype stored = detail::dtype_named(entry.main.dtype).value_or(dtype::f32);
-  return {
-      {},
-      detail::quantized_from(place, *layout, 1 << 20, [&](detail::i64 first, detail::i64 count) {
-        return detail::read_array(place, stored, entry.main.rows(first, count), listener);
-      })};
+  return {{},
+          detail::quantized_from(
+              place, *layout, detail::quantized_piece, [&](detail::i64 first, detail::i64 count) {
+                return detail::read_array(place, stored, entry.main.rows(first, count), listener);
+              })};
 }
 
 }  // namespace berth

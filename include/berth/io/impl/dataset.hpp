@@ -1,7 +1,7 @@
 // Reading JSON Lines, and checking rows.
 #pragma once
 
-#include <berth/base/device.hpp>
+#include <berth/base/text.hpp>
 #include <berth/io/dataset.hpp>
 #include <berth/io/json.hpp>
 #include <berth/math/random.hpp>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/nn/attention.hpp>
-#include <berth/nn/fused_attention.hpp>
+#include <berth/nn/attention_engine.hpp>
 #include <berth/tensor/graph.hpp>
 
 #include <numeric>

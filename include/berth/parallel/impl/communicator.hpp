@@ -12,11 +12,8 @@ BERTH_OUT_OF_LINE array rank_group::run(collective call, const array& x) const {
   require(call.kind != collective_kind::all_reduce || x.type != dtype::boolean ||
               call.op != collective_op::sum,
           "all_reduce: bools have no sum; use max for any, min for all, or cast to an integer");
-  shape extents = x.extents;
-  if (call.kind == collective_kind::all_gather) {
-    extents = {size()};
-    for (const i64 extent : x.extents) extents.push_back(extent);
-  }
+  const shape extents =
+      call.kind == collective_kind::all_gather ? appended({size()}, x.extents) : x.extents;
   if (size() == 1) return reshaped(x, extents);
   require(!link->reducing, call.kind, ": gradients on ", x.place().name(),
           " are being reduced; call gradient_reducer::finish first");

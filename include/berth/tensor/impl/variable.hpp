@@ -1,4 +1,4 @@
-// Copying variables, and checking saved arrays.
+// Making variables, and saving arrays for the backward pass.
 #pragma once
 
 #include <berth/tensor/variable.hpp>
