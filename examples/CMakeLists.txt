@@ -4,7 +4,4 @@ foreach(program finetune grpo)
   target_link_libraries(${program} PRIVATE
     $<TARGET_NAME_IF_EXISTS:berth_mpi> $<TARGET_NAME_IF_EXISTS:berth_nccl>)
 endforeach()
-if(BERTH_TEST_BATCHES GREATER 0)
-  set_target_properties(finetune PROPERTIES UNITY_BUILD ON)
-endif()
 add_subdirectory(interop)

@@ -28,9 +28,11 @@ void refuse_to_overwrite(const checkpoint& model, const std::string& out) {
   auto inputs = model.files();
   inputs.push_back(model.folder() / "config.json");
   inputs.push_back(model.folder() / "model.safetensors.index.json");
+  inputs.push_back(model.folder() / "model.safetensors");  // it would hide the shards
+  const auto target = weakly_canonical(std::filesystem::absolute(out));
   for (const auto& input : inputs) {
     std::error_code absent;
-    if (std::filesystem::equivalent(input, out, absent))
+    if (equivalent(input, target, absent) || weakly_canonical(absolute(input)) == target)
       throw usage_error(out + " is part of the checkpoint; choose another name for the output");
   }
 }

@@ -12,6 +12,7 @@
 
 #include <fstream>
 #include <iostream>
+#include <sstream>
 
 using namespace berth;
 
@@ -37,7 +38,10 @@ std::vector<float> read_advantages(const std::string& path) {
   std::vector<std::pair<nlohmann::json, double>> rows;
   std::map<nlohmann::json, std::vector<double>> groups;
   std::ifstream file(path);
-  for (std::string line; std::getline(file, line);) {
+  std::string text(std::istreambuf_iterator<char>(file), {});
+  std::ranges::replace(text, '\r', '\n');
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
     if (line.find('{') == std::string::npos) continue;
     const auto row = nlohmann::json::parse(line);
     if (!row.contains("group") || !row.contains("reward") || !row["reward"].is_number()) {
@@ -59,6 +63,22 @@ std::vector<float> read_advantages(const std::string& path) {
   return advantages;
 }
 
+/// Finds now what would otherwise fail, or do harm, after the last step.
+void prepare_outputs(const settings& asked) {
+  namespace fs = std::filesystem;
+  if (!asked.out.empty()) fs::create_directories(asked.out);
+  if (asked.gradients.empty()) return;
+  const fs::path folder = fs::absolute(asked.gradients).parent_path();
+  fs::create_directories(folder);
+  if (!fs::exists(asked.gradients)) return;
+  std::error_code absent;
+  if (fs::equivalent(asked.gradients, asked.data) || fs::is_directory(asked.gradients) ||
+      (fs::equivalent(folder, asked.model, absent) ||
+       fs::equivalent(folder, asked.adapter, absent)))
+    throw usage_error("--gradients: " + asked.gradients +
+                      " is an input or a folder; choose another name");
+}
+
 template <class D>
 void train(const settings& asked) {
   using T = std::conditional_t<Cpu<D>, float, bf16>;
@@ -69,7 +89,7 @@ void train(const settings& asked) {
   std::optional<peft_adapter> start;
   if (!asked.adapter.empty()) start.emplace(asked.adapter);
   const lora_options adapters = start ? start->options() : lora_options{};
-  if (!asked.out.empty()) std::filesystem::create_directories(asked.out);
+  prepare_outputs(asked);
   const llama<T, D> model(weights, {.lora = adapters, .adapter = start ? &*start : nullptr});
 
   std::vector<rollout<D>> rollouts;
@@ -156,7 +176,13 @@ int main(int argc, char** argv) try {
   app.add_option("--out", asked.out, "Gets the PEFT adapter");
   app.add_option("--gradients", asked.gradients,
                  "Gets the last step's clipped gradients, as safetensors");
-  CLI11_PARSE(app, argc, argv);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help) {
+    return app.exit(help);
+  }
+  if (asked.steps < 0 || !(asked.epsilon >= 0) || !(asked.beta >= 0))
+    throw usage_error("--steps, --epsilon and --beta must be at least 0");
   const std::string device =
       asked.devices == "auto" ? to_string(parse_devices("auto")[0]) : asked.devices;
   with_devices<1>(device, [&]<class D>(D) { train<D>(asked); });

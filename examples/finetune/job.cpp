@@ -1,5 +1,7 @@
 #include "job.hpp"
 
+#include <nlohmann/json.hpp>
+
 #include <sstream>
 
 #include "builtin.hpp"
@@ -61,34 +63,20 @@ std::string rate_note(const rate_schedule& schedule) {
          decays.at(static_cast<std::size_t>(schedule.decay));
 }
 
-bool same_file(const fs::path& one, const fs::path& other) {
-  if (one.empty() || other.empty()) return false;
-  std::error_code missing;
-  if (exists(one, missing)) return is_character_file(one) ? false : equivalent(one, other, missing);
-  return weakly_canonical(absolute(one)) == weakly_canonical(absolute(other));
+std::string optimizer_note(const settings& asked) {
+  std::ostringstream note;
+  note << "--weight-decay " << asked.weight_decay << " --clip " << asked.clip;
+  return note.str();
 }
 
-/// No output may be one of the inputs, or another output.
-void check_paths(const settings& asked, const llama_weights& weights) {
-  std::vector<std::pair<const char*, fs::path>> paths{
-      {"--out", asked.out},     {"--log", asked.log},   {"--trace", asked.trace},
-      {"--model", asked.model}, {"--data", asked.data}, {"--eval", asked.eval}};
-  if (const auto& source = weights.source()) {
-    paths.emplace_back("--model", source->folder());
-    paths.emplace_back("--model", source->folder() / "config.json");
-    for (const fs::path& file : source->files()) paths.emplace_back("--model", file);
-  }
-  for (const char* file : save_files) {
-    if (!asked.adapter.empty()) paths.emplace_back("--adapter", fs::path(asked.adapter) / file);
-    if (!asked.out.empty()) paths.emplace_back("--out", fs::path(asked.out) / file);
-  }
-  for (std::size_t output = 0; output < 3; ++output) {
-    for (std::size_t other = output + 1; other < paths.size(); ++other) {
-      if (!same_file(paths[output].second, paths[other].second)) continue;
-      throw usage_error(std::string(paths[output].first) + " would overwrite " +
-                        paths[other].first + ": both are " + paths[other].second.string());
-    }
-  }
+usage_error other_settings(const std::string& flag, const std::string& before,
+                           const std::string& now) {
+  std::string difference = flag + " " + before + ", not " + now;
+  if (flag == "--model") difference = "another --model";
+  if (flag == "--data") difference = "another --data or --max-length";
+  return usage_error(
+      "--resume: the save was made with " + difference +
+      "; to go on with other settings, start a new run from it with --adapter or --model");
 }
 
 }  // namespace
@@ -106,13 +94,15 @@ job::job(const settings& given, std::size_t devices)
     resumed.emplace(fs::path(asked.out) / state_file);
   choose_what_to_train();
 
+  if (asked.epochs > std::numeric_limits<std::int64_t>::max() / steps_an_epoch())
+    throw usage_error("--epochs: " + std::to_string(*asked.epochs) +
+                      " are more steps than berth can count");
   const bool built_in = asked.model.empty();
   const std::int64_t steps =
       built_in && !asked.epochs ? builtin::steps : asked.epochs.value_or(1) * steps_an_epoch();
   schedule = {asked.rate.value_or(built_in ? builtin::rate : (model.full ? 2e-5 : 2e-4)),
               asked.warmup, asked.steps.value_or(steps), asked.decay};
-  const std::int64_t own_rows =
-      (std::min(asked.batch, static_cast<std::int64_t>(data.size())) - 1) / launch.size + 1;
+  const std::int64_t own_rows = rows_a_rank();
   // More parts keep the devices busier, but tiny ones spend their time reading the weights.
   const auto stages = static_cast<std::int64_t>(devices);
   const std::int64_t own_tokens = own_rows * data.tokens() / static_cast<std::int64_t>(data.size());
@@ -130,26 +120,16 @@ job::job(const settings& given, std::size_t devices)
   if (launch.rank != 0) return;
   if (!asked.out.empty()) saves.emplace(asked.out, resumed.has_value());
   if (!asked.log.empty()) require_writable("--log", asked.log);
-  if (!asked.trace.empty()) require_writable("--trace", asked.trace);
+  if (!asked.trace.empty()) require_replaceable("--trace", asked.trace);
 }
 
 void job::compare_with_save() {
   for (const auto& [key, value] : notes(first_step)) {
+    if (key == "optimizer" && !resumed->has_note(key)) continue;
     const std::string& before = resumed->note(key);
     if (key == "lora" || before == value) continue;
-    if (key == "rate") {
-      out() << "the save was made with " << before << "; going on with " << value << '\n';
-      continue;
-    }
-    std::ostringstream message;
-    message << "--resume: the save was made with ";
-    if (key == "--data" || key == "--model")
-      message << "another " << key;
-    else
-      message << key << ' ' << before << ", not " << value;
-    throw usage_error(
-        message.str() +
-        "; to go on with other settings, start a new run from it with --adapter or --model");
+    if (key != "rate" && key != "optimizer") throw other_settings(key, before, value);
+    out() << "the save was made with " << before << "; going on with " << value << '\n';
   }
 }
 
@@ -204,6 +184,15 @@ step_rows job::rows_after(std::int64_t done) {
   return step;
 }
 
+std::vector<std::vector<token_row>> job::evaluation_batches() const {
+  std::vector<std::vector<token_row>> batches;
+  for (std::size_t row = 0; evaluation && row < evaluation->size(); ++row) {
+    if (row % static_cast<std::size_t>(asked.batch) == 0) batches.emplace_back();
+    batches.back().push_back((*evaluation)[row]);
+  }
+  return batches;
+}
+
 training_state::notes_type job::notes(std::int64_t done) const {
   return {{"step", std::to_string(done)},
           {"lora", model.lora ? lora_note(*model.lora) : ""},
@@ -212,6 +201,7 @@ training_state::notes_type job::notes(std::int64_t done) const {
           {"--model", model_note_},
           {"--quantize", asked.quantize.empty() ? "off" : asked.quantize},
           {"rate", rate_note(schedule)},
+          {"optimizer", optimizer_note(asked)},
           {"--no-shuffle", asked.no_shuffle ? "on" : "off"},
           {"--seed", std::to_string(asked.seed)}};
 }

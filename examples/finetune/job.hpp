@@ -7,7 +7,7 @@
 #include <berth/parallel/pipeline.hpp>
 
 #include "../progress_bar.hpp"
-#include "output.hpp"
+#include "save_folder.hpp"
 #include "settings.hpp"
 
 namespace finetune {
@@ -24,6 +24,14 @@ struct job {
   /// The rows of the step that follows `done` steps. They depend on nothing else, so that resuming
   /// needs no more than the step's number.
   step_rows rows_after(std::int64_t done);
+
+  /// The most rows that a rank gets in a step.
+  std::int64_t rows_a_rank() const {
+    return (std::min(asked.batch, static_cast<std::int64_t>(data.size())) - 1) / launch.size + 1;
+  }
+
+  /// The rows of --eval, in batches.
+  std::vector<std::vector<berth::token_row>> evaluation_batches() const;
 
   /// What a save records beside the tensors.
   berth::training_state::notes_type notes(std::int64_t done) const;

@@ -77,6 +77,7 @@ void describe(CLI::App& app, finetune::settings& s) {
                  "Modules to adapt, such as q_proj,v_proj (default: all seven)")
       ->delimiter(',')
       ->take_all()
+      ->transform([](const std::string& name) { return CLI::detail::trim_copy(name); })
       ->type_name("LIST");
   text("--adapter", s.adapter, "DIR", "Start from this PEFT adapter");
   app.add_flag("--full", s.full, "Train all weights instead of an adapter")
@@ -111,7 +112,8 @@ void describe(CLI::App& app, finetune::settings& s) {
   text("--trace", s.trace, "FILE", "A Chrome trace with a row for each device");
 
   app.footer(
-      "With no flags, trains a small built-in model on bundled text. For your own:\n"
+      "With no flags, trains all of a small built-in model on bundled text, with its own\n"
+      "--steps and --lr. For your own:\n"
       "  examples/prepare.py HuggingFaceTB/SmolLM2-135M-Instruct chat.jsonl data.jsonl\n"
       "  examples/run --model FOLDER_THAT_IT_PRINTS --data data.jsonl --out adapter\n"
       "For data parallelism, start it with torchrun --no-python, mpirun or srun.");
@@ -128,6 +130,8 @@ int main(int argc, char** argv) try {
   } catch (const CLI::Success& help) {
     return app.exit(help);
   }
+  if (asked.out.empty() && (asked.resume || asked.save_every > 0))
+    throw berth::usage_error("--out is empty, but --resume and --save-every need a folder");
   std::signal(SIGXFSZ, SIG_IGN);  // a file that cannot grow is then an error like a full disk
   std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `| tee`, and the run has yet to save
   return finetune::run(asked);

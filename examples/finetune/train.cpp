@@ -10,6 +10,7 @@
 
 #include "display.hpp"
 #include "job.hpp"
+#include "step_log.hpp"
 
 namespace finetune {
 namespace {
@@ -45,22 +46,17 @@ class trainer {
         reducer_(model.parameters),
         optimizer_(model.parameters, {.weight_decay = asked_.weight_decay}),
         trace_(!asked_.trace.empty()),
-        done_(work.first_step) {
+        done_(work.first_step),
+        saved_(done_) {
     if (work.resumed) work.resumed->restore(optimizer_, scaler_);
     require_same_job_on_all_ranks();
-    if (!asked_.log.empty() && ranks_.rank() == 0) log_.emplace(asked_.log, done_);
+    if (!asked_.log.empty() && ranks_.rank() == 0)
+      log_.emplace(asked_.log, done_, work.saves && work.saves->has_earlier());
   }
 
   int run() {
     const std::int64_t total = work_.schedule.total_steps;
-    std::int64_t trained = 0;
-    for (const parameter& each : model_.parameters) trained += each.shape().elements();
-    work_.out() << "training " << trained << " parameters for " << total << " steps; a step is "
-                << asked_.batch << " rows, as " << work_.micro_batches
-                << (work_.micro_batches == 1 ? " micro-batch" : " micro-batches")
-                << (ranks_.size() > 1 ? " on each of " + std::to_string(ranks_.size()) + " ranks\n"
-                                      : "\n")
-                << std::flush;
+    announce(total);
     std::signal(SIGINT, ask_to_stop);
     std::signal(SIGTERM, ask_to_stop);
     if (std::signal(SIGHUP, ask_to_stop) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // under nohup
@@ -70,7 +66,7 @@ class trainer {
     int stop = 0;
     if (done_ >= total && work_.evaluation) evaluate(display);
     while (done_ < total && stop == 0) {
-      const step_result result = step();
+      const step_result result = step_or_rescue();
       stop = result.stop;
       nlohmann::ordered_json entry{{"step", done_},
                                    {"loss", result.loss},
@@ -101,6 +97,21 @@ class trainer {
   }
 
  private:
+  void announce(std::int64_t total) {
+    if (done_ > 0 && done_ >= total) {
+      work_.out() << "the run has its " << total << " steps already; raise --steps to go on\n";
+      return;
+    }
+    std::int64_t trained = 0;
+    for (const parameter& each : model_.parameters) trained += each.shape().elements();
+    work_.out() << "training " << trained << " parameters for " << total << " steps; a step is "
+                << asked_.batch << " rows, as " << work_.micro_batches
+                << (work_.micro_batches == 1 ? " micro-batch" : " micro-batches")
+                << (ranks_.size() > 1 ? " on each of " + std::to_string(ranks_.size()) + " ranks\n"
+                                      : "\n")
+                << std::flush;
+  }
+
   /// This rank's share of `step`, each part dividing its loss by `n_items`.
   std::vector<token_batch<D>> micro_batches(const step_rows& step, std::int64_t n_items) const {
     const auto size = static_cast<std::size_t>(ranks_.size());
@@ -143,8 +154,9 @@ class trainer {
     const auto norm = clip_grad_norm<D>(model_.parameters, asked_.clip > 0 ? asked_.clip : INFINITY,
                                         loss_scale());
     const auto finite = isfinite(norm);
-    optimizer_.set_learning_rate(work_.schedule(done_++));
+    optimizer_.set_learning_rate(work_.schedule(done_));
     optimizer_.step(finite);
+    ++done_;
     optimizer_.zero_grad();
     if (model_.type == dtype::f16) scaler_.update(finite);
 
@@ -154,26 +166,37 @@ class trainer {
     result.stop = static_cast<int>(to_scalar(stop));
     trace_.settle();
     if (!std::isfinite(result.loss) || (!std::isfinite(result.norm) && model_.type != dtype::f16)) {
+      const std::int64_t failed = done_;
+      if (!std::isfinite(result.norm)) --done_;  // the update was skipped
       throw std::runtime_error(
           std::string(std::isfinite(result.loss) ? "the gradient" : "the loss") + " at step " +
-          std::to_string(done_) + " is not finite; check the weights, or try a lower --lr" +
+          std::to_string(failed) + " is not finite; check the weights, or try a lower --lr" +
           (model_.type == dtype::f16 ? " or another --dtype" : ""));
     }
     return result;
   }
 
+  /// The weights may be what made the step fail, so they do not replace the last save.
+  step_result step_or_rescue() try { return step(); } catch (const std::exception& error) {
+    if (!work_.saves || done_ == saved_) throw;
+    const fs::path rescue = fs::path(asked_.out) / "failed";
+    std::string outcome = "; step " + std::to_string(done_) + " is saved in " + rescue.string();
+    try {
+      optimizer_.zero_grad();
+      save_folder(rescue, false).save([&](const fs::path& folder) { write_save(folder); });
+    } catch (const std::exception& second) {
+      outcome = std::string("; saving failed too: ") + second.what();
+    }
+    throw std::runtime_error(error.what() + outcome);
+  }
+
   double evaluate(step_display& display) {
-    const token_dataset& data = *work_.evaluation;
     double sum = 0;
     std::int64_t counted = 0;
-    for (std::size_t next = 0; next < data.size();) {
-      step_rows part;
-      for (; next < data.size() && std::ssize(part.rows) < asked_.batch; ++next) {
-        part.rows.push_back(data[next]);
-        counted += data[next].counted();
-      }
+    for (const std::vector<token_row>& rows : work_.evaluation_batches()) {
+      for (const token_row& row : rows) counted += row.counted();
       auto own = zeros<float, D>({});
-      for (const auto& loss : model_.pipeline.forward(micro_batches(part, 1))) own += loss;
+      for (const auto& loss : model_.pipeline.forward(micro_batches({rows, {}}, 1))) own += loss;
       sum += to_scalar(ranks_.all_reduce(own));
     }
     const double mean = sum / static_cast<double>(std::max<std::int64_t>(counted, 1));
@@ -182,15 +205,17 @@ class trainer {
     return mean;
   }
 
+  void write_save(const fs::path& folder) const {
+    if (work_.model.lora)
+      save_adapter(folder, model_.parameters, *work_.model.lora, asked_.model);
+    else
+      save_checkpoint(folder, model_.parameters, work_.weights);
+    training_state::save(folder / state_file, optimizer_, scaler_, work_.notes(done_));
+  }
+
   void save() {
-    if (!work_.saves) return;
-    work_.saves->save([&](const fs::path& folder) {
-      if (work_.model.lora)
-        save_adapter(folder, model_.parameters, *work_.model.lora, asked_.model);
-      else
-        save_checkpoint(folder, model_.parameters, work_.weights);
-      training_state::save(folder / state_file, optimizer_, scaler_, work_.notes(done_));
-    });
+    if (work_.saves) work_.saves->save([&](const fs::path& folder) { write_save(folder); });
+    saved_ = done_;
   }
 
   /// Ranks on other machines may see other files under the same names.
@@ -218,7 +243,6 @@ class trainer {
     std::ostream& out = work_.out();
     for (const device_share& share : trace_.busy_shares())
       out << share.device << " was busy " << fixed(100 * share.busy, 0) << "% of the time\n";
-    if (!asked_.trace.empty() && ranks_.rank() == 0) trace_.save(asked_.trace);
     if (stop != 0)
       out << "stopped after step " << done_
           << (work_.saves ? "; --resume continues from there\n" : "\n");
@@ -227,6 +251,7 @@ class trainer {
     else if (!asked_.model.empty())
       out << "nothing was saved, since there is no --out\n";
     out << std::flush;
+    if (!asked_.trace.empty() && ranks_.rank() == 0) trace_.save(asked_.trace);
   }
 
   job& work_;
@@ -238,7 +263,8 @@ class trainer {
   loss_scaler<D> scaler_;
   trace trace_;
   std::optional<step_log> log_;
-  std::int64_t done_;
+  std::int64_t done_;   ///< the steps whose updates the weights have
+  std::int64_t saved_;  ///< those of them that --out has
 };
 
 }  // namespace

@@ -44,3 +44,13 @@ TEST_CASE("dequantize refuses each damaged checkpoint in one line, and writes no
   }
   CHECK(fs::is_empty(folder.path()));
 }
+
+TEST_CASE("dequantize writes nothing that would replace or hide a part of the checkpoint") {
+  const scratch_folder folder;
+  fs::copy(fixtures() / "models/nf4-sharded", folder.path());
+  for (const char* name :
+       {"model.safetensors", "model-00002-of-00004.safetensors", "config.json"}) {
+    check_refusal(running_program({program, folder.path(), folder.path() / name}).wait(),
+                  {name, "part of the checkpoint"});
+  }
+}

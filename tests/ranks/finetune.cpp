@@ -113,6 +113,15 @@ TEST_CASE("finetune takes ranks with very few tokens or none or no row") {
   fixture_run::compare(run.train(finetune(3, "cpu:0,cpu:1"), 3, 2, data), alone, 3);
 }
 
+TEST_CASE("finetune refuses ranks that differ in their flags or type") {
+  for (const char* flags :
+       {"--seed $R", "--clip $R", "--dtype $([ $R = 0 ] && echo f32 || echo bf16)"}) {
+    const job run(text(mpirun(2), "sh -c 'R=$OMPI_COMM_WORLD_RANK; exec \"$@\" ", flags, "' sh ",
+                       shell_word(BERTH_FINETUNE), " --devices cpu:0 --steps 1"));
+    run.check_failed({"the ranks differ"});
+  }
+}
+
 #ifdef BERTH_SIMULATED_FINETUNE
 TEST_CASE("finetune's rank 3 touches only its own cards") {
   fixture_run run("llama-tied");

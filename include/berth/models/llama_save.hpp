@@ -11,6 +11,18 @@ namespace berth {
 void save_adapter(const std::filesystem::path& folder, const parameter_list& parameters,
                   const lora_options& options, const std::string& base_model);
 
+/// What `save_checkpoint` copies from the first checkpoint's folder, where that has it.
+inline constexpr std::array companion_files{"generation_config.json",
+                                            "tokenizer.json",
+                                            "tokenizer_config.json",
+                                            "tokenizer.model",
+                                            "special_tokens_map.json",
+                                            "added_tokens.json",
+                                            "vocab.json",
+                                            "merges.txt",
+                                            "chat_template.jinja",
+                                            "chat_template.json"};
+
 /// Writes a fully trained model into an existing folder, in the type it computes in, with the
 /// tokenizer of the checkpoint that it started from. Waits.
 void save_checkpoint(const std::filesystem::path& folder, const parameter_list& parameters,

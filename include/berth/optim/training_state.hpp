@@ -29,6 +29,8 @@ class training_state {
   /// Reads the header. Throws a `file_error` for a damaged file, or one from a later berth.
   explicit training_state(const std::filesystem::path& path);
 
+  bool has_note(const std::string& key) const { return file_.metadata().contains(key); }
+
   /// Throws if the save has no such note.
   const std::string& note(const std::string& key) const;
 

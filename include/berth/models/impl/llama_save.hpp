@@ -58,10 +58,7 @@ BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
   config.erase("quantization_config");
   write_text(folder / "config.json", config.dump(2) + "\n");
   if (!start.source()) return;
-  for (const char* name :
-       {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
-        "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
-        "chat_template.jinja", "chat_template.json"}) {
+  for (const char* name : companion_files) {
     if (!exists(start.source()->folder() / name)) continue;
     const input_file file(start.source()->folder() / name);
     write_text(folder / name, file.read(0, file.size()));

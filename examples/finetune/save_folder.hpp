@@ -1,41 +1,17 @@
-// The folder that a run saves into, and its log.
+// The folder that a run saves into.
 #pragma once
 
-#include <berth/io/json.hpp>
+#include <berth/models/llama_save.hpp>
 
 #include <sys/file.h>
-#include <unistd.h>
 
-#include <array>
-#include <filesystem>
 #include <fstream>
 #include <functional>
 #include <iostream>
 
+#include "paths.hpp"
+
 namespace finetune {
-
-namespace fs = std::filesystem;
-
-inline constexpr const char* state_file = "training_state.safetensors";
-
-/// What decides which weights a loader takes from a folder.
-inline constexpr std::array save_files{state_file, "adapter_config.json",
-                                       "adapter_model.safetensors", "config.json",
-                                       "model.safetensors"};
-
-/// Makes the file's folder, and throws now what writing the file would throw later.
-inline void require_writable(const std::string& flag, const fs::path& file) {
-  std::error_code problem;
-  const fs::path folder = absolute(file).parent_path();
-  if (is_directory(file))
-    problem = std::make_error_code(std::errc::is_a_directory);
-  else
-    create_directories(folder, problem);
-  if (!problem && access((exists(file) ? file : folder).c_str(), W_OK) != 0)
-    problem = {errno, std::generic_category()};
-  if (problem)
-    throw berth::file_error(flag + ": cannot write " + file.string() + ": " + problem.message());
-}
 
 class save_folder {
  public:
@@ -56,6 +32,9 @@ class save_folder {
         throw fs::filesystem_error("", {errno, std::generic_category()});
     });
   }
+
+  /// Whether it holds the save of another run.
+  bool has_earlier() const { return keep_earlier_ && exists(path_ / state_file); }
 
   /// `write` fills an empty folder. Only when all its files are on disk do they replace the earlier
   /// ones, each in one step. The state holds all that resuming needs, so any moment is safe to die
@@ -101,11 +80,18 @@ class save_folder {
   /// Moves away what `files` would replace, and what would make a loader take the wrong weights.
   void set_aside(std::vector<fs::path> files) const {
     files.insert(files.end(), {"adapter_config.json", "adapter_model.safetensors"});
-    // A checkpoint is an earlier save only if a state lies beside it.
-    if (exists(path_ / state_file)) files.insert(files.end(), save_files.begin(), save_files.end());
-    fs::path earlier;
-    for (int n = 1; earlier.empty() || exists(earlier); ++n)
-      earlier = path_ / ("earlier-" + std::to_string(n));
+    // A checkpoint stays only if it is no earlier save, and nothing of it is replaced.
+    const bool replaced = std::ranges::count(files, "config.json", &fs::path::filename) > 0;
+    if (exists(path_ / "config.json") && (replaced || exists(path_ / state_file))) {
+      files.insert(files.end(),
+                   {"config.json", "model.safetensors", "model.safetensors.index.json"});
+      files.insert(files.end(), berth::companion_files.begin(), berth::companion_files.end());
+      for (const fs::path& file : fs::directory_iterator(path_)) {
+        if (file.filename().native().starts_with("model-") && file.extension() == ".safetensors")
+          files.push_back(file);
+      }
+    }
+    const fs::path earlier = first_free(path_ / "earlier-");
     for (const fs::path& file : files) {
       if (!exists(path_ / file.filename())) continue;
       if (fs::create_directory(earlier))
@@ -118,40 +104,6 @@ class save_folder {
   fs::path path_;
   bool keep_earlier_;
   std::unique_ptr<std::FILE, closer> lock_;
-};
-
-class step_log {
- public:
-  /// Keeps the lines up to step `done`, so that a resumed run's log reads like an unbroken one's.
-  step_log(fs::path path, std::int64_t done) : path_(std::move(path)) {
-    if (done > 0 && is_regular_file(path_)) {
-      std::ifstream earlier(path_);
-      std::uintmax_t kept = 0;
-      for (std::string line; std::getline(earlier, line) && !earlier.eof();
-           kept += line.size() + 1) {
-        const auto entry = nlohmann::json::parse(line, nullptr, false);
-        if (entry.contains("step") && entry["step"] > done) break;
-      }
-      fs::resize_file(path_, kept);
-    }
-    file_.open(path_, done > 0 ? std::ios::app : std::ios::trunc);
-    check();
-  }
-
-  void write(const nlohmann::ordered_json& entry) {
-    file_ << entry.dump() + "\n" << std::flush;
-    check();
-  }
-
- private:
-  void check() const {
-    if (!file_)
-      throw berth::file_error("--log: cannot write " + path_.string() + ": " +
-                              std::generic_category().message(errno));
-  }
-
-  fs::path path_;
-  std::ofstream file_;
 };
 
 }  // namespace finetune
