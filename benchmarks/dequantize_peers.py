@@ -1,6 +1,6 @@
 """Times berth and bitsandbytes in turns, dequantizing double-quantized NF4 to bf16.
 
-python benchmarks/dequantize_peers.py build/benchmarks/dequantize [--device cuda:0]
+python benchmarks/dequantize_peers.py BUILD/benchmarks/dequantize [--device cuda:0]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Times berth's losses and the installed peers in one run, all taking turns.
 
-    python benchmarks/loss_peers.py build/benchmarks/losses [--device cuda:0] [--plot FILE.svg]
+    python benchmarks/loss_peers.py BUILD/benchmarks/losses [--device cuda:0] [--plot FILE.svg]
 
 The cases come from the program. A peer that is missing, or fails on a case, is reported as such.
 """

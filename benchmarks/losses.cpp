@@ -13,6 +13,7 @@
 #include <iostream>
 #include <random>
 
+#include "flags.hpp"
 #include "timing.hpp"
 
 using namespace berth;
@@ -65,6 +66,7 @@ std::vector<problem> gpu_problems() {
   all.push_back({"fused, trained", "1.05 x, ahead of torch.compile", 4096, 128'256, 8192, true});
   all.push_back({"fused, trained", "1.05 x, ahead of torch.compile", 2304, 256'000, 8192, true});
   all.push_back({"fused, trained", "1.08 x, ahead of torch.compile", 896, 151'936, 8192, true});
+  all.push_back({"fused, trained", "none; its vocabulary is odd", 768, 50'257, 8192, true});
   const auto frozen = [&](const char* kind, const char* target) -> problem& {
     return all.emplace_back(problem{kind, target, 4096, 128'256});
   };
@@ -200,33 +202,29 @@ void run(const settings& chosen, const std::string& device) {
   });
 }
 
-settings parse(const std::vector<std::string>& words) {
+settings parse(int argc, char** argv) {
   settings chosen;
-  bool valid = true;
-  for (auto word = words.begin(); valid && word != words.end(); ++word) {
-    const bool has_value = word + 1 != words.end();
-    if (*word == "--serve")
-      chosen.serve = true;
-    else if (has_value && *word == "--device")
-      chosen.device = *++word;
-    else if (has_value && *word == "--only")
-      chosen.only = *++word;
-    else if (has_value && *word == "--rounds")
-      chosen.rounds = detail::natural_number(*++word);
-    else if (has_value && *word == "--shrink")
-      chosen.shrink = detail::natural_number(*++word);
-    else
-      valid = false;
-  }
+  const bool valid = benchmark::read_flags(argc, argv,
+                                           {{"--serve", &chosen.serve},
+                                            {"--device", &chosen.device},
+                                            {"--only", &chosen.only},
+                                            {"--rounds", &chosen.rounds},
+                                            {"--shrink", &chosen.shrink}});
   detail::require(valid && chosen.rounds > 0 && chosen.shrink > 0,
                   "usage: losses [--device cpu:0|cuda:0] [--only WORDS] [--rounds N] [--shrink N]");
+  const auto asked_for = [&](const problem& p) {
+    return p.title().find(chosen.only) != std::string::npos;
+  };
+  detail::require(std::ranges::any_of(cpu_problems(), asked_for) ||
+                      std::ranges::any_of(gpu_problems(), asked_for),
+                  "no case has '", chosen.only, "' in its title");
   return chosen;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const settings chosen = parse({argv + 1, argv + argc});
+  const settings chosen = parse(argc, argv);
   run(chosen, chosen.device.empty() ? "cpu:0" : chosen.device);
   if (!chosen.device.empty()) return 0;
   if (gpu_count() > 0) {

@@ -1,5 +1,6 @@
 // Whole LoRA steps on random weights at real shapes: forward, backward, clipping and AdamW.
 // step_peers.py runs this with --serve, in turn with transformers + peft.
+#include <berth/backend/attention.hpp>
 #include <berth/math/random.hpp>
 #include <berth/models/llama.hpp>
 #include <berth/optim/adamw.hpp>
@@ -10,6 +11,7 @@
 
 #include <iostream>
 
+#include "flags.hpp"
 #include "timing.hpp"
 
 namespace {
@@ -95,32 +97,23 @@ void run(const settings& chosen, const problem& p) {
   std::fflush(stdout);
 }
 
-settings parse(const std::vector<std::string>& words) {
+settings parse(int argc, char** argv) {
   settings chosen;
-  bool valid = true;
-  for (auto word = words.begin(); valid && word != words.end(); ++word) {
-    const bool has_value = word + 1 != words.end();
-    if (*word == "--list")
-      chosen.list = true;
-    else if (has_value && *word == "--serve")
-      valid = (chosen.serve = detail::natural_number(*++word)) >= 0;
-    else if (has_value && *word == "--device")
-      chosen.device = *++word;
-    else if (has_value && *word == "--only")
-      chosen.only = *++word;
-    else if (has_value && *word == "--rounds")
-      valid = (chosen.rounds = detail::natural_number(*++word)) > 0;
-    else
-      valid = false;
-  }
-  detail::require(valid, "usage: step [--device cpu:0|cuda:0] [--only WORDS] [--rounds N]");
+  const bool valid = benchmark::read_flags(argc, argv,
+                                           {{"--list", &chosen.list},
+                                            {"--serve", &chosen.serve},
+                                            {"--device", &chosen.device},
+                                            {"--only", &chosen.only},
+                                            {"--rounds", &chosen.rounds}});
+  detail::require(valid && chosen.rounds > 0,
+                  "usage: step [--device cpu:0|cuda:0] [--only WORDS] [--rounds N]");
   return chosen;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const settings chosen = parse({argv + 1, argv + argc});
+  const settings chosen = parse(argc, argv);
   if (!chosen.device.empty()) bind_devices(chosen.device);
   int index = -1;
   bool any = false;
@@ -139,6 +132,8 @@ int main(int argc, char** argv) try {
     } else if (!p.on_gpu) {
       run<float, cpu<0>>(chosen, p);
     } else if (gpu_count() > 0) {
+      if (detail::open_attention_library() == nullptr)
+        std::fputs("step: built without berth::cudnn, so attention takes the slow path\n", stderr);
       run<bf16, gpu<0>>(chosen, p);
     } else {
       std::printf("%s: not run, as there is no GPU\n", p.title.c_str());

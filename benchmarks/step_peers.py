@@ -1,6 +1,6 @@
 """Times whole LoRA steps of berth and of transformers + peft in one run, taking turns.
 
-    python benchmarks/step_peers.py build/benchmarks/step [--device cuda:0] [--only WORDS]
+    python benchmarks/step_peers.py BUILD/benchmarks/step [--device cuda:0] [--only WORDS]
 
 The cases come from the program. Each candidate is a process that takes a step for each line that
 it reads. On the CPU they all stay loaded. Two 8B models do not fit one card, so there a turn is a
