@@ -5,7 +5,7 @@
 
 using namespace berth;
 
-TEST_CASE("the tutorial's tensors and gradients") {
+TEST_CASE("the tutorial's tensors and gradients have the values that it gives") {
   const auto x = from_vector<float, cpu<0>>({1, 2, 3, 4, 5, 6}, {2, 3});
   const auto centred = x - mean(x, -1, keep_axis);
   const std::vector<float> values = to_vector(centred);  // -1 0 1 -1 0 1
@@ -25,7 +25,7 @@ TEST_CASE("the tutorial's tensors and gradients") {
   CHECK(to_vector(w.grad()) == std::vector<float>{2, 2, 2});
 }
 
-TEST_CASE("the tutorial's training loop") {
+TEST_CASE("the tutorial's training loop learns") {
   const auto folder = testing::fixtures() / "models/llama-tied";
   const auto data_file = testing::fixtures() / "train/llama-tied/data.jsonl";
   const testing::scratch_folder scratch;
@@ -63,7 +63,7 @@ struct example_batch {
   BOOST_HANA_DEFINE_STRUCT(example_batch, (tensor<float, D>, inputs), (tensor<int, D>, labels));
 };
 
-TEST_CASE("the transfers of the page on devices") {
+TEST_CASE("the transfers of the page on devices do what it says") {
   std::vector<float> mine{1, 2, 3};
   const auto x = wrap<cpu<0>>(mine.data(), {3});  // no copy
   const auto y = transfer<cpu<1>>(x * 2);         // a new tensor

@@ -6,6 +6,7 @@
 #include <berth/tensor/host.hpp>
 
 #include <support/test.hpp>
+#include <thread>
 
 using namespace berth;
 using testing::check_mentions;

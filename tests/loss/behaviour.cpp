@@ -1,6 +1,8 @@
 // What the losses promise besides their values: errors, memory, and how gradients combine.
 #include "batch.hpp"
 
+#include <berth/loss/workspace.hpp>
+
 namespace {
 
 using namespace berth;
@@ -18,7 +20,7 @@ std::size_t peak_of(const std::function<void()>& work) {
   return memory_usage<D>().peak - before;
 }
 
-/// One element, read without the wait that would report a fault.
+/// Checks that the next wait reports a fault with these words, and then reads the loss.
 template <class D>
 bool is_nan_after_fault(const tensor<float, D>& loss, const std::vector<std::string>& words) {
   check_mentions(message_of([] { synchronize<D>(); }), words);

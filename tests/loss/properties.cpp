@@ -4,6 +4,9 @@
 #include "batch.hpp"
 #include "reference.hpp"
 
+#include <berth/backend/gpu.hpp>
+#include <berth/backend/kernels/epilogue.hpp>
+
 namespace {
 
 using namespace berth;
@@ -331,7 +334,7 @@ DEVICE_TEST("with every label ignored, the loss and all gradients are exactly 0"
   }
 }
 
-DEVICE_TEST("offsets hold for many rows, and tiles may hang over every edge") {
+DEVICE_TEST("the last rows are addressed rightly, and tiles may hang over every edge") {
   check_last_rows<D>(9, 1031);
   check_bf16<D>(37, 523, 72, loss_path::epilogue, 2e-3);
 }

@@ -1,5 +1,7 @@
 #include <berth/berth.hpp>
 
+#include <nlohmann/json.hpp>
+
 #include <fstream>
 
 #include "support/gradient.hpp"

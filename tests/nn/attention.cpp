@@ -1,6 +1,7 @@
 #include <berth/nn/attention.hpp>
 #include <berth/nn/attention_engine.hpp>
 #include <berth/tensor/autograd.hpp>
+#include <berth/tensor/graph.hpp>
 #include <berth/tensor/host.hpp>
 
 #include <array>

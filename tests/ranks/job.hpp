@@ -5,6 +5,7 @@
 
 #include <sys/wait.h>
 
+#include <chrono>
 #include <support/test.hpp>
 
 namespace testing {
@@ -16,15 +17,18 @@ inline std::string shell_word(const std::filesystem::path& path) { return text("
 struct job {
   int status = 0;
   std::string output;  ///< of all ranks and the launcher
+  bool hung = false;
 
-  /// A job that hangs gets the status 124 or 137.
   explicit job(const std::string& command) {
+    const auto start = std::chrono::steady_clock::now();
     // NOLINTNEXTLINE(bugprone-command-processor)
     FILE* pipe = popen(text("timeout -k 5 90 env ", command, " 2>&1 </dev/null").c_str(), "r");
     REQUIRE(pipe != nullptr);
     for (int c = std::fgetc(pipe); c != EOF; c = std::fgetc(pipe)) output += static_cast<char>(c);
     const int result = pclose(pipe);
     status = WIFEXITED(result) ? WEXITSTATUS(result) : -1;
+    // The status does not tell: a rank that is killed gives 137 too.
+    hung = std::chrono::steady_clock::now() - start >= std::chrono::seconds(90);
   }
 
   bool says(const std::string& words) const { return output.find(words) != std::string::npos; }
@@ -38,7 +42,7 @@ struct job {
   /// It has ended by itself, with these words, and no rank has had a result.
   void check_ended(const std::vector<std::string>& words) const {
     INFO(output);
-    CHECK((status != 124 && !says("got through") && !says("rank 0 passed")));
+    CHECK((!hung && !says("got through") && !says("rank 0 passed")));
     check_mentions(output, words);
   }
 

@@ -68,7 +68,7 @@ TEST_CASE("a job of several ranks names the transport that the program lacks") {
   check_mentions(message, {"rank 0 of 2", "berth::mpi"});
 }
 
-TEST_CASE("the first host of a Slurm list") {
+TEST_CASE("a Slurm list gives its first host") {
   using berth::detail::first_slurm_host;
   CHECK(first_slurm_host("a-1,b") == "a-1");
   CHECK(first_slurm_host("gpu[03-05,9],login1") == "gpu03");

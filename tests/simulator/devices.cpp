@@ -306,7 +306,7 @@ TEST_CASE("timed events are on the host's clock") {
   CHECK(point->seconds() < after + 0.5);
 }
 
-TEST_CASE("a missing event shows") {
+TEST_CASE("a read that no event orders is reported") {
   auto x = ones<float, gpu<0>>({1});
   cudaStream_t other = stream_on(0);
   float seen = 0;

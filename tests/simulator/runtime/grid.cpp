@@ -95,7 +95,7 @@ class block_run {
     suspend();
   }
 
-  exchanged exchange(unsigned mask, std::uint64_t value, unsigned source) {
+  std::uint64_t exchange(unsigned mask, std::uint64_t value, unsigned source) {
     thread_state& self = threads_[threadIdx.x];
     self = {running_, mask, source, value, {}};
     warps_[threadIdx.x / warp_size].waiting |= lane_bit();
@@ -109,7 +109,7 @@ class block_run {
     fiber* home;
     unsigned mask, source;
     std::uint64_t value;
-    exchanged result;
+    std::uint64_t result;
   };
 
   struct warp_state {
@@ -134,16 +134,13 @@ class block_run {
     const unsigned first = threadIdx.x / warp_size * warp_size;
     const unsigned members = mask & warp.live;
     if ((warp.waiting & members) != members) return;
-    unsigned votes = 0;
     for (unsigned rest = members; rest != 0; rest &= rest - 1) {
-      const thread_state& lane = threads_[first + lowest(rest)];
-      if (lane.mask != mask) return;
-      if (lane.value != 0) votes |= 1U << lowest(rest);
+      if (threads_[first + lowest(rest)].mask != mask) return;
     }
     for (unsigned rest = members; rest != 0; rest &= rest - 1) {
       thread_state& lane = threads_[first + lowest(rest)];
       const bool present = (members >> lane.source & 1) != 0;
-      lane.result = {present ? threads_[first + lane.source].value : ~std::uint64_t{0}, votes};
+      lane.result = present ? threads_[first + lane.source].value : ~std::uint64_t{0};
       ready_.push_back(first + lowest(rest));
     }
     warp.waiting &= ~members;
@@ -243,7 +240,7 @@ void sync_block() { this_block->sync_block(); }
 void sync_cluster() { this_block->sync_cluster(); }
 unsigned cluster_size() { return this_block->cluster_size(); }
 
-exchanged exchange_in_warp(unsigned mask, std::uint64_t value, unsigned source) {
+std::uint64_t exchange_in_warp(unsigned mask, std::uint64_t value, unsigned source) {
   return this_block->exchange(mask, value, source);
 }
 

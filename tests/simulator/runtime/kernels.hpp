@@ -38,12 +38,7 @@ unsigned cluster_size();
 /// Where block `rank` of this cluster has the shared variable at `address`.
 void* shared_address_in(unsigned rank, const void* address);
 
-struct exchanged {
-  std::uint64_t value;  ///< that of lane `source`
-  unsigned votes;       ///< the lanes whose value is not 0
-};
-
-/// Waits for the lanes of `mask`.
-exchanged exchange_in_warp(unsigned mask, std::uint64_t value, unsigned source);
+/// Waits for the lanes of `mask`, and returns the value of lane `source`.
+std::uint64_t exchange_in_warp(unsigned mask, std::uint64_t value, unsigned source);
 
 }  // namespace simulator

@@ -56,7 +56,7 @@ T shuffle(unsigned mask, T value, unsigned source, int width) {
   std::uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof value);
   const auto group = static_cast<unsigned>(width);
-  bits = exchange_in_warp(mask, bits, source / group == lane() / group ? source : lane()).value;
+  bits = exchange_in_warp(mask, bits, source / group == lane() / group ? source : lane());
   std::memcpy(&value, &bits, sizeof value);
   return value;
 }
@@ -67,19 +67,7 @@ T shuffle(unsigned mask, T value, unsigned source, int width) {
 
 inline void __syncthreads() { simulator::sync_block(); }
 inline void __syncwarp(unsigned mask = ~0U) { simulator::exchange_in_warp(mask, 0, 0); }
-inline unsigned __ballot_sync(unsigned mask, int vote) {
-  return simulator::exchange_in_warp(mask, vote != 0, 0).votes;
-}
 
-template <class T>
-T __shfl_sync(unsigned mask, T value, int source, int width = 32) {
-  return simulator::shuffle(mask, value, simulator::lane() / width * width + (source & (width - 1)),
-                            width);
-}
-template <class T>
-T __shfl_up_sync(unsigned mask, T value, unsigned distance, int width = 32) {
-  return simulator::shuffle(mask, value, simulator::lane() - distance, width);
-}
 template <class T>
 T __shfl_down_sync(unsigned mask, T value, unsigned distance, int width = 32) {
   return simulator::shuffle(mask, value, simulator::lane() + distance, width);
@@ -91,29 +79,9 @@ T __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32) {
 
 // Only one CUDA thread runs at a time.
 inline void __threadfence() {}
-template <class T>
-T atomicAdd(T* to, std::type_identity_t<T> value) {
-  return std::exchange(*to, *to + value);
-}
-
-template <class T>
-T __ldg(const T* from) {
-  return *from;
-}
-template <class T>
-T __ldcs(const T* from) {
-  return *from;
-}
-template <class T>
-void __stcs(T* to, T value) {
-  *to = value;
-}
 
 #define __expf expf
 inline float __fmul_rn(float a, float b) {
   const volatile float product = a * b;
   return product;
 }
-inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
-inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
-inline int __popc(unsigned bits) { return std::popcount(bits); }

@@ -10,23 +10,6 @@ struct DeviceSelect {
   template <class In, class Out, class Count, class Test>
   static cudaError_t If(void* scratch, std::size_t& scratch_bytes, In in, Out out, Count selected,
                         std::int64_t count, Test test, cudaStream_t stream = nullptr) {
-    return select(
-        scratch, scratch_bytes, in, out, selected, count,
-        [=](std::int64_t i) { return test(in[i]); }, stream);
-  }
-
-  template <class In, class Flags, class Out, class Count>
-  static cudaError_t Flagged(void* scratch, std::size_t& scratch_bytes, In in, Flags flags, Out out,
-                             Count selected, std::int64_t count, cudaStream_t stream = nullptr) {
-    return select(
-        scratch, scratch_bytes, in, out, selected, count,
-        [=](std::int64_t i) { return static_cast<bool>(flags[i]); }, stream);
-  }
-
- private:
-  template <class In, class Out, class Count, class Keeps>
-  static cudaError_t select(void* scratch, std::size_t& scratch_bytes, In in, Out out,
-                            Count selected, std::int64_t count, Keeps keeps, cudaStream_t stream) {
     const auto needed = static_cast<std::size_t>(767 + count / 128);
     if (scratch == nullptr) {
       scratch_bytes = needed;
@@ -37,12 +20,12 @@ struct DeviceSelect {
       std::memset(scratch, 0, needed);
       std::int64_t kept = 0;
       for (std::int64_t i = 0; i < count; ++i) {
-        if (keeps(i)) out[kept++] = in[i];
+        if (test(in[i])) out[kept++] = in[i];
       }
       *selected = kept;
     };
     return simulator::queue_host_loop("cub::DeviceSelect", stream, loop,
-                                      simulator::words_in(scratch, out, selected, keeps));
+                                      simulator::words_in(scratch, out, selected, in, test));
   }
 };
 
