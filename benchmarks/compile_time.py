@@ -30,11 +30,12 @@ def on_gpu_tags(count: int) -> str:
     return EXAMPLE[: EXAMPLE.index("int main()")] + f"int main() {{ {calls} }}\n"
 
 
-def measure(source: str) -> tuple[float, int]:
+def measure(source: str, prebuilt: bool) -> tuple[float, int]:
     """The time, and the number of kernels in the object file."""
     with tempfile.TemporaryDirectory() as folder:
         target = f"{folder}/program.o"
         command = [os.environ.get("CXX", "g++"), "-std=c++20", "-O1", f"-I{ROOT / 'include'}"]
+        command += ["-DBERTH_PREBUILT"] if prebuilt else []
         command += ["-c", "-x", "c++", "-", "-o", target]
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
         subprocess.run(command, input=source, text=True, check=True)
@@ -45,12 +46,7 @@ def measure(source: str) -> tuple[float, int]:
     return seconds, len(set(re.findall(r" void berth::detail::run_on_cpu<(.*?)>\(", symbols)))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3)
-    runs = parser.parse_args().runs
-    if runs < 1:
-        parser.error("--runs must be at least 1")
+def report(prebuilt: bool, runs: int) -> None:
     everything = "#include <berth/berth.hpp>\n"
     sources = {
         "standard headers alone": includes(STANDARD, "{}"),
@@ -62,18 +58,31 @@ def main() -> None:
         "one GPU tag": on_gpu_tags(1),
         "eight GPU tags": on_gpu_tags(8),
     }
-    turns = [{name: measure(source) for name, source in sources.items()} for _ in range(runs)]
+    if prebuilt:
+        sources["prebuilt.hpp, once a build"] = "#include <berth/prebuilt.hpp>\n"
+    print("with BERTH_PREBUILT" if prebuilt else "header-only", flush=True)
+    turns = [{name: measure(text, prebuilt) for name, text in sources.items()} for _ in range(runs)]
     results = {name: min(turn[name] for turn in turns) for name in sources}
     for name, (seconds, kernels) in results.items():
-        print(f"{name:36}{seconds:6.2f} s {kernels:4} kernels", flush=True)
-    one, eight = results["one GPU tag"], results["eight GPU tags"]
-    if one[1] == 0:
+        print(f"  {name:36}{seconds:6.2f} s {kernels:4} kernels")
+    if all(kernels == 0 for _, kernels in results.values()):
         raise SystemExit("no kernel was found: run_on_cpu must have another name now")
-    print(f"the example takes {results['example'][0]:.1f} s (target: at most 6 s)")
+    one, eight = results["one GPU tag"], results["eight GPU tags"]
+    print(f"  the example takes {results['example'][0]:.1f} s (target: at most 6 s)")
     print(
-        f"eight tags add {eight[0] / one[0] - 1:.0%} (target: at most 25%) "
+        f"  eight tags add {eight[0] / one[0] - 1:.0%} (target: at most 25%) "
         f"and {eight[1] - one[1]} kernels (target: none)"
     )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3)
+    runs = parser.parse_args().runs
+    if runs < 1:
+        parser.error("--runs must be at least 1")
+    for prebuilt in (False, True):
+        report(prebuilt, runs)
 
 
 if __name__ == "__main__":
