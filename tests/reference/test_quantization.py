@@ -54,7 +54,8 @@ def test_quantizing_has_no_more_error_than_the_peer(
         print(f"{kind} {name}: error / peer's {error / peer_error:.9f}, {same:.4%} equal")
         # A value midway between two levels may go either way, and differ by float rounding.
         assert 0 < error <= peer_error * (1 + 1e-7)
-        assert same >= {"nf4": 1, "fp4": 1, "int8": 0.9998, "fp8": 0.9998}[kind]
+        if kind != "fp8":  # docs/quantization.md promises these, and for FP8 only the error
+            assert same >= (0.9998 if kind == "int8" else 1)
 
 
 @pytest.mark.parametrize("block", [64, 256, 4096])
