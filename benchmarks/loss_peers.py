@@ -6,7 +6,7 @@ The cases come from the program. A peer that is missing, or fails on a case, is 
 """
 
 import argparse
-import importlib
+import importlib.util
 import json
 import statistics
 import subprocess
@@ -180,6 +180,8 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--plot", help="a file for the plot; needs matplotlib")
     options = parser.parse_args()
+    if options.plot and importlib.util.find_spec("matplotlib") is None:
+        parser.error("--plot needs matplotlib")
     if options.rounds < 1:
         parser.error("--rounds is at least 1")
     command = [options.program, "--serve", "--device", options.device, "--only", options.only]
