@@ -64,19 +64,24 @@ std::vector<float> read_advantages(const std::string& path) {
 }
 
 /// Finds now what would otherwise fail, or do harm, after the last step.
-void prepare_outputs(const settings& asked) {
+void prepare_outputs(const settings& asked, const checkpoint& model) {
   namespace fs = std::filesystem;
   if (!asked.out.empty()) fs::create_directories(asked.out);
   if (asked.gradients.empty()) return;
-  const fs::path folder = fs::absolute(asked.gradients).parent_path();
-  fs::create_directories(folder);
-  if (!fs::exists(asked.gradients)) return;
-  std::error_code absent;
-  if (fs::equivalent(asked.gradients, asked.data) || fs::is_directory(asked.gradients) ||
-      (fs::equivalent(folder, asked.model, absent) ||
-       fs::equivalent(folder, asked.adapter, absent)))
-    throw usage_error("--gradients: " + asked.gradients +
-                      " is an input or a folder; choose another name");
+  const fs::path gradients = weakly_canonical(fs::absolute(asked.gradients));
+  fs::create_directories(gradients.parent_path());
+  std::vector<fs::path> taken = model.files();
+  taken.insert(taken.end(), {asked.data, model.folder() / "config.json",
+                             model.folder() / "model.safetensors.index.json"});
+  for (const fs::path folder : {asked.adapter, asked.out}) {
+    if (!folder.empty())
+      taken.insert(taken.end(),
+                   {folder / "adapter_config.json", folder / "adapter_model.safetensors"});
+  }
+  for (const fs::path& file : taken) {
+    if (weakly_canonical(absolute(file)) == gradients)
+      throw usage_error("--gradients would overwrite " + file.string() + "; choose another name");
+  }
 }
 
 template <class D>
@@ -89,7 +94,7 @@ void train(const settings& asked) {
   std::optional<peft_adapter> start;
   if (!asked.adapter.empty()) start.emplace(asked.adapter);
   const lora_options adapters = start ? start->options() : lora_options{};
-  prepare_outputs(asked);
+  prepare_outputs(asked, *weights.source());
   const llama<T, D> model(weights, {.lora = adapters, .adapter = start ? &*start : nullptr});
 
   std::vector<rollout<D>> rollouts;
@@ -181,8 +186,8 @@ int main(int argc, char** argv) try {
   } catch (const CLI::Success& help) {
     return app.exit(help);
   }
-  if (asked.steps < 0 || !(asked.epsilon >= 0) || !(asked.beta >= 0))
-    throw usage_error("--steps, --epsilon and --beta must be at least 0");
+  if (asked.steps < 0 || !(asked.epsilon >= 0))
+    throw usage_error("--steps and --epsilon must be at least 0");
   const std::string device =
       asked.devices == "auto" ? to_string(parse_devices("auto")[0]) : asked.devices;
   with_devices<1>(device, [&]<class D>(D) { train<D>(asked); });

@@ -116,7 +116,11 @@ job::job(const settings& given, std::size_t devices)
     out() << "resuming after step " << first_step << '\n';
   } else if (asked.resume) {
     out() << "there is no save in " << asked.out << " yet, so the run starts from the beginning\n";
+    if (const fs::path rescued = fs::path(asked.out) / rescue_folder; exists(rescued / state_file))
+      out() << "the steps of a run that failed are in " << rescued.string() << '\n';
   }
+  if (asked.out.empty() && (asked.resume || asked.save_every > 0))
+    out() << "warning: --out is empty, so nothing will be saved\n";
   if (launch.rank != 0) return;
   if (!asked.out.empty()) saves.emplace(asked.out, resumed.has_value());
   if (!asked.log.empty()) require_writable("--log", asked.log);

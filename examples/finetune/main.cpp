@@ -130,8 +130,6 @@ int main(int argc, char** argv) try {
   } catch (const CLI::Success& help) {
     return app.exit(help);
   }
-  if (asked.out.empty() && (asked.resume || asked.save_every > 0))
-    throw berth::usage_error("--out is empty, but --resume and --save-every need a folder");
   std::signal(SIGXFSZ, SIG_IGN);  // a file that cannot grow is then an error like a full disk
   std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `| tee`, and the run has yet to save
   return finetune::run(asked);

@@ -16,6 +16,9 @@ namespace fs = std::filesystem;
 
 inline constexpr const char* state_file = "training_state.safetensors";
 
+/// Within --out, it gets the unsaved steps before one that fails.
+inline constexpr const char* rescue_folder = "failed";
+
 /// What decides which weights a loader takes from a folder.
 inline constexpr std::array save_files{state_file, "adapter_config.json",
                                        "adapter_model.safetensors", "config.json",

@@ -34,7 +34,10 @@ class save_folder {
   }
 
   /// Whether it holds the save of another run.
-  bool has_earlier() const { return keep_earlier_ && exists(path_ / state_file); }
+  bool has_earlier() const {
+    return keep_earlier_ &&
+           (exists(path_ / state_file) || exists(path_ / rescue_folder / state_file));
+  }
 
   /// `write` fills an empty folder. Only when all its files are on disk do they replace the earlier
   /// ones, each in one step. The state holds all that resuming needs, so any moment is safe to die

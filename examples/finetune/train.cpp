@@ -30,6 +30,11 @@ void ask_to_stop(int signal) {
     std::_Exit(128 + signal);
 }
 
+/// Every rank throws it at the same step.
+struct not_finite : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 struct step_result {
   double loss = 0, norm = 0;
   std::int64_t counted = 0, tokens = 0;
@@ -168,26 +173,39 @@ class trainer {
     if (!std::isfinite(result.loss) || (!std::isfinite(result.norm) && model_.type != dtype::f16)) {
       const std::int64_t failed = done_;
       if (!std::isfinite(result.norm)) --done_;  // the update was skipped
-      throw std::runtime_error(
-          std::string(std::isfinite(result.loss) ? "the gradient" : "the loss") + " at step " +
-          std::to_string(failed) + " is not finite; check the weights, or try a lower --lr" +
-          (model_.type == dtype::f16 ? " or another --dtype" : ""));
+      throw not_finite(std::string(std::isfinite(result.loss) ? "the gradient" : "the loss") +
+                       " at step " + std::to_string(failed) +
+                       " is not finite; check the weights, or try a lower --lr" +
+                       (model_.type == dtype::f16 ? " or another --dtype" : ""));
     }
     return result;
   }
 
+  step_result step_or_rescue() {
+    try {
+      return step();
+    } catch (const not_finite&) {
+      rescue();
+      ranks_.barrier();  // the first rank to leave ends the one that saves
+      throw;
+    } catch (const std::exception&) {
+      rescue();
+      throw;
+    }
+  }
+
   /// The weights may be what made the step fail, so they do not replace the last save.
-  step_result step_or_rescue() try { return step(); } catch (const std::exception& error) {
-    if (!work_.saves || done_ == saved_) throw;
-    const fs::path rescue = fs::path(asked_.out) / "failed";
-    std::string outcome = "; step " + std::to_string(done_) + " is saved in " + rescue.string();
+  void rescue() {
+    if (!work_.saves || done_ == saved_) return;
+    const fs::path apart = fs::path(asked_.out) / rescue_folder;
     try {
       optimizer_.zero_grad();
-      save_folder(rescue, false).save([&](const fs::path& folder) { write_save(folder); });
-    } catch (const std::exception& second) {
-      outcome = std::string("; saving failed too: ") + second.what();
+      save_folder(apart, false).save([&](const fs::path& folder) { write_save(folder); });
+      work_.out() << "\nsaved step " << done_ << " in " << apart.string() << '\n' << std::flush;
+    } catch (const std::exception& error) {
+      work_.out() << "\nstep " << done_ << " could not be saved: " << error.what() << '\n'
+                  << std::flush;
     }
-    throw std::runtime_error(error.what() + outcome);
   }
 
   double evaluate(step_display& display) {

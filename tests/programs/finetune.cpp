@@ -126,7 +126,6 @@ TEST_CASE("bad input ends with one line, before training starts") {
       {{"--out", fixtures() / "models/llama-bf16"}, {"--out", "--model"}},
       {{"--log", run.path() / "eval.jsonl", "--eval", run.path() / "eval.jsonl"},
        {"--log", "--eval"}},
-      {{"--out", "", "--save-every", "1"}, {"--out is empty"}},
       {{"--epochs", "2305843009213693952"}, {"--epochs"}},
       {{"--trace", run.path() / "pipe"}, {"--trace", "not a regular file"}},
       {{"--log", run.path()}, {"--log"}},

@@ -35,8 +35,20 @@ TEST_CASE("grpo refuses bad flags in one line, and keeps its input") {
   const std::string before = contents_of(run.data());
   check_refusal(run.attempt({"--gradients", run.data()}), {"--gradients", "data.jsonl"});
   CHECK(contents_of(run.data()) == before);
+  check_refusal(
+      run.attempt({"--out", run.path(), "--gradients", run.path() / "adapter_model.safetensors"}),
+      {"--gradients", "adapter_model"});
   check_refusal(run.attempt({"--steps", "-3"}), {"--steps"});
   check_refusal(run.attempt({"--no-such-flag"}), {"--no-such-flag"});
+}
+
+TEST_CASE("grpo goes on from its own adapter, and replaces its own gradients") {
+  const grpo_run run;
+  const words outputs{"--steps", "1", "--out", run.path(), "--gradients", run.path() / "gradients"};
+  REQUIRE(run.attempt(outputs).code == 0);
+  const std::string first = contents_of(run.path() / "gradients");
+  CHECK(run.attempt(outputs + words{"--adapter", run.path()}).code == 0);
+  CHECK(contents_of(run.path() / "gradients") != first);
 }
 
 TEST_CASE("grpo stops at a loss that is not finite, and saves nothing") {

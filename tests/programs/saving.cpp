@@ -138,13 +138,18 @@ TEST_CASE("a loss that is not finite stops the run, and is not saved") {
 TEST_CASE("the steps before one that fails are kept apart from the last save, and resume") {
   const fixture_run run("llama-tied-full");
   const fs::path failed = run.out() / "failed";
-  check_refusal(run.attempt({"--lr", "1e38"}),
-                {"step 2 is not finite", "step 1 is saved in " + failed.string()});
+  const outcome result = run.attempt({"--lr", "1e38"});
+  check_refusal(result, {"step 2 is not finite"});
+  check_mentions(result.out, {"saved step 1 in " + failed.string()});
   CHECK_FALSE(exists(run.out() / "training_state.safetensors"));
   const fixture_run one_step("llama-tied-full");
   one_step.train({"--lr", "1e38", "--steps", "1"});
   CHECK(contents_of(failed / "training_state.safetensors") ==
         contents_of(one_step.out() / "training_state.safetensors"));
+  check_mentions(run.attempt({"--resume", "--steps", "1"}).out,
+                 {failed.string(), "log.jsonl.earlier-1"});
+  check_mentions(run.attempt({"--resume", "--steps", "1", "--out", failed}).out,
+                 {"resuming after step 1"});
 }
 
 TEST_CASE("a checkpoint that a new one displaces is moved whole") {
@@ -166,4 +171,11 @@ TEST_CASE("a run that forgets --resume keeps the earlier log") {
   const std::string earlier = contents_of(run.log_file());
   CHECK(run.train({"--steps", "1"}).size() == 1);
   CHECK(contents_of(run.path() / "log.jsonl.earlier-1") == earlier);
+}
+
+TEST_CASE("a run that is to save, but has an empty --out, warns at its start") {
+  const outcome result =
+      fixture_run("int8").attempt({"--steps", "1", "--out", "", "--save-every", "1"});
+  CHECK(result.code == 0);
+  check_mentions(result.out, {"warning: --out is empty"});
 }
