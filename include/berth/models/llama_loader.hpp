@@ -12,7 +12,8 @@ struct llama_options {
   std::vector<std::int64_t> blocks{};
   /// What is trained: new adapters, those of `adapter`, or with `full` every weight.
   std::optional<lora_options> lora{};
-  const peft_adapter* adapter = nullptr;  ///< `lora`, if also given, replaces all but its rank
+  /// `lora`, if also given, gives its scale, dropout and targets.
+  const peft_adapter* adapter = nullptr;
   bool full = false;
   /// Keep only each block's input for the backward pass, and run the block again there.
   bool recompute = false;

@@ -6,8 +6,8 @@
 
 namespace berth {
 
-/// Writes a model's adapters into an existing folder, for `PeftModel.from_pretrained`. The
-/// rank is that of the matrices, and the scale that of `options`. Waits.
+/// Writes a model's adapters into an existing folder, for `PeftModel.from_pretrained`. The rank is
+/// that of the matrices, and the scale that of `options`. Waits.
 void save_adapter(const std::filesystem::path& folder, const parameter_list& parameters,
                   const lora_options& options, const std::string& base_model);
 

@@ -13,8 +13,8 @@ variable rope_variable(const variable& x, const array& given);
 }  // namespace detail
 
 /// For `positions` [..., tokens] and `frequencies` [d / 2], the cosines and then the sines of their
-/// products: [..., tokens, d]. All layers can share it. It is a constant: no gradient
-/// reaches the frequencies.
+/// products: [..., tokens, d]. All layers can share it. It is a constant: no gradient reaches the
+/// frequencies.
 template <Index I, Device D>
 tensor<float, D> rotary_table(const tensor<I, D>& positions, const tensor<float, D>& frequencies) {
   using detail::access;

@@ -50,7 +50,7 @@ BERTH_OUT_OF_LINE variable cross_entropy_variable(variable logits, const array& 
     gradients = logit_gradients(tokens, std::exchange(rows, {}), with_bias, {});
   else
     run_cross_entropy(tokens, rows, {});
-  const array loss = tokens.finish(settings);
+  array loss = tokens.finish(settings);
   if (!differentiate) return loss;
   return record(
       settings.operation, loss, {logits.origin, settings.bias.origin},

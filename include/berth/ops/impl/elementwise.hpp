@@ -77,7 +77,7 @@ BERTH_OUT_OF_LINE variable elementwise(const char* name, formula which, dtype ty
     extents = broadcast(name, extents, input->data->value.extents);
     place = &input->data->value.place();
   }
-  const array y = allocate(*place, type, extents);
+  array y = allocate(*place, type, extents);
   map_into(y, which, a.get(), b.get(), c.get());
   if (!a.origin() && !b.origin() && !c.origin()) return y;
 
