@@ -27,6 +27,12 @@ endif()
 add_library(berth_test_main OBJECT support/main.cpp)
 target_link_libraries(berth_test_main PUBLIC berth_test_options $<TARGET_NAME_IF_EXISTS:berth_prebuilt>)
 
+# An #include of each host header, for header-only files. MPI and DLPack may be missing.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${berth_INCLUDE_DIR} ${berth_INCLUDE_DIR}/*.hpp)
+list(FILTER headers EXCLUDE REGEX "/(mpi|dlpack|prebuilt)\\.hpp$")
+list(TRANSFORM headers REPLACE "(.+)" "#include <\\1>\n")
+string(JOIN "" berth_every_header ${headers})
+
 # Registers a run of a doctest program. It fails if its arguments select no test.
 function(berth_add_test name program)
   add_test(NAME ${name} COMMAND ${program} ${ARGN})

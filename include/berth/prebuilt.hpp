@@ -3,6 +3,9 @@
 #pragma once
 
 #ifndef BERTH_PREBUILT
+#ifdef BERTH_OUT_OF_LINE
+#error "include berth/prebuilt.hpp before any other header of berth, or define BERTH_PREBUILT"
+#endif
 #define BERTH_PREBUILT
 #endif
 

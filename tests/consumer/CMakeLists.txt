@@ -12,19 +12,15 @@ endforeach()
 
 find_program(BERTH_CLANG NAMES clang++-19 clang++)
 foreach(check layers alone)
-  add_test(NAME headers.${check} COMMAND ${CMAKE_COMMAND} -DCHECK=${check} -DSOURCE=${PROJECT_SOURCE_DIR}
+  add_test(NAME headers.${check} COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR}
     -DCLANG=${BERTH_CLANG} "-DINCLUDES=$<TARGET_PROPERTY:berth_first_objects,INCLUDE_DIRECTORIES>"
-    -P ${CMAKE_CURRENT_SOURCE_DIR}/headers.cmake)
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/${check}.cmake)
   set_tests_properties(headers.${check} PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
 endforeach()
 
 # Two libraries that hide their symbols, and a program that passes tensors between them. Each
 # library has every header, so a definition that is not inline fails the link of both into one.
-file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${berth_INCLUDE_DIR} ${berth_INCLUDE_DIR}/*.hpp)
-list(FILTER headers EXCLUDE REGEX "/(mpi|dlpack)\\.hpp$")  # these need libraries that may be missing
-list(TRANSFORM headers REPLACE "(.+)" "#include <\\1>\n")
-string(JOIN "" headers ${headers})
-file(CONFIGURE OUTPUT every_header.hpp CONTENT "${headers}")
+file(CONFIGURE OUTPUT every_header.hpp CONTENT "${berth_every_header}")
 
 foreach(side first second)
   add_library(berth_${side}_objects OBJECT shared/${side}.cpp)

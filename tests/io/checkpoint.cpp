@@ -244,7 +244,7 @@ TEST_CASE("a model in the hub's cache loads through its links") {
 TEST_CASE("each damaged checkpoint is refused when it is opened") {
   int folders = 0;
   for (const auto& item : fs::directory_iterator(fixtures() / "bad")) {
-    check_mentions(refusal(item.path()), words_of(read_file(item.path() / "expect.txt")));
+    check_mentions(refusal(item.path()), words_of(contents_of(item.path() / "expect.txt")));
     ++folders;
   }
   CHECK(folders >= 13);
@@ -256,7 +256,7 @@ TEST_CASE("any part of a quantized weight that is missing, short or unused is re
   const auto plain = tensors_of(model("llama-bf16") / "model.safetensors").at(up);
   for (const char* name :
        {"nf4-double", "nf4-storage-bf16", "fp4", "int8", "fp8-channel", "fp8-block-ragged"}) {
-    const std::string config = read_file(model(name) / "config.json");
+    const std::string config = contents_of(model(name) / "config.json");
     const auto whole = tensors_of(model(name) / "model.safetensors");
     const auto check_refused = [&](const forged_file& tensors) {
       write_model(scratch.path(), config, tensors);

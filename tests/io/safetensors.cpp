@@ -92,12 +92,12 @@ DEVICE_TEST("a failed save leaves the earlier file whole, and nothing else behin
   writer.add("x", transpose(from_vector<float, D>({1, 2, 3, 4}, {2, 2})));
   writer.add("y", {3}, [] { return zeros<float, Other>({3}); });
   writer.save(path);
-  const std::string before = read_file(path);
+  const std::string before = contents_of(path);
   CHECK(safetensors_file(path).raw<float>("x") == std::vector<float>{1, 3, 2, 4});
 
   writer.add("z", {3}, [] { return zeros<float, D>({4}); });
   check_mentions(message_of<usage_error>([&] { writer.save(path); }), {"z", "[3]", "[4]"});
-  CHECK(read_file(path) == before);
+  CHECK(contents_of(path) == before);
   CHECK(std::distance(std::filesystem::directory_iterator(scratch.path()), {}) == 1);
   check_mentions(message_of<usage_error>([&] { writer.add("x", zeros<float, D>({})); }),
                  {"x", "taken"});

@@ -44,10 +44,6 @@ if(TARGET berth_cuda)
 endif()
 
 # The same after every header, for the build's warnings and for clang-tidy.
-file(GLOB_RECURSE headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/*.hpp)
-list(FILTER headers EXCLUDE REGEX "/(mpi|dlpack)\\.hpp$")  # these need libraries that may be missing
-list(TRANSFORM headers REPLACE "(.+)" "#include \"\\1\"\n")
-string(JOIN "" content ${headers} "${twins}")
-file(CONFIGURE OUTPUT everything.cpp CONTENT "${content}" @ONLY)
+file(CONFIGURE OUTPUT everything.cpp CONTENT "${berth_every_header}${twins}" @ONLY)
 add_library(berth_everything OBJECT ${CMAKE_CURRENT_BINARY_DIR}/everything.cpp)
 target_link_libraries(berth_everything PRIVATE berth_test_options)

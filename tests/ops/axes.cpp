@@ -204,21 +204,18 @@ DEVICE_TEST("the gradients of views agree with finite differences") {
 
 DEVICE_TEST("a shape that does not fit is named with its operation") {
   const auto x = ones<float, D>({2, 3});
-  const auto refuses = [](const std::function<void()>& work,
-                          const std::vector<std::string>& words) {
-    check_mentions(message_of<usage_error>(work), words);
-  };
-  refuses([&] { matmul(x, x); }, {"matmul", "[2, 3] and [2, 3]"});
-  refuses([&] { matmul(x, sum(x)); }, {"matmul", "[]"});
-  refuses([&] { matmul(ones<float, D>({2, 1, 1}), ones<float, D>({3, 1, 1})); }, {"matmul"});
-  refuses([&] { reshape(x, {4, -1}); }, {"reshape", "[2, 3]", "[4, -1]"});
-  refuses([&] { reshape(x, {-1, -1}); }, {"reshape", "[-1, -1]"});
-  refuses([&] { slice(x, 1, 2, 4); }, {"slice", "2 to 4", "[2, 3]"});
-  refuses([&] { slice(x, 1, 1, INT64_MIN); }, {"slice"});
-  refuses([&] { slice(x, 1, -9, INT64_MAX); }, {"slice"});
-  refuses([&] { transpose(x, 0, 2); }, {"transpose", "no axis 2"});
-  refuses([&] { sum(x, -3); }, {"sum", "no axis -3"});
-  refuses([&] { expand(x, {3}); }, {"expand", "[2, 3]", "[3]"});
-  refuses([&] { concatenate(x, transpose(x)); }, {"concatenate", "[2, 3]", "[3, 2]"});
+  check_usage_error([&] { matmul(x, x); }, {"matmul", "[2, 3] and [2, 3]"});
+  check_usage_error([&] { matmul(x, sum(x)); }, {"matmul", "[]"});
+  check_usage_error([&] { matmul(ones<float, D>({2, 1, 1}), ones<float, D>({3, 1, 1})); },
+                    {"matmul"});
+  check_usage_error([&] { reshape(x, {4, -1}); }, {"reshape", "[2, 3]", "[4, -1]"});
+  check_usage_error([&] { reshape(x, {-1, -1}); }, {"reshape", "[-1, -1]"});
+  check_usage_error([&] { slice(x, 1, 2, 4); }, {"slice", "2 to 4", "[2, 3]"});
+  check_usage_error([&] { slice(x, 1, 1, INT64_MIN); }, {"slice"});
+  check_usage_error([&] { slice(x, 1, -9, INT64_MAX); }, {"slice"});
+  check_usage_error([&] { transpose(x, 0, 2); }, {"transpose", "no axis 2"});
+  check_usage_error([&] { sum(x, -3); }, {"sum", "no axis -3"});
+  check_usage_error([&] { expand(x, {3}); }, {"expand", "[2, 3]", "[3]"});
+  check_usage_error([&] { concatenate(x, transpose(x)); }, {"concatenate", "[2, 3]", "[3, 2]"});
   CHECK(values_of(matmul_transposed(x, x)) == numbers{3, 3, 3, 3});
 }

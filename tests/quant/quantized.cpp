@@ -4,7 +4,7 @@
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/host.hpp>
 
-#include "support/test.hpp"
+#include "support/gradient.hpp"
 
 using namespace berth;
 using namespace testing;
@@ -13,11 +13,6 @@ namespace {
 
 constexpr quant_format formats[] = {quant_format::nf4, quant_format::fp4, quant_format::int8,
                                     quant_format::fp8};
-
-template <class T, class D>
-std::vector<double> values_of(const tensor<T, D>& x) {
-  return doubles(to_vector(x));
-}
 
 /// The values that a format can give when the largest magnitude is 1.
 std::vector<double> grid_of(quant_format format) {

@@ -23,12 +23,6 @@ inline words operator+(words first, const words& second) {
   return first;
 }
 
-inline std::string contents_of(const std::filesystem::path& path) {
-  std::ostringstream text;
-  text << std::ifstream(path, std::ios::binary).rdbuf();
-  return text.str();
-}
-
 struct outcome {
   int code;  ///< the exit code, or minus the signal
   std::string out, error;

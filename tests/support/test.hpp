@@ -8,6 +8,9 @@
 #include <cmath>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
+#include <functional>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -107,5 +110,17 @@ class scratch_folder {
  private:
   std::filesystem::path path_;
 };
+
+inline std::string contents_of(const std::filesystem::path& path) {
+  std::ostringstream text;
+  text << std::ifstream(path, std::ios::binary).rdbuf();
+  return text.str();
+}
+
+/// Checks that `work` throws a `usage_error` with each of `words` in its message.
+inline void check_usage_error(const std::function<void()>& work,
+                              const std::vector<std::string>& words) {
+  check_mentions(message_of<berth::usage_error>(work), words);
+}
 
 }  // namespace testing

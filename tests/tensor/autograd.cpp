@@ -137,22 +137,18 @@ DEVICE_TEST("backward frees what the forward pass saved, which is no more than i
 
 DEVICE_TEST("a misused backward says what to do") {
   const auto x = trainable(ones<float, D>({2}));
-  const auto refuses = [](const std::function<void()>& work,
-                          const std::vector<std::string>& words) {
-    check_mentions(message_of<usage_error>(work), words);
-  };
-  refuses([&] { backward(x * 2); }, {"backward", "[2]", "one element"});
-  refuses([&] { backward(sum(detach(x))); }, {"nothing trainable"});
-  refuses([&] { backward(x * 2, ones<float, D>({3})); }, {"[3]", "[2]"});
-  refuses([&] { backward(sum(x), until(detach(x))); }, {"boundary", "trainable"});
-  refuses([&] { (x * 2).grad(); }, {"leaf", "multiply"});
-  refuses([&] { detach(x).grad(); }, {"trainable"});
+  check_usage_error([&] { backward(x * 2); }, {"backward", "[2]", "one element"});
+  check_usage_error([&] { backward(sum(detach(x))); }, {"nothing trainable"});
+  check_usage_error([&] { backward(x * 2, ones<float, D>({3})); }, {"[3]", "[2]"});
+  check_usage_error([&] { backward(sum(x), until(detach(x))); }, {"boundary", "trainable"});
+  check_usage_error([&] { (x * 2).grad(); }, {"leaf", "multiply"});
+  check_usage_error([&] { detach(x).grad(); }, {"trainable"});
   const auto loss = sum(x * x);
   backward(loss);
-  refuses([&] { backward(loss); }, {"already"});
+  check_usage_error([&] { backward(loss); }, {"already"});
   const auto stale = sum(x * x);
   transfer(zeros<float, Other>({2}), x);
-  refuses([&] { backward(stale); }, {"overwritten"});
+  check_usage_error([&] { backward(stale); }, {"overwritten"});
   CHECK(values_of(x.grad()) == numbers{2, 2});
 }
 
