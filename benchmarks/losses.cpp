@@ -84,6 +84,8 @@ struct settings {
   std::string device, only;
   int rounds = 9, shrink = 1;
   bool serve = false;
+
+  bool wants(const problem& p) const { return p.title().find(only) != std::string::npos; }
 };
 
 /// With --serve: announces the case, then times the candidate whose number is on each line of the
@@ -191,7 +193,7 @@ void run(const settings& chosen, const std::string& device) {
   with_devices<1>(device, [&]<Device D>(D /*tag*/) {
     using element = std::conditional_t<Gpu<D>, bf16, float>;
     for (problem p : Gpu<D> ? gpu_problems() : cpu_problems()) {
-      if (p.title().find(chosen.only) == std::string::npos) continue;
+      if (!chosen.wants(p)) continue;
       for (i64* size : {&p.rows, &p.hidden, &p.vocabulary})
         *size = detail::divide_up(*size, chosen.shrink);
       if (p.hidden == 0)
@@ -212,9 +214,7 @@ settings parse(int argc, char** argv) {
                                             {"--shrink", &chosen.shrink}});
   detail::require(valid && chosen.rounds > 0 && chosen.shrink > 0,
                   "usage: losses [--device cpu:0|cuda:0] [--only WORDS] [--rounds N] [--shrink N]");
-  const auto asked_for = [&](const problem& p) {
-    return p.title().find(chosen.only) != std::string::npos;
-  };
+  const auto asked_for = [&](const problem& p) { return chosen.wants(p); };
   detail::require(std::ranges::any_of(cpu_problems(), asked_for) ||
                       std::ranges::any_of(gpu_problems(), asked_for),
                   "no case has '", chosen.only, "' in its title");

@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 
 #include "progress_bar.hpp"
+#include "same_file.hpp"
 
 using namespace berth;
 
@@ -29,10 +30,8 @@ void refuse_to_overwrite(const checkpoint& model, const std::string& out) {
   inputs.push_back(model.folder() / "config.json");
   inputs.push_back(model.folder() / "model.safetensors.index.json");
   inputs.push_back(model.folder() / "model.safetensors");  // it would hide the shards
-  const auto target = weakly_canonical(std::filesystem::absolute(out));
   for (const auto& input : inputs) {
-    std::error_code absent;
-    if (equivalent(input, target, absent) || weakly_canonical(absolute(input)) == target)
+    if (examples::same_file(out, input))
       throw usage_error(out + " is part of the checkpoint; choose another name for the output");
   }
 }

@@ -14,6 +14,8 @@
 #include <iostream>
 #include <sstream>
 
+#include "same_file.hpp"
+
 using namespace berth;
 
 namespace {
@@ -68,8 +70,7 @@ void prepare_outputs(const settings& asked, const checkpoint& model) {
   namespace fs = std::filesystem;
   if (!asked.out.empty()) fs::create_directories(asked.out);
   if (asked.gradients.empty()) return;
-  const fs::path gradients = weakly_canonical(fs::absolute(asked.gradients));
-  fs::create_directories(gradients.parent_path());
+  fs::create_directories(weakly_canonical(fs::absolute(asked.gradients)).parent_path());
   std::vector<fs::path> taken = model.files();
   taken.insert(taken.end(), {asked.data, model.folder() / "config.json",
                              model.folder() / "model.safetensors.index.json"});
@@ -79,7 +80,7 @@ void prepare_outputs(const settings& asked, const checkpoint& model) {
                    {folder / "adapter_config.json", folder / "adapter_model.safetensors"});
   }
   for (const fs::path& file : taken) {
-    if (weakly_canonical(absolute(file)) == gradients)
+    if (examples::same_file(asked.gradients, file))
       throw usage_error("--gradients would overwrite " + file.string() + "; choose another name");
   }
 }

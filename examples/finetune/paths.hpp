@@ -8,6 +8,7 @@
 #include <array>
 #include <filesystem>
 
+#include "../same_file.hpp"
 #include "settings.hpp"
 
 namespace finetune {
@@ -53,13 +54,6 @@ inline fs::path first_free(const fs::path& stem) {
   }
 }
 
-inline bool same_file(const fs::path& one, const fs::path& other) {
-  if (one.empty() || other.empty()) return false;
-  std::error_code missing;
-  if (exists(one, missing)) return is_character_file(one) ? false : equivalent(one, other, missing);
-  return weakly_canonical(absolute(one)) == weakly_canonical(absolute(other));
-}
-
 /// No output may be one of the inputs, or another output.
 inline void check_paths(const settings& asked, const berth::llama_weights& weights) {
   std::vector<std::pair<const char*, fs::path>> paths{
@@ -76,7 +70,7 @@ inline void check_paths(const settings& asked, const berth::llama_weights& weigh
   }
   for (std::size_t output = 0; output < 3; ++output) {
     for (std::size_t other = output + 1; other < paths.size(); ++other) {
-      if (!same_file(paths[output].second, paths[other].second)) continue;
+      if (!examples::same_file(paths[output].second, paths[other].second)) continue;
       throw berth::usage_error(std::string(paths[output].first) + " would overwrite " +
                                paths[other].first + ": both are " + paths[other].second.string());
     }

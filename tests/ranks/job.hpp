@@ -20,15 +20,17 @@ struct job {
   bool hung = false;
 
   explicit job(const std::string& command) {
+    constexpr std::chrono::seconds limit(90);
     const auto start = std::chrono::steady_clock::now();
-    // NOLINTNEXTLINE(bugprone-command-processor)
-    FILE* pipe = popen(text("timeout -k 5 90 env ", command, " 2>&1 </dev/null").c_str(), "r");
+    const std::string line =
+        text("timeout -k 5 ", limit.count(), " env ", command, " 2>&1 </dev/null");
+    FILE* pipe = popen(line.c_str(), "r");  // NOLINT(bugprone-command-processor)
     REQUIRE(pipe != nullptr);
     for (int c = std::fgetc(pipe); c != EOF; c = std::fgetc(pipe)) output += static_cast<char>(c);
     const int result = pclose(pipe);
     status = WIFEXITED(result) ? WEXITSTATUS(result) : -1;
     // The status does not tell: a rank that is killed gives 137 too.
-    hung = std::chrono::steady_clock::now() - start >= std::chrono::seconds(90);
+    hung = std::chrono::steady_clock::now() - start >= limit;
   }
 
   bool says(const std::string& words) const { return output.find(words) != std::string::npos; }
