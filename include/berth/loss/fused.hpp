@@ -30,6 +30,7 @@ class fused_pass {
   }
 
   void run() {
+    const profiler_range range("loss");
     // All scratch comes first, so that running out of memory leaves the caller's buffers as they
     // were.
     const i64 rows = plan_.rows;

@@ -12,6 +12,7 @@ namespace berth::detail {
 BERTH_OUT_OF_LINE variable attend_packed(const variable& q, const variable& k, const variable& v,
                                          const std::vector<i64>& lengths,
                                          attention_engine* engine) {
+  const profiler_range range("attention");
   if (q.value.elements() == 0) engine = nullptr;
   if (auto fused = engine != nullptr ? engine->prepare(q.value, k.value, lengths) : std::nullopt) {
     const array out = fused->forward(q.value, k.value, v.value);
@@ -19,6 +20,7 @@ BERTH_OUT_OF_LINE variable attend_packed(const variable& q, const variable& k, c
         "causal_attention", out, {q.origin, k.origin, v.origin},
         [pass = std::move(*fused), kept = std::array<saved, 4>{q.value, k.value, v.value, out}](
             const array& gradient, gradient_sink& inputs) {
+          const profiler_range again("attention");
           auto gradients = pass.backward(*kept[0], *kept[1], *kept[2], *kept[3], gradient);
           for (std::size_t i = 0; i < 3; ++i) inputs.add(i, std::move(gradients[i]));
         });
@@ -27,6 +29,7 @@ BERTH_OUT_OF_LINE variable attend_packed(const variable& q, const variable& k, c
                 {q.origin, k.origin, v.origin},
                 [lengths, kept = std::array<saved, 3>{q.value, k.value, v.value}](
                     const array& gradient, gradient_sink& inputs) {
+                  const profiler_range again("attention");
                   auto gradients =
                       blocked_attention(*kept[0], *kept[1], *kept[2], lengths).backward(gradient);
                   for (std::size_t i = 0; i < 3; ++i) inputs.add(i, std::move(gradients[i]));

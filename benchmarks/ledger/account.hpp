@@ -1,0 +1,59 @@
+// What a launch costs by calculation, and the sums of that by kind of work.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <map>
+#include <string>
+
+namespace ledger {
+
+// An H100, at the rates that its large GEMMs and copies reach.
+inline constexpr double tensor_flops_a_second = 740e12;
+inline constexpr double plain_flops_a_second = 50e12;
+inline constexpr double bytes_a_second = 2.8e12;
+inline constexpr double seconds_a_launch = 2e-6;
+
+/// One launch.
+struct work {
+  double bytes = 0;          ///< read and written
+  double tensor_flops = 0;   ///< of products on tensor cores
+  double plain_flops = 0;    ///< of products in any other kernel
+  double least_seconds = 0;  ///< where a measurement is known
+
+  double seconds() const {
+    const double computing =
+        tensor_flops / tensor_flops_a_second + plain_flops / plain_flops_a_second;
+    return std::max({computing, bytes / bytes_a_second, least_seconds}) + seconds_a_launch;
+  }
+};
+
+struct total {
+  std::int64_t launches = 0;
+  double bytes = 0, flops = 0, seconds = 0;
+
+  void add(const work& launch) {
+    ++launches;
+    bytes += launch.bytes;
+    flops += launch.tensor_flops + launch.plain_flops;
+    seconds += launch.seconds();
+  }
+};
+
+enum class kind : std::uint8_t { base, lora, elementwise, dequantizing, attention, loss };
+inline constexpr std::array kind_names{"base GEMMs",   "LoRA",      "element-wise",
+                                       "dequantizing", "attention", "loss"};
+
+struct account {
+  total all;
+  std::array<total, kind_names.size()> by_kind;
+  std::array<std::map<std::string, total>, kind_names.size()> by_launch;
+
+  void add(kind which, const std::string& name, const work& launch) {
+    const auto index = static_cast<std::size_t>(which);
+    for (total* sum : {&all, &by_kind[index], &by_launch[index][name]}) sum->add(launch);
+  }
+};
+
+}  // namespace ledger

@@ -1,0 +1,63 @@
+// cuDNN's attention, as the ledger counts it: a call is one launch, and takes at least its share of
+// a time that was measured on an H100.
+#pragma once
+
+#include <berth/backend/attention.hpp>
+
+#include "counting_device.hpp"
+
+namespace ledger {
+
+class counting_attention final : public berth::detail::attention_library {
+  using attention_arrays = berth::detail::attention_arrays;
+  using attention_plan = berth::detail::attention_plan;
+
+ public:
+  explicit counting_attention(counting_device& card) : card_(&card) {}
+
+  std::string name() const override { return "cuDNN"; }
+
+  bool takes(const berth::detail::attention_kind& wanted) const override {
+    return card_->capability() >= (wanted.ragged ? 90 : 80);
+  }
+
+  std::unique_ptr<berth::detail::attention_kernel> build(const attention_plan& plan) override {
+    return std::make_unique<kernel>(*card_, plan);
+  }
+
+ private:
+  class kernel final : public berth::detail::attention_kernel {
+   public:
+    kernel(counting_device& card, const attention_plan& plan) : card_(&card), plan_(plan) {}
+
+    void forward(const attention_arrays& data) override { count("cuDNN forward", data, 2); }
+
+    void backward(const attention_arrays& data) override {
+      // The workspace, by the sizes in cuDNN's front end: dq, dk and dv for every query head.
+      const auto workspace = berth::detail::allocate(
+          *card_, berth::dtype::f32, {3, plan_.tokens, plan_.kind.heads, plan_.kind.head_size});
+      count("cuDNN backward", data, 5);
+    }
+
+   private:
+    /// Two of attention's seven products are forward, and five are backward.
+    void count(const char* name, const attention_arrays& data, double products) const {
+      // Both passes over 4 rows of 2048 tokens, with 32 heads.
+      const double measured = plan_.kind.head_size <= 64 ? 0.79e-3 : 1.23e-3;
+      const auto scores = static_cast<double>(data.q.extents[0] * plan_.length * plan_.kind.heads);
+      work call{.tensor_flops = products * scores * static_cast<double>(plan_.kind.head_size),
+                .least_seconds = measured * products / 7 * scores / (4.0 * 2048 * 2048 * 32)};
+      for (const auto* x : {&data.q, &data.k, &data.v, &data.out, &data.statistics, &data.d_out,
+                            &data.dq, &data.dk, &data.dv})
+        call.bytes += *x ? static_cast<double>(x->bytes()) : 0;
+      card_->count(kind::attention, name, call);
+    }
+
+    counting_device* card_;
+    attention_plan plan_;
+  };
+
+  counting_device* card_;
+};
+
+}  // namespace ledger

@@ -1,0 +1,103 @@
+// A GPU that computes nothing. It hands out addresses, and enters each call in an account.
+#pragma once
+
+#include <berth/backend/gpu.hpp>
+
+#include <string_view>
+
+#include "account.hpp"
+
+namespace ledger {
+
+using berth::detail::i64;
+
+inline double bytes_of(i64 elements, berth::dtype type) {
+  return static_cast<double>(elements * berth::detail::size_of(type));
+}
+
+class counting_device final : public berth::detail::gpu_device {
+  using lane = berth::detail::lane;
+  using event = berth::detail::event;
+
+ public:
+  counting_device(int index, int ordinal) : gpu_device({berth::device_kind::gpu, index}, ordinal) {}
+
+  /// Starts a new account, as a card of that compute capability.
+  void start(int capability) {
+    capability_ = capability;
+    account_ = {};
+  }
+  const account& counted() const { return account_; }
+
+  /// All that is launched inside the profiler ranges "attention" and "loss" is of that kind.
+  void open_range(std::string_view name) { ranges_.push_back(name); }
+  void close_range() { ranges_.pop_back(); }
+
+  void count(kind which, const std::string& name, const work& launch) {
+    for (const std::string_view range : ranges_) {
+      if (range == "attention") which = kind::attention;
+      if (range == "loss") which = kind::loss;
+    }
+    account_.add(which, name, launch);
+  }
+
+  void gemm(const berth::detail::gemm_call& call) override {
+    const double read = bytes_of(call.k * (call.m + call.n), call.a.data.type);
+    const double result = bytes_of(call.m * call.n, call.c.data.type);
+    const auto batch = static_cast<double>(call.batch);
+    // An adapter's products are thin: one of their extents is a sum of a few ranks.
+    count(std::min({call.m, call.n, call.k}) <= 64 ? kind::lora : kind::base, "gemm",
+          {.bytes = batch * (read + (call.beta == 0 ? 1 : 2) * result),
+           .tensor_flops = 2 * batch * static_cast<double>(call.m * call.n * call.k)});
+  }
+
+  void upload(void*, std::size_t bytes, const berth::detail::byte_source&) override {
+    count(kind::elementwise, "upload", {.bytes = static_cast<double>(bytes)});
+  }
+
+  void copy(lane, void*, device&, const void*, std::size_t bytes) override {
+    count(kind::elementwise, "copy", {.bytes = 2 * static_cast<double>(bytes)});
+  }
+
+  /// Every value reads the same, so that attention's trial finds no difference.
+  void download(void* to, const void*, std::size_t bytes) override {
+    std::fill_n(static_cast<char*>(to), bytes, '?');
+  }
+
+  using device::record;
+  event record(lane, bool) override { return std::make_shared<passed>(this); }
+  void wait(lane, const event&) override {}
+  berth::detail::fault* faults() override { return &fault_; }
+  std::size_t capacity() const override { return std::size_t{80} << 30; }
+  std::size_t available() override { return capacity() - memory().in_use; }
+
+  CUstream_st* stream(lane) override { return nullptr; }
+  void use_stream(std::optional<CUstream_st*>) override {}
+  void order(const char*, CUstream_st*, CUstream_st*) override {}
+  void with_card(const std::function<void()>& call) override { call(); }
+  int capability() const override { return capability_; }
+  std::string identity() const override { return "the ledger"; }
+
+ private:
+  struct passed final : berth::detail::event_state {
+    using event_state::event_state;
+    void wait() const override {}
+    double seconds() const override { return 0; }
+  };
+
+  /// Aligned as CUDA's are, and never read or written.
+  void* acquire(std::size_t bytes, lane) override {
+    const std::uintptr_t address = std::exchange(next_, next_ + (bytes + 255) / 256 * 256);
+    return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+  }
+  void release(void*, std::size_t, std::span<const event>) noexcept override {}
+  void drain() override {}
+
+  int capability_ = 90;
+  account account_;
+  std::vector<std::string_view> ranges_;
+  berth::detail::fault fault_;
+  std::uintptr_t next_ = std::uintptr_t{1} << 40;
+};
+
+}  // namespace ledger

@@ -1,0 +1,143 @@
+// What each kernel of a training step reads, writes and multiplies. An operand counts once for each
+// direction, however often the kernel passes over a row. A kernel that is not here stops the
+// ledger.
+#pragma once
+
+#include <berth/backend/kernels/epilogue.hpp>
+#include <berth/backend/kernels/layers.hpp>
+#include <berth/backend/kernels/map.hpp>
+#include <berth/backend/kernels/optimizer.hpp>
+#include <berth/backend/kernels/quantize.hpp>
+#include <berth/backend/kernels/reduce.hpp>
+#include <berth/backend/kernels/rows.hpp>
+
+#include "counting_device.hpp"
+
+namespace ledger::costs {
+
+using namespace berth::detail;
+using berth::dtype;
+
+inline view first_of(view x) { return x; }
+inline view first_of(matrix_view x) { return x.first; }
+
+/// `elements` of each operand that is there.
+template <class... Operands>
+double moved(i64 elements, const Operands&... operands) {
+  return ((operands ? bytes_of(elements, first_of(operands).type) : 0) + ...);
+}
+
+inline i64 all(grid size) { return size.rows * size.columns; }
+inline double words(i64 count) { return bytes_of(count, dtype::f32); }
+
+template <class V>
+work cost(const map_kernel<V>& k) {
+  work out;
+  for (const auto& operand : k.operands) {
+    // What is broadcast is read once.
+    i64 elements = operand.column_stride == 0 ? 1 : k.size.columns;
+    for (int axis = 0; axis < k.axes; ++axis)
+      elements *= operand.strides[axis] == 0 ? 1 : k.extents[axis];
+    out.bytes += moved(elements, operand.data);
+  }
+  return out;
+}
+
+inline work cost(const random_kernel& k) { return {moved(k.count, k.out)}; }
+inline work cost(const reduce_rows_kernel<float>& k) {
+  return {moved(k.plan.outer * k.plan.length, k.plan.in) + moved(k.extent().rows, k.plan.out)};
+}
+
+// Layers
+
+inline work cost(const rms_norm_kernel& k) {
+  return {moved(all(k.size), k.x, k.y) + moved(k.size.columns, k.weight)};
+}
+inline work cost(const rms_norm_backward_kernel& k) {
+  return {moved(all(k.size), k.x, k.dy, k.dx, k.accumulate ? k.dx : view{}, k.weight_terms) +
+          moved(k.size.columns, k.weight)};
+}
+inline work cost(const rotary_table_kernel& k) { return {moved(2 * all(k.size), k.table)}; }
+inline work cost(const rope_kernel& k) {
+  return {moved(2 * all(k.size), k.x, k.y) + words(2 * k.table_rows * k.size.columns)};
+}
+inline work cost(const swiglu_backward_kernel& k) {
+  return {moved(k.count, k.gate, k.up, k.dy, k.d_gate, k.d_up, k.y)};
+}
+inline work cost(const dropout_kernel& k) { return {moved(all(k.size), k.x, k.y)}; }
+inline work cost(const attention_softmax_kernel& k) {
+  return {moved(all(k.size), k.scores, k.probabilities, k.d_probabilities, k.d_scores)};
+}
+
+inline work cost(const quantize_kernel& k) { return {moved(k.count, k.in)}; }
+inline work cost(const dequantize_4bit_kernel& k) {
+  return {moved(k.count, k.out) + bytes_of(k.count / 2, dtype::u8) +
+          moved(k.count / k.block, k.scales)};
+}
+
+// The embedding and the loss
+
+inline work cost(const check_indices_kernel& k) { return {moved(k.count, k.index)}; }
+inline work cost(const gather_rows_kernel& k) { return {moved(all(k.size), k.from, k.to)}; }
+inline work cost(const scatter_add_rows_kernel& k) {
+  return {moved(k.rows * k.columns, k.from, k.to, k.to)};
+}
+/// In a step the factor is 1, and the kernel reads nothing else.
+inline work cost(const scale_rows_kernel& k) { return {words(k.extent().rows)}; }
+inline work cost(const prepare_labels_kernel& k) { return {words(5 * k.tokens)}; }
+inline work cost(const select_tokens_kernel& k) { return {words(2 * k.tokens)}; }
+inline work cost(const total_loss_kernel& k) { return {words(k.tokens)}; }
+inline work cost(const row_pass_kernel& k) {
+  return {moved(all(k.extent()), k.logits, k.gradient)};
+}
+inline work cost(const label_logits_kernel& k) {
+  return {moved(all(k.extent()), k.chunk.hidden, k.chunk.weight)};
+}
+inline work cost(const exp_gemm_kernel& k) {
+  if (k.only_to_redo) return {};  // it returns at once unless a row has overflowed
+  const epilogue_chunk& chunk = k.chunk;
+  return {.bytes = moved((chunk.rows + k.columns) * chunk.depth, chunk.hidden) +
+                   moved(chunk.rows * k.columns, chunk.e) + words(2 * k.extent().rows),
+          .tensor_flops = 2 * static_cast<double>(chunk.rows * k.columns * chunk.depth)};
+}
+inline work cost(const overflow_guard_kernel& k) { return {words(all(k.extent()))}; }
+inline work cost(const finish_epilogue_kernel& k) {
+  return {moved(all(k.extent()), k.chunk.product, k.chunk.weight, k.d_hidden) +
+          2 * moved(all(k.extent()), k.scaled_hidden) +
+          words(k.chunk.rows * divide_up(k.table.vocabulary, epilogue_tile))};
+}
+
+// The optimizer
+
+inline work cost(const gradient_squares_kernel& k) { return {words(all(k.extent()))}; }
+inline work cost(const scale_gradients_kernel& k) { return {2 * words(all(k.extent()))}; }
+/// It reads the gradient, and reads and writes a float weight and both moments.
+inline work cost(const adamw_kernel& k) { return {7 * words(all(k.extent()))}; }
+
+template <kind Kind, class... Kernels>
+void count_as() {
+  ((cuda_backend().launchers[Kernels::name] =
+        [](gpu_device& card, const void* kernel) {
+          static_cast<counting_device&>(card).count(Kind, Kernels::name,
+                                                    cost(*static_cast<const Kernels*>(kernel)));
+        }),
+   ...);
+}
+
+/// Gives every launch on a GPU to its counting device.
+inline void count_kernels() {
+  count_as<kind::elementwise, map_kernel<float>, map_kernel<i64>, random_kernel,
+           reduce_rows_kernel<float>, rms_norm_kernel, rms_norm_backward_kernel,
+           rotary_table_kernel, rope_kernel, swiglu_backward_kernel, dropout_kernel,
+           attention_softmax_kernel, quantize_kernel, check_indices_kernel, gather_rows_kernel,
+           gradient_squares_kernel, scale_gradients_kernel, adamw_kernel>();
+  count_as<kind::dequantizing, dequantize_4bit_kernel>();
+  count_as<kind::loss, scatter_add_rows_kernel, scale_rows_kernel, prepare_labels_kernel,
+           select_tokens_kernel, total_loss_kernel, row_pass_kernel, label_logits_kernel,
+           exp_gemm_kernel, overflow_guard_kernel, finish_epilogue_kernel>();
+  cuda_backend().launchers[exp_gemm_query::name] = [](gpu_device& card, const void* query) {
+    *static_cast<const exp_gemm_query*>(query)->available = card.capability() == 90;
+  };
+}
+
+}  // namespace ledger::costs

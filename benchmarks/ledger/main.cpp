@@ -1,0 +1,134 @@
+// Counts the launches, bytes, FLOPs and memory of training steps at real shapes, and calculates
+// their time. The library's own host code runs, on a device that computes nothing.
+#include <iostream>
+
+#include "../flags.hpp"
+#include "../training_step.hpp"
+#include "counting_attention.hpp"
+#include "kernel_costs.hpp"
+
+namespace {
+
+using namespace berth;
+using namespace ledger;
+using nlohmann::json;
+
+struct counted_case {
+  benchmark::step_case step;
+  int capability = 90;  ///< of the card, which decides the paths of attention and of the loss
+};
+
+std::vector<counted_case> cases() {
+  std::vector<counted_case> all;
+  for (const benchmark::step_case& step : benchmark::gpu_cases()) all.push_back({step});
+  all.push_back({{.name = "8b-dropout",
+                  .title = "Llama-3.1-8B, bf16, adapters' dropout 0.05",
+                  .config = benchmark::llama_8b(),
+                  .dropout = 0.05}});
+  // 8,192 tokens in rows as uneven as chat data has them.
+  const std::vector<std::int64_t> lengths{
+      224, 98,  136, 142, 122, 98,  54,  46,  62, 152, 206, 213, 181, 51,  47,  171,
+      62,  95,  167, 198, 138, 163, 206, 145, 42, 81,  109, 161, 129, 172, 135, 151,
+      42,  218, 108, 59,  85,  39,  217, 190, 32, 222, 218, 134, 119, 104, 215, 213,
+      209, 99,  110, 38,  114, 117, 52,  82,  95, 181, 128, 109, 129, 186, 171};
+  for (const auto& [path, capability] : {std::pair{"ragged", 90}, {"dense", 80}, {"blocked", 75}}) {
+    all.push_back({{.name = detail::text("8b-short-", path),
+                    .title = detail::text("Llama-3.1-8B, bf16, 63 short rows, sm_", capability),
+                    .config = benchmark::llama_8b(),
+                    .lengths = lengths},
+                   capability});
+  }
+  return all;
+}
+
+counting_device& card() { return static_cast<counting_device&>(detail::device_for<gpu<0>>()); }
+
+/// Puts the counting device where CUDA, cuDNN and NVTX would be.
+void install_device() {
+  detail::cuda_backend().count = [](std::string&) { return 1; };
+  detail::cuda_backend().open = [](int index, int ordinal) -> std::unique_ptr<detail::gpu_device> {
+    return std::make_unique<counting_device>(index, ordinal);
+  };
+  costs::count_kernels();
+  detail::open_attention_library() =
+      [](detail::device&) -> std::unique_ptr<detail::attention_library> {
+    return std::make_unique<counting_attention>(card());
+  };
+  detail::profiler.push = [](const char* name) { card().open_range(name); };
+  detail::profiler.pop = [] { card().close_range(); };
+  detail::profiler.enabled = true;
+}
+
+/// Leaves the second step in the card's account: the first also has attention's trial.
+void take_steps(const counted_case& chosen) {
+  reset_peak_memory<gpu<0>>();
+  benchmark::training_step<bf16, gpu<0>> step(chosen.step);
+  for (int i = 0; i < 2; ++i) {
+    card().start(chosen.capability);
+    step();
+  }
+}
+
+json as_json(const total& sum) {
+  return {{"launches", sum.launches},
+          {"gb", sum.bytes / 1e9},
+          {"tflop", sum.flops / 1e12},
+          {"ms", 1e3 * sum.seconds}};
+}
+
+void print_json(const counted_case& chosen, const account& counted, double peak_gib) {
+  json line = as_json(counted.all);
+  line["case"] = chosen.step.name;
+  line["peak_gib"] = peak_gib;
+  for (std::size_t i = 0; i < kind_names.size(); ++i)
+    line["kinds"][kind_names[i]] = as_json(counted.by_kind[i]);
+  std::cout << line << '\n';
+}
+
+void print_table(const counted_case& chosen, const account& counted, double peak_gib,
+                 bool by_launch) {
+  const auto row = [](const std::string& name, const total& sum) {
+    std::printf("  %-28s %8lld %9.1f %9.1f %14.2f\n", name.c_str(),
+                static_cast<long long>(sum.launches), sum.bytes / 1e9, sum.flops / 1e12,
+                1e3 * sum.seconds);
+  };
+  std::printf("%s: %s; peak %.2f GiB\n  %-28s %8s %9s %9s %14s\n", chosen.step.name.c_str(),
+              chosen.step.title.c_str(), peak_gib, "", "launches", "GB", "TFLOP", "calculated ms");
+  for (std::size_t i = 0; i < kind_names.size(); ++i) {
+    row(kind_names[i], counted.by_kind[i]);
+    if (!by_launch) continue;
+    for (const auto& [name, sum] : counted.by_launch[i]) row("  " + name, sum);
+  }
+  row("the step", counted.all);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  bool json_lines = false;
+  bool by_launch = false;
+  std::string only;
+  detail::require(
+      benchmark::read_flags(
+          argc, argv, {{"--json", &json_lines}, {"--kernels", &by_launch}, {"--only", &only}}),
+      "usage: ledger [--json] [--kernels] [--only CASE]");
+  install_device();
+  std::string others;
+  bool any = false;
+  for (const counted_case& each : cases()) {
+    others += " " + each.step.name;
+    if (!only.empty() && each.step.name != only) continue;
+    any = true;
+    take_steps(each);
+    const double peak_gib = static_cast<double>(memory_usage<gpu<0>>().peak) / (1 << 30);
+    if (json_lines)
+      print_json(each, card().counted(), peak_gib);
+    else
+      print_table(each, card().counted(), peak_gib, by_launch);
+  }
+  detail::require(any, "there is no case '", only, "'; the cases are", others);
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "ledger: %s\n", error.what());
+  return 1;
+}

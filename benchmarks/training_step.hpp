@@ -1,0 +1,94 @@
+// A whole LoRA step on random weights at a real model's shape, as `step` times it and `ledger`
+// counts it: forward, backward, clipping and AdamW.
+#pragma once
+
+#include <berth/math/random.hpp>
+#include <berth/models/llama.hpp>
+#include <berth/optim/adamw.hpp>
+#include <berth/optim/clip.hpp>
+
+#include <nlohmann/json.hpp>
+
+#include <numeric>
+
+namespace benchmark {
+
+struct step_case {
+  std::string name, title;
+  nlohmann::json config;
+  bool nf4 = false, recompute = false;
+  double dropout = 0;
+  std::vector<std::int64_t> lengths{2048, 2048, 2048, 2048};
+
+  std::int64_t tokens() const {
+    return std::accumulate(lengths.begin(), lengths.end(), std::int64_t{0});
+  }
+};
+
+inline nlohmann::json llama_shape(int vocabulary, int hidden, int intermediate, int blocks,
+                                  int heads, int shared, bool tied) {
+  return {{"model_type", "llama"},         {"vocab_size", vocabulary},
+          {"hidden_size", hidden},         {"intermediate_size", intermediate},
+          {"num_hidden_layers", blocks},   {"num_attention_heads", heads},
+          {"num_key_value_heads", shared}, {"tie_word_embeddings", tied}};
+}
+
+inline nlohmann::json llama_8b() { return llama_shape(128256, 4096, 14336, 32, 32, 8, false); }
+
+/// The cases that are both timed on a GPU and counted.
+inline std::vector<step_case> gpu_cases() {
+  return {{"1b", "Llama-3.2-1B, bf16", llama_shape(128256, 2048, 8192, 16, 32, 8, true)},
+          {"8b", "Llama-3.1-8B, bf16", llama_8b()},
+          {.name = "8b-nf4", .title = "Llama-3.1-8B, NF4", .config = llama_8b(), .nf4 = true},
+          {.name = "8b-nf4-recomputed",
+           .title = "Llama-3.1-8B, NF4, blocks recomputed",
+           .config = llama_8b(),
+           .nf4 = true,
+           .recompute = true}};
+}
+
+/// The model, with adapters of rank 16 on all seven projections, and its rows.
+template <class T, class D>
+class training_step {
+ public:
+  explicit training_step(const step_case& chosen)
+      : model_(weights_of(chosen), {.lora = berth::lora_options{.dropout = chosen.dropout},
+                                    .recompute = chosen.recompute}),
+        ids_(static_cast<std::size_t>(chosen.tokens())) {
+    const auto vocabulary = static_cast<std::uint64_t>(model_.config().vocabulary);
+    for (std::size_t i = 0; i < ids_.size(); ++i)
+      ids_[i] = static_cast<std::int32_t>(berth::detail::random_bits(2, i) % vocabulary);
+    auto first = ids_.begin();
+    for (const std::int64_t length : chosen.lengths) {
+      rows_.push_back({{first, first + length}, {first, first + length}});
+      if (chosen.dropout > 0) seeds_.push_back(rows_.size());
+      first += length;
+    }
+  }
+
+  const berth::llama_config& config() const { return model_.config(); }
+
+  /// Queues one step, and returns its loss.
+  berth::tensor<float, D> operator()() {
+    const auto loss = passes_.train({berth::pack_rows<D>(rows_, seeds_)});
+    berth::clip_grad_norm<D>(model_.parameters(), 1);
+    optimizer_.step();
+    optimizer_.zero_grad();
+    return loss;
+  }
+
+ private:
+  static berth::llama_weights weights_of(const step_case& chosen) {
+    if (!chosen.nf4) return {chosen.config, 1};
+    return {chosen.config, 1, berth::quant_format::nf4};
+  }
+
+  berth::llama<T, D> model_;
+  berth::pipeline<berth::token_batch<D>, berth::tensor<float, D>> passes_ = model_.make_pipeline();
+  berth::adamw optimizer_{model_.parameters()};
+  std::vector<std::int32_t> ids_;
+  std::vector<berth::token_row> rows_;
+  std::vector<std::uint64_t> seeds_;
+};
+
+}  // namespace benchmark
