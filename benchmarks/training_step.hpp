@@ -16,7 +16,8 @@ namespace benchmark {
 struct step_case {
   std::string name, title;
   nlohmann::json config;
-  bool nf4 = false, recompute = false;
+  bool nf4 = false;  ///< with double-quantized scales
+  bool recompute = false;
   double dropout = 0;
   std::vector<std::int64_t> lengths{2048, 2048, 2048, 2048};
 
@@ -80,7 +81,7 @@ class training_step {
  private:
   static berth::llama_weights weights_of(const step_case& chosen) {
     if (!chosen.nf4) return {chosen.config, 1};
-    return {chosen.config, 1, berth::quant_format::nf4};
+    return {chosen.config, 1, berth::quant_format::nf4_double};
   }
 
   berth::llama<T, D> model_;

@@ -47,7 +47,8 @@ int main(int argc, char** argv) try {
   app.add_option("MODEL_DIR", folder, "A Hugging Face checkpoint folder")->required();
   app.add_option("OUT", out, "The safetensors file to write")->required();
   app.add_option("--device", device, "Where to dequantize: cpu:N or cuda:N")->capture_default_str();
-  app.add_option("--quantize", format, "First quantize plain weights: nf4, fp4, int8 or fp8");
+  app.add_option("--quantize", format,
+                 "First quantize plain weights: nf4, nf4-double, fp4, int8 or fp8");
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& help) {

@@ -1,8 +1,8 @@
-// cuDNN's attention, as the ledger counts it: a call is one launch, and takes at least its share of
-// a time that was measured on an H100.
+// The attention of cuDNN 9.19, as the ledger counts it: a call is one launch, and takes at least
+// its share of a time that was measured on an H100.
 #pragma once
 
-#include <berth/backend/attention.hpp>
+#include <berth/backend/cuda/cudnn_support.hpp>
 
 #include "counting_device.hpp"
 
@@ -18,7 +18,7 @@ class counting_attention final : public berth::detail::attention_library {
   std::string name() const override { return "cuDNN"; }
 
   bool takes(const berth::detail::attention_kind& wanted) const override {
-    return card_->capability() >= (wanted.ragged ? 90 : 80);
+    return berth::detail::cudnn_takes(91900, card_->capability(), wanted);
   }
 
   std::unique_ptr<berth::detail::attention_kernel> build(const attention_plan& plan) override {

@@ -3,6 +3,8 @@
 // ledger.
 #pragma once
 
+#include <berth/backend/kernels/adapters.hpp>
+#include <berth/backend/kernels/attention.hpp>
 #include <berth/backend/kernels/epilogue.hpp>
 #include <berth/backend/kernels/layers.hpp>
 #include <berth/backend/kernels/map.hpp>
@@ -50,29 +52,64 @@ inline work cost(const reduce_rows_kernel<float>& k) {
 
 // Layers
 
+inline double moved(i64 elements, const dropped_copies& dropped) {
+  return dropped.count * moved(elements, dropped.copies[0].to);
+}
+
 inline work cost(const rms_norm_kernel& k) {
-  return {moved(all(k.size), k.x, k.y) + moved(k.size.columns, k.weight)};
+  return {moved(all(k.size), k.x, k.y, k.copy) + moved(all(k.size), k.dropped) +
+          moved(k.size.columns, k.weight)};
 }
 inline work cost(const rms_norm_backward_kernel& k) {
-  return {moved(all(k.size), k.x, k.dy, k.dx, k.accumulate ? k.dx : view{}, k.weight_terms) +
+  return {moved(all(k.size), k.x, k.dy, k.dx, k.added, view{k.weight_terms, dtype::f32}) +
           moved(k.size.columns, k.weight)};
 }
 inline work cost(const rotary_table_kernel& k) { return {moved(2 * all(k.size), k.table)}; }
 inline work cost(const rope_kernel& k) {
   return {moved(2 * all(k.size), k.x, k.y) + words(2 * k.table_rows * k.size.columns)};
 }
-inline work cost(const swiglu_backward_kernel& k) {
-  return {moved(k.count, k.gate, k.up, k.dy, k.d_gate, k.d_up, k.y)};
+inline work cost(const swiglu_kernel& k) {
+  return {moved(all(k.size), k.gate, k.up, k.y) + moved(all(k.size), k.dropped)};
 }
-inline work cost(const dropout_kernel& k) { return {moved(all(k.size), k.x, k.y)}; }
+inline work cost(const swiglu_backward_kernel& k) {
+  return {moved(all(k.size), k.gate, k.up, k.dy, k.d_gate, k.d_up, k.y) +
+          moved(all(k.size), k.dropped)};
+}
+inline work cost(const dropout_kernel& k) {
+  return {moved(all(k.size), k.x) + moved(all(k.size), k.dropped)};
+}
+
+inline work cost(const stack_adapters_kernel& k) {
+  work out{moved(k.depth * k.inputs, k.a, k.second_a) +
+           moved(k.outputs * k.depth, k.b, k.second_b)};
+  for (const auto& source : k.sources)
+    out.bytes += words(source.place.rank * (k.inputs + source.place.outputs));
+  return out;
+}
+inline work cost(const dropped_product_kernel& k) {
+  i64 ranks = 0;
+  for (const auto& term : k.terms) ranks += term.place.rank;
+  return {.bytes = (k.accumulate ? 2 : 1) * moved(k.rows * k.columns, k.dx) +
+                   moved(ranks * (k.rows + k.columns), k.a),
+          .plain_flops = 2 * static_cast<double>(k.rows * k.columns * ranks)};
+}
+
+/// The lengths are on the device, so the padding counts as if it were real on both sides.
+inline work cost(const pad_rows_kernel& k) {
+  work out;
+  for (const auto& each : k.operands)
+    out.bytes += moved(k.extent().rows * each.span, each.packed, each.padded);
+  return out;
+}
 inline work cost(const attention_softmax_kernel& k) {
   return {moved(all(k.size), k.scores, k.probabilities, k.d_probabilities, k.d_scores)};
 }
 
 inline work cost(const quantize_kernel& k) { return {moved(k.count, k.in)}; }
+inline work cost(const quantize_scales_kernel& k) { return {words(k.count)}; }
 inline work cost(const dequantize_4bit_kernel& k) {
-  return {moved(k.count, k.out) + bytes_of(k.count / 2, dtype::u8) +
-          moved(k.count / k.block, k.scales)};
+  const i64 count = all(k.size);
+  return {moved(count, k.out) + bytes_of(count / 2, dtype::u8) + moved(count / k.block, k.scales)};
 }
 
 // The embedding and the loss
@@ -116,11 +153,10 @@ inline work cost(const adamw_kernel& k) { return {7 * words(all(k.extent()))}; }
 
 template <kind Kind, class... Kernels>
 void count_as() {
-  ((cuda_backend().launchers[Kernels::name] =
-        [](gpu_device& card, const void* kernel) {
-          static_cast<counting_device&>(card).count(Kind, Kernels::name,
-                                                    cost(*static_cast<const Kernels*>(kernel)));
-        }),
+  (add_launcher<Kernels>([](gpu_device& card, const void* kernel) {
+     static_cast<counting_device&>(card).count(Kind, Kernels::name,
+                                               cost(*static_cast<const Kernels*>(kernel)));
+   }),
    ...);
 }
 
@@ -128,16 +164,18 @@ void count_as() {
 inline void count_kernels() {
   count_as<kind::elementwise, map_kernel<float>, map_kernel<i64>, random_kernel,
            reduce_rows_kernel<float>, rms_norm_kernel, rms_norm_backward_kernel,
-           rotary_table_kernel, rope_kernel, swiglu_backward_kernel, dropout_kernel,
-           attention_softmax_kernel, quantize_kernel, check_indices_kernel, gather_rows_kernel,
-           gradient_squares_kernel, scale_gradients_kernel, adamw_kernel>();
+           rotary_table_kernel, rope_kernel, swiglu_kernel, swiglu_backward_kernel, dropout_kernel,
+           pad_rows_kernel, attention_softmax_kernel, quantize_kernel, quantize_scales_kernel,
+           check_indices_kernel, gather_rows_kernel, gradient_squares_kernel,
+           scale_gradients_kernel, adamw_kernel>();
+  count_as<kind::lora, stack_adapters_kernel, dropped_product_kernel>();
   count_as<kind::dequantizing, dequantize_4bit_kernel>();
   count_as<kind::loss, scatter_add_rows_kernel, scale_rows_kernel, prepare_labels_kernel,
            select_tokens_kernel, total_loss_kernel, row_pass_kernel, label_logits_kernel,
            exp_gemm_kernel, overflow_guard_kernel, finish_epilogue_kernel>();
-  cuda_backend().launchers[exp_gemm_query::name] = [](gpu_device& card, const void* query) {
+  add_launcher<exp_gemm_query>([](gpu_device& card, const void* query) {
     *static_cast<const exp_gemm_query*>(query)->available = card.capability() == 90;
-  };
+  });
 }
 
 }  // namespace ledger::costs

@@ -46,7 +46,7 @@ inline std::vector<std::vector<remedy>> remedies_for(job& work, const scenario& 
                                                        {.quantize = berth::quant_format::nf4}))
               : berth::llama_weights(s.weights.config_json(), seed, berth::quant_format::nf4);
     };
-    offer(work.asked.quantize != "nf4",
+    offer(!work.asked.quantize.starts_with("nf4"),
           work.asked.full ? "--quantize nf4 (without --full)" : "--quantize nf4", quantize);
     all.emplace_back();
     const auto longest = static_cast<std::size_t>(workload_of(work, now).longest);

@@ -52,7 +52,7 @@ void describe(CLI::App& app, finetune::settings& s) {
   number("--eval-every", s.eval_every, 0, "...and every N steps")->needs("--eval");
   number("--max-length", s.max_length, 2, "Cut longer rows, and report what was cut");
   text("--quantize", s.quantize, "", "Quantize a plain checkpoint while loading")
-      ->check(CLI::IsMember({"nf4", "fp4", "int8", "fp8"}));
+      ->check(CLI::IsMember({"nf4", "nf4-double", "fp4", "int8", "fp8"}));
 
   section("Devices");
   text("--devices", s.devices, "LIST",

@@ -24,6 +24,7 @@
 #include <berth/models/impl/llama_save.hpp>
 #include <berth/models/impl/llama_weights.hpp>
 #include <berth/models/impl/token_batch.hpp>
+#include <berth/nn/detail/impl/sublayer.hpp>
 #include <berth/nn/impl/attention.hpp>
 #include <berth/nn/impl/dropout.hpp>
 #include <berth/nn/impl/embedding.hpp>

@@ -1,5 +1,6 @@
+#include <berth/backend/cuda/cudnn_support.hpp>
 #include <berth/nn/attention.hpp>
-#include <berth/nn/attention_engine.hpp>
+#include <berth/nn/detail/attention_pass.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/graph.hpp>
 #include <berth/tensor/host.hpp>
@@ -128,6 +129,7 @@ std::vector<detail::attention_engine*> paths() {
 struct model_library final : detail::attention_library {
   struct behaviour {
     bool ragged = true;
+    bool gaps = true;       ///< whether it takes arrays with gaps between their tokens
     i64 longest = 1 << 20;  ///< it cannot build a longer plan
     int spoiled = -1;       ///< which of `results` has one wrong token
     std::vector<detail::attention_plan> built{};
@@ -139,10 +141,17 @@ struct model_library final : detail::attention_library {
 
     std::vector<i64> lengths(const detail::attention_arrays& data) const {
       ++state->launches;
+      using arrays = detail::attention_arrays;
+      for (const auto member : {&arrays::q, &arrays::k, &arrays::v, &arrays::out, &arrays::d_out,
+                                &arrays::dq, &arrays::dk, &arrays::dv}) {
+        if (const array& x = data.*member)
+          CHECK(x.strides == shape{plan.kind.strides.of(member), plan.kind.head_size, 1});
+      }
       for (const array* x :
            {&data.q, &data.k, &data.v, &data.out, &data.d_out, &data.dq, &data.dk, &data.dv,
-            &data.query_starts, &data.key_starts, &data.statistic_starts})
-        CHECK((!*x || (x->dense() && reinterpret_cast<std::uintptr_t>(x->read().data) % 16 == 0)));
+            &data.query_starts, &data.key_starts, &data.result_starts, &data.statistic_starts})
+        CHECK(reinterpret_cast<std::uintptr_t>(x->read().data) % 16 == 0);
+      CHECK(plan.kind.one_tile == (plan.kind.ragged && plan.length == 128));
       CHECK(plan.length % 128 == 0);
       CHECK(data.statistics.elements() >= data.q.extents[0] * plan.kind.heads);
       std::vector<i64> all(static_cast<std::size_t>(plan.rows), plan.length);
@@ -156,6 +165,7 @@ struct model_library final : detail::attention_library {
       if (!plan.kind.ragged) return all;
       for (const auto& [table, step] : {std::pair{data.query_starts, data.q.strides[0]},
                                         {data.key_starts, data.k.strides[0]},
+                                        {data.result_starts, data.out.strides[0]},
                                         {data.statistic_starts, plan.kind.heads}}) {
         numbers elements = starts;
         for (double& start : elements) start *= static_cast<double>(step);
@@ -164,21 +174,20 @@ struct model_library final : detail::attention_library {
       return all;
     }
 
-    void put(int which, const array& to, const array& from) const {
-      assign(to, from);
-      if (which == state->spoiled) map_into(sliced(to, 0, 1, 1), detail::formula::copy, 1.0F);
+    void spoil(int which, const array& x) const {
+      if (which == state->spoiled) map_into(sliced(x, 0, 1, 1), detail::formula::copy, 1.0F);
     }
 
     void forward(const detail::attention_arrays& data) override {
-      put(3, data.out, detail::blocked_attention(data.q, data.k, data.v, lengths(data)).forward());
+      detail::blocked_attention(data.q.place(), lengths(data)).forward(data);
+      spoil(3, data.out);
     }
 
     void backward(const detail::attention_arrays& data) override {
-      const auto all =
-          detail::blocked_attention(data.q, data.k, data.v, lengths(data)).backward(data.d_out);
-      put(0, data.dq, all[0]);
-      put(1, data.dk, all[1]);
-      put(2, data.dv, all[2]);
+      detail::blocked_attention(data.q.place(), lengths(data)).backward(data);
+      spoil(0, data.dq);
+      spoil(1, data.dk);
+      spoil(2, data.dv);
     }
 
     behaviour* state;
@@ -188,7 +197,8 @@ struct model_library final : detail::attention_library {
   explicit model_library(behaviour& shared) : state(&shared) {}
   std::string name() const override { return "the model"; }
   bool takes(const detail::attention_kind& kind) const override {
-    return kind.head_size % 8 == 0 && (state->ragged || !kind.ragged);
+    return kind.head_size % 8 == 0 && (state->ragged || !kind.ragged) &&
+           (state->gaps || kind.strides.query == kind.heads * kind.head_size);
   }
   std::unique_ptr<detail::attention_kernel> build(const detail::attention_plan& plan) override {
     state->built.push_back(plan);
@@ -207,7 +217,8 @@ DEVICE_TEST("attention and its gradients agree with the definition") {
                                       {3, 1, 1, {70}},
                                       {2, 2, 16, {128}},
                                       {4, 2, 64, {0, 17, 1, 0, 0, 33, 2, 0}},
-                                      {2, 1, 8, {3, 261, 65}}};
+                                      {2, 1, 8, {3, 261, 65}},
+                                      {4, 2, 8, {30, 9, 31, 12, 70, 29, 66, 10, 1, 2}}};
   for (auto* engine : paths<D>()) {
     for (const dtype type : {dtype::f32, dtype::bf16, dtype::f16}) {
       for (const problem& p : problems) check(detail::device_for<D>(), type, p, engine);
@@ -294,12 +305,14 @@ TEST_CASE("a fused library gets packed rows in few shapes") {
       check(place, dtype::f16, p, &engine, strided);
       return state.launches / 2;
     };
-    CHECK(launches({2, 1, 8, {9}}) == 2);  // one is the trial
-    CHECK(launches({2, 1, 8, {0, 9, 9, 0, 1, 130, 4}}, true) == (ragged ? 2 : 4));
+    CHECK(launches({2, 1, 8, {130}}) == 2);  // one is the trial
+    // Ragged, 5 rows are 4 and 1. Padded, they are 4 of 128 tokens and 1 of 256.
+    CHECK(launches({2, 1, 8, {0, 9, 9, 0, 1, 130, 4}}, true) == 2);
     const std::size_t plans = state.built.size();
-    CHECK(launches({2, 1, 8, {20, 20, 3, 129, 50}}) == (ragged ? 2 : 4));
+    CHECK(launches({2, 1, 8, {20, 20, 3, 129, 50}}) == 2);
     CHECK(state.built.size() == plans);
     CHECK(launches({2, 1, 8, {128, 128}}) == (ragged ? 2 : 1));
+    CHECK(launches({2, 1, 8, {9, 128, 40, 7, 7, 1, 100, 2}}) == (ragged ? 2 : 1));
     CHECK(launches({2, 1, 7, {9}}) == 0);
     CHECK(engine.warning() == "");
   }
@@ -318,4 +331,72 @@ TEST_CASE("a fused library that is wrong or builds no plan is passed over") {
     check(place, dtype::bf16, p, &engine);
     CHECK(so_far == std::pair(state.launches, state.built.size()));
   }
+}
+
+TEST_CASE("a fused library reads q, k and v side by side, or gets copies if it cannot") {
+  auto& place = detail::device_for<cpu<0>>();
+  for (const problem& p : {problem{4, 2, 8, {128, 128}}, problem{4, 2, 8, {140, 3, 20}}}) {
+    const auto given = inputs(place, dtype::f16, p);
+    const results want = reference(p, given);
+    // Each is [tokens, 64] for q, k and v, or [tokens, 32], with 8 more columns in between.
+    const auto heads = [&](const array& wide, i64 first, i64 count) {
+      return detail::as_heads(sliced(wide, 1, 8 * first, 8 * count), 8);
+    };
+    const auto wide = [&](i64 columns) {
+      return filled(place, dtype::f16, {p.tokens(), columns + 8}, NAN);
+    };
+    for (const bool gaps : {true, false}) {
+      INFO(p.lengths.size(), " rows, gaps ", gaps);
+      model_library::behaviour state{.gaps = gaps};
+      detail::attention_engine engine(place, std::make_unique<model_library>(state));
+      const array x = wide(64), dx = wide(64);
+      const detail::attention_arrays data{.q = heads(x, 0, 4),
+                                          .k = heads(x, 4, 2),
+                                          .v = heads(x, 6, 2),
+                                          .out = heads(wide(32), 0, 4),
+                                          .d_out = heads(wide(32), 0, 4),
+                                          .dq = heads(dx, 0, 4),
+                                          .dk = heads(dx, 4, 2),
+                                          .dv = heads(dx, 6, 2)};
+      const std::array sources{data.q, data.k, data.v, data.d_out};
+      for (std::size_t i = 0; i < 4; ++i) assign(sources[i], given[i]);
+      detail::attention_pass pass(data, p.lengths, &engine);
+      pass.forward(data);
+      pass.backward(data);
+      const std::array got{data.dq, data.dk, data.dv, data.out};
+      for (std::size_t i = 0; i < 4; ++i)
+        CHECK(testing::relative_error(read(got[i]), want[i]) < 0x1p-10);
+      const detail::attention_kind used = state.built.back().kind;
+      CHECK(used.strides.query == (gaps ? 72 : 32));
+      CHECK(used.strides.key == (gaps && !used.ragged ? 72 : 16));
+    }
+  }
+}
+
+TEST_CASE("cuDNN gets only the attention that its version is known to get right") {
+  using detail::cudnn_takes;
+  const detail::attention_kind dense{.heads = 32, .key_heads = 8, .head_size = 128};
+  auto ragged = dense;
+  ragged.ragged = true;
+  for (const int capability : {90, 100}) {
+    CHECK(cudnn_takes(91400, capability, dense));
+    CHECK(!cudnn_takes(91701, capability, ragged));
+    CHECK(cudnn_takes(91800, capability, ragged));
+  }
+  for (const int capability : {80, 89, 120}) CHECK(!cudnn_takes(92400, capability, ragged));
+  CHECK(!cudnn_takes(92400, 75, dense));
+
+  auto short_rows = ragged;
+  short_rows.one_tile = true;
+  CHECK(!cudnn_takes(92301, 90, short_rows));
+  CHECK(cudnn_takes(92400, 90, short_rows));
+
+  auto large_heads = ragged;
+  large_heads.head_size = 256;
+  CHECK(!cudnn_takes(92400, 90, large_heads));
+  large_heads.ragged = false;
+  CHECK(cudnn_takes(92400, 90, large_heads));
+
+  for (const std::size_t version : {90901U, 91000U, 91001U, 91002U})
+    CHECK(cudnn_takes(version, 80, dense) == (version != 91000 && version != 91001));
 }

@@ -1,3 +1,4 @@
+#include <berth/io/checkpoint.hpp>
 #include <berth/math/quantize.hpp>
 #include <berth/quant/weight.hpp>
 #include <berth/tensor/autograd.hpp>
@@ -95,6 +96,41 @@ DEVICE_TEST("zeros stay zeros, and a NaN does not vanish") {
     CHECK(std::count(got.begin(), got.begin() + 64, 0.0F) == 64);
     CHECK(!std::isfinite(got[70]));
   }
+}
+
+DEVICE_TEST("double quantization has bitsandbytes' table, codes and size") {
+  const char* name = "model.layers.0.mlp.up_proj.weight";
+  const auto want =
+      checkpoint(fixtures() / "models/nf4-double").load_weight<float, D>(name).packed();
+  const auto got = quantize(dequantize<float>(want), quant_format::nf4_double);
+  CHECK(got.format() == quant_format::nf4);
+  CHECK(got.bytes() == want.bytes());
+  const auto& ours = *detail::access::of(got);
+  const auto& theirs = *detail::access::of(want);
+  CHECK(values_of(ours.codes) == values_of(theirs.codes));
+  CHECK(largest_error(values_of(ours.scale_levels), values_of(theirs.scale_levels)) < 1e-7);
+
+  const checkpoint plain(fixtures() / "models/llama-bf16", {.quantize = quant_format::nf4_double});
+  const std::size_t before = memory_usage<D>().in_use;
+  const auto loaded = plain.load_weight<float, D>(name);
+  CHECK(memory_usage<D>().in_use - before == plain.bytes_on_device(name, dtype::f32));
+}
+
+DEVICE_TEST("double quantization adds little error, also with several outer scales or none") {
+  const auto x = random_normal<float, D>({301, 131}, 1, 0, 0.02F);
+  const auto error = [&](quant_format format) {
+    return relative_error(values_of(dequantize<float>(quantize(x, format))), values_of(x));
+  };
+  CHECK(error(quant_format::nf4_double) < 1.002 * error(quant_format::nf4));
+  for (const shape& extents : {shape{0, 4}, shape{1, 1}, shape{3, 64}}) {
+    for (const float value : {0.0F, 2.0F}) {
+      const auto same = full<float, D>(extents, value);
+      CHECK(to_vector(dequantize<float>(quantize(same, parse_quant_format("nf4-double")))) ==
+            to_vector(same));
+    }
+  }
+  const auto spoiled = quantize(from_vector<float, D>({1, NAN}, {1, 2}), quant_format::nf4_double);
+  CHECK(!std::isfinite(to_vector(dequantize<float>(spoiled))[1]));
 }
 
 TEST_CASE("e4m3 rounds to nearest with ties to even, and saturates") {

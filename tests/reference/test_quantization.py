@@ -58,6 +58,23 @@ def test_quantizing_has_no_more_error_than_the_peer(
             assert same >= (0.9998 if kind == "int8" else 1)
 
 
+def test_double_quantizing_has_the_error_of_the_peer(programs: Path, tmp_path: Path) -> None:
+    weights = sample_weights()
+    ours = through_berth(programs, weights, tmp_path, "--quantize", "nf4-double")
+    for name, weight in weights.items():
+        theirs = bnb.dequantize_4bit(
+            *bnb.quantize_4bit(
+                weight.float(), blocksize=64, quant_type="nf4", compress_statistics=True
+            )
+        )
+        error, peer_error = (float((w.double() - weight).norm()) for w in (ours[name], theirs))
+        close = float(torch.isclose(ours[name], theirs, rtol=1e-5, atol=0).double().mean())
+        print(f"nf4-double {name}: error / peer's {error / peer_error:.9f}, {close:.4%} close")
+        # The scales' mean is summed in another order, so a scale may get a neighbouring code.
+        assert 0 < error <= peer_error * (1 + 1e-4)
+        assert close >= 0.99
+
+
 @pytest.mark.parametrize("block", [64, 256, 4096])
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("storage", [torch.uint8, torch.float16, torch.float32])

@@ -12,6 +12,12 @@
 //   reduce(value, combine), leader()            across the threads that share a row
 //
 // `count` may exceed the width.
+//
+// A view's element type is a run-time value, and each access tests it. Where that would make a GPU
+// kernel bound by instructions, the kernel has a member `list_operands(f)`. It calls
+// `f(view&, distances)` for every view that may have the tensors' own type, where `distances` is
+// the bitwise or of the strides by which the kernel moves in it. When all of them are whole,
+// aligned packs of one 16-bit type, the same call operator runs in a loop compiled for that type.
 #pragma once
 
 #include <berth/base/view.hpp>
@@ -25,6 +31,12 @@ struct grid {
   /// Elements that the kernel visits for each of the grid's. It guides the split among CPU threads.
   i64 depth = 1;
 };
+
+/// For a kernel's `list_operands`.
+template <class F, class... Rows>
+BERTH_HOST_DEVICE void list_rows(F f, Rows&... rows) {
+  (f(rows.first, rows.stride), ...);
+}
 
 /// The call operator takes `(team, row, column)`, once for each pack.
 struct pack_kernel {

@@ -36,6 +36,7 @@ class storage {
   }
 
   device& owner() const { return *owner_; }
+  std::size_t bytes() const { return block_.bytes; }  ///< 0 if it is borrowed
   bool borrowed() const { return block_.bytes == 0; }
   bool read_only() const { return read_only_; }
 

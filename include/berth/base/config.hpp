@@ -18,8 +18,10 @@
 
 #ifdef __CUDA_ARCH__
 #define BERTH_UNROLL _Pragma("unroll")
+#define BERTH_NO_UNROLL _Pragma("unroll 1")
 #else
 #define BERTH_UNROLL
+#define BERTH_NO_UNROLL
 #endif
 
 #ifdef __SANITIZE_ADDRESS__
@@ -32,6 +34,10 @@
 
 // Marks state that must be single in a process, also under -fvisibility=hidden.
 #define BERTH_SHARED __attribute__((visibility("default")))
+
+// Starts a function by which an optional part registers itself. It runs before any global of the
+// program is made, whatever the order of the files, and once for each file that includes it.
+#define BERTH_REGISTRATION __attribute__((constructor(101))) inline
 
 // Starts the definitions in the impl/ folders. With BERTH_PREBUILT only the file that includes
 // berth/prebuilt.hpp reads them, and must emit them although it calls none.

@@ -61,9 +61,13 @@ BERTH_HOST_DEVICE V maximum_of(V a, V b) {
   return pick(a != a, a, pick(a > b, a, b));
 }
 
-BERTH_HOST_DEVICE inline float silu_slope(float x) {
-  const float s = logistic(x);
-  return s * (1 + x * (1 - s));
+BERTH_HOST_DEVICE inline float gated_by_silu(float gate, float up) {
+  return gate * logistic(gate) * up;
+}
+
+/// `share` is logistic(x).
+BERTH_HOST_DEVICE inline float silu_slope(float x, float share) {
+  return share * (1 + x * (1 - share));
 }
 
 BERTH_HOST_DEVICE inline float normal_cdf(float x) { return 0.5F * erfcf(-0.70710678F * x); }
@@ -87,7 +91,7 @@ BERTH_HOST_DEVICE pack<float, Width> evaluate_floating(formula which, const pack
     case formula::relu: return each([](float x) { return pick(x < 0, 0.0F, x); }, a);
     case formula::gelu: return each([](float x) { return x * normal_cdf(x); }, a);
     case formula::silu: return each([](float x) { return x * logistic(x); }, a);
-    case formula::swiglu: return each([](float x, float y) { return x * logistic(x) * y; }, a, b);
+    case formula::swiglu: return each([](float x, float y) { return gated_by_silu(x, y); }, a, b);
     case formula::divisor_gradient:
       return each([](float g, float x, float y) { return -g * (x / y) / y; }, a, b, c);
     case formula::smaller_gradient:
@@ -105,7 +109,9 @@ BERTH_HOST_DEVICE pack<float, Width> evaluate_floating(formula which, const pack
       return each([](float g, float y) { return pick(y <= 0, 0.0F, g); }, a, b);
     case formula::gelu_gradient:
       return each([](float g, float x) { return g * gelu_slope(x); }, a, b);
-    default: return each([](float g, float x, float y) { return g * y * silu_slope(x); }, a, b, c);
+    default:
+      return each([](float g, float x, float y) { return g * y * silu_slope(x, logistic(x)); }, a,
+                  b, c);
   }
 }
 

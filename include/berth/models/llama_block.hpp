@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/nn/attention.hpp>
+#include <berth/nn/detail/sublayer.hpp>
 #include <berth/nn/linear.hpp>
 #include <berth/nn/norm.hpp>
 #include <berth/nn/rope.hpp>
@@ -17,6 +18,32 @@ struct sequence_context {
   tensor<std::int64_t, D> dropout_keys;
   std::vector<std::int64_t> lengths;
 };
+
+namespace detail {
+
+/// A `llama_block` with its types erased.
+struct block_data {
+  attention_sublayer_data attention;
+  sublayer_data feed_forward;
+
+  void join_weights() {
+    for (layer_group* group :
+         {&attention.inner, &attention.outer, &feed_forward.inner, &feed_forward.outer})
+      detail::join_weights(*group);
+  }
+
+  /// With `only_graph`, the result serves only to start a backward pass.
+  template <class D>
+  variable operator()(const variable& x, const sequence_context<D>& context,
+                      bool only_graph = false) const {
+    const array& keys = access::raw(context.dropout_keys).value;
+    const array& rotary = access::of(context.rotary).value;
+    return feed_forward_sublayer(attention_sublayer(x, attention, rotary, context.lengths, keys),
+                                 feed_forward, keys, only_graph);
+  }
+};
+
+}  // namespace detail
 
 /// One decoder block, with transformers' names for its members.
 template <class T, class D>
@@ -38,29 +65,29 @@ struct llama_block {
 
   /// [tokens, hidden] to the same.
   tensor<T, D> operator()(const tensor<T, D>& x, const sequence_context<D>& context) const {
-    const auto& keys = context.dropout_keys;
-    const auto attended = x + attend(input_layernorm(x), context);
-    const auto normed = post_attention_layernorm(attended);
-    const auto gate = mlp.gate_proj(normed, keys);
-    return attended + mlp.down_proj.gated(gate, mlp.up_proj(normed, keys), keys);
+    return detail::access::make<T, D>(erased()(detail::access::of(x), context));
   }
 
  private:
-  tensor<T, D> attend(const tensor<T, D>& x, const sequence_context<D>& context) const {
-    const std::int64_t tokens = x.shape()[0];
-    const std::int64_t size = context.rotary.shape()[-1];
-    const auto heads = [&](const linear<T, D>& projection) {
-      return reshape(projection(x, context.dropout_keys),
-                     {tokens, projection.weight.shape()[0] / size, size});
+  friend struct detail::access;
+
+  detail::block_data erased() const {
+    using detail::access;
+    const auto norm = [](const rms_norm<T, D>& layer) {
+      return detail::norm_data{access::of(layer.weight), layer.epsilon};
     };
-    const auto turned = [&](const linear<T, D>& projection, const rms_norm<T, D>& norm) {
-      const auto plain = heads(projection);
-      return rope(norm.weight.has_value() ? norm(plain) : plain, context.rotary);
+    const auto head_norm = [&](const rms_norm<T, D>& layer) {
+      return layer.weight.has_value() ? norm(layer) : detail::norm_data{};
     };
-    const auto q = turned(self_attn.q_proj, self_attn.q_norm);
-    const auto k = turned(self_attn.k_proj, self_attn.k_norm);
-    const auto mixed = causal_attention(q, k, heads(self_attn.v_proj), context.lengths);
-    return self_attn.o_proj(reshape(mixed, {tokens, q.shape()[1] * size}), context.dropout_keys);
+    const auto group = [](const auto&... layers) {
+      return detail::layer_group{{access::of(layers)...}};
+    };
+    return {
+        {{norm(input_layernorm), group(self_attn.q_proj, self_attn.k_proj, self_attn.v_proj),
+          group(self_attn.o_proj)},
+         head_norm(self_attn.q_norm),
+         head_norm(self_attn.k_norm)},
+        {norm(post_attention_layernorm), group(mlp.gate_proj, mlp.up_proj), group(mlp.down_proj)}};
   }
 };
 

@@ -14,7 +14,7 @@ template <class T>
 struct block_run {
   using pointer = std::shared_ptr<const block_run>;
 
-  std::vector<llama_block<T, stand_in>> blocks;
+  std::vector<block_data> blocks;
   tensor<float, stand_in> frequencies;
   parameter_list parameters;
   i64 first_block = 0;
@@ -27,8 +27,12 @@ struct block_run {
     auto run = std::make_shared<block_run>();
     run->first_block = loader.first_block(position);
     for (i64 index = run->first_block; index < loader.first_block(position + 1); ++index) {
-      collect(run->parameters, llama_config::block_name(index),
-              run->blocks.emplace_back(loader.load_block<T, stand_in>(index)));
+      block_data& block = run->blocks.emplace_back([&] {
+        const auto typed = loader.load_block<T, stand_in>(index);
+        collect(run->parameters, llama_config::block_name(index), typed);
+        return access::of(typed);
+      }());
+      block.join_weights();
       run->cost += loader.config().block_cost();
     }
     run->frequencies = from_vector<float, stand_in>(loader.config().frequencies);
@@ -42,10 +46,12 @@ struct block_run {
     const sequence_context<stand_in> context{rotary_table(positions, run->frequencies),
                                              dropout_keys, lengths};
     for (std::size_t i = 0; i < run->blocks.size(); ++i) {
-      const auto block = [run, i, context](const tensor<T, stand_in>& input) {
-        return run->blocks[i](input, context);
+      const auto block = [run, i, context](const variable& input, bool only_graph) {
+        return run->blocks[i](input, context, only_graph);
       };
-      x = run->recomputes ? recompute(block, x) : block(x);
+      const variable& input = access::of(x);
+      x = access::make<T, stand_in>(run->recomputes ? recomputed(block, input)
+                                                    : block(input, false));
     }
     return x;
   }

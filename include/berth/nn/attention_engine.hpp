@@ -2,6 +2,7 @@
 // path.
 #pragma once
 
+#include <berth/backend/copy.hpp>
 #include <berth/nn/blocked_attention.hpp>
 #include <berth/nn/fused_attention.hpp>
 #include <berth/tensor/create.hpp>
@@ -29,16 +30,13 @@ class attention_engine {
     return engine.library_ ? &engine : nullptr;
   }
 
-  /// Nothing if the blocked path has to do it. The first use of a kind waits for the device.
-  std::optional<fused_attention> prepare(const array& q, const array& k,
-                                         const std::vector<i64>& lengths) {
+  /// For the q, k, v and out of `data`, or nothing if the blocked path has to do it. The first use
+  /// of a kind waits for the device.
+  std::optional<fused_attention> prepare(const attention_arrays& data, std::vector<i64> lengths) {
     const std::scoped_lock lock(mutex_);
-    const bool whole = std::all_of(lengths.begin(), lengths.end(), [&](i64 length) {
-      return length == lengths[0] && length == fused_attention::padded_length(length);
-    });
-    for (const bool ragged : {true, false}) {
-      const attention_kind kind{q.type, q.extents[1], k.extents[1], q.extents[2], ragged};
-      if ((ragged && whole) || !library_->takes(kind)) continue;
+    std::erase(lengths, 0);
+    for (const attention_kind& kind : kinds_for(data, lengths)) {
+      if (!library_->takes(kind)) continue;
       if (!trusted_.contains(kind)) trusted_.emplace(kind, passes(kind));
       if (!trusted_.at(kind)) continue;
       if (auto found = with_kernels(kind, lengths)) return found;
@@ -50,53 +48,87 @@ class attention_engine {
   const std::string& warning() const { return warning_; }
 
  private:
+  /// The ways to do it, from the one with the fewest copies.
+  static std::vector<attention_kind> kinds_for(const attention_arrays& data,
+                                               const std::vector<i64>& lengths) {
+    const i64 size = data.q.extents[2];
+    const i64 queries = data.q.extents[1] * size;
+    const attention_kind dense{.type = data.q.type,
+                               .heads = data.q.extents[1],
+                               .key_heads = data.k.extents[1],
+                               .head_size = size,
+                               .strides = {queries, data.k.extents[1] * size, queries}};
+    attention_kind copied = dense;
+    copied.ragged = !fused_attention::are_whole(lengths);
+    copied.one_tile = copied.ragged && std::ranges::max(lengths) <= attention_tile;
+    attention_kind in_place = copied;
+    // cuDNN's ragged workspace has dk and dv for every query head, at the keys' own stride. Keys
+    // that lie beside the queries would multiply its size, and they are small enough to copy.
+    in_place.strides = {data.q.strides[0], copied.ragged ? dense.strides.key : data.k.strides[0],
+                        data.out.strides[0]};
+    const auto [query, key, result] = in_place.strides;
+    if ((query | key | result) % 8 != 0) return {copied, dense};
+    return {in_place, copied, dense};
+  }
+
   std::optional<fused_attention> with_kernels(const attention_kind& kind,
                                               const std::vector<i64>& lengths) {
-    auto pieces = fused_attention::cut(kind, lengths);
-    for (auto& piece : pieces) {
+    fused_attention pass(*place_, kind, lengths);
+    const bool found = pass.find_kernels([&](const attention_plan& plan) {
       try {
-        if (!kernels_.contains(piece.plan))
-          kernels_.emplace(piece.plan, library_->build(piece.plan));
+        if (!kernels_.contains(plan)) kernels_.emplace(plan, library_->build(plan));
       } catch (const device_error& error) {
-        kernels_.emplace(piece.plan, nullptr);
+        kernels_.emplace(plan, nullptr);
         warn(kind, error.what());
       }
-      piece.kernel = kernels_.at(piece.plan).get();
-      if (piece.kernel == nullptr) return std::nullopt;
-    }
-    return fused_attention(std::move(pieces));
+      return kernels_.at(plan).get();
+    });
+    return found ? std::optional(std::move(pass)) : std::nullopt;
+  }
+
+  /// Runs both passes on the same random problem in every call. Returns out, dq, dk and dv in
+  /// float.
+  template <class Pass>
+  std::array<array, 4> try_out(Pass& pass, const attention_kind& kind, i64 tokens,
+                               dtype type) const {
+    u64 seed = 0;
+    const auto random = [&](i64 heads) {
+      const shape extents{tokens, heads, kind.head_size};
+      return as_type(random_array(*place_, kind.type, extents, ++seed, true, 0, 1), type);
+    };
+    const attention_arrays data{.q = random(kind.heads),
+                                .k = random(kind.key_heads),
+                                .v = random(kind.key_heads),
+                                .out = random(kind.heads),
+                                .d_out = random(kind.heads),
+                                .dq = random(kind.heads),
+                                .dk = random(kind.key_heads),
+                                .dv = random(kind.key_heads)};
+    pass.forward(data);
+    pass.backward(data);
+    const auto wide = [](const array& x) { return as_type(x, dtype::f32); };
+    return {wide(data.out), wide(data.dq), wide(data.dk), wide(data.dv)};
   }
 
   /// Compares both passes with the blocked path's in float, on a small random problem.
   bool passes(const attention_kind& kind) {
-    const auto lengths =
-        kind.ragged ? std::vector<i64>{130, 1, 77, 192} : std::vector<i64>{200, 200};
+    std::vector<i64> lengths{256, 256};
+    if (kind.ragged) lengths = {kind.one_tile ? 30 : 130, 1, 77, kind.one_tile ? 128 : 192};
+    const i64 tokens = std::accumulate(lengths.begin(), lengths.end(), i64{0});
     auto fused = with_kernels(kind, lengths);
     if (!fused) return false;
-    u64 seed = 0;
-    const auto random = [&](i64 heads) {
-      return random_array(*place_, kind.type, {400, heads, kind.head_size}, ++seed, true, 0, 1);
-    };
-    const array q = random(kind.heads);
-    const array k = random(kind.key_heads);
-    const array v = random(kind.key_heads);
-    const array dy = random(kind.heads);
     std::array<array, 4> got;
     try {
-      got[3] = fused->forward(q, k, v);
-      std::ranges::move(fused->backward(q, k, v, got[3], dy), got.begin());
+      got = try_out(*fused, kind, tokens, kind.type);
     } catch (const device_error& error) {
       warn(kind, error.what());
       return false;
     }
-    const auto wide = [](const array& x) { return copied(x, dtype::f32); };
-    const blocked_attention blocked(wide(q), wide(k), wide(v), lengths);
-    std::array<array, 4> want;
-    want[3] = blocked.forward();
-    std::ranges::move(blocked.backward(wide(dy)), want.begin());
-    const char* names[] = {"gradient of q", "gradient of k", "gradient of v", "result"};
-    for (const std::size_t i : {3U, 0U, 1U, 2U}) {
-      const double error = distance(wide(got[i]), want[i]);
+    const blocked_attention blocked(*place_, lengths);
+    const std::array<array, 4> want = try_out(blocked, kind, tokens, dtype::f32);
+    const char* names[] = {"result", "gradient of q", "gradient of k", "gradient of v"};
+    for (std::size_t i = 0; i < 4; ++i) {
+      const double error = distance(got[i], want[i]);
       if (error < (kind.type == dtype::bf16 ? 2e-2 : 4e-3)) continue;
       warn(kind, text("in a trial its ", names[i], " had a relative error of ", error));
       return false;

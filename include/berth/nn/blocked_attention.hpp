@@ -1,133 +1,162 @@
 // Attention from GEMMs, a block of queries at a time, so that its memory is linear in the length.
-// It takes any device, element type and head size.
+// Rows of similar length are one batch of each GEMM. It takes any device, element type and head
+// size.
 #pragma once
 
-#include <berth/backend/kernels/layers.hpp>
-#include <berth/backend/launch.hpp>
+#include <berth/backend/attention.hpp>
 #include <berth/backend/multiply.hpp>
+#include <berth/nn/detail/padded_rows.hpp>
 
-#include <array>
 #include <cmath>
-#include <vector>
+#include <numeric>
 
 namespace berth::detail {
 
 class blocked_attention {
  public:
-  /// The queries that it takes at a time.
-  static i64 block_size(bool on_cpu) { return on_cpu ? 64 : 256; }
-
-  /// q is [tokens, heads, d], and k and v are [tokens, key-value heads, d].
-  blocked_attention(const array& q, const array& k, const array& v, const std::vector<i64>& lengths)
-      : lengths_(&lengths),
-        extents_(q.extents),
-        heads_(k.extents[1]),
-        group_(q.extents[1] / heads_),
-        block_(block_size(q.place().is_cpu())),
-        scale_(1 / std::sqrt(static_cast<float>(q.extents[2]))),
-        q_(grouped(q)),
-        k_(transposed(k, 0, 1)),
-        v_(transposed(v, 0, 1)) {
-    const i64 longest = lengths.empty() ? 0 : *std::max_element(lengths.begin(), lengths.end());
-    scratch_size_ = {extents_[1] * smaller(block_, longest) * round_up(longest, 8)};
-  }
-
-  array forward() const {
-    const array out = allocate_like(q_);
-    const auto [scores, probabilities] = scratch();
-    for_each_block([&, s = scores, p = probabilities](const block& at) {
-      softmax(at, s, p, {}, {});
-      multiply_into(queries(out, at), tile(p, at), keys(v_, at));
-    });
-    return ungrouped(out);
-  }
-
-  /// The gradients by q, k and v. The scores are computed again.
-  std::array<array, 3> backward(const array& gradient) const {
-    const array dy = grouped(gradient);
-    const array dq = allocate_like(q_);
-    const shape by_token = transposed(k_, 0, 1).extents;
-    const array dk = transposed(filled(q_.place(), dtype::f32, by_token, 0.0F), 0, 1);
-    const array dv = transposed(filled(q_.place(), dtype::f32, by_token, 0.0F), 0, 1);
-    const auto [scores, probabilities] = scratch();
-    const auto [d_probabilities, d_scores] = scratch();
-    for_each_block(
-        [&, s = scores, p = probabilities, dp = d_probabilities, ds = d_scores](const block& at) {
-          multiply_into(tile(dp, at), queries(dy, at), transposed(keys(v_, at)));
-          softmax(at, s, p, dp, ds);
-          multiply_into(keys(dv, at), transposed(tile(p, at)), queries(dy, at), 1, 1);
-          multiply_into(keys(dk, at), transposed(tile(ds, at)), queries(q_, at), scale_, 1);
-          multiply_into(queries(dq, at), tile(ds, at), keys(k_, at), scale_);
-        });
-    return {ungrouped(dq), as_type(transposed(dk, 0, 1), q_.type),
-            as_type(transposed(dv, 0, 1), q_.type)};
-  }
-
- private:
-  /// The last `queries` of the `keys` tokens from `start` on.
-  struct block {
-    i64 start, keys, queries;
+  struct limits {
+    i64 block;   ///< queries at a time
+    i64 scores;  ///< of one head at a time, unless a single row needs more
+    i64 waste;   ///< tokens of padding that cost as much as the launches of one more batch
   };
 
-  template <class F>
-  void for_each_block(const F& f) const {
-    i64 start = 0;
-    for (const i64 length : *lengths_) {
-      for (i64 first = 0; first < length; first += block_)
-        f(block{start, smaller(length, first + block_), smaller(block_, length - first)});
-      start += length;
+  /// A CPU's scores should stay in its cache, and a GPU's should fill it with work.
+  static limits limits_on(bool cpu) {
+    return cpu ? limits{.block = 64, .scores = 1 << 15, .waste = 16}
+               : limits{.block = 256, .scores = 1 << 20, .waste = 160};
+  }
+
+  /// cuBLAS's fast kernels need a multiple of 8.
+  static i64 padded_length(i64 length) { return round_up(length, 8); }
+
+  blocked_attention(device& place, const std::vector<i64>& lengths)
+      : limits_(limits_on(place.is_cpu())) {
+    const i64 tokens = padded_length(std::accumulate(lengths.begin(), lengths.end(), i64{0}));
+    const auto most_rows = [&](i64 length) {
+      return smaller(tokens, limits_.scores / smaller(limits_.block, length)) / length;
+    };
+    batches_ = padded_rows::share_out(place, lengths, {padded_length, most_rows, limits_.waste});
+  }
+
+  void forward(const attention_arrays& data) const {
+    for (const padded_rows& rows : batches_) {
+      const batch own(rows, data, limits_.block);
+      const array out = allocate_like(own.q);
+      const score_buffers p = own.scratch();
+      own.pad({});
+      own.for_each_block([&](const block& at) {
+        own.softmax(at, p, {});
+        multiply_into(own.queries(out, at), own.tile(p.rounded, at), keys(own.v, at));
+      });
+      rows.unpad({{data.out, out}}, own.key_heads);
     }
   }
 
-  /// [key-value heads, tokens * group, d]: the heads that share keys become rows of one GEMM.
-  array grouped(const array& x) const {
-    return reshaped(transposed(reshaped(x, {extents_[0], heads_, group_, extents_[2]}), 0, 1),
-                    {heads_, extents_[0] * group_, extents_[2]});
+  /// The scores are computed again, and `data.out` is not needed.
+  void backward(const attention_arrays& data) const {
+    for (const padded_rows& rows : batches_) {
+      const batch own(rows, data, limits_.block);
+      const array dy = allocate_like(own.q);
+      const array dq = allocate_like(own.q);
+      // Sums over several blocks need float.
+      const dtype type = rows.length() > limits_.block ? dtype::f32 : own.k.type;
+      const array dk = allocate(dy.place(), type, own.k.extents);
+      const array dv = allocate_like(dk);
+      const score_buffers p = own.scratch();
+      const score_buffers ds = own.scratch();
+      own.pad({{data.d_out, dy}});
+      own.for_each_block([&](const block& at) {
+        const float beta = at.keys == rows.length() ? 0 : 1;
+        const array slopes = own.tile(ds.rounded, at);
+        multiply_into(own.tile(ds.wide, at), own.queries(dy, at), transposed(keys(own.v, at)));
+        own.softmax(at, p, ds);
+        multiply_into(keys(dv, at), transposed(own.tile(p.rounded, at)), own.queries(dy, at), 1,
+                      beta);
+        multiply_into(keys(dk, at), transposed(slopes), own.queries(own.q, at), own.scale, beta);
+        multiply_into(own.queries(dq, at), slopes, keys(own.k, at), own.scale);
+      });
+      rows.unpad({{data.dq, dq}, {data.dk, dk}, {data.dv, dv}}, own.key_heads);
+    }
   }
 
-  array ungrouped(const array& x) const {
-    return as_dense(reshaped(
-        transposed(reshaped(x, {heads_, extents_[0], group_, extents_[2]}), 0, 1), extents_));
-  }
+ private:
+  /// The last `queries` of a row's first `keys` tokens.
+  struct block {
+    i64 keys, queries;
+  };
 
-  array queries(const array& x, const block& at) const {
-    return sliced(x, 1, (at.start + at.keys - at.queries) * group_, at.queries * group_);
-  }
-  static array keys(const array& x, const block& at) { return sliced(x, 1, at.start, at.keys); }
+  /// A GEMM's float result, and what the softmax makes of it. For float they are one buffer.
+  struct score_buffers {
+    array wide{}, rounded{};
+  };
 
-  /// A float buffer, and one for its rounded counterpart.
-  std::pair<array, array> scratch() const {
-    const array wide = allocate(q_.place(), dtype::f32, scratch_size_);
-    return {wide, q_.type == dtype::f32 ? wide : allocate(q_.place(), q_.type, scratch_size_)};
-  }
+  static array keys(const array& x, const block& at) { return sliced(x, 1, 0, at.keys); }
 
-  array tile(const array& buffer, const block& at) const {
-    const shape padded{heads_, at.queries * group_, round_up(at.keys, 8)};
-    return sliced(reshaped(sliced(buffer, 0, 0, padded.elements()), padded), 2, 0, at.keys);
-  }
+  /// The operands of some rows. The heads that share keys become rows of one GEMM.
+  struct batch {
+    const padded_rows& rows;
+    const attention_arrays& data;
+    i64 block_size;
+    i64 key_heads = data.k.extents[1];
+    i64 group = data.q.extents[1] / key_heads;
+    float scale = 1 / std::sqrt(static_cast<float>(data.q.extents[2]));
+    array q = operand(group), k = operand(1), v = operand(1);
 
-  void softmax(const block& at, const array& scores, const array& probabilities,
-               const array& d_probabilities, const array& d_scores) const {
-    multiply_into(tile(scores, at), queries(q_, at), transposed(keys(k_, at)), scale_);
-    const auto rows = [&](const array& buffer) {
-      return matrix_view{buffer.write(), round_up(at.keys, 8)};
-    };
-    launch(q_.place(), attention_softmax_kernel{{},
-                                                rows(scores),
-                                                rows(probabilities),
-                                                rows(d_probabilities),
-                                                rows(d_scores),
-                                                at.queries,
-                                                group_,
-                                                {extents_[1] * at.queries, at.keys, 4}});
-  }
+    batch(const padded_rows& own, const attention_arrays& all, i64 queries)
+        : rows(own), data(all), block_size(queries) {}
 
-  const std::vector<i64>* lengths_;
-  shape extents_;
-  i64 heads_, group_, block_;
-  float scale_;
-  array q_, k_, v_;
-  shape scratch_size_;
+    array operand(i64 heads) const {
+      return allocate(data.q.place(), data.q.type,
+                      {key_heads * rows.rows(), rows.length() * heads, data.q.extents[2]});
+    }
+
+    void pad(std::vector<padded_rows::pair> arrays) const {
+      arrays.insert(arrays.end(), {{data.q, q}, {data.k, k}, {data.v, v}});
+      rows.pad(arrays, key_heads);
+    }
+
+    /// The last block comes first. It sees every key, so it writes all of dk and dv.
+    template <class F>
+    void for_each_block(const F& f) const {
+      for (i64 first = (rows.length() - 1) / block_size * block_size; first >= 0;
+           first -= block_size) {
+        const i64 queries = smaller(block_size, rows.length() - first);
+        f(block{first + queries, queries});
+      }
+    }
+
+    array queries(const array& x, const block& at) const {
+      return sliced(x, 1, (at.keys - at.queries) * group, at.queries * group);
+    }
+
+    shape tile_shape(const block& at) const { return {q.extents[0], at.queries * group, at.keys}; }
+
+    score_buffers scratch() const {
+      const shape size{tile_shape({rows.length(), smaller(block_size, rows.length())}).elements()};
+      const array wide = allocate(q.place(), dtype::f32, size);
+      return {wide, q.type == dtype::f32 ? wide : allocate(q.place(), q.type, size)};
+    }
+
+    array tile(const array& buffer, const block& at) const {
+      return reshaped(sliced(buffer, 0, 0, tile_shape(at).elements()), tile_shape(at));
+    }
+
+    void softmax(const block& at, const score_buffers& p, const score_buffers& ds) const {
+      multiply_into(tile(p.wide, at), queries(q, at), transposed(keys(k, at)), scale);
+      const auto lines = [&](const array& buffer) { return matrix_view{buffer.write(), at.keys}; };
+      launch(q.place(), attention_softmax_kernel{{},
+                                                 lines(p.wide),
+                                                 lines(p.rounded),
+                                                 lines(ds.wide),
+                                                 lines(ds.rounded),
+                                                 at.queries,
+                                                 group,
+                                                 {leading(tile_shape(at)).elements(), at.keys, 4}});
+    }
+  };
+
+  limits limits_;
+  std::vector<padded_rows> batches_;
 };
 
 }  // namespace berth::detail

@@ -14,6 +14,11 @@ struct dropout_mask {
   array operator()(const array& given) const;
 };
 
+void check_probability(float probability);
+
+/// `keys` has one element for each row of an array of shape `x`, or is absent.
+void check_keys(const array& keys, const shape& x);
+
 variable dropout_variable(const variable& x, const dropout_mask& mask);
 
 }  // namespace detail

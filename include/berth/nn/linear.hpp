@@ -1,6 +1,7 @@
 // The linear layer, with a plain or quantized weight and an optional LoRA adapter.
 #pragma once
 
+#include <berth/nn/detail/layer_data.hpp>
 #include <berth/nn/dropout.hpp>
 #include <berth/nn/members.hpp>
 #include <berth/ops/transfer.hpp>
@@ -25,23 +26,10 @@ struct lora {
 
 namespace detail {
 
-BERTH_SHARED inline bool& adapters_on() {
-  thread_local bool on = true;
-  return on;
-}
-
-/// Refers to a `lora`, or to none.
-struct adapter_reference {
-  const variable* a = nullptr;
-  const variable* b = nullptr;
-  float scale = 0, dropout = 0;
-  u64 seed = 0;
-};
-
 /// x W' + bias + the adapter's term, as one node, so that every product adds into the same output.
-/// x is `input`, or swiglu(input, *gated).
-variable linear_variable(const variable& input, const weight_data& weight, const variable& bias,
-                         const adapter_reference& given, const array& keys, const variable* gated);
+/// x is `input`, or swiglu(input, *up).
+variable linear_variable(const variable& input, const linear_data& data, const array& keys,
+                         const variable* up);
 
 }  // namespace detail
 
@@ -76,15 +64,22 @@ struct linear {
   void gated(const X&...) const = delete;
 
  private:
+  friend struct detail::access;
+
+  detail::linear_data erased() const {
+    using detail::access;
+    detail::linear_data data{access::of(weight), access::raw(bias), {}};
+    if (adapter)
+      data.adapter = {access::of(adapter->a), access::of(adapter->b), adapter->scale,
+                      adapter->dropout, adapter->seed};
+    return data;
+  }
+
   tensor<T, D> apply(const tensor<T, D>& x, const detail::variable* up,
                      const tensor<std::int64_t, D>& keys) const {
     using detail::access;
-    detail::adapter_reference extra;
-    if (adapter)
-      extra = {&access::of(adapter->a), &access::of(adapter->b), adapter->scale, adapter->dropout,
-               adapter->seed};
-    return access::make<T, D>(detail::linear_variable(
-        access::of(x), access::of(weight), access::raw(bias), extra, access::raw(keys).value, up));
+    return access::make<T, D>(
+        detail::linear_variable(access::of(x), erased(), access::raw(keys).value, up));
   }
 };
 

@@ -6,7 +6,9 @@
 namespace berth {
 namespace detail {
 
-variable recomputed(const std::function<variable(const variable&)>& part, const variable& x);
+/// `part(x, only_graph)`. The second call has `only_graph` set: it may leave out whatever only the
+/// result's elements need.
+variable recomputed(const std::function<variable(const variable&, bool)>& part, const variable& x);
 
 }  // namespace detail
 
@@ -18,7 +20,7 @@ auto recompute(Part part, const tensor<T, D>& x) {
   using detail::access;
   using result = std::invoke_result_t<const Part&, const tensor<T, D>&>;
   return access::make<typename result::value_type, typename result::device_type>(detail::recomputed(
-      [part = std::move(part)](const detail::variable& input) {
+      [part = std::move(part)](const detail::variable& input, bool /*only_graph*/) {
         return access::take(part(access::make<T, D>(input)));
       },
       access::of(x)));

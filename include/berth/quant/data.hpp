@@ -5,21 +5,22 @@
 
 namespace berth {
 
-/// bitsandbytes' two 4-bit codes and its int8, and FP8 E4M3.
-enum class quant_format : std::uint8_t { nf4, fp4, int8, fp8 };
+/// bitsandbytes' two 4-bit codes and its int8, and FP8 E4M3. Quantizing to `nf4_double` gives an
+/// NF4 matrix whose scales are quantized too, as QLoRA's are: 4.13 bits a value instead of 4.5.
+enum class quant_format : std::uint8_t { nf4, fp4, int8, fp8, nf4_double };
 
 constexpr const char* to_string(quant_format format) {
-  constexpr const char* names[] = {"nf4", "fp4", "int8", "fp8"};
+  constexpr const char* names[] = {"nf4", "fp4", "int8", "fp8", "nf4-double"};
   return names[static_cast<int>(format)];
 }
 
-/// The format called `name`: "nf4", "fp4", "int8" or "fp8". Throws for any other.
+/// The format called `name`: "nf4", "nf4-double", "fp4", "int8" or "fp8". Throws for any other.
 inline quant_format parse_quant_format(std::string_view name) {
   using enum quant_format;
-  for (const quant_format format : {nf4, fp4, int8, fp8}) {
+  for (const quant_format format : {nf4, fp4, int8, fp8, nf4_double}) {
     if (name == to_string(format)) return format;
   }
-  detail::fail("quantize: '", name, "' is not a format; choose nf4, fp4, int8 or fp8");
+  detail::fail("quantize: '", name, "' is not a format; choose nf4, nf4-double, fp4, int8 or fp8");
 }
 
 namespace detail {
@@ -66,7 +67,10 @@ struct quantized_data : quant_layout {
 };
 using shared_quantized = std::shared_ptr<const quantized_data>;
 
-/// A new [out, in] array of the values.
+/// Writes the values to `out`, which is [out, in] with dense rows.
+void dequantize_into(const array& out, const quantized_data& q);
+
+/// A new array of them.
 array dequantized(const quantized_data& q, dtype type);
 
 /// `q` on `target`: itself if it is there already.
@@ -75,9 +79,10 @@ shared_quantized moved_to(device& target, const shared_quantized& q);
 /// The tables of bitsandbytes. NF4's are quantiles of the normal distribution.
 std::array<float, 16> levels_of(quant_format format);
 
-/// How berth quantizes: a float scale for each 64 values at 4 bits, and for each row at 8.
+/// How berth quantizes: a scale for each 64 values at 4 bits, and for each row at 8.
 inline quant_layout fresh_layout(quant_format format, const shape& extents) {
   require(extents.rank() == 2, "quantize: the shape ", extents, " is not a matrix [out, in]");
+  if (format == quant_format::nf4_double) return {.extents = extents, .outer_block = 256};
   return {.format = format, .extents = extents, .tile_columns = larger<i64>(extents[1], 1)};
 }
 

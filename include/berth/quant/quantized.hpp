@@ -64,7 +64,7 @@ variable quantized_product(const variable& x, const shared_quantized& q);
 
 /// Quantizes an [out, in] matrix on its own device. NF4 and FP4 have a scale for each 64 values,
 /// and int8 and FP8 for each row. Values that share a scale with an infinity or a NaN are not
-/// finite.
+/// finite. With `nf4_double` all values share the scales' mean, and the call waits for it.
 template <Floating T, Device D>
 quantized<D> quantize(const tensor<T, D>& x, quant_format format) {
   return detail::access::typed<quantized<D>>(

@@ -2,8 +2,8 @@
 // of a program that has the CUDA back end, and link cuDNN; the target berth::cudnn does both.
 #pragma once
 
-#include <berth/backend/attention.hpp>
 #include <berth/backend/cuda/card.cuh>
+#include <berth/backend/cuda/cudnn_support.hpp>
 #include <berth/backend/gpu.hpp>
 #include <berth/base/launcher.hpp>
 
@@ -113,11 +113,11 @@ class cudnn_pass {
   }
 
   /// cuDNN's axes are [row, head, token, size], and memory has them as [row, token, head, size].
-  attributes per_token(element type, i64 heads, i64 size, member starts) {
+  attributes per_token(element type, i64 heads, i64 size, i64 stride, member starts) {
     attributes form;
     form.set_data_type(type)
         .set_dim({plan_.rows, heads, plan_.length, size})
-        .set_stride({plan_.length * heads * size, size, heads * size, 1});
+        .set_stride({plan_.length * stride, size, stride, 1});
     if (plan_.kind.ragged) form.set_ragged_offset(list(starts, plan_.rows + 1, element::INT64));
     return form;
   }
@@ -141,12 +141,18 @@ class cudnn_pass {
     graph_.set_io_data_type(type)
         .set_intermediate_data_type(element::FLOAT)
         .set_compute_data_type(element::FLOAT);
-    const attributes queries = per_token(type, kind.heads, kind.head_size, &arrays::query_starts);
-    const attributes results = per_token(type, kind.heads, kind.head_size, &arrays::query_starts);
-    const attributes keys = per_token(type, kind.key_heads, kind.head_size, &arrays::key_starts);
-    const attributes values = per_token(type, kind.key_heads, kind.head_size, &arrays::key_starts);
+    const i64 size = kind.head_size;
+    const attributes queries =
+        per_token(type, kind.heads, size, kind.strides.query, &arrays::query_starts);
+    const attributes results =
+        per_token(type, kind.heads, size, kind.strides.result, &arrays::result_starts);
+    const attributes keys =
+        per_token(type, kind.key_heads, size, kind.strides.key, &arrays::key_starts);
+    const attributes values =
+        per_token(type, kind.key_heads, size, kind.strides.key, &arrays::key_starts);
     // Ragged statistics must lie token by token, and others head by head.
-    attributes statistics = per_token(element::FLOAT, kind.heads, 1, &arrays::statistic_starts);
+    attributes statistics =
+        per_token(element::FLOAT, kind.heads, 1, kind.heads, &arrays::statistic_starts);
     if (!kind.ragged) statistics.set_stride({kind.heads * plan_.length, plan_.length, 1, 1});
 
     const auto q = input(&arrays::q, queries);
@@ -193,12 +199,7 @@ class cudnn_attention final : public attention_library {
   std::string name() const override { return "cuDNN"; }
 
   bool takes(const attention_kind& kind) const override {
-    const int generation = capability_ / 10;
-    // Elsewhere a ragged backward pass is missing, or needs the workspace of padded rows.
-    const bool takes_ragged = (generation == 9 || generation == 10) && kind.head_size % 16 == 0 &&
-                              cudnnGetVersion() >= 90600;
-    return (kind.type == dtype::bf16 || kind.type == dtype::f16) && kind.head_size % 8 == 0 &&
-           kind.head_size <= (generation == 9 ? 256 : 128) && (!kind.ragged || takes_ragged);
+    return cudnn_takes(cudnnGetVersion(), capability_, kind);
   }
 
   std::unique_ptr<attention_kernel> build(const attention_plan& plan) override {
@@ -222,6 +223,6 @@ class cudnn_attention final : public attention_library {
   cudnn_handle handle_;
 };
 
-inline const bool cudnn_registered = (open_attention_library() = &cudnn_attention::open) != nullptr;
+BERTH_REGISTRATION void register_cudnn() { open_attention_library() = &cudnn_attention::open; }
 
 }  // namespace berth::detail

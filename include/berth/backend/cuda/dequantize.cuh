@@ -4,31 +4,12 @@
 #include <berth/backend/cuda/skeleton.cuh>
 #include <berth/backend/kernels/quantize.hpp>
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <bit>
 
 namespace berth::detail {
 
 inline constexpr int nibble_threads = 256;
 inline constexpr int nibble_words = 4;  ///< a thread; each is eight values
-
-/// Stores eight values in 16-byte accesses. Converting them in pairs halves the instructions.
-template <class T>
-__device__ void store_eight(T* to, const pack<float, 8>& v) {
-  if constexpr (std::is_same_v<T, float>) {
-    reinterpret_cast<float4*>(to)[0] = {v[0], v[1], v[2], v[3]};
-    reinterpret_cast<float4*>(to)[1] = {v[4], v[5], v[6], v[7]};
-  } else {
-    *reinterpret_cast<uint4*>(to) = same_bits<uint4>(generate<4>([&](int i) {
-      if constexpr (std::is_same_v<T, bf16>)
-        return same_bits<u32>(__floats2bfloat162_rn(v[2 * i], v[2 * i + 1]));
-      else
-        return same_bits<u32>(__floats2half2_rn(v[2 * i], v[2 * i + 1]));
-    }));
-  }
-}
 
 /// Word `w` is in block `w >> block_shift`, and block `b` in outer block `b >> outer_shift`. The 16
 /// levels sit in 16 banks of shared memory, so look-ups never conflict.
@@ -38,7 +19,7 @@ __global__ void __launch_bounds__(nibble_threads)
                      int outer_shift) {
   __shared__ float levels[16];
   if (threadIdx.x < 16) levels[threadIdx.x] = job.levels[threadIdx.x];
-  const i64 words = job.count >> 3;
+  const i64 words = job.size.rows * (job.size.columns >> 3);
   const i64 first = i64{blockIdx.x} * nibble_threads * nibble_words + threadIdx.x;
   u32 word[nibble_words];
   float scale[nibble_words];
@@ -56,7 +37,9 @@ __global__ void __launch_bounds__(nibble_threads)
     const i64 at = first + i64{k} * nibble_threads;
     auto values = generate<8>([&](int lane) { return levels[nibble(word[k], lane)] * scale[k]; });
     if (job.rounding != dtype_of<T>) values = rounded_to(job.rounding, values);
-    if (at < words) store_eight(job.out.as<T>() + 8 * at, values);
+    const u32 row = static_cast<u32>(at) / static_cast<u32>(job.size.columns >> 3);
+    const i64 gaps = row * (job.out.stride - job.size.columns);
+    if (at < words) store_eight(job.out.first.as<T>() + (8 * at + gaps), values);
   }
 }
 
@@ -69,16 +52,19 @@ auto dequantize_words_for(bool nested) {
 inline bool launch_dequantize_4bit(cuda_device& target, const dequantize_4bit_kernel& job) {
   const auto block = static_cast<u64>(job.block);
   const auto outer_block = static_cast<u64>(job.outer_block);
-  if (job.count % 8 != 0 || block < 8 || !std::has_single_bit(block) ||
-      !std::has_single_bit(outer_block)) {
+  const i64 words = job.size.rows * job.size.columns / 8;
+  const bool aligned = (job.size.columns | job.out.stride) % 8 == 0 &&
+                       reinterpret_cast<std::uintptr_t>(job.out.first.data) % sizeof(uint4) == 0;
+  if (!aligned || words > std::numeric_limits<u32>::max() || block < 8 ||
+      !std::has_single_bit(block) || !std::has_single_bit(outer_block)) {
     return false;
   }
   const bool nested = job.scale_levels != nullptr;
-  const auto kernel = job.out.type == dtype::bf16  ? dequantize_words_for<bf16>(nested)
-                      : job.out.type == dtype::f16 ? dequantize_words_for<f16>(nested)
-                                                   : dequantize_words_for<float>(nested);
+  const auto kernel = job.out.first.type == dtype::bf16  ? dequantize_words_for<bf16>(nested)
+                      : job.out.first.type == dtype::f16 ? dequantize_words_for<f16>(nested)
+                                                         : dequantize_words_for<float>(nested);
   launch_kernel(target, kernel,
-                {divide_up(job.count / 8, i64{nibble_threads} * nibble_words), nibble_threads}, job,
+                {divide_up(words, i64{nibble_threads} * nibble_words), nibble_threads}, job,
                 std::countr_zero(block / 8), std::countr_zero(outer_block));
   return true;
 }

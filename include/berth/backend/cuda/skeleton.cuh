@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/backend/cuda/launch.cuh>
-#include <berth/backend/cuda/team.cuh>
+#include <berth/backend/cuda/typed_team.cuh>
 
 namespace berth::detail {
 
@@ -11,21 +11,30 @@ namespace berth::detail {
 template <class Kernel>
 inline constexpr int resident_blocks = Kernel::by_row ? larger(1, 512 / Kernel::max_threads) : 0;
 
+/// `T` is the type that the loop is compiled for, or void for any.
+template <class T, class Kernel, class... Position>
+__device__ void call_kernel(const Kernel& kernel, Position... position) {
+  if constexpr (std::is_void_v<T>)
+    kernel(cuda_team{}, position...);
+  else
+    typed_team<T>::specialized(kernel)(typed_team<T>{}, position...);
+}
+
 /// A thread a pack.
-template <class Kernel>
+template <class Kernel, class T = void>
 __global__ void __launch_bounds__(Kernel::max_threads, resident_blocks<Kernel>)
     run_packs(const __grid_constant__ Kernel kernel, i64 packs_in_row, i64 packs) {
   const i64 item = i64{blockIdx.x} * blockDim.x + threadIdx.x;
   if (item >= packs) return;
   const i64 row = item < packs_in_row ? 0 : item / packs_in_row;
-  kernel(cuda_team{}, row, (item - row * packs_in_row) * cuda_team::width);
+  call_kernel<T>(kernel, row, (item - row * packs_in_row) * cuda_team::width);
 }
 
 /// A block a row.
-template <class Kernel>
+template <class Kernel, class T = void>
 __global__ void __launch_bounds__(Kernel::max_threads, resident_blocks<Kernel>)
     run_rows(const __grid_constant__ Kernel kernel, i64 first_row) {
-  kernel(cuda_team{}, first_row + blockIdx.x);
+  call_kernel<T>(kernel, first_row + blockIdx.x);
 }
 
 /// The fewest whole warps that cover `packs` in as few rounds as `most` threads need.
@@ -34,24 +43,34 @@ inline int threads_for(i64 packs, int most) {
   return static_cast<int>(round_up(divide_up(packs, divide_up(packs, most)), warp_size));
 }
 
-/// Queues `kernel` in the generic skeleton.
-template <class Kernel>
-void run_on_card(cuda_device& target, const Kernel& kernel) {
+template <class T, class Kernel>
+void run_loop(cuda_device& target, const Kernel& kernel) {
   static_assert(Kernel::max_threads % warp_size == 0);
   const grid size = kernel.extent();
   const i64 packs_in_row = divide_up(size.columns, cuda_team::width);
   if constexpr (Kernel::by_row) {
     const int threads = threads_for(packs_in_row, Kernel::max_threads);
     for (i64 first = 0; first < size.rows; first += most_blocks) {
-      launch_kernel(target, run_rows<Kernel>, {smaller(most_blocks, size.rows - first), threads},
+      launch_kernel(target, run_rows<Kernel, T>, {smaller(most_blocks, size.rows - first), threads},
                     kernel, first);
     }
   } else {
     const i64 packs = size.rows * packs_in_row;
     const int threads = threads_for(packs, Kernel::max_threads);
-    launch_kernel(target, run_packs<Kernel>, {divide_up(packs, threads), threads}, kernel,
+    launch_kernel(target, run_packs<Kernel, T>, {divide_up(packs, threads), threads}, kernel,
                   packs_in_row, packs);
   }
+}
+
+/// Queues `kernel` in the generic skeleton.
+template <class Kernel>
+void run_on_card(cuda_device& target, const Kernel& kernel) {
+  if constexpr (ListsOperands<Kernel>) {
+    const std::optional<dtype> type = uniform_operands::type_in(kernel);
+    if (type == dtype::bf16) return run_loop<bf16>(target, kernel);
+    if (type == dtype::f16) return run_loop<f16>(target, kernel);
+  }
+  run_loop<void>(target, kernel);
 }
 
 template <class Kernel, auto Launcher>
@@ -64,21 +83,17 @@ void erased_launcher(gpu_device& any, const void* erased) {
     run_on_card(target, kernel);
 }
 
-/// Lists kernels to run in the generic skeleton. A part calls it to initialise an inline variable.
-template <class... Kernels>
-bool register_kernels() {
-  (cuda_backend().launchers.try_emplace(Kernels::name,
-                                        erased_launcher<Kernels, &run_on_card<Kernels>>),
-   ...);
-  return true;
-}
-
 /// Gives `Kernel`'s launches to `Launcher(cuda_device&, const Kernel&)`. If that returns a bool,
 /// false leaves the launch to the generic skeleton.
 template <class Kernel, auto Launcher>
-bool register_launcher() {
-  cuda_backend().launchers.insert_or_assign(Kernel::name, erased_launcher<Kernel, Launcher>);
-  return true;
+void register_launcher() {
+  add_launcher<Kernel>(erased_launcher<Kernel, Launcher>);
+}
+
+/// Lists kernels to run in the generic skeleton.
+template <class... Kernels>
+void register_kernels() {
+  (register_launcher<Kernels, &run_on_card<Kernels>>(), ...);
 }
 
 }  // namespace berth::detail

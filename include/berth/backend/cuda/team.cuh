@@ -96,6 +96,13 @@ struct cuda_team {
     store_lanes(to, lanes_of(count), values, stride);
   }
 
+ protected:
+  template <class V, class T>
+  __device__ static pack<V, width> load_whole(view from) {
+    const auto raw = generate<accesses<T>>([&](int i) { return from.as<access<T>>()[i]; });
+    return each([](T value) { return convert<V>(value); }, same_bits<pack<T, width>>(raw));
+  }
+
  private:
   /// The widest access that a pack of `T` fills.
   template <class T>
@@ -111,12 +118,6 @@ struct cuda_team {
 
   __device__ static int lanes_of(i64 count) {
     return static_cast<int>(larger<i64>(0, smaller<i64>(count, width)));
-  }
-
-  template <class V, class T>
-  __device__ static pack<V, width> load_whole(view from) {
-    const auto raw = generate<accesses<T>>([&](int i) { return from.as<access<T>>()[i]; });
-    return each([](T value) { return convert<V>(value); }, same_bits<pack<T, width>>(raw));
   }
 
   template <class T, class V>

@@ -1,44 +1,73 @@
-// The kernels of RMSNorm, RoPE, SwiGLU, dropout and attention's softmax. All their arrays are
-// dense.
+// The kernels of RMSNorm, RoPE and SwiGLU. Unless a comment says otherwise, an output may be one of
+// the inputs.
 #pragma once
 
-#include <berth/backend/kernel.hpp>
+#include <berth/backend/kernels/dropout.hpp>
 #include <berth/math/elementwise.hpp>
-#include <berth/math/layers.hpp>
 
 namespace berth::detail {
 
+/// Finds the rows of [tokens, heads, columns], in arrays that may have gaps between their tokens.
+struct head_row {
+  BERTH_HOST_DEVICE head_row(i64 row, i64 heads, i64 columns)
+      : token(heads == 1 ? row : row / heads), skipped((row - token * heads) * columns) {}
+
+  BERTH_HOST_DEVICE view in(matrix_view x, i64 column) const {
+    return x.row(token) + (skipped + column);
+  }
+
+  i64 token, skipped;
+};
+
 struct rms_norm_kernel : row_kernel {
   static constexpr const char* name = "rms norm";
-  view x, weight, y;
+  matrix_view x;
+  view weight;
+  matrix_view y;
+  matrix_view copy;  ///< optional; gets x
+  dropped_copies dropped;
+  i64 heads;
   grid size;
   float epsilon;
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
 
+  template <class F>
+  BERTH_HOST_DEVICE void list_operands(F f) {
+    list_rows(f, x, y, copy);
+    f(weight, 0);
+    dropped.list_operands(f);
+  }
+
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
     const i64 n = size.columns;
+    const head_row own(row, heads, n);
     float squares = 0;
     for (i64 at = team.first(); at < n; at += team.step()) {
-      const auto values = team.load(x + (row * n + at), n - at);
+      const auto values = team.load(own.in(x, at), n - at);
       squares += dot(values, values);
+      if (copy) team.store(own.in(copy, at), n - at, values);
     }
     const float scale = inverse_rms(team.reduce(squares, add_values{}), n, epsilon);
     for (i64 at = team.first(); at < n; at += team.step()) {
-      team.store(y + (row * n + at), n - at,
-                 each([scale](float value, float w) { return value * scale * w; },
-                      team.load(x + (row * n + at), n - at), team.load(weight + at, n - at)));
+      const auto result = each([scale](float value, float w) { return value * scale * w; },
+                               team.load(own.in(x, at), n - at), team.load(weight + at, n - at));
+      team.store(own.in(y, at), n - at, result);
+      dropped.store(team, row, at, n - at, result);
     }
   }
 };
 
 struct rms_norm_backward_kernel : row_kernel {
   static constexpr const char* name = "rms norm backward";
-  view x, weight, dy;
-  view dx;  ///< optional
-  bool accumulate;
-  view weight_terms;  ///< optional; its rows add up to the weight's gradient
+  matrix_view x;
+  view weight;
+  matrix_view dy;
+  matrix_view dx;       ///< optional
+  matrix_view added;    ///< optional; a gradient that has reached x by another way
+  float* weight_terms;  ///< optional and dense; its rows add up to the weight's gradient
+  i64 heads;
   grid size;
   float epsilon;
 
@@ -48,10 +77,19 @@ struct rms_norm_backward_kernel : row_kernel {
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
 
+  template <class F>
+  BERTH_HOST_DEVICE void list_operands(F f) {
+    list_rows(f, x, dy, dx, added);
+    f(weight, 0);
+  }
+
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
     const i64 n = size.columns;
-    const auto fetch = [&](view from, i64 at) { return team.load(from + (row * n + at), n - at); };
+    const head_row own(row, heads, n);
+    const auto fetch = [&](matrix_view from, i64 at) {
+      return team.load(own.in(from, at), n - at);
+    };
     sums mine;
     for (i64 at = team.first(); at < n; at += team.step()) {
       const auto values = fetch(x, at);
@@ -67,15 +105,15 @@ struct rms_norm_backward_kernel : row_kernel {
     for (i64 at = team.first(); at < n; at += team.step()) {
       const auto values = fetch(x, at);
       const auto upstream = fetch(dy, at);
-      if (weight_terms)
-        team.store(weight_terms + (row * n + at), n - at,
+      if (weight_terms != nullptr)
+        team.store({weight_terms + (row * n + at), dtype::f32}, n - at,
                    scaled(each(multiply_values{}, values, upstream), scale));
       if (!dx) continue;
       auto g =
           each([=](float value, float up, float w) { return scale * (up * w - value * along); },
                values, upstream, team.load(weight + at, n - at));
-      if (accumulate) g = each(add_values{}, g, fetch(dx, at));
-      team.store(dx + (row * n + at), n - at, g);
+      if (added) g = each(add_values{}, g, fetch(added, at));
+      team.store(own.in(dx, at), n - at, g);
     }
   }
 };
@@ -115,124 +153,111 @@ struct rotary_table_kernel : pack_kernel {
 struct rope_kernel : pack_kernel {
   static constexpr const char* name = "rope";
   static constexpr int host_width = 32;
-  view x, table, y;
+  matrix_view x;
+  float* table;
+  matrix_view y;
   i64 heads, table_rows;
   float direction;
   grid size;
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
 
+  template <class F>
+  BERTH_HOST_DEVICE void list_operands(F f) {
+    list_rows(f, x, y);
+  }
+
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
     const i64 half = size.columns;
     const i64 count = half - column;
-    const i64 token = row / heads;
-    const i64 angle = 2 * (token < table_rows ? token : token % table_rows) * half + column;
-    const i64 at = 2 * row * half + column;
-    const auto cosine = team.load(table + angle, count);
-    const auto sine = scaled(team.load(table + (angle + half), count), direction);
-    const auto low = team.load(x + at, count);
-    const auto high = team.load(x + (at + half), count);
-    const auto turn = [](float own, float partner, float c, float s) {
-      return rotated(own, partner, c, s);
+    const head_row own(row, heads, 2 * half);
+    const i64 table_row = own.token < table_rows ? own.token : own.token % table_rows;
+    const view angles{table + (2 * table_row * half + column), dtype::f32};
+    const auto low = team.load(own.in(x, column), count);
+    const auto high = team.load(own.in(x, half + column), count);
+    const auto cosine = team.load(angles, count);
+    const auto sine = scaled(team.load(angles + half, count), direction);
+    const auto turn = [](float value, float partner, float c, float s) {
+      return rotated(value, partner, c, s);
     };
-    team.store(y + at, count, each(turn, low, high, cosine, sine));
-    team.store(y + (at + half), count, each(turn, high, low, cosine, scaled(sine, -1)));
+    team.store(own.in(y, column), count, each(turn, low, high, cosine, sine));
+    team.store(own.in(y, half + column), count, each(turn, high, low, cosine, scaled(sine, -1)));
   }
 };
 
-/// Both gradients of y = silu(gate) * up, and y again. An output may be one of the inputs.
-struct swiglu_backward_kernel : pack_kernel {
-  static constexpr const char* name = "swiglu backward";
-  view gate, up, dy;
-  view d_gate, d_up;
-  view y;  ///< optional
-  i64 count;
+/// Where the backward pass is to divide `up` out of the product again, a gate is moved off 0. The
+/// product then changes by less than 2^-40 of `up`.
+BERTH_HOST_DEVICE inline float off_zero(float gate, bool wanted) {
+  return pick(wanted && fabsf(gate) < 0x1p-40F, 0x1p-40F, gate);
+}
 
-  BERTH_HOST_DEVICE grid extent() const { return {1, count, 4}; }
-
-  template <class Team>
-  BERTH_HOST_DEVICE void operator()(const Team& team, i64 /*row*/, i64 at) const {
-    const i64 rest = count - at;
-    const auto x = team.load(gate + at, rest);
-    const auto factor = team.load(up + at, rest);
-    const auto upstream = team.load(dy + at, rest);
-    const auto share = each([](float value) { return logistic(value); }, x);
-    const auto silu = each(multiply_values{}, x, share);
-    team.store(d_gate + at, rest,
-               each([](float g, float u, float value) { return g * u * silu_slope(value); },
-                    upstream, factor, x));
-    team.store(d_up + at, rest, each(multiply_values{}, silu, upstream));
-    if (y) team.store(y + at, rest, each(multiply_values{}, silu, factor));
-  }
-};
-
-/// A row's mask depends on its key and on `salt`, not on where the row stands.
-struct dropout_kernel : pack_kernel {
-  static constexpr const char* name = "dropout";
-  view x, y;
-  view keys;  ///< optional; by default the row's number
-  u64 salt;
-  float probability;
+/// y = silu(gate) * up
+struct swiglu_kernel : pack_kernel {
+  static constexpr const char* name = "swiglu";
+  matrix_view gate, up, y;
+  dropped_copies dropped;
+  bool replaces_up;  ///< the backward pass will get y instead of `up`
   grid size;
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
+
+  template <class F>
+  BERTH_HOST_DEVICE void list_operands(F f) {
+    list_rows(f, gate, up, y);
+    dropped.list_operands(f);
+  }
 
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
-    const u64 seed = random_bits(salt, static_cast<u64>(keys ? keys.index(row) : row));
-    const i64 at = row * size.columns + column;
-    const auto factors = generate<Team::width>(
-        [&](int lane) { return dropout_factor(seed, column + lane, probability); });
-    team.store(y + at, size.columns - column,
-               each(multiply_values{}, team.load(x + at, size.columns - column), factors));
+    const i64 rest = size.columns - column;
+    const auto product =
+        each([moves = replaces_up](
+                 float x, float factor) { return gated_by_silu(off_zero(x, moves), factor); },
+             team.load(gate.row(row) + column, rest), team.load(up.row(row) + column, rest));
+    team.store(y.row(row) + column, rest, product);
+    dropped.store(team, row, column, rest, product);
   }
 };
 
-/// The causal softmax of a block of scores, laid out as [key-value head, query, group, key], and
-/// with `d_probabilities` its backward too.
-struct attention_softmax_kernel : row_kernel {
-  static constexpr const char* name = "attention softmax";
-  matrix_view scores;  ///< float, and overwritten
-  matrix_view probabilities;
-  matrix_view d_probabilities;  ///< float
-  matrix_view d_scores;
-  i64 queries, group;
+/// Both gradients of y = silu(gate) * up, and y again.
+struct swiglu_backward_kernel : pack_kernel {
+  static constexpr const char* name = "swiglu backward";
+  matrix_view gate, up, dy;
+  matrix_view d_gate, d_up;
+  matrix_view y;  ///< optional
+  dropped_copies dropped;
+  bool up_is_y;  ///< then there is no y to write
   grid size;
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
 
+  template <class F>
+  BERTH_HOST_DEVICE void list_operands(F f) {
+    list_rows(f, gate, up, dy, d_gate, d_up, y);
+    dropped.list_operands(f);
+  }
+
   template <class Team>
-  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
-    // The block's last query sees every key.
-    const i64 visible = size.columns - (queries - 1 - row / group % queries);
-    const view line = scores.row(row);
-    float max = -infinity;
-    for (i64 at = team.first(); at < visible; at += team.step()) {
-      max = larger(max, fold(team.load(line + at, visible - at, -infinity), larger_value{}));
-    }
-    max = team.reduce(max, larger_value{});
-    float sum = 0;
-    float expected = 0;
-    for (i64 at = team.first(); at < visible; at += team.step()) {
-      const auto e = each([max](float s) { return fast_exponential(s - max); },
-                          team.load(line + at, visible - at, -infinity));
-      team.store(line + at, visible - at, e);
-      sum += total(e);
-      if (d_probabilities)
-        expected += dot(e, team.load(d_probabilities.row(row) + at, visible - at));
-    }
-    const float share = 1 / team.reduce(sum, add_values{});
-    if (d_probabilities) expected = team.reduce(expected, add_values{}) * share;
-    for (i64 at = team.first(); at < size.columns; at += team.step()) {
-      const i64 seen = larger<i64>(visible - at, 0);
-      const auto p = scaled(team.load(line + at, seen), share);
-      team.store(probabilities.row(row) + at, size.columns - at, p);
-      if (!d_probabilities) continue;
-      team.store(d_scores.row(row) + at, size.columns - at,
-                 each([expected](float x, float g) { return x * (g - expected); }, p,
-                      team.load(d_probabilities.row(row) + at, seen)));
-    }
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
+    const i64 rest = size.columns - column;
+    const auto x = each([moves = up_is_y](float value) { return off_zero(value, moves); },
+                        team.load(gate.row(row) + column, rest));
+    const auto factor = team.load(up.row(row) + column, rest);
+    const auto upstream = team.load(dy.row(row) + column, rest);
+    const auto share = each([](float value) { return logistic(value); }, x);
+    const auto silu = each(multiply_values{}, x, share);
+    // The slope by the gate is up * silu'(x), which is y * silu'(x) / silu(x).
+    const auto slope =
+        up_is_y ? each([](float value, float s) { return 1 / value + (1 - s); }, x, share)
+                : each([](float value, float s) { return silu_slope(value, s); }, x, share);
+    team.store(
+        d_gate.row(row) + column, rest,
+        each([](float g, float u, float s) { return g * (u * s); }, upstream, factor, slope));
+    team.store(d_up.row(row) + column, rest, each(multiply_values{}, silu, upstream));
+    const auto product = each(multiply_values{}, silu, factor);
+    if (y) team.store(y.row(row) + column, rest, product);
+    dropped.store(team, row, column, rest, product);
   }
 };
 

@@ -28,6 +28,18 @@ struct map_kernel : pack_kernel {
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
 
+  template <class F>
+    requires std::is_same_v<V, float>
+  BERTH_HOST_DEVICE void list_operands(F f) {
+    BERTH_UNROLL
+    for (strided& each : operands) {
+      i64 distances = each.column_stride == 1 ? 0 : 1;
+      BERTH_UNROLL
+      for (const i64 stride : each.strides) distances |= stride;
+      f(each.data, distances);
+    }
+  }
+
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
     auto at = generate<4>([&](int i) { return column * operands[i].column_stride; });

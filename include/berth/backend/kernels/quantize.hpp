@@ -36,8 +36,8 @@ BERTH_WIDE_VECTORS inline void look_up_nibbles(float* out, const u8* codes, int 
 /// out[i] = levels[nibble i] * the scale of its block
 struct dequantize_4bit_kernel : pack_kernel {
   static constexpr const char* name = "dequantize 4 bits";
-  view out;
-  i64 count;
+  matrix_view out;
+  grid size;  ///< blocks run on from one row into the next
   dtype rounding;
   const u8* codes;
   const float* levels;
@@ -48,7 +48,7 @@ struct dequantize_4bit_kernel : pack_kernel {
   i64 outer_block;
   float offset;
 
-  BERTH_HOST_DEVICE grid extent() const { return {1, count}; }
+  BERTH_HOST_DEVICE grid extent() const { return size; }
 
   template <bool Nested>
   BERTH_HOST_DEVICE float scale_of(i64 index, i64 outer_index) const {
@@ -62,35 +62,38 @@ struct dequantize_4bit_kernel : pack_kernel {
   }
 
   template <class Team>
-  BERTH_HOST_DEVICE void operator()(const Team& team, i64 /*row*/, i64 at) const {
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
+    const i64 at = row * size.columns + column;
+    const i64 count = size.columns - column;
+    const view to = out.row(row) + column;
     i64 index = at / block;
     i64 left = (index + 1) * block - at;  // of this block
     float scale = scale_of(index);
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
-    if (smaller(left, count - at) >= Team::width && has_wide_vectors()) {
+    if (smaller(left, count) >= Team::width && at % 2 == 0 && has_wide_vectors()) {
       const auto table =
           rounded_to(rounding, generate<16>([&](int k) { return levels[k] * scale; }));
       pack<float, Team::width> values;
       look_up_nibbles(values.lanes, codes + at / 2, Team::width / 8, table.lanes);
-      return team.store(out + at, Team::width, values);
+      return team.store(to, Team::width, values);
     }
 #endif
     const auto values = generate<Team::width>([&](int lane) {
-      if (at + lane >= count) return 0.0F;
+      if (lane >= count) return 0.0F;
       if (left-- == 0) {
         left = block - 1;
         scale = scale_of(++index);
       }
       return levels[nibble(codes, at + lane)] * scale;
     });
-    team.store(out + at, count - at, rounded_to(rounding, values));
+    team.store(to, count, rounded_to(rounding, values));
   }
 };
 
 /// out = code * the scale of its tile, for int8 and FP8 codes
 struct dequantize_8bit_kernel : pack_kernel {
   static constexpr const char* name = "dequantize 8 bits";
-  view out;
+  matrix_view out;
   grid size;
   dtype rounding;
   bool integer;
@@ -137,7 +140,8 @@ struct dequantize_8bit_kernel : pack_kernel {
     const auto values =
         integer ? each([](u8 code, float f) { return from_int8(code, f); }, bytes, factors)
                 : each([](u8 code, float f) { return from_e4m3(code) * f; }, bytes, factors);
-    team.store(out + at, count, rounding == out.type ? values : rounded_to(rounding, values));
+    team.store(out.row(row) + column, count,
+               rounding == out.first.type ? values : rounded_to(rounding, values));
   }
 };
 
@@ -191,6 +195,39 @@ struct quantize_kernel : row_kernel {
     BERTH_UNROLL
     for (int lane = 0; lane < Width; ++lane) {
       if (lane < room) to[lane] = static_cast<u8>(bytes[lane]);
+    }
+  }
+};
+
+/// Double quantization: gives each `group` of scales an outer scale, and each scale the code of the
+/// level nearest to (scale - offset) / that.
+struct quantize_scales_kernel : row_kernel {
+  static constexpr const char* name = "quantize scales";
+  const float* scales;
+  i64 count, group;
+  float offset;
+  const float* levels;  ///< 256, ascending
+  u8* codes;
+  float* outer_scales;
+
+  BERTH_HOST_DEVICE grid extent() const { return {divide_up(count, group), group, 16}; }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
+    const i64 first = row * group + team.first() / Team::width;
+    const i64 step = team.step() / Team::width;
+    const i64 end = smaller((row + 1) * group, count);
+    float largest = 0;
+    for (i64 at = first; at < end; at += step)
+      largest = larger(largest, fabsf(scales[at] - offset));
+    largest = team.reduce(largest, larger_value{});
+    if (team.leader()) outer_scales[row] = largest;
+    for (i64 at = first; at < end; at += step) {
+      const float value = (scales[at] - offset) / larger(largest, 0x1p-118F);
+      int code = 0;
+      for (int half = 128; half > 0; half /= 2)
+        code += value > (levels[code + half - 1] + levels[code + half]) / 2 ? half : 0;
+      codes[at] = static_cast<u8>(code);
     }
   }
 };

@@ -5,11 +5,12 @@
 #include <berth/loss/workspace.hpp>
 #include <berth/models/llama_plan.hpp>
 #include <berth/nn/blocked_attention.hpp>
+#include <berth/nn/detail/projection.hpp>
 
 namespace berth {
 namespace detail {
 
-/// Follows what llama_block.hpp and the layers in nn/ allocate. Tests hold it against real peaks.
+/// Follows what the layers in nn/ allocate. Tests hold it against real peaks.
 class llama_estimate {
  public:
   llama_estimate(const llama_loader& loader, const llama_weights& weights,
@@ -63,55 +64,113 @@ class llama_estimate {
            {.scratch = size(4 * smaller(extents.elements(), quantized_piece + 65 * extents[1]))};
   }
 
+  /// Linear layers that read the same input.
+  struct group {
+    part_cost cost;  ///< its activations are what its adapters keep
+    i64 inputs = 0, outputs = 0, adapters = 0, margin = 0;
+    bool learns = false;      ///< so it keeps its input
+    std::size_t joining = 0;  ///< while loading, the weights exist twice
+  };
+
+  bool on_cpu() const { return work_.kind == device_kind::cpu; }
+  std::size_t states(i64 width, i64 margin) const {
+    return states(stride_with_margin(width, margin, on_cpu()));
+  }
+
+  group layers(const std::string& prefix, const std::vector<std::string>& names) const {
+    group out;
+    std::size_t quantized = 0;
+    for (const std::string& name : names) {
+      const std::string module = prefix + name;
+      const shape& extents = weights_.shape_of(module + ".weight");
+      out.cost += stored(module + ".weight");
+      out.cost += stored(module + ".bias");
+      out.inputs = extents[1];
+      out.outputs += extents[0];
+      quantized += weights_.is_quantized(module + ".weight") ? 1U : 0U;
+      if (!options_.lora || !options_.lora->covers(module)) continue;
+      ++out.adapters;
+      for (const i64 side : extents) {
+        out.cost += trained(options_.lora->rank * side, dtype::f32);
+        out.cost.weights += size(4 * options_.lora->rank * side);
+      }
+    }
+    out.learns = options_.full || out.adapters > 0;
+    const i64 ranks = options_.lora ? out.adapters * options_.lora->rank : 0;
+    const bool one_matrix = !options_.full && (quantized == 0 || quantized == names.size());
+    if (one_matrix) out.margin = margin_for(ranks);
+    const std::size_t whole =
+        elements((out.outputs + out.margin) * stride_with_margin(out.inputs, out.margin, on_cpu()));
+    if (one_matrix && quantized > 0) {
+      out.cost.scratch = std::max(out.cost.scratch, whole);
+    } else if (one_matrix && (names.size() > 1 || out.margin > 0)) {
+      out.cost.weights += whole - elements(out.outputs * out.inputs);
+      out.joining = whole;
+    }
+    const i64 depth = stacked_depth(ranks);
+    out.cost.activations =
+        elements(depth * (out.inputs + out.outputs)) + (out.margin == 0 ? states(depth) : 0);
+    out.cost.scratch += states(depth) + size(4 * depth * out.inputs);
+    return out;
+  }
+
+  /// What the blocked path needs for one batch of rows in the backward pass.
+  std::size_t attention_scratch(i64 queries, i64 keys) const {
+    const auto limits = blocked_attention::limits_on(on_cpu());
+    const i64 longest = blocked_attention::padded_length(work_.longest);
+    const i64 tokens = blocked_attention::padded_length(work_.tokens);
+    const i64 block = smaller(limits.block, longest);
+    const i64 scores =
+        config_.heads * smaller(tokens * block, larger(limits.scores, block * longest));
+    return elements(tokens * (3 * queries + 2 * keys)) + size(4 * tokens * 2 * keys) +
+           size(8 * scores) + (work_.type == dtype::f32 ? 0 : elements(2 * scores));
+  }
+
   part_cost block(i64 index) const {
     const std::string prefix = llama_config::block_name(index) + ".";
+    const group qkv = layers(prefix + "self_attn.", {"q_proj", "k_proj", "v_proj"});
+    const group o = layers(prefix + "self_attn.", {"o_proj"});
+    const group gate_up = layers(prefix + "mlp.", {"gate_proj", "up_proj"});
+    const group down = layers(prefix + "mlp.", {"down_proj"});
     part_cost out;
     for (const char* norm :
          {"input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm"})
       out += stored(prefix + norm + ".weight");
-    std::size_t adapters_keep = 0;
-    std::map<std::string, bool> learns;
-    for (const auto& [name, extents] : config_.linear_shapes()) {
-      out += stored(prefix + name + ".weight");
-      out += stored(prefix + name + ".bias");
-      const bool adapted = options_.lora && options_.lora->covers(prefix + name);
-      learns[name.substr(name.find('.') + 1)] = adapted || options_.full;
-      if (!adapted) continue;
-      const i64 rank = options_.lora->rank;
-      for (const i64 side : extents) {
-        out += trained(rank * side, dtype::f32);
-        out.weights += size(4 * rank * side);
-        if (work_.type != dtype::f32) adapters_keep += elements(rank * side);
-      }
-      adapters_keep += states(rank);
-    }
+    for (const group* each : {&qkv, &o, &gate_up, &down}) out += each->cost;
 
+    // What each half of the block keeps: its input, and its inner layers' input and output.
     const i64 hidden = config_.hidden;
-    const i64 inner = config_.intermediate;
-    const i64 queries = config_.heads * config_.head_size;
+    const i64 queries = o.inputs;
     const i64 keys = config_.key_value_heads * config_.head_size;
-    const std::size_t all = adapters_keep + floats(config_.heads) +
-                            states(4 * hidden + 2 * inner + 2 * queries + 2 * keys +
-                                   (config_.head_norms ? queries + keys : 0));
-    // A frozen layer does not keep its input.
-    const std::size_t dropped =
-        states((learns["q_proj"] || learns["k_proj"] || learns["v_proj"] ? 0 : hidden) +
-               (learns["gate_proj"] || learns["up_proj"] ? 0 : hidden));
-    out.activations = options_.recompute ? states(hidden) : all - dropped;
+    const auto wide = [&](const group& inner, const group& outer) {
+      return states(inner.outputs, larger(inner.margin, outer.margin));
+    };
+    const auto half = [&](const group& inner, const group& outer) {
+      return states(hidden) + (inner.learns ? states(hidden, inner.margin) : 0) +
+             wide(inner, outer);
+    };
+    const std::size_t second_half = half(gate_up, down) + states(down.margin);
+    const std::size_t all = out.activations + half(qkv, o) + second_half +
+                            states(queries, o.margin) + floats(config_.heads) +
+                            size(work_.tokens * i64{sizeof(row_span)}) +
+                            (config_.head_norms ? states(queries + keys) : 0);
+    out.activations = options_.recompute ? states(hidden) : all;
 
-    // The backward pass needs the most, in the feed-forward part or after that is freed.
+    // Beside that, the most is needed in the feed-forward half, or in attention's backward pass
+    // after the other half is freed.
     const bool drops_out = options_.lora && options_.lora->dropout > 0;
-    const std::size_t feed_forward = states((drops_out ? 3 : 1) * larger(inner, hidden));
-    const i64 scores =
-        config_.heads * round_up(work_.longest, 8) *
-        smaller(blocked_attention::block_size(work_.kind == device_kind::cpu), work_.longest);
-    const std::size_t attention = states(5 * queries + 2 * keys) +
-                                  floats(2 * keys + larger(hidden, queries)) + size(8 * scores) +
-                                  (work_.type == dtype::f32 ? 0 : elements(2 * scores));
-    const std::size_t freed = states(2 * inner + 2 * hidden);
-    out.scratch += all - out.activations + states(2 * hidden) +
-                   (options_.lora ? states(options_.lora->rank) : 0) +
-                   std::max(feed_forward + freed, attention) - freed;
+    const i64 copies =
+        !drops_out ? 1 : (options_.lora->rank > dropped_product_kernel::most_rank ? 3 : 2);
+    const std::size_t norm =
+        (drops_out ? 3 : 1) * states(hidden) + (options_.full ? norm_terms() : 0);
+    const std::size_t feed_forward =
+        std::max(size(copies) * states(down.inputs, down.margin), norm + states(hidden));
+    const std::size_t attention =
+        wide(qkv, o) + std::max(states(queries, o.margin) + attention_scratch(queries, keys), norm);
+    out.scratch += all - out.activations + states(hidden) +
+                   states(hidden, larger(o.margin, down.margin)) +
+                   std::max(feed_forward + second_half, attention) - second_half;
+    out.scratch = std::max({out.scratch, qkv.joining, o.joining, gate_up.joining, down.joining});
 
     // Multiply-adds. Attention has two products forward and five backward, on half of the scores.
     const double again = options_.recompute ? 1 : 0;
@@ -125,21 +184,23 @@ class llama_estimate {
     part_cost out = stored("model.norm.weight");
     out += stored("lm_head.weight");
     out.activations = states(2 * config_.hidden) + floats(1);
-    const bool on_cpu = work_.kind == device_kind::cpu;
     std::size_t workspace = 0;
-    for (const bool epilogue : {false, !on_cpu && work_.type != dtype::f16}) {
+    for (const bool epilogue : {false, !on_cpu() && work_.type != dtype::f16}) {
       // Many rows give the largest chunk, which is what fewer rows can reach too.
       const fused_problem many{1 << 30,    config_.hidden, config_.vocabulary,
-                               work_.type, on_cpu,         epilogue,
+                               work_.type, on_cpu(),       epilogue,
                                true,       true,           options_.full};
       const i64 rows = smaller(larger<i64>(work_.counted, 1), plan_chunks("plan", many, 0).rows);
       workspace = std::max(workspace, size(rows * row_bytes(many, config_.vocabulary)));
     }
-    const std::size_t norm_terms = options_.full ? floats(config_.hidden * 33 / 32 + 1) : 0;
-    out.scratch += states(config_.hidden) + floats(4) + std::max(workspace, norm_terms);
+    out.scratch +=
+        states(config_.hidden) + floats(4) + std::max(workspace, options_.full ? norm_terms() : 0);
     out.time = products() * static_cast<double>(work_.counted) * config_.head_cost();
     return out;
   }
+
+  /// The terms of a trained norm's gradient, and their partial sums.
+  std::size_t norm_terms() const { return floats(config_.hidden * 33 / 32 + 1); }
 
   /// A layer's output, its input's gradient, and perhaps its own.
   double products() const { return options_.full ? 3 : 2; }

@@ -1,59 +1,45 @@
-// Checking attention, and choosing between the fused and the blocked path.
+// Attention as a node of the graph.
 #pragma once
 
 #include <berth/nn/attention.hpp>
-#include <berth/nn/attention_engine.hpp>
+#include <berth/nn/detail/attention_pass.hpp>
 #include <berth/tensor/graph.hpp>
-
-#include <numeric>
 
 namespace berth::detail {
 
 BERTH_OUT_OF_LINE variable attend_packed(const variable& q, const variable& k, const variable& v,
                                          const std::vector<i64>& lengths,
                                          attention_engine* engine) {
-  const profiler_range range("attention");
-  if (q.value.elements() == 0) engine = nullptr;
-  if (auto fused = engine != nullptr ? engine->prepare(q.value, k.value, lengths) : std::nullopt) {
-    const array out = fused->forward(q.value, k.value, v.value);
-    return record(
-        "causal_attention", out, {q.origin, k.origin, v.origin},
-        [pass = std::move(*fused), kept = std::array<saved, 4>{q.value, k.value, v.value, out}](
-            const array& gradient, gradient_sink& inputs) {
-          const profiler_range again("attention");
-          auto gradients = pass.backward(*kept[0], *kept[1], *kept[2], *kept[3], gradient);
-          for (std::size_t i = 0; i < 3; ++i) inputs.add(i, std::move(gradients[i]));
-        });
-  }
-  return record("causal_attention", blocked_attention(q.value, k.value, v.value, lengths).forward(),
-                {q.origin, k.origin, v.origin},
-                [lengths, kept = std::array<saved, 3>{q.value, k.value, v.value}](
-                    const array& gradient, gradient_sink& inputs) {
-                  const profiler_range again("attention");
-                  auto gradients =
-                      blocked_attention(*kept[0], *kept[1], *kept[2], lengths).backward(gradient);
-                  for (std::size_t i = 0; i < 3; ++i) inputs.add(i, std::move(gradients[i]));
+  const attention_arrays data{.q = as_dense(q.value),
+                              .k = as_dense(k.value),
+                              .v = as_dense(v.value),
+                              .out = allocate_like(q.value)};
+  attention_pass pass(data, lengths, engine);
+  pass.forward(data);
+  std::array<saved, 4> kept{q.value, k.value, v.value, pass.needs_result() ? data.out : array{}};
+  return record("causal_attention", data.out, {q.origin, k.origin, v.origin},
+                [pass = std::move(pass), kept = std::move(kept)](const array& gradient,
+                                                                 gradient_sink& inputs) {
+                  attention_arrays all{.q = as_dense(*kept[0]),
+                                       .k = as_dense(*kept[1]),
+                                       .v = as_dense(*kept[2]),
+                                       .out = *kept[3],
+                                       .d_out = as_dense(gradient),
+                                       .dq = allocate_like(*kept[0]),
+                                       .dk = allocate_like(*kept[1]),
+                                       .dv = allocate_like(*kept[2])};
+                  pass.backward(all);
+                  inputs.add(0, std::move(all.dq));
+                  inputs.add(1, std::move(all.dk));
+                  inputs.add(2, std::move(all.dv));
                 });
 }
 
 BERTH_OUT_OF_LINE variable attend(const variable& q, const variable& k, const variable& v,
                                   std::vector<i64> lengths) {
   const shape& queries = q.value.extents;
-  const shape& keys = k.value.extents;
-  const int rank = queries.rank();
-  require(rank >= 3 && keys == v.value.extents && keys.rank() == rank &&
-              axes(keys, 0, rank - 2) == axes(queries, 0, rank - 2) && keys[-1] == queries[-1] &&
-              keys[-2] > 0 && queries[-2] % keys[-2] == 0,
-          "causal_attention: the shapes ", queries, ", ", keys, " and ", v.value.extents,
-          " are not [..., tokens, heads, d] with the queries' heads a multiple of the keys'");
-  const i64 tokens = axes(queries, 0, rank - 2).elements();
-  if (lengths.empty())
-    lengths.assign(static_cast<std::size_t>(axes(queries, 0, rank - 3).elements()), queries[-3]);
-  const i64 covered = std::accumulate(lengths.begin(), lengths.end(), i64{0});
-  require(covered == tokens &&
-              std::all_of(lengths.begin(), lengths.end(), [](i64 length) { return length >= 0; }),
-          "causal_attention: the lengths add up to ", covered, ", but there are ", tokens,
-          " tokens, or one is negative");
+  lengths = checked_lengths(queries, k.value.extents, v.value.extents, std::move(lengths));
+  const i64 tokens = axes(queries, 0, queries.rank() - 2).elements();
   const auto packed = [&](const variable& x) {
     return reshape_variable(x, {tokens, x.value.extents[-2], queries[-1]});
   };

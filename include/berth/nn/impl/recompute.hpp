@@ -6,14 +6,14 @@
 
 namespace berth::detail {
 
-BERTH_OUT_OF_LINE variable recomputed(const std::function<variable(const variable&)>& part,
+BERTH_OUT_OF_LINE variable recomputed(const std::function<variable(const variable&, bool)>& part,
                                       const variable& x) {
-  if (!recording()) return part(x);
+  if (!recording()) return part(x, false);
   std::vector<leaf_use> uses;
   const array y = [&] {
     const scoped_value noting(deferred_uses(), &uses);
     const recording_scope off(false);
-    return part(x).value;
+    return part(x, false).value;
   }();
   // The part's own parameters need a backward pass even if its input does not.
   auto origin = std::make_shared<node>("recompute", y);
@@ -27,7 +27,7 @@ BERTH_OUT_OF_LINE variable recomputed(const std::function<variable(const variabl
     {
       const recording_scope on(true);
       const scoped_value as_before(adapters_on(), adapted);
-      end = part(start).origin;
+      end = part(start, true).origin;
     }
     array arrived = end ? propagate(end, std::move(gradient), start.origin.get()) : array{};
     if (arrived) inputs.add(0, std::move(arrived));

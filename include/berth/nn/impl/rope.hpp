@@ -1,8 +1,7 @@
 // The table, the rotation and its gradient.
 #pragma once
 
-#include <berth/backend/kernels/layers.hpp>
-#include <berth/backend/launch.hpp>
+#include <berth/nn/detail/norm_pass.hpp>
 #include <berth/nn/rope.hpp>
 #include <berth/tensor/graph.hpp>
 
@@ -24,27 +23,15 @@ BERTH_OUT_OF_LINE array rotary_array(const array& given, const array& frequencie
 }
 
 inline array turned(const array& given, const array& table, float direction) {
-  const array x = as_dense(given);
-  array y = allocate_like(x);
-  launch(x.place(), rope_kernel{{},
-                                x.read(),
-                                table.read(),
-                                y.write(),
-                                x.extents[-2],
-                                leading(table.extents).elements(),
-                                direction,
-                                {leading(x.extents).elements(), x.extents[-1] / 2, 2}});
+  const shape& extents = given.extents;
+  const shape by_token{axes(extents, 0, extents.rank() - 2).elements(), extents[-2], extents[-1]};
+  array y = allocate_like(given);
+  turn_into(reshaped(y, by_token), reshaped(as_dense(given), by_token), table, direction);
   return y;
 }
 
 BERTH_OUT_OF_LINE variable rope_variable(const variable& x, const array& given) {
-  const shape& extents = x.value.extents;
-  const int rank = extents.rank();
-  require(given.rank() >= 1 && rank > given.rank() && extents[-1] % 2 == 0 &&
-              given.extents ==
-                  appended(axes(extents, rank - 1 - given.rank(), rank - 2), {extents[-1]}),
-          "rope: a table of shape ", given.extents, " does not fit ", extents,
-          ", which is [..., tokens, heads, even head size]");
+  check_rotary_table(x.value.extents, given.extents);
   const array table = as_dense(given);
   return record("rope", turned(x.value, table, 1), {x.origin},
                 [kept = saved(table)](const array& gradient, gradient_sink& inputs) {

@@ -3,21 +3,23 @@
 
 #include <berth/backend/copy.hpp>
 #include <berth/backend/kernels/quantize.hpp>
-#include <berth/backend/launch.hpp>
+#include <berth/backend/reduce.hpp>
 #include <berth/quant/data.hpp>
 
 #include <numeric>
 
 namespace berth::detail {
 
-BERTH_OUT_OF_LINE array dequantized(const quantized_data& q, dtype type) {
-  array out = allocate(q.place(), type, q.extents);
+BERTH_OUT_OF_LINE void dequantize_into(const array& out, const quantized_data& q) {
+  const grid size{q.extents[0], q.extents[1]};
   const auto floats = [](const array& part) { return part.read().as<const float>(); };
   const u8* codes = q.codes.read().as<u8>();
   if (q.four_bit()) {
+    // As one long row, packs stay in step with the blocks whatever the rows' length.
+    const bool flat = out.dense();
     launch(q.place(), dequantize_4bit_kernel{{},
-                                             out.write(),
-                                             out.elements(),
+                                             {out.write(), flat ? out.elements() : out.strides[0]},
+                                             flat ? grid{1, out.elements()} : size,
                                              q.rounding,
                                              codes,
                                              floats(q.levels),
@@ -29,8 +31,8 @@ BERTH_OUT_OF_LINE array dequantized(const quantized_data& q, dtype type) {
                                              q.offset});
   } else {
     launch(q.place(), dequantize_8bit_kernel{{},
-                                             out.write(),
-                                             {q.extents[0], q.extents[1]},
+                                             out.write_rows(),
+                                             size,
                                              q.rounding,
                                              q.format == quant_format::int8,
                                              codes,
@@ -39,6 +41,11 @@ BERTH_OUT_OF_LINE array dequantized(const quantized_data& q, dtype type) {
                                              q.tile_columns,
                                              q.tiles()[1]});
   }
+}
+
+BERTH_OUT_OF_LINE array dequantized(const quantized_data& q, dtype type) {
+  array out = allocate(q.place(), type, q.extents);
+  dequantize_into(out, q);
   return out;
 }
 
@@ -87,6 +94,42 @@ inline level_finder finder_of(quant_format format) {
   return finder;
 }
 
+/// bitsandbytes' table for scales, ascending: 0, 1, and with either sign the middles of 2^k equal
+/// steps from 0.1 to 1, times 10^(k - 6), for k from 0 to 6.
+inline std::array<float, 256> scale_levels() {
+  std::array<float, 256> levels{};
+  levels.back() = 1;
+  std::size_t count = 0;
+  for (int k = 0; k < 7; ++k) {
+    for (int step = 0; step < 1 << k; ++step) {
+      const double middle = 0.1 + 0.9 * (step + 0.5) / (1 << k);
+      ++count;
+      levels[127 + count] = static_cast<float>(middle * std::pow(10.0, k - 6));
+      levels[127 - count] = -levels[127 + count];
+    }
+  }
+  return levels;
+}
+
+/// Replaces float scales by codes for their distances from their mean. Waits for that mean.
+inline void quantize_scales(quantized_data& q) {
+  device& place = q.place();
+  const i64 count = q.scale_count();
+  const array scales = std::exchange(q.scales, allocate(place, dtype::u8, {count}));
+  download(&q.offset, reduce(scales, reducer::sum, 0, 1, dtype::f32,
+                             static_cast<float>(larger<i64>(count, 1))));
+  q.scale_levels = upload(place, dtype::f32, {256}, scale_levels().data());
+  q.outer_scales = allocate(place, dtype::f32, {q.outer_count()});
+  launch(place, quantize_scales_kernel{{},
+                                       scales.read().as<float>(),
+                                       count,
+                                       q.outer_block,
+                                       q.offset,
+                                       q.scale_levels.read().as<float>(),
+                                       q.scales.write().as<u8>(),
+                                       q.outer_scales.write().as<float>()});
+}
+
 BERTH_OUT_OF_LINE shared_quantized quantized_from(device& place, const quant_layout& layout,
                                                   i64 piece,
                                                   const std::function<array(i64, i64)>& rows_at) {
@@ -113,6 +156,7 @@ BERTH_OUT_OF_LINE shared_quantized quantized_from(device& place, const quant_lay
                                   q->codes.write().as<u8>() + (layout.four_bit() ? at / 2 : at),
                                   q->scales.write().as<float>() + at / group});
   }
+  if (layout.nested()) quantize_scales(*q);
   return q;
 }
 

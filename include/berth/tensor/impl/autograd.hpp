@@ -19,7 +19,7 @@ BERTH_OUT_OF_LINE array start_backward(const variable& root, array gradient, con
   require(gradient.extents == root.value.extents, "backward: the gradient has shape ",
           gradient.extents, ", but the tensor has ", root.value.extents);
   const array arrived = propagate(root.origin, std::move(gradient), stop.origin.get());
-  return arrived || !stop ? arrived
+  return arrived || !stop ? as_dense(arrived)
                           : filled(stop.value.place(), stop.value.type, stop.value.extents, 0.0F);
 }
 

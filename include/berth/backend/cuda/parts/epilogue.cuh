@@ -5,9 +5,10 @@
 
 namespace berth::detail {
 
-inline const bool epilogue_kernels =
-    register_kernels<label_logits_kernel, overflow_guard_kernel, finish_epilogue_kernel>() &&
-    register_launcher<exp_gemm_kernel, exp_gemm::launch>() &&
-    register_launcher<exp_gemm_query, exp_gemm::answer>();
+BERTH_REGISTRATION void register_epilogue_kernels() {
+  register_kernels<label_logits_kernel, overflow_guard_kernel, finish_epilogue_kernel>();
+  register_launcher<exp_gemm_kernel, exp_gemm::launch>();
+  register_launcher<exp_gemm_query, exp_gemm::answer>();
+}
 
 }  // namespace berth::detail

@@ -5,8 +5,9 @@
 
 namespace berth::detail {
 
-inline const bool quant_kernels =
-    register_kernels<dequantize_8bit_kernel, quantize_kernel>() &&
-    register_launcher<dequantize_4bit_kernel, launch_dequantize_4bit>();
+BERTH_REGISTRATION void register_quant_kernels() {
+  register_kernels<dequantize_8bit_kernel, quantize_kernel, quantize_scales_kernel>();
+  register_launcher<dequantize_4bit_kernel, launch_dequantize_4bit>();
+}
 
 }  // namespace berth::detail

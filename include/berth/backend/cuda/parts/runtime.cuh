@@ -9,7 +9,7 @@
 
 namespace berth::detail {
 
-inline bool register_runtime() {
+BERTH_REGISTRATION void register_runtime() {
   cuda_backend().count = count_cards;
   cuda_backend().card_of = card_holding;
   cuda_backend().open = [](int card, int ordinal) -> std::unique_ptr<gpu_device> {
@@ -22,9 +22,6 @@ inline bool register_runtime() {
   // Not `environment_number`, which throws: nothing can catch before `main`.
   const char* ranges = std::getenv("BERTH_NVTX");  // NOLINT(concurrency-mt-unsafe)
   if (ranges != nullptr && std::string_view(ranges) == "1") profiler.enabled = true;
-  return true;
 }
-
-inline const bool cuda_runtime = register_runtime();
 
 }  // namespace berth::detail

@@ -5,6 +5,8 @@
 
 namespace berth::detail {
 
-inline const bool select_kernels = register_launcher<select_tokens_kernel, launch_select_tokens>();
+BERTH_REGISTRATION void register_select_kernels() {
+  register_launcher<select_tokens_kernel, launch_select_tokens>();
+}
 
 }  // namespace berth::detail

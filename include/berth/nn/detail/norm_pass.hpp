@@ -1,0 +1,96 @@
+// RMSNorm and RoPE on arrays: [rows, columns] or [tokens, heads, columns], where only the first
+// axis may have gaps.
+#pragma once
+
+#include <berth/backend/kernels/layers.hpp>
+#include <berth/backend/reduce.hpp>
+#include <berth/nn/detail/layer_data.hpp>
+#include <berth/tensor/graph.hpp>
+
+namespace berth::detail {
+
+inline i64 heads_in(const array& x) { return x.rank() == 3 ? x.extents[1] : 1; }
+
+class norm_pass {
+ public:
+  /// Checks the weight against an `input` of that shape, and appends it to the node's `origins`.
+  norm_pass(const norm_data& norm, const shape& input, std::vector<std::shared_ptr<node>>& origins)
+      : weight_(as_dense(norm.weight.value)), epsilon_(norm.epsilon), input_(origins.size()) {
+    require(input.rank() >= 1 && norm.weight.value.extents == shape{input[-1]},
+            "rms_norm: a weight of shape ", norm.weight.value.extents,
+            " does not fit the last axis of ", input);
+    origins.push_back(norm.weight.origin);
+  }
+
+  /// `copy`, if given, gets x.
+  void forward(const array& y, const array& x, const array& copy = {},
+               const dropped_copies& dropped = {}) {
+    launch(x.place(), rms_norm_kernel{{},
+                                      x.read_rows(),
+                                      (*weight_).read(),
+                                      y.write_rows(),
+                                      copy.write_rows(),
+                                      dropped,
+                                      heads_in(x),
+                                      size_of(x),
+                                      epsilon_});
+    x_ = x;
+  }
+
+  void forward_in_place(const array& x) {
+    const array copy = recording() ? allocate_like(x) : array{};
+    forward(x, x, copy);
+    x_ = copy;
+  }
+
+  bool wants_gradient(const gradient_sink& inputs) const { return inputs.wants(input_); }
+
+  /// dx = `added` + what dy gives. Both may be absent, and dx may be either of the others.
+  void backward(gradient_sink& inputs, const array& dx, const array& dy, const array& added = {}) {
+    const array x = x_.take();
+    const grid size = size_of(x);
+    const array terms = wants_gradient(inputs)
+                            ? allocate(x.place(), dtype::f32, {size.rows, size.columns})
+                            : array{};
+    launch(x.place(), rms_norm_backward_kernel{{},
+                                               x.read_rows(),
+                                               (*weight_).read(),
+                                               dy.read_rows(),
+                                               dx.write_rows(),
+                                               added.read_rows(),
+                                               terms.write().as<float>(),
+                                               heads_in(x),
+                                               size,
+                                               epsilon_});
+    if (terms) inputs.add(input_, sum_to(terms, {size.columns}));
+  }
+
+ private:
+  static grid size_of(const array& x) { return {x.extents[0] * heads_in(x), x.extents[-1], 2}; }
+
+  saved weight_, x_;
+  float epsilon_;
+  std::size_t input_;
+};
+
+inline void check_rotary_table(const shape& x, const shape& table) {
+  const int rank = x.rank();
+  require(table.rank() >= 1 && rank > table.rank() && x[-1] % 2 == 0 &&
+              table == appended(axes(x, rank - 1 - table.rank(), rank - 2), {x[-1]}),
+          "rope: a table of shape ", table, " does not fit ", x,
+          ", which is [..., tokens, heads, even head size]");
+}
+
+/// `table` is dense. A `direction` of -1 turns back, which is also the gradient. y may be x.
+inline void turn_into(const array& y, const array& x, const array& table, float direction) {
+  launch(x.place(), rope_kernel{{},
+                                x.read_rows(),
+                                table.read().as<float>(),
+                                y.write_rows(),
+                                heads_in(x),
+                                leading(table.extents).elements(),
+                                direction,
+                                {x.extents[0] * heads_in(x), x.extents[-1] / 2, 2}});
+}
+
+}  // namespace berth::detail

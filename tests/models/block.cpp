@@ -1,0 +1,242 @@
+// A block's two fused nodes, against the same block written with one operation at a time.
+#include <berth/models/llama_block.hpp>
+#include <berth/nn/recompute.hpp>
+#include <berth/ops/matmul.hpp>
+#include <berth/ops/reduce.hpp>
+#include <berth/tensor/host.hpp>
+
+#include "support/gradient.hpp"
+
+using namespace berth;
+using namespace testing;
+
+namespace {
+
+struct variant {
+  const char* name;
+  std::int64_t rank = 3;
+  float dropout = 0;
+  unsigned adapted = 0x7F;  ///< a bit for each of q, k, v, o, gate, up and down
+  unsigned quantized = 0;   ///< likewise
+  unsigned biased = 0;      ///< likewise
+  bool trained = false;     ///< the weights, biases and norms
+  bool head_norms = false;
+  bool joined = true;  ///< as a loaded model's weights are
+  bool recomputed = false;
+  std::int64_t hidden = 16;
+};
+
+/// The same values in every type: they are rounded to bf16, and fit f16.
+template <class T, class D>
+class made_block {
+ public:
+  explicit made_block(const variant& v) : v_(v) {
+    const std::int64_t hidden = v.hidden;
+    x = leaf(values({9, hidden}, 1), true);
+    block = {
+        norm(hidden),
+        {layer(32, hidden), layer(16, hidden), layer(16, hidden), layer(hidden, 32),
+         v.head_norms ? norm(16) : rms_norm<T, D>{}, v.head_norms ? norm(16) : rms_norm<T, D>{}},
+        norm(hidden),
+        {layer(24, hidden), layer(24, hidden), layer(hidden, 24)}};
+    const auto positions = from_vector<std::int32_t, D>({0, 1, 2, 3, 4, 0, 0, 1, 2});
+    context = {rotary_table(positions, random_uniform<float, D>({8}, 1)),
+               v.dropout > 0 ? arange<std::int64_t, D>(9) * 7 : tensor<std::int64_t, D>{},
+               {5, 1, 3}};
+  }
+
+  /// The result, and the gradient of each leaf.
+  std::vector<std::vector<double>> results(const tensor<T, D>& y) const {
+    backward(y, cast<T>(cast<bf16>(random_normal<float, D>(y.shape(), 999))));
+    std::vector<std::vector<double>> all{values_of(y)};
+    for (const detail::variable& each : leaves_) all.push_back(values_of(gradient_of(each)));
+    return all;
+  }
+
+  tensor<T, D> x;
+  llama_block<T, D> block;
+  sequence_context<D> context;
+
+ private:
+  template <class U = T>
+  tensor<U, D> values(const shape& extents, float spread) {
+    return cast<U>(cast<bf16>(random_normal<float, D>(extents, ++seed_, 0, spread)));
+  }
+
+  template <class U>
+  tensor<U, D> leaf(const tensor<U, D>& given, bool trained) {
+    if (!trained) return given;
+    const auto made = trainable(given);
+    leaves_.push_back(detail::access::of(made));
+    return made;
+  }
+
+  rms_norm<T, D> norm(std::int64_t size) {
+    return {leaf(cast<T>(cast<bf16>(values<float>({size}, 0.2F) + 1)), v_.trained), 1e-5F};
+  }
+
+  linear<T, D> layer(std::int64_t out, std::int64_t in) {
+    const unsigned bit = 1U << layers_++;
+    const auto plain = values({out, in}, 0.2F);
+    linear<T, D> made;
+    if ((v_.quantized & bit) != 0)
+      made.weight = quantize(plain, bit % 3 == 1 ? quant_format::nf4 : quant_format::int8);
+    else
+      made.weight = leaf(plain, v_.trained);
+    if ((v_.biased & bit) != 0) made.bias = leaf(values({out}, 0.2F), v_.trained);
+    if ((v_.adapted & bit) == 0) return made;
+    const float spread = 0.5F / std::sqrt(static_cast<float>(v_.rank));
+    made.adapter = lora<D>{leaf(values<float>({v_.rank, in}, 0.2F), true),
+                           leaf(values<float>({out, v_.rank}, spread), true),
+                           0.25F * static_cast<float>(1 + layers_ % 3), v_.dropout, bit};
+    return made;
+  }
+
+  variant v_;
+  std::uint64_t seed_ = 0;
+  unsigned layers_ = 0;
+  std::vector<detail::variable> leaves_;
+};
+
+template <class D>
+std::vector<std::vector<double>> step_by_step(const variant& v) {
+  using floats = tensor<float, D>;
+  const made_block<float, D> made(v);
+  const auto& context = made.context;
+  const auto apply = [&](const linear<float, D>& layer, const floats& x) {
+    floats y = matmul_transposed(x, layer.weight);
+    if (layer.bias.has_value()) y = y + layer.bias;
+    if (!layer.adapter) return y;
+    const detail::dropout_mask mask{v.dropout, layer.adapter->seed,
+                                    detail::access::raw(context.dropout_keys).value};
+    const auto dropped =
+        detail::access::make<float, D>(dropout_variable(detail::access::of(x), mask));
+    return y + layer.adapter->scale * matmul(matmul(dropped, transpose(layer.adapter->a)),
+                                             transpose(layer.adapter->b));
+  };
+  const auto& [q_proj, k_proj, v_proj, o_proj, q_norm, k_norm] = made.block.self_attn;
+  const floats first = made.block.input_layernorm(made.x);
+  const auto heads = [&](const linear<float, D>& layer) {
+    return reshape(apply(layer, first), {9, -1, 16});
+  };
+  const floats q = rope(v.head_norms ? q_norm(heads(q_proj)) : heads(q_proj), context.rotary);
+  const floats k = rope(v.head_norms ? k_norm(heads(k_proj)) : heads(k_proj), context.rotary);
+  const floats mixed = causal_attention(q, k, heads(v_proj), context.lengths);
+  const floats attended = made.x + apply(o_proj, reshape(mixed, {9, 32}));
+  const floats second = made.block.post_attention_layernorm(attended);
+  const auto& [gate, up, down] = made.block.mlp;
+  return made.results(attended + apply(down, swiglu(apply(gate, second), apply(up, second))));
+}
+
+template <class T, class D>
+std::vector<std::vector<double>> fused(const variant& v) {
+  using detail::access;
+  const made_block<T, D> made(v);
+  if (!v.joined) return made.results(made.block(made.x, made.context));
+  detail::block_data data = access::of(made.block);
+  data.join_weights();
+  const auto part = [&](const detail::variable& x, bool only_graph) {
+    return data(x, made.context, only_graph);
+  };
+  const detail::variable& x = access::of(made.x);
+  return made.results(access::make<T, D>(v.recomputed ? recomputed(part, x) : part(x, false)));
+}
+
+double worst_error(const std::vector<std::vector<double>>& got,
+                   const std::vector<std::vector<double>>& want) {
+  REQUIRE(got.size() == want.size());
+  double worst = 0;
+  for (std::size_t i = 0; i < want.size(); ++i)
+    worst = std::max(worst, relative_error(got[i], want[i]));
+  return worst;
+}
+
+}  // namespace
+
+DEVICE_TEST("a fused block has the result and gradients of its operations one by one") {
+  const std::vector<variant> variants{
+      {.name = "adapters"},
+      {.name = "weights apart", .joined = false},
+      {.name = "frozen", .adapted = 0},
+      {.name = "some adapters", .adapted = 0x25, .biased = 0x4B},
+      {.name = "only the outer layers' adapters", .adapted = 0x48},
+      {.name = "dropout", .dropout = 0.25F},
+      {.name = "dropout at a high rank", .rank = 40, .dropout = 0.25F, .adapted = 0x53},
+      {.name = "a rank too high for a margin", .rank = 88, .adapted = 0x0F},
+      {.name = "quantized", .quantized = 0x7F, .head_norms = true},
+      {.name = "partly quantized", .quantized = 0x52},
+      {.name = "all trained", .adapted = 0, .biased = 0x7F, .trained = true, .head_norms = true},
+      {.name = "all trained, with dropout", .dropout = 0.25F, .trained = true},
+      {.name = "recomputed", .recomputed = true},
+      {.name = "recomputed, with dropout", .dropout = 0.25F, .quantized = 0x7F, .recomputed = true},
+      {.name = "an odd width", .dropout = 0.25F, .quantized = 0x7F, .hidden = 13}};
+  for (const variant& v : variants) {
+    INFO(std::string(v.name));
+    const auto want = step_by_step<D>(v);
+    CHECK(worst_error(fused<float, D>(v), want) < 3e-6);
+    // A gradient passes through about a dozen roundings, of at most 2^-8 or 2^-11 each.
+    CHECK(worst_error(fused<bf16, D>(v), want) < 6 * 0x1p-8);
+    CHECK(worst_error(fused<f16, D>(v), want) < 6 * 0x1p-11);
+  }
+}
+
+DEVICE_TEST("a gate of exactly 0 has its gradient, although up is not kept") {
+  const variant v{.name = "", .adapted = 0, .trained = true};
+  const auto gradient = [&](auto run) {
+    made_block<float, D> made(v);
+    made.block.mlp.gate_proj.weight = trainable(zeros<float, D>({24, 16}));
+    backward(sum(run(made)));
+    return values_of(made.block.mlp.gate_proj.weight.plain().grad());
+  };
+  const auto got = gradient([](const auto& made) { return made.block(made.x, made.context); });
+  // Recomputing keeps `up` itself.
+  const auto want = gradient([](const auto& made) {
+    const auto part = [&made](const detail::variable& x, bool only_graph) {
+      return detail::access::of(made.block)(x, made.context, only_graph);
+    };
+    return detail::access::make<float, D>(recomputed(part, detail::access::of(made.x)));
+  });
+  CHECK(largest_error(want, std::vector<double>(want.size())) > 0.1);
+  CHECK(relative_error(got, want) < 1e-6);
+}
+
+DEVICE_TEST("a backward pass uses the adapters of its own forward pass") {
+  using detail::access;
+  const variant v{.name = ""};
+  const made_block<float, D> made(v);
+  detail::block_data data = access::of(made.block);
+  data.join_weights();
+  const auto y = access::make<float, D>(data(access::of(made.x), made.context));
+  // Another pass writes other values beside the joined weights.
+  const detail::array& a = data.feed_forward.inner.layers[0].adapter.a.value;
+  map_into(a, detail::formula::multiply, a, 3.0F);
+  data(access::of(made.x), made.context);
+  CHECK(worst_error(made.results(y), step_by_step<D>(v)) < 3e-6);
+}
+
+DEVICE_TEST("a block leaves its input and a given gradient alone, and returns a dense gradient") {
+  const made_block<float, D> made({.name = "", .quantized = 0x7F});
+  const auto wide = random_normal<float, D>({9, 64}, 5);
+  const auto before = std::pair(to_vector(made.x), to_vector(wide));
+  const auto x = made.x * 1;
+  const auto dx = backward(made.block(x, made.context), slice(wide, 1, 0, 16), until(x));
+  CHECK(dx.is_contiguous());
+  CHECK(std::pair(to_vector(x), to_vector(wide)) == before);
+}
+
+TEST_CASE("a block whose layers do not fit each other is refused") {
+  using on = cpu<0>;
+  const auto refusal = [](const auto& change, const std::vector<std::string>& words) {
+    made_block<float, on> made({.name = "", .adapted = 0});
+    change(made);
+    check_usage_error([&] { made.block(made.x, made.context); }, words);
+  };
+  const auto matrix = [](int out, int in) { return zeros<float, on>({out, in}); };
+  refusal([&](auto& m) { m.block.mlp.up_proj.weight = matrix(20, 16); }, {"[24, 16]", "[20, 16]"});
+  refusal([&](auto& m) { m.block.mlp.down_proj.weight = matrix(16, 20); }, {"[9, 24]", "[16, 20]"});
+  refusal([&](auto& m) { m.block.mlp.down_proj.weight = matrix(8, 24); }, {"8 columns", "[9, 16]"});
+  refusal([&](auto& m) { m.block.self_attn.k_proj.weight = matrix(20, 16); }, {"20 outputs"});
+  refusal([&](auto& m) { m.block.self_attn.v_proj.weight = matrix(32, 16); }, {"[9, 2, 16]"});
+  refusal([&](auto& m) { m.context.rotary = matrix(8, 16); }, {"rope", "[8, 16]"});
+  refusal([&](auto& m) { m.context.lengths = {4}; }, {"add up to 4"});
+}
