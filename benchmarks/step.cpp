@@ -1,52 +1,32 @@
-// Whole LoRA steps on random weights at real shapes: forward, backward, clipping and AdamW.
+// Times whole LoRA steps on random weights at real shapes, beside their GEMMs alone.
 // step_peers.py runs this with --serve, in turn with transformers + peft.
 #include <berth/backend/attention.hpp>
-#include <berth/math/random.hpp>
-#include <berth/models/llama.hpp>
-#include <berth/optim/adamw.hpp>
-#include <berth/optim/clip.hpp>
 #include <berth/tensor/host.hpp>
-
-#include <nlohmann/json.hpp>
 
 #include <iostream>
 
 #include "flags.hpp"
+#include "step_floor.hpp"
 #include "timing.hpp"
+#include "training_step.hpp"
 
 namespace {
 
 using namespace berth;
 using nlohmann::json;
 
-struct problem {
-  std::string title;
-  json config;
-  bool on_gpu = true, nf4 = false, recompute = false;
-  std::int64_t rows = 4, length = 2048;
+struct problem : benchmark::step_case {
+  bool on_gpu = true;
 };
 
-json llama_shape(int vocabulary, int hidden, int intermediate, int blocks, int heads, int shared,
-                 bool tied) {
-  return {{"model_type", "llama"},         {"vocab_size", vocabulary},
-          {"hidden_size", hidden},         {"intermediate_size", intermediate},
-          {"num_hidden_layers", blocks},   {"num_attention_heads", heads},
-          {"num_key_value_heads", shared}, {"tie_word_embeddings", tied}};
-}
-
 std::vector<problem> problems() {
-  const json large = llama_shape(128256, 4096, 14336, 32, 32, 8, false);
-  return {{.title = "SmolLM2-135M, float32",
-           .config = llama_shape(49152, 576, 1536, 30, 9, 3, true),
-           .on_gpu = false,
-           .length = 256},
-          {"Llama-3.2-1B, bf16", llama_shape(128256, 2048, 8192, 16, 32, 8, true)},
-          {"Llama-3.1-8B, bf16", large},
-          {.title = "Llama-3.1-8B, NF4", .config = large, .nf4 = true},
-          {.title = "Llama-3.1-8B, NF4, blocks recomputed",
-           .config = large,
-           .nf4 = true,
-           .recompute = true}};
+  std::vector<problem> all{{{.name = "135m",
+                             .title = "SmolLM2-135M, float32",
+                             .config = benchmark::llama_shape(49152, 576, 1536, 30, 9, 3, true),
+                             .lengths = {256, 256, 256, 256}},
+                            false}};
+  for (const benchmark::step_case& each : benchmark::gpu_cases()) all.push_back({each});
+  return all;
 }
 
 struct settings {
@@ -58,29 +38,10 @@ struct settings {
 
 template <class T, class D>
 void run(const settings& chosen, const problem& p) {
-  const llama_weights weights(p.config, 1, p.nf4 ? std::optional(quant_format::nf4) : std::nullopt);
-  llama_options options;
-  options.lora.emplace();
-  options.recompute = p.recompute;
-  const llama<T, D> model(weights, options);
-  const auto passes = model.make_pipeline();
-  adamw optimizer(model.parameters());
-
-  std::vector<std::int32_t> ids(static_cast<std::size_t>(p.rows * p.length));
-  const auto vocabulary = static_cast<std::uint64_t>(model.config().vocabulary);
-  for (std::size_t i = 0; i < ids.size(); ++i)
-    ids[i] = static_cast<std::int32_t>(detail::random_bits(2, i) % vocabulary);
-  std::vector<token_row> rows;
-  for (auto first = ids.begin(); first != ids.end(); first += p.length)
-    rows.push_back({{first, first + p.length}, {first, first + p.length}});
-
+  reset_peak_memory<D>();
+  benchmark::training_step<T, D> take_step(p);
   tensor<float, D> loss;
-  const benchmark::candidate step{p.title, [&] {
-                                    loss = passes.train({pack_rows<D>(rows)});
-                                    clip_grad_norm<D>(model.parameters(), 1);
-                                    optimizer.step();
-                                    optimizer.zero_grad();
-                                  }};
+  const benchmark::candidate step{p.title, [&] { loss = take_step(); }};
   if (chosen.serve >= 0) {
     for (std::string line; std::getline(std::cin, line);) {
       const double seconds = benchmark::time_once<D>(step).seconds;
@@ -88,12 +49,25 @@ void run(const settings& chosen, const problem& p) {
     }
     return;
   }
-  const benchmark::timing found = benchmark::take_turns<D>({step}, chosen.rounds)[0];
-  std::printf("%s on %s: %.0f tokens/s, peak %.2f GiB, loss %.2f (a step: %.0f to %.0f ms)\n",
-              p.title.c_str(), device_name<D>().c_str(),
-              static_cast<double>(ids.size()) / found.seconds,
-              static_cast<double>(memory_usage<D>().peak) / (1 << 30),
-              static_cast<double>(to_scalar(loss)), 1e3 * found.least, 1e3 * found.most);
+  benchmark::time_once<D>(step);
+  const std::size_t peak = memory_usage<D>().peak;  // before the floor has its arrays
+  const benchmark::step_floor floor(detail::device_for<D>(), dtype_of<T>, take_step.config(),
+                                    p.lengths);
+  std::vector<benchmark::candidate> candidates{step,
+                                               {"its weights' GEMMs", [&] { floor.weights(); }}};
+  // On a GPU, separate GEMMs are far slower than cuDNN, and no floor for attention.
+  if (!p.on_gpu) candidates.push_back({"all its GEMMs", [&] { floor.all(); }});
+  const auto found = benchmark::take_turns<D>(candidates, chosen.rounds);
+  std::printf(
+      "%s on %s: %.0f tokens/s, peak %.2f GiB, loss %.2f (a step: %.0f to %.0f ms) [case %s, "
+      "median %.1f ms]\n",
+      p.title.c_str(), device_name<D>().c_str(), static_cast<double>(p.tokens()) / found[0].seconds,
+      static_cast<double>(peak) / (1 << 30), static_cast<double>(to_scalar(loss)),
+      1e3 * found[0].least, 1e3 * found[0].most, p.name.c_str(), 1e3 * found[0].seconds);
+  for (std::size_t i = 1; i < found.size(); ++i) {
+    std::printf("  %.2f x %s (%.0f ms)\n", found[0].seconds / found[i].seconds,
+                found[i].name.c_str(), 1e3 * found[i].seconds);
+  }
   std::fflush(stdout);
 }
 
@@ -125,10 +99,11 @@ int main(int argc, char** argv) try {
       continue;
     any = true;
     if (chosen.list) {
-      std::cout << json{{"index", index},  {"title", p.title},  {"config", p.config},
-                        {"gpu", p.on_gpu}, {"nf4", p.nf4},      {"recompute", p.recompute},
-                        {"rows", p.rows},  {"length", p.length}}
-                << '\n';
+      std::cout
+          << json{{"index", index},           {"title", p.title},       {"config", p.config},
+                  {"gpu", p.on_gpu},          {"nf4", p.nf4},           {"recompute", p.recompute},
+                  {"rows", p.lengths.size()}, {"length", p.lengths[0]}, {"case", p.name}}
+          << '\n';
     } else if (!p.on_gpu) {
       run<float, cpu<0>>(chosen, p);
     } else if (gpu_count() > 0) {

@@ -1,0 +1,95 @@
+// The floor of a LoRA step: its matrix products alone, each taken once and as a whole.
+#pragma once
+
+#include <berth/backend/multiply.hpp>
+#include <berth/models/llama_config.hpp>
+#include <berth/tensor/create.hpp>
+
+namespace benchmark {
+
+/// All blocks use the same arrays, which are therefore more often in a cache than a step's.
+class step_floor {
+  using array = berth::detail::array;
+  using i64 = std::int64_t;
+
+ public:
+  /// The rows have one length.
+  step_floor(berth::detail::device& place, berth::dtype type, const berth::llama_config& config,
+             const std::vector<i64>& lengths)
+      : place_(&place), type_(type), blocks_(config.blocks) {
+    const i64 length = lengths[0];
+    const i64 tokens = std::ssize(lengths) * length;
+    for (const auto& [name, extents] : config.linear_shapes()) {
+      const i64 out = extents[0], in = extents[1];
+      const bool reads_block_input = name.starts_with("self_attn") && !name.ends_with("o_proj");
+      layers_.push_back({product(1, tokens, in, out), product(1, tokens, in, rank),
+                         product(1, tokens, rank, out), reads_block_input});
+    }
+    head_ = product(1, tokens, config.hidden, config.vocabulary);
+    // A query sees half of the keys on average.
+    scores_ = product(std::ssize(lengths) * config.key_value_heads,
+                      length * config.heads / config.key_value_heads, config.head_size, length / 2);
+  }
+
+  /// Each frozen matrix times its input, and times its output's gradient.
+  void weights() const {
+    for (i64 block = 0; block < blocks_; ++block) {
+      for (const layer& each : layers_) {
+        each.base.forward();
+        if (block > 0 || !each.reads_block_input) each.base.input_gradient();
+      }
+    }
+    head_.forward();
+    head_.input_gradient();
+  }
+
+  /// Also the six products of each adapter, and the six of each block's attention.
+  void all() const {
+    weights();
+    for (i64 block = 0; block < blocks_; ++block) {
+      for (const layer& each : layers_) {
+        each.a.all_three();
+        each.b.all_three();
+      }
+      scores_.all_three();
+      scores_.all_three();  // those with the values have the same shapes
+    }
+  }
+
+ private:
+  static constexpr i64 rank = 16;
+
+  /// y = x w'. Gradients go to arrays of their own, so that the values stay ordinary.
+  struct operands {
+    array x, w, dy, y, dx, dw;
+
+    void forward() const { multiply_into(y, x, transposed(w)); }
+    void input_gradient() const { multiply_into(dx, dy, w); }
+    void all_three() const {
+      forward();
+      input_gradient();
+      multiply_into(dw, transposed(dy), x);
+    }
+  };
+
+  struct layer {
+    operands base, a, b;
+    bool reads_block_input;  ///< the first block's needs no gradient
+  };
+
+  operands product(i64 batch, i64 rows, i64 in, i64 out) const {
+    const auto random = [&](i64 height, i64 width) {
+      return random_array(*place_, type_, {batch, height, width}, 1, true, 0, 1);
+    };
+    const array x = random(rows, in), w = random(out, in), dy = random(rows, out);
+    return {x, w, dy, allocate_like(dy), allocate_like(x), allocate_like(w)};
+  }
+
+  berth::detail::device* place_;
+  berth::dtype type_;
+  i64 blocks_;
+  std::vector<layer> layers_;
+  operands head_, scores_;
+};
+
+}  // namespace benchmark
