@@ -45,6 +45,8 @@ if(NOT TARGET berth_nccl)
 endif()
 
 target_compile_definitions(berth_rank_tests PRIVATE BERTH_HAS_NCCL)
+target_sources(berth_rank_worker PRIVATE nccl_adoption.cpp)
+target_compile_definitions(berth_rank_worker PRIVATE BERTH_HAS_NCCL)
 berth_add_test(ranks.gpu berth_rank_tests --gpu "--source-file=*/jobs.cpp")
 find_program(BERTH_TORCHRUN torchrun)
 if(TARGET finetune AND BERTH_TORCHRUN)
@@ -61,9 +63,10 @@ target_include_directories(berth_nccl_by_nvcc SYSTEM PRIVATE ${BERTH_NCCL_INCLUD
 target_link_libraries(berth_nccl_by_nvcc PRIVATE berth::berth berth_warnings)
 
 if(TARGET berth_simulator)
-  add_library(berth_simulated_nccl OBJECT simulated_nccl.cpp)
+  # nccl_adoption.cpp includes nccl.cuh, so this takes the place of berth::nccl.
+  add_library(berth_simulated_nccl OBJECT simulated_nccl.cpp simulated_bootstrap.cpp nccl_adoption.cpp)
   target_include_directories(berth_simulated_nccl SYSTEM PRIVATE ${BERTH_NCCL_INCLUDE})
-  target_link_libraries(berth_simulated_nccl PRIVATE berth_simulator_options berth_test_options MPI::MPI_CXX)
+  target_link_libraries(berth_simulated_nccl PRIVATE berth_simulator_options berth_test_options berth::prebuilt)
   add_executable(berth_rank_worker_simulated)
   target_link_libraries(berth_rank_worker_simulated PRIVATE
     berth_rank_objects berth_simulated_nccl berth_simulator)

@@ -132,7 +132,9 @@ TEST_CASE("finetune's ranks let the first save the steps before a loss that is n
 #ifdef BERTH_SIMULATED_FINETUNE
 TEST_CASE("finetune's rank 3 touches only its own cards") {
   fixture_run run("llama-tied");
-  run.check(text(mpirun(4), shell_word(BERTH_SIMULATED_FINETUNE), " --devices cuda:0,cuda:1"), 2);
+  run.check(text("NCCL_SOCKET_IFNAME=lo ", mpirun(4), shell_word(BERTH_SIMULATED_FINETUNE),
+                 " --devices cuda:0,cuda:1"),
+            2);
   check_mentions(run.output, {"rank 3 touched cards 3 7."});
 }
 #endif

@@ -3,6 +3,8 @@
 #include <berth/parallel/transport.hpp>
 #include <berth/tensor/binding.hpp>
 
+#include <unistd.h>
+
 #include <ranks/job.hpp>
 
 using namespace testing;
@@ -80,10 +82,22 @@ TEST_CASE("a Slurm list gives its first host") {
 namespace {
 
 std::string simulated(const char* scenario, const char* devices = "cuda:0,cuda:1") {
-  return text(shell_word(BERTH_SIMULATED_WORKER), " ", scenario, " ", devices);
+  return text("env NCCL_SOCKET_IFNAME=lo ", shell_word(BERTH_SIMULATED_WORKER), " ", scenario, " ",
+              devices);
 }
 
-std::string torchrun(int ranks, const char* more = "LOCAL_RANK=$R") {
+/// The same, with devices that each rank's shell works out.
+std::string simulated_on(const char* devices) {
+  return text("sh -c 'exec \"$@\" ", devices, "' sh ", simulated("all", ""));
+}
+
+std::string srun(const char* more) {
+  return pretending(2, text("OMPI_COMM_WORLD_SIZE= SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=$R "
+                            "SLURM_LOCALID=$R SLURM_STEP_NODELIST=\"127.0.0.[1-3]\" SLURM_JOB_ID=",
+                            getpid(), " SLURM_STEP_ID=2 ", more));
+}
+
+std::string torchrun(int ranks, const std::string& more = "LOCAL_RANK=$R") {
   return pretending(
       ranks, text("RANK=$R WORLD_SIZE=", ranks, " MASTER_ADDR=localhost MASTER_PORT=29500 ", more));
 }
@@ -99,18 +113,24 @@ TEST_CASE("over NCCL each of four ranks touches only its own two cards") {
 TEST_CASE("NCCL ranks find each other with what torchrun gives") {
   const job two(torchrun(2) + simulated("all"));
   two.check_passed(2);
-  check_mentions(two.output, {"listens at localhost:29501", "rank 1 touched cards 1 3."});
+  check_mentions(two.output, {"rank 1 touched cards 1 3."});
   job(torchrun(2, "MASTER_ADDR=") + simulated("all")).check_failed({"set MASTER_ADDR"});
 }
 
 TEST_CASE("NCCL ranks find each other with what srun gives") {
-  const job two(
-      pretending(2,
-                 "OMPI_COMM_WORLD_SIZE= SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=$R SLURM_LOCALID=$R "
-                 "SLURM_STEP_NODELIST=\"gpu[03-05]\" SLURM_STEP_ID=2") +
-      simulated("all"));
+  const job two(srun("SLURM_GPUS_PER_NODE=8") + simulated("all"));
   two.check_passed(2);
-  check_mentions(two.output, {"listens at gpu03:20002"});
+  check_mentions(two.output, {"rank 1 touched cards 1 3."});
+}
+
+TEST_CASE("where Slurm hides the other ranks' cards the error has the way out") {
+  // The simulator hides no card, so each rank names its own.
+  job(srun("SLURM_GPUS_PER_TASK=1") + simulated_on("cuda:$SLURM_LOCALID,cuda:7"))
+      .check_failed({"invalid device ordinal", "--gpus-per-node"});
+}
+
+TEST_CASE("berth's own communicators may be non-blocking") {
+  job("NCCL_COMM_BLOCKING=0 " + mpirun(2) + simulated("all")).check_passed(2);
 }
 
 TEST_CASE("two ranks on one card are named unless that is allowed") {
@@ -118,13 +138,23 @@ TEST_CASE("two ranks on one card are named unless that is allowed") {
   job(pretending(2, same) + simulated("all"))
       .check_failed(
           {"rank 0's gpu<0> (cuda:0) and rank 1's gpu<0> (cuda:0) are the same card, GPU-"});
-  job(torchrun(2, "LOCAL_RANK=0") + simulated("all"))
-      .check_failed({"rank 0", "rank 1", "card is GPU-", "BERTH_ALLOW_SHARED_CARDS"});
   // NCCL cannot see this one: the cards are in different communicators.
   job(torchrun(2, "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1") +
-      "sh -c 'exec \"$0\" all cuda:$RANK,cuda:$((RANK + 1))' " + shell_word(BERTH_SIMULATED_WORKER))
+      simulated_on("cuda:$RANK,cuda:$((RANK + 1))"))
       .check_failed({"rank 1's gpu<0> (cuda:1) and rank 0's gpu<1> (cuda:1) are the same card"});
   job(pretending(2, same + " BERTH_ALLOW_SHARED_CARDS=1") + simulated("all")).check_passed(2);
+}
+
+TEST_CASE("a shared card is explained however NCCL words it") {
+  for (const char* version : {"22809", "23000"}) {
+    const std::string same = text("LOCAL_RANK=0 BERTH_SIMULATED_NCCL=", version);
+    job(torchrun(2, same) + simulated("all"))
+        .check_failed({"rank 0's gpu<0> (cuda:0) and rank 1's gpu<0> (cuda:0)", "same card, GPU-",
+                       "BERTH_ALLOW_SHARED_CARDS"});
+    // berth allows this, so NCCL is the one to refuse.
+    job(torchrun(2, same + " BERTH_ALLOW_SHARED_CARDS=1 NCCL_HOSTID=one") + simulated("all"))
+        .check_failed({"card is GPU-", "unset NCCL_HOSTID"});
+  }
 }
 
 TEST_CASE("a collective on a card has a deadline") {

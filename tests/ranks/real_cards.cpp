@@ -1,6 +1,8 @@
-// In place of simulated_nccl.cpp, for a worker on real cards or none.
+// In place of the simulated NCCL, for a worker on real cards or none.
 #include <ranks/worker.hpp>
 
-// Only the simulated worker adopts an NCCL communicator.
+#ifndef BERTH_HAS_NCCL
 void check_adoption(berth::gpu<0> /*tag*/) {}
+#endif
+
 long waits_so_far() { return 0; }

@@ -1,36 +1,50 @@
-// The part of NCCL that berth uses, on the simulated runtime, between real processes over MPI.
+// The part of NCCL that berth uses, on the simulated runtime, between real processes.
 // A process runs its collectives in the order of their calls, whatever their communicators, so
 // ranks that disagree on that order hang here, as they can on real cards.
+// BERTH_SIMULATED_NCCL is the version whose messages it gives, by default 22809.
 #include <cuda_runtime.h>
 // The shim comes first.
-#include <berth/parallel/nccl.cuh>
-#include <berth/tensor/create.hpp>
-#include <berth/tensor/host.hpp>
+#include <berth/base/element.hpp>
 
-#include <mpi.h>
-#include <unistd.h>
-
+#include <atomic>
+#include <cstring>
+#include <ranks/simulated_bootstrap.hpp>
 #include <ranks/worker.hpp>
 #include <simulator/runtime/machine.hpp>
 
 using namespace simulator;
+using namespace std::chrono_literals;
 using berth::dtype;
 using berth::detail::environment;
 using berth::detail::i64;
+using simulated_nccl::failure;
+using std::chrono::steady_clock;
 
 // NOLINTBEGIN(readability-identifier-naming)
 struct ncclComm {
-  int card, rank, size;
+  ncclComm(const ncclUniqueId& id, int own_rank, int ranks, bool blocks_host)
+      : rank(own_rank), size(ranks), blocking(blocks_host), peers(id, rank, size) {}
+
+  int card = current_card;
+  int rank, size;
+  bool blocking;
+  simulated_nccl::links peers;
+  std::atomic<ncclResult_t> error = ncclSuccess;
+
+  // A non-blocking one launches a group's collectives later, and is in progress until then.
+  std::vector<std::function<ncclResult_t()>> group;
+  steady_clock::time_point busy_until;
+  int groups = 0;
+  std::atomic<int> callers = 0;
 };
 
 namespace {
 
 struct library {
   std::deque<ncclComm> comms;
-  std::set<std::string> used_ids;
   std::string last_error;
   point latest;
-  int ids = 0;
+  ncclComm_t grouped = nullptr;  ///< the non-blocking communicator of the open group
 };
 
 library& nccl() {
@@ -39,18 +53,60 @@ library& nccl() {
 }
 
 template <class Body>
-ncclResult_t nccl_call(const char* call, Body body) {
+ncclResult_t nccl_call(const char* call, Body body) try {
   return on_card(call, body) == cudaSuccess ? ncclSuccess : ncclInvalidArgument;
+} catch (const failure& failed) {
+  nccl().last_error = failed.warning;
+  return failed.status;
 }
 
-/// Every rank's bytes. The machine is free meanwhile, so that a watchdog can look at it.
-std::vector<char> gather(const void* mine, std::size_t bytes, int size) {
-  std::vector<char> all(bytes * static_cast<std::size_t>(size));
-  const int count = static_cast<int>(bytes);
-  state().mutex.unlock();
-  MPI_Allgather(mine, count, MPI_BYTE, all.data(), count, MPI_BYTE, MPI_COMM_WORLD);
-  state().mutex.lock();
-  return all;
+/// Frees the machine while a call waits for other ranks, so that a watchdog can look at it.
+struct machine_released {
+  machine_released() { state().mutex.unlock(); }
+  machine_released(const machine_released&) = delete;
+  machine_released& operator=(const machine_released&) = delete;
+  ~machine_released() { state().mutex.lock(); }
+};
+
+/// A collective whose peer has gone never ends. Only the communicator's state tells.
+std::vector<char> gather_or_hang(ncclComm_t comm, const void* mine, std::size_t bytes) {
+  const machine_released meanwhile;
+  try {
+    return comm->peers.gather(mine, bytes);
+  } catch (const failure& failed) {
+    comm->error = failed.status;
+  }
+  while (true) std::this_thread::sleep_for(1s);
+}
+
+/// Runs `body`, which NCCL runs without a lock although it may free the communicator's group.
+/// The pause makes it likely that a second thread is caught.
+template <class Body>
+ncclResult_t unguarded(ncclComm_t comm, Body body) {
+  const bool alone = ++comm->callers == 1;
+  std::this_thread::sleep_for(1ms);
+  const std::scoped_lock lock(state().mutex);
+  if (!alone) report("two threads use a non-blocking communicator at once");
+  const ncclResult_t status = body();
+  --comm->callers;
+  return status;
+}
+
+ncclResult_t progress_of(ncclComm_t comm) {
+  if (comm->error != ncclSuccess || comm->blocking) return comm->error;
+  return unguarded(comm, [&] {
+    if (steady_clock::now() < comm->busy_until) return ncclInProgress;
+    if (nccl().grouped == comm) return ncclSuccess;
+    for (const auto& launch : std::exchange(comm->group, {})) {
+      if (const ncclResult_t status = launch(); status != ncclSuccess) return status;
+    }
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ready(ncclComm_t comm) {
+  const ncclResult_t status = progress_of(comm);
+  return status == ncclInProgress ? ncclInvalidArgument : status;
 }
 
 dtype type_of(ncclDataType_t type) {
@@ -79,55 +135,73 @@ template <class Deliver>
 ncclResult_t post(const char* call, const void* from, void* to, std::size_t count,
                   ncclDataType_t type, int copies, ncclComm_t comm, cudaStream_t on,
                   Deliver deliver) {
-  return nccl_call(call, [&] {
+  const auto queue_it = [=] {
     expect_current("communicator", comm->card);
     stream& queue = own_stream(on);
     const std::size_t bytes =
         count * static_cast<std::size_t>(berth::detail::size_of(type_of(type)));
     if (bytes == 0) return;
-    const auto work = [=] { deliver(gather(from, bytes, comm->size)); };
+    const auto work = [=] { deliver(gather_or_hang(comm, from, bytes)); };
     queue.push({.work = work,
                 .touched = {memory_on(comm->card, from, bytes),
                             memory_on(comm->card, to, bytes * static_cast<std::size_t>(copies))},
                 .after = nccl().latest});
     nccl().latest = queue.end();
+  };
+  if (comm->blocking) return nccl_call(call, queue_it);
+  if (const ncclResult_t status = ready(comm); status != ncclSuccess) return status;
+  return unguarded(comm, [&] {
+    nccl().grouped = comm;
+    comm->group.emplace_back([=] { return nccl_call(call, queue_it); });
+    return ncclSuccess;
   });
+}
+
+/// Refuses ranks that share a card, and ranks on one machine that cannot see each other's.
+void check_cards(const ncclComm& comm) {
+  struct seat {
+    std::size_t host, card;
+  };
+  const seat mine{std::hash<std::string_view>()(environment("NCCL_HOSTID")),
+                  static_cast<std::size_t>(comm.card)};
+  const auto bytes = comm.peers.gather(&mine, sizeof mine);
+  const auto* seats = reinterpret_cast<const seat*>(bytes.data());
+  for (int other = 0; other < comm.size; ++other) {
+    if (other == comm.rank || seats[other].host != mine.host) continue;
+    if (!environment("SLURM_GPUS_PER_TASK").empty())
+      throw failure{ncclUnhandledCudaError, "Cuda failure 101 'invalid device ordinal'"};
+    if (seats[other].card != mine.card) continue;
+    if (berth::detail::environment_number("BERTH_SIMULATED_NCCL", 22809) >= 23000)
+      throw failure{ncclInvalidUsage, "Multiple Ranks are using the same GPU/Partition."};
+    throw failure{ncclInvalidUsage, text("Duplicate GPU detected : rank ", comm.rank, " and rank ",
+                                         other, " both on CUDA device ", comm.card)};
+  }
+}
+
+ncclResult_t join(ncclComm_t* comm, int size, const ncclUniqueId& id, int rank, bool blocking) {
+  const ncclResult_t status = nccl_call("ncclCommInitRank", [&] {
+    const machine_released meanwhile;
+    *comm = &nccl().comms.emplace_back(id, rank, size, blocking);
+    check_cards(**comm);
+  });
+  if (status != ncclSuccess || blocking) return status;
+  (*comm)->busy_until = steady_clock::now() + 20ms;
+  return ncclInProgress;
 }
 
 }  // namespace
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  *id = {};
-  const std::string address(environment("NCCL_COMM_ID"));
-  (address.empty() ? text(getpid(), "/", ++nccl().ids) : address)
-      .copy(id->internal, sizeof id->internal - 1);
-  return ncclSuccess;
+  return nccl_call(__func__, [&] { *id = simulated_nccl::make_id(); });
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
-  // The launcher that berth sees may be a pretended one, and then nothing has started MPI.
-  berth::detail::transports().gather_on_host("", {.rank = rank, .size = size}, 60);
-  bool duplicate = false;
-  const ncclResult_t status = nccl_call(__func__, [&] {
-    const std::string name = id.internal;
-    expect(nccl().used_ids.insert(name).second, "the id ", name, " has been used before");
-    const auto ids = gather(id.internal, sizeof id.internal, size);
-    expect(name == ids.data(), "the id is ", name, ", but rank 0 has another");
-    if (rank == 0 && !environment("NCCL_COMM_ID").empty())
-      std::printf("rank 0 listens at %s\n", name.c_str());
-    const std::size_t seat =
-        std::hash<std::string>()(text(environment("NCCL_HOSTID"), "/", current_card));
-    const auto bytes = gather(&seat, sizeof seat, size);
-    const auto* seats = reinterpret_cast<const std::size_t*>(bytes.data());
-    for (int other = 0; other < size; ++other) {
-      if (other == rank || seats[other] != seat) continue;
-      duplicate = true;
-      nccl().last_error = text("Duplicate GPU detected : rank ", rank, " and rank ", other,
-                               " both on CUDA device ", current_card);
-    }
-    *comm = &nccl().comms.emplace_back(ncclComm{current_card, rank, size});
-  });
-  return duplicate ? ncclInvalidUsage : status;
+  return join(comm, size, id, rank, environment("NCCL_COMM_BLOCKING") != "0");
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  return join(comm, size, id, rank, config->blocking != 0);
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
@@ -159,33 +233,36 @@ ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataTyp
 }
 
 ncclResult_t ncclGroupStart() { return ncclSuccess; }
-ncclResult_t ncclGroupEnd() { return ncclSuccess; }
-ncclResult_t ncclCommGetAsyncError(ncclComm_t /*comm*/, ncclResult_t* found) {
-  return *found = ncclSuccess;
+
+ncclResult_t ncclGroupEnd() {
+  ncclComm_t comm = nccl().grouped;
+  if (comm == nullptr) return ncclSuccess;
+  return unguarded(comm, [&] {
+    nccl().grouped = nullptr;
+    // The first groups connect routes. That takes long enough for a watchdog to look twice.
+    comm->busy_until = steady_clock::now() + (++comm->groups <= 3 ? 120ms : 2ms);
+    return ncclInProgress;
+  });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* found) {
+  return *found = progress_of(comm), ncclSuccess;
 }
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* card) {
-  return *card = comm->card, ncclSuccess;
+  return *card = comm->card, ready(comm);
 }
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
-  return *rank = comm->rank, ncclSuccess;
+  return *rank = comm->rank, ready(comm);
 }
-ncclResult_t ncclCommCount(ncclComm_t comm, int* size) { return *size = comm->size, ncclSuccess; }
-const char* ncclGetErrorString(ncclResult_t /*status*/) { return "invalid usage"; }
+ncclResult_t ncclCommCount(ncclComm_t comm, int* size) { return *size = comm->size, ready(comm); }
+
+const char* ncclGetErrorString(ncclResult_t status) {
+  if (status == ncclInProgress) return "in progress";
+  if (status == ncclRemoteError) return "remote error";
+  return status == ncclInvalidUsage ? "invalid usage" : "error";
+}
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return nccl().last_error.c_str(); }
 // NOLINTEND(readability-identifier-naming)
-
-void check_adoption(berth::gpu<0> /*tag*/) {
-  using namespace berth;
-  const launch_info launch = read_launcher();
-  if (launch.size == 1) return;
-  ncclComm_t comm = nullptr;
-  enqueue<gpu<0>>(
-      [&](cudaStream_t) { ncclCommInitRank(&comm, launch.size, {"the caller's"}, launch.rank); });
-  EXPECT(throws([&] { adopt_communicator<gpu<1>>(comm); }, "the communicator is on cuda:"));
-  const auto adopted = adopt_communicator<gpu<0>>(comm);
-  EXPECT(adopted.rank() == launch.rank);
-  EXPECT(to_vector(adopted.all_reduce(ones<std::int32_t, gpu<0>>({})))[0] == launch.size);
-}
 
 long waits_so_far() { return simulator::host_waits(); }
 

@@ -179,8 +179,17 @@ void mishap(std::string_view what) {
   std::puts("got through");
 }
 
+/// The ranks of one job all have the same `mark`, a letter.
+template <class D>
+void meet(char mark) {
+  const communicator<D> ranks;
+  for (const std::int32_t other : to_vector(ranks.all_gather(full<std::int32_t, D>({}, mark))))
+    detail::require(other == mark, "two jobs have mixed");
+}
+
 template <class D, class Other>
 void run(std::string_view scenario) {
+  if (scenario.starts_with("meet-")) return meet<D>(scenario.back());
   if (scenario != "all") return mishap<D>(scenario);
   collectives<D, Other>();
   check_adoption(D{});

@@ -28,6 +28,8 @@ inline void await_file(const std::filesystem::path& path) {
 
 void check_adoption(berth::cpu<0> tag);
 
-// The first does nothing, and the second is 0, unless the simulator is linked.
+/// Does nothing unless an NCCL is linked.
 void check_adoption(berth::gpu<0> tag);
+
+/// Is 0 unless the simulator is linked.
 long waits_so_far();

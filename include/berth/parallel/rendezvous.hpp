@@ -1,8 +1,10 @@
-// How ranks on GPUs find each other, and the check that each has cards of its own.
+// Where the ranks of a job on GPUs meet, and what tells that job from others.
 #pragma once
 
 #include <berth/base/launcher.hpp>
 
+#include <algorithm>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,62 +26,106 @@ inline std::string first_slurm_host(std::string_view list) {
   return host;
 }
 
-/// The "host:port" at which rank 0 listens, or nothing if the launcher does not give one.
-inline std::string rendezvous_address(const launch_info& launch) {
-  if (!environment("NCCL_COMM_ID").empty()) return std::string(environment("NCCL_COMM_ID"));
-  std::string host(environment("MASTER_ADDR"));
-  int port = environment_number("MASTER_PORT", 29500);
-  // torchrun's own store has MASTER_PORT.
-  if (launch.launcher == launcher_kind::torchrun) port += port < 65535 ? 1 : -1;
-  if (launch.launcher == launcher_kind::slurm) {
-    if (host.empty()) host = first_slurm_host(environment("SLURM_STEP_NODELIST"));
-    // Steps that share a machine need different ports. These lie below Linux's ephemeral ones.
-    const i64 step =
-        i64{environment_number("SLURM_JOB_ID", 0)} * 101 + environment_number("SLURM_STEP_ID", 0);
-    port = environment_number("MASTER_PORT", static_cast<int>(20000 + step % 9000));
-  }
-  if (host.empty()) return {};
-  const bool ipv6 = host.find(':') != std::string::npos && host[0] != '[';
-  return text(ipv6 ? "[" : "", host, ipv6 ? "]:" : ":", port);
+inline constexpr int last_port = 65535;
+
+inline std::string without_brackets(std::string_view host) {
+  const bool enclosed = host.starts_with('[') && host.ends_with(']');
+  return std::string(enclosed ? host.substr(1, host.size() - 2) : host);
 }
 
-/// Which rank uses which card, over all of the ranks' devices so far.
-class card_claims {
- public:
-  /// Bytes of a claim.
-  static constexpr std::size_t size = 128;
+struct host_and_port {
+  std::string host;
+  int port;
+};
 
-  static std::string claim(const std::string& identity, const std::string& device_name) {
-    std::string out = text(identity, "\n", device_name);
-    out.resize(size);
+/// What NCCL_COMM_ID says, if it is set.
+inline std::optional<host_and_port> read_comm_id() {
+  const auto value = environment("NCCL_COMM_ID");
+  if (value.empty()) return {};
+  const auto host = value.substr(0, value.rfind(':'));
+  host_and_port named{
+      .host = without_brackets(host),
+      .port = natural_number(value.substr(std::min(value.size(), host.size() + 1)))};
+  // Without brackets, the end of an IPv6 address could be taken for the port.
+  const bool clear = named.host != host || host.find_first_of("[]:") == std::string_view::npos;
+  require(clear && !named.host.empty() && named.port > 0 && named.port <= last_port,
+          "environment: NCCL_COMM_ID is '", value, "', not host:port or [IPv6 address]:port");
+  return named;
+}
+
+/// The launcher's name for this job, as the variables that hold it. It must be the same in all
+/// ranks, so it has neither the host, which they may spell differently, nor torchrun's count of
+/// restarts, which is each machine's own.
+inline std::string job_identity(const launch_info& launch) {
+  const auto shown = [](const char* name) {
+    return environment(name).empty() ? "" : text(", ", name, "=", environment(name));
+  };
+  if (!environment("BERTH_JOB_ID").empty()) return shown("BERTH_JOB_ID");
+  const auto run = environment("TORCHELASTIC_RUN_ID");
+  if (launch.launcher == launcher_kind::torchrun && !run.empty() && run != "none")
+    return shown("TORCHELASTIC_RUN_ID");
+  // A launcher's name counts if it started all ranks, even if a script then set torchrun's
+  // variables. Otherwise the job may span several of that launcher's.
+  if (const int size = environment_number("OMPI_COMM_WORLD_SIZE", 0); size > 0)
+    return size == launch.size ? shown("PMIX_NAMESPACE") : "";
+  if (environment_number("SLURM_STEP_NUM_TASKS", 0) == launch.size)
+    return shown("SLURM_JOB_ID") + shown("SLURM_STEP_ID");
+  return {};
+}
+
+/// A few ports that follow from `name`. They lie above Linux's ephemeral ports, and so far from the
+/// ones that people give their jobs.
+inline std::vector<int> ports_for(std::string_view name, int master_port) {
+  constexpr int first_port = 61000;
+  constexpr std::size_t count = 4;
+  constexpr int neighbourhood = 100;
+  // FNV-1a, because std::hash may differ between the ranks' builds.
+  u64 hash = 0xCBF29CE484222325;
+  const auto mix = [&](unsigned char byte) { hash = (hash ^ byte) * 0x100000001B3; };
+  for (const char letter : name) mix(static_cast<unsigned char>(letter));
+  std::vector<int> ports;
+  for (unsigned char draw = 0; ports.size() < count; ++draw) {
+    mix(draw);
+    const int port = first_port + static_cast<int>(hash % (last_port + 1 - first_port));
+    if (std::abs(port - master_port) > neighbourhood) ports.push_back(port);
+  }
+  return ports;
+}
+
+struct meeting_point {
+  std::string host;        ///< rank 0's
+  std::vector<int> ports;  ///< rank 0 listens on the first that is free
+  std::string job;         ///< ranks meet only if this is the same
+
+  friend std::string to_string(const meeting_point& point) {
+    std::string out = text(point.host, point.ports.size() == 1 ? ", port" : ", ports");
+    for (const int port : point.ports) out += text(" ", port);
     return out;
   }
-
-  /// Takes a claim from each rank, in order. Throws if two ranks have one card.
-  void add(std::string_view claims) {
-    for (int rank = 0; !claims.empty(); ++rank, claims.remove_prefix(size)) {
-      const auto one = claims.substr(0, std::min(size, claims.find('\0')));
-      const std::size_t split = one.find('\n');
-      const entry next{rank, std::string(one.substr(0, split)), std::string(one.substr(split + 1))};
-      for (const entry& known : entries_) {
-        require<device_error>(known.rank == rank || known.identity != next.identity,
-                              "communicator: rank ", known.rank, "'s ", known.name, " and rank ",
-                              rank, "'s ", next.name, " are the same card, ", next.identity,
-                              advice);
-      }
-      entries_.push_back(next);
-    }
-  }
-
-  static constexpr const char* advice =
-      "; start no more ranks than there are cards, or set BERTH_ALLOW_SHARED_CARDS=1 for a test";
-
- private:
-  struct entry {
-    int rank;
-    std::string identity, name;
-  };
-  std::vector<entry> entries_;
 };
+
+/// `named` overrides the launcher's address. Throws if neither gives rank 0's host.
+inline meeting_point find_meeting_point(const launch_info& launch,
+                                        const std::optional<host_and_port>& named) {
+  std::string host = named ? named->host : without_brackets(environment("MASTER_ADDR"));
+  if (host.empty() && launch.launcher == launcher_kind::slurm)
+    host = first_slurm_host(environment("SLURM_STEP_NODELIST"));
+  require<device_error>(!host.empty(), "communicator: rank ", launch.rank,
+                        " does not know where rank 0 is; set MASTER_ADDR to its host",
+                        launch.launcher == launcher_kind::open_mpi ? ", or link berth::mpi" : "");
+  const bool torchrun = launch.launcher == launcher_kind::torchrun;
+  const int master_port = environment_number("MASTER_PORT", torchrun ? 29500 : 0);
+  require(master_port <= last_port, "environment: MASTER_PORT is ", master_port, ", not a port");
+
+  std::string name = job_identity(launch);
+  if (master_port > 0) name += text(", MASTER_PORT=", master_port);
+  if (named) name += text(", NCCL_COMM_ID's port ", named->port);
+  // The size is left out of the ports, so that a rank with a wrong one can say what it found.
+  std::vector<int> ports = ports_for(name, master_port);
+  // torchrun's own store has MASTER_PORT, and the next job's store often has the port after it.
+  if (named || (master_port > 0 && !torchrun))
+    ports.insert(ports.begin(), named ? named->port : master_port);
+  return {.host = host, .ports = ports, .job = text(launch.size, " ranks", name)};
+}
 
 }  // namespace berth::detail

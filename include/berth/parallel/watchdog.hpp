@@ -20,6 +20,7 @@ class countdown {
  public:
   explicit countdown(double seconds) : seconds_(seconds) {}
 
+  double seconds() const { return seconds_; }
   double elapsed() const { return std::chrono::duration<double>(clock::now() - start_).count(); }
   bool expired() const { return elapsed() > seconds_; }
 

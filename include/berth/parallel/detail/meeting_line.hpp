@@ -1,0 +1,124 @@
+// A connection between two ranks that are meeting, and the notes that they pass over it.
+#pragma once
+
+#include <berth/parallel/detail/socket.hpp>
+
+#include <poll.h>
+
+#include <optional>
+
+namespace berth::detail {
+
+/// Rank 0 speaks first, so a caller sends nothing to a port that turns out to be another's.
+enum class note_kind : std::uint8_t {
+  greeting,  ///< from rank 0: the job's name
+  arrival,   ///< to rank 0: the job's name, the caller's rank and its bytes
+  result,    ///< from rank 0: every rank's bytes
+  conflict,  ///< from rank 0: why the ranks cannot be trusted to be one job
+  overdue,   ///< from rank 0: who had not come by its deadline
+};
+
+struct meeting_note {
+  note_kind kind;
+  std::string body;
+};
+
+/// Nothing here waits but `await_lines`, so one thread serves many lines, and a silent one holds
+/// up no other. A note is a signature, a kind, four bytes of length and the body.
+class meeting_line {
+ public:
+  /// A note of more than `longest` bytes closes the line.
+  meeting_line(descriptor socket, std::size_t longest)
+      : socket_(std::move(socket)), longest_(longest) {}
+
+  static meeting_line call(const socket_address& address, std::size_t longest) {
+    meeting_line line(open_socket(address.any.sa_family), longest);
+    if (!line.open() ||
+        (::connect(line.socket_.get(), &address.any, address.size()) != 0 && errno != EINPROGRESS))
+      line.close(system_reason(errno));
+    return line;
+  }
+
+  bool open() const { return socket_.get() >= 0; }
+  bool sending() const { return open() && !outgoing_.empty(); }
+  /// Why it is closed.
+  const std::string& problem() const { return problem_; }
+
+  void close(std::string why) {
+    socket_ = descriptor(-1);
+    problem_ = std::move(why);
+  }
+
+  void send(note_kind kind, std::string_view body) {
+    outgoing_ += signature;
+    outgoing_ += static_cast<char>(kind);
+    for (int shift = 24; shift >= 0; shift -= 8)
+      outgoing_ += static_cast<char>(body.size() >> shift);
+    outgoing_ += body;
+  }
+
+  /// The next note, if all of it has come. It may have come before the line was closed.
+  std::optional<meeting_note> receive() {
+    if (incoming_.size() < header_bytes) return {};
+    std::size_t length = 0;
+    for (std::size_t i = signature.size() + 1; i < header_bytes; ++i)
+      length = length << 8 | static_cast<unsigned char>(incoming_[i]);
+    if (!incoming_.starts_with(signature) || length > longest_) {
+      close("another program is there");
+      return {};
+    }
+    if (incoming_.size() < header_bytes + length) return {};
+    meeting_note note{.kind = static_cast<note_kind>(incoming_[signature.size()]),
+                      .body = incoming_.substr(header_bytes, length)};
+    incoming_.erase(0, header_bytes + length);
+    return note;
+  }
+
+  pollfd interest() const {
+    const int events = sending() ? POLLIN | POLLOUT : POLLIN;
+    return {.fd = socket_.get(), .events = static_cast<short>(events), .revents = 0};
+  }
+
+  /// Moves the bytes that can be moved now.
+  void advance() {
+    std::array<char, 16384> piece{};
+    const ssize_t got = ::recv(socket_.get(), piece.data(), piece.size(), 0);
+    if (got == 0) return close("the connection was closed");
+    incoming_.append(piece.data(), bytes_moved(got));
+    if (!sending()) return;
+    const ssize_t sent = ::send(socket_.get(), outgoing_.data(), outgoing_.size(), MSG_NOSIGNAL);
+    outgoing_.erase(0, bytes_moved(sent));
+  }
+
+ private:
+  static constexpr std::string_view signature = "berth meeting 1\n";
+  static constexpr std::size_t header_bytes = signature.size() + 1 + 4;
+
+  std::size_t bytes_moved(ssize_t result) {
+    if (result >= 0) return static_cast<std::size_t>(result);
+    if (errno != EAGAIN && errno != EINTR) close(system_reason(errno));
+    return 0;
+  }
+
+  descriptor socket_;
+  std::size_t longest_;
+  std::string incoming_, outgoing_, problem_;
+};
+
+/// Waits briefly for anything to happen, and advances the lines on which it has. Returns whether
+/// `listener` has a caller.
+inline bool await_lines(const std::vector<meeting_line*>& lines, int listener = -1) {
+  std::vector<pollfd> watched;
+  watched.reserve(lines.size() + 1);
+  for (const meeting_line* line : lines) watched.push_back(line->interest());
+  watched.push_back({.fd = listener, .events = POLLIN, .revents = 0});
+  constexpr int milliseconds = 50;
+  if (::poll(watched.data(), watched.size(), milliseconds) < 0 && errno != EINTR)
+    fail<device_error>("communicator: cannot wait for the other ranks: ", system_reason(errno));
+  for (std::size_t i = 0; i < lines.size(); ++i) {
+    if (watched[i].revents != 0) lines[i]->advance();
+  }
+  return watched.back().revents != 0;
+}
+
+}  // namespace berth::detail

@@ -1,0 +1,153 @@
+// One card's collectives over an NCCL communicator, and the check on their progress.
+#pragma once
+
+#include <berth/backend/cuda/device.cuh>
+#include <berth/parallel/watchdog.hpp>
+
+#include <nccl.h>
+
+#include <deque>
+
+namespace berth::detail {
+
+inline std::string nccl_reason(ncclResult_t status) {
+  const std::string last = ncclGetLastError(nullptr);
+  const bool hidden_card = last.find("invalid device ordinal") != std::string::npos &&
+                           !environment("SLURM_JOB_ID").empty();
+  return text(std::string(ncclGetErrorString(status)),
+              last.empty() ? "" : text(" (", trimmed(last), ")"),
+              hidden_card ? "; NCCL must see the cards of the machine's other ranks, so give srun "
+                            "--gpus-per-node, not --gpus-per-task"
+                          : "");
+}
+
+inline ncclResult_t nccl_state(ncclComm_t comm) {
+  ncclResult_t found = ncclSuccess;
+  const ncclResult_t status = ncclCommGetAsyncError(comm, &found);
+  return status != ncclSuccess ? status : found;
+}
+
+/// The outcome of a call that has returned `status`. A non-blocking communicator gives it later.
+inline ncclResult_t nccl_outcome(ncclComm_t comm, ncclResult_t status) {
+  for (; status == ncclInProgress; status = nccl_state(comm)) std::this_thread::yield();
+  return status;
+}
+
+/// Calls `work` with the card current.
+template <class Work>
+void call_nccl(const cuda_card& card, const char* what, Work work) {
+  ncclResult_t status = ncclSuccess;
+  card.call(what, [&] {
+    status = work();
+    return cudaSuccess;
+  });
+  if (status != ncclSuccess)
+    fail<device_error>(what, " failed on ", card.name(), ": ", nccl_reason(status));
+}
+
+class nccl_connection final : public connection {
+ public:
+  /// If `comm` may be non-blocking, every call on it is made under `turn`: asking for its state
+  /// frees a finished group, and NCCL has no lock of its own for that. For a blocking one `turn` is
+  /// null, so that a failure is seen even while the host is stuck in NCCL.
+  nccl_connection(cuda_device& target, int own_rank, int ranks, ncclComm_t comm, std::mutex* turn)
+      : connection(target, own_rank, ranks), card_(&target.card()), comm_(comm), turn_(turn) {}
+
+  /// Ends the process if the oldest collective has failed or is overdue. Returns whether any is
+  /// left.
+  bool check_progress() {
+    const std::scoped_lock lock(mutex_);
+    while (!pending_.empty()) {
+      flight& oldest = pending_.front();
+      try {
+        if (!passed(oldest)) return true;
+      } catch (const std::exception& error) {
+        end_rank(rank(), oldest.kind, " on ", place().name(), ": ", std::string(error.what()));
+      }
+      pending_.pop_front();
+    }
+    return false;
+  }
+
+ private:
+  struct flight {
+    collective_kind kind;
+    double deadline;
+    marker ready, done;
+    bool queued = false;
+    std::optional<countdown> limit{};  ///< from when this rank had nothing else to wait for
+  };
+
+  bool passed(flight& oldest) {
+    if (oldest.queued) {
+      if (oldest.done.passed()) return true;
+      call_nccl(*card_, "NCCL", [&] { return failure(); });
+    }
+    if (!oldest.limit && oldest.ready.passed()) oldest.limit.emplace(oldest.deadline);
+    if (oldest.limit && oldest.limit->expired())
+      fail<device_error>("it did not finish ", *oldest.limit);
+    return false;
+  }
+
+  /// The communicator's error, if it has one. It never waits for the host, whose deadline the
+  /// caller keeps. While the host has the turn, it sees a failure itself.
+  ncclResult_t failure() const {
+    const auto lock = turn_ != nullptr ? std::unique_lock(*turn_, std::try_to_lock)
+                                       : std::unique_lock<std::mutex>();
+    if (turn_ != nullptr && !lock) return ncclSuccess;
+    const ncclResult_t status = nccl_state(comm_);
+    return status == ncclInProgress ? ncclSuccess : status;
+  }
+
+  void queue(collective call) override {
+    const stream_ref stream{card_, static_cast<cuda_device&>(place()).stream(lane::collective)};
+    flight next{call.kind, call.deadline, marker(*card_), marker(*card_)};
+    next.ready.place(stream);
+    // Watched from before the call, as NCCL blocks the host while it connects a new route.
+    std::unique_lock lock(mutex_);
+    flight& watched = pending_.emplace_back(std::move(next));
+    lock.unlock();
+    try {
+      call_nccl(*card_, "NCCL", [&] { return post_group(call, stream.handle); });
+      watched.done.place(stream);
+    } catch (const std::exception& error) {
+      end_rank(rank(), call.kind, " on ", place().name(), ": ", std::string(error.what()));
+    }
+    lock.lock();
+    watched.queued = true;
+  }
+
+  /// NCCL fuses a group's reductions, so a bucket needs no packing.
+  ncclResult_t post_group(const collective& call, cudaStream_t stream) const {
+    const auto lock = turn_ != nullptr ? std::unique_lock(*turn_) : std::unique_lock<std::mutex>();
+    ncclResult_t status = ncclGroupStart();
+    for (const collective::block& each : call.blocks) {
+      if (status == ncclSuccess) status = post(call, each, stream);
+    }
+    if (status == ncclSuccess) status = ncclGroupEnd();
+    return nccl_outcome(comm_, status);
+  }
+
+  ncclResult_t post(const collective& call, const collective::block& data,
+                    cudaStream_t stream) const {
+    constexpr std::array types{ncclFloat32, ncclBfloat16, ncclFloat16, ncclInt64,
+                               ncclInt32,   ncclInt8,     ncclUint8,   ncclUint8};
+    constexpr std::array ops{ncclSum, ncclMax, ncclMin};
+    const ncclDataType_t type = types.at(static_cast<std::size_t>(call.type));
+    const auto count = static_cast<std::size_t>(data.count);
+    if (call.kind == collective_kind::all_gather)
+      return ncclAllGather(data.from, data.to, count, type, comm_, stream);
+    if (call.kind == collective_kind::broadcast)
+      return ncclBroadcast(data.from, data.to, count, type, call.root, comm_, stream);
+    return ncclAllReduce(data.from, data.to, count, type, ops.at(static_cast<std::size_t>(call.op)),
+                         comm_, stream);
+  }
+
+  const cuda_card* card_;
+  ncclComm_t comm_;
+  std::mutex* turn_;
+  std::mutex mutex_;  ///< guards `pending_`
+  std::deque<flight> pending_;
+};
+
+}  // namespace berth::detail
