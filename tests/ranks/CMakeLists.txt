@@ -71,6 +71,11 @@ if(TARGET berth_simulator)
   target_link_libraries(berth_rank_worker_simulated PRIVATE
     berth_rank_objects berth_simulated_nccl berth_simulator)
   berth_rank_program(BERTH_SIMULATED_WORKER berth_rank_worker_simulated)
+  # The same meetings twice: over loopback, and through a router where namespaces can be made.
+  target_sources(berth_rank_tests PRIVATE meeting.cpp routed.cpp)
+  berth_add_test(ranks.meeting berth_rank_tests "--source-file=*/meeting.cpp")
+  berth_add_test(ranks.routed ${CMAKE_CURRENT_SOURCE_DIR}/network.sh
+    $<TARGET_FILE:berth_rank_tests> "--source-file=*/meeting.cpp,*/routed.cpp")
   if(TARGET finetune)
     add_executable(finetune_simulated_ranks $<TARGET_OBJECTS:finetune>)
     target_link_libraries(finetune_simulated_ranks PRIVATE
