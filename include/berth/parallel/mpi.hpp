@@ -299,17 +299,14 @@ class mpi_session {
   std::size_t left_ = 0;
 };
 
-inline bool register_mpi() {
+BERTH_REGISTRATION void register_mpi() {
   transports().mpi = [](device& place, const launch_info& launch,
                         const rank_options& options) -> connection& {
     return mpi_session::for_job(launch, options.deadline)
         .connect(place, MPI_COMM_WORLD, options.deadline);
   };
   transports().gather_on_host = mpi_session::gather;
-  return true;
 }
-
-inline const bool mpi_transport = register_mpi();
 
 }  // namespace detail
 

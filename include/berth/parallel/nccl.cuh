@@ -190,15 +190,12 @@ class nccl_session {
   std::optional<watchdog> watching_;
 };
 
-inline bool register_nccl() {
+BERTH_REGISTRATION void register_nccl() {
   transports().nccl = [](device& place, const launch_info& launch,
                          const rank_options& options) -> connection& {
     return nccl_session::instance().connect(static_cast<cuda_device&>(place), launch, options);
   };
-  return true;
 }
-
-inline const bool nccl_transport = register_nccl();
 
 }  // namespace detail
 

@@ -52,7 +52,12 @@ struct cpu_team {
   BERTH_HOST_DEVICE void store(view to, i64 count, const pack<V, Width>& values,
                                i64 stride = 1) const {
 #ifndef __CUDA_ARCH__
-    write_elements(to, values.lanes, smaller<i64>(count, Width), stride);
+    if (Width <= 64 && count >= Width && stride == 1 && to.type == dtype_of<V>) {
+      V* typed = to.as<V>();
+      for (int lane = 0; lane < Width; ++lane) typed[lane] = values[lane];
+    } else {
+      write_elements(to, values.lanes, smaller<i64>(count, Width), stride);
+    }
 #endif
   }
 };

@@ -188,8 +188,10 @@ struct rope_kernel : pack_kernel {
 
 /// Where the backward pass is to divide `up` out of the product again, a gate is moved off 0. The
 /// product then changes by less than 2^-40 of `up`.
-BERTH_HOST_DEVICE inline float off_zero(float gate, bool wanted) {
-  return pick(wanted && fabsf(gate) < 0x1p-40F, 0x1p-40F, gate);
+template <int Width>
+BERTH_HOST_DEVICE pack<float, Width> off_zero(const pack<float, Width>& gates, bool wanted) {
+  const float least = wanted ? 0x1p-40F : 0;
+  return each([least](float gate) { return pick(fabsf(gate) < least, least, gate); }, gates);
 }
 
 /// y = silu(gate) * up
@@ -211,10 +213,9 @@ struct swiglu_kernel : pack_kernel {
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
     const i64 rest = size.columns - column;
-    const auto product =
-        each([moves = replaces_up](
-                 float x, float factor) { return gated_by_silu(off_zero(x, moves), factor); },
-             team.load(gate.row(row) + column, rest), team.load(up.row(row) + column, rest));
+    const auto product = each([](float x, float factor) { return gated_by_silu(x, factor); },
+                              off_zero(team.load(gate.row(row) + column, rest), replaces_up),
+                              team.load(up.row(row) + column, rest));
     team.store(y.row(row) + column, rest, product);
     dropped.store(team, row, column, rest, product);
   }
@@ -241,8 +242,7 @@ struct swiglu_backward_kernel : pack_kernel {
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
     const i64 rest = size.columns - column;
-    const auto x = each([moves = up_is_y](float value) { return off_zero(value, moves); },
-                        team.load(gate.row(row) + column, rest));
+    const auto x = off_zero(team.load(gate.row(row) + column, rest), up_is_y);
     const auto factor = team.load(up.row(row) + column, rest);
     const auto upstream = team.load(dy.row(row) + column, rest);
     const auto share = each([](float value) { return logistic(value); }, x);
