@@ -27,6 +27,7 @@ is_present() {
     libclang-rt-19-dev) compgen -G "$(clang-19 -print-resource-dir 2>/dev/null)/lib/*/libclang_rt.tsan*" >/dev/null ;;
     libopenmpi-dev) has mpicxx ;;
     openmpi-bin) has mpirun ;;
+    iproute2) PATH=$PATH:/usr/sbin:/sbin has ip ;;
     python3-venv) python3 -c 'import ensurepip' &>/dev/null ;;
     *) has "$1" ;;
   esac
@@ -79,8 +80,8 @@ install_cudnn_frontend() (
       --only-binary :all: --python-version 3.12 --target "$builds/cudnn/frontend"
 )
 
-# configure PRESET CMAKE_ARGUMENTS...
-configure() {
+# configure_offline PRESET CMAKE_ARGUMENTS...
+configure_offline() {
   local folder=$builds/$1
   local command=(cmake -S "$root" -B "$folder" --preset "$@")
   mkdir -p "$folder"
@@ -88,35 +89,64 @@ configure() {
   "${command[@]}" &>"$folder/configure.log" ||
     "${command[@]}" --fresh &>"$folder/configure.log" ||
     { cat "$folder/configure.log" >&2 && return 1; }
-  grep -q "cuDNN's front end was not found" "$folder/configure.log" || return 0
+}
+
+# The same, but it installs cuDNN's front end if only that is missing for fused attention.
+configure() {
+  configure_offline "$@" || return
+  grep -q "cuDNN's front end was not found" "$builds/$1/configure.log" || return 0
   local failed=$builds/cudnn-not-installed # so that a machine without a network tries only once
   [[ ! -e $failed ]] || return 0
   if [[ -d $builds/cudnn/frontend/include ]] || install_cudnn_frontend; then
-    CUDNN_FRONTEND_PATH=$builds/cudnn/frontend "${command[@]}" &>"$folder/configure.log" ||
-      { cat "$folder/configure.log" >&2 && return 1; }
+    CUDNN_FRONTEND_PATH=$builds/cudnn/frontend configure_offline "$@"
   else
     say "cuDNN's front end is not installed, so attention on GPUs takes a slower path"
     [[ -n ${BERTH_NO_INSTALL:-} ]] || { touch "$failed" && say "delete $failed to try again"; }
   fi
 }
 
-has_nvcc() { has "${CUDACXX:-nvcc}" || has /usr/local/cuda/bin/nvcc; }
+# The nvcc that CMake will take.
+nvcc_path() { command -v "${CUDACXX:-nvcc}" || command -v /usr/local/cuda/bin/nvcc; }
+has_nvcc() { nvcc_path >/dev/null; }
+
+# architecture_for MAJOR MINOR: the best code that this nvcc makes for a card of that capability.
+architecture_for() {
+  local major=$1 minor=$2 known number
+  if ((major * 10 + minor < 75)); then
+    say "a card of compute capability $major.$minor is left out, as berth needs 7.5 or later"
+    return
+  fi
+  # The loss's fastest kernel uses wgmma, which only sm_90a has.
+  [[ $major.$minor != 9.0 ]] || { echo 90a-real && return; }
+  known=$("$(nvcc_path)" --list-gpu-code 2>/dev/null) || { echo "$major$minor-real" && return; }
+  # Machine code also runs on the later cards of its generation.
+  for number in "$major$minor" "${major}0"; do
+    if grep -qx "sm_$number" <<<"$known"; then echo "$number-real" && return; fi
+  done
+  for ((number = major * 10; number > 80; number -= 10)); do
+    if grep -qx "sm_$number" <<<"$known"; then break; fi
+  done
+  say "this nvcc is too old for a card of compute capability $major.$minor, so the driver compiles" \
+    "sm_$number's PTX when a program first starts; a newer CUDA toolkit gives native code"
+  echo "$number-virtual"
+}
 
 # Those of berth's CUDA architectures that this machine's cards need, as a CMake list.
 card_architectures() {
   [[ ${CUDA_VISIBLE_DEVICES-all} != "" ]] || return 0
+  local major minor
   { nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null || true; } |
-    awk '!/^[0-9]+\.[0-9]+/ { next }
-         $1 > 9 { print "80-virtual"; next }
-         $1 == 9 { print "90a-real"; next }
-         $1 >= 8 { print "80-real"; next }
-         $1 >= 7.5 { print "75-real" }' | sort -u | paste -sd ';'
+    sed -nE 's/^([0-9]+)\.([0-9]+).*/\1 \2/p' | sort -u |
+    while read -r major minor; do architecture_for "$major" "$minor"; done | sort -uV | paste -sd ';'
 }
+
+wanted_architectures() { echo "${BERTH_CUDA_ARCHITECTURES:-$(card_architectures)}"; }
 
 # build_examples TARGET: into $builds/examples, with CUDA code only for the cards that are here.
 build_examples() {
   local folder=$builds/examples flags=(-DBERTH_CUDA=OFF) parts="for CPUs, as no GPU was found"
-  local architectures=${BERTH_CUDA_ARCHITECTURES:-$(card_architectures)}
+  local architectures
+  architectures=$(wanted_architectures)
   if [[ -n $architectures ]] && has_nvcc; then
     flags=(-DBERTH_CUDA=ON "-DBERTH_CUDA_ARCHITECTURES=$architectures")
     parts="for CPUs and GPUs ($architectures)"

@@ -1,8 +1,5 @@
 # berth::cuda: the CUDA back end, compiled once a build. It is not defined if there is no nvcc.
 
-set(BERTH_CUDA_ARCHITECTURES "75-real;80;90a-real" CACHE STRING
-    "The cards that berth::cuda is for, written as in CMAKE_CUDA_ARCHITECTURES")
-
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   find_program(BERTH_NVCC nvcc PATHS /usr/local/cuda/bin)
   if(NOT BERTH_NVCC)
@@ -17,6 +14,17 @@ if(NOT CUDAToolkit_FOUND)
   message(STATUS "berth: no CUDA toolkit of version 12 or later was found, so only the CPU parts are built")
   return()
 endif()
+
+# Machine code for each generation that this nvcc knows, and PTX for the others. That PTX is sm_90's
+# or later, since the one-read loss needs clusters; sm_120's would not run on sm_110.
+block()
+  set(newest "100;120-real")
+  if(CUDAToolkit_VERSION VERSION_LESS 12.8)
+    set(newest 90-virtual)
+  endif()
+  set(BERTH_CUDA_ARCHITECTURES "75-real;80-real;90a-real;${newest}" CACHE STRING
+      "The cards that berth::cuda is for, written as in CMAKE_CUDA_ARCHITECTURES")
+endblock()
 
 # CMake 3.25.1 does not know that nvcc has C++20.
 if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
