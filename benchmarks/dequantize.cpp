@@ -1,5 +1,6 @@
 // Dequantizing to bf16, against writing the output alone.
-//   dequantize [DEVICE]
+//   dequantize [DEVICE [SHRINK]]      SHRINK divides the sizes, to try the program out
+#include <berth/base/text.hpp>
 #include <berth/quant/quantized.hpp>
 #include <berth/tensor/create.hpp>
 
@@ -25,9 +26,9 @@ quantized<D> with_nested_scales(const quantized<D>& plain) {
 }
 
 template <Device D>
-void run() {
+void run(int shrink) {
   // On a GPU, eight of Llama-3.1-8B's largest matrices, which do not fit in its cache.
-  const shape extents{Gpu<D> ? 14336 : 4096, 4096};
+  const shape extents{(Gpu<D> ? 14336 : 4096) / shrink, 4096 / shrink};
   const std::size_t matrices = Gpu<D> ? 8 : 2;
   const auto plain = random_normal<bf16, D>(extents, 1);
   std::vector<tensor<bf16, D>> outputs(matrices);
@@ -58,8 +59,11 @@ void run() {
 }  // namespace
 
 int main(int argc, char** argv) try {
+  const int shrink = argc > 2 ? detail::natural_number(argv[2]) : 1;
+  detail::require(argc <= 3 && shrink > 0 && shrink <= 64 && 64 % shrink == 0,
+                  "usage: dequantize [DEVICE [SHRINK]], where SHRINK divides 64");
   const char* device = argc > 1 ? argv[1] : gpu_count() > 0 ? "cuda:0" : "cpu:0";
-  with_devices<1>(device, []<Device D>(D /*tag*/) { run<D>(); });
+  with_devices<1>(device, [&]<Device D>(D /*tag*/) { run<D>(shrink); });
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "dequantize: %s\n", error.what());

@@ -4,13 +4,15 @@ python benchmarks/dequantize_peers.py BUILD/benchmarks/dequantize [--device cuda
 """
 
 import argparse
+import importlib
 import re
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 
-import bitsandbytes.functional as bnb
+import peers
 import torch
 
 
@@ -36,26 +38,42 @@ def median_ms(work: Callable[[], object], device: torch.device) -> float:
     return statistics.median(samples[1:])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("program")
-    parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu:0")
-    options = parser.parse_args()
-    device = torch.device("cpu" if options.device.startswith("cpu") else options.device)
-    _, (count, rows, columns) = run_berth(options.program, options.device)
+def peer_work(count: int, rows: int, columns: int, device: torch.device) -> Callable[[], object]:
+    peers.stay_offline()
+    bnb = importlib.import_module("bitsandbytes.functional")
     plain = torch.randn(rows, columns, dtype=torch.bfloat16, device=device)
     weights = [
         bnb.quantize_4bit(plain, blocksize=64, quant_type="nf4", compress_statistics=True)
         for _ in range(count)
     ]
+    return lambda: [bnb.dequantize_4bit(*each) for each in weights]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program")
+    parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu:0")
+    options = parser.parse_args()
+    device = peers.torch_device(options.device)
+    first, (count, rows, columns) = run_berth(options.program, options.device)
+    print(f"{count} x [{rows}, {columns}] on {options.device}")
+    work = None
     ours, theirs = [], []
     for _ in range(3):
-        theirs.append(median_ms(lambda: [bnb.dequantize_4bit(*w) for w in weights], device))
+        try:
+            work = work or peer_work(count, rows, columns, device)
+            theirs.append(median_ms(work, device))
+        except Exception as error:  # noqa: BLE001 (a peer can fail in any way)
+            print(f"berth {first:.3f} ms\n  {'bitsandbytes':<20} {peers.absence(error)}")
+            return peers.NO_PEER_RAN
         ours.append(run_berth(options.program, options.device)[0])
     berth, peer = statistics.median(ours), statistics.median(theirs)
-    print(f"{count} x [{rows}, {columns}] on {options.device}")
     print(f"berth {berth:.3f} ms, bitsandbytes {peer:.3f} ms: {peer / berth:.2f} x as fast")
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        sys.exit(main())
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"dequantize_peers: {error}")

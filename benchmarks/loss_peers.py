@@ -3,18 +3,24 @@
     python benchmarks/loss_peers.py BUILD/benchmarks/losses [--device cuda:0] [--plot FILE.svg]
 
 The cases come from the program. A peer that is missing, or fails on a case, is reported as such.
+Each case has its own process, and starts again without a peer that takes that process down.
 """
 
 import argparse
+import functools
 import importlib.util
+import inspect
 import json
+import multiprocessing
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any
 
+import peers
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -51,9 +57,13 @@ def liger(case: Case) -> Loss:
     if not case["hidden"]:
         given = module.LigerCrossEntropyLoss()
         return lambda x, _, labels: given(x, labels)
-    if case["log_probs"]:
-        raise NotImplementedError("its fused loss takes no per-token upstream gradient")
+    # Versions without this argument accept reduction="none", but give a wrong gradient.
+    ops = importlib.import_module("liger_kernel.ops.fused_linear_cross_entropy")
+    takes = inspect.signature(ops.fused_linear_cross_entropy_forward).parameters
+    if case["log_probs"] and "token_grad_output" not in takes:
+        raise NotImplementedError("this version's fused loss takes no per-token upstream gradient")
     fused = module.LigerFusedLinearCrossEntropyLoss(
+        reduction=reduction(case),
         label_smoothing=case["smoothing"],
         softcap=case["softcap"] or None,
         accum_dtype=torch.float32,
@@ -78,7 +88,10 @@ def quack(case: Case) -> Loss:
         fused = importlib.import_module("quack.linear_cross_entropy")
         return lambda x, weight, labels: fused.chunked_linear_cross_entropy(x, weight, labels)
     return lambda x, weight, labels: module.cross_entropy(
-        x @ weight.T if case["hidden"] else x, labels, reduction=reduction(case)
+        x @ weight.T if case["hidden"] else x,
+        labels,
+        reduction=reduction(case),
+        inplace_backward=True,  # as berth and Liger do
     )
 
 
@@ -91,7 +104,7 @@ GPU_PEERS: dict[str, Callable[[Case], Loss]] = {
 
 
 def peer_timers(case: Case, device: torch.device) -> dict[str, Timer]:
-    """Forward and backward of each peer that works, already warm, on data like berth's."""
+    """Forward and backward of each peer, on data like berth's."""
     gpu = device.type == "cuda"
     dtype = torch.bfloat16 if gpu else torch.float32
     rows, hidden, vocabulary = case["rows"], case["hidden"], case["vocabulary"]
@@ -104,15 +117,18 @@ def peer_timers(case: Case, device: torch.device) -> dict[str, Timer]:
         labels[1::2] = -100
     upstream = torch.randn(rows, device=device) if case["log_probs"] else None
 
-    def timer(loss: Loss) -> Timer:
+    def timer(make: Callable[[Case], Loss]) -> Timer:
+        made = functools.cache(lambda: make(case))
+
         def run() -> Sample:
+            loss = made()
             x = source.clone().requires_grad_()  # some peers overwrite it
             inputs = [x, weight] if case["trained"] else [x]
             if not gpu:
                 begin = time.perf_counter()
                 torch.autograd.grad(loss(x, weight, labels), inputs, upstream)
                 return time.perf_counter() - begin, None
-            start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             start.record()
@@ -123,25 +139,37 @@ def peer_timers(case: Case, device: torch.device) -> dict[str, Timer]:
 
         return run
 
-    timers = {}
-    for name, make in (PEERS | GPU_PEERS if gpu else PEERS).items():
-        try:
-            run = timer(make(case))
-            run()
-            timers[name] = run
-        except Exception as error:  # noqa: BLE001 (a peer can fail in any way)
-            print(f"  {name:<20} not run: {(str(error) or repr(error)).splitlines()[0]}")
-    return timers
+    return {name: timer(make) for name, make in (PEERS | GPU_PEERS if gpu else PEERS).items()}
 
 
-def take_turns(timers: dict[str, Timer], rounds: int) -> dict[str, float]:
-    """Prints each median, and returns it as a multiple of the first, which is the floor."""
-    samples: dict[str, list[Sample]] = {name: [] for name in timers}
-    for _ in range(rounds + 1):
-        for name, timer in timers.items():
+def take_turns(
+    own: dict[str, Timer], others: dict[str, Timer], rounds: int, parent: Connection
+) -> dict[str, list[Sample]]:
+    """The samples of those that ran to the end. `parent` hears which peer is running, if any."""
+    samples: dict[str, list[Sample]] = {name: [] for name in own | others}
+    # Two rounds warm up. berth goes first, and so has its memory before a peer can take it all.
+    for _ in range(rounds + 2):
+        for name in list(samples):
             time.sleep(0.02)  # the other process's threads stop spinning
-            samples[name].append(timer())
-    seconds = {name: statistics.median(s for s, _ in runs[1:]) for name, runs in samples.items()}
+            if name in own:
+                samples[name].append(own[name]())
+                continue
+            parent.send(name)
+            try:
+                samples[name].append(others[name]())
+            except Exception as error:  # noqa: BLE001 (a peer can fail in any way)
+                print(f"  {name:<20} {peers.absence(error)}", flush=True)
+                del samples[name]
+            if name not in samples and torch.cuda.is_initialized():
+                torch.cuda.synchronize()  # after a fault in a kernel this raises, as all calls will
+                torch.cuda.empty_cache()
+            parent.send("")
+    return {name: runs[2:] for name, runs in samples.items()}
+
+
+def show(samples: dict[str, list[Sample]]) -> dict[str, float]:
+    """Prints each median, and returns it as a multiple of the first, which is the floor."""
+    seconds = {name: statistics.median(s for s, _ in runs) for name, runs in samples.items()}
     floor = next(iter(seconds.values()))
     for name, median in seconds.items():
         peak = samples[name][-1][1]
@@ -172,6 +200,58 @@ def plot(results: dict[str, dict[str, float]], path: str) -> None:
     figure.savefig(path)
 
 
+def measure(options: argparse.Namespace, case: Case, without: set[str], parent: Connection) -> None:
+    """One case, in a process of its own. It ends by sending `parent` the ratios."""
+    peers.stay_offline()
+    device = peers.torch_device(options.device)
+    command = [options.program, "--serve", "--device", options.device, "--only", case["title"]]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as berth:
+        requests, answers = berth.stdin, berth.stdout
+        assert requests and answers
+
+        def own_timer(index: int) -> Timer:
+            def run() -> Sample:
+                print(index, file=requests, flush=True)
+                seconds, peak = (answers.readline() or sys.exit(1)).split()
+                return float(seconds), float(peak)
+
+            return run
+
+        case = json.loads(answers.readline() or sys.exit(1))
+        own = {name: own_timer(index) for index, name in enumerate(case["candidates"])}
+        others = {
+            name: run for name, run in peer_timers(case, device).items() if name not in without
+        }
+        parent.send(show(take_turns(own, others, options.rounds, parent)))
+    sys.exit(berth.returncode)
+
+
+def supervise(options: argparse.Namespace, case: Case) -> dict[str, float] | None:
+    """The ratios of one case, or None if berth failed."""
+    context = multiprocessing.get_context("spawn")
+    without: set[str] = set()
+    while True:
+        reader, writer = context.Pipe(duplex=False)
+        child = context.Process(target=measure, args=(options, case, without, writer))
+        child.start()
+        writer.close()
+        last: str | dict[str, float] = ""
+        # The end of the pipe does not tell: the peers' compilers may outlive the child.
+        while child.is_alive() or reader.poll():
+            try:
+                last = reader.recv() if reader.poll(0.1) else last
+            except EOFError:
+                break
+        child.join()
+        if child.exitcode == peers.NO_PEER_RAN:
+            sys.exit(peers.NO_PEER_RAN)
+        if isinstance(last, dict) or not last:
+            return last if isinstance(last, dict) and child.exitcode == 0 else None
+        print(f"  {last:<20} failed: it ended the process ({child.exitcode})", flush=True)
+        without.add(last)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description="Times berth's losses beside their peers.")
     parser.add_argument("program", help="the built benchmarks/losses")
@@ -184,35 +264,21 @@ def main() -> int:
         parser.error("--plot needs matplotlib")
     if options.rounds < 1:
         parser.error("--rounds is at least 1")
-    command = [options.program, "--serve", "--device", options.device, "--only", options.only]
+    listing = [options.program, "--list", "--device", options.device, "--only", options.only]
+    cases = subprocess.run(listing, stdout=subprocess.PIPE, text=True, check=False)
+    failed = cases.returncode != 0
     results = {}
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as berth:
-        requests, answers = berth.stdin, berth.stdout
-        assert requests and answers
-
-        def own_timer(index: int) -> Timer:
-            def run() -> Sample:
-                print(index, file=requests, flush=True)
-                seconds, peak = (answers.readline() or sys.exit(1)).split()
-                return float(seconds), float(peak)
-
-            return run
-
-        for line in answers:
-            case = json.loads(line)
-            device = torch.device(options.device)
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            print(f"{case['title']} on {options.device} (target: {case['target']})")
-            own = {name: own_timer(index) for index, name in enumerate(case["candidates"])}
-            results[case["title"]] = take_turns(own | peer_timers(case, device), options.rounds)
-            torch.cuda.empty_cache()
-            print(file=requests, flush=True)
+    for case in map(json.loads, cases.stdout.splitlines()):
+        print(f"{case['title']} on {options.device} (target: {case['target']})", flush=True)
+        if ratios := supervise(options, case):
+            results[case["title"]] = ratios
+        else:
+            print("  berth did not finish this case", flush=True)
+            failed = True
     if options.plot and results:
         plot(results, options.plot)
-    return berth.returncode
+    compared = any(name in PEERS | GPU_PEERS for ratios in results.values() for name in ratios)
+    return 1 if failed else 0 if compared else peers.NO_PEER_RAN
 
 
 if __name__ == "__main__":

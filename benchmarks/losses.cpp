@@ -1,7 +1,7 @@
 // The losses, forward and backward, beside their floors.
-//   losses [--device cpu:0|cuda:0] [--only WORDS] [--rounds N] [--shrink N] [--serve]
+//   losses [--device cpu:0|cuda:0] [--only WORDS] [--rounds N] [--shrink N] [--list] [--serve]
 // --only picks the cases whose title has those words. --shrink divides every size, to try the
-// program out. --serve lets loss_peers.py take the turns.
+// program out. --list prints each case as JSON, and --serve lets loss_peers.py take the turns.
 #include <berth/backend/multiply.hpp>
 #include <berth/loss/cross_entropy.hpp>
 #include <berth/loss/linear_cross_entropy.hpp>
@@ -40,17 +40,12 @@ struct problem {
 };
 
 void to_json(nlohmann::json& out, const problem& p) {
-  out = {{"kind", p.kind},
-         {"target", p.target},
-         {"hidden", p.hidden},
-         {"vocabulary", p.vocabulary},
-         {"rows", p.rows},
-         {"trained", p.trained},
-         {"half_ignored", p.half_ignored},
-         {"log_probs", p.log_probs},
-         {"softcap", p.softcap},
-         {"smoothing", p.smoothing},
-         {"workspace_bytes", p.workspace_bytes}};
+  out = {{"title", p.title()},         {"kind", p.kind},
+         {"target", p.target},         {"hidden", p.hidden},
+         {"vocabulary", p.vocabulary}, {"rows", p.rows},
+         {"trained", p.trained},       {"half_ignored", p.half_ignored},
+         {"log_probs", p.log_probs},   {"softcap", p.softcap},
+         {"smoothing", p.smoothing},   {"workspace_bytes", p.workspace_bytes}};
 }
 
 std::vector<problem> cpu_problems() {
@@ -83,7 +78,7 @@ std::vector<problem> gpu_problems() {
 struct settings {
   std::string device, only;
   int rounds = 9, shrink = 1;
-  bool serve = false;
+  bool list = false, serve = false;
 
   bool wants(const problem& p) const { return p.title().find(only) != std::string::npos; }
 };
@@ -97,7 +92,6 @@ void measure(const settings& chosen, const problem& p, const std::vector<candida
                             benchmark::take_turns<D>(candidates, chosen.rounds));
   }
   nlohmann::json announcement = p;
-  announcement["title"] = p.title();
   for (const candidate& entry : candidates) announcement["candidates"].push_back(entry.name);
   std::cout << announcement << '\n' << std::flush;
   for (std::string line; std::getline(std::cin, line) && !line.empty();) {
@@ -204,10 +198,18 @@ void run(const settings& chosen, const std::string& device) {
   });
 }
 
+void list(const settings& chosen) {
+  const bool on_gpu =
+      !chosen.device.empty() && parse_devices(chosen.device)[0].kind == device_kind::gpu;
+  for (const problem& p : on_gpu ? gpu_problems() : cpu_problems())
+    if (chosen.wants(p)) std::cout << nlohmann::json(p) << '\n';
+}
+
 settings parse(int argc, char** argv) {
   settings chosen;
   const bool valid = benchmark::read_flags(argc, argv,
-                                           {{"--serve", &chosen.serve},
+                                           {{"--list", &chosen.list},
+                                            {"--serve", &chosen.serve},
                                             {"--device", &chosen.device},
                                             {"--only", &chosen.only},
                                             {"--rounds", &chosen.rounds},
@@ -225,6 +227,10 @@ settings parse(int argc, char** argv) {
 
 int main(int argc, char** argv) try {
   const settings chosen = parse(argc, argv);
+  if (chosen.list) {
+    list(chosen);
+    return 0;
+  }
   run(chosen, chosen.device.empty() ? "cpu:0" : chosen.device);
   if (!chosen.device.empty()) return 0;
   if (gpu_count() > 0) {

@@ -8,6 +8,7 @@ fresh process that warms up and takes several steps.
 """
 
 import argparse
+import contextlib
 import importlib
 import importlib.util
 import json
@@ -18,8 +19,10 @@ import statistics
 import subprocess
 import sys
 import time
-from typing import Any
+import traceback
+from typing import Any, TextIO
 
+import peers
 import torch
 
 Case = dict[str, Any]
@@ -35,24 +38,22 @@ def quantize(model: Any, device: torch.device) -> None:
     for parent in list(model.modules()):
         for name, plain in list(parent.named_children()):
             if name in PROJECTIONS:
+                # On "meta", or it would draw billions of random weights on the host.
+                sizes = plain.in_features, plain.out_features
                 layer = layers.Linear4bit(
-                    plain.in_features, plain.out_features, False, torch.bfloat16, quant_type="nf4"
+                    *sizes, False, torch.bfloat16, quant_type="nf4", device="meta"
                 )
-                layer.weight = layers.Params4bit(plain.weight.data, False, quant_type="nf4")
+                layer.weight = layers.Params4bit(
+                    plain.weight.data, False, quant_type="nf4", module=layer
+                )
                 setattr(parent, name, layer.to(device))
     model.is_loaded_in_4bit = True
 
 
-def serve_peer(name: str, case: Case, device: torch.device) -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what the libraries print is no answer
-    # Nothing comes from the hub, where bitsandbytes would look for kernels on being imported.
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    sys.modules["kernels"] = None  # type: ignore[assignment]
+def take_steps(name: str, case: Case, device: torch.device, answers: TextIO) -> None:
+    peers.stay_offline()
     transformers, peft = map(importlib.import_module, ["transformers", "peft"])
     gpu = device.type == "cuda"
-    if gpu:
-        torch.cuda.set_device(device)
     if name == LIGER:
         importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
     with device:
@@ -64,7 +65,7 @@ def serve_peer(name: str, case: Case, device: torch.device) -> None:
     if case["nf4"]:
         quantize(model, device)
     if case["recompute"]:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     adapters = peft.LoraConfig(r=16, lora_alpha=16, target_modules=PROJECTIONS)
     model = peft.get_peft_model(model, adapters).train()
     trained = [each for each in model.parameters() if each.requires_grad]
@@ -89,6 +90,17 @@ def serve_peer(name: str, case: Case, device: torch.device) -> None:
         print(json.dumps([seconds, peak, value]), file=answers, flush=True)
 
 
+def serve_peer(name: str, case: Case, device: str) -> None:
+    """An answer that is a text says why there are no more."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what the libraries print is no answer
+    try:
+        take_steps(name, case, peers.torch_device(device), answers)
+    except Exception as error:  # noqa: BLE001 (a peer can fail in any way)
+        traceback.print_exc()
+        print(json.dumps(peers.absence(error)), file=answers, flush=True)
+
+
 class Candidate:
     def __init__(self, command: list[str]) -> None:
         self.command = command
@@ -98,13 +110,16 @@ class Candidate:
     def step(self) -> Sample:
         assert self.process and self.process.stdin and self.process.stdout
         time.sleep(0.3)  # the other processes' threads stop spinning
-        print(file=self.process.stdin, flush=True)
-        answer = self.process.stdout.readline()
-        if not answer:
-            raise RuntimeError(f"it exited with {self.process.wait()}")
-        seconds, peak, loss = json.loads(answer)
+        with contextlib.suppress(BrokenPipeError):  # it may have left its reason
+            print(file=self.process.stdin, flush=True)
+        line = self.process.stdout.readline()
+        if not line:
+            raise RuntimeError(f"failed: it exited with {self.process.wait()}")
+        if isinstance(answer := json.loads(line), str):
+            raise RuntimeError(answer)
+        seconds, peak, loss = answer
         if loss is None or not math.isfinite(loss):
-            raise RuntimeError("its loss is not finite")
+            raise RuntimeError("failed: its loss is not finite")
         return seconds, peak
 
     def take_turn(self, gpu: bool) -> None:
@@ -119,12 +134,15 @@ class Candidate:
 
     def close(self) -> None:
         if self.process:
-            self.process.communicate()
+            assert self.process.stdin
+            with contextlib.suppress(BrokenPipeError):
+                self.process.stdin.close()
+            self.process.wait()
         self.process = None
 
 
-def compare(case: Case, program: str, device: str, rounds: int) -> bool:
-    """Prints a line for each candidate, and returns whether berth ran."""
+def compare(case: Case, program: str, device: str, rounds: int) -> set[str]:
+    """Prints a line for each candidate, and returns those that ran."""
     own = [program, "--device", device, "--serve", str(case["index"])]
     candidates = {"berth": Candidate(own)}
     for name in [PLAIN, LIGER] if case["gpu"] else [PLAIN]:
@@ -139,8 +157,8 @@ def compare(case: Case, program: str, device: str, rounds: int) -> bool:
         for name, candidate in list(candidates.items()):
             try:
                 candidate.take_turn(case["gpu"])
-            except (RuntimeError, BrokenPipeError) as error:
-                print(f"  {name:<20} not run: {error}")
+            except RuntimeError as error:
+                print(f"  {name:<20} {error}", flush=True)
                 candidates.pop(name).close()
     tokens = case["rows"] * case["length"]
     rates = {name: [tokens / s for s, _ in each.samples] for name, each in candidates.items()}
@@ -155,7 +173,7 @@ def compare(case: Case, program: str, device: str, rounds: int) -> bool:
             if "berth" in rates:
                 line += f"; berth is {statistics.median(rates['berth']) / rate:.2f} x as fast"
         print(line, flush=True)
-    return "berth" in candidates
+    return set(candidates)
 
 
 def main() -> int:
@@ -163,29 +181,37 @@ def main() -> int:
     parser.add_argument("program", help="the built benchmarks/step")
     parser.add_argument("--device", help="cpu:0 or cuda:N; by default both")
     parser.add_argument("--only", default="", help="words in the titles of the cases to run")
+    parser.add_argument("--case", help="one case, by its name in the ledger, such as 8b-nf4")
     parser.add_argument("--rounds", type=int, help="by default 7 on the CPU and 2 on a GPU")
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds is at least 1")
     if options.serve:
-        serve_peer(options.serve[0], json.loads(options.serve[1]), torch.device(options.device))
+        serve_peer(options.serve[0], json.loads(options.serve[1]), options.device)
         return 0
     listing = [options.program, "--list", "--only", options.only]
     listing += ["--device", options.device] if options.device else []
     cases = subprocess.run(listing, stdout=subprocess.PIPE, text=True, check=False)
     failed = cases.returncode != 0
-    for case in map(json.loads, cases.stdout.splitlines()):
+    compared = False
+    listed = map(json.loads, cases.stdout.splitlines())
+    chosen = [case for case in listed if options.case in (None, case.get("case"))]
+    if not chosen and not failed:
+        parser.error(f"the program has no case '{options.case}' for that device")
+    for case in chosen:
         if case["gpu"] and not torch.cuda.is_available():
-            print(f"{case['title']}: not run, as there is no GPU")
+            print(f"{case['title']}: not run, as PyTorch sees no GPU")
             continue
         device = options.device or ("cuda:0" if case["gpu"] else "cpu:0")
         target = "1.2 x the stack with Liger, in no more memory" if case["gpu"] else "1.3 x"
         print(f"{case['title']}, {case['rows']} x {case['length']} tokens, on {device}", end=" ")
         print(f"(target: {target})", flush=True)
         rounds = options.rounds or (2 if case["gpu"] else 7)
-        failed |= not compare(case, options.program, device, rounds)
-    return int(failed)
+        ran = compare(case, options.program, device, rounds)
+        failed |= "berth" not in ran
+        compared |= bool(ran - {"berth"})
+    return 1 if failed else 0 if compared else peers.NO_PEER_RAN
 
 
 if __name__ == "__main__":
