@@ -33,11 +33,30 @@ list(FILTER headers EXCLUDE REGEX "/(mpi|dlpack|prebuilt)\\.hpp$")
 list(TRANSFORM headers REPLACE "(.+)" "#include <\\1>\n")
 string(JOIN "" berth_every_header ${headers})
 
+# Plain `tests/run` builds this target, and runs the tests that have the label "quick".
+add_custom_target(berth_quick_tests)
+if(TARGET benchmark_ledger)
+  add_dependencies(berth_quick_tests benchmark_ledger)
+endif()
+
+# Adds a test to those, with the targets that it needs.
+function(berth_mark_quick test)
+  set_property(TEST ${test} APPEND PROPERTY LABELS quick)
+  foreach(target IN LISTS ARGN)
+    add_dependencies(berth_quick_tests ${target})
+  endforeach()
+endfunction()
+
 # Registers a run of a doctest program. It fails if its arguments select no test.
 function(berth_add_test name program)
   add_test(NAME ${name} COMMAND ${program} ${ARGN})
   set_tests_properties(${name} PROPERTIES
     FAIL_REGULAR_EXPRESSION "test cases: +0 " SKIP_RETURN_CODE 77 TIMEOUT 900)
+  # The CPU suite, the programs, and the GPU suite on a card and on the simulator.
+  if((program MATCHES "^berth_(program_)?tests$" AND NOT name STREQUAL "programs.saving")
+     OR name MATCHES "^gpu_emulated(_hopper)?$")
+    berth_mark_quick(${name} ${program})
+  endif()
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.cpp)
@@ -73,6 +92,7 @@ endif()
 berth_add_test(gpu berth_tests --gpu)
 add_test(NAME docs.snippets COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}
   -P ${CMAKE_CURRENT_SOURCE_DIR}/docs/snippets.cmake)
+berth_mark_quick(docs.snippets)
 
 if(TARGET berth_cuda)
   add_subdirectory(simulator)
@@ -84,3 +104,4 @@ endif()
 add_subdirectory(misuse)
 add_subdirectory(fuzz)
 add_subdirectory(ranks)
+add_subdirectory(hardware)

@@ -9,6 +9,8 @@ berth_add_example_test(choose_device choose_device --device cpu:1)
 set_tests_properties(examples.choose_device PROPERTIES
   PASS_REGULAR_EXPRESSION "cpu<0> \\(cpu:1\\) found y = 2 a \\+ -3 b")
 berth_add_example_test(choose_device.gpu choose_device --device cuda:0)
+berth_mark_quick(examples.choose_device choose_device)
+berth_mark_quick(examples.choose_device.gpu choose_device)
 
 if(TARGET berth_cuda)
   set(trainer ${PROJECT_BINARY_DIR}/examples/interop/raw_trainer)

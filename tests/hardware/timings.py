@@ -1,0 +1,121 @@
+"""The stages that time: each GPU benchmark alone, and then beside the peers that are installed."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import machine
+from process import Outcome, run
+from results import FAILED, PASSED, SKIPPED, Judge, Result, Verdict, by_peers, by_status
+from stage import Check, Stage, not_built
+
+Steps = Iterator[Check | Result]
+Line = dict[str, Any]
+
+BENCHMARKS = ["losses", "dequantize", "load", "step"]
+LEDGER = "benchmark_ledger"
+CARD = "cuda:0"
+SIMULATED_CARD_GIB = 16
+
+
+def timed(stage: Stage, program: str, name: str, *flags: str, judge: Judge = by_status) -> Check:
+    # These two are too large for the simulator to compute, so it only checks their calls.
+    idle = stage.build.simulated and program in ("load", "step")
+    variables = {"BERTH_SIMULATOR_KERNELS": "0"} if idle else {}
+    return Check(name, [stage.build.benchmark(program), *flags], judge, variables, True)
+
+
+def beside_peers(stage: Stage, script: str, program: str, name: str, *flags: str) -> Check | Result:
+    name += ", beside its peers"
+    if stage.build.simulated:
+        return Result(name, SKIPPED, "PyTorch cannot use a simulated card")
+    if "torch" not in machine.installed_peers():
+        why = f"{sys.executable} has no PyTorch; BERTH_PYTHON can name another interpreter"
+        return Result(name, SKIPPED, why)
+    command = [sys.executable, str(machine.ROOT / "benchmarks" / script)]
+    command += [stage.build.benchmark(program), "--device", CARD, *flags]
+    return Check(name, command, by_peers, is_benchmark=True)
+
+
+def json_lines(*command: str) -> list[Line]:
+    outcome = run(list(command), 60)
+    if outcome.status != 0:
+        raise ValueError(f"{' '.join(command)}: {by_status(outcome)[1]}: {outcome.output[-300:]}")
+    return [json.loads(line) for line in outcome.output.splitlines() if line.startswith("{")]
+
+
+def losses(words: str, stage: Stage) -> Steps:
+    if not stage.make(target := stage.build.benchmark_target("losses")):
+        yield not_built("losses", target)
+        return
+    small = ["--shrink", "128", "--rounds", "1"] if stage.build.simulated else []
+    cases = json_lines(stage.build.benchmark("losses"), "--list", "--device", CARD, "--only", words)
+    titles = [case["title"] for case in cases]
+    # berth's own figures come first, so that no peer can use up their time.
+    for title in titles:
+        yield timed(stage, "losses", title, "--device", CARD, "--only", title, *small)
+    for title in titles:
+        yield beside_peers(stage, "loss_peers.py", "losses", title, "--only", title)
+
+
+def weights(stage: Stage) -> Steps:
+    dequantize, load = map(stage.build.benchmark_target, ["dequantize", "load"])
+    stage.make(dequantize, load)
+    simulated = stage.build.simulated
+    if stage.built[dequantize]:
+        yield timed(stage, "dequantize", "dequantizing", CARD, *["32"] * simulated)
+        yield beside_peers(stage, "dequantize_peers.py", "dequantize", "dequantizing")
+    else:
+        yield not_built("dequantizing", dequantize)
+    if stage.built[load]:
+        yield timed(stage, "load", "loading", CARD, *["1"] * simulated)
+    else:
+        yield not_built("loading", load)
+
+
+def beside_the_ledger(case: str, entry: Line | None, simulated: bool, outcome: Outcome) -> Verdict:
+    found = re.search(rf"\[case {re.escape(case)}, median ([\d.]+) ms\]", outcome.output)
+    if found is None or outcome.status != 0:
+        return FAILED, by_status(outcome)[1] or "it gave no time for this case"
+    note = "not timed" if simulated else f"{found[1]} ms measured"
+    if entry is None:
+        return PASSED, f"{note}; the ledger gave no figure"
+    if not simulated:
+        note += f", {float(found[1]) / entry['ms']:.2f} x the ledger's"
+    counted = f"{entry['launches']} launches, {entry['gb']:.0f} GB, {entry['peak_gib']:.2f} GiB"
+    return PASSED, f"{note}; the ledger calculates {entry['ms']:.1f} ms for an H100 ({counted})"
+
+
+def card_gib(stage: Stage) -> float:
+    if stage.build.simulated:
+        return min(SIMULATED_CARD_GIB, machine.free_host_gib())
+    # Which card CUDA calls 0 is not known here, so a case is tried if it fits any.
+    return max((card.gib or float("inf") for card in machine.cards()), default=float("inf"))
+
+
+def step(case: str, stage: Stage) -> Steps:
+    stage.make(target := stage.build.benchmark_target("step"), LEDGER)
+    if not stage.built[target]:
+        yield not_built(case, target)
+        return
+    listed = json_lines(stage.build.benchmark("step"), "--list", "--device", CARD)
+    title = {each["case"]: each["title"] for each in listed}[case]
+    entry = None
+    if stage.built[LEDGER]:
+        try:
+            ledger = json_lines(str(stage.build.folder / "benchmarks/ledger"), "--json")
+            entry = {each["case"]: each for each in ledger}[case]
+        except (ValueError, KeyError) as error:
+            yield Result("the ledger", FAILED, repr(error))
+    # CUDA's context and the libraries' workspaces take about a gibibyte more.
+    if entry and entry["peak_gib"] + 1 > (there := card_gib(stage)):
+        yield Result(title, SKIPPED, f"it needs {entry['peak_gib'] + 1:.1f} GiB of {there:.1f}")
+        return
+    judge = partial(beside_the_ledger, case, entry, stage.build.simulated)
+    rounds = "1" if stage.build.simulated else "9"
+    flags = ["--device", CARD, "--only", title, "--rounds", rounds]
+    yield timed(stage, "step", title, *flags, judge=judge)
+    yield beside_peers(stage, "step_peers.py", "step", title, "--case", case)
