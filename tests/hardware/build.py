@@ -49,7 +49,9 @@ class Build:
     def tests(self) -> dict[str, list[str]]:
         """Each CTest test with its command, which is empty until its program is built."""
         listing = answer("ctest", "--test-dir", str(self.folder), "--show-only=json-v1")
-        tests = json.loads(listing[listing.find("{") :])["tests"] if listing else []
+        if "{" not in listing:
+            raise ValueError("CTest could not list the tests")
+        tests = json.loads(listing[listing.find("{") :])["tests"]
         return {test["name"]: test.get("command", []) for test in tests}
 
     def ctest_command(self, name: str) -> list[str]:

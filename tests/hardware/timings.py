@@ -18,7 +18,6 @@ Line = dict[str, Any]
 BENCHMARKS = ["losses", "dequantize", "load", "step"]
 LEDGER = "benchmark_ledger"
 CARD = "cuda:0"
-SIMULATED_CARD_GIB = 16
 
 
 def timed(stage: Stage, program: str, name: str, *flags: str, judge: Judge = by_status) -> Check:
@@ -91,12 +90,17 @@ def beside_the_ledger(case: str, entry: Line | None, simulated: bool, outcome: O
 
 def card_gib(stage: Stage) -> float:
     if stage.build.simulated:
-        return min(SIMULATED_CARD_GIB, machine.free_host_gib())
+        return machine.free_host_gib()
     # Which card CUDA calls 0 is not known here, so a case is tried if it fits any.
     return max((card.gib or float("inf") for card in machine.cards()), default=float("inf"))
 
 
 def step(case: str, stage: Stage) -> Steps:
+    if stage.build.simulated and case != "1b":
+        yield Result(
+            case, SKIPPED, "the simulator would take many minutes, with its kernels off too"
+        )
+        return
     stage.make(target := stage.build.benchmark_target("step"), LEDGER)
     if not stage.built[target]:
         yield not_built(case, target)
