@@ -66,17 +66,14 @@ class peer_link {
     explicit probe(link_end end)
         : idle(make_stream(*end.card)),
           stream{end.card, idle.get()},
-          data(end.pool->take(pattern_bytes, stream)) {
-      if (data == nullptr) end.card->check("the test of peer copies", cudaErrorMemoryAllocation);
-    }
-    ~probe() { cuda_pool::give(data, stream); }
+          room(*end.pool, pattern_bytes, stream, "the test of peer copies") {}
 
     owned_stream idle;
     stream_ref stream;
-    void* data;
+    pool_scratch room;
   };
 
-  /// Lets `user` reach the memory of `owner`.
+  /// Lets `user` copy to and from `owner`. That needs no access to its pool; see pool.cuh.
   static bool connect(link_end user, link_end owner) {
     int possible = 0;
     user.card->call("cudaDeviceCanAccessPeer", [&] {
@@ -85,8 +82,7 @@ class peer_link {
     if (possible == 0) return false;
     const cudaError_t status =
         user.card->attempt([&] { return cudaDeviceEnablePeerAccess(owner.card->index(), 0); });
-    return (status == cudaSuccess || status == cudaErrorPeerAccessAlreadyEnabled) &&
-           owner.pool->share_with(*user.card);
+    return status == cudaSuccess || status == cudaErrorPeerAccessAlreadyEnabled;
   }
 
   cudaError_t direct(stream_ref stream, void* to, const void* from, std::size_t bytes) const {
@@ -102,12 +98,13 @@ class peer_link {
     for (std::size_t i = 0; i < sent.size(); ++i) sent[i] = random_bits(0, i);
     const probe source(from_);
     const probe target(to_);
-    source.stream.copy(source.data, sent.data(), pattern_bytes, cudaMemcpyHostToDevice);
+    source.stream.copy(source.room.data(), sent.data(), pattern_bytes, cudaMemcpyHostToDevice);
     source.stream.synchronize();
     // Zeros first, as the memory may still hold the pattern of another link's test.
-    target.stream.copy(target.data, received.data(), pattern_bytes, cudaMemcpyHostToDevice);
-    if (direct(target.stream, target.data, source.data, pattern_bytes) != cudaSuccess) return false;
-    target.stream.copy(received.data(), target.data, pattern_bytes, cudaMemcpyDeviceToHost);
+    target.stream.copy(target.room.data(), received.data(), pattern_bytes, cudaMemcpyHostToDevice);
+    if (direct(target.stream, target.room.data(), source.room.data(), pattern_bytes) != cudaSuccess)
+      return false;
+    target.stream.copy(received.data(), target.room.data(), pattern_bytes, cudaMemcpyDeviceToHost);
     target.stream.synchronize();
     return received == sent;
   }

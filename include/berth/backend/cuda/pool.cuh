@@ -1,4 +1,8 @@
 // A device's memory, in stream order.
+//
+// A pool is never opened to other cards. Only their kernels would need that, and after
+// cudaMemPoolSetAccess some drivers let a peer copy into the pool succeed without writing its data
+// (NVIDIA's bug 6098762).
 #pragma once
 
 #include <berth/backend/cuda/stream.cuh>
@@ -13,7 +17,8 @@ class cuda_pool {
   explicit cuda_pool(const cuda_card& card) : card_(&card) {
     cudaMemPoolProps properties{};
     properties.allocType = cudaMemAllocationTypePinned;
-    properties.location = location_of(card);
+    properties.location.type = cudaMemLocationTypeDevice;
+    properties.location.id = card.index();
     cudaMemPool_t handle = nullptr;
     card.call("cudaMemPoolCreate", [&] { return cudaMemPoolCreate(&handle, &properties); });
     pool_ = {handle, {card.index()}};
@@ -54,13 +59,6 @@ class cuda_pool {
     stream.card->attempt([&] { return cudaFreeAsync(data, stream.handle); });
   }
 
-  /// Lets another card reach this pool's memory. False if it cannot.
-  bool share_with(const cuda_card& other) {
-    const cudaMemAccessDesc access{location_of(other), cudaMemAccessFlagsProtReadWrite};
-    return card_->attempt([&] { return cudaMemPoolSetAccess(pool_.get(), &access, 1); }) ==
-           cudaSuccess;
-  }
-
   /// What the card has free, and what this pool holds but does not use.
   std::size_t available() const {
     std::size_t unclaimed = 0;
@@ -79,13 +77,6 @@ class cuda_pool {
   BERTH_SHARED static registry& all() {
     static immortal<registry> pools;
     return pools.value;
-  }
-
-  static cudaMemLocation location_of(const cuda_card& card) {
-    cudaMemLocation location{};
-    location.type = cudaMemLocationTypeDevice;
-    location.id = card.index();
-    return location;
   }
 
   std::size_t attribute(cudaMemPoolAttr which) const {
@@ -107,6 +98,25 @@ class cuda_pool {
 
   const cuda_card* card_;
   owned<cudaMemPool_t, cudaMemPoolDestroy> pool_;
+};
+
+/// Memory for what is queued on `stream` during a scope.
+class pool_scratch {
+ public:
+  /// Throws `out_of_memory`, with `purpose` in the message.
+  pool_scratch(cuda_pool& pool, std::size_t bytes, stream_ref stream, const char* purpose)
+      : stream_(stream), data_(pool.take(bytes, stream)) {
+    if (data_ == nullptr) stream.card->check(purpose, cudaErrorMemoryAllocation);
+  }
+  pool_scratch(const pool_scratch&) = delete;
+  pool_scratch& operator=(const pool_scratch&) = delete;
+  ~pool_scratch() { cuda_pool::give(data_, stream_); }
+
+  void* data() const { return data_; }
+
+ private:
+  stream_ref stream_;
+  void* data_;
 };
 
 }  // namespace berth::detail
