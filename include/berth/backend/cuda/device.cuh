@@ -4,6 +4,7 @@
 #include <berth/backend/cuda/gemm.cuh>
 #include <berth/backend/cuda/peer.cuh>
 #include <berth/backend/cuda/staging.cuh>
+#include <berth/backend/cuda/widened_gemm.cuh>
 #include <berth/backend/gpu.hpp>
 
 #include <array>
@@ -126,7 +127,11 @@ class cuda_device final : public gpu_device {
 
   void gemm(const gemm_call& call) override {
     const profiler_range range("gemm");
-    gemm_(stream_of(lane::compute), call);
+    const stream_ref compute = stream_of(lane::compute);
+    if (call.a.data.type != dtype::bf16 || capability_ >= 80) return gemm_(compute, call);
+    // Before sm_80 cuBLAS has no bf16 product with a float result, and some cards have none at all.
+    if (call.c.data.type == dtype::f32 || !gemm_.attempt(compute, call))
+      widened_gemm(*this, gemm_, pool_, compute, call).run();
   }
 
   fault* faults() override { return reinterpret_cast<fault*>(fault_.get()); }
