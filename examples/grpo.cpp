@@ -14,6 +14,7 @@
 #include <iostream>
 #include <sstream>
 
+#include "default_type.hpp"
 #include "same_file.hpp"
 
 using namespace berth;
@@ -85,9 +86,8 @@ void prepare_outputs(const settings& asked, const checkpoint& model) {
   }
 }
 
-template <class D>
+template <class T, class D>
 void train(const settings& asked) {
-  using T = std::conditional_t<Cpu<D>, float, bf16>;
   const communicator<D> ranks;
   const llama_weights weights = checkpoint(asked.model, {.quantize = quant_format::nf4});
   const token_dataset data(asked.data, {.vocabulary = weights.config().vocabulary});
@@ -123,27 +123,36 @@ void train(const settings& asked) {
     rollouts[i].reference_log_probs = reference[i];
   }
 
-  const auto policy = model.template make_pipeline<rollout<D>>([&](const auto& hidden,
-                                                                   const auto& head,
-                                                                   const auto& batch) {
-    const auto current = log_probs(hidden, head, batch);
-    const auto ratio = exp(current - batch.old_log_probs);
-    const auto gain = minimum(ratio * batch.advantage,
-                              clamp(ratio, 1 - asked.epsilon, 1 + asked.epsilon) * batch.advantage);
-    const auto gap = batch.reference_log_probs - current;
-    const auto token_loss = asked.beta * (exp(gap) - gap - 1) - gain;
-    return sum(where(batch.tokens.targets != ignored_label, token_loss, 0)) / batch.tokens.n_items;
-  });
+  // f16's gradients would underflow without it. A power of two changes no digit in the other
+  // types, and ranks whose cards differ still sum gradients of one scale.
+  loss_scaler<D> scaler;
+  const auto policy = model.template make_pipeline<rollout<D>>(
+      [&](const auto& hidden, const auto& head, const auto& batch) {
+        const auto current = log_probs(hidden, head, batch);
+        const auto ratio = exp(current - batch.old_log_probs);
+        const auto gain =
+            minimum(ratio * batch.advantage,
+                    clamp(ratio, 1 - asked.epsilon, 1 + asked.epsilon) * batch.advantage);
+        const auto gap = batch.reference_log_probs - current;
+        const auto token_loss = asked.beta * (exp(gap) - gap - 1) - gain;
+        return sum(where(batch.tokens.targets != ignored_label, token_loss, 0)) /
+               batch.tokens.n_items * scaler.scale;
+      });
 
   adamw optimizer(model.parameters(), {.learning_rate = asked.rate, .weight_decay = 0});
   gradient_reducer reducer(model.parameters());
-  for (int step = 1; step <= asked.steps; ++step) {
+  for (int step = 1; step <= asked.steps;) {
     optimizer.zero_grad();
     const auto own_loss = policy.train(
         rollouts, {.around_final_backward = [&](const auto& pass) { reducer.overlap(pass); }});
     reducer.finish();
-    const auto loss = ranks.all_reduce(own_loss);
-    const auto norm = clip_grad_norm<D>(model.parameters(), 1);
+    const auto loss = ranks.all_reduce(own_loss) / scaler.scale;
+    const auto norm = clip_grad_norm<D>(model.parameters(), 1, scaler.scale);
+    scaler.update(isfinite(norm));
+    // Only the scaled gradient has overflowed, so the step is tried again with the lower scale.
+    if (std::isfinite(to_scalar(loss)) && !std::isfinite(to_scalar(norm)) &&
+        to_scalar(scaler.scale) >= 1)
+      continue;
     if (!std::isfinite(to_scalar(loss) + to_scalar(norm)))
       throw std::runtime_error("the loss or gradient at step " + std::to_string(step) +
                                " is not finite; try a lower --lr");
@@ -151,6 +160,7 @@ void train(const settings& asked) {
     if (ranks.rank() == 0)
       std::cout << "step " << step << ": loss " << to_scalar(loss) << ", gradient norm "
                 << to_scalar(norm) << '\n';
+    ++step;
   }
 
   if (ranks.rank() == 0 && !asked.out.empty())
@@ -191,7 +201,14 @@ int main(int argc, char** argv) try {
     throw usage_error("--steps and --epsilon must be at least 0");
   const std::string device =
       asked.devices == "auto" ? to_string(parse_devices("auto")[0]) : asked.devices;
-  with_devices<1>(device, [&]<class D>(D) { train<D>(asked); });
+  with_devices<1>(device, [&]<class D>(D) {
+    if constexpr (Cpu<D>)
+      train<float, D>(asked);
+    else if (examples::default_type<D>() == dtype::f16)
+      train<f16, D>(asked);
+    else
+      train<bf16, D>(asked);
+  });
 } catch (const std::exception& error) {
   std::cerr << "grpo: " << error.what() << '\n';
   abandon_ranks();

@@ -2,6 +2,7 @@
 #include <berth/models/llama.hpp>
 #include <berth/tensor/host.hpp>
 
+#include "../default_type.hpp"
 #include "job.hpp"
 #include "split.hpp"
 
@@ -17,14 +18,6 @@ loaded_model<First> load(const job& work) {
           model.parameters(),
           dtype_of<T>,
           {&memory_usage<First>, &memory_usage<Rest>...}};
-}
-
-template <class... D>
-dtype default_type() {
-  if constexpr ((Cpu<D> && ...))
-    return dtype::f32;
-  else
-    return ((compute_capability<D>() < 80) || ...) ? dtype::f16 : dtype::bf16;
 }
 
 /// The built-in model shows a split even where there is one card, or none that works.
@@ -50,7 +43,7 @@ int run(const settings& asked) {
   const std::string devices = asked.devices.empty() ? default_devices(asked) : asked.devices;
   return with_devices(devices, [&]<class First, class... Rest>(First, Rest...) {
     job work(asked, 1 + sizeof...(Rest));
-    const dtype type = asked.type.value_or(default_type<First, Rest...>());
+    const dtype type = asked.type.value_or(examples::default_type<First, Rest...>());
     choose_split<First>(work, type, &plan_devices<First, Rest...>,
                         {&set_memory_limit<First>, &set_memory_limit<Rest>...});
     const auto load_as =
