@@ -6,11 +6,6 @@
 
 #include "harness.hpp"
 
-// Defined only where the CUDA runtime is simulated.
-namespace simulator {
-[[gnu::weak]] long host_waits();
-}
-
 namespace testing::losses {
 
 using namespace berth;

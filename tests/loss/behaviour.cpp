@@ -300,16 +300,16 @@ DEVICE_TEST("a head that is not a leaf still sums its gradient in float") {
   CHECK(to_vector(head.grad())[0] == -300);
 }
 
-TEST_CASE("no loss waits on the host" * doctest::test_suite("gpu")) {
-  if (&simulator::host_waits == nullptr) {
-    MESSAGE("skipped: only the simulated runtime counts waits");
-    return;
-  }
+CONDITIONAL_GPU_TEST("no loss waits on the host") {
+  if (!is_simulated()) return skip("only the simulated runtime counts waits");
   const batch<float, gpu<0>> b;
+  const batch<bf16, gpu<0>> narrow;
   const auto n_items = full<int64_t, gpu<0>>({}, 20);
   const long before = simulator::host_waits();
   backward(cross_entropy(b.logits(), b.labels, {.n_items = n_items}));
-  for (const loss_path path : both_paths)
+  for (const loss_path path : both_paths) {
     backward(b.fused({.n_items = n_items, .counted_rows = 9, .path = path}));
+    backward(narrow.fused({.n_items = n_items, .counted_rows = 9, .path = path}));
+  }
   CHECK(simulator::host_waits() == before);
 }

@@ -12,6 +12,8 @@
 
 #include <support/test.hpp>
 
+#include "simulated.hpp"
+
 namespace testing {
 
 using numbers = std::vector<double>;
@@ -68,9 +70,18 @@ numbers numbers_of(const berth::tensor<T, D>& x, double divisor = 1) {
   return out;
 }
 
+/// Whether there are rows, and in bf16 Hopper's kernel takes them on this route.
+inline bool suits_wgmma(const loss_case& c, const loss_route& route) {
+  const bool epilogue = route.path == berth::loss_path::epilogue ||
+                        (route.path == berth::loss_path::automatic && !route.describe);
+  return epilogue && c.fits_epilogue() && c.depth % 8 == 0 && !route.strided && c.logit_scale > 0 &&
+         !c.labels.empty() && route.counted_rows != 0;
+}
+
 template <class T, class D>
 loss_result run_loss(const loss_case& c, const loss_route& route) {
   using namespace berth;
+  const wgmma_watch watch;
   const shape tokens{c.batch, c.length};
   const auto optional = [](const numbers& values, const shape& extents) {
     return values.empty() ? tensor<float, D>{} : tensor_of<float, D>(values, extents);
@@ -148,6 +159,7 @@ loss_result run_loss(const loss_case& c, const loss_route& route) {
     out.argmax = numbers_of(argmax);
     out.accuracy = to_scalar(accuracy);
   }
+  if (Gpu<D> && std::is_same_v<T, bf16> && suits_wgmma(c, route)) watch.check_that_it_ran();
   return out;
 }
 

@@ -100,17 +100,27 @@ double tolerance_of(dtype type) {
   return type == dtype::f32 ? 2e-5 : type == dtype::bf16 ? 4e-2 : 5e-3;
 }
 
+/// Skips the test if not.
 bool has_real_card(std::size_t gib) {
-  if (&simulator::host_waits == nullptr && detail::device_for<gpu<0>>().available() >> 30 >= gib)
-    return true;
-  MESSAGE("skipped: this needs a real GPU with ", gib, " GiB free");
+  if (!is_simulated() && detail::device_for<gpu<0>>().available() >> 30 >= gib) return true;
+  skip(detail::text("this needs a real GPU with ", gib, " GiB free"));
   return false;
+}
+
+bool has_tensor_core_epilogue() {
+  const auto x = empty<bf16, gpu<0>>({8, 8});
+  const auto rows = detail::access::of(x).value.read_rows();
+  bool available = false;
+  const detail::exp_gemm_query query{rows, rows, 8, 1, &available};
+  detail::run_on_gpu(detail::device_for<gpu<0>>(), detail::exp_gemm_query::name, &query);
+  return available;
 }
 
 /// bf16 against the same values in float, whose own error is a thousand times smaller.
 template <class D>
 void check_bf16(int64_t rows, int64_t vocabulary, int64_t depth, loss_path path, double d_hidden) {
   INFO(rows, " x ", depth, " x ", vocabulary);
+  const wgmma_watch watch;
   const batch<bf16, D> b(rows, vocabulary, depth);
   const auto x = trainable(cast<float>(b.hidden));
   const auto w = trainable(cast<float>(b.weight));
@@ -131,6 +141,16 @@ void check_bf16(int64_t rows, int64_t vocabulary, int64_t depth, loss_path path,
   linear_cross_entropy_into(b.hidden, detach(b.weight), b.labels, {.d_input = d_x},
                             {.workspace_bytes = 128 << 20, .path = path});
   CHECK(distance(cast<float>(d_x), x.grad()) < d_hidden);
+  if (Gpu<D> && path != loss_path::row_pass) watch.check_that_it_ran();
+}
+
+void check_real_shapes(loss_path path, double d_hidden) {
+  for (const auto& [count, vocabulary, depth] : {std::array{8192, 128'256, 4096},
+                                                 {8192, 256'000, 2304},
+                                                 {8192, 151'936, 896},
+                                                 {4999, 151'937, 904}}) {
+    check_bf16<gpu<0>>(count, vocabulary, depth, path, d_hidden);
+  }
 }
 
 /// The last rows of many give what they give alone, in one read and in two.
@@ -339,24 +359,26 @@ DEVICE_TEST("the last rows are addressed rightly, and tiles may hang over every 
   check_bf16<D>(37, 523, 72, loss_path::epilogue, 2e-3);
 }
 
-TEST_CASE("more than 2^31 logits are addressed rightly" * doctest::test_suite("gpu")) {
+// On the CPU the shapes would be slow under the sanitizers, and there are no tiles.
+TEST_CASE("the epilogue is right on ragged shapes of several tiles" * doctest::test_suite("gpu")) {
+  for (const auto& [count, vocabulary, depth] : {std::array{127, 257, 8},
+                                                 {129, 511, 64},
+                                                 {257, 383, 136},
+                                                 {20, 1283, 328},
+                                                 {2309, 259, 8}}) {
+    check_bf16<gpu<0>>(count, vocabulary, depth, loss_path::epilogue, 2e-3);
+  }
+}
+
+CONDITIONAL_GPU_TEST("more than 2^31 logits are addressed rightly") {
   if (has_real_card(6)) check_last_rows<gpu<0>>(16'404, 131'071);
 }
 
-TEST_CASE("bf16 gradients hold their bounds at real shapes" * doctest::test_suite("gpu")) {
-  if (!has_real_card(24)) return;
-  auto& card = detail::device_for<gpu<0>>();
-  const auto x = empty<bf16, gpu<0>>({8, 8});
-  const auto rows = detail::access::of(x).value.read_rows();
-  bool epilogue = false;
-  const detail::exp_gemm_query query{rows, rows, 8, 1, &epilogue};
-  detail::run_on_gpu(card, detail::exp_gemm_query::name, &query);
-  if (!epilogue) MESSAGE("skipped: the epilogue path, which needs code for sm_90a and such a card");
-  for (const auto& [count, vocabulary, depth] : {std::array{8192, 128'256, 4096},
-                                                 {8192, 256'000, 2304},
-                                                 {8192, 151'936, 896},
-                                                 {4999, 151'937, 904}}) {
-    check_bf16<gpu<0>>(count, vocabulary, depth, loss_path::row_pass, 3e-3);
-    if (epilogue) check_bf16<gpu<0>>(count, vocabulary, depth, loss_path::automatic, 2e-3);
-  }
+CONDITIONAL_GPU_TEST("the row pass holds its bounds at real shapes") {
+  if (has_real_card(24)) check_real_shapes(loss_path::row_pass, 3e-3);
+}
+
+CONDITIONAL_GPU_TEST("the epilogue holds its bounds at real shapes") {
+  if (!has_tensor_core_epilogue()) return skip("this needs code for sm_90a, and such a card");
+  if (has_real_card(24)) check_real_shapes(loss_path::automatic, 2e-3);
 }

@@ -1,6 +1,15 @@
 # The CUDA back end on a simulated runtime, with its kernels emulated. See docs/simulator.md.
+include(../loss/real_cards.cmake)
+
+function(berth_skip_simulated name reason)
+  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "skipped: ${reason}")
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
+endfunction()
+
 if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" OR CUDAToolkit_VERSION VERSION_LESS 12.8)
-  message(STATUS "berth: the simulator needs x86-64 and CUDA 12.8's headers, so it is left out")
+  foreach(name gpu_emulated gpu_emulated_sm75 gpu_emulated_hopper simulator)
+    berth_skip_simulated(${name} "the simulator needs x86-64 and the headers of CUDA 12.8")
+  endforeach()
   return()
 endif()
 
@@ -34,8 +43,36 @@ add_dependencies(berth_simulator berth_simulator_objects)
 add_executable(berth_tests_emulated)
 target_link_libraries(berth_tests_emulated PRIVATE berth_test_objects berth_test_main berth_simulator)
 berth_add_test(gpu_emulated berth_tests_emulated --gpu)
-berth_add_test(gpu_emulated_sm75 berth_tests_emulated --gpu "--source-file=*/tests/loss/*")
-set_tests_properties(gpu_emulated_sm75 PROPERTIES ENVIRONMENT BERTH_CUDA_CAPABILITY=75)
+
+# Runs berth_tests_emulated with the remaining arguments, on the `cards` of simulator::present_cards.
+function(berth_add_emulated name cards)
+  berth_add_test(${name} berth_tests_emulated --gpu ${ARGN})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT BERTH_SIMULATOR_CARDS=${cards})
+endfunction()
+
+berth_add_emulated(gpu_emulated_sm75 75 "--source-file=*/tests/loss/*")
+berth_add_emulated(gpu_emulated_hopper 90a "--source-file=*/tests/loss/*")
+foreach(cards 75 90 90a)
+  berth_add_emulated(gpu_emulated.no_waits_on_sm${cards} ${cards} --no-skip "--test-case=no loss waits*")
+endforeach()
+add_test(NAME simulator.a_test_that_cannot_run_exits_as_skipped COMMAND sh -c [["$@"; test $? = 77]] sh
+  $<TARGET_FILE:berth_tests_emulated> --gpu --no-skip "--test-case=more than 2^31 logits*")
+
+# The examples' own objects, on simulated cards.
+foreach(program finetune grpo)
+  if(TARGET ${program})
+    add_executable(${program}_simulated $<TARGET_OBJECTS:${program}>)
+    target_link_libraries(${program}_simulated PRIVATE berth_simulator berth::prebuilt)
+  endif()
+endforeach()
+if(TARGET grpo)
+  add_executable(berth_simulated_program_tests programs/grpo.cpp)
+  target_link_libraries(berth_simulated_program_tests PRIVATE berth_test_main)
+  target_compile_definitions(berth_simulated_program_tests PRIVATE
+    BERTH_SIMULATED_GRPO="$<TARGET_FILE:grpo_simulated>")
+  add_dependencies(berth_simulated_program_tests grpo_simulated)
+  berth_add_test(simulator.grpo berth_simulated_program_tests)
+endif()
 
 # A process binds its devices once, so each of these cases gets a process of its own.
 file(GLOB cases CONFIGURE_DEPENDS *.cpp)
@@ -52,6 +89,9 @@ foreach(source IN LISTS cases)
   endforeach()
 endforeach()
 
+include(mutants.cmake)
+target_include_directories(berth_simulator_tests SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+
 # For interop.cpp: NVTX looks up a profiler in the program, and CUDA 13 keeps Thrust in cccl/.
 set_target_properties(berth_simulator_tests PROPERTIES ENABLE_EXPORTS ON)
 list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE thrust_folders)
@@ -59,4 +99,6 @@ target_include_directories(berth_simulator_tests SYSTEM PRIVATE ${thrust_folders
 if(BERTH_DLPACK_INCLUDE)
   target_compile_definitions(berth_simulator_tests PRIVATE BERTH_TEST_DLPACK)
   berth_add_test(simulator.dlpack berth_simulator_tests "--test-case=DLPack*")
+else()
+  berth_skip_simulated(simulator.dlpack "dlpack.h was not found")
 endif()

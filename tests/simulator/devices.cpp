@@ -193,6 +193,34 @@ TEST_CASE("a corrupt peer link is detected and avoided") {
   CHECK(!arrives<gpu<0>, gpu<2>>(counting(9)));
 }
 
+TEST_CASE("every direct copy arrives and not only the tested one") {
+  for (std::size_t count = 2; count < 10; ++count) {
+    CHECK(arrives<gpu<0>, gpu<1>>(counting(count)));
+    CHECK(arrives<gpu<1>, gpu<0>>(counting(count)));
+  }
+  CHECK(simulator::peer_copies() == 2 + 2 * 8);
+}
+
+TEST_CASE("a pool that is opened to peers loses copies now and then") {
+  cudaStream_t stream = stream_on(1);
+  cudaMemPoolProps properties{};
+  properties.location = {cudaMemLocationTypeDevice, 1};
+  cudaMemPool_t pool = nullptr;
+  REQUIRE(cudaMemPoolCreate(&pool, &properties) == cudaSuccess);
+  const cudaMemAccessDesc peer{{cudaMemLocationTypeDevice, 0}, cudaMemAccessFlagsProtReadWrite};
+  REQUIRE(cudaMemPoolSetAccess(pool, &peer, 1) == cudaSuccess);
+  void* data = nullptr;
+  REQUIRE(cudaMallocFromPoolAsync(&data, sizeof(float), pool, stream) == cudaSuccess);
+  REQUIRE(cudaStreamSynchronize(stream) == cudaSuccess);
+  const auto into = wrap<gpu<1>>(static_cast<float*>(data), {1});
+  std::vector<float> seen;
+  for (const float value : {1.0F, 2.0F, 3.0F, 4.0F}) {
+    transfer(full<float, gpu<0>>({1}, value), into);
+    seen.push_back(to_scalar(into));
+  }
+  CHECK(seen == std::vector<float>{1, 2, 0, 4});
+}
+
 TEST_CASE("a failed allocation at any point leaks nothing") {
   simulator::remove_link(2, 3);
   const auto step = [] {

@@ -41,8 +41,6 @@ allocator pool_on(int card, int& live) {
   cudaMemPool_t pool = nullptr;
   REQUIRE(cudaSetDevice(card) == cudaSuccess);
   REQUIRE(cudaMemPoolCreate(&pool, &properties) == cudaSuccess);
-  const cudaMemAccessDesc peer{{cudaMemLocationTypeDevice, 0}, cudaMemAccessFlagsProtReadWrite};
-  REQUIRE(cudaMemPoolSetAccess(pool, &peer, 1) == cudaSuccess);
   REQUIRE(cudaSetDevice(0) == cudaSuccess);
   return {[pool, &live](std::size_t bytes, cudaStream_t stream) {
             void* data = nullptr;

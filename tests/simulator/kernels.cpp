@@ -117,10 +117,6 @@ TEST_CASE("a kernel's faults are noticed") {
   auto out = empty<int, gpu<0>>({4});
   const view target{out.mutable_data(), dtype::i32};
   CHECK(to_vector(out) == std::vector(4, -1));
-#if __has_builtin(__builtin_clear_padding)
-  CHECK_THROWS_AS(launch_kernel(card_device<gpu<1>>(), write_at, {}, target, 0), device_error);
-  check_violation("belongs to card 0");
-#endif
   launch_kernel(card_device(), part_ways, {1, 32});
   CHECK_THROWS_AS(synchronize<gpu<0>>(), device_error);
   check_violation("different barriers");
@@ -128,6 +124,17 @@ TEST_CASE("a kernel's faults are noticed") {
   out = {};
   CHECK_THROWS_AS(synchronize<gpu<0>>(), device_error);
   check_violation("outside this block");
+}
+
+TEST_CASE("another card's pointer inside a kernel's argument is noticed") {
+#if __has_builtin(__builtin_clear_padding)
+  auto out = empty<int, gpu<0>>({4});
+  const view target{out.mutable_data(), dtype::i32};
+  CHECK_THROWS_AS(launch_kernel(card_device<gpu<1>>(), write_at, {}, target, 0), device_error);
+  check_violation("belongs to card 0");
+#else
+  testing::skip("this compiler cannot clear a struct's padding, so structs are not searched");
+#endif
 }
 
 TEST_CASE("kernels can be switched off") {

@@ -9,6 +9,25 @@ namespace simulator {
 
 inline constexpr int cards = 8;
 
+/// Makes every card an sm_75, sm_80, sm_90 or sm_90a: "75", "80", "90" or "90a". Call it before any
+/// is used. The default is $BERTH_SIMULATOR_CARDS, or else "90", which has no code for `wgmma`.
+void present_cards(const std::string& name);
+
+/// Whether the cards are "90a".
+bool has_wgmma();
+
+/// The `wgmma` instructions that warpgroups have completed so far.
+long wgmma_products();
+
+/// The calls of a cuBLAS product that have been accepted so far, by the operands' type.
+struct product_counts {
+  long f32 = 0, bf16 = 0, f16 = 0;
+};
+product_counts blas_products();
+
+/// Before sm_80, cuBLAS refuses all bf16 operands from now on, not only those with a float result.
+void refuse_bf16();
+
 /// The cards on which any thread has created a context, in ascending order.
 std::vector<int> cards_with_context();
 
@@ -28,6 +47,9 @@ struct resources {
   friend bool operator==(const resources&, const resources&) = default;
 };
 resources live_resources();
+
+/// The most device memory that the host has held on `card` at once.
+std::size_t peak_bytes(int card);
 
 /// Requests so far for device memory, pinned memory and cuBLAS handles.
 long allocations();

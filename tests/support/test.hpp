@@ -14,6 +14,8 @@
 #include <string>
 #include <vector>
 
+#include "skip.hpp"
+
 // A test whose body runs in the suite "cpu" and again in the suite "gpu". In it, `D` and `Other`
 // are two devices of that kind. With a single card, both GPU tags are bound to it.
 // The two names differ because doctest keeps only one of the cases with the same name and line.

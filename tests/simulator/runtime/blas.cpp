@@ -1,14 +1,10 @@
 // The part of cuBLAS that berth uses. Matrices are column-major.
-#include <berth/base/view.hpp>
-
 #include <cublas_v2.h>
 
+#include <simulator/runtime/blas_product.hpp>
 #include <simulator/runtime/machine.hpp>
 
 using namespace simulator;
-using berth::dtype;
-using berth::detail::i64;
-using berth::detail::view;
 
 namespace {
 
@@ -30,61 +26,33 @@ template <class Body>
 cublasStatus_t blas_call(const char* call, Body body) {
   const cudaError_t status = on_card(call, body);
   if (status == cudaErrorMemoryAllocation) return CUBLAS_STATUS_ALLOC_FAILED;
+  if (status == cudaErrorNotSupported) return CUBLAS_STATUS_NOT_SUPPORTED;
   return status == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
 }
 
-/// A batch of [rows, columns] operands, each stored as it is or transposed.
-struct matrix {
-  view data;
-  i64 rows, columns, leading, batch_stride;
-  bool transposed;
-
-  i64 offset(i64 batch, i64 row, i64 column) const {
-    return batch * batch_stride + (transposed ? row * leading + column : column * leading + row);
-  }
-
-  std::shared_ptr<block> checked_memory(const char* name, i64 batches) const {
-    const i64 size = berth::detail::size_of(data.type);
-    expect(leading >= (transposed ? columns : rows), "the leading dimension of ", name, " is ",
-           leading, ", less than its ", transposed ? columns : rows, " stored rows");
-    expect(reinterpret_cast<std::intptr_t>(data.data) % size == 0, name, " is not aligned");
-    const i64 span = offset(batches - 1, rows - 1, columns - 1) + 1;
-    return memory_on(current_card, data.data, static_cast<std::size_t>(span * size));
-  }
-};
-
-view view_of(const void* data, cudaDataType type) {
-  expect(type == CUDA_R_32F || type == CUDA_R_16BF || type == CUDA_R_16F,
-         "that type is not simulated");
-  return {const_cast<void*>(data),
-          type == CUDA_R_32F ? dtype::f32 : (type == CUDA_R_16BF ? dtype::bf16 : dtype::f16)};
+/// Whether a pointer that was read from device memory is one that a product on `card` may use now.
+/// cuBLAS cannot see it when it chooses a kernel, so it assumes the alignment that `depth` allows.
+bool usable(const matrix& x, int card, int depth) {
+  const auto memory = block_at(x.data.data);
+  const i64 least = depth % 8 == 0 ? 16 : (depth % 2 == 0 ? 4 : 1);
+  std::string fault;
+  if (!memory || memory->card != card || !memory->usable)
+    fault = text(" is not live memory of card ", card);
+  else if (x.data.as<char>() + x.bytes() > memory->data + memory->bytes)
+    fault = " overruns its block";
+  else if (!x.aligned_to(std::max<i64>(least, berth::detail::size_of(x.data.type))))
+    fault = text(" is not aligned as a depth of ", depth, " needs");
+  if (!fault.empty()) report(text("a pointer to ", x.name, fault));
+  return fault.empty();
 }
 
-void multiply(const matrix& a, const matrix& b, const matrix& c, i64 batch, float alpha,
-              float beta) {
-  std::vector<float> left;
-  for (i64 k = 0; k < a.columns; ++k) {
-    for (i64 row = 0; row < a.rows; ++row) left.push_back(a.data.number(a.offset(batch, row, k)));
-  }
-  for (i64 column = 0; column < c.columns; ++column) {
-    std::vector<double> sums(static_cast<std::size_t>(c.rows));
-    const float* next = left.data();
-    for (i64 k = 0; k < a.columns; ++k) {
-      const double factor = b.data.number(b.offset(batch, k, column));
-      for (double& sum : sums) sum += factor * *next++;
-    }
-    i64 at = c.offset(batch, 0, column);
-    for (const double sum : sums) {
-      const float kept = beta == 0 ? 0 : beta * c.data.number(at);
-      c.data.set(at++, alpha * static_cast<float>(sum) + kept);
-    }
-  }
-}
+float number_at(const void* address) { return *static_cast<const float*>(address); }
 
 }  // namespace
 
 // NOLINTBEGIN(readability-identifier-naming)
 const char* cublasGetStatusName(cublasStatus_t status) {
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return "CUBLAS_STATUS_NOT_SUPPORTED";
   return status == CUBLAS_STATUS_INVALID_VALUE ? "CUBLAS_STATUS_INVALID_VALUE" : "another status";
 }
 
@@ -121,23 +89,60 @@ cublasStatus_t cublasGemmStridedBatchedEx(
     cublasComputeType_t compute, cublasGemmAlgo_t /*algorithm*/) {
   return blas_call(__func__, [&] {
     stream& queue = own_stream(own_session(handle).stream);
-    expect(m > 0 && n > 0 && k > 0 && batches > 0, "an extent is not positive");
-    expect(compute == CUBLAS_COMPUTE_32F && a_type == b_type &&
-               (c_type == a_type || c_type == CUDA_R_32F),
-           "cuBLAS does not take these types together");
+    const blas_product first{matrix("A", a_type, m, k, a_leading, a_form).at(a_data),
+                             matrix("B", b_type, k, n, b_leading, b_form).at(b_data),
+                             matrix("C", c_type, m, n, c_leading, CUBLAS_OP_N).at(c_data),
+                             number_at(alpha), number_at(beta)};
+    first.admit(batches, compute);
     expect(batches == 1 || c_stride != 0, "the batch's results overlap");
-    const matrix a{view_of(a_data, a_type), m, k, a_leading, a_stride, a_form != CUBLAS_OP_N};
-    const matrix b{view_of(b_data, b_type), k, n, b_leading, b_stride, b_form != CUBLAS_OP_N};
-    const matrix c{view_of(c_data, c_type), m, n, c_leading, c_stride, false};
-    task product{.touched = {a.checked_memory("A", batches), b.checked_memory("B", batches),
-                             c.checked_memory("C", batches)}};
+    task products{.touched = {first.a.checked_memory(batches, a_stride),
+                              first.b.checked_memory(batches, b_stride),
+                              first.c.checked_memory(batches, c_stride)}};
     if (state().runs_kernels) {
-      product.work = [=, scale = *static_cast<const float*>(alpha),
-                      keep = *static_cast<const float*>(beta)] {
-        for (i64 batch = 0; batch < batches; ++batch) multiply(a, b, c, batch, scale, keep);
+      products.work = [=] {
+        for (i64 i = 0; i < batches; ++i) {
+          blas_product{first.a.at(a_data, i * a_stride), first.b.at(b_data, i * b_stride),
+                       first.c.at(c_data, i * c_stride), first.alpha, first.beta}
+              .run();
+        }
       };
     }
-    queue.push(std::move(product));
+    queue.push(std::move(products));
+  });
+}
+
+cublasStatus_t cublasGemmBatchedEx(cublasHandle_t handle, cublasOperation_t a_form,
+                                   cublasOperation_t b_form, int m, int n, int k, const void* alpha,
+                                   const void* const a_list[], cudaDataType a_type, int a_leading,
+                                   const void* const b_list[], cudaDataType b_type, int b_leading,
+                                   const void* beta, void* const c_list[], cudaDataType c_type,
+                                   int c_leading, int batches, cublasComputeType_t compute,
+                                   cublasGemmAlgo_t /*algorithm*/) {
+  return blas_call(__func__, [&] {
+    stream& queue = own_stream(own_session(handle).stream);
+    const blas_product form{
+        matrix("A", a_type, m, k, a_leading, a_form), matrix("B", b_type, k, n, b_leading, b_form),
+        matrix("C", c_type, m, n, c_leading, CUBLAS_OP_N), number_at(alpha), number_at(beta)};
+    form.admit(batches, compute);
+    task products;
+    for (const void* const* list : {a_list, b_list, static_cast<const void* const*>(c_list)}) {
+      products.touched.push_back(memory_on(current_card, static_cast<const void*>(list),
+                                           static_cast<std::size_t>(batches) * sizeof(void*)));
+    }
+    if (state().runs_kernels) {
+      products.work = [=, card = current_card] {
+        if (std::ssize(std::set(c_list, c_list + batches)) != batches)
+          return report("the batch's results overlap");
+        for (int i = 0; i < batches; ++i) {
+          const blas_product next{form.a.at(a_list[i]), form.b.at(b_list[i]), form.c.at(c_list[i]),
+                                  form.alpha, form.beta};
+          if (!usable(next.a, card, k) || !usable(next.b, card, k) || !usable(next.c, card, k))
+            return;
+          next.run();
+        }
+      };
+    }
+    queue.push(std::move(products));
   });
 }
 

@@ -1,13 +1,11 @@
-// Runs a grid on the host. A CUDA thread runs until it meets a barrier, and only then needs a fiber
-// of its own. Shared variables are thread_local, so each block of a cluster has a host thread.
-#include <bit>
+// Runs a grid on the host, a cluster at a time. Shared variables are thread_local, so each block of
+// a cluster has a host thread.
 #include <condition_variable>
 #include <cstring>
-#include <simulator/runtime/fiber.hpp>
-#include <simulator/runtime/kernels.hpp>
+#include <simulator/runtime/block.hpp>
+#include <simulator/runtime/in_flight.hpp>
 #include <simulator/runtime/machine.hpp>
 #include <thread>
-#include <utility>
 
 asm(R"(
   .pushsection .text
@@ -27,152 +25,13 @@ simulator_switch:
 thread_local constinit uint3 threadIdx{}, blockIdx{}, blockDim{}, gridDim{};
 
 namespace berth::detail {
-alignas(16) thread_local unsigned char dynamic_shared_bytes[simulator::most_shared_bytes];
-}
+// Hopper's kernels ask for the wider alignment.
+[[gnu::aligned(
+    1024)]] thread_local unsigned char dynamic_shared_bytes[simulator::most_shared_bytes];
+}  // namespace berth::detail
 
 namespace simulator {
 namespace {
-
-constexpr unsigned warp_size = 32;
-
-class block_run;
-thread_local constinit block_run* this_block = nullptr;
-
-/// The threads of one block.
-class block_run {
- public:
-  void start(grid_shape shape, unsigned index, const std::function<void()>& body) {
-    shape_ = shape;
-    index_ = index;
-    body_ = &body;
-    started_ = 0;
-    live_ = shape.threads;
-    at_block_barrier_.clear();
-    at_cluster_barrier_.clear();
-    idle_.clear();
-    for (fiber& spare : fibers_) idle_.push_back(&spare);
-    for (unsigned first = 0; first < shape.threads; first += warp_size)
-      warps_[first / warp_size] = {~0U >> (warp_size - std::min(warp_size, live_ - first)), 0};
-  }
-
-  /// Runs until every thread has ended or waits for another block. Threads that can go on come
-  /// before new ones, so a warp gets as far ahead of the others as the barriers let it.
-  void advance() {
-    this_block = this;
-    blockIdx = {index_, 0, 0};
-    blockDim = {shape_.threads, 1, 1};
-    gridDim = {shape_.blocks, 1, 1};
-    if (started_ == 0) std::memset(berth::detail::dynamic_shared_bytes, 0xFF, shape_.shared_bytes);
-    while (!ready_.empty() || started_ < shape_.threads) {
-      if (ready_.empty()) {
-        if (idle_.empty()) idle_.push_back(&fibers_.emplace_back());
-        running_ = idle_.back();
-        idle_.pop_back();
-        running_->restart([] { this_block->run_threads(); });
-      } else {
-        threadIdx.x = ready_.back();
-        ready_.pop_back();
-        running_ = threads_[threadIdx.x].home;
-      }
-      running_->resume();
-    }
-  }
-
-  unsigned cluster_size() const { return shape_.cluster; }
-  bool ended() const { return live_ == 0; }
-  bool resident() const { return started_ > 0 && !ended(); }
-  bool at_cluster_barrier() const { return at_cluster_barrier_.size() == live_; }
-  void pass_cluster_barrier() { release(at_cluster_barrier_); }
-
-  void sync_block() {
-    at_block_barrier_.push_back(threadIdx.x);
-    if (at_block_barrier_.size() == live_) release(at_block_barrier_);
-    suspend();
-  }
-
-  void sync_cluster() {
-    at_cluster_barrier_.push_back(threadIdx.x);
-    suspend();
-  }
-
-  std::uint64_t exchange(unsigned mask, std::uint64_t value, unsigned source) {
-    thread_state& self = threads_[threadIdx.x];
-    self = {running_, mask, source, value, {}};
-    warps_[threadIdx.x / warp_size].waiting |= lane_bit();
-    try_exchange(mask);
-    suspend();
-    return self.result;
-  }
-
- private:
-  struct thread_state {
-    fiber* home;
-    unsigned mask, source;
-    std::uint64_t value;
-    std::uint64_t result;
-  };
-
-  struct warp_state {
-    unsigned live, waiting;
-  };
-
-  static unsigned lane_bit() { return 1U << threadIdx.x % warp_size; }
-  static unsigned lowest(unsigned lanes) { return static_cast<unsigned>(std::countr_zero(lanes)); }
-
-  void suspend() {
-    threads_[threadIdx.x].home = running_;
-    running_->suspend();
-  }
-
-  void release(std::vector<unsigned>& waiting) {
-    ready_.insert(ready_.end(), waiting.begin(), waiting.end());
-    waiting.clear();
-  }
-
-  void try_exchange(unsigned mask) {
-    warp_state& warp = warps_[threadIdx.x / warp_size];
-    const unsigned first = threadIdx.x / warp_size * warp_size;
-    const unsigned members = mask & warp.live;
-    if ((warp.waiting & members) != members) return;
-    for (unsigned rest = members; rest != 0; rest &= rest - 1) {
-      if (threads_[first + lowest(rest)].mask != mask) return;
-    }
-    for (unsigned rest = members; rest != 0; rest &= rest - 1) {
-      thread_state& lane = threads_[first + lowest(rest)];
-      const bool present = (members >> lane.source & 1) != 0;
-      lane.result = present ? threads_[first + lane.source].value : ~std::uint64_t{0};
-      ready_.push_back(first + lowest(rest));
-    }
-    warp.waiting &= ~members;
-  }
-
-  void run_threads() {
-    while (ready_.empty() && started_ < shape_.threads) {
-      // Every other block runs backwards, so that neither order hides a missing barrier.
-      threadIdx.x = index_ % 2 == 0 ? started_ : shape_.threads - 1 - started_;
-      ++started_;
-      (*body_)();
-      // As on a card, no barrier waits for a thread that has ended.
-      warp_state& warp = warps_[threadIdx.x / warp_size];
-      warp.live &= ~lane_bit();
-      for (unsigned rest = warp.waiting; rest != 0; rest &= (rest - 1) & warp.waiting)
-        try_exchange(threads_[threadIdx.x / warp_size * warp_size + lowest(rest)].mask);
-      if (--live_ == at_block_barrier_.size()) release(at_block_barrier_);
-    }
-    idle_.push_back(running_);
-    running_->suspend();
-  }
-
-  grid_shape shape_{};
-  const std::function<void()>* body_ = nullptr;
-  unsigned index_ = 0, started_ = 0, live_ = 0;
-  std::array<thread_state, 1024> threads_{};
-  std::array<warp_state, 1024 / warp_size> warps_{};
-  std::vector<unsigned> ready_, at_block_barrier_, at_cluster_barrier_;
-  std::deque<fiber> fibers_;
-  std::vector<fiber*> idle_;
-  fiber* running_ = nullptr;
-};
 
 /// One place in a cluster. Only one of them runs at a time.
 struct cluster_rank {
@@ -185,6 +44,7 @@ struct cluster_rank {
 
   void advance_here() {
     shared_base = berth::detail::dynamic_shared_bytes;
+    if (!block.started()) std::memset(shared_base, 0xFF, block.shape().shared_bytes);
     block.advance();
   }
 
@@ -210,19 +70,31 @@ cluster_rank& rank_at(unsigned rank) {
   return ranks.value.at(rank);
 }
 
-/// False if the blocks can never go on.
-bool run_cluster(unsigned size) {
-  for (bool ended = false; !std::exchange(ended, true);) {
+/// Makes the blocks of one cluster take turns. False if they break a rule.
+bool run_cluster(unsigned first, unsigned size) {
+  const auto all = [size](bool (block_run::*holds)() const) {
+    for (unsigned rank = 0; rank < size; ++rank) {
+      if (!(rank_at(rank).block.*holds)()) return false;
+    }
+    return true;
+  };
+  for (;;) {
     for (unsigned rank = 0; rank < size; ++rank) {
       cluster_rank& place = rank_at(rank);
-      if (place.block.ended()) continue;
-      place.block.pass_cluster_barrier();
+      if (place.block.stalled()) continue;
       rank == 0 ? place.advance_here() : place.advance_on_helper();
-      if (!place.block.at_cluster_barrier()) return false;
-      ended = ended && place.block.ended();
+      if (place.block.trapped()) return false;
+    }
+    if (all(&block_run::ended)) return finish_in_flight();
+    if (!all(&block_run::stalled)) continue;
+    if (all(&block_run::at_cluster_barrier)) {
+      for (unsigned rank = 0; rank < size; ++rank) rank_at(rank).block.pass_cluster_barrier();
+    } else if (!land_awaited_load()) {  // only now, which is as late as the waits allow
+      report(text("the threads of block ", first,
+                  " wait at different barriers, or for something that never comes"));
+      return false;
     }
   }
-  return true;
 }
 
 }  // namespace
@@ -231,21 +103,43 @@ void run_grid(grid_shape shape, const std::function<void()>& thread) {
   for (unsigned first = 0; first < shape.blocks; first += shape.cluster) {
     for (unsigned rank = 0; rank < shape.cluster; ++rank)
       rank_at(rank).block.start(shape, first + rank, thread);
-    if (!run_cluster(shape.cluster))
-      return report(text("the threads of block ", first, " wait at different barriers"));
+    const bool fine = run_cluster(first, shape.cluster);
+    forget_in_flight();
+    if (!fine) return;
   }
 }
 
 void sync_block() { this_block->sync_block(); }
 void sync_cluster() { this_block->sync_cluster(); }
-unsigned cluster_size() { return this_block->cluster_size(); }
+unsigned cluster_size() { return this_block->shape().cluster; }
+std::size_t shared_bytes() { return rank_at(0).block.shape().shared_bytes; }
+
+thread_id this_thread() { return {blockIdx.x % cluster_size(), threadIdx.x}; }
+
+void sleep_in(sleepers& others) {
+  others.push_back(this_thread());
+  this_block->suspend();
+}
+
+void wake(sleepers& all) {
+  for (const thread_id each : all) rank_at(each.rank).block.wake(each.index);
+  all.clear();
+}
+
+void trap(const std::string& what) {
+  report(text("thread ", threadIdx.x, " of block ", blockIdx.x, " ", what));
+  this_block->trap();
+}
+
+bool is_running(unsigned rank) { return rank < cluster_size() && rank_at(rank).block.resident(); }
+unsigned char* shared_memory_of(unsigned rank) { return rank_at(rank).shared_base; }
 
 std::uint64_t exchange_in_warp(unsigned mask, std::uint64_t value, unsigned source) {
   return this_block->exchange(mask, value, source);
 }
 
 void* shared_address_in(unsigned rank, const void* address) {
-  if (rank >= cluster_size() || !rank_at(rank).block.resident()) {
+  if (!is_running(rank)) {
     report(text("block ", blockIdx.x, " uses the shared memory of rank ", rank,
                 ", which may not be running"));
     return const_cast<void*>(address);

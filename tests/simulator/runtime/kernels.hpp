@@ -3,8 +3,10 @@
 
 #include <cuda_runtime_api.h>
 
+#include <compare>
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <vector>
 
 // NOLINTBEGIN(readability-identifier-naming)
@@ -34,6 +36,30 @@ void run_grid(grid_shape shape, const std::function<void()>& thread);
 void sync_block();
 void sync_cluster();
 unsigned cluster_size();
+
+/// The dynamic shared memory of the running cluster's blocks.
+std::size_t shared_bytes();
+unsigned char* shared_memory_of(unsigned rank);
+
+/// Whether block `rank` of this cluster has started and not ended.
+bool is_running(unsigned rank);
+
+/// A CUDA thread of the running cluster.
+struct thread_id {
+  unsigned rank, index;
+
+  friend auto operator<=>(const thread_id&, const thread_id&) = default;
+};
+thread_id this_thread();
+
+using sleepers = std::vector<thread_id>;
+
+/// Stops this thread until `wake(others)`.
+void sleep_in(sleepers& others);
+void wake(sleepers& all);
+
+/// Records that this thread has broken a rule, and ends the grid.
+[[noreturn]] void trap(const std::string& what);
 
 /// Where block `rank` of this cluster has the shared variable at `address`.
 void* shared_address_in(unsigned rank, const void* address);

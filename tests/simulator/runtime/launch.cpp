@@ -31,7 +31,8 @@ cudaError_t queue_kernel(const cudaLaunchConfig_t& config, const void* kernel,
     for (unsigned i = 0; i < config.numAttrs; ++i) {
       expect(config.attrs[i].id == cudaLaunchAttributeClusterDimension,
              "that attribute is not simulated");
-      expect(berth::detail::environment_number("BERTH_CUDA_CAPABILITY", 90) >= 90,
+      expect(state().model.capability >= 90 &&
+                 berth::detail::environment_number("BERTH_CUDA_CAPABILITY", 90) >= 90,
              "this card has no clusters");
       shape.cluster = config.attrs[i].val.clusterDim.x;
     }
@@ -60,7 +61,9 @@ using namespace simulator;
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel) {
   return on_card(__func__, [&] {
     *attributes = {};
-    attributes->ptxVersion = attributes->binaryVersion = 90;
+    attributes->ptxVersion = attributes->binaryVersion = state().model.capability;
+    // Without code for sm_90a, a kernel that needs it is empty.
+    attributes->numRegs = state().model.has_wgmma ? registers_a_thread : 32;
     attributes->maxDynamicSharedSizeBytes = allowed_shared_bytes(kernel);
   });
 }
@@ -68,8 +71,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* ke
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute which, int value) {
   return on_card(__func__, [&] {
     expect(which == cudaFuncAttributeMaxDynamicSharedMemorySize, "that attribute is not simulated");
-    expect(static_cast<std::size_t>(value) <= most_shared_bytes, "no card has ", value,
-           " shared bytes");
+    expect(static_cast<std::size_t>(value) <= state().model.shared_bytes,
+           "this card does not have ", value, " shared bytes");
     allowed_shared_bytes(kernel) = value;
   });
 }

@@ -1,6 +1,7 @@
 // Streams run lazily, so work that nothing orders before a wait has not happened when it returns.
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <simulator/runtime/machine.hpp>
 #include <utility>
 
@@ -10,6 +11,17 @@ thread_local constinit int current_card = 0;
 thread_local constinit cudaError_t last_error = cudaSuccess;
 
 namespace {
+
+/// For a test that runs a whole program on the simulator.
+void write_counts() {
+  const std::string path(berth::detail::environment("BERTH_SIMULATOR_COUNTS"));
+  if (path.empty()) return;
+  const product_counts products = blas_products();
+  std::ofstream(path) << text(R"({"cards":)", cards_with_context().size(), R"(,"peer_copies":)",
+                              peer_copies(), R"(,"wgmma_products":)", wgmma_products(),
+                              R"(,"f32_products":)", products.f32, R"(,"bf16_products":)",
+                              products.bf16, R"(,"f16_products":)", products.f16, "}\n");
+}
 
 /// A destructor cannot throw, so its faults would otherwise go unseen.
 void fail_on_violations() {
@@ -54,8 +66,21 @@ auto locked(Work work) {
 
 machine& state() {
   static berth::detail::immortal<machine> single;
-  [[maybe_unused]] static const int registered = std::atexit(fail_on_violations);
+  [[maybe_unused]] static const int registered = std::atexit([] {
+    write_counts();
+    fail_on_violations();
+  });
   return single.value;
+}
+
+card_model card_model::named(std::string_view name) {
+  if (name.empty() || name == "90") return {};
+  if (name == "90a") return {.has_wgmma = true};
+  if (name == "80") return {.capability = 80, .shared_bytes = 163 << 10};
+  if (name == "75") return {.capability = 75, .shared_bytes = 64 << 10, .resident_threads = 1024};
+  std::fprintf(stderr, "simulator: the cards can be 75, 80, 90 or 90a, not '%s'\n",
+               std::string(name).c_str());
+  std::_Exit(1);
 }
 
 void report(const std::string& what) {
@@ -122,6 +147,29 @@ std::vector<int> cards_with_context() {
   return locked([](machine& m) { return std::vector(m.contexts.begin(), m.contexts.end()); });
 }
 
+void present_cards(const std::string& name) {
+  locked([&](machine& m) {
+    if (!m.contexts.empty()) report("the cards cannot change once one is in use");
+    m.model = card_model::named(name);
+  });
+}
+
+bool has_wgmma() {
+  return locked([](machine& m) { return m.model.has_wgmma; });
+}
+
+long wgmma_products() {
+  return locked([](machine& m) { return m.wgmma_products; });
+}
+
+product_counts blas_products() {
+  return locked([](machine& m) { return m.blas_products; });
+}
+
+void refuse_bf16() {
+  locked([](machine& m) { m.refuses_bf16 = true; });
+}
+
 long host_waits() {
   return locked([](machine& m) { return m.host_waits; });
 }
@@ -138,6 +186,10 @@ resources live_resources() {
     }
     return live;
   });
+}
+
+std::size_t peak_bytes(int card) {
+  return locked([&](machine& m) { return m.peak_bytes.at(static_cast<std::size_t>(card)); });
 }
 
 long allocations() {

@@ -13,6 +13,7 @@
 #include <mutex>
 #include <set>
 #include <simulator/simulator.hpp>
+#include <string_view>
 
 namespace simulator {
 
@@ -21,9 +22,24 @@ using berth::detail::text;
 inline constexpr std::size_t card_bytes = std::size_t{16} << 30;
 inline constexpr int host = -1;
 
+/// What all the cards are, and what code the program has for them.
+struct card_model {
+  int capability = 90;
+  std::size_t shared_bytes = std::size_t{227} << 10;  ///< the most that a block can ask for
+  int resident_threads = 2048;                        ///< on a multiprocessor
+  bool has_wgmma = false;                             ///< the code is for sm_90a
+
+  /// From the names that `present_cards` takes.
+  static card_model named(std::string_view name);
+};
+
+/// Every kernel has what ptxas allows a block of 384 threads.
+inline constexpr int registers_a_thread = 168;
+
 struct pool {
   int card;
-  std::set<int> shared_with{};
+  bool opened_to_peers = false;
+  int peer_copies_since = 0;  ///< into the pool, since it was opened
 };
 
 /// Device or pinned memory. It stays mapped while queued work refers to it.
@@ -39,7 +55,7 @@ struct block {
   int card;  ///< or `host`
   std::size_t bytes;
   char* data;
-  const pool* source = nullptr;
+  std::shared_ptr<pool> source{};
   bool returned = false;  ///< the host has asked to free it
   bool usable = false;    ///< between its allocation and its release, in stream order
 };
@@ -91,9 +107,11 @@ struct machine {
   const char* call = "";
   std::set<int> contexts;
   std::vector<std::string> violations;
-  long host_waits = 0, allocations = 0, peer_copies = 0;
+  card_model model = card_model::named(berth::detail::environment("BERTH_SIMULATOR_CARDS"));
+  long host_waits = 0, allocations = 0, peer_copies = 0, wgmma_products = 0;
+  product_counts blas_products{};
   long first_failure = 0, failures = 0;
-  bool ignores_set_device = false;
+  bool ignores_set_device = false, refuses_bf16 = false;
   bool runs_kernels = berth::detail::environment_number("BERTH_SIMULATOR_KERNELS", 1) != 0;
 
   std::uintptr_t handles = 0x1000;
@@ -103,7 +121,7 @@ struct machine {
   std::array<std::shared_ptr<stream>, cards> default_streams;
   std::set<std::shared_ptr<stream>> busy;
   std::map<const void*, std::shared_ptr<block>> memory;
-  std::array<std::size_t, cards> used_bytes{};
+  std::array<std::size_t, cards> used_bytes{}, peak_bytes{};
   std::set<std::pair<int, int>> peers, corrupt_links, missing_links;
 };
 

@@ -18,7 +18,10 @@ std::shared_ptr<block> allocate(int card, std::size_t bytes) {
   if (card != host && bytes > card_bytes - used_bytes(card))
     throw refusal{cudaErrorMemoryAllocation};
   auto memory = std::make_shared<block>(card, bytes);
-  if (card != host) used_bytes(card) += bytes;
+  if (card != host) {
+    std::size_t& peak = state().peak_bytes[static_cast<std::size_t>(card)];
+    peak = std::max(peak, used_bytes(card) += bytes);
+  }
   return state().memory[memory->data] = memory;
 }
 
@@ -177,18 +180,19 @@ cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t handle, cudaMemPoolAttr, void*
 cudaError_t cudaMemPoolSetAccess(cudaMemPool_t handle, const cudaMemAccessDesc* users,
                                  std::size_t count) {
   return on_card(__func__, [&] {
+    pool& target = own_pool(handle);
     for (std::size_t i = 0; i < count; ++i)
-      own_pool(handle).shared_with.insert(users[i].location.id);
+      target.opened_to_peers = target.opened_to_peers || users[i].location.id != target.card;
   });
 }
 
 cudaError_t cudaMallocFromPoolAsync(void** address, std::size_t bytes, cudaMemPool_t from,
                                     cudaStream_t on) {
   return on_card(__func__, [&] {
-    const pool& source = own_pool(from);
+    own_pool(from);
     stream& queue = own_stream(on);
     const auto memory = allocate(current_card, bytes);
-    memory->source = &source;
+    memory->source = state().pools.at(from);
     queue.push({.work = [memory] { begin_use(*memory); }});
     *address = memory->data;
   });
@@ -238,11 +242,16 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int to_card, const void* from, int fro
     const auto target = memory_on(to_card, to, bytes);
     const auto source = memory_on(from_card, from, bytes);
     // The real driver would go through the host without a word, at a fraction of the speed.
-    expect(state().peers.contains({to_card, from_card}) &&
-               (source->source == nullptr || source->source->shared_with.contains(to_card)),
-           "card ", to_card, " has not been given access to this memory of card ", from_card);
+    expect(state().peers.contains({to_card, from_card}), "card ", to_card,
+           " has not been given access to card ", from_card);
     ++state().peer_copies;
-    queue_copy(queue, to, from, bytes, {target, source});
+    // NVIDIA's bug 6098762: after cudaMemPoolSetAccess, a copy into the pool may succeed and leave
+    // zeros. Here the first two arrive, so that a test of the link does not show it.
+    pool* home = target->source.get();
+    if (home != nullptr && home->opened_to_peers && ++home->peer_copies_since % 3 == 0)
+      queue.push({.work = [=] { std::memset(to, 0, bytes); }, .touched = {target, source}});
+    else
+      queue_copy(queue, to, from, bytes, {target, source});
     if (state().corrupt_links.contains({from_card, to_card}))
       queue.push({.work = [=] { static_cast<char*>(to)[bytes / 2] ^= 0x40; }, .touched = {target}});
   });

@@ -1,8 +1,9 @@
-// The runtime's calls for cards, streams and events, and the two driver functions that berth uses.
+// The runtime's calls for cards, streams and events, and the driver functions that berth uses.
 #include <cuda.h>
 
 #include <chrono>
 #include <cstdio>
+#include <simulator/runtime/in_flight.hpp>
 #include <simulator/runtime/machine.hpp>
 #include <string_view>
 #include <utility>
@@ -65,11 +66,12 @@ const char* cudaGetErrorString(cudaError_t /*status*/) { return "refused by the 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, unsigned,
                                              unsigned long long, cudaDriverEntryPointQueryResult*) {
   return query(__func__, [&] {
-    const bool contexts = name == std::string_view("cuDevicePrimaryCtxGetState");
-    expect(contexts || name == std::string_view("cuPointerGetAttributes"), name,
-           " is not simulated");
-    *address = contexts ? reinterpret_cast<void*>(context_state)
-                        : reinterpret_cast<void*>(pointer_attributes);
+    const std::map<std::string_view, void*> known{
+        {"cuDevicePrimaryCtxGetState", reinterpret_cast<void*>(context_state)},
+        {"cuPointerGetAttributes", reinterpret_cast<void*>(pointer_attributes)},
+        {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(encode_tensor_map)}};
+    expect(known.contains(name), name, " is not simulated");
+    *address = known.at(name);
   });
 }
 
@@ -95,11 +97,12 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int card) {
     *properties = {};
     std::snprintf(properties->name, sizeof properties->name, "simulated card");
     properties->uuid.bytes[15] = static_cast<char>(card + 1);
-    properties->major = 9;
+    properties->major = state().model.capability / 10;
+    properties->minor = state().model.capability % 10;
     properties->totalGlobalMem = card_bytes;
     properties->multiProcessorCount = 4;
-    properties->maxThreadsPerMultiProcessor = 2048;
-    properties->sharedMemPerBlockOptin = std::size_t{227} << 10;
+    properties->maxThreadsPerMultiProcessor = state().model.resident_threads;
+    properties->sharedMemPerBlockOptin = state().model.shared_bytes;
   });
 }
 

@@ -1,0 +1,33 @@
+# Writes mutants/exp_gemm.cuh: copies of the Hopper kernel with one fault each, for hopper.cpp.
+set(kernel_file ${PROJECT_SOURCE_DIR}/include/berth/backend/cuda/exp_gemm.cuh)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernel_file})
+file(READ ${kernel_file} kernel)
+string(REPLACE "#pragma once" "" kernel "${kernel}")
+set(mutants "#pragma once\n")
+
+# Adds the namespace berth::detail::mutant::NAME, whose kernel has `wrong` in place of `right`.
+function(berth_mutate name right wrong)
+  string(REPLACE "${right}" "${wrong}" copy "${kernel}")
+  if(copy STREQUAL kernel)
+    message(WARNING "exp_gemm.cuh no longer has '${right}', so the test of the mutant ${name} will fail")
+  endif()
+  string(REPLACE "berth::detail::exp_gemm" "berth::detail::mutant::${name}" copy "${copy}")
+  set(mutants "${mutants}${copy}" PARENT_SCOPE)
+endfunction()
+
+berth_mutate(operand_swizzle "1ULL << 62" "2ULL << 62")
+berth_mutate(result_swizzle "(j / 2 ^ lane / 4)" "(j / 2)")
+berth_mutate(no_wait_for_loads "hopper::wait(s.full[i], count / stages & 1)" "")
+berth_mutate(no_wait_for_room "hopper::wait(s.empty[i], (count / stages & 1) ^ 1)" "")
+berth_mutate(early_release "await_products<1>" "await_products<2>")
+berth_mutate(no_wait_for_sums "hopper::await_accumulators(d)" "")
+berth_mutate(early_staging "await_store_reads<1>" "await_store_reads<2>")
+berth_mutate(no_wait_for_stores "hopper::await_stores()" "{}")
+berth_mutate(no_last_sync "cooperative_groups::this_cluster().sync();  // no block" "//")
+berth_mutate(no_proxy_fence "hopper::fence_for_stores()" "")
+berth_mutate(no_accumulator_fence "hopper::fence_accumulators()" "")
+berth_mutate(no_multicast "0b11" "static_cast<std::uint16_t>(1 << plan.half)")
+berth_mutate(too_few_bytes "sizeof s.x[0] + sizeof s.w[0]" "sizeof s.w[0]")
+berth_mutate(too_many_registers "grow_registers<232>" "grow_registers<240>")
+
+file(CONFIGURE OUTPUT generated/mutants/exp_gemm.cuh CONTENT "@mutants@" @ONLY)
