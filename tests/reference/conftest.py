@@ -16,6 +16,15 @@ def programs() -> Path:
 
 
 @pytest.fixture(scope="session")
+def simulated_finetune() -> Path:
+    """finetune, linked to the CUDA simulator."""
+    program = os.environ.get("BERTH_SIMULATED_FINETUNE")
+    if not program:
+        pytest.skip("BERTH_SIMULATED_FINETUNE does not name the CMake target finetune_simulated")
+    return Path(program)
+
+
+@pytest.fixture(scope="session")
 def smollm() -> Path:
     """A real chat model's folder."""
     patterns = ["*.json", "*.jinja", "*.safetensors"]

@@ -1,0 +1,58 @@
+"""The main job on simulated sm_90a cards, against the CPU in float32."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+ROWS, STEPS = 4, 3
+
+
+def run(*command, **variables):
+    words = [str(word) for word in command]
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    result = subprocess.run(words, capture_output=True, text=True, env=environment)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_real_model_learns_through_the_hopper_kernel(
+    simulated_finetune, programs, smollm, tmp_path
+):
+    chats = (ROOT / "examples" / "harbour.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "chats.jsonl").write_text("".join(chats[::2][:ROWS]))
+    data, counts = tmp_path / "data.jsonl", tmp_path / "counts.json"
+    run(sys.executable, ROOT / "examples" / "prepare.py", smollm, tmp_path / "chats.jsonl", data)
+
+    def losses(program, devices, dtype, **variables):
+        log = tmp_path / f"{dtype}.jsonl"
+        job = ["--model", smollm, "--quantize", "nf4", "--data", data, "--log", log]
+        # Every step takes all the rows, so the losses of two steps can be compared.
+        schedule = ["--batch", ROWS, "--micro-batches", 2, "--steps", STEPS, "--lr", 1e-3]
+        place = ["--devices", devices, "--split", "balanced", "--dtype", dtype]
+        run(program, *job, *schedule, *place, **variables)
+        return [json.loads(line)["loss"] for line in log.read_text().splitlines()]
+
+    want = losses(programs / "finetune", "cpu:0", "f32")
+    got = losses(
+        simulated_finetune,
+        "cuda:0,cuda:1",
+        "bf16",
+        BERTH_SIMULATOR_CARDS="90a",
+        BERTH_SIMULATOR_COUNTS=counts,
+    )
+    print(f"losses on simulated cards {got}, on the CPU {want}")
+    assert got[0] == pytest.approx(want[0], rel=0.02)
+    assert got[2] < got[1] < got[0]
+    assert got[0] - got[2] == pytest.approx(want[0] - want[2], rel=0.1)
+
+    seen = json.loads(counts.read_text())
+    assert seen["cards"] == 2
+    assert seen["peer_copies"] >= 2 * 2 * STEPS, "each micro-batch crosses the cards both ways"
+    # A wgmma covers 256 words by 16 of the depth, and four warpgroups share up to 256 rows.
+    config = json.loads((smollm / "config.json").read_text())
+    each_loss = 4 * (config["vocab_size"] // 256) * (config["hidden_size"] // 16)
+    assert seen["wgmma_products"] >= 2 * STEPS * each_loss, "every loss is the Hopper kernel's"
