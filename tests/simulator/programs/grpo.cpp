@@ -13,7 +13,7 @@ struct grpo_result {
   nlohmann::json counts;              ///< the simulator's
 };
 
-grpo_result run_grpo(const std::string& device, const std::string& cards) {
+grpo_result run_grpo(const std::string& device, const std::string& cards, const words& more = {}) {
   const scratch_folder folder;
   const auto data = folder.path() / "data.jsonl", counts = folder.path() / "counts.json";
   std::ofstream(data) << R"({"input_ids":[1,5,9],"group":0,"reward":1})" << '\n'
@@ -31,7 +31,7 @@ grpo_result run_grpo(const std::string& device, const std::string& cards) {
                       "2",
                       "--lr",
                       "1e-3"};
-  const outcome run = running_program(environment + command).wait();
+  const outcome run = running_program(environment + command + more).wait();
   INFO(run.out, run.error);
   REQUIRE(run.code == 0);
   grpo_result result;
@@ -54,6 +54,14 @@ TEST_CASE("grpo computes in f16 before sm_80, and takes the CPU's steps") {
   REQUIRE(want.losses.size() == 2);
   CHECK(relative_error(got.losses, want.losses) < 0.02);
   CHECK(relative_error(got.norms, want.norms) < 0.02);
+}
+
+TEST_CASE("grpo tries a step again when its f16 gradients overflow") {
+  const words steep{"--beta", "1e4"};
+  const grpo_result got = run_grpo("cuda:0", "75", steep);
+  CHECK(got.counts.at("f16_products").get<long>() >
+        run_grpo("cuda:0", "75").counts.at("f16_products").get<long>());
+  CHECK(relative_error(got.norms, run_grpo("cpu:0", "75", steep).norms) < 0.02);
 }
 
 TEST_CASE("grpo computes in bf16 from sm_80 on") {
