@@ -73,8 +73,9 @@ __device__ __forceinline__ void produce(const arguments& a, const schedule& plan
       hopper::wait(s.empty[i], (count / stages & 1) ^ 1);
       hopper::arrive_expecting(s.full[i], sizeof s.x[0] + sizeof s.w[0]);
       hopper::load_box(s.x[i], a.x, {k * tile_k, row}, s.full[i]);
-      hopper::multicast_box(&s.w[i][plan.half * 128 * tile_k], a.w,
-                            {k * tile_k, column + plan.half * 128}, s.full[i], 0b11);
+      const int own_half = plan.half * 128 * tile_k;
+      hopper::multicast_box(s.w[i] + own_half, a.w, {k * tile_k, column + plan.half * 128},
+                            s.full[i], 0b11);
     }
   }
 }
@@ -107,7 +108,8 @@ __device__ __forceinline__ void consume(const arguments& a, const schedule& plan
     for (int k = 0; k < plan.steps; ++k, ++count) {
       const u32 i = count % stages;
       hopper::wait(s.full[i], count / stages & 1);
-      const u64 x = descriptor(&s.x[i][warp / 4 * 64 * tile_k]), w = descriptor(s.w[i]);
+      const int own_rows = warp / 4 * 64 * tile_k;  // where the warpgroup's 64 start in X's tile
+      const u64 x = descriptor(s.x[i] + own_rows), w = descriptor(s.w[i]);
       hopper::fence_accumulators();
       BERTH_UNROLL
       for (int j = 0; j < tile_k / 16; ++j) {
@@ -164,7 +166,7 @@ __device__ __forceinline__ void consume(const arguments& a, const schedule& plan
         peak[r] = fmaxf(peak[r], __shfl_xor_sync(~0U, peak[r], distance));
       }
       if (lane % 4 == 0 && my_row + 8 * r < a.rows) {
-        const i64 item = i64{column / tile_n} * a.rows + my_row + 8 * r;
+        const i64 item = i64{column / tile_n} * a.rows + my_row + i64{8} * r;
         chunk.sums[i64{a.first_column / tile_n} * a.rows + item] = sum[r];
         chunk.peaks[item] = peak[r] * chunk.scale - offset[r];
       }
