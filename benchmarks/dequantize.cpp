@@ -10,21 +10,6 @@ using namespace berth;
 
 namespace {
 
-/// NF4 with double quantization, as QLoRA checkpoints have it. Its scales are random.
-template <Device D>
-quantized<D> with_nested_scales(const quantized<D>& plain) {
-  auto q = std::make_shared<detail::quantized_data>(*detail::access::of(plain));
-  const auto uniform = [](std::int64_t count, float high) {
-    return detail::access::of(random_uniform<float, D>({count}, 1, 0, high)).value;
-  };
-  q->outer_block = 256;
-  q->offset = 0.25F;
-  q->scales = detail::copied(uniform(q->scale_count(), 256), dtype::u8);
-  q->scale_levels = uniform(256, 1);
-  q->outer_scales = uniform(q->outer_count(), 1);
-  return detail::access::typed<quantized<D>>(q);
-}
-
 template <Device D>
 void run(int shrink) {
   // On a GPU, eight of Llama-3.1-8B's largest matrices, which do not fit in its cache.
@@ -41,17 +26,16 @@ void run(int shrink) {
                                 },
                                 [&] { std::ranges::fill(outputs, tensor<bf16, D>()); }};
   };
-  const auto dequantizing = [&](const char* name, quant_format format, bool nested = false) {
+  const auto dequantizing = [&](const char* name, quant_format format) {
     std::vector<quantized<D>> weights(matrices);
-    for (auto& q : weights)
-      q = nested ? with_nested_scales(quantize(plain, format)) : quantize(plain, format);
+    for (auto& q : weights) q = quantize(plain, format);
     return writing(name, [weights](std::size_t i) { return dequantize<bf16>(weights[i]); });
   };
   benchmark::print(
       detail::text(matrices, " x ", extents, " to bf16 on ", device_name<D>()),
       benchmark::take_turns<D>(
           {writing("writing the output", [&](std::size_t) { return zeros<bf16, D>(extents); }),
-           dequantizing("nf4, double-quantized", quant_format::nf4, true),
+           dequantizing("nf4, double-quantized", quant_format::nf4_double),
            dequantizing("nf4", quant_format::nf4), dequantizing("int8", quant_format::int8),
            dequantizing("fp8", quant_format::fp8)}));
 }

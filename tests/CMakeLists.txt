@@ -35,9 +35,6 @@ string(JOIN "" berth_every_header ${headers})
 
 # Plain `tests/run` builds this target, and runs the tests that have the label "quick".
 add_custom_target(berth_quick_tests)
-if(TARGET benchmark_ledger)
-  add_dependencies(berth_quick_tests benchmark_ledger)
-endif()
 
 # Adds a test to those, with the targets that it needs.
 function(berth_mark_quick test)
@@ -57,6 +54,12 @@ function(berth_add_test name program)
      OR name MATCHES "^gpu_emulated(_hopper)?$")
     berth_mark_quick(${name} ${program})
   endif()
+endfunction()
+
+# Registers a test that cannot run on this machine.
+function(berth_skip_test name reason)
+  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "skipped: ${reason}")
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "skipped")
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.cpp)
@@ -90,10 +93,26 @@ if(BERTH_SANITIZE)
 endif()
 
 berth_add_test(gpu berth_tests --gpu)
+include(loss/real_cards.cmake)
 add_test(NAME docs.snippets COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}
   -P ${CMAKE_CURRENT_SOURCE_DIR}/docs/snippets.cmake)
 berth_mark_quick(docs.snippets)
 
+# Registers a file of Python's unittest, which gets the remaining arguments.
+find_package(Python3 3.10 QUIET COMPONENTS Interpreter)
+function(berth_add_python_test name file)
+  if(Python3_FOUND)
+    add_test(NAME ${name} COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${file} ${ARGN})
+    set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+  else()
+    berth_skip_test(${name} "Python 3.10 was not found")
+  endif()
+endfunction()
+
+if(TARGET benchmark_ledger)
+  berth_add_python_test(ledger ledger/test_targets.py $<TARGET_FILE:benchmark_ledger>)
+  berth_mark_quick(ledger benchmark_ledger)
+endif()
 if(TARGET berth_cuda)
   add_subdirectory(simulator)
 endif()

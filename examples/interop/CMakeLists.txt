@@ -12,8 +12,13 @@ if(NOT TARGET berth_cuda)
   return()
 endif()
 
-# Code for the oldest card, and its PTX for all others.
-set(architecture -arch=sm_75)
+# A build for one card gets native code. Otherwise the oldest card's code and PTX serve them all,
+# since these files are slow to compile.
+set(architecture ${BERTH_CUDA_CODE})
+list(LENGTH BERTH_CUDA_ARCHITECTURES cards)
+if(cards GREATER 1)
+  set(architecture -arch=sm_75)
+endif()
 
 add_executable(custom_kernel custom_kernel.cu)
 set_target_properties(custom_kernel PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20)

@@ -1,14 +1,7 @@
 # What `tests/run --hardware` needs to rehearse without a card, and the tests of that command.
 
-find_package(Python3 3.10 QUIET COMPONENTS Interpreter)
 foreach(name architectures command)
-  if(Python3_FOUND)
-    add_test(NAME hardware.${name} COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${name}.py)
-  else()
-    add_test(NAME hardware.${name} COMMAND ${CMAKE_COMMAND} -E echo "skipped: Python 3.10 was not found")
-    set_tests_properties(hardware.${name} PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
-  endif()
-  set_tests_properties(hardware.${name} PROPERTIES TIMEOUT 300)
+  berth_add_python_test(hardware.${name} test_${name}.py)
 endforeach()
 
 if(NOT TARGET berth_simulator OR NOT BERTH_BENCHMARKS)

@@ -1,8 +1,4 @@
 # Jobs of real processes on this machine. What cannot run here is reported as skipped.
-function(berth_skip_test name reason)
-  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "skipped: ${reason}")
-  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "skipped")
-endfunction()
 
 if(TARGET berth_mpi AND MPIEXEC_EXECUTABLE)
   execute_process(COMMAND ${MPIEXEC_EXECUTABLE} --version OUTPUT_VARIABLE launcher ERROR_QUIET)

@@ -1,14 +1,8 @@
 # The CUDA back end on a simulated runtime, with its kernels emulated. See docs/simulator.md.
-include(../loss/real_cards.cmake)
-
-function(berth_skip_simulated name reason)
-  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "skipped: ${reason}")
-  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
-endfunction()
 
 if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" OR CUDAToolkit_VERSION VERSION_LESS 12.8)
   foreach(name gpu_emulated gpu_emulated_sm75 gpu_emulated_hopper simulator)
-    berth_skip_simulated(${name} "the simulator needs x86-64 and the headers of CUDA 12.8")
+    berth_skip_test(${name} "the simulator needs x86-64 and the headers of CUDA 12.8")
   endforeach()
   return()
 endif()
@@ -100,5 +94,5 @@ if(BERTH_DLPACK_INCLUDE)
   target_compile_definitions(berth_simulator_tests PRIVATE BERTH_TEST_DLPACK)
   berth_add_test(simulator.dlpack berth_simulator_tests "--test-case=DLPack*")
 else()
-  berth_skip_simulated(simulator.dlpack "dlpack.h was not found")
+  berth_skip_test(simulator.dlpack "dlpack.h was not found")
 endif()

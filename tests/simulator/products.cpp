@@ -1,11 +1,9 @@
-// Matrix products on cards whose cuBLAS refuses bf16, and the simulated cuBLAS itself.
+// Matrix products on cards whose cuBLAS refuses bf16.
 #include <berth/backend/multiply.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/tensor/binding.hpp>
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/host.hpp>
-
-#include <cublas_v2.h>
 
 #include <simulator/simulator.hpp>
 #include <support/test.hpp>
@@ -64,37 +62,6 @@ void check_against_cpu() {
   }
 }
 
-std::vector<float> two_matrices(float first, float second) {
-  std::vector<float> values(128, second);
-  std::fill_n(values.begin(), 64, first);
-  return values;
-}
-
-/// Sets each 8 x 8 matrix of `c` to the product of two of `x`. The lists of pointers are uploaded
-/// in the products' stream, so they are still unwritten when cuBLAS is called.
-struct listed_products {
-  tensor<float, gpu<0>> x = from_vector<float, gpu<0>>(two_matrices(3, 2));
-  tensor<float, gpu<0>> c = zeros<float, gpu<0>>({128});
-  std::array<const float*, 6> pointers{x.data(),      x.data() + 64, x.data() + 64,
-                                       x.data() + 64, c.data() + 64, c.data()};
-
-  std::vector<float> run() const {
-    const auto words = detail::same_bits<std::array<std::int64_t, 6>>(pointers);
-    const auto stored = from_vector<std::int64_t, gpu<0>>(std::vector(words.begin(), words.end()));
-    auto* const* lists = reinterpret_cast<void* const*>(stored.data());
-    REQUIRE(cudaSetDevice(0) == cudaSuccess);
-    cublasHandle_t handle = nullptr;
-    REQUIRE(cublasCreate(&handle) == CUBLAS_STATUS_SUCCESS);
-    REQUIRE(cublasSetStream(handle, stream_of<gpu<0>>()) == CUBLAS_STATUS_SUCCESS);
-    const float one = 1, zero = 0;
-    REQUIRE(cublasGemmBatchedEx(handle, CUBLAS_OP_N, CUBLAS_OP_T, 8, 8, 8, &one, lists, CUDA_R_32F,
-                                8, lists + 2, CUDA_R_32F, 8, &zero, lists + 4, CUDA_R_32F, 8, 2,
-                                CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT) == CUBLAS_STATUS_SUCCESS);
-    REQUIRE(cublasDestroy(handle) == CUBLAS_STATUS_SUCCESS);
-    return to_vector(c);
-  }
-};
-
 }  // namespace
 
 TEST_CASE("an sm_75 card multiplies bf16 into float") {
@@ -139,27 +106,4 @@ TEST_CASE("a widened product takes bounded memory and does not wait") {
   CHECK(simulator::live_resources().device_blocks == 2);
   simulator::fail_allocations(0);
   testing::check_mentions(testing::message_of<out_of_memory>(multiply), {"gpu<0>", "bf16"});
-}
-
-TEST_CASE("a batch's lists of pointers are read when its products run") {
-  CHECK(listed_products().run() == two_matrices(8 * 2 * 2, 8 * 3 * 2));
-}
-
-TEST_CASE("a wrong pointer in a batch's lists is reported") {
-  const auto foreign = ones<float, gpu<1>>({64});
-  const auto check = [](const listed_products& products, const std::string& reason) {
-    CHECK_THROWS_AS(products.run(), device_error);
-    const auto violations = simulator::take_violations();
-    REQUIRE(violations.size() == 1);
-    testing::check_mentions(violations[0], {reason});
-  };
-  listed_products products;
-  products.pointers[1] = foreign.data();
-  check(products, "A is not live memory of card 0");
-  products.pointers[1] = products.x.data() + 1;
-  check(products, "A is not aligned");
-  products.pointers[1] = products.x.data() + 124;
-  check(products, "A overruns");
-  products.pointers[5] = products.pointers[4];
-  check(products, "results overlap");
 }

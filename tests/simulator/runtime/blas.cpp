@@ -30,22 +30,6 @@ cublasStatus_t blas_call(const char* call, Body body) {
   return status == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
 }
 
-/// Whether a pointer that was read from device memory is one that a product on `card` may use now.
-/// cuBLAS cannot see it when it chooses a kernel, so it assumes the alignment that `depth` allows.
-bool usable(const matrix& x, int card, int depth) {
-  const auto memory = block_at(x.data.data);
-  const i64 least = depth % 8 == 0 ? 16 : (depth % 2 == 0 ? 4 : 1);
-  std::string fault;
-  if (!memory || memory->card != card || !memory->usable)
-    fault = text(" is not live memory of card ", card);
-  else if (x.data.as<char>() + x.bytes() > memory->data + memory->bytes)
-    fault = " overruns its block";
-  else if (!x.aligned_to(std::max<i64>(least, berth::detail::size_of(x.data.type))))
-    fault = text(" is not aligned as a depth of ", depth, " needs");
-  if (!fault.empty()) report(text("a pointer to ", x.name, fault));
-  return fault.empty();
-}
-
 float number_at(const void* address) { return *static_cast<const float*>(address); }
 
 }  // namespace
@@ -104,41 +88,6 @@ cublasStatus_t cublasGemmStridedBatchedEx(
           blas_product{first.a.at(a_data, i * a_stride), first.b.at(b_data, i * b_stride),
                        first.c.at(c_data, i * c_stride), first.alpha, first.beta}
               .run();
-        }
-      };
-    }
-    queue.push(std::move(products));
-  });
-}
-
-cublasStatus_t cublasGemmBatchedEx(cublasHandle_t handle, cublasOperation_t a_form,
-                                   cublasOperation_t b_form, int m, int n, int k, const void* alpha,
-                                   const void* const a_list[], cudaDataType a_type, int a_leading,
-                                   const void* const b_list[], cudaDataType b_type, int b_leading,
-                                   const void* beta, void* const c_list[], cudaDataType c_type,
-                                   int c_leading, int batches, cublasComputeType_t compute,
-                                   cublasGemmAlgo_t /*algorithm*/) {
-  return blas_call(__func__, [&] {
-    stream& queue = own_stream(own_session(handle).stream);
-    const blas_product form{
-        matrix("A", a_type, m, k, a_leading, a_form), matrix("B", b_type, k, n, b_leading, b_form),
-        matrix("C", c_type, m, n, c_leading, CUBLAS_OP_N), number_at(alpha), number_at(beta)};
-    form.admit(batches, compute);
-    task products;
-    for (const void* const* list : {a_list, b_list, static_cast<const void* const*>(c_list)}) {
-      products.touched.push_back(memory_on(current_card, static_cast<const void*>(list),
-                                           static_cast<std::size_t>(batches) * sizeof(void*)));
-    }
-    if (state().runs_kernels) {
-      products.work = [=, card = current_card] {
-        if (std::ssize(std::set(c_list, c_list + batches)) != batches)
-          return report("the batch's results overlap");
-        for (int i = 0; i < batches; ++i) {
-          const blas_product next{form.a.at(a_list[i]), form.b.at(b_list[i]), form.c.at(c_list[i]),
-                                  form.alpha, form.beta};
-          if (!usable(next.a, card, k) || !usable(next.b, card, k) || !usable(next.c, card, k))
-            return;
-          next.run();
         }
       };
     }

@@ -1,0 +1,68 @@
+"""Holds the ledger's counts, which are the same on every machine: test_targets.py LEDGER."""
+
+import json
+import subprocess
+import sys
+import unittest
+
+LEDGER = sys.argv.pop(1)
+
+
+class Targets(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        lines = subprocess.run([LEDGER, "--json"], capture_output=True, text=True, check=True)
+        cls.cases = {case["case"]: case for case in map(json.loads, lines.stdout.splitlines())}
+
+    def test_calculated_times(self):
+        for name, most in {"8b": 440, "8b-nf4": 454, "8b-nf4-recomputed": 620, "1b": 87}.items():
+            self.assertLessEqual(self.cases[name]["ms"], most, name)
+        self.assertLessEqual(self.cases["8b-dropout"]["ms"], 1.07 * self.cases["8b"]["ms"])
+
+    def test_short_rows_on_older_cards(self):
+        for name in ("8b-short-dense", "8b-short-blocked"):
+            self.assertLessEqual(self.cases[name]["launches"], 6000, name)
+            self.assertLessEqual(self.cases[name]["ms"], 1.1 * self.cases["8b-short-ragged"]["ms"])
+
+    def test_peak_memory(self):
+        # Speed may cost at most 2% over a step that keeps each operation's arrays apart.
+        unfused = {
+            "1b": 10.327,
+            "8b": 43.263,
+            "8b-nf4": 33.919,
+            "8b-dropout": 43.263,
+            "8b-short-ragged": 43.289,
+            "8b-short-dense": 43.092,
+            "8b-short-blocked": 43.046,
+        }
+        for name, gib in unfused.items():
+            self.assertLessEqual(self.cases[name]["peak_gib"], 1.02 * gib, name)
+        self.assertLessEqual(self.cases["8b-nf4-recomputed"]["peak_gib"], 9.1)
+
+    def test_no_work_goes_uncounted(self):
+        """Against Llama-3.1-8B's sizes, by hand."""
+        tokens, hidden, inner, keys, blocks = 8192, 4096, 14336, 1024, 32
+        weights = blocks * hidden * (2 * hidden + 2 * keys + 3 * inner)
+        kinds = self.cases["8b-nf4"]["kinds"]
+        # The first block's q, k and v need no gradient of their input.
+        products = 2 * weights - hidden * (hidden + 2 * keys)
+        least = {
+            ("base GEMMs", "tflop"): 2 * tokens * products / 1e12,
+            ("loss", "tflop"): 4 * (tokens - 4) * hidden * 128256 / 1e12,
+            ("dequantizing", "gb"): products * (2 + 0.5 + 1 / 64) / 1e9,
+            ("attention", "ms"): blocks * 1.23,
+        }
+        for (kind, figure), want in least.items():
+            self.assertTrue(0.999999 <= kinds[kind][figure] / want <= 1.01, (kind, want))
+        for case in self.cases.values():
+            self.assertAlmostEqual(case["ms"], sum(kind["ms"] for kind in case["kinds"].values()))
+
+    def test_an_unknown_case_is_refused_with_the_known_ones(self):
+        result = subprocess.run([LEDGER, "--only", "9b"], capture_output=True, text=True, check=False)
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("no case '9b'", result.stderr)
+        self.assertIn("8b-short-dense", result.stderr)
+
+
+if __name__ == "__main__":
+    unittest.main()
