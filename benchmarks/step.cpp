@@ -30,7 +30,7 @@ std::vector<problem> problems() {
 }
 
 struct settings {
-  std::string device, only;
+  std::string device, only, name;
   int rounds = 5;
   bool list = false;  ///< print each problem as a line of JSON
   int serve = -1;     ///< take a step of this problem for each line of the input
@@ -51,13 +51,19 @@ void run(const settings& chosen, const problem& p) {
   }
   benchmark::time_once<D>(step);
   const std::size_t peak = memory_usage<D>().peak;  // before the floor has its arrays
-  const benchmark::step_floor floor(detail::device_for<D>(), dtype_of<T>, take_step.config(),
-                                    p.lengths);
-  std::vector<benchmark::candidate> candidates{step,
-                                               {"its weights' GEMMs", [&] { floor.weights(); }}};
-  // On a GPU, separate GEMMs are far slower than cuDNN, and no floor for attention.
-  if (!p.on_gpu) candidates.push_back({"all its GEMMs", [&] { floor.all(); }});
-  const auto found = benchmark::take_turns<D>(candidates, chosen.rounds);
+  std::vector<benchmark::timing> found;
+  try {
+    const benchmark::step_floor floor(detail::device_for<D>(), dtype_of<T>, take_step.config(),
+                                      p.lengths);
+    std::vector<benchmark::candidate> candidates{step,
+                                                 {"its weights' GEMMs", [&] { floor.weights(); }}};
+    if (!p.on_gpu) candidates.push_back({"all its GEMMs", [&] { floor.all(); }});
+    found = benchmark::take_turns<D>(candidates, chosen.rounds);
+  } catch (const out_of_memory&) {
+    std::fputs("step: the floor's arrays do not fit beside the model, so the step is timed alone\n",
+               stderr);
+    found = benchmark::take_turns<D>({step}, chosen.rounds);
+  }
   std::printf(
       "%s on %s: %.0f tokens/s, peak %.2f GiB, loss %.2f (a step: %.0f to %.0f ms) [case %s, "
       "median %.1f ms]\n",
@@ -78,9 +84,10 @@ settings parse(int argc, char** argv) {
                                             {"--serve", &chosen.serve},
                                             {"--device", &chosen.device},
                                             {"--only", &chosen.only},
+                                            {"--case", &chosen.name},
                                             {"--rounds", &chosen.rounds}});
   detail::require(valid && chosen.rounds > 0,
-                  "usage: step [--device cpu:0|cuda:0] [--only WORDS] [--rounds N]");
+                  "usage: step [--device cpu:0|cuda:0] [--only WORDS] [--case NAME] [--rounds N]");
   return chosen;
 }
 
@@ -94,16 +101,22 @@ int main(int argc, char** argv) try {
   for (const problem& p : problems()) {
     if ((++index != chosen.serve && chosen.serve >= 0) ||
         p.title.find(chosen.only) == std::string::npos ||
+        (!chosen.name.empty() && p.name != chosen.name) ||
         (!chosen.device.empty() &&
          p.on_gpu != (parse_devices(chosen.device)[0].kind == device_kind::gpu)))
       continue;
     any = true;
     if (chosen.list) {
-      std::cout
-          << json{{"index", index},           {"title", p.title},       {"config", p.config},
-                  {"gpu", p.on_gpu},          {"nf4", p.nf4},           {"recompute", p.recompute},
-                  {"rows", p.lengths.size()}, {"length", p.lengths[0]}, {"case", p.name}}
-          << '\n';
+      std::cout << json{{"index", index},
+                        {"title", p.title},
+                        {"config", p.config},
+                        {"gpu", p.on_gpu},
+                        {"nf4", p.quantize.has_value()},
+                        {"recompute", p.recompute},
+                        {"rows", p.lengths.size()},
+                        {"length", p.lengths[0]},
+                        {"case", p.name}}
+                << '\n';
     } else if (!p.on_gpu) {
       run<float, cpu<0>>(chosen, p);
     } else if (gpu_count() > 0) {
@@ -114,7 +127,8 @@ int main(int argc, char** argv) try {
       std::printf("%s: not run, as there is no GPU\n", p.title.c_str());
     }
   }
-  detail::require(any, "no model for that device has '", chosen.only, "' in its title");
+  detail::require(any, "no model for that device has '", chosen.only, "' in its title",
+                  chosen.name.empty() ? "" : " and is the case ", chosen.name);
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "step: %s\n", error.what());

@@ -22,10 +22,15 @@ class step_floor {
     for (const auto& [name, extents] : config.linear_shapes()) {
       const i64 out = extents[0], in = extents[1];
       const bool reads_block_input = name.starts_with("self_attn") && !name.ends_with("o_proj");
-      layers_.push_back({product(1, tokens, in, out), product(1, tokens, in, rank),
-                         product(1, tokens, rank, out), reads_block_input});
+      layer& made = layers_.emplace_back(product(1, tokens, in, out), reads_block_input);
+      if (!place.is_cpu()) continue;
+      made.a = product(1, tokens, in, rank);
+      made.b = product(1, tokens, rank, out);
+      made.deeper_input = product(1, tokens, in + rank, out);
+      made.deeper_output = product(1, tokens, in, out + rank);
     }
     head_ = product(1, tokens, config.hidden, config.vocabulary);
+    if (!place.is_cpu()) return;
     // A query sees half of the keys on average.
     scores_ = product(std::ssize(lengths) * config.key_value_heads,
                       length * config.heads / config.key_value_heads, config.head_size, length / 2);
@@ -43,17 +48,27 @@ class step_floor {
     head_.input_gradient();
   }
 
-  /// Also the six products of each adapter, and the six of each block's attention.
+  /// Also the six products of each adapter, two of them as extra depth in the frozen matrix's, and
+  /// the six of each block's attention. It is for CPUs: on a GPU, fused attention beats its GEMMs.
   void all() const {
-    weights();
     for (i64 block = 0; block < blocks_; ++block) {
       for (const layer& each : layers_) {
-        each.a.all_three();
-        each.b.all_three();
+        each.a.forward();
+        each.deeper_input.forward();
+        each.b.input_gradient();
+        if (block > 0 || !each.reads_block_input) each.deeper_output.input_gradient();
+        each.a.weight_gradient();
+        each.b.weight_gradient();
       }
-      scores_.all_three();
-      scores_.all_three();  // those with the values have the same shapes
+      // The products with the values have the shapes of those with the keys.
+      for (int twice = 0; twice < 2; ++twice) {
+        scores_.forward();
+        scores_.input_gradient();
+        scores_.weight_gradient();
+      }
     }
+    head_.forward();
+    head_.input_gradient();
   }
 
  private:
@@ -65,15 +80,13 @@ class step_floor {
 
     void forward() const { multiply_into(y, x, transposed(w)); }
     void input_gradient() const { multiply_into(dx, dy, w); }
-    void all_three() const {
-      forward();
-      input_gradient();
-      multiply_into(dw, transposed(dy), x);
-    }
+    void weight_gradient() const { multiply_into(dw, transposed(dy), x); }
   };
 
   struct layer {
-    operands base, a, b;
+    layer(operands frozen, bool first) : base(std::move(frozen)), reads_block_input(first) {}
+
+    operands base, a, b, deeper_input, deeper_output;
     bool reads_block_input;  ///< the first block's needs no gradient
   };
 

@@ -16,7 +16,7 @@ namespace benchmark {
 struct step_case {
   std::string name, title;
   nlohmann::json config;
-  bool nf4 = false;  ///< with double-quantized scales
+  std::optional<berth::quant_format> quantize{};
   bool recompute = false;
   double dropout = 0;
   std::vector<std::int64_t> lengths{2048, 2048, 2048, 2048};
@@ -40,11 +40,14 @@ inline nlohmann::json llama_8b() { return llama_shape(128256, 4096, 14336, 32, 3
 inline std::vector<step_case> gpu_cases() {
   return {{"1b", "Llama-3.2-1B, bf16", llama_shape(128256, 2048, 8192, 16, 32, 8, true)},
           {"8b", "Llama-3.1-8B, bf16", llama_8b()},
-          {.name = "8b-nf4", .title = "Llama-3.1-8B, NF4", .config = llama_8b(), .nf4 = true},
+          {.name = "8b-nf4",
+           .title = "Llama-3.1-8B, NF4",
+           .config = llama_8b(),
+           .quantize = berth::quant_format::nf4},
           {.name = "8b-nf4-recomputed",
            .title = "Llama-3.1-8B, NF4, blocks recomputed",
            .config = llama_8b(),
-           .nf4 = true,
+           .quantize = berth::quant_format::nf4_double,
            .recompute = true}};
 }
 
@@ -53,8 +56,9 @@ template <class T, class D>
 class training_step {
  public:
   explicit training_step(const step_case& chosen)
-      : model_(weights_of(chosen), {.lora = berth::lora_options{.dropout = chosen.dropout},
-                                    .recompute = chosen.recompute}),
+      : model_({chosen.config, 1, chosen.quantize},
+               {.lora = berth::lora_options{.dropout = chosen.dropout},
+                .recompute = chosen.recompute}),
         ids_(static_cast<std::size_t>(chosen.tokens())) {
     const auto vocabulary = static_cast<std::uint64_t>(model_.config().vocabulary);
     for (std::size_t i = 0; i < ids_.size(); ++i)
@@ -79,11 +83,6 @@ class training_step {
   }
 
  private:
-  static berth::llama_weights weights_of(const step_case& chosen) {
-    if (!chosen.nf4) return {chosen.config, 1};
-    return {chosen.config, 1, berth::quant_format::nf4_double};
-  }
-
   berth::llama<T, D> model_;
   berth::pipeline<berth::token_batch<D>, berth::tensor<float, D>> passes_ = model_.make_pipeline();
   berth::adamw optimizer_{model_.parameters()};

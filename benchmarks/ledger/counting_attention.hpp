@@ -33,9 +33,11 @@ class counting_attention final : public berth::detail::attention_library {
     void forward(const attention_arrays& data) override { count("cuDNN forward", data, 2); }
 
     void backward(const attention_arrays& data) override {
-      // The workspace, by the sizes in cuDNN's front end: dq, dk and dv for every query head.
-      const auto workspace = berth::detail::allocate(
-          *card_, berth::dtype::f32, {3, plan_.tokens, plan_.kind.heads, plan_.kind.head_size});
+      // The workspace, by the sizes in cuDNN's front end: dq at its own stride, and dk and dv for
+      // every query head.
+      const i64 width = plan_.kind.strides.query + 2 * plan_.kind.heads * plan_.kind.head_size;
+      const auto workspace =
+          berth::detail::allocate(*card_, berth::dtype::f32, {plan_.tokens, width});
       count("cuDNN backward", data, 5);
     }
 

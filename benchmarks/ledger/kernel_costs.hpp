@@ -101,6 +101,7 @@ inline work cost(const pad_rows_kernel& k) {
     out.bytes += moved(k.extent().rows * each.span, each.packed, each.padded);
   return out;
 }
+/// It reads the visible half of the scores and writes that back, which counts as all of them once.
 inline work cost(const attention_softmax_kernel& k) {
   return {moved(all(k.size), k.scores, k.probabilities, k.d_probabilities, k.d_scores)};
 }

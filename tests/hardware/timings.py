@@ -55,7 +55,7 @@ def losses(words: str, stage: Stage) -> Steps:
     titles = [case["title"] for case in cases]
     # berth's own figures come first, so that no peer can use up their time.
     for title in titles:
-        yield timed(stage, "losses", title, "--device", CARD, "--only", title, *small)
+        yield timed(stage, "losses", title, "--device", CARD, "--case", case, *small)
     for title in titles:
         yield beside_peers(stage, "loss_peers.py", "losses", title, "--only", title)
 
@@ -80,6 +80,8 @@ def beside_the_ledger(case: str, entry: Line | None, simulated: bool, outcome: O
     if found is None or outcome.status != 0:
         return FAILED, by_status(outcome)[1] or "it gave no time for this case"
     note = "not timed" if simulated else f"{found[1]} ms measured"
+    if not simulated and "built without berth::cudnn" in outcome.output:
+        note += " WITHOUT cuDNN, whose attention the ledger counts on"
     if entry is None:
         return PASSED, f"{note}; the ledger gave no figure"
     if not simulated:

@@ -49,7 +49,7 @@ class Targets(unittest.TestCase):
         least = {
             ("base GEMMs", "tflop"): 2 * tokens * products / 1e12,
             ("loss", "tflop"): 4 * (tokens - 4) * hidden * 128256 / 1e12,
-            ("dequantizing", "gb"): products * (2 + 0.5 + 1 / 64) / 1e9,
+            ("dequantizing", "gb"): products * (2 + 0.5 + 4 / 64) / 1e9,
             ("attention", "ms"): blocks * 1.23,
         }
         for (kind, figure), want in least.items():

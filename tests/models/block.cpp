@@ -215,13 +215,15 @@ DEVICE_TEST("a backward pass uses the adapters of its own forward pass") {
 }
 
 DEVICE_TEST("a block leaves its input and a given gradient alone, and returns a dense gradient") {
-  const made_block<float, D> made({.name = "", .quantized = 0x7F});
-  const auto wide = random_normal<float, D>({9, 64}, 5);
-  const auto before = std::pair(to_vector(made.x), to_vector(wide));
-  const auto x = made.x * 1;
-  const auto dx = backward(made.block(x, made.context), slice(wide, 1, 0, 16), until(x));
-  CHECK(dx.is_contiguous());
-  CHECK(std::pair(to_vector(x), to_vector(wide)) == before);
+  for (const unsigned quantized : {0U, 0x7FU}) {  // without margins and with them
+    const made_block<float, D> made({.name = "", .quantized = quantized});
+    const auto wide = random_normal<float, D>({9, 64}, 5);
+    const auto before = std::pair(to_vector(made.x), to_vector(wide));
+    const auto x = made.x * 1;
+    const auto dx = backward(made.block(x, made.context), slice(wide, 1, 0, 16), until(x));
+    CHECK(dx.is_contiguous());
+    CHECK(std::pair(to_vector(x), to_vector(wide)) == before);
+  }
 }
 
 TEST_CASE("a block whose layers do not fit each other is refused") {

@@ -22,7 +22,7 @@ class blocked_attention {
 
   /// A CPU's scores should stay in its cache, and a GPU's should fill it with work.
   static limits limits_on(bool cpu) {
-    return cpu ? limits{.block = 64, .scores = 1 << 15, .waste = 16}
+    return cpu ? limits{.block = 64, .scores = 1 << 12, .waste = 16}
                : limits{.block = 256, .scores = 1 << 20, .waste = 160};
   }
 

@@ -34,8 +34,14 @@ void launch_kernel(cuda_device& target, void (*kernel)(Parameters...), launch_sh
   config.stream = target.stream(lane::compute);
   config.attrs = &cluster;
   config.numAttrs = shape.cluster > 0 ? 1 : 0;
-  target.card().call("cudaLaunchKernelEx",
-                     [&] { return cudaLaunchKernelEx(&config, kernel, arguments...); });
+  const cudaError_t status =
+      target.card().attempt([&] { return cudaLaunchKernelEx(&config, kernel, arguments...); });
+  // CUDA learns of a file's kernels when that file's globals are made, which may be after a user's.
+  const bool unknown =
+      status == cudaErrorInvalidDeviceFunction || status == cudaErrorInvalidResourceHandle;
+  target.card().check(unknown ? "cudaLaunchKernelEx (if this is before main, make the tensor later)"
+                              : "cudaLaunchKernelEx",
+                      status);
 }
 
 /// Whether the card has `capability`, and the code of `kernel` that it would run was compiled with

@@ -37,23 +37,26 @@ class sublayer_node {
   }
 
   void operator()(array dy, gradient_sink& inputs) {
-    const i64 rows = dy.extents[0];
-    // From here on the same memory serves every block's gradient, margin and all.
-    if (!is_spare(dy, outer_.margin())) {
-      const array given = std::exchange(
-          dy, allocate_with_margin(dy.place(), dy.type, rows, dy.extents[1], outer_.margin()));
+    // Once the gradient has memory of its own, that serves every earlier block, margin and all.
+    bool own = is_spare(dy, outer_.margin());
+    if (!own && outer_.margin() > 0) {
+      const array given = std::exchange(dy, allocate_with_margin(dy.place(), dy.type, dy.extents[0],
+                                                                 dy.extents[1], outer_.margin()));
       assign(dy, given);
+      own = true;
     }
+    dy = as_rows(dy);
     outer_.start_backward(dy);
     inner_.start_backward(middle_.backward(outer_, inputs));
     outer_.end_backward();
     inner_.parameter_gradients(inputs, std::exchange(normed_, {}));
     if (!inputs.wants(0) && !norm_.wants_gradient(inputs)) return;
-    const array d_normed = allocate_like(dy);
+    array d_normed = allocate_like(dy);
     inner_.input_gradient({d_normed});
     inner_.end_backward();
-    norm_.backward(inputs, dy, d_normed, dy);
-    inputs.add(0, std::move(dy));
+    array& dx = own ? dy : d_normed;
+    norm_.backward(inputs, dx, d_normed, dy);
+    inputs.add(0, std::move(dx));
   }
 
  private:
