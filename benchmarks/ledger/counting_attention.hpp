@@ -34,8 +34,9 @@ class counting_attention final : public berth::detail::attention_library {
 
     void backward(const attention_arrays& data) override {
       // The workspace, by the sizes in cuDNN's front end: dq, dk and dv for every query head.
-      const auto workspace = berth::detail::allocate(
-          *card_, berth::dtype::f32, {3, plan_.tokens, plan_.kind.heads, plan_.kind.head_size});
+      const auto workspace =
+          berth::detail::allocate(*card_, berth::dtype::f32,
+                                  {3, plan_.all.queries, plan_.kind.heads, plan_.kind.head_size});
       count("cuDNN backward", data, 5);
     }
 
@@ -44,7 +45,8 @@ class counting_attention final : public berth::detail::attention_library {
     void count(const char* name, const attention_arrays& data, double products) const {
       // Both passes over 4 rows of 2048 tokens, with 32 heads.
       const double measured = plan_.kind.head_size <= 64 ? 0.79e-3 : 1.23e-3;
-      const auto scores = static_cast<double>(data.q.extents[0] * plan_.length * plan_.kind.heads);
+      const auto scores =
+          static_cast<double>(data.q.extents[0] * plan_.row.keys * plan_.kind.heads);
       work call{.tensor_flops = products * scores * static_cast<double>(plan_.kind.head_size),
                 .least_seconds = measured * products / 7 * scores / (4.0 * 2048 * 2048 * 32)};
       for (const auto* x : {&data.q, &data.k, &data.v, &data.out, &data.statistics, &data.d_out,

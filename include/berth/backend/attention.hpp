@@ -1,7 +1,8 @@
-// A library of fused causal attention, as plain C++ sees it. backend/cuda/cudnn.cuh registers one.
+// A library of fused attention, as plain C++ sees it. backend/cuda/cudnn.cuh registers one.
 #pragma once
 
 #include <berth/backend/array.hpp>
+#include <berth/math/attention.hpp>
 
 #include <compare>
 
@@ -9,12 +10,19 @@ namespace berth::detail {
 
 /// All start at a multiple of 16 bytes when a library gets them.
 struct attention_arrays {
-  array q{}, k{}, v{}, out{};  ///< [tokens, heads or key heads, head size]
-  array statistics{};          ///< float [plan's tokens, heads], which forward leaves for backward
+  array q{}, k{}, v{}, out{};  ///< [queries or keys, heads or key heads, head size]
+  array statistics{};          ///< float [plan's queries, heads], which forward leaves for backward
   array d_out{}, dq{}, dk{}, dv{};
-  array lengths{};  ///< if ragged: int32 [rows]
+  array query_lengths{}, key_lengths{};  ///< if masked: int32 [rows]
   /// If ragged: int64 [rows + 1], the element at which each row starts and the last one ends.
   array query_starts{}, key_starts{}, result_starts{}, statistic_starts{};
+
+  using member = array attention_arrays::*;
+
+  static bool is_by_key(member which) {
+    using all = attention_arrays;
+    return which == &all::k || which == &all::v || which == &all::dk || which == &all::dv;
+  }
 };
 
 /// The elements from one token to the next. A token's heads are dense, and a gradient is laid out
@@ -22,10 +30,10 @@ struct attention_arrays {
 struct token_strides {
   i64 query = 0, key = 0, result = 0;  ///< of q; of k and v; of out
 
-  i64 of(array attention_arrays::* member) const {
+  i64 of(attention_arrays::member which) const {
     using all = attention_arrays;
-    if (member == &all::q || member == &all::dq) return query;
-    return member == &all::out || member == &all::d_out ? result : key;
+    if (all::is_by_key(which)) return key;
+    return which == &all::q || which == &all::dq ? query : result;
   }
 
   auto operator<=>(const token_strides&) const = default;
@@ -38,18 +46,21 @@ inline constexpr i64 attention_tile = 128;
 struct attention_kind {
   dtype type = dtype::bf16;
   i64 heads = 0, key_heads = 0, head_size = 0;
-  bool ragged = false;    ///< rows of any length from 1 on lie end to end
-  bool one_tile = false;  ///< if ragged: no row is longer than a tile
+  attention_rule rule{};
+  bool crossed = false;   ///< a row's keys need not be as many as its queries
+  bool masked = false;    ///< each row's lengths are given, and may be less than the plan's
+  bool ragged = false;    ///< masked, and the rows lie end to end
+  bool one_tile = false;  ///< if ragged: no row has more queries than a tile
   token_strides strides{};
 
   auto operator<=>(const attention_kind&) const = default;
 };
 
-/// What a kernel is built for.
+/// What a kernel is built for. No row is empty, and no causal one has fewer keys than queries.
 struct attention_plan {
   attention_kind kind;
   i64 rows = 0;
-  i64 length = 0, tokens = 0;  ///< of a row and of all rows; if ragged, upper bounds
+  token_counts row, all;  ///< of a row and of all rows; if ragged, upper bounds
 
   auto operator<=>(const attention_plan&) const = default;
 };

@@ -6,7 +6,6 @@
 #include <berth/nn/detail/padded_rows.hpp>
 
 #include <bit>
-#include <numeric>
 
 namespace berth::detail {
 
@@ -19,24 +18,26 @@ class fused_attention {
   }
 
   /// Whether a kernel that is not ragged takes these rows where they lie.
-  static bool are_whole(const std::vector<i64>& lengths) {
-    return std::ranges::all_of(lengths, [&](i64 length) {
-      return length == lengths[0] && length == padded_length(length);
+  static bool are_whole(const attention_rows& rows) {
+    return std::ranges::all_of(rows, [&](token_counts row) {
+      return row == token_counts{padded_length(rows[0].queries), padded_length(rows[0].keys)};
     });
   }
 
-  /// No row is empty. Rows that need padding need a `kind` without gaps.
-  fused_attention(device& place, const attention_kind& kind, const std::vector<i64>& lengths)
+  /// Rows that need padding need a `kind` without gaps.
+  fused_attention(device& place, const attention_kind& kind, const attention_rows& rows)
       : kind_(kind) {
-    if (kind.ragged || are_whole(lengths)) {
-      batches_.push_back({std::nullopt, cut(lengths)});
+    if (kind.ragged || are_whole(rows)) {
+      batches_.push_back({std::nullopt, cut(rows, longest_of(rows))});
       return;
     }
     // Many tiny rows would otherwise need a hundred times their own memory.
-    const i64 tokens = larger<i64>(std::accumulate(lengths.begin(), lengths.end(), i64{0}), 2048);
-    const padding_rule rule{padded_length, [tokens](i64 length) { return tokens / length; }};
-    for (const padded_rows& rows : padded_rows::share_out(place, lengths, rule))
-      batches_.push_back({rows, cut(std::vector(std::size_t(rows.rows()), rows.length()))});
+    const token_counts all = longest_of(std::array{sum_of(rows), token_counts{2048, 2048}});
+    const padding_rule rule{padded_length, [all](token_counts length) {
+                              return smaller(all.queries / length.queries, all.keys / length.keys);
+                            }};
+    for (const padded_rows& padded : padded_rows::share_out(place, rows, rule))
+      batches_.push_back({padded, cut(padded.rows(), padded.length())});
   }
 
   /// Asks `find(plan)` for each kernel. Returns false as soon as that gives null.
@@ -55,8 +56,9 @@ class fused_attention {
     device& place = data.q.place();
     for (batch& each : batches_) {
       for (piece& at : each.pieces) {
-        at.kept.statistics = allocate(place, dtype::f32, {at.plan.tokens, kind_.heads});
-        if (kind_.ragged) describe_rows(at, place);
+        at.kept.statistics = allocate(place, dtype::f32, {at.plan.all.queries, kind_.heads});
+        if (kind_.masked) describe_lengths(at, place);
+        if (kind_.ragged) describe_starts(at, place);
       }
     }
     run(data, {&arrays::q, &arrays::k, &arrays::v}, {&arrays::out}, &attention_kernel::forward);
@@ -69,13 +71,13 @@ class fused_attention {
 
  private:
   using arrays = attention_arrays;
-  using members = std::vector<array arrays::*>;
+  using members = std::vector<arrays::member>;
 
   /// Neighbouring rows that one launch takes.
   struct piece {
     attention_plan plan;
-    i64 first = 0, tokens = 0;
-    std::vector<i64> lengths{};
+    token_counts first, tokens;  ///< in the arrays that the kernel gets
+    attention_rows rows;
     attention_kernel* kernel = nullptr;
     attention_arrays kept{};
   };
@@ -86,25 +88,30 @@ class fused_attention {
   };
 
   static i64 power_below(i64 n) { return static_cast<i64>(std::bit_floor(static_cast<u64>(n))); }
-  static i64 power_above(i64 n) { return larger(attention_tile, 2 * power_below(n - 1)); }
+  static token_counts powers_above(token_counts n) {
+    const auto above = [](i64 count) { return larger(attention_tile, 2 * power_below(count - 1)); };
+    return {above(n.queries), above(n.keys)};
+  }
+
+  static i64 of(arrays::member which, token_counts counts) {
+    return arrays::is_by_key(which) ? counts.keys : counts.queries;
+  }
 
   /// A kernel is compiled for each plan, so sizes are rounded up. The number of rows cannot be, as
   /// cuDNN before 9.25 takes no empty row; it is split into powers of two.
-  std::vector<piece> cut(const std::vector<i64>& lengths) const {
-    const i64 longest = std::ranges::max(lengths);
+  std::vector<piece> cut(const attention_rows& all, token_counts length) const {
     std::vector<piece> pieces;
-    i64 first = 0;
-    for (auto row = lengths.begin(); row != lengths.end();) {
-      const i64 rows = power_below(smaller<i64>(lengths.end() - row, 256));
-      const i64 tokens = std::accumulate(row, row + rows, i64{0});
-      pieces.push_back({kind_.ragged
-                            ? attention_plan{kind_, rows, power_above(longest), power_above(tokens)}
-                            : attention_plan{kind_, rows, longest, tokens},
-                        first,
-                        tokens,
-                        {row, row + rows}});
-      first += tokens;
-      row += rows;
+    token_counts first;
+    for (auto row = all.begin(); row != all.end();) {
+      const i64 count = power_below(smaller<i64>(all.end() - row, 256));
+      const attention_rows rows(row, row + count);
+      const token_counts tokens =
+          kind_.ragged ? sum_of(rows) : token_counts{count * length.queries, count * length.keys};
+      const attention_plan plan{kind_, count, kind_.ragged ? powers_above(length) : length,
+                                kind_.ragged ? powers_above(tokens) : tokens};
+      pieces.push_back({plan, first, tokens, rows});
+      first = sum_of(std::array{first, tokens});
+      row += count;
     }
     return pieces;
   }
@@ -118,19 +125,19 @@ class fused_attention {
       if (each.padded)
         each.padded->pad(reads, 1);
       else
-        for (const auto& [own, copy] : reads) assign(copy, own);
+        for (const auto& copy : reads) assign(copy.padded, copy.packed);
       for (const piece& at : each.pieces) {
         arrays data = at.kept;
         for (const members& list : {inputs, outputs}) {
-          for (const auto member : list)
-            data.*member = sliced(laid_out.*member, 0, at.first, at.tokens);
+          for (const auto which : list)
+            data.*which = sliced(laid_out.*which, 0, of(which, at.first), of(which, at.tokens));
         }
         (at.kernel->*pass)(data);
       }
       if (each.padded)
         each.padded->unpad(writes, 1);
       else
-        for (const auto& [own, copy] : writes) assign(own, copy);
+        for (const auto& copy : writes) assign(copy.packed, copy.padded);
     }
   }
 
@@ -138,41 +145,55 @@ class fused_attention {
   std::vector<padded_rows::pair> lay_out(const batch& each, const arrays& given,
                                          const members& list, arrays& laid_out) const {
     std::vector<padded_rows::pair> copies;
-    for (const auto member : list) {
-      const array& own = laid_out.*member = given.*member;
-      const i64 stride = kind_.strides.of(member);
+    for (const auto which : list) {
+      const array& own = given.*which;
+      laid_out.*which = own;
+      const i64 stride = kind_.strides.of(which);
       const bool aligned = reinterpret_cast<std::uintptr_t>(own.read().data) % 16 == 0;
       if (!each.padded && aligned && own.strides[0] == stride) continue;
-      const i64 tokens = each.padded ? each.padded->rows() * each.padded->length() : own.extents[0];
-      laid_out.*member = as_heads(
+      const i64 tokens =
+          each.padded ? each.padded->count() * of(which, each.padded->length()) : own.extents[0];
+      laid_out.*which = as_heads(
           allocate_strided(own.place(), own.type, tokens, own.extents[1] * kind_.head_size, stride),
           kind_.head_size);
-      copies.emplace_back(given.*member, laid_out.*member);
+      copies.push_back({own, laid_out.*which, arrays::is_by_key(which)});
     }
     return copies;
   }
 
-  void describe_rows(piece& at, device& place) const {
+  static void describe_lengths(piece& at, device& place) {
     map_into(at.kept.statistics, formula::copy, 0.0F);  // the kernel writes only the real tokens'
-    const i64 rows = at.plan.rows;
-    const i64 room = round_up(rows + 1, 2);  // each list starts at a multiple of 16 bytes
-    const std::array steps{kind_.strides.query, kind_.strides.key, kind_.strides.result,
-                           kind_.heads};
+    const std::size_t rows = at.rows.size();
+    const i64 room = round_up(at.plan.rows, 4);  // each list starts at a multiple of 16 bytes
+    std::vector<std::int32_t> lengths(2 * static_cast<std::size_t>(room));
+    for (std::size_t i = 0; i < rows; ++i) {
+      lengths[i] = static_cast<std::int32_t>(at.rows[i].queries);
+      lengths[lengths.size() / 2 + i] = static_cast<std::int32_t>(at.rows[i].keys);
+    }
+    const array all = upload(place, dtype::i32, {2 * room}, lengths.data());
+    at.kept.query_lengths = sliced(all, 0, 0, at.plan.rows);
+    at.kept.key_lengths = sliced(all, 0, room, at.plan.rows);
+  }
+
+  void describe_starts(piece& at, device& place) const {
+    const i64 count = at.plan.rows + 1;
+    const i64 room = round_up(count, 2);
+    const std::array lists{std::pair{&arrays::query_starts, kind_.strides.query},
+                           std::pair{&arrays::key_starts, kind_.strides.key},
+                           std::pair{&arrays::result_starts, kind_.strides.result},
+                           std::pair{&arrays::statistic_starts, kind_.heads}};
     std::vector<i64> starts;
-    for (const i64 step : steps) {
+    for (const auto& [list, step] : lists) {
       starts.push_back(0);
-      for (const i64 length : at.lengths) starts.push_back(starts.back() + length * step);
-      if (room > rows + 1) starts.push_back(0);
+      for (const token_counts row : at.rows)
+        starts.push_back(starts.back() +
+                         step * (list == &arrays::key_starts ? row.keys : row.queries));
+      if (room > count) starts.push_back(0);
     }
     const array all = upload(place, dtype::i64, {std::ssize(starts)}, starts.data());
     i64 first = 0;
-    for (array* list : {&at.kept.query_starts, &at.kept.key_starts, &at.kept.result_starts,
-                        &at.kept.statistic_starts})
-      *list = sliced(all, 0, std::exchange(first, first + room), rows + 1);
-    std::vector<std::int32_t> lengths;
-    lengths.reserve(at.lengths.size());
-    for (const i64 length : at.lengths) lengths.push_back(static_cast<std::int32_t>(length));
-    at.kept.lengths = upload(place, dtype::i32, {rows}, lengths.data());
+    for (const auto& [list, step] : lists)
+      at.kept.*list = sliced(all, 0, std::exchange(first, first + room), count);
   }
 
   attention_kind kind_;

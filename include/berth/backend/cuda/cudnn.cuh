@@ -13,8 +13,6 @@
 #endif
 #include <cudnn_frontend.h>
 
-#include <cmath>
-
 namespace berth::detail {
 
 /// One device's handle, made at its first use.
@@ -113,24 +111,30 @@ class cudnn_pass {
   }
 
   /// cuDNN's axes are [row, head, token, size], and memory has them as [row, token, head, size].
-  attributes per_token(element type, i64 heads, i64 size, i64 stride, member starts) {
+  attributes per_token(element type, const shape& row, i64 stride, member starts) {
+    const i64 length = row[0], heads = row[1], size = row[2];
     attributes form;
     form.set_data_type(type)
-        .set_dim({plan_.rows, heads, plan_.length, size})
-        .set_stride({plan_.length * stride, size, stride, 1});
+        .set_dim({plan_.rows, heads, length, size})
+        .set_stride({length * stride, size, stride, 1});
     if (plan_.kind.ragged) form.set_ragged_offset(list(starts, plan_.rows + 1, element::INT64));
     return form;
   }
 
   template <class Options>
-  Options causal(Options options) {
-    options.set_name("causal_attention")
-        .set_attn_scale(1 / std::sqrt(static_cast<float>(plan_.kind.head_size)))
-        .set_causal_mask(true);
-    if (plan_.kind.ragged) {
+  Options with_rule(Options options) {
+    const attention_kind& kind = plan_.kind;
+    options.set_name("attention").set_attn_scale(kind.rule.scale);
+    if (kind.crossed)
+      options.set_causal_mask_bottom_right(kind.rule.causal);
+    else
+      options.set_causal_mask(kind.rule.causal);
+    // As berth's, cuDNN's window counts the query's own position.
+    if (kind.rule.window > 0) options.set_sliding_window_length(static_cast<int>(kind.rule.window));
+    if (kind.masked) {
       options.set_padding_mask(true)
-          .set_seq_len_q(list(&arrays::lengths, plan_.rows, element::INT32))
-          .set_seq_len_kv(list(&arrays::lengths, plan_.rows, element::INT32));
+          .set_seq_len_q(list(&arrays::query_lengths, plan_.rows, element::INT32))
+          .set_seq_len_kv(list(&arrays::key_lengths, plan_.rows, element::INT32));
     }
     return options;
   }
@@ -141,34 +145,33 @@ class cudnn_pass {
     graph_.set_io_data_type(type)
         .set_intermediate_data_type(element::FLOAT)
         .set_compute_data_type(element::FLOAT);
-    const i64 size = kind.head_size;
-    const attributes queries =
-        per_token(type, kind.heads, size, kind.strides.query, &arrays::query_starts);
+    const i64 length = plan_.row.queries;
+    const shape by_query{length, kind.heads, kind.head_size};
+    const shape by_key{plan_.row.keys, kind.key_heads, kind.head_size};
+    const attributes queries = per_token(type, by_query, kind.strides.query, &arrays::query_starts);
     const attributes results =
-        per_token(type, kind.heads, size, kind.strides.result, &arrays::result_starts);
-    const attributes keys =
-        per_token(type, kind.key_heads, size, kind.strides.key, &arrays::key_starts);
-    const attributes values =
-        per_token(type, kind.key_heads, size, kind.strides.key, &arrays::key_starts);
+        per_token(type, by_query, kind.strides.result, &arrays::result_starts);
+    const attributes keys = per_token(type, by_key, kind.strides.key, &arrays::key_starts);
+    const attributes values = per_token(type, by_key, kind.strides.key, &arrays::key_starts);
     // Ragged statistics must lie token by token, and others head by head.
     attributes statistics =
-        per_token(element::FLOAT, kind.heads, 1, kind.heads, &arrays::statistic_starts);
-    if (!kind.ragged) statistics.set_stride({kind.heads * plan_.length, plan_.length, 1, 1});
+        per_token(element::FLOAT, {length, kind.heads, 1}, kind.heads, &arrays::statistic_starts);
+    if (!kind.ragged) statistics.set_stride({kind.heads * length, length, 1, 1});
 
     const auto q = input(&arrays::q, queries);
     const auto k = input(&arrays::k, keys);
     const auto v = input(&arrays::v, values);
     if (!backward) {
-      auto options = causal(cudnn_frontend::graph::SDPA_attributes());
+      auto options = with_rule(cudnn_frontend::graph::SDPA_attributes());
       const auto [out, sums] = graph_.sdpa(q, k, v, options.set_generate_stats(true));
       output(&arrays::out, out, results);
       output(&arrays::statistics, sums, statistics);
       return;
     }
-    auto options = causal(cudnn_frontend::graph::SDPA_backward_attributes());
+    auto options = with_rule(cudnn_frontend::graph::SDPA_backward_attributes());
     // Without these, the workspace is that of all rows at the longest length.
     if (kind.ragged)
-      options.set_max_total_seq_len_q(plan_.tokens).set_max_total_seq_len_kv(plan_.tokens);
+      options.set_max_total_seq_len_q(plan_.all.queries).set_max_total_seq_len_kv(plan_.all.keys);
     const auto out = input(&arrays::out, results);
     const auto d_out = input(&arrays::d_out, results);
     const auto sums = input(&arrays::statistics, statistics);

@@ -12,6 +12,12 @@ inline bool cudnn_takes(std::size_t version, int capability, const attention_kin
   // them.
   if (generation < 8 || version == 91000 || version == 91001) return false;
   if (kind.type != dtype::bf16 && kind.type != dtype::f16) return false;
+  // A softcap would need a graph of its own beside cuDNN's masks, and its window is one-sided.
+  const attention_rule& rule = kind.rule;
+  if (rule.softcap != 0 || !(rule.scale > 0) || (rule.window > 0 && !rule.causal)) return false;
+  if (rule.window > 0 && version < 90200) return false;
+  // The front end refuses some masks that end at the last key, up to 9.9.
+  if (rule.causal && kind.crossed && version < 91000) return false;
   if (!kind.ragged)
     return kind.head_size % 8 == 0 && kind.head_size <= (generation == 9 ? 256 : 128);
   // The versions and the largest head are those of PyTorch's varlen_attn. Before 9.18, Hopper's

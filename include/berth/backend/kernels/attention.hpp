@@ -2,13 +2,14 @@
 #pragma once
 
 #include <berth/backend/kernel.hpp>
+#include <berth/math/attention.hpp>
 #include <berth/math/scalar.hpp>
 
 namespace berth::detail {
 
 /// One row's tokens among all that lie end to end.
 struct row_span {
-  i64 first = 0, length = 0;
+  token_counts first, length;
 };
 
 /// Copies some rows of several arrays to [groups, rows, length, span], with zeros after each row's
@@ -26,7 +27,7 @@ struct pad_rows_kernel : pack_kernel {
   operand operands[most_operands];
   const row_span* spans = nullptr;
   i64 rows = 0, length = 0, groups = 1, widest = 0;
-  bool back = false;
+  bool by_key = false, back = false;
 
   BERTH_HOST_DEVICE grid extent() const { return {rows * length * groups, widest, 2}; }
 
@@ -45,9 +46,10 @@ struct pad_rows_kernel : pack_kernel {
     const i64 group = item - slot * groups;
     const i64 row = slot / length;
     const i64 position = slot - row * length;
-    const bool real = position < spans[row].length;
+    const row_span& own = spans[row];
+    const bool real = position < (by_key ? own.length.keys : own.length.queries);
     if (back && !real) return;
-    const i64 token = real ? spans[row].first + position : 0;
+    const i64 token = real ? (by_key ? own.first.keys : own.first.queries) + position : 0;
     BERTH_UNROLL
     for (const operand& each : operands) {
       const i64 rest = each.span - column;
@@ -59,49 +61,92 @@ struct pad_rows_kernel : pack_kernel {
   }
 };
 
-/// The causal softmax of a block of scores, laid out as [key-value head, row, query, group, key],
-/// and with `d_probabilities` its backward too.
+/// The softmax of a block of scores, laid out as [key head, row, query, group, key], and with
+/// `d_probabilities` its backward too. What a query does not see gets 0, as does all of a padded
+/// one.
 struct attention_softmax_kernel : row_kernel {
   static constexpr const char* name = "attention softmax";
-  matrix_view scores;  ///< float, and overwritten
-  matrix_view probabilities;
-  matrix_view d_probabilities;  ///< float
-  matrix_view d_scores;
-  i64 queries, group;
-  grid size;
+  matrix_view scores{};  ///< float, and overwritten
+  matrix_view probabilities{};
+  matrix_view d_probabilities{};  ///< float
+  matrix_view d_scores{};
+  attention_rule rule{};
+  const row_span* spans = nullptr;
+  i64 rows = 0;
+  token_counts first{};  ///< the block's first query and key
+  i64 queries = 0, group = 0;
+  grid size{};
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
 
+  /// The columns that a line's query sees.
+  BERTH_HOST_DEVICE key_range visible(i64 line) const {
+    const i64 slot = line / group;
+    const i64 query = first.queries + slot % queries;
+    const token_counts length = spans[slot / queries % rows].length;
+    const key_range keys = rule.seen_from(query + length.keys - length.queries, length.keys);
+    if (query >= length.queries || keys.first >= keys.end) return {};
+    return {keys.first - first.keys, keys.end - first.keys};
+  }
+
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
-    // The block's last query sees every key.
-    const i64 visible = size.columns - (queries - 1 - row / group % queries);
+    using values = pack<float, Team::width>;
+    const key_range seen = visible(row);
     const view line = scores.row(row);
+    const float cap = rule.softcap;
+    const auto masked = [&](const values& given, i64 at) {
+      if (at >= seen.first && at + Team::width <= seen.end) return given;
+      const auto begin =
+          static_cast<int>(larger<i64>(0, smaller<i64>(seen.first - at, Team::width)));
+      const auto end = static_cast<int>(larger<i64>(0, smaller<i64>(seen.end - at, Team::width)));
+      return generate<Team::width>([&](int lane) {
+        return pick(lane < begin, -infinity, pick(lane < end, given[lane], -infinity));
+      });
+    };
+    const auto fetch = [&](view from, i64 at) { return team.load(from + at, size.columns - at); };
+
     float max = -infinity;
-    for (i64 at = team.first(); at < visible; at += team.step()) {
-      max = larger(max, fold(team.load(line + at, visible - at, -infinity), larger_value{}));
+    for (i64 at = team.first(); at < seen.end; at += team.step()) {
+      values s = fetch(line, at);
+      if (cap != 0) {
+        s = each([cap](float x) { return cap * hyperbolic_tangent(x / cap); }, s);
+        team.store(line + at, size.columns - at, s);
+      }
+      max = larger(max, fold(masked(s, at), larger_value{}));
     }
     max = team.reduce(max, larger_value{});
+    const auto powers = [&](const values& s, i64 at) {
+      return each([max](float x) { return fast_exponential(x - max); }, masked(s, at));
+    };
+
+    // The powers replace the scores, unless the softcap's slope will need those.
     float sum = 0;
     float expected = 0;
-    for (i64 at = team.first(); at < visible; at += team.step()) {
-      const auto e = each([max](float s) { return fast_exponential(s - max); },
-                          team.load(line + at, visible - at, -infinity));
-      team.store(line + at, visible - at, e);
+    for (i64 at = team.first(); at < seen.end; at += team.step()) {
+      const values e = powers(fetch(line, at), at);
+      if (cap == 0) team.store(line + at, size.columns - at, e);
       sum += total(e);
       if (d_probabilities)
-        expected += dot(e, team.load(d_probabilities.row(row) + at, visible - at));
+        expected += dot(e, team.load(d_probabilities.row(row) + at, seen.end - at));
     }
     const float share = 1 / team.reduce(sum, add_values{});
     if (d_probabilities) expected = team.reduce(expected, add_values{}) * share;
+
     for (i64 at = team.first(); at < size.columns; at += team.step()) {
-      const i64 seen = larger<i64>(visible - at, 0);
-      const auto p = scaled(team.load(line + at, seen), share);
+      values p{}, ds{};
+      if (at < seen.end) {
+        const values kept = fetch(line, at);
+        p = scaled(cap == 0 ? kept : powers(kept, at), share);
+        if (d_probabilities) {
+          ds = each([expected](float x, float g) { return x * (g - expected); }, p,
+                    team.load(d_probabilities.row(row) + at, seen.end - at));
+        }
+        if (d_probabilities && cap != 0)
+          ds = each([cap](float g, float s) { return g * (1 - (s / cap) * (s / cap)); }, ds, kept);
+      }
       team.store(probabilities.row(row) + at, size.columns - at, p);
-      if (!d_probabilities) continue;
-      team.store(d_scores.row(row) + at, size.columns - at,
-                 each([expected](float x, float g) { return x * (g - expected); }, p,
-                      team.load(d_probabilities.row(row) + at, seen)));
+      if (d_probabilities) team.store(d_scores.row(row) + at, size.columns - at, ds);
     }
   }
 };

@@ -3,38 +3,60 @@
 
 #include <berth/nn/attention_engine.hpp>
 
+#include <cmath>
+
 namespace berth::detail {
 
-/// Checks shapes of the form [..., tokens, heads, d]. Without `lengths`, leading axes are rows.
-inline std::vector<i64> checked_lengths(const shape& queries, const shape& keys,
-                                        const shape& values, std::vector<i64> lengths) {
-  const int rank = queries.rank();
-  require(rank >= 3 && keys == values && keys.rank() == rank &&
-              axes(keys, 0, rank - 2) == axes(queries, 0, rank - 2) && keys[-1] == queries[-1] &&
-              keys[-2] > 0 && queries[-2] % keys[-2] == 0,
-          "causal_attention: the shapes ", queries, ", ", keys, " and ", values,
-          " are not [..., tokens, heads, d] with the queries' heads a multiple of the keys'");
-  const i64 tokens = axes(queries, 0, rank - 2).elements();
+inline float usual_scale(i64 head_size) { return 1 / std::sqrt(static_cast<float>(head_size)); }
+
+/// The lengths of the rows of `x`, which is [..., tokens, heads, d]: by default its leading axes.
+inline std::vector<i64> checked_lengths(const char* operation, const char* what, const shape& x,
+                                        std::vector<i64> lengths) {
+  const i64 tokens = axes(x, 0, x.rank() - 2).elements();
   if (lengths.empty())
-    lengths.assign(static_cast<std::size_t>(axes(queries, 0, rank - 3).elements()), queries[-3]);
-  const i64 covered = std::accumulate(lengths.begin(), lengths.end(), i64{0});
-  require(covered == tokens &&
-              std::all_of(lengths.begin(), lengths.end(), [](i64 length) { return length >= 0; }),
-          "causal_attention: the lengths add up to ", covered, ", but there are ", tokens,
-          " tokens, or one is negative");
+    lengths.assign(static_cast<std::size_t>(axes(x, 0, x.rank() - 3).elements()), x[-3]);
+  i64 covered = 0;
+  for (const i64 length : lengths) {
+    require(length >= 0 && !__builtin_add_overflow(covered, length, &covered), operation,
+            ": one of the ", what, " is ", length, ", which is negative or too large");
+  }
+  require(covered == tokens, operation, ": the ", what, " add up to ", covered, ", but there are ",
+          tokens, " tokens");
   return lengths;
+}
+
+/// Checks q, k and v. Without `key_lengths`, there must be a key for each query.
+inline attention_rows checked_rows(const char* operation, const shape& q, const shape& k,
+                                   const shape& v, const std::vector<i64>& lengths,
+                                   const std::vector<i64>* key_lengths = nullptr) {
+  const int rank = q.rank();
+  const int alike = key_lengths != nullptr ? rank - 3 : rank - 2;
+  require(rank >= 3 && k == v && k.rank() == rank && axes(k, 0, alike) == axes(q, 0, alike) &&
+              k[-1] == q[-1] && k[-2] > 0 && q[-2] % k[-2] == 0,
+          operation, ": the shapes ", q, ", ", k, " and ", v,
+          " are not [..., tokens, heads, d] with the queries' heads a multiple of the keys'");
+  const auto queries = checked_lengths(operation, "lengths", q, lengths);
+  const bool same = key_lengths == nullptr || (key_lengths->empty() && k[-3] == q[-3]);
+  const auto keys = same ? queries : checked_lengths(operation, "key_lengths", k, *key_lengths);
+  require(keys.size() == queries.size(), operation, ": there are ", queries.size(),
+          " rows of queries, but ", keys.size(), " of keys; give as many lengths as key_lengths");
+  attention_rows rows(keys.size());
+  for (std::size_t i = 0; i < rows.size(); ++i) rows[i] = {queries[i], keys[i]};
+  return rows;
 }
 
 /// The arrays are [tokens, heads, d], and only their first axis may have gaps.
 class attention_pass {
  public:
   /// `data` has q, k, v and out. `engine` is optional.
-  attention_pass(const attention_arrays& data, const std::vector<i64>& lengths,
+  attention_pass(const attention_arrays& data, const attention_rows& rows, attention_rule rule,
                  attention_engine* engine) {
     if (data.q.elements() == 0) return;
     const profiler_range range("attention");
-    if (engine != nullptr) fused_ = engine->prepare(data, lengths);
-    if (!fused_) blocked_.emplace(data.q.place(), lengths);
+    const token_counts longest = longest_of(rows);
+    if (rule.window >= larger(longest.queries, longest.keys)) rule.window = 0;  // it hides nothing
+    if (engine != nullptr) fused_ = engine->prepare(data, rows, rule);
+    if (!fused_) blocked_.emplace(data.q.place(), rows, rule);
   }
 
   /// Whether `backward` needs `out`.

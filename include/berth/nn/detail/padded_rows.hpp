@@ -1,6 +1,4 @@
 // Rows of similar length, padded to one length, so that a few launches take all of a batch's rows.
-//
-// Padding needs no mask: no real token sees a later one, and a padded one's gradient is 0.
 #pragma once
 
 #include <berth/backend/kernels/attention.hpp>
@@ -8,9 +6,26 @@
 #include <berth/backend/map.hpp>
 
 #include <functional>
+#include <tuple>
 #include <vector>
 
 namespace berth::detail {
+
+/// The queries and the keys of each row. Rows lie end to end.
+using attention_rows = std::vector<token_counts>;
+
+inline token_counts sum_of(std::span<const token_counts> rows) {
+  token_counts sum;
+  for (const token_counts row : rows) sum = {sum.queries + row.queries, sum.keys + row.keys};
+  return sum;
+}
+
+inline token_counts longest_of(std::span<const token_counts> rows) {
+  token_counts most;
+  for (const token_counts row : rows)
+    most = {larger(most.queries, row.queries), larger(most.keys, row.keys)};
+  return most;
+}
 
 /// The matrix `x` as [tokens, heads, size], with the same distance between its tokens.
 inline array as_heads(array x, i64 size) {
@@ -21,73 +36,94 @@ inline array as_heads(array x, i64 size) {
 
 /// How rows are shared out.
 struct padding_rule {
-  std::function<i64(i64)> padded;     ///< the length that a row would get by itself
-  std::function<i64(i64)> most_rows;  ///< of a padded length
-  i64 most_waste = 0;                 ///< tokens of further padding that one launch is worth
+  std::function<i64(i64)> padded;              ///< the length that a row would get by itself
+  std::function<i64(token_counts)> most_rows;  ///< of these padded lengths
+  i64 most_waste = 0;  ///< tokens of further padding that one more batch's launches are worth
 };
 
 class padded_rows {
  public:
-  /// [tokens, heads, d], in which only the first axis may have gaps, and its padded counterpart.
-  using pair = std::pair<array, array>;
+  /// An array [tokens, heads, d] in which only the first axis may have gaps, and its counterpart.
+  /// That is dense, and has the elements of [groups, rows, length, heads / groups, d].
+  struct pair {
+    array packed, padded;
+    bool by_key = false;
+  };
 
-  /// Each row that is not empty is in one of the results, the longest in the first.
-  static std::vector<padded_rows> share_out(device& place, const std::vector<i64>& lengths,
+  /// Each row that has a query or a key is in one of the results, the longest in the first.
+  static std::vector<padded_rows> share_out(device& place, const attention_rows& rows,
                                             const padding_rule& rule) {
     std::vector<row_span> spans;
-    i64 first = 0;
-    for (const i64 length : lengths) {
-      if (length > 0) spans.push_back({first, length});
-      first += length;
+    token_counts first;
+    for (const token_counts row : rows) {
+      if (row != token_counts{}) spans.push_back({first, row});
+      first = {first.queries + row.queries, first.keys + row.keys};
     }
-    std::ranges::sort(spans, {}, [](row_span row) { return std::pair(-row.length, row.first); });
+    std::ranges::sort(spans, {}, [](const row_span& row) {
+      return std::tuple(-row.length.keys, -row.length.queries, row.first);
+    });
     const array table = upload(place, dtype::u8, {spans.size() * sizeof(row_span)}, spans.data());
     std::vector<padded_rows> all;
-    i64 waste = 0;
+    i64 needed = 0;  // the queries and keys of the last batch's rows, each padded by itself
     for (std::size_t i = 0; i < spans.size(); ++i) {
-      const i64 own = rule.padded(spans[i].length);
-      if (!all.empty()) waste += all.back().length_ - own;
-      if (all.empty() || waste > rule.most_waste ||
-          all.back().rows_ >= rule.most_rows(all.back().length_)) {
-        all.push_back(padded_rows(table, i, own));
-        waste = 0;
+      const token_counts own{rule.padded(larger<i64>(spans[i].length.queries, 1)),
+                             rule.padded(larger<i64>(spans[i].length.keys, 1))};
+      const i64 count = all.empty() ? 0 : all.back().count() + 1;
+      token_counts length = all.empty() ? own : longest_of(std::array{all.back().length_, own});
+      needed += own.queries + own.keys;
+      if (all.empty() || count > rule.most_rows(length) ||
+          count * (length.queries + length.keys) - needed > 2 * rule.most_waste) {
+        all.push_back(padded_rows(table, i));
+        length = own;
+        needed = own.queries + own.keys;
       }
-      ++all.back().rows_;
+      all.back().length_ = length;
+      all.back().rows_.push_back(spans[i].length);
+      all.back().aligned_ = all.back().aligned_ && spans[i].first.queries == spans[i].first.keys &&
+                            spans[i].length.queries == spans[i].length.keys;
     }
     return all;
   }
 
-  i64 rows() const { return rows_; }
-  i64 length() const { return length_; }
+  const attention_rows& rows() const { return rows_; }  ///< their real lengths
+  i64 count() const { return std::ssize(rows_); }
+  token_counts length() const { return length_; }
+  const row_span* spans() const { return table_.read().as<row_span>() + first_row_; }
 
-  // A padded array is dense, and has the elements of [groups, rows, length, heads / groups, d].
+  /// Padding is 0.
   void pad(const std::vector<pair>& arrays, i64 groups) const { copy(arrays, groups, false); }
   void unpad(const std::vector<pair>& arrays, i64 groups) const { copy(arrays, groups, true); }
 
  private:
-  padded_rows(array table, std::size_t first_row, i64 length)
-      : table_(std::move(table)), first_row_(first_row), length_(length) {}
+  padded_rows(array table, std::size_t first_row)
+      : table_(std::move(table)), first_row_(first_row) {}
 
   void copy(const std::vector<pair>& arrays, i64 groups, bool back) const {
-    pad_rows_kernel kernel;
-    kernel.spans = table_.read().as<row_span>() + first_row_;
-    kernel.rows = rows_;
-    kernel.length = length_;
-    kernel.groups = groups;
-    kernel.back = back;
-    for (std::size_t i = 0; i < arrays.size(); ++i) {
-      const auto& [packed, padded] = arrays[i];
-      const i64 span = packed.extents[1] * packed.extents[2] / groups;
-      kernel.operands[i] = {back ? packed.write_rows() : packed.read_rows(),
-                            back ? padded.read() : padded.write(), span};
-      kernel.widest = larger(kernel.widest, span);
+    for (const bool by_key : {false, true}) {
+      pad_rows_kernel kernel;
+      kernel.spans = spans();
+      kernel.by_key = by_key;
+      kernel.rows = count();
+      kernel.length = by_key ? length_.keys : length_.queries;
+      kernel.groups = groups;
+      kernel.back = back;
+      int used = 0;
+      for (const auto& [packed, padded, is_by_key] : arrays) {
+        if ((is_by_key && !aligned_) != by_key) continue;
+        const i64 span = packed.extents[1] * packed.extents[2] / groups;
+        kernel.operands[used++] = {back ? packed.write_rows() : packed.read_rows(),
+                                   back ? padded.read() : padded.write(), span};
+        kernel.widest = larger(kernel.widest, span);
+      }
+      launch(table_.place(), kernel);
     }
-    launch(table_.place(), kernel);
   }
 
   array table_;  ///< of the spans of all rows
   std::size_t first_row_;
-  i64 rows_ = 0, length_;
+  attention_rows rows_;
+  token_counts length_;
+  bool aligned_ = true;  ///< queries and keys are the same tokens, so one launch copies both
 };
 
 }  // namespace berth::detail

@@ -127,7 +127,7 @@ class attention_middle {
     heads_ = extents[0][1];
     key_heads_ = extents[1][1];
     check_rotary_table(extents[0], rotary.extents);
-    lengths_ = checked_lengths(extents[0], extents[1], extents[2], lengths);
+    rows_ = checked_rows("attention", extents[0], extents[1], extents[2], lengths);
     if (layers.q_norm.weight) q_norm_.emplace(layers.q_norm, extents[0], origins);
     if (layers.k_norm.weight) k_norm_.emplace(layers.k_norm, extents[1], origins);
   }
@@ -139,7 +139,8 @@ class attention_middle {
     if (q_norm_) q_norm_->forward_in_place(data.q);
     if (k_norm_) k_norm_->forward_in_place(data.k);
     turn(wide_, 1);
-    pass_.emplace(data, lengths_, attention_engine::of(wide_.place()));
+    pass_.emplace(data, rows_, attention_rule{.scale = usual_scale(size_)},
+                  attention_engine::of(wide_.place()));
     pass_->forward(data);
     outer.forward({y, true}, out_);
     if (!outer.needs_input() && !pass_->needs_result()) out_ = {};
@@ -184,7 +185,7 @@ class attention_middle {
 
   saved rotary_;
   i64 size_ = 0, heads_ = 0, key_heads_ = 0;
-  std::vector<i64> lengths_;
+  attention_rows rows_;
   std::optional<norm_pass> q_norm_, k_norm_;
   std::optional<attention_pass> pass_;
   array wide_, out_;
