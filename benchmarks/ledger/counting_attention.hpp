@@ -37,7 +37,7 @@ class counting_attention final : public berth::detail::attention_library {
       // every query head.
       const i64 width = plan_.kind.strides.query + 2 * plan_.kind.heads * plan_.kind.head_size;
       const auto workspace =
-          berth::detail::allocate(*card_, berth::dtype::f32, {plan_.tokens, width});
+          berth::detail::allocate(*card_, berth::dtype::f32, {plan_.all.queries, width});
       count("cuDNN backward", data, 5);
     }
 
@@ -46,7 +46,8 @@ class counting_attention final : public berth::detail::attention_library {
     void count(const char* name, const attention_arrays& data, double products) const {
       // Both passes over 4 rows of 2048 tokens, with 32 heads.
       const double measured = plan_.kind.head_size <= 64 ? 0.79e-3 : 1.23e-3;
-      const auto scores = static_cast<double>(data.q.extents[0] * plan_.length * plan_.kind.heads);
+      const auto scores =
+          static_cast<double>(data.q.extents[0] * plan_.row.keys * plan_.kind.heads);
       work call{.tensor_flops = products * scores * static_cast<double>(plan_.kind.head_size),
                 .least_seconds = measured * products / 7 * scores / (4.0 * 2048 * 2048 * 32)};
       for (const auto* x : {&data.q, &data.k, &data.v, &data.out, &data.statistics, &data.d_out,
