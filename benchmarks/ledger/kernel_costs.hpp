@@ -25,7 +25,7 @@ inline view first_of(matrix_view x) { return x.first; }
 
 /// `elements` of each operand that is there.
 template <class... Operands>
-double moved(i64 elements, const Operands&... operands) {
+double traffic(i64 elements, const Operands&... operands) {
   return ((operands ? bytes_of(elements, first_of(operands).type) : 0) + ...);
 }
 
@@ -40,48 +40,48 @@ work cost(const map_kernel<V>& k) {
     i64 elements = operand.column_stride == 0 ? 1 : k.size.columns;
     for (int axis = 0; axis < k.axes; ++axis)
       elements *= operand.strides[axis] == 0 ? 1 : k.extents[axis];
-    out.bytes += moved(elements, operand.data);
+    out.bytes += traffic(elements, operand.data);
   }
   return out;
 }
 
-inline work cost(const random_kernel& k) { return {moved(k.count, k.out)}; }
+inline work cost(const random_kernel& k) { return {traffic(k.count, k.out)}; }
 inline work cost(const reduce_rows_kernel<float>& k) {
-  return {moved(k.plan.outer * k.plan.length, k.plan.in) + moved(k.extent().rows, k.plan.out)};
+  return {traffic(k.plan.outer * k.plan.length, k.plan.in) + traffic(k.extent().rows, k.plan.out)};
 }
 
 // Layers
 
-inline double moved(i64 elements, const dropped_copies& dropped) {
-  return dropped.count * moved(elements, dropped.copies[0].to);
+inline double traffic(i64 elements, const dropped_copies& dropped) {
+  return dropped.count * traffic(elements, dropped.copies[0].to);
 }
 
 inline work cost(const rms_norm_kernel& k) {
-  return {moved(all(k.size), k.x, k.y, k.copy) + moved(all(k.size), k.dropped) +
-          moved(k.size.columns, k.weight)};
+  return {traffic(all(k.size), k.x, k.y, k.copy) + traffic(all(k.size), k.dropped) +
+          traffic(k.size.columns, k.weight)};
 }
 inline work cost(const rms_norm_backward_kernel& k) {
-  return {moved(all(k.size), k.x, k.dy, k.dx, k.added, view{k.weight_terms, dtype::f32}) +
-          moved(k.size.columns, k.weight)};
+  return {traffic(all(k.size), k.x, k.dy, k.dx, k.added, view{k.weight_terms, dtype::f32}) +
+          traffic(k.size.columns, k.weight)};
 }
-inline work cost(const rotary_table_kernel& k) { return {moved(2 * all(k.size), k.table)}; }
+inline work cost(const rotary_table_kernel& k) { return {traffic(2 * all(k.size), k.table)}; }
 inline work cost(const rope_kernel& k) {
-  return {moved(2 * all(k.size), k.x, k.y) + words(2 * k.table_rows * k.size.columns)};
+  return {traffic(2 * all(k.size), k.x, k.y) + words(2 * k.table_rows * k.size.columns)};
 }
 inline work cost(const swiglu_kernel& k) {
-  return {moved(all(k.size), k.gate, k.up, k.y) + moved(all(k.size), k.dropped)};
+  return {traffic(all(k.size), k.gate, k.up, k.y) + traffic(all(k.size), k.dropped)};
 }
 inline work cost(const swiglu_backward_kernel& k) {
-  return {moved(all(k.size), k.gate, k.up, k.dy, k.d_gate, k.d_up, k.y) +
-          moved(all(k.size), k.dropped)};
+  return {traffic(all(k.size), k.gate, k.up, k.dy, k.d_gate, k.d_up, k.y) +
+          traffic(all(k.size), k.dropped)};
 }
 inline work cost(const dropout_kernel& k) {
-  return {moved(all(k.size), k.x) + moved(all(k.size), k.dropped)};
+  return {traffic(all(k.size), k.x) + traffic(all(k.size), k.dropped)};
 }
 
 inline work cost(const stack_adapters_kernel& k) {
-  work out{moved(k.depth * k.inputs, k.a, k.second_a) +
-           moved(k.outputs * k.depth, k.b, k.second_b)};
+  work out{traffic(k.depth * k.inputs, k.a, k.second_a) +
+           traffic(k.outputs * k.depth, k.b, k.second_b)};
   for (const auto& source : k.sources)
     out.bytes += words(source.place.rank * (k.inputs + source.place.outputs));
   return out;
@@ -89,8 +89,8 @@ inline work cost(const stack_adapters_kernel& k) {
 inline work cost(const dropped_product_kernel& k) {
   i64 ranks = 0;
   for (const auto& term : k.terms) ranks += term.place.rank;
-  return {.bytes = (k.accumulate ? 2 : 1) * moved(k.rows * k.columns, k.dx) +
-                   moved(ranks * (k.rows + k.columns), k.a),
+  return {.bytes = (k.accumulate ? 2 : 1) * traffic(k.rows * k.columns, k.dx) +
+                   traffic(ranks * (k.rows + k.columns), k.a),
           .plain_flops = 2 * static_cast<double>(k.rows * k.columns * ranks)};
 }
 
@@ -98,27 +98,28 @@ inline work cost(const dropped_product_kernel& k) {
 inline work cost(const pad_rows_kernel& k) {
   work out;
   for (const auto& each : k.operands)
-    out.bytes += moved(k.extent().rows * each.span, each.packed, each.padded);
+    out.bytes += traffic(k.extent().rows * each.span, each.packed, each.padded);
   return out;
 }
 /// It reads the visible half of the scores and writes that back, which counts as all of them once.
 inline work cost(const attention_softmax_kernel& k) {
-  return {moved(all(k.size), k.scores, k.probabilities, k.d_probabilities, k.d_scores)};
+  return {traffic(all(k.size), k.scores, k.probabilities, k.d_probabilities, k.d_scores)};
 }
 
-inline work cost(const quantize_kernel& k) { return {moved(k.count, k.in)}; }
+inline work cost(const quantize_kernel& k) { return {traffic(k.count, k.in)}; }
 inline work cost(const quantize_scales_kernel& k) { return {words(k.count)}; }
 inline work cost(const dequantize_4bit_kernel& k) {
   const i64 count = all(k.size);
-  return {moved(count, k.out) + bytes_of(count / 2, dtype::u8) + moved(count / k.block, k.scales)};
+  return {traffic(count, k.out) + bytes_of(count / 2, dtype::u8) +
+          traffic(count / k.block, k.scales)};
 }
 
 // The embedding and the loss
 
-inline work cost(const check_indices_kernel& k) { return {moved(k.count, k.index)}; }
-inline work cost(const gather_rows_kernel& k) { return {moved(all(k.size), k.from, k.to)}; }
+inline work cost(const check_indices_kernel& k) { return {traffic(k.count, k.index)}; }
+inline work cost(const gather_rows_kernel& k) { return {traffic(all(k.size), k.from, k.to)}; }
 inline work cost(const scatter_add_rows_kernel& k) {
-  return {moved(k.rows * k.columns, k.from, k.to, k.to)};
+  return {traffic(k.rows * k.columns, k.from, k.to, k.to)};
 }
 /// In a step the factor is 1, and the kernel reads nothing else.
 inline work cost(const scale_rows_kernel& k) { return {words(k.extent().rows)}; }
@@ -126,22 +127,22 @@ inline work cost(const prepare_labels_kernel& k) { return {words(5 * k.tokens)};
 inline work cost(const select_tokens_kernel& k) { return {words(2 * k.tokens)}; }
 inline work cost(const total_loss_kernel& k) { return {words(k.tokens)}; }
 inline work cost(const row_pass_kernel& k) {
-  return {moved(all(k.extent()), k.logits, k.gradient)};
+  return {traffic(all(k.extent()), k.logits, k.gradient)};
 }
 inline work cost(const label_logits_kernel& k) {
-  return {moved(all(k.extent()), k.chunk.hidden, k.chunk.weight)};
+  return {traffic(all(k.extent()), k.chunk.hidden, k.chunk.weight)};
 }
 inline work cost(const exp_gemm_kernel& k) {
   if (k.only_to_redo) return {};  // it returns at once unless a row has overflowed
   const epilogue_chunk& chunk = k.chunk;
-  return {.bytes = moved((chunk.rows + k.columns) * chunk.depth, chunk.hidden) +
-                   moved(chunk.rows * k.columns, chunk.e) + words(2 * k.extent().rows),
+  return {.bytes = traffic((chunk.rows + k.columns) * chunk.depth, chunk.hidden) +
+                   traffic(chunk.rows * k.columns, chunk.e) + words(2 * k.extent().rows),
           .tensor_flops = 2 * static_cast<double>(chunk.rows * k.columns * chunk.depth)};
 }
 inline work cost(const overflow_guard_kernel& k) { return {words(all(k.extent()))}; }
 inline work cost(const finish_epilogue_kernel& k) {
-  return {moved(all(k.extent()), k.chunk.product, k.chunk.weight, k.d_hidden) +
-          2 * moved(all(k.extent()), k.scaled_hidden) +
+  return {traffic(all(k.extent()), k.chunk.product, k.chunk.weight, k.d_hidden) +
+          2 * traffic(all(k.extent()), k.scaled_hidden) +
           words(k.chunk.rows * divide_up(k.table.vocabulary, epilogue_tile))};
 }
 

@@ -13,6 +13,13 @@ struct gemm_operand {
   bool transposed = false;
 };
 
+/// The part of `x` that starts at this element of this batch.
+inline gemm_operand moved(gemm_operand x, i64 batch, i64 row, i64 column) {
+  x.data = x.data + (batch * x.batch_stride +
+                     (x.transposed ? column * x.stride + row : row * x.stride + column));
+  return x;
+}
+
 /// c = alpha * a * b + beta * c, with a [m, k] and b [k, n], `batch` times. a and b have one type,
 /// and c has that type or float. Sums are in float. No extent is 0, and c is not transposed.
 struct gemm_call {

@@ -70,12 +70,6 @@ class host_gemm {
   static constexpr i64 panel_depth = 384;
   static constexpr i64 scratch_floats = panel * panel + 2 * panel * panel_depth;
 
-  static gemm_operand moved(gemm_operand x, i64 batch, i64 row, i64 column) {
-    x.data = x.data + (batch * x.batch_stride +
-                       (x.transposed ? column * x.stride + row : row * x.stride + column));
-    return x;
-  }
-
   /// A float copy of a [rows, columns] operand, in the same orientation.
   static gemm_operand widened(const gemm_operand& x, i64 rows, i64 columns, float* to) {
     if (x.transposed) std::swap(rows, columns);

@@ -46,12 +46,6 @@ class widened_gemm {
   i64 floats_a_batch() const { return a_floats_ + b_floats_ + c_floats_; }
   bool rounds() const { return call_.c.data.type != dtype::f32; }
 
-  static gemm_operand moved(gemm_operand x, i64 batch, i64 row, i64 column) {
-    x.data = x.data + (batch * x.batch_stride +
-                       (x.transposed ? column * x.stride + row : row * x.stride + column));
-    return x;
-  }
-
   /// The place of a [rows, columns] panel of `x`, `first` floats into each batch's scratch.
   gemm_operand panel_of(const gemm_operand& x, i64 rows, i64 columns, i64 first) const {
     return {.data = view{scratch_.data(), dtype::f32} + first,
