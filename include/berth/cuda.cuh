@@ -5,6 +5,7 @@
 #include <berth/backend/cuda/parts/epilogue.cuh>
 #include <berth/backend/cuda/parts/layers.cuh>
 #include <berth/backend/cuda/parts/loss.cuh>
+#include <berth/backend/cuda/parts/operations.cuh>
 #include <berth/backend/cuda/parts/quant.cuh>
 #include <berth/backend/cuda/parts/runtime.cuh>
 #include <berth/backend/cuda/parts/select.cuh>

@@ -64,6 +64,8 @@ DEVICE_TEST("functions of one tensor and their gradients agree with doubles") {
              FORMULA(relu(a), std::max(a, 0.0), -2),
              FORMULA(silu(a), logistic(a) * a, -2),
              FORMULA(gelu(a), 0.5 * a * (1 + std::erf(a / std::sqrt(2))), -2),
+             FORMULA(gelu_tanh(a),
+                     a / 2 * (1 + std::tanh(0.7978845608 * (a + 0.044715 * a * a * a))), -2),
              FORMULA(cast<T>(cast<float>(a)), a, -2),
          }) {
       f.check({3, 19}, {}, {3, 19});

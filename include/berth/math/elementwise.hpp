@@ -35,16 +35,18 @@ enum class formula : std::uint8_t {
   relu,
   silu,
   gelu,
-  swiglu,             // silu(a) * b
-  divisor_gradient,   // of b / c
-  smaller_gradient,   // of minimum(b, c) by b; a tie shares it
-  absolute_gradient,  // b is the input
-  sqrt_gradient,      // b is the result
-  tanh_gradient,      // b is the result
-  sigmoid_gradient,   // b is the result
-  relu_gradient,      // b is the result
-  gelu_gradient,      // b is the input
-  swiglu_gradient,    // of silu(b) * c by b
+  gelu_tanh,
+  swiglu,              // silu(a) * b
+  divisor_gradient,    // of b / c
+  smaller_gradient,    // of minimum(b, c) by b; a tie shares it
+  absolute_gradient,   // b is the input
+  sqrt_gradient,       // b is the result
+  tanh_gradient,       // b is the result
+  sigmoid_gradient,    // b is the result
+  relu_gradient,       // b is the result
+  gelu_gradient,       // b is the input
+  gelu_tanh_gradient,  // b is the input
+  swiglu_gradient,     // of silu(b) * c by b
 };
 
 // Integers wrap around rather than overflow.
@@ -76,6 +78,16 @@ BERTH_HOST_DEVICE inline float gelu_slope(float x) {
   return normal_cdf(x) + x * 0.39894228F * exponential(-0.5F * x * x);
 }
 
+/// (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3))) / 2, in a form that does not cancel for x < 0.
+BERTH_HOST_DEVICE inline float tanh_cdf(float x) {
+  return logistic(x * (1.59576912F + 0.07135482F * x * x));
+}
+
+BERTH_HOST_DEVICE inline float gelu_tanh_slope(float x) {
+  const float share = tanh_cdf(x);
+  return share + share * (1 - share) * x * (1.59576912F + 0.21406445F * x * x);
+}
+
 template <int Width>
 BERTH_HOST_DEVICE pack<float, Width> evaluate_floating(formula which, const pack<float, Width>& a,
                                                        const pack<float, Width>& b,
@@ -90,6 +102,7 @@ BERTH_HOST_DEVICE pack<float, Width> evaluate_floating(formula which, const pack
     case formula::sigmoid: return each([](float x) { return logistic(x); }, a);
     case formula::relu: return each([](float x) { return pick(x < 0, 0.0F, x); }, a);
     case formula::gelu: return each([](float x) { return x * normal_cdf(x); }, a);
+    case formula::gelu_tanh: return each([](float x) { return x * tanh_cdf(x); }, a);
     case formula::silu: return each([](float x) { return x * logistic(x); }, a);
     case formula::swiglu: return each([](float x, float y) { return gated_by_silu(x, y); }, a, b);
     case formula::divisor_gradient:
@@ -109,6 +122,8 @@ BERTH_HOST_DEVICE pack<float, Width> evaluate_floating(formula which, const pack
       return each([](float g, float y) { return pick(y <= 0, 0.0F, g); }, a, b);
     case formula::gelu_gradient:
       return each([](float g, float x) { return g * gelu_slope(x); }, a, b);
+    case formula::gelu_tanh_gradient:
+      return each([](float g, float x) { return g * gelu_tanh_slope(x); }, a, b);
     default:
       return each([](float g, float x, float y) { return g * y * silu_slope(x, logistic(x)); }, a,
                   b, c);

@@ -84,6 +84,12 @@ tensor<T, D> gelu(const tensor<T, D>& x) {
   return detail::apply_formula<T>("gelu", detail::formula::gelu, x);
 }
 
+/// The approximation with tanh, which GPT-2 and Gemma were trained with.
+template <Floating T, Device D>
+tensor<T, D> gelu_tanh(const tensor<T, D>& x) {
+  return detail::apply_formula<T>("gelu_tanh", detail::formula::gelu_tanh, x);
+}
+
 /// silu(gate) * up, in one pass.
 template <Floating T, Device D>
 tensor<T, D> swiglu(const tensor<T, D>& gate, const tensor<T, D>& up) {

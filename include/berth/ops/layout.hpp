@@ -3,6 +3,7 @@
 
 #include <berth/tensor/tensor.hpp>
 
+#include <initializer_list>
 #include <vector>
 
 namespace berth {
@@ -20,6 +21,11 @@ variable concatenate_variables(const std::vector<variable>& parts, int axis);
 
 variable copy_variable(const variable& x);
 
+std::vector<variable> split_variable(const variable& x, int axis, const std::vector<i64>& sizes);
+
+/// The sizes of `parts` equal parts of `axis`.
+std::vector<i64> equal_parts(const shape& extents, int axis, i64 parts);
+
 }  // namespace detail
 
 /// One extent may be -1, and is then worked out.
@@ -34,6 +40,30 @@ template <Element T, Device D>
 tensor<T, D> slice(const tensor<T, D>& x, int axis, std::int64_t first, std::int64_t last) {
   return detail::access::make<T, D>(
       detail::slice_variable(detail::access::of(x), axis, first, last));
+}
+
+/// Consecutive slices of `axis` with these `sizes`, which add up to its extent.
+template <Element T, Device D>
+std::vector<tensor<T, D>> split(const tensor<T, D>& x, int axis,
+                                const std::vector<std::int64_t>& sizes) {
+  std::vector<tensor<T, D>> parts;
+  parts.reserve(sizes.size());
+  for (detail::variable& part : detail::split_variable(detail::access::of(x), axis, sizes))
+    parts.push_back(detail::access::make<T, D>(std::move(part)));
+  return parts;
+}
+
+/// The same for a list in braces, so that `{4}` is one size and not a number of parts.
+template <Element T, Device D>
+std::vector<tensor<T, D>> split(const tensor<T, D>& x, int axis,
+                                std::initializer_list<std::int64_t> sizes) {
+  return split(x, axis, std::vector(sizes));
+}
+
+/// `parts` slices of one size. Throws unless that divides the axis.
+template <Element T, Device D>
+std::vector<tensor<T, D>> split(const tensor<T, D>& x, int axis, std::int64_t parts) {
+  return split(x, axis, detail::equal_parts(x.shape(), axis, parts));
 }
 
 /// Swaps two axes, by default the last two.

@@ -38,6 +38,7 @@ inline array derivative(formula which, std::size_t input, const array& g, const 
     case formula::sigmoid: return map(formula::sigmoid_gradient, g, y);
     case formula::relu: return map(formula::relu_gradient, g, y);
     case formula::gelu: return map(formula::gelu_gradient, g, a);
+    case formula::gelu_tanh: return map(formula::gelu_tanh_gradient, g, a);
     case formula::silu: return map(formula::swiglu_gradient, g, a, 1.0F);
     case formula::swiglu: {
       if (first) return map(formula::swiglu_gradient, g, a, b);

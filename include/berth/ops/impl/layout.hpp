@@ -44,6 +44,31 @@ BERTH_OUT_OF_LINE variable slice_variable(const variable& x, int axis, i64 first
                 });
 }
 
+BERTH_OUT_OF_LINE std::vector<variable> split_variable(const variable& x, int axis,
+                                                       const std::vector<i64>& sizes) {
+  const shape& extents = x.value.extents;
+  axis = axis_of("split", extents, axis);
+  std::vector<variable> parts;
+  i64 start = 0;
+  for (const i64 size : sizes) {
+    require(size >= 0 && size <= extents[axis] - start, "split: a part of size ", size, " from ",
+            start, " is not within axis ", axis, " of the shape ", extents);
+    parts.push_back(slice_variable(x, axis, start, start + size));
+    start += size;
+  }
+  require(start == extents[axis], "split: the sizes add up to ", start, ", but axis ", axis,
+          " of the shape ", extents, " has ", extents[axis]);
+  return parts;
+}
+
+BERTH_OUT_OF_LINE std::vector<i64> equal_parts(const shape& extents, int axis, i64 parts) {
+  axis = axis_of("split", extents, axis);
+  require(parts > 0 && extents[axis] % parts == 0, "split: axis ", axis, " of the shape ", extents,
+          " does not divide into ", parts, " equal parts; pass a list of sizes");
+  std::vector<i64> sizes(static_cast<std::size_t>(parts), extents[axis] / parts);
+  return sizes;
+}
+
 BERTH_OUT_OF_LINE variable transpose_variable(const variable& x, int first, int second) {
   first = axis_of("transpose", x.value.extents, first);
   second = axis_of("transpose", x.value.extents, second);
