@@ -1,6 +1,7 @@
 // A block of one device's memory, and the copies that are in flight to or from it.
 #pragma once
 
+#include <berth/backend/detail/micro_batch_stamp.hpp>
 #include <berth/backend/device.hpp>
 
 #include <atomic>
@@ -54,6 +55,7 @@ class storage {
     const std::scoped_lock lock(mutex_);
     if (writer_) owner_->wait(lane::compute, writer_);
     writer_ = nullptr;
+    made_in_.check_read();
     return block_.data;
   }
 
@@ -88,6 +90,7 @@ class storage {
   }
 
  private:
+  micro_batch_stamp made_in_ = micro_batch_stamp::current();
   device* owner_;
   allocation block_;
   bool read_only_ = false;

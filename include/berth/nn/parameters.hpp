@@ -2,12 +2,11 @@
 #pragma once
 
 #include <berth/nn/members.hpp>
+#include <berth/ops/detail/walk.hpp>
 #include <berth/ops/transfer.hpp>
 #include <berth/quant/weight.hpp>
 
-#include <boost/hana/first.hpp>
-#include <boost/hana/string.hpp>
-
+#include <source_location>
 #include <string>
 #include <vector>
 
@@ -64,8 +63,6 @@ struct device_parameters {
   std::vector<std::size_t> members;  ///< positions in the list
 };
 
-std::string member_path(const std::string& path, std::string_view member);
-
 /// Lists `x` if it needs a gradient and is not listed yet. A tied weight is listed once.
 void list_leaf(parameter_list& found, const std::string& path, const variable& x);
 
@@ -79,53 +76,138 @@ struct member_lister {
 
 void append(parameter_list& all, const parameter_list& more);
 
-template <class X>
-void collect(parameter_list& found, const std::string& path, const X& x) {
-  namespace hana = boost::hana;
-  if constexpr (Tensor<X>) {
-    if constexpr (Floating<typename X::value_type>) list_leaf(found, path, access::raw(x));
-  } else if constexpr (requires { tensor_members<X>::each(x, member_lister{}); }) {
-    tensor_members<X>::each(x, member_lister{&found, &path});
-  } else if constexpr (requires { x.plain(); }) {
-    if (!x.is_quantized()) collect(found, path, x.plain());
-  } else if constexpr (requires { x.parameters(); }) {
-    for (const parameter& each : x.parameters())
-      list_leaf(found, member_path(path, each.name()), access::of(each));
-  } else if constexpr (hana::Struct<X>::value) {
-    static const auto accessors = hana::accessors<X>();  // so that no code builds them
-    hana::unpack(accessors, [&](const auto&... members) {
-      (collect(found, member_path(path, hana::first(members).c_str()), hana::second(members)(x)),
-       ...);
-    });
-  } else if constexpr (std::is_same_v<hana::tag_of_t<X>, hana::tuple_tag>) {
-    int index = 0;
-    hana::unpack(x, [&](const auto&... items) {
-      (collect(found, member_path(path, text(index++)), items), ...);
-    });
-  } else if constexpr (requires { x.has_value() && &*x; }) {
-    if (x.has_value()) collect(found, path, *x);
-  } else if constexpr (requires { x.begin() != x.end(); } &&
-                       !std::is_convertible_v<X, std::string_view>) {
-    int index = 0;
-    for (const auto& item : x) collect(found, member_path(path, text(index++)), item);
-  } else {
-    static_assert(
-        std::is_void_v<device_of<X>> || requires { x.format(); },
-        "parameters looks into structs whose members are declared with BOOST_HANA_DEFINE_STRUCT");
+/// Lists `more` under `path`.
+void list_all(parameter_list& found, const std::string& path, const parameter_list& more);
+
+/// This thread's call of a model's own `parameters()`, which may call berth's on that model.
+class own_listing {
+ public:
+  explicit own_listing(object_id model) : model_(model) {}
+
+  /// The call that is under way for `model`, or null.
+  static own_listing* of(object_id model);
+
+  void note_call_from(const std::source_location& caller) { callers_.push_back(caller); }
+
+  /// Whether the model's function called berth's from that place.
+  bool called_from(const std::source_location& caller) const;
+
+ private:
+  BERTH_SHARED static own_listing*& innermost() {
+    thread_local own_listing* listing = nullptr;
+    return listing;
   }
+
+  object_id model_;
+  std::vector<std::source_location> callers_;
+  scoped_value<own_listing*> scope_{innermost(), this};
+};
+
+template <class Class, class Member>
+Class* declaring_class(Member Class::* member);
+
+/// A function that `X` inherits knows nothing of the members that `X` adds.
+template <class X>
+constexpr content content_after_listing() {
+  if constexpr (requires { declaring_class(&X::parameters); }) {
+    using base = std::remove_pointer_t<decltype(declaring_class(&X::parameters))>;
+    if constexpr (std::is_empty_v<base> || sizeof(X) < sizeof(base) + sizeof(void*)) {
+      return content::host_data;  // an empty base can only be casting itself to `X`
+    } else if constexpr (element_count<X> > 0) {
+      const int inherited =
+          std::is_aggregate_v<base> ? elements_holding<content::tensors, base>() : 1;
+      return elements_holding<content::tensors, X>() > inherited ? content::tensors
+                                                                 : content::host_data;
+    } else {
+      return HidesNothing<X> ? content::host_data : content::unknown;
+    }
+  } else {
+    return content::host_data;
+  }
+}
+
+template <class X>
+concept KnownLayer = requires(const X& x) { tensor_members<X>::each(x, member_lister{}); };
+
+template <bool Late>
+struct parameter_finder : walker {
+  static constexpr bool complains_late = Late;
+
+  template <class X>
+  static constexpr bool takes =
+      Resident<X> || KnownLayer<X> || ListsParameters<X> || OneOf<X, parameter, parameter_list>;
+
+  explicit parameter_finder(parameter_list& list, const std::source_location& from = {})
+      : found(&list), caller(from) {}
+
+  template <class X>
+  void take(const std::string& path, const X& x) {
+    if constexpr (Tensor<X>) {
+      if constexpr (Floating<typename X::value_type>) list_leaf(*found, path, access::raw(x));
+    } else if constexpr (KnownLayer<X>) {
+      tensor_members<X>::each(x, member_lister{found, &path});
+    } else if constexpr (ListsParameters<X>) {
+      ask(path, x);
+    } else if constexpr (std::is_same_v<X, parameter_list>) {
+      list_all(*found, path, x);
+    } else if constexpr (std::is_same_v<X, parameter>) {
+      list_leaf(*found, path.empty() ? x.name() : path, access::of(x));
+    } else if constexpr (requires { x.plain(); }) {
+      if (!x.is_quantized()) take(path, x.plain());
+    }
+  }
+
+  /// Takes the model's own list, unless this call comes from the function that makes that list.
+  template <class X>
+  void ask(const std::string& path, const X& x) {
+    if (own_listing* under_way = own_listing::of(id_of(x))) {
+      under_way->note_call_from(caller);
+      return list_members(path, x);
+    }
+    if constexpr (content_after_listing<X>() == content::tensors)
+      refuse_hidden_tensors<parameter_finder, X>();
+    else if constexpr (content_after_listing<X>() == content::unknown)
+      warn_of_hidden_tensors<parameter_finder, X>();
+    own_listing call(id_of(x));
+    const auto& own = x.parameters();
+    // Had that function called first, it would now rename or extend its own result a second time.
+    if (inside.empty() && call.called_from(caller)) return list_members(path, x);
+    for (const parameter& each : own)
+      list_leaf(*found, member_path(path, each.name()), access::of(each));
+  }
+
+  /// Most models with their own function never get here, so theirs must compile whatever they hold.
+  template <class X>
+  void list_members(const std::string& path, const X& x) const {
+    parameter_finder<true> members(*found);
+    members.inside = inside;
+    walk_into(members, path, x);
+  }
+
+  parameter_list* found;
+  std::source_location caller;
+};
+
+template <class X>
+void collect(parameter_list& found, const std::string& path, const X& x,
+             const std::source_location& caller = {}) {
+  parameter_finder<false> finder(found, caller);
+  walk(finder, path, x);
 }
 
 }  // namespace detail
 
 /// The trainable tensors in `model`, on whatever devices: a tensor, anything with a member
-/// `parameters()`, or Hana structs, Hana tuples, containers and optionals of them. Names start with
-/// `prefix`. A tied tensor is listed once.
-/// Throws for a tensor that is computed from a trainable one, as the result of `transfer` is: it
-/// would never be updated.
+/// `parameters()`, or structs, containers, tuples, optionals, variants and pointers of them. A type
+/// with tensors that it cannot reach does not compile. Names start with `prefix`. A tied tensor is
+/// listed once. A model's own `parameters()` may call this on `*this`; `caller` tells that call
+/// from others, and is not for you to give. Throws for a tensor that is computed from a trainable
+/// one, as the result of `transfer` is: it would never be updated.
 template <class Model>
-parameter_list parameters(const Model& model, const std::string& prefix = {}) {
+parameter_list parameters(const Model& model, const std::string& prefix = {},
+                          const std::source_location& caller = std::source_location::current()) {
   parameter_list found;
-  detail::collect(found, prefix, model);
+  detail::collect(found, prefix, model, caller);
   return found;
 }
 

@@ -1,6 +1,7 @@
 // A model split into stages, whose devices work on different micro-batches at the same time.
 #pragma once
 
+#include <berth/ops/detail/walk.hpp>
 #include <berth/ops/transfer.hpp>
 #include <berth/parallel/stage.hpp>
 
@@ -29,10 +30,21 @@ template <class Given, class Stage>
   requires requires { &Stage::operator(); }
 struct input_advice<Given, Stage> : argument_advice<Given, decltype(&Stage::operator())> {};
 
-/// A stage is called with its input and the batch on that device, or with its input alone.
+template <class Stage, class Input, class Batch>
+concept TakesMovedBatch =
+    std::invocable<const Stage&, const Input&, const rebound<Batch, home_of<Input>>&>;
+
+/// The batch as a later stage gets it. One that shows no device to `device_of` may stay as it is.
+template <class Stage, class Input, class Batch>
+using batch_for =
+    std::conditional_t<TakesMovedBatch<Stage, Input, Batch> || !std::is_void_v<device_of<Batch>>,
+                       rebound<Batch, home_of<Input>>, Batch>;
+
+/// A stage is called with its input and the batch, or with its input alone.
 template <class Stage, class Input, class Batch>
 concept TakesBatch =
-    std::invocable<const Stage&, const Input&, const rebound<Batch, device_of<Input>>&>;
+    !std::is_void_v<Input> &&
+    std::invocable<const Stage&, const Input&, const batch_for<Stage, Input, Batch>&>;
 
 template <class Stage, class Input, class Batch>
 concept StageFor = (std::is_void_v<Input> && std::invocable<const Stage&, const Batch&>) ||
@@ -43,8 +55,7 @@ auto find_stage_output() {
   if constexpr (std::is_void_v<Input>)
     return std::invoke_result<const Stage&, const Batch&>{};
   else if constexpr (TakesBatch<Stage, Input, Batch>)
-    return std::invoke_result<const Stage&, const Input&,
-                              const rebound<Batch, device_of<Input>>&>{};
+    return std::invoke_result<const Stage&, const Input&, const batch_for<Stage, Input, Batch>&>{};
   else
     return std::invoke_result<const Stage&, const Input&>{};
 }
@@ -80,32 +91,73 @@ erased_value fetch_batch(const void* batch) {
   return erase_value(transfer<D>(*static_cast<const Batch*>(batch)));
 }
 
+struct tensor_gatherer : walker {
+  template <class X>
+  static constexpr bool takes = Resident<X>;
+
+  template <class X>
+  void take(const std::string& path, const X& x) {
+    if constexpr (Tensor<X>) {
+      found.push_back(access::raw(x));
+    } else if constexpr (requires { x.plain(); }) {
+      if (!x.is_quantized()) take(path, x.plain());
+    }
+  }
+
+  std::vector<variable> found;
+};
+
+template <class Output>
+stage_result erase_result(Output output) {
+  if constexpr (Tensor<Output>) {
+    return stage_result(access::of(output));
+  } else {
+    tensor_gatherer gatherer;
+    walk(gatherer, {}, std::as_const(output));
+    stage_result result;
+    result.tensors = std::move(gatherer.found);
+    result.whole = erase_value(std::move(output));
+    return result;
+  }
+}
+
+template <class Output>
+decltype(auto) typed_result(const stage_result& result) {
+  if constexpr (Tensor<Output>)
+    return access::make<typename Output::value_type, typename Output::device_type>(
+        result.tensors[0]);
+  else
+    return *static_cast<const Output*>(result.whole.get());
+}
+
 template <class Stage, class Input, class Batch>
-variable call_stage(const void* erased, const variable& input, const void* batch) {
+stage_result call_stage(const void* erased, const stage_result& input, const void* batch) {
   const auto& stage = *static_cast<const Stage*>(erased);
   if constexpr (std::is_void_v<Input>) {
-    return access::of(stage(*static_cast<const Batch*>(batch)));
+    return erase_result(stage(*static_cast<const Batch*>(batch)));
   } else {
-    using D = typename Input::device_type;
-    const auto x = access::make<typename Input::value_type, D>(input);
+    const Input& x = typed_result<Input>(input);
     if constexpr (TakesBatch<Stage, Input, Batch>)
-      return access::of(stage(x, *static_cast<const rebound<Batch, D>*>(batch)));
+      return erase_result(stage(x, *static_cast<const batch_for<Stage, Input, Batch>*>(batch)));
     else
-      return access::of(stage(x));
+      return erase_result(stage(x));
   }
 }
 
 template <class Input, class Batch, class Stage>
 erased_stage erase_stage(Stage stage) {
   using output = stage_output<Stage, Input, Batch>;
-  static_assert(Tensor<output>, "a stage returns one tensor");
-  using D = common_device<Input, Batch, output>;
+  static_assert(Device<home_of<output>>, "a stage returns a tensor, or a struct of tensors");
+  using D = typename first_device<home_of<Input>, home_of<Batch>, home_of<output>>::type;
   erased_stage out{&device_for<D>, 1, nullptr, nullptr, &call_stage<Stage, Input, Batch>};
   if constexpr (requires { stage.cost(); })
     out.cost = stage.cost();
   else if constexpr (requires { stage.cost; })
     out.cost = stage.cost;
-  if constexpr (TakesBatch<Stage, Input, Batch>) out.fetch = &fetch_batch<Batch, D>;
+  if constexpr (TakesBatch<Stage, Input, Batch>) {
+    if constexpr (!std::is_same_v<batch_for<Stage, Input, Batch>, Batch>)
+      out.fetch = &fetch_batch<Batch, D>;
+  }
   out.stage = erase_value(std::move(stage));
   return out;
 }
@@ -119,24 +171,24 @@ struct stage_list {
   [[gnu::noinline]] ~stage_list() = default;
 
   /// Each micro-batch's result.
-  std::vector<array> run(const std::vector<const void*>& batches, const pipeline_options& options,
-                         bool train) const;
+  std::vector<stage_result> run(const std::vector<const void*>& batches,
+                                const pipeline_options& options, bool train) const;
 
   std::vector<erased_stage> stages;
 };
 
 /// Added only now: a device that waited for each loss as it came would fall out of step.
-array total_of(device& place, const std::vector<array>& losses);
+array total_of(device& place, const std::vector<stage_result>& losses);
 
 }  // namespace detail
 
-/// Stages that lead from a `Batch`, a Hana struct of one micro-batch's tensors, to an `Output`.
+/// Stages that lead from a `Batch`, a struct of one micro-batch's tensors, to an `Output`.
 ///
-/// The first stage is called with the batch. Each later one runs on the device of the tensor that
-/// the one before returned, so a stage ends with a `transfer` to the next one's device. It is
-/// called with that tensor, and with the batch on its own device if it takes one. A stage may have
-/// a member `cost`, its time relative to the others', which improves the order on a device with
-/// several stages.
+/// The first stage is called with the batch. Each returns a tensor or a struct of tensors, and the
+/// next runs on the device of that, so a stage ends with a `transfer` to the next one's device. It
+/// is called with that result, and with the batch if it takes one: on its own device, or as it is
+/// if the batch's devices are fixed. A stage may have a member `cost`, its time relative to the
+/// others', which improves the order on a device with several stages.
 template <class Batch, class Output = void>
 class pipeline {
  public:
@@ -155,7 +207,8 @@ class pipeline {
   /// micro-batches' losses. At most as many micro-batches as there are stages are under way at a
   /// time. Does not wait.
   auto train(const std::vector<Batch>& micro_batches, const pipeline_options& options = {}) const {
-    using D = typename Output::device_type;
+    static_assert(Tensor<Output>, "to train, the last stage adds its losses into one tensor");
+    using D = detail::home_of<Output>;
     return detail::access::make<float, D>(
         detail::total_of(detail::device_for<D>(), run(micro_batches, options, true)));
   }
@@ -164,9 +217,9 @@ class pipeline {
   std::vector<Output> forward(const std::vector<Batch>& micro_batches,
                               const pipeline_options& options = {}) const {
     std::vector<Output> results;
-    for (const detail::array& result : run(micro_batches, options, false)) {
-      results.push_back(
-          detail::access::make<typename Output::value_type, typename Output::device_type>(result));
+    for (detail::stage_result& result : run(micro_batches, options, false)) {
+      for (detail::variable& each : result.tensors) each.origin = nullptr;
+      results.push_back(detail::typed_result<Output>(result));
     }
     return results;
   }
@@ -178,8 +231,8 @@ class pipeline {
   pipeline(const detail::stage_list& earlier, detail::erased_stage last)
       : list_(earlier, std::move(last)) {}
 
-  std::vector<detail::array> run(const std::vector<Batch>& micro_batches,
-                                 const pipeline_options& options, bool train) const {
+  std::vector<detail::stage_result> run(const std::vector<Batch>& micro_batches,
+                                        const pipeline_options& options, bool train) const {
     std::vector<const void*> batches;
     batches.reserve(micro_batches.size());
     for (const Batch& batch : micro_batches) batches.push_back(&batch);

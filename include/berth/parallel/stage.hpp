@@ -28,6 +28,18 @@ erased_value erase_value(T value) {
   return {owned, +[](const void* erased) { delete static_cast<const T*>(erased); }};
 }
 
+/// What a stage has returned.
+struct stage_result {
+  stage_result() = default;
+  [[gnu::noinline]] explicit stage_result(const variable& only) : tensors{only} {}
+  stage_result(stage_result&&) noexcept = default;
+  stage_result& operator=(stage_result&&) noexcept = default;
+  [[gnu::noinline]] ~stage_result() = default;
+
+  std::vector<variable> tensors;
+  erased_value whole;  ///< null if it is a single tensor
+};
+
 /// Plain functions, since `std::function` would cost dozens of instantiations for every stage.
 struct erased_stage {
   device& (*place)();
@@ -35,7 +47,7 @@ struct erased_stage {
   erased_value stage;
   /// Moves the batch to the stage; null if it needs no move.
   erased_value (*fetch)(const void* batch);
-  variable (*call)(const void* stage, const variable& input, const void* batch);
+  stage_result (*call)(const void* stage, const stage_result& input, const void* batch);
 };
 
 }  // namespace detail

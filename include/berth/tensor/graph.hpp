@@ -159,16 +159,14 @@ class gradient_sink {
   const node* boundary_;
 };
 
-/// Back-propagates `gradient` from `root`. Returns what reaches `boundary`, and goes no further
+/// Runs the backward functions of the `pending` nodes and of those that they reach, down to the
+/// order `oldest`; older ones stay pending. Returns what reaches `boundary`, and goes no further
 /// there.
-[[gnu::noinline]] inline array propagate(const std::shared_ptr<node>& root, array gradient,
-                                         const node* boundary = nullptr) {
+[[gnu::noinline]] inline array propagate_pending(pending_gradients& pending, const node* boundary,
+                                                 u64 oldest = 0) {
   const recording_scope off(false);
-  pending_gradients pending;
-  const std::vector start{root};
-  gradient_sink(start, pending, boundary).add(0, std::move(gradient));
   array arrived;
-  while (!pending.empty()) {
+  while (!pending.empty() && pending.begin()->first >= oldest) {
     auto [current, sum] = std::move(pending.extract(pending.begin()).mapped());
     sum = as_type(sum, current->type);
     if (current.get() == boundary) {
@@ -184,6 +182,16 @@ class gradient_sink {
     for (leaf_use& use : std::exchange(current->uses, {})) use.complete();
   }
   return arrived;
+}
+
+/// Back-propagates `gradient` from `root`. Returns what reaches `boundary`, and goes no further
+/// there.
+[[gnu::noinline]] inline array propagate(const std::shared_ptr<node>& root, array gradient,
+                                         const node* boundary = nullptr) {
+  pending_gradients pending;
+  const std::vector start{root};
+  gradient_sink(start, pending, boundary).add(0, std::move(gradient));
+  return propagate_pending(pending, boundary);
 }
 
 }  // namespace berth::detail
