@@ -68,6 +68,12 @@ class checkpoint {
   }
 
  private:
+  friend detail::weight_data load_erased(const checkpoint& source, std::string_view name,
+                                         detail::device& place, dtype type, bool as_weight) {
+    if (as_weight) return source.read_weight(place, type, name);
+    return {source.read_values(place, type, name), nullptr};
+  }
+
   detail::array read_values(detail::device& place, dtype type, std::string_view name) const;
 
   detail::weight_data read_weight(detail::device& place, dtype type, std::string_view name) const;

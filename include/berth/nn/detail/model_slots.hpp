@@ -1,0 +1,96 @@
+// The places in a model where a tensor is, or could be loaded, with their types erased.
+#pragma once
+
+#include <berth/nn/linear.hpp>
+#include <berth/nn/parameters.hpp>
+
+namespace berth::detail {
+
+struct model_slot {
+  std::string path;
+  device& (*place)() = nullptr;  ///< of a slot without a value
+  dtype type = dtype::f32;
+  weight_data held;
+  bool takes_plain = true, takes_packed = false;
+  bool optional = false;  ///< without a value, it is not missing from a checkpoint that lacks it
+  void* member = nullptr;
+  void (*assign)(void* member, weight_data&& data) = nullptr;  ///< null if the member is const
+};
+
+template <class X>
+inline constexpr bool is_linear = false;
+template <class T, class D>
+inline constexpr bool is_linear<linear<T, D>> = true;
+
+template <class X>
+void assign_erased(void* member, weight_data&& data) {
+  X& x = *static_cast<X*>(member);
+  if constexpr (Tensor<X>)
+    access::raw(x) = std::move(data.plain);
+  else if constexpr (requires { x.plain(); })
+    x = access::typed<X>(std::move(data));
+  else
+    x = access::typed<X>(std::move(data.packed));
+}
+
+struct slot_finder : walker {
+  static constexpr bool needs_names = true;
+
+  template <class X>
+  static constexpr bool takes = Resident<X> || is_linear<X> || OneOf<X, parameter, parameter_list>;
+
+  template <class X>
+    requires Resident<std::remove_cv_t<X>>
+  void take(const std::string& path, X& x) {
+    model_slot& slot = found.emplace_back();
+    slot.path = path;
+    slot.place = &device_for<typename X::device_type>;
+    if constexpr (Tensor<X>) {
+      slot.type = dtype_of<typename X::value_type>;
+      slot.held.plain = access::raw(x);
+    } else if constexpr (requires { x.plain(); }) {
+      slot.type = dtype_of<typename X::value_type>;
+      slot.takes_packed = true;
+      if (x.has_value()) slot.held = access::of(x);
+    } else {
+      slot.takes_plain = false;
+      slot.takes_packed = true;
+      if (x.has_value()) slot.held.packed = access::of(x);
+    }
+    if constexpr (!std::is_const_v<X>) {
+      slot.member = &x;
+      slot.assign = &assign_erased<X>;
+    }
+  }
+
+  template <class X>
+    requires is_linear<std::remove_cv_t<X>>
+  void take(const std::string& path, X& layer) {
+    take(member_path(path, "weight"), layer.weight);
+    take(member_path(path, "bias"), layer.bias);
+    found.back().optional = true;
+    walk(*this, member_path(path, "adapter"), layer.adapter);
+  }
+
+  void take(const std::string& path, const parameter& x) {
+    model_slot& slot = found.emplace_back();
+    slot.path = path;
+    slot.held.plain = access::of(x);
+    slot.type = slot.held.plain.value.type;
+  }
+
+  void take(const std::string& path, const parameter_list& list) {
+    for (const parameter& each : list) take(member_path(path, each.name()), each);
+  }
+
+  std::vector<model_slot> found;
+};
+
+template <class Model>
+std::vector<model_slot> slots_of(Model& model, const std::string& prefix) {
+  slot_finder finder;
+  walk(finder, prefix, model);
+  return std::move(finder.found);
+}
+
+}  // namespace berth::detail

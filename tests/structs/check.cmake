@@ -1,0 +1,47 @@
+# Runs COMMAND on FILE. For each of its lines "// expect: TYPE: WORDS", one diagnostic must name the
+# type and have those words. The file must compile if COMPILES is set, and otherwise must not.
+cmake_minimum_required(VERSION 3.25)
+set(ENV{LC_ALL} C)
+
+execute_process(COMMAND ${COMMAND} ${FILE}
+                RESULT_VARIABLE failed OUTPUT_VARIABLE output ERROR_VARIABLE output)
+message("${output}")
+if(failed AND COMPILES)
+  message(FATAL_ERROR "the file does not compile")
+elseif(NOT failed AND NOT COMPILES)
+  message(FATAL_ERROR "the file compiles")
+endif()
+
+# Each compiler prints the function that complains with its template arguments. Its message is on
+# that line for a warning. For an error it comes later with GCC, and earlier with the others.
+string(REGEX REPLACE "[][;]" " " output "${output}")
+string(REPLACE "\n" ";" lines "${output}")
+set(complaints "")
+foreach(line IN LISTS lines)
+  if(line MATCHES "may_hide_a_tensor.*deprecated")
+    list(APPEND complaints "${line}")
+  elseif(line MATCHES "error.*static.assert" AND NOT message)
+    set(message "${line}")
+  elseif(line MATCHES "nstantiation of .*detail::refuse_" AND NOT function)
+    set(function "${line}")
+  endif()
+  if(function AND message)
+    list(APPEND complaints "${function} ${message}")
+    unset(function)
+    unset(message)
+  endif()
+endforeach()
+
+file(STRINGS ${FILE} expected REGEX "^// expect: ")
+if(NOT expected)
+  message(FATAL_ERROR "the file expects nothing")
+endif()
+foreach(line IN LISTS expected)
+  string(REGEX MATCH "^// expect: ([^ ]+): (.+)" parts "${line}")
+  set(pattern "[ <=]${CMAKE_MATCH_1}[ <>].*${CMAKE_MATCH_2}")
+  set(matching ${complaints})
+  list(FILTER matching INCLUDE REGEX "${pattern}")
+  if(NOT matching)
+    message(SEND_ERROR "no diagnostic matches: ${line}")
+  endif()
+endforeach()
