@@ -4,7 +4,10 @@
 #include <berth/optim/adamw.hpp>
 #include <berth/tensor/host.hpp>
 
+#include <deque>
+#include <list>
 #include <map>
+#include <unordered_map>
 
 #include "host_classes.hpp"
 #include "support/test.hpp"
@@ -87,6 +90,8 @@ TEST_CASE("transfer moves the standard library's containers") {
   CHECK(value_of(pair.second) == 3);
   CHECK(value_of(transfer<cpu<1>>(std::map<std::string, near>{{"a", number(4)}}).at("a")) == 4);
   CHECK(value_of(std::get<1>(transfer<cpu<1>>(std::variant<int, near>(number(5))))) == 5);
+  CHECK(value_of(transfer<cpu<1>>(std::unordered_map<int, near>{{1, number(4)}}).at(1)) == 4);
+  CHECK(value_of(transfer<cpu<1>>(std::list{std::deque{number(9)}}).front().front()) == 9);
   CHECK(value_of(*transfer<cpu<1>>(std::make_unique<near>(number(6)))) == 6);
   CHECK(value_of(*transfer<cpu<1>>(std::make_shared<const near>(number(7)))) == 7);
   CHECK(transfer<cpu<1>>(std::shared_ptr<near>()) == nullptr);

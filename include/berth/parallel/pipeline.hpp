@@ -108,7 +108,7 @@ struct tensor_gatherer : walker {
 };
 
 template <class Output>
-stage_result erase_result(Output output) {
+stage_result erase_result(Output&& output) {
   if constexpr (Tensor<Output>) {
     return stage_result(access::of(output));
   } else {
@@ -116,7 +116,7 @@ stage_result erase_result(Output output) {
     walk(gatherer, {}, std::as_const(output));
     stage_result result;
     result.tensors = std::move(gatherer.found);
-    result.whole = erase_value(std::move(output));
+    result.whole = erase_value(std::forward<Output>(output));
     return result;
   }
 }

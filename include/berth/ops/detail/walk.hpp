@@ -25,9 +25,14 @@ struct object_id {
 };
 
 template <class X>
+const void* address_of(const X& x) {
+  return static_cast<const void*>(std::addressof(x));
+}
+
+template <class X>
 object_id id_of(const X& x) {
   static constexpr std::string_view name = type_name<X>();
-  return {std::addressof(x), name};
+  return {address_of(x), name};
 }
 
 /// Keeps an object on a stack until the end of the scope.
@@ -105,8 +110,7 @@ void walk_unnamed(Visitor& visitor, const std::string& path, const X& x,
     with_members(x, [&](const auto&... members) {
       int index = 0;
       const auto next = [&](const auto& member) {
-        const void* address = std::addressof(member);
-        if (std::find(listed.begin(), listed.end(), address) == listed.end())
+        if (std::find(listed.begin(), listed.end(), address_of(member)) == listed.end())
           walk(visitor, member_path(path, text(index)), member);
         ++index;
       };
@@ -125,7 +129,7 @@ void walk_struct(Visitor& visitor, const std::string& path, X& x) {
   hana::unpack(accessors, [&](const auto&... members) {
     (walk(visitor, member_path(path, hana::first(members).c_str()), hana::second(members)(x)), ...);
     if constexpr (unlisted_content<type>() == content::tensors)
-      walk_unnamed(visitor, path, x, {std::addressof(hana::second(members)(x))...});
+      walk_unnamed(visitor, path, x, {address_of(hana::second(members)(x))...});
     else if constexpr (unlisted_content<type>() == content::unknown)
       warn_of_hidden_tensors<Visitor, type>();
   });
