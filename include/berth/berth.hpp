@@ -16,7 +16,9 @@
 #include <berth/nn/attention.hpp>
 #include <berth/nn/dropout.hpp>
 #include <berth/nn/embedding.hpp>
+#include <berth/nn/layer_norm.hpp>
 #include <berth/nn/linear.hpp>
+#include <berth/nn/model_file.hpp>
 #include <berth/nn/norm.hpp>
 #include <berth/nn/parameters.hpp>
 #include <berth/nn/recompute.hpp>

@@ -28,7 +28,9 @@
 #include <berth/nn/impl/attention.hpp>
 #include <berth/nn/impl/dropout.hpp>
 #include <berth/nn/impl/embedding.hpp>
+#include <berth/nn/impl/layer_norm.hpp>
 #include <berth/nn/impl/linear.hpp>
+#include <berth/nn/impl/model_file.hpp>
 #include <berth/nn/impl/norm.hpp>
 #include <berth/nn/impl/parameters.hpp>
 #include <berth/nn/impl/recompute.hpp>
