@@ -58,6 +58,9 @@ DEVICE_TEST("functions of one tensor and their gradients agree with doubles") {
              FORMULA(pow(a, -0.5F), std::pow(a, -0.5), 0.25F),
              FORMULA(exp(a), std::exp(a), -2),
              FORMULA(log(a), std::log(a), 0.25F),
+             FORMULA(rsqrt(a), 1 / std::sqrt(a), 0.25F),
+             FORMULA(sin(a), std::sin(a), -2),
+             FORMULA(cos(a), std::cos(a), -2),
              FORMULA(sqrt(a), std::sqrt(a), 0.25F),
              FORMULA(tanh(a), std::tanh(a), -2),
              FORMULA(sigmoid(a), logistic(a), -2),
@@ -219,4 +222,29 @@ DEVICE_TEST("shapes that do not broadcast are named, and the device goes on") {
   check_mentions(message_of<usage_error>([&] { a + ones<float, D>({4}); }),
                  {"add", "[2, 3]", "[4]"});
   CHECK(to_scalar(sum(a + a)) == 12);
+}
+
+DEVICE_TEST("sin, cos and rsqrt are accurate at every magnitude") {
+  std::vector<float> given;
+  for (int i = -2980; i < 2560; ++i) given.push_back(std::exp2(static_cast<float>(i) / 20));
+  const auto x = from_vector<float, D>(given);
+  const auto worst = [&](const tensor<float, D>& y, double (*f)(double)) {
+    const numbers got = values_of(y);
+    numbers ratios;
+    for (std::size_t i = 0; i < got.size(); ++i) ratios.push_back(got[i] / f(given[i]));
+    return largest_error(ratios, numbers(got.size(), 1.0));
+  };
+  CHECK(worst(sin(x), [](double a) { return std::sin(a); }) < 4e-7);
+  CHECK(worst(sin(-x), [](double a) { return std::sin(-a); }) < 4e-7);
+  CHECK(worst(cos(x), [](double a) { return std::cos(a); }) < 4e-7);
+  CHECK(worst(rsqrt(x), [](double a) { return 1 / std::sqrt(a); }) < 2.4e-7);
+
+  const auto special = from_vector<float, D>({0, 4, HUGE_VALF});
+  CHECK(values_of(rsqrt(special)) == numbers{HUGE_VAL, 0.5, 0});
+  CHECK(std::isnan(values_of(rsqrt(-special))[1]));
+  CHECK(values_of(sin(special))[0] == 0);
+  CHECK(values_of(cos(special))[0] == 1);
+  CHECK(std::isnan(values_of(cos(special))[2]));
+  CHECK(std::isnan(to_scalar(sin(full<float, D>({}, NAN)))));
+  CHECK(sin(zeros<float, D>({0, 3})).shape() == shape{0, 3});
 }

@@ -14,7 +14,7 @@ DEVICE_TEST("layer_norm and its three gradients agree with the formula") {
       const auto upstream = random_normal<T, D>(extents, 4);
       const auto results = [&](const tensor<T, D>& y) {
         backward(y, upstream);
-        std::vector all{values_of(y)};
+        std::vector<numbers> all{values_of(y)};
         for (const auto& leaf : {x, norm.weight, norm.bias}) {
           all.push_back(values_of(leaf.grad()));
           leaf.zero_grad();

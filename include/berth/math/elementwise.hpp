@@ -30,6 +30,7 @@ enum class formula : std::uint8_t {
   exp,
   log,
   sqrt,
+  rsqrt,
   tanh,
   sigmoid,
   relu,
@@ -37,10 +38,12 @@ enum class formula : std::uint8_t {
   gelu,
   gelu_tanh,
   swiglu,              // silu(a) * b
+  shifted_exp,         // exp(a - b) * c
   divisor_gradient,    // of b / c
   smaller_gradient,    // of minimum(b, c) by b; a tie shares it
   absolute_gradient,   // b is the input
   sqrt_gradient,       // b is the result
+  rsqrt_gradient,      // b is the result
   tanh_gradient,       // b is the result
   sigmoid_gradient,    // b is the result
   relu_gradient,       // b is the result
@@ -98,6 +101,7 @@ BERTH_HOST_DEVICE pack<float, Width> evaluate_floating(formula which, const pack
     case formula::exp: return each([](float x) { return exponential(x); }, a);
     case formula::log: return each([](float x) { return logf(x); }, a);
     case formula::sqrt: return each([](float x) { return sqrtf(x); }, a);
+    case formula::rsqrt: return each([](float x) { return inverse_root(x); }, a);
     case formula::tanh: return each([](float x) { return hyperbolic_tangent(x); }, a);
     case formula::sigmoid: return each([](float x) { return logistic(x); }, a);
     case formula::relu: return each([](float x) { return pick(x < 0, 0.0F, x); }, a);
@@ -105,6 +109,8 @@ BERTH_HOST_DEVICE pack<float, Width> evaluate_floating(formula which, const pack
     case formula::gelu_tanh: return each([](float x) { return x * tanh_cdf(x); }, a);
     case formula::silu: return each([](float x) { return x * logistic(x); }, a);
     case formula::swiglu: return each([](float x, float y) { return gated_by_silu(x, y); }, a, b);
+    case formula::shifted_exp:
+      return each([](float x, float y, float z) { return exponential(x - y) * z; }, a, b, c);
     case formula::divisor_gradient:
       return each([](float g, float x, float y) { return -g * (x / y) / y; }, a, b, c);
     case formula::smaller_gradient:
@@ -114,6 +120,8 @@ BERTH_HOST_DEVICE pack<float, Width> evaluate_floating(formula which, const pack
     case formula::absolute_gradient:
       return each([](float g, float x) { return pick(x == 0, 0.0F, pick(x < 0, -g, g)); }, a, b);
     case formula::sqrt_gradient: return each([](float g, float y) { return g / (2 * y); }, a, b);
+    case formula::rsqrt_gradient:
+      return each([](float g, float y) { return -0.5F * g * (y * y * y); }, a, b);
     case formula::tanh_gradient:
       return each([](float g, float y) { return g * (1 - y * y); }, a, b);
     case formula::sigmoid_gradient:

@@ -62,6 +62,46 @@ BERTH_HOST_DEVICE inline float hyperbolic_tangent(float x) {
   return pick(s < 0.09F, series, copysignf(1 - 2 * logistic(-2 * fabsf(x)), x));
 }
 
+/// 1 / sqrt(x), within 2 units in the last place. The host's sqrtf is a call, as it may set errno.
+BERTH_HOST_DEVICE inline float inverse_root(float x) {
+#ifdef __CUDA_ARCH__
+  return rsqrtf(x);
+#else
+  const bool tiny = x < 0x1p-100F;
+  const float normal = x * pick(tiny, 0x1p48F, 1.0F);
+  // Halving the exponent is within 4%, and each of Newton's steps squares the error.
+  auto y = same_bits<float>(0x5F375A86U - (same_bits<u32>(normal) >> 1));
+  y *= 1.5F - 0.5F * (normal * y * y);
+  y *= 1.5F - 0.5F * (normal * y * y);
+  y += y * (0.5F - 0.5F * (normal * y * y));
+  y = pick(x == infinity, 0.0F, y * pick(tiny, 0x1p24F, 1.0F));
+  return pick(x > 0, y, pick(x == 0, copysignf(infinity, x), not_a_number));
+#endif
+}
+
+inline constexpr float largest_moderate_angle = 32768;
+
+/// sin(x + quarters * pi / 2), for |x| up to `largest_moderate_angle`.
+BERTH_HOST_DEVICE inline float moderate_sine(float x, u32 quarters) {
+  // As in `exponential`, the low bits are the nearest whole number of quarter turns.
+  const auto shifted = same_bits<u32>(x * 0.636619772F + 0x1.8p23F);
+  const auto turns = static_cast<float>(static_cast<int>(shifted - 0x4B400000U));
+  // Pi / 2 in four parts, of which the first three are so short that their products are exact.
+  float r = x - turns * 1.5703125F;
+  r -= turns * 4.8351287841796875e-4F;
+  r -= turns * 3.1385570764541626e-7F;
+  r -= turns * 6.0771006282767105e-11F;
+  // The polynomials are those of the Cephes library, for |r| <= pi / 4.
+  const float s = r * r;
+  const float sine =
+      r + r * s * (-1.6666654611e-1F + s * (8.3321608736e-3F - s * 1.9515295891e-4F));
+  const float cosine =
+      1 + s * (-0.5F + s * (4.1666645683e-2F + s * (-1.3887316255e-3F + s * 2.4433157118e-5F)));
+  quarters += shifted;
+  return same_bits<float>(same_bits<u32>(pick((quarters & 1) != 0, cosine, sine)) ^
+                          ((quarters & 2) << 30));
+}
+
 /// A product that is rounded before anything is added to it: never half of a fused multiply-add.
 BERTH_HOST_DEVICE inline float rounded_product(float a, float b) {
 #ifdef __CUDA_ARCH__

@@ -6,6 +6,11 @@
 #include <limits>
 
 namespace berth {
+namespace detail {
+
+variable sine_variable(const variable& x, bool cosine);
+
+}  // namespace detail
 
 /// `x` as another element type, on the same device. Floats round to nearest, and truncate and
 /// saturate on the way to an integer. To the same type it is free.
@@ -57,6 +62,24 @@ tensor<T, D> sqrt(const tensor<T, D>& x) {
   return detail::apply_formula<T>("sqrt", detail::formula::sqrt, x);
 }
 
+/// 1 / sqrt(x)
+template <Floating T, Device D>
+tensor<T, D> rsqrt(const tensor<T, D>& x) {
+  return detail::apply_formula<T>("rsqrt", detail::formula::rsqrt, x);
+}
+
+/// Of an angle in radians.
+template <Floating T, Device D>
+tensor<T, D> sin(const tensor<T, D>& x) {
+  return detail::access::make<T, D>(detail::sine_variable(detail::access::of(x), false));
+}
+
+/// Of an angle in radians.
+template <Floating T, Device D>
+tensor<T, D> cos(const tensor<T, D>& x) {
+  return detail::access::make<T, D>(detail::sine_variable(detail::access::of(x), true));
+}
+
 template <Floating T, Device D>
 tensor<T, D> tanh(const tensor<T, D>& x) {
   return detail::apply_formula<T>("tanh", detail::formula::tanh, x);
@@ -100,3 +123,7 @@ template <class A, class B, class Fix = detail::advice<A, B>>
 void swiglu(const A&, const B&) = delete;
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/ops/impl/functions.hpp>
+#endif

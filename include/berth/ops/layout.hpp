@@ -1,6 +1,8 @@
 // Other arrangements of a tensor's elements. Where strides can express one, it shares them.
 #pragma once
 
+#include <berth/backend/map.hpp>
+#include <berth/ops/detail/axes.hpp>
 #include <berth/tensor/tensor.hpp>
 
 #include <initializer_list>
@@ -26,6 +28,24 @@ std::vector<variable> split_variable(const variable& x, int axis, const std::vec
 /// The sizes of `parts` equal parts of `axis`.
 std::vector<i64> equal_parts(const shape& extents, int axis, i64 parts);
 
+variable permute_variable(const variable& x, const std::vector<int>& order);
+
+variable squeeze_variable(const variable& x, const some_axes& which);
+
+variable unsqueeze_variable(const char* name, const variable& x, int axis);
+
+variable stack_variables(std::vector<variable> parts, int axis);
+
+variable pad_variable(const variable& x, int axis, i64 before, i64 after, const operand& value);
+
+template <class T, class D>
+std::vector<variable> variables_of(const std::vector<tensor<T, D>>& parts) {
+  std::vector<variable> erased;
+  erased.reserve(parts.size());
+  for (const auto& part : parts) erased.push_back(access::of(part));
+  return erased;
+}
+
 }  // namespace detail
 
 /// One extent may be -1, and is then worked out.
@@ -44,26 +64,26 @@ tensor<T, D> slice(const tensor<T, D>& x, int axis, std::int64_t first, std::int
 
 /// Consecutive slices of `axis` with these `sizes`, which add up to its extent.
 template <Element T, Device D>
-std::vector<tensor<T, D>> split(const tensor<T, D>& x, int axis,
+std::vector<tensor<T, D>> split(const tensor<T, D>& x, detail::one_axis axis,
                                 const std::vector<std::int64_t>& sizes) {
   std::vector<tensor<T, D>> parts;
   parts.reserve(sizes.size());
-  for (detail::variable& part : detail::split_variable(detail::access::of(x), axis, sizes))
+  for (detail::variable& part : detail::split_variable(detail::access::of(x), axis.number(), sizes))
     parts.push_back(detail::access::make<T, D>(std::move(part)));
   return parts;
 }
 
 /// The same for a list in braces, so that `{4}` is one size and not a number of parts.
 template <Element T, Device D>
-std::vector<tensor<T, D>> split(const tensor<T, D>& x, int axis,
+std::vector<tensor<T, D>> split(const tensor<T, D>& x, detail::one_axis axis,
                                 std::initializer_list<std::int64_t> sizes) {
   return split(x, axis, std::vector(sizes));
 }
 
 /// `parts` slices of one size. Throws unless that divides the axis.
 template <Element T, Device D>
-std::vector<tensor<T, D>> split(const tensor<T, D>& x, int axis, std::int64_t parts) {
-  return split(x, axis, detail::equal_parts(x.shape(), axis, parts));
+std::vector<tensor<T, D>> split(const tensor<T, D>& x, detail::one_axis axis, std::int64_t parts) {
+  return split(x, axis, detail::equal_parts(x.shape(), axis.number(), parts));
 }
 
 /// Swaps two axes, by default the last two.
@@ -71,6 +91,25 @@ template <Element T, Device D>
 tensor<T, D> transpose(const tensor<T, D>& x, int first = -2, int second = -1) {
   return detail::access::make<T, D>(
       detail::transpose_variable(detail::access::of(x), first, second));
+}
+
+/// Axis i of the result is axis `order[i]` of `x`.
+template <Element T, Device D>
+tensor<T, D> permute(const tensor<T, D>& x, const std::vector<int>& order) {
+  return detail::access::make<T, D>(detail::permute_variable(detail::access::of(x), order));
+}
+
+/// Drops `axes`, and throws unless their extent is 1. By default drops all that have that extent.
+template <Element T, Device D>
+tensor<T, D> squeeze(const tensor<T, D>& x, const detail::some_axes& axes = {}) {
+  return detail::access::make<T, D>(detail::squeeze_variable(detail::access::of(x), axes));
+}
+
+/// Adds an axis of extent 1, which is `axis` of the result.
+template <Element T, Device D>
+tensor<T, D> unsqueeze(const tensor<T, D>& x, detail::one_axis axis) {
+  return detail::access::make<T, D>(
+      detail::unsqueeze_variable("unsqueeze", detail::access::of(x), axis.number()));
 }
 
 /// Broadcasts `x` to `extents`, without a copy.
@@ -94,10 +133,8 @@ tensor<T, D> contiguous(const tensor<T, D>& x) {
 /// Joins tensors whose shapes differ only along `axis`.
 template <Element T, Device D>
 tensor<T, D> concatenate(const std::vector<tensor<T, D>>& parts, int axis = 0) {
-  std::vector<detail::variable> erased;
-  erased.reserve(parts.size());
-  for (const auto& part : parts) erased.push_back(detail::access::of(part));
-  return detail::access::make<T, D>(detail::concatenate_variables(erased, axis));
+  return detail::access::make<T, D>(
+      detail::concatenate_variables(detail::variables_of(parts), axis));
 }
 
 /// The same for two parts.
@@ -108,6 +145,30 @@ tensor<T, D> concatenate(const tensor<T, D>& a, const tensor<T, D>& b, int axis 
 
 template <class... A, class Fix = detail::advice<A...>>
 void concatenate(const A&...) = delete;
+
+/// Joins tensors of one shape along a new axis, which is `axis` of the result.
+template <Element T, Device D>
+tensor<T, D> stack(const std::vector<tensor<T, D>>& parts, detail::one_axis axis = 0) {
+  return detail::access::make<T, D>(
+      detail::stack_variables(detail::variables_of(parts), axis.number()));
+}
+
+/// The same for two parts.
+template <Element T, Device D>
+tensor<T, D> stack(const tensor<T, D>& a, const tensor<T, D>& b, detail::one_axis axis = 0) {
+  return stack(std::vector{a, b}, axis);
+}
+
+template <Tensor A, Tensor B, class Fix = detail::advice<A, B>>
+void stack(const A&, const B&, detail::one_axis = 0) = delete;
+
+/// A copy of `x` with `before` entries of `value` at the start of `axis`, and `after` at its end.
+template <Element T, Device D>
+tensor<T, D> pad(const tensor<T, D>& x, detail::one_axis axis, std::int64_t before,
+                 std::int64_t after, std::conditional_t<Floating<T>, float, T> value = {}) {
+  return detail::access::make<T, D>(
+      detail::pad_variable(detail::access::of(x), axis.number(), before, after, value));
+}
 
 }  // namespace berth
 

@@ -1,9 +1,11 @@
-// Reductions, over all elements or along one axis. They run in float or int64, in a fixed order.
+// Reductions, along one axis, a list of axes such as `{0, -1}`, or by default all. They run in
+// float or int64, in a fixed order.
 #pragma once
 
 #include <berth/backend/reducer.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/compare.hpp>
+#include <berth/ops/detail/axes.hpp>
 #include <berth/ops/functions.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/tensor/autograd.hpp>
@@ -13,8 +15,13 @@
 
 namespace berth {
 
-/// Passed after an axis, keeps that axis with an extent of 1.
+/// Passed after the axes, keeps them with an extent of 1. For all axes: `sum(x, {}, keep_axis)`.
 inline constexpr bool keep_axis = true;
+
+struct variance_options {
+  /// The squares' sum is divided by their number less this: 1 is Bessel's, 0 gives their mean.
+  int correction = 1;
+};
 
 namespace detail {
 
@@ -25,62 +32,94 @@ template <class T>
 using mean_type = std::conditional_t<Floating<T>, T, float>;
 
 variable reduce_variable(const char* name, const variable& x, reducer which, dtype type,
-                         std::optional<int> axis, bool keep, bool average = false);
+                         const some_axes& along, keep_flag keep, bool average = false);
+
+variable logsumexp_variable(const variable& x, const some_axes& along, keep_flag keep);
+
+variable variance_variable(const variable& x, const some_axes& along, keep_flag keep,
+                           int correction);
 
 array first_largest(const array& x, int axis);
 
 template <class Result, class T, class D>
 tensor<Result, D> reduced(const char* name, const tensor<T, D>& x, reducer which,
-                          std::optional<int> axis, bool keep, bool average = false) {
+                          const some_axes& along, keep_flag keep, bool average = false) {
   return access::make<Result, D>(
-      reduce_variable(name, access::of(x), which, dtype_of<Result>, axis, keep, average));
+      reduce_variable(name, access::of(x), which, dtype_of<Result>, along, keep, average));
 }
 
 }  // namespace detail
 
 /// Integers and bools add up to int64.
 template <Element T, Device D>
-auto sum(const tensor<T, D>& x, std::optional<int> axis = {}, bool keep = false) {
-  return detail::reduced<detail::sum_type<T>>("sum", x, detail::reducer::sum, axis, keep);
+auto sum(const tensor<T, D>& x, const detail::some_axes& axes = {},
+         detail::keep_flag keep = false) {
+  return detail::reduced<detail::sum_type<T>>("sum", x, detail::reducer::sum, axes, keep);
 }
 
 /// Integers and bools average to float.
 template <Element T, Device D>
-auto mean(const tensor<T, D>& x, std::optional<int> axis = {}, bool keep = false) {
-  return detail::reduced<detail::mean_type<T>>("mean", x, detail::reducer::sum, axis, keep, true);
+auto mean(const tensor<T, D>& x, const detail::some_axes& axes = {},
+          detail::keep_flag keep = false) {
+  return detail::reduced<detail::mean_type<T>>("mean", x, detail::reducer::sum, axes, keep, true);
 }
 
 /// The largest element. A NaN wins, and ties share the gradient.
 template <Element T, Device D>
-tensor<T, D> amax(const tensor<T, D>& x, std::optional<int> axis = {}, bool keep = false) {
-  return detail::reduced<T>("amax", x, detail::reducer::maximum, axis, keep);
+tensor<T, D> amax(const tensor<T, D>& x, const detail::some_axes& axes = {},
+                  detail::keep_flag keep = false) {
+  return detail::reduced<T>("amax", x, detail::reducer::maximum, axes, keep);
 }
 
 /// The smallest element, likewise.
 template <Element T, Device D>
-tensor<T, D> amin(const tensor<T, D>& x, std::optional<int> axis = {}, bool keep = false) {
-  return detail::reduced<T>("amin", x, detail::reducer::minimum, axis, keep);
+tensor<T, D> amin(const tensor<T, D>& x, const detail::some_axes& axes = {},
+                  detail::keep_flag keep = false) {
+  return detail::reduced<T>("amin", x, detail::reducer::minimum, axes, keep);
 }
 
-/// The position of the first largest element along `axis`. A NaN counts as largest.
+/// log(sum(exp(x))), without overflow. Of no elements, or only -infinity, it is -infinity.
+template <Floating T, Device D>
+tensor<T, D> logsumexp(const tensor<T, D>& x, const detail::some_axes& axes = {},
+                       detail::keep_flag keep = false) {
+  return detail::access::make<T, D>(detail::logsumexp_variable(detail::access::of(x), axes, keep));
+}
+
+/// As PyTorch's `var`: by default with Bessel's correction, so that of one element it is NaN.
+template <Floating T, Device D>
+tensor<T, D> variance(const tensor<T, D>& x, const detail::some_axes& axes,
+                      std::same_as<bool> auto keep, const variance_options& options = {}) {
+  return detail::access::make<T, D>(
+      detail::variance_variable(detail::access::of(x), axes, keep, options.correction));
+}
+
+/// The same without keeping the axes.
+template <Floating T, Device D>
+tensor<T, D> variance(const tensor<T, D>& x, const detail::some_axes& axes = {},
+                      const variance_options& options = {}) {
+  return variance(x, axes, false, options);
+}
+
+/// The position of the first largest element along `axis`, by default the last. A NaN counts as
+/// largest.
 template <Element T, Device D>
-tensor<std::int64_t, D> argmax(const tensor<T, D>& x, int axis = -1) {
+tensor<std::int64_t, D> argmax(const tensor<T, D>& x, detail::one_axis axis = -1) {
   return detail::access::make<std::int64_t, D>(
-      detail::first_largest(detail::access::of(x).value, axis));
+      detail::first_largest(detail::access::of(x).value, axis.number()));
 }
 
 /// x - log(sum(exp(x))) along `axis`, in float and without overflow.
 template <Floating T, Device D>
-tensor<T, D> log_softmax(const tensor<T, D>& x, int axis = -1) {
-  const auto centred = x - cast<float>(amax(detach(x), axis, keep_axis));
-  return cast<T>(centred - log(sum(exp(centred), axis, keep_axis)));
+tensor<T, D> log_softmax(const tensor<T, D>& x, detail::one_axis axis = -1) {
+  const auto centred = x - cast<float>(amax(detach(x), axis.number(), keep_axis));
+  return cast<T>(centred - log(sum(exp(centred), axis.number(), keep_axis)));
 }
 
 /// exp(x) / sum(exp(x)) along `axis`, likewise.
 template <Floating T, Device D>
-tensor<T, D> softmax(const tensor<T, D>& x, int axis = -1) {
-  const auto weights = exp(x - cast<float>(amax(detach(x), axis, keep_axis)));
-  return cast<T>(weights / sum(weights, axis, keep_axis));
+tensor<T, D> softmax(const tensor<T, D>& x, detail::one_axis axis = -1) {
+  const auto weights = exp(x - cast<float>(amax(detach(x), axis.number(), keep_axis)));
+  return cast<T>(weights / sum(weights, axis.number(), keep_axis));
 }
 
 }  // namespace berth

@@ -63,18 +63,22 @@ struct check_indices_kernel : summary_kernel {
   view index;
   i64 count, available;
   fault* faults;
+  problem what = problem::id_outside;
+  const i64* suspects = nullptr;  ///< if given, the `count` places to look at, in ascending order
 
   BERTH_HOST_DEVICE grid extent() const { return {1, count}; }
 
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 /*row*/) const {
+    const auto place = [this](i64 at) { return suspects != nullptr ? suspects[at] : at; };
     i64 bad = count;
     for (i64 at = team.first() / Team::width; at < count; at += team.step() / Team::width) {
-      if (index.index(at) < 0 || index.index(at) >= available) bad = smaller(bad, at);
+      const i64 value = index.index(place(at));
+      if (value < 0 || value >= available) bad = smaller(bad, at);
     }
     bad = team.reduce(bad, smaller_value{});
     if (team.leader() && bad < count)
-      faults->raise(operation, problem::id_outside, index.index(bad), bad, available);
+      faults->raise(operation, what, index.index(place(bad)), place(bad), available);
   }
 };
 

@@ -34,6 +34,7 @@ inline array derivative(formula which, std::size_t input, const array& g, const 
     case formula::exp: return map(formula::multiply, g, y);
     case formula::log: return map(formula::divide, g, a);
     case formula::sqrt: return map(formula::sqrt_gradient, g, y);
+    case formula::rsqrt: return map(formula::rsqrt_gradient, g, y);
     case formula::tanh: return map(formula::tanh_gradient, g, y);
     case formula::sigmoid: return map(formula::sigmoid_gradient, g, y);
     case formula::relu: return map(formula::relu_gradient, g, y);
@@ -84,8 +85,8 @@ BERTH_OUT_OF_LINE variable elementwise(const char* name, formula which, dtype ty
 
   // Save no more than the derivatives that are asked for need.
   const bool by_result = which == formula::exp || which == formula::sqrt ||
-                         which == formula::tanh || which == formula::sigmoid ||
-                         which == formula::relu;
+                         which == formula::rsqrt || which == formula::tanh ||
+                         which == formula::sigmoid || which == formula::relu;
   const bool by_inputs =
       !by_result && which != formula::copy && which != formula::add && which != formula::subtract;
   const bool linear_in_a = which == formula::multiply || which == formula::divide;

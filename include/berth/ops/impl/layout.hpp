@@ -115,6 +115,80 @@ BERTH_OUT_OF_LINE variable concatenate_variables(const std::vector<variable>& pa
                 });
 }
 
+BERTH_OUT_OF_LINE variable permute_variable(const variable& x, const std::vector<int>& order) {
+  const shape& extents = x.value.extents;
+  require(std::ssize(order) == extents.rank(), "permute: the order has ", order.size(),
+          " axes, and must name each of the shape ", extents, " once");
+  some_axes(order).in("permute", extents);  // refuses an axis that is missing or named twice
+  array y = x.value;
+  for (int axis = 0; const int from : order) {
+    y.extents[axis] = extents[from];
+    y.strides[axis++] = x.value.strides[from];
+  }
+  return record("permute", y, {x.origin}, [order](const array& gradient, gradient_sink& inputs) {
+    array back = gradient;
+    for (int axis = 0; const int to : order) {
+      back.extents[to] = gradient.extents[axis];
+      back.strides[to] = gradient.strides[axis++];
+    }
+    inputs.add(0, std::move(back));
+  });
+}
+
+BERTH_OUT_OF_LINE variable squeeze_variable(const variable& x, const some_axes& which) {
+  const shape& extents = x.value.extents;
+  axis_set dropped = which.in("squeeze", extents);
+  for (int axis = 0; axis < extents.rank(); ++axis) {
+    if (!dropped.has(axis) || extents[axis] == 1) continue;
+    require(which.all(), "squeeze: axis ", axis, " of the shape ", extents,
+            " does not have an extent of 1; slice or reduce it first");
+    dropped.bits ^= 1U << axis;
+  }
+  return reshape_variable(x, without(extents, dropped));
+}
+
+BERTH_OUT_OF_LINE variable unsqueeze_variable(const char* name, const variable& x, int axis) {
+  const shape& extents = x.value.extents;
+  const int rank = extents.rank();
+  require(rank < shape::max_rank, name, ": the shape ", extents,
+          " has no room for another axis; call reshape");
+  require(axis >= -rank - 1 && axis <= rank, name, ": a new axis of the shape ", extents,
+          " is from ", -rank - 1, " to ", rank, ", not ", axis);
+  if (axis < 0) axis += rank + 1;
+  return reshape_variable(
+      x, appended(appended(axes(extents, 0, axis), {1}), axes(extents, axis, rank)));
+}
+
+BERTH_OUT_OF_LINE variable stack_variables(std::vector<variable> parts, int axis) {
+  require(!parts.empty(), "stack: there are no tensors");
+  const shape extents = parts[0].value.extents;
+  for (variable& part : parts) {
+    require(part.value.extents == extents, "stack: the shapes ", extents, " and ",
+            part.value.extents, " differ; call pad, or use concatenate");
+    part = unsqueeze_variable("stack", part, axis);
+  }
+  return concatenate_variables(parts, axis);
+}
+
+BERTH_OUT_OF_LINE variable pad_variable(const variable& x, int axis, i64 before, i64 after,
+                                        const operand& value) {
+  axis = axis_of("pad", x.value.extents, axis);
+  require(before >= 0 && after >= 0, "pad: the amounts ", before, " and ", after,
+          " must be at least 0; call slice to cut");
+  require(before <= max_elements && after <= max_elements, "pad: the amounts ", before, " and ",
+          after, " are more than a tensor holds");
+  const i64 length = x.value.extents[axis];
+  shape extents = x.value.extents;
+  extents[axis] += before + after;
+  const array y = allocate(x.value.place(), x.value.type, extents);
+  map_into(sliced(y, axis, 0, before), formula::copy, value);
+  assign(sliced(y, axis, before, length), x.value);
+  map_into(sliced(y, axis, before + length, after), formula::copy, value);
+  return record("pad", y, {x.origin}, [=](const array& gradient, gradient_sink& inputs) {
+    inputs.add(0, sliced(gradient, axis, before, length));
+  });
+}
+
 BERTH_OUT_OF_LINE variable copy_variable(const variable& x) {
   return record("clone", copied(x.value, x.value.type), {x.origin},
                 [](array gradient, gradient_sink& inputs) { inputs.add(0, std::move(gradient)); });

@@ -5,20 +5,51 @@
 #include <berth/ops/reduce.hpp>
 #include <berth/tensor/graph.hpp>
 
+#include <bit>
+
 namespace berth::detail {
 
+/// The number of elements that are reduced to one.
+inline i64 reduced_count(const shape& extents, axis_set chosen) {
+  return without(extents, {~chosen.bits}).elements();
+}
+
+/// Reduces the `chosen` axes, which keep an extent of 1. Only the last step rounds to `type`.
+inline array reduce_over(array x, reducer which, axis_set chosen, dtype type, float divisor = 1) {
+  const dtype wide = is_floating(type) ? dtype::f32 : dtype::i64;
+  do {  // neighbouring axes go in one step; a scalar has none, and is only converted
+    const int first = chosen.bits == 0 ? 0 : std::countr_zero(chosen.bits);
+    const int last = first + std::countr_one(chosen.bits >> first);
+    chosen.bits = chosen.bits >> last << last;
+    const bool done = chosen.bits == 0;
+    x = is_floating(type) ? reduce(x, which, first, last, done ? type : wide, done ? divisor : 1)
+                          : reduce<i64>(x, which, first, last, done ? type : wide);
+  } while (chosen.bits != 0);
+  return x;
+}
+
+/// `y` has kept the `chosen` axes. This drops them unless they are wanted.
+inline variable with_axes(const variable& y, axis_set chosen, keep_flag keep) {
+  return keep ? y : reshape_variable(y, without(y.value.extents, chosen));
+}
+
+/// x - centre, in a new array of floats.
+inline array centred(const array& x, const array& centre) {
+  array out = allocate(x.place(), dtype::f32, x.extents);
+  map_into(out, formula::subtract, x, centre);
+  return out;
+}
+
 BERTH_OUT_OF_LINE variable reduce_variable(const char* name, const variable& x, reducer which,
-                                           dtype type, std::optional<int> axis, bool keep,
+                                           dtype type, const some_axes& along, keep_flag keep,
                                            bool average) {
   const shape& extents = x.value.extents;
-  const int first = axis ? axis_of(name, extents, *axis) : 0;
-  const int last = axis ? first + 1 : extents.rank();
-  const i64 length = axes(extents, first, last).elements();
+  const axis_set chosen = along.in(name, extents);
+  const i64 length = reduced_count(extents, chosen);
   require(which == reducer::sum || length > 0, name, ": the shape ", extents,
           " has nothing to choose from");
   const float divisor = average ? static_cast<float>(length) : 1;
-  const array y = is_floating(type) ? reduce(x.value, which, first, last, type, divisor)
-                                    : reduce<i64>(x.value, which, first, last, type);
+  const array y = reduce_over(x.value, which, chosen, type, divisor);
 
   const bool chooses = which != reducer::sum;
   const variable kept = record(
@@ -30,14 +61,55 @@ BERTH_OUT_OF_LINE variable reduce_variable(const char* name, const variable& x, 
           return inputs.add(
               0, expanded(as_type(map(formula::divide, wide, divisor), type), inputs.extents(0)));
         // Ties share the gradient evenly.
-        const array chosen = map(formula::equal, *input, *result);
+        const array winners = map(formula::equal, *input, *result);
         const array share =
-            map(formula::divide, wide, reduce(chosen, reducer::sum, first, last, dtype::f32));
-        inputs.add(0, map(formula::multiply, chosen, share));
+            map(formula::divide, wide, reduce_over(winners, reducer::sum, chosen, dtype::f32));
+        inputs.add(0, map(formula::multiply, winners, share));
       });
-  return keep ? kept
-              : reshape_variable(
-                    kept, appended(axes(extents, 0, first), axes(extents, last, extents.rank())));
+  return with_axes(kept, chosen, keep);
+}
+
+BERTH_OUT_OF_LINE variable logsumexp_variable(const variable& x, const some_axes& along,
+                                              keep_flag keep) {
+  const axis_set chosen = along.in("logsumexp", x.value.extents);
+  // An infinite shift would give infinity - infinity.
+  const array top = reduce_over(x.value, reducer::maximum, chosen, dtype::f32);
+  const array shift =
+      map(formula::select, map(formula::less, map(formula::absolute, top), infinity), top, 0.0F);
+  const array terms = allocate(x.value.place(), dtype::f32, x.value.extents);
+  map_into(terms, formula::shifted_exp, x.value, shift, 1.0F);
+  const array sum = reduce_over(terms, reducer::sum, chosen, dtype::f32);
+  const array y = allocate(sum.place(), x.value.type, sum.extents);
+  map_into(y, formula::add, map(formula::log, sum), shift);
+  const variable kept =
+      record("logsumexp", y, {x.origin},
+             [shift, sum, input = saved(x.value)](const array& gradient, gradient_sink& inputs) {
+               const array share = allocate_like(sum);
+               map_into(share, formula::divide, gradient, sum);
+               inputs.add(0, map(formula::shifted_exp, *input, shift, share));
+             });
+  return with_axes(kept, chosen, keep);
+}
+
+BERTH_OUT_OF_LINE variable variance_variable(const variable& x, const some_axes& along,
+                                             keep_flag keep, int correction) {
+  const axis_set chosen = along.in("variance", x.value.extents);
+  const i64 length = reduced_count(x.value.extents, chosen);
+  const auto freedom = static_cast<float>(larger<i64>(0, length - correction));
+  // Two passes, since the mean of the squares would cancel where the mean is large.
+  const array centre =
+      reduce_over(x.value, reducer::sum, chosen, dtype::f32, static_cast<float>(length));
+  const array squares = centred(x.value, centre);
+  map_into(squares, formula::multiply, squares, squares);
+  const variable kept = record(
+      "variance", reduce_over(squares, reducer::sum, chosen, x.value.type, freedom), {x.origin},
+      [centre, freedom, input = saved(x.value)](const array& gradient, gradient_sink& inputs) {
+        array slope = centred(*input, centre);
+        map_into(slope, formula::multiply, slope,
+                 map(formula::divide, as_type(gradient, dtype::f32), freedom / 2));
+        inputs.add(0, std::move(slope));
+      });
+  return with_axes(kept, chosen, keep);
 }
 
 BERTH_OUT_OF_LINE array first_largest(const array& x, int axis) {

@@ -1,0 +1,118 @@
+// The types of the parameters that name axes. A bool converts to an int and an int to a bool, so
+// with plain types `sum(x, keep_axis)` would sum along axis 1, and `sum(x, 0, 1)` along axis 0
+// only.
+#pragma once
+
+#include <berth/base/shape.hpp>
+
+#include <initializer_list>
+#include <optional>
+#include <type_traits>
+#include <vector>
+
+namespace berth {
+
+/// Never defined: it is there to be read in an error message.
+struct keep_axis_is_not_an_axis_so_name_the_axis_first;
+
+namespace detail {
+
+template <class N>
+concept AxisNumber =
+    std::convertible_to<N, int> && !std::same_as<N, bool> && !std::is_floating_point_v<N>;
+
+/// One axis. A negative one counts from the end.
+class one_axis {
+ public:
+  template <AxisNumber N>
+  one_axis(N number) : number_(static_cast<int>(number)) {}
+
+  template <std::same_as<bool> Flag, class Fix = keep_axis_is_not_an_axis_so_name_the_axis_first>
+  one_axis(Flag) = delete;
+
+  int number() const { return number_; }
+
+ private:
+  int number_;
+};
+
+/// Whether each axis of a shape is among some chosen ones.
+struct axis_set {
+  bool has(int axis) const { return (bits >> axis & 1U) != 0; }
+
+  unsigned bits = 0;
+};
+
+/// One axis, or a list of them. No axis stands for all.
+class some_axes {
+ public:
+  some_axes() = default;
+  some_axes(std::nullopt_t /*all*/) {}
+  some_axes(std::vector<int> numbers) : numbers_(std::move(numbers)) {}
+
+  some_axes(std::initializer_list<one_axis> list) {
+    for (const one_axis axis : list) numbers_.push_back(axis.number());
+  }
+
+  template <AxisNumber N>
+  some_axes(N number) : numbers_{static_cast<int>(number)} {}
+
+  template <AxisNumber N>
+  some_axes(const std::optional<N>& number) {
+    if (number) numbers_.push_back(static_cast<int>(*number));
+  }
+
+  template <std::same_as<bool> Flag, class Fix = keep_axis_is_not_an_axis_so_name_the_axis_first>
+  some_axes(Flag) = delete;
+
+  bool all() const { return numbers_.empty(); }
+
+  /// Throws if `extents` lacks one of them, or one is named twice.
+  axis_set in(const char* operation, const shape& extents) const {
+    axis_set chosen{all() ? (1U << extents.rank()) - 1 : 0U};
+    for (const int number : numbers_) {
+      const int axis = axis_of(operation, extents, number);
+      require(!chosen.has(axis), operation, ": axis ", axis, " of the shape ", extents,
+              " is named twice");
+      chosen.bits |= 1U << axis;
+    }
+    return chosen;
+  }
+
+ private:
+  std::vector<int> numbers_;
+};
+
+/// `keep_axis`, or any other bool.
+class keep_flag {
+ public:
+  keep_flag() = default;
+
+  template <std::convertible_to<bool> Flag>
+    requires(!std::is_arithmetic_v<Flag> || std::same_as<Flag, bool>)
+  keep_flag(const Flag& keep) : keep_(keep) {}
+
+  // Only a warning, since released programs may pass 0 or 1 for a bool.
+  template <std::integral N>
+    requires(!std::same_as<N, bool>)
+  [[deprecated("this argument is keep_axis; several axes go in braces, as in sum(x, {0, 1})")]]
+  keep_flag(N keep)
+      : keep_(keep != 0) {}
+
+  explicit operator bool() const { return keep_; }
+
+ private:
+  bool keep_ = false;
+};
+
+/// `extents` without the `dropped` axes.
+inline shape without(const shape& extents, axis_set dropped) {
+  shape rest;
+  for (int axis = 0; axis < extents.rank(); ++axis) {
+    if (!dropped.has(axis)) rest.push_back(extents[axis]);
+  }
+  return rest;
+}
+
+}  // namespace detail
+}  // namespace berth

@@ -1,0 +1,120 @@
+// Sorting arrays, and reading and adding at the positions that an array of indices gives.
+#pragma once
+
+#include <berth/backend/kernels/index.hpp>
+#include <berth/backend/kernels/rows.hpp>
+#include <berth/backend/launch.hpp>
+#include <berth/backend/map.hpp>
+
+namespace berth::detail {
+
+/// The first `wanted` of each sorted row of `x` [rows, length], as `sort_entry`s in an int64 array
+/// [rows, wanted, 2]. `wanted` is from 1 to the length.
+inline array sorted_entries(const array& x, i64 wanted, bool descending) {
+  device& place = x.place();
+  const i64 rows = x.extents[0];
+  const i64 length = x.extents[1];
+  // Insertion suits a long segment only if few of its elements are kept. A GPU needs many threads.
+  const bool selective = wanted <= (place.is_cpu() ? smaller<i64>(256, length / 8) : 8);
+  const i64 segment = place.is_cpu() ? (selective ? 65536 : 16) : (selective ? 64 : 8);
+  const auto make_room = [&](sorted_runs& runs) {
+    array entries = allocate(place, dtype::i64, {rows, runs.row_size(), 2});
+    runs.entries = entries.write().as<sort_entry>();
+    return entries;
+  };
+  sorted_runs runs = sorted_runs::plan(length, smaller(segment, length), wanted);
+  array entries = make_room(runs);
+  launch(place, sort_segments_kernel{{}, x.read_rows(), runs, rows, descending});
+  while (runs.count > 1) {
+    sorted_runs merged = sorted_runs::plan(length, 2 * runs.covered, wanted);
+    array next = make_room(merged);
+    launch(place, merge_runs_kernel{{}, runs, merged, rows});
+    entries = std::move(next);
+    runs = merged;
+  }
+  return entries;
+}
+
+/// Makes the next wait throw if the dense `index` has a value outside [0, available).
+inline void check_positions(const char* operation, const array& index, i64 available) {
+  device& place = index.place();
+  const i64 count = index.elements();
+  if (count == 0) return;
+  check_indices_kernel check{{}, operation, index.read(), count, available, place.faults()};
+  check.what = problem::index_outside;
+  array suspects;
+  if (count > find_suspects_kernel::span) {
+    check.count = divide_up(count, find_suspects_kernel::span);
+    suspects = allocate(place, dtype::i64, {check.count});
+    launch(place,
+           find_suspects_kernel{{}, index.read(), count, available, suspects.write().as<i64>()});
+    check.suspects = suspects.read().as<i64>();
+  }
+  launch(place, check);
+}
+
+/// A shape as [the axes before `axis`, that axis, the axes after it].
+inline shape around(const shape& extents, int axis) {
+  return {axes(extents, 0, axis).elements(), extents[axis],
+          axes(extents, axis + 1, extents.rank()).elements()};
+}
+
+// In the next two, `index` is dense. With one axis it serves every line along `axis`. Otherwise it
+// has the shape of what is read or added.
+
+/// The elements of `x` at `index` along `axis`.
+inline array take_at(const array& x, int axis, const array& index) {
+  const bool shared = index.rank() == 1;
+  shape extents = x.extents;
+  const i64 count = extents[axis] = index.extents[shared ? 0 : axis];
+  if (x.elements() == 0) return filled(x.place(), x.type, extents, 0);
+  array out = allocate(x.place(), x.type, extents);
+  const array from = reshaped(x, around(x.extents, axis));
+  const i64 inner = from.extents[2];
+  // The kernel's packs lie along the last axis that has more than one element.
+  const bool along = inner == 1;
+  const walk_strides in_index =
+      along ? walk_strides{shared ? 0 : count, 0, 1}
+            : (shared ? walk_strides{0, 1, 0} : walk_strides{count * inner, inner, 1});
+  launch(x.place(), gather_kernel{{},
+                                  from.read(),
+                                  index.read(),
+                                  out.write(),
+                                  {from.strides[0], 0, along ? 0 : from.strides[2]},
+                                  in_index,
+                                  from.strides[1],
+                                  from.extents[1],
+                                  from.extents[0],
+                                  along ? 1 : count,
+                                  along ? count : inner});
+  return out;
+}
+
+/// Adds `source` to the dense `to` at `index` along `axis`. Each sum is rounded once.
+inline void add_at(const array& to, int axis, const array& index, const array& source) {
+  if (to.elements() == 0 || source.elements() == 0) return;
+  device& place = to.place();
+  const bool shared = index.rank() == 1;
+  const shape sizes = around(source.extents, axis);
+  const i64 count = sizes[1];
+  const auto plan_for = [&](const array& sums, const array& terms) {
+    return scatter_plan{sums.write(), terms.read(), sizes[0], to.extents[axis],
+                        count,        sizes[2],     shared};
+  };
+  // Sorting pays where an index moves a long row, or where a GPU would walk a long axis alone.
+  if ((shared && sizes[2] >= 64) || (!place.is_cpu() && count > 32)) {
+    const array lines =
+        shared ? reshaped(index, {1, count}) : as_rows(transposed(reshaped(index, sizes)));
+    const array sorted = sorted_entries(lines, count, false);
+    const array terms = as_dense(source);
+    launch(place, scatter_sorted_kernel{{}, plan_for(to, terms), sorted.read().as<sort_entry>()});
+    return;
+  }
+  const dtype wide = is_floating(to.type) ? dtype::f32 : dtype::i64;
+  const array sums = as_type(to, wide);
+  const array terms = as_dense(source, wide);
+  launch(place, scatter_in_order_kernel{{}, plan_for(sums, terms), index.read()});
+  if (to.type != wide) assign(to, sums);
+}
+
+}  // namespace berth::detail

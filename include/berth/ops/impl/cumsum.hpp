@@ -1,0 +1,45 @@
+// Running sums of variables. Their gradient is the running sum from the other end.
+#pragma once
+
+#include <berth/backend/kernels/scan.hpp>
+#include <berth/backend/launch.hpp>
+#include <berth/ops/cumsum.hpp>
+#include <berth/tensor/graph.hpp>
+
+namespace berth::detail {
+
+inline array running_sums(const array& given, int axis, dtype type, bool reversed) {
+  device& place = given.place();
+  array out = allocate(place, type, given.extents);
+  if (out.elements() == 0) return out;
+  const array x = as_dense(given);
+  const i64 outer = axes(x.extents, 0, axis).elements();
+  const i64 length = x.extents[axis];
+  const i64 inner = axes(x.extents, axis + 1, x.rank()).elements();
+  // Short spans give a GPU enough threads. On a CPU they only keep rounding errors from piling up,
+  // at the price of a second pass.
+  const i64 span = smaller<i64>(length, place.is_cpu() ? (inner == 1 ? 1 << 18 : 1 << 13) : 64);
+  const i64 parts = divide_up(length, span);
+  running_sum_kernel kernel{{}, x.read(), {}, {}, outer, length, inner, span, parts, reversed};
+  array totals;
+  if (parts > 1) {
+    totals = allocate(place, is_floating(type) ? dtype::f32 : dtype::i64, {outer, parts, inner});
+    kernel.totals = totals.write();
+    launch(place, kernel);
+    totals = running_sums(totals, 1, totals.type, false);
+    kernel.totals = totals.read();
+  }
+  kernel.out = out.write();
+  launch(place, kernel);
+  return out;
+}
+
+BERTH_OUT_OF_LINE variable cumsum_variable(const variable& x, int axis, dtype type) {
+  axis = axis_of("cumsum", x.value.extents, axis);
+  return record("cumsum", running_sums(x.value, axis, type, false), {x.origin},
+                [axis](const array& gradient, gradient_sink& inputs) {
+                  inputs.add(0, running_sums(gradient, axis, gradient.type, true));
+                });
+}
+
+}  // namespace berth::detail

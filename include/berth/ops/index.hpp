@@ -1,0 +1,72 @@
+// Operations that take positions from a tensor. Nothing waits to check them: an index that is
+// negative or too large throws at the next wait.
+#pragma once
+
+#include <berth/ops/detail/axes.hpp>
+#include <berth/tensor/tensor.hpp>
+
+namespace berth {
+namespace detail {
+
+variable gather_variable(const variable& x, int axis, const array& index);
+
+variable index_select_variable(const variable& x, int axis, const array& index);
+
+variable index_add_variable(const variable& x, int axis, const array& index,
+                            const variable& source);
+
+array one_hot_array(const array& index, i64 classes, dtype type);
+
+/// `x` at the dense `index`, which is not checked: a list for all lines, or one index an element.
+variable taken(const char* name, const variable& x, int axis, const array& index);
+
+}  // namespace detail
+
+/// For axis 1, y[i][j][k] = x[i][index[i][j][k]][k]. The result has the shape of `index`, which has
+/// the rank of `x` and is no larger along any other axis.
+template <Element T, Index I, Device D>
+tensor<T, D> gather(const tensor<T, D>& x, detail::one_axis axis, const tensor<I, D>& index) {
+  using detail::access;
+  return access::make<T, D>(
+      detail::gather_variable(access::of(x), axis.number(), access::of(index).value));
+}
+
+/// For axis 1, y[i][j][k] = x[i][index[j]][k]. `index` has one axis.
+template <Element T, Index I, Device D>
+tensor<T, D> index_select(const tensor<T, D>& x, detail::one_axis axis, const tensor<I, D>& index) {
+  using detail::access;
+  return access::make<T, D>(
+      detail::index_select_variable(access::of(x), axis.number(), access::of(index).value));
+}
+
+/// A copy of `x` in which, for axis 1, y[i][index[j]][k] += source[i][j][k]. `index` has one axis.
+/// Where it repeats, the terms are added in their order and the sum is rounded once.
+template <Element T, Index I, Device D>
+tensor<T, D> index_add(const tensor<T, D>& x, detail::one_axis axis, const tensor<I, D>& index,
+                       const tensor<T, D>& source) {
+  using detail::access;
+  return access::make<T, D>(detail::index_add_variable(
+      access::of(x), axis.number(), access::of(index).value, access::of(source)));
+}
+
+/// [...] to [..., classes]: 1 at each index, and 0 elsewhere.
+template <Element T = std::int64_t, Index I, Device D>
+tensor<T, D> one_hot(const tensor<I, D>& index, std::int64_t classes) {
+  using detail::access;
+  return access::make<T, D>(detail::one_hot_array(access::of(index).value, classes, dtype_of<T>));
+}
+
+template <Tensor X, Tensor I, class Fix = detail::advice<X, I>>
+void gather(const X&, detail::one_axis, const I&) = delete;
+
+template <Tensor X, Tensor I, class Fix = detail::advice<X, I>>
+void index_select(const X&, detail::one_axis, const I&) = delete;
+
+template <Tensor X, Tensor I, Tensor S, class Fix = detail::advice<X, I, S>>
+void index_add(const X&, detail::one_axis, const I&, const S&) = delete;
+
+}  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/ops/impl/index.hpp>
+#endif

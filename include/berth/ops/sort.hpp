@@ -1,0 +1,54 @@
+// Sorting along an axis. Equal elements keep their order, and a NaN counts as largest.
+#pragma once
+
+#include <berth/ops/index.hpp>
+
+#include <boost/hana/define_struct.hpp>
+
+namespace berth {
+
+enum class sort_order : std::uint8_t { ascending, descending };
+
+/// Sorted `values`, which have a gradient, and the `indices` along the axis that they came from.
+template <class T, class D>
+struct ranking {
+  BOOST_HANA_DEFINE_STRUCT(ranking, (tensor<T, D>, values), (tensor<std::int64_t, D>, indices));
+};
+
+namespace detail {
+
+/// The positions along `axis` of the first `count` elements in that order, or of all.
+array sorted_positions(const char* name, const array& x, int axis, std::optional<i64> count,
+                       sort_order order);
+
+template <class T, class D>
+ranking<T, D> ranked(const char* name, const tensor<T, D>& x, int axis, std::optional<i64> count,
+                     sort_order order) {
+  axis = axis_of(name, x.shape(), axis);
+  const array positions = sorted_positions(name, access::of(x).value, axis, count, order);
+  return {access::make<T, D>(taken(name, access::of(x), axis, positions)),
+          access::make<i64, D>(positions)};
+}
+
+}  // namespace detail
+
+/// Every line of `x` along `axis` in order.
+template <Element T, Device D>
+ranking<T, D> sort(const tensor<T, D>& x, detail::one_axis axis = -1,
+                   sort_order order = sort_order::ascending) {
+  return detail::ranked("sort", x, axis.number(), std::nullopt, order);
+}
+
+/// The first `k` of what `sort` gives in that order: by default the largest, the very largest
+/// first.
+template <Element T, Device D>
+ranking<T, D> topk(const tensor<T, D>& x, std::int64_t k, detail::one_axis axis = -1,
+                   sort_order order = sort_order::descending) {
+  return detail::ranked("topk", x, axis.number(), k, order);
+}
+
+}  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/ops/impl/sort.hpp>
+#endif
