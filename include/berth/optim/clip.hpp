@@ -13,7 +13,7 @@ array clip_gradients(device& home, const parameter_list& parameters, float max_n
 
 /// Multiplies all gradients by min(1, max_norm / (norm + 1e-6)), where the norm is over every
 /// device, and returns that norm on `D`. With a `loss_scale`, the gradients are first divided by
-/// it. Does not wait.
+/// it. A weight that is listed twice counts once. Does not wait.
 template <Device D>
 tensor<float, D> clip_grad_norm(const parameter_list& parameters, float max_norm,
                                 const std::type_identity_t<tensor<float, D>>& loss_scale = {}) {

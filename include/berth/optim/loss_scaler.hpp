@@ -9,8 +9,8 @@
 namespace berth {
 
 /// Pass `scale` to the loss as `loss_scale` and to `clip_grad_norm`, then `isfinite(norm)` to both
-/// `adamw::step` and `update`. An overflow on any device or rank reaches the norm, so all skip that
-/// step. Nothing waits.
+/// the optimizer's `step` and `update`. An overflow on any device or rank reaches the norm, so all
+/// skip that step. Nothing waits.
 template <class D>
 struct loss_scaler {
   tensor<float, D> scale = full<float, D>({}, 65536);

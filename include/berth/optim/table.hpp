@@ -5,12 +5,16 @@
 #include <berth/nn/parameters.hpp>
 #include <berth/tensor/graph.hpp>
 
+#include <unordered_set>
+
 namespace berth::detail {
 
-/// In the order in which the devices first appear.
+/// In the order in which the devices first appear. A weight that is listed again is left out.
 inline std::vector<device_parameters> group_by_device(const parameter_list& parameters) {
   std::vector<device_parameters> groups;
+  std::unordered_set<const node*> seen;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (!seen.insert(access::of(parameters[i]).origin.get()).second) continue;
     device* place = &access::of(parameters[i]).value.place();
     auto group = std::find_if(groups.begin(), groups.end(),
                               [place](const auto& known) { return known.place == place; });
@@ -46,6 +50,14 @@ class parameter_table {
  private:
   array memory_;
   parameter_pieces pieces_;
+};
+
+/// What an optimizer's kernel needs on one device.
+struct device_step {
+  device* place;
+  parameter_table table;
+  array condition;  ///< absent if the step is taken in any case
+  array steps;      ///< absent unless they are counted
 };
 
 }  // namespace berth::detail

@@ -1,14 +1,18 @@
 // A run's trained weights and optimizer state, in one file that does not depend on the split.
 //
 // Format 1 is a safetensors file. Its metadata has `berth_format` and the caller's notes. For each
-// parameter it has `weight.NAME`, `first_moment.NAME` and `second_moment.NAME` in float. `steps`
-// counts the optimizer's updates, and `loss_scale` and `good_steps` are the loss scaler's. The
-// second parameter of one name is `NAME#2`; where a file lacks that, `NAME` serves for both.
+// parameter it has `weight.NAME` in float, and the optimizer's `first_moment.NAME` and
+// `second_moment.NAME`, or `momentum.NAME`. `steps` counts AdamW's updates. `loss_scale` and
+// `good_steps` are the loss scaler's, if there is one. The second parameter of one name is
+// `NAME#2`; where a file lacks that, `NAME` serves for both.
 #pragma once
 
 #include <berth/io/safetensors.hpp>
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/loss_scaler.hpp>
+#include <berth/optim/sgd.hpp>
+
+#include <map>
 
 namespace berth {
 
@@ -17,10 +21,17 @@ class training_state {
  public:
   using notes_type = std::map<std::string, std::string>;
 
-  /// Waits for the devices. If it throws, an earlier file at `path` is still whole.
+  /// Saves an `adamw` or an `sgd`, with its parameters. Waits for the devices. If it throws, an
+  /// earlier file at `path` is still whole.
+  static void save(const std::filesystem::path& path, const detail::optimizer& optimizer,
+                   const notes_type& notes = {}) {
+    write(path, optimizer, {}, {}, notes);
+  }
+
+  /// The same with a loss scaler.
   template <Device D>
-  static void save(const std::filesystem::path& path, const adamw& optimizer,
-                   const loss_scaler<D>& scaler, const notes_type& notes) {
+  static void save(const std::filesystem::path& path, const detail::optimizer& optimizer,
+                   const loss_scaler<D>& scaler, const notes_type& notes = {}) {
     using detail::access;
     write(path, optimizer, access::of(scaler.scale).value, access::of(scaler.good_steps).value,
           notes);
@@ -31,14 +42,23 @@ class training_state {
 
   bool has_note(const std::string& key) const { return file_.metadata().contains(key); }
 
+  bool has_loss_scaler() const { return file_.contains("loss_scale"); }
+
   /// Throws if the save has no such note.
   const std::string& note(const std::string& key) const;
 
   /// Overwrites the optimizer's parameters and state, wherever they now are. Throws, before it
   /// changes anything, unless the save has exactly these parameters.
-  template <Device D>
-  void restore(adamw& optimizer, loss_scaler<D>& scaler) const {
+  void restore(detail::optimizer& optimizer) const {
     require_match(optimizer);
+    read_into(optimizer);
+  }
+
+  /// The same, and the loss scaler too. Throws if the save has none.
+  template <Device D>
+  void restore(detail::optimizer& optimizer, loss_scaler<D>& scaler) const {
+    require_match(optimizer);
+    require_scaler();
     auto scale = file_.load<float, D>("loss_scale");
     scaler.good_steps = file_.load<std::int64_t, D>("good_steps");
     scaler.scale = std::move(scale);
@@ -48,17 +68,20 @@ class training_state {
  private:
   static constexpr int version = 1;
   static constexpr const char* version_key = "berth_format";
-  static constexpr std::string_view rounded = "rounded.";
 
-  std::string stored_as(std::string name) const;
+  /// The name under which the file has `entry`, or the one that it lacks.
+  std::string stored_as(const detail::state_entry& entry) const;
 
-  static void write(const std::filesystem::path& path, const adamw& optimizer,
+  /// The scaler's arrays may be absent.
+  static void write(const std::filesystem::path& path, const detail::optimizer& optimizer,
                     const detail::array& scale, const detail::array& good_steps,
                     const notes_type& notes);
 
-  void require_match(const adamw& optimizer) const;
+  void require_match(const detail::optimizer& optimizer) const;
 
-  void read_into(adamw& optimizer) const;
+  void require_scaler() const;
+
+  void read_into(detail::optimizer& optimizer) const;
 
   safetensors_file file_;
 };

@@ -109,4 +109,43 @@ struct adamw_kernel : row_kernel {
   }
 };
 
+/// SGD as PyTorch has it.
+struct sgd_formula {
+  float rate, momentum, decay;
+  bool nesterov;
+};
+
+/// An entry's first moment is its momentum, and may be absent.
+struct sgd_kernel : row_kernel {
+  static constexpr const char* name = "sgd";
+  parameter_pieces table;
+  sgd_formula formula;
+  const bool* condition;  ///< optional
+
+  BERTH_HOST_DEVICE grid extent() const { return table.extent(); }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
+    if (condition != nullptr && !*condition) return;
+    const sgd_formula rule = formula;
+    const auto plus = [](const auto& a, float factor, const auto& b) {
+      return each([factor](float x, float y) { return x + factor * y; }, a, b);
+    };
+    table.visit(team, row, [&](const parameter_entry& entry, i64 at, i64 count) {
+      auto weights = team.load((entry.master ? entry.master : entry.weight) + at, count);
+      auto direction = team.load(entry.gradient + at, count);
+      if (rule.decay != 0) direction = plus(direction, rule.decay, weights);
+      if (entry.first_moment) {
+        const auto velocity =
+            plus(direction, rule.momentum, team.load(entry.first_moment + at, count));
+        team.store(entry.first_moment + at, count, velocity);
+        direction = rule.nesterov ? plus(direction, rule.momentum, velocity) : velocity;
+      }
+      weights = plus(weights, -rule.rate, direction);
+      team.store(entry.weight + at, count, weights);
+      if (entry.master) team.store(entry.master + at, count, weights);
+    });
+  }
+};
+
 }  // namespace berth::detail

@@ -5,6 +5,8 @@
 #include <berth/io/file.hpp>
 #include <berth/optim/training_state.hpp>
 
+#include <set>
+
 namespace berth {
 
 BERTH_OUT_OF_LINE training_state::training_state(const std::filesystem::path& path) : file_(path) {
@@ -20,46 +22,57 @@ BERTH_OUT_OF_LINE const std::string& training_state::note(const std::string& key
   return found->second;
 }
 
-BERTH_OUT_OF_LINE std::string training_state::stored_as(std::string name) const {
-  if (name.starts_with(rounded)) name = "weight." + name.substr(rounded.size());
-  return file_.contains(name) ? name : name.substr(0, name.rfind('#'));
+BERTH_OUT_OF_LINE std::string training_state::stored_as(const detail::state_entry& entry) const {
+  for (const std::string& name : entry.names) {
+    if (file_.contains(name)) return name;
+  }
+  return entry.names[0].substr(0, entry.names[0].rfind('#'));
 }
 
 BERTH_OUT_OF_LINE void training_state::write(const std::filesystem::path& path,
-                                             const adamw& optimizer, const detail::array& scale,
+                                             const detail::optimizer& optimizer,
+                                             const detail::array& scale,
                                              const detail::array& good_steps,
                                              const notes_type& notes) {
   safetensors_writer writer;
   for (const auto& [key, value] : notes) writer.set_metadata(key, value);
   writer.set_metadata(version_key, detail::text(version));
-  const auto all = detail::access::of(optimizer);
-  for (auto entry = all.begin(); entry != all.end(); entry = all.upper_bound(entry->first)) {
-    if (!entry->first.starts_with(rounded)) add_erased(writer, entry->first, entry->second);
+  for (const detail::state_entry& entry : detail::access::of(optimizer)) {
+    if (entry.saved) add_erased(writer, entry.names[0], entry.values);
   }
-  add_erased(writer, "loss_scale", scale);
-  add_erased(writer, "good_steps", good_steps);
+  if (scale) {
+    add_erased(writer, "loss_scale", scale);
+    add_erased(writer, "good_steps", good_steps);
+  }
   writer.save(path);
 }
 
-BERTH_OUT_OF_LINE void training_state::require_match(const adamw& optimizer) const {
+BERTH_OUT_OF_LINE void training_state::require_match(const detail::optimizer& optimizer) const {
   using namespace detail;
-  const auto all = access::of(optimizer);
-  for (const auto& [name, target] : all) {
-    require_of(file_.path(),
-               file_.contains(stored_as(name)) && file_.shape_of(stored_as(name)) == target.extents,
-               "the save has no ", stored_as(name), " of shape ", target.extents,
-               "; is it from another model?");
+  std::set<std::string> known{"loss_scale", "good_steps"};
+  for (const state_entry& entry : access::of(optimizer)) {
+    const std::string name = stored_as(entry);
+    require_of(file_.path(), file_.contains(name) && file_.shape_of(name) == entry.values.extents,
+               "the save has no ", name, " of shape ", entry.values.extents,
+               "; is it from another model or optimizer?");
+    known.insert(entry.names.begin(), entry.names.end());
   }
   for (const std::string& name : file_.names()) {
-    require_of(file_.path(), all.contains(name) || name == "loss_scale" || name == "good_steps",
-               "the save has ", printable(name),
-               ", which this run does not train; is it from another model?");
+    require_of(file_.path(), known.contains(name), "the save has ", printable(name),
+               ", which this run does not train; is it from another model or optimizer?");
   }
 }
 
-BERTH_OUT_OF_LINE void training_state::read_into(adamw& optimizer) const {
-  for (const auto& [name, target] : detail::access::of(optimizer))
-    assign(target, load_erased(file_, stored_as(name), target.place(), target.type));
+BERTH_OUT_OF_LINE void training_state::require_scaler() const {
+  detail::require_of(file_.path(), has_loss_scaler(),
+                     "the save has no loss scaler; restore the optimizer alone");
+}
+
+BERTH_OUT_OF_LINE void training_state::read_into(detail::optimizer& optimizer) const {
+  for (const detail::state_entry& entry : detail::access::of(optimizer)) {
+    const detail::array& target = entry.values;
+    assign(target, load_erased(file_, stored_as(entry), target.place(), target.type));
+  }
 }
 
 }  // namespace berth

@@ -1,0 +1,124 @@
+// Making an optimizer's state, listing it, and handing it to a step.
+#pragma once
+
+#include <berth/backend/copy.hpp>
+#include <berth/optim/detail/optimizer.hpp>
+#include <berth/optim/table.hpp>
+
+#include <cmath>
+#include <map>
+#include <set>
+
+namespace berth::detail {
+
+/// Two leaves over the same elements have a gradient each, and their updates would race.
+inline void require_own_elements(const char* operation, const parameter_list& parameters,
+                                 const device_parameters& group) {
+  const auto value = [&](std::size_t i) -> const array& { return access::of(parameters[i]).value; };
+  std::multimap<std::uintptr_t, std::size_t> by_address;
+  for (const std::size_t i : group.members) {
+    const view first = view{value(i).memory->address(), value(i).type} + value(i).offset;
+    if (value(i).elements() > 0)
+      by_address.emplace(reinterpret_cast<std::uintptr_t>(first.data), i);
+  }
+  std::uintptr_t end = 0;
+  std::size_t before = 0;
+  for (const auto& [address, i] : by_address) {
+    require(address >= end, operation, ": '", parameters[before].name(), "' and '",
+            parameters[i].name(),
+            "' are two trainable tensors over the same elements; to tie them call trainable once, "
+            "and otherwise clone one");
+    end = address + value(i).bytes();
+    before = i;
+  }
+}
+
+BERTH_OUT_OF_LINE optimizer::optimizer(const char* name, parameter_list parameters,
+                                       std::vector<const char*> moments)
+    : name_(name),
+      parameters_(std::move(parameters)),
+      moments_(std::move(moments)),
+      groups_(group_by_device(parameters_)),
+      states_(parameters_.size()) {
+  require(!parameters_.empty(), name_, ": there are no trainable parameters");
+  for (const device_parameters& group : groups_) {
+    require_own_elements(name_, parameters_, group);
+    for (const std::size_t i : group.members) {
+      const array& weight = access::of(parameters_[i]).value;
+      const auto moment = [&](std::size_t which) {
+        return which < moments_.size() ? filled(*group.place, dtype::f32, weight.extents, 0.0F)
+                                       : array{};
+      };
+      states_[i] = {.master = weight.type == dtype::f32 ? array{} : copied(weight, dtype::f32),
+                    .first_moment = moment(0),
+                    .second_moment = moment(1)};
+    }
+  }
+}
+
+BERTH_OUT_OF_LINE void optimizer::count_steps() {
+  for (const device_parameters& group : groups_)
+    steps_.push_back(filled(*group.place, dtype::i64, {}, 0));
+}
+
+BERTH_OUT_OF_LINE double optimizer::checked_rate(double rate) const {
+  require(rate >= 0 && std::isfinite(rate), name_, ": the learning rate ", rate,
+          " is negative or not finite");
+  return rate;
+}
+
+BERTH_OUT_OF_LINE void optimizer::zero_grad() {
+  for (const parameter& each : parameters_) forget_gradient(access::of(each));
+}
+
+BERTH_OUT_OF_LINE std::vector<device_step> optimizer::prepare_step(const array& condition) {
+  require(!condition || condition.elements() == 1, name_, ": the condition has shape ",
+          condition.extents, ", not one element");
+  const auto describe = [&](std::size_t i, array& gradient) {
+    return parameter_entry{.gradient = gradient.read(),
+                           .weight = access::of(parameters_[i]).value.write(),
+                           .master = states_[i].master.write(),
+                           .first_moment = states_[i].first_moment.write(),
+                           .second_moment = states_[i].second_moment.write()};
+  };
+  std::vector<device_step> all;
+  for (const device_parameters& group : groups_) {
+    array local = condition ? moved_to(*group.place, reshaped(condition, {})) : array{};
+    all.push_back({.place = group.place,
+                   .table = parameter_table(parameters_, group, describe),
+                   .condition = std::move(local),
+                   .steps = steps_.empty() ? array{} : steps_[all.size()]});
+  }
+  return all;
+}
+
+BERTH_OUT_OF_LINE std::vector<state_entry> optimizer::erased() const {
+  std::set<std::string> taken;
+  std::map<const node*, std::vector<std::string>> names;
+  for (const parameter& each : parameters_) {
+    std::string name = each.name();
+    for (int repeat = 2; !taken.insert(name).second; ++repeat)
+      name = text(each.name(), "#", repeat);
+    names[access::of(each).origin.get()].push_back(std::move(name));
+  }
+  std::vector<state_entry> all;
+  for (const device_parameters& group : groups_) {
+    for (const std::size_t i : group.members) {
+      const variable& weight = access::of(parameters_[i]);
+      const auto add = [&](const char* part, const array& values, bool saved) {
+        state_entry& entry = all.emplace_back(state_entry{{}, values, saved});
+        for (const std::string& name : names[weight.origin.get()])
+          entry.names.push_back(text(part, ".", name));
+      };
+      const parameter_state& state = states_[i];
+      if (state.first_moment) add(moments_[0], state.first_moment, true);
+      if (state.second_moment) add(moments_[1], state.second_moment, true);
+      if (state.master) add("weight", state.master, true);
+      add("weight", weight.value, !state.master);
+    }
+  }
+  for (const array& count : steps_) all.push_back({{"steps"}, count, &count == steps_.data()});
+  return all;
+}
+
+}  // namespace berth::detail

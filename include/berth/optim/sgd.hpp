@@ -1,0 +1,45 @@
+// Stochastic gradient descent with momentum, over parameters on any devices.
+#pragma once
+
+#include <berth/optim/detail/optimizer.hpp>
+
+namespace berth {
+
+/// The defaults are PyTorch's.
+struct sgd_options {
+  double learning_rate = 1e-3;
+  double momentum = 0;
+  double weight_decay = 0;  ///< adds this times the weight to the gradient
+  bool nesterov = false;    ///< needs a momentum
+};
+
+/// `torch.optim.SGD` without dampening. Its momentum is in float, beside each parameter. A bf16 or
+/// f16 parameter gets a float master copy, so small updates add up. A step is one kernel a device,
+/// and never waits. As `adamw`, it has `parameters()` and `zero_grad()`.
+class sgd : public detail::optimizer {
+ public:
+  /// A weight that is listed twice is stepped once.
+  explicit sgd(parameter_list parameters, sgd_options options = {});
+
+  void set_learning_rate(double rate) { options_.learning_rate = checked_rate(rate); }
+
+  /// Updates every parameter that has a gradient.
+  void step() { step_if({}); }
+
+  /// The same where the one-element `condition` is true. Otherwise nothing changes on any device.
+  template <Device D>
+  void step(const tensor<bool, D>& condition) {
+    step_if(detail::access::of(condition).value);
+  }
+
+ private:
+  void step_if(const detail::array& condition);
+
+  sgd_options options_;
+};
+
+}  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/optim/impl/sgd.hpp>
+#endif
