@@ -67,7 +67,6 @@ class counting_device final : public berth::detail::gpu_device {
   using device::record;
   event record(lane, bool) override { return std::make_shared<passed>(this); }
   void wait(lane, const event&) override {}
-  berth::detail::fault* faults() override { return &fault_; }
   std::size_t capacity() const override { return std::size_t{80} << 30; }
   std::size_t available() override { return capacity() - memory().in_use; }
 
@@ -92,11 +91,12 @@ class counting_device final : public berth::detail::gpu_device {
   }
   void release(void*, std::size_t, std::span<const event>) noexcept override {}
   void drain() override {}
+  std::span<berth::detail::fault> fault_records() override { return faults_; }
 
   int capability_ = 90;
   account account_;
   std::vector<std::string_view> ranges_;
-  berth::detail::fault fault_;
+  std::vector<berth::detail::fault> faults_{fault_record_count};
   std::uintptr_t next_ = std::uintptr_t{1} << 40;
 };
 

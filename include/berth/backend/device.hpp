@@ -1,7 +1,8 @@
 // The device-erased interface that both back ends implement.
 #pragma once
 
-#include <berth/backend/fault.hpp>
+#include <berth/backend/detail/lineage.hpp>
+#include <berth/backend/detail/process.hpp>
 #include <berth/backend/gemm.hpp>
 #include <berth/base/device.hpp>
 
@@ -88,8 +89,19 @@ class device {
   bool is_cpu() const { return id_.kind == device_kind::cpu; }
   const std::string& name() const { return name_; }
 
+  /// Whether this process is a child of `fork`, and its parent had used the device.
+  bool inherited() const { return process_.inherited(); }
+
+  /// Comes before any lock or wait, which in such a child could last for ever.
+  void require_own_process() const {
+    require(process_.claim(), name_,
+            " was in use before fork, and a child process cannot use it; fork before the first "
+            "tensor is made, or exec in the child");
+  }
+
   /// Memory that work queued on `first_user` from now on may use. Throws `out_of_memory`.
   allocation allocate(std::size_t bytes, lane first_user) {
+    require_own_process();
     const std::scoped_lock lock(memory_mutex_);
     const bool allowed = bytes <= memory_.limit && memory_.in_use <= memory_.limit - bytes;
     std::string why;
@@ -117,39 +129,79 @@ class device {
 
   /// Later allocations come from `source`, or from the device's own pool if there is none.
   void use_source(std::shared_ptr<memory_source> source) {
-    const std::scoped_lock lock(memory_mutex_);
+    const auto lock = lock_memory();
     source_.swap(source);
   }
 
   memory_stats memory() const {
-    const std::scoped_lock lock(memory_mutex_);
+    const auto lock = lock_memory();
     return memory_;
   }
 
   void reset_peak() {
-    const std::scoped_lock lock(memory_mutex_);
+    const auto lock = lock_memory();
     memory_.peak = memory_.in_use;
   }
 
   void set_limit(std::size_t bytes) {
-    const std::scoped_lock lock(memory_mutex_);
+    const auto lock = lock_memory();
     memory_.limit = bytes;
   }
 
   /// Waits for all queues, then throws what went wrong here or on a device that sent data here.
   void synchronize() {
-    drain();
+    require_own_process();
+    wait_by([&] { drain(); });
     throw_faults();
   }
 
-  void throw_faults() {
-    for (device* source : sources()) source->throw_own_fault();
+  /// Calls `wait`, which waits at least for the compute queue's work so far.
+  template <class Wait>
+  void wait_by(Wait wait) {
+    lineage::current().close_check();
+    const u64 start = next_moment();
+    wait();
+    checks_.settle(start);
   }
+
+  /// After a wait: throws a fault that this thread's work, or what it has read, depends on.
+  void throw_faults_of_thread() {
+    for (device* source : sources()) source->throw_own_fault({});
+    lineage::current().prune();
+  }
+
+  /// The same, and also any other fault of which no thread has heard.
+  void throw_faults() {
+    for (device* source : sources()) source->throw_own_fault(source->checks_.unreported());
+    lineage::current().prune();
+  }
+
+  /// Starts the check of the work that this thread queues next on the compute queue.
+  std::shared_ptr<queued_check> open_check() {
+    require_own_process();
+    lineage& own = lineage::current();
+    own.close_check();
+    auto check = checks_.open(*this, fault_records(), own.thread());
+    if (!check) {
+      wait_by([&] { record()->wait(); });
+      check = checks_.open(*this, fault_records(), own.thread());
+    }
+    require<device_error>(check != nullptr, name_, " has unfinished work of ", fault_record_count,
+                          " threads; let them call synchronize");
+    own.open_check(check);
+    return check;
+  }
+
+  /// Where the kernels that this thread launches next report bad input. It serves until the thread
+  /// asks again, queues work of its own or waits.
+  fault* faults() { return open_check()->record(); }
 
   /// From now on, a wait here also reports the faults of `source` and of its sources.
   void receive_from(device& source) {
+    require_own_process();
+    source.require_own_process();
     const auto theirs = source.sources();
-    const std::scoped_lock lock(fault_mutex_);
+    const std::scoped_lock lock(sources_mutex_);
     for (device* other : theirs) {
       if (std::find(sources_.begin(), sources_.end(), other) == sources_.end())
         sources_.push_back(other);
@@ -173,22 +225,30 @@ class device {
 
   virtual void gemm(const gemm_call& call) = 0;
 
-  /// Where kernels on this device report bad input.
-  virtual fault* faults() = 0;
-
   /// Bytes that this device has in all, and those that tensors could still get.
   virtual std::size_t capacity() const = 0;
   virtual std::size_t available() = 0;
 
  protected:
+  static constexpr std::size_t fault_record_count = 4096;
+
+  /// That many records, which this device's kernels can reach.
+  virtual std::span<fault> fault_records() = 0;
+
   virtual void* acquire(std::size_t bytes, lane first_user) = 0;  ///< null if there is no room
   virtual void release(void* data, std::size_t bytes, std::span<const event> users) noexcept = 0;
   virtual void drain() = 0;
 
-  /// Throws what queued host work has thrown.
+  /// Throws what berth's own queued host work has thrown.
   virtual void rethrow() {}
 
  private:
+  /// Unlike work, asking about memory does not tie the device to this process.
+  std::unique_lock<std::mutex> lock_memory() const {
+    if (inherited()) require_own_process();
+    return std::unique_lock(memory_mutex_);
+  }
+
   void* take_from_source(std::size_t bytes, lane first_user, std::string& why) {
     void* data = source_->take(bytes, why);
     try {
@@ -201,15 +261,24 @@ class device {
   }
 
   std::vector<device*> sources() {
-    const std::scoped_lock lock(fault_mutex_);
+    const std::scoped_lock lock(sources_mutex_);
     return sources_;
   }
 
-  void throw_own_fault() {
+  /// Throws the first fault. Those after it mostly follow from it, and count as heard.
+  void throw_own_fault(check_list checks) {
     rethrow();
-    const std::scoped_lock lock(fault_mutex_);
-    const std::string message = faults()->take();
-    require(message.empty(), message, ", on ", name_);
+    lineage& own = lineage::current();
+    checks.insert(checks.begin(), own.checks().begin(), own.checks().end());
+    std::exception_ptr first;
+    for (const auto& check : checks) {
+      if (check->place() != this || !check->concerns(own.thread()) || !check->failed()) continue;
+      const std::exception_ptr error = check->report_to(own.thread(), name_);
+      if (!first) first = error;
+    }
+    if (!first) return;
+    own.prune();
+    std::rethrow_exception(first);
   }
 
   device_id id_;
@@ -217,7 +286,9 @@ class device {
   mutable std::mutex memory_mutex_;
   memory_stats memory_;
   std::shared_ptr<memory_source> source_;
-  std::mutex fault_mutex_;
+  mutable process_claim process_;
+  device_checks checks_;
+  std::mutex sources_mutex_;
   std::vector<device*> sources_{this};
 };
 

@@ -15,8 +15,8 @@ enum class problem : std::uint8_t {
   scaled_after_accumulating
 };
 
-/// One record a device, in memory that both host and device can reach. The first fault stays until
-/// the host takes it at its next wait. Only one thread of one kernel writes at a time.
+/// The record of one `queued_check`, in memory that both host and device can reach. The first fault
+/// stays until the host has waited for it. Only one thread of one kernel writes at a time.
 struct fault {
   const char* operation = nullptr;  ///< a host string, which kernels only pass on
   problem what{};
@@ -43,13 +43,10 @@ struct fault {
 #endif
   }
 
-  /// The message, or nothing. Clears the record.
-  std::string take() {
-    if (__atomic_load_n(&raised, __ATOMIC_ACQUIRE) == 0) return {};
-    std::string message = text(operation, ": ", description());
-    __atomic_store_n(&raised, 0, __ATOMIC_RELEASE);
-    return message;
-  }
+  bool is_raised() const { return __atomic_load_n(&raised, __ATOMIC_ACQUIRE) != 0; }
+
+  /// Empty unless it is raised.
+  std::string message() const { return is_raised() ? text(operation, ": ", description()) : ""; }
 
   std::string description() const {
     const auto& [first, second, third] = values;

@@ -15,6 +15,7 @@ void launch(device& target, const Kernel& kernel) {
     run_on_cpu(static_cast<cpu_device&>(target), kernel);
   else
     run_on_gpu(target, Kernel::name, &kernel);
+  lineage::current().launched();
 }
 
 }  // namespace berth::detail

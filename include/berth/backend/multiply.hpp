@@ -60,6 +60,7 @@ inline std::optional<gemm_operand> blas_layout(const array& x) {
   call.b.data = b.read();
   call.c.data = c.write();
   c.place().gemm(call);
+  lineage::current().launched();
 }
 
 inline array multiply(const array& a, const array& b, float alpha = 1) {

@@ -21,6 +21,7 @@ class storage {
   storage& operator=(const storage&) = delete;
 
   ~storage() {
+    if (owner_->inherited()) return;  // the parent process has the queues, and frees its own copy
     try {
       if (writer_) readers_.push_back(writer_);
       if (!borrowed()) {
@@ -49,9 +50,18 @@ class storage {
   /// Counts writes, so that autograd notices when a value that it saved has changed.
   u64 version() const { return version_; }
 
+  /// Higher for later memory, and never the same for two.
+  u64 serial() const { return serial_; }
+
+  /// See `memory_watch`.
+  bool is_scratch() const { return scratch_; }
+  void mark_scratch() { scratch_ = true; }
+
   /// The address, for work that is about to be queued on the compute queue.
   void* for_reading() {
+    owner_->require_own_process();
     const std::scoped_lock lock(mutex_);
+    if (stamp_) lineage::current().inherit(*stamp_);
     if (writer_) owner_->wait(lane::compute, writer_);
     writer_ = nullptr;
     return block_.data;
@@ -60,7 +70,10 @@ class storage {
   void* for_writing() {
     require(!read_only_, "tensor: its memory was lent read-only; write to a clone of it");
     ++version_;
-    return after_all_copies();
+    void* data = after_all_copies();
+    const std::scoped_lock lock(mutex_);
+    stamp_ = lineage::current().stamp();
+    return data;
   }
 
   /// The address, with the compute queue held until no copy reads or writes there.
@@ -78,6 +91,8 @@ class storage {
   void written_until(event done) {
     const std::scoped_lock lock(mutex_);
     writer_ = std::move(done);
+    stamp_ = lineage::current().stamp();
+    lineage::current().launched();
   }
 
   void read_until(event done) {
@@ -93,7 +108,10 @@ class storage {
   bool read_only_ = false;
   std::function<void()> hand_back_;
   std::atomic<u64> version_ = 0;
+  std::atomic<bool> scratch_ = false;
+  u64 serial_ = next_moment();
   std::mutex mutex_;
+  std::shared_ptr<write_stamp> stamp_;
   event writer_;
   std::vector<event> readers_;
 };

@@ -86,7 +86,7 @@ class host_source final : public memory_source, public std::enable_shared_from_t
     const std::pair key{bytes, ++releases_};
     leaving_.emplace(key, data);
     lock.unlock();
-    place_->enqueue(lane::compute, [self = shared_from_this(), key] {
+    place_->enqueue_at_once(lane::compute, [self = shared_from_this(), key] {
       const std::scoped_lock held(self->mutex_);
       if (const auto block = self->leaving_.extract(key))
         self->calls_.deallocate(block.mapped(), key.first, nullptr);

@@ -117,7 +117,7 @@ Managed* export_dlpack(const array& x, CUstream_st* stream) {
   const view first = view{x.memory->after_all_copies(), x.type} + x.offset;
   if (place.is_cpu()) {
     place.record()->wait();
-    place.throw_faults();
+    place.throw_faults_of_thread();
   } else {
     auto& card = static_cast<gpu_device&>(place);
     card.order("to_dlpack", card.stream(lane::compute), stream);

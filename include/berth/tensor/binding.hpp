@@ -119,7 +119,7 @@ void set_threads(int threads) {
 }
 
 /// Queues the caller's own work on a CPU device. What it throws surfaces at the next wait.
-/// Take the tensors' pointers before this call: `work` runs later, and must not call berth.
+/// `work` runs later, and must not call berth. For work on tensors, see tensor/enqueue.hpp.
 template <Cpu D>
 void enqueue(std::function<void()> work) {
   detail::enqueue_on_cpu(detail::device_for<D>(), std::move(work));
@@ -130,6 +130,7 @@ template <Gpu D, std::invocable<CUstream_st*> Launch>
 void enqueue(Launch launch) {
   auto& card = detail::card_of<D>();
   card.with_card([&] { launch(card.stream(detail::lane::compute)); });
+  detail::lineage::current().launched();
 }
 
 /// 10 * major + minor: 75 for a T4, 90 for an H100.

@@ -48,6 +48,11 @@ class cpu_device final : public device {
 
   void enqueue(lane queue, std::function<void()> task) { queue_of(queue).push(std::move(task)); }
 
+  /// See `work_queue::push_at_once`.
+  void enqueue_at_once(lane queue, std::function<void()> task) {
+    queue_of(queue).push_at_once(std::move(task));
+  }
+
   /// Queues `body(first, last)` over ranges that cover `count` items, each of about `cost`
   /// elements.
   [[gnu::noinline]] void enqueue_ranges(i64 count, i64 cost, std::function<void(i64, i64)> body) {
@@ -60,7 +65,7 @@ class cpu_device final : public device {
     });
   }
 
-  bool owns(const void* address) const { return pool_.contains(address); }
+  bool owns(const void* address) const { return !inherited() && pool_.contains(address); }
 
   using device::record;
   event record(lane queue, bool timed) override {
@@ -74,7 +79,7 @@ class cpu_device final : public device {
   void wait(lane queue, const event& point) override {
     if (point->queue() == &queue_of(queue) || static_cast<const cpu_event&>(*point).passed())
       return;
-    enqueue(queue, [point] { point->wait(); });
+    enqueue_at_once(queue, [point] { point->wait(); });
   }
 
   void upload(void* to, std::size_t bytes, const byte_source& source) override {
@@ -108,7 +113,6 @@ class cpu_device final : public device {
     enqueue(lane::compute, [this, call, width = threads()] { gemm_(call, crew_, width); });
   }
 
-  fault* faults() override { return &fault_; }
   std::size_t capacity() const override { return capacity_; }
   std::size_t available() override {
     const memory_stats now = memory();
@@ -118,13 +122,19 @@ class cpu_device final : public device {
   }
 
   void drain() override {
+    if (inherited()) return;  // at the exit of a child of fork, whose queues have no workers
     for (work_queue& queue : queues_) queue.wait(queue.latest());
   }
 
  private:
   static constexpr std::size_t most_staged = std::size_t{32} << 20;
 
-  work_queue& queue_of(lane queue) { return queues_[static_cast<std::size_t>(queue)]; }
+  work_queue& queue_of(lane queue) {
+    require_own_process();
+    return queues_[static_cast<std::size_t>(queue)];
+  }
+
+  std::span<fault> fault_records() override { return faults_; }
 
   void stage(void* to, std::size_t bytes, const byte_source& source) {
     std::vector<char> staging(bytes);
@@ -157,7 +167,7 @@ class cpu_device final : public device {
   std::size_t capacity_ = usable_memory();
   std::atomic<int> chosen_threads_ = environment_number("BERTH_CPU_THREADS", 0);
   std::atomic<std::size_t> staged_ = 0;
-  fault fault_;
+  std::vector<fault> faults_{fault_record_count};
   crew crew_;
   host_gemm gemm_;
   std::array<work_queue, lane_count> queues_;

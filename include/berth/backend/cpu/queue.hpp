@@ -31,13 +31,16 @@ class work_queue {
   /// Returns the task's ticket. Blocks only while the host is too far ahead.
   u64 push(std::function<void()> task) {
     std::unique_lock lock(mutex_);
-    if (!worker_.joinable()) worker_ = std::thread([this] { work(); });
-    if (pushed_ - finished_ >= most_pending) wait_locked(lock, pushed_ - most_pending / 2);
-    tasks_.push_back(std::move(task));
-    const u64 ticket = ++pushed_;
-    lock.unlock();
-    arrived_.notify_one();
-    return ticket;
+    // Only the worker can make room, so a task that queues more must not wait for any.
+    if (pushed_ - finished_ >= most_pending && std::this_thread::get_id() != worker_.get_id())
+      wait_locked(lock, pushed_ - most_pending / 2);
+    return append(lock, std::move(task));
+  }
+
+  /// Never blocks. It is for callers that hold a lock which a task takes when it drops a tensor.
+  u64 push_at_once(std::function<void()> task) {
+    std::unique_lock lock(mutex_);
+    return append(lock, std::move(task));
   }
 
   /// The ticket of the latest task.
@@ -67,6 +70,15 @@ class work_queue {
  private:
   static constexpr u64 most_pending = 1 << 14;
   static constexpr u64 never = ~u64{0};
+
+  u64 append(std::unique_lock<std::mutex>& lock, std::function<void()> task) {
+    if (!worker_.joinable()) worker_ = std::thread([this] { work(); });
+    tasks_.push_back(std::move(task));
+    const u64 ticket = ++pushed_;
+    lock.unlock();
+    arrived_.notify_one();
+    return ticket;
+  }
 
   void wait_locked(std::unique_lock<std::mutex>& lock, u64 ticket) {
     while (finished_ < ticket) {

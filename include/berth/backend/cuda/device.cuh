@@ -20,7 +20,8 @@ class cuda_device final : public gpu_device {
                [&] { return cudaGetDeviceProperties(&properties_, index); });
     const int real = 10 * properties_.major + properties_.minor;
     capability_ = std::min(real, environment_number("BERTH_CUDA_CAPABILITY", real));
-    std::construct_at(reinterpret_cast<fault*>(fault_.get()));
+    std::uninitialized_value_construct_n(reinterpret_cast<fault*>(faults_.get()),
+                                         fault_record_count);
   }
 
   /// For calls of CUDA and its libraries: `card().call("name", [&] { return ...; })`.
@@ -44,6 +45,7 @@ class cuda_device final : public gpu_device {
   }
 
   void with_card(const std::function<void()>& work) override {
+    require_own_process();
     card_.call("a CUDA call", [&] {
       work();
       return cudaGetLastError();
@@ -134,7 +136,6 @@ class cuda_device final : public gpu_device {
       widened_gemm(*this, gemm_, pool_, compute, call).run();
   }
 
-  fault* faults() override { return reinterpret_cast<fault*>(fault_.get()); }
   std::size_t capacity() const override { return properties_.totalGlobalMem; }
 
   std::size_t available() override {
@@ -154,6 +155,10 @@ class cuda_device final : public gpu_device {
 
   static std::size_t slot_of(lane queue) { return static_cast<std::size_t>(queue); }
 
+  std::span<fault> fault_records() override {
+    return {reinterpret_cast<fault*>(faults_.get()), fault_record_count};
+  }
+
   /// The caller holds `streams_mutex_`.
   cudaStream_t own_stream(std::size_t slot) {
     if (!streams_[slot]) streams_[slot] = make_stream(card_);
@@ -161,6 +166,7 @@ class cuda_device final : public gpu_device {
   }
 
   stream_ref stream_at(std::size_t slot) {
+    require_own_process();
     const std::scoped_lock lock(streams_mutex_);
     const bool callers = slot == slot_of(lane::compute) && callers_stream_;
     return {&card_, callers ? *callers_stream_ : own_stream(slot)};
@@ -213,7 +219,7 @@ class cuda_device final : public gpu_device {
   cuda_card card_;
   cudaDeviceProp properties_{};
   int capability_ = 0;
-  pinned_memory fault_ = make_pinned(card_, sizeof(fault));
+  pinned_memory faults_ = make_pinned(card_, fault_record_count * sizeof(fault));
   cuda_pool pool_{card_};
   card_clock clock_{card_};
   cuda_gemm gemm_;

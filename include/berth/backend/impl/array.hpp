@@ -2,17 +2,22 @@
 #pragma once
 
 #include <berth/backend/array.hpp>
+#include <berth/backend/detail/memory_watch.hpp>
 
 #include <cstring>
 
 namespace berth::detail {
 
 BERTH_OUT_OF_LINE view array::read() const {
-  return memory ? view{memory->for_reading(), type} + offset : view{};
+  if (!memory) return {};
+  memory_watch::note_read(memory, extents);
+  return view{memory->for_reading(), type} + offset;
 }
 
 BERTH_OUT_OF_LINE view array::write() const {
-  return memory ? view{memory->for_writing(), type} + offset : view{};
+  if (!memory) return {};
+  memory_watch::note_write(*memory);
+  return view{memory->for_writing(), type} + offset;
 }
 
 BERTH_OUT_OF_LINE bool array::dense() const {
@@ -40,6 +45,7 @@ BERTH_OUT_OF_LINE array upload(device& place, dtype type, const shape& extents, 
                [from](void* to, std::size_t offset, std::size_t bytes) {
                  std::memcpy(to, static_cast<const char*>(from) + offset, bytes);
                });
+  lineage::current().launched();
   return out;
 }
 

@@ -9,8 +9,10 @@ namespace berth::detail {
 
 BERTH_OUT_OF_LINE void download(void* to, const array& x) {
   const array source = as_dense(x);
-  if (source.bytes() > 0) x.place().download(to, source.read().data, source.bytes());
-  x.place().throw_faults();
+  device& place = x.place();
+  const void* from = source.read().data;
+  if (source.bytes() > 0) place.wait_by([&] { place.download(to, from, source.bytes()); });
+  place.throw_faults_of_thread();
 }
 
 /// Both arrays are dense, and the destination's copy queue may already write to `to`.
@@ -49,6 +51,7 @@ inline void send_across_kinds(const array& to, const array& from) {
     to.place().record()->wait();
     from.place().download(target.data, source.data, to.bytes());
   }
+  lineage::current().launched();
 }
 
 BERTH_OUT_OF_LINE void copy_into(const array& to, const array& from) {

@@ -78,6 +78,7 @@ BERTH_OUT_OF_LINE void assign(const array& to, const array& from) {
   } else if (to.elements() > 0) {
     const view source = from.read();
     to.place().copy(lane::compute, to.write().data, to.place(), source.data, to.bytes());
+    lineage::current().launched();
   }
 }
 

@@ -54,7 +54,15 @@ BERTH_OUT_OF_LINE void set_cpu_threads(device& place, int threads) {
 }
 
 BERTH_OUT_OF_LINE void enqueue_on_cpu(device& place, std::function<void()> work) {
-  static_cast<cpu_device&>(place).enqueue(lane::compute, std::move(work));
+  auto checked = [work = std::move(work), check = place.open_check()] {
+    try {
+      work();
+    } catch (...) {
+      check->fail_with(std::current_exception());
+    }
+  };
+  static_cast<cpu_device&>(place).enqueue(lane::compute, std::move(checked));
+  lineage::current().launched();
 }
 
 }  // namespace detail
