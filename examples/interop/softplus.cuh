@@ -4,6 +4,7 @@
 #include <berth/ops/custom.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/tensor/create.hpp>
+#include <berth/tensor/enqueue.hpp>
 
 #include <cuda_runtime.h>
 
@@ -24,11 +25,13 @@ berth::tensor<float, D> for_elements(Kernel kernel, const berth::tensor<float, D
                                      const More&... more) {
   auto out = berth::empty<float, D>(x.shape());
   // In here, D's card is current. A failed launch throws.
-  berth::enqueue<D>([&](cudaStream_t stream) {
+  const auto launch = [&](cudaStream_t stream, float* to, const auto*... from) {
     const cudaLaunchConfig_t shape{
         static_cast<unsigned>(x.size() / 256 + 1), 256, 0, stream, nullptr, 0};
-    cudaLaunchKernelEx(&shape, kernel, x.size(), out.mutable_data(), x.data(), more.data()...);
-  });
+    cudaLaunchKernelEx(&shape, kernel, x.size(), to, from...);
+  };
+  // The pointers come from this call, which does not compile for a tensor on another device.
+  berth::enqueue<D>(launch, berth::writes(out), x, more...);
   return out;
 }
 

@@ -30,8 +30,12 @@ endforeach()
 if(TARGET berth_cuda)
   get_target_property(doctest doctest::doctest INTERFACE_INCLUDE_DIRECTORIES)
   list(TRANSFORM doctest PREPEND -Xcompiler=-I)
-  add_test(NAME misuse.nvcc.requires
-           COMMAND ${nvcc} ${doctest} -o requires.ptx ${CMAKE_CURRENT_SOURCE_DIR}/requires.cpp)
+  file(GLOB suites CONFIGURE_DEPENDS requires*.cpp)
+  foreach(suite IN LISTS suites)
+    cmake_path(GET suite STEM name)
+    add_test(NAME misuse.nvcc.${name} COMMAND ${nvcc} ${doctest} -I${PROJECT_SOURCE_DIR}/tests
+      -o ${name}.ptx ${suite})
+  endforeach()
 endif()
 
 # The corrected twins, in one file.

@@ -1,5 +1,5 @@
-# Runs COMMAND on FILE, which must fail with the advice for the devices that its heading names, in at
-# most MOST_LINES lines.
+# Runs COMMAND on FILE, which must fail with the advice that its heading names, or with that for the
+# devices that it names, in at most MOST_LINES lines.
 cmake_minimum_required(VERSION 3.25)
 set(ENV{LC_ALL} C)
 
@@ -11,11 +11,19 @@ if(NOT failed)
 endif()
 
 # The whole name, as an echo of the source could have its parts.
+file(STRINGS ${FILE} advice REGEX "^// advice: ")
+string(REPLACE "// advice: " "" advice "${advice}")
 file(STRINGS ${FILE} heading REGEX "^// devices: ")
 string(REGEX MATCHALL "[cg]pu<[0-9]+>" devices "${heading}")
-list(JOIN devices ", *(berth::)?" devices)
-if(NOT devices OR NOT diagnostic MATCHES "devices_differ_so_call_transfer<(berth::)?${devices}")
-  message(FATAL_ERROR "the diagnostic does not name both devices and transfer")
+if(devices)
+  list(JOIN devices "," devices)
+  set(advice "devices_differ_so_call_transfer<${devices}")
+endif()
+# Compilers differ in their spaces and namespaces.
+string(REGEX REPLACE " |berth::|detail::" "" plain "${diagnostic}")
+string(FIND "${plain}" "${advice}" at)
+if(NOT advice OR at LESS 0)
+  message(FATAL_ERROR "the diagnostic does not have the advice '${advice}'")
 endif()
 
 string(REGEX REPLACE "[^\n]" "" newlines "${diagnostic}")

@@ -38,13 +38,13 @@ void cross_entropy_into(const tensor<T, D>& logits, const tensor<L, D>& labels,
 
 // A braced list deduces nothing, so each twin names the types that it would have meant.
 template <class Z, class Y, class Options = loss_options<detail::device_of<Z>>,
-          class Fix = detail::advice<Z, Y, Options>>
+          class Fix = detail::loss_advice<Z, Y, Options>>
 void cross_entropy(const Z&, const Y&, const Options& = {}) = delete;
 
 template <class Z, class Y,
           class Buffers = loss_buffers<typename Z::value_type, detail::device_of<Z>>,
           class Options = loss_options<detail::device_of<Z>>,
-          class Fix = detail::advice<Z, Y, Buffers, Options>>
+          class Fix = detail::loss_advice<Z, Y, Buffers, Options>>
 void cross_entropy_into(const Z&, const Y&, const Buffers&, const Options& = {}) = delete;
 
 }  // namespace berth

@@ -65,18 +65,18 @@ tensor<float, D> token_log_probs(const tensor<T, D>& hidden, const tensor<T, D>&
 }
 
 template <class X, class W, class Y, class Options = loss_options<detail::device_of<X>>,
-          class Fix = detail::advice<X, W, Y, Options>>
+          class Fix = detail::head_loss_advice<X, W, Y, Options>>
 void linear_cross_entropy(const X&, const W&, const Y&, const Options& = {}) = delete;
 
 template <class X, class W, class Y,
           class Buffers = loss_buffers<typename X::value_type, detail::device_of<X>>,
           class Options = loss_options<detail::device_of<X>>,
-          class Fix = detail::advice<X, W, Y, Buffers, Options>>
+          class Fix = detail::head_loss_advice<X, W, Y, Buffers, Options>>
 void linear_cross_entropy_into(const X&, const W&, const Y&, const Buffers&,
                                const Options& = {}) = delete;
 
 template <class X, class W, class Y, class Options = loss_options<detail::device_of<X>>,
-          class Fix = detail::advice<X, W, Y, Options>>
+          class Fix = detail::head_loss_advice<X, W, Y, Options>>
 void token_log_probs(const X&, const W&, const Y&, const Options& = {}) = delete;
 
 }  // namespace berth

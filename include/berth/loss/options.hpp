@@ -42,7 +42,7 @@ struct tensor_option {
   tensor_option() = default;
   template <Floating T>
   tensor_option(const tensor<T, D>& value) : data(access::raw(value)) {}
-  template <class T, class Other, class Fix = advice<D, Other>>
+  template <class T, class Other, class Fix = advice_unless<Floating<T>, D, tensor<T, Other>>>
   tensor_option(const tensor<T, Other>&) = delete;
 
   variable data;
@@ -53,7 +53,7 @@ template <class T, class D>
 struct output_option {
   output_option() = default;
   output_option(tensor<T, D>& target) : data(&access::raw(target)) {}
-  template <class U, class Other, class Fix = advice<D, Other>>
+  template <class U, class Other, class Fix = conversion_advice<T, D, U, Other>>
   output_option(const tensor<U, Other>&) = delete;
 
   variable* data = nullptr;
@@ -64,7 +64,7 @@ template <class T, class D>
 struct buffer_option {
   buffer_option() = default;
   buffer_option(const tensor<T, D>& target) : data(access::of(target).value) {}
-  template <class U, class Other, class Fix = advice<D, Other>>
+  template <class U, class Other, class Fix = conversion_advice<T, D, U, Other>>
   buffer_option(const tensor<U, Other>&) = delete;
 
   array data;
@@ -124,6 +124,19 @@ struct loss_buffers {
 };
 
 namespace detail {
+
+/// For a loss's twin. The arguments are its input, its labels, and then the rest.
+template <class X, class Y, class... Rest>
+using loss_advice = advice_unless<!is_tensor<X> || !is_tensor<Y> ||
+                                      (Floating<element_of<X>> && Index<element_of<Y>>),
+                                  X, Y, Rest...>;
+
+/// The same with a head, which has no element type if it is quantized.
+template <class X, class W, class Y, class... Rest>
+using head_loss_advice = advice_unless<!is_tensor<X> || !is_tensor<Y> ||
+                                           (Floating<element_of<X>> && Index<element_of<Y>> &&
+                                            (!is_tensor<W> || Floating<element_of<W>>)),
+                                       X, W, Y, Rest...>;
 
 /// `loss_options` without its device.
 struct loss_settings {

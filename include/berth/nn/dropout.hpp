@@ -30,6 +30,9 @@ tensor<T, D> dropout(const tensor<T, D>& x, float probability, std::uint64_t see
   return access::make<T, D>(detail::dropout_variable(access::of(x), {probability, seed}));
 }
 
+template <class X, class... Rest, class Fix = detail::floating_advice<X>>
+void dropout(const X&, const Rest&...) = delete;
+
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -13,7 +13,8 @@ variable recomputed(const std::function<variable(const variable&, bool)>& part, 
 }  // namespace detail
 
 /// Returns `part(x)` but keeps only `x` for backward, which calls `part` again. `part` must give
-/// the same result then, and any other tensor that it differentiates must be a leaf.
+/// the same result then. The tensors that it captures get their gradients too, and `backward`
+/// throws if one has been overwritten meanwhile, or a trained one replaced.
 template <class Part, Floating T, Device D>
   requires std::invocable<const Part&, const tensor<T, D>&>
 auto recompute(Part part, const tensor<T, D>& x) {

@@ -78,25 +78,25 @@ A& operator/=(A& a, const B& b) {
   return a = a / b;
 }
 
-template <class A, class B, class Fix = detail::advice<A, B>>
+template <class A, class B, class Fix = detail::device_advice<A, B>>
 void operator+(const A&, const B&) = delete;
-template <class A, class B, class Fix = detail::advice<A, B>>
+template <class A, class B, class Fix = detail::device_advice<A, B>>
 void operator-(const A&, const B&) = delete;
-template <class A, class B, class Fix = detail::advice<A, B>>
+template <class A, class B, class Fix = detail::device_advice<A, B>>
 void operator*(const A&, const B&) = delete;
-template <class A, class B, class Fix = detail::advice<A, B>>
+template <class A, class B, class Fix = detail::device_advice<A, B>>
 void operator/(const A&, const B&) = delete;
-template <class A, class B, class Fix = detail::advice<A, B>>
+template <class A, class B, class Fix = detail::device_advice<A, B>>
 void minimum(const A&, const B&) = delete;
-template <class A, class B, class Fix = detail::advice<A, B>>
+template <class A, class B, class Fix = detail::device_advice<A, B>>
 void maximum(const A&, const B&) = delete;
-template <class A, class B, class Fix = detail::advice<A, B>>
+template <class A, class B, class Fix = detail::device_advice<A, B>>
 void operator+=(const A&, const B&) = delete;
-template <class A, class B, class Fix = detail::advice<A, B>>
+template <class A, class B, class Fix = detail::device_advice<A, B>>
 void operator-=(const A&, const B&) = delete;
-template <class A, class B, class Fix = detail::advice<A, B>>
+template <class A, class B, class Fix = detail::device_advice<A, B>>
 void operator*=(const A&, const B&) = delete;
-template <class A, class B, class Fix = detail::advice<A, B>>
+template <class A, class B, class Fix = detail::device_advice<A, B>>
 void operator/=(const A&, const B&) = delete;
 
 }  // namespace berth

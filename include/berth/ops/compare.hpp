@@ -65,17 +65,17 @@ auto where(const tensor<bool, D>& mask, const A& yes, const B& no) {
                                                         no);
 }
 
-template <Tensor A, Tensor B, class Fix = detail::advice<A, B>>
+template <Tensor A, Tensor B, class Fix = detail::device_advice<A, B>>
 void operator<(const A&, const B&) = delete;
-template <Tensor A, Tensor B, class Fix = detail::advice<A, B>>
+template <Tensor A, Tensor B, class Fix = detail::device_advice<A, B>>
 void operator<=(const A&, const B&) = delete;
-template <Tensor A, Tensor B, class Fix = detail::advice<A, B>>
+template <Tensor A, Tensor B, class Fix = detail::device_advice<A, B>>
 void operator>(const A&, const B&) = delete;
-template <Tensor A, Tensor B, class Fix = detail::advice<A, B>>
+template <Tensor A, Tensor B, class Fix = detail::device_advice<A, B>>
 void operator>=(const A&, const B&) = delete;
-template <Tensor A, Tensor B, class Fix = detail::advice<A, B>>
+template <Tensor A, Tensor B, class Fix = detail::device_advice<A, B>>
 void operator==(const A&, const B&) = delete;
-template <Tensor A, Tensor B, class Fix = detail::advice<A, B>>
+template <Tensor A, Tensor B, class Fix = detail::device_advice<A, B>>
 void operator!=(const A&, const B&) = delete;
 template <Tensor A, Tensor B, class Fix = detail::advice<A, B>>
 void operator&(const A&, const B&) = delete;

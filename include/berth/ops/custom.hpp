@@ -6,6 +6,7 @@
 
 #include <tuple>
 #include <utility>
+#include <vector>
 
 namespace berth {
 namespace detail {
@@ -39,13 +40,18 @@ concept GradientsStray = requires {
   typename custom_advice<custom_gradients<Forward, Backward, Inputs...>, Inputs...>::type;
 };
 
-void add_custom_gradient(gradient_sink& inputs, std::size_t input, const variable& gradient);
+/// From the result's gradient and the inputs' values to the inputs' gradients.
+using custom_backward = std::function<std::vector<array>(const array&, const std::vector<array>&)>;
+
+variable custom_variable(const std::function<variable()>& forward, custom_backward backward,
+                         const std::vector<variable>& inputs);
 
 }  // namespace detail
 
 /// Returns `forward(inputs...)`, whose gradient comes from `backward(gradient, inputs...)`. That
 /// returns a tensor, pair or tuple with one gradient for each input, on the inputs' device; a
-/// tensor without a value stands for none. Neither function is recorded.
+/// tensor without a value stands for none. Neither function is recorded, so this throws if
+/// `forward` captures a tensor that needs a gradient: make that an input, or `detach` it.
 template <class Forward, class Backward, Tensor... Inputs>
   requires(!detail::Mixed<Inputs...> && !detail::GradientsStray<Forward, Backward, Inputs...>)
 auto custom_op(Forward forward, Backward backward, const Inputs&... inputs) {
@@ -55,25 +61,22 @@ auto custom_op(Forward forward, Backward backward, const Inputs&... inputs) {
   static_assert(
       std::tuple_size_v<custom_gradients<Forward, Backward, Inputs...>> == sizeof...(Inputs),
       "a custom op's backward returns one gradient for each input");
-  const array y = [&] {
-    const no_grad off;
-    return access::take(forward(inputs...)).value;
-  }();
-  const std::array<saved, sizeof...(Inputs)> kept{access::of(inputs).value...};
-  auto derive = [backward = std::move(backward), kept](const array& gradient,
-                                                       gradient_sink& sink) mutable {
-    [&]<std::size_t... I>(std::index_sequence<I...>) {
+  auto derive = [backward = std::move(backward)](const array& gradient,
+                                                 const std::vector<array>& values) mutable {
+    return [&]<std::size_t... I>(std::index_sequence<I...>) {
       const auto gradients = as_tuple(
-          backward(access::make<T, device_of<result>>(as_dense(gradient)),
-                   access::make<typename Inputs::value_type, device_of<Inputs>>(*kept[I])...));
-      (add_custom_gradient(sink, I, access::raw(std::get<I>(gradients))), ...);
+          backward(access::make<T, device_of<result>>(gradient),
+                   access::make<typename Inputs::value_type, device_of<Inputs>>(values[I])...));
+      return std::vector<array>{access::raw(std::get<I>(gradients)).value...};
     }(std::index_sequence_for<Inputs...>{});
   };
   return access::make<T, device_of<result>>(
-      record("custom_op", y, {access::of(inputs).origin...}, std::move(derive)));
+      custom_variable([&] { return access::take(forward(inputs...)); }, std::move(derive),
+                      {access::of(inputs)...}));
 }
 
-template <class Forward, class Backward, Tensor... Inputs, class Fix = detail::advice<Inputs...>>
+template <class Forward, class Backward, Tensor... Inputs,
+          class Fix = detail::device_advice<Inputs...>>
 void custom_op(const Forward&, const Backward&, const Inputs&...) = delete;
 
 template <class Forward, class Backward, Tensor... Inputs,

@@ -92,5 +92,25 @@ tensor<T, D> swiglu(const tensor<T, D>& gate, const tensor<T, D>& up) {
 
 template <class A, class B, class Fix = detail::advice<A, B>>
 void swiglu(const A&, const B&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void isfinite(const X&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void exp(const X&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void log(const X&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void sqrt(const X&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void tanh(const X&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void sigmoid(const X&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void relu(const X&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void silu(const X&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void gelu(const X&) = delete;
+template <class X, class... Rest, class Fix = detail::floating_advice<X>>
+void pow(const X&, const Rest&...) = delete;
 
 }  // namespace berth

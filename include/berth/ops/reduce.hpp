@@ -83,6 +83,11 @@ tensor<T, D> softmax(const tensor<T, D>& x, int axis = -1) {
   return cast<T>(weights / sum(weights, axis, keep_axis));
 }
 
+template <class X, class... Rest, class Fix = detail::floating_advice<X>>
+void softmax(const X&, const Rest&...) = delete;
+template <class X, class... Rest, class Fix = detail::floating_advice<X>>
+void log_softmax(const X&, const Rest&...) = delete;
+
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -15,8 +15,8 @@ struct adamw_options {
 };
 
 /// Its state is in float, beside each parameter. A bf16 or f16 parameter gets a float master copy,
-/// so small updates add up. A step is one kernel a device, and never waits.
-/// It also has `parameters()` and `zero_grad()`.
+/// so small updates add up. A step is one kernel a device, and never waits. It also has
+/// `parameters()` and `zero_grad()`.
 class adamw : public detail::optimizer {
  public:
   /// A weight that is listed twice is stepped once.
@@ -34,6 +34,10 @@ class adamw : public detail::optimizer {
   void step(const tensor<bool, D>& condition) {
     step_if(detail::access::of(condition).value);
   }
+
+  template <Tensor X,
+            class Fix = detail::advice_unless<std::same_as<detail::element_of<X>, bool>, X>>
+  void step(const X&) = delete;
 
  private:
   void step_if(const detail::array& condition);

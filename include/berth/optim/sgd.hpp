@@ -32,6 +32,10 @@ class sgd : public detail::optimizer {
     step_if(detail::access::of(condition).value);
   }
 
+  template <Tensor X,
+            class Fix = detail::advice_unless<std::same_as<detail::element_of<X>, bool>, X>>
+  void step(const X&) = delete;
+
  private:
   void step_if(const detail::array& condition);
 

@@ -46,6 +46,9 @@ class weight {
   template <class Other, class Fix = detail::advice<D, Other>>
   weight(const Other&) = delete;
 
+  template <class U, class Fix = detail::conversion_advice<T, D, U, D>>
+  weight(const tensor<U, D>&) = delete;
+
   template <class Other, class Fix = detail::advice<D, Other>>
   void operator=(const Other&) = delete;
 

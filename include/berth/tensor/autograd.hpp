@@ -12,6 +12,9 @@ tensor<T, D> trainable(const tensor<T, D>& x) {
   return detail::access::make<T, D>(detail::make_leaf(detail::access::of(x).value));
 }
 
+template <class X, class Fix = detail::floating_advice<X>>
+void trainable(const X&) = delete;
+
 /// The same elements, through which no gradient flows.
 template <Element T, Device D>
 tensor<T, D> detach(const tensor<T, D>& x) {
@@ -71,7 +74,7 @@ tensor<U, Other> backward(const tensor<T, D>& loss, const boundary<U, Other>& st
   return access::make<U, Other>(detail::start_backward(access::of(loss), {}, access::of(stop.at)));
 }
 
-template <Tensor Y, Tensor G, class... Rest, class Fix = detail::advice<Y, G>>
+template <Tensor Y, Tensor G, class... Rest, class Fix = detail::device_advice<Y, G>>
 void backward(const Y&, const G&, const Rest&...) = delete;
 
 }  // namespace berth

@@ -40,16 +40,7 @@ struct node {
   node(const node&) = delete;
   node& operator=(const node&) = delete;
 
-  ~node() {
-    // A long chain would overflow the stack if each node destroyed the one before it.
-    while (!inputs.empty()) {
-      const auto input = std::move(inputs.back());
-      inputs.pop_back();
-      if (input.use_count() != 1) continue;
-      input->backward = nullptr;
-      for (auto& earlier : std::exchange(input->inputs, {})) inputs.push_back(std::move(earlier));
-    }
-  }
+  ~node();
 
   const char* name;
   device* place;
@@ -63,6 +54,28 @@ struct node {
   std::vector<leaf_use> uses;  ///< of the leaves that `backward` adds to
   std::atomic<int> users = 0;  ///< a leaf's outstanding uses
 };
+
+/// A long chain would overflow the stack if each node destroyed the one before it, whether it holds
+/// that as an input or in its backward function. So only a thread's outermost destructor frees.
+BERTH_SHARED inline node::~node() {
+  struct remains {
+    std::vector<std::shared_ptr<node>> inputs;
+    backward_function backward;
+  };
+  thread_local std::vector<remains>* outermost = nullptr;
+  if (inputs.empty() && !backward) return;
+  remains own{std::move(inputs), std::exchange(backward, nullptr)};
+  if (outermost != nullptr) {
+    outermost->push_back(std::move(own));
+    return;
+  }
+  std::vector<remains> waiting;
+  const scoped_value collecting(outermost, &waiting);
+  for (own = {}; !waiting.empty(); own = {}) {
+    own = std::move(waiting.back());
+    waiting.pop_back();
+  }
+}
 
 /// While one exists, it hears of each leaf whose last use this thread has back-propagated.
 class leaf_listener {
@@ -100,12 +113,6 @@ inline void note_uses(std::vector<leaf_use>& uses,
   }
 }
 
-/// Where operations that are not recorded now, but will be run again in backward, note their uses.
-BERTH_SHARED inline std::vector<leaf_use>*& deferred_uses() {
-  thread_local std::vector<leaf_use>* uses = nullptr;
-  return uses;
-}
-
 /// Makes `slot` an array that may be written, keeping what it holds.
 inline gradient_buffer writable(array& slot, const node& owner) {
   const dtype type = owner.leaf ? dtype::f32 : owner.type;
@@ -128,6 +135,7 @@ class gradient_sink {
       : inputs_(&inputs), pending_(&pending), boundary_(boundary) {}
 
   bool wants(std::size_t input) const { return (*inputs_)[input] != nullptr; }
+  const node* boundary() const { return boundary_; }  ///< where this backward pass stops, or null
   const shape& extents(std::size_t input) const { return (*inputs_)[input]->extents; }
 
   /// `gradient` has the input's shape and device, and any floating-point type.
@@ -159,16 +167,14 @@ class gradient_sink {
   const node* boundary_;
 };
 
-/// Back-propagates `gradient` from `root`. Returns what reaches `boundary`, and goes no further
+/// Runs the backward functions of the `pending` nodes and of those that they reach, down to the
+/// order `oldest`; older ones stay pending. Returns what reaches `boundary`, and goes no further
 /// there.
-[[gnu::noinline]] inline array propagate(const std::shared_ptr<node>& root, array gradient,
-                                         const node* boundary = nullptr) {
+[[gnu::noinline]] inline array propagate_pending(pending_gradients& pending, const node* boundary,
+                                                 u64 oldest = 0) {
   const recording_scope off(false);
-  pending_gradients pending;
-  const std::vector start{root};
-  gradient_sink(start, pending, boundary).add(0, std::move(gradient));
   array arrived;
-  while (!pending.empty()) {
+  while (!pending.empty() && pending.begin()->first >= oldest) {
     auto [current, sum] = std::move(pending.extract(pending.begin()).mapped());
     sum = as_type(sum, current->type);
     if (current.get() == boundary) {
@@ -184,6 +190,16 @@ class gradient_sink {
     for (leaf_use& use : std::exchange(current->uses, {})) use.complete();
   }
   return arrived;
+}
+
+/// Back-propagates `gradient` from `root`. Returns what reaches `boundary`, and goes no further
+/// there.
+[[gnu::noinline]] inline array propagate(const std::shared_ptr<node>& root, array gradient,
+                                         const node* boundary = nullptr) {
+  pending_gradients pending;
+  const std::vector start{root};
+  gradient_sink(start, pending, boundary).add(0, std::move(gradient));
+  return propagate_pending(pending, boundary);
 }
 
 }  // namespace berth::detail

@@ -9,9 +9,6 @@
 
 namespace berth {
 
-template <class T, class D>
-class tensor;
-
 namespace detail {
 
 /// The way between typed and erased tensors.
@@ -84,11 +81,22 @@ class tensor {
   /// A tensor without a value, to be assigned to.
   tensor() = default;
 
-  template <class U, class Other, class Fix = detail::advice<D, Other>>
+  tensor(const tensor&) = default;
+  tensor(tensor&&) = default;
+
+  /// Makes this variable refer to other elements, and writes none.
+  tensor& operator=(const tensor&) & = default;
+  tensor& operator=(tensor&&) & = default;
+
+  template <class U, class Other, class Fix = detail::conversion_advice<T, D, U, Other>>
   tensor(const tensor<U, Other>&) = delete;
 
-  template <class U, class Other, class Fix = detail::advice<D, Other>>
-  void operator=(const tensor<U, Other>&) = delete;
+  template <class U, class Other, class Fix = detail::conversion_advice<T, D, U, Other>>
+  void operator=(const tensor<U, Other>&) & = delete;
+
+  /// `slice(x, ...) = y` and `w.grad() = y` would leave `x` and `w` as they are.
+  template <class U, class Other, class Fix = detail::a_temporary_is_not_written_so_call_transfer>
+  void operator=(const tensor<U, Other>&) && = delete;
 
   bool has_value() const { return static_cast<bool>(data_); }
   const berth::shape& shape() const { return array().extents; }
@@ -97,9 +105,10 @@ class tensor {
   std::int64_t size() const { return shape().elements(); }
   bool is_contiguous() const { return array().dense(); }
 
-  /// The first element, for work queued on `D` from now on: see `enqueue`. Does not wait.
-  const T* data() const { return static_cast<const T*>(array().read().data); }
-  T* mutable_data() const { return static_cast<T*>(array().write().data); }
+  /// The first element, for work queued on `D` from now on. Does not wait. A raw pointer has no
+  /// device in its type, so nothing checks where it is used: `enqueue<D>(work, x)` does.
+  const T* data() const { return static_cast<const T*>(used().read().data); }
+  T* mutable_data() const { return static_cast<T*>(used().write().data); }
 
   bool requires_grad() const { return data_.origin != nullptr; }
 
@@ -120,17 +129,13 @@ class tensor {
 
   const detail::array& array() const { return detail::access::of(*this).value; }
 
+  const detail::array& used() const {
+    detail::use_listener::tell(data_.origin);
+    return array();
+  }
+
   detail::variable data_;
 };
-
-namespace detail {
-
-template <class X>
-inline constexpr bool is_tensor = false;
-template <class T, class D>
-inline constexpr bool is_tensor<tensor<T, D>> = true;
-
-}  // namespace detail
 
 /// Any `tensor<T, D>`, const or by reference too.
 template <class X>

@@ -26,6 +26,29 @@ struct recording_scope : scoped_value<bool> {
   explicit recording_scope(bool on) : scoped_value(recording(), on) {}
 };
 
+/// While one exists, it hears of each tensor that needs a gradient and that this thread computes
+/// with, whether operations are recorded or not.
+class use_listener {
+ public:
+  explicit use_listener(std::function<void(const std::shared_ptr<node>&)> hear)
+      : hear_(std::move(hear)) {}
+
+  static void tell(const std::shared_ptr<node>& origin) {
+    if (!origin) return;
+    for (const use_listener* each = innermost(); each != nullptr; each = each->scope_.before())
+      each->hear_(origin);
+  }
+
+ private:
+  BERTH_SHARED static const use_listener*& innermost() {
+    thread_local const use_listener* listener = nullptr;
+    return listener;
+  }
+
+  std::function<void(const std::shared_ptr<node>&)> hear_;
+  scoped_value<const use_listener*> scope_{innermost(), this};
+};
+
 /// A tensor with its types erased.
 struct variable {
   array value;
@@ -45,7 +68,10 @@ struct variable {
   explicit operator bool() const { return static_cast<bool>(value); }
 
   /// Whether an operation on it is recorded now.
-  bool tracked() const { return origin != nullptr && recording(); }
+  bool tracked() const {
+    use_listener::tell(origin);
+    return origin != nullptr && recording();
+  }
 };
 
 /// An array that a backward function needs, and that must not change until then.

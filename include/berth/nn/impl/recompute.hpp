@@ -2,37 +2,83 @@
 #pragma once
 
 #include <berth/nn/recompute.hpp>
-#include <berth/tensor/graph.hpp>
+#include <berth/tensor/detail/watched_call.hpp>
 
 namespace berth::detail {
+
+/// The node's first input is x. The others are the computed tensors that the part captured, whose
+/// own backward functions must run once, after all that use them.
+struct recompute_backward {
+  std::function<variable(const variable&, bool)> part;
+  saved x;
+  bool adapted;
+  std::map<u64, std::size_t> input_of{};  ///< by a node's order
+  std::vector<u64> captured{};            ///< the orders of what it used, leaves too
+  memory_reads memory{};
+
+  void operator()(array gradient, gradient_sink& inputs) const {
+    for (const auto& [serial, read] : memory) {
+      require(!read.overwritten(), "backward: a tensor of shape ", read.extents,
+              " was overwritten after a recomputed part had used it; call backward before the "
+              "optimizer's step");
+    }
+    const node* stop = inputs.boundary();
+    require(stop == nullptr || !stop->leaf ||
+                std::find(captured.begin(), captured.end(), stop->order) == captured.end(),
+            "backward: the boundary is a leaf that a recomputed part captures; pass it to the part "
+            "as its input, or read its grad()");
+    variable start;
+    watched_call again = call_watched([&] {
+      start = inputs.wants(0) ? make_leaf(*x) : variable(*x);
+      const recording_scope on(true);
+      const scoped_value as_before(adapters_on(), adapted);
+      return part(start, true);
+    });
+    for (const u64 order : captured) {
+      require(again.nodes.contains(order),
+              "backward: a recomputed part no longer uses a trained tensor that it used in the "
+              "forward pass; replace it only after backward, or let the part capture a copy");
+    }
+    const std::vector end{std::exchange(again.result, {}).origin};
+    pending_gradients pending;
+    gradient_sink(end, pending, start.origin.get()).add(0, std::move(gradient));
+    if (array arrived = propagate_pending(pending, start.origin.get(), again.start))
+      inputs.add(0, std::move(arrived));
+    for (auto& [order, reached] : pending) {
+      require(input_of.contains(order), "backward: a recomputed part now uses a result of '",
+              reached.first->name, "' that it did not use in the forward pass");
+      inputs.add(input_of.at(order), std::move(reached.second));
+    }
+  }
+};
 
 BERTH_OUT_OF_LINE variable recomputed(const std::function<variable(const variable&, bool)>& part,
                                       const variable& x) {
   if (!recording()) return part(x, false);
-  std::vector<leaf_use> uses;
-  const array y = [&] {
-    const scoped_value noting(deferred_uses(), &uses);
+  use_listener::tell(x.origin);
+  // The part's uses of its argument are not captures, so that gets a node of its own.
+  watched_call first = call_watched([&] {
     const recording_scope off(false);
-    return part(x, false).value;
-  }();
+    return part({x.value, x.origin ? std::make_shared<node>("recompute", x.value) : nullptr},
+                false);
+  });
   // The part's own parameters need a backward pass even if its input does not.
-  auto origin = std::make_shared<node>("recompute", y);
+  auto origin = std::make_shared<node>("recompute", first.result.value);
+  recompute_backward pass{
+      .part = part, .x = x.value, .adapted = adapters_on(), .memory = std::move(first.memory)};
   origin->inputs = {x.origin};
-  note_uses(uses, origin->inputs);
-  origin->uses = std::move(uses);
-  origin->backward = [part, kept = saved(x.value), adapted = adapters_on()](array gradient,
-                                                                            gradient_sink& inputs) {
-    const variable start = inputs.wants(0) ? make_leaf(*kept) : variable(*kept);
-    std::shared_ptr<node> end;
-    {
-      const recording_scope on(true);
-      const scoped_value as_before(adapters_on(), adapted);
-      end = part(start, true).origin;
+  note_uses(origin->uses, origin->inputs);
+  for (const auto& [order, used] : first.nodes) {
+    pass.captured.push_back(order);
+    if (used->leaf) {
+      origin->uses.emplace_back(used);
+    } else {
+      pass.input_of[order] = origin->inputs.size();
+      origin->inputs.push_back(used);
     }
-    array arrived = end ? propagate(end, std::move(gradient), start.origin.get()) : array{};
-    if (arrived) inputs.add(0, std::move(arrived));
-  };
-  return {y, std::move(origin)};
+  }
+  origin->backward = std::move(pass);
+  return {std::move(first.result.value), std::move(origin)};
 }
 
 }  // namespace berth::detail

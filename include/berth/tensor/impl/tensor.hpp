@@ -29,7 +29,7 @@ BERTH_OUT_OF_LINE variable record(const char* name, array result,
                                   backward_function backward) {
   const bool needed =
       std::any_of(inputs.begin(), inputs.end(), [](const auto& input) { return input != nullptr; });
-  if (!recording() && deferred_uses() != nullptr) note_uses(*deferred_uses(), inputs);
+  for (const auto& input : inputs) use_listener::tell(input);
   if (!needed || !recording() || !is_floating(result.type)) return result;
   auto origin = std::make_shared<node>(name, result);
   note_uses(origin->uses, inputs);

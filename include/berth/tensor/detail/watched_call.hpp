@@ -1,0 +1,29 @@
+// Noticing which tensors a caller's function uses besides those that it makes.
+#pragma once
+
+#include <berth/backend/detail/memory_watch.hpp>
+#include <berth/tensor/graph.hpp>
+
+namespace berth::detail {
+
+/// A call of a function, with all that it used of what existed before.
+struct watched_call {
+  u64 start = next_node_order();  ///< the nodes that it made have higher orders
+  variable result;
+  std::map<u64, std::shared_ptr<node>> nodes;  ///< of what needs a gradient, by their order
+  memory_reads memory;
+};
+
+inline watched_call call_watched(const std::function<variable()>& function) {
+  watched_call call;
+  const use_listener listener([&](const std::shared_ptr<node>& origin) {
+    if (origin->order < call.start) call.nodes.try_emplace(origin->order, origin);
+  });
+  memory_watch watch;
+  call.result = function();
+  use_listener::tell(call.result.origin);  // it may be a captured tensor itself
+  call.memory = watch.take();
+  return call;
+}
+
+}  // namespace berth::detail
