@@ -3,21 +3,34 @@
 
 #include <berth/models/llama_stage.hpp>
 #include <berth/nn/embedding.hpp>
+#include <berth/parallel/detail/last_stage.hpp>
 #include <berth/parallel/pipeline.hpp>
 #include <berth/quant/loss.hpp>
 
 namespace berth {
 
-/// The usual objective: the cross-entropy of each next token.
+namespace detail {
+
+/// With `unscaled`, the caller promises a backward pass from exactly this loss.
+template <class T, class D>
+tensor<float, D> next_token_entropy(const tensor<T, D>& hidden, const weight<T, D>& head,
+                                    const token_batch<D>& batch, bool unscaled) {
+  loss_options<D> options{.counted_rows = batch.counted, .accumulate_into_grad = unscaled};
+  if (batch.n_items.has_value()) options.n_items = batch.n_items;
+  if (batch.loss_scale.has_value()) options.loss_scale = batch.loss_scale;
+  return linear_cross_entropy(hidden, head, batch.targets, options);
+}
+
+}  // namespace detail
+
+/// The usual objective: the cross-entropy of each next token. It may be scaled, added to another,
+/// or only read. A trained head's gradient then waits in a buffer of its own until `backward`; a
+/// model's pipeline that ends with this very objective needs none.
 struct next_token_loss {
   template <class T, class D>
   tensor<float, D> operator()(const tensor<T, D>& hidden, const weight<T, D>& head,
                               const token_batch<D>& batch) const {
-    // A pipeline never scales its loss, so a trained head needs no second gradient buffer.
-    loss_options<D> options{.counted_rows = batch.counted, .accumulate_into_grad = true};
-    if (batch.n_items.has_value()) options.n_items = batch.n_items;
-    if (batch.loss_scale.has_value()) options.loss_scale = batch.loss_scale;
-    return linear_cross_entropy(hidden, head, batch.targets, options);
+    return detail::next_token_entropy(hidden, head, batch, false);
   }
 };
 
@@ -88,7 +101,10 @@ struct head_step {
 
   template <class Batch>
   tensor<float, Home> operator()(const tensor<T, D>& x, const Batch& batch) const {
-    return transfer<Home>(objective(head.norm(x), head.matrix, batch));
+    if constexpr (std::is_same_v<Objective, next_token_loss>)
+      return transfer<Home>(next_token_entropy(head.norm(x), head.matrix, batch, in_last_stage()));
+    else
+      return transfer<Home>(objective(head.norm(x), head.matrix, batch));
   }
 };
 

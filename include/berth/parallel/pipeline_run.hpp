@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/ops/transfer.hpp>
+#include <berth/parallel/detail/last_stage.hpp>
 #include <berth/parallel/schedule.hpp>
 #include <berth/parallel/stage.hpp>
 #include <berth/tensor/graph.hpp>
@@ -80,6 +81,7 @@ class pipeline_run {
   void forward(flight& current, std::size_t stage, bool train) {
     for (std::size_t s = starts_[stage]; s < starts_[stage + 1]; ++s) {
       const erased_stage& next = (*stages_)[s];
+      const scoped_value last(in_last_stage(), s + 1 == stages_->size());
       current.value = next.call(next.stage.get(), current.value,
                                 std::exchange(current.batches[s], nullptr).get());
     }
