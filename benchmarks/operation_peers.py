@@ -4,6 +4,7 @@ python benchmarks/operation_peers.py BUILD/benchmarks/operations [--device cuda:
 """
 
 import argparse
+import functools
 import json
 import statistics
 import subprocess
@@ -16,8 +17,18 @@ import peers
 import torch
 from torch.nn import functional
 
+
+@functools.lru_cache(maxsize=1)
+def sgd_over(*values: torch.Tensor) -> torch.optim.SGD:
+    """An optimizer whose weights have gradients, which stay."""
+    weights = [torch.nn.Parameter(x.detach()) for x in values]
+    for weight in weights:
+        weight.grad = weight.detach().clone()
+    return torch.optim.SGD(weights, momentum=0.9)
+
+
 # The cases of operations.cpp. Each takes the indices, and then the floating-point operands.
-CASES: dict[str, Callable[..., torch.Tensor]] = {
+CASES: dict[str, Callable[..., Any]] = {
     "layer_norm": lambda _, x, w, b: functional.layer_norm(x, w.shape, w, b),
     "gelu_tanh": lambda _, x: functional.gelu(x, approximate="tanh"),
     "sin": lambda _, x: x.sin(),
@@ -27,20 +38,21 @@ CASES: dict[str, Callable[..., torch.Tensor]] = {
     "topk, 8 of 64 experts": lambda _, x: x.topk(8).values,
     "sort, a vocabulary": lambda _, x: x.sort(stable=True).values,
     "sort, 64 experts": lambda _, x: x.sort(stable=True).values,
-    "sort, tokens by expert": lambda i: i.sort(stable=True).indices.float(),
+    "sort, tokens by expert": lambda i: i.sort(stable=True).indices,
     "cumsum, a vocabulary": lambda _, x: x.cumsum(-1),
     "cumsum, over tokens": lambda _, x: x.cumsum(0),
     "gather, a vocabulary": lambda i, x: x.gather(1, i),
     "gather, 8 of 64 experts": lambda i, x: x.gather(1, i),
     "index_select": lambda i, x: x.index_select(0, i),
     "index_add": lambda i, x, source: x.index_add(0, i, source),
-    "one_hot": lambda i: functional.one_hot(i, 64).float(),
+    "one_hot": lambda i: functional.one_hot(i, 64),
     "logsumexp, a vocabulary": lambda _, x: x.logsumexp(-1),
     "logsumexp, 64 experts": lambda _, x: x.logsumexp(-1),
     "variance": lambda _, x: x.var(-1),
     "sum, two axes": lambda _, x: x.sum((1, 3)),
     "pad": lambda _, x: functional.pad(x, (3, 5)),
     "stack": lambda _, a, b: torch.stack([a, b]),
+    "sgd with momentum, 8 weights": lambda _, *x: sgd_over(*x).step(),
 }
 
 
@@ -56,7 +68,7 @@ def time_torch(case: dict[str, Any], device: torch.device, rounds: int) -> list[
     leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in case["x"]]
     index = torch.randint(case["bound"], case["index"], device=device)
     operation = CASES[case["name"]]
-    upstream = torch.randn_like(operation(index, *leaves))
+    upstream = torch.randn_like(operation(index, *leaves)) if len(case["ms"]) > 1 else None
 
     def time_once(with_backward: bool) -> float:
         for leaf in leaves:

@@ -37,6 +37,25 @@ struct operation {
   int64_t bound = 1;  ///< `index` is uniform below this
 };
 
+/// Stands in for a result that is not floating-point.
+template <class D>
+tensor<float, D> no_gradient(const tensor<int64_t, D>& /*result*/) {
+  return {};
+}
+
+/// A step of SGD with momentum. The first call gives the operands their gradients, which stay.
+template <class D>
+auto sgd_step() {
+  return [optimizer = std::shared_ptr<sgd>()](const operands<D>& a) mutable {
+    if (!optimizer) {
+      for (const auto& leaf : a.x) backward(leaf, clone(detach(leaf)));
+      optimizer = std::make_shared<sgd>(parameters(a.x), sgd_options{.momentum = 0.9});
+    }
+    optimizer->step();
+    return tensor<float, D>();
+  };
+}
+
 template <class D>
 std::vector<operation<D>> operations() {
   using in = const operands<D>&;
@@ -61,7 +80,7 @@ std::vector<operation<D>> operations() {
       {"sort, 64 experts", {scores}, [](in a) { return sort(a.x[0]).values; }},
       {"sort, tokens by expert",
        {},
-       [](in a) { return cast<float>(sort(a.index).indices); },
+       [](in a) { return no_gradient(sort(a.index).indices); },
        {65536},
        64},
       {"cumsum, a vocabulary", {logits}, [](in a) { return cumsum(a.x[0]); }},
@@ -86,13 +105,14 @@ std::vector<operation<D>> operations() {
        [](in a) { return index_add(a.x[0], 0, a.index, a.x[1]); },
        {16384},
        4096},
-      {"one_hot", {}, [](in a) { return one_hot<float>(a.index, 64); }, {16384, 8}, 64},
+      {"one_hot", {}, [](in a) { return no_gradient(one_hot(a.index, 64)); }, {16384, 8}, 64},
       {"logsumexp, a vocabulary", {logits}, [](in a) { return logsumexp(a.x[0], -1); }},
       {"logsumexp, 64 experts", {scores}, [](in a) { return logsumexp(a.x[0], -1); }},
       {"variance", {hidden}, [](in a) { return variance(a.x[0], -1); }},
       {"sum, two axes", {heads}, [](in a) { return sum(a.x[0], {1, 3}); }},
       {"pad", {hidden}, [](in a) { return pad(a.x[0], 1, 3, 5); }},
       {"stack", {hidden, hidden}, [](in a) { return stack(a.x[0], a.x[1]); }},
+      {"sgd with momentum, 8 weights", std::vector(8, shape{3072, 768}), sgd_step<D>()},
   };
 }
 

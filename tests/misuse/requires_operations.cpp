@@ -108,6 +108,16 @@ NEEDS_AXIS(index_add(a.x, axis, a.ids, a.x))
 // clang-format on
 // NOLINTEND(readability-identifier-naming)
 
+template <class X, class I>
+constexpr int calls_that_take =
+    requires(X x) { sin(x); } + requires(X x) { variance(x, 0); } +
+    requires(X x) { logsumexp(x); } + requires(I index) { one_hot<bf16>(index, 2); } +
+    requires(X x, I index) { gather(x, 0, index); };
+
+// Functions of real numbers take no integers, and indices are not real numbers.
+static_assert(calls_that_take<tensor<float, cpu<0>>, tensor<int, cpu<0>>> == 5);
+static_assert(calls_that_take<tensor<int, cpu<0>>, tensor<float, cpu<0>>> == 0);
+
 TEST_CASE("the standard sort, sin and cos are still found beside berth's") {
   std::vector list{zeros<float, cpu<0>>({2}), zeros<float, cpu<0>>({1})};
   sort(list.begin(), list.end(), [](const auto& a, const auto& b) { return a.size() < b.size(); });

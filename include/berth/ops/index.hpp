@@ -65,6 +65,10 @@ void index_select(const X&, detail::one_axis, const I&) = delete;
 template <Tensor X, Tensor I, Tensor S, class Fix = detail::advice<X, I, S>>
 void index_add(const X&, detail::one_axis, const I&, const S&) = delete;
 
+template <class T = void, Tensor I,
+          class Fix = detail::advice_unless<Index<detail::element_of<I>>, I>>
+void one_hot(const I&, std::int64_t) = delete;
+
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

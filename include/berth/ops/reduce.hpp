@@ -123,6 +123,10 @@ tensor<T, D> softmax(const tensor<T, D>& x, detail::one_axis axis = -1) {
 }
 
 template <class X, class... Rest, class Fix = detail::floating_advice<X>>
+void logsumexp(const X&, const Rest&...) = delete;
+template <class X, class... Rest, class Fix = detail::floating_advice<X>>
+void variance(const X&, const Rest&...) = delete;
+template <class X, class... Rest, class Fix = detail::floating_advice<X>>
 void softmax(const X&, const Rest&...) = delete;
 template <class X, class... Rest, class Fix = detail::floating_advice<X>>
 void log_softmax(const X&, const Rest&...) = delete;

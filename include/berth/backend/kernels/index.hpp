@@ -216,13 +216,14 @@ struct one_hot_kernel : pack_kernel {
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
     const view to = out + (row * size.columns + column);
-    const i64 count = smaller<i64>(Team::width, size.columns - column);
+    const i64 count = size.columns - column;
+    const i64 at = index.index(row);
+    const int hot = at >= column && at < column + Team::width ? static_cast<int>(at - column) : -1;
     if (is_floating(to.type))
-      team.store(to, count, pack<float, Team::width>{});
+      team.store(to, count,
+                 generate<Team::width>([hot](int lane) { return pick(lane == hot, 1.0F, 0.0F); }));
     else
-      team.store(to, count, pack<i64, Team::width>{});
-    const i64 hot = index.index(row);
-    if (hot >= column && hot < column + count) to.set(hot - column, 1);
+      team.store(to, count, generate<Team::width>([hot](int lane) { return i64{lane == hot}; }));
   }
 };
 

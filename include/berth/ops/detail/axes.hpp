@@ -10,12 +10,10 @@
 #include <type_traits>
 #include <vector>
 
-namespace berth {
+namespace berth::detail {
 
 /// Never defined: it is there to be read in an error message.
 struct keep_axis_is_not_an_axis_so_name_the_axis_first;
-
-namespace detail {
 
 template <class N>
 concept AxisNumber =
@@ -114,5 +112,4 @@ inline shape without(const shape& extents, axis_set dropped) {
   return rest;
 }
 
-}  // namespace detail
-}  // namespace berth
+}  // namespace berth::detail
