@@ -42,7 +42,7 @@ numbers added_at(numbers x, const std::vector<std::size_t>& places, const number
 
 }  // namespace
 
-// 45 indices are more than a GPU's thread walks alone, and 70 columns are more than a CPU's pack.
+// 45 indices are more than a GPU's thread walks alone, and a CPU sorts them for rows of 70.
 
 DEVICE_TEST("gather reads along each axis, and its gradient adds where indices repeat") {
   const auto check_type = []<class T>(T) {
@@ -106,7 +106,7 @@ DEVICE_TEST("index_select and index_add are each other's gradient along each axi
 }
 
 DEVICE_TEST("index_add adds in the order of its indices, rounds once, and counts exactly") {
-  for (const int64_t columns : {1, 64}) {
+  for (const int64_t columns : {1, 300}) {
     const auto terms = random_normal<float, D>({600, columns}, 1);
     const auto index = zeros<int64_t, D>({600});
     std::vector<float> want(static_cast<std::size_t>(columns));
@@ -119,6 +119,13 @@ DEVICE_TEST("index_add adds in the order of its indices, rounds once, and counts
                                   ones<int64_t, D>({600, columns}));
     CHECK(to_vector(index_select(counts, 0, index))[0] == large + 600);
   }
+}
+
+DEVICE_TEST("index_select copies rows that are longer than a pack") {
+  const auto x = random_normal<f16, D>({2, 1100}, 1);
+  const auto rows = split(x, 0, 2);
+  CHECK((values_of(index_select(x, 0, from_vector<int64_t, D>({1, 0}))) ==
+         values_of(concatenate(rows[1], rows[0]))));
 }
 
 DEVICE_TEST("one_hot marks each index in a new last axis") {

@@ -50,6 +50,18 @@ DEVICE_TEST("topk takes a row as long as a vocabulary") {
         first_positions(values_of(x), x.size(), 5, sort_order::descending));
 }
 
+TEST_CASE("a CPU sorts integers of any range, and rows longer than a segment") {
+  const auto noise = random_normal<float, cpu<0>>({2, 300}, 4);
+  for (const float scale : {0.0F, 9.0F, 1e3F, 1e18F}) {
+    const auto x = cast<int64_t>(noise * scale);
+    CHECK((to_vector(sort(x).indices) ==
+           first_positions(values_of(x), 300, 300, sort_order::ascending)));
+  }
+  const auto x = random_normal<bf16, cpu<0>>({300000}, 5);
+  CHECK((to_vector(topk(x, 2000).indices) ==
+         first_positions(values_of(x), x.size(), 2000, sort_order::descending)));
+}
+
 DEVICE_TEST("sort orders NaN last, both zeros alike, and integers exactly") {
   const auto x = from_vector<float, D>({NAN, 0.0F, HUGE_VALF, -0.0F, -NAN, -HUGE_VALF, -1e-45F});
   CHECK(values_of(sort(x).indices) == numbers{5, 6, 1, 3, 2, 0, 4});

@@ -60,6 +60,7 @@ struct walk_strides {
 /// [0, available). `out` is dense.
 struct gather_kernel : pack_kernel {
   static constexpr const char* name = "gather";
+  static constexpr int host_width = 1024;
   view x, index, out;
   walk_strides in_x, in_index;
   i64 step, available;
@@ -74,11 +75,17 @@ struct gather_kernel : pack_kernel {
     const view positions = index + in_index.offset(block, line - block * rows, column);
     const view to = out + (line * columns + column);
     const i64 count = smaller<i64>(Team::width, columns - column);
-    if (in_index.column == 0 && is_floating(x.type)) {
+    if (in_index.column == 0 && in_x.column == 1) {  // one index moves the whole pack
       const i64 at = positions.index(0);
-      const bool there = at >= 0 && at < available;
-      return team.store(
-          to, count, team.load(from + (there ? at * step : 0), there ? count : 0, 0, in_x.column));
+      if (at >= 0 && at < available) {
+        if constexpr (Team::width == host_width) {
+          memcpy(to.data, (from + at * step).data,
+                 static_cast<std::size_t>(count * size_of(x.type)));
+          return;
+        } else if (is_floating(x.type)) {
+          return team.store(to, count, team.load(from + at * step, count));
+        }
+      }
     }
     switch (size_of(x.type)) {
       case 1: return copy<1>(to, from, positions, count);
@@ -167,7 +174,7 @@ struct scatter_in_order_kernel : pack_kernel {
 /// The indices are sorted, and a thread that finds the first of some equal ones adds for them all.
 struct scatter_sorted_kernel : pack_kernel {
   static constexpr const char* name = "scatter-add sorted";
-  static constexpr int host_width = 64;
+  static constexpr int host_width = 256;
   scatter_plan plan;
   const sort_entry* sorted;  ///< [count] if the indices are shared, otherwise [outer, inner, count]
 
@@ -188,6 +195,17 @@ struct scatter_sorted_kernel : pack_kernel {
     const i64 lanes = plan.shared ? plan.inner - column : 1;
     const view to = plan.to + ((block * plan.length + at) * plan.inner + column);
     const view from = plan.from + (block * plan.count * plan.inner + column);
+    if constexpr (Team::width == host_width) {
+      // Floats need no conversion, so a CPU adds them in place and not through packs.
+      if (to.type == dtype::f32 && from.type == dtype::f32) {
+        const i64 count = smaller<i64>(lanes, host_width);
+        for (i64 j = first; j < plan.count && entries[j].key == at; ++j) {
+          const float* terms = from.as<float>() + entries[j].position * plan.inner;
+          for (i64 k = 0; k < count; ++k) to.as<float>()[k] += terms[k];
+        }
+        return;
+      }
+    }
     const auto add = [&](auto zero) {
       using V = decltype(zero);
       auto sum = team.template load<V>(to, lanes);

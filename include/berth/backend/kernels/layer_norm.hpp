@@ -28,6 +28,9 @@ struct layer_norm_kernel : row_kernel {
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
     const i64 n = size.columns;
     const view in = x.row(row);
+    if constexpr (Team::width == host_width) {
+      if (in.type == dtype::f32) return on_host_floats(row);
+    }
     pack<float, Team::width> sums{};
     for (i64 at = team.first(); at < n; at += team.step())
       sums = each(add_values{}, sums, team.load(in + at, n - at));
@@ -50,6 +53,32 @@ struct layer_norm_kernel : row_kernel {
                team.load(in + at, n - at), team.load(weight + at, n - at),
                team.load(bias + at, n - at)));
     }
+  }
+
+ private:
+  /// The same three passes for a CPU, where floats need no conversion. Copying them into packs
+  /// would take longer than the arithmetic.
+  BERTH_HOST_DEVICE void on_host_floats(i64 row) const {
+    const i64 n = size.columns;
+    const float* in = x.row(row).as<float>();
+    const auto sum_of = [&](auto term) {
+      constexpr int width = 32;
+      pack<float, width> sums{};
+      i64 at = 0;
+      for (; at + width <= n; at += width) {
+        for (int lane = 0; lane < width; ++lane) sums[lane] += term(in[at + lane]);
+      }
+      float rest = 0;
+      for (; at < n; ++at) rest += term(in[at]);
+      return total(sums) + rest;
+    };
+    const float mean = sum_of([](float value) { return value; }) / static_cast<float>(n);
+    const float squares = sum_of([mean](float value) { return (value - mean) * (value - mean); });
+    const row_statistics own{mean, inverse_rms(squares, n, epsilon)};
+    statistics[row] = own;
+    auto* out = y.row(row).as<float>();
+    for (i64 at = 0; at < n; ++at)
+      out[at] = own.normalized(in[at]) * weight.as<float>()[at] + bias.as<float>()[at];
   }
 };
 

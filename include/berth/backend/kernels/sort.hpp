@@ -1,4 +1,4 @@
-// The kernels of a stable merge sort that keeps only the first entries of each row. Short segments
+// The kernels of a stable merge sort that keeps only the first entries of each row. Segments
 // are sorted first. Each later launch merges pairs of runs, and drops what can no longer be among
 // the wanted entries, so the work shrinks once the runs are that long.
 #pragma once
@@ -17,6 +17,12 @@ BERTH_HOST_DEVICE inline i64 sort_key(float x) {
   const auto bits = same_bits<std::int32_t>(x);
   const std::int32_t size = bits & 0x7FFFFFFF;
   return pick(size > 0x7F800000, 0x7FFFFFFF, pick(bits < 0, -size, size));
+}
+
+template <class Team>
+BERTH_HOST_DEVICE pack<i64, Team::width> load_keys(const Team& team, view from, i64 count) {
+  if (!is_floating(from.type)) return team.template load<i64>(from, count);
+  return each([](float value) { return sort_key(value); }, team.load(from, count));
 }
 
 /// Where the sorted runs of rows lie. A row's runs follow each other without gaps.
@@ -62,10 +68,7 @@ struct sort_segments_kernel : pack_kernel {
     i64 size = 0;
     i64 worst = 0;
     for (i64 at = own * out.covered; at < end; at += Team::width) {
-      const view in = x.row(row) + at;
-      const auto keys = is_floating(in.type) ? each([](float value) { return sort_key(value); },
-                                                    team.load(in, end - at))
-                                             : team.template load<i64>(in, end - at);
+      const auto keys = load_keys(team, x.row(row) + at, end - at);
       BERTH_UNROLL
       for (int lane = 0; lane < Team::width; ++lane) {
         const i64 key = keys[lane] ^ flip;
@@ -78,6 +81,61 @@ struct sort_segments_kernel : pack_kernel {
         worst = run[size - 1].key;
       }
     }
+  }
+};
+
+/// A thread sorts a long segment whole, byte by byte from the lowest, and skips the bytes in which
+/// its keys cannot differ. Only CPUs run it: a GPU's thread has no room for the counts.
+struct radix_segments_kernel : pack_kernel {
+  static constexpr const char* name = "radix-sort segments";
+  matrix_view x;
+  sorted_runs out, spare;  ///< alike, and with room for all that a run covers
+  i64 rows;
+  bool descending;
+
+  BERTH_HOST_DEVICE grid extent() const { return {rows * out.count, 1, out.covered}; }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 segment, i64 /*column*/) const {
+    const i64 row = segment / out.count;
+    const i64 own = segment - row * out.count;
+    const i64 size = out.size(own);
+    const i64 first = own * out.covered;
+    const i64 flip = descending ? -1 : 0;
+    sort_entry* from = spare.start(row, own);
+    sort_entry* to = out.start(row, own);
+    i64 least = INT64_MAX;
+    i64 most = INT64_MIN;
+    for (i64 at = 0; at < size; at += Team::width) {
+      const auto keys = load_keys(team, x.row(row) + (first + at), size - at);
+      for (int lane = 0; lane < smaller<i64>(Team::width, size - at); ++lane) {
+        const i64 key = keys[lane] ^ flip;
+        from[at + lane] = {key, first + at + lane};
+        least = smaller(least, key);
+        most = larger(most, key);
+      }
+    }
+    const auto above_least = [least](i64 key) {
+      return static_cast<u64>(key) - static_cast<u64>(least);
+    };
+    for (int shift = 0; shift < 64 && above_least(most) >> shift != 0; shift += 8) {
+      const auto digit = [&](const sort_entry& entry) {
+        return above_least(entry.key) >> shift & 255;
+      };
+      u32 next[256] = {};
+      for (i64 at = 0; at < size; ++at) ++next[digit(from[at])];
+      u32 start = 0;
+      for (u32& place : next) {
+        start += place;
+        place = start - place;
+      }
+      for (i64 at = 0; at < size; ++at) to[next[digit(from[at])]++] = from[at];
+      sort_entry* sorted = to;
+      to = from;
+      from = sorted;
+    }
+    if (to == out.start(row, own))
+      memcpy(to, from, static_cast<std::size_t>(size) * sizeof(sort_entry));
   }
 };
 

@@ -22,9 +22,17 @@ inline array sorted_entries(const array& x, i64 wanted, bool descending) {
     runs.entries = entries.write().as<sort_entry>();
     return entries;
   };
-  sorted_runs runs = sorted_runs::plan(length, smaller(segment, length), wanted);
+  const bool by_radix = place.is_cpu() && !selective && length >= 256;
+  sorted_runs runs = by_radix ? sorted_runs::plan(length, smaller<i64>(1 << 18, length), length)
+                              : sorted_runs::plan(length, smaller(segment, length), wanted);
   array entries = make_room(runs);
-  launch(place, sort_segments_kernel{{}, x.read_rows(), runs, rows, descending});
+  if (by_radix) {
+    sorted_runs spare = runs;
+    const array scratch = make_room(spare);
+    launch(place, radix_segments_kernel{{}, x.read_rows(), runs, spare, rows, descending});
+  } else {
+    launch(place, sort_segments_kernel{{}, x.read_rows(), runs, rows, descending});
+  }
   while (runs.count > 1) {
     sorted_runs merged = sorted_runs::plan(length, 2 * runs.covered, wanted);
     array next = make_room(merged);
@@ -32,7 +40,7 @@ inline array sorted_entries(const array& x, i64 wanted, bool descending) {
     entries = std::move(next);
     runs = merged;
   }
-  return entries;
+  return sliced(entries, 1, 0, wanted);
 }
 
 /// Makes the next wait throw if the dense `index` has a value outside [0, available).
