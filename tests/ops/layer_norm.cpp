@@ -40,6 +40,7 @@ DEVICE_TEST("layer_norm adds to a residual's gradient, and survives a large mean
   const auto x = trainable(random_normal<float, D>({3, 10}, 1));
   const layer_norm<float, D> norm{ones<float, D>({10}), zeros<float, D>({10}), 1e-5F};
   CHECK(gradient_error([&] { return norm(x) + x; }, x) < 1e-3);
+  CHECK(gradient_error([&] { return norm(x) + norm(x); }, x) < 1e-3);
   CHECK(relative_error(values_of(norm(x + 1000)), values_of(norm(x))) < 1e-3);
 }
 

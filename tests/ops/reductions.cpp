@@ -55,7 +55,8 @@ DEVICE_TEST("reductions over lists of axes and their gradients agree with double
   const auto check_type = []<class T>(T) {
     using X = const tensor<T, D>&;
     const shape extents{2, 3, 2, 3};
-    for (const std::vector<int>& list : std::vector<std::vector<int>>{{1}, {-1, 0}, {0, 2, 1}}) {
+    for (const std::vector<int>& list :
+         std::vector<std::vector<int>>{{1}, {-1, 0}, {0, 2, 1}, {3, 2}}) {
       shape kept = extents;
       for (const int axis : list) kept[axis] = 1;
       const auto check = [&](const operation<T, D>& op, folder fold) {
@@ -91,6 +92,11 @@ DEVICE_TEST("logsumexp and variance take extreme values") {
   constexpr float inf = HUGE_VALF;
   const auto x = from_vector<float, D>({1000, -inf, -inf, -inf, inf, 1}, {3, 2});
   CHECK(values_of(logsumexp(x, 1)) == numbers{1000, -HUGE_VAL, HUGE_VAL});
+  CHECK(values_of(logsumexp(transpose(x), 0)) == numbers{1000, -HUGE_VAL, HUGE_VAL});
+  CHECK(std::isnan(to_scalar(logsumexp(from_vector<float, D>({1, NAN, 2})))));
+  CHECK(to_scalar(logsumexp(full<float, D>({}, 3))) == 3);
+  for (const int length : {3000, 17000})
+    CHECK(std::abs(to_scalar(logsumexp(zeros<float, D>({length}))) - std::log(length)) < 2e-6);
   CHECK(to_scalar(logsumexp(zeros<float, D>({0}))) == -inf);
 
   const auto far = arange<float, D>(5) + 1e6F;

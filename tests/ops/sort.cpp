@@ -1,4 +1,4 @@
-// sort and topk, against the standard library's stable sort.
+// sort and topk, against the standard library's sort with ties broken by position.
 #include <numeric>
 
 #include "ops/reference.hpp"
@@ -17,7 +17,8 @@ std::vector<int64_t> first_positions(const numbers& values, int64_t length, int6
   std::vector<int64_t> row(static_cast<std::size_t>(length));
   for (const double* x = values.data(); x != values.data() + values.size(); x += length) {
     std::iota(row.begin(), row.end(), 0);
-    std::stable_sort(row.begin(), row.end(), [&](int64_t a, int64_t b) {
+    std::sort(row.begin(), row.end(), [&](int64_t a, int64_t b) {
+      if (x[a] == x[b]) return a < b;
       return order == sort_order::ascending ? x[a] < x[b] : x[b] < x[a];
     });
     out.insert(out.end(), row.begin(), row.begin() + k);

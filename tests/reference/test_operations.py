@@ -60,6 +60,7 @@ CASES: dict[str, tuple[Callable[..., torch.Tensor], list[Operand]]] = {
     "rsqrt": (torch.rsqrt, [normal(5000, mean=6)]),
     "gelu_tanh": (lambda x: functional.gelu(x, approximate="tanh"), [normal(5000, scale=3)]),
     "logsumexp": (lambda x: x.logsumexp((0, 2)), [normal(5, 9, 70, scale=3, mean=200)]),
+    "logsumexp of rows": (lambda x: x.logsumexp(-1), [normal(9, 700, scale=3, mean=200)]),
     "variance": (lambda x: x.var((0, 2), keepdim=True), [normal(5, 9, 70, mean=3)]),
     "variance uncorrected": (lambda x: x.var(-1, correction=0), [BLOCK]),
     "sum": (lambda x: x.sum((0, 2)), [BLOCK]),

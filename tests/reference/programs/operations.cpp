@@ -46,6 +46,7 @@ std::map<std::string, floats (*)(in)> cases() {
       {"rsqrt", [](in x) { return rsqrt(x[0]); }},
       {"gelu_tanh", [](in x) { return gelu_tanh(x[0]); }},
       {"logsumexp", [](in x) { return logsumexp(x[0], {0, 2}); }},
+      {"logsumexp of rows", [](in x) { return logsumexp(x[0], -1); }},
       {"variance", [](in x) { return variance(x[0], {0, 2}, keep_axis); }},
       {"variance uncorrected", [](in x) { return variance(x[0], -1, {.correction = 0}); }},
       {"sum", [](in x) { return sum(x[0], {0, 2}); }},

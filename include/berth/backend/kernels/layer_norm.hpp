@@ -1,4 +1,5 @@
-// The kernels of LayerNorm.
+// The kernels of LayerNorm. On a CPU each reads floats in place: they need no conversion, and
+// copying them into packs would take longer than the arithmetic.
 #pragma once
 
 #include <berth/backend/kernel.hpp>
@@ -12,7 +13,27 @@ struct row_statistics {
   float scale;  ///< 1 / sqrt(variance + epsilon)
 
   BERTH_HOST_DEVICE float normalized(float value) const { return (value - mean) * scale; }
+
+  /// An input's gradient, from its `normalized` value and that one's gradient `up`. `shift` is the
+  /// row's mean of `up`, and `along` that of their products.
+  BERTH_HOST_DEVICE float gradient(float up, float value, float shift, float along) const {
+    return scale * (up - shift - value * along);
+  }
 };
+
+/// term(0) + ... + term(count - 1), by one thread and in an order that vectorises.
+template <class Term>
+BERTH_HOST_DEVICE float sum_of_terms(i64 count, Term term) {
+  constexpr int width = 32;
+  pack<float, width> sums{};
+  i64 at = 0;
+  for (; at + width <= count; at += width) {
+    for (int lane = 0; lane < width; ++lane) sums[lane] += term(at + lane);
+  }
+  float rest = 0;
+  for (; at < count; ++at) rest += term(at);
+  return total(sums) + rest;
+}
 
 struct layer_norm_kernel : row_kernel {
   static constexpr const char* name = "layer norm";
@@ -56,24 +77,12 @@ struct layer_norm_kernel : row_kernel {
   }
 
  private:
-  /// The same three passes for a CPU, where floats need no conversion. Copying them into packs
-  /// would take longer than the arithmetic.
   BERTH_HOST_DEVICE void on_host_floats(i64 row) const {
     const i64 n = size.columns;
     const float* in = x.row(row).as<float>();
-    const auto sum_of = [&](auto term) {
-      constexpr int width = 32;
-      pack<float, width> sums{};
-      i64 at = 0;
-      for (; at + width <= n; at += width) {
-        for (int lane = 0; lane < width; ++lane) sums[lane] += term(in[at + lane]);
-      }
-      float rest = 0;
-      for (; at < n; ++at) rest += term(in[at]);
-      return total(sums) + rest;
-    };
-    const float mean = sum_of([](float value) { return value; }) / static_cast<float>(n);
-    const float squares = sum_of([mean](float value) { return (value - mean) * (value - mean); });
+    const float mean = sum_of_terms(n, [=](i64 at) { return in[at]; }) / static_cast<float>(n);
+    const float squares =
+        sum_of_terms(n, [=](i64 at) { return (in[at] - mean) * (in[at] - mean); });
     const row_statistics own{mean, inverse_rms(squares, n, epsilon)};
     statistics[row] = own;
     auto* out = y.row(row).as<float>();
@@ -100,6 +109,9 @@ struct layer_norm_backward_kernel : row_kernel {
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
     const i64 n = size.columns;
+    if constexpr (Team::width == host_width) {
+      if (x.first.type == dtype::f32) return on_host_floats(row);
+    }
     const row_statistics own = statistics[row];
     const auto normalized = [&](i64 at) {
       return each([own](float value) { return own.normalized(value); },
@@ -123,10 +135,33 @@ struct layer_norm_backward_kernel : row_kernel {
     const float shift = all.plain / static_cast<float>(n);
     const float along = all.alignment / static_cast<float>(n);
     for (i64 at = team.first(); at < n; at += team.step()) {
-      auto g = each([=](float up, float value) { return own.scale * (up - shift - value * along); },
+      auto g = each([=](float up, float value) { return own.gradient(up, value, shift, along); },
                     weighted(at), normalized(at));
       if (accumulate) g = each(add_values{}, g, team.load(dx.row(row) + at, n - at));
       team.store(dx.row(row) + at, n - at, g);
+    }
+  }
+
+ private:
+  BERTH_HOST_DEVICE void on_host_floats(i64 row) const {
+    const i64 n = size.columns;
+    const row_statistics own = statistics[row];
+    const float* in = x.row(row).as<float>();
+    const float* upstream = dy.row(row).as<float>();
+    const float* w = weight.as<float>();
+    const auto weighted = [=](i64 at) { return upstream[at] * w[at]; };
+    const float shift = sum_of_terms(n, weighted) / static_cast<float>(n);
+    const float along =
+        sum_of_terms(n, [=](i64 at) { return weighted(at) * own.normalized(in[at]); }) /
+        static_cast<float>(n);
+    const auto gradient = [=](i64 at) {
+      return own.gradient(weighted(at), own.normalized(in[at]), shift, along);
+    };
+    auto* out = dx.row(row).as<float>();
+    if (accumulate) {
+      for (i64 at = 0; at < n; ++at) out[at] += gradient(at);
+    } else {
+      for (i64 at = 0; at < n; ++at) out[at] = gradient(at);
     }
   }
 };
@@ -134,6 +169,7 @@ struct layer_norm_backward_kernel : row_kernel {
 /// The gradients of the weight and the bias, each summed over spans of rows.
 struct layer_norm_parameters_kernel : pack_kernel {
   static constexpr const char* name = "layer norm parameters";
+  static constexpr int host_width = 256;
   static constexpr i64 span = 16;
   matrix_view x, dy;
   matrix_view weight_terms, bias_terms;  ///< a row a span
@@ -150,6 +186,17 @@ struct layer_norm_parameters_kernel : pack_kernel {
     BERTH_NO_UNROLL
     for (i64 row = part * span; row < smaller(rows, (part + 1) * span); ++row) {
       const row_statistics own = statistics[row];
+      if constexpr (Team::width == host_width) {
+        if (x.first.type == dtype::f32) {
+          const float* in = x.row(row).as<float>() + column;
+          const float* up = dy.row(row).as<float>() + column;
+          for (int lane = 0; lane < static_cast<int>(smaller<i64>(count, host_width)); ++lane) {
+            by_bias[lane] += up[lane];
+            by_weight[lane] += up[lane] * own.normalized(in[lane]);
+          }
+          continue;
+        }
+      }
       const auto upstream = team.load(dy.row(row) + column, count);
       by_bias = each(add_values{}, by_bias, upstream);
       by_weight =

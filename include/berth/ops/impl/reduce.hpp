@@ -1,6 +1,7 @@
 // Reducing variables, and their gradients.
 #pragma once
 
+#include <berth/backend/kernels/logsumexp.hpp>
 #include <berth/backend/reduce.hpp>
 #include <berth/ops/reduce.hpp>
 #include <berth/tensor/graph.hpp>
@@ -40,6 +41,37 @@ inline array centred(const array& x, const array& centre) {
   return out;
 }
 
+/// logsumexp is log(sum) + shift. Both are floats, and keep the reduced axes.
+struct exp_sums {
+  array shift;  ///< the largest element, or 0 if that is infinite
+  array sum;    ///< of exp(x - shift)
+};
+
+inline exp_sums sum_exponentials(const array& x, axis_set chosen) {
+  device& place = x.place();
+  const i64 length = reduced_count(x.extents, chosen);
+  // Rows take one kernel, unless they are so long that a team for each would leave the device idle.
+  const int first = x.rank() - std::popcount(chosen.bits);
+  if (chosen.bits == (1U << x.rank()) - (1U << first) && length <= 16384) {
+    shape kept = x.extents;
+    for (int axis = first; axis < x.rank(); ++axis) kept[axis] = 1;
+    exp_sums out{allocate(place, dtype::f32, kept), allocate(place, dtype::f32, kept)};
+    const array rows = as_dense(x);
+    launch(place, exp_sums_kernel{{},
+                                  rows.read(),
+                                  out.shift.write().as<float>(),
+                                  out.sum.write().as<float>(),
+                                  {kept.elements(), length, 2}});
+    return out;
+  }
+  const array top = reduce_over(x, reducer::maximum, chosen, dtype::f32);
+  const array shift =
+      map(formula::select, map(formula::less, map(formula::absolute, top), infinity), top, 0.0F);
+  const array terms = allocate(place, dtype::f32, x.extents);
+  map_into(terms, formula::shifted_exp, x, shift, 1.0F);
+  return {shift, reduce_over(terms, reducer::sum, chosen, dtype::f32)};
+}
+
 BERTH_OUT_OF_LINE variable reduce_variable(const char* name, const variable& x, reducer which,
                                            dtype type, const some_axes& along, keep_flag keep,
                                            bool average) {
@@ -72,21 +104,15 @@ BERTH_OUT_OF_LINE variable reduce_variable(const char* name, const variable& x, 
 BERTH_OUT_OF_LINE variable logsumexp_variable(const variable& x, const some_axes& along,
                                               keep_flag keep) {
   const axis_set chosen = along.in("logsumexp", x.value.extents);
-  // An infinite shift would give infinity - infinity.
-  const array top = reduce_over(x.value, reducer::maximum, chosen, dtype::f32);
-  const array shift =
-      map(formula::select, map(formula::less, map(formula::absolute, top), infinity), top, 0.0F);
-  const array terms = allocate(x.value.place(), dtype::f32, x.value.extents);
-  map_into(terms, formula::shifted_exp, x.value, shift, 1.0F);
-  const array sum = reduce_over(terms, reducer::sum, chosen, dtype::f32);
-  const array y = allocate(sum.place(), x.value.type, sum.extents);
-  map_into(y, formula::add, map(formula::log, sum), shift);
+  const exp_sums found = sum_exponentials(x.value, chosen);
+  const array y = allocate(x.value.place(), x.value.type, found.sum.extents);
+  map_into(y, formula::add, map(formula::log, found.sum), found.shift);
   const variable kept =
       record("logsumexp", y, {x.origin},
-             [shift, sum, input = saved(x.value)](const array& gradient, gradient_sink& inputs) {
-               const array share = allocate_like(sum);
-               map_into(share, formula::divide, gradient, sum);
-               inputs.add(0, map(formula::shifted_exp, *input, shift, share));
+             [found, input = saved(x.value)](const array& gradient, gradient_sink& inputs) {
+               const array share = allocate_like(found.sum);
+               map_into(share, formula::divide, gradient, found.sum);
+               inputs.add(0, map(formula::shifted_exp, *input, found.shift, share));
              });
   return with_axes(kept, chosen, keep);
 }
