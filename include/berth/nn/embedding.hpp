@@ -20,8 +20,8 @@ tensor<T, D> embed(const tensor<T, D>& table, const tensor<I, D>& ids,
       detail::embed_variable(access::of(table), access::of(ids).value, padding_id));
 }
 
-template <class... A, class Fix = detail::advice<A...>>
-void embed(const A&...) = delete;
+template <class Table, class Ids, class Fix = detail::advice<Table, Ids>>
+void embed(const Table&, const Ids&, std::int64_t = -1) = delete;
 
 /// `embed` as a layer.
 template <class T, class D>

@@ -81,7 +81,9 @@ template <Tensor A, Tensor B, class Fix = detail::advice<A, B>>
 void operator&(const A&, const B&) = delete;
 template <Tensor A, Tensor B, class Fix = detail::advice<A, B>>
 void operator|(const A&, const B&) = delete;
-template <class... A, class Fix = detail::advice<A...>>
-void where(const A&...) = delete;
+template <class Mask, class A, class B,
+          class Fix = detail::advice_unless<
+              !Tensor<Mask> || std::same_as<detail::element_of<Mask>, bool>, Mask, A, B>>
+void where(const Mask&, const A&, const B&) = delete;
 
 }  // namespace berth

@@ -104,6 +104,10 @@ void transfer(const tensor<T, From>& x, const tensor<T, To>& into) {
   detail::transfer_into(detail::access::of(x), detail::access::of(into));
 }
 
+template <class T, class From, class U, class To,
+          class Fix = detail::conversion_advice<U, To, T, To>>
+void transfer(const tensor<T, From>&, const tensor<U, To>&) = delete;
+
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -76,6 +76,8 @@ tensor<U, Other> backward(const tensor<T, D>& loss, const boundary<U, Other>& st
 
 template <Tensor Y, Tensor G, class... Rest, class Fix = detail::device_advice<Y, G>>
 void backward(const Y&, const G&, const Rest&...) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void backward(const X&) = delete;
 
 }  // namespace berth
 
