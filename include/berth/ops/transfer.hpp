@@ -67,6 +67,10 @@ void transfer(const tensor<T, From>& x, const tensor<T, To>& into) {
   detail::transfer_into(detail::access::of(x), detail::access::of(into));
 }
 
+template <class T, class From, class U, class To,
+          class Fix = detail::conversion_advice<U, To, T, To>>
+void transfer(const tensor<T, From>&, const tensor<U, To>&) = delete;
+
 /// `model` on the device `To`, to be trained there. Each trainable tensor becomes a new leaf, with
 /// the gradient that it has so far, and tied tensors stay tied. An optimizer of the old model does
 /// not know the new leaves. Throws for a tensor that is computed from a trainable one.
