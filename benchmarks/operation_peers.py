@@ -27,6 +27,17 @@ def sgd_over(*values: torch.Tensor) -> torch.optim.SGD:
     return torch.optim.SGD(weights, momentum=0.9)
 
 
+def attention(qkv: tuple[torch.Tensor, ...], window: int | None = None) -> torch.Tensor:
+    """Causal, on berth's layout. PyTorch takes a window as a mask."""
+    q, k, v = (x.transpose(1, 2) for x in qkv)
+    mask = None
+    if window is not None:
+        square = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
+        mask = square.tril().triu(1 - window)
+    y = functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None)
+    return y.transpose(1, 2)
+
+
 # The cases of operations.cpp. Each takes the indices, and then the floating-point operands.
 CASES: dict[str, Callable[..., Any]] = {
     "layer_norm": lambda _, x, w, b: functional.layer_norm(x, w.shape, w, b),
@@ -52,6 +63,8 @@ CASES: dict[str, Callable[..., Any]] = {
     "sum, two axes": lambda _, x: x.sum((1, 3)),
     "pad": lambda _, x: functional.pad(x, (3, 5)),
     "stack": lambda _, a, b: torch.stack([a, b]),
+    "attention, causal": lambda _, *x: attention(x),
+    "attention, a window of 128": lambda _, *x: attention(x, 128),
     "sgd with momentum, 8 weights": lambda _, *x: sgd_over(*x).step(),
 }
 

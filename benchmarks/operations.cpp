@@ -112,6 +112,15 @@ std::vector<operation<D>> operations() {
       {"sum, two axes", {heads}, [](in a) { return sum(a.x[0], {1, 3}); }},
       {"pad", {hidden}, [](in a) { return pad(a.x[0], 1, 3, 5); }},
       {"stack", {hidden, hidden}, [](in a) { return stack(a.x[0], a.x[1]); }},
+      {"attention, causal",
+       {heads, heads, heads},
+       [](in a) { return scaled_dot_product_attention(a.x[0], a.x[1], a.x[2], {.causal = true}); }},
+      {"attention, a window of 128",
+       {heads, heads, heads},
+       [](in a) {
+         return scaled_dot_product_attention(a.x[0], a.x[1], a.x[2],
+                                             {.causal = true, .window = 128});
+       }},
       {"sgd with momentum, 8 weights", std::vector(8, shape{3072, 768}), sgd_step<D>()},
   };
 }

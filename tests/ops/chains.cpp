@@ -82,6 +82,7 @@ std::vector<chain_step<D>> chain_steps() {
       STEP(rms_normalize(x, row, 0.1F)),
       STEP(layer_normalize(x, row, -row, 0.1F)),
       STEP(causal_attention(x, y, x)),
+      STEP(scaled_dot_product_attention(x, y, x, {.window = 2, .softcap = 3})),
       STEP(x * cross_entropy(transpose(y, axis, -1), amax(transpose(index, axis, -1), -1))),
   };
 }

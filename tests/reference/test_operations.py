@@ -29,6 +29,20 @@ def both(ranking: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
     return torch.stack([ranking[0], ranking[1].double()])
 
 
+def attention(*qkv: torch.Tensor, **options: object) -> torch.Tensor:
+    q, k, v = (x.transpose(1, 2) for x in qkv)
+    y = functional.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+    return y.transpose(1, 2)
+
+
+def capped_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    scores = 2 * torch.tanh(torch.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[-1] ** 0.5 / 2)
+    later = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(later, -torch.inf).softmax(-1), v)
+
+
+CROSSED = [normal(2, 70, 4, 16), normal(2, 150, 2, 16), normal(2, 150, 2, 16)]
+LAST_40 = torch.ones(70, 150, dtype=torch.bool).tril(80).triu(41)
 BLOCK = normal(5, 9, 70)
 CASES: dict[str, tuple[Callable[..., torch.Tensor], list[Operand]]] = {
     "sort": (lambda x: both(x.sort(stable=True)), [normal(2, 151936)]),
@@ -71,6 +85,9 @@ CASES: dict[str, tuple[Callable[..., torch.Tensor], list[Operand]]] = {
         lambda x, w, b: functional.layer_norm(x, w.shape, w, b),
         [normal(3, 50, 768, mean=2), normal(768), normal(768)],
     ),
+    "attention": (attention, CROSSED),
+    "attention after a cache": (lambda *x: attention(*x, attn_mask=LAST_40, scale=0.125), CROSSED),
+    "attention with a softcap": (capped_attention, [normal(2, 90, 2, 16)] * 3),
 }
 
 

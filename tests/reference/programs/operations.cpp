@@ -54,6 +54,16 @@ std::map<std::string, floats (*)(in)> cases() {
       {"amax", [](in x) { return amax(x[0], {0, 2}); }},
       {"amin", [](in x) { return amin(x[0], {0, 1}); }},
       {"layer_norm", [](in x) { return layer_normalize(x[0], x[1], x[2]); }},
+      {"attention", [](in x) { return scaled_dot_product_attention(x[0], x[1], x[2]); }},
+      {"attention after a cache",
+       [](in x) {
+         return scaled_dot_product_attention(x[0], x[1], x[2],
+                                             {.causal = true, .window = 40, .scale = 0.125F});
+       }},
+      {"attention with a softcap",
+       [](in x) {
+         return scaled_dot_product_attention(x[0], x[1], x[2], {.causal = true, .softcap = 2});
+       }},
   };
 }
 
