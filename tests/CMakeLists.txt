@@ -92,6 +92,10 @@ if(BERTH_SANITIZE)
   return()
 endif()
 
+# `--reference` compiles this itself. Here it meets the warnings and clang-tidy.
+add_library(berth_reference_programs OBJECT reference/programs/operations.cpp)
+target_link_libraries(berth_reference_programs PRIVATE berth_test_options $<TARGET_NAME_IF_EXISTS:berth_prebuilt>)
+
 berth_add_test(gpu berth_tests --gpu)
 include(loss/real_cards.cmake)
 add_test(NAME docs.snippets COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}

@@ -25,21 +25,26 @@
 #include <berth/nn/rope.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/compare.hpp>
+#include <berth/ops/cumsum.hpp>
 #include <berth/ops/custom.hpp>
 #include <berth/ops/functions.hpp>
+#include <berth/ops/index.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/ops/reduce.hpp>
+#include <berth/ops/sort.hpp>
 #include <berth/ops/transfer.hpp>
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/clip.hpp>
 #include <berth/optim/loss_scaler.hpp>
 #include <berth/optim/schedule.hpp>
+#include <berth/optim/sgd.hpp>
 #include <berth/optim/training_state.hpp>
 #include <berth/parallel/communicator.hpp>
 #include <berth/parallel/gradient_reducer.hpp>
 #include <berth/parallel/pipeline.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>
+#include <berth/tensor/enqueue.hpp>
 #include <berth/tensor/host.hpp>
 
 // Last, for the same reason.

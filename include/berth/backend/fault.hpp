@@ -10,6 +10,7 @@ namespace berth::detail {
 enum class problem : std::uint8_t {
   label_outside,
   id_outside,
+  index_outside,
   too_many_counted,
   no_items,
   scaled_after_accumulating
@@ -55,6 +56,9 @@ struct fault {
         return text("label ", first, " at row ", second, " is outside the vocabulary of ", third);
       case problem::id_outside:
         return text("token id ", first, " at position ", second, " is outside the vocabulary of ",
+                    third);
+      case problem::index_outside:
+        return text("index ", first, " at position ", second, " must be at least 0 and below ",
                     third);
       case problem::too_many_counted:
         return text("counted_rows is ", first, ", but ", second, " labels count");
