@@ -24,7 +24,8 @@ DEVICE_TEST("SGD takes PyTorch's steps on every device") {
       optimizer.step();
       optimizer.zero_grad();
     }
-    for (const auto& got : {values_of(far), values_of(slice(large, 0, 3000, 3001))}) {
+    for (const auto& got : {values_of(far), values_of(slice(large, 0, 0, 1)),
+                            values_of(slice(large, 0, 3000, 3001))}) {
       for (std::size_t i = 0; i < 3; ++i) CHECK(got[i] == doctest::Approx(want[i]).epsilon(1e-6));
     }
   }

@@ -109,13 +109,20 @@ struct adamw_kernel : row_kernel {
   }
 };
 
-/// SGD as PyTorch has it.
+/// SGD as PyTorch has it. A step goes along `of_gradient * gradient + of_velocity * velocity`.
 struct sgd_formula {
   float rate, momentum, decay;
-  bool nesterov;
+  float of_gradient, of_velocity;
+
+  BERTH_HOST_DEVICE float velocity(float weight, float gradient, float before) const {
+    return gradient + decay * weight + momentum * before;
+  }
+  BERTH_HOST_DEVICE float stepped(float weight, float gradient, float now) const {
+    return weight - rate * (of_gradient * (gradient + decay * weight) + of_velocity * now);
+  }
 };
 
-/// An entry's first moment is its momentum, and may be absent.
+/// An entry's first moment is its momentum, and is absent if the formula has none.
 struct sgd_kernel : row_kernel {
   static constexpr const char* name = "sgd";
   parameter_pieces table;
@@ -128,23 +135,33 @@ struct sgd_kernel : row_kernel {
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
     if (condition != nullptr && !*condition) return;
     const sgd_formula rule = formula;
-    const auto plus = [](const auto& a, float factor, const auto& b) {
-      return each([factor](float x, float y) { return x + factor * y; }, a, b);
-    };
     table.visit(team, row, [&](const parameter_entry& entry, i64 at, i64 count) {
-      auto weights = team.load((entry.master ? entry.master : entry.weight) + at, count);
-      auto direction = team.load(entry.gradient + at, count);
-      if (rule.decay != 0) direction = plus(direction, rule.decay, weights);
-      if (entry.first_moment) {
-        const auto velocity =
-            plus(direction, rule.momentum, team.load(entry.first_moment + at, count));
-        team.store(entry.first_moment + at, count, velocity);
-        direction = rule.nesterov ? plus(direction, rule.momentum, velocity) : velocity;
+      // With so little arithmetic, a CPU would spend most of its time copying packs.
+      if (Team::width == host_width && count >= host_width && entry.first_moment && !entry.master) {
+        step_in_place(rule, entry.weight.as<float>() + at, entry.first_moment.as<float>() + at,
+                      entry.gradient.as<float>() + at);
+        return;
       }
-      weights = plus(weights, -rule.rate, direction);
+      const auto g = team.load(entry.gradient + at, count);
+      const auto old = team.load((entry.master ? entry.master : entry.weight) + at, count);
+      const auto velocity =
+          each([rule](float w, float x, float v) { return rule.velocity(w, x, v); }, old, g,
+               entry.first_moment ? team.load(entry.first_moment + at, count) : g);
+      const auto weights = each([rule](float w, float x, float v) { return rule.stepped(w, x, v); },
+                                old, g, velocity);
+      if (entry.first_moment) team.store(entry.first_moment + at, count, velocity);
       team.store(entry.weight + at, count, weights);
       if (entry.master) team.store(entry.master + at, count, weights);
     });
+  }
+
+  BERTH_HOST_DEVICE static void step_in_place(sgd_formula rule, float* __restrict weights,
+                                              float* __restrict velocities,
+                                              const float* __restrict gradients) {
+    for (int lane = 0; lane < host_width; ++lane) {
+      velocities[lane] = rule.velocity(weights[lane], gradients[lane], velocities[lane]);
+      weights[lane] = rule.stepped(weights[lane], gradients[lane], velocities[lane]);
+    }
   }
 };
 

@@ -23,10 +23,12 @@ BERTH_OUT_OF_LINE sgd::sgd(parameter_list parameters, sgd_options options)
 }
 
 BERTH_OUT_OF_LINE void sgd::step_if(const detail::array& condition) {
+  const auto momentum = static_cast<float>(options_.momentum);
   const detail::sgd_formula rule{.rate = static_cast<float>(options_.learning_rate),
-                                 .momentum = static_cast<float>(options_.momentum),
+                                 .momentum = momentum,
                                  .decay = static_cast<float>(options_.weight_decay),
-                                 .nesterov = options_.nesterov};
+                                 .of_gradient = options_.nesterov ? 1.0F : 0.0F,
+                                 .of_velocity = options_.nesterov ? momentum : 1.0F};
   for (const detail::device_step& each : prepare_step(condition)) {
     launch(*each.place,
            detail::sgd_kernel{{}, each.table.pieces(), rule, each.condition.read().as<bool>()});
