@@ -206,6 +206,7 @@ BERTH_OUT_OF_LINE void join_weights(layer_group& group) {
   const array& model = group.layers[0].weight.plain.value;
   group.joined =
       allocate_joined(model.place(), model.type, {outputs, model.extents[1]}, margin_for(ranks));
+  group.joined.memory->mark_scratch();  // any forward pass may write its margins
   i64 first = 0;
   for (linear_data& layer : group.layers) {
     array& values = layer.weight.plain.value;
