@@ -55,7 +55,7 @@ def losses(words: str, stage: Stage) -> Steps:
     titles = [case["title"] for case in cases]
     # berth's own figures come first, so that no peer can use up their time.
     for title in titles:
-        yield timed(stage, "losses", title, "--device", CARD, "--case", case, *small)
+        yield timed(stage, "losses", title, "--device", CARD, "--only", title, *small)
     for title in titles:
         yield beside_peers(stage, "loss_peers.py", "losses", title, "--only", title)
 
@@ -122,6 +122,6 @@ def step(case: str, stage: Stage) -> Steps:
         return
     judge = partial(beside_the_ledger, case, entry, stage.build.simulated)
     rounds = "1" if stage.build.simulated else "9"
-    flags = ["--device", CARD, "--only", title, "--rounds", rounds]
+    flags = ["--device", CARD, "--case", case, "--rounds", rounds]
     yield timed(stage, "step", title, *flags, judge=judge)
     yield beside_peers(stage, "step_peers.py", "step", title, "--case", case)

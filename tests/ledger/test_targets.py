@@ -10,21 +10,21 @@ LEDGER = sys.argv.pop(1)
 
 class Targets(unittest.TestCase):
     @classmethod
-    def setUpClass(cls):
+    def setUpClass(cls) -> None:
         lines = subprocess.run([LEDGER, "--json"], capture_output=True, text=True, check=True)
         cls.cases = {case["case"]: case for case in map(json.loads, lines.stdout.splitlines())}
 
-    def test_calculated_times(self):
+    def test_calculated_times(self) -> None:
         for name, most in {"8b": 440, "8b-nf4": 454, "8b-nf4-recomputed": 620, "1b": 87}.items():
             self.assertLessEqual(self.cases[name]["ms"], most, name)
         self.assertLessEqual(self.cases["8b-dropout"]["ms"], 1.07 * self.cases["8b"]["ms"])
 
-    def test_short_rows_on_older_cards(self):
+    def test_short_rows_on_older_cards(self) -> None:
         for name in ("8b-short-dense", "8b-short-blocked"):
             self.assertLessEqual(self.cases[name]["launches"], 6000, name)
             self.assertLessEqual(self.cases[name]["ms"], 1.1 * self.cases["8b-short-ragged"]["ms"])
 
-    def test_peak_memory(self):
+    def test_peak_memory(self) -> None:
         # Speed may cost at most 2% over a step that keeps each operation's arrays apart.
         unfused = {
             "1b": 10.327,
@@ -39,7 +39,7 @@ class Targets(unittest.TestCase):
             self.assertLessEqual(self.cases[name]["peak_gib"], 1.02 * gib, name)
         self.assertLessEqual(self.cases["8b-nf4-recomputed"]["peak_gib"], 9.1)
 
-    def test_no_work_goes_uncounted(self):
+    def test_no_work_goes_uncounted(self) -> None:
         """Against Llama-3.1-8B's sizes, by hand."""
         tokens, hidden, inner, keys, blocks = 8192, 4096, 14336, 1024, 32
         weights = blocks * hidden * (2 * hidden + 2 * keys + 3 * inner)
@@ -57,8 +57,10 @@ class Targets(unittest.TestCase):
         for case in self.cases.values():
             self.assertAlmostEqual(case["ms"], sum(kind["ms"] for kind in case["kinds"].values()))
 
-    def test_an_unknown_case_is_refused_with_the_known_ones(self):
-        result = subprocess.run([LEDGER, "--only", "9b"], capture_output=True, text=True, check=False)
+    def test_an_unknown_case_is_refused_with_the_known_ones(self) -> None:
+        result = subprocess.run(
+            [LEDGER, "--only", "9b"], capture_output=True, text=True, check=False
+        )
         self.assertEqual(result.returncode, 1)
         self.assertIn("no case '9b'", result.stderr)
         self.assertIn("8b-short-dense", result.stderr)
