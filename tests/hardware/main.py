@@ -18,11 +18,10 @@ from pathlib import Path
 import machine
 import suites
 import timings
+from build_folder import Build
 from report import Record, Report, tally
 from results import FAILED, PASSED, SKIP_CODE, Result
 from stage import CORES, Check, Plan, Stage, now, run_stage
-
-from build import Build
 
 
 def build_everything(stage: Stage) -> Iterator[Check | Result]:

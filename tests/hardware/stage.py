@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
 import process
+from build_folder import Build
 from report import Record, Report
 from results import FAILED, PASSED, SKIPPED, Judge, Result, by_status, left_out
-
-from build import Build
 
 # A stage's time is counted as on this many cores. With fewer, a build may take that much longer.
 CORES = 16

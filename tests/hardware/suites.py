@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from build_folder import Build
 from process import Outcome, run
 from results import (
     FAILED,
@@ -18,8 +19,6 @@ from results import (
     by_sanitizer,
 )
 from stage import Check, Stage, not_built
-
-from build import Build
 
 Steps = Iterator[Check | Result]
 

@@ -103,16 +103,20 @@ class own_listing {
   scoped_value<own_listing*> scope_{innermost(), this};
 };
 
-template <class Class, class Member>
-Class* declaring_class(Member Class::* member);
+template <class X, class... Arguments>
+constexpr bool is_among(type_list<Arguments...> /*arguments*/) {
+  return OneOf<X, Arguments...>;
+}
 
 /// A function that `X` inherits knows nothing of the members that `X` adds.
 template <class X>
 constexpr content content_after_listing() {
   if constexpr (requires { declaring_class(&X::parameters); }) {
     using base = std::remove_pointer_t<decltype(declaring_class(&X::parameters))>;
-    if constexpr (std::is_empty_v<base> || sizeof(X) < sizeof(base) + sizeof(void*)) {
-      return content::host_data;  // an empty base can only be casting itself to `X`
+    // A base that is empty, or has `X` as an argument, casts itself to `X`.
+    if constexpr (std::is_empty_v<base> || is_among<X>(type_arguments<base>{}) ||
+                  sizeof(X) < sizeof(base) + sizeof(void*)) {
+      return content::host_data;
     } else if constexpr (element_count<X> > 0) {
       const int inherited =
           std::is_aggregate_v<base> ? elements_holding<content::tensors, base>() : 1;

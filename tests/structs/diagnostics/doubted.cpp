@@ -30,6 +30,12 @@ struct interface {
   BOOST_HANA_DEFINE_STRUCT(interface, (near, a));
 };
 
+// expect: longer_list: hides_no_tensor
+struct longer_list : std::vector<near> {
+  using std::vector<near>::vector;
+  near scale;
+};
+
 // expect: std::function: hides_no_tensor
 struct model {
   BOOST_HANA_DEFINE_STRUCT(model, (opaque, first), (half_listed, second),
@@ -38,5 +44,6 @@ struct model {
 
 void doubted(const model& x) {
   parameters(x);
+  parameters(longer_list());
   transfer<cpu<1>>(std::pair(near{}, copied{}));
 }

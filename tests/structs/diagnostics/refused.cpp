@@ -76,6 +76,18 @@ struct refers {
   const tensor<float, D>& a;
 };
 
+// expect: sequence: Make it a struct without a base
+template <class D>
+struct sequence : std::vector<tensor<float, D>> {
+  using std::vector<tensor<float, D>>::vector;
+  int heads = 1;
+};
+
+// expect: more_than_optional: make a base that has any a member
+struct more_than_optional : std::optional<near> {
+  near extra;
+};
+
 // expect: derived_batch: Make it a struct without a base
 template <class D>
 struct derived_batch : base<D> {
@@ -93,7 +105,9 @@ void refused(const checkpoint& source, nameless& model) {
   parameters(keeps_private<cpu<0>, 2>{});
   parameters(inherits_a_list{});
   parameters(std::queue<near>{});
+  parameters(more_than_optional{});
   load_model(model, source);
+  transfer<cpu<1>>(sequence<cpu<0>>());
   transfer<cpu<1>>(fixed{});
   transfer<cpu<1>>(partly_fixed<cpu<0>>{});
   transfer<cpu<1>>(adds_host_data<cpu<0>>{});

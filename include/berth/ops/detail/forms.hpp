@@ -56,8 +56,22 @@ concept StandardTuple = is_standard<X> && requires { std::tuple_size<X>::value; 
 template <class X>
 concept Variant = is_standard<X> && requires(const X& x) { x.valueless_by_exception(); };
 
+template <class Class, class Member>
+Class* declaring_class(Member Class::* member);
+
+template <class X, class Base>
+concept LargerThanStandard = is_standard<Base> && sizeof(X) > sizeof(Base);
+
+/// Derived from a standard container or optional, with members of its own. The bytes in a JSON
+/// value are such a class, and are known to be host data.
 template <class X>
-concept Optional = requires(const X& x) { x.has_value() && &*x; };
+concept ExtendsStandard =
+    !is_standard<X> && (!type_name<X>().starts_with("nlohmann::")) &&
+    (LargerThanStandard<X, std::remove_pointer_t<decltype(declaring_class(&X::get_allocator))>> ||
+     LargerThanStandard<X, std::remove_pointer_t<decltype(declaring_class(&X::has_value))>>);
+
+template <class X>
+concept Optional = requires(const X& x) { x.has_value() && &*x; } && !ExtendsStandard<X>;
 
 template <class X>
 concept SmartPointer = requires(const X& x) {
@@ -88,8 +102,9 @@ concept Map = Range<X> && requires { typename X::mapped_type; };
 /// A range with nothing in it but its items. Another class with `begin` may have more members.
 template <class X>
 concept Container =
-    Range<X> && (is_standard<X> || std::is_array_v<X> || std::is_trivially_destructible_v<X> ||
-                 (!std::is_aggregate_v<X> && requires { typename X::allocator_type; }));
+    Range<X> &&
+    (is_standard<X> || std::is_array_v<X> || std::is_trivially_destructible_v<X> ||
+     (!std::is_aggregate_v<X> && requires { typename X::allocator_type; } && !ExtendsStandard<X>));
 
 /// `std::function` or `std::any`.
 template <class X>

@@ -19,7 +19,7 @@ template <class X>
 void refuse_to_rebuild() {
   static_assert(never<X>,
                 "transfer cannot build this type from its parts. Make it a struct without a base, "
-                "a constructor or a const member, or declare all its members with "
+                "a constructor or a C array, or declare all its members with "
                 "BOOST_HANA_DEFINE_STRUCT. Hold each tensor by value, not by a reference, a raw "
                 "pointer or a pointer to a base");
 }
@@ -56,10 +56,19 @@ template <class X>
 concept BuiltFromListed = HanaStruct<X> && (DefinedByMacro<X> || !std::is_aggregate_v<X>) &&
                           lists_all<X>(listed_types<X>{}) && takes_values<X>(listed_types<X>{});
 
-/// A reference member would be left referring to a temporary. It makes a struct unassignable.
+/// A reference member would be left referring to a temporary. Like a const one it makes a struct
+/// unassignable, but only a const one can be left out of its braces.
 template <class X>
-concept BuiltFromBound =
-    Bindable<X> && std::is_move_assignable_v<X> && takes_values<X>(bound_types<X>{});
+concept BuiltFromBound = Bindable<X> && (std::is_move_assignable_v<X> || BracesTake<X>) &&
+                         takes_values<X>(bound_types<X>{});
+
+template <class Part, class Whole>
+bool lies_within(const Part& part, const Whole& whole) {
+  const auto address = [](const auto& x) {
+    return reinterpret_cast<std::uintptr_t>(std::addressof(x));
+  };
+  return address(part) - address(whole) < sizeof(Whole);
+}
 
 template <class X>
 concept OwningPointer = is_standard<X> && SmartPointer<X> &&
@@ -144,7 +153,11 @@ Target rebuilt(const X& x) {
   } else if constexpr (Variant<X>) {
     return rebuilt_variant<Target, To, Owner>(x);
   } else if constexpr (BuiltFromBound<X>) {
-    return with_members(x, [](const auto&... members) {
+    return with_members(x, [&x](const auto&... members) {
+      // A reference with a default passes for a const member until here.
+      if (!(lies_within(members, x) && ...))
+        fail("transfer: ", type_name<X>(),
+             " has a reference as a member; hold it by value or by a pointer");
       return built_from<Target, To, X>(bound_types<Target>{}, members...);
     });
   } else {

@@ -159,7 +159,8 @@ void walk_range(Visitor& visitor, const std::string& path, X& x) {
 template <class X>
 concept OnlyItems =
     Container<X> ||
-    (Range<X> && (!std::is_aggregate_v<X> || elements_holding<content::unknown, X>() == 1));
+    (Range<X> && (!std::is_aggregate_v<X> || (elements_holding<content::unknown, X>() == 1 &&
+                                              content_of<item_of<X>> != content::host_data)));
 
 /// Walks the parts of `x`, even if the visitor takes its type.
 template <class Visitor, class X>
