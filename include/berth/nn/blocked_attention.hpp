@@ -31,8 +31,8 @@ class blocked_attention {
     const limits most = limits_on(place.is_cpu());
     const token_counts all = sum_of(rows);
     const auto most_rows = [&](token_counts length) {
-      return std::min({padded_length(all.queries) / length.queries,
-                       padded_length(all.keys) / length.keys,
+      // At most half of the tokens at a time, which halves the scratch for one more batch.
+      return std::min({all.queries / 2 / length.queries, all.keys / 2 / length.keys,
                        most.scores / (smaller(block_, length.queries) * length.keys)});
     };
     batches_ = padded_rows::share_out(place, rows, {padded_length, most_rows, most.waste});

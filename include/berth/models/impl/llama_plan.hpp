@@ -118,7 +118,7 @@ class llama_estimate {
   std::size_t attention_scratch(i64 queries, i64 keys) const {
     const auto limits = blocked_attention::limits_on(on_cpu());
     const i64 longest = blocked_attention::padded_length(work_.longest);
-    const i64 tokens = blocked_attention::padded_length(work_.tokens);
+    const i64 tokens = larger(longest, work_.tokens / 2);
     const i64 block = smaller(limits.block, longest);
     const i64 scores =
         config_.heads * smaller(tokens * block, larger(limits.scores, block * longest));

@@ -5,6 +5,7 @@
 #include <berth/io/json.hpp>
 #include <berth/io/safetensors.hpp>
 #include <berth/nn/model_file.hpp>
+#include <berth/tensor/graph.hpp>
 
 #include <set>
 
