@@ -124,6 +124,14 @@ if(BERTH_EXAMPLES)
   add_subdirectory(programs)
   add_subdirectory(interop)
 endif()
+
+# For the tests that run a compiler themselves.
+get_target_property(berth_include_flags berth INTERFACE_INCLUDE_DIRECTORIES)
+get_target_property(json nlohmann_json::nlohmann_json INTERFACE_INCLUDE_DIRECTORIES)
+list(APPEND berth_include_flags ${json})
+list(REMOVE_ITEM berth_include_flags ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES})
+list(TRANSFORM berth_include_flags PREPEND -I)
+
 add_subdirectory(misuse)
 add_subdirectory(structs)
 add_subdirectory(fuzz)

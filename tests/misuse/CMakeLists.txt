@@ -1,12 +1,6 @@
 # Runs the real compilers on each file in faults/, and on its corrected twin.
-get_target_property(includes berth INTERFACE_INCLUDE_DIRECTORIES)
-get_target_property(json nlohmann_json::nlohmann_json INTERFACE_INCLUDE_DIRECTORIES)
-list(APPEND includes ${json})
-list(REMOVE_ITEM includes ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES})
-list(TRANSFORM includes PREPEND -I)
-
-set(host ${CMAKE_CXX_COMPILER} -std=c++20 ${includes} -fsyntax-only)
-set(nvcc ${CMAKE_CUDA_COMPILER} -std=c++20 ${includes} -x cu --ptx)
+set(host ${CMAKE_CXX_COMPILER} -std=c++20 ${berth_include_flags} -fsyntax-only)
+set(nvcc ${CMAKE_CUDA_COMPILER} -std=c++20 ${berth_include_flags} -x cu --ptx)
 if(CMAKE_CUDA_HOST_COMPILER)
   list(APPEND nvcc -ccbin ${CMAKE_CUDA_HOST_COMPILER})
 endif()

@@ -22,6 +22,9 @@ struct arguments {
   linear<float, D> projection;
   embedding<float, D> table;
   rms_norm<float, D> norm;
+  layer_norm<float, D> centring_norm;
+  std::vector<tensor<float, D>> list;
+  ranking<float, D> best;
   loss_scaler<D> scaler;
   token_batch<D> tokens;
   communicator<D> ranks;
@@ -171,5 +174,38 @@ ONE_DEVICE(loss_buffers<float, D>{.d_input = b.x})
 ONE_DEVICE(loss_buffers<float, D>{.d_weight = b.x})
 ONE_DEVICE(loss_buffers<float, D>{.d_bias = b.x})
 ONE_DEVICE(loss_buffers<float, D>{.upstream = b.x})
+
+ONE_DEVICE(gather(a.x, 0, b.ids))
+ONE_DEVICE(index_select(a.x, 0, b.ids))
+ONE_DEVICE(index_add(b.x, 0, a.ids, a.x))
+ONE_DEVICE(index_add(a.x, 0, b.ids, a.x))
+ONE_DEVICE(index_add(a.x, 0, a.ids, b.x))
+ONE_DEVICE(stack(a.x, b.x))
+ONE_DEVICE(stack(a.x, b.x, 1))
+ONE_DEVICE(layer_normalize(b.x, a.x, a.x))
+ONE_DEVICE(layer_normalize(a.x, b.x, a.x))
+ONE_DEVICE(layer_normalize(a.x, a.x, b.x, 1e-5F))
+ONE_DEVICE(a.centring_norm(b.x))
+ONE_DEVICE(a.centring_norm = b.centring_norm)
+
+// A result stays on its operand's device.
+ONE_DEVICE(a.best = topk(b.x, 2))
+ONE_DEVICE(a.best = sort(b.x))
+ONE_DEVICE(gather(a.x, 0, topk(b.x, 2).indices))
+ONE_DEVICE(a.ids = one_hot(b.ids, 2))
+ONE_DEVICE(a.list = split(b.x, 0, 2))
+ONE_DEVICE(a.x = stack(b.list))
+ONE_DEVICE(a.x = cumsum(b.x))
+ONE_DEVICE(a.x = permute(b.x, {1, 0}))
+ONE_DEVICE(a.x = squeeze(b.x))
+ONE_DEVICE(a.x = unsqueeze(b.x, 0))
+ONE_DEVICE(a.x = pad(b.x, 0, 1, 1))
+ONE_DEVICE(a.x = sin(b.x))
+ONE_DEVICE(a.x = cos(b.x))
+ONE_DEVICE(a.x = rsqrt(b.x))
+ONE_DEVICE(a.x = gelu_tanh(b.x))
+ONE_DEVICE(a.x = logsumexp(b.x))
+ONE_DEVICE(a.x = variance(b.x))
+ONE_DEVICE(a.x = sum(b.x, {0, 1}))
 // clang-format on
 // NOLINTEND(readability-identifier-naming)

@@ -1,4 +1,4 @@
-// The operations along axes reject mixed devices and misplaced arguments, and leave alone the
+// The operations along axes reject misplaced arguments, and leave alone the
 // functions of the standard library that have their names.
 #include <berth/berth.hpp>
 
@@ -16,26 +16,11 @@ struct operands {
   tensor<float, D> x;
   tensor<std::int64_t, D> ids;
   std::vector<tensor<float, D>> list;
-  ranking<float, D> best;
-  layer_norm<float, D> norm;
 };
 
 }  // namespace misuse
 
 // The static_asserts let nvcc's front end check the same, without a program to run.
-// The expression compiles if `a` and `b` are on one device, and only then.
-#define SAME_DEVICE(...) SAME_DEVICE_AS(DOCTEST_ANONYMOUS(Accepts), __VA_ARGS__)
-#define SAME_DEVICE_AS(Accepts, ...)                                                             \
-  template <class D, class Other>                                                                \
-  concept Accepts = requires(misuse::operands<D> a, misuse::operands<Other> b) { __VA_ARGS__; }; \
-  TEST_CASE("only one device is taken by " #__VA_ARGS__) {                                       \
-    constexpr bool same = Accepts<gpu<1>, gpu<1>> && Accepts<cpu<0>, cpu<0>>;                    \
-    constexpr bool mixed =                                                                       \
-        Accepts<gpu<0>, gpu<1>> || Accepts<gpu<0>, cpu<0>> || Accepts<cpu<0>, cpu<1>>;           \
-    static_assert(same && !mixed, #__VA_ARGS__);                                                 \
-    CHECK((same && !mixed));                                                                     \
-  }
-
 // The expression compiles if `axis` is an integer, and not if it is `keep_axis`.
 #define NEEDS_AXIS(...) NEEDS_AXIS_AS(DOCTEST_ANONYMOUS(TakesAxis), __VA_ARGS__)
 #define NEEDS_AXIS_AS(TakesAxis, ...)                                                   \
@@ -50,39 +35,6 @@ struct operands {
 
 // NOLINTBEGIN(readability-identifier-naming): the concepts' names are generated
 // clang-format off
-SAME_DEVICE(gather(a.x, 0, b.ids))
-SAME_DEVICE(index_select(a.x, 0, b.ids))
-SAME_DEVICE(index_add(b.x, 0, a.ids, a.x))
-SAME_DEVICE(index_add(a.x, 0, b.ids, a.x))
-SAME_DEVICE(index_add(a.x, 0, a.ids, b.x))
-SAME_DEVICE(stack(a.x, b.x))
-SAME_DEVICE(stack(a.x, b.x, 1))
-SAME_DEVICE(layer_normalize(b.x, a.x, a.x))
-SAME_DEVICE(layer_normalize(a.x, b.x, a.x))
-SAME_DEVICE(layer_normalize(a.x, a.x, b.x, 1e-5F))
-SAME_DEVICE(a.norm(b.x))
-SAME_DEVICE(a.norm = b.norm)
-
-// A result stays on its operand's device.
-SAME_DEVICE(a.best = topk(b.x, 2))
-SAME_DEVICE(a.best = sort(b.x))
-SAME_DEVICE(gather(a.x, 0, topk(b.x, 2).indices))
-SAME_DEVICE(a.ids = one_hot(b.ids, 2))
-SAME_DEVICE(a.list = split(b.x, 0, 2))
-SAME_DEVICE(a.x = stack(b.list))
-SAME_DEVICE(a.x = cumsum(b.x))
-SAME_DEVICE(a.x = permute(b.x, {1, 0}))
-SAME_DEVICE(a.x = squeeze(b.x))
-SAME_DEVICE(a.x = unsqueeze(b.x, 0))
-SAME_DEVICE(a.x = pad(b.x, 0, 1, 1))
-SAME_DEVICE(a.x = sin(b.x))
-SAME_DEVICE(a.x = cos(b.x))
-SAME_DEVICE(a.x = rsqrt(b.x))
-SAME_DEVICE(a.x = gelu_tanh(b.x))
-SAME_DEVICE(a.x = logsumexp(b.x))
-SAME_DEVICE(a.x = variance(b.x))
-SAME_DEVICE(a.x = sum(b.x, {0, 1}))
-
 NEEDS_AXIS(sum(a.x, axis))
 NEEDS_AXIS(sum(a.x, axis, keep_axis))
 NEEDS_AXIS(sum(a.x, {0, axis}))

@@ -1,15 +1,9 @@
 # Runs the real compilers on the files in diagnostics/. The files beside this one are in the suite.
-get_target_property(includes berth INTERFACE_INCLUDE_DIRECTORIES)
-get_target_property(json nlohmann_json::nlohmann_json INTERFACE_INCLUDE_DIRECTORIES)
-list(APPEND includes ${json})
-list(REMOVE_ITEM includes ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES})
-list(TRANSFORM includes PREPEND -I)
-
 set(compilers host)
-set(host ${CMAKE_CXX_COMPILER} -std=c++20 -DBERTH_PREBUILT ${includes} -fsyntax-only)
+set(host ${CMAKE_CXX_COMPILER} -std=c++20 -DBERTH_PREBUILT ${berth_include_flags} -fsyntax-only)
 if(TARGET berth_cuda)
   list(APPEND compilers nvcc)
-  set(nvcc ${CMAKE_CUDA_COMPILER} -std=c++20 -DBERTH_PREBUILT ${includes} -x cu)
+  set(nvcc ${CMAKE_CUDA_COMPILER} -std=c++20 -DBERTH_PREBUILT ${berth_include_flags} -x cu)
   if(CMAKE_CUDA_HOST_COMPILER)
     list(APPEND nvcc -ccbin ${CMAKE_CUDA_HOST_COMPILER})
   endif()

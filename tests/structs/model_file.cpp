@@ -5,12 +5,13 @@
 
 #include <nlohmann/json.hpp>
 
-#include "support/test.hpp"
+#include "support/gradient.hpp"
 
 using namespace berth;
 using testing::check_mentions;
 using testing::check_usage_error;
 using testing::message_of;
+using testing::values_of;
 
 namespace {
 
@@ -44,11 +45,6 @@ struct saved_network : testing::scratch_folder {
 
   on_cpus model = make_network<cpu<0>, cpu<1>>(1);
 };
-
-template <class T, class D>
-std::vector<double> values_of(const tensor<T, D>& x) {
-  return testing::doubles(to_vector(x));
-}
 
 }  // namespace
 

@@ -96,6 +96,12 @@ inline shape axes(const shape& extents, int first, int last) {
 /// All axes but the last.
 inline shape leading(const shape& extents) { return axes(extents, 0, extents.rank() - 1); }
 
+/// A shape as [the axes before `axis`, that axis, the axes after it].
+inline shape around(const shape& extents, int axis) {
+  return {axes(extents, 0, axis).elements(), extents[axis],
+          axes(extents, axis + 1, extents.rank()).elements()};
+}
+
 inline shape appended(shape extents, const shape& more) {
   for (const i64 extent : more) extents.push_back(extent);
   return extents;

@@ -56,6 +56,13 @@ enum class formula : std::uint8_t {
 template <class V>
 using wrapping = std::conditional_t<std::is_integral_v<V>, u64, V>;
 
+struct add_wrapping {
+  template <class V>
+  BERTH_HOST_DEVICE V operator()(V a, V b) const {
+    return V(wrapping<V>(a) + wrapping<V>(b));
+  }
+};
+
 // As in PyTorch, a NaN wins.
 template <class V>
 BERTH_HOST_DEVICE V minimum_of(V a, V b) {

@@ -114,7 +114,7 @@ class pipeline_run {
 
   void forward(flight& current, const scheduled_pass& pass, bool train) {
     const scoped_value stamp(micro_batch_stamp::current(), {id_, pass.micro_batch});
-    const u64 first_node = next_node_order();
+    const u64 first_node = next_moment();
     for (std::size_t s = starts_[pass.stage]; s < starts_[pass.stage + 1]; ++s) {
       const erased_stage& next = (*stages_)[s];
       const scoped_value last(in_last_stage(), s + 1 == stages_->size());
@@ -134,18 +134,14 @@ class pipeline_run {
     std::shared_ptr<node> end = std::exchange(loss.origin, nullptr);
     while (end && is_transfer(*end) && end->backward) end = end->inputs[0];
     require(end != nullptr, "pipeline: the loss depends on nothing trainable");
-    add(current.gradients, end, filled(*end->place, end->type, end->extents, 1.0F));
+    add_pending(current.gradients, end, filled(*end->place, end->type, end->extents, 1.0F));
   }
 
   static bool is_transfer(const node& x) { return std::string_view(x.name) == transfer_name; }
 
-  static void add(pending_gradients& pending, const std::shared_ptr<node>& owner, array gradient) {
-    const std::vector owners{owner};
-    gradient_sink(owners, pending, nullptr).add(0, std::move(gradient));
-  }
-
   static void add_all(pending_gradients& pending, pending_gradients more) {
-    for (auto& [order, waiting] : more) add(pending, waiting.first, std::move(waiting.second));
+    for (auto& [order, waiting] : more)
+      add_pending(pending, waiting.first, std::move(waiting.second));
   }
 
   /// Runs the nodes from `first_node` on, and then the transfers that fed them. So a gradient is
@@ -168,7 +164,7 @@ class pipeline_run {
 
   const std::vector<erased_stage>* stages_;
   pipeline_options options_;
-  u64 id_ = next_node_order();  ///< any number that no other run has
+  u64 id_ = next_moment();  ///< any number that no other run has
   std::vector<device*> places_;
   std::vector<stage_estimate> estimates_;
   std::vector<std::size_t> starts_;

@@ -13,11 +13,6 @@
 
 namespace berth::detail {
 
-BERTH_SHARED inline u64 next_node_order() {
-  static std::atomic<u64> count = 0;
-  return ++count;
-}
-
 /// Stands for a backward function that has yet to add to a leaf's gradient.
 class leaf_use {
  public:
@@ -46,7 +41,7 @@ struct node {
   device* place;
   dtype type;
   shape extents;
-  u64 order = next_node_order();              ///< higher than that of every input
+  u64 order = next_moment();                  ///< higher than that of every input
   std::vector<std::shared_ptr<node>> inputs;  ///< null where an input needs no gradient
   backward_function backward;                 ///< dropped, with what it saved, once it has run
   bool leaf = false;
@@ -167,6 +162,13 @@ class gradient_sink {
   const node* boundary_;
 };
 
+/// Gives `owner`, which may be null, a gradient from outside any backward function.
+inline void add_pending(pending_gradients& pending, const std::shared_ptr<node>& owner,
+                        array gradient, const node* boundary = nullptr) {
+  const std::vector owners{owner};
+  gradient_sink(owners, pending, boundary).add(0, std::move(gradient));
+}
+
 /// Runs the backward functions of the `pending` nodes and of those that they reach, down to the
 /// order `oldest`; older ones stay pending. Returns what reaches `boundary`, and goes no further
 /// there.
@@ -197,8 +199,7 @@ class gradient_sink {
 [[gnu::noinline]] inline array propagate(const std::shared_ptr<node>& root, array gradient,
                                          const node* boundary = nullptr) {
   pending_gradients pending;
-  const std::vector start{root};
-  gradient_sink(start, pending, boundary).add(0, std::move(gradient));
+  add_pending(pending, root, std::move(gradient), boundary);
   return propagate_pending(pending, boundary);
 }
 

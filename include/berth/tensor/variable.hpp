@@ -27,7 +27,8 @@ struct recording_scope : scoped_value<bool> {
 };
 
 /// While one exists, it hears of each tensor that needs a gradient and that this thread computes
-/// with, whether operations are recorded or not.
+/// with, whether operations are recorded or not. It shares no template with `leaf_listener`, since
+/// -fvisibility=hidden would give each shared library its own copy of a template's state.
 class use_listener {
  public:
   explicit use_listener(std::function<void(const std::shared_ptr<node>&)> hear)

@@ -157,7 +157,7 @@ struct scatter_in_order_kernel : pack_kernel {
       const auto add_term = [&](i64 at, i64 offset, V term) {
         if (static_cast<u64>(at) >= limit) return;
         V& sum = to[at * inner + offset];
-        sum = V(wrapping<V>(sum) + wrapping<V>(term));
+        sum = add_wrapping{}(sum, term);
       };
       if (inner == 1) {
         for (i64 j = 0; j < count; ++j) add_term(typed[j], 0, from[j]);
@@ -211,7 +211,7 @@ struct scatter_sorted_kernel : pack_kernel {
       auto sum = team.template load<V>(to, lanes);
       BERTH_NO_UNROLL
       for (i64 j = first; j < plan.count && entries[j].key == at; ++j) {
-        sum = each([](V a, V b) { return V(wrapping<V>(a) + wrapping<V>(b)); }, sum,
+        sum = each(add_wrapping{}, sum,
                    team.template load<V>(from + entries[j].position * plan.inner, lanes));
       }
       team.store(to, lanes, sum);

@@ -19,8 +19,7 @@ struct reduction_plan {
   /// Calls `f` with the function that combines two values.
   template <class F>
   BERTH_HOST_DEVICE void with_combiner(F f) const {
-    if (which == reducer::sum)
-      return f([](V a, V b) { return V(wrapping<V>(a) + wrapping<V>(b)); });
+    if (which == reducer::sum) return f(add_wrapping{});
     f([least = which == reducer::minimum](V a, V b) {
       return pick(least, minimum_of(a, b), maximum_of(a, b));
     });

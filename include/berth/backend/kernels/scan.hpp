@@ -30,7 +30,7 @@ struct running_sum_kernel : pack_kernel {
  private:
   template <class V, class Team>
   BERTH_HOST_DEVICE void walk(const Team& team, i64 row, i64 column) const {
-    const auto add = [](V a, V b) { return V(wrapping<V>(a) + wrapping<V>(b)); };
+    const add_wrapping add{};
     const i64 block = row / parts;
     const i64 skipped = (row - block * parts) * span;
     const i64 count = smaller(span, length - skipped);

@@ -12,9 +12,7 @@ inline variable attention_node(const char* name, const std::array<variable, 3>& 
                                const attention_rows& rows, const attention_rule& rule,
                                attention_engine* engine) {
   const auto packed = [](const variable& x) {
-    const shape& extents = x.value.extents;
-    return reshape_variable(
-        x, {axes(extents, 0, extents.rank() - 2).elements(), extents[-2], extents[-1]});
+    return reshape_variable(x, around(x.value.extents, x.value.rank() - 2));
   };
   const variable q = packed(given[0]), k = packed(given[1]), v = packed(given[2]);
   const attention_arrays data{.q = as_dense(q.value),

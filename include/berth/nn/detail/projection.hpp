@@ -38,14 +38,12 @@ class projection {
         type_(type),
         joined_(group.joined),
         adapters_(keys) {
-    i64 ranks = 0;
     for (const linear_data& layer : group.layers) {
       const adapter_data adapter = adapters_on() ? layer.adapter : adapter_data{};
       const shape size = checked_size(layer, adapter, input);
       layers_.push_back({joined_ ? array{} : layer.weight.plain.value, layer.weight.packed,
                          layer.bias.value, outputs_, size[0], origins.size()});
       if (adapter.a) adapters_.add(adapter, outputs_, origins.size() + of_a);
-      if (adapter.a) ranks += adapter.a.value.extents[0];
       origins.insert(origins.end(), {layer.weight.plain.origin, layer.bias.origin, adapter.a.origin,
                                      adapter.b.origin});
       trains_weight_ = trains_weight_ || layer.weight.plain.tracked();
@@ -53,7 +51,7 @@ class projection {
       outputs_ += size[0];
       inputs_ = size[1];
     }
-    if (margins && (joined_ || all_quantized())) margin_ = margin_for(ranks);
+    if (margins && (joined_ || all_quantized())) margin_ = margin_for(adapters_.depth());
   }
 
   i64 outputs() const { return outputs_; }

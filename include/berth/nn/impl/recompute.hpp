@@ -39,9 +39,9 @@ struct recompute_backward {
               "backward: a recomputed part no longer uses a trained tensor that it used in the "
               "forward pass; replace it only after backward, or let the part capture a copy");
     }
-    const std::vector end{std::exchange(again.result, {}).origin};
+    const auto end = std::exchange(again.result, {}).origin;
     pending_gradients pending;
-    gradient_sink(end, pending, start.origin.get()).add(0, std::move(gradient));
+    add_pending(pending, end, std::move(gradient), start.origin.get());
     if (array arrived = propagate_pending(pending, start.origin.get(), again.start))
       inputs.add(0, std::move(arrived));
     for (auto& [order, reached] : pending) {

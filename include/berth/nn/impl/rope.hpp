@@ -23,8 +23,7 @@ BERTH_OUT_OF_LINE array rotary_array(const array& given, const array& frequencie
 }
 
 inline array turned(const array& given, const array& table, float direction) {
-  const shape& extents = given.extents;
-  const shape by_token{axes(extents, 0, extents.rank() - 2).elements(), extents[-2], extents[-1]};
+  const shape by_token = around(given.extents, given.rank() - 2);
   array y = allocate_like(given);
   turn_into(reshaped(y, by_token), reshaped(as_dense(given), by_token), table, direction);
   return y;

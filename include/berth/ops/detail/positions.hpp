@@ -61,12 +61,6 @@ inline void check_positions(const char* operation, const array& index, i64 avail
   launch(place, check);
 }
 
-/// A shape as [the axes before `axis`, that axis, the axes after it].
-inline shape around(const shape& extents, int axis) {
-  return {axes(extents, 0, axis).elements(), extents[axis],
-          axes(extents, axis + 1, extents.rank()).elements()};
-}
-
 // In the next two, `index` is dense. With one axis it serves every line along `axis`. Otherwise it
 // has the shape of what is read or added.
 
@@ -118,7 +112,7 @@ inline void add_at(const array& to, int axis, const array& index, const array& s
     launch(place, scatter_sorted_kernel{{}, plan_for(to, terms), sorted.read().as<sort_entry>()});
     return;
   }
-  const dtype wide = is_floating(to.type) ? dtype::f32 : dtype::i64;
+  const dtype wide = summed_in(to.type);
   const array sums = as_type(to, wide);
   const array terms = as_dense(source, wide);
   launch(place, scatter_in_order_kernel{{}, plan_for(sums, terms), index.read()});

@@ -13,9 +13,8 @@ inline array running_sums(const array& given, int axis, dtype type, bool reverse
   array out = allocate(place, type, given.extents);
   if (out.elements() == 0) return out;
   const array x = as_dense(given);
-  const i64 outer = axes(x.extents, 0, axis).elements();
-  const i64 length = x.extents[axis];
-  const i64 inner = axes(x.extents, axis + 1, x.rank()).elements();
+  const shape sizes = around(x.extents, axis);
+  const i64 outer = sizes[0], length = sizes[1], inner = sizes[2];
   // Short spans give a GPU enough threads. On a CPU they only keep rounding errors from piling up,
   // at the price of a second pass.
   const i64 span = smaller<i64>(length, place.is_cpu() ? (inner == 1 ? 1 << 18 : 1 << 13) : 64);
@@ -23,7 +22,7 @@ inline array running_sums(const array& given, int axis, dtype type, bool reverse
   running_sum_kernel kernel{{}, x.read(), {}, {}, outer, length, inner, span, parts, reversed};
   array totals;
   if (parts > 1) {
-    totals = allocate(place, is_floating(type) ? dtype::f32 : dtype::i64, {outer, parts, inner});
+    totals = allocate(place, summed_in(type), {outer, parts, inner});
     kernel.totals = totals.write();
     launch(place, kernel);
     totals = running_sums(totals, 1, totals.type, false);

@@ -17,7 +17,7 @@ inline i64 reduced_count(const shape& extents, axis_set chosen) {
 
 /// Reduces the `chosen` axes, which keep an extent of 1. Only the last step rounds to `type`.
 inline array reduce_over(array x, reducer which, axis_set chosen, dtype type, float divisor = 1) {
-  const dtype wide = is_floating(type) ? dtype::f32 : dtype::i64;
+  const dtype wide = summed_in(type);
   do {  // neighbouring axes go in one step; a scalar has none, and is only converted
     const int first = chosen.bits == 0 ? 0 : std::countr_zero(chosen.bits);
     const int last = first + std::countr_one(chosen.bits >> first);

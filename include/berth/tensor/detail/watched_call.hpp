@@ -8,7 +8,7 @@ namespace berth::detail {
 
 /// A call of a function, with all that it used of what existed before.
 struct watched_call {
-  u64 start = next_node_order();  ///< the nodes that it made have higher orders
+  u64 start = next_moment();  ///< the nodes that it made have higher orders
   variable result;
   std::map<u64, std::shared_ptr<node>> nodes;  ///< of what needs a gradient, by their order
   memory_reads memory;
