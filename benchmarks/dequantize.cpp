@@ -1,6 +1,6 @@
 // Dequantizing to bf16, against writing the output alone.
 //   dequantize [DEVICE [SHRINK]]      SHRINK divides the sizes, to try the program out
-#include <berth/base/text.hpp>
+#include <berth/base/detail/text.hpp>
 #include <berth/quant/quantized.hpp>
 #include <berth/tensor/create.hpp>
 

@@ -1,7 +1,7 @@
 // The benchmarks' command lines.
 #pragma once
 
-#include <berth/base/text.hpp>
+#include <berth/base/detail/text.hpp>
 
 #include <map>
 #include <string>

@@ -1,8 +1,8 @@
 // Loading a cached checkpoint, against reading its bytes to the same device.
 //   load [DEVICE [GIB]]      writes the checkpoint under $TMPDIR, and removes it afterwards
-#include <berth/backend/cpu/device.hpp>
+#include <berth/detail/backend/cpu/device.hpp>
 #include <berth/io/checkpoint.hpp>
-#include <berth/io/file.hpp>
+#include <berth/io/detail/file.hpp>
 #include <berth/io/safetensors.hpp>
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/host.hpp>

@@ -2,7 +2,7 @@
 //   losses [--device cpu:0|cuda:0] [--only WORDS] [--rounds N] [--shrink N] [--list] [--serve]
 // --only picks the cases whose title has those words. --shrink divides every size, to try the
 // program out. --list prints each case as JSON, and --serve lets loss_peers.py take the turns.
-#include <berth/backend/multiply.hpp>
+#include <berth/detail/backend/multiply.hpp>
 #include <berth/loss/cross_entropy.hpp>
 #include <berth/loss/linear_cross_entropy.hpp>
 #include <berth/tensor/autograd.hpp>

@@ -1,7 +1,7 @@
 // The floor of a LoRA step: its matrix products alone, each taken once and as a whole.
 #pragma once
 
-#include <berth/backend/multiply.hpp>
+#include <berth/detail/backend/multiply.hpp>
 #include <berth/models/llama_config.hpp>
 #include <berth/tensor/create.hpp>
 

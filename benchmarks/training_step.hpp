@@ -2,7 +2,7 @@
 // counts it: forward, backward, clipping and AdamW.
 #pragma once
 
-#include <berth/math/random.hpp>
+#include <berth/detail/math/random.hpp>
 #include <berth/models/llama.hpp>
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/clip.hpp>

@@ -16,7 +16,7 @@ elseif(NOT EXISTS "${BERTH_CUDNN_FRONTEND_INCLUDE}/cudnn_frontend.h")
   return()
 endif()
 
-berth_compile_header(berth_cudnn_part cuda/cudnn.cpp backend/cuda/cudnn.cuh)
+berth_compile_header(berth_cudnn_part cuda/cudnn.cpp detail/backend/cuda/cudnn.cuh)
 target_include_directories(berth_cudnn_part SYSTEM PRIVATE
   ${BERTH_CUDNN_INCLUDE} ${BERTH_CUDNN_FRONTEND_INCLUDE})
 target_link_libraries(berth_cudnn_part PUBLIC ${BERTH_CUDNN_LIBRARY} CUDA::cudart_static)

@@ -2,7 +2,7 @@
 // its share of a time that was measured on an H100.
 #pragma once
 
-#include <berth/backend/cuda/cudnn_support.hpp>
+#include <berth/detail/backend/cuda/cudnn_support.hpp>
 
 #include "counting_device.hpp"
 

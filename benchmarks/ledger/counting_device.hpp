@@ -1,7 +1,7 @@
 // A GPU that computes nothing. It hands out addresses, and enters each call in an account.
 #pragma once
 
-#include <berth/backend/gpu.hpp>
+#include <berth/detail/backend/gpu.hpp>
 
 #include <string_view>
 

@@ -3,15 +3,15 @@
 // ledger.
 #pragma once
 
-#include <berth/backend/kernels/adapters.hpp>
-#include <berth/backend/kernels/attention.hpp>
-#include <berth/backend/kernels/epilogue.hpp>
-#include <berth/backend/kernels/layers.hpp>
-#include <berth/backend/kernels/map.hpp>
-#include <berth/backend/kernels/optimizer.hpp>
-#include <berth/backend/kernels/quantize.hpp>
-#include <berth/backend/kernels/reduce.hpp>
-#include <berth/backend/kernels/rows.hpp>
+#include <berth/detail/backend/kernels/adapters.hpp>
+#include <berth/detail/backend/kernels/attention.hpp>
+#include <berth/detail/backend/kernels/epilogue.hpp>
+#include <berth/detail/backend/kernels/layers.hpp>
+#include <berth/detail/backend/kernels/map.hpp>
+#include <berth/detail/backend/kernels/optimizer.hpp>
+#include <berth/detail/backend/kernels/quantize.hpp>
+#include <berth/detail/backend/kernels/reduce.hpp>
+#include <berth/detail/backend/kernels/rows.hpp>
 
 #include "counting_device.hpp"
 

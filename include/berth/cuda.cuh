@@ -2,11 +2,11 @@
 // links the CMake target berth::cuda, which compiles each part as a file of its own.
 #pragma once
 
-#include <berth/backend/cuda/parts/epilogue.cuh>
-#include <berth/backend/cuda/parts/layers.cuh>
-#include <berth/backend/cuda/parts/loss.cuh>
-#include <berth/backend/cuda/parts/operations.cuh>
-#include <berth/backend/cuda/parts/quant.cuh>
-#include <berth/backend/cuda/parts/runtime.cuh>
-#include <berth/backend/cuda/parts/select.cuh>
-#include <berth/backend/cuda/parts/tensor.cuh>
+#include <berth/detail/backend/cuda/parts/epilogue.cuh>
+#include <berth/detail/backend/cuda/parts/layers.cuh>
+#include <berth/detail/backend/cuda/parts/loss.cuh>
+#include <berth/detail/backend/cuda/parts/operations.cuh>
+#include <berth/detail/backend/cuda/parts/quant.cuh>
+#include <berth/detail/backend/cuda/parts/runtime.cuh>
+#include <berth/detail/backend/cuda/parts/select.cuh>
+#include <berth/detail/backend/cuda/parts/tensor.cuh>

@@ -1,6 +1,6 @@
 // What shows only with many threads, many tensors or several processes.
-#include <berth/backend/cpu/pool.hpp>
 #include <berth/berth.hpp>
+#include <berth/detail/backend/cpu/pool.hpp>
 
 #include <sys/wait.h>
 #include <unistd.h>

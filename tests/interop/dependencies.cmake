@@ -5,7 +5,7 @@ execute_process(COMMAND ${NVCC} -std=c++20 -M -I include examples/interop/raw_tr
 execute_process(COMMAND ${READELF} --wide --dynamic --dyn-syms ${PROGRAM}
   OUTPUT_VARIABLE linked COMMAND_ERROR_IS_FATAL ANY)
 
-if(NOT headers MATCHES "berth/loss/fused.hpp" OR NOT linked MATCHES "libcublas")
+if(NOT headers MATCHES "berth/loss/detail/fused.hpp" OR NOT linked MATCHES "libcublas")
   message(FATAL_ERROR "nvcc -M or readelf did not list what the trainer certainly uses")
 endif()
 if(headers MATCHES "[^ ]*(/cblas[^ /]*\\.h|/nlohmann/|/boost/)[^ ]*")

@@ -1,4 +1,4 @@
-#include <berth/io/json.hpp>
+#include <berth/io/detail/json.hpp>
 #include <berth/io/safetensors.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/tensor/create.hpp>

@@ -1,7 +1,7 @@
 // What the losses promise besides their values: errors, memory, and how gradients combine.
 #include "batch.hpp"
 
-#include <berth/loss/workspace.hpp>
+#include <berth/loss/detail/workspace.hpp>
 
 namespace {
 

@@ -4,8 +4,8 @@
 #include "batch.hpp"
 #include "reference.hpp"
 
-#include <berth/backend/gpu.hpp>
-#include <berth/backend/kernels/epilogue.hpp>
+#include <berth/detail/backend/gpu.hpp>
+#include <berth/detail/backend/kernels/epilogue.hpp>
 
 namespace {
 

@@ -1,5 +1,5 @@
 // The code that cuts, pads, checks and falls back, against a model of a fused library.
-#include <berth/backend/cuda/cudnn_support.hpp>
+#include <berth/detail/backend/cuda/cudnn_support.hpp>
 
 #include "attention_problem.hpp"
 

@@ -1,7 +1,7 @@
 // Training steps of a Llama on made-up rows, with the model's types erased.
 #pragma once
 
-#include <berth/math/random.hpp>
+#include <berth/detail/math/random.hpp>
 #include <berth/models/llama.hpp>
 #include <berth/models/llama_plan.hpp>
 #include <berth/optim/adamw.hpp>

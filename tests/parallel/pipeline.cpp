@@ -1,4 +1,4 @@
-#include <berth/io/json.hpp>
+#include <berth/io/detail/json.hpp>
 #include <berth/nn/parameters.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/functions.hpp>

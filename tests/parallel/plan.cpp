@@ -1,6 +1,6 @@
 // The schedule and the planner, on made-up costs.
+#include <berth/parallel/detail/schedule.hpp>
 #include <berth/parallel/plan.hpp>
-#include <berth/parallel/schedule.hpp>
 
 #include <random>
 #include <support/test.hpp>

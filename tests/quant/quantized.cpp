@@ -1,5 +1,5 @@
+#include <berth/detail/math/quantize.hpp>
 #include <berth/io/checkpoint.hpp>
-#include <berth/math/quantize.hpp>
 #include <berth/quant/weight.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>

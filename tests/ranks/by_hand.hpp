@@ -3,7 +3,7 @@
 #pragma once
 
 #include <berth/base/launcher.hpp>
-#include <berth/io/file.hpp>
+#include <berth/io/detail/file.hpp>
 
 #include <arpa/inet.h>
 

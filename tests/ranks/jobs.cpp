@@ -1,5 +1,5 @@
 // Jobs of real processes, each of which is worker.cpp.
-#include <berth/parallel/rendezvous.hpp>
+#include <berth/parallel/detail/rendezvous.hpp>
 #include <berth/parallel/transport.hpp>
 #include <berth/tensor/binding.hpp>
 

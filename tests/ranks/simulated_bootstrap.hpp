@@ -1,7 +1,7 @@
 // How the simulated NCCL's ranks find each other and exchange bytes: over TCP, by NCCL's rules.
 #pragma once
 
-#include <berth/io/file.hpp>
+#include <berth/io/detail/file.hpp>
 
 #include <nccl.h>
 

@@ -15,7 +15,7 @@ target_link_libraries(berth_simulator_options INTERFACE berth::berth berth_warni
 target_compile_options(berth_simulator_options INTERFACE -fno-strict-aliasing -Wno-unknown-pragmas -Wno-psabi)
 
 file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp)
-file(GLOB parts CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/berth/backend/cuda/parts/*.cuh)
+file(GLOB parts CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/berth/detail/backend/cuda/parts/*.cuh)
 list(TRANSFORM parts REPLACE "(.+)" "#include \"\\1\"\n")
 string(JOIN "" parts "#include <cuda_runtime.h>\n" ${parts})
 set(source ${CMAKE_CURRENT_BINARY_DIR}/parts/all.cpp)

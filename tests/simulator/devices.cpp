@@ -1,5 +1,5 @@
 // The CUDA back end's use of cards, streams and memory. Each case runs in a process of its own.
-#include <berth/backend/cpu/device.hpp>
+#include <berth/detail/backend/cpu/device.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/matmul.hpp>
 #include <berth/ops/reduce.hpp>

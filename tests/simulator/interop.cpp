@@ -20,7 +20,7 @@
 #include "../../examples/interop/softplus.cuh"
 
 #ifdef BERTH_TEST_DLPACK
-#include <berth/backend/kernels/map.hpp>
+#include <berth/detail/backend/kernels/map.hpp>
 #include <berth/interop/dlpack.hpp>
 
 #include <thread>

@@ -1,6 +1,6 @@
 // The CUDA skeletons, and that the emulation notices what a card would.
-#include <berth/backend/cuda/skeleton.cuh>
-#include <berth/backend/launch.hpp>
+#include <berth/detail/backend/cuda/skeleton.cuh>
+#include <berth/detail/backend/launch.hpp>
 #include <berth/tensor/binding.hpp>
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/host.hpp>

@@ -1,5 +1,5 @@
 # Writes mutants/exp_gemm.cuh: copies of the Hopper kernel with one fault each, for hopper.cpp.
-set(kernel_file ${PROJECT_SOURCE_DIR}/include/berth/backend/cuda/exp_gemm.cuh)
+set(kernel_file ${PROJECT_SOURCE_DIR}/include/berth/detail/backend/cuda/exp_gemm.cuh)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernel_file})
 file(READ ${kernel_file} kernel)
 string(REPLACE "#pragma once" "" kernel "${kernel}")

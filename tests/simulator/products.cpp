@@ -1,5 +1,5 @@
 // Matrix products on cards whose cuBLAS refuses bf16.
-#include <berth/backend/multiply.hpp>
+#include <berth/detail/backend/multiply.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/tensor/binding.hpp>
 #include <berth/tensor/create.hpp>

@@ -1,7 +1,7 @@
 // How the CUDA back end's parts get into its tables. Each case runs in a process of its own.
-#include <berth/backend/cuda/skeleton.cuh>
-#include <berth/backend/kernels/map.hpp>
-#include <berth/backend/launch.hpp>
+#include <berth/detail/backend/cuda/skeleton.cuh>
+#include <berth/detail/backend/kernels/map.hpp>
+#include <berth/detail/backend/launch.hpp>
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/host.hpp>
 

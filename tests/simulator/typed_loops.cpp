@@ -1,8 +1,8 @@
 // The loops that are compiled for one 16-bit type. Each case runs in a process of its own.
-#include <berth/backend/cuda/typed_team.cuh>
-#include <berth/backend/kernels/dropout.hpp>
-#include <berth/backend/kernels/map.hpp>
 #include <berth/berth.hpp>
+#include <berth/detail/backend/cuda/typed_team.cuh>
+#include <berth/detail/backend/kernels/dropout.hpp>
+#include <berth/detail/backend/kernels/map.hpp>
 
 #include <support/test.hpp>
 

@@ -1,10 +1,10 @@
 // Checks `backward` against central differences.
 #pragma once
 
-#include <berth/backend/copy.hpp>
+#include <berth/detail/backend/copy.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>
-#include <berth/tensor/graph.hpp>
+#include <berth/tensor/detail/graph.hpp>
 
 #include <functional>
 #include <vector>

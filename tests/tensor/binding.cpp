@@ -1,6 +1,6 @@
 // Which card a tag means: device lists, launchers and binding.
 #include <berth/tensor/binding.hpp>
-#include <berth/tensor/registry.hpp>
+#include <berth/tensor/detail/registry.hpp>
 
 #include <map>
 

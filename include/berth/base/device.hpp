@@ -1,8 +1,8 @@
 // Device tags, and devices as people name them.
 #pragma once
 
+#include <berth/base/detail/text.hpp>
 #include <berth/base/error.hpp>
-#include <berth/base/text.hpp>
 
 #include <cstdint>
 #include <string>

@@ -1,7 +1,7 @@
 // The exceptions that berth throws, and the helpers that word them.
 #pragma once
 
-#include <berth/base/config.hpp>
+#include <berth/base/detail/config.hpp>
 
 #include <array>
 #include <cstdio>

@@ -1,7 +1,7 @@
 // The two 16-bit floating-point types. They have the layout of CUDA's, and need no CUDA header.
 #pragma once
 
-#include <berth/base/config.hpp>
+#include <berth/base/detail/config.hpp>
 
 #include <cstring>
 

@@ -1,8 +1,8 @@
 // The caller's allocator in place of a device's pool.
 #pragma once
 
-#include <berth/backend/cpu/device.hpp>
-#include <berth/backend/gpu.hpp>
+#include <berth/detail/backend/cpu/device.hpp>
+#include <berth/detail/backend/gpu.hpp>
 #include <berth/tensor/binding.hpp>
 
 #include <map>

@@ -1,7 +1,7 @@
 // NVTX ranges for Nsight Systems. In a program without the CUDA back end they do nothing.
 #pragma once
 
-#include <berth/backend/range.hpp>
+#include <berth/detail/backend/range.hpp>
 
 #include <string>
 

@@ -69,5 +69,5 @@ class peft_adapter {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/io/impl/adapter.hpp>
+#include <berth/io/detail/impl/adapter.hpp>
 #endif

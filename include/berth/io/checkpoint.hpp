@@ -1,7 +1,7 @@
 // Loads a Hugging Face checkpoint, each tensor straight onto the device that uses it.
 #pragma once
 
-#include <berth/io/json_name.hpp>
+#include <berth/io/detail/json_name.hpp>
 #include <berth/quant/weight.hpp>
 
 #include <filesystem>
@@ -84,5 +84,5 @@ class checkpoint {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/io/impl/checkpoint.hpp>
+#include <berth/io/detail/impl/checkpoint.hpp>
 #endif

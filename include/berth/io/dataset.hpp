@@ -88,5 +88,5 @@ std::vector<std::size_t> shuffled_order(std::size_t count, std::uint64_t seed);
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/io/impl/dataset.hpp>
+#include <berth/io/detail/impl/dataset.hpp>
 #endif

@@ -3,7 +3,7 @@
 
 #include <berth/base/element.hpp>
 #include <berth/base/shape.hpp>
-#include <berth/io/json.hpp>
+#include <berth/io/detail/json.hpp>
 
 #include <bit>
 #include <map>

@@ -1,9 +1,4 @@
-// Declares `nlohmann::json`. Defining it takes a compiler a second, so with BERTH_PREBUILT only
-// code that looks into a value includes io/json.hpp.
+// Declares `nlohmann::json`, as berth/io/checkpoint.hpp does.
 #pragma once
 
-#if defined(BERTH_PREBUILT) && __has_include(<nlohmann/json_fwd.hpp>)
-#include <nlohmann/json_fwd.hpp>
-#else
-#include <nlohmann/json.hpp>
-#endif
+#include <berth/io/detail/json_name.hpp>

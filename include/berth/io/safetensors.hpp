@@ -113,5 +113,5 @@ class safetensors_writer {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/io/impl/safetensors.hpp>
+#include <berth/io/detail/impl/safetensors.hpp>
 #endif

@@ -3,7 +3,7 @@
 
 #include <berth/base/shape.hpp>
 #include <berth/io/adapter.hpp>
-#include <berth/io/json_name.hpp>
+#include <berth/io/detail/json_name.hpp>
 
 #include <map>
 
@@ -47,5 +47,5 @@ llama_config parse_llama_config(const nlohmann::json& contents,
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/impl/llama_config.hpp>
+#include <berth/models/detail/impl/llama_config.hpp>
 #endif

@@ -92,5 +92,5 @@ class llama_loader {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/impl/llama_loader.hpp>
+#include <berth/models/detail/impl/llama_loader.hpp>
 #endif

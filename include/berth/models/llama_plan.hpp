@@ -25,5 +25,5 @@ model_cost llama_costs(const llama_weights& weights, llama_options options,
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/impl/llama_plan.hpp>
+#include <berth/models/detail/impl/llama_plan.hpp>
 #endif

@@ -31,5 +31,5 @@ void save_checkpoint(const std::filesystem::path& folder, const parameter_list& 
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/impl/llama_save.hpp>
+#include <berth/models/detail/impl/llama_save.hpp>
 #endif

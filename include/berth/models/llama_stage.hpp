@@ -5,7 +5,7 @@
 #include <berth/models/token_batch.hpp>
 #include <berth/nn/parameters.hpp>
 #include <berth/nn/recompute.hpp>
-#include <berth/tensor/stand_in.hpp>
+#include <berth/tensor/detail/stand_in.hpp>
 
 namespace berth {
 namespace detail {

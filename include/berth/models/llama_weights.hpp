@@ -66,5 +66,5 @@ class llama_weights {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/impl/llama_weights.hpp>
+#include <berth/models/detail/impl/llama_weights.hpp>
 #endif

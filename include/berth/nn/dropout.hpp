@@ -36,5 +36,5 @@ void dropout(const X&, const Rest&...) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/impl/dropout.hpp>
+#include <berth/nn/detail/impl/dropout.hpp>
 #endif

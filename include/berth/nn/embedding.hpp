@@ -41,5 +41,5 @@ struct embedding {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/impl/embedding.hpp>
+#include <berth/nn/detail/impl/embedding.hpp>
 #endif

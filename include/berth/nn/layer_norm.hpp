@@ -41,5 +41,5 @@ struct layer_norm {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/impl/layer_norm.hpp>
+#include <berth/nn/detail/impl/layer_norm.hpp>
 #endif

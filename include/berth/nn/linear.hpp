@@ -2,8 +2,8 @@
 #pragma once
 
 #include <berth/nn/detail/layer_data.hpp>
+#include <berth/nn/detail/members.hpp>
 #include <berth/nn/dropout.hpp>
-#include <berth/nn/members.hpp>
 #include <berth/ops/transfer.hpp>
 #include <berth/quant/weight.hpp>
 #include <berth/tensor/autograd.hpp>
@@ -119,5 +119,5 @@ lora<D> make_lora(const shape& weight, std::int64_t rank, float scale, std::uint
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/impl/linear.hpp>
+#include <berth/nn/detail/impl/linear.hpp>
 #endif

@@ -35,5 +35,5 @@ struct rms_norm {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/impl/norm.hpp>
+#include <berth/nn/detail/impl/norm.hpp>
 #endif

@@ -1,7 +1,7 @@
 // Finding the trainable tensors of a model.
 #pragma once
 
-#include <berth/nn/members.hpp>
+#include <berth/nn/detail/members.hpp>
 #include <berth/ops/detail/walk.hpp>
 #include <berth/ops/transfer.hpp>
 #include <berth/quant/weight.hpp>
@@ -218,5 +218,5 @@ parameter_list parameters(const Model& model, const std::string& prefix = {},
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/impl/parameters.hpp>
+#include <berth/nn/detail/impl/parameters.hpp>
 #endif

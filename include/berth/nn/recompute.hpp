@@ -33,5 +33,5 @@ void recompute(const Part&, const X&) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/impl/recompute.hpp>
+#include <berth/nn/detail/impl/recompute.hpp>
 #endif

@@ -37,5 +37,5 @@ void rope(const A&...) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/impl/rope.hpp>
+#include <berth/nn/detail/impl/rope.hpp>
 #endif

@@ -1,7 +1,7 @@
 // Comparisons, which give tensors of bool, and the choice that they drive.
 #pragma once
 
-#include <berth/ops/elementwise.hpp>
+#include <berth/ops/detail/elementwise.hpp>
 
 namespace berth {
 

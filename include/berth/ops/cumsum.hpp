@@ -21,5 +21,5 @@ tensor<detail::sum_type<T>, D> cumsum(const tensor<T, D>& x, detail::one_axis ax
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/impl/cumsum.hpp>
+#include <berth/ops/detail/impl/cumsum.hpp>
 #endif

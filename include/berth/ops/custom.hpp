@@ -1,7 +1,7 @@
 // Differentiable operations of the caller's own.
 #pragma once
 
-#include <berth/backend/map.hpp>
+#include <berth/detail/backend/map.hpp>
 #include <berth/tensor/autograd.hpp>
 
 #include <tuple>
@@ -88,5 +88,5 @@ void custom_op(Forward, Backward, const Inputs&...) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/impl/custom.hpp>
+#include <berth/ops/detail/impl/custom.hpp>
 #endif

@@ -1,7 +1,7 @@
 // Functions of each element, and activations.
 #pragma once
 
-#include <berth/ops/elementwise.hpp>
+#include <berth/ops/detail/elementwise.hpp>
 
 #include <limits>
 
@@ -153,5 +153,5 @@ void pow(const X&, const Rest&...) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/impl/functions.hpp>
+#include <berth/ops/detail/impl/functions.hpp>
 #endif

@@ -72,5 +72,5 @@ void one_hot(const I&, std::int64_t) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/impl/index.hpp>
+#include <berth/ops/detail/impl/index.hpp>
 #endif

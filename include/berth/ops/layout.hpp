@@ -1,7 +1,7 @@
 // Other arrangements of a tensor's elements. Where strides can express one, it shares them.
 #pragma once
 
-#include <berth/backend/map.hpp>
+#include <berth/detail/backend/map.hpp>
 #include <berth/ops/detail/axes.hpp>
 #include <berth/tensor/tensor.hpp>
 
@@ -173,5 +173,5 @@ tensor<T, D> pad(const tensor<T, D>& x, detail::one_axis axis, std::int64_t befo
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/impl/layout.hpp>
+#include <berth/ops/detail/impl/layout.hpp>
 #endif

@@ -33,5 +33,5 @@ void matmul_transposed(const A&...) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/impl/matmul.hpp>
+#include <berth/ops/detail/impl/matmul.hpp>
 #endif

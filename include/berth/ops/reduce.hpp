@@ -2,7 +2,7 @@
 // float or int64, in a fixed order.
 #pragma once
 
-#include <berth/backend/reducer.hpp>
+#include <berth/detail/backend/reducer.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/compare.hpp>
 #include <berth/ops/detail/axes.hpp>
@@ -134,5 +134,5 @@ void log_softmax(const X&, const Rest&...) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/impl/reduce.hpp>
+#include <berth/ops/detail/impl/reduce.hpp>
 #endif

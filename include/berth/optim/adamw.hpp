@@ -48,5 +48,5 @@ class adamw : public detail::optimizer {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/optim/impl/adamw.hpp>
+#include <berth/optim/detail/impl/adamw.hpp>
 #endif

@@ -25,5 +25,5 @@ tensor<float, D> clip_grad_norm(const parameter_list& parameters, float max_norm
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/optim/impl/clip.hpp>
+#include <berth/optim/detail/impl/clip.hpp>
 #endif

@@ -89,5 +89,5 @@ class training_state {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/optim/impl/training_state.hpp>
+#include <berth/optim/detail/impl/training_state.hpp>
 #endif

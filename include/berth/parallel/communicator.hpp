@@ -84,5 +84,5 @@ class communicator {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/parallel/impl/communicator.hpp>
+#include <berth/parallel/detail/impl/communicator.hpp>
 #endif

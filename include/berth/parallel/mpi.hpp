@@ -1,9 +1,9 @@
 // Ranks on CPU devices, over MPI. One file of a program includes this; `berth::mpi` has that file.
 #pragma once
 
-#include <berth/backend/cpu/device.hpp>
+#include <berth/detail/backend/cpu/device.hpp>
 #include <berth/parallel/communicator.hpp>
-#include <berth/parallel/watchdog.hpp>
+#include <berth/parallel/detail/watchdog.hpp>
 
 #include <mpi.h>
 

@@ -1,7 +1,7 @@
 // Ranks on GPUs, over NCCL. One file of a program includes this; `berth::nccl` has that file.
 #pragma once
 
-#include <berth/backend/copy.hpp>
+#include <berth/detail/backend/copy.hpp>
 #include <berth/parallel/communicator.hpp>
 #include <berth/parallel/detail/card_claims.hpp>
 #include <berth/parallel/detail/meeting_host.hpp>

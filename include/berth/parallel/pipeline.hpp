@@ -272,5 +272,5 @@ void make_pipeline(const boost::hana::tuple<Stages...>&) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/parallel/impl/pipeline.hpp>
+#include <berth/parallel/detail/impl/pipeline.hpp>
 #endif

@@ -115,5 +115,5 @@ std::string to_string(const split_plan& plan);
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/parallel/impl/plan.hpp>
+#include <berth/parallel/detail/impl/plan.hpp>
 #endif

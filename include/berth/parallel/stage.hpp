@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/parallel/trace.hpp>
-#include <berth/tensor/variable.hpp>
+#include <berth/tensor/detail/variable.hpp>
 
 #include <functional>
 #include <memory>

@@ -1,7 +1,7 @@
 // When each device worked on what.
 #pragma once
 
-#include <berth/backend/device.hpp>
+#include <berth/detail/backend/device.hpp>
 
 #include <filesystem>
 #include <string>
@@ -55,5 +55,5 @@ class trace {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/parallel/impl/trace.hpp>
+#include <berth/parallel/detail/impl/trace.hpp>
 #endif

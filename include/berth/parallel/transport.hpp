@@ -2,8 +2,8 @@
 // `nccl.cuh` register themselves when the program starts, so nothing here needs their headers.
 #pragma once
 
-#include <berth/backend/array.hpp>
 #include <berth/base/launcher.hpp>
+#include <berth/detail/backend/array.hpp>
 
 #include <atomic>
 #include <cstdio>
@@ -128,5 +128,5 @@ void abandon_ranks() noexcept;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/parallel/impl/transport.hpp>
+#include <berth/parallel/detail/impl/transport.hpp>
 #endif

@@ -1,7 +1,7 @@
 // A quantized matrix with its device erased.
 #pragma once
 
-#include <berth/backend/array.hpp>
+#include <berth/detail/backend/array.hpp>
 
 namespace berth {
 
@@ -94,5 +94,5 @@ shared_quantized quantized_from(device& place, const quant_layout& layout, i64 p
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/quant/impl/data.hpp>
+#include <berth/quant/detail/impl/data.hpp>
 #endif

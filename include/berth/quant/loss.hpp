@@ -54,5 +54,5 @@ tensor<float, D> token_log_probs(const tensor<T, D>& hidden, const Head& head,
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/quant/impl/loss.hpp>
+#include <berth/quant/detail/impl/loss.hpp>
 #endif

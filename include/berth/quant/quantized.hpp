@@ -88,5 +88,5 @@ tensor<T, D> matmul_transposed(const tensor<T, D>& x, const quantized<D>& q) {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/quant/impl/quantized.hpp>
+#include <berth/quant/detail/impl/quantized.hpp>
 #endif

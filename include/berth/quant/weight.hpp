@@ -1,7 +1,7 @@
 // A layer's matrix, which is plain or quantized as the checkpoint has it.
 #pragma once
 
-#include <berth/backend/map.hpp>
+#include <berth/detail/backend/map.hpp>
 #include <berth/quant/quantized.hpp>
 
 namespace berth {

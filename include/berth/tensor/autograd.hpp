@@ -82,5 +82,5 @@ void backward(const X&) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/tensor/impl/autograd.hpp>
+#include <berth/tensor/detail/impl/autograd.hpp>
 #endif

@@ -1,8 +1,8 @@
 // Which device a tag means, and what a program can ask of a device.
 #pragma once
 
-#include <berth/backend/gpu_device.hpp>
 #include <berth/base/launcher.hpp>
+#include <berth/detail/backend/gpu_device.hpp>
 
 #include <functional>
 #include <string_view>
@@ -155,5 +155,5 @@ void use_stream(std::optional<CUstream_st*> stream = std::nullopt) {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/tensor/impl/binding.hpp>
+#include <berth/tensor/detail/impl/binding.hpp>
 #endif

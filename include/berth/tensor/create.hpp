@@ -1,7 +1,7 @@
 // Ways to make a tensor. Each names its device: there is no default one.
 #pragma once
 
-#include <berth/backend/map.hpp>
+#include <berth/detail/backend/map.hpp>
 #include <berth/tensor/tensor.hpp>
 
 #include <span>
@@ -114,5 +114,5 @@ tensor<T, D> wrap(T* data, const shape& extents) {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/tensor/impl/create.hpp>
+#include <berth/tensor/detail/impl/create.hpp>
 #endif

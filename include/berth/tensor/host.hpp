@@ -1,7 +1,7 @@
 // Reading a tensor on the host. Everything here waits, and throws what queued work has met.
 #pragma once
 
-#include <berth/backend/copy.hpp>
+#include <berth/detail/backend/copy.hpp>
 #include <berth/tensor/tensor.hpp>
 
 #include <ostream>
@@ -44,5 +44,5 @@ std::ostream& operator<<(std::ostream& out, const tensor<T, D>& x) {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/tensor/impl/host.hpp>
+#include <berth/tensor/detail/impl/host.hpp>
 #endif

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <berth/tensor/binding.hpp>
+#include <berth/tensor/detail/variable.hpp>
 #include <berth/tensor/misuse.hpp>
-#include <berth/tensor/variable.hpp>
 
 #include <vector>
 
@@ -144,5 +144,5 @@ concept Tensor = detail::is_tensor<std::remove_cvref_t<X>>;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/tensor/impl/tensor.hpp>
+#include <berth/tensor/detail/impl/tensor.hpp>
 #endif

@@ -1,7 +1,7 @@
 // One of cuBLAS's products: what it refuses, and what it computes. Matrices are column-major.
 #pragma once
 
-#include <berth/base/view.hpp>
+#include <berth/base/detail/view.hpp>
 
 #include <cublas_v2.h>
 

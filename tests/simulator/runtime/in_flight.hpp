@@ -4,7 +4,7 @@
 // when it is issued until then, and another that would conflict with it ends the grid.
 #pragma once
 
-#include <berth/backend/cuda/hopper.cuh>
+#include <berth/detail/backend/cuda/hopper.cuh>
 
 #include <array>
 #include <deque>

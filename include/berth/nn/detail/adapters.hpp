@@ -8,12 +8,12 @@
 // With dropout each adapter sees a masked copy of x, so the products with A are taken one by one.
 #pragma once
 
-#include <berth/backend/kernels/adapters.hpp>
-#include <berth/backend/launch.hpp>
-#include <berth/backend/multiply.hpp>
+#include <berth/detail/backend/kernels/adapters.hpp>
+#include <berth/detail/backend/launch.hpp>
+#include <berth/detail/backend/multiply.hpp>
 #include <berth/nn/detail/layer_data.hpp>
 #include <berth/nn/dropout.hpp>
-#include <berth/tensor/graph.hpp>
+#include <berth/tensor/detail/graph.hpp>
 
 namespace berth::detail {
 

@@ -3,7 +3,7 @@
 
 #include <berth/nn/detail/attention_pass.hpp>
 #include <berth/ops/layout.hpp>
-#include <berth/tensor/graph.hpp>
+#include <berth/tensor/detail/graph.hpp>
 
 namespace berth::detail {
 

@@ -1,7 +1,7 @@
 // One forward and backward pass of attention on arrays, by the fastest path that takes them.
 #pragma once
 
-#include <berth/nn/attention_engine.hpp>
+#include <berth/nn/detail/attention_engine.hpp>
 
 #include <cmath>
 

@@ -2,7 +2,7 @@
 // but keeps only two of them.
 #pragma once
 
-#include <berth/backend/kernels/layers.hpp>
+#include <berth/detail/backend/kernels/layers.hpp>
 #include <berth/nn/detail/projection.hpp>
 
 namespace berth::detail {

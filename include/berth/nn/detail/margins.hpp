@@ -2,7 +2,7 @@
 // is put so that one GEMM takes both.
 #pragma once
 
-#include <berth/backend/array.hpp>
+#include <berth/detail/backend/array.hpp>
 
 namespace berth::detail {
 

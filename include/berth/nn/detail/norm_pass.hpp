@@ -2,10 +2,10 @@
 // axis may have gaps.
 #pragma once
 
-#include <berth/backend/kernels/layers.hpp>
-#include <berth/backend/reduce.hpp>
+#include <berth/detail/backend/kernels/layers.hpp>
+#include <berth/detail/backend/reduce.hpp>
 #include <berth/nn/detail/layer_data.hpp>
-#include <berth/tensor/graph.hpp>
+#include <berth/tensor/detail/graph.hpp>
 
 namespace berth::detail {
 

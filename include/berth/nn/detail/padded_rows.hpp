@@ -1,9 +1,9 @@
 // Rows of similar length, padded to one length, so that a few launches take all of a batch's rows.
 #pragma once
 
-#include <berth/backend/kernels/attention.hpp>
-#include <berth/backend/launch.hpp>
-#include <berth/backend/map.hpp>
+#include <berth/detail/backend/kernels/attention.hpp>
+#include <berth/detail/backend/launch.hpp>
+#include <berth/detail/backend/map.hpp>
 
 #include <functional>
 #include <tuple>

@@ -10,7 +10,7 @@
 // Otherwise the adapters' terms are written first, and the large GEMM adds to them.
 #pragma once
 
-#include <berth/backend/reduce.hpp>
+#include <berth/detail/backend/reduce.hpp>
 #include <berth/nn/detail/adapters.hpp>
 #include <berth/nn/detail/margins.hpp>
 

@@ -1,10 +1,10 @@
 // Sorting arrays, and reading and adding at the positions that an array of indices gives.
 #pragma once
 
-#include <berth/backend/kernels/index.hpp>
-#include <berth/backend/kernels/rows.hpp>
-#include <berth/backend/launch.hpp>
-#include <berth/backend/map.hpp>
+#include <berth/detail/backend/kernels/index.hpp>
+#include <berth/detail/backend/kernels/rows.hpp>
+#include <berth/detail/backend/launch.hpp>
+#include <berth/detail/backend/map.hpp>
 
 namespace berth::detail {
 

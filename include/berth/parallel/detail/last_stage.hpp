@@ -1,7 +1,7 @@
 // How a stage learns that nothing comes after it.
 #pragma once
 
-#include <berth/base/config.hpp>
+#include <berth/base/detail/config.hpp>
 
 namespace berth::detail {
 

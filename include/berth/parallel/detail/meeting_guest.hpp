@@ -2,8 +2,8 @@
 #pragma once
 
 #include <berth/parallel/detail/meeting_line.hpp>
-#include <berth/parallel/rendezvous.hpp>
-#include <berth/parallel/watchdog.hpp>
+#include <berth/parallel/detail/rendezvous.hpp>
+#include <berth/parallel/detail/watchdog.hpp>
 
 #include <algorithm>
 

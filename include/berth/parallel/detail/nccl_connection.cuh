@@ -1,8 +1,8 @@
 // One card's collectives over an NCCL communicator, and the check on their progress.
 #pragma once
 
-#include <berth/backend/cuda/device.cuh>
-#include <berth/parallel/watchdog.hpp>
+#include <berth/detail/backend/cuda/device.cuh>
+#include <berth/parallel/detail/watchdog.hpp>
 
 #include <nccl.h>
 

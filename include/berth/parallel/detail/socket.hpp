@@ -1,7 +1,7 @@
 // Addresses and listening ports, for IPv4 and IPv6 alike.
 #pragma once
 
-#include <berth/io/file.hpp>
+#include <berth/io/detail/file.hpp>
 
 #include <ifaddrs.h>
 #include <net/if.h>

@@ -1,8 +1,8 @@
 // Noticing which tensors a caller's function uses besides those that it makes.
 #pragma once
 
-#include <berth/backend/detail/memory_watch.hpp>
-#include <berth/tensor/graph.hpp>
+#include <berth/detail/backend/memory_watch.hpp>
+#include <berth/tensor/detail/graph.hpp>
 
 namespace berth::detail {
 

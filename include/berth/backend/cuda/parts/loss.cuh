@@ -1,19 +1,4 @@
-// The kernels of the losses' row pass, and those that move rows.
+// One part of berth/cuda.cuh. The kernels of the losses' row pass, and those that move rows.
 #pragma once
 
-#include <berth/backend/cuda/one_read.cuh>
-#include <berth/backend/kernels/rows.hpp>
-
-namespace berth::detail {
-
-/// Left alone, ptxas takes 66 registers on sm_90, two more than leave room for a second block.
-template <>
-inline constexpr int resident_blocks<row_pass_kernel> = 2;
-
-BERTH_REGISTRATION void register_loss_kernels() {
-  register_kernels<prepare_labels_kernel, total_loss_kernel, expect_one_kernel, gather_rows_kernel,
-                   scatter_add_rows_kernel, check_indices_kernel, scale_rows_kernel>();
-  register_launcher<row_pass_kernel, one_read::launch>();
-}
-
-}  // namespace berth::detail
+#include <berth/detail/backend/cuda/parts/loss.cuh>

@@ -1,13 +1,4 @@
-// The kernels of quantized weights.
+// One part of berth/cuda.cuh. The kernels of quantized weights.
 #pragma once
 
-#include <berth/backend/cuda/dequantize.cuh>
-
-namespace berth::detail {
-
-BERTH_REGISTRATION void register_quant_kernels() {
-  register_kernels<dequantize_8bit_kernel, quantize_kernel, quantize_scales_kernel>();
-  register_launcher<dequantize_4bit_kernel, launch_dequantize_4bit>();
-}
-
-}  // namespace berth::detail
+#include <berth/detail/backend/cuda/parts/quant.cuh>

@@ -1,27 +1,4 @@
-// Makes GPUs available to the program.
+// One part of berth/cuda.cuh. Makes GPUs available to the program.
 #pragma once
 
-#include <berth/backend/cuda/device.cuh>
-
-#if __has_include(<nvtx3/nvToolsExt.h>)
-#include <nvtx3/nvToolsExt.h>
-#endif
-
-namespace berth::detail {
-
-BERTH_REGISTRATION void register_runtime() {
-  cuda_backend().count = count_cards;
-  cuda_backend().card_of = card_holding;
-  cuda_backend().open = [](int card, int ordinal) -> std::unique_ptr<gpu_device> {
-    return std::make_unique<cuda_device>(card, ordinal);
-  };
-#if __has_include(<nvtx3/nvToolsExt.h>)
-  profiler.push = [](const char* name) { nvtxRangePushA(name); };
-  profiler.pop = [] { nvtxRangePop(); };
-#endif
-  // Not `environment_number`, which throws: nothing can catch before `main`.
-  const char* ranges = std::getenv("BERTH_NVTX");  // NOLINT(concurrency-mt-unsafe)
-  if (ranges != nullptr && std::string_view(ranges) == "1") profiler.enabled = true;
-}
-
-}  // namespace berth::detail
+#include <berth/detail/backend/cuda/parts/runtime.cuh>

@@ -1,9 +1,9 @@
 // Making an optimizer's state, listing it, and handing it to a step.
 #pragma once
 
-#include <berth/backend/copy.hpp>
+#include <berth/detail/backend/copy.hpp>
 #include <berth/optim/detail/optimizer.hpp>
-#include <berth/optim/table.hpp>
+#include <berth/optim/detail/table.hpp>
 
 #include <cmath>
 #include <map>

@@ -1,0 +1,79 @@
+// What every header needs: annotations that must be macros, and helpers for host and device alike.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define BERTH_HOST_DEVICE __host__ __device__
+#else
+#define BERTH_HOST_DEVICE
+#endif
+
+// Before a host-and-device template that host code also calls with host-only functions.
+#ifdef __NVCC__
+#define BERTH_ANY_CALLABLE _Pragma("nv_exec_check_disable")
+#else
+#define BERTH_ANY_CALLABLE
+#endif
+
+#ifdef __CUDA_ARCH__
+#define BERTH_UNROLL _Pragma("unroll")
+#define BERTH_NO_UNROLL _Pragma("unroll 1")
+#else
+#define BERTH_UNROLL
+#define BERTH_NO_UNROLL
+#endif
+
+#ifdef __SANITIZE_ADDRESS__
+#define BERTH_ADDRESS_SANITIZER
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define BERTH_ADDRESS_SANITIZER
+#endif
+#endif
+
+// Marks state that must be single in a process, also under -fvisibility=hidden.
+#define BERTH_SHARED __attribute__((visibility("default")))
+
+// Starts a function by which an optional part registers itself. It runs before any global of the
+// program is made, whatever the order of the files, and once for each file that includes it.
+#define BERTH_REGISTRATION __attribute__((constructor(101))) inline
+
+// Starts the definitions in the impl/ folders. With BERTH_PREBUILT only the file that includes
+// berth/prebuilt.hpp reads them, and must emit them although it calls none.
+#ifdef BERTH_PREBUILT
+#define BERTH_OUT_OF_LINE [[gnu::weak]]
+#else
+#define BERTH_OUT_OF_LINE [[gnu::noinline]] inline
+#endif
+
+namespace berth::detail {
+
+using i64 = std::int64_t;
+using u64 = std::uint64_t;
+using u32 = std::uint32_t;
+
+BERTH_HOST_DEVICE constexpr i64 divide_up(i64 value, i64 step) { return (value + step - 1) / step; }
+BERTH_HOST_DEVICE constexpr i64 round_up(i64 value, i64 step) {
+  return divide_up(value, step) * step;
+}
+
+// std::min and std::max are host functions.
+template <class V>
+BERTH_HOST_DEVICE constexpr V smaller(V a, V b) {
+  return b < a ? b : a;
+}
+template <class V>
+BERTH_HOST_DEVICE constexpr V larger(V a, V b) {
+  return a < b ? b : a;
+}
+
+/// Holds a value that is never destroyed, so that tensors in static variables can outlive `main`.
+template <class T>
+union immortal {
+  immortal() : value() {}
+  ~immortal() {}  // NOLINT(modernize-use-equals-default): a defaulted one would be deleted
+  T value;
+};
+
+}  // namespace berth::detail

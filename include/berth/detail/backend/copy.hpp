@@ -1,0 +1,21 @@
+// Moves arrays between devices, and to the host.
+#pragma once
+
+#include <berth/detail/backend/map.hpp>
+
+namespace berth::detail {
+
+/// Reads all of `x` in row-major order. Waits, and throws what the device has to report.
+void download(void* to, const array& x);
+
+/// Copies into an existing array of the same type and shape, on any device.
+void copy_into(const array& to, const array& from);
+
+/// `x` on `target`: itself if it is there already, otherwise a dense copy.
+array moved_to(device& target, const array& x);
+
+}  // namespace berth::detail
+
+#ifndef BERTH_PREBUILT
+#include <berth/detail/backend/impl/copy.hpp>
+#endif

@@ -1,0 +1,67 @@
+// Conversion of runs of host elements, compiled once for all CPU kernels.
+#pragma once
+
+#include <berth/base/detail/view.hpp>
+#include <berth/detail/math/pack.hpp>
+
+#include <cstring>
+
+// The hot loops are compiled twice, and the processor picks: users need no -march flag.
+#ifdef __x86_64__
+#define BERTH_WIDE_VECTORS [[gnu::target("avx2,fma")]]
+#else
+#define BERTH_WIDE_VECTORS
+#endif
+
+namespace berth::detail {
+
+inline bool has_wide_vectors() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#else
+  return false;
+#endif
+}
+
+template <class To, class From>
+void convert_run(To* __restrict to, const From* __restrict from, i64 count) {
+  // Runs of a fixed size that cannot alias have no tail, so they vectorise at -O2.
+  constexpr int width = 16;
+  i64 at = 0;
+  for (; at + width <= count; at += width) {
+    for (int lane = 0; lane < width; ++lane) to[at + lane] = convert<To>(from[at + lane]);
+  }
+  for (; at < count; ++at) to[at] = convert<To>(from[at]);
+}
+
+template <class To, class From>
+BERTH_WIDE_VECTORS [[gnu::flatten, gnu::noinline]] void convert_run_wide(To* to, const From* from,
+                                                                         i64 count) {
+  convert_run(to, from, count);
+}
+
+template <class To, class From>
+void convert_strided(To* to, i64 to_stride, const From* from, i64 from_stride, i64 count) {
+  if constexpr (std::is_same_v<To, From>) {
+    if (to_stride == 1 && from_stride == 1 && count > 0) {
+      std::memcpy(to, from, static_cast<std::size_t>(count) * sizeof(To));
+      return;
+    }
+  } else if constexpr (Floating<To> && Floating<From>) {
+    if (to_stride == 1 && from_stride == 1 && has_wide_vectors())
+      return convert_run_wide(to, from, count);
+  }
+  for (i64 at = 0; at < count; ++at) to[at * to_stride] = convert<To>(from[at * from_stride]);
+}
+
+template <class V>
+[[gnu::noinline]] void read_elements(V* to, view from, i64 count, i64 stride) {
+  from.visit([&](const auto* typed) { convert_strided(to, 1, typed, stride, count); });
+}
+
+template <class V>
+[[gnu::noinline]] void write_elements(view to, const V* from, i64 count, i64 stride) {
+  to.visit([&](auto* typed) { convert_strided(typed, stride, from, 1, count); });
+}
+
+}  // namespace berth::detail

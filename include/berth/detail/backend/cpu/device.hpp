@@ -1,0 +1,177 @@
+// A CPU device: worker queues, a share of the cores and a memory pool.
+#pragma once
+
+#include <berth/detail/backend/cpu/gemm.hpp>
+#include <berth/detail/backend/cpu/machine.hpp>
+#include <berth/detail/backend/cpu/pool.hpp>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstring>
+
+namespace berth::detail {
+
+class cpu_event final : public event_state {
+ public:
+  cpu_event(work_queue& queue, u64 ticket, std::shared_ptr<double> time = nullptr)
+      : event_state(&queue), queue_(&queue), ticket_(ticket), time_(std::move(time)) {}
+
+  bool passed() const { return queue_->passed(ticket_); }
+  void wait() const override { queue_->wait(ticket_); }
+
+  double seconds() const override {
+    wait();
+    return *time_;
+  }
+
+ private:
+  work_queue* queue_;
+  u64 ticket_;
+  std::shared_ptr<double> time_;
+};
+
+class cpu_device final : public device {
+ public:
+  /// `sharers` counts the process's CPU devices, among which the cores are divided.
+  cpu_device(device_id id, int ordinal, const std::atomic<int>& sharers)
+      : device(id, ordinal), sharers_(&sharers) {
+    // Linux hands out more than it has, and kills the process when that is touched.
+    set_limit(capacity_);
+  }
+
+  int threads() const {
+    const int chosen = chosen_threads_;
+    return chosen > 0 ? chosen : larger(1, cores_ / *sharers_);
+  }
+  void set_threads(int threads) { chosen_threads_ = threads; }
+
+  void enqueue(lane queue, std::function<void()> task) { queue_of(queue).push(std::move(task)); }
+
+  /// See `work_queue::push_at_once`.
+  void enqueue_at_once(lane queue, std::function<void()> task) {
+    queue_of(queue).push_at_once(std::move(task));
+  }
+
+  /// Queues `body(first, last)` over ranges that cover `count` items, each of about `cost`
+  /// elements.
+  [[gnu::noinline]] void enqueue_ranges(i64 count, i64 cost, std::function<void(i64, i64)> body) {
+    const int width = threads();
+    const i64 size =
+        larger(divide_up(1 << 14, larger<i64>(cost, 1)), divide_up(count, i64{width} * 8));
+    enqueue(lane::compute, [this, count, size, width, body = std::move(body)] {
+      crew_.run(width, divide_up(count, size),
+                [&](i64 part, int) { body(part * size, smaller(count, (part + 1) * size)); });
+    });
+  }
+
+  bool owns(const void* address) const { return !inherited() && pool_.contains(address); }
+
+  using device::record;
+  event record(lane queue, bool timed) override {
+    work_queue& target = queue_of(queue);
+    if (!timed) return std::make_shared<cpu_event>(target, target.latest());
+    auto time = std::make_shared<double>();
+    return std::make_shared<cpu_event>(target, target.push([time] { *time = steady_seconds(); }),
+                                       time);
+  }
+
+  void wait(lane queue, const event& point) override {
+    if (point->queue() == &queue_of(queue) || static_cast<const cpu_event&>(*point).passed())
+      return;
+    enqueue_at_once(queue, [point] { point->wait(); });
+  }
+
+  void upload(void* to, std::size_t bytes, const byte_source& source) override {
+    work_queue& compute = queue_of(lane::compute);
+    // Staging doubles a tensor for a moment, so a large one waits its turn instead.
+    if (staged_ + bytes > most_staged)
+      compute.wait(compute.latest());
+    else if (!compute.passed(compute.latest()))
+      return stage(to, bytes, source);
+    source(to, 0, bytes);
+  }
+
+  void download(void* to, const void* from, std::size_t bytes) override {
+    record()->wait();
+    std::memcpy(to, from, bytes);
+  }
+
+  void copy(lane queue, void* to, device& /*source*/, const void* from,
+            std::size_t bytes) override {
+    const auto part = [to, from](i64 first, i64 last) {
+      std::memcpy(static_cast<char*>(to) + first, static_cast<const char*>(from) + first,
+                  static_cast<std::size_t>(last - first));
+    };
+    if (queue == lane::compute && bytes > (1 << 20))
+      enqueue_ranges(static_cast<i64>(bytes), 1, part);
+    else
+      enqueue(queue, [part, bytes] { part(0, static_cast<i64>(bytes)); });
+  }
+
+  void gemm(const gemm_call& call) override {
+    enqueue(lane::compute, [this, call, width = threads()] { gemm_(call, crew_, width); });
+  }
+
+  std::size_t capacity() const override { return capacity_; }
+  std::size_t available() override {
+    const memory_stats now = memory();
+    const std::size_t share = std::min(
+        now.limit, capacity_ / static_cast<std::size_t>(*sharers_ * read_launcher().local_size));
+    return share - std::min(share, now.in_use);
+  }
+
+  void drain() override {
+    if (inherited()) return;  // at the exit of a child of fork, whose queues have no workers
+    for (work_queue& queue : queues_) queue.wait(queue.latest());
+  }
+
+ private:
+  static constexpr std::size_t most_staged = std::size_t{32} << 20;
+
+  work_queue& queue_of(lane queue) {
+    require_own_process();
+    return queues_[static_cast<std::size_t>(queue)];
+  }
+
+  std::span<fault> fault_records() override { return faults_; }
+
+  void stage(void* to, std::size_t bytes, const byte_source& source) {
+    std::vector<char> staging(bytes);
+    source(staging.data(), 0, bytes);
+    staged_ += bytes;
+    enqueue(lane::compute, [this, to, staging = std::move(staging)] {
+      std::memcpy(to, staging.data(), staging.size());
+      staged_ -= staging.size();
+    });
+  }
+
+  void* acquire(std::size_t bytes, lane first_user) override {
+    const auto block = pool_.take(bytes, first_user);
+    for (const event& user : block.users) wait(first_user, user);
+    if (first_user != lane::compute)
+      wait(first_user, std::make_shared<cpu_event>(queue_of(lane::compute), block.ticket));
+    return block.data;
+  }
+
+  void release(void* data, std::size_t /*bytes*/, std::span<const event> users) noexcept override {
+    pool_.give(data, users);
+  }
+
+  void rethrow() override {
+    for (work_queue& queue : queues_) queue.rethrow();
+  }
+
+  const std::atomic<int>* sharers_;
+  int cores_ = usable_cores();
+  std::size_t capacity_ = usable_memory();
+  std::atomic<int> chosen_threads_ = environment_number("BERTH_CPU_THREADS", 0);
+  std::atomic<std::size_t> staged_ = 0;
+  std::vector<fault> faults_{fault_record_count};
+  crew crew_;
+  host_gemm gemm_;
+  std::array<work_queue, lane_count> queues_;
+  host_pool pool_{queues_[0]};
+};
+
+}  // namespace berth::detail

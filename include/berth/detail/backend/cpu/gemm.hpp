@@ -1,0 +1,114 @@
+// GEMM on a CPU device: single-threaded CBLAS calls, tiled over the device's threads.
+#pragma once
+
+#include <berth/detail/backend/cpu/convert.hpp>
+#include <berth/detail/backend/cpu/crew.hpp>
+#include <berth/detail/backend/gemm.hpp>
+
+#include <vector>
+
+namespace berth::detail {
+
+// Declared here because cblas.h has no standard place, and a program without CPU devices should
+// not need it. The symbol names keep these apart from the declarations in that header.
+void blas_sgemm(int order, int transpose_a, int transpose_b, int m, int n, int k, float alpha,
+                const float* a, int a_stride, const float* b, int b_stride, float beta, float* c,
+                int c_stride) __asm__("cblas_sgemm") BERTH_SHARED;
+void blas_set_threads(int threads) __asm__("openblas_set_num_threads") BERTH_SHARED
+    __attribute__((weak));
+
+class host_gemm {
+ public:
+  /// OpenBLAS has one thread count for the process, so it cannot give each device its share.
+  host_gemm() : sgemm_(&blas_sgemm) {
+    if (&blas_set_threads != nullptr) blas_set_threads(1);
+  }
+
+  void operator()(const gemm_call& call, crew& helpers, int threads) {
+    const bool widen = call.a.data.type != dtype::f32;
+    const double work =
+        static_cast<double>(call.m * call.n) * static_cast<double>(call.k * call.batch);
+    if (work < 1e6) threads = 1;
+
+    i64 tile_m = widen ? smaller(call.m, panel) : call.m;
+    i64 tile_n = widen ? smaller(call.n, panel) : call.n;
+    const auto tiles = [&] { return divide_up(call.m, tile_m) * divide_up(call.n, tile_n); };
+    // Every tile packs its operands anew, so cut no finer than keeps all threads equally busy.
+    for (i64 down = divide_up(call.m, tile_m), across = divide_up(call.n, tile_n);
+         larger(tile_m, tile_n) > 32;) {
+      const i64 parts = tiles() * call.batch;
+      if (parts * 10 >= round_up(parts, threads) * 9) break;
+      if (tile_m >= tile_n)
+        tile_m = round_up(divide_up(call.m, ++down), 16);
+      else
+        tile_n = round_up(divide_up(call.n, ++across), 16);
+    }
+
+    if (widen)
+      scratch_.resize(larger(scratch_.size(), static_cast<std::size_t>(threads * scratch_floats)));
+    const i64 each_batch = tiles();
+    const i64 across = divide_up(call.n, tile_n);
+    helpers.run(threads, each_batch * call.batch, [&](i64 part, int worker) {
+      const i64 batch = part / each_batch;
+      const i64 row = part % each_batch / across * tile_m;
+      const i64 column = part % across * tile_n;
+      gemm_call tile = call;
+      tile.a = moved(call.a, batch, row, 0);
+      tile.b = moved(call.b, batch, 0, column);
+      tile.c = moved(call.c, batch, row, column);
+      tile.m = smaller(tile_m, call.m - row);
+      tile.n = smaller(tile_n, call.n - column);
+      if (widen)
+        multiply_widened(tile, scratch_.data() + worker * scratch_floats);
+      else
+        multiply(tile);
+    });
+  }
+
+ private:
+  static constexpr i64 panel = 768;
+  static constexpr i64 panel_depth = 384;
+  static constexpr i64 scratch_floats = panel * panel + 2 * panel * panel_depth;
+
+  /// A float copy of a [rows, columns] operand, in the same orientation.
+  static gemm_operand widened(const gemm_operand& x, i64 rows, i64 columns, float* to) {
+    if (x.transposed) std::swap(rows, columns);
+    for (i64 row = 0; row < rows; ++row)
+      read_elements(to + row * columns, x.data + row * x.stride, columns, 1);
+    return {{to, dtype::f32}, columns, 0, x.transposed};
+  }
+
+  void multiply(const gemm_call& call) const {
+    constexpr int row_major = 101;
+    const auto orientation = [](const gemm_operand& x) { return x.transposed ? 112 : 111; };
+    const auto narrow = [](i64 value) { return static_cast<int>(value); };
+    sgemm_(row_major, orientation(call.a), orientation(call.b), narrow(call.m), narrow(call.n),
+           narrow(call.k), call.alpha, call.a.data.as<float>(), narrow(call.a.stride),
+           call.b.data.as<float>(), narrow(call.b.stride), call.beta, call.c.data.as<float>(),
+           narrow(call.c.stride));
+  }
+
+  /// 16-bit operands are widened panel by panel, and the result is rounded once.
+  void multiply_widened(const gemm_call& call, float* scratch) const {
+    const bool rounds = call.c.data.type != dtype::f32;
+    float* sums = scratch + 2 * panel * panel_depth;
+    gemm_call part = call;
+    if (rounds) part.c = widened(call.c, call.beta == 0 ? 0 : call.m, call.n, sums);
+    for (i64 k = 0; k < call.k; k += panel_depth) {
+      part.k = smaller(panel_depth, call.k - k);
+      part.a = widened(moved(call.a, 0, 0, k), call.m, part.k, scratch);
+      part.b = widened(moved(call.b, 0, k, 0), part.k, call.n, scratch + panel * panel_depth);
+      multiply(part);
+      part.beta = 1;
+    }
+    for (i64 row = 0; rounds && row < call.m; ++row) {
+      write_elements(call.c.data + row * call.c.stride, sums + row * call.n, call.n, 1);
+    }
+  }
+
+  // Only the constructor names the symbol, so a program that opens no CPU device links no BLAS.
+  decltype(&blas_sgemm) sgemm_;
+  std::vector<float> scratch_;
+};
+
+}  // namespace berth::detail

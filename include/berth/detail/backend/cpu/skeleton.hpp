@@ -1,0 +1,103 @@
+// The loops that run a kernel on a CPU device.
+#pragma once
+
+#include <berth/detail/backend/cpu/device.hpp>
+#include <berth/detail/backend/kernel.hpp>
+
+namespace berth::detail {
+
+/// One thread. Its members are host-and-device only because the kernels that call them are.
+template <int Width>
+struct cpu_team {
+  static constexpr int width = Width;
+
+  BERTH_HOST_DEVICE i64 first() const { return 0; }
+  BERTH_HOST_DEVICE i64 step() const { return Width; }
+  BERTH_HOST_DEVICE bool leader() const { return true; }
+
+  template <class V, class Combine>
+  BERTH_HOST_DEVICE V reduce(V value, Combine /*combine*/) const {
+    return value;
+  }
+
+  template <class V = float>
+  BERTH_HOST_DEVICE pack<V, Width> load(view from, i64 count, std::type_identity_t<V> fill = 0,
+                                        i64 stride = 1) const {
+#ifdef __CUDA_ARCH__
+    return {};
+#else
+    pack<V, Width> out;
+    if (count < Width) out = generate<Width>([fill](int) { return fill; });
+    // GCC would inline the copy of a longer pack as `rep movs`, which is slower than the call.
+    if (Width <= 64 && count >= Width && stride == 1 && from.type == dtype_of<V>) {
+      const V* typed = from.as<V>();
+      for (int lane = 0; lane < Width; ++lane) out[lane] = typed[lane];
+    } else {
+      read_elements(out.lanes, from, smaller<i64>(count, Width), stride);
+    }
+    return out;
+#endif
+  }
+
+  template <class V>
+  BERTH_HOST_DEVICE V element(view from) const {
+    V value{};
+#ifndef __CUDA_ARCH__
+    read_elements(&value, from, 1, 1);
+#endif
+    return value;
+  }
+
+  template <class V>
+  BERTH_HOST_DEVICE void store(view to, i64 count, const pack<V, Width>& values,
+                               i64 stride = 1) const {
+#ifndef __CUDA_ARCH__
+    if (Width <= 64 && count >= Width && stride == 1 && to.type == dtype_of<V>) {
+      V* typed = to.as<V>();
+      for (int lane = 0; lane < Width; ++lane) typed[lane] = values[lane];
+    } else {
+      write_elements(to, values.lanes, smaller<i64>(count, Width), stride);
+    }
+#endif
+  }
+};
+
+/// Runs the items from `first` to `last`: rows of a row kernel, packs of a pack kernel.
+template <class Kernel>
+void run_items(const Kernel& shared, i64 first, i64 last) {
+  const Kernel kernel = shared;  // a local copy cannot alias the tensors
+  const cpu_team<Kernel::host_width> team;
+  if constexpr (Kernel::by_row) {
+    for (i64 row = first; row < last; ++row) kernel(team, row);
+  } else {
+    const i64 packs = divide_up(kernel.extent().columns, team.width);
+    for (i64 item = first, row = first / packs, at = first % packs; item < last; ++item) {
+      kernel(team, row, at * team.width);
+      if (++at == packs) {
+        at = 0;
+        ++row;
+      }
+    }
+  }
+}
+
+template <class Kernel>
+BERTH_WIDE_VECTORS [[gnu::flatten]] void run_items_wide(const Kernel& kernel, i64 first, i64 last) {
+  run_items(kernel, first, last);
+}
+
+template <class Kernel>
+[[gnu::noinline]] void run_on_cpu(cpu_device& target, const Kernel& kernel) {
+  const grid size = kernel.extent();
+  const i64 items =
+      Kernel::by_row ? size.rows : size.rows * divide_up(size.columns, Kernel::host_width);
+  const i64 cost = (Kernel::by_row ? size.columns : Kernel::host_width) * size.depth;
+  target.enqueue_ranges(items, cost, [kernel](i64 first, i64 last) {
+    if (has_wide_vectors())
+      run_items_wide(kernel, first, last);
+    else
+      run_items(kernel, first, last);
+  });
+}
+
+}  // namespace berth::detail

@@ -1,0 +1,72 @@
+// 4-bit dequantization for blocks whose size is a power of two, as all of bitsandbytes' are.
+#pragma once
+
+#include <berth/detail/backend/cuda/skeleton.cuh>
+#include <berth/detail/backend/kernels/quantize.hpp>
+
+#include <bit>
+
+namespace berth::detail {
+
+inline constexpr int nibble_threads = 256;
+inline constexpr int nibble_words = 4;  ///< a thread; each is eight values
+
+/// Word `w` is in block `w >> block_shift`, and block `b` in outer block `b >> outer_shift`. The 16
+/// levels sit in 16 banks of shared memory, so look-ups never conflict.
+template <class T, bool Nested>
+__global__ void __launch_bounds__(nibble_threads)
+    dequantize_words(const __grid_constant__ dequantize_4bit_kernel job, int block_shift,
+                     int outer_shift) {
+  __shared__ float levels[16];
+  if (threadIdx.x < 16) levels[threadIdx.x] = job.levels[threadIdx.x];
+  const i64 words = job.size.rows * (job.size.columns >> 3);
+  const i64 first = i64{blockIdx.x} * nibble_threads * nibble_words + threadIdx.x;
+  u32 word[nibble_words];
+  float scale[nibble_words];
+  BERTH_UNROLL
+  for (int k = 0; k < nibble_words; ++k) {
+    // Clamped rather than skipped, so that all loads are in flight at once.
+    const i64 at = smaller(first + i64{k} * nibble_threads, words - 1);
+    const i64 block = at >> block_shift;
+    word[k] = reinterpret_cast<const u32*>(job.codes)[at];
+    scale[k] = job.scale_of<Nested>(block, block >> outer_shift);
+  }
+  __syncthreads();
+  BERTH_UNROLL
+  for (int k = 0; k < nibble_words; ++k) {
+    const i64 at = first + i64{k} * nibble_threads;
+    auto values = generate<8>([&](int lane) { return levels[nibble(word[k], lane)] * scale[k]; });
+    if (job.rounding != dtype_of<T>) values = rounded_to(job.rounding, values);
+    const u32 row = static_cast<u32>(at) / static_cast<u32>(job.size.columns >> 3);
+    const i64 gaps = row * (job.out.stride - job.size.columns);
+    if (at < words) store_eight(job.out.first.as<T>() + (8 * at + gaps), values);
+  }
+}
+
+template <class T>
+auto dequantize_words_for(bool nested) {
+  return nested ? dequantize_words<T, true> : dequantize_words<T, false>;
+}
+
+/// Returns false for the sizes that only the generic kernel takes.
+inline bool launch_dequantize_4bit(cuda_device& target, const dequantize_4bit_kernel& job) {
+  const auto block = static_cast<u64>(job.block);
+  const auto outer_block = static_cast<u64>(job.outer_block);
+  const i64 words = job.size.rows * job.size.columns / 8;
+  const bool aligned = (job.size.columns | job.out.stride) % 8 == 0 &&
+                       reinterpret_cast<std::uintptr_t>(job.out.first.data) % sizeof(uint4) == 0;
+  if (!aligned || words > std::numeric_limits<u32>::max() || block < 8 ||
+      !std::has_single_bit(block) || !std::has_single_bit(outer_block)) {
+    return false;
+  }
+  const bool nested = job.scale_levels != nullptr;
+  const auto kernel = job.out.first.type == dtype::bf16  ? dequantize_words_for<bf16>(nested)
+                      : job.out.first.type == dtype::f16 ? dequantize_words_for<f16>(nested)
+                                                         : dequantize_words_for<float>(nested);
+  launch_kernel(target, kernel,
+                {divide_up(words, i64{nibble_threads} * nibble_words), nibble_threads}, job,
+                std::countr_zero(block / 8), std::countr_zero(outer_block));
+  return true;
+}
+
+}  // namespace berth::detail

@@ -1,0 +1,107 @@
+// Matrix products by cuBLAS.
+#pragma once
+
+#include <berth/detail/backend/cuda/stream.cuh>
+
+#include <cublas_v2.h>
+
+namespace berth::detail {
+
+/// One device's handle, made at its first product.
+class cuda_gemm {
+ public:
+  void operator()(stream_ref stream, const gemm_call& call) {
+    check(*stream.card, name_of(call), queue(stream, call));
+  }
+
+  /// The same, but false if cuBLAS has no kernel for such a product on this card.
+  bool attempt(stream_ref stream, const gemm_call& call) {
+    const cublasStatus_t status = queue(stream, call);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_ARCH_MISMATCH)
+      return false;
+    check(*stream.card, name_of(call), status);
+    return true;
+  }
+
+ private:
+  static const char* name_of(const gemm_call& call) {
+    return call.batch == 1 ? "cublasGemmEx" : "cublasGemmStridedBatchedEx";
+  }
+
+  cublasStatus_t queue(stream_ref stream, const gemm_call& call) {
+    const cuda_card& card = *stream.card;
+    const std::scoped_lock lock(mutex_);
+    if (!handle_) open(card);
+    if (stream_ != stream.handle) {
+      run(card, "cublasSetStream", [&] { return cublasSetStream(handle_.get(), stream.handle); });
+      stream_ = stream.handle;
+    }
+    // cuBLAS is column-major, so it sees the transposes and is asked for c' = b' * a'.
+    const auto narrow = [](i64 value) { return static_cast<int>(value); };
+    const gemm_operand &a = call.a, &b = call.b, &c = call.c;
+    return status_of(card, name_of(call), [&] {
+      // A batch of one need not get the kernel that the plain call gets.
+      if (call.batch == 1) {
+        return cublasGemmEx(handle_.get(), operation_of(b), operation_of(a), narrow(call.n),
+                            narrow(call.m), narrow(call.k), &call.alpha, b.data.data, type_of(b),
+                            narrow(b.stride), a.data.data, type_of(a), narrow(a.stride), &call.beta,
+                            c.data.data, type_of(c), narrow(c.stride), CUBLAS_COMPUTE_32F,
+                            CUBLAS_GEMM_DEFAULT);
+      }
+      return cublasGemmStridedBatchedEx(
+          handle_.get(), operation_of(b), operation_of(a), narrow(call.n), narrow(call.m),
+          narrow(call.k), &call.alpha, b.data.data, type_of(b), narrow(b.stride), b.batch_stride,
+          a.data.data, type_of(a), narrow(a.stride), a.batch_stride, &call.beta, c.data.data,
+          type_of(c), narrow(c.stride), c.batch_stride, narrow(call.batch), CUBLAS_COMPUTE_32F,
+          CUBLAS_GEMM_DEFAULT);
+    });
+  }
+
+  static cublasOperation_t operation_of(const gemm_operand& x) {
+    return x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+  }
+
+  static cudaDataType type_of(const gemm_operand& x) {
+    if (x.data.type == dtype::f32) return CUDA_R_32F;
+    return x.data.type == dtype::bf16 ? CUDA_R_16BF : CUDA_R_16F;
+  }
+
+  /// Throws only for a card that cannot be made current, or has no memory left.
+  template <class Work>
+  static cublasStatus_t status_of(const cuda_card& card, const char* what, Work work) {
+    cublasStatus_t status = CUBLAS_STATUS_SUCCESS;
+    card.call(what, [&] {
+      status = work();
+      if (status != CUBLAS_STATUS_SUCCESS) cudaGetLastError();
+      return status == CUBLAS_STATUS_ALLOC_FAILED ? cudaErrorMemoryAllocation : cudaSuccess;
+    });
+    return status;
+  }
+
+  static void check(const cuda_card& card, const char* what, cublasStatus_t status) {
+    if (status != CUBLAS_STATUS_SUCCESS)
+      fail<device_error>(what, " failed on ", card.name(), ": ", cublasGetStatusName(status));
+  }
+
+  template <class Work>
+  static void run(const cuda_card& card, const char* what, Work work) {
+    check(card, what, status_of(card, what, work));
+  }
+
+  void open(const cuda_card& card) {
+    cublasHandle_t handle = nullptr;
+    run(card, "cublasCreate", [&] { return cublasCreate(&handle); });
+    decltype(handle_) fresh(handle, {card.index()});
+    // Without TF32, and with the partial sums of a split product kept in float.
+    run(card, "cublasSetMathMode", [&] {
+      return cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
+    });
+    handle_ = std::move(fresh);
+  }
+
+  std::mutex mutex_;
+  owned<cublasHandle_t, cublasDestroy> handle_;
+  cudaStream_t stream_ = nullptr;
+};
+
+}  // namespace berth::detail

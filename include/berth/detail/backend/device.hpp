@@ -1,0 +1,296 @@
+// The device-erased interface that both back ends implement.
+#pragma once
+
+#include <berth/base/device.hpp>
+#include <berth/detail/backend/gemm.hpp>
+#include <berth/detail/backend/lineage.hpp>
+#include <berth/detail/backend/process.hpp>
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <limits>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace berth {
+
+/// Bytes held by a device's tensors.
+struct memory_stats {
+  std::size_t in_use = 0;
+  std::size_t peak = 0;
+  std::size_t limit = std::numeric_limits<std::size_t>::max();
+};
+
+namespace detail {
+
+/// The host's clock, on which every device reports its events.
+inline double steady_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+/// A device's in-order queues.
+enum class lane : std::uint8_t { compute, copy, collective };
+inline constexpr std::size_t lane_count = 3;
+
+/// A point in one queue.
+class event_state {
+ public:
+  explicit event_state(const void* queue) : queue_(queue) {}
+  virtual ~event_state() = default;
+
+  /// A later event of the same queue implies an earlier one.
+  const void* queue() const { return queue_; }
+
+  /// Blocks the calling thread until the queue has passed this point.
+  virtual void wait() const = 0;
+
+  /// For a timed event: when it was passed, on the steady clock. Waits.
+  virtual double seconds() const = 0;
+
+ private:
+  const void* queue_;
+};
+using event = std::shared_ptr<const event_state>;
+
+/// Fills `to` with `bytes` bytes of some source, starting at `offset`.
+using byte_source = std::function<void(void* to, std::size_t offset, std::size_t bytes)>;
+
+/// Stands in for a device's own pool. Both calls are in the order of the compute queue.
+class memory_source {
+ public:
+  virtual ~memory_source() = default;
+
+  /// Null if there is no room, and then `why` may tell more.
+  virtual void* take(std::size_t bytes, std::string& why) = 0;
+  virtual void give(void* data, std::size_t bytes) = 0;
+};
+
+struct allocation {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+  std::shared_ptr<memory_source> source{};  ///< none for the device's own pool
+};
+
+/// What one tag is bound to: queues, memory, copies and GEMM. Kernels go through `launch`.
+class device {
+ public:
+  device(device_id id, int ordinal)
+      : id_(id), name_(text(tag_name(id.kind, ordinal), " (", id, ")")) {}
+  device(const device&) = delete;
+  device& operator=(const device&) = delete;
+  virtual ~device() = default;
+
+  device_id id() const { return id_; }
+  bool is_cpu() const { return id_.kind == device_kind::cpu; }
+  const std::string& name() const { return name_; }
+
+  /// Whether this process is a child of `fork`, and its parent had used the device.
+  bool inherited() const { return process_.inherited(); }
+
+  /// Comes before any lock or wait, which in such a child could last for ever.
+  void require_own_process() const {
+    require(process_.claim(), name_,
+            " was in use before fork, and a child process cannot use it; fork before the first "
+            "tensor is made, or exec in the child");
+  }
+
+  /// Memory that work queued on `first_user` from now on may use. Throws `out_of_memory`.
+  allocation allocate(std::size_t bytes, lane first_user) {
+    require_own_process();
+    const std::scoped_lock lock(memory_mutex_);
+    const bool allowed = bytes <= memory_.limit && memory_.in_use <= memory_.limit - bytes;
+    std::string why;
+    void* data = nullptr;
+    if (allowed)
+      data = source_ ? take_from_source(bytes, first_user, why) : acquire(bytes, first_user);
+    if (data == nullptr) {
+      fail<out_of_memory>(name_, " is out of memory: ", format_bytes(bytes),
+                          " were asked for with ", format_bytes(memory_.in_use), " in use, of ",
+                          format_bytes(std::min(memory_.limit, capacity())), why);
+    }
+    memory_.in_use += bytes;
+    memory_.peak = std::max(memory_.peak, memory_.in_use);
+    return {data, bytes, source_};
+  }
+
+  /// The memory is reused only after the compute queue's work so far, and after `users`.
+  void deallocate(const allocation& block, std::span<const event> users) {
+    const std::scoped_lock lock(memory_mutex_);
+    memory_.in_use -= block.bytes;
+    if (!block.source) return release(block.data, block.bytes, users);
+    for (const event& user : users) wait(lane::compute, user);
+    block.source->give(block.data, block.bytes);
+  }
+
+  /// Later allocations come from `source`, or from the device's own pool if there is none.
+  void use_source(std::shared_ptr<memory_source> source) {
+    const auto lock = lock_memory();
+    source_.swap(source);
+  }
+
+  memory_stats memory() const {
+    const auto lock = lock_memory();
+    return memory_;
+  }
+
+  void reset_peak() {
+    const auto lock = lock_memory();
+    memory_.peak = memory_.in_use;
+  }
+
+  void set_limit(std::size_t bytes) {
+    const auto lock = lock_memory();
+    memory_.limit = bytes;
+  }
+
+  /// Waits for all queues, then throws what went wrong here or on a device that sent data here.
+  void synchronize() {
+    require_own_process();
+    wait_by([&] { drain(); });
+    throw_faults();
+  }
+
+  /// Calls `wait`, which waits at least for the compute queue's work so far.
+  template <class Wait>
+  void wait_by(Wait wait) {
+    lineage::current().close_check();
+    const u64 start = next_moment();
+    wait();
+    checks_.settle(start);
+  }
+
+  /// After a wait: throws a fault that this thread's work, or what it has read, depends on.
+  void throw_faults_of_thread() {
+    for (device* source : sources()) source->throw_own_fault({});
+    lineage::current().prune();
+  }
+
+  /// The same, and also any other fault of which no thread has heard.
+  void throw_faults() {
+    for (device* source : sources()) source->throw_own_fault(source->checks_.unreported());
+    lineage::current().prune();
+  }
+
+  /// Starts the check of the work that this thread queues next on the compute queue.
+  std::shared_ptr<queued_check> open_check() {
+    require_own_process();
+    lineage& own = lineage::current();
+    own.close_check();
+    auto check = checks_.open(*this, fault_records(), own.thread());
+    if (!check) {
+      wait_by([&] { record()->wait(); });
+      check = checks_.open(*this, fault_records(), own.thread());
+    }
+    require<device_error>(check != nullptr, name_, " has unfinished work of ", fault_record_count,
+                          " threads; let them call synchronize");
+    own.open_check(check);
+    return check;
+  }
+
+  /// Where the kernels that this thread launches next report bad input. It serves until the thread
+  /// asks again, queues work of its own or waits.
+  fault* faults() { return open_check()->record(); }
+
+  /// From now on, a wait here also reports the faults of `source` and of its sources.
+  void receive_from(device& source) {
+    require_own_process();
+    source.require_own_process();
+    const auto theirs = source.sources();
+    const std::scoped_lock lock(sources_mutex_);
+    for (device* other : theirs) {
+      if (std::find(sources_.begin(), sources_.end(), other) == sources_.end())
+        sources_.push_back(other);
+    }
+  }
+
+  virtual event record(lane queue, bool timed) = 0;
+  event record(lane queue = lane::compute) { return record(queue, false); }
+
+  /// Holds `queue` until `point`, which belongs to a device of the same kind. The host goes on.
+  virtual void wait(lane queue, const event& point) = 0;
+
+  /// Queues a write of host bytes. `source` is called before this returns.
+  virtual void upload(void* to, std::size_t bytes, const byte_source& source) = 0;
+
+  /// Reads bytes to the host, after the compute queue's work so far. Waits.
+  virtual void download(void* to, const void* from, std::size_t bytes) = 0;
+
+  /// Queues a copy from this device or another of the same kind.
+  virtual void copy(lane queue, void* to, device& source, const void* from, std::size_t bytes) = 0;
+
+  virtual void gemm(const gemm_call& call) = 0;
+
+  /// Bytes that this device has in all, and those that tensors could still get.
+  virtual std::size_t capacity() const = 0;
+  virtual std::size_t available() = 0;
+
+ protected:
+  static constexpr std::size_t fault_record_count = 4096;
+
+  /// That many records, which this device's kernels can reach.
+  virtual std::span<fault> fault_records() = 0;
+
+  virtual void* acquire(std::size_t bytes, lane first_user) = 0;  ///< null if there is no room
+  virtual void release(void* data, std::size_t bytes, std::span<const event> users) noexcept = 0;
+  virtual void drain() = 0;
+
+  /// Throws what berth's own queued host work has thrown.
+  virtual void rethrow() {}
+
+ private:
+  /// Unlike work, asking about memory does not tie the device to this process.
+  std::unique_lock<std::mutex> lock_memory() const {
+    if (inherited()) require_own_process();
+    return std::unique_lock(memory_mutex_);
+  }
+
+  void* take_from_source(std::size_t bytes, lane first_user, std::string& why) {
+    void* data = source_->take(bytes, why);
+    try {
+      if (data != nullptr && first_user != lane::compute) wait(first_user, record());
+    } catch (...) {
+      source_->give(data, bytes);
+      throw;
+    }
+    return data;
+  }
+
+  std::vector<device*> sources() {
+    const std::scoped_lock lock(sources_mutex_);
+    return sources_;
+  }
+
+  /// Throws the first fault. Those after it mostly follow from it, and count as heard.
+  void throw_own_fault(check_list checks) {
+    rethrow();
+    lineage& own = lineage::current();
+    checks.insert(checks.begin(), own.checks().begin(), own.checks().end());
+    std::exception_ptr first;
+    for (const auto& check : checks) {
+      if (check->place() != this || !check->concerns(own.thread()) || !check->failed()) continue;
+      const std::exception_ptr error = check->report_to(own.thread(), name_);
+      if (!first) first = error;
+    }
+    if (!first) return;
+    own.prune();
+    std::rethrow_exception(first);
+  }
+
+  device_id id_;
+  std::string name_;
+  mutable std::mutex memory_mutex_;
+  memory_stats memory_;
+  std::shared_ptr<memory_source> source_;
+  mutable process_claim process_;
+  device_checks checks_;
+  std::mutex sources_mutex_;
+  std::vector<device*> sources_{this};
+};
+
+}  // namespace detail
+}  // namespace berth

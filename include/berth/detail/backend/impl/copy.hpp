@@ -1,0 +1,90 @@
+// How copies are ordered between queues.
+#pragma once
+
+#include <berth/detail/backend/copy.hpp>
+
+#include <cstring>
+
+namespace berth::detail {
+
+BERTH_OUT_OF_LINE void download(void* to, const array& x) {
+  const array source = as_dense(x);
+  device& place = x.place();
+  const void* from = source.read().data;
+  if (source.bytes() > 0) place.wait_by([&] { place.download(to, from, source.bytes()); });
+  place.throw_faults_of_thread();
+}
+
+/// Both arrays are dense, and the destination's copy queue may already write to `to`.
+inline void send(const array& to, const array& from) {
+  device& source = from.place();
+  device& target = to.place();
+  const void* data = from.read().data;
+  try {
+    target.wait(lane::copy, source.record());
+    target.copy(lane::copy, (view{to.memory->address(), to.type} + to.offset).data, source, data,
+                to.bytes());
+  } catch (...) {
+    // `to` may have been allocated on the copy queue, and must not be freed before that.
+    to.memory->written_until(target.record(lane::copy));
+    throw;
+  }
+  const event done = target.record(lane::copy);
+  to.memory->written_until(done);
+  from.memory->read_until(done);
+  // Callers use their own memory in the compute queue's order, without asking berth first.
+  if (to.memory->borrowed()) target.wait(lane::compute, done);
+  if (from.memory->borrowed()) source.wait(lane::compute, done);
+}
+
+/// A stream cannot wait for a worker thread without risking deadlock, so the host waits instead.
+inline void send_across_kinds(const array& to, const array& from) {
+  const view source = from.read();
+  const view target = to.write();
+  if (from.place().is_cpu()) {
+    from.place().record()->wait();
+    to.place().upload(target.data, to.bytes(),
+                      [&](void* staging, std::size_t offset, std::size_t bytes) {
+                        std::memcpy(staging, source.as<char>() + offset, bytes);
+                      });
+  } else {
+    to.place().record()->wait();
+    from.place().download(target.data, source.data, to.bytes());
+  }
+  lineage::current().launched();
+}
+
+BERTH_OUT_OF_LINE void copy_into(const array& to, const array& from) {
+  if (to.elements() == 0) return;
+  if (&to.place() == &from.place()) {
+    const bool may_overlap =
+        to.memory == from.memory || to.memory->borrowed() || from.memory->borrowed();
+    return assign(to, may_overlap ? copied(from, from.type) : from);
+  }
+  to.place().receive_from(from.place());
+  if (!to.dense()) {
+    const array landing = allocate_like(to);
+    copy_into(landing, from);
+    return assign(to, landing);
+  }
+  if (to.place().is_cpu() != from.place().is_cpu()) return send_across_kinds(to, as_dense(from));
+  to.write();
+  to.place().wait(lane::copy, to.place().record());
+  send(to, as_dense(from));
+}
+
+BERTH_OUT_OF_LINE array moved_to(device& target, const array& x) {
+  if (!x || &x.place() == &target) return x;
+  if (x.elements() == 0 || target.is_cpu() != x.place().is_cpu()) {
+    array out = allocate(target, x.type, x.extents);
+    copy_into(out, x);
+    return out;
+  }
+  const array source = as_dense(x);
+  array out = allocate(target, x.type, x.extents, lane::copy);
+  target.receive_from(x.place());
+  send(out, source);
+  return out;
+}
+
+}  // namespace berth::detail

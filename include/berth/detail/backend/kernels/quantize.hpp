@@ -1,0 +1,235 @@
+// Kernels that turn quantized codes into values, and values into codes.
+#pragma once
+
+#include <berth/detail/backend/cpu/convert.hpp>
+#include <berth/detail/backend/kernel.hpp>
+#include <berth/detail/math/quantize.hpp>
+
+namespace berth::detail {
+
+#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+/// out[i] = table[nibble i] for `words` times eight values. The table stays in two registers, which
+/// no vectoriser finds by itself. Builtins, because <immintrin.h> would slow every user's build.
+BERTH_WIDE_VECTORS inline void look_up_nibbles(float* out, const u8* codes, int words,
+                                               const float* table) {
+  using floats = float __attribute__((vector_size(32)));
+  using ints = int __attribute__((vector_size(32)));
+  floats low;
+  floats high;
+  std::memcpy(&low, table, sizeof low);
+  std::memcpy(&high, table + 8, sizeof high);
+  const ints shifts{4, 0, 12, 8, 20, 16, 28, 24};
+  for (int done = 0; done < words; ++done, codes += 4, out += 8) {
+    int word = 0;
+    std::memcpy(&word, codes, sizeof word);
+    const ints index = ints{word, word, word, word, word, word, word, word} >> shifts;
+    const ints eighth{8, 8, 8, 8, 8, 8, 8, 8};
+    const ints upper = (index & eighth) == eighth;
+    const floats values = __builtin_ia32_blendvps256(__builtin_ia32_permvarsf256(low, index),
+                                                     __builtin_ia32_permvarsf256(high, index),
+                                                     reinterpret_cast<floats>(upper));
+    std::memcpy(out, &values, sizeof values);
+  }
+}
+#endif
+
+/// out[i] = levels[nibble i] * the scale of its block
+struct dequantize_4bit_kernel : pack_kernel {
+  static constexpr const char* name = "dequantize 4 bits";
+  matrix_view out;
+  grid size;  ///< blocks run on from one row into the next
+  dtype rounding;
+  const u8* codes;
+  const float* levels;
+  i64 block;
+  view scales;                ///< f32, or u8 codes of `scale_levels`
+  const float* scale_levels;  ///< null without double quantization
+  const float* outer_scales;
+  i64 outer_block;
+  float offset;
+
+  BERTH_HOST_DEVICE grid extent() const { return size; }
+
+  template <bool Nested>
+  BERTH_HOST_DEVICE float scale_of(i64 index, i64 outer_index) const {
+    if (!Nested) return scales.as<float>()[index];
+    return nested_scale(scale_levels[scales.as<u8>()[index]], outer_scales[outer_index], offset);
+  }
+
+  BERTH_HOST_DEVICE float scale_of(i64 index) const {
+    return scale_levels == nullptr ? scale_of<false>(index, 0)
+                                   : scale_of<true>(index, index / outer_block);
+  }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
+    const i64 at = row * size.columns + column;
+    const i64 count = size.columns - column;
+    const view to = out.row(row) + column;
+    i64 index = at / block;
+    i64 left = (index + 1) * block - at;  // of this block
+    float scale = scale_of(index);
+#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+    if (smaller(left, count) >= Team::width && at % 2 == 0 && has_wide_vectors()) {
+      const auto table =
+          rounded_to(rounding, generate<16>([&](int k) { return levels[k] * scale; }));
+      pack<float, Team::width> values;
+      look_up_nibbles(values.lanes, codes + at / 2, Team::width / 8, table.lanes);
+      return team.store(to, Team::width, values);
+    }
+#endif
+    const auto values = generate<Team::width>([&](int lane) {
+      if (lane >= count) return 0.0F;
+      if (left-- == 0) {
+        left = block - 1;
+        scale = scale_of(++index);
+      }
+      return levels[nibble(codes, at + lane)] * scale;
+    });
+    team.store(to, count, rounded_to(rounding, values));
+  }
+};
+
+/// out = code * the scale of its tile, for int8 and FP8 codes
+struct dequantize_8bit_kernel : pack_kernel {
+  static constexpr const char* name = "dequantize 8 bits";
+  matrix_view out;
+  grid size;
+  dtype rounding;
+  bool integer;
+  const u8* codes;
+  const float* scales;
+  i64 tile_rows, tile_columns, tiles_across;
+
+  BERTH_HOST_DEVICE grid extent() const { return size; }
+
+  template <int Width>
+  BERTH_HOST_DEVICE static pack<u8, Width> fetch(const u8* from, i64 count) {
+#ifdef __CUDA_ARCH__
+    struct alignas(Width) aligned {
+      pack<u8, Width> bytes;
+    };
+    if (count >= Width && reinterpret_cast<std::uintptr_t>(from) % Width == 0) {
+      const aligned whole = *reinterpret_cast<const aligned*>(from);
+      return whole.bytes;
+    }
+#else
+    if (count >= Width) return generate<Width>([from](int lane) { return from[lane]; });
+#endif
+    return generate<Width>([=](int lane) { return lane < count ? from[lane] : u8{0}; });
+  }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
+    const i64 at = row * size.columns + column;
+    const i64 count = size.columns - column;
+    const i64 tile = tiles_across == 1 ? 0 : column / tile_columns;
+    const float* scale = scales + (tile_rows == 1 ? row : row / tile_rows) * tiles_across + tile;
+    i64 left = (tile + 1) * tile_columns - column;  // of this tile
+    auto factors = generate<Team::width>([first = *scale](int) { return first; });
+    if (left < smaller<i64>(count, Team::width)) {
+      factors = generate<Team::width>([&](int lane) {
+        if (lane < count && left-- == 0) {
+          left = tile_columns - 1;
+          ++scale;
+        }
+        return *scale;
+      });
+    }
+    const auto bytes = fetch<Team::width>(codes + at, count);
+    const auto values =
+        integer ? each([](u8 code, float f) { return from_int8(code, f); }, bytes, factors)
+                : each([](u8 code, float f) { return from_e4m3(code) * f; }, bytes, factors);
+    team.store(out.row(row) + column, count,
+               rounding == out.first.type ? values : rounded_to(rounding, values));
+  }
+};
+
+/// Gives each `group` of adjacent values a scale from its largest magnitude, and each value the
+/// nearest code. A group with an infinity or a NaN gets an infinite scale.
+struct quantize_kernel : row_kernel {
+  static constexpr const char* name = "quantize";
+  enum class coding : u8 { table, int8, e4m3 };
+
+  view in;
+  i64 count, group;
+  coding kind;
+  level_finder nearest;
+  u8* codes;
+  float* scales;
+
+  BERTH_HOST_DEVICE grid extent() const { return {divide_up(count, group), group, 4}; }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
+    const i64 start = row * group;
+    const i64 length = smaller(group, count - start);
+    float largest = 0;
+    for (i64 at = team.first(); at < length; at += team.step()) {
+      const auto sizes = each([](float v) { return pick(is_finite(v), fabsf(v), float{infinity}); },
+                              team.template load<float>(in + (start + at), length - at));
+      largest = larger(largest, fold(sizes, larger_value{}));
+    }
+    largest = team.reduce(largest, larger_value{});
+    if (team.leader()) scales[row] = kind == coding::e4m3 ? largest / largest_e4m3 : largest;
+
+    const float top = kind == coding::table ? 1 : kind == coding::int8 ? 127 : float{largest_e4m3};
+    const float factor = top / larger(largest, 0x1p-118F);  // stays finite for a group of zeros
+    for (i64 at = team.first(); at < length; at += team.step()) {
+      const auto values = scaled(team.template load<float>(in + (start + at), length - at), factor);
+      if (kind == coding::table) {
+        const auto found = nearest(values);
+        write(
+            codes + (start + at) / 2, divide_up(length - at, 2),
+            generate<Team::width / 2>([&](int i) { return found[2 * i] << 4 | found[2 * i + 1]; }));
+      } else {
+        write(codes + start + at, length - at,
+              kind == coding::int8 ? each([](float v) { return to_int8(v); }, values)
+                                   : each([](float v) { return to_e4m3(v); }, values));
+      }
+    }
+  }
+
+  template <int Width>
+  BERTH_HOST_DEVICE static void write(u8* to, i64 room, const pack<u32, Width>& bytes) {
+    BERTH_UNROLL
+    for (int lane = 0; lane < Width; ++lane) {
+      if (lane < room) to[lane] = static_cast<u8>(bytes[lane]);
+    }
+  }
+};
+
+/// Double quantization: gives each `group` of scales an outer scale, and each scale the code of the
+/// level nearest to (scale - offset) / that.
+struct quantize_scales_kernel : row_kernel {
+  static constexpr const char* name = "quantize scales";
+  const float* scales;
+  i64 count, group;
+  float offset;
+  const float* levels;  ///< 256, ascending
+  u8* codes;
+  float* outer_scales;
+
+  BERTH_HOST_DEVICE grid extent() const { return {divide_up(count, group), group, 16}; }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
+    const i64 first = row * group + team.first() / Team::width;
+    const i64 step = team.step() / Team::width;
+    const i64 end = smaller((row + 1) * group, count);
+    float largest = 0;
+    for (i64 at = first; at < end; at += step)
+      largest = larger(largest, fabsf(scales[at] - offset));
+    largest = team.reduce(largest, larger_value{});
+    if (team.leader()) outer_scales[row] = largest;
+    for (i64 at = first; at < end; at += step) {
+      const float value = (scales[at] - offset) / larger(largest, 0x1p-118F);
+      int code = 0;
+      for (int half = 128; half > 0; half /= 2)
+        code += value > (levels[code + half - 1] + levels[code + half]) / 2 ? half : 0;
+      codes[at] = static_cast<u8>(code);
+    }
+  }
+};
+
+}  // namespace berth::detail

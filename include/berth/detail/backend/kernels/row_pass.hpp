@@ -1,0 +1,163 @@
+// The row pass: from rows of logits to their losses and gradients.
+#pragma once
+
+#include <berth/detail/backend/kernels/labels.hpp>
+
+namespace berth::detail {
+
+struct token_terms {
+  token_formula formula;
+  float upstream;  ///< times the loss scale
+};
+
+/// Everything about a loss that is indexed by token. Pointers that are not wanted are null.
+struct token_table {
+  const int* targets = nullptr;
+  const int* selection = nullptr;  ///< the token of each row, if rows are compacted
+  const loss_totals* totals = nullptr;
+  const float* class_weight = nullptr;
+  const float* token_weight = nullptr;
+  const float* upstream = nullptr;
+  i64 upstream_stride = 0;
+  const float* loss_scale = nullptr;
+  float host_loss_scale = 1;
+  float smoothing = 0, z_loss = 0;
+  i64 vocabulary = 0;
+  float* losses = nullptr;
+  float* lse = nullptr;
+  i64* argmax = nullptr;
+  bool describes_all = false;  ///< lse and argmax are wanted for ignored tokens too
+
+  BERTH_HOST_DEVICE i64 token_of(i64 row) const {
+    return selection != nullptr ? selection[row] : row;
+  }
+  BERTH_HOST_DEVICE int target_of(i64 token) const {
+    return token == nothing ? nothing : targets[token];
+  }
+
+  /// Loads what a counted token's formula needs besides its logits.
+  BERTH_HOST_DEVICE token_terms terms_of(i64 token, int target) const {
+    const float scale = loss_scale != nullptr ? *loss_scale : host_loss_scale;
+    return {{*totals, token_weight != nullptr ? token_weight[token] : 1,
+             class_weight != nullptr ? class_weight[target] : 1, smoothing, z_loss, vocabulary},
+            upstream != nullptr ? scale * upstream[token * upstream_stride] : scale};
+  }
+
+  /// Stores a counted token's loss if `writes`, and returns its gradient's coefficients.
+  BERTH_HOST_DEVICE row_slope conclude(i64 token, const token_terms& terms, float surprise,
+                                       float log_sum, float tilt, bool writes) const {
+    if (writes && losses != nullptr) losses[token] = terms.formula.loss(surprise, log_sum, tilt);
+    return terms.formula.slope(terms.upstream, log_sum);
+  }
+
+  /// The same from the summary of a whole row.
+  BERTH_HOST_DEVICE row_slope conclude(i64 token, const token_terms& terms, float label_logit,
+                                       const row_summary& row, bool writes) const {
+    const float log_sum = logf(row.sum);
+    return conclude(token, terms, (row.max - label_logit) + log_sum, row.max + log_sum, row.tilt,
+                    writes);
+  }
+
+  /// Stores the outputs that ignored tokens have too.
+  BERTH_HOST_DEVICE void describe(i64 token, const row_summary& row) const {
+    if (lse != nullptr) lse[token] = row.max + logf(row.sum);
+    if (argmax != nullptr) argmax[token] = row.argmax;
+  }
+};
+
+/// Reads each row twice: once for its summary, once for its gradient. It takes every option.
+struct row_pass_kernel : row_kernel {
+  static constexpr const char* name = "row pass";
+  static constexpr int host_width = 256;
+  static constexpr int max_threads = 512;
+  token_table table;
+  logit_transform transform;
+  matrix_view logits;
+  matrix_view gradient;  ///< optional; may be the logits
+  bool accumulate;
+  view bias;  ///< optional
+  i64 first_row, rows;
+
+  BERTH_HOST_DEVICE grid extent() const { return {rows, table.vocabulary, 4}; }
+
+  BERTH_HOST_DEVICE float label_logit(i64 row, int target) const {
+    if (target == nothing) return 0;
+    return transform(
+        pack<float, 1>{{logits.row(row).number(target) + (bias ? bias.number(target) : 0)}})[0];
+  }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
+    const i64 token = table.token_of(first_row + row);
+    const int target = table.target_of(token);
+    row_summary summary;
+    row_slope slope;
+    if (target != nothing || table.describes_all) {
+      const float label = label_logit(row, target);  // it may be overwritten after the barrier
+      summary = team.reduce(summarise(team, row, label), merge_summaries{});
+      if (team.leader()) table.describe(token, summary);
+      if (target != nothing)
+        slope = table.conclude(token, table.terms_of(token, target), label, summary, team.leader());
+    }
+    if (!gradient || (target == nothing && accumulate)) return;
+    // Backwards, because the end of the row is still in cache.
+    for (i64 at = team.first() + (table.vocabulary - 1) / team.step() * team.step(); at >= 0;
+         at -= team.step()) {
+      const i64 count = table.vocabulary - at;
+      if (count <= 0) continue;
+      const view out = gradient.row(row) + at;
+      if (target == nothing) {
+        team.store(out, count, pack<float, Team::width>{});
+        continue;
+      }
+      const auto z = final_logits(team, row, at);
+      auto g = softmax_gradient(z, static_cast<int>(target - at), summary, slope);
+      if (table.smoothing != 0)
+        g = each([&](float x, float w) { return x - slope.uniform * w; }, g,
+                 class_weights(team, at));
+      if (table.smoothing != 0 || !transform.identity()) g = transform.chain(g, z);
+      if (accumulate) g = each(add_values{}, g, team.load(out, count));
+      team.store(out, count, g);
+    }
+  }
+
+  template <class Team>
+  BERTH_HOST_DEVICE pack<float, Team::width> final_logits(const Team& team, i64 row, i64 at) const {
+    auto z = team.load(logits.row(row) + at, table.vocabulary - at, -infinity);
+    if (bias) z = each(add_values{}, z, team.load(bias + at, table.vocabulary - at));
+    if (!transform.identity()) z = transform(z);
+    return z;
+  }
+
+  /// 0 beyond the vocabulary.
+  template <class Team>
+  BERTH_HOST_DEVICE pack<float, Team::width> class_weights(const Team& team, i64 at) const {
+    const auto count = static_cast<int>(table.vocabulary - at);
+    if (table.class_weight != nullptr)
+      return team.load({const_cast<float*>(table.class_weight + at), dtype::f32}, count);
+    return generate<Team::width>([count](int lane) { return pick(lane < count, 1.0F, 0.0F); });
+  }
+
+  template <class Team>
+  BERTH_HOST_DEVICE row_summary summarise(const Team& team, i64 row, float label) const {
+    row_summary mine;
+    for (i64 at = team.first(); at < table.vocabulary; at += team.step()) {
+      const auto z = final_logits(team, row, at);
+      const float top = fold(z, larger_value{});
+      if (top > mine.max) {
+        mine.sum *= fast_exponential(mine.max - top);
+        mine.max = top;
+        if (table.argmax != nullptr) {
+          const auto lanes = generate<Team::width>(
+              [&](int lane) { return pick(z[lane] == top, lane, Team::width); });
+          mine.argmax = static_cast<int>(at) + fold(lanes, smaller_value{});
+        }
+      }
+      mine.sum += exponential_sum(z, mine.max);
+      if (table.smoothing != 0) mine.tilt += tilt_of(z, class_weights(team, at), label);
+    }
+    return mine;
+  }
+};
+
+}  // namespace berth::detail

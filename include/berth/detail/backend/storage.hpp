@@ -1,0 +1,122 @@
+// A block of one device's memory, and the copies that are in flight to or from it.
+#pragma once
+
+#include <berth/detail/backend/device.hpp>
+#include <berth/detail/backend/micro_batch_stamp.hpp>
+
+#include <atomic>
+
+namespace berth::detail {
+
+/// Work on the compute queue needs no bookkeeping, as that queue is in order. Work on any other
+/// queue leaves an event here, and only the next user that conflicts with it waits.
+class storage {
+ public:
+  storage(device& owner, std::size_t bytes, lane first_user)
+      : owner_(&owner), block_(owner.allocate(std::max<std::size_t>(bytes, 1), first_user)) {}
+
+  /// The caller's memory.
+  storage(device& owner, void* data) : owner_(&owner), block_{data} {}
+
+  storage(const storage&) = delete;
+  storage& operator=(const storage&) = delete;
+
+  ~storage() {
+    if (owner_->inherited()) return;  // the parent process has the queues, and frees its own copy
+    try {
+      if (writer_) readers_.push_back(writer_);
+      if (!borrowed()) {
+        owner_->deallocate(block_, readers_);
+        return;
+      }
+      for (const event& user : readers_) owner_->wait(lane::compute, user);
+      // Host memory is freed in no queue's order, and may go as soon as the last tensor has.
+      if (owner_->is_cpu()) owner_->record()->wait();
+      if (hand_back_) hand_back_();
+    } catch (...) {  // NOLINT(bugprone-empty-catch): a failed device reports at its next wait
+    }
+  }
+
+  device& owner() const { return *owner_; }
+  std::size_t bytes() const { return block_.bytes; }  ///< 0 if it is borrowed
+  bool borrowed() const { return block_.bytes == 0; }
+  bool read_only() const { return read_only_; }
+
+  /// The terms on which another library lends its memory. Set before anything else sees this.
+  void set_loan(bool read_only, std::function<void()> hand_back) noexcept {
+    read_only_ = read_only;
+    hand_back_ = std::move(hand_back);
+  }
+
+  /// Counts writes, so that autograd notices when a value that it saved has changed.
+  u64 version() const { return version_; }
+
+  /// Higher for later memory, and never the same for two.
+  u64 serial() const { return serial_; }
+
+  /// See `memory_watch`.
+  bool is_scratch() const { return scratch_; }
+  void mark_scratch() { scratch_ = true; }
+
+  /// The address, for work that is about to be queued on the compute queue.
+  void* for_reading() {
+    owner_->require_own_process();
+    const std::scoped_lock lock(mutex_);
+    if (stamp_) lineage::current().inherit(*stamp_);
+    if (writer_) owner_->wait(lane::compute, writer_);
+    writer_ = nullptr;
+    made_in_.check_read();
+    return block_.data;
+  }
+
+  void* for_writing() {
+    require(!read_only_, "tensor: its memory was lent read-only; write to a clone of it");
+    ++version_;
+    void* data = after_all_copies();
+    const std::scoped_lock lock(mutex_);
+    stamp_ = lineage::current().stamp();
+    return data;
+  }
+
+  /// The address, with the compute queue held until no copy reads or writes there.
+  void* after_all_copies() {
+    for_reading();
+    const std::scoped_lock lock(mutex_);
+    for (const event& reader : readers_) owner_->wait(lane::compute, reader);
+    readers_.clear();
+    return block_.data;
+  }
+
+  /// The address without any ordering, and the means to add it.
+  void* address() const { return block_.data; }
+
+  void written_until(event done) {
+    const std::scoped_lock lock(mutex_);
+    writer_ = std::move(done);
+    stamp_ = lineage::current().stamp();
+    lineage::current().launched();
+  }
+
+  void read_until(event done) {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(readers_,
+                  [&](const event& earlier) { return earlier->queue() == done->queue(); });
+    readers_.push_back(std::move(done));
+  }
+
+ private:
+  micro_batch_stamp made_in_ = micro_batch_stamp::current();
+  device* owner_;
+  allocation block_;
+  bool read_only_ = false;
+  std::function<void()> hand_back_;
+  std::atomic<u64> version_ = 0;
+  std::atomic<bool> scratch_ = false;
+  u64 serial_ = next_moment();
+  std::mutex mutex_;
+  std::shared_ptr<write_stamp> stamp_;
+  event writer_;
+  std::vector<event> readers_;
+};
+
+}  // namespace berth::detail

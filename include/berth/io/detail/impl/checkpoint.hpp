@@ -1,0 +1,149 @@
+// Opening a checkpoint, and reading its tensors.
+#pragma once
+
+#include <berth/io/checkpoint.hpp>
+#include <berth/io/detail/catalog.hpp>
+#include <berth/io/detail/folder.hpp>
+
+#include <set>
+
+namespace berth {
+namespace detail {
+
+/// What the copies of a `checkpoint` share.
+struct checkpoint_state {
+  load_options options;
+  std::filesystem::path folder;
+  nlohmann::json config;
+  open_shards shards;
+  catalog entries;
+  std::size_t total = 0;
+  std::mutex mutex;  // for what follows, and for calls of `options.progress`
+  std::size_t done = 0;
+  std::set<const catalog_entry*> counted;
+
+  const catalog_entry& find(std::string_view name) const {
+    const auto found = entries.find(name);
+    require_of(folder, found != entries.end(), "there is no tensor ", name);
+    return found->second;
+  }
+
+  std::optional<quant_layout> layout_of(const catalog_entry& entry) const {
+    const std::string_view name = entry.main.name;
+    const auto format = options.quantize;
+    if (entry.layout || !format || entry.main.shape.rank() != 2 || !name.ends_with(".weight"))
+      return entry.layout;
+    for (const char* kept : {"embed", "lm_head", "wte.", "wpe."}) {
+      if (name.find(kept) != std::string_view::npos) return std::nullopt;
+    }
+    return fresh_layout(*format, entry.main.shape);
+  }
+
+  read_listener listener_for(const catalog_entry& entry) {
+    const std::scoped_lock lock(mutex);
+    if (!options.progress || !counted.insert(&entry).second) return nullptr;
+    return [this](std::size_t bytes) {
+      const std::scoped_lock held(mutex);
+      options.progress(done += bytes, total);
+    };
+  }
+
+  shared_quantized read_stored(device& place, const catalog_entry& entry) {
+    const auto listener = listener_for(entry);
+    const auto read = [&](const stored_tensor& part, dtype type) {
+      return part ? read_array(place, type, part, listener) : array{};
+    };
+    auto q = std::make_shared<quantized_data>(*entry.layout);
+    q->codes = read(entry.main.as_bytes(), dtype::u8);  // whatever type the file labels them with
+    q->scales = read(entry.scales, q->nested() ? dtype::u8 : dtype::f32);
+    q->levels = read(entry.levels, dtype::f32);
+    q->scale_levels = read(entry.scale_levels, dtype::f32);
+    q->outer_scales = read(entry.outer_scales, dtype::f32);
+    return q;
+  }
+};
+
+}  // namespace detail
+
+BERTH_OUT_OF_LINE checkpoint::checkpoint(const std::filesystem::path& folder, load_options options)
+    : state_(std::make_shared<detail::checkpoint_state>()) {
+  state_->options = std::move(options);
+  state_->folder = detail::model_folder(folder);
+  const auto path = state_->folder / "config.json";
+  // A foreign format is the more useful thing to report, and it may show in either place.
+  if (!detail::is_present(path)) detail::open_weights(state_->shards, state_->folder);
+  state_->config = detail::read_json_file(path);
+  auto settings = detail::parse_quant_config(state_->config, path);
+  detail::open_weights(state_->shards, state_->folder);
+  state_->entries =
+      detail::cataloguer(std::move(state_->shards.tensors), std::move(settings)).run();
+  for (const auto& [name, entry] : state_->entries) state_->total += entry.file_bytes();
+}
+
+BERTH_OUT_OF_LINE const nlohmann::json& checkpoint::config() const { return state_->config; }
+
+BERTH_OUT_OF_LINE const std::filesystem::path& checkpoint::folder() const { return state_->folder; }
+
+BERTH_OUT_OF_LINE std::vector<std::filesystem::path> checkpoint::files() const {
+  std::vector<std::filesystem::path> out;
+  out.reserve(state_->shards.files.size());
+  for (const auto& [name, shard] : state_->shards.files) out.push_back(shard.file.path());
+  return out;
+}
+
+BERTH_OUT_OF_LINE std::vector<std::string> checkpoint::names() const {
+  std::vector<std::string> out;
+  out.reserve(state_->entries.size());
+  for (const auto& [name, entry] : state_->entries) out.emplace_back(name);
+  return out;
+}
+
+BERTH_OUT_OF_LINE bool checkpoint::contains(std::string_view name) const {
+  return state_->entries.contains(name);
+}
+
+BERTH_OUT_OF_LINE shape checkpoint::shape_of(std::string_view name) const {
+  return state_->find(name).extents();
+}
+
+BERTH_OUT_OF_LINE bool checkpoint::is_quantized(std::string_view name) const {
+  return state_->layout_of(state_->find(name)).has_value();
+}
+
+BERTH_OUT_OF_LINE std::size_t checkpoint::bytes_on_device(std::string_view name, dtype type) const {
+  if (const auto layout = state_->layout_of(state_->find(name))) return layout->bytes();
+  return static_cast<std::size_t>(shape_of(name).elements() * detail::size_of(type));
+}
+
+BERTH_OUT_OF_LINE std::uint64_t checkpoint::fingerprint(std::string_view name) const {
+  const detail::catalog_entry& entry = state_->find(name);
+  return detail::scramble(entry.main.hash()) + (entry.scales ? entry.scales.hash() : 0);
+}
+
+BERTH_OUT_OF_LINE detail::array checkpoint::read_values(detail::device& place, dtype type,
+                                                        std::string_view name) const {
+  const detail::catalog_entry& entry = state_->find(name);
+  if (!entry.layout)
+    return detail::read_array(place, type, entry.main, state_->listener_for(entry));
+  detail::require(detail::is_floating(type), "load: ", name,
+                  " is quantized, so load it as f32, bf16 or f16, not as ", type);
+  return detail::dequantized(*state_->read_stored(place, entry), type);
+}
+
+BERTH_OUT_OF_LINE detail::weight_data checkpoint::read_weight(detail::device& place, dtype type,
+                                                              std::string_view name) const {
+  const detail::catalog_entry& entry = state_->find(name);
+  const auto layout = state_->layout_of(entry);
+  if (!layout) return {read_values(place, type, name), nullptr};
+  if (entry.layout) return {{}, state_->read_stored(place, entry)};
+  // A few rows at a time, so the plain matrix never has to fit.
+  const auto listener = state_->listener_for(entry);
+  const dtype stored = detail::dtype_named(entry.main.dtype).value_or(dtype::f32);
+  return {{},
+          detail::quantized_from(
+              place, *layout, detail::quantized_piece, [&](detail::i64 first, detail::i64 count) {
+                return detail::read_array(place, stored, entry.main.rows(first, count), listener);
+              })};
+}
+
+}  // namespace berth

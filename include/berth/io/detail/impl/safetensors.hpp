@@ -1,0 +1,143 @@
+// Looking tensors up in a safetensors file, and writing one.
+#pragma once
+
+#include <berth/detail/backend/copy.hpp>
+#include <berth/io/detail/reader.hpp>
+#include <berth/io/safetensors.hpp>
+
+namespace berth {
+
+BERTH_OUT_OF_LINE safetensors_file::safetensors_file(const std::filesystem::path& path)
+    : source_(std::make_shared<detail::tensor_file>(path)) {}
+
+BERTH_OUT_OF_LINE const std::filesystem::path& safetensors_file::path() const {
+  return source_->file.path();
+}
+
+BERTH_OUT_OF_LINE const std::map<std::string, std::string>& safetensors_file::metadata() const {
+  return source_->header.metadata;
+}
+
+BERTH_OUT_OF_LINE std::vector<std::string> safetensors_file::names() const {
+  std::vector<std::string> out;
+  out.reserve(source_->header.entries.size());
+  for (const auto& [name, entry] : source_->header.entries) out.push_back(name);
+  return out;
+}
+
+BERTH_OUT_OF_LINE bool safetensors_file::contains(std::string_view name) const {
+  return source_->header.entries.contains(name);
+}
+
+BERTH_OUT_OF_LINE shape safetensors_file::shape_of(std::string_view name) const {
+  return find(name).shape;
+}
+
+BERTH_OUT_OF_LINE std::string_view safetensors_file::dtype_of(std::string_view name) const {
+  return find(name).dtype;
+}
+
+BERTH_OUT_OF_LINE detail::array safetensors_file::read_values(std::string_view name,
+                                                              detail::device& place,
+                                                              dtype type) const {
+  return detail::read_array(place, type, find(name));
+}
+
+BERTH_OUT_OF_LINE std::size_t safetensors_file::count_pieces(std::string_view name,
+                                                             std::size_t size) const {
+  const detail::stored_tensor stored = find(name);
+  detail::require(
+      size == 1 || stored.bytes == size * static_cast<std::size_t>(stored.shape.elements()),
+      "raw: ", name, " is ", stored.dtype, ", not a type of ", size, " bytes");
+  return stored.bytes / size;
+}
+
+BERTH_OUT_OF_LINE void safetensors_file::read_bytes(std::string_view name, void* to) const {
+  const detail::stored_tensor stored = find(name);
+  stored.read(to, 0, stored.bytes);
+}
+
+BERTH_OUT_OF_LINE detail::stored_tensor safetensors_file::find(std::string_view name) const {
+  const auto found = source_->header.entries.find(name);
+  detail::require_of(path(), found != source_->header.entries.end(), "there is no tensor ", name);
+  return {found->second, source_.get(), found->first};
+}
+
+BERTH_OUT_OF_LINE void safetensors_writer::set_metadata(const std::string& key, std::string value) {
+  metadata_[key] = std::move(value);
+}
+
+BERTH_OUT_OF_LINE void safetensors_writer::save(const std::filesystem::path& path) const {
+  std::string header = "{";
+  for (const auto& [key, value] : metadata_)
+    header +=
+        detail::text(header == "{" ? "\"__metadata__\":{" : ",", quoted(key), ":", quoted(value));
+  if (!metadata_.empty()) header += "}";
+  detail::i64 end = 0;
+  in_file_order([&](const std::string& name, const item& next) {
+    const detail::i64 begin =
+        std::exchange(end, end + next.extents.elements() * detail::size_of(next.type));
+    header += detail::text(header == "{" ? "" : ",", quoted(name), R"(:{"dtype":")",
+                           detail::stored_name(next.type), R"(","shape":)", next.extents,
+                           R"(,"data_offsets":[)", begin, ",", end, "]}");
+  });
+  header += "}";
+  header.append(-header.size() % 8, ' ');
+  const detail::u64 length = header.size();
+  detail::require(length <= detail::max_header_bytes, "save: the header would take ", length,
+                  " bytes; the limit is ", detail::max_header_bytes);
+  detail::parse_header(header, static_cast<std::size_t>(end), path);  // writes nothing unreadable
+
+  detail::output_file file(path);
+  file.write({reinterpret_cast<const char*>(&length), sizeof length});
+  file.write(header);
+  std::string buffer;
+  in_file_order([&](const std::string& name, const item& next) {
+    const detail::array values = next.make();
+    detail::require(values && values.extents == next.extents, "save: ", name, " was announced as ",
+                    next.extents, ", but is ", values.extents);
+    const detail::array flat = detail::reshaped(values, {values.elements()});
+    constexpr detail::i64 piece = 1 << 22;
+    for (detail::i64 at = 0; at < flat.elements(); at += piece) {
+      const auto part = detail::sliced(flat, 0, at, std::min(piece, flat.elements() - at));
+      buffer.resize(part.bytes());
+      detail::download(buffer.data(), part);
+      file.write(buffer);
+    }
+  });
+  file.commit();
+}
+
+BERTH_OUT_OF_LINE std::string safetensors_writer::quoted(std::string_view raw) {
+  std::string out = "\"";
+  for (const char letter : raw) {
+    if (letter == '"' || letter == '\\') out += '\\';
+    if (static_cast<unsigned char>(letter) >= ' ')
+      out += letter;
+    else
+      out += {'\\', 'u', '0', '0', "01"[letter / 16], "0123456789abcdef"[letter % 16]};
+  }
+  return out + '"';
+}
+
+BERTH_OUT_OF_LINE void safetensors_writer::add_array(const std::string& name,
+                                                     const detail::array& values) {
+  detail::require(static_cast<bool>(values), "add: ", name, " is an empty handle, not a tensor");
+  add_item(name, {values.type, values.extents, [values] { return values; }});
+}
+
+BERTH_OUT_OF_LINE void safetensors_writer::add_item(const std::string& name, item next) {
+  detail::require(name != "__metadata__" && items_.emplace(name, std::move(next)).second,
+                  "add: the name ", name, " is taken");
+}
+
+BERTH_OUT_OF_LINE void safetensors_writer::in_file_order(
+    const std::function<void(const std::string&, const item&)>& visit) const {
+  for (const int size : {8, 4, 2, 1}) {
+    for (const auto& [name, next] : items_) {
+      if (detail::size_of(next.type) == size) visit(name, next);
+    }
+  }
+}
+
+}  // namespace berth

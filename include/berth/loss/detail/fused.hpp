@@ -1,0 +1,176 @@
+// One pass of the fused loss over all its rows, chunk by chunk, on either path.
+#pragma once
+
+#include <berth/loss/detail/tokens.hpp>
+#include <berth/loss/detail/workspace.hpp>
+
+namespace berth::detail {
+
+class fused_pass {
+ public:
+  /// `hidden` and `to.input` are [tokens, depth], with dense rows, as is `weight`.
+  fused_pass(const loss_settings& settings, const loss_tokens& tokens, array hidden, array weight,
+             loss_gradients to)
+      : tokens_(&tokens),
+        place_(&hidden.place()),
+        hidden_(std::move(hidden)),
+        weight_(std::move(weight)),
+        to_(std::move(to)) {
+    to_.upstream = as_dense(to_.upstream, dtype::f32);
+    problem_ = {tokens.rows(),
+                hidden_.extents[1],
+                weight_.extents[0],
+                hidden_.type,
+                place_->is_cpu(),
+                takes_epilogue(settings),
+                static_cast<bool>(tokens.selection()),
+                static_cast<bool>(to_.input.data),
+                static_cast<bool>(to_.weight.data)};
+    plan_ = plan_chunks(settings.operation, problem_, settings.workspace_bytes);
+  }
+
+  void run() {
+    const profiler_range range("loss");
+    // All scratch comes first, so that running out of memory leaves the caller's buffers as they
+    // were.
+    const i64 rows = plan_.rows;
+    logits_ = allocate(*place_, hidden_.type, {rows, plan_.stride()});
+    if (problem_.compacted) gathered_ = hidden_rows(hidden_.type);
+    if (problem_.epilogue ? problem_.d_weight : problem_.compacted && problem_.d_hidden)
+      spare_ = hidden_rows(hidden_.type);
+    if (problem_.epilogue) {
+      if (problem_.d_hidden) product_ = hidden_rows(dtype::f32);
+      numbers_ = allocate(*place_, dtype::f32, {rows * epilogue_numbers(problem_, plan_.columns)});
+    }
+    if (problem_.compacted) clear(to_.input);
+    if (problem_.rows == 0) {
+      clear(to_.weight);
+      clear(to_.bias);
+    }
+    for (i64 first = 0; first < problem_.rows; first += rows) {
+      const array x = chunk_of_hidden(first, smaller(rows, problem_.rows - first));
+      if (problem_.epilogue)
+        epilogue(x, first);
+      else
+        row_pass(x, first);
+      to_.weight.accumulate = to_.bias.accumulate = true;
+    }
+  }
+
+ private:
+  static void clear(gradient_buffer& buffer) {
+    if (buffer.data && !buffer.accumulate) map_into(buffer.data, formula::copy, 0.0F);
+    buffer.accumulate = true;
+  }
+
+  static array top(const array& x, i64 rows) { return x ? sliced(x, 0, 0, rows) : x; }
+
+  array hidden_rows(dtype type) const {
+    return sliced(allocate(*place_, type, {plan_.rows, round_up(problem_.depth, 8)}), 1, 0,
+                  problem_.depth);
+  }
+
+  bool takes_epilogue(const loss_settings& settings) const {
+    const bool possible = hidden_.type != dtype::f16 && !tokens_->needs_logits();
+    if (settings.path == loss_path::epilogue) {
+      require(possible, settings.operation,
+              ": the epilogue path takes neither f16, label_smoothing, softcap, bias, lse, argmax "
+              "nor accuracy");
+      return true;
+    }
+    if (settings.path == loss_path::row_pass || !possible || place_->is_cpu()) return false;
+    bool available = false;
+    const exp_gemm_query query{hidden_.read_rows(), weight_.read_rows(), hidden_.extents[1],
+                               tokens_->transform().scale, &available};
+    run_on_gpu(*place_, exp_gemm_query::name, &query);
+    return available;
+  }
+
+  view selection_from(i64 first) const { return tokens_->selection().read() + first; }
+
+  array chunk_of_hidden(i64 first, i64 rows) const {
+    if (!problem_.compacted) return sliced(hidden_, 0, first, rows);
+    launch(*place_, gather_rows_kernel{{},
+                                       hidden_.read_rows(),
+                                       gathered_.write_rows(),
+                                       selection_from(first),
+                                       hidden_.extents[0],
+                                       {rows, problem_.depth}});
+    return top(gathered_, rows);
+  }
+
+  void row_pass(const array& x, i64 first) const {
+    const i64 rows = x.extents[0];
+    const array z = sliced(top(logits_, rows), 1, 0, problem_.vocabulary);
+    multiply_into(z, x, transposed(weight_));
+    tokens_->pass(z, first, {to_.input.data || to_.weight.data || to_.bias.data ? z : array{}},
+                  to_.upstream);
+    if (to_.input.data && problem_.compacted) {
+      multiply_into(top(spare_, rows), z, weight_);
+      launch(*place_, scatter_add_rows_kernel{{},
+                                              spare_.read_rows(),
+                                              to_.input.data.write_rows(),
+                                              selection_from(first),
+                                              hidden_.extents[0],
+                                              rows,
+                                              problem_.depth,
+                                              0});
+    } else if (to_.input.data) {
+      multiply_into(sliced(to_.input.data, 0, first, rows), z, weight_, 1, to_.input.beta());
+    }
+    if (to_.weight.data) multiply_into(to_.weight.data, transposed(z), x, 1, to_.weight.beta());
+    if (to_.bias.data) add_column_sums(to_.bias, z);
+  }
+
+  void epilogue(const array& x, i64 first) const {
+    const i64 rows = x.extents[0];
+    const token_table table = tokens_->table(to_.upstream);
+    const view numbers = numbers_.write();
+    const auto part = [&](i64 index) { return numbers + index * rows; };
+    const epilogue_chunk chunk{x.read_rows(),
+                               weight_.read_rows(),
+                               rows,
+                               problem_.depth,
+                               tokens_->transform().scale,
+                               part(0).as<int>(),
+                               part(1).as<float>(),
+                               part(2).as<float>(),
+                               part(4).as<float>(),
+                               part(4 + divide_up(problem_.vocabulary, epilogue_tile)).as<float>(),
+                               logits_.write_rows(),
+                               product_.write_rows(),
+                               part(3).as<int>()};
+    launch(*place_, label_logits_kernel{{}, chunk, table, first});
+    array e;
+    for (i64 column = 0; column < problem_.vocabulary; column += plan_.columns) {
+      const i64 columns = smaller(plan_.columns, problem_.vocabulary - column);
+      launch(*place_, exp_gemm_kernel{{}, chunk, column, columns, false});
+      launch(*place_, overflow_guard_kernel{{}, chunk, column, columns});
+      launch(*place_, exp_gemm_kernel{{}, chunk, column, columns, true});
+      e = sliced(top(logits_, rows), 1, 0, columns);
+      if (product_)
+        multiply_into(top(product_, rows), e, sliced(weight_, 0, column, columns), 1,
+                      column == 0 ? 0 : 1);
+    }
+    launch(*place_, finish_epilogue_kernel{{},
+                                           chunk,
+                                           table,
+                                           first,
+                                           to_.input.data.write_rows(),
+                                           to_.input.accumulate,
+                                           spare_.write_rows()});
+    if (to_.weight.data)
+      multiply_into(to_.weight.data, transposed(e), top(spare_, rows), 1, to_.weight.beta());
+  }
+
+  const loss_tokens* tokens_;
+  device* place_;
+  array hidden_, weight_;
+  loss_gradients to_;
+  fused_problem problem_;
+  chunk_plan plan_;
+  array logits_, gathered_, product_, numbers_;
+  array spare_;  ///< the epilogue's scaled hidden states, or the row pass's compacted dX
+};
+
+}  // namespace berth::detail

@@ -1,0 +1,197 @@
+// The part of a loss that concerns labels and not logits, shared by both losses.
+#pragma once
+
+#include <berth/detail/backend/kernels/row_pass.hpp>
+#include <berth/detail/backend/kernels/rows.hpp>
+#include <berth/detail/backend/launch.hpp>
+#include <berth/detail/backend/multiply.hpp>
+#include <berth/loss/detail/checks.hpp>
+#include <berth/loss/options.hpp>
+#include <berth/tensor/detail/graph.hpp>
+
+namespace berth::detail {
+
+template <class T>
+T* reading(const array& x) {
+  return x.read().as<T>();
+}
+
+template <class T>
+T* writing(const array& x) {
+  return x.write().as<T>();
+}
+
+/// A batch's targets, weights and results. Making one queues the work on the labels.
+class loss_tokens {
+ public:
+  /// With `may_compact`, only the counted tokens get rows, if the settings allow that.
+  loss_tokens(const loss_settings& settings, const shape& input, const array& labels,
+              i64 vocabulary, bool may_compact)
+      : place_(&labels.place()),
+        extents_(labels.extents),
+        per_token_(settings.reduce == reduction::none),
+        shift_(settings.shift),
+        transform_{settings.logit_scale, settings.softcap} {
+    check_settings(settings, input, extents_, vocabulary);
+    const i64 tokens = extents_.elements();
+    class_weight_ = as_dense(settings.class_weight.value, dtype::f32);
+    token_weight_ = as_dense(settings.token_weight.value, dtype::f32);
+    loss_scale_ = as_dense(settings.loss_scale.stored.value, dtype::f32);
+    bias_ = as_dense(settings.bias.value);
+    constants_.host_loss_scale = static_cast<float>(settings.loss_scale.host.value_or(1));
+    constants_.smoothing = settings.smoothing;
+    constants_.z_loss = settings.z_loss;
+    constants_.vocabulary = vocabulary;
+    constants_.describes_all = settings.lse != nullptr || settings.argmax != nullptr;
+
+    const i64 most_counted = smaller(tokens, settings.counted_rows.value_or(tokens));
+    const bool compact = may_compact && most_counted < tokens && !constants_.describes_all;
+    rows_ = compact ? most_counted : tokens;
+    targets_ = allocate(*place_, dtype::i32, {tokens});
+    losses_ = allocate(*place_, dtype::f32, extents_);
+    totals_ = allocate_records<loss_totals>(*place_, 1);
+    if (settings.lse != nullptr) lse_ = allocate_like(losses_);
+    if (settings.argmax != nullptr || settings.accuracy != nullptr)
+      argmax_ = allocate(*place_, dtype::i64, extents_);
+    if (compact) selection_ = allocate_like(targets_);
+    const array candidates = compact ? allocate_like(targets_) : array{};
+    const array dense_labels = as_dense(labels);
+
+    prepare_labels_kernel prepare;
+    prepare.operation = settings.operation;
+    prepare.labels = dense_labels.read();
+    prepare.tokens = tokens;
+    prepare.vocabulary = vocabulary;
+    prepare.ignore_index = settings.ignore_index;
+    prepare.shifted_length = !shift_ ? 0 : (extents_.rank() == 0 ? 1 : extents_[-1]);
+    prepare.average = settings.reduce == reduction::mean;
+    prepare.n_items = settings.n_items.stored.value.read();
+    prepare.host_n_items = static_cast<float>(settings.n_items.host.value_or(-1));
+    prepare.class_weight = reading<float>(*class_weight_);
+    prepare.smoothing = settings.smoothing != 0;
+    prepare.most_counted = most_counted;
+    prepare.targets = writing<int>(targets_);
+    prepare.losses = writing<float>(losses_);
+    prepare.candidates = writing<int>(candidates);
+    prepare.selection = writing<int>(selection_);
+    prepare.totals = writing<loss_totals>(totals_);
+    prepare.faults = place_->faults();
+    launch(*place_, prepare);
+    if (compact)
+      launch(*place_, select_tokens_kernel{{}, prepare.candidates, prepare.selection, tokens});
+  }
+
+  /// How many rows of logits the loss needs.
+  i64 rows() const { return rows_; }
+  const array& selection() const { return selection_; }  ///< each row's token, if compacted
+  bool per_token() const { return per_token_; }
+  const logit_transform& transform() const { return transform_; }
+
+  /// Whether something is wanted that needs each logit on its own.
+  bool needs_logits() const {
+    return *bias_ || lse_ || argmax_ || constants_.smoothing != 0 || transform_.softcap != 0;
+  }
+
+  /// `upstream` is dense, in float, and alive until the kernels are queued.
+  token_table table(const array& upstream) const {
+    token_table out = constants_;
+    out.targets = reading<int>(targets_);
+    out.selection = reading<int>(selection_);
+    out.totals = reading<loss_totals>(totals_);
+    out.class_weight = reading<float>(*class_weight_);
+    if (*token_weight_) out.token_weight = reading<float>(*token_weight_) + (shift_ ? 1 : 0);
+    out.upstream = reading<float>(upstream);
+    out.upstream_stride = per_token_ ? 1 : 0;
+    out.loss_scale = reading<float>(*loss_scale_);
+    out.losses = writing<float>(losses_);
+    out.lse = writing<float>(lse_);
+    out.argmax = writing<i64>(argmax_);
+    return out;
+  }
+
+  /// The row pass over `logits`, which are the rows from `first_row` on.
+  void pass(const array& logits, i64 first_row, const gradient_buffer& gradient,
+            const array& upstream) const {
+    launch(*place_, row_pass_kernel{{},
+                                    table(upstream),
+                                    transform_,
+                                    logits.read_rows(),
+                                    gradient.data.write_rows(),
+                                    gradient.accumulate,
+                                    (*bias_).read(),
+                                    first_row,
+                                    logits.extents[0]});
+  }
+
+  /// After the last row: hands out the outputs, and returns the loss, which is `into` if that is
+  /// given. Later passes compute gradients only.
+  array finish(const loss_settings& settings, gradient_buffer into = {}) {
+    const array losses = std::exchange(losses_, {});
+    if (!into.data)
+      into = {per_token_ ? losses : allocate(*place_, dtype::f32, {})};
+    else if (per_token_)
+      map_into(into.data, formula::add, losses, into.accumulate ? operand(into.data) : 0.0F);
+    const array accuracy =
+        settings.accuracy != nullptr ? allocate(*place_, dtype::f32, {}) : array{};
+    if (!per_token_ || accuracy) {
+      launch(*place_, total_loss_kernel{{},
+                                        losses.elements(),
+                                        losses.read(),
+                                        per_token_ ? nullptr : writing<float>(into.data),
+                                        into.accumulate,
+                                        reading<int>(targets_),
+                                        reading<i64>(argmax_),
+                                        reading<loss_totals>(totals_),
+                                        writing<float>(accuracy)});
+    }
+    if (settings.lse != nullptr) *settings.lse = lse_;
+    if (settings.argmax != nullptr) *settings.argmax = argmax_;
+    if (settings.accuracy != nullptr) *settings.accuracy = accuracy;
+    lse_ = argmax_ = {};
+    constants_.describes_all = false;
+    return into.data;
+  }
+
+ private:
+  device* place_;
+  shape extents_;
+  bool per_token_, shift_;
+  logit_transform transform_;
+  i64 rows_ = 0;
+  token_table constants_;
+  saved class_weight_, token_weight_, loss_scale_, bias_;
+  array targets_, selection_, totals_, losses_, lse_, argmax_;
+};
+
+/// Whether a loss may round its gradient before `backward` has told its own. In f16 an unscaled
+/// gradient underflows, and no later factor brings it back.
+inline bool may_round_early(const loss_settings& settings, dtype type) {
+  return type != dtype::f16 || (settings.loss_scale && settings.reduce != reduction::none);
+}
+
+/// Multiplies a dense gradient by `upstream`, which is absent or has one element or one a row, and
+/// hands it on.
+inline void pass_on(gradient_sink& inputs, std::size_t input, array gradient,
+                    const array& upstream) {
+  if (!gradient) return;
+  const array factors = as_dense(upstream);
+  const bool by_row = factors.elements() != 1;
+  const i64 elements = gradient.elements();
+  if (factors && elements > 0) {
+    // Few enough rows that a GPU finds a factor of 1 in a single wave of blocks.
+    const i64 columns = by_row ? gradient.extents[-1] : round_up(divide_up(elements, 1024), 2048);
+    launch(gradient.place(),
+           scale_rows_kernel{
+               {}, gradient.write(), elements, columns, reading<float>(factors), by_row ? 1 : 0});
+  }
+  gradient = reshaped(gradient, inputs.extents(input));
+  inputs.add(input, std::move(gradient));
+}
+
+/// The bias's gradient is the sum of the rows of the logits' gradient.
+inline void add_column_sums(const gradient_buffer& sums, const array& rows) {
+  const array ones = filled(rows.place(), rows.type, {1, rows.extents[0]}, 1.0F);
+  multiply_into(reshaped(sums.data, {1, rows.extents[1]}), ones, rows, 1, sums.beta());
+}
+
+}  // namespace berth::detail

@@ -1,0 +1,77 @@
+// How the fused loss cuts the logits into pieces that fit its workspace.
+#pragma once
+
+#include <berth/base/error.hpp>
+#include <berth/detail/backend/kernels/epilogue.hpp>
+
+namespace berth::detail {
+
+struct fused_problem {
+  i64 rows = 0, depth = 0, vocabulary = 0;
+  dtype type = dtype::f32;
+  bool on_cpu = false, epilogue = false, compacted = false, d_hidden = false, d_weight = false;
+};
+
+/// At most `rows` by `columns` logits exist at a time.
+struct chunk_plan {
+  i64 rows = 0, columns = 0;
+
+  /// cuBLAS's fast kernels need aligned rows. Its fastest also need a multiple of 8 columns.
+  i64 stride() const { return round_up(columns, 64); }
+};
+
+/// The floats that the epilogue keeps for each row.
+inline i64 epilogue_numbers(const fused_problem& problem, i64 columns) {
+  return 4 + divide_up(problem.vocabulary, epilogue_tile) + divide_up(columns, epilogue_tile);
+}
+
+/// The scratch bytes that each row of a chunk needs.
+inline i64 row_bytes(const fused_problem& problem, i64 columns) {
+  const i64 hidden_row = round_up(problem.depth, 8) * size_of(problem.type);
+  i64 bytes = chunk_plan{1, columns}.stride() * size_of(problem.type) +
+              (problem.compacted ? hidden_row : 0);
+  if (!problem.epilogue)
+    return bytes + size_of(problem.type) + (problem.compacted && problem.d_hidden ? hidden_row : 0);
+  bytes += 4 * epilogue_numbers(problem, columns);
+  return bytes + (problem.d_hidden ? 4 * round_up(problem.depth, 8) : 0) +
+         (problem.d_weight ? hidden_row : 0);
+}
+
+/// The size of equal pieces of `whole`, at most `most`, and a multiple of `step` where that fits.
+inline i64 even_pieces(i64 whole, i64 most, i64 step) {
+  if (most >= whole || most < step) return smaller(most, whole);
+  return round_up(divide_up(whole, divide_up(whole, most / step * step)), step);
+}
+
+/// A budget of 0 is none. The most rows a chunk are those beyond which the GEMMs get no faster:
+/// every chunk adds to all of dW, so a trained head wants the most.
+inline chunk_plan plan_chunks(const char* operation, const fused_problem& problem,
+                              std::size_t budget_bytes) {
+  const i64 budget = budget_bytes == 0
+                         ? i64{1} << 62
+                         : static_cast<i64>(smaller(budget_bytes, std::size_t{1} << 62));
+  i64 rows = problem.epilogue ? 2048 : 1536;
+  if (problem.d_weight) rows = problem.type == dtype::f32 ? 2048 : 4096;
+  if (problem.on_cpu) rows = 1024;
+  rows = larger<i64>(1, smaller(rows, problem.rows));
+
+  // Only dW needs whole rows of E. Without it, narrow slabs cost less than short chunks.
+  i64 columns = problem.vocabulary;
+  if (problem.epilogue && !problem.d_weight && rows * row_bytes(problem, columns) > budget) {
+    const i64 each_tile = epilogue_tile * size_of(problem.type) + 4;
+    const auto tiles_within = [&](i64 count) {
+      return (budget / count - row_bytes(problem, 0)) / each_tile;
+    };
+    while (rows > 1 && tiles_within(rows) * epilogue_tile < rows) rows /= 2;
+    columns =
+        even_pieces(columns, larger<i64>(1, tiles_within(rows)) * epilogue_tile, epilogue_tile);
+  }
+  const i64 one_row = row_bytes(problem, columns);
+  require(one_row <= budget, operation, ": workspace_bytes is ", budget,
+          ", but a single row needs ", one_row);
+  return {even_pieces(larger<i64>(problem.rows, 1), smaller(rows, budget / one_row),
+                      problem.epilogue ? 256 : 128),
+          columns};
+}
+
+}  // namespace berth::detail

@@ -1,0 +1,52 @@
+// Packing and dealing rows on the host.
+#pragma once
+
+#include <berth/detail/math/random.hpp>
+#include <berth/models/token_batch.hpp>
+
+#include <numeric>
+
+namespace berth {
+namespace detail {
+
+BERTH_OUT_OF_LINE packed_rows::packed_rows(std::span<const token_row> rows,
+                                           std::span<const u64> seeds) {
+  require(seeds.empty() || seeds.size() == rows.size(), "pack_rows: there are ", rows.size(),
+          " rows, but ", seeds.size(), " dropout seeds");
+  for (std::size_t r = 0; r < rows.size(); ++r) {
+    const token_row& row = rows[r];
+    require(row.ids.size() == row.labels.size(), "pack_rows: row ", r, " has ", row.ids.size(),
+            " ids, but ", row.labels.size(), " labels");
+    for (std::size_t t = 0; t < row.ids.size(); ++t) {
+      ids.push_back(row.ids[t]);
+      targets.push_back(t + 1 < row.ids.size() ? row.labels[t + 1] : ignored_label);
+      positions.push_back(static_cast<std::int32_t>(t));
+      if (!seeds.empty()) keys.push_back(static_cast<i64>(random_bits(seeds[r], t)));
+    }
+    lengths.push_back(std::ssize(row.ids));
+    counted += row.counted();
+  }
+}
+
+}  // namespace detail
+
+BERTH_OUT_OF_LINE std::vector<std::vector<std::size_t>> deal_rows(std::span<const token_row> rows,
+                                                                  std::size_t parts) {
+  detail::require(parts > 0, "deal_rows: there must be at least one part");
+  std::vector<std::size_t> order(rows.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
+    return std::pair(rows[b].ids.size(), a) < std::pair(rows[a].ids.size(), b);
+  });
+  std::vector<std::vector<std::size_t>> groups(parts);
+  std::vector<std::size_t> tokens(parts);
+  for (const std::size_t row : order) {
+    const auto lightest =
+        static_cast<std::size_t>(std::min_element(tokens.begin(), tokens.end()) - tokens.begin());
+    groups[lightest].push_back(row);
+    tokens[lightest] += rows[row].ids.size();
+  }
+  return groups;
+}
+
+}  // namespace berth

@@ -1,0 +1,195 @@
+// Caches a library's attention kernels, and trusts them only after a trial against the blocked
+// path.
+#pragma once
+
+#include <berth/detail/backend/copy.hpp>
+#include <berth/nn/detail/blocked_attention.hpp>
+#include <berth/nn/detail/fused_attention.hpp>
+#include <berth/tensor/create.hpp>
+
+#include <cstdio>
+#include <map>
+
+namespace berth::detail {
+
+/// A library on one device, with the kernels that it has built and the kinds that it has passed.
+class attention_engine {
+ public:
+  attention_engine(device& place, std::unique_ptr<attention_library> library)
+      : place_(&place), library_(std::move(library)) {}
+
+  /// The program's library on `place`, or null.
+  BERTH_SHARED static attention_engine* of(device& place) {
+    if (open_attention_library() == nullptr) return nullptr;
+    static immortal<std::pair<std::mutex, std::map<device*, attention_engine>>> all;
+    auto& [mutex, engines] = all.value;
+    const std::scoped_lock lock(mutex);
+    if (!engines.contains(&place))
+      engines.try_emplace(&place, place, open_attention_library()(place));
+    attention_engine& engine = engines.at(&place);
+    return engine.library_ ? &engine : nullptr;
+  }
+
+  /// For the q, k, v and out of `data`, or nothing if the blocked path has to do it. The first use
+  /// of a kind waits for the device.
+  std::optional<fused_attention> prepare(const attention_arrays& data, attention_rows rows,
+                                         const attention_rule& rule) {
+    const std::scoped_lock lock(mutex_);
+    std::erase(rows, token_counts{});
+    // A library need not take a query that sees no key, or a row without queries.
+    const bool ordered = rule.causal || rule.window > 0;
+    if (std::ranges::any_of(rows, [ordered](token_counts row) {
+          return row.queries == 0 || row.keys < (ordered ? row.queries : 1);
+        })) {
+      return std::nullopt;
+    }
+    for (const attention_kind& kind : kinds_for(data, rows, rule)) {
+      if (!library_->takes(kind)) continue;
+      if (!trusted_.contains(kind)) trusted_.emplace(kind, passes(kind));
+      if (!trusted_.at(kind)) continue;
+      if (auto found = with_kernels(kind, rows)) return found;
+    }
+    return std::nullopt;
+  }
+
+  /// Why the library was first passed over, or empty.
+  const std::string& warning() const { return warning_; }
+
+ private:
+  /// The ways to do it, from the one with the fewest copies.
+  static std::vector<attention_kind> kinds_for(const attention_arrays& data,
+                                               const attention_rows& rows,
+                                               const attention_rule& rule) {
+    const i64 size = data.q.extents[2];
+    const i64 queries = data.q.extents[1] * size;
+    const bool whole = fused_attention::are_whole(rows);
+    const bool crossed =
+        std::ranges::any_of(rows, [](token_counts row) { return row.keys != row.queries; });
+    // In causal rows with a key for each query, padding needs no mask: no real token sees a later
+    // one, and a padded one's gradient is 0.
+    const attention_kind dense{.type = data.q.type,
+                               .heads = data.q.extents[1],
+                               .key_heads = data.k.extents[1],
+                               .head_size = size,
+                               .rule = rule,
+                               .crossed = crossed,
+                               .masked = !whole && (crossed || !rule.causal),
+                               .strides = {queries, data.k.extents[1] * size, queries}};
+    attention_kind copied = dense;
+    copied.ragged = copied.masked = !whole;
+    copied.one_tile = copied.ragged && longest_of(rows).queries <= attention_tile;
+    attention_kind in_place = copied;
+    // cuDNN's ragged workspace has dk and dv for every query head, at the keys' own stride. Keys
+    // that lie beside the queries would multiply its size, and they are small enough to copy.
+    in_place.strides = {data.q.strides[0], copied.ragged ? dense.strides.key : data.k.strides[0],
+                        data.out.strides[0]};
+    const auto [query, key, result] = in_place.strides;
+    if ((query | key | result) % 8 != 0) return {copied, dense};
+    return {in_place, copied, dense};
+  }
+
+  std::optional<fused_attention> with_kernels(const attention_kind& kind,
+                                              const attention_rows& rows) {
+    fused_attention pass(*place_, kind, rows);
+    const bool found = pass.find_kernels([&](const attention_plan& plan) {
+      try {
+        if (!kernels_.contains(plan)) kernels_.emplace(plan, library_->build(plan));
+      } catch (const device_error& error) {
+        kernels_.emplace(plan, nullptr);
+        warn(kind, error.what());
+      }
+      return kernels_.at(plan).get();
+    });
+    return found ? std::optional(std::move(pass)) : std::nullopt;
+  }
+
+  /// Runs both passes on the same random problem in every call. Returns out, dq, dk and dv in
+  /// float.
+  template <class Pass>
+  std::array<array, 4> try_out(Pass& pass, const attention_kind& kind, token_counts tokens,
+                               dtype type) const {
+    u64 seed = 0;
+    const auto random = [&](i64 count, i64 heads, float deviation = 1) {
+      const shape extents{count, heads, kind.head_size};
+      return as_type(random_array(*place_, kind.type, extents, ++seed, true, 0, deviation), type);
+    };
+    const auto by_query = [&] { return random(tokens.queries, kind.heads); };
+    const auto by_key = [&] { return random(tokens.keys, kind.key_heads); };
+    // Scores of about 1 or less, whatever the scale.
+    const float spread = std::abs(kind.rule.scale) * std::sqrt(static_cast<float>(kind.head_size));
+    const attention_arrays data{.q = random(tokens.queries, kind.heads, 1 / larger(spread, 1.0F)),
+                                .k = by_key(),
+                                .v = by_key(),
+                                .out = by_query(),
+                                .d_out = by_query(),
+                                .dq = by_query(),
+                                .dk = by_key(),
+                                .dv = by_key()};
+    pass.forward(data);
+    pass.backward(data);
+    const auto wide = [](const array& x) { return as_type(x, dtype::f32); };
+    return {wide(data.out), wide(data.dq), wide(data.dk), wide(data.dv)};
+  }
+
+  /// Compares both passes with the blocked path's in float, on a small random problem.
+  bool passes(attention_kind kind) {
+    if (kind.rule.window > 0) kind.rule.window = 100;  // so that it hides keys of these short rows
+    std::vector<i64> lengths{256, 256};
+    if (kind.masked) lengths = {kind.one_tile ? 30 : 130, 1, 77, kind.one_tile ? 128 : 192};
+    attention_rows rows;
+    for (const i64 length : lengths)
+      rows.push_back({length, length + (!kind.crossed ? 0 : (kind.masked ? 45 : 128))});
+    const token_counts tokens = sum_of(rows);
+    auto fused = with_kernels(kind, rows);
+    if (!fused) return false;
+    std::array<array, 4> got;
+    try {
+      got = try_out(*fused, kind, tokens, kind.type);
+    } catch (const device_error& error) {
+      warn(kind, error.what());
+      return false;
+    }
+    const blocked_attention blocked(*place_, rows, kind.rule);
+    const std::array<array, 4> want = try_out(blocked, kind, tokens, dtype::f32);
+    const char* names[] = {"result", "gradient of q", "gradient of k", "gradient of v"};
+    for (std::size_t i = 0; i < 4; ++i) {
+      const double error = distance(got[i], want[i]);
+      if (error < (kind.type == dtype::bf16 ? 2e-2 : 4e-3)) continue;
+      warn(kind, text("in a trial its ", names[i], " had a relative error of ", error));
+      return false;
+    }
+    return true;
+  }
+
+  /// |got - want| / |want|. Waits.
+  static double distance(const array& got, const array& want) {
+    std::vector<float> a(static_cast<std::size_t>(want.elements()));
+    std::vector<float> b(a.size());
+    download(a.data(), got);
+    download(b.data(), want);
+    double difference = 0;
+    double norm = 0;
+    for (std::size_t i = 0; i < a.size(); ++i) {
+      difference += static_cast<double>((a[i] - b[i]) * (a[i] - b[i]));
+      norm += static_cast<double>(b[i] * b[i]);
+    }
+    return std::sqrt(difference / norm);
+  }
+
+  void warn(const attention_kind& kind, const std::string& why) {
+    if (!warning_.empty()) return;
+    warning_ = text("attention takes a slower path on ", place_->name(), " than ", library_->name(),
+                    "'s for ", kind.ragged ? "uneven rows of " : "", kind.heads, " heads of ",
+                    kind.head_size, ": ", why);
+    std::fprintf(stderr, "berth: %s\n", warning_.c_str());
+  }
+
+  device* place_;
+  std::unique_ptr<attention_library> library_;
+  std::mutex mutex_;
+  std::map<attention_kind, bool> trusted_;
+  std::map<attention_plan, std::unique_ptr<attention_kernel>> kernels_;  ///< null if it failed
+  std::string warning_;
+};
+
+}  // namespace berth::detail

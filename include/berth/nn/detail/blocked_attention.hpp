@@ -1,0 +1,176 @@
+// Attention from GEMMs, a block of queries at a time, so that its memory is linear in the length.
+// A block meets only the keys that one of its queries may see, and rows of similar length are one
+// batch of each GEMM. It takes any device, element type, head size and option.
+#pragma once
+
+#include <berth/detail/backend/attention.hpp>
+#include <berth/detail/backend/multiply.hpp>
+#include <berth/nn/detail/padded_rows.hpp>
+
+namespace berth::detail {
+
+class blocked_attention {
+ public:
+  struct limits {
+    i64 block;   ///< queries at a time
+    i64 scores;  ///< of one head at a time, unless a single row needs more
+    i64 waste;   ///< tokens of padding that cost as much as the launches of one more batch
+  };
+
+  /// A CPU's scores should stay in its cache, and a GPU's should fill it with work.
+  static limits limits_on(bool cpu) {
+    return cpu ? limits{.block = 64, .scores = 1 << 12, .waste = 16}
+               : limits{.block = 256, .scores = 1 << 20, .waste = 160};
+  }
+
+  /// cuBLAS's fast kernels need a multiple of 8.
+  static i64 padded_length(i64 length) { return round_up(length, 8); }
+
+  blocked_attention(device& place, const attention_rows& rows, const attention_rule& rule)
+      : rule_(rule), block_(limits_on(place.is_cpu()).block) {
+    const limits most = limits_on(place.is_cpu());
+    const token_counts all = sum_of(rows);
+    const auto most_rows = [&](token_counts length) {
+      // At most half of the tokens at a time, which halves the scratch for one more batch.
+      return std::min({all.queries / 2 / length.queries, all.keys / 2 / length.keys,
+                       most.scores / (smaller(block_, length.queries) * length.keys)});
+    };
+    batches_ = padded_rows::share_out(place, rows, {padded_length, most_rows, most.waste});
+  }
+
+  void forward(const attention_arrays& data) const {
+    for (const padded_rows& rows : batches_) {
+      const batch own(rows, data, rule_, block_);
+      const array out = allocate_like(own.q);
+      const score_buffers p = own.scratch();
+      own.pad({});
+      for (const block& at : own.blocks) {
+        own.softmax(at, p, {});
+        multiply_into(own.queries(out, at), own.tile(p.rounded, at), keys(own.v, at));
+      }
+      rows.unpad({{data.out, out}}, own.key_heads);
+    }
+  }
+
+  /// The scores are computed again, and `data.out` is not needed.
+  void backward(const attention_arrays& data) const {
+    for (const padded_rows& rows : batches_) {
+      const batch own(rows, data, rule_, block_);
+      const array dy = allocate_like(own.q);
+      const array dq = allocate_like(own.q);
+      // Sums over several blocks need float.
+      const array dk =
+          allocate(dy.place(), own.blocks.size() > 1 ? dtype::f32 : own.k.type, own.k.extents);
+      const array dv = allocate_like(dk);
+      const score_buffers p = own.scratch();
+      const score_buffers ds = own.scratch();
+      own.pad({{data.d_out, dy}});
+      // If the first block to run meets every key, it writes all of dk and dv.
+      float beta = own.blocks[0].keys == rows.length().keys ? 0 : 1;
+      if (beta != 0) {
+        for (const array& sum : {dk, dv}) map_into(sum, formula::copy, 0.0F);
+      }
+      for (const block& at : own.blocks) {
+        const array slopes = own.tile(ds.rounded, at);
+        multiply_into(own.tile(ds.wide, at), own.queries(dy, at), transposed(keys(own.v, at)));
+        own.softmax(at, p, ds);
+        multiply_into(keys(dv, at), transposed(own.tile(p.rounded, at)), own.queries(dy, at), 1,
+                      beta);
+        multiply_into(keys(dk, at), transposed(slopes), own.queries(own.q, at), rule_.scale, beta);
+        multiply_into(own.queries(dq, at), slopes, keys(own.k, at), rule_.scale);
+        beta = 1;
+      }
+      rows.unpad({{data.dq, dq}, {data.dk, dk, true}, {data.dv, dv, true}}, own.key_heads);
+    }
+  }
+
+ private:
+  /// There may be no keys. The products then give zeros.
+  struct block {
+    i64 first_query, queries, first_key, keys;
+  };
+
+  /// A GEMM's float result, and what the softmax makes of it. For float they are one buffer.
+  struct score_buffers {
+    array wide{}, rounded{};
+  };
+
+  static array keys(const array& x, const block& at) { return sliced(x, 1, at.first_key, at.keys); }
+
+  /// The operands of some rows. The heads that share keys become rows of one GEMM.
+  struct batch {
+    const padded_rows& rows;
+    const attention_arrays& data;
+    const attention_rule& rule;
+    std::vector<block> blocks;  ///< the last queries first, as they see the most keys
+    i64 key_heads = data.k.extents[1];
+    i64 group = data.q.extents[1] / key_heads;
+    array q = operand(rows.length().queries * group);
+    array k = operand(rows.length().keys), v = operand(rows.length().keys);
+
+    batch(const padded_rows& own, const attention_arrays& all, const attention_rule& given,
+          i64 size)
+        : rows(own), data(all), rule(given) {
+      const auto shift = [](token_counts row) { return row.keys - row.queries; };
+      const auto [least, most] = std::ranges::minmax(rows.rows(), {}, shift);
+      const token_counts length = rows.length();
+      for (i64 first = (length.queries - 1) / size * size; first >= 0; first -= size) {
+        const i64 queries = smaller(size, length.queries - first);
+        const i64 begin = rule.seen_from(first + shift(least), length.keys).first / 8 * 8;
+        const i64 end = rule.seen_from(first + queries - 1 + shift(most), length.keys).end;
+        blocks.push_back({first, queries, begin, padded_length(larger<i64>(end - begin, 0))});
+      }
+    }
+
+    array operand(i64 height) const {
+      return allocate(data.q.place(), data.q.type,
+                      {key_heads * rows.count(), height, data.q.extents[2]});
+    }
+
+    void pad(std::vector<padded_rows::pair> arrays) const {
+      arrays.insert(arrays.end(), {{data.q, q}, {data.k, k, true}, {data.v, v, true}});
+      rows.pad(arrays, key_heads);
+    }
+
+    array queries(const array& x, const block& at) const {
+      return sliced(x, 1, at.first_query * group, at.queries * group);
+    }
+
+    shape tile_shape(const block& at) const { return {q.extents[0], at.queries * group, at.keys}; }
+
+    score_buffers scratch() const {
+      i64 size = 0;
+      for (const block& at : blocks) size = larger(size, tile_shape(at).elements());
+      const array wide = allocate(q.place(), dtype::f32, {size});
+      return {wide, q.type == dtype::f32 ? wide : allocate(q.place(), q.type, {size})};
+    }
+
+    array tile(const array& buffer, const block& at) const {
+      return reshaped(sliced(buffer, 0, 0, tile_shape(at).elements()), tile_shape(at));
+    }
+
+    void softmax(const block& at, const score_buffers& p, const score_buffers& ds) const {
+      multiply_into(tile(p.wide, at), queries(q, at), transposed(keys(k, at)), rule.scale);
+      const auto lines = [&](const array& buffer) { return matrix_view{buffer.write(), at.keys}; };
+      attention_softmax_kernel kernel;
+      kernel.scores = lines(p.wide);
+      kernel.probabilities = lines(p.rounded);
+      kernel.d_probabilities = lines(ds.wide);
+      kernel.d_scores = lines(ds.rounded);
+      kernel.rule = rule;
+      kernel.spans = rows.spans();
+      kernel.rows = rows.count();
+      kernel.first = {at.first_query, at.first_key};
+      kernel.queries = at.queries;
+      kernel.group = group;
+      kernel.size = {leading(tile_shape(at)).elements(), at.keys, 4};
+      launch(q.place(), kernel);
+    }
+  };
+
+  attention_rule rule_;
+  i64 block_;
+  std::vector<padded_rows> batches_;
+};
+
+}  // namespace berth::detail

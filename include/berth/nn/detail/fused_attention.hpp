@@ -1,0 +1,203 @@
+// Attention by a library's fused kernels, with packed rows cut into few shapes.
+#pragma once
+
+#include <berth/detail/backend/attention.hpp>
+#include <berth/nn/detail/margins.hpp>
+#include <berth/nn/detail/padded_rows.hpp>
+
+#include <bit>
+
+namespace berth::detail {
+
+/// One forward pass, and what it leaves for the backward pass.
+class fused_attention {
+ public:
+  /// Whole tiles of 128, and at most four sizes between two powers of two.
+  static i64 padded_length(i64 length) {
+    return round_up(length, larger(attention_tile, power_below(length) / 4));
+  }
+
+  /// Whether a kernel that is not ragged takes these rows where they lie.
+  static bool are_whole(const attention_rows& rows) {
+    return std::ranges::all_of(rows, [&](token_counts row) {
+      return row == token_counts{padded_length(rows[0].queries), padded_length(rows[0].keys)};
+    });
+  }
+
+  /// Rows that need padding need a `kind` without gaps.
+  fused_attention(device& place, const attention_kind& kind, const attention_rows& rows)
+      : kind_(kind) {
+    if (kind.ragged || are_whole(rows)) {
+      batches_.push_back({std::nullopt, cut(rows, longest_of(rows))});
+      return;
+    }
+    // Many tiny rows would otherwise need a hundred times their own memory.
+    const token_counts all = longest_of(std::array{sum_of(rows), token_counts{2048, 2048}});
+    const padding_rule rule{padded_length, [all](token_counts length) {
+                              return smaller(all.queries / length.queries, all.keys / length.keys);
+                            }};
+    for (const padded_rows& padded : padded_rows::share_out(place, rows, rule))
+      batches_.push_back({padded, cut(padded.rows(), padded.length())});
+  }
+
+  /// Asks `find(plan)` for each kernel. Returns false as soon as that gives null.
+  template <class Find>
+  bool find_kernels(Find find) {
+    for (batch& each : batches_) {
+      for (piece& at : each.pieces) {
+        at.kernel = find(at.plan);
+        if (at.kernel == nullptr) return false;
+      }
+    }
+    return true;
+  }
+
+  void forward(const attention_arrays& data) {
+    device& place = data.q.place();
+    for (batch& each : batches_) {
+      for (piece& at : each.pieces) {
+        at.kept.statistics = allocate(place, dtype::f32, {at.plan.all.queries, kind_.heads});
+        if (kind_.masked) describe_lengths(at, place);
+        if (kind_.ragged) describe_starts(at, place);
+      }
+    }
+    run(data, {&arrays::q, &arrays::k, &arrays::v}, {&arrays::out}, &attention_kernel::forward);
+  }
+
+  void backward(const attention_arrays& data) const {
+    run(data, {&arrays::q, &arrays::k, &arrays::v, &arrays::out, &arrays::d_out},
+        {&arrays::dq, &arrays::dk, &arrays::dv}, &attention_kernel::backward);
+  }
+
+ private:
+  using arrays = attention_arrays;
+  using members = std::vector<arrays::member>;
+
+  /// Neighbouring rows that one launch takes.
+  struct piece {
+    attention_plan plan;
+    token_counts first, tokens;  ///< in the arrays that the kernel gets
+    attention_rows rows;
+    attention_kernel* kernel = nullptr;
+    attention_arrays kept{};
+  };
+
+  struct batch {
+    std::optional<padded_rows> padded;  ///< nothing for rows that stay where they are
+    std::vector<piece> pieces;
+  };
+
+  static i64 power_below(i64 n) { return static_cast<i64>(std::bit_floor(static_cast<u64>(n))); }
+  static token_counts powers_above(token_counts n) {
+    const auto above = [](i64 count) { return larger(attention_tile, 2 * power_below(count - 1)); };
+    return {above(n.queries), above(n.keys)};
+  }
+
+  static i64 of(arrays::member which, token_counts counts) {
+    return arrays::is_by_key(which) ? counts.keys : counts.queries;
+  }
+
+  /// A kernel is compiled for each plan, so sizes are rounded up. The number of rows cannot be, as
+  /// cuDNN before 9.25 takes no empty row; it is split into powers of two.
+  std::vector<piece> cut(const attention_rows& all, token_counts length) const {
+    std::vector<piece> pieces;
+    token_counts first;
+    for (auto row = all.begin(); row != all.end();) {
+      const i64 count = power_below(smaller<i64>(all.end() - row, 256));
+      const attention_rows rows(row, row + count);
+      const token_counts tokens =
+          kind_.ragged ? sum_of(rows) : token_counts{count * length.queries, count * length.keys};
+      const attention_plan plan{kind_, count, kind_.ragged ? powers_above(length) : length,
+                                kind_.ragged ? powers_above(tokens) : tokens};
+      pieces.push_back({plan, first, tokens, rows});
+      first = sum_of(std::array{first, tokens});
+      row += count;
+    }
+    return pieces;
+  }
+
+  void run(const arrays& given, const members& inputs, const members& outputs,
+           void (attention_kernel::*pass)(const arrays&)) const {
+    for (const batch& each : batches_) {
+      arrays laid_out;
+      const auto reads = lay_out(each, given, inputs, laid_out);
+      const auto writes = lay_out(each, given, outputs, laid_out);
+      if (each.padded)
+        each.padded->pad(reads, 1);
+      else
+        for (const auto& copy : reads) assign(copy.padded, copy.packed);
+      for (const piece& at : each.pieces) {
+        arrays data = at.kept;
+        for (const members& list : {inputs, outputs}) {
+          for (const auto which : list)
+            data.*which = sliced(laid_out.*which, 0, of(which, at.first), of(which, at.tokens));
+        }
+        (at.kernel->*pass)(data);
+      }
+      if (each.padded)
+        each.padded->unpad(writes, 1);
+      else
+        for (const auto& copy : writes) assign(copy.packed, copy.padded);
+    }
+  }
+
+  /// Gives `laid_out` these arrays as the kernels take them, and returns those that are new ones.
+  std::vector<padded_rows::pair> lay_out(const batch& each, const arrays& given,
+                                         const members& list, arrays& laid_out) const {
+    std::vector<padded_rows::pair> copies;
+    for (const auto which : list) {
+      const array& own = given.*which;
+      laid_out.*which = own;
+      const i64 stride = kind_.strides.of(which);
+      const bool aligned = reinterpret_cast<std::uintptr_t>(own.read().data) % 16 == 0;
+      if (!each.padded && aligned && own.strides[0] == stride) continue;
+      const i64 tokens =
+          each.padded ? each.padded->count() * of(which, each.padded->length()) : own.extents[0];
+      laid_out.*which = as_heads(
+          allocate_strided(own.place(), own.type, tokens, own.extents[1] * kind_.head_size, stride),
+          kind_.head_size);
+      copies.push_back({own, laid_out.*which, arrays::is_by_key(which)});
+    }
+    return copies;
+  }
+
+  static void describe_lengths(piece& at, device& place) {
+    map_into(at.kept.statistics, formula::copy, 0.0F);  // the kernel writes only the real tokens'
+    const std::size_t rows = at.rows.size();
+    const i64 room = round_up(at.plan.rows, 4);  // each list starts at a multiple of 16 bytes
+    std::vector<std::int32_t> lengths(2 * static_cast<std::size_t>(room));
+    for (std::size_t i = 0; i < rows; ++i) {
+      lengths[i] = static_cast<std::int32_t>(at.rows[i].queries);
+      lengths[lengths.size() / 2 + i] = static_cast<std::int32_t>(at.rows[i].keys);
+    }
+    const array all = upload(place, dtype::i32, {2 * room}, lengths.data());
+    at.kept.query_lengths = sliced(all, 0, 0, at.plan.rows);
+    at.kept.key_lengths = sliced(all, 0, room, at.plan.rows);
+  }
+
+  void describe_starts(piece& at, device& place) const {
+    const i64 count = at.plan.rows + 1;
+    const i64 room = round_up(count, 2);
+    const std::array lists{std::pair{&arrays::query_starts, kind_.strides.query},
+                           std::pair{&arrays::key_starts, kind_.strides.key},
+                           std::pair{&arrays::result_starts, kind_.strides.result},
+                           std::pair{&arrays::statistic_starts, kind_.heads}};
+    std::vector<i64> starts;
+    for (const auto& [list, step] : lists) {
+      starts.push_back(0);
+      for (const token_counts row : at.rows)
+        starts.push_back(starts.back() +
+                         step * (list == &arrays::key_starts ? row.keys : row.queries));
+      if (room > count) starts.push_back(0);
+    }
+    const array all = upload(place, dtype::i64, {std::ssize(starts)}, starts.data());
+    i64 first = 0;
+    for (const auto& [list, step] : lists)
+      at.kept.*list = sliced(all, 0, std::exchange(first, first + room), count);
+  }
+
+  attention_kind kind_;
+  std::vector<batch> batches_;
+};
+
+}  // namespace berth::detail

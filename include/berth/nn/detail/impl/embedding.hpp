@@ -1,0 +1,46 @@
+// The lookup, and its gradient.
+#pragma once
+
+#include <berth/detail/backend/kernels/rows.hpp>
+#include <berth/detail/backend/launch.hpp>
+#include <berth/nn/embedding.hpp>
+#include <berth/tensor/detail/graph.hpp>
+
+namespace berth::detail {
+
+BERTH_OUT_OF_LINE variable embed_variable(const variable& table, const array& given,
+                                          i64 padding_id) {
+  require(table.value.rank() == 2, "embed: the table has shape ", table.value.extents,
+          ", not [vocabulary, hidden]");
+  device& place = table.value.place();
+  const array rows = as_rows(table.value);
+  const array ids = as_dense(given);
+  const i64 vocabulary = rows.extents[0];
+  const grid size{ids.elements(), rows.extents[1]};
+  const array out = allocate(place, rows.type, appended(ids.extents, {size.columns}));
+  launch(place,
+         check_indices_kernel{{}, "embed", ids.read(), size.rows, vocabulary, place.faults()});
+  launch(place,
+         gather_rows_kernel{
+             {}, rows.read_rows(), {out.write(), size.columns}, ids.read(), vocabulary, size});
+  return record("embed", out, {table.origin},
+                [=, kept = saved(ids)](const array& gradient, gradient_sink& inputs) {
+                  array targets = *kept;
+                  if (padding_id >= 0)
+                    targets =
+                        map(formula::select, map(formula::equal, targets, padding_id), -1, targets);
+                  const array from = as_rows(gradient);
+                  const gradient_buffer to = inputs.buffer(0);
+                  if (!to.accumulate) map_into(to.data, formula::copy, 0.0F);
+                  launch(from.place(), scatter_add_rows_kernel{{},
+                                                               from.read_rows(),
+                                                               to.data.write_rows(),
+                                                               targets.read(),
+                                                               vocabulary,
+                                                               size.rows,
+                                                               size.columns,
+                                                               from.place().is_cpu() ? 16 : 512});
+                });
+}
+
+}  // namespace berth::detail

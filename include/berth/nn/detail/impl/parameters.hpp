@@ -1,0 +1,61 @@
+// Making, reading and listing parameters.
+#pragma once
+
+#include <berth/detail/backend/copy.hpp>
+#include <berth/nn/parameters.hpp>
+#include <berth/tensor/detail/graph.hpp>
+
+namespace berth {
+
+BERTH_OUT_OF_LINE parameter::parameter(std::string name, detail::variable data)
+    : name_(std::move(name)), data_(std::move(data)) {
+  detail::require(data_.origin && data_.origin->leaf, "parameter: ", name_,
+                  " is not a leaf; make it with trainable(...), and move a model with "
+                  "transfer_trainable");
+}
+
+BERTH_OUT_OF_LINE std::vector<float> parameter::read(const detail::array& x) {
+  std::vector<float> out(static_cast<std::size_t>(x.elements()));
+  detail::download(out.data(), detail::as_type(x, dtype::f32));
+  return out;
+}
+
+namespace detail {
+
+BERTH_OUT_OF_LINE void list_leaf(parameter_list& found, const std::string& path,
+                                 const variable& x) {
+  const auto is_x = [&](const parameter& known) { return access::of(known).origin == x.origin; };
+  if (x.origin && std::none_of(found.begin(), found.end(), is_x))
+    found.push_back(access::typed<parameter>(path, x));
+}
+
+BERTH_OUT_OF_LINE void member_lister::operator()(const char* member, const variable& x) const {
+  list_leaf(*found, member_path(*path, member), x);
+}
+
+BERTH_OUT_OF_LINE void append(parameter_list& all, const parameter_list& more) {
+  all.insert(all.end(), more.begin(), more.end());
+}
+
+BERTH_OUT_OF_LINE void list_all(parameter_list& found, const std::string& path,
+                                const parameter_list& more) {
+  for (const parameter& each : more)
+    list_leaf(found, member_path(path, each.name()), access::of(each));
+}
+
+BERTH_OUT_OF_LINE own_listing* own_listing::of(object_id model) {
+  own_listing* call = innermost();
+  while (call != nullptr && call->model_ != model) call = call->scope_.before();
+  return call;
+}
+
+BERTH_OUT_OF_LINE bool own_listing::called_from(const std::source_location& caller) const {
+  return std::any_of(callers_.begin(), callers_.end(), [&](const std::source_location& known) {
+    return known.line() == caller.line() && known.column() == caller.column() &&
+           std::string_view(known.file_name()) == caller.file_name();
+  });
+}
+
+}  // namespace detail
+
+}  // namespace berth

@@ -1,0 +1,44 @@
+// Running sums of variables. Their gradient is the running sum from the other end.
+#pragma once
+
+#include <berth/detail/backend/kernels/scan.hpp>
+#include <berth/detail/backend/launch.hpp>
+#include <berth/ops/cumsum.hpp>
+#include <berth/tensor/detail/graph.hpp>
+
+namespace berth::detail {
+
+inline array running_sums(const array& given, int axis, dtype type, bool reversed) {
+  device& place = given.place();
+  array out = allocate(place, type, given.extents);
+  if (out.elements() == 0) return out;
+  const array x = as_dense(given);
+  const shape sizes = around(x.extents, axis);
+  const i64 outer = sizes[0], length = sizes[1], inner = sizes[2];
+  // Short spans give a GPU enough threads. On a CPU they only keep rounding errors from piling up,
+  // at the price of a second pass.
+  const i64 span = smaller<i64>(length, place.is_cpu() ? (inner == 1 ? 1 << 18 : 1 << 13) : 64);
+  const i64 parts = divide_up(length, span);
+  running_sum_kernel kernel{{}, x.read(), {}, {}, outer, length, inner, span, parts, reversed};
+  array totals;
+  if (parts > 1) {
+    totals = allocate(place, summed_in(type), {outer, parts, inner});
+    kernel.totals = totals.write();
+    launch(place, kernel);
+    totals = running_sums(totals, 1, totals.type, false);
+    kernel.totals = totals.read();
+  }
+  kernel.out = out.write();
+  launch(place, kernel);
+  return out;
+}
+
+BERTH_OUT_OF_LINE variable cumsum_variable(const variable& x, int axis, dtype type) {
+  axis = axis_of("cumsum", x.value.extents, axis);
+  return record("cumsum", running_sums(x.value, axis, type, false), {x.origin},
+                [axis](const array& gradient, gradient_sink& inputs) {
+                  inputs.add(0, running_sums(gradient, axis, gradient.type, true));
+                });
+}
+
+}  // namespace berth::detail

@@ -1,0 +1,27 @@
+// The functions of each element that have a kernel of their own.
+#pragma once
+
+#include <berth/detail/backend/kernels/sine.hpp>
+#include <berth/detail/backend/launch.hpp>
+#include <berth/ops/functions.hpp>
+#include <berth/tensor/detail/graph.hpp>
+
+namespace berth::detail {
+
+/// `x` is dense, and so is `factor` if there is one.
+inline array sine_of(const array& x, bool cosine, const array& factor = {}, float sign = 1) {
+  array out = allocate_like(x);
+  launch(x.place(),
+         sine_kernel{{}, x.read(), out.write(), factor.read(), x.elements(), cosine, sign});
+  return out;
+}
+
+BERTH_OUT_OF_LINE variable sine_variable(const variable& x, bool cosine) {
+  const array angles = as_dense(x.value);
+  return record(cosine ? "cos" : "sin", sine_of(angles, cosine), {x.origin},
+                [cosine, kept = saved(angles)](const array& gradient, gradient_sink& inputs) {
+                  inputs.add(0, sine_of(*kept, !cosine, as_dense(gradient), cosine ? -1.0F : 1.0F));
+                });
+}
+
+}  // namespace berth::detail

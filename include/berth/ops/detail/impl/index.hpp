@@ -1,0 +1,82 @@
+// Indexing variables. Reading at positions and adding at them are each other's gradient.
+#pragma once
+
+#include <berth/ops/detail/positions.hpp>
+#include <berth/ops/index.hpp>
+#include <berth/ops/layout.hpp>
+#include <berth/tensor/detail/graph.hpp>
+
+namespace berth::detail {
+
+BERTH_OUT_OF_LINE variable taken(const char* name, const variable& x, int axis,
+                                 const array& index) {
+  return record(name, take_at(x.value, axis, index), {x.origin},
+                [axis, kept = saved(index)](const array& gradient, gradient_sink& inputs) {
+                  const gradient_buffer sum = inputs.buffer(0);
+                  if (!sum.accumulate) map_into(sum.data, formula::copy, 0.0F);
+                  add_at(sum.data, axis, *kept, gradient);
+                });
+}
+
+BERTH_OUT_OF_LINE variable gather_variable(const variable& x, int axis, const array& index) {
+  const shape& extents = x.value.extents;
+  axis = axis_of("gather", extents, axis);
+  require(index.rank() == extents.rank(), "gather: the index has shape ", index.extents,
+          ", and needs as many axes as ", extents, "; call unsqueeze, or use index_select");
+  variable reached = x;
+  for (int other = 0; other < extents.rank(); ++other) {
+    if (other == axis || index.extents[other] == extents[other]) continue;
+    require(index.extents[other] < extents[other], "gather: an index of shape ", index.extents,
+            " may be larger than ", extents, " only along axis ", axis);
+    reached = slice_variable(reached, other, 0, index.extents[other]);
+  }
+  const array positions = as_dense(index);
+  check_positions("gather", positions, extents[axis]);
+  return taken("gather", reached, axis, positions);
+}
+
+/// `index` as a dense list whose values the device checks.
+inline array checked_list(const char* operation, const array& index, i64 available) {
+  require(index.rank() == 1, operation, ": the index has shape ", index.extents,
+          ", and must have one axis; call reshape(index, {-1})");
+  array positions = as_dense(index);
+  check_positions(operation, positions, available);
+  return positions;
+}
+
+BERTH_OUT_OF_LINE variable index_select_variable(const variable& x, int axis, const array& index) {
+  axis = axis_of("index_select", x.value.extents, axis);
+  return taken("index_select", x, axis, checked_list("index_select", index, x.value.extents[axis]));
+}
+
+BERTH_OUT_OF_LINE variable index_add_variable(const variable& x, int axis, const array& index,
+                                              const variable& source) {
+  axis = axis_of("index_add", x.value.extents, axis);
+  shape expected = x.value.extents;
+  expected[axis] = index.elements();
+  require(source.value.extents == expected, "index_add: the source has shape ",
+          source.value.extents, ", but ", expected[axis], " indices along axis ", axis, " of ",
+          x.value.extents, " need ", expected);
+  const array positions = checked_list("index_add", index, x.value.extents[axis]);
+  const array y = copied(x.value, x.value.type);
+  add_at(y, axis, positions, source.value);
+  return record("index_add", y, {x.origin, source.origin},
+                [axis, kept = saved(positions)](array gradient, gradient_sink& inputs) {
+                  if (inputs.wants(1)) inputs.add(1, take_at(gradient, axis, *kept));
+                  inputs.add(0, std::move(gradient));
+                });
+}
+
+BERTH_OUT_OF_LINE array one_hot_array(const array& index, i64 classes, dtype type) {
+  require(classes > 0, "one_hot: there are ", classes, " classes, and must be at least 1");
+  require(index.rank() < shape::max_rank, "one_hot: the shape ", index.extents,
+          " has no room for another axis; call reshape");
+  const array positions = as_dense(index);
+  array out = allocate(index.place(), type, appended(index.extents, {classes}));
+  check_positions("one_hot", positions, classes);
+  launch(index.place(),
+         one_hot_kernel{{}, positions.read(), out.write(), {index.elements(), classes}});
+  return out;
+}
+
+}  // namespace berth::detail

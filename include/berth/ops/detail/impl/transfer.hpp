@@ -1,0 +1,53 @@
+// Moving variables, and their gradients back.
+#pragma once
+
+#include <berth/detail/backend/copy.hpp>
+#include <berth/ops/transfer.hpp>
+#include <berth/tensor/detail/graph.hpp>
+
+namespace berth::detail {
+
+BERTH_OUT_OF_LINE variable moving_leaves::moved(device& target, const variable& x) {
+  if (x.origin) {
+    require(x.origin->leaf, "transfer_trainable: a tensor of shape ", x.value.extents,
+            " comes from '", x.origin->name, "', and is not a leaf; make it with trainable(...)");
+  }
+  for (const move& earlier : moves_) {
+    if (is_same_tensor(earlier.from, x)) return earlier.to;
+  }
+  variable to = moved_to(target, x.value);
+  if (x.origin) {
+    to = make_leaf(to.value);
+    to.origin->gradient = moved_to(target, x.origin->gradient);
+  }
+  moves_.push_back({x, to});
+  return to;
+}
+
+BERTH_OUT_OF_LINE bool is_same_tensor(const variable& a, const variable& b) {
+  return a && a.value.memory == b.value.memory && a.value.offset == b.value.offset &&
+         a.value.extents == b.value.extents && a.value.strides == b.value.strides &&
+         a.origin == b.origin;
+}
+
+BERTH_OUT_OF_LINE variable transferred(device& target, const variable& x) {
+  if (!x || &x.value.place() == &target) return x;
+  if (moving_leaves::current() != nullptr) return moving_leaves::current()->moved(target, x);
+  return record(transfer_name, moved_to(target, x.value), {x.origin},
+                [source = &x.value.place()](const array& gradient, gradient_sink& inputs) {
+                  inputs.add(0, moved_to(*source, gradient));
+                });
+}
+
+BERTH_OUT_OF_LINE void transfer_into(const variable& from, const variable& to) {
+  require(from.value.extents == to.value.extents, "transfer: the source has shape ",
+          from.value.extents, ", but the destination has ", to.value.extents);
+  require(!from.tracked(),
+          "transfer: no gradient flows back from an existing tensor; detach the source, or let "
+          "transfer return a new one");
+  require(!to.origin || to.origin->leaf, "transfer: the destination is part of a graph; detach it");
+  require_distinct_elements("transfer", to.value);
+  copy_into(to.value, from.value);
+}
+
+}  // namespace berth::detail

@@ -1,0 +1,43 @@
+// AdamW's options, and its step.
+#pragma once
+
+#include <berth/detail/backend/launch.hpp>
+#include <berth/optim/adamw.hpp>
+#include <berth/optim/detail/table.hpp>
+
+#include <cmath>
+
+namespace berth {
+
+BERTH_OUT_OF_LINE adamw::adamw(parameter_list parameters, adamw_options options)
+    : optimizer("adamw", std::move(parameters), {"first_moment", "second_moment"}),
+      options_(options) {
+  using detail::require;
+  require(options.beta1 >= 0 && options.beta1 < 1 && options.beta2 >= 0 && options.beta2 < 1,
+          "adamw: the betas ", options.beta1, " and ", options.beta2,
+          " are not at least 0 and below 1");
+  require(options.epsilon > 0 && options.weight_decay >= 0, "adamw: epsilon ", options.epsilon,
+          " must be positive, and weight_decay ", options.weight_decay, " not negative");
+  set_learning_rate(options.learning_rate);
+  count_steps();
+}
+
+BERTH_OUT_OF_LINE void adamw::step_if(const detail::array& condition) {
+  using namespace detail;
+  const auto narrow = [](double value) { return static_cast<float>(value); };
+  const adamw_formula rule{
+      narrow(options_.learning_rate),   narrow(1 - options_.learning_rate * options_.weight_decay),
+      narrow(1 - options_.beta1),       narrow(1 - options_.beta2),
+      narrow(std::log(options_.beta1)), narrow(std::log(options_.beta2)),
+      narrow(options_.epsilon)};
+  for (const device_step& each : prepare_step(condition)) {
+    map_into(each.steps, formula::add, each.steps, condition ? operand(each.condition) : 1);
+    launch(*each.place, adamw_kernel{{},
+                                     each.table.pieces(),
+                                     rule,
+                                     each.steps.read().as<i64>(),
+                                     each.condition.read().as<bool>()});
+  }
+}
+
+}  // namespace berth

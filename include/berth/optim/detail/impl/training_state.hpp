@@ -1,0 +1,78 @@
+// Writing, checking and reading a training state.
+#pragma once
+
+#include <berth/detail/backend/map.hpp>
+#include <berth/io/detail/file.hpp>
+#include <berth/optim/training_state.hpp>
+
+#include <set>
+
+namespace berth {
+
+BERTH_OUT_OF_LINE training_state::training_state(const std::filesystem::path& path) : file_(path) {
+  detail::require_of(path, note(version_key) == detail::text(version),
+                     "this training state has format ", detail::printable(note(version_key)),
+                     ", but this berth reads format ", version, "; update berth");
+}
+
+BERTH_OUT_OF_LINE const std::string& training_state::note(const std::string& key) const {
+  const auto found = file_.metadata().find(key);
+  detail::require_of(file_.path(), found != file_.metadata().end(),
+                     "this is not a training state of this program: it has no '", key, "'");
+  return found->second;
+}
+
+BERTH_OUT_OF_LINE std::string training_state::stored_as(const detail::state_entry& entry) const {
+  for (const std::string& name : entry.names) {
+    if (file_.contains(name)) return name;
+  }
+  return entry.names[0].substr(0, entry.names[0].rfind('#'));
+}
+
+BERTH_OUT_OF_LINE void training_state::write(const std::filesystem::path& path,
+                                             const detail::optimizer& optimizer,
+                                             const detail::array& scale,
+                                             const detail::array& good_steps,
+                                             const notes_type& notes) {
+  safetensors_writer writer;
+  for (const auto& [key, value] : notes) writer.set_metadata(key, value);
+  writer.set_metadata(version_key, detail::text(version));
+  for (const detail::state_entry& entry : detail::access::of(optimizer)) {
+    if (entry.saved) add_erased(writer, entry.names[0], entry.values);
+  }
+  if (scale) {
+    add_erased(writer, "loss_scale", scale);
+    add_erased(writer, "good_steps", good_steps);
+  }
+  writer.save(path);
+}
+
+BERTH_OUT_OF_LINE void training_state::require_match(const detail::optimizer& optimizer) const {
+  using namespace detail;
+  std::set<std::string> known{"loss_scale", "good_steps"};
+  for (const state_entry& entry : access::of(optimizer)) {
+    const std::string name = stored_as(entry);
+    require_of(file_.path(), file_.contains(name) && file_.shape_of(name) == entry.values.extents,
+               "the save has no ", name, " of shape ", entry.values.extents,
+               "; is it from another model or optimizer?");
+    known.insert(entry.names.begin(), entry.names.end());
+  }
+  for (const std::string& name : file_.names()) {
+    require_of(file_.path(), known.contains(name), "the save has ", printable(name),
+               ", which this run does not train; is it from another model or optimizer?");
+  }
+}
+
+BERTH_OUT_OF_LINE void training_state::require_scaler() const {
+  detail::require_of(file_.path(), has_loss_scaler(),
+                     "the save has no loss scaler; restore the optimizer alone");
+}
+
+BERTH_OUT_OF_LINE void training_state::read_into(detail::optimizer& optimizer) const {
+  for (const detail::state_entry& entry : detail::access::of(optimizer)) {
+    const detail::array& target = entry.values;
+    assign(target, load_erased(file_, stored_as(entry), target.place(), target.type));
+  }
+}
+
+}  // namespace berth

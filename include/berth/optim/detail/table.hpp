@@ -1,0 +1,63 @@
+// Parameters grouped by device, so that one launch serves all of a device's.
+#pragma once
+
+#include <berth/detail/backend/kernels/optimizer.hpp>
+#include <berth/nn/parameters.hpp>
+#include <berth/tensor/detail/graph.hpp>
+
+#include <unordered_set>
+
+namespace berth::detail {
+
+/// In the order in which the devices first appear. A weight that is listed again is left out.
+inline std::vector<device_parameters> group_by_device(const parameter_list& parameters) {
+  std::vector<device_parameters> groups;
+  std::unordered_set<const node*> seen;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (!seen.insert(access::of(parameters[i]).origin.get()).second) continue;
+    device* place = &access::of(parameters[i]).value.place();
+    auto group = std::find_if(groups.begin(), groups.end(),
+                              [place](const auto& known) { return known.place == place; });
+    if (group == groups.end()) group = groups.insert(group, {place, {}});
+    group->members.push_back(i);
+  }
+  return groups;
+}
+
+/// The table of a group's parameters that have a gradient. It lives until the kernels are queued.
+class parameter_table {
+ public:
+  /// `describe(position, gradient)` gives a parameter's entry, without its size.
+  parameter_table(const parameter_list& parameters, const device_parameters& group,
+                  const std::function<parameter_entry(std::size_t, array&)>& describe) {
+    std::vector<parameter_entry> entries;
+    for (const std::size_t i : group.members) {
+      array& gradient = access::of(parameters[i]).origin->gradient;
+      if (!gradient || gradient.elements() == 0) continue;
+      entries.push_back(describe(i, gradient));
+      entries.back().count = gradient.elements();
+      entries.back().first_piece = pieces_.pieces;
+      pieces_.pieces += divide_up(gradient.elements(), parameter_pieces::piece);
+    }
+    memory_ =
+        upload(*group.place, dtype::u8, {entries.size() * sizeof(parameter_entry)}, entries.data());
+    pieces_.entries = memory_.read().as<parameter_entry>();
+    pieces_.parameters = std::ssize(entries);
+  }
+
+  const parameter_pieces& pieces() const { return pieces_; }
+
+ private:
+  array memory_;
+  parameter_pieces pieces_;
+};
+
+/// What an optimizer's kernel needs on one device.
+struct device_step {
+  device* place;
+  parameter_table table;
+  array condition;  ///< absent if the step is taken in any case
+  array steps;      ///< absent unless they are counted
+};
+
+}  // namespace berth::detail

@@ -1,0 +1,202 @@
+// The search for a split, and its table.
+#pragma once
+
+#include <berth/detail/backend/device.hpp>
+#include <berth/parallel/detail/schedule.hpp>
+#include <berth/parallel/plan.hpp>
+
+#include <cmath>
+#include <numeric>
+
+namespace berth {
+namespace detail {
+
+/// The first `left` columns are aligned left, and the others right.
+inline std::string in_columns(const std::vector<std::vector<std::string>>& rows, std::size_t left) {
+  std::vector<std::size_t> widths(rows[0].size());
+  for (const auto& row : rows) {
+    for (std::size_t c = 0; c < row.size(); ++c) widths[c] = std::max(widths[c], row[c].size());
+  }
+  std::string out;
+  for (const auto& row : rows) {
+    for (std::size_t c = 0; c < row.size(); ++c) {
+      const std::string gap(widths[c] - row[c].size(), ' ');
+      out += text(c < left ? row[c] + gap : gap + row[c], c + 1 < row.size() ? "  " : "\n");
+    }
+  }
+  return out;
+}
+
+class split_planner {
+ public:
+  split_planner(const model_cost& model, const std::vector<plan_device>& devices)
+      : model_(&model), devices_(&devices), blocks_(model.blocks.size()) {}
+
+  split_plan plan(const std::vector<i64>& counts) const {
+    split_plan out;
+    std::size_t first = 0;
+    for (std::size_t d = 0; d < counts.size(); ++d) {
+      const auto count = static_cast<std::size_t>(counts[d]);
+      out.devices.push_back({(*devices_)[d], d == 0, has_head(d), static_cast<i64>(first),
+                             counts[d], loads(d, first)[count]});
+      first += count;
+    }
+    return out;
+  }
+
+  std::vector<i64> sequential() const {
+    std::vector<i64> counts;
+    std::size_t first = 0;
+    for (std::size_t d = 0; d < devices_->size(); ++d) {
+      const auto options = loads(d, first);
+      std::size_t count = blocks_ - first;
+      while (d + 1 < devices_->size() && count > 0 && options[count].bytes() > (*devices_)[d].limit)
+        --count;
+      counts.push_back(static_cast<i64>(count));
+      first += count;
+    }
+    return counts;
+  }
+
+  using scoring = std::function<double(const part_cost& load, std::size_t limit)>;
+
+  /// The split whose highest score is lowest, and among those the one with the most even scores.
+  std::vector<i64> best(const scoring& score) const {
+    const double highest = search(score, [](double a, double b) { return std::max(a, b); }).first;
+    return search(score, [=](double sum, double x) { return x > highest ? HUGE_VAL : sum + x * x; })
+        .second;
+  }
+
+ private:
+  bool has_head(std::size_t d) const { return d == (model_->tied ? 0 : devices_->size() - 1); }
+
+  /// What device `d` bears with 0, 1, 2, ... blocks from `first` on.
+  std::vector<part_cost> loads(std::size_t d, std::size_t first) const {
+    const bool split = devices_->size() > 1;
+    const bool returns = split && model_->tied;  // the head is then a stage of its own
+    const std::size_t parts = model_->micro_batches;
+    const std::size_t in_flight =
+        std::min(parts, most_in_flight(d, devices_->size() + (returns ? 1 : 0)));
+    // Inputs and gradients can arrive before their turn.
+    const std::size_t waiting =
+        split ? std::min(parts, in_flight + (returns && d == 0 ? 2 : 1)) : 0;
+    part_cost sum = model_->each_device;
+    if (d == 0) sum += model_->embedding;
+    std::vector<part_cost> out;
+    for (std::size_t next = first; next <= blocks_; ++next) {
+      part_cost& load = out.emplace_back(sum);
+      load.activations =
+          in_flight * sum.activations + waiting * model_->boundary + parts * model_->side_bytes;
+      if (has_head(d)) load += model_->head;
+      if (next < blocks_) sum += model_->blocks[next];
+    }
+    return out;
+  }
+
+  /// Dynamic programming over the number of blocks that the devices so far hold.
+  std::pair<double, std::vector<i64>> search(
+      const scoring& score, const std::function<double(double, double)>& combine) const {
+    std::vector<std::pair<double, std::vector<i64>>> reached{{0, {}}};
+    for (std::size_t d = 0; d < devices_->size(); ++d) {
+      decltype(reached) next(blocks_ + 1);
+      for (std::size_t first = 0; first < reached.size(); ++first) {
+        const auto options = loads(d, first);
+        for (std::size_t count = 0; count < options.size(); ++count) {
+          const double value =
+              combine(reached[first].first, score(options[count], (*devices_)[d].limit));
+          auto& known = next[first + count];
+          if (!known.second.empty() && known.first <= value) continue;
+          known = {value, reached[first].second};
+          known.second.push_back(static_cast<i64>(count));
+        }
+      }
+      reached = std::move(next);
+    }
+    return reached.back();
+  }
+
+  const model_cost* model_;
+  const std::vector<plan_device>* devices_;
+  std::size_t blocks_;
+};
+
+BERTH_OUT_OF_LINE std::vector<plan_device> plan_devices_of(const std::vector<device*>& places,
+                                                           const std::vector<std::size_t>& limits) {
+  require(limits.size() <= 1 || limits.size() == places.size(), "plan_devices: there are ",
+          limits.size(), " limits for ", places.size(), " devices; give one, or one for each");
+  std::vector<plan_device> out;
+  for (device* place : places) {
+    // Libraries and the pool's gaps need room on a card that no tensor accounts for.
+    const std::size_t available = place->available();
+    const std::size_t reserve = std::min(available / 16, std::size_t{1} << 30);
+    const std::size_t whole = place->is_cpu() ? place->capacity() : available - reserve;
+    const auto sharers =
+        static_cast<std::size_t>(std::ranges::count(places, place->id(), &device::id));
+    const std::size_t share = place->is_cpu() ? available : whole / sharers;
+    out.push_back({place->name(),
+                   limits.empty() ? share : std::min(whole, limits[out.size() % limits.size()])});
+  }
+  return out;
+}
+
+}  // namespace detail
+
+BERTH_OUT_OF_LINE split_plan plan_split(const model_cost& model,
+                                        const std::vector<plan_device>& devices,
+                                        const split_choice& choice) {
+  using namespace detail;
+  require(!devices.empty() && model.micro_batches > 0,
+          "plan_split: there must be at least one device and one micro-batch");
+  const split_planner planner(model, devices);
+  if (const auto* counts = std::get_if<std::vector<i64>>(&choice)) {
+    const i64 blocks = std::ssize(model.blocks);
+    require(counts->size() == devices.size(), "plan_split: the split has ", counts->size(),
+            " parts for ", devices.size(), " devices; give one count for each");
+    for (const i64 count : *counts) {
+      require(count >= 0 && count <= blocks, "plan_split: a device cannot have ", count,
+              " of the model's ", blocks, " blocks");
+    }
+    const i64 total = std::accumulate(counts->begin(), counts->end(), i64{0});
+    require(total == blocks, "plan_split: the split has ", total, " blocks, but the model has ",
+            blocks);
+    return planner.plan(*counts);
+  }
+  split_plan closest = planner.plan(planner.best([](const part_cost& load, std::size_t limit) {
+    return static_cast<double>(load.bytes() - std::min(load.bytes(), limit));
+  }));
+  if (!closest.fits()) return closest;
+  const split_policy policy = std::get<split_policy>(choice);
+  if (policy == split_policy::sequential) return planner.plan(planner.sequential());
+  return planner.plan(planner.best([policy](const part_cost& load, std::size_t limit) {
+    if (load.bytes() > limit) return HUGE_VAL;
+    const auto bytes = static_cast<double>(load.bytes());
+    // Among equal times, the fewer bytes win.
+    return policy == split_policy::balanced ? bytes : load.time * (1 + 1e-9 * std::log1p(bytes));
+  }));
+}
+
+BERTH_OUT_OF_LINE std::string to_string(const split_plan& plan) {
+  using detail::text;
+  std::vector<std::vector<std::string>> rows{{"device", "holds", "weights", "gradients",
+                                              "optimizer", "activations", "scratch", "total",
+                                              "limit", "time"}};
+  double time = 0;
+  for (const planned_device& each : plan.devices) time += each.cost.time;
+  for (const planned_device& each : plan.devices) {
+    std::string holds = each.blocks == 0   ? "no block"
+                        : each.blocks == 1 ? text("block ", each.first_block)
+                                           : text("blocks ", each.first_block, "-",
+                                                  each.first_block + each.blocks - 1);
+    holds = text(each.embedding ? "embedding, " : "", holds, each.head ? ", head" : "");
+    auto& row = rows.emplace_back(std::vector{each.name, holds});
+    const part_cost& cost = each.cost;
+    for (const std::size_t bytes : {cost.weights, cost.gradients, cost.optimizer, cost.activations,
+                                    cost.scratch, cost.bytes()})
+      row.push_back(format_bytes(bytes));
+    row.push_back(each.limit == plan_device{}.limit ? "none" : format_bytes(each.limit));
+    row.push_back(text(std::lround(time > 0 ? 100 * cost.time / time : 0), "%"));
+  }
+  return detail::in_columns(rows, 2);
+}
+
+}  // namespace berth

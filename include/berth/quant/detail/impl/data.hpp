@@ -1,0 +1,163 @@
+// Quantizing, dequantizing and moving a matrix.
+#pragma once
+
+#include <berth/detail/backend/copy.hpp>
+#include <berth/detail/backend/kernels/quantize.hpp>
+#include <berth/detail/backend/reduce.hpp>
+#include <berth/quant/data.hpp>
+
+#include <numeric>
+
+namespace berth::detail {
+
+BERTH_OUT_OF_LINE void dequantize_into(const array& out, const quantized_data& q) {
+  const grid size{q.extents[0], q.extents[1]};
+  const auto floats = [](const array& part) { return part.read().as<const float>(); };
+  const u8* codes = q.codes.read().as<u8>();
+  if (q.four_bit()) {
+    // As one long row, packs stay in step with the blocks whatever the rows' length.
+    const bool flat = out.dense();
+    launch(q.place(), dequantize_4bit_kernel{{},
+                                             {out.write(), flat ? out.elements() : out.strides[0]},
+                                             flat ? grid{1, out.elements()} : size,
+                                             q.rounding,
+                                             codes,
+                                             floats(q.levels),
+                                             q.block,
+                                             q.scales.read(),
+                                             floats(q.scale_levels),
+                                             floats(q.outer_scales),
+                                             larger<i64>(q.outer_block, 1),
+                                             q.offset});
+  } else {
+    launch(q.place(), dequantize_8bit_kernel{{},
+                                             out.write_rows(),
+                                             size,
+                                             q.rounding,
+                                             q.format == quant_format::int8,
+                                             codes,
+                                             floats(q.scales),
+                                             q.tile_rows,
+                                             q.tile_columns,
+                                             q.tiles()[1]});
+  }
+}
+
+BERTH_OUT_OF_LINE array dequantized(const quantized_data& q, dtype type) {
+  array out = allocate(q.place(), type, q.extents);
+  dequantize_into(out, q);
+  return out;
+}
+
+BERTH_OUT_OF_LINE shared_quantized moved_to(device& target, const shared_quantized& q) {
+  if (!q || &q->place() == &target) return q;
+  auto out = std::make_shared<quantized_data>(*q);
+  for (array* part :
+       {&out->codes, &out->scales, &out->levels, &out->scale_levels, &out->outer_scales}) {
+    *part = moved_to(target, *part);
+  }
+  return out;
+}
+
+BERTH_OUT_OF_LINE std::array<float, 16> levels_of(quant_format format) {
+  if (format == quant_format::nf4) {
+    return {-1,
+            -0x1.647362p-1F,
+            -0x1.0cd66p-1F,
+            -0x1.94654p-2F,
+            -0x1.23449ap-2F,
+            -0x1.7a6a7ep-3F,
+            -0x1.74f0e2p-4F,
+            0,
+            0x1.45f5fep-4F,
+            0x1.4995c6p-3F,
+            0x1.f809bap-3F,
+            0x1.5a0674p-2F,
+            0x1.c3497p-2F,
+            0x1.200f56p-1F,
+            0x1.722766p-1F,
+            1};
+  }
+  return {0, 1.0F / 192,  2.0F / 3,  1,  1.0F / 3,  0.5F,  1.0F / 6,  0.25F,
+          0, -1.0F / 192, -2.0F / 3, -1, -1.0F / 3, -0.5F, -1.0F / 6, -0.25F};
+}
+
+inline level_finder finder_of(quant_format format) {
+  const auto levels = levels_of(format);
+  std::array<u32, 16> ascending{11, 10, 13, 12, 15, 14, 9, 0, 8, 1, 6, 7, 4, 5, 2, 3};
+  if (format == quant_format::nf4) std::iota(ascending.begin(), ascending.end(), 0U);
+  level_finder finder{{}, {}, ascending[0]};
+  for (std::size_t k = 0; k < 15; ++k) {
+    finder.bounds[k] = (levels[ascending[k]] + levels[ascending[k + 1]]) / 2;
+    finder.steps[k] = ascending[k + 1] - ascending[k];
+  }
+  return finder;
+}
+
+/// bitsandbytes' table for scales, ascending: 0, 1, and with either sign the middles of 2^k equal
+/// steps from 0.1 to 1, times 10^(k - 6), for k from 0 to 6.
+inline std::array<float, 256> scale_levels() {
+  std::array<float, 256> levels{};
+  levels.back() = 1;
+  std::size_t count = 0;
+  for (int k = 0; k < 7; ++k) {
+    for (int step = 0; step < 1 << k; ++step) {
+      const double middle = 0.1 + 0.9 * (step + 0.5) / (1 << k);
+      ++count;
+      levels[127 + count] = static_cast<float>(middle * std::pow(10.0, k - 6));
+      levels[127 - count] = -levels[127 + count];
+    }
+  }
+  return levels;
+}
+
+/// Replaces float scales by codes for their distances from their mean. Waits for that mean.
+inline void quantize_scales(quantized_data& q) {
+  device& place = q.place();
+  const i64 count = q.scale_count();
+  const array scales = std::exchange(q.scales, allocate(place, dtype::u8, {count}));
+  download(&q.offset, reduce(scales, reducer::sum, 0, 1, dtype::f32,
+                             static_cast<float>(larger<i64>(count, 1))));
+  q.scale_levels = upload(place, dtype::f32, {256}, scale_levels().data());
+  q.outer_scales = allocate(place, dtype::f32, {q.outer_count()});
+  launch(place, quantize_scales_kernel{{},
+                                       scales.read().as<float>(),
+                                       count,
+                                       q.outer_block,
+                                       q.offset,
+                                       q.scale_levels.read().as<float>(),
+                                       q.scales.write().as<u8>(),
+                                       q.outer_scales.write().as<float>()});
+}
+
+BERTH_OUT_OF_LINE shared_quantized quantized_from(device& place, const quant_layout& layout,
+                                                  i64 piece,
+                                                  const std::function<array(i64, i64)>& rows_at) {
+  auto q = std::make_shared<quantized_data>(layout);
+  q->codes = allocate(place, dtype::u8, {layout.code_bytes()});
+  q->scales = allocate(place, dtype::f32, {layout.scale_count()});
+  if (layout.four_bit()) q->levels = upload(place, dtype::f32, {16}, levels_of(q->format).data());
+  using coding = quantize_kernel::coding;
+  const coding kind = layout.four_bit()                 ? coding::table
+                      : q->format == quant_format::int8 ? coding::int8
+                                                        : coding::e4m3;
+  const i64 columns = layout.extents[1];
+  const i64 group = layout.four_bit() ? layout.block : columns;
+  const i64 step = round_up(divide_up(piece, larger<i64>(columns, 1)), layout.block);
+  for (i64 row = 0; row < layout.extents[0] && columns > 0; row += step) {
+    const array rows = as_dense(rows_at(row, smaller(step, layout.extents[0] - row)));
+    const i64 at = row * columns;
+    launch(place, quantize_kernel{{},
+                                  rows.read(),
+                                  rows.elements(),
+                                  group,
+                                  kind,
+                                  finder_of(q->format),
+                                  q->codes.write().as<u8>() + (layout.four_bit() ? at / 2 : at),
+                                  q->scales.write().as<float>() + at / group});
+  }
+  if (layout.nested()) quantize_scales(*q);
+  return q;
+}
+
+}  // namespace berth::detail

@@ -1,0 +1,206 @@
+// The autograd graph, with element types and devices erased.
+#pragma once
+
+#include <berth/detail/backend/map.hpp>
+#include <berth/tensor/detail/variable.hpp>
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+namespace berth::detail {
+
+/// Stands for a backward function that has yet to add to a leaf's gradient.
+class leaf_use {
+ public:
+  explicit leaf_use(std::shared_ptr<node> leaf);
+  leaf_use(leaf_use&&) noexcept = default;
+  leaf_use& operator=(leaf_use&&) = delete;
+  ~leaf_use();
+
+  /// That function has run. If it was the leaf's last, this thread's `leaf_listener` is told.
+  void complete();
+
+ private:
+  std::shared_ptr<node> leaf_;
+};
+
+/// How a tensor that needs a gradient came about. A leaf came from nothing, and keeps its gradient.
+struct node {
+  node(const char* operation, const array& result)
+      : name(operation), place(&result.place()), type(result.type), extents(result.extents) {}
+  node(const node&) = delete;
+  node& operator=(const node&) = delete;
+
+  ~node();
+
+  const char* name;
+  device* place;
+  dtype type;
+  shape extents;
+  u64 order = next_moment();                  ///< higher than that of every input
+  std::vector<std::shared_ptr<node>> inputs;  ///< null where an input needs no gradient
+  backward_function backward;                 ///< dropped, with what it saved, once it has run
+  bool leaf = false;
+  array gradient;              ///< a leaf's, in float
+  std::vector<leaf_use> uses;  ///< of the leaves that `backward` adds to
+  std::atomic<int> users = 0;  ///< a leaf's outstanding uses
+};
+
+/// A long chain would overflow the stack if each node destroyed the one before it, whether it holds
+/// that as an input or in its backward function. So only a thread's outermost destructor frees.
+BERTH_SHARED inline node::~node() {
+  struct remains {
+    std::vector<std::shared_ptr<node>> inputs;
+    backward_function backward;
+  };
+  thread_local std::vector<remains>* outermost = nullptr;
+  if (inputs.empty() && !backward) return;
+  remains own{std::move(inputs), std::exchange(backward, nullptr)};
+  if (outermost != nullptr) {
+    outermost->push_back(std::move(own));
+    return;
+  }
+  std::vector<remains> waiting;
+  const scoped_value collecting(outermost, &waiting);
+  for (own = {}; !waiting.empty(); own = {}) {
+    own = std::move(waiting.back());
+    waiting.pop_back();
+  }
+}
+
+/// While one exists, it hears of each leaf whose last use this thread has back-propagated.
+class leaf_listener {
+ public:
+  explicit leaf_listener(std::function<void(const node&)> hear) : hear_(std::move(hear)) {}
+
+  static void tell(const node& leaf) {
+    for (const leaf_listener* each = innermost(); each != nullptr; each = each->scope_.before())
+      each->hear_(leaf);
+  }
+
+ private:
+  BERTH_SHARED static const leaf_listener*& innermost() {
+    thread_local const leaf_listener* listener = nullptr;
+    return listener;
+  }
+
+  std::function<void(const node&)> hear_;
+  scoped_value<const leaf_listener*> scope_{innermost(), this};
+};
+
+inline leaf_use::leaf_use(std::shared_ptr<node> leaf) : leaf_(std::move(leaf)) { ++leaf_->users; }
+inline leaf_use::~leaf_use() {
+  if (leaf_) --leaf_->users;
+}
+inline void leaf_use::complete() {
+  const auto leaf = std::exchange(leaf_, nullptr);
+  if (--leaf->users == 0) leaf_listener::tell(*leaf);
+}
+
+inline void note_uses(std::vector<leaf_use>& uses,
+                      const std::vector<std::shared_ptr<node>>& inputs) {
+  for (const auto& input : inputs) {
+    if (input && input->leaf) uses.emplace_back(input);
+  }
+}
+
+/// Makes `slot` an array that may be written, keeping what it holds.
+inline gradient_buffer writable(array& slot, const node& owner) {
+  const dtype type = owner.leaf ? dtype::f32 : owner.type;
+  const bool accumulate = static_cast<bool>(slot);
+  if (!slot)
+    slot = allocate(*owner.place, type, owner.extents);
+  else if (!slot.exclusive() || (slot.type != type && slot.type != dtype::f32))  // as after a cast
+    slot = copied(slot, type);
+  return {slot, accumulate};
+}
+
+/// Gradients that have reached a node whose own backward has not run yet, latest node first.
+using pending_gradients = std::map<u64, std::pair<std::shared_ptr<node>, array>, std::greater<>>;
+
+/// Where a backward function puts the gradients of its inputs.
+class gradient_sink {
+ public:
+  gradient_sink(const std::vector<std::shared_ptr<node>>& inputs, pending_gradients& pending,
+                const node* boundary)
+      : inputs_(&inputs), pending_(&pending), boundary_(boundary) {}
+
+  bool wants(std::size_t input) const { return (*inputs_)[input] != nullptr; }
+  const node* boundary() const { return boundary_; }  ///< where this backward pass stops, or null
+  const shape& extents(std::size_t input) const { return (*inputs_)[input]->extents; }
+
+  /// `gradient` has the input's shape and device, and any floating-point type.
+  [[gnu::noinline]] void add(std::size_t input, array gradient) {
+    if (!wants(input)) return;
+    const node& owner = *(*inputs_)[input];
+    array& sum = slot(input);
+    if (sum) {
+      const array target = writable(sum, owner).data;
+      map_into(target, formula::add, target, gradient);
+    } else {
+      const bool fits = !owner.leaf || (gradient.type == dtype::f32 && gradient.exclusive());
+      sum = fits ? std::move(gradient) : copied(gradient, dtype::f32);
+    }
+  }
+
+  /// A dense array in the input's shape, for kernels that can add in place.
+  gradient_buffer buffer(std::size_t input) { return writable(slot(input), *(*inputs_)[input]); }
+
+ private:
+  array& slot(std::size_t input) {
+    const auto& owner = (*inputs_)[input];
+    if (owner->leaf && owner.get() != boundary_) return owner->gradient;
+    return pending_->try_emplace(owner->order, owner, array{}).first->second.second;
+  }
+
+  const std::vector<std::shared_ptr<node>>* inputs_;
+  pending_gradients* pending_;
+  const node* boundary_;
+};
+
+/// Gives `owner`, which may be null, a gradient from outside any backward function.
+inline void add_pending(pending_gradients& pending, const std::shared_ptr<node>& owner,
+                        array gradient, const node* boundary = nullptr) {
+  const std::vector owners{owner};
+  gradient_sink(owners, pending, boundary).add(0, std::move(gradient));
+}
+
+/// Runs the backward functions of the `pending` nodes and of those that they reach, down to the
+/// order `oldest`; older ones stay pending. Returns what reaches `boundary`, and goes no further
+/// there.
+[[gnu::noinline]] inline array propagate_pending(pending_gradients& pending, const node* boundary,
+                                                 u64 oldest = 0) {
+  const recording_scope off(false);
+  array arrived;
+  while (!pending.empty() && pending.begin()->first >= oldest) {
+    auto [current, sum] = std::move(pending.extract(pending.begin()).mapped());
+    sum = as_type(sum, current->type);
+    if (current.get() == boundary) {
+      arrived = std::move(sum);
+      continue;
+    }
+    require(current->backward != nullptr, "backward: '", current->name,
+            "' has been back-propagated already, which freed what it had saved; run the forward "
+            "pass again, or add the losses and call backward once");
+    const auto inputs = std::exchange(current->inputs, {});
+    gradient_sink sink(inputs, pending, boundary);
+    std::exchange(current->backward, nullptr)(std::move(sum), sink);
+    for (leaf_use& use : std::exchange(current->uses, {})) use.complete();
+  }
+  return arrived;
+}
+
+/// Back-propagates `gradient` from `root`. Returns what reaches `boundary`, and goes no further
+/// there.
+[[gnu::noinline]] inline array propagate(const std::shared_ptr<node>& root, array gradient,
+                                         const node* boundary = nullptr) {
+  pending_gradients pending;
+  add_pending(pending, root, std::move(gradient), boundary);
+  return propagate_pending(pending, boundary);
+}
+
+}  // namespace berth::detail

@@ -1,0 +1,105 @@
+// What the typed layer sees of the autograd graph: erased tensors, and whether they are recorded.
+#pragma once
+
+#include <berth/base/detail/scoped_value.hpp>
+#include <berth/detail/backend/array.hpp>
+
+#include <functional>
+#include <memory>
+#include <utility>
+
+namespace berth::detail {
+
+class gradient_sink;
+struct node;
+
+/// Takes the gradient of an operation's result, in that result's type and shape.
+using backward_function = std::function<void(array gradient, gradient_sink& inputs)>;
+
+BERTH_SHARED inline bool& recording() {
+  thread_local bool on = true;
+  return on;
+}
+
+/// Sets whether operations are recorded, until the end of the scope.
+struct recording_scope : scoped_value<bool> {
+  explicit recording_scope(bool on) : scoped_value(recording(), on) {}
+};
+
+/// While one exists, it hears of each tensor that needs a gradient and that this thread computes
+/// with, whether operations are recorded or not. It shares no template with `leaf_listener`, since
+/// -fvisibility=hidden would give each shared library its own copy of a template's state.
+class use_listener {
+ public:
+  explicit use_listener(std::function<void(const std::shared_ptr<node>&)> hear)
+      : hear_(std::move(hear)) {}
+
+  static void tell(const std::shared_ptr<node>& origin) {
+    if (!origin) return;
+    for (const use_listener* each = innermost(); each != nullptr; each = each->scope_.before())
+      each->hear_(origin);
+  }
+
+ private:
+  BERTH_SHARED static const use_listener*& innermost() {
+    thread_local const use_listener* listener = nullptr;
+    return listener;
+  }
+
+  std::function<void(const std::shared_ptr<node>&)> hear_;
+  scoped_value<const use_listener*> scope_{innermost(), this};
+};
+
+/// A tensor with its types erased.
+struct variable {
+  array value;
+  std::shared_ptr<node> origin;
+
+  // Out of line, so that typed code stays small however many tags a program uses.
+  [[gnu::noinline]] variable() noexcept = default;
+  variable(const array& data) noexcept;
+  variable(array&& data) noexcept;
+  variable(array data, std::shared_ptr<node> from) noexcept;
+  [[gnu::noinline]] variable(const variable&) noexcept = default;
+  [[gnu::noinline]] variable(variable&&) noexcept = default;
+  [[gnu::noinline]] variable& operator=(const variable&) noexcept = default;
+  [[gnu::noinline]] variable& operator=(variable&&) noexcept = default;
+  [[gnu::noinline]] ~variable() = default;
+
+  explicit operator bool() const { return static_cast<bool>(value); }
+
+  /// Whether an operation on it is recorded now.
+  bool tracked() const {
+    use_listener::tell(origin);
+    return origin != nullptr && recording();
+  }
+};
+
+/// An array that a backward function needs, and that must not change until then.
+class saved {
+ public:
+  saved(array value = {});
+
+  const array& operator*() const;
+
+  /// Gives up this owner, so that the array may be overwritten if it was the last.
+  array take() { return std::move(const_cast<array&>(**this)); }
+
+ private:
+  array value_;
+  u64 version_;
+};
+
+/// An array to write a gradient into.
+struct gradient_buffer {
+  array data;
+  bool accumulate = false;  ///< it holds a gradient already, which is to be added to
+
+  float beta() const { return accumulate ? 1 : 0; }
+};
+
+}  // namespace berth::detail
+
+#ifndef BERTH_PREBUILT
+#include <berth/tensor/detail/impl/variable.hpp>
+#endif
