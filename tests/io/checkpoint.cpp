@@ -3,6 +3,7 @@
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/host.hpp>
 
+#include <numeric>
 #include <random>
 
 #include "io/forge.hpp"
@@ -354,4 +355,41 @@ TEST_CASE("a folder without usable weights says what it has instead") {
   check_mentions(with_index(R"({"x":"a","y":"b"})"), {"x is also in b"});
   check_mentions(with_index(R"({"x":")" + (folder / "a").native() + "\"}"), {"inside the folder"});
   check_mentions(with_index(R"({"x":"sub/../../a"})"), {"sub/../../a", "inside the folder"});
+}
+
+TEST_CASE("the sample fingerprint tells models apart, however their files are laid out") {
+  std::vector<float> ramp(4000);
+  std::iota(ramp.begin(), ramp.end(), 0.0F);
+  const forged_file tensors{{"a.weight", floats({40, 100}, ramp)}, {"b.bias", floats({2}, {1, 2})}};
+  const std::string config = R"({"n": 10, "more": {"x": [true, "y", null]}})";
+  const auto fingerprint = [](const std::string& json, const forged_file& file) {
+    const scratch_folder folder;
+    write_model(folder.path(), json, file);
+    return checkpoint(folder.path()).sample_fingerprint();
+  };
+  const std::uint64_t expected = fingerprint(config, tensors);
+  CHECK(expected == 6119488848689565154ULL);  // saves record it
+
+  const scratch_folder sharded;
+  write_file(sharded.path() / "config.json", R"({"more":{"x":[true,"y",null]},"n":1e1})");
+  write_file(sharded.path() / "2.safetensors", file_of({*tensors.begin()}));
+  write_file(sharded.path() / "1.safetensors", file_of({*tensors.rbegin()}));
+  write_file(sharded.path() / "model.safetensors.index.json",
+             R"({"weight_map": {"a.weight": "2.safetensors", "b.bias": "1.safetensors"}})");
+  CHECK(checkpoint(sharded.path()).sample_fingerprint() == expected);
+
+  CHECK(fingerprint(R"({"n": 10, "more": {"x": [false, "y", null]}})", tensors) != expected);
+  const auto with = [&](const std::string& name, const forged& values) {
+    forged_file changed = tensors;
+    changed[name] = values;
+    return fingerprint(config, changed);
+  };
+  CHECK(with("a.weight", floats({100, 40}, ramp)) != expected);
+  CHECK(with("b.bias", floats({2}, {1, 3})) != expected);
+  CHECK(with("b.bias", {"I32", {2}, tensors.at("b.bias").data}) != expected);
+  for (const std::size_t at : {0U, 2000U, 3999U}) {
+    std::vector<float> other = ramp;
+    other[at] = -1;
+    CHECK(with("a.weight", floats({40, 100}, other)) != expected);
+  }
 }

@@ -1,5 +1,7 @@
 #include <berth/io/dataset.hpp>
 
+#include <nlohmann/json.hpp>
+
 #include <fstream>
 #include <ranges>
 
@@ -65,6 +67,13 @@ TEST_CASE("a bad row is refused with its line number") {
       {R"({"input_ids":[]})", "no tokens"},
       {R"({"input_ids":[1],"attention_mask":[1,1]})", "attention_mask"},
       {R"({"input_ids":[1],"attention_mask":[2]})", "attention_mask has 2"},
+      {R"({"input_ids":[1,2],"completion_mask":[1]})", "but 1 completion_mask"},
+      {R"({"input_ids":[1,2],"assistant_masks":[1,-1]})", "assistant_masks has -1"},
+      {R"({"input_ids":[1,2],"position_ids":[0,2]})", "position_ids has 2 after 0"},
+      {R"({"input_ids":[1,2],"seq_lengths":[1]})", "seq_lengths add up to 1"},
+      {R"({"input_ids":[1,2],"seq_lengths":[1,2000000000]})", "seq_lengths has 2000000000"},
+      {R"({"input_ids":[true]})", "input_ids has true"},
+      {"7", "not a JSON object"},
       {R"({"text":"hello"})", "input_ids is missing"},
       {R"([{"input_ids":[1]}])", "JSON Lines"},
       {R"({"input_ids":[1,)", "not valid JSON: parse error at column 17"}};
@@ -76,6 +85,68 @@ TEST_CASE("a bad row is refused with its line number") {
   check_mentions(message_of<file_error>([] { read_rows("\n"); }), {"no rows"});
   check_mentions(message_of<file_error>([] { read_rows("\xFF\xFE{"); }), {"UTF-16"});
   check_mentions(message_of<file_error>([] { token_dataset{fixtures()}; }), {"directory"});
+}
+
+TEST_CASE("a dataset keeps each row's other keys, and names the line of a bad one") {
+  token_dataset rows =
+      read_rows(R"({"input_ids":[1],"group":"007","reward":-0.5,"more":[1]})"
+                "\n\n" +
+                second_row + "\n" + R"({"input_ids":[1],"group":7.0,"reward":"high","none":null})");
+  rows.add({std::vector{1}, std::vector{1}});
+  CHECK(rows.extras(0).dump() == R"({"group":"007","more":[1],"reward":-0.5})");
+  CHECK(rows.extras(1).dump() == "{}");
+  CHECK(rows.number(0, "reward") == -0.5);
+  CHECK((rows.name(0, "group") == "007" && rows.name(2, "group") == "7"));
+  CHECK((rows.has(2, "group") && !rows.has(2, "none") && !rows.has(3, "group")));
+  CHECK(rows.origin(3) == "row 3");
+  check_mentions(message_of<file_error>([&] { rows.number(1, "reward"); }),
+                 {"rows.jsonl, line 3", "reward is missing"});
+  check_mentions(message_of<file_error>([&] { rows.number(2, "reward"); }),
+                 {"line 4", R"(reward is "high", not a number)"});
+  check_mentions(message_of<file_error>([&] { rows.name(0, "more"); }), {"line 1", "more is [1]"});
+  CHECK_THROWS_AS(rows.extras(4), std::out_of_range);
+}
+
+TEST_CASE("only tokens that every mask marks count") {
+  const token_dataset rows =
+      read_rows(R"({"input_ids":[1,2,3,4,5],"labels":[1,2,3,-100,9],)"
+                R"("completion_mask":[0,0,1,1,1],"assistant_masks":[true,true,false,true,true]})");
+  CHECK(std::ranges::equal(rows[0].labels, std::vector{-100, -100, -100, -100, 9}));
+}
+
+TEST_CASE("a packed row knows its documents, and learns nothing across their ends") {
+  const std::string ids = R"({"input_ids":[1,2,3,4,5],)";
+  const std::string packed = ids + R"("position_ids":[0,1,0,1,0]})";
+  const token_dataset rows = read_rows(packed + "\n" + second_row);
+  CHECK(std::ranges::equal(rows[0].document_starts, std::vector{2, 4}));
+  CHECK(std::ranges::equal(rows[0].labels, std::vector{1, 2, -100, 4, -100}));
+  CHECK(rows[1].document_starts.empty());
+  CHECK(
+      std::ranges::equal(read_rows(packed, {.max_length = 4})[0].document_starts, std::vector{2}));
+
+  const std::uint64_t expected = read_rows(packed).fingerprint();
+  CHECK(read_rows(ids + R"("seq_lengths":[2,2,1]})").fingerprint() == expected);
+  CHECK(read_rows(R"({"input_ids":[0,1,2,3,4,5,0],"attention_mask":[0,1,1,1,1,1,0],)"
+                  R"("position_ids":[1,6,7,0,1,0,0]})")
+            .fingerprint() == expected);
+  CHECK(read_rows(ids + R"("labels":[1,2,-100,4,-100]})").fingerprint() != expected);
+
+  const std::vector two{1, 2};
+  check_mentions(message_of<usage_error>([&] { token_dataset().add({two, two, two}); }),
+                 {"document start 2"});
+}
+
+TEST_CASE("a row of a million tokens is read and cut, and an endless line is refused") {
+  std::string row = R"({"input_ids":[1)";
+  for (int i = 0; i < 1'000'000; ++i) row += ",2";
+  const token_dataset rows = read_rows(row + "]}", {.max_length = 8});
+  CHECK((rows.tokens() == 8 && rows.cut_tokens() == 999'993));
+
+  const scratch_folder folder;
+  const auto path = folder.path() / "rows.jsonl";
+  std::ofstream(path) << second_row << '\n';
+  std::filesystem::resize_file(path, std::size_t{1} << 36);  // sparse
+  check_mentions(message_of<file_error>([&] { token_dataset{path}; }), {"line 2", "64.0 MiB"});
 }
 
 TEST_CASE("a shuffled order is a permutation that depends on its seed") {

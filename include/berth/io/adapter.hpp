@@ -1,6 +1,7 @@
 // LoRA adapters in PEFT's format.
 #pragma once
 
+#include <berth/io/detail/peft.hpp>
 #include <berth/io/safetensors.hpp>
 
 #include <cmath>
@@ -15,6 +16,8 @@ struct lora_options {
   /// Modules by their full name or its last parts, as in PEFT.
   std::vector<std::string> targets = all_projections();
   bool rank_stabilized = false;  ///< divide by the rank's square root instead
+  /// Modules that are trained and saved whole, such as "embed_tokens" and "lm_head".
+  std::vector<std::string> modules_to_save{};
 
   static std::vector<std::string> all_projections();
 
@@ -27,19 +30,6 @@ struct lora_options {
 
   bool covers(const std::string& module) const;
 };
-
-namespace detail {
-
-/// The key of matrix 'A' or 'B' of a module.
-std::string peft_key(std::string_view module, char matrix);
-
-/// The same scale, stated for matrices of this rank.
-lora_options with_rank(lora_options options, i64 rank);
-
-/// The text of adapter_config.json. PEFT has defaults for the rest.
-std::string lora_config_text(const lora_options& options, const std::string& base_model);
-
-}  // namespace detail
 
 /// A folder with adapter_config.json and adapter_model.safetensors.
 class peft_adapter {

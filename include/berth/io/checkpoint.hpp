@@ -1,20 +1,13 @@
 // Loads a Hugging Face checkpoint, each tensor straight onto the device that uses it.
 #pragma once
 
+#include <berth/io/detail/declarations.hpp>
 #include <berth/io/detail/json_name.hpp>
 #include <berth/quant/weight.hpp>
 
 #include <filesystem>
 
 namespace berth {
-namespace detail {
-
-/// About so many elements of a plain weight are in memory while it is quantized.
-inline constexpr i64 quantized_piece = 1 << 20;
-
-struct checkpoint_state;
-
-}  // namespace detail
 
 /// How a `checkpoint` loads its weights.
 struct load_options {
@@ -53,6 +46,10 @@ class checkpoint {
 
   /// A hash of the tensor as it is stored, the same in every release. Reads its bytes.
   std::uint64_t fingerprint(std::string_view name) const;
+
+  /// A hash of config.json's contents, and of every tensor's name, type, shape and up to 3 KiB of
+  /// its bytes. It is the same in every release, and however the tensors are spread over files.
+  std::uint64_t sample_fingerprint() const;
 
   /// The values as `T`, dequantized if they are stored quantized. Touches no device but `D`.
   template <Element T, Device D>

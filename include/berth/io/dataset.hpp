@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/base/error.hpp>
+#include <berth/io/detail/json_name.hpp>
 
 #include <algorithm>
 #include <filesystem>
@@ -17,6 +18,9 @@ inline constexpr std::int32_t ignored_label = -100;
 /// One sequence. Labels are unshifted: `labels[t]` is predicted from the tokens before t.
 struct token_row {
   std::span<const std::int32_t> ids, labels;
+  /// For a row that packs several documents: the index of each one's first token, from the second
+  /// document on, rising. A token attends only to its own document.
+  std::span<const std::int32_t> document_starts{};
 
   /// The labels that count after the shift.
   std::int64_t counted() const {
@@ -42,9 +46,9 @@ class token_dataset {
                     " is negative");
   }
 
-  /// Reads a JSON object a line, with `input_ids` and optional `labels` and `attention_mask`.
-  /// Masked tokens are dropped, and other keys ignored. Throws a `file_error` that names the first
-  /// bad line.
+  /// Reads a JSON object a line, with `input_ids` and optional `labels`, `attention_mask`,
+  /// `completion_mask`, `assistant_masks`, `position_ids` and `seq_lengths`. Any other keys are the
+  /// row's `extras`. Throws a `file_error` that names the first bad line, or one past 64 MiB.
   explicit token_dataset(const std::filesystem::path& path, dataset_options options = {});
 
   /// Copies a row. Throws if it is empty or has a value outside the vocabulary.
@@ -54,31 +58,51 @@ class token_dataset {
   std::int64_t tokens() const { return std::ssize(ids_); }
 
   /// Valid until the next `add`.
-  token_row operator[](std::size_t row) const {
-    detail::require<std::out_of_range>(row < size(), "token_dataset: there is no row ", row,
-                                       " among ", size());
-    const std::size_t first = row == 0 ? 0 : ends_[row - 1];
-    return {{ids_.data() + first, ends_[row] - first},
-            {labels_.data() + first, ends_[row] - first}};
-  }
+  token_row operator[](std::size_t row) const;
+
+  /// The row's other keys, such as `group` or `reward`, as a JSON object, which may be empty. They
+  /// are kept as text and parsed by each call. Include <nlohmann/json.hpp> to look into it.
+  nlohmann::json extras(std::size_t row) const;
+
+  /// Whether the row has that extra key, with a value other than null.
+  bool has(std::size_t row, const std::string& key) const;
+
+  /// The value of an extra key. Throws a `file_error` that names the line and the key if it is
+  /// missing or no number.
+  double number(std::size_t row, const std::string& key) const;
+
+  /// The same for a name such as a group's: a string as it is, or a number's digits.
+  std::string name(std::size_t row, const std::string& key) const;
+
+  /// For your own messages: "FILE, line N", or "row N" for a row from `add`.
+  std::string origin(std::size_t row) const;
 
   /// What `max_length` has cut off.
   std::int64_t cut_rows() const { return cut_rows_; }
   std::int64_t cut_tokens() const { return cut_tokens_; }
 
-  /// A hash of the rows, which does not depend on how their file was written.
+  /// A hash of the rows without their extras, which does not depend on how their file was written.
   std::uint64_t fingerprint() const;
 
  private:
+  /// A value that only some rows have. Lists of these are in the order of the rows.
+  template <class T>
+  using of_some_rows = std::vector<std::pair<std::size_t, T>>;
+
+  void require_row(std::size_t row) const;
+
   std::string problem_with(token_row row) const;
 
   void add_checked(token_row row);
 
-  void add_line(const std::string& line, const std::string& where);
-
   dataset_options options_;
   std::vector<std::int32_t> ids_, labels_;
   std::vector<std::size_t> ends_;
+  of_some_rows<std::vector<std::int32_t>> document_starts_;
+  of_some_rows<std::string> extras_;
+  of_some_rows<std::size_t> lines_;  ///< of the first row, and of those that follow blank lines
+  std::string path_;
+  std::size_t rows_from_file_ = 0;
   std::int64_t cut_rows_ = 0, cut_tokens_ = 0;
 };
 

@@ -1,16 +1,13 @@
 // Reads and writes single safetensors files.
 #pragma once
 
+#include <berth/io/detail/declarations.hpp>
 #include <berth/tensor/tensor.hpp>
 
 #include <filesystem>
 #include <map>
 
 namespace berth {
-namespace detail {
-struct stored_tensor;
-struct tensor_file;
-}  // namespace detail
 
 /// An open safetensors file. Several threads may load from it at once. Copies share it.
 class safetensors_file {

@@ -55,11 +55,12 @@ inline nlohmann::json parse_outlined(std::string_view source, const std::string&
   }
 }
 
-inline nlohmann::json parse_json(std::string_view source, const std::string& what) {
+inline nlohmann::json parse_json(std::string_view source, const std::string& what,
+                                 i64 max_values = max_json_values) {
   const json_outline outline = outline_of(source);
   require<file_error>(outline.depth <= max_json_depth, what, " has JSON nested ", outline.depth,
                       " deep; the limit is ", max_json_depth);
-  require<file_error>(outline.values <= max_json_values, what, " has more than ", max_json_values,
+  require<file_error>(outline.values <= max_values, what, " has more than ", max_values,
                       " JSON values, which is the limit");
   return parse_outlined(source, what);
 }

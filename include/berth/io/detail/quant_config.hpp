@@ -1,7 +1,7 @@
 // What config.json and bitsandbytes' quant_state say about quantized weights.
 #pragma once
 
-#include <berth/io/header.hpp>
+#include <berth/io/detail/header.hpp>
 #include <berth/quant/data.hpp>
 
 #include <cmath>

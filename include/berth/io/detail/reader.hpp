@@ -3,9 +3,8 @@
 
 #include <berth/detail/backend/array.hpp>
 #include <berth/detail/backend/cpu/convert.hpp>
-#include <berth/detail/math/random.hpp>
 #include <berth/detail/math/scalar.hpp>
-#include <berth/io/header.hpp>
+#include <berth/io/detail/header.hpp>
 
 namespace berth::detail {
 
@@ -42,18 +41,6 @@ struct stored_tensor : safetensors_entry {
   }
 
   std::string raw() const { return source->file.read(source->data_start + offset, bytes); }
-
-  u64 hash() const {
-    u64 sum = bytes;
-    std::vector<u64> words;
-    for (std::size_t at = 0; at < bytes; at += 8 * words.size()) {
-      const std::size_t count = smaller<std::size_t>(bytes - at, 1 << 18);
-      words.assign((count + 7) / 8, 0);
-      read(words.data(), at, count);
-      for (const u64 word : words) sum = scramble(sum + word);
-    }
-    return sum;
-  }
 
   /// The same bytes as a list of U8.
   stored_tensor as_bytes() const { return {{"U8", {bytes}, offset, bytes}, source, name}; }

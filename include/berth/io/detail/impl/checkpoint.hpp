@@ -3,6 +3,7 @@
 
 #include <berth/io/checkpoint.hpp>
 #include <berth/io/detail/catalog.hpp>
+#include <berth/io/detail/fingerprint.hpp>
 #include <berth/io/detail/folder.hpp>
 
 #include <set>
@@ -117,7 +118,17 @@ BERTH_OUT_OF_LINE std::size_t checkpoint::bytes_on_device(std::string_view name,
 
 BERTH_OUT_OF_LINE std::uint64_t checkpoint::fingerprint(std::string_view name) const {
   const detail::catalog_entry& entry = state_->find(name);
-  return detail::scramble(entry.main.hash()) + (entry.scales ? entry.scales.hash() : 0);
+  return detail::scramble(hash_whole(entry.main)) + (entry.scales ? hash_whole(entry.scales) : 0);
+}
+
+BERTH_OUT_OF_LINE std::uint64_t checkpoint::sample_fingerprint() const {
+  // A sum, so that the order of the files does not matter.
+  detail::u64 sum = detail::hash_json(0, state_->config);
+  for (const auto& [file, shard] : state_->shards.files) {
+    for (const auto& [name, entry] : shard.header.entries)
+      sum += detail::hash_sample({entry, &shard, name});
+  }
+  return sum;
 }
 
 BERTH_OUT_OF_LINE detail::array checkpoint::read_values(detail::device& place, dtype type,

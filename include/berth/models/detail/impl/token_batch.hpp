@@ -5,6 +5,7 @@
 #include <berth/models/token_batch.hpp>
 
 #include <numeric>
+#include <utility>
 
 namespace berth {
 namespace detail {
@@ -17,13 +18,19 @@ BERTH_OUT_OF_LINE packed_rows::packed_rows(std::span<const token_row> rows,
     const token_row& row = rows[r];
     require(row.ids.size() == row.labels.size(), "pack_rows: row ", r, " has ", row.ids.size(),
             " ids, but ", row.labels.size(), " labels");
+    auto next_start = row.document_starts.begin();
+    std::int32_t position = 0;
     for (std::size_t t = 0; t < row.ids.size(); ++t) {
+      if (next_start != row.document_starts.end() && std::cmp_equal(*next_start, t)) {
+        lengths.push_back(std::exchange(position, 0));
+        ++next_start;
+      }
       ids.push_back(row.ids[t]);
       targets.push_back(t + 1 < row.ids.size() ? row.labels[t + 1] : ignored_label);
-      positions.push_back(static_cast<std::int32_t>(t));
+      positions.push_back(position++);
       if (!seeds.empty()) keys.push_back(static_cast<i64>(random_bits(seeds[r], t)));
     }
-    lengths.push_back(std::ssize(row.ids));
+    lengths.push_back(position);
     counted += row.counted();
   }
 }

@@ -1,0 +1,150 @@
+// What the keys of a data file's row mean.
+#pragma once
+
+#include <berth/base/detail/text.hpp>
+#include <berth/io/detail/json.hpp>
+
+#include <cmath>
+#include <optional>
+
+namespace berth::detail {
+
+/// Enough for a million tokens with every list that a row can have.
+inline constexpr i64 max_row_values = 10'000'000;
+
+/// Data frames write whole numbers as 7.0, and masks as true and false.
+inline std::optional<std::int32_t> int32_in(const nlohmann::json& item, bool takes_truth) {
+  if (takes_truth && item.is_boolean()) return item.get<bool>() ? 1 : 0;
+  if (!item.is_number()) return std::nullopt;
+  const auto value = item.get<double>();
+  if (value != std::floor(value) || std::abs(value) > std::numeric_limits<std::int32_t>::max())
+    return std::nullopt;
+  return static_cast<std::int32_t>(value);
+}
+
+/// Hands out the lists of a row's object, so that what is left are its extra keys.
+class row_fields {
+ public:
+  using list = std::vector<std::int32_t>;
+
+  row_fields(const std::string& line, std::string where) : where_(std::move(where)) {
+    require<file_error>(!trimmed(line).starts_with('['), where_,
+                        ": this is a JSON list; write one object a line (JSON Lines)");
+    try {
+      left_ = parse_json(line, where_, max_row_values);
+    } catch (const file_error& error) {
+      // The parser's own line number is always 1, which would mislead.
+      std::string message = error.what();
+      constexpr std::string_view own = "line 1, ";
+      if (const auto at = message.find(own, where_.size()); at != std::string::npos)
+        message.erase(at, own.size());
+      throw file_error(message);
+    }
+    require<file_error>(left_.is_object(), where_, ": this is not a JSON object");
+  }
+
+  /// Nothing if the key is absent or null.
+  std::optional<list> take(const char* key, bool takes_truth = false) {
+    const nlohmann::json items = std::move(left_[key]);
+    left_.erase(key);
+    if (items.is_null()) return std::nullopt;
+    require<file_error>(items.is_array(), where_, ": ", key, " is not a list");
+    list values;
+    values.reserve(items.size());
+    for (const nlohmann::json& item : items.get_ref<const nlohmann::json::array_t&>()) {
+      const auto value = int32_in(item, takes_truth);
+      if (!value) {
+        fail<file_error>(where_, ": ", key, " has ", printable(item.dump()), " at position ",
+                         values.size(), ", not a 32-bit integer");
+      }
+      values.push_back(*value);
+    }
+    return values;
+  }
+
+  /// One value a token; empty if the key is absent.
+  list take_for_tokens(const char* key, std::size_t tokens, bool takes_truth = false) {
+    auto values = take(key, takes_truth);
+    if (!values) return {};
+    require<file_error>(values->size() == tokens, where_, ": there are ", tokens,
+                        " input_ids, but ", values->size(), " ", key, " values");
+    return std::move(*values);
+  }
+
+  list take_mask(const char* key, std::size_t tokens) {
+    list mask = take_for_tokens(key, tokens, true);
+    for (std::size_t i = 0; i < mask.size(); ++i) {
+      if (mask[i] != 0 && mask[i] != 1)
+        fail<file_error>(where_, ": ", key, " has ", mask[i], " at position ", i, ", not 0 or 1");
+    }
+    return mask;
+  }
+
+  /// `position_ids`, or else what the `seq_lengths` of TRL's packed datasets imply; or empty.
+  list take_positions(std::size_t tokens) {
+    list positions = take_for_tokens("position_ids", tokens);
+    const auto lengths = take("seq_lengths");
+    if (!positions.empty() || !lengths) return positions;
+    for (const std::int32_t length : *lengths) {
+      require<file_error>(length >= 0 && std::cmp_less_equal(length, tokens - positions.size()),
+                          where_, ": seq_lengths has ", length, ", which does not fit the ", tokens,
+                          " input_ids");
+      for (std::int32_t position = 0; position < length; ++position) positions.push_back(position);
+    }
+    require<file_error>(positions.size() == tokens, where_, ": there are ", tokens,
+                        " input_ids, but seq_lengths add up to ", positions.size());
+    return positions;
+  }
+
+  /// The text of an object with the keys that nobody took; empty if there are none.
+  std::string rest() const { return left_.empty() ? "" : left_.dump(); }
+
+ private:
+  std::string where_;
+  nlohmann::json left_;
+};
+
+struct parsed_row {
+  std::vector<std::int32_t> ids, labels, document_starts;
+  std::string extras;
+};
+
+/// Applies a row's masks as TRL's collator does. `where` starts an error's message.
+inline parsed_row parse_row(const std::string& line, const std::string& where,
+                            std::int32_t ignored) {
+  row_fields fields(line, where);
+  const auto ids = fields.take("input_ids");
+  require<file_error>(ids.has_value(), where, ": input_ids is missing; tokenize the text first");
+  const std::size_t tokens = ids->size();
+  auto labels = fields.take_for_tokens("labels", tokens);
+  if (labels.empty()) labels = *ids;
+  for (const char* key : {"completion_mask", "assistant_masks"}) {
+    const auto counts = fields.take_mask(key, tokens);
+    for (std::size_t i = 0; i < counts.size(); ++i) {
+      if (counts[i] == 0) labels[i] = ignored;
+    }
+  }
+  const auto attended = fields.take_mask("attention_mask", tokens);
+  const auto positions = fields.take_positions(tokens);
+
+  parsed_row row{{}, {}, {}, fields.rest()};
+  i64 previous = 0;
+  for (std::size_t i = 0; i < tokens; ++i) {
+    if (!attended.empty() && attended[i] == 0) continue;
+    // RoPE sees only differences, so the first document may begin at any position.
+    const bool follows = !positions.empty() && !row.ids.empty();
+    if (follows && positions[i] == 0) {
+      row.document_starts.push_back(static_cast<std::int32_t>(row.ids.size()));
+      labels[i] = ignored;  // nothing in its document comes before it
+    } else if (follows && positions[i] != previous + 1) {
+      fail<file_error>(where, ": position_ids has ", positions[i], " after ", previous,
+                       " at position ", i, "; they must rise by 1, or restart at 0");
+    }
+    if (!positions.empty()) previous = positions[i];
+    row.ids.push_back((*ids)[i]);
+    row.labels.push_back(labels[i]);
+  }
+  return row;
+}
+
+}  // namespace berth::detail
