@@ -120,7 +120,7 @@ int main(int argc, char** argv) try {
     } else if (!p.on_gpu) {
       run<float, cpu<0>>(chosen, p);
     } else if (gpu_count() > 0) {
-      if (detail::open_attention_library() == nullptr)
+      if (detail::backend_of(device_kind::gpu).open_attention == nullptr)
         std::fputs("step: built without berth::cudnn, so attention takes the slow path\n", stderr);
       run<bf16, gpu<0>>(chosen, p);
     } else {

@@ -23,14 +23,14 @@ class step_floor {
       const i64 out = extents[0], in = extents[1];
       const bool reads_block_input = name.starts_with("self_attn") && !name.ends_with("o_proj");
       layer& made = layers_.emplace_back(product(1, tokens, in, out), reads_block_input);
-      if (!place.is_cpu()) continue;
+      if (place.id().kind != berth::device_kind::cpu) continue;
       made.a = product(1, tokens, in, rank);
       made.b = product(1, tokens, rank, out);
       made.deeper_input = product(1, tokens, in + rank, out);
       made.deeper_output = product(1, tokens, in, out + rank);
     }
     head_ = product(1, tokens, config.hidden, config.vocabulary);
-    if (!place.is_cpu()) return;
+    if (place.id().kind != berth::device_kind::cpu) return;
     // A query sees half of the keys on average.
     scores_ = product(std::ssize(lengths) * config.key_value_heads,
                       length * config.heads / config.key_value_heads, config.head_size, length / 2);

@@ -1,7 +1,8 @@
 // A GPU that computes nothing. It hands out addresses, and enters each call in an account.
 #pragma once
 
-#include <berth/detail/backend/gpu.hpp>
+#include <berth/detail/backend/gpu_device.hpp>
+#include <berth/detail/backend/records.hpp>
 
 #include <string_view>
 
@@ -20,7 +21,8 @@ class counting_device final : public berth::detail::gpu_device {
   using event = berth::detail::event;
 
  public:
-  counting_device(int index, int ordinal) : gpu_device({berth::device_kind::gpu, index}, ordinal) {}
+  explicit counting_device(const berth::detail::device_request& request)
+      : gpu_device(berth::detail::backend_of(request.id.kind), request.id, request.ordinal) {}
 
   /// Starts a new account, as a card of that compute capability.
   void start(int capability) {

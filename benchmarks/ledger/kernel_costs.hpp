@@ -154,30 +154,28 @@ inline work cost(const scale_gradients_kernel& k) { return {2 * words(all(k.exte
 inline work cost(const adamw_kernel& k) { return {7 * words(all(k.extent()))}; }
 
 template <kind Kind, class... Kernels>
-void count_as() {
-  (add_launcher<Kernels>([](gpu_device& card, const void* kernel) {
-     static_cast<counting_device&>(card).count(Kind, Kernels::name,
-                                               cost(*static_cast<const Kernels*>(kernel)));
-   }),
+void count_as(backend& record) {
+  ((record.launchers[key_of<Kernels>()] =
+        [](device& card, const void* kernel) {
+          static_cast<counting_device&>(card).count(Kind, Kernels::name,
+                                                    cost(*static_cast<const Kernels*>(kernel)));
+        }),
    ...);
 }
 
-/// Gives every launch on a GPU to its counting device.
-inline void count_kernels() {
+/// Lists launchers that enter each kernel in its counting device's account.
+inline void count_kernels(backend& record) {
   count_as<kind::elementwise, map_kernel<float>, map_kernel<i64>, random_kernel,
            reduce_rows_kernel<float>, rms_norm_kernel, rms_norm_backward_kernel,
            rotary_table_kernel, rope_kernel, swiglu_kernel, swiglu_backward_kernel, dropout_kernel,
            pad_rows_kernel, attention_softmax_kernel, quantize_kernel, quantize_scales_kernel,
            check_indices_kernel, gather_rows_kernel, gradient_squares_kernel,
-           scale_gradients_kernel, adamw_kernel>();
-  count_as<kind::lora, stack_adapters_kernel, dropped_product_kernel>();
-  count_as<kind::dequantizing, dequantize_4bit_kernel>();
+           scale_gradients_kernel, adamw_kernel>(record);
+  count_as<kind::lora, stack_adapters_kernel, dropped_product_kernel>(record);
+  count_as<kind::dequantizing, dequantize_4bit_kernel>(record);
   count_as<kind::loss, scatter_add_rows_kernel, scale_rows_kernel, prepare_labels_kernel,
            select_tokens_kernel, total_loss_kernel, row_pass_kernel, label_logits_kernel,
-           exp_gemm_kernel, overflow_guard_kernel, finish_epilogue_kernel>();
-  add_launcher<exp_gemm_query>([](gpu_device& card, const void* query) {
-    *static_cast<const exp_gemm_query*>(query)->available = card.capability() == 90;
-  });
+           exp_gemm_kernel, overflow_guard_kernel, finish_epilogue_kernel>(record);
 }
 
 }  // namespace ledger::costs

@@ -43,17 +43,26 @@ std::vector<counted_case> cases() {
 
 counting_device& card() { return static_cast<counting_device&>(detail::device_for<gpu<0>>()); }
 
+detail::backend counting_backend() {
+  using namespace detail;
+  backend record{
+      .tuning = gpu_tuning,
+      .count = [](std::string&) { return 1; },
+      .open = [](const device_request& request) -> std::unique_ptr<device> {
+        return std::make_unique<counting_device>(request);
+      },
+      .launch = run_listed,
+      .takes_epilogue = [](device&, const exp_gemm_query&) { return card().capability() == 90; },
+      .open_attention = [](device&) -> std::unique_ptr<attention_library> {
+        return std::make_unique<counting_attention>(card());
+      }};
+  costs::count_kernels(record);
+  return record;
+}
+
 /// Puts the counting device where CUDA, cuDNN and NVTX would be.
 void install_device() {
-  detail::cuda_backend().count = [](std::string&) { return 1; };
-  detail::cuda_backend().open = [](int index, int ordinal) -> std::unique_ptr<detail::gpu_device> {
-    return std::make_unique<counting_device>(index, ordinal);
-  };
-  costs::count_kernels();
-  detail::open_attention_library() =
-      [](detail::device&) -> std::unique_ptr<detail::attention_library> {
-    return std::make_unique<counting_attention>(card());
-  };
+  detail::backend_of(device_kind::gpu) = counting_backend();
   detail::profiler.push = [](const char* name) { card().open_range(name); };
   detail::profiler.pop = [] { card().close_range(); };
   detail::profiler.enabled = true;

@@ -156,9 +156,14 @@ DEVICE_TEST("the workspace holds its budget, whatever the number of rows") {
   }
   for (const bool epilogue : {false, true}) {
     for (const int64_t rows : {8192, 100'000, 1 << 24}) {
-      const detail::fused_problem problem{rows,     4096,  128'256, dtype::bf16, false,
-                                          epilogue, false, true,    true};
-      CHECK(detail::plan_chunks("", problem, 0).rows <= 4096);
+      const detail::fused_problem problem{.rows = rows,
+                                          .depth = 4096,
+                                          .vocabulary = 128'256,
+                                          .type = dtype::bf16,
+                                          .epilogue = epilogue,
+                                          .d_hidden = true,
+                                          .d_weight = true};
+      CHECK(detail::plan_chunks("", problem, detail::gpu_tuning, 0).rows <= 4096);
     }
   }
 }

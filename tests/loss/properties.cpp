@@ -4,7 +4,6 @@
 #include "batch.hpp"
 #include "reference.hpp"
 
-#include <berth/detail/backend/gpu.hpp>
 #include <berth/detail/backend/kernels/epilogue.hpp>
 
 namespace {
@@ -110,10 +109,9 @@ bool has_real_card(std::size_t gib) {
 bool has_tensor_core_epilogue() {
   const auto x = empty<bf16, gpu<0>>({8, 8});
   const auto rows = detail::access::of(x).value.read_rows();
-  bool available = false;
-  const detail::exp_gemm_query query{rows, rows, 8, 1, &available};
-  detail::run_on_gpu(detail::device_for<gpu<0>>(), detail::exp_gemm_query::name, &query);
-  return available;
+  detail::device& card = detail::device_for<gpu<0>>();
+  return card.backend().takes_epilogue(card,
+                                       {.hidden = rows, .weight = rows, .depth = 8, .scale = 1});
 }
 
 /// bf16 against the same values in float, whose own error is a thousand times smaller.

@@ -18,7 +18,7 @@ using launcher = bool (*)(cuda_device&, const exp_gemm_kernel&);
 
 /// What the library does with the job.
 bool as_registered(cuda_device& target, const exp_gemm_kernel& job) {
-  run_on_gpu(target, exp_gemm_kernel::name, &job);
+  launch_listed(target, job);
   return true;
 }
 

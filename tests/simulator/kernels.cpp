@@ -87,7 +87,7 @@ TEST_CASE("a team reduces in order and gives every thread the result") {
        {std::pair{0, 32}, {1, 0}, {257, 64}, {700, 96}, {8192, 1024}, {8200, 544}}) {
     auto out = zeros<int, gpu<0>>({2, 1024});
     const joining_kernel kernel{{}, out.mutable_data(), columns};
-    run_on_gpu(card_device(), joining_kernel::name, &kernel);
+    launch_listed(card_device(), kernel);
     std::vector<int> want(2048);
     for (const int row : {0, 1024}) std::fill_n(want.begin() + row, threads, 2 * threads - 1);
     CHECK(to_vector(out) == want);

@@ -14,15 +14,19 @@ namespace {
 
 // This file is linked before the back end's, so its globals are made before theirs.
 const int cards_before_main = gpu_count();
-const bool kernels_before_main = cuda_backend().launchers.contains(iota_kernel::name);
+const bool kernels_before_main =
+    backend_of(device_kind::gpu).launchers.contains(key_of<iota_kernel>());
 
 struct namesake_kernel : pack_kernel {
   static constexpr const char* name = iota_kernel::name;
+  int* out;
 
   BERTH_HOST_DEVICE grid extent() const { return {1, 1}; }
 
   template <class Team>
-  BERTH_HOST_DEVICE void operator()(const Team& /*team*/, i64 /*row*/, i64 /*column*/) const {}
+  BERTH_HOST_DEVICE void operator()(const Team& /*team*/, i64 /*row*/, i64 /*column*/) const {
+    *out = 7;
+  }
 };
 
 }  // namespace
@@ -32,10 +36,16 @@ TEST_CASE("a global of the program sees the GPUs") {
   CHECK(kernels_before_main);
 }
 
-TEST_CASE("two kernels of one name are refused") {
+TEST_CASE("two kernels of one name each run their own body") {
   register_kernels<iota_kernel>();  // as a second file that includes the same part does
-  CHECK(to_vector(arange<int, gpu<0>>(2)) == std::vector{0, 1});
+  auto x = arange<int, gpu<0>>(2);
+  const auto run_namesake = [&] {
+    launch(device_for<gpu<0>>(), namesake_kernel{{}, x.mutable_data()});
+  };
+  testing::check_mentions(testing::message_of<device_error>(run_namesake),
+                          {"'iota'", "not in this program"});
   register_kernels<namesake_kernel>();
-  testing::check_mentions(testing::message_of<device_error>([] { arange<int, gpu<0>>(2); }),
-                          {"two CUDA kernels", "'iota'", "iota_kernel", "namesake_kernel"});
+  run_namesake();
+  CHECK(to_vector(x) == std::vector{7, 1});
+  CHECK(to_vector(arange<int, gpu<0>>(2)) == std::vector{0, 1});
 }

@@ -13,6 +13,8 @@ namespace {
 
 using variables = std::map<std::string, std::string>;
 
+detail::backend& cuda() { return detail::backend_of(device_kind::gpu); }
+
 /// Sets environment variables and the number of visible cards, until the end of the scope.
 // NOLINTBEGIN(concurrency-mt-unsafe): only the main thread reads the environment
 class pretend {
@@ -20,26 +22,26 @@ class pretend {
   explicit pretend(variables values, int cards = 0) : values_(std::move(values)) {
     for (const auto& [name, value] : values_) setenv(name.c_str(), value.c_str(), 1);
     visible = cards;
-    detail::cuda_backend().count = [](std::string& why) {
+    cuda().count = [](std::string& why) {
       why = "there is no driver";
       return visible;
     };
     // Opening a card only tells which one was chosen.
-    detail::cuda_backend().open = [](int card, int) -> std::unique_ptr<detail::gpu_device> {
-      throw std::runtime_error("card " + std::to_string(card));
+    cuda().open = [](const detail::device_request& request) -> std::unique_ptr<detail::device> {
+      throw std::runtime_error("card " + std::to_string(request.id.index));
     };
   }
   pretend(const pretend&) = delete;
   pretend& operator=(const pretend&) = delete;
   ~pretend() {
     for (const auto& entry : values_) unsetenv(entry.first.c_str());
-    detail::cuda_backend() = real_;
+    cuda() = real_;
   }
 
  private:
   static inline int visible = 0;
   variables values_;
-  detail::gpu_backend real_ = detail::cuda_backend();
+  detail::backend real_ = cuda();
 };
 // NOLINTEND(concurrency-mt-unsafe)
 
@@ -48,7 +50,7 @@ std::string card_of(int ordinal, std::string_view list = "") {
   return message_of([&] {
     detail::registry fresh;
     if (!list.empty()) fresh.bind(parse_devices(list));
-    fresh.gpu(ordinal);
+    fresh.open(device_kind::gpu, ordinal);
   });
 }
 
@@ -135,11 +137,12 @@ TEST_CASE("a device that is not there is named with the reason, and the process 
 
 TEST_CASE("a tag may be bound before its first use, and not after") {
   detail::registry fresh;
+  detail::registry::instance().enable_cpus();
   fresh.bind(parse_devices("cpu:3,cpu:2"));
-  CHECK(fresh.cpu(1).name() == "cpu<1> (cpu:2)");
+  CHECK(fresh.open(device_kind::cpu, 1).name() == "cpu<1> (cpu:2)");
   check_mentions(message_of<usage_error>([&] { fresh.bind(parse_devices("cpu:5,cpu:6")); }),
                  {"cpu<1> (cpu:2)", "already in use", "cpu:6"});
-  CHECK(fresh.cpu(0).name() == "cpu<0> (cpu:3)");
+  CHECK(fresh.open(device_kind::cpu, 0).name() == "cpu<0> (cpu:3)");
 }
 
 TEST_CASE("with_devices turns a list into tags") {

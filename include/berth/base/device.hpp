@@ -58,6 +58,8 @@ inline std::string to_string(device_id id) {
 
 namespace detail {
 
+inline constexpr std::size_t device_kind_count = 2;
+
 inline std::string tag_name(device_kind kind, int ordinal) {
   return text(kind == device_kind::cpu ? "cpu<" : "gpu<", ordinal, ">");
 }

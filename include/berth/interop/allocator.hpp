@@ -2,7 +2,6 @@
 #pragma once
 
 #include <berth/detail/backend/cpu/device.hpp>
-#include <berth/detail/backend/gpu.hpp>
 #include <berth/tensor/binding.hpp>
 
 #include <map>
@@ -36,7 +35,8 @@ inline void* ask_allocator(const allocator& calls, std::size_t bytes, CUstream_s
 inline void* checked_block(memory_source& source, device& place, void* data, std::size_t bytes) {
   if (data == nullptr) return nullptr;
   const bool aligned = reinterpret_cast<std::uintptr_t>(data) % 16 == 0;
-  if (aligned && (place.is_cpu() || cuda_backend().card_of(data) == place.id().index)) return data;
+  const auto holder_of = place.backend().holder_of;
+  if (aligned && (holder_of == nullptr || holder_of(data) == place.id().index)) return data;
   source.give(data, bytes);
   fail("use_allocator: the allocator of ", place.name(), " returned memory that is not ",
        aligned ? "on that card" : "aligned to 16 bytes");

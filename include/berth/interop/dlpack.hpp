@@ -35,7 +35,7 @@ inline void check_dlpack_device(const device& place, DLDevice where) {
           " is neither a CPU nor CUDA");
   // Managed memory names no card, so only its address tells.
   const bool same_card = kind == kDLCUDAManaged || where.device_id == place.id().index;
-  require(place.is_cpu() ? host : !host && same_card, "from_dlpack: the tensor is ",
+  require(place.backend().host_memory ? host : !host && same_card, "from_dlpack: the tensor is ",
           host ? "in host memory" : text("on cuda:", where.device_id), ", not on ", place.name(),
           "; take it where it is and call transfer");
 }
@@ -64,8 +64,7 @@ inline array import_dlpack(device& place, dtype type, const DLTensor& from, CUst
     release();
     return out;
   }
-  if (!place.is_cpu()) {
-    auto* card = static_cast<gpu_device*>(&place);
+  if (gpu_device* card = place.as_gpu()) {
     card->order("from_dlpack", stream, card->stream(lane::compute));
     release = [card, stream, last = std::move(release)] {
       card->order("from_dlpack", card->stream(lane::compute), stream);
@@ -102,10 +101,10 @@ struct dlpack_export {
 
   static void release(Managed* done) noexcept {
     const std::unique_ptr<dlpack_export> self(static_cast<dlpack_export*>(done->manager_ctx));
-    if (self->held.place().is_cpu()) return;
+    gpu_device* card = self->held.place().as_gpu();
+    if (card == nullptr) return;
     try {
-      auto& card = static_cast<gpu_device&>(self->held.place());
-      card.order("to_dlpack", self->stream, card.stream(lane::compute));
+      card->order("to_dlpack", self->stream, card->stream(lane::compute));
     } catch (...) {  // NOLINT(bugprone-empty-catch): a failed card reports at its next wait
     }
   }
@@ -115,12 +114,11 @@ template <class Managed>
 Managed* export_dlpack(const array& x, CUstream_st* stream) {
   device& place = x.place();
   const view first = view{x.memory->after_all_copies(), x.type} + x.offset;
-  if (place.is_cpu()) {
+  if (gpu_device* card = place.as_gpu()) {
+    card->order("to_dlpack", card->stream(lane::compute), stream);
+  } else {
     place.record()->wait();
     place.throw_faults_of_thread();
-  } else {
-    auto& card = static_cast<gpu_device&>(place);
-    card.order("to_dlpack", card.stream(lane::compute), stream);
   }
   auto owner = std::make_unique<dlpack_export<Managed>>();
   owner->held = x;
@@ -128,7 +126,8 @@ Managed* export_dlpack(const array& x, CUstream_st* stream) {
   DLTensor& out = owner->managed.dl_tensor;
   // The offset goes into the pointer, as several consumers ignore `byte_offset`.
   out.data = x.elements() == 0 ? nullptr : first.data;
-  out.device = place.is_cpu() ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, place.id().index};
+  out.device = {.device_type = static_cast<DLDeviceType>(place.backend().dlpack_device),
+                .device_id = place.backend().host_memory ? 0 : place.id().index};
   out.ndim = x.rank();
   out.dtype = dlpack_type(x.type);
   out.shape = const_cast<i64*>(owner->held.extents.begin());

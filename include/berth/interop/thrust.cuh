@@ -22,7 +22,7 @@ class thrust_scratch {
   char* allocate(std::size_t bytes) {
     array block = detail::allocate(*place_, dtype::u8, {bytes});
     char* data = block.write().as<char>();
-    if (place_->is_cpu()) place_->record()->wait();
+    if (place_->backend().host_memory) place_->record()->wait();
     blocks_.emplace(data, std::move(block));
     return data;
   }
@@ -49,7 +49,7 @@ inline void* thrust_elements(const array& x, bool written) {
   require(x.dense(), "with_thrust: a tensor of shape ", x.extents, " has the strides ", x.strides,
           "; iterate over contiguous(x)");
   void* data = (written ? x.write() : x.read()).data;
-  if (x.place().is_cpu()) x.place().record()->wait();
+  if (x.place().backend().host_memory) x.place().record()->wait();
   return data;
 }
 

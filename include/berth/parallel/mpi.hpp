@@ -300,8 +300,8 @@ class mpi_session {
 };
 
 BERTH_REGISTRATION void register_mpi() {
-  transports().mpi = [](device& place, const launch_info& launch,
-                        const rank_options& options) -> connection& {
+  backend_of(device_kind::cpu).transport.connect = [](device& place, const launch_info& launch,
+                                                      const rank_options& options) -> connection& {
     return mpi_session::for_job(launch, options.deadline)
         .connect(place, MPI_COMM_WORLD, options.deadline);
   };

@@ -191,8 +191,8 @@ class nccl_session {
 };
 
 BERTH_REGISTRATION void register_nccl() {
-  transports().nccl = [](device& place, const launch_info& launch,
-                         const rank_options& options) -> connection& {
+  backend_of(device_kind::gpu).transport.connect = [](device& place, const launch_info& launch,
+                                                      const rank_options& options) -> connection& {
     return nccl_session::instance().connect(static_cast<cuda_device&>(place), launch, options);
   };
 }

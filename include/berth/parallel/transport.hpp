@@ -84,10 +84,8 @@ class connection {
   int rank_, size_;
 };
 
+/// What the transports of a process share. Each back end's record has its own `connect`.
 struct rank_transports {
-  using connector = connection& (*)(device&, const launch_info&, const rank_options&);
-
-  connector mpi = nullptr, nccl = nullptr;
   /// Every rank's bytes, in order, through MPI. All give the same number. Waits.
   std::string (*gather_on_host)(const std::string& mine, const launch_info&,
                                 double deadline) = nullptr;

@@ -3,6 +3,7 @@
 
 #include <doctest/doctest.h>
 
+#include <set>
 #include <thread>
 
 TEST_CASE("separately compiled parts of a program share one berth") {
@@ -13,6 +14,10 @@ TEST_CASE("separately compiled parts of a program share one berth") {
   SUBCASE("bindings") {
     CHECK(second.name_of_second() == "cpu<1> (cpu:5)");
     CHECK_THROWS_AS(first.bind("cpu:3,cpu:4"), berth::usage_error);
+  }
+  SUBCASE("the keys by which a back end finds its kernels") {
+    CHECK(first.kernel_keys == second.kernel_keys);
+    CHECK(std::set(first.kernel_keys.begin(), first.kernel_keys.end()).size() == 3);
   }
   SUBCASE("queues") {
     std::thread::id workers[2];

@@ -3,6 +3,7 @@
 #include "side.hpp"
 
 #include <berth/berth.hpp>
+#include <berth/detail/backend/kernels/map.hpp>
 
 // Unnamed, so that each file has its own. Not lambdas: nvcc 13 garbles those in this initializer.
 namespace {
@@ -24,9 +25,14 @@ void without_gradients(const std::function<void()>& work) {
   work();
 }
 
+std::array<const void*, 3> kernel_keys() {
+  using namespace berth::detail;
+  return {key_of<iota_kernel>(), key_of<map_kernel<float>>(), key_of<map_kernel<i64>>()};
+}
+
 side make_side() {
-  return {bind_list, name_of_second, leaf,       square_and_move, run_backward,
-          gradient,  bytes_on_first, queue_work, wait_for_work,   without_gradients};
+  return {bind_list,      name_of_second, leaf,          square_and_move,   run_backward, gradient,
+          bytes_on_first, queue_work,     wait_for_work, without_gradients, kernel_keys()};
 }
 
 }  // namespace

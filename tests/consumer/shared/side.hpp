@@ -17,6 +17,7 @@ struct side {
   void (*enqueue)(std::function<void()> work);
   void (*synchronize)();
   void (*without_gradients)(const std::function<void()>& work);
+  std::array<const void*, 3> kernel_keys;
 };
 
 [[gnu::visibility("default")]] side first_side();

@@ -83,12 +83,4 @@ class attention_library {
   virtual std::unique_ptr<attention_kernel> build(const attention_plan& plan) = 0;
 };
 
-/// Opens the program's library on a device. It gives null for one that the library does not take.
-using attention_opener = std::unique_ptr<attention_library> (*)(device&);
-
-BERTH_SHARED inline attention_opener& open_attention_library() {
-  static attention_opener open = nullptr;
-  return open;
-}
-
 }  // namespace berth::detail

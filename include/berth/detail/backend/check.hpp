@@ -59,6 +59,13 @@ class queued_check {
     return std::exchange(record_, nullptr);
   }
 
+  /// Its device is going away, with the record.
+  void withdraw() {
+    const std::scoped_lock lock(mutex_);
+    record_ = nullptr;
+    passed_ = true;
+  }
+
   /// Whether `thread` may yet have to hear of it.
   bool concerns(u64 thread) const {
     if (passed_) return false;
@@ -99,6 +106,11 @@ using check_list = std::vector<std::shared_ptr<queued_check>>;
 /// One device's checks.
 class device_checks {
  public:
+  /// A thread's lineage may hold a check for longer than a short-lived device lasts.
+  ~device_checks() {
+    for (const auto& each : unsettled_) each->withdraw();
+  }
+
   /// Null if all `records`, which are the same at each call, are in use.
   std::shared_ptr<queued_check> open(const device& place, std::span<fault> records, u64 thread) {
     const std::scoped_lock lock(mutex_);

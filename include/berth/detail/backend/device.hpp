@@ -1,7 +1,7 @@
-// The device-erased interface that both back ends implement.
+// The device-erased interface that every back end implements.
 #pragma once
 
-#include <berth/base/device.hpp>
+#include <berth/detail/backend/backend.hpp>
 #include <berth/detail/backend/gemm.hpp>
 #include <berth/detail/backend/lineage.hpp>
 #include <berth/detail/backend/process.hpp>
@@ -76,18 +76,25 @@ struct allocation {
   std::shared_ptr<memory_source> source{};  ///< none for the device's own pool
 };
 
+class gpu_device;
+
 /// What one tag is bound to: queues, memory, copies and GEMM. Kernels go through `launch`.
 class device {
  public:
-  device(device_id id, int ordinal)
-      : id_(id), name_(text(tag_name(id.kind, ordinal), " (", id, ")")) {}
+  /// `record` outlives the device.
+  device(const detail::backend& record, device_id id, int ordinal)
+      : backend_(&record), id_(id), name_(text(tag_name(id.kind, ordinal), " (", id, ")")) {}
   device(const device&) = delete;
   device& operator=(const device&) = delete;
   virtual ~device() = default;
 
   device_id id() const { return id_; }
-  bool is_cpu() const { return id_.kind == device_kind::cpu; }
   const std::string& name() const { return name_; }
+  const detail::backend& backend() const { return *backend_; }
+  const backend_tuning& tuning() const { return backend_->tuning; }
+
+  /// Null unless this device has CUDA's streams.
+  virtual gpu_device* as_gpu() { return nullptr; }
 
   /// Whether this process is a child of `fork`, and its parent had used the device.
   bool inherited() const { return process_.inherited(); }
@@ -211,7 +218,7 @@ class device {
   virtual event record(lane queue, bool timed) = 0;
   event record(lane queue = lane::compute) { return record(queue, false); }
 
-  /// Holds `queue` until `point`, which belongs to a device of the same kind. The host goes on.
+  /// Holds `queue` until `point`, which belongs to a device of the same back end. The host goes on.
   virtual void wait(lane queue, const event& point) = 0;
 
   /// Queues a write of host bytes. `source` is called before this returns.
@@ -220,7 +227,7 @@ class device {
   /// Reads bytes to the host, after the compute queue's work so far. Waits.
   virtual void download(void* to, const void* from, std::size_t bytes) = 0;
 
-  /// Queues a copy from this device or another of the same kind.
+  /// Queues a copy from this device or another of the same back end.
   virtual void copy(lane queue, void* to, device& source, const void* from, std::size_t bytes) = 0;
 
   virtual void gemm(const gemm_call& call) = 0;
@@ -281,6 +288,7 @@ class device {
     std::rethrow_exception(first);
   }
 
+  const detail::backend* backend_;
   device_id id_;
   std::string name_;
   mutable std::mutex memory_mutex_;

@@ -15,6 +15,8 @@ class gpu_device : public device {
  public:
   using device::device;
 
+  gpu_device* as_gpu() final { return this; }
+
   virtual CUstream_st* stream(lane queue) = 0;
 
   /// Compute moves to `stream`, in order after what was queued. Nothing means berth's own stream.

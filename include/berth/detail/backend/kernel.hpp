@@ -1,8 +1,8 @@
 // What a kernel is.
 //
-// A kernel is a plain struct of views and numbers, written once for both back ends. It has a unique
-// `name`, an `extent()` of rows and columns, and a call operator that takes a team: one CPU thread,
-// or one CUDA thread block. A team offers
+// A kernel is a plain struct of views and numbers, written once for both back ends. It has a
+// `BERTH_SHARED` `name` of its own, an `extent()` of rows and columns, and a call operator that
+// takes a team: one CPU thread, or one CUDA thread block. A team offers
 //
 //   width                                       elements in a pack
 //   load<V>(view, count, fill = 0, stride = 1)  a pack; lanes from `count` on hold `fill`

@@ -1,8 +1,7 @@
-// Runs a kernel on a device of either kind.
+// Runs a kernel on any device.
 #pragma once
 
 #include <berth/detail/backend/cpu/skeleton.hpp>
-#include <berth/detail/backend/gpu.hpp>
 
 namespace berth::detail {
 
@@ -11,10 +10,10 @@ template <class Kernel>
 void launch(device& target, const Kernel& kernel) {
   const grid size = kernel.extent();
   if (size.rows == 0 || (!Kernel::by_row && size.columns == 0)) return;
-  if (target.is_cpu())
-    run_on_cpu(static_cast<cpu_device&>(target), kernel);
-  else
-    run_on_gpu(target, Kernel::name, &kernel);
+  target.backend().launch(target, {.key = key_of<Kernel>(),
+                                   .name = Kernel::name,
+                                   .kernel = &kernel,
+                                   .host_loop = run_on_cpu<Kernel>});
   lineage::current().launched();
 }
 

@@ -31,7 +31,7 @@ class storage {
       }
       for (const event& user : readers_) owner_->wait(lane::compute, user);
       // Host memory is freed in no queue's order, and may go as soon as the last tensor has.
-      if (owner_->is_cpu()) owner_->record()->wait();
+      if (owner_->backend().host_memory) owner_->record()->wait();
       if (hand_back_) hand_back_();
     } catch (...) {  // NOLINT(bugprone-empty-catch): a failed device reports at its next wait
     }

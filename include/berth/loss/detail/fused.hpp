@@ -17,16 +17,15 @@ class fused_pass {
         weight_(std::move(weight)),
         to_(std::move(to)) {
     to_.upstream = as_dense(to_.upstream, dtype::f32);
-    problem_ = {tokens.rows(),
-                hidden_.extents[1],
-                weight_.extents[0],
-                hidden_.type,
-                place_->is_cpu(),
-                takes_epilogue(settings),
-                static_cast<bool>(tokens.selection()),
-                static_cast<bool>(to_.input.data),
-                static_cast<bool>(to_.weight.data)};
-    plan_ = plan_chunks(settings.operation, problem_, settings.workspace_bytes);
+    problem_ = {.rows = tokens.rows(),
+                .depth = hidden_.extents[1],
+                .vocabulary = weight_.extents[0],
+                .type = hidden_.type,
+                .epilogue = takes_epilogue(settings),
+                .compacted = static_cast<bool>(tokens.selection()),
+                .d_hidden = static_cast<bool>(to_.input.data),
+                .d_weight = static_cast<bool>(to_.weight.data)};
+    plan_ = plan_chunks(settings.operation, problem_, place_->tuning(), settings.workspace_bytes);
   }
 
   void run() {
@@ -78,12 +77,12 @@ class fused_pass {
               "nor accuracy");
       return true;
     }
-    if (settings.path == loss_path::row_pass || !possible || place_->is_cpu()) return false;
-    bool available = false;
-    const exp_gemm_query query{hidden_.read_rows(), weight_.read_rows(), hidden_.extents[1],
-                               tokens_->transform().scale, &available};
-    run_on_gpu(*place_, exp_gemm_query::name, &query);
-    return available;
+    const auto ask = place_->backend().takes_epilogue;
+    if (settings.path == loss_path::row_pass || !possible || ask == nullptr) return false;
+    return ask(*place_, {.hidden = hidden_.read_rows(),
+                         .weight = weight_.read_rows(),
+                         .depth = hidden_.extents[1],
+                         .scale = tokens_->transform().scale});
   }
 
   view selection_from(i64 first) const { return tokens_->selection().read() + first; }

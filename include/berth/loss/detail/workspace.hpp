@@ -3,13 +3,16 @@
 
 #include <berth/base/error.hpp>
 #include <berth/detail/backend/kernels/epilogue.hpp>
+#include <berth/detail/backend/tuning.hpp>
 
 namespace berth::detail {
 
 struct fused_problem {
   i64 rows = 0, depth = 0, vocabulary = 0;
   dtype type = dtype::f32;
-  bool on_cpu = false, epilogue = false, compacted = false, d_hidden = false, d_weight = false;
+  bool epilogue = false;                    ///< the path; otherwise the row pass
+  bool compacted = false;                   ///< the rows that count are gathered first
+  bool d_hidden = false, d_weight = false;  ///< which gradients are wanted
 };
 
 /// At most `rows` by `columns` logits exist at a time.
@@ -43,16 +46,17 @@ inline i64 even_pieces(i64 whole, i64 most, i64 step) {
   return round_up(divide_up(whole, divide_up(whole, most / step * step)), step);
 }
 
-/// A budget of 0 is none. The most rows a chunk are those beyond which the GEMMs get no faster:
-/// every chunk adds to all of dW, so a trained head wants the most.
+/// Chunks are as tall as `tuning` asks, or shorter if their scratch would pass `budget_bytes`. A
+/// budget of 0 means no limit.
 inline chunk_plan plan_chunks(const char* operation, const fused_problem& problem,
-                              std::size_t budget_bytes) {
+                              const backend_tuning& tuning, std::size_t budget_bytes) {
   const i64 budget = budget_bytes == 0
                          ? i64{1} << 62
                          : static_cast<i64>(smaller(budget_bytes, std::size_t{1} << 62));
-  i64 rows = problem.epilogue ? 2048 : 1536;
-  if (problem.d_weight) rows = problem.type == dtype::f32 ? 2048 : 4096;
-  if (problem.on_cpu) rows = 1024;
+  const loss_tuning& most = tuning.loss;
+  i64 rows = problem.epilogue ? most.epilogue_rows : most.rows;
+  if (problem.d_weight)
+    rows = problem.type == dtype::f32 ? most.trained_f32_rows : most.trained_rows;
   rows = larger<i64>(1, smaller(rows, problem.rows));
 
   // Only dW needs whole rows of E. Without it, narrow slabs cost less than short chunks.

@@ -18,14 +18,14 @@ class attention_engine {
   attention_engine(device& place, std::unique_ptr<attention_library> library)
       : place_(&place), library_(std::move(library)) {}
 
-  /// The program's library on `place`, or null.
+  /// The back end's library on `place`, or null.
   BERTH_SHARED static attention_engine* of(device& place) {
-    if (open_attention_library() == nullptr) return nullptr;
+    const auto open = place.backend().open_attention;
+    if (open == nullptr) return nullptr;
     static immortal<std::pair<std::mutex, std::map<device*, attention_engine>>> all;
     auto& [mutex, engines] = all.value;
     const std::scoped_lock lock(mutex);
-    if (!engines.contains(&place))
-      engines.try_emplace(&place, place, open_attention_library()(place));
+    if (!engines.contains(&place)) engines.try_emplace(&place, place, open(place));
     attention_engine& engine = engines.at(&place);
     return engine.library_ ? &engine : nullptr;
   }

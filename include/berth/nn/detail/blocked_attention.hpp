@@ -11,24 +11,12 @@ namespace berth::detail {
 
 class blocked_attention {
  public:
-  struct limits {
-    i64 block;   ///< queries at a time
-    i64 scores;  ///< of one head at a time, unless a single row needs more
-    i64 waste;   ///< tokens of padding that cost as much as the launches of one more batch
-  };
-
-  /// A CPU's scores should stay in its cache, and a GPU's should fill it with work.
-  static limits limits_on(bool cpu) {
-    return cpu ? limits{.block = 64, .scores = 1 << 12, .waste = 16}
-               : limits{.block = 256, .scores = 1 << 20, .waste = 160};
-  }
-
   /// cuBLAS's fast kernels need a multiple of 8.
   static i64 padded_length(i64 length) { return round_up(length, 8); }
 
   blocked_attention(device& place, const attention_rows& rows, const attention_rule& rule)
-      : rule_(rule), block_(limits_on(place.is_cpu()).block) {
-    const limits most = limits_on(place.is_cpu());
+      : rule_(rule), block_(place.tuning().attention.block) {
+    const attention_tuning& most = place.tuning().attention;
     const token_counts all = sum_of(rows);
     const auto most_rows = [&](token_counts length) {
       // At most half of the tokens at a time, which halves the scratch for one more batch.

@@ -6,9 +6,8 @@
 
 namespace berth::detail {
 
-/// Rows with a margin start on a cache line, which BLAS needs for its fastest kernels.
-inline i64 stride_with_margin(i64 columns, i64 margin, bool on_cpu) {
-  return margin == 0 ? columns : round_up(columns + margin, on_cpu ? 16 : 64);
+inline i64 stride_with_margin(i64 columns, i64 margin, const backend_tuning& tuning) {
+  return margin == 0 ? columns : round_up(columns + margin, tuning.row_alignment);
 }
 
 /// An uninitialised [rows, columns], with `stride` elements from one row to the next.
@@ -18,7 +17,7 @@ inline array allocate_strided(device& place, dtype type, i64 rows, i64 columns, 
 
 inline array allocate_with_margin(device& place, dtype type, i64 rows, i64 columns, i64 margin) {
   return allocate_strided(place, type, rows, columns,
-                          stride_with_margin(columns, margin, place.is_cpu()));
+                          stride_with_margin(columns, margin, place.tuning()));
 }
 
 // These two are for a matrix that is known to have such a margin.

@@ -14,15 +14,15 @@ inline array sorted_entries(const array& x, i64 wanted, bool descending) {
   device& place = x.place();
   const i64 rows = x.extents[0];
   const i64 length = x.extents[1];
-  // Insertion suits a long segment only if few of its elements are kept. A GPU needs many threads.
-  const bool selective = wanted <= (place.is_cpu() ? smaller<i64>(256, length / 8) : 8);
-  const i64 segment = place.is_cpu() ? (selective ? 65536 : 16) : (selective ? 64 : 8);
+  const sort_tuning& tuning = place.tuning().sort;
+  const bool selective = wanted <= tuning.few && wanted * tuning.few_one_in <= length;
+  const i64 segment = selective ? tuning.selecting_segment : tuning.segment;
   const auto make_room = [&](sorted_runs& runs) {
     array entries = allocate(place, dtype::i64, {rows, runs.row_size(), 2});
     runs.entries = entries.write().as<sort_entry>();
     return entries;
   };
-  const bool by_radix = place.is_cpu() && !selective && length >= 256;
+  const bool by_radix = !selective && tuning.radix_from > 0 && length >= tuning.radix_from;
   sorted_runs runs = by_radix ? sorted_runs::plan(length, smaller<i64>(1 << 18, length), length)
                               : sorted_runs::plan(length, smaller(segment, length), wanted);
   array entries = make_room(runs);
@@ -104,7 +104,8 @@ inline void add_at(const array& to, int axis, const array& index, const array& s
                         count,        sizes[2],     shared};
   };
   // Sorting pays where an index moves a long row, or where a GPU would walk a long axis alone.
-  if ((shared && sizes[2] >= 64) || (!place.is_cpu() && count > 32)) {
+  const i64 sort_from = place.tuning().scatter.sort_from;
+  if ((shared && sizes[2] >= 64) || (sort_from > 0 && count >= sort_from)) {
     const array lines =
         shared ? reshaped(index, {1, count}) : as_rows(transposed(reshaped(index, sizes)));
     const array sorted = sorted_entries(lines, count, false);

@@ -3,7 +3,7 @@
 
 #include <berth/base/launcher.hpp>
 #include <berth/detail/backend/cpu/device.hpp>
-#include <berth/detail/backend/gpu.hpp>
+#include <berth/detail/backend/records.hpp>
 
 #include <array>
 #include <atomic>
@@ -15,15 +15,6 @@
 
 namespace berth::detail {
 
-/// The number of cards that this process can see. If it is 0, `why` tells the reason.
-inline int visible_cards(std::string& why) {
-  if (cuda_backend().count != nullptr) return cuda_backend().count(why);
-  why =
-      "this program was built without CUDA (link berth::cuda, or include <berth/cuda.cuh> in one "
-      ".cu file)";
-  return 0;
-}
-
 class registry {
  public:
   BERTH_SHARED static registry& instance() {
@@ -34,23 +25,23 @@ class registry {
   /// The devices of each kind go to that kind's tags, from 0 on. Changes nothing if it throws.
   void bind(const std::vector<device_id>& devices) {
     const std::scoped_lock lock(mutex_);
-    std::array<std::vector<int>, 2> chosen;
+    std::array<std::vector<int>, device_kind_count> chosen;
     for (const device_id id : devices) {
       auto& list = chosen[static_cast<std::size_t>(id.kind)];
       const int ordinal = static_cast<int>(list.size());
       require(ordinal < max_devices, "bind_devices: there are only ", max_devices,
               " tags of a kind");
-      list.push_back(id.kind == device_kind::gpu ? card(id.index, ordinal) : id.index);
+      list.push_back(index_for_rank(id, ordinal));
       if (const device* open = table(id.kind).open[static_cast<std::size_t>(ordinal)]) {
         require(open->id().index == list.back(), "bind_devices: ", open->name(),
                 " is already in use and cannot become ", id,
                 "; bind before the first tensor is made");
       }
     }
-    for (std::size_t kind = 0; kind < 2; ++kind) {
+    for (std::size_t kind = 0; kind < device_kind_count; ++kind) {
       if (!chosen[kind].empty()) tables_[kind].bound = chosen[kind];
+      tables_[kind].count_siblings();
     }
-    count_sharers();
   }
 
   /// The device of a tag, if it has been used.
@@ -58,70 +49,70 @@ class registry {
     return table(kind).open[static_cast<std::size_t>(ordinal)];
   }
 
-  [[gnu::noinline]] device& cpu(int ordinal) {
-    if (device* open = find(device_kind::cpu, ordinal)) return *open;
+  /// The device of a tag, which opens now if it has not been used.
+  [[gnu::noinline]] device& open(device_kind kind, int ordinal) {
+    if (device* known = find(kind, ordinal)) return *known;
     const std::scoped_lock lock(mutex_);
-    if (device* open = find(device_kind::cpu, ordinal)) return *open;
-    const device_id id{device_kind::cpu, bound_index(device_kind::cpu, ordinal).value_or(ordinal)};
-    auto made = std::make_unique<cpu_device>(id, ordinal, cpu_sharers_);
-    // Workers must not be inside BLAS while that library shuts down.
-    if (table(device_kind::cpu).owned.empty()) std::atexit([] { instance().drain_cpus(); });
-    return keep(std::move(made), ordinal);
+    if (device* known = find(kind, ordinal)) return *known;
+    kind_table& home = table(kind);
+    const device_id id{kind, index_of_tag(kind, ordinal)};
+    device& made = *home.owned.emplace_back(
+        backend_of(kind).open({.id = id, .ordinal = ordinal, .siblings = &home.siblings}));
+    home.count_siblings();
+    home.open[static_cast<std::size_t>(ordinal)] = &made;
+    return made;
   }
 
-  [[gnu::noinline]] device& gpu(int ordinal) {
-    if (device* open = find(device_kind::gpu, ordinal)) return *open;
+  /// Completes the CPUs' record. Only a program that names a CPU tag calls this, and needs BLAS.
+  void enable_cpus() {
     const std::scoped_lock lock(mutex_);
-    if (device* open = find(device_kind::gpu, ordinal)) return *open;
-    const auto bound = bound_index(device_kind::gpu, ordinal);
-    // A default beside a chosen list could be a card that the program has been told to keep off.
-    require<device_error>(
-        bound || table(device_kind::gpu).bound.empty(), tag_name(device_kind::gpu, ordinal),
-        " is not bound: bind_devices was given ", table(device_kind::gpu).bound.size(), " GPUs");
-    const int chosen = bound ? *bound : card(ordinal, ordinal);
-    return keep(cuda_backend().open(chosen, ordinal), ordinal);
+    backend& record = backend_of(device_kind::cpu);
+    if (record.open != nullptr) return;
+    record.open = [](const device_request& request) -> std::unique_ptr<device> {
+      return std::make_unique<cpu_device>(request);
+    };
+    // Workers must not be inside BLAS while that library shuts down.
+    std::atexit([] { instance().drain_cpus(); });
   }
 
  private:
   struct kind_table {
     std::vector<int> bound;
     std::array<std::atomic<device*>, max_devices> open{};
+    std::atomic<int> siblings = 1;
     std::vector<std::unique_ptr<device>> owned;
+
+    void count_siblings() {
+      siblings = static_cast<int>(std::max({bound.size(), owned.size(), std::size_t{1}}));
+    }
   };
 
   kind_table& table(device_kind kind) { return tables_[static_cast<std::size_t>(kind)]; }
 
-  std::optional<int> bound_index(device_kind kind, int ordinal) {
-    const auto at = static_cast<std::size_t>(ordinal);
-    return at < table(kind).bound.size() ? std::optional(table(kind).bound[at]) : std::nullopt;
+  int index_of_tag(device_kind kind, int ordinal) {
+    const std::vector<int>& bound = table(kind).bound;
+    if (ordinal < std::ssize(bound)) return bound[static_cast<std::size_t>(ordinal)];
+    // A default beside a chosen list could be a card that the program has been told to keep off.
+    require<device_error>(bound.empty() || backend_of(kind).count == nullptr,
+                          tag_name(kind, ordinal), " is not bound: bind_devices was given ",
+                          bound.size(), " GPUs");
+    return index_for_rank({kind, ordinal}, ordinal);
   }
 
-  /// The card that `cuda:index` means to this rank. Throws if it is not there.
-  static int card(int index, int ordinal) {
+  /// The device that `named` means to this rank. Throws if it is not there.
+  static int index_for_rank(device_id named, int ordinal) {
+    const auto count = backend_of(named.kind).count;
+    if (count == nullptr) return named.index;
     std::string why;
-    const int visible = visible_cards(why);
+    const int visible = count(why);
     const launch_info launch = read_launcher();
-    const device_id id{device_kind::gpu, card_for(launch, index, visible)};
+    const device_id id{named.kind, card_for(launch, named.index, visible)};
     if (visible > 0) why = text("this process sees ", visible, visible == 1 ? " card" : " cards");
     if (visible > 0 && launch.size > 1)
       why += text(", and is local rank ", launch.local_rank, " of ", launch.local_size);
     require<device_error>(id.index < visible, tag_name(id.kind, ordinal), " (", id,
                           ") is not there: ", why);
     return id.index;
-  }
-
-  device& keep(std::unique_ptr<device> made, int ordinal) {
-    kind_table& home = table(made->id().kind);
-    device& kept = *home.owned.emplace_back(std::move(made));
-    count_sharers();
-    home.open[static_cast<std::size_t>(ordinal)] = &kept;
-    return kept;
-  }
-
-  void count_sharers() {
-    const kind_table& cpus = table(device_kind::cpu);
-    cpu_sharers_ =
-        static_cast<int>(std::max({cpus.bound.size(), cpus.owned.size(), std::size_t{1}}));
   }
 
   void drain_cpus() {
@@ -131,18 +122,26 @@ class registry {
   }
 
   std::mutex mutex_;
-  std::array<kind_table, 2> tables_;
-  std::atomic<int> cpu_sharers_ = 1;
+  std::array<kind_table, device_kind_count> tables_;
 };
+
+/// The device that holds `address`, or nothing for host memory.
+inline std::optional<device_id> holder_of(const void* address) {
+  for (std::size_t each = 0; each < device_kind_count; ++each) {
+    const auto kind = static_cast<device_kind>(each);
+    const auto ask = backend_of(kind).holder_of;
+    if (const auto index = ask != nullptr ? ask(address) : std::nullopt)
+      return device_id{kind, *index};
+  }
+  return std::nullopt;
+}
 
 /// Throws unless `place` can use `address` as its own memory.
 inline void check_address(const char* operation, device& place, const void* address) {
-  const auto card =
-      cuda_backend().card_of != nullptr ? cuda_backend().card_of(address) : std::nullopt;
-  if (!place.is_cpu() || card) {
-    const device_id real{device_kind::gpu, card.value_or(-1)};
-    return require(real == place.id(), operation, ": the pointer is ",
-                   card ? text("on ", real) : "in host memory", ", not on ", place.name(),
+  const auto holder = holder_of(address);
+  if (holder || !place.backend().host_memory) {
+    return require(holder == place.id(), operation, ": the pointer is ",
+                   holder ? text("on ", *holder) : "in host memory", ", not on ", place.name(),
                    "; wrap it where it is and call transfer");
   }
   for (int ordinal = 0; ordinal < max_devices; ++ordinal) {

@@ -4,6 +4,7 @@
 #include <berth/detail/backend/cpu/gemm.hpp>
 #include <berth/detail/backend/cpu/machine.hpp>
 #include <berth/detail/backend/cpu/pool.hpp>
+#include <berth/detail/backend/records.hpp>
 
 #include <array>
 #include <atomic>
@@ -33,9 +34,10 @@ class cpu_event final : public event_state {
 
 class cpu_device final : public device {
  public:
-  /// `sharers` counts the process's CPU devices, among which the cores are divided.
-  cpu_device(device_id id, int ordinal, const std::atomic<int>& sharers)
-      : device(id, ordinal), sharers_(&sharers) {
+  /// The cores are divided among the request's siblings.
+  explicit cpu_device(const device_request& request)
+      : device(backend_of(device_kind::cpu), request.id, request.ordinal),
+        sharers_(request.siblings) {
     // Linux hands out more than it has, and kills the process when that is touched.
     set_limit(capacity_);
   }

@@ -87,12 +87,13 @@ BERTH_WIDE_VECTORS [[gnu::flatten]] void run_items_wide(const Kernel& kernel, i6
 }
 
 template <class Kernel>
-[[gnu::noinline]] void run_on_cpu(cpu_device& target, const Kernel& kernel) {
+void run_on_cpu(device& target, const void* erased) {
+  const Kernel& kernel = *static_cast<const Kernel*>(erased);
   const grid size = kernel.extent();
   const i64 items =
       Kernel::by_row ? size.rows : size.rows * divide_up(size.columns, Kernel::host_width);
   const i64 cost = (Kernel::by_row ? size.columns : Kernel::host_width) * size.depth;
-  target.enqueue_ranges(items, cost, [kernel](i64 first, i64 last) {
+  static_cast<cpu_device&>(target).enqueue_ranges(items, cost, [kernel](i64 first, i64 last) {
     if (has_wide_vectors())
       run_items_wide(kernel, first, last);
     else

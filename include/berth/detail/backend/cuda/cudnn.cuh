@@ -5,7 +5,8 @@
 #include <berth/base/launcher.hpp>
 #include <berth/detail/backend/cuda/card.cuh>
 #include <berth/detail/backend/cuda/cudnn_support.hpp>
-#include <berth/detail/backend/gpu.hpp>
+#include <berth/detail/backend/gpu_device.hpp>
+#include <berth/detail/backend/records.hpp>
 
 // The front end's own copy of nlohmann/json would clash with the program's.
 #ifndef CUDNN_FRONTEND_SKIP_JSON_LIB
@@ -194,9 +195,9 @@ class cudnn_attention final : public attention_library {
       : capability_(target.capability()), handle_(target) {}
 
   static std::unique_ptr<attention_library> open(device& place) {
-    if (place.is_cpu() || environment_number("BERTH_CUDNN", 1) == 0) return nullptr;
-    auto& target = static_cast<gpu_device&>(place);
-    return target.capability() < 80 ? nullptr : std::make_unique<cudnn_attention>(target);
+    gpu_device& target = *place.as_gpu();
+    if (environment_number("BERTH_CUDNN", 1) == 0 || target.capability() < 80) return nullptr;
+    return std::make_unique<cudnn_attention>(target);
   }
 
   std::string name() const override { return "cuDNN"; }
@@ -226,6 +227,8 @@ class cudnn_attention final : public attention_library {
   cudnn_handle handle_;
 };
 
-BERTH_REGISTRATION void register_cudnn() { open_attention_library() = &cudnn_attention::open; }
+BERTH_REGISTRATION void register_cudnn() {
+  backend_of(device_kind::gpu).open_attention = &cudnn_attention::open;
+}
 
 }  // namespace berth::detail

@@ -5,7 +5,8 @@
 #include <berth/detail/backend/cuda/peer.cuh>
 #include <berth/detail/backend/cuda/staging.cuh>
 #include <berth/detail/backend/cuda/widened_gemm.cuh>
-#include <berth/detail/backend/gpu.hpp>
+#include <berth/detail/backend/gpu_device.hpp>
+#include <berth/detail/backend/records.hpp>
 
 #include <array>
 #include <map>
@@ -15,7 +16,8 @@ namespace berth::detail {
 class cuda_device final : public gpu_device {
  public:
   cuda_device(int index, int ordinal)
-      : gpu_device({device_kind::gpu, index}, ordinal), card_(index, name()) {
+      : gpu_device(backend_of(device_kind::gpu), {device_kind::gpu, index}, ordinal),
+        card_(index, name()) {
     card_.call("cudaGetDeviceProperties",
                [&] { return cudaGetDeviceProperties(&properties_, index); });
     const int real = 10 * properties_.major + properties_.minor;

@@ -225,8 +225,9 @@ inline bool takes(const matrix_view& hidden, const matrix_view& weight, i64 dept
   return depth > 0 && depth <= 1 << 30 && scale > 0 && fits(hidden) && fits(weight);
 }
 
-inline void answer(cuda_device& target, const exp_gemm_query& query) {
-  *query.available = takes(query.hidden, query.weight, query.depth, query.scale) && runs_on(target);
+inline bool answer(device& target, const exp_gemm_query& query) {
+  return takes(query.hidden, query.weight, query.depth, query.scale) &&
+         runs_on(static_cast<cuda_device&>(target));
 }
 
 /// Returns false for what only the portable kernel takes.

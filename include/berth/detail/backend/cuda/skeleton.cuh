@@ -74,7 +74,7 @@ void run_on_card(cuda_device& target, const Kernel& kernel) {
 }
 
 template <class Kernel, auto Launcher>
-void erased_launcher(gpu_device& any, const void* erased) {
+void erased_launcher(device& any, const void* erased) {
   auto& target = static_cast<cuda_device&>(any);
   const auto& kernel = *static_cast<const Kernel*>(erased);
   if constexpr (std::is_void_v<decltype(Launcher(target, kernel))>)
@@ -87,7 +87,7 @@ void erased_launcher(gpu_device& any, const void* erased) {
 /// false leaves the launch to the generic skeleton.
 template <class Kernel, auto Launcher>
 void register_launcher() {
-  add_launcher<Kernel>(erased_launcher<Kernel, Launcher>);
+  backend_of(device_kind::gpu).launchers[key_of<Kernel>()] = erased_launcher<Kernel, Launcher>;
 }
 
 /// Lists kernels to run in the generic skeleton.

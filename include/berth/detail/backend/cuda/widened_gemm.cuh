@@ -3,8 +3,8 @@
 
 #include <berth/detail/backend/cuda/gemm.cuh>
 #include <berth/detail/backend/cuda/pool.cuh>
-#include <berth/detail/backend/gpu.hpp>
 #include <berth/detail/backend/kernels/map.hpp>
+#include <berth/detail/backend/records.hpp>
 
 namespace berth::detail {
 
@@ -69,7 +69,7 @@ class widened_gemm {
     kernel.extents[0] = rows;
     kernel.extents[1] = batches;
     kernel.size = {batches * rows, columns};
-    run_on_gpu(*target_, map_kernel<float>::name, &kernel);
+    launch_listed(*target_, kernel);
   }
 
   /// One panel of the result. Its sums stay in float over the whole depth, and are rounded once.

@@ -38,10 +38,13 @@ inline void send(const array& to, const array& from) {
 }
 
 /// A stream cannot wait for a worker thread without risking deadlock, so the host waits instead.
-inline void send_across_kinds(const array& to, const array& from) {
+inline void send_through_host(const array& to, const array& from) {
+  require(from.place().backend().host_memory || to.place().backend().host_memory,
+          "transfer: ", from.place().name(), " and ", to.place().name(),
+          " have different back ends; go through a CPU device");
   const view source = from.read();
   const view target = to.write();
-  if (from.place().is_cpu()) {
+  if (from.place().backend().host_memory) {
     from.place().record()->wait();
     to.place().upload(target.data, to.bytes(),
                       [&](void* staging, std::size_t offset, std::size_t bytes) {
@@ -67,7 +70,8 @@ BERTH_OUT_OF_LINE void copy_into(const array& to, const array& from) {
     copy_into(landing, from);
     return assign(to, landing);
   }
-  if (to.place().is_cpu() != from.place().is_cpu()) return send_across_kinds(to, as_dense(from));
+  if (&to.place().backend() != &from.place().backend())
+    return send_through_host(to, as_dense(from));
   to.write();
   to.place().wait(lane::copy, to.place().record());
   send(to, as_dense(from));
@@ -75,7 +79,7 @@ BERTH_OUT_OF_LINE void copy_into(const array& to, const array& from) {
 
 BERTH_OUT_OF_LINE array moved_to(device& target, const array& x) {
   if (!x || &x.place() == &target) return x;
-  if (x.elements() == 0 || target.is_cpu() != x.place().is_cpu()) {
+  if (x.elements() == 0 || &target.backend() != &x.place().backend()) {
     array out = allocate(target, x.type, x.extents);
     copy_into(out, x);
     return out;

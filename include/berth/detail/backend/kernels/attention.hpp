@@ -15,7 +15,7 @@ struct row_span {
 /// Copies some rows of several arrays to [groups, rows, length, span], with zeros after each row's
 /// end, or copies them back. A token's values are `groups` runs of `span`.
 struct pad_rows_kernel : pack_kernel {
-  static constexpr const char* name = "pad rows";
+  BERTH_SHARED static constexpr const char* name = "pad rows";
   static constexpr int most_operands = 5;
 
   struct operand {
@@ -65,7 +65,7 @@ struct pad_rows_kernel : pack_kernel {
 /// `d_probabilities` its backward too. What a query does not see gets 0, as does all of a padded
 /// one.
 struct attention_softmax_kernel : row_kernel {
-  static constexpr const char* name = "attention softmax";
+  BERTH_SHARED static constexpr const char* name = "attention softmax";
   matrix_view scores{};  ///< float, and overwritten
   matrix_view probabilities{};
   matrix_view d_probabilities{};  ///< float

@@ -59,7 +59,7 @@ struct dropped_copies {
 };
 
 struct dropout_kernel : pack_kernel {
-  static constexpr const char* name = "dropout";
+  BERTH_SHARED static constexpr const char* name = "dropout";
   matrix_view x;
   dropped_copies dropped;
   grid size;

@@ -35,7 +35,7 @@ struct epilogue_chunk {
 };
 
 struct label_logits_kernel : row_kernel {
-  static constexpr const char* name = "label logits";
+  BERTH_SHARED static constexpr const char* name = "label logits";
   epilogue_chunk chunk;
   token_table table;
   i64 first_row;
@@ -62,7 +62,7 @@ struct label_logits_kernel : row_kernel {
 /// Fills E, the sums and the peaks for one slab. On sm_90 a tensor-core kernel stands in for this
 /// body, which is slow and runs only where a test forces the path.
 struct exp_gemm_kernel : row_kernel {
-  static constexpr const char* name = "exp gemm";
+  BERTH_SHARED static constexpr const char* name = "exp gemm";
   static constexpr int host_width = 16;
   epilogue_chunk chunk;
   i64 first_column, columns;  ///< the first is a multiple of the tile
@@ -103,19 +103,17 @@ struct exp_gemm_kernel : row_kernel {
   }
 };
 
-/// Asks a GPU whether it has the tensor-core kernel, and whether that takes these operands.
+/// The operands about which `backend::takes_epilogue` is asked.
 struct exp_gemm_query {
-  static constexpr const char* name = "exp gemm query";
   matrix_view hidden, weight;
   i64 depth;
   float scale;
-  bool* available;
 };
 
 /// After a slab's first GEMM: moves the offset of each row that overflowed, rescales what earlier
 /// slabs gathered for it, and asks for the slab to be redone.
 struct overflow_guard_kernel : row_kernel {
-  static constexpr const char* name = "overflow guard";
+  BERTH_SHARED static constexpr const char* name = "overflow guard";
   epilogue_chunk chunk;
   i64 first_column, columns;
 
@@ -160,7 +158,7 @@ struct overflow_guard_kernel : row_kernel {
 
 /// Finishes the losses and dX, and prepares the operands of dW.
 struct finish_epilogue_kernel : row_kernel {
-  static constexpr const char* name = "finish epilogue";
+  BERTH_SHARED static constexpr const char* name = "finish epilogue";
   epilogue_chunk chunk;
   token_table table;
   i64 first_row;

@@ -18,7 +18,7 @@ BERTH_HOST_DEVICE void with_indices(view index, F f) {
 /// For each span of `index`, the place of its first value outside [0, available), or else of its
 /// first value. `check_indices_kernel`, which is a single team, then need only look at those.
 struct find_suspects_kernel : row_kernel {
-  static constexpr const char* name = "find suspect indices";
+  BERTH_SHARED static constexpr const char* name = "find suspect indices";
   static constexpr i64 span = 8192;
   view index;
   i64 count, available;
@@ -59,7 +59,7 @@ struct walk_strides {
 /// out[i, j, k] = x[i, j, k] moved by index[i, j, k] * step, or 0 where the index is outside
 /// [0, available). `out` is dense.
 struct gather_kernel : pack_kernel {
-  static constexpr const char* name = "gather";
+  BERTH_SHARED static constexpr const char* name = "gather";
   static constexpr int host_width = 1024;
   view x, index, out;
   walk_strides in_x, in_index;
@@ -130,7 +130,7 @@ struct scatter_plan {
 
 /// A thread walks along the whole axis. The elements are float or int64.
 struct scatter_in_order_kernel : pack_kernel {
-  static constexpr const char* name = "scatter-add in order";
+  BERTH_SHARED static constexpr const char* name = "scatter-add in order";
   scatter_plan plan;
   view index;
 
@@ -173,7 +173,7 @@ struct scatter_in_order_kernel : pack_kernel {
 
 /// The indices are sorted, and a thread that finds the first of some equal ones adds for them all.
 struct scatter_sorted_kernel : pack_kernel {
-  static constexpr const char* name = "scatter-add sorted";
+  BERTH_SHARED static constexpr const char* name = "scatter-add sorted";
   static constexpr int host_width = 256;
   scatter_plan plan;
   const sort_entry* sorted;  ///< [count] if the indices are shared, otherwise [outer, inner, count]
@@ -225,7 +225,7 @@ struct scatter_sorted_kernel : pack_kernel {
 
 /// out[row, column] = whether index[row] is that column
 struct one_hot_kernel : pack_kernel {
-  static constexpr const char* name = "one hot";
+  BERTH_SHARED static constexpr const char* name = "one hot";
   view index, out;
   grid size;
 

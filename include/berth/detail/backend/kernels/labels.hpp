@@ -12,7 +12,7 @@ inline constexpr int nothing = -1;
 
 /// Shifts and checks the labels, and works out the divisors.
 struct prepare_labels_kernel : summary_kernel {
-  static constexpr const char* name = "prepare labels";
+  BERTH_SHARED static constexpr const char* name = "prepare labels";
   const char* operation = nullptr;
   view labels{};
   i64 tokens = 0, vocabulary = 0, ignore_index = 0;
@@ -99,7 +99,7 @@ struct prepare_labels_kernel : summary_kernel {
 
 /// Moves the candidates that are not `nothing` to the front of `selection`. A GPU does it with CUB.
 struct select_tokens_kernel : row_kernel {
-  static constexpr const char* name = "select tokens";
+  BERTH_SHARED static constexpr const char* name = "select tokens";
   const int* candidates;
   int* selection;
   i64 tokens;
@@ -116,7 +116,7 @@ struct select_tokens_kernel : row_kernel {
 
 /// Adds up the tokens' losses, and counts the right predictions.
 struct total_loss_kernel : summary_kernel {
-  static constexpr const char* name = "total loss";
+  BERTH_SHARED static constexpr const char* name = "total loss";
   i64 tokens;
   view losses;
   float* loss;  ///< optional
@@ -155,7 +155,7 @@ struct total_loss_kernel : summary_kernel {
 
 /// Reports a loss that has written its gradient ahead of time, and is then scaled.
 struct expect_one_kernel : row_kernel {
-  static constexpr const char* name = "expect one";
+  BERTH_SHARED static constexpr const char* name = "expect one";
   const char* operation;
   const float* value;
   fault* faults;

@@ -36,7 +36,7 @@ BERTH_HOST_DEVICE float sum_of_terms(i64 count, Term term) {
 }
 
 struct layer_norm_kernel : row_kernel {
-  static constexpr const char* name = "layer norm";
+  BERTH_SHARED static constexpr const char* name = "layer norm";
   matrix_view x, y;
   view weight, bias;
   row_statistics* statistics;
@@ -93,7 +93,7 @@ struct layer_norm_kernel : row_kernel {
 
 /// The gradient of the input.
 struct layer_norm_backward_kernel : row_kernel {
-  static constexpr const char* name = "layer norm backward";
+  BERTH_SHARED static constexpr const char* name = "layer norm backward";
   matrix_view x, dy, dx;
   view weight;
   const row_statistics* statistics;
@@ -168,7 +168,7 @@ struct layer_norm_backward_kernel : row_kernel {
 
 /// The gradients of the weight and the bias, each summed over spans of rows.
 struct layer_norm_parameters_kernel : pack_kernel {
-  static constexpr const char* name = "layer norm parameters";
+  BERTH_SHARED static constexpr const char* name = "layer norm parameters";
   static constexpr int host_width = 256;
   static constexpr i64 span = 16;
   matrix_view x, dy;

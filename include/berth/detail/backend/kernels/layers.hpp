@@ -20,7 +20,7 @@ struct head_row {
 };
 
 struct rms_norm_kernel : row_kernel {
-  static constexpr const char* name = "rms norm";
+  BERTH_SHARED static constexpr const char* name = "rms norm";
   matrix_view x;
   view weight;
   matrix_view y;
@@ -60,7 +60,7 @@ struct rms_norm_kernel : row_kernel {
 };
 
 struct rms_norm_backward_kernel : row_kernel {
-  static constexpr const char* name = "rms norm backward";
+  BERTH_SHARED static constexpr const char* name = "rms norm backward";
   matrix_view x;
   view weight;
   matrix_view dy;
@@ -120,7 +120,7 @@ struct rms_norm_backward_kernel : row_kernel {
 
 /// table[token] = the cosines, then the sines, of position[token] * frequencies.
 struct rotary_table_kernel : pack_kernel {
-  static constexpr const char* name = "rotary table";
+  BERTH_SHARED static constexpr const char* name = "rotary table";
   static constexpr int host_width = 8;
   view positions, frequencies, table;
   grid size;
@@ -151,7 +151,7 @@ struct rotary_table_kernel : pack_kernel {
 
 /// Turns element i of each head with element i + half. A row is one head of one token.
 struct rope_kernel : pack_kernel {
-  static constexpr const char* name = "rope";
+  BERTH_SHARED static constexpr const char* name = "rope";
   static constexpr int host_width = 32;
   matrix_view x;
   float* table;
@@ -196,7 +196,7 @@ BERTH_HOST_DEVICE pack<float, Width> off_zero(const pack<float, Width>& gates, b
 
 /// y = silu(gate) * up
 struct swiglu_kernel : pack_kernel {
-  static constexpr const char* name = "swiglu";
+  BERTH_SHARED static constexpr const char* name = "swiglu";
   matrix_view gate, up, y;
   dropped_copies dropped;
   bool replaces_up;  ///< the backward pass will get y instead of `up`
@@ -223,7 +223,7 @@ struct swiglu_kernel : pack_kernel {
 
 /// Both gradients of y = silu(gate) * up, and y again.
 struct swiglu_backward_kernel : pack_kernel {
-  static constexpr const char* name = "swiglu backward";
+  BERTH_SHARED static constexpr const char* name = "swiglu backward";
   matrix_view gate, up, dy;
   matrix_view d_gate, d_up;
   matrix_view y;  ///< optional

@@ -8,7 +8,7 @@ namespace berth::detail {
 
 /// For each row of the dense `x`, a shift and sum(exp(x - shift)).
 struct exp_sums_kernel : row_kernel {
-  static constexpr const char* name = "sums of exponentials";
+  BERTH_SHARED static constexpr const char* name = "sums of exponentials";
   view x;
   float* shifts;
   float* sums;

@@ -10,7 +10,7 @@ namespace berth::detail {
 /// out = formula(a, b, c), computed in `V`: float or i64.
 template <class V>
 struct map_kernel : pack_kernel {
-  static constexpr const char* name = std::is_same_v<V, float> ? "map" : "integer map";
+  BERTH_SHARED static constexpr const char* name = std::is_same_v<V, float> ? "map" : "integer map";
   static constexpr int outer_axes = 5;
 
   struct strided {
@@ -68,7 +68,7 @@ struct map_kernel : pack_kernel {
 
 /// out[i] = i
 struct iota_kernel : pack_kernel {
-  static constexpr const char* name = "iota";
+  BERTH_SHARED static constexpr const char* name = "iota";
   view out;
   i64 count;
 
@@ -82,7 +82,7 @@ struct iota_kernel : pack_kernel {
 
 /// out[i] = base + scale * a standard normal or uniform number
 struct random_kernel : pack_kernel {
-  static constexpr const char* name = "random";
+  BERTH_SHARED static constexpr const char* name = "random";
   view out;
   i64 count;
   u64 seed;

@@ -41,7 +41,7 @@ struct parameter_pieces {
 
 /// squares[piece] = the sum of (gradient / scale)^2
 struct gradient_squares_kernel : row_kernel {
-  static constexpr const char* name = "gradient squares";
+  BERTH_SHARED static constexpr const char* name = "gradient squares";
   parameter_pieces table;
   const float* scale;  ///< optional
   float* squares;
@@ -62,7 +62,7 @@ struct gradient_squares_kernel : row_kernel {
 };
 
 struct scale_gradients_kernel : row_kernel {
-  static constexpr const char* name = "scale gradients";
+  BERTH_SHARED static constexpr const char* name = "scale gradients";
   parameter_pieces table;
   const float* factor;
 
@@ -79,7 +79,7 @@ struct scale_gradients_kernel : row_kernel {
 };
 
 struct adamw_kernel : row_kernel {
-  static constexpr const char* name = "adamw";
+  BERTH_SHARED static constexpr const char* name = "adamw";
   parameter_pieces table;
   adamw_formula formula;
   const i64* steps;       ///< this one included
@@ -124,7 +124,7 @@ struct sgd_formula {
 
 /// An entry's first moment is its momentum, and is absent if the formula has none.
 struct sgd_kernel : row_kernel {
-  static constexpr const char* name = "sgd";
+  BERTH_SHARED static constexpr const char* name = "sgd";
   parameter_pieces table;
   sgd_formula formula;
   const bool* condition;  ///< optional

@@ -35,7 +35,7 @@ BERTH_WIDE_VECTORS inline void look_up_nibbles(float* out, const u8* codes, int 
 
 /// out[i] = levels[nibble i] * the scale of its block
 struct dequantize_4bit_kernel : pack_kernel {
-  static constexpr const char* name = "dequantize 4 bits";
+  BERTH_SHARED static constexpr const char* name = "dequantize 4 bits";
   matrix_view out;
   grid size;  ///< blocks run on from one row into the next
   dtype rounding;
@@ -92,7 +92,7 @@ struct dequantize_4bit_kernel : pack_kernel {
 
 /// out = code * the scale of its tile, for int8 and FP8 codes
 struct dequantize_8bit_kernel : pack_kernel {
-  static constexpr const char* name = "dequantize 8 bits";
+  BERTH_SHARED static constexpr const char* name = "dequantize 8 bits";
   matrix_view out;
   grid size;
   dtype rounding;
@@ -148,7 +148,7 @@ struct dequantize_8bit_kernel : pack_kernel {
 /// Gives each `group` of adjacent values a scale from its largest magnitude, and each value the
 /// nearest code. A group with an infinity or a NaN gets an infinite scale.
 struct quantize_kernel : row_kernel {
-  static constexpr const char* name = "quantize";
+  BERTH_SHARED static constexpr const char* name = "quantize";
   enum class coding : u8 { table, int8, e4m3 };
 
   view in;
@@ -202,7 +202,7 @@ struct quantize_kernel : row_kernel {
 /// Double quantization: gives each `group` of scales an outer scale, and each scale the code of the
 /// level nearest to (scale - offset) / that.
 struct quantize_scales_kernel : row_kernel {
-  static constexpr const char* name = "quantize scales";
+  BERTH_SHARED static constexpr const char* name = "quantize scales";
   const float* scales;
   i64 count, group;
   float offset;

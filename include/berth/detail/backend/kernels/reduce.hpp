@@ -29,7 +29,7 @@ struct reduction_plan {
 /// For inner == 1.
 template <class V>
 struct reduce_rows_kernel : row_kernel {
-  static constexpr const char* name =
+  BERTH_SHARED static constexpr const char* name =
       std::is_same_v<V, float> ? "reduce rows" : "reduce integer rows";
   reduction_plan<V> plan;
 
@@ -53,7 +53,7 @@ struct reduce_rows_kernel : row_kernel {
 
 template <class V>
 struct reduce_columns_kernel : pack_kernel {
-  static constexpr const char* name =
+  BERTH_SHARED static constexpr const char* name =
       std::is_same_v<V, float> ? "reduce columns" : "reduce integer columns";
   reduction_plan<V> plan;
 

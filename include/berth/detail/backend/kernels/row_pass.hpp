@@ -67,7 +67,7 @@ struct token_table {
 
 /// Reads each row twice: once for its summary, once for its gradient. It takes every option.
 struct row_pass_kernel : row_kernel {
-  static constexpr const char* name = "row pass";
+  BERTH_SHARED static constexpr const char* name = "row pass";
   static constexpr int host_width = 256;
   static constexpr int max_threads = 512;
   token_table table;

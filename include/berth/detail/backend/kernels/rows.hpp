@@ -8,7 +8,7 @@ namespace berth::detail {
 
 /// to[row] = from[index[row]], or zeros where the index is not a row of `from`.
 struct gather_rows_kernel : pack_kernel {
-  static constexpr const char* name = "gather rows";
+  BERTH_SHARED static constexpr const char* name = "gather rows";
   matrix_view from, to;
   view index;
   i64 available;
@@ -30,7 +30,7 @@ struct gather_rows_kernel : pack_kernel {
 /// owns the rows of one residue and adds in order, so there are no atomics and two runs give the
 /// same bits.
 struct scatter_add_rows_kernel : row_kernel {
-  static constexpr const char* name = "scatter-add rows";
+  BERTH_SHARED static constexpr const char* name = "scatter-add rows";
   matrix_view from, to;
   view index;
   i64 available, rows, columns;
@@ -58,7 +58,7 @@ struct scatter_add_rows_kernel : row_kernel {
 
 /// Reports the first index that is not a row of the table.
 struct check_indices_kernel : summary_kernel {
-  static constexpr const char* name = "check indices";
+  BERTH_SHARED static constexpr const char* name = "check indices";
   const char* operation;
   view index;
   i64 count, available;
@@ -84,7 +84,7 @@ struct check_indices_kernel : summary_kernel {
 
 /// Multiplies each row by its factor, in place. A factor of 1 costs no pass over the row.
 struct scale_rows_kernel : row_kernel {
-  static constexpr const char* name = "scale rows";
+  BERTH_SHARED static constexpr const char* name = "scale rows";
   view data;
   i64 elements, columns;  ///< the last row may be short
   const float* factors;

@@ -10,7 +10,7 @@ namespace berth::detail {
 /// axis is cut into `parts` of `span` elements, counted in the direction of the sums, and a thread
 /// walks one of them.
 struct running_sum_kernel : pack_kernel {
-  static constexpr const char* name = "running sum";
+  BERTH_SHARED static constexpr const char* name = "running sum";
   view in;
   view out;     ///< if absent, the kernel writes `totals` instead of reading them
   view totals;  ///< [outer, parts, inner]: written, each part's sum; read, their running sums

@@ -9,7 +9,7 @@ namespace berth::detail {
 
 /// out = sign * factor * (sin or cos of x), on dense arrays.
 struct sine_kernel : pack_kernel {
-  static constexpr const char* name = "sine";
+  BERTH_SHARED static constexpr const char* name = "sine";
   view x, out;
   view factor;  ///< optional
   i64 count;

@@ -49,7 +49,7 @@ struct sorted_runs {
 
 /// A thread sorts a segment by insertion. Once its run is full, most elements cost one comparison.
 struct sort_segments_kernel : pack_kernel {
-  static constexpr const char* name = "sort segments";
+  BERTH_SHARED static constexpr const char* name = "sort segments";
   static constexpr int host_width = 16;
   matrix_view x;
   sorted_runs out;
@@ -87,7 +87,7 @@ struct sort_segments_kernel : pack_kernel {
 /// A thread sorts a long segment whole, byte by byte from the lowest, and skips the bytes in which
 /// its keys cannot differ. Only CPUs run it: a GPU's thread has no room for the counts.
 struct radix_segments_kernel : pack_kernel {
-  static constexpr const char* name = "radix-sort segments";
+  BERTH_SHARED static constexpr const char* name = "radix-sort segments";
   matrix_view x;
   sorted_runs out, spare;  ///< alike, and with room for all that a run covers
   i64 rows;
@@ -141,7 +141,7 @@ struct radix_segments_kernel : pack_kernel {
 
 /// Merges runs 2i and 2i + 1 of `in` into run i of `out`. A thread writes a pack of it.
 struct merge_runs_kernel : pack_kernel {
-  static constexpr const char* name = "merge runs";
+  BERTH_SHARED static constexpr const char* name = "merge runs";
   static constexpr int host_width = 512;
   sorted_runs in, out;
   i64 rows;

@@ -72,9 +72,9 @@ class llama_estimate {
     std::size_t joining = 0;  ///< while loading, the weights exist twice
   };
 
-  bool on_cpu() const { return work_.kind == device_kind::cpu; }
+  const backend_tuning& tuning() const { return backend_of(work_.kind).tuning; }
   std::size_t states(i64 width, i64 margin) const {
-    return states(stride_with_margin(width, margin, on_cpu()));
+    return states(stride_with_margin(width, margin, tuning()));
   }
 
   group layers(const std::string& prefix, const std::vector<std::string>& names) const {
@@ -100,7 +100,7 @@ class llama_estimate {
     const bool one_matrix = !options_.full && (quantized == 0 || quantized == names.size());
     if (one_matrix) out.margin = margin_for(ranks);
     const std::size_t whole =
-        elements((out.outputs + out.margin) * stride_with_margin(out.inputs, out.margin, on_cpu()));
+        elements((out.outputs + out.margin) * stride_with_margin(out.inputs, out.margin, tuning()));
     if (one_matrix && quantized > 0) {
       out.cost.scratch = std::max(out.cost.scratch, whole);
     } else if (one_matrix && (names.size() > 1 || out.margin > 0)) {
@@ -116,7 +116,7 @@ class llama_estimate {
 
   /// What the blocked path needs for one batch of rows in the backward pass.
   std::size_t attention_scratch(i64 queries, i64 keys) const {
-    const auto limits = blocked_attention::limits_on(on_cpu());
+    const auto limits = tuning().attention;
     const i64 longest = blocked_attention::padded_length(work_.longest);
     const i64 tokens = larger(longest, work_.tokens / 2);
     const i64 block = smaller(limits.block, longest);
@@ -185,12 +185,18 @@ class llama_estimate {
     out += stored("lm_head.weight");
     out.activations = states(2 * config_.hidden) + floats(1);
     std::size_t workspace = 0;
-    for (const bool epilogue : {false, !on_cpu() && work_.type != dtype::f16}) {
+    for (const bool epilogue : {false, tuning().loss.has_epilogue && work_.type != dtype::f16}) {
       // Many rows give the largest chunk, which is what fewer rows can reach too.
-      const fused_problem many{1 << 30,    config_.hidden, config_.vocabulary,
-                               work_.type, on_cpu(),       epilogue,
-                               true,       true,           options_.full};
-      const i64 rows = smaller(larger<i64>(work_.counted, 1), plan_chunks("plan", many, 0).rows);
+      const fused_problem many{.rows = 1 << 30,
+                               .depth = config_.hidden,
+                               .vocabulary = config_.vocabulary,
+                               .type = work_.type,
+                               .epilogue = epilogue,
+                               .compacted = true,
+                               .d_hidden = true,
+                               .d_weight = options_.full};
+      const i64 rows =
+          smaller(larger<i64>(work_.counted, 1), plan_chunks("plan", many, tuning(), 0).rows);
       workspace = std::max(workspace, size(rows * row_bytes(many, config_.vocabulary)));
     }
     out.scratch +=

@@ -32,14 +32,15 @@ BERTH_OUT_OF_LINE variable embed_variable(const variable& table, const array& gi
                   const array from = as_rows(gradient);
                   const gradient_buffer to = inputs.buffer(0);
                   if (!to.accumulate) map_into(to.data, formula::copy, 0.0F);
-                  launch(from.place(), scatter_add_rows_kernel{{},
-                                                               from.read_rows(),
-                                                               to.data.write_rows(),
-                                                               targets.read(),
-                                                               vocabulary,
-                                                               size.rows,
-                                                               size.columns,
-                                                               from.place().is_cpu() ? 16 : 512});
+                  launch(from.place(),
+                         scatter_add_rows_kernel{{},
+                                                 from.read_rows(),
+                                                 to.data.write_rows(),
+                                                 targets.read(),
+                                                 vocabulary,
+                                                 size.rows,
+                                                 size.columns,
+                                                 from.place().tuning().scatter.embedding_teams});
                 });
 }
 

@@ -15,9 +15,8 @@ inline array running_sums(const array& given, int axis, dtype type, bool reverse
   const array x = as_dense(given);
   const shape sizes = around(x.extents, axis);
   const i64 outer = sizes[0], length = sizes[1], inner = sizes[2];
-  // Short spans give a GPU enough threads. On a CPU they only keep rounding errors from piling up,
-  // at the price of a second pass.
-  const i64 span = smaller<i64>(length, place.is_cpu() ? (inner == 1 ? 1 << 18 : 1 << 13) : 64);
+  const scan_tuning& tuning = place.tuning().scan;
+  const i64 span = smaller(length, inner == 1 ? tuning.last_axis_span : tuning.span);
   const i64 parts = divide_up(length, span);
   running_sum_kernel kernel{{}, x.read(), {}, {}, outer, length, inner, span, parts, reversed};
   array totals;

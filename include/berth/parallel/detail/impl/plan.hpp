@@ -126,13 +126,14 @@ BERTH_OUT_OF_LINE std::vector<plan_device> plan_devices_of(const std::vector<dev
           limits.size(), " limits for ", places.size(), " devices; give one, or one for each");
   std::vector<plan_device> out;
   for (device* place : places) {
-    // Libraries and the pool's gaps need room on a card that no tensor accounts for.
     const std::size_t available = place->available();
-    const std::size_t reserve = std::min(available / 16, std::size_t{1} << 30);
-    const std::size_t whole = place->is_cpu() ? place->capacity() : available - reserve;
-    const auto sharers =
-        static_cast<std::size_t>(std::ranges::count(places, place->id(), &device::id));
-    const std::size_t share = place->is_cpu() ? available : whole / sharers;
+    std::size_t whole = place->capacity(), share = available;
+    // In host memory, `available` is already one device's share.
+    if (!place->backend().host_memory) {
+      whole = available - std::min(available / 16, place->tuning().most_reserved);
+      share =
+          whole / static_cast<std::size_t>(std::ranges::count(places, place->id(), &device::id));
+    }
     out.push_back({place->name(),
                    limits.empty() ? share : std::min(whole, limits[out.size() % limits.size()])});
   }

@@ -24,20 +24,18 @@ BERTH_OUT_OF_LINE connection* connection_of(device& place, const rank_options& o
       "communicator: PMI_SIZE is ", environment("PMI_SIZE"),
       ", from a launcher that berth does not read; use Open MPI's mpirun, torchrun or srun");
   if (launch.size == 1) return nullptr;
-  require<device_error>(!place.is_cpu() || launch.launcher != launcher_kind::torchrun,
-                        "communicator: ranks on CPUs talk over MPI, which torchrun does not set "
-                        "up; start the ",
-                        launch.size, " ranks with mpirun, or use GPUs");
+  const rank_transport& transport = place.backend().transport;
+  if (transport.refuses_torchrun != nullptr && launch.launcher == launcher_kind::torchrun) {
+    fail<device_error>("communicator: ", transport.refuses_torchrun, "; start the ", launch.size,
+                       " ranks with mpirun, or use GPUs");
+  }
+  require<device_error>(transport.connect != nullptr, "communicator: this is rank ", launch.rank,
+                        " of ", launch.size, ", but the program was built without ",
+                        transport.part);
   rank_transports& all = transports();
-  const auto connect = place.is_cpu() ? all.mpi : all.nccl;
-  require<device_error>(
-      connect != nullptr, "communicator: this is rank ", launch.rank, " of ", launch.size,
-      ", but the program was built without ",
-      place.is_cpu() ? "MPI (link berth::mpi, or include <berth/parallel/mpi.hpp> in one file)"
-                     : "NCCL (link berth::nccl, or include <berth/parallel/nccl.cuh> in one file)");
   const std::scoped_lock lock(all.mutex);
   connection*& known = all.by_device[&place];
-  if (known == nullptr) known = &connect(place, launch, options);
+  if (known == nullptr) known = &transport.connect(place, launch, options);
   return known;
 }
 

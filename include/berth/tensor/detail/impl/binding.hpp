@@ -8,7 +8,7 @@ namespace berth {
 
 BERTH_OUT_OF_LINE int gpu_count() {
   std::string why;
-  return detail::visible_cards(why);
+  return detail::backend_of(device_kind::gpu).count(why);
 }
 
 BERTH_OUT_OF_LINE std::vector<device_id> parse_devices(std::string_view list) {
@@ -34,9 +34,16 @@ BERTH_OUT_OF_LINE void bind_devices(std::string_view list) {
 
 namespace detail {
 
-BERTH_OUT_OF_LINE device& cpu_numbered(int ordinal) { return registry::instance().cpu(ordinal); }
+BERTH_OUT_OF_LINE device& cpu_numbered(int ordinal) {
+  registry& all = registry::instance();
+  if (device* known = all.find(device_kind::cpu, ordinal)) return *known;
+  all.enable_cpus();
+  return all.open(device_kind::cpu, ordinal);
+}
 
-BERTH_OUT_OF_LINE device& gpu_numbered(int ordinal) { return registry::instance().gpu(ordinal); }
+BERTH_OUT_OF_LINE device& gpu_numbered(int ordinal) {
+  return registry::instance().open(device_kind::gpu, ordinal);
+}
 
 BERTH_OUT_OF_LINE std::vector<device_id> bind_one_kind(std::string_view list, std::size_t most) {
   auto devices = parse_devices(list);

@@ -8,7 +8,7 @@ namespace berth::detail {
 BERTH_REGISTRATION void register_epilogue_kernels() {
   register_kernels<label_logits_kernel, overflow_guard_kernel, finish_epilogue_kernel>();
   register_launcher<exp_gemm_kernel, exp_gemm::launch>();
-  register_launcher<exp_gemm_query, exp_gemm::answer>();
+  backend_of(device_kind::gpu).takes_epilogue = exp_gemm::answer;
 }
 
 }  // namespace berth::detail

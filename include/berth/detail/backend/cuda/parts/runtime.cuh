@@ -10,10 +10,11 @@
 namespace berth::detail {
 
 BERTH_REGISTRATION void register_runtime() {
-  cuda_backend().count = count_cards;
-  cuda_backend().card_of = card_holding;
-  cuda_backend().open = [](int card, int ordinal) -> std::unique_ptr<gpu_device> {
-    return std::make_unique<cuda_device>(card, ordinal);
+  backend& cuda = backend_of(device_kind::gpu);
+  cuda.count = count_cards;
+  cuda.holder_of = card_holding;
+  cuda.open = [](const device_request& request) -> std::unique_ptr<device> {
+    return std::make_unique<cuda_device>(request.id.index, request.ordinal);
   };
 #if __has_include(<nvtx3/nvToolsExt.h>)
   profiler.push = [](const char* name) { nvtxRangePushA(name); };
