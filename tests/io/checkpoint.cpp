@@ -393,3 +393,88 @@ TEST_CASE("the sample fingerprint tells models apart, however their files are la
     CHECK(with("a.weight", floats({40, 100}, other)) != expected);
   }
 }
+
+TEST_CASE("FP8 scales may be powers of two, under each name that transformers takes") {
+  const scratch_folder scratch;
+  for (const char* name : {"m.weight_scale_inv", "m.scale", "m.qscale_weight"}) {
+    for (const char* type : {"F8_E8M0", "U8"}) {
+      write_model(scratch.path(),
+                  R"({"quantization_config":{"quant_method":"fp8","weight_block_size":[1,1]}})",
+                  {{"m.weight", {"F8_E4M3", {1, 3}, "\x38\xB8\x3C"}},
+                   {name, {type, {1, 3}, "\x7F\x82\x75"}}});
+      const checkpoint source(scratch.path());
+      CHECK(source.names().size() == 1);
+      CHECK(to_vector(source.load<float, cpu<0>>("m.weight")) ==
+            std::vector<float>{1, -8, 1.5F / 1024});
+    }
+  }
+}
+
+TEST_CASE("quantization settings have the defaults and the precedence of transformers") {
+  const scratch_folder scratch;
+  const auto loaded = [&](const std::string& config, const forged_file& tensors) {
+    write_model(scratch.path(), config, tensors);
+    return to_vector(checkpoint(scratch.path()).load<float, cpu<0>>("m.weight"))[0];
+  };
+  const forged_file plain{{"m.weight", floats({1, 1}, {2})}};
+  for (const std::string settings :
+       {"null", "{}", R"({"quant_method":"other","load_in_8bit":true})",
+        R"({"quant_method":"compressed-tensors","kv_cache_scheme":{"num_bits":8}})"})
+    CHECK(loaded(R"({"quantization_config":)" + settings + "}", plain) == 2);
+
+  // 1.125 times 1 + 2^-7 does not fit bf16.
+  const forged_file fp8{{"m.weight", {"F8_E4M3", {1, 1}, "9"}},
+                        {"m.weight_scale", {"BF16", {1, 1}, "\x81\x3F"}}};
+  CHECK(loaded(R"({"quantization_config":{"quant_method":"fp8"}})", fp8) == 1.125F * 1.0078125F);
+  const std::string compressed =
+      R"({"quantization_config":null,"compression_config":{"quant_method":"compressed-tensors",)"
+      R"("quantization_config":{"format":"float-quantized","config_groups":{"g":{"weights":)"
+      R"({"type":"float")";
+  CHECK(loaded(compressed + "}}}}}}", fp8) == 1.1328125F);
+  check_mentions(message_of([&] { loaded(compressed + R"(,"num_bits":4}}}}}})", fp8); }),
+                 {"num_bits"});
+  check_mentions(message_of([&] {
+                   loaded(compressed + R"(}}},"sparsity_config":{"format":"sparse-bitmask"}}}})",
+                          fp8);
+                 }),
+                 {"sparsity_config"});
+}
+
+TEST_CASE("the weights' files are chosen as transformers chooses them") {
+  const scratch_folder scratch;
+  const auto loaded = [&](const std::string& named) {
+    write_file(scratch.path() / "config.json", R"({"transformers_weights":)" + named + "}");
+    return to_vector(checkpoint(scratch.path()).load<float, cpu<0>>("a"))[0];
+  };
+  write_file(scratch.path() / "model.safetensors", file_of({{"a", floats({1}, {1})}}));
+  write_file(scratch.path() / "2.safetensors", file_of({{"a", floats({1}, {2})}}));
+  write_file(scratch.path() / "b.safetensors", file_of({{"b", floats({1})}}));
+  write_file(scratch.path() / "model.safetensors.index.json",
+             R"({"weight_map":{"a":"b.safetensors","b":"2.safetensors",)"
+             R"("lm_head.weight":"b.safetensors"}})");
+  CHECK(loaded("null") == 1);
+  CHECK(loaded(R"("2.safetensors")") == 2);
+  CHECK(loaded(R"("model.safetensors.index.json")") == 2);
+  for (const char* bad : {R"("../model.safetensors")", R"("model.bin")", "1"})
+    check_mentions(message_of<file_error>([&] { loaded(bad); }), {"transformers_weights", bad});
+  fs::remove(scratch.path() / "model.safetensors");
+  fs::create_symlink("nowhere", scratch.path() / "model.safetensors");
+  CHECK(loaded("null") == 2);
+}
+
+TEST_CASE(
+    "a file that is written to while it is open is refused, and one that is replaced is not") {
+  const scratch_folder scratch;
+  const fs::path path = scratch.path() / "model.safetensors";
+  write_model(scratch.path(), "{}", {{"a", floats({1}, {1})}});
+  fs::last_write_time(path, fs::last_write_time(path) - std::chrono::seconds(5));
+  const checkpoint overwritten(scratch.path());
+  write_file(path, file_of({{"a", floats({1}, {2})}}));
+  check_mentions(message_of<file_error>([&] { overwritten.load<float, cpu<0>>("a"); }),
+                 {"model.safetensors", "changed"});
+
+  const checkpoint replaced(scratch.path());
+  fs::remove(path);
+  write_file(path, file_of({{"a", floats({1}, {3})}}));
+  CHECK(to_vector(replaced.load<float, cpu<0>>("a"))[0] == 2);
+}

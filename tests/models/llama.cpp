@@ -146,7 +146,7 @@ TEST_CASE("what berth does not implement in an adapter is refused by name") {
        {R"({"use_dora":true})", R"({"rank_pattern":{"q_proj":8}})",
         R"({"alpha_pattern":{"q_proj":8}})", R"({"bias":"all"})", R"({"lora_bias":true})",
         R"({"modules_to_save":["lm_head"]})", R"({"init_lora_weights":"pissa"})",
-        R"({"peft_type":"IA3"})", R"({"task_type":"SEQ_CLS"})", R"({"a_later_setting":1})"}) {
+        R"({"peft_type":"IA3"})", R"({"task_type":"SEQ_CLS"})"}) {
     check_mentions(open(changes), {"adapter_config.json", json::parse(changes).begin().key()});
   }
   check_mentions(open(R"({"r":8})"), {"lora_A", "[4, 128]", "[8, 128]"});

@@ -102,6 +102,23 @@ TEST_CASE("under each launcher, ranks take cards that do not collide") {
   }
 }
 
+TEST_CASE("without LOCAL_WORLD_SIZE, ranks on several machines still get their own cards") {
+  for (const variables& told : {variables{{"LOCAL_RANK", "1"}}, variables{}}) {
+    const pretend job({{"RANK", "5"}, {"WORLD_SIZE", "8"}});
+    const pretend machine(told, 4);
+    CHECK(card_of(0) == "card 1");
+    CHECK(parse_devices("auto").size() == 1);
+    const pretend hidden({}, 1);
+    CHECK(card_of(0) == "card 0");
+  }
+  for (const variables& launcher : {mpirun, srun}) {
+    const pretend script({{"RANK", "5"}, {"WORLD_SIZE", "8"}});
+    const pretend machine(launcher, 8);
+    CHECK(read_launcher().launcher == launcher_kind::torchrun);
+    CHECK(card_of(1) == "card 5");
+  }
+}
+
 TEST_CASE("a task that sees only its own cards counts them from 0") {
   {
     const pretend machine(srun, 2);

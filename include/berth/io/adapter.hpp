@@ -18,6 +18,9 @@ struct lora_options {
   bool rank_stabilized = false;  ///< divide by the rank's square root instead
   /// Modules that are trained and saved whole, such as "embed_tokens" and "lm_head".
   std::vector<std::string> modules_to_save{};
+  /// Where a model ties its head to the embedding, and either is in `modules_to_save`: both stay
+  /// one weight. Otherwise each listed module trains a copy of its own, as in PEFT.
+  bool ensure_weight_tying = false;
 
   static std::vector<std::string> all_projections();
 
@@ -50,7 +53,38 @@ class peft_adapter {
             file_.load<float, D>(detail::peft_key(module, 'B'))};
   }
 
+  /// The model's tensors that the adapter replaces whole, such as "model.embed_tokens.weight" and
+  /// "lm_head.weight", in alphabetical order. Those that `options().modules_to_save` does not cover
+  /// stay frozen: PEFT also stores the embedding and the head of a model that was resized.
+  std::vector<std::string> saved_weights() const;
+
+  bool saves(const std::string& name) const { return saved_.contains(name); }
+  shape shape_of(const std::string& name) const { return file_.shape_of(key_of(name)); }
+
+  /// One of `saved_weights()`.
+  template <Floating T, Device D>
+  tensor<T, D> load_saved(const std::string& name) const {
+    return file_.load<T, D>(key_of(name));
+  }
+
+  /// The keys of adapter_config.json that are set, and that PEFT 0.22 does not know. Both ignore
+  /// them. They come from another tool, or from a later PEFT.
+  const std::vector<std::string>& unknown_keys() const { return unknown_keys_; }
+
  private:
+  friend detail::array load_erased(const peft_adapter& adapter, const std::string& name,
+                                   detail::device& place, dtype type) {
+    return load_erased(adapter.file_, adapter.key_of(name), place, type);
+  }
+
+  lora_options read_config(const std::filesystem::path& path);
+
+  void sort_key(const std::string& key);
+
+  const std::string& key_of(const std::string& name) const;
+
+  std::vector<std::string> unknown_keys_;
+  std::map<std::string, std::string> saved_;  ///< from the model's name to the file's
   lora_options options_;
   safetensors_file file_;
   std::vector<std::string> modules_;

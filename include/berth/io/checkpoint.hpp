@@ -29,6 +29,10 @@ class checkpoint {
   const nlohmann::json& config() const;
   const std::filesystem::path& folder() const;
 
+  /// Whether the folder is also a `peft_adapter`, which transformers applies when it loads the
+  /// model. This class gives the tensors without it.
+  bool has_adapter() const;
+
   /// The safetensors files.
   std::vector<std::filesystem::path> files() const;
 

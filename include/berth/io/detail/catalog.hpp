@@ -53,7 +53,8 @@ class cataloguer {
                        [&](const char* ending) { return name.ends_with(ending); });
   }
 
-  static bool is_part(std::string_view name) {
+  bool is_part(std::string_view name) const {
+    if (config_.method == "fp8" && ends_with_any(name, {".scale", ".qscale_weight"})) return true;
     return name.find(".quant_state.") != std::string_view::npos ||
            ends_with_any(name, {".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map",
                                 ".SCB", ".weight_format", ".weight_scale", ".weight_scale_inv",
@@ -137,8 +138,15 @@ class cataloguer {
 
   void gather_fp8(catalog_entry& entry) {
     const stored_tensor& main = entry.main;
-    stored_tensor scales = take(text(main.name, "_scale"));
-    if (!scales) scales = take(text(main.name, "_scale_inv"));
+    const bool fine_grained = config_.method == "fp8";
+    const std::string_view module = main.name.substr(0, main.name.rfind('.'));
+    stored_tensor scales = take(text(module, ".weight_scale"));
+    if (!scales) scales = take(text(module, ".weight_scale_inv"));
+    for (const char* other_name : {".scale", ".qscale_weight"}) {
+      if (!scales && fine_grained) scales = take(text(module, other_name));
+    }
+    // Tools without that type store the exponents as bytes.
+    if (fine_grained && scales.dtype == "U8") scales.dtype = "F8_E8M0";
     require<file_error>(static_cast<bool>(scales), main.label(),
                         " is FP8, but its weight_scale or weight_scale_inv is missing");
     require<file_error>(scales.floating(), scales.label(), " is ", scales.dtype,
@@ -154,7 +162,8 @@ class cataloguer {
       };
       layout.tile_rows = clipped(rows, main.shape[0]);
       layout.tile_columns = clipped(columns, main.shape[1]);
-      layout.rounding = dtype_named(scales.dtype).value_or(dtype::f32);
+      // compressed-tensors multiplies in the scale's type, and transformers' own method in float.
+      if (!fine_grained) layout.rounding = dtype_named(scales.dtype).value_or(dtype::f32);
       const shape grid = layout.tiles();
       expected += text(expected.empty() ? "" : " or ", grid);
       const bool listed =

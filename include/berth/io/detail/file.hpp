@@ -54,7 +54,8 @@ class descriptor {
   int number_;
 };
 
-/// A regular file, or a link to one. Several threads may read it at once.
+/// A regular file, or a link to one. Several threads may read it at once. Reading throws once it
+/// has been written to. Renaming, replacing or removing it does no harm, as it stays open.
 class input_file {
  public:
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
@@ -64,6 +65,7 @@ class input_file {
     require_call(file_.get() >= 0 && ::fstat(file_.get(), &status) == 0, "open", path_);
     require_of(path_, S_ISREG(status.st_mode), "this is not a regular file");
     size_ = static_cast<std::size_t>(status.st_size);
+    modified_ = status.st_mtim;
   }
 
   const std::filesystem::path& path() const { return path_; }
@@ -75,9 +77,10 @@ class input_file {
                                   static_cast<off_t>(offset + done));
       if (got < 0 && errno == EINTR) continue;
       require_call(got >= 0, "read", path_);
-      require_of(path_, got > 0, "the file became shorter while it was being read");
+      require_of(path_, got > 0, "the file changed while it was being read: it became shorter");
       done += static_cast<std::size_t>(got);
     }
+    require_unchanged();
   }
 
   std::string read(std::size_t offset, std::size_t bytes) const {
@@ -87,9 +90,20 @@ class input_file {
   }
 
  private:
+  // A write sets the time before it sets the bytes, so a check after reading misses none.
+  void require_unchanged() const {
+    struct stat now{};
+    require_call(::fstat(file_.get(), &now) == 0, "read", path_);
+    require_of(path_,
+               std::cmp_equal(now.st_size, size_) && now.st_mtim.tv_sec == modified_.tv_sec &&
+                   now.st_mtim.tv_nsec == modified_.tv_nsec,
+               "the file changed while it was being read; start again once it is complete");
+  }
+
   std::filesystem::path path_;
   descriptor file_;
   std::size_t size_ = 0;
+  timespec modified_{};
 };
 
 /// Writes under a temporary name. Until `commit`, an earlier file at `path` stays as it is.

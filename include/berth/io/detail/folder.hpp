@@ -77,14 +77,35 @@ struct open_shards {
                        : "");
 }
 
-/// Opens every shard, and checks it against the index. As in transformers, a single file wins.
-inline void open_weights(open_shards& shards, const std::filesystem::path& folder) {
-  if (is_present(folder / "model.safetensors")) {
-    shards.open(folder, "model.safetensors");
+/// The file with the weights, or their index, chosen in the order of transformers.
+inline std::string weights_file(const std::filesystem::path& folder, const nlohmann::json& config) {
+  if (const nlohmann::json& named = member(config, "transformers_weights"); !named.is_null()) {
+    const std::string_view name = string_in(named);
+    require_of(folder / "config.json",
+               stays_inside(name) &&
+                   (name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json")),
+               "transformers_weights is ", printable(named.dump()),
+               ", which names no safetensors file or index inside the folder");
+    return std::string(name);
+  }
+  const char* single = "model.safetensors";
+  const char* index = "model.safetensors.index.json";
+  std::error_code ignored;
+  if (is_regular_file(folder / single, ignored)) return single;
+  if (is_present(folder / index)) return index;
+  if (!is_present(folder / single)) explain_missing_weights(folder);
+  return single;  // opening it tells what is wrong with it
+}
+
+/// Opens every shard, and checks them against the index.
+inline void open_weights(open_shards& shards, const std::filesystem::path& folder,
+                         const nlohmann::json& config) {
+  const std::string name = weights_file(folder, config);
+  if (name.ends_with(".safetensors")) {
+    shards.open(folder, name);
     return;
   }
-  const auto path = folder / "model.safetensors.index.json";
-  if (!is_present(path)) explain_missing_weights(folder);
+  const auto path = folder / name;
   const nlohmann::json index = read_json_file(path);
   const nlohmann::json& map = member(index, "weight_map");
   require_of(path, map.is_object() && !map.empty(), "there is no weight_map with tensors in it");
@@ -94,11 +115,16 @@ inline void open_weights(open_shards& shards, const std::filesystem::path& folde
                        printable(string_in(*item)), "', which is no file inside the folder");
     }
   }
+  for (const nlohmann::json& shard : map) shards.open(folder, string_in(shard));
+  // To transformers the index is only a list of files. So a tensor may be in another of them, and
+  // those that a model can do without may be in none.
   for (auto item = map.begin(); item != map.end(); ++item) {
-    const tensor_file& shard = shards.open(folder, string_in(*item));
-    if (!shard.header.entries.contains(item.key()))
-      fail<file_error>(shard.file.path(), ": the index lists ", printable(item.key()),
-                       ", but it is not there");
+    const std::string& tensor = item.key();
+    if (shards.tensors.contains(tensor) || tensor == "lm_head.weight" ||
+        tensor.ends_with("rotary_emb.inv_freq"))
+      continue;
+    fail<file_error>(folder / string_in(*item), ": the index lists ", printable(tensor),
+                     ", but it is not there");
   }
 }
 

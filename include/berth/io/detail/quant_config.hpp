@@ -32,12 +32,21 @@ inline tile_size tile_in(const nlohmann::json& list, const char* key,
 
 inline std::vector<tile_size> compressed_tensors_tiles(const nlohmann::json& settings,
                                                        const std::filesystem::path& path) {
-  const std::string_view format = string_in(member(settings, "format"));
-  require_of(path, format == "float-quantized" || format == "naive-quantized",
-             "berth reads compressed-tensors only as float-quantized, not as '", printable(format),
-             "'");
   require_of(path, member(settings, "transform_config").empty(),
              "berth does not apply a compressed-tensors transform_config");
+  const std::string_view sparsity =
+      string_in(member(member(settings, "sparsity_config"), "format"));
+  require_of(path, sparsity.empty() || sparsity == "dense",
+             "berth does not read the sparsity_config's format '", printable(sparsity), "'");
+  // Without groups, only activations or the attention's cache are quantized.
+  const std::string_view format = string_in(member(settings, "format"));
+  const bool plain =
+      member(settings, "config_groups").empty() && (format.empty() || format == "dense");
+  require_of(path,
+             plain || format == "float-quantized" || format == "naive-quantized" ||
+                 format == "mixed-precision",
+             "berth reads compressed-tensors only as float-quantized, not as '", printable(format),
+             "'");
   std::vector<tile_size> tiles;
   for (const nlohmann::json& group : member(settings, "config_groups")) {
     const nlohmann::json& weights = member(group, "weights");
@@ -45,7 +54,12 @@ inline std::vector<tile_size> compressed_tensors_tiles(const nlohmann::json& set
     require_of(path, string_in(member(weights, "type")) == "float",
                "berth reads compressed-tensors only with FP8 weights, not with the type '",
                printable(string_in(member(weights, "type"))), "'");
-    const std::string_view strategy = string_in(member(weights, "strategy"));
+    const nlohmann::json& bits = member(weights, "num_bits");
+    require_of(path, bits.is_null() || bits == 8, "num_bits is ", printable(bits.dump()),
+               "; berth reads compressed-tensors only with FP8 weights");
+    std::string_view strategy = string_in(member(weights, "strategy"));
+    if (const nlohmann::json& size = member(weights, "group_size"); strategy.empty())
+      strategy = size.is_null() ? "tensor" : (size == -1 ? "channel" : "group");
     if (strategy == "block") {
       tiles.push_back(tile_in(member(weights, "block_structure"), "block_structure", path));
     } else {
@@ -60,17 +74,19 @@ inline std::vector<tile_size> compressed_tensors_tiles(const nlohmann::json& set
 inline quant_config parse_quant_config(const nlohmann::json& config,
                                        const std::filesystem::path& path) {
   require_of(path, config.is_object(), "this is not a JSON object");
-  const nlohmann::json& settings =
-      member(config,
-             config.contains("quantization_config") ? "quantization_config" : "compression_config");
-  if (settings.is_null()) return {};
+  const nlohmann::json& stated = member(config, "quantization_config");
+  const nlohmann::json& settings = inactive(stated) ? member(config, "compression_config") : stated;
+  if (inactive(settings)) return {};
   require_of(path, settings.is_object(), "quantization_config is not a JSON object");
   quant_config out{std::string(string_in(member(settings, "quant_method"))), {}};
-  if (out.method.empty() &&
-      (settings.contains("load_in_4bit") || settings.contains("load_in_8bit")))
-    out.method = "bitsandbytes";
+  // These two win over quant_method, which old checkpoints lack.
+  for (const char* key : {"load_in_4bit", "load_in_8bit"}) {
+    if (!inactive(member(settings, key)) || (out.method.empty() && settings.contains(key)))
+      out.method = "bitsandbytes";
+  }
   if (out.method == "compressed-tensors") {
-    out.tiles = compressed_tensors_tiles(settings, path);
+    const nlohmann::json& inner = member(settings, "quantization_config");
+    out.tiles = compressed_tensors_tiles(inner.is_null() ? settings : inner, path);
   } else if (out.method == "fp8") {
     const nlohmann::json& size = member(settings, "weight_block_size");
     if (!size.is_null())

@@ -6,6 +6,9 @@
 #include <berth/detail/math/scalar.hpp>
 #include <berth/io/detail/header.hpp>
 
+#include <cmath>
+#include <limits>
+
 namespace berth::detail {
 
 /// An open file whose header has been checked.
@@ -33,7 +36,8 @@ struct stored_tensor : safetensors_entry {
   explicit operator bool() const { return source != nullptr; }
   std::string label() const { return text(source->file.path(), ": ", printable(name)); }
   bool floating() const {
-    return dtype == "F32" || dtype == "BF16" || dtype == "F16" || dtype == "F64";
+    return dtype == "F32" || dtype == "BF16" || dtype == "F16" || dtype == "F64" ||
+           dtype == "F8_E8M0";
   }
 
   void read(void* to, std::size_t from, std::size_t count) const {
@@ -67,12 +71,18 @@ inline void require_f16_range(const stored_tensor& from, const std::vector<float
                    ", which does not fit f16; use bf16 or f32");
 }
 
+/// A power of two, of which only the exponent is stored.
+inline float from_e8m0(std::uint8_t code) {
+  return code == 0xFF ? std::numeric_limits<float>::quiet_NaN() : std::ldexp(1.0F, code - 127);
+}
+
 /// Reads `count` elements from `first` on into host memory of another type, in pieces that stay in
 /// the processor's cache.
 inline void read_converted(view to, const stored_tensor& from, i64 first, i64 count) {
   constexpr i64 piece = 1 << 15;
   const auto known = dtype_named(from.dtype);
-  const dtype type = known == dtype::boolean ? dtype::u8 : known.value_or(dtype::i64);
+  const bool exponents = from.dtype == "F8_E8M0";
+  const dtype type = known == dtype::boolean || exponents ? dtype::u8 : known.value_or(dtype::i64);
   const auto room = static_cast<std::size_t>(smaller(piece, count));
   std::vector<i64> raw(room);
   std::vector<float> reals(is_floating(to.type) ? (room + 63) / 64 * 64 : 0);
@@ -92,8 +102,10 @@ inline void read_converted(view to, const stored_tensor& from, i64 first, i64 co
     }
     float* wide = to.type == dtype::f32 ? to.as<float>() + at : reals.data();
     if (known) read_elements(wide, in, now, 1);
-    for (i64 i = 0; !known && i < now; ++i)
-      wide[i] = static_cast<float>(same_bits<double>(in.as<i64>()[i]));
+    for (i64 i = 0; !known && i < now; ++i) {
+      wide[i] = exponents ? from_e8m0(in.as<std::uint8_t>()[i])
+                          : static_cast<float>(same_bits<double>(in.as<i64>()[i]));
+    }
     if (to.type == dtype::f16) require_f16_range(from, reals);
     if (to.type != dtype::f32) write_elements(to + at, wide, now, 1);
   }

@@ -1,6 +1,7 @@
 // The process's table from tags to devices. A device opens when its tag is first used.
 #pragma once
 
+#include <berth/base/detail/card_share.hpp>
 #include <berth/base/launcher.hpp>
 #include <berth/detail/backend/cpu/device.hpp>
 #include <berth/detail/backend/records.hpp>

@@ -2,9 +2,7 @@
 #pragma once
 
 #include <berth/io/adapter.hpp>
-#include <berth/io/detail/json.hpp>
-
-#include <set>
+#include <berth/io/detail/lora_config.hpp>
 
 namespace berth {
 
@@ -29,61 +27,8 @@ BERTH_OUT_OF_LINE std::string peft_key(std::string_view module, char matrix) {
   return text(peft_prefix, module, ".lora_", std::string(1, matrix), ".weight");
 }
 
-inline lora_options parse_lora_config(const nlohmann::json& config,
-                                      const std::filesystem::path& path) {
-  require_of(path, string_in(member(config, "peft_type")) == "LORA", "peft_type is ",
-             member(config, "peft_type").dump(), "; berth reads LORA");
-  // Anything else changes what the adapter computes, also what a later PEFT may add.
-  static const std::set<std::string_view> understood{"peft_type",
-                                                     "peft_version",
-                                                     "r",
-                                                     "lora_alpha",
-                                                     "lora_dropout",
-                                                     "use_rslora",
-                                                     "target_modules",
-                                                     "layers_to_transform",
-                                                     "layers_pattern",
-                                                     "exclude_modules",
-                                                     "base_model_name_or_path",
-                                                     "revision",
-                                                     "inference_mode",
-                                                     "auto_mapping",
-                                                     "megatron_core",
-                                                     "qalora_group_size",
-                                                     "eva_config",
-                                                     "ensure_weight_tying"};
-  for (const auto& [key, value] : config.get_ref<const nlohmann::json::object_t&>()) {
-    const std::string_view word = string_in(value);
-    // The other initialisations also change the base model's weights.
-    const bool plain_start = key == "init_lora_weights" && (value == true || word == "gaussian" ||
-                                                            word == "eva" || word == "orthogonal");
-    require_of(path,
-               understood.contains(key) || inactive(value) || plain_start ||
-                   (key == "bias" && word == "none") || (key == "task_type" && word == "CAUSAL_LM"),
-               printable(key), " is ", printable(value.dump()), ", which berth does not implement");
-  }
-  const auto number = [&](const char* key, double otherwise) {
-    const nlohmann::json& value = member(config, key);
-    require_of(path, value.is_null() || value.is_number(), key, " is ", printable(value.dump()),
-               ", not a number");
-    return value.is_null() ? otherwise : value.get<double>();
-  };
-  lora_options options{count_in(member(config, "r")),
-                       number("lora_alpha", 8),
-                       number("lora_dropout", 0),
-                       {},
-                       member(config, "use_rslora") == true};
-  require_of(path, options.rank >= 1, "r is ", printable(member(config, "r").dump()),
-             ", not a rank of at least 1");
-  require_of(path, options.dropout >= 0 && options.dropout < 1, "lora_dropout is ", options.dropout,
-             ", not at least 0 and below 1");
-  // With a pattern or a choice of layers, the targets stay empty and follow from the tensors.
-  const nlohmann::json& targets = member(config, "target_modules");
-  if (targets.is_array() && member(config, "layers_to_transform").is_null() &&
-      inactive(member(config, "exclude_modules"))) {
-    for (const nlohmann::json& target : targets) options.targets.emplace_back(string_in(target));
-  }
-  return options;
+BERTH_OUT_OF_LINE std::string peft_key(std::string_view tensor) {
+  return text(peft_prefix, tensor);
 }
 
 BERTH_OUT_OF_LINE lora_options with_rank(lora_options options, i64 rank) {
@@ -105,6 +50,8 @@ BERTH_OUT_OF_LINE std::string lora_config_text(const lora_options& options,
                         {"use_rslora", options.rank_stabilized},
                         {"bias", "none"},
                         {"inference_mode", true}};
+  if (!options.modules_to_save.empty()) config["modules_to_save"] = options.modules_to_save;
+  if (options.ensure_weight_tying) config["ensure_weight_tying"] = true;
   if (options.alpha == std::floor(options.alpha) && std::abs(options.alpha) < 1e15)
     config["lora_alpha"] = static_cast<i64>(options.alpha);
   return config.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
@@ -121,23 +68,83 @@ inline std::filesystem::path adapter_weights_in(const std::filesystem::path& fol
 }  // namespace detail
 
 BERTH_OUT_OF_LINE peft_adapter::peft_adapter(const std::filesystem::path& folder)
-    : options_(detail::parse_lora_config(detail::read_json_file(folder / "adapter_config.json"),
-                                         folder / "adapter_config.json")),
+    : options_(read_config(folder / "adapter_config.json")),
       file_(detail::adapter_weights_in(folder)) {
-  using namespace detail;
-  constexpr std::size_t suffix = std::string_view(".lora_A.weight").size();
-  for (const std::string& key : file_.names()) {
-    const bool long_enough = key.size() > peft_prefix.size() + suffix;
-    const std::string module =
-        long_enough ? key.substr(peft_prefix.size(), key.size() - peft_prefix.size() - suffix) : "";
-    require_of(file_.path(), key == peft_key(module, 'A') || key == peft_key(module, 'B'),
-               printable(key), " is not a LoRA matrix of a linear layer");
-    if (key == peft_key(module, 'A')) modules_.push_back(module);
-    for (const char matrix : {'A', 'B'})
-      require_of(file_.path(), file_.contains(peft_key(module, matrix)),
-                 printable(peft_key(module, matrix)), " is missing");
-  }
+  for (const std::string& key : file_.names()) sort_key(key);
   if (options_.targets.empty()) options_.targets = modules_;
+  // PEFT passes over the names of modules that a model lacks, such as "score".
+  std::erase_if(options_.modules_to_save, [&](const std::string& module) {
+    const bool stored = std::any_of(saved_.begin(), saved_.end(), [&](const auto& entry) {
+      return ("." + entry.first).find("." + module + ".") != std::string::npos;
+    });
+    const bool in_every_model = lora_options::matches(module, "model.embed_tokens") ||
+                                lora_options::matches(module, "lm_head");
+    detail::require_of(folder / "adapter_config.json", stored || !in_every_model,
+                       "modules_to_save lists ", module, ", but ", file_.path().filename(),
+                       " has no weight for it");
+    return !stored;
+  });
+}
+
+BERTH_OUT_OF_LINE lora_options peft_adapter::read_config(const std::filesystem::path& path) {
+  using namespace detail;
+  const nlohmann::json config = read_json_file(path);
+  unknown_keys_ = check_lora_config(config, path);
+  const lora_settings settings{config, path};
+  // With a pattern or a choice of layers, the targets stay empty and follow from the tensors.
+  const bool listed = !member(config, "target_modules").is_string() &&
+                      member(config, "layers_to_transform").is_null() &&
+                      inactive(member(config, "exclude_modules"));
+  lora_options options{
+      .rank = config.contains("r") ? count_in(config["r"]) : 8,
+      .alpha = settings.number("lora_alpha", 8),
+      .dropout = settings.number("lora_dropout", 0),
+      .targets = listed ? settings.names("target_modules") : std::vector<std::string>{},
+      .rank_stabilized = settings.flag("use_rslora"),
+      .modules_to_save = settings.names("modules_to_save"),
+      .ensure_weight_tying = settings.flag("ensure_weight_tying")};
+  require_of(path, options.rank >= 1, "r is ", printable(member(config, "r").dump()),
+             ", not a rank of at least 1");
+  require_of(path, options.dropout >= 0 && options.dropout < 1, "lora_dropout is ", options.dropout,
+             ", not at least 0 and below 1");
+  return options;
+}
+
+BERTH_OUT_OF_LINE void peft_adapter::sort_key(const std::string& key) {
+  using namespace detail;
+  const auto has = [&](const char* part) { return key.find(part) != std::string::npos; };
+  const bool matrix = key.ends_with(".lora_A.weight") || key.ends_with(".lora_B.weight");
+  const bool whole = !has(".lora_") && (key.ends_with(".weight") || key.ends_with(".bias"));
+  require_of(file_.path(), key.starts_with(peft_prefix) && (matrix || whole), printable(key),
+             " is neither a LoRA matrix of a linear layer nor a whole weight of the model");
+  std::string name = key.substr(peft_prefix.size());
+  if (matrix) {
+    const std::string module = name.substr(0, name.rfind(".lora_"));
+    if (key == peft_key(module, 'A')) modules_.push_back(module);
+    for (const char each : {'A', 'B'})
+      require_of(file_.path(), file_.contains(peft_key(module, each)),
+                 printable(peft_key(module, each)), " is missing");
+    return;
+  }
+  // After a resize, PEFT also stores both halves of a saved module's wrapper. Neither is computed
+  // with: the trained weight has a key without such a part.
+  if (has(".original_module.") || has(".modules_to_save.")) return;
+  constexpr std::string_view wrapped = ".base_layer";
+  if (const auto at = name.find(wrapped); at != std::string::npos) name.erase(at, wrapped.size());
+  require_of(file_.path(), saved_.emplace(name, key).second, printable(name), " is stored twice");
+}
+
+BERTH_OUT_OF_LINE std::vector<std::string> peft_adapter::saved_weights() const {
+  std::vector<std::string> names;
+  names.reserve(saved_.size());
+  for (const auto& [name, key] : saved_) names.push_back(name);
+  return names;
+}
+
+BERTH_OUT_OF_LINE const std::string& peft_adapter::key_of(const std::string& name) const {
+  const auto found = saved_.find(name);
+  detail::require_of(file_.path(), found != saved_.end(), "the adapter does not store ", name);
+  return found->second;
 }
 
 BERTH_OUT_OF_LINE void peft_adapter::require_module(const std::string& module,

@@ -18,6 +18,7 @@ struct checkpoint_state {
   nlohmann::json config;
   open_shards shards;
   catalog entries;
+  bool has_adapter = false;
   std::size_t total = 0;
   std::mutex mutex;  // for what follows, and for calls of `options.progress`
   std::size_t done = 0;
@@ -72,10 +73,11 @@ BERTH_OUT_OF_LINE checkpoint::checkpoint(const std::filesystem::path& folder, lo
   state_->folder = detail::model_folder(folder);
   const auto path = state_->folder / "config.json";
   // A foreign format is the more useful thing to report, and it may show in either place.
-  if (!detail::is_present(path)) detail::open_weights(state_->shards, state_->folder);
+  if (!detail::is_present(path)) detail::open_weights(state_->shards, state_->folder, {});
   state_->config = detail::read_json_file(path);
   auto settings = detail::parse_quant_config(state_->config, path);
-  detail::open_weights(state_->shards, state_->folder);
+  detail::open_weights(state_->shards, state_->folder, state_->config);
+  state_->has_adapter = detail::is_present(state_->folder / "adapter_config.json");
   state_->entries =
       detail::cataloguer(std::move(state_->shards.tensors), std::move(settings)).run();
   for (const auto& [name, entry] : state_->entries) state_->total += entry.file_bytes();
@@ -84,6 +86,8 @@ BERTH_OUT_OF_LINE checkpoint::checkpoint(const std::filesystem::path& folder, lo
 BERTH_OUT_OF_LINE const nlohmann::json& checkpoint::config() const { return state_->config; }
 
 BERTH_OUT_OF_LINE const std::filesystem::path& checkpoint::folder() const { return state_->folder; }
+
+BERTH_OUT_OF_LINE bool checkpoint::has_adapter() const { return state_->has_adapter; }
 
 BERTH_OUT_OF_LINE std::vector<std::filesystem::path> checkpoint::files() const {
   std::vector<std::filesystem::path> out;
