@@ -29,7 +29,7 @@ target_link_libraries(berth_test_main PUBLIC berth_test_options $<TARGET_NAME_IF
 
 # An #include of each host header, for header-only files. MPI and DLPack may be missing.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${berth_INCLUDE_DIR} ${berth_INCLUDE_DIR}/*.hpp)
-list(FILTER headers EXCLUDE REGEX "/(mpi|dlpack|prebuilt)\\.hpp$")
+list(FILTER headers EXCLUDE REGEX "/(mpi[a-z_]*|dlpack[a-z_]*|prebuilt)\\.hpp$")
 list(TRANSFORM headers REPLACE "(.+)" "#include <\\1>\n")
 string(JOIN "" berth_every_header ${headers})
 

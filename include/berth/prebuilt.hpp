@@ -2,6 +2,8 @@
 // includes this in one of them, before any other header of berth, or links berth::prebuilt.
 #pragma once
 
+#include <berth/nn/detail/impl/parameter.hpp>
+
 #ifndef BERTH_PREBUILT
 #ifdef BERTH_OUT_OF_LINE
 #error "include berth/prebuilt.hpp before any other header of berth, or define BERTH_PREBUILT"
@@ -56,8 +58,8 @@
 #include <berth/parallel/detail/impl/plan.hpp>
 #include <berth/parallel/detail/impl/trace.hpp>
 #include <berth/parallel/detail/impl/transport.hpp>
-#include <berth/quant/detail/impl/data.hpp>
 #include <berth/quant/detail/impl/loss.hpp>
+#include <berth/quant/detail/impl/matrix.hpp>
 #include <berth/quant/detail/impl/quantized.hpp>
 #include <berth/tensor/detail/impl/autograd.hpp>
 #include <berth/tensor/detail/impl/binding.hpp>

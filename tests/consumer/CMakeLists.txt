@@ -11,7 +11,7 @@ foreach(way install archive fetch one_line components)
 endforeach()
 
 find_program(BERTH_CLANG NAMES clang++-19 clang++)
-foreach(check layers alone)
+foreach(check layers public alone)
   add_test(NAME headers.${check} COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR}
     -DCLANG=${BERTH_CLANG} "-DINCLUDES=$<TARGET_PROPERTY:berth_first_objects,INCLUDE_DIRECTORIES>"
     -P ${CMAKE_CURRENT_SOURCE_DIR}/${check}.cmake)

@@ -1,4 +1,4 @@
-// An earlier path of `memory_stats`, which berth/tensor/binding.hpp gives.
+// An earlier path of `memory_stats`, which berth/base/device.hpp gives.
 #pragma once
 
 #include <berth/detail/backend/device.hpp>

@@ -1,18 +1,10 @@
 // The cross-entropy of given logits.
 #pragma once
 
+#include <berth/loss/detail/erased.hpp>
 #include <berth/loss/options.hpp>
 
 namespace berth {
-namespace detail {
-
-variable cross_entropy_variable(variable logits, const array& labels,
-                                const loss_settings& settings);
-
-void cross_entropy_buffers(const array& logits, const array& labels, const array& loss,
-                           const loss_gradients& buffers, const loss_settings& settings);
-
-}  // namespace detail
 
 /// The cross-entropy of `logits` [..., vocabulary] against `labels` [...]: a scalar, or one value a
 /// token. If no label counts, the loss and its gradient are 0. Logits that are moved in and have no

@@ -1,33 +1,10 @@
 // The cross-entropy of a linear head, whose logits never exist all at once.
 #pragma once
 
+#include <berth/loss/detail/erased.hpp>
 #include <berth/loss/options.hpp>
 
 namespace berth {
-namespace detail {
-
-/// A head's matrix. One that is not stored as such is made for each pass, and not kept.
-struct head_source {
-  head_source(const variable& plain);
-  head_source(const shape& size, std::function<array()> make)
-      : extents(size), values(std::move(make)) {}
-
-  shape extents;
-  std::shared_ptr<node> origin;
-  std::function<array()> values;
-};
-
-variable fused_loss(const variable& hidden, const head_source& head, const array& labels,
-                    const loss_settings& settings);
-
-void fused_loss_buffers(const array& hidden, const head_source& head, const array& labels,
-                        const array& loss, const loss_gradients& buffers,
-                        const loss_settings& settings);
-
-variable log_probabilities(const variable& hidden, const head_source& head, const array& labels,
-                           loss_settings settings);
-
-}  // namespace detail
 
 /// `cross_entropy` of the logits `hidden` [..., H] times the transpose of `weight` [vocabulary, H],
 /// computed a chunk at a time in a workspace that does not grow with the rows. Does not wait.

@@ -1,6 +1,7 @@
 // Attention with grouped queries.
 #pragma once
 
+#include <berth/nn/detail/erased.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/tensor/create.hpp>
 
@@ -24,16 +25,6 @@ struct attention_options {
   /// The same for the keys. If they are as many as the queries, the default is `lengths`.
   std::vector<std::int64_t> key_lengths{};
 };
-
-namespace detail {
-
-variable attend(const variable& q, const variable& k, const variable& v,
-                const attention_options& options);
-
-variable attend_causally(const variable& q, const variable& k, const variable& v,
-                         const std::vector<i64>& lengths);
-
-}  // namespace detail
 
 /// softmax(scale * q k') v, in the shape of `q`, which is [..., queries, heads, d]. `k` and `v` are
 /// [..., keys, key heads, d], and each key head is shared by a group of neighbouring heads. A query

@@ -1,27 +1,10 @@
 // Dropout whose mask is a function of a seed, so that it is never stored and always repeats.
 #pragma once
 
+#include <berth/nn/detail/erased.hpp>
 #include <berth/tensor/tensor.hpp>
 
 namespace berth {
-namespace detail {
-
-struct dropout_mask {
-  float probability = 0;
-  u64 seed = 0;
-  array keys{};  ///< one a row; optional
-
-  array operator()(const array& given) const;
-};
-
-void check_probability(float probability);
-
-/// `keys` has one element for each row of an array of shape `x`, or is absent.
-void check_keys(const array& keys, const shape& x);
-
-variable dropout_variable(const variable& x, const dropout_mask& mask);
-
-}  // namespace detail
 
 /// Zeroes each element with the given probability, and scales the others to keep the mean.
 template <Floating T, Device D>

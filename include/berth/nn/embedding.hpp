@@ -1,14 +1,10 @@
 // Looking up token ids in a table.
 #pragma once
 
+#include <berth/nn/detail/erased.hpp>
 #include <berth/ops/transfer.hpp>
 
 namespace berth {
-namespace detail {
-
-variable embed_variable(const variable& table, const array& given, i64 padding_id);
-
-}  // namespace detail
 
 /// The rows of `table` [vocabulary, H] for `ids` [...], as [..., H]. The row `padding_id` gets no
 /// gradient. An id outside the table throws at the next wait.

@@ -1,15 +1,10 @@
 // Layer normalisation.
 #pragma once
 
+#include <berth/nn/detail/erased.hpp>
 #include <berth/ops/transfer.hpp>
 
 namespace berth {
-namespace detail {
-
-variable layer_norm_variable(const variable& input, const variable& weight, const variable& bias,
-                             float epsilon);
-
-}  // namespace detail
 
 /// (x - mean(x)) / sqrt(variance(x) + epsilon) * weight + bias over the last axis, computed in
 /// float. The variance is the mean square, without Bessel's correction.

@@ -1,6 +1,7 @@
 // The linear layer, with a plain or quantized weight and an optional LoRA adapter.
 #pragma once
 
+#include <berth/nn/detail/erased.hpp>
 #include <berth/nn/detail/layer_data.hpp>
 #include <berth/nn/detail/members.hpp>
 #include <berth/nn/dropout.hpp>
@@ -23,15 +24,6 @@ struct lora {
                            (std::uint64_t,
                             seed));  ///< tells this layer's dropout masks from others'
 };
-
-namespace detail {
-
-/// x W' + bias + the adapter's term, as one node, so that every product adds into the same output.
-/// x is `input`, or swiglu(input, *up).
-variable linear_variable(const variable& input, const linear_data& data, const array& keys,
-                         const variable* up);
-
-}  // namespace detail
 
 /// While one exists, this thread's linear layers leave their adapters out.
 class [[nodiscard]] without_adapters {
@@ -83,18 +75,6 @@ struct linear {
   }
 };
 
-template <class T, class D>
-struct detail::tensor_members<linear<T, D>> {
-  template <class Visit>
-  static void each(const linear<T, D>& layer, Visit visit) {
-    if (!layer.weight.is_quantized()) visit("weight", access::raw(layer.weight.plain()));
-    visit("bias", access::raw(layer.bias));
-    if (!layer.adapter) return;
-    visit("adapter.a", access::raw(layer.adapter->a));
-    visit("adapter.b", access::raw(layer.adapter->b));
-  }
-};
-
 /// A trainable layer with a bias, initialised as PyTorch's is.
 template <Floating T, Device D>
 linear<T, D> make_linear(std::int64_t in, std::int64_t out, std::uint64_t seed) {
@@ -115,6 +95,18 @@ lora<D> make_lora(const shape& weight, std::int64_t rank, float scale, std::uint
   return {trainable(random_uniform<float, D>({rank, weight[1]}, seed, -bound, bound)),
           trainable(zeros<float, D>({weight[0], rank})), scale, dropout, seed};
 }
+
+template <class T, class D>
+struct detail::tensor_members<linear<T, D>> {
+  template <class Visit>
+  static void each(const linear<T, D>& layer, Visit visit) {
+    if (!layer.weight.is_quantized()) visit("weight", access::raw(layer.weight.plain()));
+    visit("bias", access::raw(layer.bias));
+    if (!layer.adapter) return;
+    visit("adapter.a", access::raw(layer.adapter->a));
+    visit("adapter.b", access::raw(layer.adapter->b));
+  }
+};
 
 }  // namespace berth
 

@@ -24,16 +24,6 @@ struct load_report {
   std::vector<std::string> unused;   ///< the checkpoint's
 };
 
-namespace detail {
-
-load_report load_slots(const std::vector<model_slot>& slots, const checkpoint& source,
-                       const model_file_options& options);
-
-void save_slots(const std::filesystem::path& folder, const std::vector<model_slot>& slots,
-                const nlohmann::json& config, const model_file_options& options);
-
-}  // namespace detail
-
 /// Reads each tensor of `model` straight onto its own device. One without a value takes the
 /// checkpoint's shape. One with a value is overwritten, and stays trainable, frozen or tied.
 /// Throws `file_error`, before it changes anything, for a shape that differs, and for missing or

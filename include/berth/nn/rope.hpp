@@ -1,16 +1,10 @@
 // Rotary position embedding, in the layout of Hugging Face checkpoints.
 #pragma once
 
+#include <berth/nn/detail/erased.hpp>
 #include <berth/tensor/tensor.hpp>
 
 namespace berth {
-namespace detail {
-
-array rotary_array(const array& given, const array& frequencies);
-
-variable rope_variable(const variable& x, const array& given);
-
-}  // namespace detail
 
 /// For `positions` [..., tokens] and `frequencies` [d / 2], the cosines and then the sines of their
 /// products: [..., tokens, d]. All layers can share it. It is a constant: no gradient reaches the

@@ -4,11 +4,6 @@
 #include <berth/ops/reduce.hpp>
 
 namespace berth {
-namespace detail {
-
-variable cumsum_variable(const variable& x, int axis, dtype type);
-
-}  // namespace detail
 
 /// Each element plus all before it along `axis`, summed in float. Integers and bools give int64.
 template <Element T, Device D>

@@ -2,15 +2,11 @@
 #pragma once
 
 #include <berth/ops/detail/elementwise.hpp>
+#include <berth/ops/detail/erased.hpp>
 
 #include <limits>
 
 namespace berth {
-namespace detail {
-
-variable sine_variable(const variable& x, bool cosine);
-
-}  // namespace detail
 
 /// `x` as another element type, on the same device. Floats round to nearest, and truncate and
 /// saturate on the way to an integer. To the same type it is free.

@@ -2,25 +2,10 @@
 // negative or too large throws at the next wait.
 #pragma once
 
-#include <berth/ops/detail/axes.hpp>
+#include <berth/ops/detail/erased.hpp>
 #include <berth/tensor/tensor.hpp>
 
 namespace berth {
-namespace detail {
-
-variable gather_variable(const variable& x, int axis, const array& index);
-
-variable index_select_variable(const variable& x, int axis, const array& index);
-
-variable index_add_variable(const variable& x, int axis, const array& index,
-                            const variable& source);
-
-array one_hot_array(const array& index, i64 classes, dtype type);
-
-/// `x` at the dense `index`, which is not checked: a list for all lines, or one index an element.
-variable taken(const char* name, const variable& x, int axis, const array& index);
-
-}  // namespace detail
 
 /// For axis 1, y[i][j][k] = x[i][index[i][j][k]][k]. The result has the shape of `index`, which has
 /// the rank of `x` and is no larger along any other axis.

@@ -1,52 +1,13 @@
 // Other arrangements of a tensor's elements. Where strides can express one, it shares them.
 #pragma once
 
-#include <berth/detail/backend/map.hpp>
-#include <berth/ops/detail/axes.hpp>
+#include <berth/ops/detail/erased.hpp>
 #include <berth/tensor/tensor.hpp>
 
 #include <initializer_list>
 #include <vector>
 
 namespace berth {
-namespace detail {
-
-variable reshape_variable(const variable& x, shape extents);
-
-variable slice_variable(const variable& x, int axis, i64 first, i64 last);
-
-variable transpose_variable(const variable& x, int first, int second);
-
-variable expand_variable(const variable& x, const shape& extents);
-
-variable concatenate_variables(const std::vector<variable>& parts, int axis);
-
-variable copy_variable(const variable& x);
-
-std::vector<variable> split_variable(const variable& x, int axis, const std::vector<i64>& sizes);
-
-/// The sizes of `parts` equal parts of `axis`.
-std::vector<i64> equal_parts(const shape& extents, int axis, i64 parts);
-
-variable permute_variable(const variable& x, const std::vector<int>& order);
-
-variable squeeze_variable(const variable& x, const some_axes& which);
-
-variable unsqueeze_variable(const char* name, const variable& x, int axis);
-
-variable stack_variables(std::vector<variable> parts, int axis);
-
-variable pad_variable(const variable& x, int axis, i64 before, i64 after, const operand& value);
-
-template <class T, class D>
-std::vector<variable> variables_of(const std::vector<tensor<T, D>>& parts) {
-  std::vector<variable> erased;
-  erased.reserve(parts.size());
-  for (const auto& part : parts) erased.push_back(access::of(part));
-  return erased;
-}
-
-}  // namespace detail
 
 /// One extent may be -1, and is then worked out.
 template <Element T, Device D>

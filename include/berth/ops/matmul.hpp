@@ -4,11 +4,6 @@
 #include <berth/ops/layout.hpp>
 
 namespace berth {
-namespace detail {
-
-variable matmul_variables(const char* name, const variable& a, const variable& b, bool flipped);
-
-}  // namespace detail
 
 /// [..., m, k] times [..., k, n], by NumPy's rules for batch axes and vectors. Sums are in float.
 template <Floating T, Device D>

@@ -2,10 +2,9 @@
 // float or int64, in a fixed order.
 #pragma once
 
-#include <berth/detail/backend/reducer.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/compare.hpp>
-#include <berth/ops/detail/axes.hpp>
+#include <berth/ops/detail/erased.hpp>
 #include <berth/ops/functions.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/tensor/autograd.hpp>
@@ -22,33 +21,6 @@ struct variance_options {
   /// The squares' sum is divided by their number less this: 1 is Bessel's, 0 gives their mean.
   int correction = 1;
 };
-
-namespace detail {
-
-template <class T>
-using sum_type = std::conditional_t<Floating<T>, T, i64>;
-
-template <class T>
-using mean_type = std::conditional_t<Floating<T>, T, float>;
-
-variable reduce_variable(const char* name, const variable& x, reducer which, dtype type,
-                         const some_axes& along, keep_flag keep, bool average = false);
-
-variable logsumexp_variable(const variable& x, const some_axes& along, keep_flag keep);
-
-variable variance_variable(const variable& x, const some_axes& along, keep_flag keep,
-                           int correction);
-
-array first_largest(const array& x, int axis);
-
-template <class Result, class T, class D>
-tensor<Result, D> reduced(const char* name, const tensor<T, D>& x, reducer which,
-                          const some_axes& along, keep_flag keep, bool average = false) {
-  return access::make<Result, D>(
-      reduce_variable(name, access::of(x), which, dtype_of<Result>, along, keep, average));
-}
-
-}  // namespace detail
 
 /// Integers and bools add up to int64.
 template <Element T, Device D>

@@ -15,23 +15,6 @@ struct ranking {
   BOOST_HANA_DEFINE_STRUCT(ranking, (tensor<T, D>, values), (tensor<std::int64_t, D>, indices));
 };
 
-namespace detail {
-
-/// The positions along `axis` of the first `count` elements in that order, or of all.
-array sorted_positions(const char* name, const array& x, int axis, std::optional<i64> count,
-                       sort_order order);
-
-template <class T, class D>
-ranking<T, D> ranked(const char* name, const tensor<T, D>& x, int axis, std::optional<i64> count,
-                     sort_order order) {
-  axis = axis_of(name, x.shape(), axis);
-  const array positions = sorted_positions(name, access::of(x).value, axis, count, order);
-  return {access::make<T, D>(taken(name, access::of(x), axis, positions)),
-          access::make<i64, D>(positions)};
-}
-
-}  // namespace detail
-
 /// Every line of `x` along `axis` in order.
 template <Element T, Device D>
 ranking<T, D> sort(const tensor<T, D>& x, detail::one_axis axis = -1,

@@ -1,26 +1,11 @@
 // Collectives between the ranks of a job, typed by device.
 #pragma once
 
+#include <berth/parallel/detail/erased.hpp>
 #include <berth/parallel/transport.hpp>
 #include <berth/tensor/tensor.hpp>
 
 namespace berth {
-namespace detail {
-
-/// A communicator with its device erased.
-struct rank_group {
-  connection* link = nullptr;  ///< null for a process that is alone
-  double deadline = 0;
-
-  int rank() const { return link != nullptr ? link->rank() : 0; }
-  int size() const { return link != nullptr ? link->size() : 1; }
-
-  array run(collective call, const array& x) const;
-
-  void barrier(device& place) const;
-};
-
-}  // namespace detail
 
 /// Joins the device `D` of every rank. All ranks make their communicators, and call the
 /// collectives, in the same order and with the same shapes. A collective is queued beside `D`'s

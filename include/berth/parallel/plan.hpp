@@ -1,6 +1,7 @@
 // Which of a model's blocks go on which device of a pipeline.
 #pragma once
 
+#include <berth/parallel/detail/erased.hpp>
 #include <berth/tensor/binding.hpp>
 
 #include <variant>
@@ -89,13 +90,6 @@ struct split_plan {
     return counts;
   }
 };
-
-namespace detail {
-
-std::vector<plan_device> plan_devices_of(const std::vector<device*>& places,
-                                         const std::vector<std::size_t>& limits);
-
-}  // namespace detail
 
 /// The devices with what each has available now. Tags on one card, and CPU devices, get even
 /// shares. `limits` has one value for all or one for each, and counts up to what is there.

@@ -1,7 +1,7 @@
 // When each device worked on what.
 #pragma once
 
-#include <berth/detail/backend/device.hpp>
+#include <berth/parallel/detail/erased.hpp>
 
 #include <filesystem>
 #include <string>
@@ -14,10 +14,6 @@ struct device_share {
   std::string device;
   double busy = 0;  ///< from 0 to 1
 };
-
-namespace detail {
-class pipeline_run;
-}
 
 /// Collects the passes of the pipeline runs that are given it. Times are taken in the devices' own
 /// queues, so collecting does not wait; reading does.

@@ -4,6 +4,7 @@
 #include <berth/ops/matmul.hpp>
 #include <berth/ops/transfer.hpp>
 #include <berth/quant/data.hpp>
+#include <berth/quant/detail/erased.hpp>
 
 namespace berth {
 
@@ -45,23 +46,6 @@ class quantized {
   detail::shared_quantized data_;
 };
 
-namespace detail {
-
-template <class D>
-struct transfer_rule<quantized<D>> {
-  template <Device To>
-  static quantized<To> apply(const quantized<D>& q) {
-    if (!q.has_value()) return {};
-    return access::typed<quantized<To>>(moved_to(device_for<To>(), access::of(q)));
-  }
-};
-
-shared_quantized quantize_array(const array& x, quant_format format);
-
-variable quantized_product(const variable& x, const shared_quantized& q);
-
-}  // namespace detail
-
 /// Quantizes an [out, in] matrix on its own device. NF4 and FP4 have a scale for each 64 values,
 /// and int8 and FP8 for each row. Values that share a scale with an infinity or a NaN are not
 /// finite. With `nf4_double` all values share the scales' mean, and the call waits for it.
@@ -84,6 +68,15 @@ tensor<T, D> matmul_transposed(const tensor<T, D>& x, const quantized<D>& q) {
   return detail::access::make<T, D>(
       detail::quantized_product(detail::access::of(x), detail::access::of(q)));
 }
+
+template <class D>
+struct detail::transfer_rule<quantized<D>> {
+  template <Device To>
+  static quantized<To> apply(const quantized<D>& q) {
+    if (!q.has_value()) return {};
+    return access::typed<quantized<To>>(moved_to(device_for<To>(), access::of(q)));
+  }
+};
 
 }  // namespace berth
 

@@ -1,32 +1,9 @@
 // A layer's matrix, which is plain or quantized as the checkpoint has it.
 #pragma once
 
-#include <berth/detail/backend/map.hpp>
 #include <berth/quant/quantized.hpp>
 
 namespace berth {
-namespace detail {
-
-/// A weight with its types erased. It has one of the two parts.
-struct weight_data {
-  variable plain;
-  shared_quantized packed;
-
-  shape extents() const { return packed ? packed->extents : plain.value.extents; }
-  device& place() const { return packed ? packed->place() : plain.value.place(); }
-
-  /// The plain array itself if it has that type, otherwise a new one.
-  array values(dtype type) const {
-    return packed ? dequantized(*packed, type) : as_type(plain.value, type);
-  }
-};
-
-[[gnu::noinline]] inline variable weight_product(const variable& x, const weight_data& w) {
-  return w.packed ? quantized_product(x, w.packed)
-                  : matmul_variables("matmul_transposed", x, w.plain, true);
-}
-
-}  // namespace detail
 
 /// An [out, in] matrix on `D` for inputs of `T`: a tensor, perhaps trainable, or a quantized
 /// weight.
@@ -97,24 +74,20 @@ class weight {
   quantized<D> packed_;
 };
 
-namespace detail {
-
-template <class T, class D>
-struct transfer_rule<weight<T, D>> {
-  template <Device To>
-  static weight<T, To> apply(const weight<T, D>& w) {
-    if (w.is_quantized()) return transfer<To>(w.packed());
-    return transfer<To>(w.plain());
-  }
-};
-
-}  // namespace detail
-
 /// [..., in] times the transpose of `w`.
 template <Floating T, Device D>
 tensor<T, D> matmul_transposed(const tensor<T, D>& x, const weight<T, D>& w) {
   return detail::access::make<T, D>(
       detail::weight_product(detail::access::of(x), detail::access::of(w)));
 }
+
+template <class T, class D>
+struct detail::transfer_rule<weight<T, D>> {
+  template <Device To>
+  static weight<T, To> apply(const weight<T, D>& w) {
+    if (w.is_quantized()) return transfer<To>(w.packed());
+    return transfer<To>(w.plain());
+  }
+};
 
 }  // namespace berth

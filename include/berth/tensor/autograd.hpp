@@ -38,12 +38,6 @@ boundary<T, D> until(const tensor<T, D>& x) {
   return {x};
 }
 
-namespace detail {
-
-array start_backward(const variable& root, array gradient, const variable& stop = {});
-
-}  // namespace detail
-
 /// Adds the gradient of a one-element `loss` to every leaf that it depends on, on whatever device,
 /// and frees the graph. Does not wait.
 template <Floating T, Device D>

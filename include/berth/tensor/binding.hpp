@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/base/launcher.hpp>
-#include <berth/detail/backend/gpu_device.hpp>
+#include <berth/tensor/detail/tags.hpp>
 
 #include <functional>
 #include <string_view>
@@ -22,39 +22,6 @@ std::vector<device_id> parse_devices(std::string_view list);
 /// Binds `gpu<0>`, `gpu<1>`, ... to the list's GPUs in order, and `cpu<N>` likewise. Throws if a
 /// device is not there, or if a tag is already in use as another device.
 void bind_devices(std::string_view list);
-
-namespace detail {
-
-device& cpu_numbered(int ordinal);
-
-device& gpu_numbered(int ordinal);
-
-/// Where a tag's ordinal is erased.
-template <Device D>
-device& device_for() {
-  if constexpr (D::kind == device_kind::cpu)
-    return cpu_numbered(D::ordinal);
-  else
-    return gpu_numbered(D::ordinal);
-}
-
-/// Binds a list of 1 to `most` devices of one kind, and returns them.
-std::vector<device_id> bind_one_kind(std::string_view list, std::size_t most);
-
-void set_cpu_threads(device& place, int threads);
-
-void enqueue_on_cpu(device& place, std::function<void()> work);
-
-template <template <int> class Tag, int Most, int... Ordinals, class Visitor>
-decltype(auto) visit_tags(std::size_t count, Visitor& visitor) {
-  constexpr int have = sizeof...(Ordinals);
-  if constexpr (have < Most) {
-    if (count > have) return visit_tags<Tag, Most, Ordinals..., have>(count, visitor);
-  }
-  return visitor(Tag<Ordinals>{}...);
-}
-
-}  // namespace detail
 
 /// Turns a run-time list into types: binds it, and returns `visitor(gpu<0>{}, gpu<1>{}, ...)` or
 /// `visitor(cpu<0>{}, ...)`. The list has 1 to `Most` devices of one kind.
@@ -101,15 +68,6 @@ concept Cpu = Device<D> && D::kind == device_kind::cpu;
 
 template <class D>
 concept Gpu = Device<D> && D::kind == device_kind::gpu;
-
-namespace detail {
-
-template <Gpu D>
-gpu_device& card_of() {
-  return static_cast<gpu_device&>(device_for<D>());
-}
-
-}  // namespace detail
 
 /// Sets how many threads `D` computes on. 0 restores the default, an even share of the cores.
 template <Cpu D>

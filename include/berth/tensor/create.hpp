@@ -8,21 +8,6 @@
 #include <vector>
 
 namespace berth {
-namespace detail {
-
-/// What a caller writes for a value of type `T`: plain floats stand for bf16 and f16.
-template <class T>
-using literal = std::conditional_t<Floating<T>, float, T>;
-
-array random_array(device& place, dtype type, const shape& extents, u64 seed, bool normal,
-                   float base, float scale);
-
-array counting_array(device& place, dtype type, i64 count);
-
-array borrow(const char* operation, device& place, dtype type, void* data, const shape& extents,
-             const shape& strides);
-
-}  // namespace detail
 
 /// A tensor whose elements are not initialised.
 template <Element T, Device D>

@@ -8,12 +8,6 @@
 #include <vector>
 
 namespace berth {
-namespace detail {
-
-void download_scalar(void* to, const array& x);
-std::string printed(const array& x);
-
-}  // namespace detail
 
 /// The elements in row-major order.
 template <Element T, Device D>

@@ -53,6 +53,9 @@ using i64 = std::int64_t;
 using u64 = std::uint64_t;
 using u32 = std::uint32_t;
 
+/// The most elements of a tensor: at 8 bytes each, their offsets still fit an `i64`.
+inline constexpr i64 max_elements = i64{1} << 59;
+
 BERTH_HOST_DEVICE constexpr i64 divide_up(i64 value, i64 step) { return (value + step - 1) / step; }
 BERTH_HOST_DEVICE constexpr i64 round_up(i64 value, i64 step) {
   return divide_up(value, step) * step;

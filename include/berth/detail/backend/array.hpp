@@ -1,7 +1,7 @@
 // A tensor with its element type and device erased, and the views of it that need no copy.
 #pragma once
 
-#include <berth/base/shape.hpp>
+#include <berth/base/detail/shapes.hpp>
 #include <berth/detail/backend/storage.hpp>
 
 #include <optional>

@@ -17,16 +17,7 @@
 #include <utility>
 #include <vector>
 
-namespace berth {
-
-/// Bytes held by a device's tensors.
-struct memory_stats {
-  std::size_t in_use = 0;
-  std::size_t peak = 0;
-  std::size_t limit = std::numeric_limits<std::size_t>::max();
-};
-
-namespace detail {
+namespace berth::detail {
 
 /// The host's clock, on which every device reports its events.
 inline double steady_seconds() {
@@ -300,5 +291,4 @@ class device {
   std::vector<device*> sources_{this};
 };
 
-}  // namespace detail
-}  // namespace berth
+}  // namespace berth::detail

@@ -4,7 +4,7 @@
 #include <berth/detail/backend/array.hpp>
 #include <berth/detail/backend/copy.hpp>
 #include <berth/detail/math/scalar.hpp>
-#include <berth/loss/options.hpp>
+#include <berth/loss/detail/erased.hpp>
 
 #include <limits>
 

@@ -6,7 +6,7 @@
 #include <berth/detail/backend/launch.hpp>
 #include <berth/detail/backend/multiply.hpp>
 #include <berth/loss/detail/checks.hpp>
-#include <berth/loss/options.hpp>
+#include <berth/loss/detail/erased.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
 namespace berth::detail {

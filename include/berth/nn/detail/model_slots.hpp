@@ -1,10 +1,17 @@
 // The places in a model where a tensor is, or could be loaded, with their types erased.
 #pragma once
 
+#include <berth/io/detail/json_name.hpp>
 #include <berth/nn/linear.hpp>
 #include <berth/nn/parameters.hpp>
 
-namespace berth::detail {
+namespace berth {
+
+class checkpoint;
+struct load_report;
+struct model_file_options;
+
+namespace detail {
 
 struct model_slot {
   std::string path;
@@ -93,4 +100,13 @@ std::vector<model_slot> slots_of(Model& model, const std::string& prefix) {
   return std::move(finder.found);
 }
 
-}  // namespace berth::detail
+// These two are defined in impl/model_file.hpp.
+
+load_report load_slots(const std::vector<model_slot>& slots, const checkpoint& source,
+                       const model_file_options& options);
+
+void save_slots(const std::filesystem::path& folder, const std::vector<model_slot>& slots,
+                const nlohmann::json& config, const model_file_options& options);
+
+}  // namespace detail
+}  // namespace berth

@@ -3,7 +3,7 @@
 // only.
 #pragma once
 
-#include <berth/base/shape.hpp>
+#include <berth/base/detail/shapes.hpp>
 
 #include <initializer_list>
 #include <optional>

@@ -1,7 +1,7 @@
 // What a type's name tells: its template arguments, the devices among them, and its namespace.
 #pragma once
 
-#include <berth/tensor/misuse.hpp>
+#include <berth/tensor/detail/advice.hpp>
 
 #include <string_view>
 

@@ -132,12 +132,10 @@ class pipeline_run {
             ", not a loss of one element");
     // The gradient of a loss is 1 on either side of a transfer, so it needs no copy.
     std::shared_ptr<node> end = std::exchange(loss.origin, nullptr);
-    while (end && is_transfer(*end) && end->backward) end = end->inputs[0];
+    while (end && end->transfer && end->backward) end = end->inputs[0];
     require(end != nullptr, "pipeline: the loss depends on nothing trainable");
     add_pending(current.gradients, end, filled(*end->place, end->type, end->extents, 1.0F));
   }
-
-  static bool is_transfer(const node& x) { return std::string_view(x.name) == transfer_name; }
 
   static void add_all(pending_gradients& pending, pending_gradients more) {
     for (auto& [order, waiting] : more)
@@ -152,7 +150,7 @@ class pipeline_run {
     for (auto next = pending.begin(); next != pending.end();) {
       const u64 order = next->first;
       const std::shared_ptr<node>& owner = next->second.first;
-      if (is_transfer(*owner) && owner.use_count() == 1) {
+      if (owner->transfer && owner.use_count() == 1) {
         pending_gradients alone;
         alone.insert(pending.extract(next));
         propagate_pending(alone, nullptr, order);

@@ -37,7 +37,7 @@ struct node {
 
   ~node();
 
-  const char* name;
+  const char* name;  ///< only for messages
   device* place;
   dtype type;
   shape extents;
@@ -45,6 +45,7 @@ struct node {
   std::vector<std::shared_ptr<node>> inputs;  ///< null where an input needs no gradient
   backward_function backward;                 ///< dropped, with what it saved, once it has run
   bool leaf = false;
+  bool transfer = false;       ///< it only copies its one input to another device
   array gradient;              ///< a leaf's, in float
   std::vector<leaf_use> uses;  ///< of the leaves that `backward` adds to
   std::atomic<int> users = 0;  ///< a leaf's outstanding uses

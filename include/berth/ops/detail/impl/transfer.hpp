@@ -33,10 +33,13 @@ BERTH_OUT_OF_LINE bool is_same_tensor(const variable& a, const variable& b) {
 BERTH_OUT_OF_LINE variable transferred(device& target, const variable& x) {
   if (!x || &x.value.place() == &target) return x;
   if (moving_leaves::current() != nullptr) return moving_leaves::current()->moved(target, x);
-  return record(transfer_name, moved_to(target, x.value), {x.origin},
-                [source = &x.value.place()](const array& gradient, gradient_sink& inputs) {
-                  inputs.add(0, moved_to(*source, gradient));
-                });
+  variable moved =
+      record("transfer", moved_to(target, x.value), {x.origin},
+             [source = &x.value.place()](const array& gradient, gradient_sink& inputs) {
+               inputs.add(0, moved_to(*source, gradient));
+             });
+  if (moved.origin) moved.origin->transfer = true;
+  return moved;
 }
 
 BERTH_OUT_OF_LINE void transfer_into(const variable& from, const variable& to) {

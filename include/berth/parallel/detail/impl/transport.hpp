@@ -16,6 +16,11 @@ BERTH_OUT_OF_LINE double default_deadline() {
   return seconds;
 }
 
+BERTH_OUT_OF_LINE void check(const rank_options& options) {
+  require(options.deadline > 0, "rank_options: the deadline is ", options.deadline,
+          ", not a positive number of seconds");
+}
+
 BERTH_OUT_OF_LINE connection* connection_of(device& place, const rank_options& options) {
   check(options);
   const launch_info launch = read_launcher();

@@ -4,7 +4,7 @@
 #include <berth/detail/backend/copy.hpp>
 #include <berth/detail/backend/kernels/quantize.hpp>
 #include <berth/detail/backend/reduce.hpp>
-#include <berth/quant/data.hpp>
+#include <berth/quant/detail/matrix.hpp>
 
 #include <numeric>
 

@@ -1,0 +1,109 @@
+// The losses' options and functions, with element types and devices erased. Each function is
+// defined in the impl/ file of the public header that is named above it.
+#pragma once
+
+#include <berth/loss/options.hpp>
+
+namespace berth::detail {
+
+/// For a loss's twin. The arguments are its input, its labels, and then the rest.
+template <class X, class Y, class... Rest>
+using loss_advice = advice_unless<!is_tensor<X> || !is_tensor<Y> ||
+                                      (Floating<element_of<X>> && Index<element_of<Y>>),
+                                  X, Y, Rest...>;
+
+/// The same with a head, which has no element type if it is quantized.
+template <class X, class W, class Y, class... Rest>
+using head_loss_advice = advice_unless<!is_tensor<X> || !is_tensor<Y> ||
+                                           (Floating<element_of<X>> && Index<element_of<Y>> &&
+                                            (!is_tensor<W> || Floating<element_of<W>>)),
+                                       X, W, Y, Rest...>;
+
+/// `loss_options` without its device.
+struct loss_settings {
+  template <class D>
+  loss_settings(const char* name, const loss_options<D>& from)
+      : operation(name),
+        reduce(from.reduction),
+        ignore_index(from.ignore_index),
+        shift(from.shift),
+        n_items(from.n_items),
+        smoothing(from.label_smoothing),
+        class_weight(from.class_weight.data),
+        token_weight(from.token_weight.data),
+        z_loss(from.z_loss),
+        logit_scale(from.logit_scale),
+        softcap(from.softcap),
+        bias(from.bias.data),
+        loss_scale(from.loss_scale),
+        lse(from.lse.data),
+        argmax(from.argmax.data),
+        accuracy(from.accuracy.data),
+        counted_rows(from.counted_rows),
+        workspace_bytes(from.workspace_bytes),
+        accumulate_into_grad(from.accumulate_into_grad),
+        path(from.path) {}
+
+  const char* operation;
+  reduction reduce;
+  i64 ignore_index;
+  bool shift;
+  scalar_value n_items;
+  float smoothing;
+  variable class_weight, token_weight;
+  float z_loss, logit_scale, softcap;
+  variable bias;
+  scalar_value loss_scale;
+  variable *lse, *argmax, *accuracy;
+  std::optional<i64> counted_rows;
+  std::size_t workspace_bytes;
+  bool accumulate_into_grad;
+  loss_path path;
+};
+
+/// The gradients that one pass of a loss writes. Those that are absent cost nothing.
+struct loss_gradients {
+  gradient_buffer input{}, weight{}, bias{};
+  array upstream{};  ///< one element or one a token; absent for ones
+};
+
+template <class T, class D>
+loss_gradients gradients_in(const loss_buffers<T, D>& buffers) {
+  return {{buffers.d_input.data, buffers.accumulate},
+          {buffers.d_weight.data, buffers.accumulate},
+          {buffers.d_bias.data, buffers.accumulate},
+          buffers.upstream.data.value};
+}
+
+// cross_entropy.hpp
+
+variable cross_entropy_variable(variable logits, const array& labels,
+                                const loss_settings& settings);
+
+void cross_entropy_buffers(const array& logits, const array& labels, const array& loss,
+                           const loss_gradients& buffers, const loss_settings& settings);
+
+// linear_cross_entropy.hpp
+
+/// A head's matrix. One that is not stored as such is made for each pass, and not kept.
+struct head_source {
+  head_source(const variable& plain);
+  head_source(const shape& size, std::function<array()> make)
+      : extents(size), values(std::move(make)) {}
+
+  shape extents;
+  std::shared_ptr<node> origin;
+  std::function<array()> values;
+};
+
+variable fused_loss(const variable& hidden, const head_source& head, const array& labels,
+                    const loss_settings& settings);
+
+void fused_loss_buffers(const array& hidden, const head_source& head, const array& labels,
+                        const array& loss, const loss_gradients& buffers,
+                        const loss_settings& settings);
+
+variable log_probabilities(const variable& hidden, const head_source& head, const array& labels,
+                           loss_settings settings);
+
+}  // namespace berth::detail

@@ -1,0 +1,191 @@
+// A CPU device's collectives over MPI.
+#pragma once
+
+#include <berth/detail/backend/cpu/device.hpp>
+#include <berth/parallel/detail/watchdog.hpp>
+#include <berth/parallel/transport.hpp>
+
+#include <mpi.h>
+
+namespace berth::detail {
+
+inline void check_mpi(const char* call, int status) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> reason{};
+  int length = 0;
+  MPI_Error_string(status, reason.data(), &length);
+  fail<device_error>(call, " failed: ", std::string(reason.data()));
+}
+
+/// What a rank is about to do. MPI itself hangs or mixes data up if the ranks disagree.
+struct collective_header {
+  i64 kind = 0, type = 0, op = 0, root = 0, elements = 0;
+  u64 layout = 0;  ///< a hash of the blocks' sizes
+
+  collective_header() = default;
+  explicit collective_header(const collective& call)
+      : kind(static_cast<i64>(call.kind)),
+        type(static_cast<i64>(call.type)),
+        op(static_cast<i64>(call.op)),
+        root(call.root) {
+    for (const collective::block& each : call.blocks) {
+      elements += each.count;
+      layout = layout * 1'000'003 + static_cast<u64>(each.count);
+    }
+  }
+
+  friend bool operator==(const collective_header&, const collective_header&) = default;
+
+  friend std::string to_string(const collective_header& header) {
+    const auto which = static_cast<collective_kind>(header.kind);
+    if (which >= collective_kind::barrier) return to_string(which);
+    const std::array ops{" (sum)", " (max)", " (min)"};
+    return text(
+        which,
+        which == collective_kind::all_reduce ? ops.at(static_cast<std::size_t>(header.op)) : "",
+        which == collective_kind::broadcast ? text(" from rank ", header.root) : "", " of ",
+        header.elements, " ", static_cast<dtype>(header.type));
+  }
+};
+
+/// Each device has its own MPI communicator and its own worker, so none waits behind another.
+class mpi_connection final : public connection {
+ public:
+  mpi_connection(device& target, int own_rank, int ranks, MPI_Comm own, double deadline)
+      : connection(target, own_rank, ranks), comm_(own), exit_deadline_(deadline) {}
+
+  /// Tells the other ranks that nothing more comes, so that one that expects more need not wait.
+  event leave() { return start({.kind = collective_kind::leave, .deadline = exit_deadline_}); }
+
+ private:
+  using requests = std::vector<MPI_Request>;
+  static constexpr i64 most_elements = i64{1} << 27;  ///< MPI counts in int
+
+  void queue(collective call) override {
+    static_cast<cpu_device&>(place()).enqueue(lane::collective, [this, call = std::move(call)] {
+      try {
+        const countdown limit(call.deadline);
+        meet(collective_header(call), limit);
+        exchange(call, limit);
+      } catch (const std::exception& error) {
+        end_rank(rank(), call.kind, " on ", place().name(), ": ", std::string(error.what()));
+      }
+    });
+  }
+
+  static bool finished(MPI_Request& request) {
+    int done = 0;
+    check_mpi("MPI_Test", MPI_Test(&request, &done, MPI_STATUS_IGNORE));
+    return done != 0;
+  }
+
+  /// Waits for the others without taking a core from compute, and learns who is missing.
+  void meet(const collective_header& mine, const countdown& limit) {
+    // Members, because MPI may still use them if this throws.
+    headers_.assign(static_cast<std::size_t>(size()), mine);
+    requests sends(headers_.size(), MPI_REQUEST_NULL);
+    requests receives = sends;
+    const auto own = static_cast<std::size_t>(rank());
+    for (std::size_t r = 0; r < headers_.size(); ++r) {
+      if (r == own) continue;
+      const int other = static_cast<int>(r);
+      check_mpi("MPI_Irecv",
+                MPI_Irecv(&headers_[r], sizeof mine, MPI_BYTE, other, 0, comm_, &receives[r]));
+      check_mpi("MPI_Isend",
+                MPI_Isend(&headers_[own], sizeof mine, MPI_BYTE, other, 0, comm_, &sends[r]));
+    }
+    while (true) {
+      std::string missing;
+      for (std::size_t r = 0; r < headers_.size(); ++r) {
+        if (!finished(sends[r]) || !finished(receives[r])) {
+          missing += text(missing.empty() ? "rank " : ", rank ", r);
+        } else if (headers_[r] != mine) {
+          fail<device_error>("this rank is at ", mine, ", but rank ", r, " is at ", headers_[r],
+                             "; all ranks must make the same calls in the same order");
+        }
+      }
+      if (missing.empty()) return;
+      require<device_error>(!limit.expired(), missing, " did not arrive ", limit);
+      std::this_thread::sleep_for(
+          std::chrono::duration<double>(std::min(limit.elapsed() / 8, 2e-3)));
+    }
+  }
+
+  void exchange(const collective& call, const countdown& limit) {
+    // MPI has no 16-bit floats, so those are reduced in float and rounded once.
+    const bool reduces =
+        call.kind == collective_kind::all_reduce || call.kind == collective_kind::barrier;
+    const bool widens = reduces && size_of(call.type) == 2;
+    requests pending;
+    for (const auto& [from, to, count] : call.blocks) {
+      const auto bytes = static_cast<std::size_t>(count * size_of(call.type));
+      if (widens) {
+        if (call.type == dtype::bf16)
+          reduce_widened<bf16>({from, to, count}, call.op, limit);
+        else
+          reduce_widened<f16>({from, to, count}, call.op, limit);
+      } else if (reduces) {
+        if (to != from) std::memcpy(to, from, bytes);
+        post_reduce({to, call.type}, count, call.op, pending);
+      } else if (call.kind == collective_kind::broadcast) {
+        post_broadcast(from, static_cast<char*>(to), bytes, call.root, pending);
+      } else {
+        for (int r = 0; r < size(); ++r)
+          post_broadcast(from, static_cast<char*>(to) + static_cast<std::size_t>(r) * bytes, bytes,
+                         r, pending);
+      }
+    }
+    complete(pending, limit);
+  }
+
+  template <class Half>
+  void reduce_widened(const collective::block& data, collective_op op, const countdown& limit) {
+    const auto* from = static_cast<const Half*>(data.from);
+    std::vector<float> wide(from, from + data.count);
+    requests pending;
+    post_reduce({wide.data(), dtype::f32}, data.count, op, pending);
+    complete(pending, limit);
+    std::transform(wide.begin(), wide.end(), static_cast<Half*>(data.to),
+                   [](float x) { return Half(x); });
+  }
+
+  void post_reduce(view data, i64 count, collective_op op, requests& pending) {
+    MPI_Datatype type = data.type == dtype::f32   ? MPI_FLOAT
+                        : data.type == dtype::i64 ? MPI_INT64_T
+                        : data.type == dtype::i32 ? MPI_INT32_T
+                        : data.type == dtype::i8  ? MPI_INT8_T
+                                                  : MPI_UINT8_T;
+    MPI_Op how =
+        op == collective_op::sum ? MPI_SUM : (op == collective_op::max ? MPI_MAX : MPI_MIN);
+    for (i64 first = 0; first < count; first += most_elements) {
+      const int part = static_cast<int>(std::min(most_elements, count - first));
+      check_mpi("MPI_Iallreduce", MPI_Iallreduce(MPI_IN_PLACE, (data + first).data, part, type, how,
+                                                 comm_, &pending.emplace_back()));
+    }
+  }
+
+  void post_broadcast(const void* from, char* to, std::size_t bytes, int root, requests& pending) {
+    if (root == rank()) std::memcpy(to, from, bytes);
+    for (std::size_t first = 0; first < bytes; first += most_elements) {
+      const int part = static_cast<int>(std::min<std::size_t>(most_elements, bytes - first));
+      check_mpi("MPI_Ibcast",
+                MPI_Ibcast(to + first, part, MPI_BYTE, root, comm_, &pending.emplace_back()));
+    }
+  }
+
+  /// Data moves only while MPI is being called, so this does not sleep.
+  static void complete(requests& pending, const countdown& limit) {
+    for (MPI_Request& request : pending) {
+      while (!finished(request)) {
+        if (limit.expired()) fail<device_error>("the data did not arrive ", limit);
+        std::this_thread::yield();
+      }
+    }
+  }
+
+  MPI_Comm comm_;
+  double exit_deadline_;
+  std::vector<collective_header> headers_;
+};
+
+}  // namespace berth::detail

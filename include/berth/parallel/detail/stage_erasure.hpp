@@ -1,0 +1,96 @@
+// Between a pipeline's typed stages and their erased form.
+#pragma once
+
+#include <berth/ops/detail/walk.hpp>
+#include <berth/parallel/detail/erased.hpp>
+#include <berth/parallel/detail/stage_types.hpp>
+
+namespace berth::detail {
+
+template <class Batch, class D>
+erased_value fetch_batch(const void* batch) {
+  return erase_value(transfer<D>(*static_cast<const Batch*>(batch)));
+}
+
+struct tensor_gatherer : walker {
+  template <class X>
+  static constexpr bool takes = Resident<X>;
+
+  template <class X>
+  void take(const std::string& path, const X& x) {
+    if constexpr (Tensor<X>) {
+      found.push_back(access::raw(x));
+    } else if constexpr (requires { x.plain(); }) {
+      if (!x.is_quantized()) take(path, x.plain());
+    }
+  }
+
+  std::vector<variable> found;
+};
+
+template <class Output>
+stage_result erase_result(Output&& output) {
+  if constexpr (Tensor<Output>) {
+    return stage_result(access::of(output));
+  } else {
+    tensor_gatherer gatherer;
+    walk(gatherer, {}, std::as_const(output));
+    stage_result result;
+    result.tensors = std::move(gatherer.found);
+    result.whole = erase_value(std::forward<Output>(output));
+    return result;
+  }
+}
+
+template <class Output>
+decltype(auto) typed_result(const stage_result& result) {
+  if constexpr (Tensor<Output>)
+    return access::make<typename Output::value_type, typename Output::device_type>(
+        result.tensors[0]);
+  else
+    return *static_cast<const Output*>(result.whole.get());
+}
+
+template <class Stage, class Input, class Batch>
+stage_result call_stage(const void* erased, const stage_result& input, const void* batch) {
+  const auto& stage = *static_cast<const Stage*>(erased);
+  if constexpr (std::is_void_v<Input>) {
+    return erase_result(stage(*static_cast<const Batch*>(batch)));
+  } else {
+    const Input& x = typed_result<Input>(input);
+    if constexpr (TakesBatch<Stage, Input, Batch>)
+      return erase_result(stage(x, *static_cast<const batch_for<Stage, Input, Batch>*>(batch)));
+    else
+      return erase_result(stage(x));
+  }
+}
+
+template <class Input, class Batch, class Stage>
+erased_stage erase_stage(Stage stage) {
+  using output = stage_output<Stage, Input, Batch>;
+  static_assert(Device<home_of<output>>, "a stage returns a tensor, or a struct of tensors");
+  using D = typename first_device<home_of<Input>, home_of<Batch>, home_of<output>>::type;
+  erased_stage out{&device_for<D>, 1, nullptr, nullptr, &call_stage<Stage, Input, Batch>};
+  if constexpr (requires { stage.cost(); })
+    out.cost = stage.cost();
+  else if constexpr (requires { stage.cost; })
+    out.cost = stage.cost;
+  if constexpr (TakesBatch<Stage, Input, Batch>) {
+    if constexpr (!std::is_same_v<batch_for<Stage, Input, Batch>, Batch>)
+      out.fetch = &fetch_batch<Batch, D>;
+  }
+  out.stage = erase_value(std::move(stage));
+  return out;
+}
+
+template <class Pipeline, class... Stages>
+auto extended(const Pipeline& start, const Stages&... stages) {
+  if constexpr (sizeof...(Stages) == 0)
+    return start;
+  else
+    return [&](const auto& first, const auto&... rest) {
+      return extended(start.then(first), rest...);
+    }(stages...);
+}
+
+}  // namespace berth::detail

@@ -1,0 +1,33 @@
+// Weights and their products, with element types and devices erased.
+#pragma once
+
+#include <berth/detail/backend/map.hpp>
+#include <berth/ops/matmul.hpp>
+#include <berth/quant/detail/matrix.hpp>
+
+namespace berth::detail {
+
+// These two are defined in impl/quantized.hpp.
+shared_quantized quantize_array(const array& x, quant_format format);
+variable quantized_product(const variable& x, const shared_quantized& q);
+
+/// A weight with its types erased. It has one of the two parts.
+struct weight_data {
+  variable plain;
+  shared_quantized packed;
+
+  shape extents() const { return packed ? packed->extents : plain.value.extents; }
+  device& place() const { return packed ? packed->place() : plain.value.place(); }
+
+  /// The plain array itself if it has that type, otherwise a new one.
+  array values(dtype type) const {
+    return packed ? dequantized(*packed, type) : as_type(plain.value, type);
+  }
+};
+
+[[gnu::noinline]] inline variable weight_product(const variable& x, const weight_data& w) {
+  return w.packed ? quantized_product(x, w.packed)
+                  : matmul_variables("matmul_transposed", x, w.plain, true);
+}
+
+}  // namespace berth::detail

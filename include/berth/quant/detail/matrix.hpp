@@ -1,0 +1,78 @@
+// A quantized matrix with its device erased.
+#pragma once
+
+#include <berth/detail/backend/array.hpp>
+#include <berth/quant/data.hpp>
+
+namespace berth::detail {
+
+/// How a matrix is coded: all that is known before its data is read.
+struct quant_layout {
+  quant_format format = quant_format::nf4;
+  shape extents;
+  dtype rounding = dtype::f32;  ///< values pass through this type
+  i64 block = 64;               ///< 4 bits: values of the flattened matrix that share a scale
+  i64 outer_block = 0;          ///< double quantization: scales that share an outer scale
+  float offset = 0;             ///< double quantization: added to every scale
+  i64 tile_rows = 1;            ///< 8 bits: the tile that shares a scale
+  i64 tile_columns = 1;
+
+  bool four_bit() const { return format <= quant_format::fp4; }
+  bool nested() const { return outer_block > 0; }
+  i64 code_bytes() const { return divide_up(extents.elements(), four_bit() ? 2 : 1); }
+  i64 outer_count() const { return nested() ? divide_up(scale_count(), outer_block) : 0; }
+  shape tiles() const {
+    return {divide_up(extents[0], tile_rows), divide_up(extents[1], tile_columns)};
+  }
+  i64 scale_count() const {
+    return four_bit() ? divide_up(extents.elements(), block) : tiles().elements();
+  }
+  std::size_t bytes() const {
+    const i64 scales = nested() ? scale_count() + 4 * (outer_count() + 256) : 4 * scale_count();
+    return static_cast<std::size_t>(code_bytes() + scales + (four_bit() ? 4 * 16 : 0));
+  }
+};
+
+/// Never changed once it is made, so copies share it. Parts that a format lacks are absent.
+struct quantized_data : quant_layout {
+  array codes;         ///< u8
+  array scales;        ///< f32, or u8 under double quantization
+  array levels;        ///< f32 [16]
+  array scale_levels;  ///< f32 [256]
+  array outer_scales;  ///< f32
+
+  quantized_data() = default;
+  explicit quantized_data(const quant_layout& layout) : quant_layout(layout) {}
+
+  device& place() const { return codes.place(); }
+};
+using shared_quantized = std::shared_ptr<const quantized_data>;
+
+/// Writes the values to `out`, which is [out, in] with dense rows.
+void dequantize_into(const array& out, const quantized_data& q);
+
+/// A new array of them.
+array dequantized(const quantized_data& q, dtype type);
+
+/// `q` on `target`: itself if it is there already.
+shared_quantized moved_to(device& target, const shared_quantized& q);
+
+/// The tables of bitsandbytes. NF4's are quantiles of the normal distribution.
+std::array<float, 16> levels_of(quant_format format);
+
+/// How berth quantizes: a scale for each 64 values at 4 bits, and for each row at 8.
+inline quant_layout fresh_layout(quant_format format, const shape& extents) {
+  require(extents.rank() == 2, "quantize: the shape ", extents, " is not a matrix [out, in]");
+  if (format == quant_format::nf4_double) return {.extents = extents, .outer_block = 256};
+  return {.format = format, .extents = extents, .tile_columns = larger<i64>(extents[1], 1)};
+}
+
+/// Quantizes the matrix whose rows `rows_at(first, count)` gives, about `piece` values at a time.
+shared_quantized quantized_from(device& place, const quant_layout& layout, i64 piece,
+                                const std::function<array(i64, i64)>& rows_at);
+
+}  // namespace berth::detail
+
+#ifndef BERTH_PREBUILT
+#include <berth/quant/detail/impl/matrix.hpp>
+#endif

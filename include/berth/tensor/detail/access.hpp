@@ -1,0 +1,52 @@
+// How the typed layer reaches the erased data inside tensors and weights.
+#pragma once
+
+#include <berth/tensor/detail/variable.hpp>
+#include <berth/tensor/misuse.hpp>
+
+namespace berth::detail {
+
+/// The way between typed and erased tensors.
+struct access {
+  /// Throws for a tensor that is default-constructed or moved from.
+  template <class T, class D>
+  static const variable& of(const tensor<T, D>& x) {
+    return checked(x.data_);
+  }
+
+  template <class T, class D>
+  static variable take(tensor<T, D>&& x) {
+    checked(x.data_);
+    return std::move(x.data_);
+  }
+
+  /// May be empty.
+  template <class T, class D>
+  static const variable& raw(const tensor<T, D>& x) {
+    return x.data_;
+  }
+  template <class T, class D>
+  static variable& raw(tensor<T, D>& x) {
+    return x.data_;
+  }
+
+  /// From an array or a variable. The caller vouches for the element type and the device.
+  template <class T, class D, class Erased>
+  static tensor<T, D> make(Erased&& data) {
+    return {access{}, std::forward<Erased>(data)};
+  }
+
+  /// The same two ways for weights, which have a private `erased()` and a constructor from that.
+  template <class Typed>
+  static auto of(const Typed& x) -> decltype(x.erased()) {
+    return x.erased();
+  }
+  template <class Typed, class... Erased>
+  static Typed typed(Erased... data) {
+    return Typed(std::move(data)...);
+  }
+
+  static const variable& checked(const variable& x);
+};
+
+}  // namespace berth::detail

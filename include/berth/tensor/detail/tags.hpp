@@ -1,0 +1,48 @@
+// From tags to their devices, and from a list of devices to tags. The plain functions are defined
+// in impl/binding.hpp.
+#pragma once
+
+#include <berth/detail/backend/gpu_device.hpp>
+
+#include <functional>
+#include <string_view>
+#include <vector>
+
+namespace berth::detail {
+
+device& cpu_numbered(int ordinal);
+
+device& gpu_numbered(int ordinal);
+
+/// Where a tag's ordinal is erased.
+template <Device D>
+device& device_for() {
+  if constexpr (D::kind == device_kind::cpu)
+    return cpu_numbered(D::ordinal);
+  else
+    return gpu_numbered(D::ordinal);
+}
+
+template <Device D>
+  requires(D::kind == device_kind::gpu)
+gpu_device& card_of() {
+  return static_cast<gpu_device&>(device_for<D>());
+}
+
+/// Binds a list of 1 to `most` devices of one kind, and returns them.
+std::vector<device_id> bind_one_kind(std::string_view list, std::size_t most);
+
+void set_cpu_threads(device& place, int threads);
+
+void enqueue_on_cpu(device& place, std::function<void()> work);
+
+template <template <int> class Tag, int Most, int... Ordinals, class Visitor>
+decltype(auto) visit_tags(std::size_t count, Visitor& visitor) {
+  constexpr int have = sizeof...(Ordinals);
+  if constexpr (have < Most) {
+    if (count > have) return visit_tags<Tag, Most, Ordinals..., have>(count, visitor);
+  }
+  return visitor(Tag<Ordinals>{}...);
+}
+
+}  // namespace berth::detail
