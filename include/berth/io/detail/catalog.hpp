@@ -3,7 +3,7 @@
 
 #include <berth/io/detail/quant_config.hpp>
 #include <berth/io/detail/reader.hpp>
-#include <berth/quant/data.hpp>
+#include <berth/quant/detail/matrix.hpp>
 
 namespace berth::detail {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/io/detail/header.hpp>
-#include <berth/quant/data.hpp>
+#include <berth/quant/detail/matrix.hpp>
 
 #include <cmath>
 

@@ -5,6 +5,8 @@
 #include <berth/nn/linear.hpp>
 #include <berth/nn/parameters.hpp>
 
+#include <filesystem>
+
 namespace berth {
 
 class checkpoint;

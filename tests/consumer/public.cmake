@@ -1,0 +1,62 @@
+# The tree shows what is public: a header outside detail/ opens with what a user calls, and neither
+# the examples nor the model families reach into detail.
+cmake_minimum_required(VERSION 3.25)
+
+set(root ${SOURCE}/include/berth)
+# These only include others: to gather them, or to keep a released path.
+set(forwarding berth.hpp cuda.cuh prebuilt.hpp base/config.hpp io/json_name.hpp
+  backend/device.hpp backend/cuda/cudnn.cuh)
+foreach(part epilogue layers loss operations quant runtime select tensor)
+  list(APPEND forwarding backend/cuda/parts/${part}.cuh)
+endforeach()
+
+# Sets `opening` to what the header `text` declares first: public, detail or nothing.
+function(read_opening text)
+  string(REGEX REPLACE "//[^\n]*" "" code "\n${text}")
+  string(REGEX REPLACE "\n#define BERTH_" "\nmacro " code "${code}")
+  string(REGEX REPLACE "\n#[^\n]*" "" code "${code}")
+  string(REGEX REPLACE "^([ \n}]|namespace berth {)+" "" code "${code}")
+  if(code STREQUAL "")
+    set(opening nothing PARENT_SCOPE)
+  elseif(code MATCHES "^(namespace (berth::)?detail|(template <[^\n]*>[ \n])?(struct|class) detail::)")
+    set(opening detail PARENT_SCOPE)
+  else()
+    set(opening public PARENT_SCOPE)
+  endif()
+endfunction()
+
+function(expect_opening wanted text)
+  read_opening("// A header.\n#pragma once\n\n#include <vector>\n\n${text}")
+  if(NOT opening STREQUAL wanted)
+    message(SEND_ERROR "this check reads '${text}' as ${opening}, not as ${wanted}")
+  endif()
+endfunction()
+
+expect_opening(public "namespace berth {\n/// See detail.\nint f(detail::i64);\n}")
+expect_opening(detail "namespace berth {\nnamespace detail {\nint g();\n}\nint f();\n}")
+expect_opening(detail "namespace berth::detail {\nint g();\n}")
+expect_opening(detail "namespace berth {\ntemplate <>\nstruct detail::rule<int> {};\n}")
+expect_opening(nothing "namespace berth {\n}  // namespace berth\n")
+
+file(GLOB_RECURSE headers RELATIVE ${root} ${root}/*)
+list(FILTER headers EXCLUDE REGEX "(^|/)detail/")
+foreach(header IN LISTS headers)
+  file(READ ${root}/${header} text)
+  read_opening("${text}")
+  if(opening STREQUAL "detail")
+    message(SEND_ERROR "${header} opens with detail code; move that under detail/")
+  elseif(opening STREQUAL "nothing" AND NOT header IN_LIST forwarding)
+    message(SEND_ERROR "${header} declares nothing public; move it under detail/, or list it as forwarding")
+  endif()
+  if(header MATCHES "^models/families/" AND text MATCHES "detail(::|/)|namespace (berth::)?detail")
+    message(SEND_ERROR "${header} uses detail, but a family has only the public API")
+  endif()
+endforeach()
+
+file(GLOB_RECURSE examples RELATIVE ${SOURCE} ${SOURCE}/examples/*.[ch]pp ${SOURCE}/examples/*.cu*)
+foreach(example IN LISTS examples)
+  file(STRINGS ${SOURCE}/${example} lines REGEX "# *include *<berth/(.*/)?detail/")
+  if(lines)
+    message(SEND_ERROR "${example} includes a private header: ${lines}")
+  endif()
+endforeach()
