@@ -57,7 +57,7 @@ inline double traffic(i64 elements, const dropped_copies& dropped) {
 }
 
 inline work cost(const rms_norm_kernel& k) {
-  return {traffic(all(k.size), k.x, k.y, k.copy) + traffic(all(k.size), k.dropped) +
+  return {traffic(all(k.size), k.x, k.y, k.copy, k.added) + traffic(all(k.size), k.dropped) +
           traffic(k.size.columns, k.weight)};
 }
 inline work cost(const rms_norm_backward_kernel& k) {

@@ -20,11 +20,14 @@
 #include <berth/io/detail/impl/safetensors.hpp>
 #include <berth/loss/detail/impl/cross_entropy.hpp>
 #include <berth/loss/detail/impl/linear_cross_entropy.hpp>
+#include <berth/models/detail/impl/config.hpp>
+#include <berth/models/detail/impl/costs.hpp>
+#include <berth/models/detail/impl/decoder_core.hpp>
+#include <berth/models/detail/impl/layer_source.hpp>
 #include <berth/models/detail/impl/llama_config.hpp>
-#include <berth/models/detail/impl/llama_loader.hpp>
-#include <berth/models/detail/impl/llama_plan.hpp>
-#include <berth/models/detail/impl/llama_save.hpp>
 #include <berth/models/detail/impl/llama_weights.hpp>
+#include <berth/models/detail/impl/model_weights.hpp>
+#include <berth/models/detail/impl/save.hpp>
 #include <berth/models/detail/impl/token_batch.hpp>
 #include <berth/nn/detail/impl/attention.hpp>
 #include <berth/nn/detail/impl/dropout.hpp>

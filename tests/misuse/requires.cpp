@@ -28,6 +28,9 @@ struct arguments {
   loss_scaler<D> scaler;
   token_batch<D> tokens;
   communicator<D> ranks;
+  transformer_block<float, D> block;
+  sequence_context<D> context;
+  output_head<float, D> head;
 };
 
 /// A custom op's forward, or its backward, whose result is fixed.
@@ -150,6 +153,23 @@ ONE_DEVICE(scaled_dot_product_attention(a.x, a.x, b.x, attention_options{}))
 ONE_DEVICE(recompute(a.projection, b.x))
 ONE_DEVICE(std::declval<llama_stage<float, D>>()(b.x, a.tokens))
 ONE_DEVICE(std::declval<llama_stage<float, D>>()(a.x, b.tokens))
+ONE_DEVICE(rms_normalize(a.x, b.x, 1e-5F, 1))
+ONE_DEVICE(a.block(b.x, a.context))
+ONE_DEVICE(a.block(a.x, b.context))
+ONE_DEVICE(a.block(b.x, b.context))
+ONE_DEVICE(a.block.attention(b.x, a.context))
+ONE_DEVICE(a.block.attention(a.x, b.context))
+ONE_DEVICE(a.block.feed_forward(b.x, a.context))
+ONE_DEVICE(a.block.feed_forward(a.x, b.context))
+ONE_DEVICE(a.context.window_rotary = b.x)
+ONE_DEVICE(linear_cross_entropy(a.x, b.head, a.ids))
+ONE_DEVICE(linear_cross_entropy(a.x, a.head, b.ids))
+ONE_DEVICE(linear_cross_entropy(a.x, a.head, a.ids, b.options))
+ONE_DEVICE(token_log_probs(a.x, b.head, a.ids))
+ONE_DEVICE(token_log_probs(a.x, a.head, b.ids))
+ONE_DEVICE(std::declval<decoder<llama_family, float, D>>().embed(b.ids))
+ONE_DEVICE(std::declval<decoder<llama_family, float, D>>().make_pipeline_from(pipeline<token_batch<D>, decltype(b.x)>()))
+ONE_DEVICE(std::declval<decoder<llama_family, float, D>>().template make_pipeline<decltype(b.tokens)>())
 ONE_DEVICE(clip_grad_norm<D>({}, 1, b.x))
 ONE_DEVICE(a.scaler.update(b.mask))
 ONE_DEVICE(a.ranks.all_reduce(b.x))

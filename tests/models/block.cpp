@@ -1,6 +1,8 @@
 // A block's two fused nodes, against the same block written with one operation at a time.
 #include <berth/models/llama_block.hpp>
-#include <berth/nn/recompute.hpp>
+#include <berth/nn/detail/joined_weights.hpp>
+#include <berth/nn/detail/last_product.hpp>
+#include <berth/nn/parameters.hpp>
 #include <berth/ops/matmul.hpp>
 #include <berth/ops/reduce.hpp>
 #include <berth/tensor/host.hpp>
@@ -21,9 +23,11 @@ struct variant {
   unsigned biased = 0;      ///< likewise
   bool trained = false;     ///< the weights, biases and norms
   bool head_norms = false;
-  bool joined = true;  ///< as a loaded model's weights are
-  bool recomputed = false;
+  bool joined = true;       ///< as a loaded model's weights are
+  bool graph_only = false;  ///< as in a recomputed block's second call
   std::int64_t hidden = 16;
+  bool like_gemma = false;  ///< output norms, an offset, tanh GELU, a window, a scale and a softcap
+  bool like_phi = false;    ///< q, k and v are one layer, as are the gate and up
 };
 
 /// The same values in every type: they are rounded to bf16, and fit f16.
@@ -33,12 +37,21 @@ class made_block {
   explicit made_block(const variant& v) : v_(v) {
     const std::int64_t hidden = v.hidden;
     x = leaf(values({9, hidden}, 1), true);
-    block = {
-        norm(hidden),
-        {layer(32, hidden), layer(16, hidden), layer(16, hidden), layer(hidden, 32),
-         v.head_norms ? norm(16) : rms_norm<T, D>{}, v.head_norms ? norm(16) : rms_norm<T, D>{}},
-        norm(hidden),
-        {layer(24, hidden), layer(24, hidden), layer(hidden, 24)}};
+    const auto norm_if = [&](bool wanted, std::int64_t size) {
+      return wanted ? norm(size) : rms_norm<T, D>{};
+    };
+    block = {{norm(hidden), layers(v.like_phi ? sizes{64} : sizes{32, 16, 16}, hidden),
+              layers({hidden}, 32)[0], norm_if(v.head_norms, 16), norm_if(v.head_norms, 16),
+              norm_if(v.like_gemma, hidden)},
+             {norm(hidden), layers(v.like_phi ? sizes{48} : sizes{24, 24}, hidden),
+              layers({hidden}, 24)[0], norm_if(v.like_gemma, hidden)}};
+    if (v.like_gemma) {
+      block.attention.norm_offset = block.feed_forward.norm_offset = 1;
+      block.attention.window = 3;
+      block.attention.scale = 0.125F;
+      block.attention.softcap = 1.5F;
+      block.feed_forward.activation = gate_activation::gelu_tanh;
+    }
     const auto positions = from_vector<std::int32_t, D>({0, 1, 2, 3, 4, 0, 0, 1, 2});
     context = {rotary_table(positions, random_uniform<float, D>({8}, 1)),
                v.dropout > 0 ? arange<std::int64_t, D>(9) * 7 : tensor<std::int64_t, D>{},
@@ -54,10 +67,23 @@ class made_block {
   }
 
   tensor<T, D> x;
-  llama_block<T, D> block;
+  transformer_block<T, D> block;
   sequence_context<D> context;
 
  private:
+  using sizes = std::vector<std::int64_t>;
+
+  std::vector<linear<T, D>> layers(const sizes& outputs, std::int64_t in) {
+    std::vector<linear<T, D>> made;
+    detail::layer_group group;
+    for (const std::int64_t out : outputs)
+      group.push_back(detail::access::of(made.emplace_back(layer(out, in))));
+    if (v_.joined) join_weights(group);
+    for (std::size_t i = 0; i < made.size(); ++i)
+      made[i].weight = detail::access::typed<weight<T, D>>(group[i].weight);
+    return made;
+  }
+
   template <class U = T>
   tensor<U, D> values(const shape& extents, float spread) {
     return cast<U>(cast<bf16>(random_normal<float, D>(extents, ++seed_, 0, spread)));
@@ -72,7 +98,9 @@ class made_block {
   }
 
   rms_norm<T, D> norm(std::int64_t size) {
-    return {leaf(cast<T>(cast<bf16>(values<float>({size}, 0.2F) + 1)), v_.trained), 1e-5F};
+    return {leaf(cast<T>(cast<bf16>(values<float>({size}, 0.2F) + (v_.like_gemma ? 0 : 1))),
+                 v_.trained),
+            1e-5F};
   }
 
   linear<T, D> layer(std::int64_t out, std::int64_t in) {
@@ -114,32 +142,42 @@ std::vector<std::vector<double>> step_by_step(const variant& v) {
     return y + layer.adapter->scale * matmul(matmul(dropped, transpose(layer.adapter->a)),
                                              transpose(layer.adapter->b));
   };
-  const auto& [q_proj, k_proj, v_proj, o_proj, q_norm, k_norm] = made.block.self_attn;
-  const floats first = made.block.input_layernorm(made.x);
-  const auto heads = [&](const linear<float, D>& layer) {
-    return reshape(apply(layer, first), {9, -1, 16});
+  const auto normed = [&](const rms_norm<float, D>& norm, const floats& x) {
+    if (!norm.weight.has_value()) return x;
+    return rms_normalize(x, norm.weight + (v.like_gemma ? 1 : 0), norm.epsilon);
   };
-  const floats q = rope(v.head_norms ? q_norm(heads(q_proj)) : heads(q_proj), context.rotary);
-  const floats k = rope(v.head_norms ? k_norm(heads(k_proj)) : heads(k_proj), context.rotary);
-  const floats mixed = causal_attention(q, k, heads(v_proj), context.lengths);
-  const floats attended = made.x + apply(o_proj, reshape(mixed, {9, 32}));
-  const floats second = made.block.post_attention_layernorm(attended);
-  const auto& [gate, up, down] = made.block.mlp;
-  return made.results(attended + apply(down, swiglu(apply(gate, second), apply(up, second))));
+  const auto side_by_side = [&](const auto& half, const floats& x) {
+    std::vector<floats> parts;
+    for (const auto& layer : half.inputs) parts.push_back(apply(layer, normed(half.norm, x)));
+    return concatenate(parts, 1);
+  };
+  const auto& [first, second] = made.block;
+  const floats heads = reshape(side_by_side(first, made.x), {9, 4, 16});
+  const floats mixed = scaled_dot_product_attention(
+      rope(normed(first.query_norm, slice(heads, 1, 0, 2)), context.rotary),
+      rope(normed(first.key_norm, slice(heads, 1, 2, 3)), context.rotary), slice(heads, 1, 3, 4),
+      {true, first.window, first.scale, first.softcap, context.lengths});
+  const floats attended =
+      made.x + normed(first.output_norm, apply(first.output, reshape(mixed, {9, 32})));
+  const floats wide = side_by_side(second, attended);
+  const floats gate = slice(wide, 1, 0, 24);
+  const floats product = (v.like_gemma ? gelu_tanh(gate) : silu(gate)) * slice(wide, 1, 24, 48);
+  return made.results(attended + normed(second.output_norm, apply(second.output, product)));
+}
+
+template <class T, class D>
+tensor<T, D> graph_of(const made_block<T, D>& made) {
+  const detail::last_product skipping(1);
+  return made.block(made.x, made.context);
 }
 
 template <class T, class D>
 std::vector<std::vector<double>> fused(const variant& v) {
-  using detail::access;
   const made_block<T, D> made(v);
-  if (!v.joined) return made.results(made.block(made.x, made.context));
-  detail::block_data data = access::of(made.block);
-  data.join_weights();
-  const auto part = [&](const detail::variable& x, bool only_graph) {
-    return data(x, made.context, only_graph);
-  };
-  const detail::variable& x = access::of(made.x);
-  return made.results(access::make<T, D>(v.recomputed ? recomputed(part, x) : part(x, false)));
+  const auto y = made.block(made.x, made.context);
+  auto all = made.results(v.graph_only ? graph_of(made) : y);
+  all[0] = values_of(y);
+  return all;
 }
 
 double worst_error(const std::vector<std::vector<double>>& got,
@@ -167,9 +205,14 @@ DEVICE_TEST("a fused block has the result and gradients of its operations one by
       {.name = "partly quantized", .quantized = 0x52},
       {.name = "all trained", .adapted = 0, .biased = 0x7F, .trained = true, .head_norms = true},
       {.name = "all trained, with dropout", .dropout = 0.25F, .trained = true},
-      {.name = "recomputed", .recomputed = true},
-      {.name = "recomputed, with dropout", .dropout = 0.25F, .quantized = 0x7F, .recomputed = true},
-      {.name = "an odd width", .dropout = 0.25F, .quantized = 0x7F, .hidden = 13}};
+      {.name = "recomputed", .graph_only = true},
+      {.name = "recomputed, with dropout", .dropout = 0.25F, .quantized = 0x7F, .graph_only = true},
+      {.name = "an odd width", .dropout = 0.25F, .quantized = 0x7F, .hidden = 13},
+      {.name = "like Gemma", .head_norms = true, .like_gemma = true},
+      {.name = "like Gemma, trained", .adapted = 0, .trained = true, .like_gemma = true},
+      {.name = "like Gemma, recomputed", .dropout = 0.25F, .graph_only = true, .like_gemma = true},
+      {.name = "like Phi", .like_phi = true},
+      {.name = "like Phi, quantized", .dropout = 0.25F, .quantized = 0x7F, .like_phi = true}};
   for (const variant& v : variants) {
     INFO(std::string(v.name));
     const auto want = step_by_step<D>(v);
@@ -184,33 +227,25 @@ DEVICE_TEST("a gate of exactly 0 has its gradient, although up is not kept") {
   const variant v{.name = "", .adapted = 0, .trained = true};
   const auto gradient = [&](auto run) {
     made_block<float, D> made(v);
-    made.block.mlp.gate_proj.weight = trainable(zeros<float, D>({24, 16}));
+    made.block.feed_forward.inputs[0].weight = trainable(zeros<float, D>({24, 16}));
     backward(sum(run(made)));
-    return values_of(made.block.mlp.gate_proj.weight.plain().grad());
+    return values_of(made.block.feed_forward.inputs[0].weight.plain().grad());
   };
   const auto got = gradient([](const auto& made) { return made.block(made.x, made.context); });
   // Recomputing keeps `up` itself.
-  const auto want = gradient([](const auto& made) {
-    const auto part = [&made](const detail::variable& x, bool only_graph) {
-      return detail::access::of(made.block)(x, made.context, only_graph);
-    };
-    return detail::access::make<float, D>(recomputed(part, detail::access::of(made.x)));
-  });
+  const auto want = gradient([](const auto& made) { return graph_of(made); });
   CHECK(largest_error(want, std::vector<double>(want.size())) > 0.1);
   CHECK(relative_error(got, want) < 1e-6);
 }
 
 DEVICE_TEST("a backward pass uses the adapters of its own forward pass") {
-  using detail::access;
   const variant v{.name = ""};
   const made_block<float, D> made(v);
-  detail::block_data data = access::of(made.block);
-  data.join_weights();
-  const auto y = access::make<float, D>(data(access::of(made.x), made.context));
+  const auto y = made.block(made.x, made.context);
   // Another pass writes other values beside the joined weights.
-  const detail::array& a = data.feed_forward.inner.layers[0].adapter.a.value;
+  const detail::array& a = detail::access::of(made.block.feed_forward.inputs[0].adapter->a).value;
   map_into(a, detail::formula::multiply, a, 3.0F);
-  data(access::of(made.x), made.context);
+  made.block(made.x, made.context);
   CHECK(worst_error(made.results(y), step_by_step<D>(v)) < 3e-6);
 }
 
@@ -226,6 +261,35 @@ DEVICE_TEST("a block leaves its input and a given gradient alone, and returns a 
   }
 }
 
+DEVICE_TEST("a block uses the layers that it has now, whatever they were joined with") {
+  const auto changed = [](bool joined) {
+    made_block<float, D> made({.name = "", .joined = joined});
+    auto& [attention, feed_forward] = made.block;
+    std::swap(attention.inputs[1], attention.inputs[2]);
+    attention.output.adapter = make_lora<D>({16, 32}, 24, 1, 1);
+    attention.output.adapter->b = trainable(random_normal<float, D>({16, 24}, 2));
+    feed_forward.inputs[1].weight = random_normal<float, D>({24, 16}, 3);
+    return made.results(made.block(made.x, made.context));
+  };
+  CHECK(worst_error(changed(true), changed(false)) < 3e-6);
+}
+
+DEVICE_TEST("a block is a model like any other, and llama_block computes the same") {
+  const made_block<float, D> made({.name = "", .head_norms = true});
+  const auto want = values_of(made.block(made.x, made.context));
+  CHECK(parameters(made.block).size() == 14);
+  const auto moved = transfer<Other>(made.block);
+  const auto y = moved(transfer<Other>(made.x), transfer<Other>(made.context));
+  CHECK(relative_error(values_of(y), want) < 1e-6);
+  const auto& [a, f] = made.block;
+  const llama_block<float, D> named{
+      a.norm,
+      {a.inputs[0], a.inputs[1], a.inputs[2], a.output, a.query_norm, a.key_norm},
+      f.norm,
+      {f.inputs[0], f.inputs[1], f.output}};
+  CHECK(values_of(named(made.x, made.context)) == want);
+}
+
 TEST_CASE("a block whose layers do not fit each other is refused") {
   using on = cpu<0>;
   const auto refusal = [](const auto& change, const std::vector<std::string>& words) {
@@ -234,11 +298,18 @@ TEST_CASE("a block whose layers do not fit each other is refused") {
     check_usage_error([&] { made.block(made.x, made.context); }, words);
   };
   const auto matrix = [](int out, int in) { return zeros<float, on>({out, in}); };
-  refusal([&](auto& m) { m.block.mlp.up_proj.weight = matrix(20, 16); }, {"[24, 16]", "[20, 16]"});
-  refusal([&](auto& m) { m.block.mlp.down_proj.weight = matrix(16, 20); }, {"[9, 24]", "[16, 20]"});
-  refusal([&](auto& m) { m.block.mlp.down_proj.weight = matrix(8, 24); }, {"8 columns", "[9, 16]"});
-  refusal([&](auto& m) { m.block.self_attn.k_proj.weight = matrix(20, 16); }, {"20 outputs"});
-  refusal([&](auto& m) { m.block.self_attn.v_proj.weight = matrix(32, 16); }, {"[9, 2, 16]"});
+  refusal([&](auto& m) { m.block.feed_forward.inputs[1].weight = matrix(20, 16); },
+          {"[24, 16]", "[20, 16]"});
+  refusal([&](auto& m) { m.block.feed_forward.output.weight = matrix(16, 20); },
+          {"[9, 24]", "[16, 20]"});
+  refusal([&](auto& m) { m.block.feed_forward.output.weight = matrix(8, 24); },
+          {"8 columns", "[9, 16]"});
+  refusal([&](auto& m) { m.block.attention.inputs[1].weight = matrix(20, 16); }, {"20 outputs"});
+  refusal([&](auto& m) { m.block.attention.inputs[2].weight = matrix(32, 16); }, {"[9, 2, 16]"});
   refusal([&](auto& m) { m.context.rotary = matrix(8, 16); }, {"rope", "[8, 16]"});
   refusal([&](auto& m) { m.context.lengths = {4}; }, {"add up to 4"});
+  refusal([&](auto& m) { m.block.attention.inputs.pop_back(); }, {"2 input layers"});
+  refusal([&](auto& m) { m.block.attention.inputs.resize(1); }, {"32 outputs", "32 queries"});
+  refusal([&](auto& m) { m.block.attention.window = 0; }, {"window is 0"});
+  refusal([&](auto& m) { m.block.feed_forward.inputs.clear(); }, {"0 input layers"});
 }

@@ -87,12 +87,12 @@ TEST_CASE("what berth does not implement in a model is refused by name") {
       {R"({"num_experts":8})", "mixture of experts"},
       {R"({"architectures":["Qwen2ForSequenceClassification"]})", "SequenceClassification"},
       {R"({"hidden_act":"gelu"})", "hidden_act"},
-      {R"({"use_sliding_window":true})", "use_sliding_window"},
-      {R"({"layer_types":["full_attention","sliding_attention"]})", "sliding_attention"},
+      {R"({"use_sliding_window":true,"layer_types":["full_attention"]})", "each of the 3 blocks"},
       {R"({"attention_dropout":0.1})", "attention_dropout"},
-      {R"({"rope_scaling":{"type":"yarn","factor":4}})", "yarn"},
+      {R"({"rope_scaling":{"type":"longrope","factor":4}})", "longrope"},
       {R"({"rope_parameters":{"rope_type":"dynamic","factor":2}})", "dynamic"},
-      {R"({"partial_rotary_factor":0.5})", "partial_rotary_factor"},
+      {R"({"partial_rotary_factor":0.5,"rope_scaling":{"type":"linear","factor":2}})",
+       "partial_rotary_factor"},
       {R"({"hidden_size":null})", "hidden_size is missing"},
       {R"({"vocab_size":"300"})", "vocab_size"},
       {R"({"num_key_value_heads":3})", "num_key_value_heads"},
@@ -144,7 +144,7 @@ TEST_CASE("what berth does not implement in an adapter is refused by name") {
   };
   for (const char* changes :
        {R"({"use_dora":true})", R"({"rank_pattern":{"q_proj":8}})",
-        R"({"alpha_pattern":{"q_proj":8}})", R"({"bias":"all"})", R"({"lora_bias":true})",
+        R"({"alpha_pattern":{"q_proj":9}})", R"({"bias":"all"})", R"({"lora_bias":true})",
         R"({"modules_to_save":["lm_head"]})", R"({"init_lora_weights":"pissa"})",
         R"({"peft_type":"IA3"})", R"({"task_type":"SEQ_CLS"})"}) {
     check_mentions(open(changes), {"adapter_config.json", json::parse(changes).begin().key()});
@@ -175,7 +175,7 @@ TEST_CASE("a configuration that is built in C++ reads as it does from a file") {
   config["pad_token_id"] = 3;
   CHECK(parse_llama_config(config).padding_id == 3);
   config["pad_token_id"] = -1;
-  CHECK_FALSE(parse_llama_config(config).padding_id.has_value());
+  CHECK(parse_llama_config(config).padding_id == config["vocab_size"].get<int>() - 1);
 }
 
 TEST_CASE("rows are packed without padding, and dealt out evenly") {

@@ -1,4 +1,4 @@
-// Training steps of a Llama on made-up rows, with the model's types erased.
+// Training steps of a decoder on made-up rows, with the model's types erased.
 #pragma once
 
 #include <berth/detail/math/random.hpp>
@@ -81,8 +81,8 @@ llama_run<First> load_llama(const berth::llama_weights& weights,
 }
 
 /// Plans a model, then loads and trains it, and checks each device's peak against its plan.
-template <class T, class First, class... Rest>
-void check_estimate(const std::string& name, const berth::llama_weights& weights,
+template <class T, class First, class... Rest, class Family>
+void check_estimate(const std::string& name, const berth::decoder_weights<Family>& weights,
                     berth::llama_options options, const row_lengths& lengths, double most_above) {
   using namespace berth;
   llama_workload work{dtype_of<T>, First::kind, lengths.size()};
@@ -92,11 +92,12 @@ void check_estimate(const std::string& name, const berth::llama_weights& weights
     work.longest = std::max(work.longest, std::ranges::max(batch.lengths));
   }
   const split_plan plan =
-      plan_split(llama_costs(weights, options, work), plan_devices<First, Rest...>());
+      plan_split(decoder_costs(weights, options, work), plan_devices<First, Rest...>());
   options.blocks = plan.blocks();
   (reset_peak_memory<First>(), ..., reset_peak_memory<Rest>());
   const std::vector before{memory_usage<First>(), memory_usage<Rest>()...};
-  const auto run = load_llama<T, First, Rest...>(weights, options);
+  const decoder<Family, T, First, Rest...> model(weights, options);
+  const llama_run<First> run{model.make_pipeline(), model.parameters()};
   adamw optimizer(run.parameters);
   run.step(optimizer, lengths);
   const std::vector after{memory_usage<First>(), memory_usage<Rest>()...};

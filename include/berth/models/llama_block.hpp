@@ -1,51 +1,15 @@
-// One transformer block of the Llama family. Members have the names that checkpoints use.
+// One block of a Llama, with transformers' names for its members.
 #pragma once
 
 #include <berth/nn/attention.hpp>
-#include <berth/nn/detail/sublayer.hpp>
-#include <berth/nn/linear.hpp>
-#include <berth/nn/norm.hpp>
 #include <berth/nn/rope.hpp>
+#include <berth/nn/sublayer.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/functions.hpp>
 
 namespace berth {
 
-/// What all blocks on a device need to know of a batch's tokens.
-template <class D>
-struct sequence_context {
-  tensor<float, D> rotary;
-  tensor<std::int64_t, D> dropout_keys;
-  std::vector<std::int64_t> lengths;
-};
-
-namespace detail {
-
-/// A `llama_block` with its types erased.
-struct block_data {
-  attention_sublayer_data attention;
-  sublayer_data feed_forward;
-
-  void join_weights() {
-    for (layer_group* group :
-         {&attention.inner, &attention.outer, &feed_forward.inner, &feed_forward.outer})
-      detail::join_weights(*group);
-  }
-
-  /// With `only_graph`, the result serves only to start a backward pass.
-  template <class D>
-  variable operator()(const variable& x, const sequence_context<D>& context,
-                      bool only_graph = false) const {
-    const array& keys = access::raw(context.dropout_keys).value;
-    const array& rotary = access::of(context.rotary).value;
-    return feed_forward_sublayer(attention_sublayer(x, attention, rotary, context.lengths, keys),
-                                 feed_forward, keys, only_graph);
-  }
-};
-
-}  // namespace detail
-
-/// One decoder block, with transformers' names for its members.
+/// It computes what a `transformer_block` does.
 template <class T, class D>
 struct llama_block {
   struct attention {
@@ -65,29 +29,10 @@ struct llama_block {
 
   /// [tokens, hidden] to the same.
   tensor<T, D> operator()(const tensor<T, D>& x, const sequence_context<D>& context) const {
-    return detail::access::make<T, D>(erased()(detail::access::of(x), context));
-  }
-
- private:
-  friend struct detail::access;
-
-  detail::block_data erased() const {
-    using detail::access;
-    const auto norm = [](const rms_norm<T, D>& layer) {
-      return detail::norm_data{access::of(layer.weight), layer.epsilon};
-    };
-    const auto head_norm = [&](const rms_norm<T, D>& layer) {
-      return layer.weight.has_value() ? norm(layer) : detail::norm_data{};
-    };
-    const auto group = [](const auto&... layers) {
-      return detail::layer_group{{access::of(layers)...}};
-    };
-    return {
-        {{norm(input_layernorm), group(self_attn.q_proj, self_attn.k_proj, self_attn.v_proj),
-          group(self_attn.o_proj)},
-         head_norm(self_attn.q_norm),
-         head_norm(self_attn.k_norm)},
-        {norm(post_attention_layernorm), group(mlp.gate_proj, mlp.up_proj), group(mlp.down_proj)}};
+    const auto& [q, k, v, o, q_norm, k_norm] = self_attn;
+    const auto& [gate, up, down] = mlp;
+    return transformer_block<T, D>{{input_layernorm, {q, k, v}, o, q_norm, k_norm},
+                                   {post_attention_layernorm, {gate, up}, down}}(x, context);
   }
 };
 

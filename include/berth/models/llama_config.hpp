@@ -1,15 +1,14 @@
-// The shape of a Llama, Qwen2 or Qwen3 model, from either spelling of config.json.
+// The shape of a Llama, Qwen2 or Qwen3 model, as one plain struct.
 #pragma once
 
 #include <berth/base/shape.hpp>
-#include <berth/io/adapter.hpp>
-#include <berth/io/detail/json_name.hpp>
+#include <berth/models/detail/llama_view.hpp>
 
 #include <map>
 
 namespace berth {
 
-/// The part of a model's config.json that berth computes with.
+/// The sizes of a `llama`. `llama_family::config` has the same, and any windows too.
 struct llama_config {
   std::int64_t vocabulary = 0, hidden = 0, intermediate = 0, blocks = 0;
   std::int64_t heads = 0, key_value_heads = 0, head_size = 0;
@@ -19,6 +18,7 @@ struct llama_config {
   bool head_norms = false;  ///< each query and key head is normalised, as in Qwen3
   std::optional<std::int64_t> padding_id{};
   std::vector<float> frequencies{};  ///< RoPE's, [head_size / 2]
+  float rope_scale = 1;              ///< as in `rope_settings`
 
   /// The [out, in] weights of one block's linear layers, by their name within the block.
   std::map<std::string, shape> linear_shapes() const;
@@ -32,10 +32,7 @@ struct llama_config {
   std::map<std::string, shape> tensor_shapes() const;
 
   /// Multiply-adds a token in one block's linear layers, and in the head.
-  double block_cost() const {
-    return static_cast<double>(hidden *
-                               (3 * intermediate + 2 * (heads + key_value_heads) * head_size));
-  }
+  double block_cost() const;
   double head_cost() const { return static_cast<double>(hidden * vocabulary); }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/io/dataset.hpp>
+#include <berth/models/detail/packed_rows.hpp>
 #include <berth/ops/transfer.hpp>
 #include <berth/tensor/create.hpp>
 
@@ -20,18 +21,6 @@ struct token_batch {
       (std::vector<std::int64_t>, lengths),
       (std::int64_t, counted));  ///< the targets that are not ignored
 };
-
-namespace detail {
-
-struct packed_rows {
-  std::vector<std::int32_t> ids, targets, positions;
-  std::vector<i64> keys, lengths;
-  i64 counted = 0;
-
-  packed_rows(std::span<const token_row> rows, std::span<const u64> seeds);
-};
-
-}  // namespace detail
 
 /// Copies the rows to `D`. With a seed for each row, adapters drop out, and a row's masks are the
 /// same whatever it is packed with. Does not wait.

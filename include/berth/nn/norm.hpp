@@ -1,21 +1,19 @@
 // Root-mean-square normalisation.
 #pragma once
 
+#include <berth/nn/detail/layer_data.hpp>
 #include <berth/ops/transfer.hpp>
 
 namespace berth {
-namespace detail {
 
-variable rms_norm_variable(const variable& input, const variable& weight, float epsilon);
-
-}  // namespace detail
-
-/// x / sqrt(mean(x^2) + epsilon) * weight over the last axis, computed in float.
+/// x / sqrt(mean(x^2) + epsilon) * (offset + weight) over the last axis, computed in float. Gemma's
+/// offset is 1.
 template <Floating T, Device D>
-tensor<T, D> rms_normalize(const tensor<T, D>& x, const tensor<T, D>& weight,
-                           float epsilon = 1e-6F) {
+tensor<T, D> rms_normalize(const tensor<T, D>& x, const tensor<T, D>& weight, float epsilon = 1e-6F,
+                           float offset = 0) {
   using detail::access;
-  return access::make<T, D>(detail::rms_norm_variable(access::of(x), access::of(weight), epsilon));
+  return access::make<T, D>(
+      detail::rms_norm_variable(access::of(x), {access::of(weight), epsilon, offset}));
 }
 
 template <class... A, class Fix = detail::advice<A...>>

@@ -4,13 +4,6 @@
 #include <berth/nn/linear.hpp>
 
 namespace berth {
-namespace detail {
-
-/// `part(x, only_graph)`. The second call has `only_graph` set: it may leave out whatever only the
-/// result's elements need.
-variable recomputed(const std::function<variable(const variable&, bool)>& part, const variable& x);
-
-}  // namespace detail
 
 /// Returns `part(x)` but keeps only `x` for backward, which calls `part` again. `part` must give
 /// the same result then. The tensors that it captures get their gradients too, and `backward`
@@ -21,7 +14,7 @@ auto recompute(Part part, const tensor<T, D>& x) {
   using detail::access;
   using result = std::invoke_result_t<const Part&, const tensor<T, D>&>;
   return access::make<typename result::value_type, typename result::device_type>(detail::recomputed(
-      [part = std::move(part)](const detail::variable& input, bool /*only_graph*/) {
+      [part = std::move(part)](const detail::variable& input) {
         return access::take(part(access::make<T, D>(input)));
       },
       access::of(x)));

@@ -52,6 +52,10 @@ class pipeline {
  private:
   template <class, class>
   friend class pipeline;
+  friend struct detail::access;
+
+  explicit pipeline(const detail::stage_list& list) : list_(list) {}
+  const detail::stage_list& erased() const { return list_; }
 
   pipeline(const detail::stage_list& earlier, detail::erased_stage last)
       : list_(earlier, std::move(last)) {}

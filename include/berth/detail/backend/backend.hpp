@@ -18,7 +18,10 @@ struct rank_options;
 
 namespace detail {
 
+struct attention_arrays;
+class attention_kernel;
 class attention_library;
+struct attention_rule;
 class connection;
 class device;
 struct exp_gemm_query;
@@ -84,6 +87,9 @@ struct backend {
   /// Fused attention, or null for a device that the library does not take. Optional. What it gives
   /// is kept until the process ends, and the device must last as long.
   std::unique_ptr<attention_library> (*open_attention)(device&) = nullptr;
+  /// Takes the place of every path of attention, for one forward and backward pass. Optional.
+  std::shared_ptr<attention_kernel> (*own_attention)(const attention_arrays&,
+                                                     const attention_rule&) = nullptr;
 
   rank_transport transport{};
 };

@@ -58,6 +58,14 @@ class storage {
   bool is_scratch() const { return scratch_; }
   void mark_scratch() { scratch_ = true; }
 
+  /// Set where the memory is one matrix of several layers' weights; see `join_weights`.
+  struct joined_matrix {
+    i64 rows = 0, columns = 0, margin = 0;
+
+    bool operator==(const joined_matrix&) const = default;
+  };
+  joined_matrix joined;
+
   /// The address, for work that is about to be queued on the compute queue.
   void* for_reading() {
     owner_->require_own_process();

@@ -77,25 +77,32 @@ BERTH_HOST_DEVICE inline float gated_by_silu(float gate, float up) {
   return gate * logistic(gate) * up;
 }
 
-/// `share` is logistic(x).
-BERTH_HOST_DEVICE inline float silu_slope(float x, float share) {
-  return share * (1 + x * (1 - share));
-}
+/// The activation x * share(x), where share(x) = logistic(linear * x + cubic * x^3). By default
+/// that is SiLU.
+struct gate_curve {
+  float linear = 1, cubic = 0;
+
+  /// Its share, (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3))) / 2, does not cancel in this form.
+  BERTH_HOST_DEVICE static gate_curve gelu_tanh() { return {1.59576912F, 0.07135482F}; }
+
+  BERTH_HOST_DEVICE float share(float x) const { return logistic(x * (linear + cubic * x * x)); }
+
+  /// The share's derivative, divided by the share.
+  BERTH_HOST_DEVICE float growth(float x, float its_share) const {
+    return (1 - its_share) * (linear + 3 * cubic * x * x);
+  }
+
+  /// The activation's derivative.
+  BERTH_HOST_DEVICE float slope(float x, float its_share) const {
+    return its_share * (1 + x * growth(x, its_share));
+  }
+  BERTH_HOST_DEVICE float slope(float x) const { return slope(x, share(x)); }
+};
 
 BERTH_HOST_DEVICE inline float normal_cdf(float x) { return 0.5F * erfcf(-0.70710678F * x); }
 
 BERTH_HOST_DEVICE inline float gelu_slope(float x) {
   return normal_cdf(x) + x * 0.39894228F * exponential(-0.5F * x * x);
-}
-
-/// (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3))) / 2, in a form that does not cancel for x < 0.
-BERTH_HOST_DEVICE inline float tanh_cdf(float x) {
-  return logistic(x * (1.59576912F + 0.07135482F * x * x));
-}
-
-BERTH_HOST_DEVICE inline float gelu_tanh_slope(float x) {
-  const float share = tanh_cdf(x);
-  return share + share * (1 - share) * x * (1.59576912F + 0.21406445F * x * x);
 }
 
 template <int Width>
@@ -113,7 +120,8 @@ BERTH_HOST_DEVICE pack<float, Width> evaluate_floating(formula which, const pack
     case formula::sigmoid: return each([](float x) { return logistic(x); }, a);
     case formula::relu: return each([](float x) { return pick(x < 0, 0.0F, x); }, a);
     case formula::gelu: return each([](float x) { return x * normal_cdf(x); }, a);
-    case formula::gelu_tanh: return each([](float x) { return x * tanh_cdf(x); }, a);
+    case formula::gelu_tanh:
+      return each([](float x) { return x * gate_curve::gelu_tanh().share(x); }, a);
     case formula::silu: return each([](float x) { return x * logistic(x); }, a);
     case formula::swiglu: return each([](float x, float y) { return gated_by_silu(x, y); }, a, b);
     case formula::shifted_exp:
@@ -138,10 +146,9 @@ BERTH_HOST_DEVICE pack<float, Width> evaluate_floating(formula which, const pack
     case formula::gelu_gradient:
       return each([](float g, float x) { return g * gelu_slope(x); }, a, b);
     case formula::gelu_tanh_gradient:
-      return each([](float g, float x) { return g * gelu_tanh_slope(x); }, a, b);
+      return each([](float g, float x) { return g * gate_curve::gelu_tanh().slope(x); }, a, b);
     default:
-      return each([](float g, float x, float y) { return g * y * silu_slope(x, logistic(x)); }, a,
-                  b, c);
+      return each([](float g, float x, float y) { return g * y * gate_curve{}.slope(x); }, a, b, c);
   }
 }
 

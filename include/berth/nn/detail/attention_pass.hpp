@@ -45,6 +45,21 @@ inline attention_rows checked_rows(const char* operation, const shape& q, const 
   return rows;
 }
 
+/// `Options` is `attention_options`, whose header depends on this one.
+template <class Options>
+attention_rule checked_rule(const char* operation, const Options& options, i64 head_size) {
+  require(options.window.value_or(1) >= 1, operation, ": the window is ",
+          options.window.value_or(1), ", not at least 1; leave it out for none");
+  require(std::isfinite(options.scale.value_or(1)), operation, ": the scale is ",
+          options.scale.value_or(1), ", which is not finite");
+  require(options.softcap >= 0 && std::isfinite(options.softcap), operation, ": the softcap is ",
+          options.softcap, ", not a positive number, or 0 for none");
+  return {.causal = options.causal,
+          .window = options.window.value_or(0),
+          .scale = options.scale.value_or(usual_scale(head_size)),
+          .softcap = options.softcap};
+}
+
 /// The arrays are [tokens, heads, d], and only their first axis may have gaps.
 class attention_pass {
  public:
@@ -53,6 +68,10 @@ class attention_pass {
                  attention_engine* engine) {
     if (data.q.elements() == 0) return;
     const profiler_range range("attention");
+    if (const auto make_own = data.q.place().backend().own_attention) {
+      own_ = make_own(data, rule);
+      return;
+    }
     const token_counts longest = longest_of(rows);
     if (rule.window >= larger(longest.queries, longest.keys)) rule.window = 0;  // it hides nothing
     if (engine != nullptr) fused_ = engine->prepare(data, rows, rule);
@@ -60,22 +79,25 @@ class attention_pass {
   }
 
   /// Whether `backward` needs `out`.
-  bool needs_result() const { return fused_.has_value(); }
+  bool needs_result() const { return own_ || fused_; }
 
   void forward(const attention_arrays& data) {
     const profiler_range range("attention");
+    if (own_) own_->forward(data);
     if (fused_) fused_->forward(data);
     if (blocked_) blocked_->forward(data);
   }
 
   void backward(const attention_arrays& data) const {
     const profiler_range range("attention");
+    if (own_) return own_->backward(data);
     if (fused_) return fused_->backward(data);
     if (blocked_) return blocked_->backward(data);
     for (const array& unused : {data.dk, data.dv}) map_into(unused, formula::copy, 0.0F);
   }
 
  private:
+  std::shared_ptr<attention_kernel> own_;
   std::optional<fused_attention> fused_;
   std::optional<blocked_attention> blocked_;
 };

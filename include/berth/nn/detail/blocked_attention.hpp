@@ -14,6 +14,23 @@ class blocked_attention {
   /// cuBLAS's fast kernels need a multiple of 8.
   static i64 padded_length(i64 length) { return round_up(length, 8); }
 
+  /// The most bytes that the pass over `data` needs, for any rows of at most `longest` tokens with
+  /// a key for each query.
+  static i64 most_scratch(const attention_arrays& data, i64 longest) {
+    const attention_tuning& most = data.q.place().tuning().attention;
+    const i64 length = padded_length(longest);
+    const i64 tokens = larger(length, data.q.extents[0] / 2);
+    const i64 block = smaller(most.block, length);
+    const i64 scores =
+        data.q.extents[1] * smaller(tokens * block, larger(most.scores, block * length));
+    const i64 size = size_of(data.q.type);
+    const i64 queries = tokens * data.q.extents[1] * data.q.extents[2];
+    const i64 keys = tokens * data.k.extents[1] * data.k.extents[2];
+    const i64 score_bytes = scores * (data.q.type == dtype::f32 ? 4 : 4 + size);
+    const i64 forward = size * (2 * queries + 2 * keys) + score_bytes;
+    return data.dq ? forward + size * queries + 8 * keys + score_bytes : forward;
+  }
+
   blocked_attention(device& place, const attention_rows& rows, const attention_rule& rule)
       : rule_(rule), block_(place.tuning().attention.block) {
     const attention_tuning& most = place.tuning().attention;

@@ -24,6 +24,26 @@ class fused_attention {
     });
   }
 
+  /// For the planner: the bytes of the statistics, unless most rows have under 64 tokens.
+  static i64 most_kept(const attention_arrays& data) {
+    return 4 * data.q.extents[1] * powers_above({2 * data.q.extents[0], 1}).queries;
+  }
+
+  /// For the planner: the padded copies, and cuDNN's workspace, which has dq at its own stride, and
+  /// dk and dv for every query head, all in float.
+  static i64 most_scratch(const attention_arrays& data) {
+    const i64 tokens = larger(data.q.extents[0], least_batch);
+    const i64 queries = data.q.extents[1] * data.q.extents[2];
+    const i64 keys = data.k.extents[1] * data.k.extents[2];
+    const i64 copies = size_of(data.q.type) * tokens * 2 * (queries + keys);
+    if (!data.dq) return copies;
+    const i64 workspace = 4 * (data.q.strides[0] + 2 * queries);
+    // Ragged rows are not padded, but their number is rounded up, and only their keys are copied.
+    return larger(2 * copies + tokens * workspace,
+                  size_of(data.q.type) * tokens * 4 * keys +
+                      powers_above({data.q.extents[0], 1}).queries * workspace);
+  }
+
   /// Rows that need padding need a `kind` without gaps.
   fused_attention(device& place, const attention_kind& kind, const attention_rows& rows)
       : kind_(kind) {
@@ -32,7 +52,8 @@ class fused_attention {
       return;
     }
     // Many tiny rows would otherwise need a hundred times their own memory.
-    const token_counts all = longest_of(std::array{sum_of(rows), token_counts{2048, 2048}});
+    const token_counts all =
+        longest_of(std::array{sum_of(rows), token_counts{least_batch, least_batch}});
     const padding_rule rule{padded_length, [all](token_counts length) {
                               return smaller(all.queries / length.queries, all.keys / length.keys);
                             }};
@@ -70,6 +91,8 @@ class fused_attention {
   }
 
  private:
+  static constexpr i64 least_batch = 2048;  ///< tokens that a padded batch may always have
+
   using arrays = attention_arrays;
   using members = std::vector<arrays::member>;
 

@@ -1,5 +1,5 @@
-// SwiGLU and the projection of its product. The backward pass needs the gate, `up` and the product,
-// but keeps only two of them.
+// A gate, such as SwiGLU, and the projection of its product. The backward pass needs the gate, `up`
+// and the product, but keeps only two of them.
 #pragma once
 
 #include <berth/detail/backend/kernels/layers.hpp>
@@ -13,6 +13,7 @@ struct gated_pass {
   /// The product takes the place of `up`, which must have the projection's margin. That saves
   /// writing it again in the backward pass, but needs the range of bf16 or float.
   bool replaces_up = false;
+  gate_curve curve{};
 
   void forward(projection& down, const gradient_buffer& y) const {
     const array product = replaces_up ? up : down.allocate_input(gate.extents[0]);
@@ -43,6 +44,7 @@ struct gated_pass {
                                                   product.write_rows(),
                                                   down.adapters().describe(dropped),
                                                   replaces_up,
+                                                  curve,
                                                   size()});
     } else if (again) {
       multiply_gate(product, {});
@@ -59,6 +61,7 @@ struct gated_pass {
                                        product.write_rows(),
                                        dropped,
                                        replaces_up,
+                                       curve,
                                        size()});
   }
 };

@@ -25,15 +25,16 @@ struct linear_data {
 };
 
 /// Linear layers that read the same input, such as q, k and v. Their outputs lie side by side.
-struct layer_group {
-  std::vector<linear_data> layers;
-  /// Optional: one matrix in which the layers' weights lie. See `projection`.
-  array joined{};
-};
+using layer_group = std::vector<linear_data>;
 
 struct norm_data {
-  variable weight;
-  float epsilon = 0;
+  variable weight{};  ///< absent if there is no norm
+  float epsilon = 0, offset = 0;
 };
+
+variable rms_norm_variable(const variable& input, const norm_data& norm);
+
+/// `part(x)`, of which only x is kept for the backward pass.
+variable recomputed(const std::function<variable(const variable&)>& part, const variable& x);
 
 }  // namespace berth::detail

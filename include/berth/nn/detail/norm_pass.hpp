@@ -15,31 +15,42 @@ class norm_pass {
  public:
   /// Checks the weight against an `input` of that shape, and appends it to the node's `origins`.
   norm_pass(const norm_data& norm, const shape& input, std::vector<std::shared_ptr<node>>& origins)
-      : weight_(as_dense(norm.weight.value)), epsilon_(norm.epsilon), input_(origins.size()) {
+      : weight_(as_dense(norm.weight.value)),
+        epsilon_(norm.epsilon),
+        offset_(norm.offset),
+        input_(origins.size()) {
     require(input.rank() >= 1 && norm.weight.value.extents == shape{input[-1]},
             "rms_norm: a weight of shape ", norm.weight.value.extents,
             " does not fit the last axis of ", input);
     origins.push_back(norm.weight.origin);
   }
 
-  /// `copy`, if given, gets x.
-  void forward(const array& y, const array& x, const array& copy = {},
-               const dropped_copies& dropped = {}) {
-    launch(x.place(), rms_norm_kernel{{},
-                                      x.read_rows(),
-                                      (*weight_).read(),
-                                      y.write_rows(),
-                                      copy.write_rows(),
-                                      dropped,
-                                      heads_in(x),
-                                      size_of(x),
-                                      epsilon_});
+  /// What the same pass over x may do besides.
+  struct extras {
+    array copy{};   ///< gets x
+    array added{};  ///< is added to y
+    dropped_copies dropped{};
+  };
+
+  void forward(const array& y, const array& x, const extras& more) {
+    rms_norm_kernel kernel;
+    kernel.x = x.read_rows();
+    kernel.weight = (*weight_).read();
+    kernel.added = more.added.read_rows();
+    kernel.y = y.write_rows();
+    kernel.copy = more.copy.write_rows();
+    kernel.dropped = more.dropped;
+    kernel.heads = heads_in(x);
+    kernel.size = size_of(x);
+    kernel.epsilon = epsilon_;
+    kernel.offset = offset_;
+    launch(x.place(), kernel);
     x_ = x;
   }
 
   void forward_in_place(const array& x) {
     const array copy = recording() ? allocate_like(x) : array{};
-    forward(x, x, copy);
+    forward(x, x, {.copy = copy});
     x_ = copy;
   }
 
@@ -61,7 +72,8 @@ class norm_pass {
                                                terms.write().as<float>(),
                                                heads_in(x),
                                                size,
-                                               epsilon_});
+                                               epsilon_,
+                                               offset_});
     if (terms) inputs.add(input_, sum_to(terms, {size.columns}));
   }
 
@@ -69,7 +81,7 @@ class norm_pass {
   static grid size_of(const array& x) { return {x.extents[0] * heads_in(x), x.extents[-1], 2}; }
 
   saved weight_, x_;
-  float epsilon_;
+  float epsilon_, offset_;
   std::size_t input_;
 };
 

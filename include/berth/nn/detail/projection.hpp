@@ -12,19 +12,9 @@
 
 #include <berth/detail/backend/reduce.hpp>
 #include <berth/nn/detail/adapters.hpp>
-#include <berth/nn/detail/margins.hpp>
+#include <berth/nn/detail/joined_weights.hpp>
 
 namespace berth::detail {
-
-/// The margin that adapters of these ranks get. In the large GEMM each output is multiplied with
-/// the zeros beside its own B too, which at high ranks costs more than it saves.
-inline i64 margin_for(i64 ranks) { return ranks <= 256 ? stacked_depth(ranks) : 0; }
-
-/// [outputs, inputs], with a margin after its rows for B and another below them for A.
-inline array allocate_joined(device& place, dtype type, const shape& extents, i64 margin) {
-  return sliced(allocate_with_margin(place, type, extents[0] + margin, extents[1], margin), 0, 0,
-                extents[0]);
-}
 
 class projection {
  public:
@@ -34,11 +24,11 @@ class projection {
   /// With `margins`, the caller promises to give x and dy a margin of `margin()`.
   projection(const layer_group& group, const shape& input, dtype type, const array& keys,
              bool margins, node_inputs& origins)
-      : place_(&group.layers[0].weight.place()),
+      : place_(&group[0].weight.place()),
         type_(type),
-        joined_(group.joined),
+        joined_(margins ? joined_matrix_of(group) : array{}),
         adapters_(keys) {
-    for (const linear_data& layer : group.layers) {
+    for (const linear_data& layer : group) {
       const adapter_data adapter = adapters_on() ? layer.adapter : adapter_data{};
       const shape size = checked_size(layer, adapter, input);
       layers_.push_back({joined_ ? array{} : layer.weight.plain.value, layer.weight.packed,

@@ -1,40 +1,51 @@
-// The two halves of a transformer's block, each one node of the graph:
+// The two halves of a transformer's block with their types erased:
 //
-//   x + outer(middle(inner(norm(x))))
+//   x + output_norm(outer(middle(inner(norm(x)))))
 //
 // One node lays out all arrays in between. So the projections get their margins, the norm leaves a
 // copy of x for the last GEMM to add to, and attention reads q, k and v where one GEMM put them.
 #pragma once
 
+#include <berth/nn/attention.hpp>
 #include <berth/nn/detail/layer_data.hpp>
 
 namespace berth::detail {
 
 struct sublayer_data {
   norm_data norm;
-  layer_group inner, outer;
+  layer_group inner;
+  linear_data outer;
+  norm_data output_norm;  ///< optional
 };
 
-/// `inner` has q, k and v.
-struct attention_sublayer_data : sublayer_data {
+struct attention_settings {
   norm_data q_norm, k_norm;  ///< optional
+  array rotary;              ///< [tokens, head size]
+  attention_options options;
 };
 
-/// Moves frozen, plain weights of a group into one matrix. It leaves any others as they are.
-void join_weights(layer_group& group);
+template <class Norm>
+norm_data erase_norm(const Norm& norm, float offset) {
+  return norm.weight.has_value() ? norm_data{access::of(norm.weight), norm.epsilon, offset}
+                                 : norm_data{};
+}
 
-/// x is [tokens, hidden], `rotary` is [tokens, head size], and `keys` are those of dropout, if any.
-variable attention_sublayer(const variable& x, const attention_sublayer_data& layers,
-                            const array& rotary, const std::vector<i64>& lengths,
-                            const array& keys);
+template <class Sublayer>
+sublayer_data erase_sublayer(const Sublayer& layers) {
+  sublayer_data data{{access::of(layers.norm.weight), layers.norm.epsilon, layers.norm_offset},
+                     {},
+                     access::of(layers.output),
+                     erase_norm(layers.output_norm, layers.norm_offset)};
+  for (const auto& layer : layers.inputs) data.inner.push_back(access::of(layer));
+  return data;
+}
 
-/// `inner` has the gate and `up`. With `only_graph` the result's elements are not computed: it
-/// serves only to start a backward pass.
-variable feed_forward_sublayer(const variable& x, const sublayer_data& layers, const array& keys,
-                               bool only_graph);
+// x is [tokens, hidden], and `keys` are those of dropout, if any.
+
+variable attention_half(const variable& x, const sublayer_data& layers,
+                        const attention_settings& settings, const array& keys);
+
+variable feed_forward_half(const variable& x, const sublayer_data& layers, gate_curve curve,
+                           const array& keys);
 
 }  // namespace berth::detail
-
-#ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/sublayer.hpp>
-#endif

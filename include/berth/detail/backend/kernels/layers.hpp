@@ -1,5 +1,5 @@
-// The kernels of RMSNorm, RoPE and SwiGLU. Unless a comment says otherwise, an output may be one of
-// the inputs.
+// The kernels of RMSNorm, RoPE and the gates. Unless a comment says otherwise, an output may be one
+// of the inputs.
 #pragma once
 
 #include <berth/detail/backend/kernels/dropout.hpp>
@@ -19,22 +19,29 @@ struct head_row {
   i64 token, skipped;
 };
 
+template <int Width>
+BERTH_HOST_DEVICE pack<float, Width> shifted(const pack<float, Width>& values, float offset) {
+  return each([offset](float value) { return offset + value; }, values);
+}
+
+/// y = added + x / rms(x) * (offset + weight)
 struct rms_norm_kernel : row_kernel {
   BERTH_SHARED static constexpr const char* name = "rms norm";
   matrix_view x;
   view weight;
   matrix_view y;
-  matrix_view copy;  ///< optional; gets x
+  matrix_view copy;   ///< optional; gets x
+  matrix_view added;  ///< optional
   dropped_copies dropped;
   i64 heads;
   grid size;
-  float epsilon;
+  float epsilon, offset;
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
 
   template <class F>
   BERTH_HOST_DEVICE void list_operands(F f) {
-    list_rows(f, x, y, copy);
+    list_rows(f, x, y, copy, added);
     f(weight, 0);
     dropped.list_operands(f);
   }
@@ -51,8 +58,10 @@ struct rms_norm_kernel : row_kernel {
     }
     const float scale = inverse_rms(team.reduce(squares, add_values{}), n, epsilon);
     for (i64 at = team.first(); at < n; at += team.step()) {
-      const auto result = each([scale](float value, float w) { return value * scale * w; },
-                               team.load(own.in(x, at), n - at), team.load(weight + at, n - at));
+      auto result =
+          each([scale](float value, float w) { return value * scale * w; },
+               team.load(own.in(x, at), n - at), shifted(team.load(weight + at, n - at), offset));
+      if (added) result = each(add_values{}, result, team.load(own.in(added, at), n - at));
       team.store(own.in(y, at), n - at, result);
       dropped.store(team, row, at, n - at, result);
     }
@@ -69,7 +78,7 @@ struct rms_norm_backward_kernel : row_kernel {
   float* weight_terms;  ///< optional and dense; its rows add up to the weight's gradient
   i64 heads;
   grid size;
-  float epsilon;
+  float epsilon, offset;
 
   struct sums {
     float squares = 0, alignment = 0;
@@ -90,12 +99,12 @@ struct rms_norm_backward_kernel : row_kernel {
     const auto fetch = [&](matrix_view from, i64 at) {
       return team.load(own.in(from, at), n - at);
     };
+    const auto factors = [&](i64 at) { return shifted(team.load(weight + at, n - at), offset); };
     sums mine;
     for (i64 at = team.first(); at < n; at += team.step()) {
       const auto values = fetch(x, at);
       mine.squares += dot(values, values);
-      mine.alignment +=
-          dot(values, each(multiply_values{}, fetch(dy, at), team.load(weight + at, n - at)));
+      mine.alignment += dot(values, each(multiply_values{}, fetch(dy, at), factors(at)));
     }
     const sums all = team.reduce(mine, [](sums a, sums b) {
       return sums{a.squares + b.squares, a.alignment + b.alignment};
@@ -111,7 +120,7 @@ struct rms_norm_backward_kernel : row_kernel {
       if (!dx) continue;
       auto g =
           each([=](float value, float up, float w) { return scale * (up * w - value * along); },
-               values, upstream, team.load(weight + at, n - at));
+               values, upstream, factors(at));
       if (added) g = each(add_values{}, g, fetch(added, at));
       team.store(own.in(dx, at), n - at, g);
     }
@@ -194,12 +203,13 @@ BERTH_HOST_DEVICE pack<float, Width> off_zero(const pack<float, Width>& gates, b
   return each([least](float gate) { return pick(fabsf(gate) < least, least, gate); }, gates);
 }
 
-/// y = silu(gate) * up
+/// y = activation(gate) * up
 struct swiglu_kernel : pack_kernel {
   BERTH_SHARED static constexpr const char* name = "swiglu";
   matrix_view gate, up, y;
   dropped_copies dropped;
   bool replaces_up;  ///< the backward pass will get y instead of `up`
+  gate_curve curve;
   grid size;
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
@@ -213,15 +223,16 @@ struct swiglu_kernel : pack_kernel {
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
     const i64 rest = size.columns - column;
-    const auto product = each([](float x, float factor) { return gated_by_silu(x, factor); },
-                              off_zero(team.load(gate.row(row) + column, rest), replaces_up),
-                              team.load(up.row(row) + column, rest));
+    const auto product =
+        each([f = curve](float x, float factor) { return x * f.share(x) * factor; },
+             off_zero(team.load(gate.row(row) + column, rest), replaces_up),
+             team.load(up.row(row) + column, rest));
     team.store(y.row(row) + column, rest, product);
     dropped.store(team, row, column, rest, product);
   }
 };
 
-/// Both gradients of y = silu(gate) * up, and y again.
+/// Both gradients of y = activation(gate) * up, and y again.
 struct swiglu_backward_kernel : pack_kernel {
   BERTH_SHARED static constexpr const char* name = "swiglu backward";
   matrix_view gate, up, dy;
@@ -229,6 +240,7 @@ struct swiglu_backward_kernel : pack_kernel {
   matrix_view y;  ///< optional
   dropped_copies dropped;
   bool up_is_y;  ///< then there is no y to write
+  gate_curve curve;
   grid size;
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
@@ -245,17 +257,19 @@ struct swiglu_backward_kernel : pack_kernel {
     const auto x = off_zero(team.load(gate.row(row) + column, rest), up_is_y);
     const auto factor = team.load(up.row(row) + column, rest);
     const auto upstream = team.load(dy.row(row) + column, rest);
-    const auto share = each([](float value) { return logistic(value); }, x);
-    const auto silu = each(multiply_values{}, x, share);
-    // The slope by the gate is up * silu'(x), which is y * silu'(x) / silu(x).
+    const gate_curve f = curve;
+    const auto share = each([f](float value) { return f.share(value); }, x);
+    const auto opened = each(multiply_values{}, x, share);
+    // The slope by the gate is up * f'(x), which is y * f'(x) / f(x).
     const auto slope =
-        up_is_y ? each([](float value, float s) { return 1 / value + (1 - s); }, x, share)
-                : each([](float value, float s) { return silu_slope(value, s); }, x, share);
+        up_is_y
+            ? each([f](float value, float s) { return 1 / value + f.growth(value, s); }, x, share)
+            : each([f](float value, float s) { return f.slope(value, s); }, x, share);
     team.store(
         d_gate.row(row) + column, rest,
         each([](float g, float u, float s) { return g * (u * s); }, upstream, factor, slope));
-    team.store(d_up.row(row) + column, rest, each(multiply_values{}, silu, upstream));
-    const auto product = each(multiply_values{}, silu, factor);
+    team.store(d_up.row(row) + column, rest, each(multiply_values{}, opened, upstream));
+    const auto product = each(multiply_values{}, opened, factor);
     if (y) team.store(y.row(row) + column, rest, product);
     dropped.store(team, row, column, rest, product);
   }

@@ -11,16 +11,7 @@ BERTH_OUT_OF_LINE variable attend(const variable& q, const variable& k, const va
   const char* name = "scaled_dot_product_attention";
   const attention_rows rows = checked_rows(name, q.value.extents, k.value.extents, v.value.extents,
                                            options.lengths, &options.key_lengths);
-  require(options.window.value_or(1) >= 1, name, ": the window is ", options.window.value_or(1),
-          ", not at least 1; leave it out for none");
-  require(std::isfinite(options.scale.value_or(1)), name, ": the scale is ",
-          options.scale.value_or(1), ", which is not finite");
-  require(options.softcap >= 0 && std::isfinite(options.softcap), name, ": the softcap is ",
-          options.softcap, ", not a positive number, or 0 for none");
-  const attention_rule rule{.causal = options.causal,
-                            .window = options.window.value_or(0),
-                            .scale = options.scale.value_or(usual_scale(q.value.extents[-1])),
-                            .softcap = options.softcap};
+  const attention_rule rule = checked_rule(name, options, q.value.extents[-1]);
   return attention_node(name, {q, k, v}, rows, rule, attention_engine::of(q.value.place()));
 }
 

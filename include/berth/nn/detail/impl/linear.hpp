@@ -37,7 +37,7 @@ BERTH_OUT_OF_LINE variable linear_variable(const variable& input, const linear_d
                                            const array& keys, const variable* up) {
   const shape& extents = input.value.extents;
   projection::node_inputs origins{input.origin, up != nullptr ? up->origin : nullptr};
-  linear_backward pass{{{{data}}, extents, input.value.type, keys, false, origins}, {}, {}, {}};
+  linear_backward pass{{{data}, extents, input.value.type, keys, false, origins}, {}, {}, {}};
   const array x = as_rows(input.value);
   const array y = allocate(x.place(), x.type, {x.extents[0], pass.layer.outputs()});
   if (up != nullptr) {

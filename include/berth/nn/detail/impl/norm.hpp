@@ -6,12 +6,11 @@
 
 namespace berth::detail {
 
-BERTH_OUT_OF_LINE variable rms_norm_variable(const variable& input, const variable& weight,
-                                             float epsilon) {
+BERTH_OUT_OF_LINE variable rms_norm_variable(const variable& input, const norm_data& norm) {
   std::vector origins{input.origin};
-  norm_pass pass({weight, epsilon}, input.value.extents, origins);
+  norm_pass pass(norm, input.value.extents, origins);
   const array y = allocate_like(input.value);
-  pass.forward(as_rows(y), as_rows(input.value));
+  pass.forward(as_rows(y), as_rows(input.value), {});
   return record("rms_norm", y, std::move(origins),
                 [pass = std::move(pass)](const array& gradient, gradient_sink& inputs) mutable {
                   // In a residual stream this adds to the gradient that came around the block.

@@ -1,6 +1,7 @@
 // The node that runs a part again.
 #pragma once
 
+#include <berth/nn/detail/last_product.hpp>
 #include <berth/nn/recompute.hpp>
 #include <berth/tensor/detail/watched_call.hpp>
 
@@ -9,7 +10,7 @@ namespace berth::detail {
 /// The node's first input is x. The others are the computed tensors that the part captured, whose
 /// own backward functions must run once, after all that use them.
 struct recompute_backward {
-  std::function<variable(const variable&, bool)> part;
+  std::function<variable(const variable&)> part;
   saved x;
   bool adapted;
   std::map<u64, std::size_t> input_of{};  ///< by a node's order
@@ -32,7 +33,7 @@ struct recompute_backward {
       start = inputs.wants(0) ? make_leaf(*x) : variable(*x);
       const recording_scope on(true);
       const scoped_value as_before(adapters_on(), adapted);
-      return part(start, true);
+      return part(start);
     });
     for (const u64 order : captured) {
       require(again.nodes.contains(order),
@@ -52,15 +53,15 @@ struct recompute_backward {
   }
 };
 
-BERTH_OUT_OF_LINE variable recomputed(const std::function<variable(const variable&, bool)>& part,
+BERTH_OUT_OF_LINE variable recomputed(const std::function<variable(const variable&)>& part,
                                       const variable& x) {
-  if (!recording()) return part(x, false);
+  const last_product apart;  // the part's layers are not among those of a block around it
+  if (!recording()) return part(x);
   use_listener::tell(x.origin);
   // The part's uses of its argument are not captures, so that gets a node of its own.
   watched_call first = call_watched([&] {
     const recording_scope off(false);
-    return part({x.value, x.origin ? std::make_shared<node>("recompute", x.value) : nullptr},
-                false);
+    return part({x.value, x.origin ? std::make_shared<node>("recompute", x.value) : nullptr});
   });
   // The part's own parameters need a backward pass even if its input does not.
   auto origin = std::make_shared<node>("recompute", first.result.value);

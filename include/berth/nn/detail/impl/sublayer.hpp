@@ -3,34 +3,35 @@
 
 #include <berth/nn/detail/attention_pass.hpp>
 #include <berth/nn/detail/gated_pass.hpp>
+#include <berth/nn/detail/last_product.hpp>
 #include <berth/nn/detail/norm_pass.hpp>
-#include <berth/nn/detail/sublayer.hpp>
+#include <berth/nn/sublayer.hpp>
 
 namespace berth::detail {
 
 /// A middle has
 ///
-///   forward(wide, outer, y)           adds outer's result to y; `wide` is inner's result
+///   forward(wide, outer, y)           gives y outer's result; `wide` is inner's result
 ///   backward(outer, inputs) -> array  the gradient of `wide`, with the same margin
 template <class Middle>
 class sublayer_node {
  public:
-  /// `make(origins)` gives the middle. The node's first input is x.
+  /// `make(origins)` gives the middle, whose result has `width` columns. The node's first input is
+  /// x. With `only_graph` the result's elements are not computed: it only starts a backward pass.
   template <class Make>
-  static variable run(const char* name, const variable& x, const sublayer_data& layers,
+  static variable run(const char* name, const variable& x, const sublayer_data& layers, i64 width,
                       const array& keys, bool only_graph, Make make) {
     const shape& extents = x.value.extents;
     require(extents.rank() == 2, name, ": the input has shape ", extents, ", not [tokens, hidden]");
     projection::node_inputs origins{x.origin};
     norm_pass norm(layers.norm, extents, origins);
     projection inner(layers.inner, extents, x.value.type, keys, true, origins);
-    // The first of the inner layers, q or the gate, is as wide as the middle's result.
-    projection outer(layers.outer, {extents[0], layers.inner.layers[0].weight.extents()[0]},
-                     x.value.type, keys, true, origins);
+    projection outer({layers.outer}, {extents[0], width}, x.value.type, keys, true, origins);
     require(outer.outputs() == extents[1], name, ": its result has ", outer.outputs(),
             " columns, and cannot be added to an input of shape ", extents);
     Middle middle = make(origins);
     sublayer_node node(std::move(norm), std::move(inner), std::move(outer), std::move(middle));
+    if (layers.output_norm.weight) node.output_norm_.emplace(layers.output_norm, extents, origins);
     const array y = only_graph ? array{} : allocate_like(x.value);
     node.forward(y, as_rows(x.value));
     return record(name, only_graph ? x.value : y, std::move(origins), std::move(node));
@@ -38,15 +39,15 @@ class sublayer_node {
 
   void operator()(array dy, gradient_sink& inputs) {
     // Once the gradient has memory of its own, that serves every earlier block, margin and all.
-    bool own = is_spare(dy, outer_.margin());
-    if (!own && outer_.margin() > 0) {
-      const array given = std::exchange(dy, allocate_with_margin(dy.place(), dy.type, dy.extents[0],
-                                                                 dy.extents[1], outer_.margin()));
+    const i64 margin = output_norm_ ? 0 : outer_.margin();
+    bool own = is_spare(dy, margin);
+    if (!own && margin > 0) {
+      const array given = std::exchange(dy, with_outer_margin(dy));
       assign(dy, given);
       own = true;
     }
     dy = as_rows(dy);
-    outer_.start_backward(dy);
+    outer_.start_backward(output_norm_ ? through_output_norm(dy, inputs) : dy);
     inner_.start_backward(middle_.backward(outer_, inputs));
     outer_.end_backward();
     inner_.parameter_gradients(inputs, std::exchange(normed_, {}));
@@ -66,33 +67,53 @@ class sublayer_node {
         outer_(std::move(outer)),
         middle_(std::move(middle)) {}
 
+  array with_outer_margin(const array& like) const {
+    return allocate_with_margin(like.place(), like.type, like.extents[0], like.extents[1],
+                                outer_.margin());
+  }
+
+  array through_output_norm(const array& dy, gradient_sink& inputs) {
+    array d_branch = with_outer_margin(dy);
+    output_norm_->backward(inputs, d_branch, dy);
+    return d_branch;
+  }
+
   void forward(const array& y, const array& x) {
     const i64 rows = x.extents[0];
     normed_ = inner_.allocate_input(rows);
     std::vector<array> dropped = inner_.adapters().allocate_dropped(normed_);
-    norm_.forward(normed_, x, y, inner_.adapters().describe(dropped));
+    norm_.forward(
+        normed_, x,
+        {.copy = output_norm_ ? array{} : y, .dropped = inner_.adapters().describe(dropped)});
     array wide = allocate_with_margin(x.place(), x.type, rows, inner_.outputs(),
                                       larger(inner_.margin(), outer_.margin()));
     inner_.forward({wide}, normed_, std::move(dropped));
     if (!inner_.needs_input()) normed_ = {};
-    middle_.forward(std::move(wide), outer_, y);
+    if (!output_norm_)
+      return middle_.forward(std::move(wide), outer_, {.data = y, .accumulate = true});
+    const array branch = allocate_like(y);
+    middle_.forward(std::move(wide), outer_, {.data = branch});
+    output_norm_->forward(y, branch, {.added = x});
   }
 
   norm_pass norm_;
+  std::optional<norm_pass> output_norm_;
   projection inner_, outer_;
   Middle middle_;
   array normed_;
 };
 
-/// SwiGLU. The gradients overwrite the gate and `up`.
+/// The gate. The gradients overwrite it and `up`.
 class gated_middle {
  public:
-  void forward(array wide, projection& outer, const array& y) {
+  explicit gated_middle(gate_curve curve) : curve_(curve) {}
+
+  void forward(array wide, projection& outer, const gradient_buffer& y) {
     wide_ = std::move(wide);
     // With dropout the backward pass writes a masked product in any case.
-    replaces_up_ = y && y.type != dtype::f16 && !outer.adapters().drops();
-    if (y)
-      pass().forward(outer, {y, true});
+    replaces_up_ = y.data && y.data.type != dtype::f16 && !outer.adapters().drops();
+    if (y.data)
+      pass().forward(outer, y);
     else
       outer.skip_forward();
   }
@@ -106,9 +127,10 @@ class gated_middle {
  private:
   gated_pass pass() const {
     const i64 half = wide_.extents[1] / 2;
-    return {sliced(wide_, 1, 0, half), sliced(wide_, 1, half, half), replaces_up_};
+    return {sliced(wide_, 1, 0, half), sliced(wide_, 1, half, half), replaces_up_, curve_};
   }
 
+  gate_curve curve_;
   array wide_;
   bool replaces_up_ = false;
 };
@@ -116,13 +138,19 @@ class gated_middle {
 /// The heads' norms, RoPE and attention. The first two work in place.
 class attention_middle {
  public:
-  attention_middle(const attention_sublayer_data& layers, i64 tokens, const array& rotary,
-                   const std::vector<i64>& lengths, projection::node_inputs& origins)
-      : rotary_(as_dense(rotary)) {
+  /// `queries` is the width of q.
+  attention_middle(const layer_group& inner, i64 queries, const attention_settings& settings,
+                   i64 tokens, projection::node_inputs& origins)
+      : rotary_(as_dense(settings.rotary)) {
+    const array& rotary = settings.rotary;
     size_ = rotary.rank() > 0 ? rotary.extents[-1] : 0;
+    const i64 rest = inner[0].weight.extents()[0] - queries;
+    require(inner.size() == 3 || (rest > 0 && rest % 2 == 0), "attention: the ", queries + rest,
+            " outputs of its input layer are not ", queries, " queries and as many keys as values");
     std::array<shape, 3> extents;
     for (std::size_t i = 0; i < 3; ++i) {
-      const i64 outputs = layers.inner.layers[i].weight.extents()[0];
+      const i64 outputs =
+          inner.size() == 3 ? inner[i].weight.extents()[0] : (i == 0 ? queries : rest / 2);
       require(size_ > 0 && outputs % size_ == 0, "attention: ", outputs,
               " outputs are not whole heads for a rotary table of shape ", rotary.extents);
       extents[i] = {tokens, outputs / size_, size_};
@@ -130,22 +158,22 @@ class attention_middle {
     heads_ = extents[0][1];
     key_heads_ = extents[1][1];
     check_rotary_table(extents[0], rotary.extents);
-    rows_ = checked_rows("attention", extents[0], extents[1], extents[2], lengths);
-    if (layers.q_norm.weight) q_norm_.emplace(layers.q_norm, extents[0], origins);
-    if (layers.k_norm.weight) k_norm_.emplace(layers.k_norm, extents[1], origins);
+    rows_ = checked_rows("attention", extents[0], extents[1], extents[2], settings.options.lengths);
+    rule_ = checked_rule("attention", settings.options, size_);
+    if (settings.q_norm.weight) q_norm_.emplace(settings.q_norm, extents[0], origins);
+    if (settings.k_norm.weight) k_norm_.emplace(settings.k_norm, extents[1], origins);
   }
 
-  void forward(array wide, projection& outer, const array& y) {
+  void forward(array wide, projection& outer, const gradient_buffer& y) {
     wide_ = std::move(wide);
     out_ = outer.allocate_input(wide_.extents[0]);
     const attention_arrays data = kept();
     if (q_norm_) q_norm_->forward_in_place(data.q);
     if (k_norm_) k_norm_->forward_in_place(data.k);
     turn(wide_, 1);
-    pass_.emplace(data, rows_, attention_rule{.scale = usual_scale(size_)},
-                  attention_engine::of(wide_.place()));
+    pass_.emplace(data, rows_, rule_, attention_engine::of(wide_.place()));
     pass_->forward(data);
-    outer.forward({y, true}, out_);
+    outer.forward(y, out_);
     if (!outer.needs_input() && !pass_->needs_result()) out_ = {};
   }
 
@@ -189,53 +217,43 @@ class attention_middle {
   saved rotary_;
   i64 size_ = 0, heads_ = 0, key_heads_ = 0;
   attention_rows rows_;
+  attention_rule rule_;
   std::optional<norm_pass> q_norm_, k_norm_;
   std::optional<attention_pass> pass_;
   array wide_, out_;
 };
 
-BERTH_OUT_OF_LINE void join_weights(layer_group& group) {
-  i64 outputs = 0;
-  i64 ranks = 0;
-  for (const linear_data& layer : group.layers) {
-    if (layer.weight.packed || layer.weight.plain.origin) return;
-    outputs += layer.weight.extents()[0];
-    if (layer.adapter.a) ranks += layer.adapter.a.value.extents[0];
-  }
-  if (group.layers.size() == 1 && margin_for(ranks) == 0) return;
-  const array& model = group.layers[0].weight.plain.value;
-  group.joined =
-      allocate_joined(model.place(), model.type, {outputs, model.extents[1]}, margin_for(ranks));
-  group.joined.memory->mark_scratch();  // any forward pass may write its margins
-  i64 first = 0;
-  for (linear_data& layer : group.layers) {
-    array& values = layer.weight.plain.value;
-    const array own = sliced(group.joined, 0, first, values.extents[0]);
-    assign(own, std::exchange(values, own));
-    first += own.extents[0];
-  }
-}
-
-BERTH_OUT_OF_LINE variable attention_sublayer(const variable& x,
-                                              const attention_sublayer_data& layers,
-                                              const array& rotary, const std::vector<i64>& lengths,
-                                              const array& keys) {
+BERTH_OUT_OF_LINE variable attention_half(const variable& x, const sublayer_data& layers,
+                                          const attention_settings& settings, const array& keys) {
+  const layer_group& inner = layers.inner;
+  require(inner.size() == 1 || inner.size() == 3, "attention: it has ", inner.size(),
+          " input layers; give q, k and v, or one layer whose outputs are all three");
+  const i64 width =
+      inner.size() == 1 ? layers.outer.weight.extents()[1] : inner[0].weight.extents()[0];
   return sublayer_node<attention_middle>::run(
-      "attention", x, layers, keys, false, [&](projection::node_inputs& origins) {
-        return attention_middle(layers, x.value.extents[0], rotary, lengths, origins);
+      "attention", x, layers, width, keys, false, [&](projection::node_inputs& origins) {
+        return attention_middle(inner, width, settings, x.value.extents[0], origins);
       });
 }
 
-BERTH_OUT_OF_LINE variable feed_forward_sublayer(const variable& x, const sublayer_data& layers,
-                                                 const array& keys, bool only_graph) {
-  return sublayer_node<gated_middle>::run(
-      "feed-forward", x, layers, keys, only_graph, [&](projection::node_inputs&) {
-        const shape gate = layers.inner.layers[0].weight.extents();
-        const shape up = layers.inner.layers[1].weight.extents();
-        require(gate == up, "feed-forward: the gate's weight has shape ", gate,
-                ", but that of what it gates has ", up);
-        return gated_middle();
-      });
+BERTH_OUT_OF_LINE variable feed_forward_half(const variable& x, const sublayer_data& layers,
+                                             gate_curve curve, const array& keys) {
+  const layer_group& inner = layers.inner;
+  require(inner.size() == 1 || inner.size() == 2, "feed-forward: it has ", inner.size(),
+          " input layers; give the gate and up, or one layer whose outputs are both");
+  const shape gate = inner.front().weight.extents();
+  const shape up = inner.back().weight.extents();
+  require(gate == up, "feed-forward: the gate's weight has shape ", gate,
+          ", but that of what it gates has ", up);
+  require(inner.size() == 2 || gate[0] % 2 == 0, "feed-forward: the ", gate[0],
+          " outputs of its input layer cannot be halved into the gate and up");
+  const auto run = [&](bool only_graph) {
+    return sublayer_node<gated_middle>::run(
+        "feed-forward", x, layers, inner.size() == 1 ? gate[0] / 2 : gate[0], keys, only_graph,
+        [&](projection::node_inputs&) { return gated_middle(curve); });
+  };
+  // A norm's backward pass needs the product itself.
+  return layers.output_norm.weight ? run(false) : last_product::offer(run);
 }
 
 }  // namespace berth::detail

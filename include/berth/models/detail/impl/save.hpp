@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/io/detail/json.hpp>
-#include <berth/models/llama_save.hpp>
+#include <berth/models/save.hpp>
 
 namespace berth {
 namespace detail {
@@ -11,6 +11,16 @@ inline void write_text(const std::filesystem::path& path, std::string_view conte
   output_file file(path);
   file.write(contents);
   file.commit();
+}
+
+/// peft would drop a module that the targets do not name, as the default ones do not for Phi-3.
+inline lora_options covering(lora_options options, const std::vector<std::string>& modules) {
+  const bool by_default = options.targets == lora_options::all_projections();
+  for (const std::string& module : modules) {
+    if (options.covers(module)) continue;
+    options.targets.push_back(by_default ? module.substr(module.rfind('.') + 1) : module);
+  }
+  return options;
 }
 
 }  // namespace detail
@@ -22,27 +32,30 @@ BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
   safetensors_writer writer;
   writer.set_metadata("format", "pt");
   i64 rank = options.rank;
+  std::vector<std::string> modules;
   for (const parameter& each : parameters) {
     const std::string_view name = each.name();
     require(name.ends_with(".adapter.a") || name.ends_with(".adapter.b"), "save_adapter: ", name,
             " is not part of an adapter");
-    if (name.back() == 'a') rank = each.shape()[0];
-    add_erased(writer,
-               peft_key(name.substr(0, name.rfind(".adapter.")), name.back() == 'a' ? 'A' : 'B'),
-               access::of(each).value);
+    const std::string_view module = name.substr(0, name.rfind(".adapter."));
+    if (name.back() == 'a') {
+      rank = each.shape()[0];
+      modules.emplace_back(module);
+    }
+    add_erased(writer, peft_key(module, name.back() == 'a' ? 'A' : 'B'), access::of(each).value);
   }
   writer.save(folder / "adapter_model.safetensors");
   write_text(folder / "adapter_config.json",
-             lora_config_text(with_rank(options, rank), base_model));
+             lora_config_text(covering(with_rank(options, rank), modules), base_model));
 }
 
 BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
                                        const parameter_list& parameters,
-                                       const llama_weights& start) {
+                                       const model_weights& start) {
   using namespace detail;
-  require(parameters.size() == start.config().tensor_shapes().size(),
-          "save_checkpoint: the model has ", start.config().tensor_shapes().size(),
-          " tensors, but ", parameters.size(), " are trained; save an adapter with save_adapter");
+  require(parameters.size() == start.tensor_shapes().size(), "save_checkpoint: the model has ",
+          start.tensor_shapes().size(), " tensors, but ", parameters.size(),
+          " are trained; save an adapter with save_adapter");
   safetensors_writer writer;
   writer.set_metadata("format", "pt");
   for (const parameter& each : parameters) {

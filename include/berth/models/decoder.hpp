@@ -1,0 +1,124 @@
+// A language model of any family, split over devices.
+#pragma once
+
+#include <berth/models/decoder_weights.hpp>
+#include <berth/models/detail/objective_step.hpp>
+
+namespace berth {
+
+template <class T, class D>
+class decoder_stage;
+
+/// The embedding is on the first device, the blocks follow in the devices' order, and the head is
+/// on the last. A tied head is on the first: the hidden states travel back to it, and the weight
+/// never has a second copy. Each tensor is read straight to its own device. Copies share them.
+template <class Family, Floating T, Device First, Device... Rest>
+class decoder {
+ public:
+  using last_device = std::tuple_element_t<sizeof...(Rest), std::tuple<First, Rest...>>;
+
+  explicit decoder(const decoder_weights<Family>& weights, const decoder_options& options = {})
+      : core_(detail::decoder_core::load(
+            weights, options, dtype_of<T>,
+            {&detail::device_for<First>(), &detail::device_for<Rest>()...})) {}
+
+  const typename Family::config& config() const {
+    return static_cast<const typename Family::config&>(core_->family->config());
+  }
+
+  /// What is trained, under the names that a checkpoint has. An adapter's end in `.adapter.a` and
+  /// `.adapter.b`.
+  const parameter_list& parameters() const { return core_->parameters; }
+
+  /// What the first block gets for these ids: [tokens] to [tokens, hidden].
+  template <Index I>
+  tensor<T, First> embed(const tensor<I, First>& ids) const {
+    return detail::access::make<T, First>(core_->embed(detail::access::of(ids).value));
+  }
+
+  template <class X, class Fix = detail::advice<X, First>>
+  void embed(const X&) const = delete;
+
+  /// The whole model as a pipeline that ends in `objective(hidden, head, batch)`, with its result
+  /// on the first device. `head` is an `output_head`. The objective takes any device, since the
+  /// head's depends on the checkpoint. `Batch` is a `token_batch`, or a struct that has one as its
+  /// member `tokens`.
+  template <detail::TokensOn<First> Batch = token_batch<First>, class Objective = next_token_loss>
+  pipeline<Batch, tensor<float, First>> make_pipeline(Objective objective = {}) const {
+    return finish<Batch>(core_->with_embedding({}, sites<Batch>), std::move(objective));
+  }
+
+  /// The same, but the blocks start from what `embeddings` gives, which is [tokens, hidden], and
+  /// from the batch's `positions`. The batch's `ids` are not used.
+  template <detail::TokensOn<First> Batch, class Objective = next_token_loss>
+  pipeline<Batch, tensor<float, First>> make_pipeline_from(
+      const pipeline<Batch, tensor<T, First>>& embeddings, Objective objective = {}) const {
+    return finish<Batch>(detail::access::of(embeddings), std::move(objective));
+  }
+
+  template <class Batch, class Given, class... Objective,
+            class Fix = detail::advice<Given, tensor<T, First>>>
+    requires(!std::same_as<Given, tensor<T, First>>)
+  void make_pipeline_from(const pipeline<Batch, Given>&, const Objective&...) const = delete;
+
+  /// The blocks of each device, to call by yourself: a Hana tuple of `decoder_stage`s.
+  auto stages() const {
+    auto run = core_->runs.begin();
+    return boost::hana::tuple<decoder_stage<T, First>, decoder_stage<T, Rest>...>{
+        detail::access::typed<decoder_stage<T, First>>(*run++),
+        detail::access::typed<decoder_stage<T, Rest>>(*run++)...};
+  }
+
+ private:
+  template <class Batch>
+  static constexpr detail::stage_site sites[] = {
+      {&detail::device_for<First>, &detail::fetch_tokens<Batch, First>},
+      {&detail::device_for<Rest>, &detail::fetch_tokens<Batch, Rest>}...};
+
+  template <class Batch, class Objective>
+  pipeline<Batch, tensor<float, First>> finish(const detail::stage_list& start,
+                                               Objective objective) const {
+    using namespace detail;
+    const stage_list blocks = core_->with_blocks(start, sites<Batch>);
+    if constexpr (std::is_same_v<Objective, next_token_loss>) {
+      return access::typed<pipeline<Batch, tensor<float, First>>>(
+          core_->with_next_token_loss(blocks, sites<Batch>));
+    } else {
+      const auto ending_on = [&]<class D>(D) {
+        return access::typed<pipeline<Batch, tensor<T, D>>>(blocks).then(
+            objective_step<T, D, First, Objective>{core_, objective});
+      };
+      return core_->tied ? ending_on(First{}) : ending_on(last_device{});
+    }
+  }
+
+  std::shared_ptr<const detail::decoder_core> core_;
+};
+
+/// Consecutive blocks on `D`. Copies share them.
+template <class T, class D>
+class decoder_stage {
+ public:
+  std::int64_t first_block() const { return run_->first_block; }
+  std::int64_t blocks() const { return std::ssize(run_->blocks); }
+  double cost() const { return run_->cost; }  ///< multiply-adds a token
+  const parameter_list& parameters() const { return run_->parameters; }
+
+  /// [tokens, hidden] to the same.
+  tensor<T, D> operator()(const tensor<T, D>& x, const token_batch<D>& batch) const {
+    using namespace detail;
+    return access::make<T, D>((*run_)(access::of(x), run_->context_for(erase_tokens(batch))));
+  }
+
+  template <class... X, class Fix = detail::advice<X..., D>>
+  void operator()(const X&...) const = delete;
+
+ private:
+  friend struct detail::access;
+
+  explicit decoder_stage(std::shared_ptr<const detail::block_run> run) : run_(std::move(run)) {}
+
+  std::shared_ptr<const detail::block_run> run_;
+};
+
+}  // namespace berth

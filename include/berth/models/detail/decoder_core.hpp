@@ -1,0 +1,104 @@
+// A decoder with its types erased. Each part lives on one device, so it is compiled once, and
+// `decoder` only vouches for which device that is.
+#pragma once
+
+#include <berth/models/model_weights.hpp>
+#include <berth/models/token_batch.hpp>
+#include <berth/parallel/pipeline.hpp>
+
+namespace berth::detail {
+
+using any_tokens = token_batch<stand_in>;
+
+template <class Batch>
+const auto& tokens_in(const Batch& batch) {
+  if constexpr (requires { batch.tokens; })
+    return batch.tokens;
+  else
+    return batch;
+}
+
+template <class D>
+[[gnu::noinline]] any_tokens erase_tokens(const token_batch<D>& batch) {
+  return {retagged<stand_in>(batch.ids),
+          retagged<stand_in>(batch.targets),
+          retagged<stand_in>(batch.positions),
+          retagged<stand_in>(batch.dropout_keys),
+          retagged<stand_in>(batch.n_items),
+          retagged<stand_in>(batch.loss_scale),
+          batch.lengths,
+          batch.counted};
+}
+
+/// An `any_tokens` on `place`.
+erased_value tokens_on(device& place, any_tokens batch);
+
+/// A device of a pipeline, and how a batch's tokens get there.
+struct stage_site {
+  device& (*place)();
+  erased_value (*fetch)(const void* batch);
+};
+
+template <class Batch, class D>
+erased_value fetch_tokens(const void* batch) {
+  return tokens_on(device_for<D>(), erase_tokens(tokens_in(*static_cast<const Batch*>(batch))));
+}
+
+/// Consecutive blocks on one device.
+struct block_run : std::enable_shared_from_this<block_run> {
+  /// Loads the blocks from `first` up to `end`.
+  block_run(layer_source source, const configured_family& family, i64 first, i64 end,
+            bool recompute);
+
+  sequence_context<stand_in> context_for(const any_tokens& batch) const;
+
+  variable operator()(variable x, const sequence_context<stand_in>& context) const;
+
+  i64 first_block;
+  bool recomputes;
+  std::vector<block_function> blocks;
+  parameter_list parameters;
+  double cost = 0;  ///< multiply-adds a token
+
+  struct rope_table {
+    tensor<float, stand_in> frequencies;
+    float scale = 1;
+  };
+  rope_table rope, window_rope;  ///< the second is optional
+};
+
+class decoder_core : public std::enable_shared_from_this<decoder_core> {
+ public:
+  /// Checks everything that can be checked before the first tensor is read, and then loads.
+  static std::shared_ptr<const decoder_core> load(const model_weights& weights,
+                                                  const decoder_options& options, dtype type,
+                                                  const std::vector<device*>& places);
+
+  variable embed(const array& ids) const;
+  variable final_norm(const variable& x) const;
+
+  // Each gives `earlier` with more stages. `sites` has an entry for each device.
+  stage_list with_embedding(const stage_list& earlier, std::span<const stage_site> sites) const;
+  /// Its result is on the head's device.
+  stage_list with_blocks(const stage_list& earlier, std::span<const stage_site> sites) const;
+  stage_list with_next_token_loss(const stage_list& earlier,
+                                  std::span<const stage_site> sites) const;
+
+  double head_cost() const { return static_cast<double>(head.extents().elements()); }
+
+  std::shared_ptr<const configured_family> family;
+  std::vector<std::shared_ptr<const block_run>> runs;
+  weight_data head;
+  bool tied = false;  ///< the head is on the first device, not on the last
+  parameter_list parameters;
+
+ private:
+  variable table_;
+  norm_data norm_;
+};
+
+}  // namespace berth::detail
+
+#ifndef BERTH_PREBUILT
+#include <berth/models/detail/impl/decoder_core.hpp>
+#endif

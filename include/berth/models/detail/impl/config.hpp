@@ -1,0 +1,191 @@
+// Reading config.json, with the defaults and the precedence of transformers 5.
+#pragma once
+
+#include <berth/io/detail/json.hpp>
+#include <berth/models/config.hpp>
+#include <berth/models/detail/rope_scaling.hpp>
+
+namespace berth {
+
+BERTH_OUT_OF_LINE const nlohmann::json& config_reader::value(const char* key) const {
+  return detail::member(*object_, key);
+}
+
+BERTH_OUT_OF_LINE bool config_reader::has(const char* key) const { return !value(key).is_null(); }
+
+BERTH_OUT_OF_LINE bool config_reader::active(const char* key) const {
+  return !detail::inactive(value(key));
+}
+
+BERTH_OUT_OF_LINE void config_reader::check(bool fine, const char* key,
+                                            const std::string& complaint) const {
+  if (fine) return;
+  detail::require_of(path_, false, key, " is ",
+                     has(key) ? detail::printable(value(key).dump()) + complaint : "missing");
+}
+
+BERTH_OUT_OF_LINE void config_reader::refuse_if(bool asked_for, const char* key) const {
+  check(!asked_for, key, ", which berth does not implement");
+}
+
+BERTH_OUT_OF_LINE double config_reader::positive(const char* key,
+                                                 std::optional<double> otherwise) const {
+  if (!has(key) && otherwise) return *otherwise;
+  check(value(key).is_number() && value(key) > 0, key, ", not a positive number");
+  return value(key).get<double>();
+}
+
+BERTH_OUT_OF_LINE std::int64_t config_reader::count(const char* key,
+                                                    std::optional<std::int64_t> otherwise,
+                                                    std::int64_t least) const {
+  if (!has(key) && otherwise) return *otherwise;
+  const double number = value(key).is_number() ? value(key).get<double>() : NAN;
+  check(number == std::floor(number) && number >= static_cast<double>(least) && number <= 1 << 24,
+        key, ", not a whole number of a plausible size");
+  return static_cast<std::int64_t>(number);
+}
+
+BERTH_OUT_OF_LINE std::optional<double> config_reader::positive_or_off(
+    const char* key, std::optional<double> if_absent) const {
+  if (!object_->contains(key)) return if_absent;
+  return has(key) ? std::optional(positive(key)) : std::nullopt;
+}
+
+BERTH_OUT_OF_LINE bool config_reader::flag(const char* key, bool otherwise) const {
+  if (!has(key)) return otherwise;
+  check(value(key).is_boolean(), key, ", not true or false");
+  return value(key).get<bool>();
+}
+
+BERTH_OUT_OF_LINE std::string config_reader::text(const char* key,
+                                                  const std::string& otherwise) const {
+  if (!has(key)) return otherwise;
+  check(value(key).is_string(), key, ", not a string");
+  return std::string(detail::string_in(value(key)));
+}
+
+BERTH_OUT_OF_LINE config_reader config_reader::section(const char* key) const {
+  check(!has(key) || value(key).is_object(), key, ", not an object");
+  return config_reader(value(key), path_);
+}
+
+BERTH_OUT_OF_LINE decoder_config config_reader::common(decoder_config defaults) const {
+  for (const nlohmann::json& entry : value("architectures")) {
+    const std::string_view name = detail::string_in(entry);
+    refuse_if(name.find("For") != std::string_view::npos && !name.ends_with("ForCausalLM") &&
+                  !name.ends_with("ForConditionalGeneration"),
+              "architectures");
+  }
+  for (const char* key : {"attention_dropout", "per_layer_config"}) refuse_if(active(key), key);
+  refuse_if(value("is_causal") == false, "is_causal");
+
+  decoder_config out = std::move(defaults);
+  const auto read_size = [&](const char* key, std::int64_t& size, std::int64_t most = 1 << 24) {
+    if (object_->contains(key) || size == 0) size = count(key);
+    check(size <= most, key, detail::text("; the limit is ", most));
+  };
+  read_size("vocab_size", out.vocabulary);
+  read_size("hidden_size", out.hidden);
+  read_size("intermediate_size", out.intermediate);
+  read_size("num_hidden_layers", out.blocks, 4096);
+  read_size("num_attention_heads", out.heads, 4096);
+  // A default that does not divide the heads would fail in transformers, so it is never meant.
+  if (object_->contains("num_key_value_heads") || out.key_value_heads == 0 ||
+      out.heads % out.key_value_heads != 0)
+    out.key_value_heads = count("num_key_value_heads", out.heads);
+  check(out.heads % out.key_value_heads == 0, "num_key_value_heads",
+        ", which does not divide num_attention_heads");
+  out.head_size = count("head_dim", out.head_size > 0 ? out.head_size : out.hidden / out.heads);
+  detail::require_of(path_, out.head_size % 2 == 0 && out.head_size > 0 && out.head_size <= 1 << 16,
+                     "head_dim is ", out.head_size, ", but RoPE needs an even one, of 2 to 65536");
+  out.norm_epsilon = static_cast<float>(positive("rms_norm_eps", out.norm_epsilon));
+  out.tied = flag("tie_word_embeddings", out.tied);
+  if (object_->contains("pad_token_id")) out.padding_id.reset();
+  if (value("pad_token_id").is_number_integer()) {
+    const auto id = value("pad_token_id").get<std::int64_t>();
+    out.padding_id = id < 0 ? id + out.vocabulary : id;  // PyTorch counts those from the end
+  }
+  return out;
+}
+
+BERTH_OUT_OF_LINE rope_settings config_reader::rope(std::int64_t head_size,
+                                                    const rope_keys& keys) const {
+  // `rope_scaling` replaces a single RoPE's parameters, but only amends those of full attention.
+  const bool scaled = active("rope_scaling") && (keys.layer_type == nullptr ||
+                                                 keys.layer_type == std::string("full_attention"));
+  const char* source = scaled ? "rope_scaling" : "rope_parameters";
+  nlohmann::json merged = *section(source).object_;
+  if (keys.layer_type != nullptr) {
+    merged = *section("rope_parameters").section(keys.layer_type).object_;
+    if (merged.is_null()) merged = {{"rope_type", "default"}};
+    if (scaled) merged.update(value(source));
+  }
+  const config_reader own(merged, path_);
+  const std::string kind = own.text("rope_type", own.text("type", "default"));
+  refuse_if(own.has("short_factor") || own.has("full_attention") ||
+                (kind != "default" && kind != "linear" && kind != "llama3" && kind != "yarn"),
+            source);
+  if (kind != "default" || keys.may_be_partial) {
+    const config_reader& level = own.has("partial_rotary_factor") ? own : *this;
+    level.refuse_if(level.positive("partial_rotary_factor", 1) != 1, "partial_rotary_factor");
+  }
+
+  const double theta = own.positive("rope_theta", positive(keys.theta, keys.default_theta));
+  std::vector<double> frequencies = detail::plain_frequencies(head_size, theta);
+  const auto original_context = [&] {
+    const char* key = "original_max_position_embeddings";
+    if (keys.layer_type == nullptr && has(key)) return positive(key);
+    return own.has(key) ? own.positive(key) : positive("max_position_embeddings");
+  };
+  double scale = 1;
+  if (kind == "linear") {
+    for (double& frequency : frequencies) frequency /= own.positive("factor");
+  } else if (kind == "llama3") {
+    detail::rope_stretch{.factor = own.positive("factor"),
+                         .context = original_context(),
+                         .low = own.positive("low_freq_factor"),
+                         .high = own.positive("high_freq_factor")}
+        .by_turns(frequencies);
+  } else if (kind == "yarn") {
+    const detail::rope_stretch yarn{
+        .factor = own.has("factor") ? own.positive("factor")
+                                    : positive("max_position_embeddings") / original_context(),
+        .context = original_context(),
+        .low = own.active("beta_slow") ? own.positive("beta_slow") : 1,
+        .high = own.active("beta_fast") ? own.positive("beta_fast") : 32};
+    yarn.by_index(
+        frequencies, theta,
+        section(keys.layer_type == nullptr ? source : "rope_parameters").flag("truncate", true));
+    scale =
+        own.positive("attention_factor", own.active("mscale") && own.active("mscale_all_dim")
+                                             ? yarn.temperature(own.positive("mscale")) /
+                                                   yarn.temperature(own.positive("mscale_all_dim"))
+                                             : yarn.temperature(1));
+  }
+  rope_settings out{.scale = static_cast<float>(scale)};
+  for (const double frequency : frequencies)
+    out.frequencies.push_back(static_cast<float>(frequency));
+  return out;
+}
+
+BERTH_OUT_OF_LINE std::vector<std::optional<std::int64_t>> config_reader::windows(
+    std::int64_t blocks, std::optional<std::int64_t> if_absent,
+    const std::function<bool(int)>& slides) const {
+  const nlohmann::json& types = value("layer_types");
+  check(types.is_null() || (types.is_array() && std::ssize(types) == blocks), "layer_types",
+        detail::text(", not a list with an entry for each of the ", blocks, " blocks"));
+  std::vector<std::optional<std::int64_t>> all(static_cast<std::size_t>(blocks));
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    const std::string_view type = types.is_null() ? "" : detail::string_in(types[i]);
+    refuse_if(!types.is_null() && type != "full_attention" && type != "attention" &&
+                  type != "sliding_attention",
+              "layer_types");
+    if (types.is_null() ? !slides(static_cast<int>(i)) : type != "sliding_attention") continue;
+    if (!object_->contains("sliding_window")) all[i] = if_absent;
+    if (has("sliding_window")) all[i] = count("sliding_window");
+    check(all[i] || types.is_null(), "sliding_window", "");
+  }
+  return all;
+}
+
+}  // namespace berth

@@ -1,0 +1,188 @@
+// The estimate of a decoder's memory and time. Blocks are measured, and the two ends, which all
+// families share, are calculated. Tests hold the sum against real peaks.
+#pragma once
+
+#include <berth/detail/backend/kernels/optimizer.hpp>
+#include <berth/loss/detail/workspace.hpp>
+#include <berth/models/costs.hpp>
+#include <berth/models/detail/decoder_core.hpp>
+#include <berth/models/detail/planning_device.hpp>
+#include <berth/tensor/detail/graph.hpp>
+
+namespace berth {
+namespace detail {
+
+class decoder_estimate {
+ public:
+  /// `options` are resolved.
+  decoder_estimate(const model_weights& weights, decoder_options options,
+                   const decoder_workload& work)
+      : weights_(weights), options_(std::move(options)), config_(weights.config()), work_(work) {
+    options_.adapter = nullptr;  // new adapters have the same sizes
+  }
+
+  model_cost model() const {
+    model_cost out{.embedding = embedding(),
+                   .head = head(),
+                   .tied = config_.tied,
+                   .boundary = states(config_.hidden),
+                   .side_bytes = 2 * (floats(5) + 16),  // the blocks and the head get a copy each
+                   .micro_batches = work_.micro_batches};
+    // The rotary tables; their frequencies, and the scalars of the optimizer and the loss scale.
+    const i64 tables = config_.window_rope ? 2 : 1;
+    out.each_device = {.weights = size(2 * tables * config_.head_size + 256),
+                       .activations = floats(tables * config_.head_size),
+                       .scratch = 2 * out.boundary};
+    for (i64 index = 0; index < config_.blocks; ++index) out.blocks.push_back(block(index));
+    return out;
+  }
+
+ private:
+  static std::size_t size(i64 bytes) { return static_cast<std::size_t>(bytes); }
+  std::size_t elements(i64 count) const { return size(count * size_of(work_.type)); }
+
+  /// So many values for each token of a micro-batch.
+  std::size_t states(i64 width) const { return elements(work_.tokens * width); }
+  std::size_t floats(i64 width) const { return size(4 * work_.tokens * width); }
+
+  /// AdamW's two moments, its master copy, and the tensor's share of the kernels' tables.
+  static part_cost trained(i64 count, dtype type) {
+    return {.gradients = size(4 * count),
+            .optimizer = size((type == dtype::f32 ? 8 : 12) * count +
+                              8 * divide_up(count, parameter_pieces::piece)) +
+                         sizeof(parameter_entry)};
+  }
+
+  /// Quantizing while loading holds some rows as the file has them, and a random matrix whole.
+  std::size_t loading_scratch(const shape& extents) const {
+    return std::max(size(4 * smaller(extents.elements(), quantized_piece + 65 * extents[1])),
+                    elements(extents.elements()));
+  }
+
+  /// A tensor of the right size on `place`.
+  weight_data stand_in_for(device& place, const std::string& name, const shape& extents) const {
+    if (!weights_.is_quantized(name)) return {allocate(place, work_.type, extents), nullptr};
+    auto packed = std::make_shared<quantized_data>(fresh_layout(quant_format::int8, extents));
+    packed->codes =
+        allocate(place, dtype::u8, {static_cast<i64>(weights_.bytes_on_device(name, work_.type))});
+    return {{}, packed};
+  }
+
+  part_cost block(i64 index) const {
+    planning_device place(work_.kind, work_.longest);
+    const auto in_use = [&] { return place.memory().in_use; };
+    std::size_t loading = 0;
+    const auto read = [&](const std::string& name, const tensor_spec& spec) {
+      if (weights_.is_quantized(name)) loading = std::max(loading, loading_scratch(spec.extents));
+      return stand_in_for(place, name, spec.extents);
+    };
+    const auto run = std::make_shared<block_run>(
+        layer_source(place, work_.type, config_.norm_epsilon, options_, read),
+        *access::of(weights_), index, index + 1, options_.recompute);
+    part_cost out{.weights = in_use(), .scratch = place.memory().peak - in_use() + loading};
+    for (const parameter& each : run->parameters)
+      out += trained(each.shape().elements(), access::of(each).value.type);
+
+    const sequence_context<stand_in> context = run->context_for(tokens_on(place));
+    const std::size_t without_gradients = in_use();
+    pass(*run, context, place);  // the gradients stay for the rest of the step
+    const std::size_t idle = in_use();
+    out.gradients = std::max(out.gradients, idle - without_gradients);
+    place.reset_peak();
+    place.multiply_adds = 0;
+    out.activations = pass(*run, context, place) - idle;
+    out.scratch = std::max(out.scratch, place.memory().peak - idle - out.activations);
+    out.time = place.multiply_adds;
+    return out;
+  }
+
+  any_tokens tokens_on(device& place) const {
+    any_tokens batch{};
+    access::raw(batch.positions) = allocate(place, dtype::i32, {work_.tokens});
+    access::raw(batch.dropout_keys) = allocate(place, dtype::i64, {work_.tokens});
+    batch.lengths = {work_.tokens};
+    return batch;
+  }
+
+  /// Runs forward and backward, and returns the bytes that are in use in between, without the
+  /// result.
+  std::size_t pass(const block_run& run, const sequence_context<stand_in>& context,
+                   device& place) const {
+    const recording_scope on(true);
+    const scoped_value adapted(adapters_on(), true);
+    const auto states = [&] { return allocate(place, work_.type, {work_.tokens, config_.hidden}); };
+    variable x = make_leaf(states());
+    const std::shared_ptr<node> input = x.origin;
+    const std::shared_ptr<node> result = run(std::move(x), context).origin;
+    const std::size_t kept = place.memory().in_use;
+    const array gradient = states();  // held here, since a block cannot count on reusing it
+    propagate(result, gradient, input.get());
+    return kept;
+  }
+
+  /// A tensor at an end of the model, if it has it. A quantized one is expanded for each use.
+  part_cost stored(const std::string& name, bool stays_quantized = true) const {
+    if (!weights_.contains(name)) return {};
+    const shape& extents = weights_.shape_of(name);
+    part_cost out = options_.full ? trained(extents.elements(), work_.type) : part_cost{};
+    out.weights = elements(extents.elements());
+    if (!weights_.is_quantized(name)) return out;
+    out.scratch = weights_.bytes_on_device(name, work_.type);
+    if (stays_quantized) std::swap(out.weights, out.scratch);
+    return out;
+  }
+
+  part_cost embedding() const {
+    part_cost out = stored(embedding_name, false);
+    out.scratch += states(config_.hidden) * (config_.embedding_scale == 1 ? 1 : 2) + floats(3);
+    return out;
+  }
+
+  part_cost head() const {
+    part_cost out = stored(final_norm_name);
+    out += stored(head_name);
+    out.activations = states(2 * config_.hidden) + floats(1);
+    const backend_tuning& tuning = backend_of(work_.kind).tuning;
+    std::size_t workspace = 0;
+    for (const bool epilogue : {false, tuning.loss.has_epilogue && work_.type != dtype::f16}) {
+      // Many rows give the largest chunk, which is what fewer rows can reach too.
+      const fused_problem many{.rows = 1 << 30,
+                               .depth = config_.hidden,
+                               .vocabulary = config_.vocabulary,
+                               .type = work_.type,
+                               .epilogue = epilogue,
+                               .compacted = true,
+                               .d_hidden = true,
+                               .d_weight = options_.full};
+      const i64 rows =
+          smaller(larger<i64>(work_.counted, 1), plan_chunks("plan", many, tuning, 0).rows);
+      workspace = std::max(workspace, size(rows * row_bytes(many, config_.vocabulary)));
+    }
+    // The terms of a trained norm's gradient, and their partial sums.
+    const std::size_t norm_terms = options_.full ? floats(config_.hidden * 33 / 32 + 1) : 0;
+    out.scratch += states(config_.hidden) + floats(4) + std::max(workspace, norm_terms);
+    // The logits, the gradient of the hidden states, and perhaps the head's own.
+    out.time = (options_.full ? 3 : 2) * static_cast<double>(work_.counted) *
+               static_cast<double>(config_.hidden * config_.vocabulary);
+    return out;
+  }
+
+  const model_weights& weights_;
+  decoder_options options_;
+  const decoder_config& config_;
+  decoder_workload work_;
+};
+
+}  // namespace detail
+
+BERTH_OUT_OF_LINE model_cost decoder_costs(const model_weights& weights,
+                                           const decoder_options& options,
+                                           const decoder_workload& work) {
+  detail::require(work.counted >= 0 && work.counted <= work.tokens && work.longest >= 0 &&
+                      work.longest <= work.tokens,
+                  "decoder_costs: a micro-batch of ", work.tokens, " tokens cannot have ",
+                  work.counted, " that count and a row of ", work.longest);
+  return detail::decoder_estimate(weights, weights.resolve(options), work).model();
+}
+
+}  // namespace berth

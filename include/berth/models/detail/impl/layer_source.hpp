@@ -1,0 +1,114 @@
+// Choosing a model's family, listing its tensors, and making its layers.
+#pragma once
+
+#include <berth/detail/math/random.hpp>
+#include <berth/io/detail/json.hpp>
+#include <berth/models/detail/dry_device.hpp>
+#include <berth/models/detail/layer_source.hpp>
+#include <berth/nn/detail/joined_weights.hpp>
+
+namespace berth::detail {
+
+BERTH_OUT_OF_LINE u64 seed_for(u64 seed, std::string_view name) {
+  for (const char letter : name) seed = random_bits(seed, static_cast<unsigned char>(letter));
+  return seed;
+}
+
+BERTH_OUT_OF_LINE std::string listed(const std::vector<std::string>& words) {
+  std::string all;
+  for (std::size_t i = 0; i < words.size(); ++i)
+    all += (i == 0 ? "" : (i + 1 < words.size() ? ", " : " and ")) + words[i];
+  return all;
+}
+
+BERTH_OUT_OF_LINE weight_data layer_source::tensor(const std::string& name, const tensor_spec& spec,
+                                                   bool trained) {
+  weight_data values = read_(name, spec);
+  if (!options_.full && !trained) return values;
+  values = {make_leaf(values.values(type_)), nullptr};
+  parameters.push_back(access::typed<parameter>(name, values.plain));
+  return values;
+}
+
+BERTH_OUT_OF_LINE linear_data layer_source::linear(const std::string& module, const shape& extents,
+                                                   bool bias, tensor_role role) {
+  linear_data layer{tensor(module + ".weight", {extents, role}), {}, {}};
+  if (bias) layer.bias = tensor(module + ".bias", {.extents = {extents[0]}, .initial = 0.0F}).plain;
+  if (role == tensor_role::projection && options_.lora && options_.lora->covers(module))
+    layer.adapter = adapter_for(module, extents);
+  cost += static_cast<double>(extents.elements());
+  return layer;
+}
+
+BERTH_OUT_OF_LINE adapter_data layer_source::adapter_for(const std::string& module,
+                                                         const shape& extents) {
+  const standing_in scope(*place_);
+  const lora_options& chosen = *options_.lora;  // NOLINT(bugprone-unchecked-optional-access)
+  const u64 seed = seed_for(options_.seed, module);
+  const auto [a, b] = [&] {
+    if (options_.adapter != nullptr) {
+      const auto stored = options_.adapter->load<stand_in>(module);
+      return std::pair(trainable(stored.first), trainable(stored.second));
+    }
+    const lora<stand_in> fresh = make_lora<stand_in>(extents, chosen.rank, chosen.scale(), seed);
+    return std::pair(fresh.a, fresh.b);
+  }();
+  parameters.emplace_back(module + ".adapter.a", a);
+  parameters.emplace_back(module + ".adapter.b", b);
+  return {access::of(a), access::of(b), chosen.scale(), static_cast<float>(chosen.dropout), seed};
+}
+
+BERTH_OUT_OF_LINE void join_group(layer_group& group) {
+  if (!group.empty()) join_weights(group);
+}
+
+BERTH_OUT_OF_LINE std::shared_ptr<const configured_family> configure(
+    const family_list& families, const nlohmann::json& contents,
+    const std::filesystem::path& path) {
+  const config_reader config(contents, path);
+  const std::string type = config.text("model_type");
+  std::vector<std::string> types;
+  for (const family_entry& family : families) types.emplace_back(family.model_type);
+  const std::string known = "; the types are " + listed(types);
+  for (const char* key : {"vision_config", "audio_config", "text_config"}) {
+    require_of(path, !config.has(key), "this ", printable(type), " model has a ", key,
+               ", but berth trains text models without vision or audio towers", known);
+  }
+  const auto found = std::ranges::find(types, type);
+  for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"}) {
+    require_of(path, !config.active(key) || (found != types.end() && config.count(key) == 1),
+               "this ", printable(type), " model is a mixture of experts (", key,
+               "), but berth trains dense models", known);
+  }
+  config.check(found != types.end(), "model_type", known);
+  return families[static_cast<std::size_t>(found - types.begin())].configure(config);
+}
+
+BERTH_OUT_OF_LINE tensor_listing list_tensors(const configured_family& family) {
+  const decoder_config& sizes = family.config();
+  tensor_listing all;
+  all.specs[embedding_name] = {{sizes.vocabulary, sizes.hidden}, tensor_role::embedding};
+  all.specs[final_norm_name] = {.extents = {sizes.hidden}, .initial = 1 - sizes.norm_offset};
+  if (!sizes.tied) all.specs[head_name] = {{sizes.vocabulary, sizes.hidden}, tensor_role::head};
+
+  dry_device nowhere(device_kind::cpu);
+  const auto note = [&](const std::string& name, const tensor_spec& spec) {
+    require(all.specs.emplace(name, spec).second, "layer_loader: the family asks twice for ", name);
+    const std::string module = module_of(name);
+    const std::string target = module.substr(module.rfind('.') + 1);
+    if (spec.role == tensor_role::projection && std::ranges::count(all.lora_targets, target) == 0)
+      all.lora_targets.push_back(target);
+    return weight_data{allocate(nowhere, dtype::f32, spec.extents), nullptr};
+  };
+  layer_source lister(nowhere, dtype::f32, sizes.norm_epsilon, {}, note);
+  for (i64 index = 0; index < sizes.blocks; ++index) family.make_block(lister, index);
+  return all;
+}
+
+BERTH_OUT_OF_LINE std::map<std::string, shape> shapes_in(const tensor_specs& specs) {
+  std::map<std::string, shape> all;
+  for (const auto& [name, spec] : specs) all.emplace_hint(all.end(), name, spec.extents);
+  return all;
+}
+
+}  // namespace berth::detail

@@ -1,0 +1,192 @@
+// Checking a checkpoint and the options against a model's tensors, and reading those.
+#pragma once
+
+#include <berth/io/detail/json.hpp>
+#include <berth/models/model_weights.hpp>
+
+#include <set>
+
+namespace berth {
+namespace detail {
+
+/// A checkpoint of the model without its head has no "model." before its names.
+inline std::string name_in(const checkpoint& source, const std::string& name) {
+  constexpr std::string_view prefix = "model.";
+  const bool bare = !source.contains(name) && name.starts_with(prefix) &&
+                    source.contains(name.substr(prefix.size()));
+  return bare ? name.substr(prefix.size()) : name;
+}
+
+}  // namespace detail
+
+BERTH_OUT_OF_LINE model_weights::model_weights(const detail::family_list& families,
+                                               checkpoint source)
+    : json_(std::make_shared<nlohmann::json>(source.config())), source_(source) {
+  using namespace detail;
+  const std::filesystem::path path = source.folder() / "config.json";
+  describe(families, path);
+  // A checkpoint may say that its head is tied and yet store one of its own, which then counts, as
+  // it does in transformers.
+  const std::string table = name_in(source, embedding_name);
+  if (config().tied && source.contains(head_name) && source.contains(table) &&
+      source.fingerprint(head_name) != source.fingerprint(table)) {
+    auto untied = std::make_shared<nlohmann::json>(*json_);
+    (*untied)["tie_word_embeddings"] = false;
+    json_ = untied;
+    describe(families, path);
+  }
+  check_source();
+}
+
+BERTH_OUT_OF_LINE model_weights::model_weights(const detail::family_list& families,
+                                               const nlohmann::json& config, std::uint64_t seed,
+                                               std::optional<quant_format> quantize)
+    : json_(std::make_shared<nlohmann::json>(config)), seed_(seed), quantize_(quantize) {
+  describe(families, "config.json");
+}
+
+BERTH_OUT_OF_LINE void model_weights::describe(const detail::family_list& families,
+                                               const std::filesystem::path& path) {
+  family_ = detail::configure(families, *json_, path);
+  detail::tensor_listing all = detail::list_tensors(*family_);
+  specs_ = std::make_shared<detail::tensor_specs>(std::move(all.specs));
+  lora_targets_ = std::move(all.lora_targets);
+}
+
+BERTH_OUT_OF_LINE void model_weights::check_source() const {
+  using detail::require_of;
+  const checkpoint& stored = *source_;            // NOLINT(bugprone-unchecked-optional-access)
+  std::set<std::string> used{detail::head_name};  // some checkpoints repeat a tied head
+  for (const auto& [name, spec] : *specs_) {
+    const std::string& own = *used.insert(stored_name(name)).first;
+    require_of(stored.folder(), stored.contains(own), "the tensor ", name, " is missing");
+    require_of(stored.folder(), stored.shape_of(own) == spec.extents, name, " has shape ",
+               stored.shape_of(own), ", but config.json implies ", spec.extents);
+  }
+  for (const std::string& name : stored.names()) {
+    // Old checkpoints store RoPE's frequencies.
+    require_of(stored.folder(), used.contains(name) || name.ends_with("rotary_emb.inv_freq"),
+               "the tensor ", detail::printable(name),
+               " belongs to no part of the model that config.json describes");
+  }
+}
+
+BERTH_OUT_OF_LINE std::string model_weights::stored_name(const std::string& name) const {
+  if (!source_) return name;
+  std::string own = detail::name_in(*source_, name);
+  if (name == detail::embedding_name && config().tied && !source_->contains(own))
+    return detail::head_name;
+  return own;
+}
+
+BERTH_OUT_OF_LINE decoder_options model_weights::resolve(decoder_options options) const {
+  using namespace detail;
+  if (options.adapter != nullptr) {
+    const lora_options& stored = options.adapter->options();
+    options.lora = with_rank(options.lora.value_or(stored), stored.rank);
+  }
+  require(!options.full || !options.lora, "decoder: train either all weights or an adapter");
+  for (const auto& [name, spec] : *specs_) {
+    require(!options.full || !is_quantized(name), "decoder: ", name,
+            " is quantized and cannot be trained; train an adapter");
+  }
+  if (!options.lora) return options;
+  std::vector<std::string>& targets = options.lora->targets;
+  const auto is_unused = [&](const std::string& target) {
+    return std::ranges::none_of(*specs_, [&](const auto& entry) {
+      return entry.second.role == tensor_role::projection &&
+             lora_options::matches(target, module_of(entry.first));
+    });
+  };
+  // peft passes over those, as where Llama's list was given for Phi-3.
+  if (options.adapter != nullptr && targets == options.adapter->options().targets)
+    std::erase_if(targets, is_unused);
+  else if (targets == lora_options::all_projections())
+    targets = lora_targets_;
+  const auto refuse = [&](const std::string& module) {
+    fail("decoder: the adapter's module '", printable(module),
+         "' is not among this model's targets; berth adapts ", listed(lora_targets_), " of its ",
+         config().blocks, " blocks");
+  };
+  for (const std::string& target : targets) {
+    if (is_unused(target)) refuse(target);
+  }
+  if (options.adapter != nullptr) {
+    for (const auto& [name, spec] : *specs_) {
+      if (spec.role == tensor_role::projection && options.lora->covers(module_of(name)))
+        options.adapter->require_module(module_of(name), spec.extents);
+    }
+    for (const std::string& module : options.adapter->modules()) {
+      if (!options.lora->covers(module) || !contains(module + ".weight")) refuse(module);
+    }
+  }
+  require(!targets.empty(), "decoder: the adapter has no target modules");
+  require(options.lora->dropout >= 0 && options.lora->dropout < 1,
+          "decoder: the adapter's dropout ", options.lora->dropout,
+          " is not at least 0 and below 1");
+  return options;
+}
+
+BERTH_OUT_OF_LINE std::map<std::string, shape> model_weights::tensor_shapes() const {
+  return detail::shapes_in(*specs_);
+}
+
+BERTH_OUT_OF_LINE bool model_weights::contains(const std::string& name) const {
+  return specs_->contains(name);
+}
+
+BERTH_OUT_OF_LINE const detail::tensor_spec& model_weights::spec_of(const std::string& name) const {
+  const auto found = specs_->find(name);
+  detail::require<std::out_of_range>(found != specs_->end(),
+                                     "model_weights: the model has no tensor ", name);
+  return found->second;
+}
+
+BERTH_OUT_OF_LINE const shape& model_weights::shape_of(const std::string& name) const {
+  return spec_of(name).extents;
+}
+
+BERTH_OUT_OF_LINE bool model_weights::is_quantized(const std::string& name) const {
+  const auto found = specs_->find(name);
+  if (found != specs_->end() && found->second.role == detail::tensor_role::plain) return false;
+  if (source_) return source_->is_quantized(stored_name(name));
+  return quantize_ && found != specs_->end() &&
+         found->second.role == detail::tensor_role::projection;
+}
+
+BERTH_OUT_OF_LINE std::size_t model_weights::bytes_on_device(const std::string& name,
+                                                             dtype type) const {
+  if (source_ && (is_quantized(name) || !contains(name)))
+    return source_->bytes_on_device(stored_name(name), type);
+  if (quantize_ && is_quantized(name))
+    return detail::fresh_layout(*quantize_, shape_of(name)).bytes();
+  return static_cast<std::size_t>(shape_of(name).elements() * detail::size_of(type));
+}
+
+BERTH_OUT_OF_LINE detail::weight_data model_weights::read(detail::device& place, dtype type,
+                                                          const std::string& name,
+                                                          bool as_weight) const {
+  using namespace detail;
+  const bool packed = as_weight && is_quantized(name);
+  if (source_) return load_erased(*source_, stored_name(name), place, type, packed);
+  const tensor_spec& spec = spec_of(name);
+  const array values =
+      spec.initial ? filled(place, type, spec.extents, *spec.initial)
+                   : random_array(place, type, spec.extents, seed_for(seed_, name), true, 0, 0.02F);
+  if (packed && quantize_) return {{}, quantize_array(values, *quantize_)};
+  return {values, nullptr};
+}
+
+BERTH_OUT_OF_LINE detail::layer_source model_weights::source_on(detail::device& place, dtype type,
+                                                                decoder_options resolved) const {
+  using namespace detail;
+  const auto reader = [&place, type, this](const std::string& name, const tensor_spec& spec) {
+    require(shape_of(name) == spec.extents, "layer_loader: ", name, " has shape ", shape_of(name),
+            ", not ", spec.extents);
+    return read(place, type, name,
+                spec.role == tensor_role::projection || spec.role == tensor_role::head);
+  };
+  return {place, type, config().norm_epsilon, std::move(resolved), reader};
+}
+
+}  // namespace berth

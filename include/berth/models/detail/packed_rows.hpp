@@ -1,0 +1,16 @@
+// A batch's tokens on the host.
+#pragma once
+
+#include <berth/io/dataset.hpp>
+
+namespace berth::detail {
+
+struct packed_rows {
+  std::vector<std::int32_t> ids, targets, positions;
+  std::vector<i64> keys, lengths;
+  i64 counted = 0;
+
+  packed_rows(std::span<const token_row> rows, std::span<const u64> seeds);
+};
+
+}  // namespace berth::detail

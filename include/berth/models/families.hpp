@@ -1,0 +1,16 @@
+// The built-in families, for a program that learns which one it needs from config.json.
+#pragma once
+
+#include <berth/models/decoder.hpp>
+#include <berth/models/families/gemma2.hpp>
+#include <berth/models/families/gemma3.hpp>
+#include <berth/models/families/llama.hpp>
+#include <berth/models/families/mistral.hpp>
+#include <berth/models/families/phi3.hpp>
+
+namespace berth {
+
+/// To add your own, use `one_of<any_family, yours>`.
+using any_family = one_of<llama_family, mistral, gemma2, gemma3, phi3>;
+
+}  // namespace berth

@@ -1,0 +1,31 @@
+// Gemma 3's text model: Gemma 2's block with a norm on each query and key head, no cap on the
+// scores, and a RoPE of their own for the blocks with a window.
+#pragma once
+
+#include <berth/models/families/gemma2.hpp>
+
+namespace berth {
+
+struct gemma3 : gemma2 {
+  static constexpr std::array model_types{"gemma3_text"};
+
+  static config read_config(const config_reader& file) {
+    config c = read_shared(file, 262208, std::nullopt);
+    c.rope = file.rope(c.head_size, {.layer_type = "full_attention", .default_theta = 1e6});
+    c.window_rope = file.rope(c.head_size,
+                              {.layer_type = "sliding_attention", .theta = "rope_local_base_freq"});
+    const std::int64_t period = file.count("sliding_window_pattern", 6);
+    c.windows = file.windows(c.blocks, 4096, [=](int block) { return (block + 1) % period != 0; });
+    return c;
+  }
+
+  template <class T, class D>
+  static transformer_block<T, D> make_block(const config& c, layer_loader<T, D>& load, int index) {
+    transformer_block<T, D> block = gemma2::make_block(c, load, index);
+    block.attention.query_norm = load.norm("self_attn.q_norm", c.head_size, c.norm_offset);
+    block.attention.key_norm = load.norm("self_attn.k_norm", c.head_size, c.norm_offset);
+    return block;
+  }
+};
+
+}  // namespace berth

@@ -1,0 +1,90 @@
+// What a family's `make_block` gets its layers from.
+#pragma once
+
+#include <berth/models/model_weights.hpp>
+
+namespace berth {
+
+/// For `layer_loader::linear` and `linears`.
+struct linear_options {
+  bool bias = false;
+  bool plain = false;  ///< never quantized and never adapted, as a router is
+};
+
+/// One of the layers that `layer_loader::linears` makes.
+struct linear_shape {
+  std::string name;
+  std::int64_t outputs = 0;
+};
+
+/// Hands out layers on `D` by name and size: frozen, adapted or trainable, as the options say.
+///
+/// berth also calls `make_block` with a loader whose tensors have no elements behind them. That
+/// gives the tensors which a checkpoint must have, the LoRA targets, and the planner's costs. So
+/// ask for each name once, and do not read a tensor's values on the host.
+template <Floating T, Device D>
+class layer_loader {
+ public:
+  /// For loading layers by yourself. `prefix`, such as "model.layers.3.", comes before every name.
+  /// The weights, and any adapter, must outlive the loader.
+  layer_loader(const model_weights& weights, const decoder_options& options, std::string prefix)
+      : owned_(std::make_shared<detail::layer_source>(
+            layers_from(weights, detail::device_for<D>(), dtype_of<T>, weights.resolve(options)))),
+        source_(owned_.get()),
+        prefix_(std::move(prefix)) {}
+
+  /// The tensor `name`. In a model with random weights, each element is `initial`.
+  tensor<T, D> values(const std::string& name, const shape& extents, float initial = 0) {
+    return detail::access::make<T, D>(
+        source_->tensor(prefix_ + name, {.extents = extents, .initial = initial}).plain);
+  }
+
+  /// NAME.weight, with the model's epsilon. It is for use with that offset.
+  rms_norm<T, D> norm(const std::string& name, std::int64_t size, float offset = 0) {
+    return {values(name + ".weight", {size}, 1 - offset), source_->norm_epsilon()};
+  }
+
+  /// NAME.weight, which is [outputs, inputs], with any NAME.bias and adapter.
+  berth::linear<T, D> linear(const std::string& name, std::int64_t inputs, std::int64_t outputs,
+                             linear_options options = {}) {
+    return linears({{name, outputs}}, inputs, options)[0];
+  }
+
+  /// Layers that read the same input. A sublayer multiplies by all of them at once.
+  std::vector<berth::linear<T, D>> linears(const std::vector<linear_shape>& layers,
+                                           std::int64_t inputs, linear_options options = {}) {
+    using namespace detail;
+    layer_group group;
+    for (const linear_shape& layer : layers) {
+      group.push_back(
+          source_->linear(prefix_ + layer.name, {layer.outputs, inputs}, options.bias,
+                          options.plain ? tensor_role::plain : tensor_role::projection));
+    }
+    join_group(group);
+    std::vector<berth::linear<T, D>> typed(group.size());
+    for (std::size_t i = 0; i < group.size(); ++i) {
+      const auto& [matrix, bias, own] = group[i];
+      typed[i].weight = access::typed<weight<T, D>>(matrix);
+      typed[i].bias = access::make<T, D>(bias);
+      if (!own.a) continue;
+      typed[i].adapter = lora<D>{access::make<float, D>(own.a), access::make<float, D>(own.b),
+                                 own.scale, own.dropout, own.seed};
+    }
+    return typed;
+  }
+
+  /// What learns, of all that has been handed out.
+  const parameter_list& parameters() const { return source_->parameters; }
+
+ private:
+  friend struct detail::access;
+
+  layer_loader(detail::layer_source* source, std::string prefix)
+      : source_(source), prefix_(std::move(prefix)) {}
+
+  std::shared_ptr<detail::layer_source> owned_;
+  detail::layer_source* source_;
+  std::string prefix_;
+};
+
+}  // namespace berth

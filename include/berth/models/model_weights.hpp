@@ -1,0 +1,89 @@
+// Where a model's weights come from, whatever its family: a checkpoint, or a seed.
+#pragma once
+
+#include <berth/io/checkpoint.hpp>
+#include <berth/models/detail/layer_source.hpp>
+
+namespace berth {
+
+/// A model's configuration and its tensors by name. Each tensor is read, or drawn, when it is
+/// loaded. Make one as a `decoder_weights<Family>`; copies are cheap.
+class model_weights {
+ public:
+  const decoder_config& config() const { return family_->config(); }
+  const nlohmann::json& config_json() const { return *json_; }
+
+  /// Nothing for random weights.
+  const std::optional<checkpoint>& source() const { return source_; }
+
+  /// Every tensor of the model, by the name that transformers gives it.
+  std::map<std::string, shape> tensor_shapes() const;
+
+  /// The last parts of the names of the layers that can have an adapter, such as "q_proj".
+  const std::vector<std::string>& lora_targets() const { return lora_targets_; }
+
+  /// The options with `lora` as the model will have it: that of any adapter, and with this family's
+  /// targets for the default ones. Throws for options that do not fit the model.
+  decoder_options resolve(decoder_options options) const;
+
+  bool contains(const std::string& name) const;
+  const shape& shape_of(const std::string& name) const;
+
+  /// The tensor's name in `source()`, which may lack "model.", or store only a tied head.
+  std::string stored_name(const std::string& name) const;
+
+  bool is_quantized(const std::string& name) const;
+
+  /// What `load_weight` with elements of `type` will occupy.
+  std::size_t bytes_on_device(const std::string& name, dtype type) const;
+
+  template <Floating T, Device D>
+  tensor<T, D> load(const std::string& name) const {
+    return detail::access::make<T, D>(
+        read(detail::device_for<D>(), dtype_of<T>, name, false).plain);
+  }
+
+  /// A layer's matrix, which stays quantized if `is_quantized(name)`.
+  template <Floating T, Device D>
+  weight<T, D> load_weight(const std::string& name) const {
+    return detail::access::typed<weight<T, D>>(
+        read(detail::device_for<D>(), dtype_of<T>, name, true));
+  }
+
+ protected:
+  model_weights(const detail::family_list& families, checkpoint source);
+  model_weights(const detail::family_list& families, const nlohmann::json& config,
+                std::uint64_t seed, std::optional<quant_format> quantize);
+
+ private:
+  friend struct detail::access;
+
+  /// Makes layers from `weights`, which must outlive the result.
+  friend detail::layer_source layers_from(const model_weights& weights, detail::device& place,
+                                          dtype type, const decoder_options& resolved) {
+    return weights.source_on(place, type, resolved);
+  }
+  detail::layer_source source_on(detail::device& place, dtype type, decoder_options resolved) const;
+
+  const std::shared_ptr<const detail::configured_family>& erased() const { return family_; }
+
+  void describe(const detail::family_list& families, const std::filesystem::path& path);
+  void check_source() const;
+  const detail::tensor_spec& spec_of(const std::string& name) const;
+  detail::weight_data read(detail::device& place, dtype type, const std::string& name,
+                           bool as_weight) const;
+
+  std::shared_ptr<const nlohmann::json> json_;
+  std::shared_ptr<const detail::configured_family> family_;
+  std::shared_ptr<const detail::tensor_specs> specs_;
+  std::vector<std::string> lora_targets_;
+  std::optional<checkpoint> source_;
+  std::uint64_t seed_ = 0;
+  std::optional<quant_format> quantize_;
+};
+
+}  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/models/detail/impl/model_weights.hpp>
+#endif

@@ -1,0 +1,35 @@
+// Trained weights in the forms that peft and transformers open.
+#pragma once
+
+#include <berth/models/model_weights.hpp>
+#include <berth/nn/parameters.hpp>
+
+namespace berth {
+
+/// Writes a model's adapters into an existing folder, for `PeftModel.from_pretrained`. The rank is
+/// that of the matrices, and the scale that of `options`. Waits.
+void save_adapter(const std::filesystem::path& folder, const parameter_list& parameters,
+                  const lora_options& options, const std::string& base_model);
+
+/// What `save_checkpoint` copies from the first checkpoint's folder, where that has it.
+inline constexpr std::array companion_files{"generation_config.json",
+                                            "tokenizer.json",
+                                            "tokenizer_config.json",
+                                            "tokenizer.model",
+                                            "special_tokens_map.json",
+                                            "added_tokens.json",
+                                            "vocab.json",
+                                            "merges.txt",
+                                            "chat_template.jinja",
+                                            "chat_template.json"};
+
+/// Writes a fully trained model into an existing folder, in the type it computes in, with the
+/// tokenizer of the checkpoint that it started from. Waits.
+void save_checkpoint(const std::filesystem::path& folder, const parameter_list& parameters,
+                     const model_weights& start);
+
+}  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/models/detail/impl/save.hpp>
+#endif

@@ -1,0 +1,51 @@
+// When a block is run again for its backward pass, nothing reads its result. If that comes straight
+// from a feed-forward layer, the layer can leave out its last and largest product.
+#pragma once
+
+#include <berth/base/detail/scoped_value.hpp>
+#include <berth/tensor/detail/variable.hpp>
+
+namespace berth::detail {
+
+/// While one exists, it numbers this thread's layers that offer to leave out their product.
+class last_product {
+ public:
+  /// The layer of that number is told to leave it out.
+  explicit last_product(std::optional<int> skipped = {}) : skipped_(skipped) {}
+
+  /// Returns `run(only_graph)`.
+  template <class Run>
+  static variable offer(Run run) {
+    last_product* watch = innermost();
+    if (watch == nullptr) return run(false);
+    const bool skips = ++watch->offers_ == watch->skipped_;
+    variable result = run(skips);
+    watch->latest_ = result.value.memory;
+    if (skips) watch->hollow_ = result.origin;
+    return result;
+  }
+
+  /// The number of the layer whose memory `result` has, if that was the last one to offer.
+  std::optional<int> maker_of(const variable& result) const {
+    return latest_.lock() == result.value.memory ? std::optional(offers_) : std::nullopt;
+  }
+
+  /// Whether no node that leads to `result` can have read the elements that were left out.
+  bool harmless_to(const variable& result) const {
+    return !skipped_ || hollow_.lock() == result.origin;
+  }
+
+ private:
+  BERTH_SHARED static last_product*& innermost() {
+    thread_local last_product* watch = nullptr;
+    return watch;
+  }
+
+  std::optional<int> skipped_;
+  int offers_ = 0;
+  std::weak_ptr<storage> latest_;
+  std::weak_ptr<node> hollow_;
+  scoped_value<last_product*> scope_{innermost(), this};
+};
+
+}  // namespace berth::detail
