@@ -1,4 +1,4 @@
-"""Compares examples/prepare.py with transformers."""
+"""Compares examples/prepare.py with transformers on a real model. tests/prepare has the rest."""
 
 import json
 import shutil
@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import pytest
 from transformers import AutoTokenizer
 
 SCRIPT = Path(__file__).resolve().parents[2] / "examples" / "prepare.py"
@@ -79,36 +78,11 @@ def test_a_long_text_is_split_and_every_token_predicted_once(smollm: Path, tmp_p
         assert [token for ids in got for token in ids[1:]] == want[1:]
 
 
-def test_a_long_chat_is_cut_or_dropped_and_that_is_said(smollm: Path, tmp_path: Path) -> None:
-    data = lines([chat("Hi", "word " * 99), chat("word " * 99, "Hi")])
-    result = run(smollm, tmp_path / "in.jsonl", data, "--length", "50")
-    assert "cut 1 chats short and dropped 1" in result.stderr
-    assert len(json.loads((tmp_path / "out").read_text())["labels"]) == 50
-
-
-def test_a_file_gives_the_same_rows_however_it_was_saved(smollm: Path, tmp_path: Path) -> None:
-    clean = lines(CHATS)
-    want = rows(smollm, tmp_path / "in.jsonl", clean)
-    windows = b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n\r\n")
-    for data in (windows, clean.decode().encode("utf-16"), json.dumps(CHATS, indent=2).encode()):
-        assert rows(smollm, tmp_path / "in.txt", data) == want
-
-
-@pytest.mark.parametrize(
-    ("bad", "cause"),
-    [
-        (b'{"text": "cut\n', "not JSON"),
-        (b'{"text": "caf\xe9"}\n', "UTF-8"),
-        (b'{"prompt": "x"}\n', '"prompt"'),
-        (b'{"messages": [{"from": "human", "value": "x"}]}\n', '"role"'),
-        (lines([chat("no answer")]), '"assistant"'),
-    ],
-)
-def test_a_bad_row_is_named_by_line(bad: bytes, cause: str, smollm: Path, tmp_path: Path) -> None:
-    (tmp_path / "out").write_text("earlier")
-    result = run(smollm, tmp_path / "in.jsonl", lines(CHATS[:1]) + b"\n" + bad)
-    assert result.returncode == 1
-    assert result.stderr.count("\n") == 1
-    assert "in.jsonl:3: " in result.stderr
-    assert cause in result.stderr
-    assert (tmp_path / "out").read_text() == "earlier"
+def test_a_pair_of_strings_learns_the_words_that_differ(smollm: Path, tmp_path: Path) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(smollm)
+    pair = {"chosen": "The sky is blue.", "rejected": "The sky is black."}
+    got = rows(smollm, tmp_path / "in.jsonl", lines([pair]))
+    for row, text in zip(got, pair.values(), strict=True):
+        assert row["input_ids"] == [*tokenizer(text)["input_ids"], tokenizer.eos_token_id]
+    learnt = [tokenizer.decode([label for label in row["labels"] if label != -100]) for row in got]
+    assert learnt == [" blue.<|im_end|>", " black.<|im_end|>"]

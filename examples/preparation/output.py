@@ -1,0 +1,118 @@
+"""Splits the rows between training and evaluation, and replaces each file whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import TextIO
+
+from .report import refuse, say
+from .rows import Unit
+
+# Subjects are hashed into this many bins, and evaluation gets the first few. Counting the rows of
+# each bin gives the share that was asked for, in memory that does not grow with the file.
+BINS = 1 << 16
+
+
+@dataclass
+class Split:
+    path: Path
+    share: float
+    seed: int
+
+    def bin_of(self, unit: Unit) -> int:
+        digest = hashlib.sha256(f"{self.seed} {unit.subject}".encode()).digest()
+        return int.from_bytes(digest[:8], "big") % BINS
+
+    def bins_to_take(self, counts: list[int]) -> int:
+        """As many as come nearest to the share, and leave rows on both sides."""
+        total = sum(counts)
+        choices = [
+            (abs(rows - self.share * total), bins)
+            for bins, rows in enumerate(accumulate(counts), 1)
+            if 0 < rows < total
+        ]
+        if not choices:
+            refuse(
+                "--eval needs two groups or prompts to split between, and the rows have only one"
+            )
+        return min(choices)[1]
+
+
+def is_same(first: Path, second: Path) -> bool:
+    if first.exists() and second.exists():
+        return first.samefile(second)
+    return first.resolve() == second.resolve()
+
+
+def check_outputs(outputs: list[Path], inputs: dict[Path, str]) -> None:
+    """`inputs` says what each file is that must not be written to."""
+    for index, output in enumerate(outputs):
+        if output.is_dir():
+            refuse(f"{output} is a folder; name a file to write")
+        for path, what in (inputs | dict.fromkeys(outputs[:index], "the other output")).items():
+            if is_same(path, output):
+                refuse(f"{output} is {what}; name another file to write")
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe or a device, which cannot be replaced."""
+    return path.exists() and not path.is_file()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    if is_stream(path):
+        with path.open("w") as file:
+            yield file
+        return
+    path = path.resolve()
+    draft = path.with_name(f".prepare-{os.urandom(8).hex()}")
+    try:
+        with draft.open("x") as file:
+            yield file
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write(units: Iterable[Unit], path: Path, split: Split | None) -> None:
+    paths = [path, split.path] if split else [path]
+    for one in paths:
+        if not is_stream(one):
+            one.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        # It has no name, so a killed run leaves nothing. /tmp may be memory, so it lies elsewhere.
+        folder = None if is_stream(path) else path.resolve().parent
+        spool = stack.enter_context(tempfile.TemporaryFile("w+", dir=folder))
+        counts = [0] * BINS
+        for unit in units:
+            index = split.bin_of(unit) if split else 0
+            counts[index] += len(unit.rows)
+            for row in unit.rows:
+                spool.write(f"{index} {len(row['input_ids'])} {json.dumps(row)}\n")
+        taken = split.bins_to_take(counts) if split else 0
+        files = [stack.enter_context(replacing(one)) for one in paths]
+        rows, tokens = [0, 0], [0, 0]
+        spool.seek(0)
+        for line in spool:
+            number, length, text = line.split(" ", 2)
+            side = int(int(number) < taken)
+            files[side].write(text)
+            rows[side] += 1
+            tokens[side] += int(length)
+        # Both are on the disk before either takes its name.
+        for one, file in zip(paths, files, strict=True):
+            file.flush()
+            if not is_stream(one):
+                os.fsync(file.fileno())
+    for side, one in enumerate(paths):
+        say(f"wrote {rows[side]} rows, {tokens[side]} tokens, to {one}")

@@ -1,0 +1,170 @@
+"""Makes finetune's rows of an example."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+from .report import Report, excerpt, say
+from .shapes import Chat, Example, Text, shared_length
+from .tokens import IGNORED, Encoder, Tokens
+
+Row = dict[str, Any]
+
+# The trainer would apply these to the new tokens, which they were not made for.
+RESERVED = (
+    "input_ids",
+    "labels",
+    "attention_mask",
+    "completion_mask",
+    "assistant_masks",
+    "position_ids",
+    "seq_lengths",
+    "images",
+)
+
+
+@dataclass
+class Unit:
+    """Rows that stay together, as do all units with the same subject."""
+
+    rows: list[Row]
+    subject: str
+
+
+def subject_of(side: Chat | Text) -> str:
+    """What was asked, so that evaluation holds no question that training has too."""
+    if isinstance(side, Text):
+        return side.prompt or side.text
+    asked = [message for message in side.messages if message["role"] != "assistant"]
+    return json.dumps([message.get("content") for message in asked])
+
+
+def has_answer(side: Chat | Text) -> bool:
+    return bool(side.answers if isinstance(side, Chat) else side.text.strip())
+
+
+def is_learnable(row: Row) -> bool:
+    """A row's first token is never predicted."""
+    return any(label != IGNORED for label in row["labels"][1:])
+
+
+class RowMaker:
+    """Long documents become several rows. Other long rows lose their ends."""
+
+    def __init__(self, encoder: Encoder, report: Report, length: int, row_per_answer: bool) -> None:
+        self.encoder, self.report = encoder, report
+        self.length, self.row_per_answer = length, row_per_answer
+        self.pairs = self.cut = self.dropped = 0
+
+    def units(self, example: Example) -> Iterator[Unit]:
+        extra = {key: value for key, value in example.extra.items() if self.is_kept(key, value)}
+        side = example.sides[0]
+        is_document = isinstance(side, Text) and side.prompt is None
+        rows = self.rows(example.sides)
+        for unit in [[row] for row in rows] if is_document else [rows] * bool(rows):
+            if extra.get("group", "") != "":
+                subject = f"group {extra['group']}"
+            else:
+                subject = str(unit[0]["input_ids"]) if is_document else subject_of(side)
+            merged = [row | {k: v for k, v in extra.items() if k not in row} for row in unit]
+            yield Unit(merged, subject)
+
+    def is_kept(self, key: str, value: Any) -> bool:
+        if key in RESERVED:
+            reason = "the trainer would read it"
+        else:
+            try:
+                json.dumps(value)
+                return True
+            except TypeError:
+                reason = "it holds bytes"
+        self.report.note(f"the key {excerpt(key)} is not kept, as {reason}", repeats=1)
+        return False
+
+    def rows(self, sides: list[Chat | Text]) -> list[Row]:
+        side = sides[0]
+        if len(sides) == 2:
+            return self.pair(sides)
+        if not has_answer(side):
+            self.report.note('left out: it has no text or "assistant" answer to learn')
+            return []
+        if isinstance(side, Chat) and self.row_per_answer:
+            parts = [
+                replace(side, messages=side.messages[: n + 1], answers=[n]) for n in side.answers
+            ]
+            return [row for part in parts for row in self.fitted([self.encode(part)])]
+        tokens = self.encode(side)
+        if tokens.learnt is not None:
+            return self.fitted([tokens])
+        # Neighbours share a token, as a row's first one is never predicted.
+        starts = range(0, len(tokens.ids) - 1, self.length - 1)
+        if not starts:
+            self.report.note("left out: it is a single token")
+        return [{"input_ids": tokens.ids[start : start + self.length]} for start in starts]
+
+    def pair(self, sides: list[Chat | Text]) -> list[Row]:
+        if sides[0] == sides[1] or not all(map(has_answer, sides)):
+            self.report.note(
+                "left out: a side of the pair has no answer to learn, or both are equal"
+            )
+            return []
+        chosen, rejected = both = [self.encode(side) for side in sides]
+        if isinstance(sides[0], Text):
+            # A token may span the prompt's end on one side only. Both must be scored from the
+            # same token on, or their likelihoods are not of the same thing.
+            starts = [(tokens.learnt or []).count(False) for tokens in both]
+            start = min(*starts, shared_length(chosen.ids, rejected.ids))
+            for tokens in both:
+                tokens.learnt = [index >= start for index in range(len(tokens.ids))]
+        rows = self.fitted(both)
+        for row, is_chosen in zip(rows, (True, False), strict=False):
+            row.update(pair=self.pairs, chosen=is_chosen)
+        self.pairs += bool(rows)
+        return rows
+
+    def encode(self, side: Chat | Text) -> Tokens:
+        if isinstance(side, Text):
+            is_blank = side.prompt is not None and not side.prompt.strip()
+        else:
+            asked = [message for message in side.messages if message["role"] == "user"]
+            is_blank = any(not message.get("content", "").strip() for message in asked)
+        if is_blank:
+            self.report.note("a question is blank, and its answer is learnt all the same")
+        if isinstance(side, Text):
+            return self.encoder.text(side)
+        return self.encoder.chat(side, self.length)
+
+    def fitted(self, sides: list[Tokens]) -> list[Row]:
+        """A row for each side, or none at all."""
+        rows = []
+        for tokens in sides:
+            ids = tokens.ids[: self.length]
+            flags = zip(ids, tokens.learnt or [], strict=False)
+            rows.append({"input_ids": ids, "labels": [t if on else IGNORED for t, on in flags]})
+        long = sum(len(tokens.ids) > self.length for tokens in sides)
+        if all(map(is_learnable, rows)) and rows[1:] != rows[:1]:
+            self.cut += long
+            return rows
+        self.dropped += bool(long)
+        within = f" within --length {self.length}" if long else ""
+        self.report.note(f"left out: there is nothing to learn{within}")
+        return []
+
+    def finish(self) -> None:
+        if self.cut or self.dropped:
+            say(f"--length {self.length} cut {self.cut} chats short and dropped {self.dropped}")
+
+
+def show(row: Row, place: str, tokenizer: Any) -> None:
+    """Prints a row's text in quoted spans, each marked as learnt or as ignored."""
+    ids = row["input_ids"]
+    side = (
+        (", chosen" if row["chosen"] else ", rejected") if {"pair", "chosen"} <= row.keys() else ""
+    )
+    say(f"{place}: {len(ids)} tokens{side}")
+    labelled = zip(ids, row.get("labels") or ids, strict=True)
+    for is_learnt, span in groupby(labelled, key=lambda two: two[1] != IGNORED):
+        text = tokenizer.decode([token for token, _ in span], clean_up_tokenization_spaces=False)
+        say(f"  {'learnt ' if is_learnt else 'ignored'} {text!r}")

@@ -1,0 +1,262 @@
+"""Tells a record's shape by its keys, and makes chats or texts of it."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from decimal import Decimal
+from itertools import takewhile
+from typing import Any
+
+from .messages import (
+    Message,
+    function_of,
+    is_answer,
+    list_of,
+    message_of,
+    messages_of,
+    object_of,
+    text_of,
+    wrapped,
+)
+from .report import Report, excerpt, refuse
+
+# A shape needs one key of each group. A record that fits several takes the first.
+SHAPES: dict[str, list[tuple[str, ...]]] = {
+    "messages": [("messages",)],
+    "pair": [("chosen",), ("rejected",)],
+    "sharegpt": [("conversations", "conversation")],
+    "alpaca": [("instruction",), ("output", "response")],
+    "completion": [("prompt",), ("completion", "response")],
+    "text": [("text",)],
+}
+COLUMNS = {key for groups in SHAPES.values() for group in groups for key in group}
+COLUMNS |= {"input", "context", "question", "system", "history", "tools", "group", "reward"}
+LISTED_MESSAGES = re.compile(r"""\s*\[\s*{\s*["'](role|content)["']\s*:""")
+
+
+@dataclass
+class Chat:
+    messages: list[Message]
+    answers: list[int]  # the messages to learn
+    tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+
+
+@dataclass
+class Text:
+    """Without a prompt it is a document, which is learnt whole."""
+
+    text: str
+    prompt: str | None = None
+
+
+@dataclass
+class Example:
+    sides: list[Chat | Text]  # one, or a pair's chosen and rejected
+    extra: dict[str, Any]
+
+
+def known_name(key: str) -> str:
+    name = key.strip().lower()
+    return name if name in COLUMNS else key
+
+
+def as_json(value: Any) -> Any:
+    """NaN, which is pandas' missing value, becomes null, and Parquet's dates become text."""
+    if isinstance(value, dict):
+        return {as_json(str(key)): as_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_json(item) for item in value]
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        refuse(f"{value!a:.80} has half of a surrogate pair, which is no character")
+    return value if value is None or isinstance(value, str | int | bytes) else str(value)
+
+
+def is_filled(value: Any) -> bool:
+    return value not in (None, "", [])
+
+
+def is_chat(value: Any) -> bool:
+    """Whether a prompt or an answer is messages, or one message, rather than text."""
+    return isinstance(value, list | dict)
+
+
+def shared_length(first: Any, second: Any) -> int:
+    """How far two sequences are equal."""
+    return sum(1 for _ in takewhile(lambda two: two[0] == two[1], zip(first, second, strict=False)))
+
+
+class Record:
+    """Reading a key removes it, so what remains are the extra keys."""
+
+    def __init__(self, values: Any, as_chat: bool) -> None:
+        if not isinstance(values, dict):
+            refuse(f'expected an object such as {{"messages": [...]}}, not {excerpt(values)}')
+        self.as_chat = as_chat
+        self.values = {
+            key if known_name(key) in values else known_name(key): value
+            for key, value in as_json(values).items()
+        }
+
+    def has(self, *keys: str) -> bool:
+        return any(is_filled(self.values.get(key)) for key in keys)
+
+    def shapes(self) -> list[str]:
+        """Those that fit. Empty values count only where no shape is filled in."""
+        tests: list[Callable[[str], bool]] = [self.has, self.values.__contains__]
+        for test in tests:
+            fits = [
+                name for name, groups in SHAPES.items() if all(any(map(test, g)) for g in groups)
+            ]
+            if fits:
+                return fits
+        return []
+
+    def take(self, *keys: str) -> Any:
+        """The first of these that is filled."""
+        for key in keys:
+            if is_filled(value := self.values.pop(key, None)):
+                return value
+        return None
+
+    def text(self, *keys: str) -> str:
+        return text_of(self.take(*keys), keys[0])
+
+    def unpack(self, *keys: str) -> None:
+        """A table's cell holds messages as JSON."""
+        for key in keys:
+            value = self.values.get(key)
+            if isinstance(value, str) and LISTED_MESSAGES.match(value) and "role" in value:
+                self.values[key] = list_of(value, key)
+
+    def turns(self, role: str, *keys: str) -> list[Message]:
+        """Messages, one message, or the text of one."""
+        value = self.take(*keys)
+        if isinstance(value, dict):
+            return [message_of(value, keys[0])]
+        if is_chat(value):
+            return messages_of(value, keys[0])
+        return [{"role": role, "content": text_of(value, keys[0])}]
+
+    def instruction(self) -> list[Message]:
+        messages = []
+        for turn in list_of(self.take("history"), "history"):
+            if not isinstance(turn, list) or len(turn) != 2:
+                refuse(f'"history" must hold [question, answer] lists, not {excerpt(turn)}')
+            for role, text in zip(("user", "assistant"), turn, strict=True):
+                messages.append({"role": role, "content": text_of(text, "history")})
+        texts = [self.text("instruction", "question"), self.text("input"), self.text("context")]
+        return [*messages, {"role": "user", "content": "\n\n".join(filter(str.strip, texts))}]
+
+    def chats(self, prompt: list[Message], *endings: list[Message]) -> list[Chat | Text]:
+        """One for each ending. The prompt's own answers are not learnt."""
+        opening = [*prompt, *endings[0]][:1]
+        if not any(message["role"] == "system" for message in opening) and self.has("system"):
+            prompt = [{"role": "system", "content": self.text("system")}, *prompt]
+        tools = [function_of(tool, "tools") for tool in list_of(self.take("tools"), "tools")]
+        tools += [wrapped(f, "functions") for f in list_of(self.take("functions"), "functions")]
+        variables = object_of(self.take("chat_template_kwargs") or {}, "chat_template_kwargs")
+        chats: list[Chat | Text] = []
+        for ending in endings:
+            messages = [*prompt, *ending]
+            # An answer that opens the chat follows nothing from which it could be learnt.
+            turns = range(max(len(prompt), 1), len(messages))
+            answers = [turn for turn in turns if is_answer(messages[turn])]
+            chats.append(Chat(messages, answers, tools or None, variables))
+        return chats
+
+    def is_plain(self, *keys: str) -> bool:
+        """Whether these are strings to be joined without a template, as TRL joins them."""
+        chat = self.as_chat or self.has("system", "tools")
+        return not chat and not any(is_chat(self.values.get(key)) for key in keys)
+
+    def completion(self) -> list[Chat | Text]:
+        self.unpack("prompt")
+        if is_chat(self.values["prompt"]):
+            self.unpack("completion", "response")
+        if self.is_plain("prompt", "completion", "response"):
+            return [Text(self.text("completion", "response"), self.text("prompt"))]
+        prompt = self.turns("user", "prompt")
+        return self.chats(prompt, self.turns("assistant", "completion", "response"))
+
+    def pair(self) -> list[Chat | Text]:
+        self.unpack("prompt", "chosen", "rejected")
+        asked = self.has("instruction", "question", "input")
+        listed = self.has("conversations", "messages")
+        if self.is_plain("prompt", "chosen", "rejected") and (
+            self.has("prompt") or not (asked or listed)
+        ):
+            return plain_pair(self.text("prompt"), self.text("chosen"), self.text("rejected"))
+        chosen, rejected = self.turns("assistant", "chosen"), self.turns("assistant", "rejected")
+        if chosen and chosen[0]["role"] != "assistant":
+            # Both sides repeat the prompt, so another key can only say it a third time.
+            self.take("prompt")
+            self.take("messages")
+            shared = shared_length(chosen, rejected)
+            if not shared:
+                refuse('"chosen" and "rejected" are whole chats, but do not start alike')
+            return self.chats(chosen[:shared], chosen[shared:], rejected[shared:])
+        if not (self.has("prompt") or asked or listed):
+            refuse('"chosen" and "rejected" are only answers, and there is no "prompt"')
+        if self.has("prompt") or listed:
+            prompt = self.turns("user", "prompt", "conversations", "messages")
+        else:
+            prompt = self.instruction()
+        return self.chats(prompt, chosen, rejected)
+
+    def read(self, shape: str) -> list[Chat | Text]:
+        if shape == "text":
+            return [Text(self.text("text"))]
+        if shape == "pair":
+            return self.pair()
+        if shape == "completion":
+            return self.completion()
+        if shape == "alpaca":
+            return self.chats(
+                [], self.instruction() + self.turns("assistant", "output", "response")
+            )
+        keys = SHAPES[shape][0]
+        return self.chats([], messages_of(self.take(*keys), keys[0]))
+
+
+def plain_pair(prompt: str, chosen: str, rejected: str) -> list[Chat | Text]:
+    if prompt or not (chosen and rejected):
+        return [Text(chosen, prompt), Text(rejected, prompt)]
+    shared = shared_length(chosen, rejected)
+    if not shared:
+        refuse('there is no "prompt", and "chosen" and "rejected" do not start alike')
+    return [Text(chosen[shared:], chosen[:shared]), Text(rejected[shared:], chosen[:shared])]
+
+
+@dataclass
+class Reading:
+    """How records are to be read."""
+
+    shape: str | None = None
+    as_chat: bool = False
+    has_template: bool = True
+
+
+def example_of(values: Any, reading: Reading, report: Report) -> Example:
+    record, shape = Record(values, reading.as_chat), reading.shape
+    fits = record.shapes()
+    if shape is None and fits:
+        shape = fits[0]
+        if fits[:2] == ["messages", "pair"]:
+            # Messages without an answer are the pair's prompt.
+            messages = messages_of(record.values["messages"], "messages")
+            shape = shape if messages and messages[-1]["role"] == "assistant" else "pair"
+        elif shape in ("sharegpt", "alpaca") and "text" in fits and not reading.has_template:
+            shape = "text"
+        if others := [name for name in fits if name != shape]:
+            report.note(f"read as {shape}; --shape {others[0]} reads its other keys", repeats=1)
+    wanted = [SHAPES[shape]] if shape else SHAPES.values()
+    if shape is None or not all(record.values.keys() & set(keys) for keys in SHAPES[shape]):
+        needs = ", or ".join(" and ".join(f'"{keys[0]}"' for keys in groups) for groups in wanted)
+        refuse(f"expected {needs}, but the keys are {excerpt(list(record.values))}")
+    sides = record.read(shape)
+    extra = {key: value for key, value in record.values.items() if value is not None}
+    return Example(sides, extra)

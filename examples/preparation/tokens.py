@@ -1,0 +1,202 @@
+"""Makes ids and labels of a chat or a text, with transformers' tokenizer and chat templates."""
+
+import inspect
+import os
+import re
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from .answers import Rendering, Syntax
+from .report import Report, refuse
+from .shapes import Chat, Text
+
+IGNORED = -100
+
+
+@dataclass
+class Tokens:
+    ids: list[int]
+    learnt: list[bool] | None  # a document has no mask
+
+
+def load_tokenizer(name: str) -> Any:
+    # Otherwise transformers advises on import that PyTorch is missing, which is not needed.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    from transformers import AutoTokenizer  # takes seconds, which a wrong argument need not wait
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises no narrower type
+        refuse(f"cannot read the tokenizer of {name}, such as its tokenizer.json: {error}")
+    # From a config.json alone, transformers makes a tokenizer that knows only special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        refuse(f"{name} has no tokenizer.json, or another file with a vocabulary")
+    if not getattr(tokenizer, "is_fast", False):
+        refuse(f"{type(tokenizer).__name__} does not say where tokens lie; give a tokenizer.json")
+    return tokenizer
+
+
+def use_template(tokenizer: Any, source: str) -> None:
+    """`source` names one of the tokenizer's templates, a Jinja file, or another model's folder."""
+    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
+    if source in named:
+        tokenizer.chat_template = named[source]
+    elif Path(source).is_dir():
+        tokenizer.chat_template = load_tokenizer(source).chat_template
+    elif Path(source).exists():
+        tokenizer.chat_template = Path(source).read_text("utf-8-sig")
+    else:
+        refuse(f"--chat-template {source} is no file, no folder and none of the model's templates")
+    if not tokenizer.chat_template:
+        refuse(f"--chat-template {source} holds no template")
+
+
+class Offsets:
+    """Where a text's tokens lie in it."""
+
+    def __init__(self, offsets: list[tuple[int, int]]) -> None:
+        # Some tokenizers trim a token of spaces to nothing. This gives it its last space back.
+        self.starts = [min(start, end - 1) for start, end in offsets]
+        self.ends = [end for _, end in offsets]
+
+    def overlapping(self, start: int, end: int) -> range:
+        return range(bisect_right(self.ends, start), bisect_left(self.starts, end))
+
+
+class Encoder:
+    def __init__(
+        self, tokenizer: Any, report: Report, special_as_text: bool, allow_dropped: bool
+    ) -> None:
+        self.tokenizer, self.report, self.allow_dropped = tokenizer, report, allow_dropped
+        if special_as_text:
+            if not hasattr(tokenizer, "sanitize_control_tokens"):
+                refuse("--special-as-text needs a newer transformers; 5.27 will do")
+            tokenizer.sanitize_control_tokens = True
+        self.special_as_text = special_as_text
+        self.added = tokenizer.added_tokens_decoder
+        special = [token.content for token in self.added.values() if token.special]
+        self.syntax = Syntax(special, tokenizer.eos_token)
+        self.parameters = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
+
+    def text(self, text: Text) -> Tokens:
+        """With the tokens that the tokenizer puts in front, and the end-of-text token after it."""
+        prompt = text.prompt or ""
+        how = {"split_special_tokens": True} if self.special_as_text else {}
+        tokens = self.tokenizer(
+            prompt + text.text, return_offsets_mapping=bool(prompt), verbose=False, **how
+        )
+        ids = tokens["input_ids"]
+        ends = [end for _, end in tokens.get("offset_mapping", [])]
+        first = next((index for index, end in enumerate(ends) if end > len(prompt)), len(ends))
+        # A text may spell out a token that the tokenizer adds too.
+        begin, end = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        if ids[:2] == [begin, begin]:
+            ids, first = ids[1:], max(first - 1, 0)
+        if ids[-2:] == [end, end]:
+            ids = ids[:-1]
+        if end is not None and ids[-1:] != [end]:
+            ids = [*ids, end]
+        return Tokens(ids, None if text.prompt is None else [i >= first for i in range(len(ids))])
+
+    def apply_template(self, chat: Chat, **how: Any) -> Any:
+        return self.tokenizer.apply_chat_template(
+            chat.messages, tools=chat.tools, **chat.variables, **how
+        )
+
+    def render(self, chat: Chat, prompt: bool) -> str:
+        return str(self.apply_template(chat, add_generation_prompt=prompt, tokenize=False))
+
+    def chat(self, chat: Chat, length: int) -> Tokens:
+        """The ids are those of apply_chat_template. Only the first `length` need labels."""
+        if not self.tokenizer.chat_template:
+            refuse('the model has no chat template; give --chat-template, or rows with "text"')
+        for name in self.parameters.intersection(chat.variables):
+            refuse(f'"chat_template_kwargs" cannot set "{name}"')
+        try:
+            rendering = Rendering(chat, self.render, self.syntax)
+            self.check_dropped(rendering)
+            tokens = self.label(rendering, length)
+        except (TemplateError, TypeError, ArithmeticError) as error:
+            refuse(f"the chat template fails: {error}")
+        if getattr(self.tokenizer, "sanitize_control_tokens", False):
+            ids = self.apply_template(rendering.chat, return_dict=False)
+            return relabelled(tokens, ids)
+        for message in chat.messages:
+            if found := self.syntax.special.search(message.get("content", "")):
+                note = (
+                    f"a message spells {found[0]}, which becomes that token; see --special-as-text"
+                )
+                self.report.note(note, repeats=1)
+                break
+        return tokens
+
+    def check_dropped(self, rendering: Rendering) -> None:
+        dropped = rendering.dropped()
+        if dropped is None:
+            return
+        if self.allow_dropped:
+            self.report.note("the chat template drops some of this chat")
+            return
+        way = "give another --chat-template, or --allow-dropped"
+        if len(rendering.chat.answers) > 1:
+            way += "; --row-per-answer keeps the thoughts of earlier answers"
+        refuse(f"the chat template drops {dropped}; {way}")
+
+    def label(self, rendering: Rendering, length: int) -> Tokens:
+        chat = rendering.chat
+        # The template writes the first token itself, if the model has one.
+        tokens = self.tokenizer(
+            rendering.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        ids, offsets = tokens["input_ids"], Offsets(tokens["offset_mapping"])
+
+        def mask(turns: list[int]) -> list[bool]:
+            inside: set[int] = set()
+            for turn in turns:
+                span = offsets.overlapping(*rendering.span(turn))
+                inside.update(span)
+                if span.stop >= length:  # each further answer would render the chat twice more
+                    break
+            return [index in inside for index in range(len(ids))]
+
+        learnt = mask(chat.answers)
+        template = self.tokenizer.get_chat_template(None, chat.tools)
+        if re.search(r"{%[-+]?\s*generation\s*[-+]?%}", template):
+            tagged = self.apply_template(chat, return_dict=True, return_assistant_tokens_mask=True)
+            spoken = [turn for turn, one in enumerate(chat.messages) if one["role"] == "assistant"]
+            others = mask([turn for turn in spoken if turn and turn not in chat.answers])
+            learnt = within_tags(tagged["assistant_masks"], learnt, others)
+        if not any(flag and token in self.added for token, flag in zip(ids, learnt, strict=True)):
+            note = "no special token closes the answer, so the model will not learn to stop"
+            self.report.note(note, repeats=1)
+        return Tokens(ids, learnt)
+
+
+def within_tags(tagged: list[int], wanted: list[bool], others: list[bool]) -> list[bool]:
+    """Generation tags say exactly what to learn of an answer, but not which answers to learn."""
+    learnt: list[bool] = []
+    for is_tagged, group in groupby(range(len(tagged)), key=tagged.__getitem__):
+        run = list(group)
+        whole = any(wanted[i] for i in run) and not any(others[i] for i in run)
+        learnt += [bool(is_tagged) and (whole or wanted[i]) for i in run]
+    return learnt
+
+
+def relabelled(tokens: Tokens, ids: list[int]) -> Tokens:
+    """Carries the labels over to `ids`, in which some special tokens are spelt out."""
+    if ids == tokens.ids or tokens.learnt is None:
+        return tokens
+    learnt: list[bool] = []
+    matcher = SequenceMatcher(None, tokens.ids, ids, autojunk=False)
+    for change, start, end, new_start, new_end in matcher.get_opcodes():
+        old = tokens.learnt[start:end]
+        if change != "equal":
+            old = [any(old or tokens.learnt[start : start + 1])] * (new_end - new_start)
+        learnt += old
+    return Tokens(ids, learnt)
