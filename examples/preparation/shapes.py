@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import takewhile
@@ -105,15 +104,17 @@ class Record:
         return any(is_filled(self.values.get(key)) for key in keys)
 
     def shapes(self) -> list[str]:
-        """Those that fit. Empty values count only where no shape is filled in."""
-        tests: list[Callable[[str], bool]] = [self.has, self.values.__contains__]
-        for test in tests:
-            fits = [
-                name for name, groups in SHAPES.items() if all(any(map(test, g)) for g in groups)
-            ]
-            if fits:
-                return fits
-        return []
+        """Those that fit. Tables give every record all columns, so filled keys count first."""
+        present = [name for name in SHAPES if self.fits(name)]
+        filled = {name: [self.has(*keys) for keys in SHAPES[name]] for name in present}
+        whole = [name for name in present if all(filled[name])]
+        if whole not in ([], ["text"]):
+            return whole
+        # A question that lacks its answer is not to become a document for having a "text" too.
+        return [name for name in present if any(filled[name])] or present
+
+    def fits(self, shape: str) -> bool:
+        return all(self.values.keys() & set(keys) for keys in SHAPES[shape])
 
     def take(self, *keys: str) -> Any:
         """The first of these that is filled."""
@@ -183,6 +184,8 @@ class Record:
         return self.chats(prompt, self.turns("assistant", "completion", "response"))
 
     def pair(self) -> list[Chat | Text]:
+        if not (self.has("chosen") and self.has("rejected")):
+            return [Text(""), Text("")]
         self.unpack("prompt", "chosen", "rejected")
         asked = self.has("instruction", "question", "input")
         listed = self.has("conversations", "messages")
@@ -192,8 +195,11 @@ class Record:
             return plain_pair(self.text("prompt"), self.text("chosen"), self.text("rejected"))
         chosen, rejected = self.turns("assistant", "chosen"), self.turns("assistant", "rejected")
         if chosen and chosen[0]["role"] != "assistant":
-            # Both sides repeat the prompt, so another key can only say it a third time.
-            self.take("prompt")
+            # Both sides hold the question, and a prompt that is a string only repeats it.
+            given = self.take("prompt")
+            prompt = messages_of(given, "prompt") if isinstance(given, list) else []
+            if chosen[: len(prompt)] != prompt:
+                chosen, rejected = prompt + chosen, prompt + rejected
             self.take("messages")
             shared = shared_length(chosen, rejected)
             if not shared:
@@ -215,15 +221,14 @@ class Record:
         if shape == "completion":
             return self.completion()
         if shape == "alpaca":
-            return self.chats(
-                [], self.instruction() + self.turns("assistant", "output", "response")
-            )
+            answer = self.turns("assistant", "output", "response")
+            return self.chats([], self.instruction() + answer)
         keys = SHAPES[shape][0]
         return self.chats([], messages_of(self.take(*keys), keys[0]))
 
 
 def plain_pair(prompt: str, chosen: str, rejected: str) -> list[Chat | Text]:
-    if prompt or not (chosen and rejected):
+    if prompt:
         return [Text(chosen, prompt), Text(rejected, prompt)]
     shared = shared_length(chosen, rejected)
     if not shared:
@@ -254,7 +259,7 @@ def example_of(values: Any, reading: Reading, report: Report) -> Example:
         if others := [name for name in fits if name != shape]:
             report.note(f"read as {shape}; --shape {others[0]} reads its other keys", repeats=1)
     wanted = [SHAPES[shape]] if shape else SHAPES.values()
-    if shape is None or not all(record.values.keys() & set(keys) for keys in SHAPES[shape]):
+    if shape is None or not record.fits(shape):
         needs = ", or ".join(" and ".join(f'"{keys[0]}"' for keys in groups) for groups in wanted)
         refuse(f"expected {needs}, but the keys are {excerpt(list(record.values))}")
     sides = record.read(shape)
