@@ -15,8 +15,10 @@ def main(build: Path, jobs: int) -> int:
     # The .cuh files are reached through the simulator, which compiles them as C++.
     entries = json.loads((build / "compile_commands.json").read_text())
     units = {entry["file"]: entry for entry in entries if entry["file"].endswith(".cpp")}
-    # It has the same code as the header-only files, but not inline, to which clang-tidy objects.
-    del units[str(build / "prebuilt.cpp")]
+    # These have the code of the header-only files, but not inline, to which clang-tidy objects.
+    units = {
+        file: entry for file, entry in units.items() if Path(file).parent != build / "prebuilt"
+    }
     with tempfile.TemporaryDirectory() as database, ThreadPoolExecutor(jobs) as pool:
         Path(database, "compile_commands.json").write_text(json.dumps(list(units.values())))
 

@@ -18,6 +18,10 @@ foreach(check layers public alone)
   set_tests_properties(headers.${check} PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
 endforeach()
 
+add_test(NAME headers.kernels COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM}
+  "-DOBJECTS=$<TARGET_OBJECTS:berth_prebuilt>;$<$<TARGET_EXISTS:finetune>:$<TARGET_OBJECTS:finetune>>"
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/kernels.cmake)
+
 # Two libraries that hide their symbols, and a program that passes tensors between them. Each
 # library has every header, so a definition that is not inline fails the link of both into one.
 file(CONFIGURE OUTPUT every_header.hpp CONTENT "${berth_every_header}")

@@ -75,7 +75,7 @@ def main(host: list[str], nvcc: list[str]) -> int:
         ]
 
         plain = [path for path in headers if path.endswith(".hpp") and path not in OPTIONAL]
-        plain.remove("prebuilt.hpp")  # berth::prebuilt is that file alone
+        plain.remove("prebuilt.hpp")  # it cannot follow other headers; berth::prebuilt uses it
         names = sorted(set().union(*(headers[path] for path in plain)))
         # So that the patterns cannot come to find nothing.
         assert {"tensor", "Device", "matmul", "keep_axis", "llama", "dtype"} <= set(names)

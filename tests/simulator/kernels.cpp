@@ -26,8 +26,10 @@ struct run {
 };
 
 /// Writes, for each thread, the last thread of the block and the gaps in two reductions.
-struct joining_kernel : summary_kernel {
+struct joining_kernel {
   static constexpr const char* name = "joining";
+  static constexpr bool by_row = true;
+  static constexpr int max_threads = summary_threads;
   int* out;
   i64 columns;
 
@@ -86,7 +88,7 @@ TEST_CASE("a team reduces in order and gives every thread the result") {
   for (const auto& [columns, threads] :
        {std::pair{0, 32}, {1, 0}, {257, 64}, {700, 96}, {8192, 1024}, {8200, 544}}) {
     auto out = zeros<int, gpu<0>>({2, 1024});
-    const joining_kernel kernel{{}, out.mutable_data(), columns};
+    const joining_kernel kernel{.out = out.mutable_data(), .columns = columns};
     launch_listed(card_device(), kernel);
     std::vector<int> want(2048);
     for (const int row : {0, 1024}) std::fill_n(want.begin() + row, threads, 2 * threads - 1);

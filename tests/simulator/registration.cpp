@@ -17,8 +17,9 @@ const int cards_before_main = gpu_count();
 const bool kernels_before_main =
     backend_of(device_kind::gpu).launchers.contains(key_of<iota_kernel>());
 
-struct namesake_kernel : pack_kernel {
+struct namesake_kernel {
   static constexpr const char* name = iota_kernel::name;
+  static constexpr bool by_row = false;
   int* out;
 
   BERTH_HOST_DEVICE grid extent() const { return {1, 1}; }
@@ -40,7 +41,7 @@ TEST_CASE("two kernels of one name each run their own body") {
   register_kernels<iota_kernel>();  // as a second file that includes the same part does
   auto x = arange<int, gpu<0>>(2);
   const auto run_namesake = [&] {
-    launch(device_for<gpu<0>>(), namesake_kernel{{}, x.mutable_data()});
+    launch(device_for<gpu<0>>(), namesake_kernel{.out = x.mutable_data()});
   };
   testing::check_mentions(testing::message_of<device_error>(run_namesake),
                           {"'iota'", "not in this program"});

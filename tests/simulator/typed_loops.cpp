@@ -49,7 +49,8 @@ TEST_CASE("a typed loop is taken only for whole and aligned packs of one type") 
   const auto type_for = [&](matrix_view to, i64 columns) {
     dropped_copies dropped{.count = 1};
     dropped.copies[0].to = to;
-    return uniform_operands::type_in(dropout_kernel{{}, {first, 16}, dropped, {2, columns}});
+    return uniform_operands::type_in(
+        dropout_kernel{.x = {first, 16}, .dropped = dropped, .size = {2, columns}});
   };
   CHECK(type_for({first + 8, 24}, 16) == dtype::bf16);
   CHECK(!type_for({first + 8, 24}, 12));

@@ -22,8 +22,8 @@ tensor<T, D> from_dlpack(DLManagedTensor* managed, CUstream_st* stream = nullptr
 /// The same without ownership: as with `wrap`, the memory must outlive the result and its views.
 template <Element T, Device D>
 tensor<T, D> from_dlpack(const DLTensor& borrowed, CUstream_st* stream = nullptr) {
-  return detail::access::make<T, D>(
-      detail::import_dlpack(detail::device_for<D>(), dtype_of<T>, borrowed, stream, false, [] {}));
+  return detail::access::make<T, D>(detail::import_dlpack(
+      detail::device_for<D>(), dtype_of<T>, borrowed, stream, /*read_only=*/false, [] {}));
 }
 
 /// Shares `x`'s elements until the consumer calls the deleter. Waits on a CPU device; on a GPU,

@@ -67,13 +67,13 @@ tensor<T, D> rsqrt(const tensor<T, D>& x) {
 /// Of an angle in radians.
 template <Floating T, Device D>
 tensor<T, D> sin(const tensor<T, D>& x) {
-  return detail::access::make<T, D>(detail::sine_variable(detail::access::of(x), false));
+  return detail::access::make<T, D>(detail::sine_variable(detail::access::of(x), /*cosine=*/false));
 }
 
 /// Of an angle in radians.
 template <Floating T, Device D>
 tensor<T, D> cos(const tensor<T, D>& x) {
-  return detail::access::make<T, D>(detail::sine_variable(detail::access::of(x), true));
+  return detail::access::make<T, D>(detail::sine_variable(detail::access::of(x), /*cosine=*/true));
 }
 
 template <Floating T, Device D>

@@ -8,8 +8,8 @@ namespace berth {
 /// [..., m, k] times [..., k, n], by NumPy's rules for batch axes and vectors. Sums are in float.
 template <Floating T, Device D>
 tensor<T, D> matmul(const tensor<T, D>& a, const tensor<T, D>& b) {
-  return detail::access::make<T, D>(
-      detail::matmul_variables("matmul", detail::access::of(a), detail::access::of(b), false));
+  return detail::access::make<T, D>(detail::matmul_variables(
+      "matmul", detail::access::of(a), detail::access::of(b), /*flipped=*/false));
 }
 
 /// [..., in] times the transpose of an [out, in] weight, as checkpoints store it. A trainable
@@ -17,7 +17,7 @@ tensor<T, D> matmul(const tensor<T, D>& a, const tensor<T, D>& b) {
 template <Floating T, Device D>
 tensor<T, D> matmul_transposed(const tensor<T, D>& x, const tensor<T, D>& weight) {
   return detail::access::make<T, D>(detail::matmul_variables(
-      "matmul_transposed", detail::access::of(x), detail::access::of(weight), true));
+      "matmul_transposed", detail::access::of(x), detail::access::of(weight), /*flipped=*/true));
 }
 
 template <class... A, class Fix = detail::advice<A...>>

@@ -33,7 +33,8 @@ auto sum(const tensor<T, D>& x, const detail::some_axes& axes = {},
 template <Element T, Device D>
 auto mean(const tensor<T, D>& x, const detail::some_axes& axes = {},
           detail::keep_flag keep = false) {
-  return detail::reduced<detail::mean_type<T>>("mean", x, detail::reducer::sum, axes, keep, true);
+  return detail::reduced<detail::mean_type<T>>("mean", x, detail::reducer::sum, axes, keep,
+                                               /*average=*/true);
 }
 
 /// The largest element. A NaN wins, and ties share the gradient.
@@ -69,7 +70,7 @@ tensor<T, D> variance(const tensor<T, D>& x, const detail::some_axes& axes,
 template <Floating T, Device D>
 tensor<T, D> variance(const tensor<T, D>& x, const detail::some_axes& axes = {},
                       const variance_options& options = {}) {
-  return variance(x, axes, false, options);
+  return variance(x, axes, /*keep=*/false, options);
 }
 
 /// The position of the first largest element along `axis`, by default the last. A NaN counts as

@@ -35,14 +35,14 @@ class pipeline {
     static_assert(Tensor<Output>, "to train, the last stage adds its losses into one tensor");
     using D = detail::home_of<Output>;
     return detail::access::make<float, D>(
-        detail::total_of(detail::device_for<D>(), run(micro_batches, options, true)));
+        detail::total_of(detail::device_for<D>(), run(micro_batches, options, /*train=*/true)));
   }
 
   /// Runs forward only, recording nothing, and returns each micro-batch's result. Does not wait.
   std::vector<Output> forward(const std::vector<Batch>& micro_batches,
                               const pipeline_options& options = {}) const {
     std::vector<Output> results;
-    for (detail::stage_result& result : run(micro_batches, options, false)) {
+    for (detail::stage_result& result : run(micro_batches, options, /*train=*/false)) {
       for (detail::variable& each : result.tensors) each.origin = nullptr;
       results.push_back(detail::typed_result<Output>(result));
     }

@@ -3,20 +3,10 @@
 #pragma once
 
 #include <berth/loss/linear_cross_entropy.hpp>
+#include <berth/quant/detail/head.hpp>
 #include <berth/quant/weight.hpp>
 
 namespace berth {
-namespace detail {
-
-/// A `weight` or a `quantized` that takes hidden states of `T` on `D`.
-template <class Head, class T, class D>
-concept HeadFor = std::same_as<Head, weight<T, D>> || std::same_as<Head, quantized<D>>;
-
-head_source head_from(const shared_quantized& q, dtype type);
-
-head_source head_from(const weight_data& w, dtype type);
-
-}  // namespace detail
 
 /// `linear_cross_entropy` with a `weight` or a `quantized` as the head.
 template <Floating T, Index L, Device D, detail::HeadFor<T, D> Head>

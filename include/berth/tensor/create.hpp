@@ -44,16 +44,16 @@ tensor<T, D> arange(std::int64_t count) {
 template <Floating T, Device D>
 tensor<T, D> random_normal(const shape& extents, std::uint64_t seed, float mean = 0,
                            float deviation = 1) {
-  return detail::access::make<T, D>(detail::random_array(detail::device_for<D>(), dtype_of<T>,
-                                                         extents, seed, true, mean, deviation));
+  return detail::access::make<T, D>(detail::random_array(
+      detail::device_for<D>(), dtype_of<T>, extents, seed, /*normal=*/true, mean, deviation));
 }
 
 /// Uniform between `low` and `high`.
 template <Floating T, Device D>
 tensor<T, D> random_uniform(const shape& extents, std::uint64_t seed, float low = 0,
                             float high = 1) {
-  return detail::access::make<T, D>(detail::random_array(detail::device_for<D>(), dtype_of<T>,
-                                                         extents, seed, false, low, high - low));
+  return detail::access::make<T, D>(detail::random_array(
+      detail::device_for<D>(), dtype_of<T>, extents, seed, /*normal=*/false, low, high - low));
 }
 
 /// A copy of host values in row-major order, converted to `T`. Does not wait.

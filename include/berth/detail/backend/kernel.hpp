@@ -1,8 +1,16 @@
 // What a kernel is.
 //
-// A kernel is a plain struct of views and numbers, written once for both back ends. It has a
-// `BERTH_SHARED` `name` of its own, an `extent()` of rows and columns, and a call operator that
-// takes a team: one CPU thread, or one CUDA thread block. A team offers
+// A kernel is a plain struct of views and numbers, written once for both back ends. It has no
+// base class, so that GCC lets a launch name its fields without a warning. Its members are
+//
+//   name         a `BERTH_SHARED` constant, for profilers; its address is the kernel's key
+//   by_row       false: the call operator takes (team, row, column), once for each pack
+//                true: it takes (team, row), and the team's threads share that row
+//   extent()     the rows and columns
+//   host_width   optional: the elements in a CPU thread's pack
+//   max_threads  optional: the most threads in a CUDA block
+//
+// A team is one CPU thread, or one CUDA thread block. It offers
 //
 //   width                                       elements in a pack
 //   load<V>(view, count, fill = 0, stride = 1)  a pack; lanes from `count` on hold `fill`
@@ -38,6 +46,23 @@ BERTH_HOST_DEVICE void list_rows(F f, Rows&... rows) {
   (f(rows.first, rows.stride), ...);
 }
 
+inline constexpr int default_host_width = 64;
+
+/// The `max_threads` of a kernel with a single row, which one large team reduces in a fixed order.
+inline constexpr int summary_threads = 1024;
+
+template <class Kernel>
+inline constexpr int host_width_of = default_host_width;
+template <class Kernel>
+  requires requires { Kernel::host_width; }
+inline constexpr int host_width_of<Kernel> = Kernel::host_width;
+
+template <class Kernel>
+inline constexpr int max_threads_of = 256;
+template <class Kernel>
+  requires requires { Kernel::max_threads; }
+inline constexpr int max_threads_of<Kernel> = Kernel::max_threads;
+
 /// The call operator takes `(team, row, column)`, once for each pack.
 struct pack_kernel {
   static constexpr bool by_row = false;
@@ -50,11 +75,6 @@ struct row_kernel {
   static constexpr bool by_row = true;
   static constexpr int host_width = 64;
   static constexpr int max_threads = 256;
-};
-
-/// A row kernel with a single row, which one large team reduces in a fixed order.
-struct summary_kernel : row_kernel {
-  static constexpr int max_threads = 1024;
 };
 
 }  // namespace berth::detail

@@ -16,7 +16,8 @@ inline std::optional<gemm_operand> blas_layout(const array& x) {
     const i64 stride = x.extents[rows] == 1 ? x.extents[columns] : x.strides[rows];
     if ((x.extents[columns] == 1 || x.strides[columns] == 1) && stride >= x.extents[columns] &&
         stride <= std::numeric_limits<int>::max()) {
-      return gemm_operand{{}, stride, batch_stride, flipped};
+      return gemm_operand{
+          .data = {}, .stride = stride, .batch_stride = batch_stride, .transposed = flipped};
     }
   }
   return std::nullopt;

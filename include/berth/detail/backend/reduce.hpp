@@ -26,9 +26,9 @@ array reduce_as(array x, reducer which, i64 outer, i64 length, i64 inner, dtype 
                                  parts,    which,
                                  identity, parts == 1 ? divisor : 1};
     if (inner == 1)
-      launch(x.place(), reduce_rows_kernel<V>{{}, plan});
+      launch(x.place(), reduce_rows_kernel<V>{.plan = plan});
     else
-      launch(x.place(), reduce_columns_kernel<V>{{}, plan});
+      launch(x.place(), reduce_columns_kernel<V>{.plan = plan});
     if (parts == 1) return out;
     x = std::move(out);
     length = parts;

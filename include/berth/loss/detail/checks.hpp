@@ -32,21 +32,24 @@ inline void check_settings(const loss_settings& settings, const shape& input, co
           settings.counted_rows.value_or(0), " is negative");
   require(!settings.n_items || settings.reduce == reduction::mean, name,
           ": n_items divides a mean, and this reduction is not one");
-  const auto check_tensor = [name](const char* option, const variable& x, const shape& extents,
-                                   bool differentiable) {
+  const auto check_shape = [name](const char* option, const variable& x, const shape& extents) {
     require(!x || x.value.extents == extents, name, ": ", option, " has shape ", x.value.extents,
             ", not ", extents);
-    require(differentiable || !x.tracked(), name, ": ", option, " gets no gradient; detach it");
   };
-  check_tensor("class_weight", settings.class_weight, {vocabulary}, false);
-  check_tensor("token_weight", settings.token_weight, labels, false);
-  check_tensor("bias", settings.bias, {vocabulary}, true);
+  const auto check_constant = [name](const char* option, const variable& x) {
+    require(!x.tracked(), name, ": ", option, " gets no gradient; detach it");
+  };
+  check_shape("class_weight", settings.class_weight, {vocabulary});
+  check_constant("class_weight", settings.class_weight);
+  check_shape("token_weight", settings.token_weight, labels);
+  check_constant("token_weight", settings.token_weight);
+  check_shape("bias", settings.bias, {vocabulary});
   const auto check_scalar = [&](const char* option, const scalar_value& x) {
     require(x.host.value_or(0) >= 0, name, ": ", option, " ", x.host.value_or(0),
             " is negative or not a number");
     require(!x.stored || x.stored.value.elements() == 1, name, ": ", option, " has shape ",
             x.stored.value.extents, ", not one element");
-    check_tensor(option, x.stored, x.stored.value.extents, false);
+    check_constant(option, x.stored);
   };
   check_scalar("n_items", settings.n_items);
   check_scalar("loss_scale", settings.loss_scale);

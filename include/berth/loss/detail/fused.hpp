@@ -39,7 +39,8 @@ class fused_pass {
       spare_ = hidden_rows(hidden_.type);
     if (problem_.epilogue) {
       if (problem_.d_hidden) product_ = hidden_rows(dtype::f32);
-      numbers_ = allocate(*place_, dtype::f32, {rows * epilogue_numbers(problem_, plan_.columns)});
+      numbers_ =
+          allocate(*place_, dtype::f32, {rows * epilogue_lines(problem_, plan_.columns).count});
     }
     if (problem_.compacted) clear(to_.input);
     if (problem_.rows == 0) {
@@ -89,12 +90,11 @@ class fused_pass {
 
   array chunk_of_hidden(i64 first, i64 rows) const {
     if (!problem_.compacted) return sliced(hidden_, 0, first, rows);
-    launch(*place_, gather_rows_kernel{{},
-                                       hidden_.read_rows(),
-                                       gathered_.write_rows(),
-                                       selection_from(first),
-                                       hidden_.extents[0],
-                                       {rows, problem_.depth}});
+    launch(*place_, gather_rows_kernel{.from = hidden_.read_rows(),
+                                       .to = gathered_.write_rows(),
+                                       .index = selection_from(first),
+                                       .available = hidden_.extents[0],
+                                       .size = {rows, problem_.depth}});
     return top(gathered_, rows);
   }
 
@@ -106,14 +106,13 @@ class fused_pass {
                   to_.upstream);
     if (to_.input.data && problem_.compacted) {
       multiply_into(top(spare_, rows), z, weight_);
-      launch(*place_, scatter_add_rows_kernel{{},
-                                              spare_.read_rows(),
-                                              to_.input.data.write_rows(),
-                                              selection_from(first),
-                                              hidden_.extents[0],
-                                              rows,
-                                              problem_.depth,
-                                              0});
+      launch(*place_, scatter_add_rows_kernel{.from = spare_.read_rows(),
+                                              .to = to_.input.data.write_rows(),
+                                              .index = selection_from(first),
+                                              .available = hidden_.extents[0],
+                                              .rows = rows,
+                                              .columns = problem_.depth,
+                                              .teams = 0});
     } else if (to_.input.data) {
       multiply_into(sliced(to_.input.data, 0, first, rows), z, weight_, 1, to_.input.beta());
     }
@@ -125,39 +124,45 @@ class fused_pass {
     const i64 rows = x.extents[0];
     const token_table table = tokens_->table(to_.upstream);
     const view numbers = numbers_.write();
-    const auto part = [&](i64 index) { return numbers + index * rows; };
-    const epilogue_chunk chunk{x.read_rows(),
-                               weight_.read_rows(),
-                               rows,
-                               problem_.depth,
-                               tokens_->transform().scale,
-                               part(0).as<int>(),
-                               part(1).as<float>(),
-                               part(2).as<float>(),
-                               part(4).as<float>(),
-                               part(4 + divide_up(problem_.vocabulary, epilogue_tile)).as<float>(),
-                               logits_.write_rows(),
-                               product_.write_rows(),
-                               part(3).as<int>()};
-    launch(*place_, label_logits_kernel{{}, chunk, table, first});
+    const epilogue_lines lines(problem_, plan_.columns);
+    const auto line = [&](i64 index) { return numbers + index * rows; };
+    const epilogue_chunk chunk{.hidden = x.read_rows(),
+                               .weight = weight_.read_rows(),
+                               .rows = rows,
+                               .depth = problem_.depth,
+                               .scale = tokens_->transform().scale,
+                               .labels = line(epilogue_lines::labels).as<int>(),
+                               .label_logits = line(epilogue_lines::label_logits).as<float>(),
+                               .offsets = line(epilogue_lines::offsets).as<float>(),
+                               .sums = line(epilogue_lines::sums).as<float>(),
+                               .peaks = line(lines.peaks).as<float>(),
+                               .e = logits_.write_rows(),
+                               .product = product_.write_rows(),
+                               .redo = line(epilogue_lines::redo).as<int>()};
+    launch(*place_, label_logits_kernel{.chunk = chunk, .table = table, .first_row = first});
     array e;
     for (i64 column = 0; column < problem_.vocabulary; column += plan_.columns) {
       const i64 columns = smaller(plan_.columns, problem_.vocabulary - column);
-      launch(*place_, exp_gemm_kernel{{}, chunk, column, columns, false});
-      launch(*place_, overflow_guard_kernel{{}, chunk, column, columns});
-      launch(*place_, exp_gemm_kernel{{}, chunk, column, columns, true});
+      launch(
+          *place_,
+          exp_gemm_kernel{
+              .chunk = chunk, .first_column = column, .columns = columns, .only_to_redo = false});
+      launch(*place_,
+             overflow_guard_kernel{.chunk = chunk, .first_column = column, .columns = columns});
+      launch(*place_,
+             exp_gemm_kernel{
+                 .chunk = chunk, .first_column = column, .columns = columns, .only_to_redo = true});
       e = sliced(top(logits_, rows), 1, 0, columns);
       if (product_)
         multiply_into(top(product_, rows), e, sliced(weight_, 0, column, columns), 1,
                       column == 0 ? 0 : 1);
     }
-    launch(*place_, finish_epilogue_kernel{{},
-                                           chunk,
-                                           table,
-                                           first,
-                                           to_.input.data.write_rows(),
-                                           to_.input.accumulate,
-                                           spare_.write_rows()});
+    launch(*place_, finish_epilogue_kernel{.chunk = chunk,
+                                           .table = table,
+                                           .first_row = first,
+                                           .d_hidden = to_.input.data.write_rows(),
+                                           .accumulate = to_.input.accumulate,
+                                           .scaled_hidden = spare_.write_rows()});
     if (to_.weight.data)
       multiply_into(to_.weight.data, transposed(e), top(spare_, rows), 1, to_.weight.beta());
   }

@@ -78,7 +78,9 @@ class loss_tokens {
     prepare.faults = place_->faults();
     launch(*place_, prepare);
     if (compact)
-      launch(*place_, select_tokens_kernel{{}, prepare.candidates, prepare.selection, tokens});
+      launch(*place_, select_tokens_kernel{.candidates = prepare.candidates,
+                                           .selection = prepare.selection,
+                                           .tokens = tokens});
   }
 
   /// How many rows of logits the loss needs.
@@ -112,15 +114,14 @@ class loss_tokens {
   /// The row pass over `logits`, which are the rows from `first_row` on.
   void pass(const array& logits, i64 first_row, const gradient_buffer& gradient,
             const array& upstream) const {
-    launch(*place_, row_pass_kernel{{},
-                                    table(upstream),
-                                    transform_,
-                                    logits.read_rows(),
-                                    gradient.data.write_rows(),
-                                    gradient.accumulate,
-                                    (*bias_).read(),
-                                    first_row,
-                                    logits.extents[0]});
+    launch(*place_, row_pass_kernel{.table = table(upstream),
+                                    .transform = transform_,
+                                    .logits = logits.read_rows(),
+                                    .gradient = gradient.data.write_rows(),
+                                    .accumulate = gradient.accumulate,
+                                    .bias = (*bias_).read(),
+                                    .first_row = first_row,
+                                    .rows = logits.extents[0]});
   }
 
   /// After the last row: hands out the outputs, and returns the loss, which is `into` if that is
@@ -134,15 +135,14 @@ class loss_tokens {
     const array accuracy =
         settings.accuracy != nullptr ? allocate(*place_, dtype::f32, {}) : array{};
     if (!per_token_ || accuracy) {
-      launch(*place_, total_loss_kernel{{},
-                                        losses.elements(),
-                                        losses.read(),
-                                        per_token_ ? nullptr : writing<float>(into.data),
-                                        into.accumulate,
-                                        reading<int>(targets_),
-                                        reading<i64>(argmax_),
-                                        reading<loss_totals>(totals_),
-                                        writing<float>(accuracy)});
+      launch(*place_, total_loss_kernel{.tokens = losses.elements(),
+                                        .losses = losses.read(),
+                                        .loss = per_token_ ? nullptr : writing<float>(into.data),
+                                        .accumulate = into.accumulate,
+                                        .targets = reading<int>(targets_),
+                                        .argmax = reading<i64>(argmax_),
+                                        .totals = reading<loss_totals>(totals_),
+                                        .accuracy = writing<float>(accuracy)});
     }
     if (settings.lse != nullptr) *settings.lse = lse_;
     if (settings.argmax != nullptr) *settings.argmax = argmax_;
@@ -180,9 +180,11 @@ inline void pass_on(gradient_sink& inputs, std::size_t input, array gradient,
   if (factors && elements > 0) {
     // Few enough rows that a GPU finds a factor of 1 in a single wave of blocks.
     const i64 columns = by_row ? gradient.extents[-1] : round_up(divide_up(elements, 1024), 2048);
-    launch(gradient.place(),
-           scale_rows_kernel{
-               {}, gradient.write(), elements, columns, reading<float>(factors), by_row ? 1 : 0});
+    launch(gradient.place(), scale_rows_kernel{.data = gradient.write(),
+                                               .elements = elements,
+                                               .columns = columns,
+                                               .factors = reading<float>(factors),
+                                               .factor_stride = by_row ? 1 : 0});
   }
   gradient = reshaped(gradient, inputs.extents(input));
   inputs.add(input, std::move(gradient));

@@ -23,19 +23,26 @@ struct chunk_plan {
   i64 stride() const { return round_up(columns, 64); }
 };
 
-/// The floats that the epilogue keeps for each row.
-inline i64 epilogue_numbers(const fused_problem& problem, i64 columns) {
-  return 4 + divide_up(problem.vocabulary, epilogue_tile) + divide_up(columns, epilogue_tile);
-}
+/// The epilogue keeps a few 4-byte numbers for each row, in one array of [numbers, rows]. These are
+/// the lines at which the members of `epilogue_chunk` start.
+struct epilogue_lines {
+  static constexpr i64 labels = 0, label_logits = 1, offsets = 2, redo = 3, sums = 4;
+  i64 peaks, count;
+
+  /// For slabs of so many `columns`.
+  epilogue_lines(const fused_problem& problem, i64 columns)
+      : peaks(sums + divide_up(problem.vocabulary, epilogue_tile)),
+        count(peaks + divide_up(columns, epilogue_tile)) {}
+};
 
 /// The scratch bytes that each row of a chunk needs.
 inline i64 row_bytes(const fused_problem& problem, i64 columns) {
   const i64 hidden_row = round_up(problem.depth, 8) * size_of(problem.type);
-  i64 bytes = chunk_plan{1, columns}.stride() * size_of(problem.type) +
+  i64 bytes = chunk_plan{.rows = 1, .columns = columns}.stride() * size_of(problem.type) +
               (problem.compacted ? hidden_row : 0);
   if (!problem.epilogue)
     return bytes + size_of(problem.type) + (problem.compacted && problem.d_hidden ? hidden_row : 0);
-  bytes += 4 * epilogue_numbers(problem, columns);
+  bytes += 4 * epilogue_lines(problem, columns).count;
   return bytes + (problem.d_hidden ? 4 * round_up(problem.depth, 8) : 0) +
          (problem.d_weight ? hidden_row : 0);
 }
@@ -73,9 +80,9 @@ inline chunk_plan plan_chunks(const char* operation, const fused_problem& proble
   const i64 one_row = row_bytes(problem, columns);
   require(one_row <= budget, operation, ": workspace_bytes is ", budget,
           ", but a single row needs ", one_row);
-  return {even_pieces(larger<i64>(problem.rows, 1), smaller(rows, budget / one_row),
-                      problem.epilogue ? 256 : 128),
-          columns};
+  return {.rows = even_pieces(larger<i64>(problem.rows, 1), smaller(rows, budget / one_row),
+                              problem.epilogue ? 256 : 128),
+          .columns = columns};
 }
 
 }  // namespace berth::detail

@@ -96,8 +96,9 @@ class stacked_adapters {
   std::vector<array> dropped_from(const array& x) const {
     std::vector<array> dropped = allocate_dropped(x);
     if (drops_) {
-      launch(x.place(),
-             dropout_kernel{{}, x.read_rows(), describe(dropped), {x.extents[0], x.extents[1], 4}});
+      launch(x.place(), dropout_kernel{.x = x.read_rows(),
+                                       .dropped = describe(dropped),
+                                       .size = {x.extents[0], x.extents[1], 4}});
     }
     return dropped;
   }

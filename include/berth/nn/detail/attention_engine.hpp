@@ -111,7 +111,8 @@ class attention_engine {
     u64 seed = 0;
     const auto random = [&](i64 count, i64 heads, float deviation = 1) {
       const shape extents{count, heads, kind.head_size};
-      return as_type(random_array(*place_, kind.type, extents, ++seed, true, 0, deviation), type);
+      return as_type(
+          random_array(*place_, kind.type, extents, ++seed, /*normal=*/true, 0, deviation), type);
     };
     const auto by_query = [&] { return random(tokens.queries, kind.heads); };
     const auto by_key = [&] { return random(tokens.keys, kind.key_heads); };

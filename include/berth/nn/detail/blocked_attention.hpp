@@ -85,7 +85,10 @@ class blocked_attention {
         multiply_into(own.queries(dq, at), slopes, keys(own.k, at), rule_.scale);
         beta = 1;
       }
-      rows.unpad({{data.dq, dq}, {data.dk, dk, true}, {data.dv, dv, true}}, own.key_heads);
+      rows.unpad({{data.dq, dq},
+                  {.packed = data.dk, .padded = dk, .by_key = true},
+                  {.packed = data.dv, .padded = dv, .by_key = true}},
+                 own.key_heads);
     }
   }
 
@@ -133,7 +136,9 @@ class blocked_attention {
     }
 
     void pad(std::vector<padded_rows::pair> arrays) const {
-      arrays.insert(arrays.end(), {{data.q, q}, {data.k, k, true}, {data.v, v, true}});
+      arrays.insert(arrays.end(), {{data.q, q},
+                                   {.packed = data.k, .padded = k, .by_key = true},
+                                   {.packed = data.v, .padded = v, .by_key = true}});
       rows.pad(arrays, key_heads);
     }
 

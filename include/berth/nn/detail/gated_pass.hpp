@@ -35,17 +35,16 @@ struct gated_pass {
     const std::vector<array> dropped(masks ? 1 : 0, scratch);
     if (d_gate) {
       down.input_gradient({scratch});
-      launch(gate.place(), swiglu_backward_kernel{{},
-                                                  gate.read_rows(),
-                                                  up.read_rows(),
-                                                  scratch.read_rows(),
-                                                  d_gate.write_rows(),
-                                                  d_up.write_rows(),
-                                                  product.write_rows(),
-                                                  down.adapters().describe(dropped),
-                                                  replaces_up,
-                                                  curve,
-                                                  size()});
+      launch(gate.place(), swiglu_backward_kernel{.gate = gate.read_rows(),
+                                                  .up = up.read_rows(),
+                                                  .dy = scratch.read_rows(),
+                                                  .d_gate = d_gate.write_rows(),
+                                                  .d_up = d_up.write_rows(),
+                                                  .y = product.write_rows(),
+                                                  .dropped = down.adapters().describe(dropped),
+                                                  .up_is_y = replaces_up,
+                                                  .curve = curve,
+                                                  .size = size()});
     } else if (again) {
       multiply_gate(product, {});
     }
@@ -55,14 +54,13 @@ struct gated_pass {
   grid size() const { return {gate.extents[0], gate.extents[1], 4}; }
 
   void multiply_gate(const array& product, const dropped_copies& dropped) const {
-    launch(gate.place(), swiglu_kernel{{},
-                                       gate.read_rows(),
-                                       up.read_rows(),
-                                       product.write_rows(),
-                                       dropped,
-                                       replaces_up,
-                                       curve,
-                                       size()});
+    launch(gate.place(), swiglu_kernel{.gate = gate.read_rows(),
+                                       .up = up.read_rows(),
+                                       .y = product.write_rows(),
+                                       .dropped = dropped,
+                                       .replaces_up = replaces_up,
+                                       .curve = curve,
+                                       .size = size()});
   }
 };
 

@@ -63,17 +63,16 @@ class norm_pass {
     const array terms = wants_gradient(inputs)
                             ? allocate(x.place(), dtype::f32, {size.rows, size.columns})
                             : array{};
-    launch(x.place(), rms_norm_backward_kernel{{},
-                                               x.read_rows(),
-                                               (*weight_).read(),
-                                               dy.read_rows(),
-                                               dx.write_rows(),
-                                               added.read_rows(),
-                                               terms.write().as<float>(),
-                                               heads_in(x),
-                                               size,
-                                               epsilon_,
-                                               offset_});
+    launch(x.place(), rms_norm_backward_kernel{.x = x.read_rows(),
+                                               .weight = (*weight_).read(),
+                                               .dy = dy.read_rows(),
+                                               .dx = dx.write_rows(),
+                                               .added = added.read_rows(),
+                                               .weight_terms = terms.write().as<float>(),
+                                               .heads = heads_in(x),
+                                               .size = size,
+                                               .epsilon = epsilon_,
+                                               .offset = offset_});
     if (terms) inputs.add(input_, sum_to(terms, {size.columns}));
   }
 
@@ -95,14 +94,13 @@ inline void check_rotary_table(const shape& x, const shape& table) {
 
 /// `table` is dense. A `direction` of -1 turns back, which is also the gradient. y may be x.
 inline void turn_into(const array& y, const array& x, const array& table, float direction) {
-  launch(x.place(), rope_kernel{{},
-                                x.read_rows(),
-                                table.read().as<float>(),
-                                y.write_rows(),
-                                heads_in(x),
-                                leading(table.extents).elements(),
-                                direction,
-                                {x.extents[0] * heads_in(x), x.extents[-1] / 2, 2}});
+  launch(x.place(), rope_kernel{.x = x.read_rows(),
+                                .table = table.read().as<float>(),
+                                .y = y.write_rows(),
+                                .heads = heads_in(x),
+                                .table_rows = leading(table.extents).elements(),
+                                .direction = direction,
+                                .size = {x.extents[0] * heads_in(x), x.extents[-1] / 2, 2}});
 }
 
 }  // namespace berth::detail

@@ -91,8 +91,12 @@ class padded_rows {
   const row_span* spans() const { return table_.read().as<row_span>() + first_row_; }
 
   /// Padding is 0.
-  void pad(const std::vector<pair>& arrays, i64 groups) const { copy(arrays, groups, false); }
-  void unpad(const std::vector<pair>& arrays, i64 groups) const { copy(arrays, groups, true); }
+  void pad(const std::vector<pair>& arrays, i64 groups) const {
+    copy(arrays, groups, /*back=*/false);
+  }
+  void unpad(const std::vector<pair>& arrays, i64 groups) const {
+    copy(arrays, groups, /*back=*/true);
+  }
 
  private:
   padded_rows(array table, std::size_t first_row)

@@ -29,14 +29,19 @@ inline array sorted_entries(const array& x, i64 wanted, bool descending) {
   if (by_radix) {
     sorted_runs spare = runs;
     const array scratch = make_room(spare);
-    launch(place, radix_segments_kernel{{}, x.read_rows(), runs, spare, rows, descending});
+    launch(place, radix_segments_kernel{.x = x.read_rows(),
+                                        .out = runs,
+                                        .spare = spare,
+                                        .rows = rows,
+                                        .descending = descending});
   } else {
-    launch(place, sort_segments_kernel{{}, x.read_rows(), runs, rows, descending});
+    launch(place, sort_segments_kernel{
+                      .x = x.read_rows(), .out = runs, .rows = rows, .descending = descending});
   }
   while (runs.count > 1) {
     sorted_runs merged = sorted_runs::plan(length, 2 * runs.covered, wanted);
     array next = make_room(merged);
-    launch(place, merge_runs_kernel{{}, runs, merged, rows});
+    launch(place, merge_runs_kernel{.in = runs, .out = merged, .rows = rows});
     entries = std::move(next);
     runs = merged;
   }
@@ -48,14 +53,20 @@ inline void check_positions(const char* operation, const array& index, i64 avail
   device& place = index.place();
   const i64 count = index.elements();
   if (count == 0) return;
-  check_indices_kernel check{{}, operation, index.read(), count, available, place.faults()};
+  check_indices_kernel check{.operation = operation,
+                             .index = index.read(),
+                             .count = count,
+                             .available = available,
+                             .faults = place.faults()};
   check.what = problem::index_outside;
   array suspects;
   if (count > find_suspects_kernel::span) {
     check.count = divide_up(count, find_suspects_kernel::span);
     suspects = allocate(place, dtype::i64, {check.count});
-    launch(place,
-           find_suspects_kernel{{}, index.read(), count, available, suspects.write().as<i64>()});
+    launch(place, find_suspects_kernel{.index = index.read(),
+                                       .count = count,
+                                       .available = available,
+                                       .suspects = suspects.write().as<i64>()});
     check.suspects = suspects.read().as<i64>();
   }
   launch(place, check);
@@ -78,17 +89,16 @@ inline array take_at(const array& x, int axis, const array& index) {
   const walk_strides in_index =
       along ? walk_strides{shared ? 0 : count, 0, 1}
             : (shared ? walk_strides{0, 1, 0} : walk_strides{count * inner, inner, 1});
-  launch(x.place(), gather_kernel{{},
-                                  from.read(),
-                                  index.read(),
-                                  out.write(),
-                                  {from.strides[0], 0, along ? 0 : from.strides[2]},
-                                  in_index,
-                                  from.strides[1],
-                                  from.extents[1],
-                                  from.extents[0],
-                                  along ? 1 : count,
-                                  along ? count : inner});
+  launch(x.place(), gather_kernel{.x = from.read(),
+                                  .index = index.read(),
+                                  .out = out.write(),
+                                  .in_x = {from.strides[0], 0, along ? 0 : from.strides[2]},
+                                  .in_index = in_index,
+                                  .step = from.strides[1],
+                                  .available = from.extents[1],
+                                  .blocks = from.extents[0],
+                                  .rows = along ? 1 : count,
+                                  .columns = along ? count : inner});
   return out;
 }
 
@@ -100,23 +110,29 @@ inline void add_at(const array& to, int axis, const array& index, const array& s
   const shape sizes = around(source.extents, axis);
   const i64 count = sizes[1];
   const auto plan_for = [&](const array& sums, const array& terms) {
-    return scatter_plan{sums.write(), terms.read(), sizes[0], to.extents[axis],
-                        count,        sizes[2],     shared};
+    return scatter_plan{.to = sums.write(),
+                        .from = terms.read(),
+                        .outer = sizes[0],
+                        .length = to.extents[axis],
+                        .count = count,
+                        .inner = sizes[2],
+                        .shared = shared};
   };
   // Sorting pays where an index moves a long row, or where a GPU would walk a long axis alone.
   const i64 sort_from = place.tuning().scatter.sort_from;
   if ((shared && sizes[2] >= 64) || (sort_from > 0 && count >= sort_from)) {
     const array lines =
         shared ? reshaped(index, {1, count}) : as_rows(transposed(reshaped(index, sizes)));
-    const array sorted = sorted_entries(lines, count, false);
+    const array sorted = sorted_entries(lines, count, /*descending=*/false);
     const array terms = as_dense(source);
-    launch(place, scatter_sorted_kernel{{}, plan_for(to, terms), sorted.read().as<sort_entry>()});
+    launch(place, scatter_sorted_kernel{.plan = plan_for(to, terms),
+                                        .sorted = sorted.read().as<sort_entry>()});
     return;
   }
   const dtype wide = summed_in(to.type);
   const array sums = as_type(to, wide);
   const array terms = as_dense(source, wide);
-  launch(place, scatter_in_order_kernel{{}, plan_for(sums, terms), index.read()});
+  launch(place, scatter_in_order_kernel{.plan = plan_for(sums, terms), .index = index.read()});
   if (to.type != wide) assign(to, sums);
 }
 

@@ -77,7 +77,7 @@ class pipeline_run {
     event begin;
     if (options_.trace != nullptr) {
       await_inputs(current, pass.backward, place);
-      begin = place.record(lane::compute, true);
+      begin = place.record(lane::compute, /*timed=*/true);
     }
     const auto back = [&] { backward(current.gradients, current.parts[pass.stage].first_node); };
     if (!pass.backward)
@@ -90,7 +90,7 @@ class pipeline_run {
     options_.trace->runs_.back().push_back(
         {&place,
          text(pass.backward ? "backward " : "forward ", pass.micro_batch, ", stage ", pass.stage),
-         begin, place.record(lane::compute, true)});
+         begin, place.record(lane::compute, /*timed=*/true)});
   }
 
   /// Waiting for a copy is not work, so a traced pass begins after it.

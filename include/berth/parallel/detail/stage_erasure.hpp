@@ -70,7 +70,11 @@ erased_stage erase_stage(Stage stage) {
   using output = stage_output<Stage, Input, Batch>;
   static_assert(Device<home_of<output>>, "a stage returns a tensor, or a struct of tensors");
   using D = typename first_device<home_of<Input>, home_of<Batch>, home_of<output>>::type;
-  erased_stage out{&device_for<D>, 1, nullptr, nullptr, &call_stage<Stage, Input, Batch>};
+  erased_stage out{.place = &device_for<D>,
+                   .cost = 1,
+                   .stage = nullptr,
+                   .fetch = nullptr,
+                   .call = &call_stage<Stage, Input, Batch>};
   if constexpr (requires { stage.cost(); })
     out.cost = stage.cost();
   else if constexpr (requires { stage.cost; })

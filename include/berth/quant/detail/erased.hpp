@@ -27,7 +27,7 @@ struct weight_data {
 
 [[gnu::noinline]] inline variable weight_product(const variable& x, const weight_data& w) {
   return w.packed ? quantized_product(x, w.packed)
-                  : matmul_variables("matmul_transposed", x, w.plain, true);
+                  : matmul_variables("matmul_transposed", x, w.plain, /*flipped=*/true);
 }
 
 }  // namespace berth::detail

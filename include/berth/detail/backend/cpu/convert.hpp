@@ -64,4 +64,11 @@ template <class V>
   to.visit([&](auto* typed) { convert_strided(typed, stride, from, 1, count); });
 }
 
+#ifdef BERTH_PREBUILT
+// Every kernel calls these. They come from impl/map.hpp alone, or the linker might keep the copy of
+// a file that was compiled with less optimization.
+extern template void read_elements(float*, view, i64, i64);
+extern template void write_elements(view, const float*, i64, i64);
+#endif
+
 }  // namespace berth::detail

@@ -66,7 +66,7 @@ struct cpu_team {
 template <class Kernel>
 void run_items(const Kernel& shared, i64 first, i64 last) {
   const Kernel kernel = shared;  // a local copy cannot alias the tensors
-  const cpu_team<Kernel::host_width> team;
+  const cpu_team<host_width_of<Kernel>> team;
   if constexpr (Kernel::by_row) {
     for (i64 row = first; row < last; ++row) kernel(team, row);
   } else {
@@ -91,8 +91,8 @@ void run_on_cpu(device& target, const void* erased) {
   const Kernel& kernel = *static_cast<const Kernel*>(erased);
   const grid size = kernel.extent();
   const i64 items =
-      Kernel::by_row ? size.rows : size.rows * divide_up(size.columns, Kernel::host_width);
-  const i64 cost = (Kernel::by_row ? size.columns : Kernel::host_width) * size.depth;
+      Kernel::by_row ? size.rows : size.rows * divide_up(size.columns, host_width_of<Kernel>);
+  const i64 cost = (Kernel::by_row ? size.columns : host_width_of<Kernel>)*size.depth;
   static_cast<cpu_device&>(target).enqueue_ranges(items, cost, [kernel](i64 first, i64 last) {
     if (has_wide_vectors())
       run_items_wide(kernel, first, last);

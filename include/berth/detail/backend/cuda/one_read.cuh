@@ -159,7 +159,9 @@ __global__ void __launch_bounds__(most_warps* warp_size, resident_warps / most_w
 
   auto held = load(logits, first, columns);
   const auto final_logits = [&](const auto& raw) { return General ? job.transform(raw) : raw; };
-  // The label's logit may be overwritten after the barrier, and other loads would wait there.
+  // The gradient may overwrite the logits in place, and the thread that holds the label's column
+  // stores it once it has passed the barrier in `merge_cluster`. So every thread reads this logit
+  // before that barrier. The token's terms are loaded here too, as later their latency would show.
   const float label = final_logits(pack<float, 1>{{logits[target]}})[0];
   const token_terms terms = job.table.terms_of(token, target);
 

@@ -9,7 +9,7 @@ namespace berth::detail {
 /// Blocks that must fit on a multiprocessor, which sets the register budget. At 0 ptxas chooses,
 /// and may spill to fit one more block. A part specialises this for a kernel where it does.
 template <class Kernel>
-inline constexpr int resident_blocks = Kernel::by_row ? larger(1, 512 / Kernel::max_threads) : 0;
+inline constexpr int resident_blocks = Kernel::by_row ? larger(1, 512 / max_threads_of<Kernel>) : 0;
 
 /// `T` is the type that the loop is compiled for, or void for any.
 template <class T, class Kernel, class... Position>
@@ -22,7 +22,7 @@ __device__ void call_kernel(const Kernel& kernel, Position... position) {
 
 /// A thread a pack.
 template <class Kernel, class T = void>
-__global__ void __launch_bounds__(Kernel::max_threads, resident_blocks<Kernel>)
+__global__ void __launch_bounds__(max_threads_of<Kernel>, resident_blocks<Kernel>)
     run_packs(const __grid_constant__ Kernel kernel, i64 packs_in_row, i64 packs) {
   const i64 item = i64{blockIdx.x} * blockDim.x + threadIdx.x;
   if (item >= packs) return;
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(Kernel::max_threads, resident_blocks<Kernel>)
 
 /// A block a row.
 template <class Kernel, class T = void>
-__global__ void __launch_bounds__(Kernel::max_threads, resident_blocks<Kernel>)
+__global__ void __launch_bounds__(max_threads_of<Kernel>, resident_blocks<Kernel>)
     run_rows(const __grid_constant__ Kernel kernel, i64 first_row) {
   call_kernel<T>(kernel, first_row + blockIdx.x);
 }
@@ -45,18 +45,18 @@ inline int threads_for(i64 packs, int most) {
 
 template <class T, class Kernel>
 void run_loop(cuda_device& target, const Kernel& kernel) {
-  static_assert(Kernel::max_threads % warp_size == 0);
+  static_assert(max_threads_of<Kernel> % warp_size == 0);
   const grid size = kernel.extent();
   const i64 packs_in_row = divide_up(size.columns, cuda_team::width);
   if constexpr (Kernel::by_row) {
-    const int threads = threads_for(packs_in_row, Kernel::max_threads);
+    const int threads = threads_for(packs_in_row, max_threads_of<Kernel>);
     for (i64 first = 0; first < size.rows; first += most_blocks) {
       launch_kernel(target, run_rows<Kernel, T>, {smaller(most_blocks, size.rows - first), threads},
                     kernel, first);
     }
   } else {
     const i64 packs = size.rows * packs_in_row;
-    const int threads = threads_for(packs, Kernel::max_threads);
+    const int threads = threads_for(packs, max_threads_of<Kernel>);
     launch_kernel(target, run_packs<Kernel, T>, {divide_up(packs, threads), threads}, kernel,
                   packs_in_row, packs);
   }

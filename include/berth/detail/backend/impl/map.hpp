@@ -7,6 +7,11 @@
 
 namespace berth::detail {
 
+#ifdef BERTH_PREBUILT
+template void read_elements(float*, view, i64, i64);
+template void write_elements(view, const float*, i64, i64);
+#endif
+
 template <class V>
 void launch_map(const array& out, formula which, const std::array<operand, 3>& inputs) {
   map_kernel<V> kernel;

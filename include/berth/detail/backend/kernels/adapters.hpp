@@ -13,8 +13,9 @@ struct adapter_place {
 
 /// Rounds the adapters' matrices to the layers' type, and stacks them: the A's one below the other,
 /// and the scaled B's along a diagonal. All else is 0.
-struct stack_adapters_kernel : pack_kernel {
+struct stack_adapters_kernel {
   BERTH_SHARED static constexpr const char* name = "stack adapters";
+  static constexpr bool by_row = false;
   static constexpr int host_width = 16;
 
   struct source {
@@ -61,8 +62,9 @@ struct stack_adapters_kernel : pack_kernel {
 /// What adapters with dropout give their input's gradient: the sum of mask * (d_reduced A). As
 /// GEMMs, each term would be written to memory and read back to be masked. A thread takes several
 /// rows, so that a pack of A serves them all.
-struct dropped_product_kernel : pack_kernel {
+struct dropped_product_kernel {
   BERTH_SHARED static constexpr const char* name = "dropped product";
+  static constexpr bool by_row = false;
   static constexpr int host_width = 16;
   static constexpr int rows_at_once = 4;
   /// Beyond this rank, tensor cores save more than the second pass over memory costs.

@@ -14,8 +14,9 @@ struct row_span {
 
 /// Copies some rows of several arrays to [groups, rows, length, span], with zeros after each row's
 /// end, or copies them back. A token's values are `groups` runs of `span`.
-struct pad_rows_kernel : pack_kernel {
+struct pad_rows_kernel {
   BERTH_SHARED static constexpr const char* name = "pad rows";
+  static constexpr bool by_row = false;
   static constexpr int most_operands = 5;
 
   struct operand {
@@ -64,8 +65,9 @@ struct pad_rows_kernel : pack_kernel {
 /// The softmax of a block of scores, laid out as [key head, row, query, group, key], and with
 /// `d_probabilities` its backward too. What a query does not see gets 0, as does all of a padded
 /// one.
-struct attention_softmax_kernel : row_kernel {
+struct attention_softmax_kernel {
   BERTH_SHARED static constexpr const char* name = "attention softmax";
+  static constexpr bool by_row = true;
   matrix_view scores{};  ///< float, and overwritten
   matrix_view probabilities{};
   matrix_view d_probabilities{};  ///< float

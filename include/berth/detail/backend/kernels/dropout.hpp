@@ -58,8 +58,9 @@ struct dropped_copies {
   }
 };
 
-struct dropout_kernel : pack_kernel {
+struct dropout_kernel {
   BERTH_SHARED static constexpr const char* name = "dropout";
+  static constexpr bool by_row = false;
   matrix_view x;
   dropped_copies dropped;
   grid size;

@@ -34,8 +34,9 @@ struct epilogue_chunk {
   int* redo;            ///< 1 + the first column of the latest slab that overflowed
 };
 
-struct label_logits_kernel : row_kernel {
+struct label_logits_kernel {
   BERTH_SHARED static constexpr const char* name = "label logits";
+  static constexpr bool by_row = true;
   epilogue_chunk chunk;
   token_table table;
   i64 first_row;
@@ -61,8 +62,9 @@ struct label_logits_kernel : row_kernel {
 
 /// Fills E, the sums and the peaks for one slab. On sm_90 a tensor-core kernel stands in for this
 /// body, which is slow and runs only where a test forces the path.
-struct exp_gemm_kernel : row_kernel {
+struct exp_gemm_kernel {
   BERTH_SHARED static constexpr const char* name = "exp gemm";
+  static constexpr bool by_row = true;
   static constexpr int host_width = 16;
   epilogue_chunk chunk;
   i64 first_column, columns;  ///< the first is a multiple of the tile
@@ -112,8 +114,9 @@ struct exp_gemm_query {
 
 /// After a slab's first GEMM: moves the offset of each row that overflowed, rescales what earlier
 /// slabs gathered for it, and asks for the slab to be redone.
-struct overflow_guard_kernel : row_kernel {
+struct overflow_guard_kernel {
   BERTH_SHARED static constexpr const char* name = "overflow guard";
+  static constexpr bool by_row = true;
   epilogue_chunk chunk;
   i64 first_column, columns;
 
@@ -157,8 +160,9 @@ struct overflow_guard_kernel : row_kernel {
 };
 
 /// Finishes the losses and dX, and prepares the operands of dW.
-struct finish_epilogue_kernel : row_kernel {
+struct finish_epilogue_kernel {
   BERTH_SHARED static constexpr const char* name = "finish epilogue";
+  static constexpr bool by_row = true;
   epilogue_chunk chunk;
   token_table table;
   i64 first_row;

@@ -17,8 +17,9 @@ BERTH_HOST_DEVICE void with_indices(view index, F f) {
 
 /// For each span of `index`, the place of its first value outside [0, available), or else of its
 /// first value. `check_indices_kernel`, which is a single team, then need only look at those.
-struct find_suspects_kernel : row_kernel {
+struct find_suspects_kernel {
   BERTH_SHARED static constexpr const char* name = "find suspect indices";
+  static constexpr bool by_row = true;
   static constexpr i64 span = 8192;
   view index;
   i64 count, available;
@@ -58,8 +59,9 @@ struct walk_strides {
 
 /// out[i, j, k] = x[i, j, k] moved by index[i, j, k] * step, or 0 where the index is outside
 /// [0, available). `out` is dense.
-struct gather_kernel : pack_kernel {
+struct gather_kernel {
   BERTH_SHARED static constexpr const char* name = "gather";
+  static constexpr bool by_row = false;
   static constexpr int host_width = 1024;
   view x, index, out;
   walk_strides in_x, in_index;
@@ -129,8 +131,9 @@ struct scatter_plan {
 };
 
 /// A thread walks along the whole axis. The elements are float or int64.
-struct scatter_in_order_kernel : pack_kernel {
+struct scatter_in_order_kernel {
   BERTH_SHARED static constexpr const char* name = "scatter-add in order";
+  static constexpr bool by_row = false;
   scatter_plan plan;
   view index;
 
@@ -172,8 +175,9 @@ struct scatter_in_order_kernel : pack_kernel {
 };
 
 /// The indices are sorted, and a thread that finds the first of some equal ones adds for them all.
-struct scatter_sorted_kernel : pack_kernel {
+struct scatter_sorted_kernel {
   BERTH_SHARED static constexpr const char* name = "scatter-add sorted";
+  static constexpr bool by_row = false;
   static constexpr int host_width = 256;
   scatter_plan plan;
   const sort_entry* sorted;  ///< [count] if the indices are shared, otherwise [outer, inner, count]
@@ -224,8 +228,9 @@ struct scatter_sorted_kernel : pack_kernel {
 };
 
 /// out[row, column] = whether index[row] is that column
-struct one_hot_kernel : pack_kernel {
+struct one_hot_kernel {
   BERTH_SHARED static constexpr const char* name = "one hot";
+  static constexpr bool by_row = false;
   view index, out;
   grid size;
 

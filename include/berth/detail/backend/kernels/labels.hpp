@@ -11,8 +11,10 @@ namespace berth::detail {
 inline constexpr int nothing = -1;
 
 /// Shifts and checks the labels, and works out the divisors.
-struct prepare_labels_kernel : summary_kernel {
+struct prepare_labels_kernel {
   BERTH_SHARED static constexpr const char* name = "prepare labels";
+  static constexpr bool by_row = true;
+  static constexpr int max_threads = summary_threads;
   const char* operation = nullptr;
   view labels{};
   i64 tokens = 0, vocabulary = 0, ignore_index = 0;
@@ -98,8 +100,9 @@ struct prepare_labels_kernel : summary_kernel {
 };
 
 /// Moves the candidates that are not `nothing` to the front of `selection`. A GPU does it with CUB.
-struct select_tokens_kernel : row_kernel {
+struct select_tokens_kernel {
   BERTH_SHARED static constexpr const char* name = "select tokens";
+  static constexpr bool by_row = true;
   const int* candidates;
   int* selection;
   i64 tokens;
@@ -115,8 +118,10 @@ struct select_tokens_kernel : row_kernel {
 };
 
 /// Adds up the tokens' losses, and counts the right predictions.
-struct total_loss_kernel : summary_kernel {
+struct total_loss_kernel {
   BERTH_SHARED static constexpr const char* name = "total loss";
+  static constexpr bool by_row = true;
+  static constexpr int max_threads = summary_threads;
   i64 tokens;
   view losses;
   float* loss;  ///< optional
@@ -154,8 +159,9 @@ struct total_loss_kernel : summary_kernel {
 };
 
 /// Reports a loss that has written its gradient ahead of time, and is then scaled.
-struct expect_one_kernel : row_kernel {
+struct expect_one_kernel {
   BERTH_SHARED static constexpr const char* name = "expect one";
+  static constexpr bool by_row = true;
   const char* operation;
   const float* value;
   fault* faults;

@@ -35,8 +35,9 @@ BERTH_HOST_DEVICE float sum_of_terms(i64 count, Term term) {
   return total(sums) + rest;
 }
 
-struct layer_norm_kernel : row_kernel {
+struct layer_norm_kernel {
   BERTH_SHARED static constexpr const char* name = "layer norm";
+  static constexpr bool by_row = true;
   matrix_view x, y;
   view weight, bias;
   row_statistics* statistics;
@@ -49,7 +50,7 @@ struct layer_norm_kernel : row_kernel {
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
     const i64 n = size.columns;
     const view in = x.row(row);
-    if constexpr (Team::width == host_width) {
+    if constexpr (Team::width == default_host_width) {
       if (in.type == dtype::f32) return on_host_floats(row);
     }
     pack<float, Team::width> sums{};
@@ -92,8 +93,9 @@ struct layer_norm_kernel : row_kernel {
 };
 
 /// The gradient of the input.
-struct layer_norm_backward_kernel : row_kernel {
+struct layer_norm_backward_kernel {
   BERTH_SHARED static constexpr const char* name = "layer norm backward";
+  static constexpr bool by_row = true;
   matrix_view x, dy, dx;
   view weight;
   const row_statistics* statistics;
@@ -109,7 +111,7 @@ struct layer_norm_backward_kernel : row_kernel {
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
     const i64 n = size.columns;
-    if constexpr (Team::width == host_width) {
+    if constexpr (Team::width == default_host_width) {
       if (x.first.type == dtype::f32) return on_host_floats(row);
     }
     const row_statistics own = statistics[row];
@@ -167,8 +169,9 @@ struct layer_norm_backward_kernel : row_kernel {
 };
 
 /// The gradients of the weight and the bias, each summed over spans of rows.
-struct layer_norm_parameters_kernel : pack_kernel {
+struct layer_norm_parameters_kernel {
   BERTH_SHARED static constexpr const char* name = "layer norm parameters";
+  static constexpr bool by_row = false;
   static constexpr int host_width = 256;
   static constexpr i64 span = 16;
   matrix_view x, dy;

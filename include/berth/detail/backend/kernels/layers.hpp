@@ -25,8 +25,9 @@ BERTH_HOST_DEVICE pack<float, Width> shifted(const pack<float, Width>& values, f
 }
 
 /// y = added + x / rms(x) * (offset + weight)
-struct rms_norm_kernel : row_kernel {
+struct rms_norm_kernel {
   BERTH_SHARED static constexpr const char* name = "rms norm";
+  static constexpr bool by_row = true;
   matrix_view x;
   view weight;
   matrix_view y;
@@ -68,8 +69,9 @@ struct rms_norm_kernel : row_kernel {
   }
 };
 
-struct rms_norm_backward_kernel : row_kernel {
+struct rms_norm_backward_kernel {
   BERTH_SHARED static constexpr const char* name = "rms norm backward";
+  static constexpr bool by_row = true;
   matrix_view x;
   view weight;
   matrix_view dy;
@@ -128,8 +130,9 @@ struct rms_norm_backward_kernel : row_kernel {
 };
 
 /// table[token] = the cosines, then the sines, of position[token] * frequencies.
-struct rotary_table_kernel : pack_kernel {
+struct rotary_table_kernel {
   BERTH_SHARED static constexpr const char* name = "rotary table";
+  static constexpr bool by_row = false;
   static constexpr int host_width = 8;
   view positions, frequencies, table;
   grid size;
@@ -159,8 +162,9 @@ struct rotary_table_kernel : pack_kernel {
 };
 
 /// Turns element i of each head with element i + half. A row is one head of one token.
-struct rope_kernel : pack_kernel {
+struct rope_kernel {
   BERTH_SHARED static constexpr const char* name = "rope";
+  static constexpr bool by_row = false;
   static constexpr int host_width = 32;
   matrix_view x;
   float* table;
@@ -204,8 +208,9 @@ BERTH_HOST_DEVICE pack<float, Width> off_zero(const pack<float, Width>& gates, b
 }
 
 /// y = activation(gate) * up
-struct swiglu_kernel : pack_kernel {
+struct swiglu_kernel {
   BERTH_SHARED static constexpr const char* name = "swiglu";
+  static constexpr bool by_row = false;
   matrix_view gate, up, y;
   dropped_copies dropped;
   bool replaces_up;  ///< the backward pass will get y instead of `up`
@@ -233,8 +238,9 @@ struct swiglu_kernel : pack_kernel {
 };
 
 /// Both gradients of y = activation(gate) * up, and y again.
-struct swiglu_backward_kernel : pack_kernel {
+struct swiglu_backward_kernel {
   BERTH_SHARED static constexpr const char* name = "swiglu backward";
+  static constexpr bool by_row = false;
   matrix_view gate, up, dy;
   matrix_view d_gate, d_up;
   matrix_view y;  ///< optional

@@ -7,8 +7,9 @@
 namespace berth::detail {
 
 /// For each row of the dense `x`, a shift and sum(exp(x - shift)).
-struct exp_sums_kernel : row_kernel {
+struct exp_sums_kernel {
   BERTH_SHARED static constexpr const char* name = "sums of exponentials";
+  static constexpr bool by_row = true;
   view x;
   float* shifts;
   float* sums;

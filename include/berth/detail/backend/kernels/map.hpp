@@ -9,8 +9,9 @@ namespace berth::detail {
 
 /// out = formula(a, b, c), computed in `V`: float or i64.
 template <class V>
-struct map_kernel : pack_kernel {
+struct map_kernel {
   BERTH_SHARED static constexpr const char* name = std::is_same_v<V, float> ? "map" : "integer map";
+  static constexpr bool by_row = false;
   static constexpr int outer_axes = 5;
 
   struct strided {
@@ -67,8 +68,9 @@ struct map_kernel : pack_kernel {
 };
 
 /// out[i] = i
-struct iota_kernel : pack_kernel {
+struct iota_kernel {
   BERTH_SHARED static constexpr const char* name = "iota";
+  static constexpr bool by_row = false;
   view out;
   i64 count;
 
@@ -81,8 +83,9 @@ struct iota_kernel : pack_kernel {
 };
 
 /// out[i] = base + scale * a standard normal or uniform number
-struct random_kernel : pack_kernel {
+struct random_kernel {
   BERTH_SHARED static constexpr const char* name = "random";
+  static constexpr bool by_row = false;
   view out;
   i64 count;
   u64 seed;

@@ -34,8 +34,9 @@ BERTH_WIDE_VECTORS inline void look_up_nibbles(float* out, const u8* codes, int 
 #endif
 
 /// out[i] = levels[nibble i] * the scale of its block
-struct dequantize_4bit_kernel : pack_kernel {
+struct dequantize_4bit_kernel {
   BERTH_SHARED static constexpr const char* name = "dequantize 4 bits";
+  static constexpr bool by_row = false;
   matrix_view out;
   grid size;  ///< blocks run on from one row into the next
   dtype rounding;
@@ -91,8 +92,9 @@ struct dequantize_4bit_kernel : pack_kernel {
 };
 
 /// out = code * the scale of its tile, for int8 and FP8 codes
-struct dequantize_8bit_kernel : pack_kernel {
+struct dequantize_8bit_kernel {
   BERTH_SHARED static constexpr const char* name = "dequantize 8 bits";
+  static constexpr bool by_row = false;
   matrix_view out;
   grid size;
   dtype rounding;
@@ -147,8 +149,9 @@ struct dequantize_8bit_kernel : pack_kernel {
 
 /// Gives each `group` of adjacent values a scale from its largest magnitude, and each value the
 /// nearest code. A group with an infinity or a NaN gets an infinite scale.
-struct quantize_kernel : row_kernel {
+struct quantize_kernel {
   BERTH_SHARED static constexpr const char* name = "quantize";
+  static constexpr bool by_row = true;
   enum class coding : u8 { table, int8, e4m3 };
 
   view in;
@@ -201,8 +204,9 @@ struct quantize_kernel : row_kernel {
 
 /// Double quantization: gives each `group` of scales an outer scale, and each scale the code of the
 /// level nearest to (scale - offset) / that.
-struct quantize_scales_kernel : row_kernel {
+struct quantize_scales_kernel {
   BERTH_SHARED static constexpr const char* name = "quantize scales";
+  static constexpr bool by_row = true;
   const float* scales;
   i64 count, group;
   float offset;

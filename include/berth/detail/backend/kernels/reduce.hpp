@@ -28,9 +28,10 @@ struct reduction_plan {
 
 /// For inner == 1.
 template <class V>
-struct reduce_rows_kernel : row_kernel {
+struct reduce_rows_kernel {
   BERTH_SHARED static constexpr const char* name =
       std::is_same_v<V, float> ? "reduce rows" : "reduce integer rows";
+  static constexpr bool by_row = true;
   reduction_plan<V> plan;
 
   BERTH_HOST_DEVICE grid extent() const { return {plan.outer * plan.parts, plan.span}; }
@@ -52,9 +53,10 @@ struct reduce_rows_kernel : row_kernel {
 };
 
 template <class V>
-struct reduce_columns_kernel : pack_kernel {
+struct reduce_columns_kernel {
   BERTH_SHARED static constexpr const char* name =
       std::is_same_v<V, float> ? "reduce columns" : "reduce integer columns";
+  static constexpr bool by_row = false;
   reduction_plan<V> plan;
 
   BERTH_HOST_DEVICE grid extent() const { return {plan.outer * plan.parts, plan.inner, plan.span}; }

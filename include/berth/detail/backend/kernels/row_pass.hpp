@@ -66,8 +66,9 @@ struct token_table {
 };
 
 /// Reads each row twice: once for its summary, once for its gradient. It takes every option.
-struct row_pass_kernel : row_kernel {
+struct row_pass_kernel {
   BERTH_SHARED static constexpr const char* name = "row pass";
+  static constexpr bool by_row = true;
   static constexpr int host_width = 256;
   static constexpr int max_threads = 512;
   token_table table;
@@ -93,7 +94,10 @@ struct row_pass_kernel : row_kernel {
     row_summary summary;
     row_slope slope;
     if (target != nothing || table.describes_all) {
-      const float label = label_logit(row, target);  // it may be overwritten after the barrier
+      // The gradient may overwrite the logits in place, and the thread that owns the label's column
+      // starts on that as soon as it leaves `reduce`. So every thread reads this logit before
+      // `reduce`, whose barrier lets none through until all have arrived.
+      const float label = label_logit(row, target);
       summary = team.reduce(summarise(team, row, label), merge_summaries{});
       if (team.leader()) table.describe(token, summary);
       if (target != nothing)

@@ -7,8 +7,9 @@
 namespace berth::detail {
 
 /// to[row] = from[index[row]], or zeros where the index is not a row of `from`.
-struct gather_rows_kernel : pack_kernel {
+struct gather_rows_kernel {
   BERTH_SHARED static constexpr const char* name = "gather rows";
+  static constexpr bool by_row = false;
   matrix_view from, to;
   view index;
   i64 available;
@@ -29,8 +30,9 @@ struct gather_rows_kernel : pack_kernel {
 /// to[index[row]] += from[row], where the index is a row of `to`. Indices may repeat: each team
 /// owns the rows of one residue and adds in order, so there are no atomics and two runs give the
 /// same bits.
-struct scatter_add_rows_kernel : row_kernel {
+struct scatter_add_rows_kernel {
   BERTH_SHARED static constexpr const char* name = "scatter-add rows";
+  static constexpr bool by_row = true;
   matrix_view from, to;
   view index;
   i64 available, rows, columns;
@@ -57,8 +59,10 @@ struct scatter_add_rows_kernel : row_kernel {
 };
 
 /// Reports the first index that is not a row of the table.
-struct check_indices_kernel : summary_kernel {
+struct check_indices_kernel {
   BERTH_SHARED static constexpr const char* name = "check indices";
+  static constexpr bool by_row = true;
+  static constexpr int max_threads = summary_threads;
   const char* operation;
   view index;
   i64 count, available;
@@ -83,8 +87,9 @@ struct check_indices_kernel : summary_kernel {
 };
 
 /// Multiplies each row by its factor, in place. A factor of 1 costs no pass over the row.
-struct scale_rows_kernel : row_kernel {
+struct scale_rows_kernel {
   BERTH_SHARED static constexpr const char* name = "scale rows";
+  static constexpr bool by_row = true;
   view data;
   i64 elements, columns;  ///< the last row may be short
   const float* factors;

@@ -9,8 +9,9 @@ namespace berth::detail {
 /// Running sums along the middle axis of a dense [outer, length, inner], in float or int64. The
 /// axis is cut into `parts` of `span` elements, counted in the direction of the sums, and a thread
 /// walks one of them.
-struct running_sum_kernel : pack_kernel {
+struct running_sum_kernel {
   BERTH_SHARED static constexpr const char* name = "running sum";
+  static constexpr bool by_row = false;
   view in;
   view out;     ///< if absent, the kernel writes `totals` instead of reading them
   view totals;  ///< [outer, parts, inner]: written, each part's sum; read, their running sums

@@ -8,8 +8,9 @@
 namespace berth::detail {
 
 /// out = sign * factor * (sin or cos of x), on dense arrays.
-struct sine_kernel : pack_kernel {
+struct sine_kernel {
   BERTH_SHARED static constexpr const char* name = "sine";
+  static constexpr bool by_row = false;
   view x, out;
   view factor;  ///< optional
   i64 count;

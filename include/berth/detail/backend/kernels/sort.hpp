@@ -48,8 +48,9 @@ struct sorted_runs {
 };
 
 /// A thread sorts a segment by insertion. Once its run is full, most elements cost one comparison.
-struct sort_segments_kernel : pack_kernel {
+struct sort_segments_kernel {
   BERTH_SHARED static constexpr const char* name = "sort segments";
+  static constexpr bool by_row = false;
   static constexpr int host_width = 16;
   matrix_view x;
   sorted_runs out;
@@ -86,8 +87,9 @@ struct sort_segments_kernel : pack_kernel {
 
 /// A thread sorts a long segment whole, byte by byte from the lowest, and skips the bytes in which
 /// its keys cannot differ. Only CPUs run it: a GPU's thread has no room for the counts.
-struct radix_segments_kernel : pack_kernel {
+struct radix_segments_kernel {
   BERTH_SHARED static constexpr const char* name = "radix-sort segments";
+  static constexpr bool by_row = false;
   matrix_view x;
   sorted_runs out, spare;  ///< alike, and with room for all that a run covers
   i64 rows;
@@ -140,8 +142,9 @@ struct radix_segments_kernel : pack_kernel {
 };
 
 /// Merges runs 2i and 2i + 1 of `in` into run i of `out`. A thread writes a pack of it.
-struct merge_runs_kernel : pack_kernel {
+struct merge_runs_kernel {
   BERTH_SHARED static constexpr const char* name = "merge runs";
+  static constexpr bool by_row = false;
   static constexpr int host_width = 512;
   sorted_runs in, out;
   i64 rows;

@@ -12,7 +12,7 @@ inline loss_tokens tokens_for_logits(const loss_settings& settings, const array&
           ": the logits are a scalar; their last axis is the vocabulary");
   require(settings.path != loss_path::epilogue, settings.operation,
           ": only the fused loss has the epilogue path");
-  return {settings, logits.extents, labels, logits.extents[-1], false};
+  return {settings, logits.extents, labels, logits.extents[-1], /*may_compact=*/false};
 }
 
 /// One pass over all `rows` of logits.

@@ -18,7 +18,7 @@ inline loss_tokens tokens_for_head(const loss_settings& settings, const array& h
   require(hidden.rank() >= 1 && head.rank() == 2 && hidden.extents[-1] == head[1],
           settings.operation, ": hidden states of shape ", hidden.extents,
           " do not fit a weight of shape ", head, ", which is [vocabulary, hidden]");
-  return {settings, hidden.extents, labels, head[0], true};
+  return {settings, hidden.extents, labels, head[0], /*may_compact=*/true};
 }
 
 /// The gradients in the forward pass, while each chunk of logits exists; backward only scales them.
@@ -45,8 +45,9 @@ inline variable fused_loss_early(const variable& hidden, const head_source& head
                     const array& upstream, gradient_sink& inputs) mutable {
                   device& place = upstream.place();
                   if (direct)
-                    launch(place,
-                           expect_one_kernel{{}, name, reading<float>(upstream), place.faults()});
+                    launch(place, expect_one_kernel{.operation = name,
+                                                    .value = reading<float>(upstream),
+                                                    .faults = place.faults()});
                   pass_on(inputs, 0, std::move(to.input.data), upstream);
                   pass_on(inputs, 1, std::move(to.weight.data), upstream);
                   pass_on(inputs, 2, std::move(to.bias.data), upstream);

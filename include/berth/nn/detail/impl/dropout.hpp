@@ -28,7 +28,8 @@ BERTH_OUT_OF_LINE array dropout_mask::operator()(const array& given) const {
   array y = allocate_like(x);
   dropped_copies dropped{.count = 1, .keys = rows.read()};
   dropped.copies[0] = {{y.write(), size.columns}, {probability, seed}};
-  launch(x.place(), dropout_kernel{{}, {x.read(), size.columns}, dropped, size});
+  launch(x.place(),
+         dropout_kernel{.x = {x.read(), size.columns}, .dropped = dropped, .size = size});
   return y;
 }
 

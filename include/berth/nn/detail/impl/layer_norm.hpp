@@ -17,27 +17,25 @@ inline void layer_norm_backward(gradient_sink& inputs, const array& x, const arr
   if (inputs.wants(0)) {
     // In a residual stream this adds to the gradient that came around the block.
     const gradient_buffer dx = inputs.buffer(0);
-    launch(x.place(), layer_norm_backward_kernel{{},
-                                                 x.read_rows(),
-                                                 dy.read_rows(),
-                                                 {dx.data.write(), columns},
-                                                 weight.read(),
-                                                 records,
-                                                 {rows, columns, 2},
-                                                 dx.accumulate});
+    launch(x.place(), layer_norm_backward_kernel{.x = x.read_rows(),
+                                                 .dy = dy.read_rows(),
+                                                 .dx = {dx.data.write(), columns},
+                                                 .weight = weight.read(),
+                                                 .statistics = records,
+                                                 .size = {rows, columns, 2},
+                                                 .accumulate = dx.accumulate});
   }
   if (!inputs.wants(1) && !inputs.wants(2)) return;
   const array weight_terms = allocate(
       x.place(), dtype::f32, {divide_up(rows, layer_norm_parameters_kernel::span), columns});
   const array bias_terms = allocate_like(weight_terms);
-  launch(x.place(), layer_norm_parameters_kernel{{},
-                                                 x.read_rows(),
-                                                 dy.read_rows(),
-                                                 weight_terms.write_rows(),
-                                                 bias_terms.write_rows(),
-                                                 records,
-                                                 rows,
-                                                 columns});
+  launch(x.place(), layer_norm_parameters_kernel{.x = x.read_rows(),
+                                                 .dy = dy.read_rows(),
+                                                 .weight_terms = weight_terms.write_rows(),
+                                                 .bias_terms = bias_terms.write_rows(),
+                                                 .statistics = records,
+                                                 .rows = rows,
+                                                 .columns = columns});
   if (inputs.wants(1)) inputs.add(1, sum_to(weight_terms, {columns}));
   if (inputs.wants(2)) inputs.add(2, sum_to(bias_terms, {columns}));
 }
@@ -55,14 +53,13 @@ BERTH_OUT_OF_LINE variable layer_norm_variable(const variable& input, const vari
   const array shifts = as_dense(bias.value);
   const array y = allocate_like(input.value);
   const array statistics = allocate_records<row_statistics>(x.place(), x.extents[0]);
-  launch(x.place(), layer_norm_kernel{{},
-                                      x.read_rows(),
-                                      {y.write(), extents[-1]},
-                                      factors.read(),
-                                      shifts.read(),
-                                      statistics.write().as<row_statistics>(),
-                                      {x.extents[0], extents[-1], 2},
-                                      epsilon});
+  launch(x.place(), layer_norm_kernel{.x = x.read_rows(),
+                                      .y = {y.write(), extents[-1]},
+                                      .weight = factors.read(),
+                                      .bias = shifts.read(),
+                                      .statistics = statistics.write().as<row_statistics>(),
+                                      .size = {x.extents[0], extents[-1], 2},
+                                      .epsilon = epsilon});
   return record("layer_norm", y, {input.origin, weight.origin, bias.origin},
                 [statistics, rows = saved(x), kept = saved(factors)](const array& gradient,
                                                                      gradient_sink& inputs) {

@@ -14,11 +14,10 @@ BERTH_OUT_OF_LINE array rotary_array(const array& given, const array& frequencie
   const array rates = as_dense(frequencies);
   array table =
       allocate(given.place(), dtype::f32, appended(given.extents, {2 * rates.extents[0]}));
-  launch(table.place(), rotary_table_kernel{{},
-                                            positions.read(),
-                                            rates.read(),
-                                            table.write(),
-                                            {positions.elements(), rates.extents[0], 16}});
+  launch(table.place(), rotary_table_kernel{.positions = positions.read(),
+                                            .frequencies = rates.read(),
+                                            .table = table.write(),
+                                            .size = {positions.elements(), rates.extents[0], 16}});
   return table;
 }
 

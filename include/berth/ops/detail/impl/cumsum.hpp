@@ -18,13 +18,21 @@ inline array running_sums(const array& given, int axis, dtype type, bool reverse
   const scan_tuning& tuning = place.tuning().scan;
   const i64 span = smaller(length, inner == 1 ? tuning.last_axis_span : tuning.span);
   const i64 parts = divide_up(length, span);
-  running_sum_kernel kernel{{}, x.read(), {}, {}, outer, length, inner, span, parts, reversed};
+  running_sum_kernel kernel{.in = x.read(),
+                            .out = {},
+                            .totals = {},
+                            .outer = outer,
+                            .length = length,
+                            .inner = inner,
+                            .span = span,
+                            .parts = parts,
+                            .reversed = reversed};
   array totals;
   if (parts > 1) {
     totals = allocate(place, summed_in(type), {outer, parts, inner});
     kernel.totals = totals.write();
     launch(place, kernel);
-    totals = running_sums(totals, 1, totals.type, false);
+    totals = running_sums(totals, 1, totals.type, /*reversed=*/false);
     kernel.totals = totals.read();
   }
   kernel.out = out.write();
@@ -34,9 +42,9 @@ inline array running_sums(const array& given, int axis, dtype type, bool reverse
 
 BERTH_OUT_OF_LINE variable cumsum_variable(const variable& x, int axis, dtype type) {
   axis = axis_of("cumsum", x.value.extents, axis);
-  return record("cumsum", running_sums(x.value, axis, type, false), {x.origin},
+  return record("cumsum", running_sums(x.value, axis, type, /*reversed=*/false), {x.origin},
                 [axis](const array& gradient, gradient_sink& inputs) {
-                  inputs.add(0, running_sums(gradient, axis, gradient.type, true));
+                  inputs.add(0, running_sums(gradient, axis, gradient.type, /*reversed=*/true));
                 });
 }
 

@@ -75,7 +75,8 @@ BERTH_OUT_OF_LINE array one_hot_array(const array& index, i64 classes, dtype typ
   array out = allocate(index.place(), type, appended(index.extents, {classes}));
   check_positions("one_hot", positions, classes);
   launch(index.place(),
-         one_hot_kernel{{}, positions.read(), out.write(), {index.elements(), classes}});
+         one_hot_kernel{
+             .index = positions.read(), .out = out.write(), .size = {index.elements(), classes}});
   return out;
 }
 

@@ -57,11 +57,10 @@ inline exp_sums sum_exponentials(const array& x, axis_set chosen) {
     for (int axis = first; axis < x.rank(); ++axis) kept[axis] = 1;
     exp_sums out{allocate(place, dtype::f32, kept), allocate(place, dtype::f32, kept)};
     const array rows = as_dense(x);
-    launch(place, exp_sums_kernel{{},
-                                  rows.read(),
-                                  out.shift.write().as<float>(),
-                                  out.sum.write().as<float>(),
-                                  {kept.elements(), length, 2}});
+    launch(place, exp_sums_kernel{.x = rows.read(),
+                                  .shifts = out.shift.write().as<float>(),
+                                  .sums = out.sum.write().as<float>(),
+                                  .size = {kept.elements(), length, 2}});
     return out;
   }
   const array top = reduce_over(x, reducer::maximum, chosen, dtype::f32);
@@ -141,7 +140,8 @@ BERTH_OUT_OF_LINE variable variance_variable(const variable& x, const some_axes&
 BERTH_OUT_OF_LINE array first_largest(const array& x, int axis) {
   axis = axis_of("argmax", x.extents, axis);
   const i64 length = x.extents[axis];
-  const array top = reduce_variable("argmax", x, reducer::maximum, x.type, axis, true).value;
+  const array top =
+      reduce_variable("argmax", x, reducer::maximum, x.type, axis, /*keep=*/true).value;
   const array largest = allocate(x.place(), dtype::boolean, x.extents);
   map_into(largest, formula::not_equal, x, x);
   const array equal = allocate_like(largest);
@@ -153,7 +153,8 @@ BERTH_OUT_OF_LINE array first_largest(const array& x, int axis) {
   const array positions = allocate(x.place(), dtype::i64, x.extents);
   map_into(positions, formula::select, largest,
            reshaped(counting_array(x.place(), dtype::i64, length), along), length);
-  return reduce_variable("argmax", positions, reducer::minimum, dtype::i64, axis, false).value;
+  return reduce_variable("argmax", positions, reducer::minimum, dtype::i64, axis, /*keep=*/false)
+      .value;
 }
 
 }  // namespace berth::detail

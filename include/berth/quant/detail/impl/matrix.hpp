@@ -17,29 +17,28 @@ BERTH_OUT_OF_LINE void dequantize_into(const array& out, const quantized_data& q
   if (q.four_bit()) {
     // As one long row, packs stay in step with the blocks whatever the rows' length.
     const bool flat = out.dense();
-    launch(q.place(), dequantize_4bit_kernel{{},
-                                             {out.write(), flat ? out.elements() : out.strides[0]},
-                                             flat ? grid{1, out.elements()} : size,
-                                             q.rounding,
-                                             codes,
-                                             floats(q.levels),
-                                             q.block,
-                                             q.scales.read(),
-                                             floats(q.scale_levels),
-                                             floats(q.outer_scales),
-                                             larger<i64>(q.outer_block, 1),
-                                             q.offset});
+    launch(q.place(),
+           dequantize_4bit_kernel{.out = {out.write(), flat ? out.elements() : out.strides[0]},
+                                  .size = flat ? grid{1, out.elements()} : size,
+                                  .rounding = q.rounding,
+                                  .codes = codes,
+                                  .levels = floats(q.levels),
+                                  .block = q.block,
+                                  .scales = q.scales.read(),
+                                  .scale_levels = floats(q.scale_levels),
+                                  .outer_scales = floats(q.outer_scales),
+                                  .outer_block = larger<i64>(q.outer_block, 1),
+                                  .offset = q.offset});
   } else {
-    launch(q.place(), dequantize_8bit_kernel{{},
-                                             out.write_rows(),
-                                             size,
-                                             q.rounding,
-                                             q.format == quant_format::int8,
-                                             codes,
-                                             floats(q.scales),
-                                             q.tile_rows,
-                                             q.tile_columns,
-                                             q.tiles()[1]});
+    launch(q.place(), dequantize_8bit_kernel{.out = out.write_rows(),
+                                             .size = size,
+                                             .rounding = q.rounding,
+                                             .integer = q.format == quant_format::int8,
+                                             .codes = codes,
+                                             .scales = floats(q.scales),
+                                             .tile_rows = q.tile_rows,
+                                             .tile_columns = q.tile_columns,
+                                             .tiles_across = q.tiles()[1]});
   }
 }
 
@@ -86,7 +85,7 @@ inline level_finder finder_of(quant_format format) {
   const auto levels = levels_of(format);
   std::array<u32, 16> ascending{11, 10, 13, 12, 15, 14, 9, 0, 8, 1, 6, 7, 4, 5, 2, 3};
   if (format == quant_format::nf4) std::iota(ascending.begin(), ascending.end(), 0U);
-  level_finder finder{{}, {}, ascending[0]};
+  level_finder finder{.bounds = {}, .steps = {}, .lowest = ascending[0]};
   for (std::size_t k = 0; k < 15; ++k) {
     finder.bounds[k] = (levels[ascending[k]] + levels[ascending[k + 1]]) / 2;
     finder.steps[k] = ascending[k + 1] - ascending[k];
@@ -120,14 +119,13 @@ inline void quantize_scales(quantized_data& q) {
                              static_cast<float>(larger<i64>(count, 1))));
   q.scale_levels = upload(place, dtype::f32, {256}, scale_levels().data());
   q.outer_scales = allocate(place, dtype::f32, {q.outer_count()});
-  launch(place, quantize_scales_kernel{{},
-                                       scales.read().as<float>(),
-                                       count,
-                                       q.outer_block,
-                                       q.offset,
-                                       q.scale_levels.read().as<float>(),
-                                       q.scales.write().as<u8>(),
-                                       q.outer_scales.write().as<float>()});
+  launch(place, quantize_scales_kernel{.scales = scales.read().as<float>(),
+                                       .count = count,
+                                       .group = q.outer_block,
+                                       .offset = q.offset,
+                                       .levels = q.scale_levels.read().as<float>(),
+                                       .codes = q.scales.write().as<u8>(),
+                                       .outer_scales = q.outer_scales.write().as<float>()});
 }
 
 BERTH_OUT_OF_LINE shared_quantized quantized_from(device& place, const quant_layout& layout,
@@ -147,14 +145,14 @@ BERTH_OUT_OF_LINE shared_quantized quantized_from(device& place, const quant_lay
   for (i64 row = 0; row < layout.extents[0] && columns > 0; row += step) {
     const array rows = as_dense(rows_at(row, smaller(step, layout.extents[0] - row)));
     const i64 at = row * columns;
-    launch(place, quantize_kernel{{},
-                                  rows.read(),
-                                  rows.elements(),
-                                  group,
-                                  kind,
-                                  finder_of(q->format),
-                                  q->codes.write().as<u8>() + (layout.four_bit() ? at / 2 : at),
-                                  q->scales.write().as<float>() + at / group});
+    launch(place,
+           quantize_kernel{.in = rows.read(),
+                           .count = rows.elements(),
+                           .group = group,
+                           .kind = kind,
+                           .nearest = finder_of(q->format),
+                           .codes = q->codes.write().as<u8>() + (layout.four_bit() ? at / 2 : at),
+                           .scales = q->scales.write().as<float>() + at / group});
   }
   if (layout.nested()) quantize_scales(*q);
   return q;

@@ -11,13 +11,18 @@ namespace berth::detail {
 BERTH_OUT_OF_LINE array random_array(device& place, dtype type, const shape& extents, u64 seed,
                                      bool normal, float base, float scale) {
   array out = allocate(place, type, extents);
-  launch(place, random_kernel{{}, out.write(), out.elements(), seed, normal, base, scale});
+  launch(place, random_kernel{.out = out.write(),
+                              .count = out.elements(),
+                              .seed = seed,
+                              .normal = normal,
+                              .base = base,
+                              .scale = scale});
   return out;
 }
 
 BERTH_OUT_OF_LINE array counting_array(device& place, dtype type, i64 count) {
   array out = allocate(place, type, {count});
-  launch(place, iota_kernel{{}, out.write(), count});
+  launch(place, iota_kernel{.out = out.write(), .count = count});
   return out;
 }
 
