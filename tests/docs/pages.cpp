@@ -1,7 +1,8 @@
 // The snippets of the reference pages that name GPUs or need a job. They are compiled and not run:
 // the suites of their own folders test what they do.
 #include <berth/berth.hpp>
-#include <berth/models/llama_plan.hpp>
+#include <berth/models/costs.hpp>
+#include <berth/models/families.hpp>
 
 #include <iostream>
 #include <simulator/simulator.hpp>
@@ -62,15 +63,24 @@ inline void simulated() {
   CHECK(simulator::cards_with_context() == std::vector{1});
 }
 
-inline void planning(const llama_weights& weights) {
-  llama_options options{.lora = lora_options{}};
-  const llama_workload work{
+inline void planning(const decoder_weights<any_family>& weights) {
+  decoder_options options{.lora = lora_options{}};
+  const decoder_workload work{
       .type = dtype::bf16, .kind = device_kind::gpu, .micro_batches = 8, .tokens = 2048};
   const split_plan plan =
-      plan_split(llama_costs(weights, options, work), plan_devices<gpu<0>, gpu<1>>());
+      plan_split(decoder_costs(weights, options, work), plan_devices<gpu<0>, gpu<1>>());
   std::cout << to_string(plan);
   options.blocks = plan.blocks();  // throws out_of_memory, with the shortfall, unless plan.fits()
-  const llama<bf16, gpu<0>, gpu<1>> model(weights, options);
+  const decoder<any_family, bf16, gpu<0>, gpu<1>> model(weights, options);
+}
+
+inline void models(const std::filesystem::path& folder) {
+  const decoder_weights<any_family> weights = checkpoint(folder, {.quantize = quant_format::nf4});
+  const decoder<any_family, bf16, gpu<0>, gpu<1>> model(weights, {.lora = lora_options{}});
+  const auto steps = model.make_pipeline();
+  const auto scorer = model.make_pipeline([](const auto& hidden, const auto& head, const auto& batch) {
+    return token_log_probs(hidden, head, batch.targets);
+  });
 }
 
 template <class D>

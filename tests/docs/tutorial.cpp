@@ -1,5 +1,6 @@
 // The snippets of docs/tutorial.md and docs/devices.md, with the results that those pages state.
 #include <berth/berth.hpp>
+#include <berth/models/families.hpp>
 
 #include "support/test.hpp"
 
@@ -32,9 +33,9 @@ TEST_CASE("the tutorial's training loop learns") {
   const auto& out = scratch.path();
   std::vector<float> losses;
 
-  const llama_weights weights = checkpoint(folder, {.quantize = quant_format::nf4});
+  const decoder_weights<any_family> weights = checkpoint(folder, {.quantize = quant_format::nf4});
   const lora_options adapters{.rank = 8};
-  const llama<bf16, cpu<0>, cpu<1>> model(weights, {.lora = adapters});
+  const decoder<any_family, bf16, cpu<0>, cpu<1>> model(weights, {.lora = adapters});
   const auto steps = model.make_pipeline();
   adamw optimizer(model.parameters(), {.learning_rate = 1e-3});
 

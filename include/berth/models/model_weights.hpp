@@ -16,6 +16,9 @@ class model_weights {
   /// Nothing for random weights.
   const std::optional<checkpoint>& source() const { return source_; }
 
+  /// That of `config()`, unless the adapter brings an embedding of another size.
+  std::int64_t vocabulary(const peft_adapter* adapter = nullptr) const;
+
   /// Every tensor of the model, by the name that transformers gives it.
   std::map<std::string, shape> tensor_shapes() const;
 
@@ -58,6 +61,11 @@ class model_weights {
  private:
   friend struct detail::access;
 
+  friend detail::weight_data load_erased(const model_weights& weights, const std::string& name,
+                                         detail::device& place, dtype type, bool as_weight) {
+    return weights.read(place, type, name, as_weight);
+  }
+
   /// Makes layers from `weights`, which must outlive the result.
   friend detail::layer_source layers_from(const model_weights& weights, detail::device& place,
                                           dtype type, const decoder_options& resolved) {
@@ -69,6 +77,7 @@ class model_weights {
 
   void describe(const detail::family_list& families, const std::filesystem::path& path);
   void check_source() const;
+  void check_saved_modules(const lora_options& lora, const peft_adapter* adapter) const;
   const detail::tensor_spec& spec_of(const std::string& name) const;
   detail::weight_data read(detail::device& place, dtype type, const std::string& name,
                            bool as_weight) const;

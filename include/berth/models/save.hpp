@@ -11,7 +11,14 @@ namespace berth {
 void save_adapter(const std::filesystem::path& folder, const parameter_list& parameters,
                   const lora_options& options, const std::string& base_model);
 
-/// What `save_checkpoint` copies from the first checkpoint's folder, where that has it.
+/// The same for any decoder that was made from these weights and options. It also writes what
+/// `modules_to_save` trains, and any embedding or head that the starting adapter brought along.
+void save_adapter(const std::filesystem::path& folder, const parameter_list& parameters,
+                  const model_weights& weights, const decoder_options& options,
+                  const std::string& base_model);
+
+/// What `save_checkpoint` and `merge_adapter` copy from the first checkpoint's folder, where that
+/// has it.
 inline constexpr std::array companion_files{"generation_config.json",
                                             "tokenizer.json",
                                             "tokenizer_config.json",
@@ -27,6 +34,12 @@ inline constexpr std::array companion_files{"generation_config.json",
 /// tokenizer of the checkpoint that it started from. Waits.
 void save_checkpoint(const std::filesystem::path& folder, const parameter_list& parameters,
                      const model_weights& start);
+
+/// Writes into an existing folder a plain model that computes what the base does with the adapter.
+/// It works on `cpu<0>` in float, one tensor at a time, and stores `type`: by default the `dtype`
+/// of the base's config.json. Quantized weights are dequantized. Waits.
+void merge_adapter(const std::filesystem::path& folder, const model_weights& base,
+                   const peft_adapter& adapter, std::optional<dtype> type = {});
 
 }  // namespace berth
 

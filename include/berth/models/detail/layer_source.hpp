@@ -58,8 +58,10 @@ class layer_source {
   dtype type() const { return type_; }
   float norm_epsilon() const { return norm_epsilon_; }
 
-  /// With `trained` it learns also in a model that is not trained in full.
-  weight_data tensor(const std::string& name, const tensor_spec& spec, bool trained = false);
+  weight_data tensor(const std::string& name, const tensor_spec& spec);
+
+  /// Makes plain values trainable, and lists them.
+  weight_data trained(const std::string& name, const weight_data& values);
 
   linear_data linear(const std::string& module, const shape& extents, bool bias, tensor_role role);
 
@@ -123,6 +125,13 @@ std::map<std::string, shape> shapes_in(const tensor_specs& specs);
 /// A weight's name without ".weight".
 inline std::string module_of(const std::string& weight) {
   return weight.substr(0, weight.rfind('.'));
+}
+
+/// Whether `modules_to_save` names the module of this weight.
+inline bool trains_whole(const lora_options& options, const std::string& weight) {
+  return std::ranges::any_of(options.modules_to_save, [&](const std::string& module) {
+    return lora_options::matches(module, module_of(weight));
+  });
 }
 
 }  // namespace detail

@@ -6,6 +6,7 @@
 #include <berth/loss/detail/workspace.hpp>
 #include <berth/models/costs.hpp>
 #include <berth/models/detail/decoder_core.hpp>
+#include <berth/models/detail/model_ends.hpp>
 #include <berth/models/detail/planning_device.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
@@ -17,14 +18,18 @@ class decoder_estimate {
   /// `options` are resolved.
   decoder_estimate(const model_weights& weights, decoder_options options,
                    const decoder_workload& work)
-      : weights_(weights), options_(std::move(options)), config_(weights.config()), work_(work) {
+      : weights_(weights),
+        options_(std::move(options)),
+        config_(weights.config()),
+        ends_(weights, options_),
+        work_(work) {
     options_.adapter = nullptr;  // new adapters have the same sizes
   }
 
   model_cost model() const {
     model_cost out{.embedding = embedding(),
                    .head = head(),
-                   .tied = config_.tied,
+                   .tied = ends_.tied,
                    .boundary = states(config_.hidden),
                    .side_bytes = 2 * (floats(5) + 16),  // the blocks and the head get a copy each
                    .micro_batches = work_.micro_batches};
@@ -120,27 +125,32 @@ class decoder_estimate {
     return kept;
   }
 
-  /// A tensor at an end of the model, if it has it. A quantized one is expanded for each use.
-  part_cost stored(const std::string& name, bool stays_quantized = true) const {
-    if (!weights_.contains(name)) return {};
-    const shape& extents = weights_.shape_of(name);
-    part_cost out = options_.full ? trained(extents.elements(), work_.type) : part_cost{};
-    out.weights = elements(extents.elements());
-    if (!weights_.is_quantized(name)) return out;
-    out.scratch = weights_.bytes_on_device(name, work_.type);
-    if (stays_quantized) std::swap(out.weights, out.scratch);
+  part_cost plain(i64 count, bool learns) const {
+    part_cost out = learns ? trained(count, work_.type) : part_cost{};
+    out.weights = elements(count);
+    return out;
+  }
+
+  /// One that is stored quantized is expanded either once, while loading, or for each use.
+  part_cost end_matrix(const char* end, bool learns) const {
+    part_cost out = plain(ends_.extents.elements(), learns);
+    const char* stored = ends_.in_model(end);
+    if (ends_.in_adapter(end) != nullptr || !weights_.is_quantized(stored)) return out;
+    out.scratch = weights_.bytes_on_device(stored, work_.type);
+    if (ends_.is_quantized(end)) std::swap(out.weights, out.scratch);
     return out;
   }
 
   part_cost embedding() const {
-    part_cost out = stored(embedding_name, false);
+    part_cost out = end_matrix(embedding_name, ends_.trains_embedding);
     out.scratch += states(config_.hidden) * (config_.embedding_scale == 1 ? 1 : 2) + floats(3);
     return out;
   }
 
   part_cost head() const {
-    part_cost out = stored(final_norm_name);
-    out += stored(head_name);
+    part_cost out = plain(config_.hidden, options_.full);
+    if (!ends_.tied) out += end_matrix(head_name, ends_.trains_head);
+    const i64 vocabulary = ends_.extents[0];
     out.activations = states(2 * config_.hidden) + floats(1);
     const backend_tuning& tuning = backend_of(work_.kind).tuning;
     std::size_t workspace = 0;
@@ -148,28 +158,29 @@ class decoder_estimate {
       // Many rows give the largest chunk, which is what fewer rows can reach too.
       const fused_problem many{.rows = 1 << 30,
                                .depth = config_.hidden,
-                               .vocabulary = config_.vocabulary,
+                               .vocabulary = vocabulary,
                                .type = work_.type,
                                .epilogue = epilogue,
                                .compacted = true,
                                .d_hidden = true,
-                               .d_weight = options_.full};
+                               .d_weight = ends_.trains_head};
       const i64 rows =
           smaller(larger<i64>(work_.counted, 1), plan_chunks("plan", many, tuning, 0).rows);
-      workspace = std::max(workspace, size(rows * row_bytes(many, config_.vocabulary)));
+      workspace = std::max(workspace, size(rows * row_bytes(many, vocabulary)));
     }
     // The terms of a trained norm's gradient, and their partial sums.
     const std::size_t norm_terms = options_.full ? floats(config_.hidden * 33 / 32 + 1) : 0;
     out.scratch += states(config_.hidden) + floats(4) + std::max(workspace, norm_terms);
     // The logits, the gradient of the hidden states, and perhaps the head's own.
-    out.time = (options_.full ? 3 : 2) * static_cast<double>(work_.counted) *
-               static_cast<double>(config_.hidden * config_.vocabulary);
+    out.time = (ends_.trains_head ? 3 : 2) * static_cast<double>(work_.counted) *
+               static_cast<double>(ends_.extents.elements());
     return out;
   }
 
   const model_weights& weights_;
   decoder_options options_;
   const decoder_config& config_;
+  model_ends ends_;
   decoder_workload work_;
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/models/detail/decoder_core.hpp>
+#include <berth/models/detail/model_ends.hpp>
 #include <berth/models/detail/next_token.hpp>
 #include <berth/nn/detail/last_product.hpp>
 #include <berth/nn/embedding.hpp>
@@ -103,13 +104,17 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
   const auto source_on = [&](device* place) {
     return layers_from(weights, *place, type, resolved);
   };
-  const shape matrix{config.vocabulary, config.hidden};
+  const model_ends ends(weights, resolved);
+  const auto load_end = [&](layer_source& source, const char* name, bool trained) {
+    const weight_data values = ends.read(source.place(), type, name);
+    return trained ? source.trained(name, values) : values;
+  };
   auto core = std::make_shared<decoder_core>();
   core->family = access::of(weights);
-  core->tied = config.tied;
+  core->tied = ends.tied;
 
   layer_source start = source_on(places.front());
-  core->table_ = start.tensor(embedding_name, {matrix, tensor_role::embedding}).plain;
+  core->table_ = load_end(start, embedding_name, ends.trains_embedding).plain;
   core->parameters = start.parameters;
   i64 first = 0;
   for (std::size_t i = 0; i < places.size(); first += counts[i++]) {
@@ -120,8 +125,8 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
   layer_source end = source_on(core->tied ? places.front() : places.back());
   core->norm_ = {end.tensor(final_norm_name, {{config.hidden}}).plain, config.norm_epsilon,
                  config.norm_offset};
-  core->head = core->tied ? weight_data{core->table_, nullptr}
-                          : end.tensor(head_name, {matrix, tensor_role::head});
+  core->head =
+      core->tied ? weight_data{core->table_, nullptr} : load_end(end, head_name, ends.trains_head);
   append(core->parameters, end.parameters);
   return core;
 }

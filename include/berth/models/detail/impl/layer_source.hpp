@@ -21,13 +21,17 @@ BERTH_OUT_OF_LINE std::string listed(const std::vector<std::string>& words) {
   return all;
 }
 
-BERTH_OUT_OF_LINE weight_data layer_source::tensor(const std::string& name, const tensor_spec& spec,
-                                                   bool trained) {
-  weight_data values = read_(name, spec);
-  if (!options_.full && !trained) return values;
-  values = {make_leaf(values.values(type_)), nullptr};
-  parameters.push_back(access::typed<parameter>(name, values.plain));
-  return values;
+BERTH_OUT_OF_LINE weight_data layer_source::tensor(const std::string& name,
+                                                   const tensor_spec& spec) {
+  const weight_data values = read_(name, spec);
+  return options_.full ? trained(name, values) : values;
+}
+
+BERTH_OUT_OF_LINE weight_data layer_source::trained(const std::string& name,
+                                                    const weight_data& values) {
+  const variable leaf = make_leaf(values.plain.value);
+  parameters.push_back(access::typed<parameter>(name, leaf));
+  return {leaf, nullptr};
 }
 
 BERTH_OUT_OF_LINE linear_data layer_source::linear(const std::string& module, const shape& extents,

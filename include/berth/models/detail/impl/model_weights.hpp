@@ -91,6 +91,8 @@ BERTH_OUT_OF_LINE decoder_options model_weights::resolve(decoder_options options
             " is quantized and cannot be trained; train an adapter");
   }
   if (!options.lora) return options;
+  check_saved_modules(*options.lora, options.adapter);
+  if (!config().tied) options.lora->ensure_weight_tying = false;
   std::vector<std::string>& targets = options.lora->targets;
   const auto is_unused = [&](const std::string& target) {
     return std::ranges::none_of(*specs_, [&](const auto& entry) {
@@ -125,6 +127,38 @@ BERTH_OUT_OF_LINE decoder_options model_weights::resolve(decoder_options options
           "decoder: the adapter's dropout ", options.lora->dropout,
           " is not at least 0 and below 1");
   return options;
+}
+
+BERTH_OUT_OF_LINE void model_weights::check_saved_modules(const lora_options& lora,
+                                                          const peft_adapter* adapter) const {
+  using namespace detail;
+  const char* only = "; berth trains and replaces only embed_tokens and lm_head whole";
+  for (const std::string& module : lora.modules_to_save) {
+    require(lora_options::matches(module, module_of(embedding_name)) ||
+                lora_options::matches(module, module_of(head_name)),
+            "decoder: modules_to_save lists '", printable(module), "'", only);
+  }
+  if (adapter == nullptr) return;
+  const shape extents{vocabulary(adapter), config().hidden};
+  for (const std::string& name : adapter->saved_weights()) {
+    require(name == embedding_name || name == head_name, "decoder: the adapter stores ",
+            printable(name), only);
+    require(adapter->shape_of(name) == extents, "decoder: the adapter's ", name, " has shape ",
+            adapter->shape_of(name), ", not ", extents);
+  }
+  const bool stays_tied =
+      config().tied && (lora.modules_to_save.empty() || lora.ensure_weight_tying);
+  require(extents[0] == config().vocabulary || stays_tied || adapter->saved_weights().size() == 2,
+          "decoder: the adapter changes the vocabulary from ", config().vocabulary, " to ",
+          extents[0], ", but does not store both the embedding and the head");
+}
+
+BERTH_OUT_OF_LINE std::int64_t model_weights::vocabulary(const peft_adapter* adapter) const {
+  for (const char* name : {detail::embedding_name, detail::head_name}) {
+    if (adapter != nullptr && adapter->saves(name) && adapter->shape_of(name).rank() == 2)
+      return adapter->shape_of(name)[0];
+  }
+  return config().vocabulary;
 }
 
 BERTH_OUT_OF_LINE std::map<std::string, shape> model_weights::tensor_shapes() const {

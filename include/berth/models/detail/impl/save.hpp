@@ -1,7 +1,9 @@
 // Writing adapters and checkpoints.
 #pragma once
 
+#include <berth/detail/backend/multiply.hpp>
 #include <berth/io/detail/json.hpp>
+#include <berth/models/detail/model_ends.hpp>
 #include <berth/models/save.hpp>
 
 namespace berth {
@@ -23,20 +25,18 @@ inline lora_options covering(lora_options options, const std::vector<std::string
   return options;
 }
 
-}  // namespace detail
-
-BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
-                                    const parameter_list& parameters, const lora_options& options,
-                                    const std::string& base_model) {
-  using namespace detail;
-  safetensors_writer writer;
+/// Adds the matrices of `parameters` to what `writer` has, and writes both files.
+inline void write_adapter(const std::filesystem::path& folder, safetensors_writer writer,
+                          const parameter_list& parameters, const lora_options& options,
+                          const std::string& base_model) {
   writer.set_metadata("format", "pt");
   i64 rank = options.rank;
   std::vector<std::string> modules;
   for (const parameter& each : parameters) {
     const std::string_view name = each.name();
-    require(name.ends_with(".adapter.a") || name.ends_with(".adapter.b"), "save_adapter: ", name,
-            " is not part of an adapter");
+    require(
+        name.ends_with(".adapter.a") || name.ends_with(".adapter.b"), "save_adapter: ", name,
+        " is not part of an adapter; for modules_to_save, pass the model's weights and options");
     const std::string_view module = name.substr(0, name.rfind(".adapter."));
     if (name.back() == 'a') {
       rank = each.shape()[0];
@@ -49,26 +49,26 @@ BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
              lora_config_text(covering(with_rank(options, rank), modules), base_model));
 }
 
-BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
-                                       const parameter_list& parameters,
-                                       const model_weights& start) {
-  using namespace detail;
-  require(parameters.size() == start.tensor_shapes().size(), "save_checkpoint: the model has ",
-          start.tensor_shapes().size(), " tensors, but ", parameters.size(),
-          " are trained; save an adapter with save_adapter");
-  safetensors_writer writer;
-  writer.set_metadata("format", "pt");
-  for (const parameter& each : parameters) {
-    require(start.contains(each.name()), "save_checkpoint: the model has no tensor ", each.name());
-    add_erased(writer, each.name(), access::of(each).value);
-  }
-  writer.save(folder / "model.safetensors");
+/// Adds a tensor that is made only when its turn comes.
+inline void add_later(safetensors_writer& writer, const std::string& name, const shape& extents,
+                      dtype type, const std::function<array()>& make) {
+  const auto add = [&]<class T>(T) {
+    writer.add(name, extents, [=] { return access::make<T, stand_in>(as_type(make(), type)); });
+  };
+  if (type == dtype::f32) add(float{});
+  if (type == dtype::bf16) add(bf16{});
+  if (type == dtype::f16) add(f16{});
+}
 
-  nlohmann::json config = start.config_json();
-  const dtype type = access::of(parameters[0]).value.type;
+/// Writes a whole model's tensors, its config.json, and the companions of `start`.
+inline void write_checkpoint(const std::filesystem::path& folder, safetensors_writer writer,
+                             nlohmann::json config, dtype type, const model_weights& start) {
+  writer.set_metadata("format", "pt");
+  writer.save(folder / "model.safetensors");
   config["dtype"] = type == dtype::f32 ? "float32" : (type == dtype::bf16 ? "bfloat16" : "float16");
   if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
-  config.erase("quantization_config");
+  for (const char* key : {"quantization_config", "compression_config", "transformers_weights"})
+    config.erase(key);
   write_text(folder / "config.json", config.dump(2) + "\n");
   if (!start.source()) return;
   for (const char* name : companion_files) {
@@ -76,6 +76,97 @@ BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
     const input_file file(start.source()->folder() / name);
     write_text(folder / name, file.read(0, file.size()));
   }
+}
+
+inline dtype type_in_config(const nlohmann::json& config) {
+  const config_reader reader(config);
+  const std::string name = reader.text("dtype", reader.text("torch_dtype"));
+  return name == "bfloat16" ? dtype::bf16 : (name == "float16" ? dtype::f16 : dtype::f32);
+}
+
+}  // namespace detail
+
+BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
+                                    const parameter_list& parameters, const lora_options& options,
+                                    const std::string& base_model) {
+  detail::write_adapter(folder, {}, parameters, options, base_model);
+}
+
+BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
+                                    const parameter_list& parameters, const model_weights& weights,
+                                    const decoder_options& options, const std::string& base_model) {
+  using namespace detail;
+  const decoder_options resolved = weights.resolve(options);
+  require(resolved.lora.has_value(), "save_adapter: the options train no adapter");
+  const model_ends ends(weights, resolved);
+  safetensors_writer writer;
+  parameter_list matrices = parameters;
+  for (const auto& [end, learns] :
+       {std::pair(embedding_name, ends.trains_embedding), {head_name, ends.trains_head}}) {
+    const std::string own = ends.tied ? embedding_name : end;
+    if (learns) {
+      const auto found = std::ranges::find(parameters, own, &parameter::name);
+      require(found != parameters.end(), "save_adapter: modules_to_save covers ", own,
+              ", which is not among the parameters");
+      add_erased(writer, peft_key(end), access::of(*found).value);
+      std::erase_if(matrices, [&](const parameter& each) { return each.name() == own; });
+    } else if (const char* name = ends.in_adapter(end)) {
+      add_later(writer, peft_key(end), ends.extents, dtype::f32, [&ends, name] {
+        return load_erased(*ends.adapter, name, device_for<cpu<0>>(), dtype::f32);
+      });
+    }
+  }
+  write_adapter(folder, std::move(writer), matrices, resolved.lora.value(), base_model);
+}
+
+BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
+                                       const parameter_list& parameters,
+                                       const model_weights& start) {
+  using namespace detail;
+  const std::size_t tensors = start.tensor_shapes().size();
+  require(parameters.size() == tensors, "save_checkpoint: the model has ", tensors,
+          " tensors, but ", parameters.size(), " are trained; save an adapter with save_adapter");
+  safetensors_writer writer;
+  for (const parameter& each : parameters) {
+    require(start.contains(each.name()), "save_checkpoint: the model has no tensor ", each.name());
+    add_erased(writer, each.name(), access::of(each).value);
+  }
+  write_checkpoint(folder, std::move(writer), start.config_json(),
+                   access::of(parameters[0]).value.type, start);
+}
+
+BERTH_OUT_OF_LINE void merge_adapter(const std::filesystem::path& folder, const model_weights& base,
+                                     const peft_adapter& adapter, std::optional<dtype> type) {
+  using namespace detail;
+  std::error_code missing;
+  require(!base.source() || !equivalent(folder, base.source()->folder(), missing),
+          "merge_adapter: ", folder, " is the base model's own folder; choose another");
+  const dtype stored = type.value_or(type_in_config(base.config_json()));
+  require(is_floating(stored), "merge_adapter: a model cannot be stored as ", stored);
+  const model_ends ends(base, base.resolve({.adapter = &adapter}));
+  device& place = device_for<cpu<0>>();
+  safetensors_writer writer;
+  for (const char* end : {embedding_name, head_name}) {
+    add_later(writer, end, ends.extents, stored,
+              [&, end] { return ends.read(place, dtype::f32, end).values(dtype::f32); });
+    if (ends.tied) break;
+  }
+  for (const auto& entry : base.tensor_shapes()) {
+    if (entry.first == embedding_name || entry.first == head_name) continue;
+    add_later(writer, entry.first, entry.second, stored, [&, name = entry.first] {
+      array values = load_erased(base, name, place, dtype::f32, false).plain.value;
+      if (name.ends_with(".weight") && std::ranges::count(adapter.modules(), module_of(name)) > 0) {
+        const auto [a, b] = adapter.load<cpu<0>>(module_of(name));
+        multiply_into(values, access::of(b).value, access::of(a).value, adapter.options().scale(),
+                      1);
+      }
+      return values;
+    });
+  }
+  nlohmann::json config = base.config_json();
+  config["tie_word_embeddings"] = ends.tied;
+  config["vocab_size"] = ends.extents[0];
+  write_checkpoint(folder, std::move(writer), std::move(config), stored, base);
 }
 
 }  // namespace berth

@@ -1,0 +1,149 @@
+"""Each family against transformers and peft: its spellings, defaults, ignored keys and saves."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from test_finetune import FIXTURES, finetune, log_probs, mean_loss, rows_in  # noqa: F401
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+
+# ruff: noqa: F811
+
+FAMILIES = ["gemma2", "gemma3", "mistral", "phi3", "qwen2-yarn"]
+DATA = FIXTURES / "train" / "gemma2" / "data.jsonl"
+ABSENT = object()
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+
+def load(folder, **more):
+    # Only eager attention caps Gemma 2's scores.
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", **more
+    )
+
+
+def edited(name, folder, changes):
+    shutil.copytree(FIXTURES / "models" / name, folder)
+    config = json.loads((folder / "config.json").read_text()) | changes
+    kept = {key: value for key, value in config.items() if value is not ABSENT}
+    (folder / "config.json").write_text(json.dumps(kept))
+    return folder
+
+
+def assert_first_step(finetune, folder, model, *flags):
+    (step,) = finetune(folder, DATA, "--steps", 1, "--no-shuffle", *flags)
+    loss = -torch.cat([log_probs(model, row) for row in rows_in(DATA)[:8]]).mean()
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+    assert step["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert step["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_model_that_transformers_writes_has_its_gradient(finetune, tmp_path, name):
+    config = AutoConfig.from_pretrained(FIXTURES / "models" / name, attention_bias=True)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    model.save_pretrained(tmp_path / "model")
+    assert "rope_parameters" in json.loads((tmp_path / "model" / "config.json").read_text())
+    assert_first_step(finetune, tmp_path / "model", load(tmp_path / "model"), "--full")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *[(name, {}) for name in FAMILIES],
+        *[(name, {"rope_scaling": YARN}) for name in ["gemma2", "gemma3", "mistral", "qwen3"]],
+        ("llama-bf16", {"rope_scaling": YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False}}),
+        ("mistral", {"rope_scaling": YARN | {"attention_factor": 1.5}}),
+        ("mistral", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+        ("mistral", {"rope_scaling": YARN | {"factor": None}}),
+        ("mistral", {"rope_scaling": {"type": "yarn", "factor": 2.0}}),
+        ("mistral", {"rope_scaling": YARN, "original_max_position_embeddings": 32}),
+        ("mistral", {"rope_scaling": YARN, "rope_parameters": {"rope_theta": 50.0}}),
+        ("mistral", {"sliding_window": None, "rms_norm_eps": ABSENT, "rope_theta": ABSENT}),
+        ("mistral", {"layer_types": ["full_attention"] + 2 * ["sliding_attention"], "head_dim": 16}),
+        ("mistral", {"attention_bias": True, "partial_rotary_factor": 0.5, "pad_token_id": -3}),
+        ("llama-bf16", {"sliding_window": 4, "final_logit_softcapping": 1.0, "pretraining_tp": 2}),
+        ("qwen2-yarn", {"use_sliding_window": True}),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 5, "layer_types": ABSENT,
+                   "max_window_layers": 0}),
+        ("gemma2", {"attn_logit_softcapping": ABSENT, "final_logit_softcapping": ABSENT,
+                    "query_pre_attn_scalar": ABSENT, "hidden_activation": ABSENT,
+                    "hidden_act": "gelu", "pad_token_id": ABSENT}),
+        ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+        ("gemma3", {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}),
+        ("gemma3", {"rope_theta": ABSENT, "rope_local_base_freq": ABSENT}),
+        ("gemma3", {"sliding_window_pattern": ABSENT}),
+        ("gemma3", {"rope_scaling": {"type": "linear", "factor": 8.0}}),
+        ("phi3", {"sliding_window": ABSENT, "rms_norm_eps": ABSENT, "embd_pdrop": 0.5}),
+    ],
+)  # fmt: skip
+def test_a_config_means_what_it_does_to_transformers(finetune, tmp_path, name, changes):
+    folder = edited(name, tmp_path / "model", changes)
+    assert_first_step(finetune, folder, load(folder), "--full")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("flags", [["--full"], ["--lora-rank", 3, "--recompute"]])
+def test_what_is_saved_has_the_same_loss_in_python(finetune, tmp_path, name, flags):
+    model, out = FIXTURES / "models" / name, tmp_path / "out"
+    steps = finetune(model, DATA, "--lr", 1e-2, "--eval", DATA, *flags)
+    opened = load(out) if flags == ["--full"] else PeftModel.from_pretrained(load(model), out)
+    assert mean_loss(opened, rows_in(DATA)) == pytest.approx(steps[-1]["eval_loss"], abs=1e-4)
+    assert steps[-1]["eval_loss"] < mean_loss(load(model), rows_in(DATA)) - 0.05
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_checkpoint_that_bitsandbytes_quantized_has_its_loss(finetune, tmp_path, name):
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = load(FIXTURES / "models" / name, quantization_config=settings, device_map="cpu")
+    model.save_pretrained(tmp_path / "model")
+    (step,) = finetune(tmp_path / "model", DATA, "--steps", 1, "--no-shuffle")
+    assert step["loss"] == pytest.approx(mean_loss(model.dequantize(), rows_in(DATA)[:8]), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "modules", "tying", "added"),
+    [
+        ("mistral", ["embed_tokens", "lm_head"], False, 0),
+        ("mistral", ["embed_tokens", "lm_head"], False, 4),
+        ("mistral", None, False, 4),
+        ("gemma2", ["embed_tokens", "lm_head"], False, 0),
+        ("gemma2", ["embed_tokens"], False, 0),
+        ("gemma2", ["lm_head"], False, 0),
+        ("gemma2", ["embed_tokens"], True, 4),
+        ("gemma2", None, False, 4),
+    ],
+)
+def test_an_adapter_with_an_embedding_and_head_goes_both_ways(
+    finetune, tmp_path, name, modules, tying, added
+):
+    folder = FIXTURES / "models" / name
+
+    def base():
+        model = load(folder)
+        model.resize_token_embeddings(model.config.vocab_size + added)
+        return model
+
+    torch.manual_seed(0)
+    settings = LoraConfig(
+        r=2, target_modules=["v_proj"], modules_to_save=modules, ensure_weight_tying=tying
+    )
+    model = get_peft_model(base(), settings)
+    with torch.no_grad():
+        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+            parameter += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(tmp_path / "adapter")
+    assert_first_step(finetune, folder, model, "--adapter", tmp_path / "adapter")
+
+    flags = ["--adapter", tmp_path / "adapter", "--lr", 1e-2, "--eval", DATA, "--resume"]
+    shutil.rmtree(tmp_path / "out")
+    finetune(folder, DATA, "--steps", 2, *flags)
+    steps = finetune(folder, DATA, "--steps", 4, *flags)
+    opened = PeftModel.from_pretrained(base(), tmp_path / "out")
+    assert mean_loss(opened, rows_in(DATA)) == pytest.approx(steps[-1]["eval_loss"], abs=1e-4)
