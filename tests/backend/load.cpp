@@ -1,6 +1,6 @@
 // What shows only with many threads, many tensors or several processes.
 #include <berth/berth.hpp>
-#include <berth/detail/backend/cpu/pool.hpp>
+#include <berth/detail/backend/cpu/queue.hpp>
 
 #include <sys/wait.h>
 #include <unistd.h>
@@ -89,28 +89,6 @@ TEST_CASE("what queued work throws reaches the reader of what it was to write") 
   CHECK(message_on_another_thread([&] { to_scalar(y); }) == "my kernel");
   CHECK(message_of([&] { to_scalar(y); }) == "my kernel");
 }
-
-#ifndef BERTH_ADDRESS_SANITIZER  // which turns the pool off
-TEST_CASE("the pool evicts its oldest blocks, and finds each without a scan") {
-  constexpr std::size_t count = 4096;
-  constexpr std::size_t bytes = std::size_t{64} << 10;
-  detail::work_queue queue;
-  detail::host_pool pool(queue);
-  std::vector<void*> blocks(count);
-  for (void*& block : blocks) block = pool.take(bytes, detail::lane::compute).data;
-  for (void* block : blocks) pool.give(block, {});
-  const auto before = pool.comparisons();
-  REQUIRE(pool.take(count * bytes, detail::lane::compute).data != nullptr);
-  const auto held = [&](const void* block) { return pool.contains(block); };
-  const auto kept = std::find_if(blocks.begin(), blocks.end(), held);
-  const auto evicted = static_cast<std::size_t>(kept - blocks.begin());
-  CHECK(evicted > count / 4);
-  CHECK(std::all_of(kept, blocks.end(), held));
-  CHECK(pool.comparisons() - before >= evicted);
-  CHECK(pool.comparisons() - before < 2 * std::bit_width(count) * evicted);
-  CHECK(queue.latest() == 1);
-}
-#endif
 
 TEST_CASE("a task may queue more than the queue holds") {
   detail::work_queue queue;

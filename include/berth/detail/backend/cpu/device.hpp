@@ -13,25 +13,6 @@
 
 namespace berth::detail {
 
-class cpu_event final : public event_state {
- public:
-  cpu_event(work_queue& queue, u64 ticket, std::shared_ptr<double> time = nullptr)
-      : event_state(&queue), queue_(&queue), ticket_(ticket), time_(std::move(time)) {}
-
-  bool passed() const { return queue_->passed(ticket_); }
-  void wait() const override { queue_->wait(ticket_); }
-
-  double seconds() const override {
-    wait();
-    return *time_;
-  }
-
- private:
-  work_queue* queue_;
-  u64 ticket_;
-  std::shared_ptr<double> time_;
-};
-
 class cpu_device final : public device {
  public:
   /// The cores are divided among the request's siblings.
@@ -150,14 +131,13 @@ class cpu_device final : public device {
 
   void* acquire(std::size_t bytes, lane first_user) override {
     const auto block = pool_.take(bytes, first_user);
-    for (const event& user : block.users) wait(first_user, user);
     if (first_user != lane::compute)
       wait(first_user, std::make_shared<cpu_event>(queue_of(lane::compute), block.ticket));
     return block.data;
   }
 
-  void release(void* data, std::size_t /*bytes*/, std::span<const event> users) noexcept override {
-    pool_.give(data, users);
+  void release(void* data, std::size_t bytes, std::span<const event> users) noexcept override {
+    pool_.give(data, bytes, users);
   }
 
   void rethrow() override {

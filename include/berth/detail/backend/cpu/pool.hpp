@@ -2,86 +2,84 @@
 // because the compute queue runs its old users before its new ones.
 #pragma once
 
-#include <berth/detail/backend/cpu/queue.hpp>
-#include <berth/detail/backend/device.hpp>
+#include <berth/detail/backend/cpu/arena.hpp>
+#include <berth/detail/backend/cpu/event.hpp>
 
-#include <sys/mman.h>
-
-#include <bit>
+#include <array>
 #include <cstdlib>
-#include <map>
-#include <tuple>
-#include <vector>
+#include <deque>
 
 namespace berth::detail {
 
+/// Keeps about a tenth more resident than its blocks have ever taken together.
 class host_pool {
  public:
-  struct block {
-    void* data = nullptr;
-    u64 ticket = 0;              ///< the compute queue's last task that may use it
-    std::vector<event> users{};  ///< copies that may still use it
-  };
+  using block = host_arena::block;
 
   explicit host_pool(work_queue& compute) : compute_(&compute) {}
 
-  /// The block has no data if the system has no room.
+  /// The block has no data if the system has no room. Another queue must wait for its ticket.
   block take(std::size_t bytes, lane first_user) {
-    const std::size_t size = size_class(bytes);
     const std::scoped_lock lock(mutex_);
-    auto found = cached_.lower_bound({size, false, 0});
-    if (found == cached_.end() || found->first.size > size + size / 4) return {fresh(size)};
-    const auto first_in_copy = cached_.lower_bound({found->first.size, true, 0});
-    if (first_user == lane::compute) {
-      // The latest block is still in cache, but one that a copy uses would stall the queue.
-      if (found != first_in_copy) found = std::prev(first_in_copy);
-    } else if (first_in_copy != cached_.end() && first_in_copy->first.size == found->first.size &&
-               first_in_copy->first.release < found->first.release) {
-      found = first_in_copy;  // another queue waits least for the oldest
+    if (exact) return take_exactly(bytes);
+    if (bytes > std::size_t{1} << 62) return {};
+    const std::size_t size = (bytes + alignment - 1) / alignment * alignment;
+    host_arena& arena =
+        first_user != lane::compute ? arriving_ : (size < 1 << 16 ? small_ : large_);
+    const std::size_t most_used = std::max(most_used_, used_ + size);
+    const std::size_t allowance = most_used + most_used / 10 + 3 * host_arena::page;
+
+    while (!in_copy_.empty() && in_copy_.front().copied()) reclaim_oldest();
+    char* data = find(arena, size);
+    if (data == nullptr) return {};
+    std::size_t growth = arena.growth(data, size);
+    while (growth > 0 && resident() + growth > allowance && !in_copy_.empty()) {
+      reclaim_oldest();
+      data = arena.find(size);
+      growth = arena.growth(data, size);
     }
-    return remove(found);
+    const block taken = arena.take(data, size);
+    if (growth > 0) trim_to(allowance);
+    used_ += size;
+    most_used_ = most_used;
+    return taken;
   }
 
-  void give(void* data, std::span<const event> users) {
+  /// `users` are the copies that may still use the block.
+  void give(void* data, std::size_t bytes, std::span<const event> users) {
     const std::scoped_lock lock(mutex_);
-    const key where{.size = sizes_.at(data), .in_copy = !users.empty(), .release = ++releases_};
-    cached_.emplace(where, block{data, compute_->latest(), {users.begin(), users.end()}});
-    by_age_.emplace(where.release, where);
-    cached_bytes_ += where.size;
-    if (exact) evict_down_to(0);
-  }
-
-  /// How often the pool has compared two cached blocks, which is the measure of its searching.
-  u64 comparisons() const {
-    const std::scoped_lock lock(mutex_);
-    return comparisons_;
+    if (exact) return give_exactly(data, users);
+    dropped gone{static_cast<char*>(data),
+                 (bytes + alignment - 1) / alignment * alignment,
+                 {users.begin(), users.end()}};
+    used_ -= gone.size;
+    if (gone.copied())
+      reclaim(gone);
+    else
+      in_copy_.push_back(std::move(gone));  // to reuse it now would stall the compute queue
   }
 
   bool contains(const void* address) const {
     const std::scoped_lock lock(mutex_);
-    auto next = sizes_.upper_bound(address);
-    if (next == sizes_.begin()) return false;
-    --next;
-    return std::less<>{}(
-        address, static_cast<const void*>(static_cast<const char*>(next->first) + next->second));
+    if (!exact)
+      return large_.contains(address) || small_.contains(address) || arriving_.contains(address);
+    const auto next = exact_ends_.upper_bound(address);
+    return next != exact_ends_.begin() && std::less<>{}(address, std::prev(next)->second);
   }
 
  private:
-  struct key {
+  struct dropped {
+    char* data;
     std::size_t size;
-    bool in_copy;
-    u64 release;  ///< counts the calls of `give`
-  };
-  struct counting_less {
-    u64* count;
-    bool operator()(const key& a, const key& b) const {
-      ++*count;
-      return std::tie(a.size, a.in_copy, a.release) < std::tie(b.size, b.in_copy, b.release);
+    std::vector<event> users;
+
+    bool copied() const {
+      return std::ranges::all_of(
+          users, [](const event& user) { return static_cast<const cpu_event&>(*user).passed(); });
     }
   };
-  using cache = std::map<key, block, counting_less>;
 
-  static constexpr std::size_t huge_page = std::size_t{2} << 20;
+  static constexpr std::size_t alignment = 64;
 
   // AddressSanitizer sees overruns and stale pointers only in exact blocks that are really freed.
 #ifdef BERTH_ADDRESS_SANITIZER
@@ -90,68 +88,70 @@ class host_pool {
   static constexpr bool exact = false;
 #endif
 
-  /// Eight classes between two powers of two.
-  static std::size_t size_class(std::size_t bytes) {
-    const std::size_t step = exact ? 1 : std::max<std::size_t>(std::bit_floor(bytes) / 8, 256);
-    return (bytes + step - 1) / step * step;
-  }
-
-  void* fresh(std::size_t size) {
-    most_used_ = std::max(most_used_, held_bytes_ - cached_bytes_ + size);
-    const std::size_t allowance =
-        most_used_ + std::min(most_used_ / 2, 192 * huge_page) + 16 * huge_page;
-    evict_down_to(allowance - size);
-    void* data = from_system(size);
-    if (data == nullptr) {
-      evict_down_to(0);
-      compute_->wait(compute_->latest());
-      data = from_system(size);
-    }
-    if (data == nullptr) return nullptr;
-    sizes_.emplace(data, size);
-    held_bytes_ += size;
-    return data;
-  }
-
-  static void* from_system(std::size_t size) {
-    const bool large = size >= 2 * huge_page;
+  block take_exactly(std::size_t bytes) {
     void* data = nullptr;
-    if (posix_memalign(&data, large ? huge_page : 64, size) != 0) return nullptr;
-    if (large) madvise(data, size, MADV_HUGEPAGE);
-    return data;
+    if (posix_memalign(&data, alignment, bytes) != 0) return {};
+    exact_ends_.emplace(data, static_cast<char*>(data) + bytes);
+    return {static_cast<char*>(data)};
   }
 
-  block remove(cache::iterator entry) {
-    cached_bytes_ -= entry->first.size;
-    by_age_.erase(entry->first.release);
-    return std::move(cached_.extract(entry).mapped());
-  }
-
-  /// Frees cached blocks, the oldest first, until the pool holds at most `bytes` or none is left.
-  void evict_down_to(std::size_t bytes) {
-    std::vector<block> leaving;
-    while (held_bytes_ > bytes && !by_age_.empty()) {
-      const key oldest = by_age_.begin()->second;
-      leaving.push_back(remove(cached_.find(oldest)));
-      held_bytes_ -= oldest.size;
-      sizes_.erase(leaving.back().data);
-    }
-    if (leaving.empty()) return;
-    compute_->push_at_once([leaving = std::move(leaving)] {
-      for (const block& old : leaving) {
-        for (const event& user : old.users) user->wait();
-        std::free(old.data);
-      }
+  void give_exactly(void* data, std::span<const event> users) {
+    exact_ends_.erase(data);
+    compute_->push_at_once([data, users = std::vector(users.begin(), users.end())] {
+      for (const event& user : users) user->wait();
+      std::free(data);
     });
+  }
+
+  std::array<host_arena*, 3> arenas() { return {&large_, &arriving_, &small_}; }
+  std::size_t resident() const {
+    return large_.resident() + small_.resident() + arriving_.resident();
+  }
+
+  char* find(host_arena& arena, std::size_t size) {
+    if (char* data = arena.find(size)) return data;
+    while (!in_copy_.empty()) reclaim_oldest();
+    compute_->wait(compute_->latest());
+    for (host_arena* each : arenas()) each->unmap_unused();
+    return arena.find(size);
+  }
+
+  void reclaim(const dropped& gone) {
+    for (host_arena* arena : arenas()) {
+      if (arena->contains(gone.data)) return arena->give(gone.data, gone.size, compute_->latest());
+    }
+  }
+
+  void reclaim_oldest() {
+    const dropped& oldest = in_copy_.front();
+    if (!oldest.copied()) {
+      compute_->push_at_once([users = oldest.users] {
+        for (const event& user : users) user->wait();
+      });
+    }
+    reclaim(oldest);
+    in_copy_.pop_front();
+  }
+
+  /// Pages go in the queue's order: after their old users, and before any new one.
+  void trim_to(std::size_t allowance) {
+    for (host_arena* arena : arenas()) {
+      if (resident() <= allowance) return;
+      arena->trim(resident() - allowance, [this](char* page) {
+        return compute_->push_at_once([page] { madvise(page, host_arena::page, MADV_DONTNEED); });
+      });
+    }
   }
 
   work_queue* compute_;
   mutable std::mutex mutex_;
-  u64 comparisons_ = 0, releases_ = 0;
-  cache cached_{counting_less{&comparisons_}};
-  std::map<u64, key> by_age_;  ///< the same blocks, by their release
-  std::map<const void*, std::size_t> sizes_;
-  std::size_t cached_bytes_ = 0, held_bytes_ = 0, most_used_ = 0;
+  // Small blocks would split the ranges that large ones need. And a copy from another device waits
+  // for its range's last user, which among the other blocks is nearly always the latest task.
+  host_arena large_{std::size_t{1} << 30, true}, small_{std::size_t{16} << 20, false},
+      arriving_{std::size_t{256} << 20, true};
+  std::deque<dropped> in_copy_;
+  std::size_t used_ = 0, most_used_ = 0;
+  std::map<const void*, const void*> exact_ends_;
 };
 
 }  // namespace berth::detail
