@@ -1,11 +1,11 @@
 // Writes every weight of a checkpoint under its plain name, as float32.
 #include <berth/io/checkpoint.hpp>
 #include <berth/io/safetensors.hpp>
+#include <berth/io/same_file.hpp>
 
 #include <CLI/CLI.hpp>
 
 #include "progress_bar.hpp"
-#include "same_file.hpp"
 
 using namespace berth;
 
@@ -31,7 +31,7 @@ void refuse_to_overwrite(const checkpoint& model, const std::string& out) {
   inputs.push_back(model.folder() / "model.safetensors.index.json");
   inputs.push_back(model.folder() / "model.safetensors");  // it would hide the shards
   for (const auto& input : inputs) {
-    if (examples::same_file(out, input))
+    if (berth::same_file(out, input))
       throw usage_error(out + " is part of the checkpoint; choose another name for the output");
   }
 }

@@ -4,18 +4,18 @@
 // Each line of --data has `input_ids`, `labels` (-100 over the prompt), `group` (which prompt it
 // completes) and `reward`. Generating completions is not berth's job.
 #include <berth/berth.hpp>
-#include <berth/parallel/communicator.hpp>
-#include <berth/parallel/gradient_reducer.hpp>
+#include <berth/io/same_file.hpp>
+#include <berth/models/families.hpp>
+#include <berth/train/agreement.hpp>
+#include <berth/train/batches.hpp>
+#include <berth/train/compute_type.hpp>
+#include <berth/train/save_folder.hpp>
+#include <berth/train/step.hpp>
 
 #include <CLI/CLI.hpp>
 #include <nlohmann/json.hpp>
 
-#include <fstream>
 #include <iostream>
-#include <sstream>
-
-#include "default_type.hpp"
-#include "same_file.hpp"
 
 using namespace berth;
 
@@ -37,21 +37,14 @@ struct rollout {
 };
 
 /// Each row's reward, standardised within its group.
-std::vector<float> read_advantages(const std::string& path) {
+std::vector<float> advantages_of(const token_dataset& data) {
   std::vector<std::pair<nlohmann::json, double>> rows;
   std::map<nlohmann::json, std::vector<double>> groups;
-  std::ifstream file(path);
-  std::string text(std::istreambuf_iterator<char>(file), {});
-  std::ranges::replace(text, '\r', '\n');
-  std::istringstream lines(text);
-  for (std::string line; std::getline(lines, line);) {
-    if (line.find('{') == std::string::npos) continue;
-    const auto row = nlohmann::json::parse(line);
-    if (!row.contains("group") || !row.contains("reward") || !row["reward"].is_number()) {
-      throw file_error(path + ": row " + std::to_string(rows.size() + 1) +
-                       " needs a group and a numeric reward");
-    }
-    groups[row["group"]].push_back(rows.emplace_back(row["group"], row["reward"]).second);
+  for (std::size_t i = 0; i < data.size(); ++i) {
+    const nlohmann::json extras = data.extras(i);
+    if (!extras.contains("group")) throw file_error(data.origin(i) + ": the row has no group");
+    rows.emplace_back(extras["group"], data.number(i, "reward"));
+    groups[rows.back().first].push_back(rows.back().second);
   }
   std::vector<float> advantages;
   for (const auto& [group, reward] : rows) {
@@ -67,9 +60,8 @@ std::vector<float> read_advantages(const std::string& path) {
 }
 
 /// Finds now what would otherwise fail, or do harm, after the last step.
-void prepare_outputs(const settings& asked, const checkpoint& model) {
+void prepare_gradients_file(const settings& asked, const checkpoint& model) {
   namespace fs = std::filesystem;
-  if (!asked.out.empty()) fs::create_directories(asked.out);
   if (asked.gradients.empty()) return;
   fs::create_directories(weakly_canonical(fs::absolute(asked.gradients)).parent_path());
   std::vector<fs::path> taken = model.files();
@@ -81,7 +73,7 @@ void prepare_outputs(const settings& asked, const checkpoint& model) {
                    {folder / "adapter_config.json", folder / "adapter_model.safetensors"});
   }
   for (const fs::path& file : taken) {
-    if (examples::same_file(asked.gradients, file))
+    if (same_file(asked.gradients, file))
       throw usage_error("--gradients would overwrite " + file.string() + "; choose another name");
   }
 }
@@ -89,23 +81,34 @@ void prepare_outputs(const settings& asked, const checkpoint& model) {
 template <class T, class D>
 void train(const settings& asked) {
   const communicator<D> ranks;
-  const llama_weights weights = checkpoint(asked.model, {.quantize = quant_format::nf4});
+  const decoder_weights<any_family> weights =
+      checkpoint(asked.model, {.quantize = quant_format::nf4});
   const token_dataset data(asked.data, {.vocabulary = weights.config().vocabulary});
-  const std::vector<float> advantages = read_advantages(asked.data);
+  const std::vector<float> advantages = advantages_of(data);
   std::optional<peft_adapter> start;
   if (!asked.adapter.empty()) start.emplace(asked.adapter);
-  const lora_options adapters = start ? start->options() : lora_options{};
-  prepare_outputs(asked, *weights.source());
-  const llama<T, D> model(weights, {.lora = adapters, .adapter = start ? &*start : nullptr});
+  const decoder_options trained = weights.resolve(
+      {.lora = start ? start->options() : lora_options{}, .adapter = start ? &*start : nullptr});
+  prepare_gradients_file(asked, *weights.source());
+  std::optional<save_folder> out;
+  if (ranks.rank() == 0 && !asked.out.empty())
+    out.emplace(asked.out,
+                save_folder_options{same_file(asked.adapter, asked.out), "--out", &std::cout});
+  const nlohmann::json job{data.fingerprint(), advantages, weights.source()->sample_fingerprint(),
+                           asked.steps,        asked.rate, asked.epsilon,
+                           asked.beta};
+  if (!same_on_all_ranks<D>(job.dump()))
+    throw usage_error("the ranks differ in their data, model or flags");
+  const decoder<any_family, T, D> model(weights, trained);
 
+  // Every step takes all rows, each as a micro-batch of its own.
+  const auto count = static_cast<std::int64_t>(data.size());
+  const batch_rows all = epoch_batches(data, {.size = count, .shuffle = false}).after(0);
+  const auto own_rows = static_cast<std::size_t>((count - 1) / ranks.size() + 1);
   std::vector<rollout<D>> rollouts;
-  auto own_tokens = zeros<std::int64_t, D>({});
-  for (auto i = static_cast<std::size_t>(ranks.rank()); i < data.size();
-       i += static_cast<std::size_t>(ranks.size())) {
-    rollouts.push_back({pack_rows<D>(std::vector{data[i]}), advantages.at(i), {}, {}});
-    own_tokens += sum(rollouts.back().tokens.targets != ignored_label);
-  }
-  const auto all_tokens = maximum(ranks.all_reduce(own_tokens), 1);  // stays on the device
+  for (const batch_rows& own : all.share(own_rows, ranks.rank(), ranks.size()))
+    rollouts.push_back({pack_rows<D>(own.rows), advantages[own.indices[0]], {}, {}});
+  const auto all_tokens = full<std::int64_t, D>({}, all.counted());
 
   const auto log_probs = [](const auto& hidden, const auto& head, const auto& batch) {
     return token_log_probs(hidden, head, batch.tokens.targets,
@@ -123,11 +126,8 @@ void train(const settings& asked) {
     rollouts[i].reference_log_probs = reference[i];
   }
 
-  // f16's gradients would underflow without it. A power of two changes no digit in the other
-  // types, and ranks whose cards differ still sum gradients of one scale.
-  loss_scaler<D> scaler;
   const auto policy = model.template make_pipeline<rollout<D>>(
-      [&](const auto& hidden, const auto& head, const auto& batch) {
+      averaged([&](const auto& hidden, const auto& head, const auto& batch) {
         const auto current = log_probs(hidden, head, batch);
         const auto ratio = exp(current - batch.old_log_probs);
         const auto gain =
@@ -135,36 +135,33 @@ void train(const settings& asked) {
                     clamp(ratio, 1 - asked.epsilon, 1 + asked.epsilon) * batch.advantage);
         const auto gap = batch.reference_log_probs - current;
         const auto token_loss = asked.beta * (exp(gap) - gap - 1) - gain;
-        return sum(where(batch.tokens.targets != ignored_label, token_loss, 0)) /
-               batch.tokens.n_items * scaler.scale;
-      });
+        return sum(where(batch.tokens.targets != ignored_label, token_loss, 0));
+      }));
 
-  adamw optimizer(model.parameters(), {.learning_rate = asked.rate, .weight_decay = 0});
-  gradient_reducer reducer(model.parameters());
+  // f16 needs the loss scale. A power of two changes no digit in the other types, and with it
+  // ranks whose cards differ still sum gradients of one scale.
+  training_step<D> take_step(
+      model.parameters(),
+      {.optimizer = {.learning_rate = asked.rate, .weight_decay = 0}, .scale_loss = true});
   for (int step = 1; step <= asked.steps;) {
-    optimizer.zero_grad();
-    const auto own_loss = policy.train(
-        rollouts, {.around_final_backward = [&](const auto& pass) { reducer.overlap(pass); }});
-    reducer.finish();
-    const auto loss = ranks.all_reduce(own_loss) / scaler.scale;
-    const auto norm = clip_grad_norm<D>(model.parameters(), 1, scaler.scale);
-    scaler.update(isfinite(norm));
-    // Only the scaled gradient has overflowed, so the step is tried again with the lower scale.
-    if (std::isfinite(to_scalar(loss)) && !std::isfinite(to_scalar(norm)) &&
-        to_scalar(scaler.scale) >= 1)
-      continue;
-    if (!std::isfinite(to_scalar(loss) + to_scalar(norm)))
+    const step_result result = take_step(policy, rollouts);
+    if (result.overflowed && take_step.loss_scale() >= 1) continue;  // again, with the lower scale
+    if (!result.finite)
       throw std::runtime_error("the loss or gradient at step " + std::to_string(step) +
                                " is not finite; try a lower --lr");
-    optimizer.step();
     if (ranks.rank() == 0)
-      std::cout << "step " << step << ": loss " << to_scalar(loss) << ", gradient norm "
-                << to_scalar(norm) << '\n';
+      std::cout << "step " << step << ": loss " << result.loss << ", gradient norm "
+                << result.gradient_norm << '\n';
     ++step;
   }
 
-  if (ranks.rank() == 0 && !asked.out.empty())
-    save_adapter(asked.out, model.parameters(), adapters, asked.model);
+  if (!take_step.weights_are_finite())
+    throw std::runtime_error("the weights are not finite, and were not saved; try a lower --lr");
+  if (out) {
+    out->save([&](const std::filesystem::path& folder) {
+      save_adapter(folder, model.parameters(), *trained.lora, asked.model);
+    });
+  }
   if (ranks.rank() == 0 && !asked.gradients.empty()) {
     safetensors_writer writer;
     for (const parameter& each : model.parameters())
@@ -204,7 +201,7 @@ int main(int argc, char** argv) try {
   with_devices<1>(device, [&]<class D>(D) {
     if constexpr (Cpu<D>)
       train<float, D>(asked);
-    else if (examples::default_type<D>() == dtype::f16)
+    else if (default_type<D>() == dtype::f16)
       train<f16, D>(asked);
     else
       train<bf16, D>(asked);

@@ -1,13 +1,29 @@
 // Which settings would make a model fit.
 #pragma once
 
-#include <nlohmann/json.hpp>
-
 #include <bit>
 
-#include "scenario.hpp"
+#include "job.hpp"
 
 namespace finetune {
+
+inline constexpr std::size_t most_devices = 8;
+
+/// What a plan depends on, so that other settings can be tried.
+struct scenario {
+  berth::model_weights weights;
+  berth::decoder_options model;
+  berth::dtype type;
+  berth::device_kind kind;
+  std::vector<berth::plan_device> devices;
+  berth::split_choice choice;
+  std::size_t micro_batches;
+  std::size_t max_length = 0;
+};
+
+inline berth::decoder_workload workload_of(job& work, const scenario& trial) {
+  return work.training->workload(trial.type, trial.kind, trial.micro_batches, trial.max_length);
+}
 
 struct remedy {
   std::string words;
@@ -22,7 +38,7 @@ inline std::vector<std::vector<remedy>> remedies_for(job& work, const scenario& 
   };
   offer(!std::holds_alternative<berth::split_policy>(now.choice), "--split auto",
         [](scenario& s) { s.choice = berth::split_policy::fastest; });
-  const auto rows = static_cast<std::size_t>(work.rows_a_rank());
+  const auto rows = static_cast<std::size_t>(work.training->examples_a_rank());
   all.emplace_back();
   for (std::size_t parts = now.micro_batches; parts < rows;) {
     parts = std::min(rows, 2 * parts);
@@ -30,7 +46,7 @@ inline std::vector<std::vector<remedy>> remedies_for(job& work, const scenario& 
                           [parts](scenario& s) { s.micro_batches = parts; }});
   }
   offer(!now.model.recompute, "--recompute", [](scenario& s) { s.model.recompute = true; });
-  if (!work.resumed) {  // these would make it another run
+  if (!work.saved) {  // these would make it another run
     offer(now.type == berth::dtype::f32, "--dtype bf16",
           [](scenario& s) { s.type = berth::dtype::bf16; });
     const auto adapt = [](scenario& s) {
@@ -38,13 +54,9 @@ inline std::vector<std::vector<remedy>> remedies_for(job& work, const scenario& 
     };
     offer(now.model.full, work.asked.full ? "an adapter instead of --full" : "--lora-rank 16",
           adapt);
-    const auto quantize = [adapt, seed = work.asked.seed](scenario& s) {
+    const auto quantize = [adapt, &work](scenario& s) {
       adapt(s);
-      s.weights =
-          s.weights.source()
-              ? berth::llama_weights(berth::checkpoint(s.weights.source()->folder(),
-                                                       {.quantize = berth::quant_format::nf4}))
-              : berth::llama_weights(s.weights.config_json(), seed, berth::quant_format::nf4);
+      s.weights = open_weights(work.asked, "nf4");
     };
     offer(!work.asked.quantize.starts_with("nf4"),
           work.asked.full ? "--quantize nf4 (without --full)" : "--quantize nf4", quantize);
@@ -75,7 +87,8 @@ inline std::vector<std::vector<remedy>> remedies_for(job& work, const scenario& 
 inline std::string advice(job& work, const scenario& now,
                           const std::vector<berth::plan_device>& unlimited) {
   const auto shortfall = [&](const scenario& s) {
-    return plan_for(work, s).tightest().shortfall();
+    const auto costs = berth::decoder_costs(s.weights, s.model, workload_of(work, s));
+    return berth::plan_split(costs, s.devices, s.choice).tightest().shortfall();
   };
   std::string alone;
   std::string together;

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <iostream>
 
+#include "config_file.hpp"
 #include "settings.hpp"
 
 namespace {
@@ -43,9 +44,13 @@ void describe(CLI::App& app, finetune::settings& s) {
     return app.add_option(flag, target, help)->check(at_least(least))->type_name("N");
   };
 
+  app.set_config("--config", "", "Flags by name, in TOML or INI; the command line wins")
+      ->type_name("FILE")
+      ->each([&s](const std::string& file) { s.config = file; });
+  app.config_formatter(std::make_shared<finetune::config_file>(app));
+
   section("Model and data");
-  text("--model", s.model, "DIR",
-       "A Hugging Face checkpoint folder: Llama, Qwen2 or Qwen3, plain or quantized");
+  text("--model", s.model, "DIR", "A Hugging Face checkpoint folder, plain or quantized");
   text("--data", s.data, "FILE",
        "JSON Lines with input_ids and optional unshifted labels (-100 is ignored)");
   text("--eval", s.eval, "FILE", "Rows of the same kind, whose loss is measured at the end");
@@ -74,7 +79,7 @@ void describe(CLI::App& app, finetune::settings& s) {
   number("--lora-alpha", s.lora_alpha, 0, "Its scale times its rank (default: twice the rank)");
   number("--lora-dropout", s.lora_dropout, 0, "Dropout on the adapters' input (default 0)");
   app.add_option("--lora-targets", s.lora_targets,
-                 "Modules to adapt, such as q_proj,v_proj (default: all seven)")
+                 "Modules to adapt, such as q_proj,v_proj (default: all-linear)")
       ->delimiter(',')
       ->take_all()
       ->transform([](const std::string& name) { return CLI::detail::trim_copy(name); })
@@ -90,12 +95,15 @@ void describe(CLI::App& app, finetune::settings& s) {
       ->excludes("--steps");
   number("--batch", s.batch, 1, "Rows a step, over all ranks (default 8)");
   number("--lr", s.rate, 0, "AdamW's learning rate (default 2e-4, or 2e-5 with --full)");
-  number("--warmup", s.warmup, 0, "Steps over which the rate rises from 0");
+  number("--warmup", s.warmup, 0,
+         "Steps over which the rate rises from 0, or below 1 a share of all steps");
   add_choice<decay>(
       app, "--schedule", s.decay,
       {{"constant", decay::constant}, {"linear", decay::linear}, {"cosine", decay::cosine}},
       "How the rate falls after the warm-up (default constant)");
   number("--weight-decay", s.weight_decay, 0, "AdamW's weight decay (default 0.01)");
+  app.add_flag("--decay-only-matrices", s.decay_only_matrices,
+               "Exempt norms and biases from weight decay, as transformers' Trainer does");
   number("--clip", s.clip, 0, "Largest gradient norm, or 0 for no clipping (default 1)");
   app.add_flag("--no-shuffle", s.no_shuffle, "Take the rows in file order");
   number("--seed", s.seed, 0, "Of shuffling, new adapters and dropout (default 0)");
@@ -108,8 +116,15 @@ void describe(CLI::App& app, finetune::settings& s) {
   app.add_flag("--resume", s.resume,
                "Continue from the save in --out, if there is one; overrides --adapter")
       ->needs("--out");
-  text("--log", s.log, "FILE", "A JSON line a step: step, loss, grad_norm, tokens");
+  app.add_flag("--keep-best", s.keep_best, "Keep the save with the lowest --eval loss in OUT/best")
+      ->needs("--out", "--eval");
+  text("--log", s.log, "FILE", "A JSON line a step, with its loss, norm, rate, epoch and speed");
   text("--trace", s.trace, "FILE", "A Chrome trace with a row for each device");
+
+  section("Instead of training");
+  app.add_flag("--eval-only", s.eval_only,
+               "Measure the loss of --model, with any --adapter, on --eval or else --data")
+      ->excludes("--out", "--trace");
 
   app.footer(
       "With no flags, trains all of a small built-in model on bundled text, with its own\n"

@@ -1,23 +1,21 @@
 // Where the run-time list of devices and the element type become types.
-#include <berth/models/llama.hpp>
 #include <berth/tensor/host.hpp>
+#include <berth/train/agreement.hpp>
+#include <berth/train/compute_type.hpp>
 
-#include "../default_type.hpp"
 #include "job.hpp"
-#include "split.hpp"
 
 namespace finetune {
 namespace {
 
 using namespace berth;
 
-template <class T, class First, class... Rest>
-loaded_model<First> load(const job& work) {
-  const llama<T, First, Rest...> model(work.weights, work.model);
-  return {model.make_pipeline(),
-          model.parameters(),
-          dtype_of<T>,
-          {&memory_usage<First>, &memory_usage<Rest>...}};
+template <class... D>
+const decoder_options& plan(job& work, dtype type, device_kind kind) try {
+  return work.training->plan<D...>(type);
+} catch (const out_of_memory& error) {
+  const auto limited = agreed_devices<D...>(work.options.memory_limits);
+  throw out_of_memory(work.with_advice(error.what(), type, kind, limited, agreed_devices<D...>()));
 }
 
 /// The built-in model shows a split even where there is one card, or none that works.
@@ -41,19 +39,15 @@ std::string default_devices(const settings& asked) {
 
 int run(const settings& asked) {
   const std::string devices = asked.devices.empty() ? default_devices(asked) : asked.devices;
-  return with_devices(devices, [&]<class First, class... Rest>(First, Rest...) {
-    job work(asked, 1 + sizeof...(Rest));
-    const dtype type = asked.type.value_or(examples::default_type<First, Rest...>());
-    choose_split<First>(work, type, &plan_devices<First, Rest...>,
-                        {&set_memory_limit<First>, &set_memory_limit<Rest>...});
-    const auto load_as =
-        type == dtype::f32
-            ? &load<float, First, Rest...>
-            : (type == dtype::bf16 ? &load<bf16, First, Rest...> : &load<f16, First, Rest...>);
-    const loaded_model<First> model = load_as(work);
-    work.loading.erase();
-    return train(work, model);
-  });
+  with_devices(devices, [](auto...) {});  // a bad list is refused before any file is read
+  job work(asked, parse_devices(devices).size());
+  return with_type_and_devices(
+      asked.type, devices, [&]<class T, class First, class... Rest>(T, First, Rest...) {
+        const decoder<any_family, T, First, Rest...> model(
+            work.weights, plan<First, Rest...>(work, dtype_of<T>, First::kind));
+        work.loading.erase();
+        return work.training->run(model);
+      });
 }
 
 }  // namespace finetune

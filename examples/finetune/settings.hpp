@@ -11,6 +11,7 @@
 namespace finetune {
 
 struct settings {
+  std::string config;
   std::string model, data, eval;
   std::int64_t max_length = 0;
   std::string quantize;
@@ -24,9 +25,10 @@ struct settings {
   std::optional<std::int64_t> steps, epochs, micro_batches;
   std::int64_t batch = 8;
   std::optional<double> rate;
-  std::int64_t warmup = 0;
+  double warmup = 0;
   berth::decay decay = berth::decay::constant;
   double weight_decay = 0.01;
+  bool decay_only_matrices = false;
   float clip = 1;
   bool no_shuffle = false;
   std::uint64_t seed = 0;
@@ -39,7 +41,7 @@ struct settings {
 
   std::string out, log, trace;
   std::int64_t save_every = 0, eval_every = 0;
-  bool resume = false;
+  bool resume = false, keep_best = false, eval_only = false;
 };
 
 /// Runs the whole job, and returns the exit code.

@@ -1,5 +1,5 @@
-// The library, for a host compiler with Boost.Hana, CBLAS and nlohmann/json. The planner, CUDA, MPI
-// and interop/ have headers of their own.
+// The library, for a host compiler with Boost.Hana, CBLAS and nlohmann/json. The planner, CUDA, MPI,
+// train/ and interop/ have headers of their own.
 #pragma once
 
 // First, because a compiler prints the chain of includes with every mixing of devices.

@@ -70,3 +70,8 @@
 #include <berth/tensor/detail/impl/host.hpp>
 #include <berth/tensor/detail/impl/tensor.hpp>
 #include <berth/tensor/detail/impl/variable.hpp>
+#include <berth/train/detail/impl/agreement.hpp>
+#include <berth/train/detail/impl/batches.hpp>
+#include <berth/train/detail/impl/save_folder.hpp>
+#include <berth/train/detail/impl/stepper.hpp>
+#include <berth/train/detail/impl/training_job.hpp>

@@ -35,6 +35,16 @@ inline constexpr std::array companion_files{"generation_config.json",
 void save_checkpoint(const std::filesystem::path& folder, const parameter_list& parameters,
                      const model_weights& start);
 
+/// The contents of the `companion_files` that a checkpoint has, by name.
+using companion_contents = std::map<std::string, std::string>;
+
+/// A long run reads them at its start, since by its end they may be gone.
+companion_contents read_companions(const model_weights& start);
+
+/// `save_checkpoint` with companions that were read earlier. It opens no file of `start`.
+void save_checkpoint(const std::filesystem::path& folder, const parameter_list& parameters,
+                     const model_weights& start, const companion_contents& companions);
+
 /// Writes into an existing folder a plain model that computes what the base does with the adapter.
 /// It works on `cpu<0>` in float, one tensor at a time, and stores `type`: by default the `dtype`
 /// of the base's config.json. Quantized weights are dequantized. Waits.

@@ -12,6 +12,9 @@ struct adamw_options {
   double beta2 = 0.999;
   double epsilon = 1e-8;
   double weight_decay = 0.01;
+  /// Exempts parameters of fewer than two axes from the decay. Those are the norms and the biases,
+  /// which transformers' Trainer exempts. They take a second kernel a device.
+  bool decay_only_matrices = false;
 };
 
 /// Its state is in float, beside each parameter. A bf16 or f16 parameter gets a float master copy,

@@ -1,15 +1,9 @@
 // Clipping gradients by their norm over all devices.
 #pragma once
 
-#include <berth/nn/parameters.hpp>
+#include <berth/optim/detail/clip.hpp>
 
 namespace berth {
-namespace detail {
-
-array clip_gradients(device& home, const parameter_list& parameters, float max_norm,
-                     const array& scale);
-
-}  // namespace detail
 
 /// Multiplies all gradients by min(1, max_norm / (norm + 1e-6)), where the norm is over every
 /// device, and returns that norm on `D`. With a `loss_scale`, the gradients are first divided by
@@ -23,7 +17,3 @@ tensor<float, D> clip_grad_norm(const parameter_list& parameters, float max_norm
 }
 
 }  // namespace berth
-
-#ifndef BERTH_PREBUILT
-#include <berth/optim/detail/impl/clip.hpp>
-#endif

@@ -152,4 +152,10 @@ class output_file {
   descriptor file_{-1};
 };
 
+inline void write_text(const std::filesystem::path& path, std::string_view contents) {
+  output_file file(path);
+  file.write(contents);
+  file.commit();
+}
+
 }  // namespace berth::detail

@@ -13,4 +13,8 @@ struct packed_rows {
   packed_rows(std::span<const token_row> rows, std::span<const u64> seeds);
 };
 
+/// `deal_rows` for things of these sizes.
+std::vector<std::vector<std::size_t>> deal_sizes(std::span<const std::size_t> sizes,
+                                                 std::size_t parts);
+
 }  // namespace berth::detail

@@ -37,7 +37,7 @@ class optimizer {
   [[gnu::noinline]] ~optimizer() = default;
 
   /// Does all that can run out of memory, so that a step updates every device or none.
-  std::vector<device_step> prepare_step(const array& condition);
+  std::vector<device_step> prepare_step(const array& condition, bool vectors_apart = false);
 
   /// From now on each device has a count of the steps, since a skipped step is decided there.
   void count_steps();

@@ -5,6 +5,7 @@
 #include <berth/nn/parameters.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
+#include <optional>
 #include <unordered_set>
 
 namespace berth::detail {
@@ -56,8 +57,9 @@ class parameter_table {
 struct device_step {
   device* place;
   parameter_table table;
-  array condition;  ///< absent if the step is taken in any case
-  array steps;      ///< absent unless they are counted
+  std::optional<parameter_table> vectors;  ///< if those of fewer than two axes are kept apart
+  array condition;                         ///< absent if the step is taken in any case
+  array steps;                             ///< absent unless they are counted
 };
 
 }  // namespace berth::detail

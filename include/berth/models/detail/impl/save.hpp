@@ -9,12 +9,6 @@
 namespace berth {
 namespace detail {
 
-inline void write_text(const std::filesystem::path& path, std::string_view contents) {
-  output_file file(path);
-  file.write(contents);
-  file.commit();
-}
-
 /// peft would drop a module that the targets do not name, as the default ones do not for Phi-3.
 inline lora_options covering(lora_options options, const std::vector<std::string>& modules) {
   const bool by_default = options.targets == lora_options::all_projections();
@@ -60,9 +54,9 @@ inline void add_later(safetensors_writer& writer, const std::string& name, const
   if (type == dtype::f16) add(f16{});
 }
 
-/// Writes a whole model's tensors, its config.json, and the companions of `start`.
+/// Writes a whole model's tensors, its config.json, and its companions.
 inline void write_checkpoint(const std::filesystem::path& folder, safetensors_writer writer,
-                             nlohmann::json config, dtype type, const model_weights& start) {
+                             nlohmann::json config, dtype type, const companion_contents& companions) {
   writer.set_metadata("format", "pt");
   writer.save(folder / "model.safetensors");
   config["dtype"] = type == dtype::f32 ? "float32" : (type == dtype::bf16 ? "bfloat16" : "float16");
@@ -70,12 +64,7 @@ inline void write_checkpoint(const std::filesystem::path& folder, safetensors_wr
   for (const char* key : {"quantization_config", "compression_config", "transformers_weights"})
     config.erase(key);
   write_text(folder / "config.json", config.dump(2) + "\n");
-  if (!start.source()) return;
-  for (const char* name : companion_files) {
-    if (!exists(start.source()->folder() / name)) continue;
-    const input_file file(start.source()->folder() / name);
-    write_text(folder / name, file.read(0, file.size()));
-  }
+  for (const auto& [name, contents] : companions) write_text(folder / name, contents);
 }
 
 inline dtype type_in_config(const nlohmann::json& config) {
@@ -122,6 +111,22 @@ BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
 BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
                                        const parameter_list& parameters,
                                        const model_weights& start) {
+  save_checkpoint(folder, parameters, start, read_companions(start));
+}
+
+BERTH_OUT_OF_LINE companion_contents read_companions(const model_weights& start) {
+  companion_contents companions;
+  for (const char* name : companion_files) {
+    if (!start.source() || !exists(start.source()->folder() / name)) continue;
+    const detail::input_file file(start.source()->folder() / name);
+    companions[name] = file.read(0, file.size());
+  }
+  return companions;
+}
+
+BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
+                                       const parameter_list& parameters, const model_weights& start,
+                                       const companion_contents& companions) {
   using namespace detail;
   const std::size_t tensors = start.tensor_shapes().size();
   require(parameters.size() == tensors, "save_checkpoint: the model has ", tensors,
@@ -132,7 +137,7 @@ BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
     add_erased(writer, each.name(), access::of(each).value);
   }
   write_checkpoint(folder, std::move(writer), start.config_json(),
-                   access::of(parameters[0]).value.type, start);
+                   access::of(parameters[0]).value.type, companions);
 }
 
 BERTH_OUT_OF_LINE void merge_adapter(const std::filesystem::path& folder, const model_weights& base,
@@ -166,7 +171,7 @@ BERTH_OUT_OF_LINE void merge_adapter(const std::filesystem::path& folder, const 
   nlohmann::json config = base.config_json();
   config["tie_word_embeddings"] = ends.tied;
   config["vocab_size"] = ends.extents[0];
-  write_checkpoint(folder, std::move(writer), std::move(config), stored, base);
+  write_checkpoint(folder, std::move(writer), std::move(config), stored, read_companions(base));
 }
 
 }  // namespace berth

@@ -35,25 +35,33 @@ BERTH_OUT_OF_LINE packed_rows::packed_rows(std::span<const token_row> rows,
   }
 }
 
+BERTH_OUT_OF_LINE std::vector<std::vector<std::size_t>> deal_sizes(
+    std::span<const std::size_t> sizes, std::size_t parts) {
+  std::vector<std::size_t> order(sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
+    return std::pair(sizes[b], a) < std::pair(sizes[a], b);
+  });
+  std::vector<std::vector<std::size_t>> groups(parts);
+  std::vector<std::size_t> sums(parts);
+  for (const std::size_t next : order) {
+    const auto lightest =
+        static_cast<std::size_t>(std::min_element(sums.begin(), sums.end()) - sums.begin());
+    groups[lightest].push_back(next);
+    sums[lightest] += sizes[next];
+  }
+  return groups;
+}
+
 }  // namespace detail
 
 BERTH_OUT_OF_LINE std::vector<std::vector<std::size_t>> deal_rows(std::span<const token_row> rows,
                                                                   std::size_t parts) {
   detail::require(parts > 0, "deal_rows: there must be at least one part");
-  std::vector<std::size_t> order(rows.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
-    return std::pair(rows[b].ids.size(), a) < std::pair(rows[a].ids.size(), b);
-  });
-  std::vector<std::vector<std::size_t>> groups(parts);
-  std::vector<std::size_t> tokens(parts);
-  for (const std::size_t row : order) {
-    const auto lightest =
-        static_cast<std::size_t>(std::min_element(tokens.begin(), tokens.end()) - tokens.begin());
-    groups[lightest].push_back(row);
-    tokens[lightest] += rows[row].ids.size();
-  }
-  return groups;
+  std::vector<std::size_t> sizes;
+  sizes.reserve(rows.size());
+  for (const token_row& row : rows) sizes.push_back(row.ids.size());
+  return detail::deal_sizes(sizes, parts);
 }
 
 }  // namespace berth

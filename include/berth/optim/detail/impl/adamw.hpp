@@ -30,13 +30,19 @@ BERTH_OUT_OF_LINE void adamw::step_if(const detail::array& condition) {
       narrow(1 - options_.beta1),       narrow(1 - options_.beta2),
       narrow(std::log(options_.beta1)), narrow(std::log(options_.beta2)),
       narrow(options_.epsilon)};
-  for (const device_step& each : prepare_step(condition)) {
+  adamw_formula without_decay = rule;
+  without_decay.kept = 1;
+  for (const device_step& each : prepare_step(condition, options_.decay_only_matrices)) {
     map_into(each.steps, formula::add, each.steps, condition ? operand(each.condition) : 1);
-    launch(*each.place, adamw_kernel{{},
-                                     each.table.pieces(),
-                                     rule,
-                                     each.steps.read().as<i64>(),
-                                     each.condition.read().as<bool>()});
+    const auto update = [&](const parameter_table& table, const adamw_formula& by) {
+      launch(*each.place, adamw_kernel{{},
+                                       table.pieces(),
+                                       by,
+                                       each.steps.read().as<i64>(),
+                                       each.condition.read().as<bool>()});
+    };
+    update(each.table, rule);
+    if (each.vectors) update(*each.vectors, without_decay);
   }
 }
 

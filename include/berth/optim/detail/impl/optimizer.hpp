@@ -71,7 +71,8 @@ BERTH_OUT_OF_LINE void optimizer::zero_grad() {
   for (const parameter& each : parameters_) forget_gradient(access::of(each));
 }
 
-BERTH_OUT_OF_LINE std::vector<device_step> optimizer::prepare_step(const array& condition) {
+BERTH_OUT_OF_LINE std::vector<device_step> optimizer::prepare_step(const array& condition,
+                                                                   bool vectors_apart) {
   require(!condition || condition.elements() == 1, name_, ": the condition has shape ",
           condition.extents, ", not one element");
   const auto describe = [&](std::size_t i, array& gradient) {
@@ -84,8 +85,15 @@ BERTH_OUT_OF_LINE std::vector<device_step> optimizer::prepare_step(const array& 
   std::vector<device_step> all;
   for (const device_parameters& group : groups_) {
     array local = condition ? moved_to(*group.place, reshaped(condition, {})) : array{};
+    device_parameters main{group.place, {}};
+    device_parameters vectors{group.place, {}};
+    for (const std::size_t i : group.members)
+      (vectors_apart && parameters_[i].shape().rank() < 2 ? vectors : main).members.push_back(i);
+    std::optional<parameter_table> apart;
+    if (!vectors.members.empty()) apart.emplace(parameters_, vectors, describe);
     all.push_back({.place = group.place,
-                   .table = parameter_table(parameters_, group, describe),
+                   .table = parameter_table(parameters_, main, describe),
+                   .vectors = std::move(apart),
                    .condition = std::move(local),
                    .steps = steps_.empty() ? array{} : steps_[all.size()]});
   }

@@ -3,7 +3,7 @@
 
 #include <filesystem>
 
-namespace examples {
+namespace berth {
 
 /// The files need not exist yet. An empty path, or a device such as /dev/null, matches nothing.
 inline bool same_file(const std::filesystem::path& one, const std::filesystem::path& other) {
@@ -13,4 +13,4 @@ inline bool same_file(const std::filesystem::path& one, const std::filesystem::p
   return weakly_canonical(absolute(one)) == weakly_canonical(absolute(other));
 }
 
-}  // namespace examples
+}  // namespace berth

@@ -13,9 +13,10 @@
 #include <iostream>
 #include <numeric>
 #include <sstream>
+#include <utility>
 #include <vector>
 
-namespace finetune {
+namespace berth::detail {
 
 inline std::string fixed(double value, int digits) {
   std::ostringstream out;
@@ -26,13 +27,16 @@ inline std::string fixed(double value, int digits) {
 /// A bar that redraws itself on a terminal, and a plain line a step anywhere else.
 class step_display {
  public:
-  step_display(std::int64_t done, std::int64_t total) : first_(done + 1), total_(total) {}
+  /// Without an `output`, it shows nothing.
+  step_display(std::ostream* output, std::int64_t done, std::int64_t total)
+      : output_(output), first_(done + 1), total_(total) {}
   step_display(const step_display&) = delete;
   step_display& operator=(const step_display&) = delete;
   ~step_display() { end_line(); }
 
   /// `tokens` are all that the step read, and `peaks` each device's most bytes.
   void show(double loss, std::int64_t tokens, const std::vector<std::size_t>& peaks) {
+    if (output_ == nullptr) return;
     losses_.push_back(loss);
     tokens_ += tokens;
     const std::int64_t step = first_ + std::ssize(losses_) - 1;
@@ -46,9 +50,9 @@ class step_display {
          << std::setfill('0') << std::setw(2) << left / 60 % 60 << ':' << std::setw(2) << left % 60
          << " left  peak";
     for (std::size_t i = 0; i < peaks.size(); ++i)
-      line << (i == 0 ? " " : ", ") << berth::format_bytes(peaks[i]);
+      line << (i == 0 ? " " : ", ") << format_bytes(peaks[i]);
     if (!terminal_) {
-      std::cout << line.str() << '\n' << std::flush;
+      *output_ << line.str() << '\n' << std::flush;
       return;
     }
     // A line that wraps cannot be redrawn, so the bar gets what the figures leave.
@@ -57,14 +61,14 @@ class step_display {
         std::min<std::size_t>(24, columns - std::min(columns, line.str().size() + 3));
     std::string bar(width * static_cast<std::size_t>(step) / static_cast<std::size_t>(total_), '#');
     bar.resize(width, '.');
-    std::cout << '\r' << ((width < 4 ? "" : "[" + bar + "] ") + line.str()).substr(0, columns)
-              << "\033[K" << std::flush;
+    *output_ << '\r' << ((width < 4 ? "" : "[" + bar + "] ") + line.str()).substr(0, columns)
+             << "\033[K" << std::flush;
     open_line_ = true;
   }
 
   /// Call it before printing anything else.
   void end_line() {
-    if (std::exchange(open_line_, false)) std::cout << '\n';
+    if (std::exchange(open_line_, false)) *output_ << '\n';
   }
 
   /// The losses so far, each column the mean of its steps.
@@ -84,17 +88,17 @@ class step_display {
     const double low = *std::min_element(means.begin(), means.end());
     const double rise =
         std::max(*std::max_element(means.begin(), means.end()) - low, 1e-9) / (height - 1);
-    std::cout << "\n    loss\n";
+    *output_ << "\n    loss\n";
     for (int row = height - 1; row >= 0; --row) {
       std::string line;
       for (const double mean : means) line += std::lround((mean - low) / rise) == row ? '*' : ' ';
-      std::cout << std::setw(8) << (row % 3 == 0 ? fixed(low + row * rise, 3) : "") << " |"
-                << line.substr(0, line.rfind('*') + 1) << '\n';
+      *output_ << std::setw(8) << (row % 3 == 0 ? fixed(low + row * rise, 3) : "") << " |"
+               << line.substr(0, line.rfind('*') + 1) << '\n';
     }
     const std::string first = std::to_string(first_);
-    std::cout << "         +" << std::string(width, '-') << "\n    step  " << first << ' '
-              << std::setw(static_cast<int>(width) - static_cast<int>(first.size()) - 1)
-              << first_ + std::ssize(losses_) - 1 << "\n\n";
+    *output_ << "         +" << std::string(width, '-') << "\n    step  " << first << ' '
+             << std::setw(static_cast<int>(width) - static_cast<int>(first.size()) - 1)
+             << first_ + std::ssize(losses_) - 1 << "\n\n";
   }
 
  private:
@@ -103,11 +107,12 @@ class step_display {
     return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1 ? size.ws_col : 100;
   }
 
+  std::ostream* output_;
   std::int64_t first_, total_, tokens_ = 0;
   std::vector<double> losses_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  bool terminal_ = isatty(STDOUT_FILENO) != 0;
+  bool terminal_ = output_ == &std::cout && isatty(STDOUT_FILENO) != 0;
   bool open_line_ = false;
 };
 
-}  // namespace finetune
+}  // namespace berth::detail

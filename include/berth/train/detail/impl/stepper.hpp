@@ -1,0 +1,88 @@
+// Queuing a step, and reading what it has measured.
+#pragma once
+
+#include <berth/detail/backend/reduce.hpp>
+#include <berth/optim/clip.hpp>
+#include <berth/tensor/host.hpp>
+#include <berth/train/detail/ranks.hpp>
+#include <berth/train/detail/stepper.hpp>
+
+#include <cmath>
+
+namespace berth::detail {
+
+BERTH_OUT_OF_LINE stepper::stepper(device& home, const parameter_list& parameters,
+                                   const step_options& options)
+    : home_(&home),
+      options_(options),
+      ranks_(ranks_of(home)),
+      reducer_(parameters),
+      optimizer_(parameters, options.optimizer),
+      scaler_([&] {
+        const standing_in scope(home);
+        return loss_scaler<stand_in>{};
+      }()) {
+  require(options.clip >= 0, "training_step: clip is ", options.clip,
+          ", not a norm, or 0 for no clipping");
+}
+
+BERTH_OUT_OF_LINE step_result stepper::step(const passes& run, trace* record, bool update) {
+  optimizer_.zero_grad();
+  const auto scale = options_.scale_loss ? scaler_.scale : tensor<float, stand_in>{};
+  const array own_loss = run(access::raw(scale).value,
+                             {.trace = record, .around_final_backward = [&](const auto& pass) {
+                                reducer_.overlap(pass);
+                              }});
+  reducer_.finish();
+
+  const standing_in scope(*home_);
+  const auto loss = access::make<float, stand_in>(ranks_.run({}, own_loss));
+  const auto norm = clip_grad_norm<stand_in>(optimizer_.parameters(),
+                                             options_.clip > 0 ? options_.clip : INFINITY, scale);
+  if (update) {
+    const auto finite = isfinite(norm + loss);
+    optimizer_.step(finite);
+    if (options_.scale_loss) scaler_.update(finite);
+  }
+
+  // The step is queued. Here the host waits for the first time.
+  const float loss_value = to_scalar(loss);
+  const float norm_value = to_scalar(norm);
+  const bool finite = std::isfinite(norm_value + loss_value);
+  return {.loss = loss_value,
+          .gradient_norm = norm_value,
+          .finite = finite,
+          .overflowed = options_.scale_loss && !finite && std::isfinite(loss_value)};
+}
+
+BERTH_OUT_OF_LINE float stepper::loss_scale() const {
+  return options_.scale_loss ? to_scalar(scaler_.scale) : 1;
+}
+
+BERTH_OUT_OF_LINE bool stepper::all_finite() const {
+  // The extremes need no copy of a tensor, and unlike a sum they cannot overflow. A NaN wins both.
+  std::vector<array> extremes;
+  for (const state_entry& entry : access::of(static_cast<const detail::optimizer&>(optimizer_))) {
+    const array& values = entry.values;
+    if (!is_floating(values.type) || values.elements() == 0) continue;
+    for (const reducer which : {reducer::minimum, reducer::maximum})
+      extremes.push_back(reduce(values, which, 0, values.rank(), dtype::f32));
+  }
+  return std::ranges::all_of(extremes, [](const array& extreme) {
+    float value = 0;
+    download(&value, extreme);
+    return std::isfinite(value);
+  });
+}
+
+BERTH_OUT_OF_LINE void stepper::save(const std::filesystem::path& file,
+                                     const training_state::notes_type& notes) const {
+  training_state::save(file, optimizer_, scaler_, notes);
+}
+
+BERTH_OUT_OF_LINE void stepper::restore(const training_state& state) {
+  const standing_in scope(*home_);
+  state.restore(optimizer_, scaler_);
+}
+
+}  // namespace berth::detail

@@ -1,0 +1,97 @@
+// Planning a job, and starting it.
+#pragma once
+
+#include <berth/train/detail/agreement.hpp>
+#include <berth/train/detail/job_loop.hpp>
+#include <berth/train/detail/workload.hpp>
+#include <berth/train/training_job.hpp>
+
+namespace berth {
+
+BERTH_OUT_OF_LINE training_job::training_job(const model_weights& weights,
+                                             const decoder_options& model, token_dataset data,
+                                             training_options options,
+                                             std::optional<token_dataset> evaluation)
+    : state_(std::make_shared<detail::job_state>(weights, model, std::move(data),
+                                                 std::move(options), std::move(evaluation))) {}
+
+BERTH_OUT_OF_LINE const token_dataset& training_job::data() const { return state_->data; }
+
+BERTH_OUT_OF_LINE std::size_t training_job::micro_batches() const { return state_->micro_batches; }
+
+BERTH_OUT_OF_LINE std::int64_t training_job::examples_a_rank() const {
+  return state_->examples_a_rank();
+}
+
+BERTH_OUT_OF_LINE decoder_workload training_job::workload(dtype type, device_kind kind,
+                                                          std::size_t micro_batches,
+                                                          std::size_t max_length) {
+  const decoder_workload least{
+      .type = type, .kind = kind, .micro_batches = micro_batches, .tokens = 1};
+  return detail::workload_search(*state_, least, max_length).run();
+}
+
+BERTH_OUT_OF_LINE const decoder_options& training_job::plan_on(
+    const std::vector<detail::device*>& places, dtype type) {
+  using namespace detail;
+  job_state& job = *state_;
+  const training_options& options = job.options;
+  require(!places.empty(), "training_job: a plan needs at least one device");
+  job.type = type;
+  job.micro_batches = micro_batches_for(job, std::ssize(places));
+  if (job.resumed) {
+    job.say(compare_notes(*job.resumed,
+                          {{"dtype", to_string(type), options.names.type, on_change::report, true}},
+                          options.names));
+  }
+  const auto devices = agree_on_devices(places, options.memory_limits, options.names.devices);
+  decoder_options costed = job.model;
+  // Forward passes keep no block's activations, so recomputing is the closer bound.
+  costed.recompute = costed.recompute || options.only_evaluate;
+  const decoder_workload work = workload(type, places[0]->id().kind, job.micro_batches);
+  const split_plan chosen =
+      plan_split(decoder_costs(job.weights, costed, work), devices, options.split);
+  job.say("the plan, in ", type, ":\n", chosen);
+  job.model.blocks = chosen.blocks();
+  for (std::size_t d = 0; d < places.size() && !options.memory_limits.empty(); ++d)
+    places[d]->set_limit(devices[d].limit);
+  job.places = places;
+  return job.model;
+}
+
+BERTH_OUT_OF_LINE int training_job::run_passes(const parameter_list& parameters, dtype type,
+                                               const detail::job_passes& passes) {
+  using namespace detail;
+  job_state& job = *state_;
+  require(!job.places.empty() && job.places[0] == passes.home && job.type == type,
+          "training_job: there is no plan for a model in ", type, " that starts on ",
+          passes.home->name(), "; call plan with its devices and its type");
+  require(!job.begun, "training_job: it has run already; make another, with resume");
+  std::string all = text(job.schedule.total_steps, " ", job.resumed_on_trial, " ",
+                         job.previous.has_value(), " ", job.saving());
+  for (const auto& [key, value] : job.notes_after(job.first_step)) all += " " + value;
+  require(all_ranks_have(*passes.home, all),
+          "the ranks differ in their data, model, save, settings or compute type; every rank must "
+          "see the same files");
+  if (!job.options.only_evaluate) return job_loop(job, parameters, passes).run();
+
+  step_log log(job);
+  const double loss = evaluation_loss(job, passes);
+  job.say("evaluation loss: ", fixed(loss, 4), "\n");
+  log.write({{"step", 0}, {"eval_loss", loss}});
+  ranks_of(*passes.home).barrier(*passes.home);
+  if (!std::isfinite(loss))
+    throw not_finite("the evaluation loss is not finite; check the weights");
+  return 0;
+}
+
+BERTH_OUT_OF_LINE std::optional<decoder_options> saved_model_options(
+    const std::filesystem::path& out) {
+  const auto file = out.empty() ? std::nullopt : save_folder::state_in(out);
+  if (!file) return {};
+  decoder_options options{.lora = detail::lora_in(training_state(*file))};
+  options.full = !options.lora;
+  return options;
+}
+
+}  // namespace berth

@@ -1,0 +1,228 @@
+// The training loop.
+#pragma once
+
+#include <berth/train/detail/display.hpp>
+#include <berth/train/detail/evaluation.hpp>
+#include <berth/train/detail/job_saves.hpp>
+#include <berth/train/detail/step_log.hpp>
+#include <berth/train/detail/stop_signals.hpp>
+
+namespace berth::detail {
+
+class job_loop {
+ public:
+  job_loop(job_state& job, const parameter_list& parameters, const job_passes& passes)
+      : job_(job),
+        options_(job.options),
+        passes_(passes),
+        ranks_(ranks_of(*passes.home)),
+        step_(*passes.home, parameters,
+              {options_.optimizer, options_.clip, /*scale_loss=*/job.type == dtype::f16}),
+        saves_(job, step_),
+        trace_(!options_.trace.empty()),
+        done_(job.first_step),
+        total_(job.schedule.total_steps) {
+    if (job.resumed) step_.restore(*job.resumed);
+  }
+
+  int run() {
+    log_.emplace(job_);
+    job_.begun = true;
+    announce();
+    const stop_signals signals;
+    display_.emplace(job_.output(), done_, total_);
+    if (job_.previous) try_resumed_save();
+    if (done_ >= total_) {
+      saves_.save(done_);
+      if (job_.evaluation) evaluate();
+    }
+    while (done_ < total_ && stop_ == 0) advance();
+    display_->end_line();
+    if (saves_.has_fallback()) guarded([&] { rehearse(); });
+    saves_.confirm();
+    display_->draw_curve();
+    report();
+    ranks_.barrier(*passes_.home);  // a launcher ends every rank when the first has left
+    return stop_ == 0 ? 0 : 128 + stop_;
+  }
+
+ private:
+  using clock = std::chrono::steady_clock;
+
+  void announce() {
+    if (done_ > 0 && done_ >= total_) {
+      return job_.say("the run has its ", total_, " steps already; raise ", options_.names.steps,
+                      " to go on\n");
+    }
+    i64 trained = 0;
+    for (const parameter& each : step_.optimizer().parameters()) trained += each.shape().elements();
+    const i64 width = options_.batch.rows_an_example;
+    job_.say("training ", trained, " parameters for ", total_, " steps; a step is ",
+             options_.batch.size, width == 1 ? "" : text(" examples of ", width), " rows, as ",
+             job_.micro_batches, job_.micro_batches == 1 ? " micro-batch" : " micro-batches",
+             ranks_.size() > 1 ? text(" on each of ", ranks_.size(), " ranks\n") : "\n");
+    const bool patient = natural_number(environment("OMPI_MCA_odls_base_sigkill_timeout")) >= 10;
+    if (job_.launch.launcher == launcher_kind::open_mpi && job_.saving() && !patient) {
+      job_.say(
+          "note: mpirun kills its ranks a second or two after Ctrl-C, perhaps before they have "
+          "saved; to give them a minute, start it with --mca odls_base_sigkill_timeout 60\n");
+    }
+  }
+
+  /// One step, and the save and the evaluation that are due after it.
+  void advance() {
+    const batch_rows rows = job_.batches.after(done_);
+    const double rate = job_.schedule(done_);
+    const clock::time_point start = clock::now();
+    step_result result;
+    guarded([&] {
+      step_.optimizer().set_learning_rate(rate);
+      result = step_.take(passes_for(rows), &trace_);
+      trace_.settle();
+      accept(result);
+    });
+    const std::chrono::duration<double> seconds = clock::now() - start;
+    ++done_;
+    stop_ = static_cast<int>(
+        combined_over_ranks(*passes_.home, {stop_signals::received()}, collective_op::max)[0]);
+
+    display_->show(result.loss, rows.tokens(), peaks());
+    if (result.overflowed) {
+      display_->end_line();
+      job_.say("step ", done_, " overflowed f16 and was skipped; the loss scale is now ",
+               step_.loss_scale(), "\n");
+    }
+    const auto steps_an_epoch = static_cast<double>(job_.batches.steps_an_epoch());
+    finish_step({{"step", done_},
+                 {"loss", result.loss},
+                 {"grad_norm", result.gradient_norm},
+                 {"tokens", rows.counted()},
+                 {"learning_rate", rate},
+                 {"epoch", static_cast<double>(done_) / steps_an_epoch},
+                 {"tokens_per_second", static_cast<double>(rows.tokens()) / seconds.count()}});
+  }
+
+  /// The save comes first, since an evaluation may be long, and may fail.
+  void finish_step(nlohmann::ordered_json entry) {
+    const auto due = [&](i64 every) {
+      return done_ == total_ || (every > 0 && done_ % every == 0);
+    };
+    const bool evaluates = job_.evaluation && stop_ == 0 && due(options_.evaluate_every);
+    bool saved = false;
+    try {
+      if (!evaluates) log_->write(entry);
+      if (stop_ != 0 || due(options_.save_every)) {
+        if (evaluates) log_->write_draft(entry);
+        saved = true;
+        display_->end_line();
+        saves_.save(done_);
+      }
+      if (!evaluates) return;
+      entry["eval_loss"] = evaluate();
+      log_->write(entry);
+    } catch (const std::exception&) {
+      if (!saved) saves_.save(done_);  // the steps so far are sound
+      throw;
+    }
+  }
+
+  stepper::passes passes_for(const batch_rows& rows) const {
+    return [this, &rows](const array& scale, const pipeline_options& training) {
+      const bool drops_out = job_.model.lora && job_.model.lora->dropout > 0;
+      return passes_.sum_of_losses(
+          {own_share(job_, rows, drops_out), items_in(job_, rows), scale, &training});
+    };
+  }
+
+  /// Throws for the step after `done_` unless it shows that the weights before it are sound.
+  void accept(const step_result& result) {
+    step_.optimizer().zero_grad();
+    if (!result.finite && !result.overflowed) {
+      throw not_finite(text(std::isfinite(result.loss) ? "the gradient" : "the loss", " at step ",
+                            done_ + 1, " is not finite; ", saves_.remedy()));
+    }
+    saves_.confirm();
+  }
+
+  /// Tries the weights with the step that would come next.
+  void rehearse() { accept(step_.rehearse(passes_for(job_.batches.after(done_)))); }
+
+  /// Its run was killed before a step from it had shown whether it is sound.
+  void try_resumed_save() {
+    try {
+      rehearse();
+    } catch (const not_finite& error) {
+      job_.say(error.what(), "\n");
+      step_.restore(*job_.previous);
+      ranks_.barrier(*passes_.home);  // all have read the files that are about to move
+      saves_.give_up(done_);
+      done_ = step_in(*job_.previous);
+      job_.say("resuming after step ", done_, " instead\n");
+      log_->go_back_to(done_);
+      display_.emplace(job_.output(), done_, total_);
+    }
+    job_.previous.reset();
+  }
+
+  /// If `work` throws, what the run has reached is kept apart from its last good save.
+  void guarded(const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const not_finite&) {
+      display_->end_line();
+      saves_.give_up(done_);
+      ranks_.barrier(*passes_.home);  // the first rank to leave ends the one that saves
+      throw;
+    } catch (const std::exception&) {
+      display_->end_line();
+      saves_.rescue(done_);
+      throw;
+    }
+  }
+
+  double evaluate() {
+    const double loss = evaluation_loss(job_, passes_);
+    display_->end_line();
+    job_.say("evaluation loss after step ", done_, ": ", fixed(loss, 4), "\n");
+    saves_.keep_if_best(done_, loss);
+    return loss;
+  }
+
+  std::vector<std::size_t> peaks() const {
+    std::vector<std::size_t> bytes;
+    bytes.reserve(job_.places.size());
+    for (device* place : job_.places) bytes.push_back(place->memory().peak);
+    return bytes;
+  }
+
+  void report() {
+    const setting_names& names = options_.names;
+    for (const device_share& share : trace_.busy_shares())
+      job_.say(share.device, " was busy ", fixed(100 * share.busy, 0), "% of the time\n");
+    if (stop_ != 0)
+      job_.say("stopped after step ", done_,
+               job_.saving() ? "; " + names.resume + " continues from there\n" : "\n");
+    if (job_.saving())
+      job_.say("saved step ", done_, " in ", options_.out, "\n");
+    else if (job_.weights.source())
+      job_.say("nothing was saved, since there is no ", names.out, "\n");
+    if (options_.trace.empty() || ranks_.rank() != 0) return;
+    require_replaceable(names.trace, options_.trace);
+    trace_.save(options_.trace);
+  }
+
+  job_state& job_;
+  const training_options& options_;
+  const job_passes& passes_;
+  rank_group ranks_;
+  stepper step_;
+  job_saves saves_;
+  trace trace_;
+  std::optional<step_log> log_;
+  std::optional<step_display> display_;
+  i64 done_;  ///< the steps whose updates the weights have
+  i64 total_;
+  int stop_ = 0;  ///< the signal that any rank has had
+};
+
+}  // namespace berth::detail

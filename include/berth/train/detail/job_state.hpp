@@ -1,0 +1,220 @@
+// A job's inputs and outputs, opened and checked before any weight is loaded.
+#pragma once
+
+#include <berth/io/same_file.hpp>
+#include <berth/models/save.hpp>
+#include <berth/train/detail/notes.hpp>
+#include <berth/train/detail/paths.hpp>
+#include <berth/train/save_folder.hpp>
+
+namespace berth::detail {
+
+struct job_state {
+  job_state(model_weights given_weights, const decoder_options& given_model, token_dataset rows,
+            training_options given, std::optional<token_dataset> evaluation_rows)
+      : options(std::move(given)),
+        weights(std::move(given_weights)),
+        model(weights.resolve(given_model)),
+        data(std::move(rows)),
+        evaluation(std::move(evaluation_rows)),
+        batches(data, options.batch) {
+    check_settings();
+    check_paths();
+    choose_schedule();
+    if (const token_dataset* measured = options.only_evaluate ? &data : evaluated()) {
+      batch_options in_order = options.batch;
+      in_order.shuffle = false;
+      evaluation_batches.emplace(*measured, in_order);
+    }
+    if (options.base_model.empty() && weights.source())
+      options.base_model = weights.source()->folder();
+    if (saving() || launch.size > 1) notes = notes_of(options, schedule, data, weights, model.full);
+    if (options.resume && saving()) open_save();
+    if (!saving() && (options.resume || options.save_every > 0 || options.keep_best))
+      say("warning: ", options.names.out, " is empty, so nothing will be saved\n");
+    if (launch.rank == 0) open_outputs();
+  }
+  job_state(const job_state&) = delete;
+  job_state& operator=(const job_state&) = delete;
+
+  ~job_state() {
+    if (begun) return;
+    if (saves) saves->reinstate();
+    if (best) best->reinstate();
+  }
+
+  bool saving() const { return !options.out.empty(); }
+
+  /// Null on all ranks but the first.
+  std::ostream* output() const { return launch.rank == 0 ? options.output : nullptr; }
+
+  template <class... Words>
+  void say(const Words&... words) const {
+    if (output() != nullptr) *output() << text(words...) << std::flush;
+  }
+
+  i64 examples_a_rank() const {
+    return (std::min(options.batch.size, batches.examples()) - 1) / launch.size + 1;
+  }
+
+  /// What a save records beside the tensors.
+  training_state::notes_type notes_after(i64 done) const {
+    training_state::notes_type all{
+        {"step", text(done)}, {"lora", lora_note(model.lora)}, {"dtype", to_string(type)}};
+    for (const setting_note& note : notes) all[note.key] = note.value;
+    return all;
+  }
+
+  training_options options;
+  launch_info launch = read_launcher();
+  model_weights weights;
+  decoder_options model;
+  token_dataset data;
+  std::optional<token_dataset> evaluation;
+  epoch_batches batches;
+  std::optional<epoch_batches> evaluation_batches;
+  rate_schedule schedule;
+  std::vector<setting_note> notes;
+
+  std::optional<training_state> resumed;
+  bool resumed_on_trial = false;
+  std::optional<training_state> previous;  ///< the save before a resumed one that is on trial
+  i64 first_step = 0;                      ///< those done before this run
+  double best_loss = HUGE_VAL;
+  std::string evaluation_note;
+
+  // Only rank 0 has these.
+  std::optional<save_folder> saves, best;
+  companion_contents companions;
+  bool found_earlier_run = false;
+
+  // The plan sets these.
+  std::vector<device*> places;
+  dtype type = dtype::f32;
+  std::size_t micro_batches = 1;
+
+  bool begun = false;
+
+ private:
+  const token_dataset* evaluated() const { return evaluation ? &*evaluation : nullptr; }
+
+  void check_settings() const {
+    const setting_names& names = options.names;
+    require(options.steps.value_or(0) >= 0 && options.epochs >= 0 && options.save_every >= 0 &&
+                options.evaluate_every >= 0,
+            "training_job: a number of steps or epochs is negative");
+    require(options.micro_batches.value_or(1) >= 1,
+            "training_job: there must be at least one micro-batch");
+    require(options.warmup >= 0 && options.warmup < 0x1p62 &&
+                (options.warmup < 1 || options.warmup == std::floor(options.warmup)),
+            names.warmup, ": ", options.warmup,
+            " is neither a whole number of steps nor a share of them below 1");
+    require(options.optimizer.learning_rate >= 0 && std::isfinite(options.optimizer.learning_rate),
+            names.learning_rate, ": ", options.optimizer.learning_rate,
+            " is negative or not finite");
+    require(!options.keep_best || evaluation, "training_job: keep_best needs rows to evaluate");
+    require(!options.only_evaluate || (!saving() && !evaluation),
+            "training_job: only_evaluate measures the job's data, and saves nothing");
+    require(options.only_evaluate || model.lora || model.full,
+            "training_job: the model has nothing to train; give it lora, an adapter, or full");
+  }
+
+  /// No output may be one of the inputs, or another output.
+  void check_paths() const {
+    const setting_names& names = options.names;
+    std::vector<std::pair<std::string, std::filesystem::path>> paths{
+        {names.out, options.out}, {names.log, options.log}, {names.trace, options.trace}};
+    const std::size_t outputs = paths.size();
+    paths.insert(paths.end(), options.inputs.begin(), options.inputs.end());
+    if (const auto& source = weights.source()) {
+      paths.emplace_back(names.model, source->folder());
+      for (const char* file : {"config.json", "model.safetensors.index.json"})
+        paths.emplace_back(names.model, source->folder() / file);
+      for (const char* file : companion_files)
+        paths.emplace_back(names.model, source->folder() / file);
+      for (const auto& file : source->files()) paths.emplace_back(names.model, file);
+    }
+    for (const char* file : {training_state_file, "adapter_config.json",
+                             "adapter_model.safetensors", "config.json", "model.safetensors"}) {
+      if (!saving()) continue;
+      paths.emplace_back(names.out, options.out / file);
+      paths.emplace_back(names.out, options.out / best_folder / file);
+    }
+    for (std::size_t first = 0; first < outputs; ++first) {
+      for (std::size_t other = first + 1; other < paths.size(); ++other) {
+        require(!same_file(paths[first].second, paths[other].second), paths[first].first,
+                " would overwrite ", paths[other].first, ": both are ", paths[other].second);
+      }
+    }
+    require(!options.keep_best || !saving() || !weights.source() ||
+                !same_file(options.out / best_folder, weights.source()->folder()),
+            names.out, " would overwrite ", names.model, " with its best save");
+  }
+
+  void choose_schedule() {
+    require(options.epochs <= std::numeric_limits<i64>::max() / batches.steps_an_epoch(),
+            options.names.epochs, ": ", options.epochs, " are more steps than berth can count");
+    const i64 total = options.only_evaluate
+                          ? 0
+                          : options.steps.value_or(options.epochs * batches.steps_an_epoch());
+    // A share is rounded up, as transformers does.
+    const double warmup = options.warmup < 1
+                              ? std::ceil(options.warmup * static_cast<double>(total))
+                              : options.warmup;
+    schedule = {.peak = options.optimizer.learning_rate,
+                .warmup_steps = static_cast<i64>(warmup),
+                .total_steps = total,
+                .decay = options.decay};
+  }
+
+  void open_save() {
+    const std::filesystem::path& out = options.out;
+    const auto state = save_folder::state_in(out);
+    if (!state) {
+      say("there is no save ", exists(out / training_state_file) ? "of the latest run " : "", "in ",
+          out, " yet, so the run starts from the beginning\n");
+      if (exists(out / training_state_file))
+        say("the save there is an earlier run's; to resume that, first delete ",
+            out / superseded_file, "\n");
+      if (exists(out / failed_folder / training_state_file))
+        say("the steps of a run that failed are in ", out / failed_folder, "\n");
+      return;
+    }
+    resumed.emplace(*state);
+    first_step = step_in(*resumed);
+    const std::string trained = compare_trained(*resumed, model, options.names);
+    say(compare_notes(*resumed, notes, options.names), trained, "resuming after step ", first_step,
+        "\n");
+    resumed_on_trial = exists(out / previous_folder);
+    if (const auto before = save_folder::state_in(out / previous_folder)) previous.emplace(*before);
+  }
+
+  void open_outputs() {
+    if (!options.log.empty()) require_writable(options.names.log, options.log);
+    if (!options.trace.empty()) require_replaceable(options.names.trace, options.trace);
+    if (!saving()) return;
+    const std::filesystem::path& out = options.out;
+    saves.emplace(out, save_folder_options{resumed.has_value(), options.names.out, output()});
+    if (model.full) companions = read_companions(weights);
+    found_earlier_run = !resumed && (exists(out / training_state_file) ||
+                                     exists(out / failed_folder / training_state_file));
+    if (options.keep_best || (!resumed && save_folder::state_in(out / best_folder))) open_best();
+    saves->supersede();
+    if (best) best->supersede();
+  }
+
+  /// A loss can be compared only with this run's, on the same rows.
+  void open_best() {
+    if (evaluation) evaluation_note = text(evaluation->fingerprint());
+    const auto file = save_folder::state_in(options.out / best_folder);
+    if (resumed && file) {
+      const training_state state(*file);
+      if (state.has_note("eval_data") && state.note("eval_data") == evaluation_note)
+        best_loss = std::stod(state.note("eval_loss"));
+    }
+    best.emplace(options.out / best_folder,
+                 save_folder_options{std::isfinite(best_loss), options.names.out, output()});
+  }
+};
+
+}  // namespace berth::detail

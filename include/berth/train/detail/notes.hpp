@@ -1,0 +1,149 @@
+// What a save records of its run's settings, and how a resumed run is compared with that.
+#pragma once
+
+#include <berth/models/model_weights.hpp>
+#include <berth/optim/training_state.hpp>
+#include <berth/train/training_options.hpp>
+
+#include <nlohmann/json.hpp>
+
+namespace berth::detail {
+
+/// What resuming does about a setting that has changed.
+enum class on_change : std::uint8_t { refuse, refuse_as_another, report };
+
+struct setting_note {
+  std::string key, value;
+  std::string name{};  ///< comes before the value in a message
+  on_change change = on_change::refuse;
+  bool optional = false;  ///< the first saves of format 1 lack it
+};
+
+/// The five entries of the first saves stay as they were, unless modules are saved whole.
+inline std::string lora_note(const std::optional<lora_options>& lora) {
+  if (!lora) return "";
+  auto list = nlohmann::json::array(
+      {lora->rank, lora->alpha, lora->dropout, lora->targets, lora->rank_stabilized});
+  if (!lora->modules_to_save.empty()) {
+    list.push_back(lora->modules_to_save);
+    list.push_back(lora->ensure_weight_tying);
+  }
+  return list.dump();
+}
+
+inline std::optional<lora_options> lora_in(const training_state& state) {
+  if (state.note("lora").empty()) return {};
+  try {
+    const auto list = nlohmann::json::parse(state.note("lora"));
+    lora_options lora{.rank = list.at(0),
+                      .alpha = list.at(1),
+                      .dropout = list.at(2),
+                      .targets = list.at(3),
+                      .rank_stabilized = list.at(4)};
+    if (list.size() > 5) {
+      list.at(5).get_to(lora.modules_to_save);
+      lora.ensure_weight_tying = list.at(6);
+    }
+    return lora;
+  } catch (const nlohmann::json::exception&) {
+    fail<file_error>("the training state is damaged: its note 'lora' is ", state.note("lora"));
+  }
+}
+
+inline i64 step_in(const training_state& state) {
+  const std::string& note = state.note("step");
+  require<file_error>(!note.empty() && note.size() < 19 &&
+                          note.find_first_not_of("0123456789") == std::string::npos,
+                      "the training state is damaged: its note 'step' is ", note);
+  return std::stoll(note);
+}
+
+/// What the first saves of format 1 know of an adapter's base model: a hash of two tensors.
+inline std::string two_tensor_note(const model_weights& weights) {
+  if (!weights.source()) return "built in";
+  u64 hash = 0;
+  for (const char* name : {"model.norm.weight", "model.layers.0.self_attn.k_proj.weight"}) {
+    if (weights.contains(name)) hash ^= weights.source()->fingerprint(weights.stored_name(name));
+  }
+  return text(hash);
+}
+
+/// The keys are format 1's, which took them from the fine-tuner's flags. No message shows them.
+inline std::vector<setting_note> notes_of(const training_options& options,
+                                          const rate_schedule& schedule, const token_dataset& data,
+                                          const model_weights& weights, bool full) {
+  const setting_names& names = options.names;
+  const batch_options& batch = options.batch;
+  const std::array decays{"constant", "linear", "cosine"};
+  const std::string examples =
+      batch.rows_an_example == 1 ? "" : text(" (examples of ", batch.rows_an_example, " rows)");
+  const std::string base = weights.source() ? text(weights.source()->sample_fingerprint()) : "";
+  const std::string exemption =
+      options.optimizer.decay_only_matrices ? " " + names.decay_only_matrices : "";
+  std::vector<setting_note> notes{
+      {"--batch", text(batch.size, examples), names.batch},
+      {"--data", text(data.fingerprint()), names.data, on_change::refuse_as_another},
+      {"--model", full ? "" : two_tensor_note(weights), names.model, on_change::refuse_as_another},
+      {"base", base, names.model, on_change::refuse_as_another, true},
+      {"--no-shuffle", batch.shuffle ? "off" : "on", names.no_shuffle},
+      {"--seed", text(batch.seed), names.seed},
+      {"rate",
+       text(names.learning_rate, " ", nlohmann::json(schedule.peak).dump(), " ", names.warmup, " ",
+            schedule.warmup_steps, " ", names.decay, " ",
+            decays.at(static_cast<std::size_t>(schedule.decay))),
+       "", on_change::report},
+      {"optimizer",
+       text(names.weight_decay, " ", options.optimizer.weight_decay, exemption, " ", names.clip,
+            " ", options.clip),
+       "", on_change::report, true}};
+  for (const auto& [name, value] : options.settings) {
+    const bool taken = std::ranges::count(notes, name, &setting_note::key) > 0 ||
+                       std::ranges::count(std::array{"step", "lora", "dtype", "berth_format",
+                                                     "eval_loss", "eval_data"},
+                                          name) > 0;
+    require(!taken, "training_job: the setting '", name,
+            "' has a name that the training state uses; choose another");
+    notes.push_back({name, value, name});
+  }
+  return notes;
+}
+
+/// Throws for a change that would make it another run, and returns the lines that report others.
+inline std::string compare_notes(const training_state& save, const std::vector<setting_note>& notes,
+                                 const setting_names& names) {
+  std::string report;
+  for (const setting_note& note : notes) {
+    if (note.optional && !save.has_note(note.key)) continue;
+    const std::string& before = save.note(note.key);
+    if (before == note.value) continue;
+    const std::string name = note.name.empty() ? "" : note.name + " ";
+    require(note.change == on_change::report, names.resume, ": the save was made with ",
+            note.change == on_change::refuse ? text(name, before, ", not ", note.value)
+                                             : "another " + note.name,
+            "; to go on with other settings, start a new run from its weights");
+    report +=
+        text("the save was made with ", name, before, "; going on with ", name, note.value, "\n");
+  }
+  return report;
+}
+
+/// The same for what is trained.
+inline std::string compare_trained(const training_state& save, const decoder_options& model,
+                                   const setting_names& names) {
+  const std::optional<lora_options> before = lora_in(save);
+  require(before.has_value() == model.lora.has_value(), names.resume, ": the save was made ",
+          before ? "without " : "with ", names.full);
+  if (!before) return "";
+  const lora_options& now = *model.lora;
+  require(before->rank == now.rank && before->scale() == now.scale() &&
+              std::ranges::is_permutation(before->targets, now.targets) &&
+              std::ranges::is_permutation(before->modules_to_save, now.modules_to_save),
+          names.resume,
+          ": the save's adapter has another rank, scale or other modules: ", lora_note(before),
+          ", not ", lora_note(now));
+  if (before->dropout == now.dropout) return "";
+  return text("the save was made with ", names.dropout, " ", before->dropout, "; going on with ",
+              names.dropout, " ", now.dropout, "\n");
+}
+
+}  // namespace berth::detail

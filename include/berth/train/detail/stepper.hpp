@@ -1,0 +1,59 @@
+// The training step with its device and its batches erased.
+#pragma once
+
+#include <berth/optim/training_state.hpp>
+#include <berth/parallel/gradient_reducer.hpp>
+#include <berth/parallel/stage.hpp>
+#include <berth/tensor/detail/stand_in.hpp>
+#include <berth/train/step_options.hpp>
+
+namespace berth::detail {
+
+/// The batch's `token_batch`, as constant as the batch is.
+template <class Batch>
+auto& own_tokens(Batch& batch) {
+  if constexpr (requires { batch.tokens; })
+    return batch.tokens;
+  else
+    return batch;
+}
+
+class stepper {
+ public:
+  /// Runs this rank's passes, and returns the sum of its losses. The scale may be absent.
+  using passes = std::function<array(const array& scale, const pipeline_options& options)>;
+
+  /// `home` has the losses.
+  stepper(device& home, const parameter_list& parameters, const step_options& options);
+
+  step_result take(const passes& run, trace* record = nullptr) { return step(run, record, true); }
+
+  /// What the next step would measure. Only the gradients change.
+  step_result rehearse(const passes& run) { return step(run, nullptr, false); }
+
+  adamw& optimizer() { return optimizer_; }
+
+  float loss_scale() const;
+
+  /// Whether the weights and the optimizer's state are. Waits.
+  bool all_finite() const;
+
+  void save(const std::filesystem::path& file, const training_state::notes_type& notes) const;
+  void restore(const training_state& state);
+
+ private:
+  step_result step(const passes& run, trace* record, bool update);
+
+  device* home_;
+  step_options options_;
+  rank_group ranks_;
+  gradient_reducer reducer_;
+  adamw optimizer_;
+  loss_scaler<stand_in> scaler_;
+};
+
+}  // namespace berth::detail
+
+#ifndef BERTH_PREBUILT
+#include <berth/train/detail/impl/stepper.hpp>
+#endif

@@ -1,0 +1,59 @@
+// Ctrl-C and its like, which ask a run to save and stop.
+#pragma once
+
+#include <berth/base/detail/config.hpp>
+
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <ctime>
+
+namespace berth::detail {
+
+/// Handles the signals until the end of its scope.
+class stop_signals {
+ public:
+  stop_signals() {
+    first_signal() = 0;
+    for (std::size_t i = 0; i < handled.size(); ++i) {
+      ::sigaction(handled[i], nullptr, &before_[i]);
+      if (handled[i] == SIGHUP && before_[i].sa_handler == SIG_IGN) continue;  // under nohup
+      // Ctrl-C also ends a `| tee`, and the run has yet to save. A file that cannot grow is to be
+      // an error like a full disk.
+      const bool ignored = handled[i] == SIGPIPE || handled[i] == SIGXFSZ;
+      std::signal(handled[i], ignored ? SIG_IGN : ask_to_stop);
+    }
+  }
+  stop_signals(const stop_signals&) = delete;
+  stop_signals& operator=(const stop_signals&) = delete;
+  ~stop_signals() {
+    for (std::size_t i = 0; i < handled.size(); ++i) ::sigaction(handled[i], &before_[i], nullptr);
+  }
+
+  /// 0 until a signal has come.
+  static int received() { return first_signal(); }
+
+ private:
+  static constexpr std::array handled{SIGINT, SIGTERM, SIGHUP, SIGPIPE, SIGXFSZ};
+
+  BERTH_SHARED static std::atomic<int>& first_signal() {
+    static std::atomic<int> number = 0;
+    return number;
+  }
+
+  /// A launcher may repeat the signal at once; a person who repeats it later does not want to wait.
+  static void ask_to_stop(int signal) {
+    static std::atomic<std::time_t> first_time = 0;
+    const std::time_t now = std::time(nullptr);
+    int none = 0;
+    if (first_signal().compare_exchange_strong(none, signal))
+      first_time = now;
+    else if (signal == SIGINT && now > first_time + 1)
+      std::_Exit(128 + signal);
+  }
+
+  std::array<struct sigaction, handled.size()> before_{};
+};
+
+}  // namespace berth::detail

@@ -1,0 +1,79 @@
+// The folder that a run saves into, which never loses its last good save.
+#pragma once
+
+#include <berth/io/detail/file.hpp>
+
+#include <functional>
+#include <iosfwd>
+#include <optional>
+#include <vector>
+
+namespace berth {
+
+/// The name of a save's `training_state`.
+inline constexpr const char* training_state_file = "training_state.safetensors";
+
+/// How a `save_folder` treats what it finds, and how it speaks of itself.
+struct save_folder_options {
+  /// The run goes on from the save that is there, and may replace it. Otherwise that save is moved
+  /// to `earlier-N/` when the first new one is written.
+  bool continues = false;
+  std::string name = "save_folder";  ///< starts its errors; a program gives its flag
+  std::ostream* output = nullptr;    ///< is told when files are moved
+};
+
+/// One process at a time has a folder, so in a job only rank 0 makes this.
+class save_folder {
+ public:
+  /// Fills an empty folder with the files of a save.
+  using writer = std::function<void(const std::filesystem::path&)>;
+
+  /// Makes the folder, and throws now the `file_error` that a save would throw after hours.
+  explicit save_folder(std::filesystem::path path, save_folder_options options = {});
+
+  const std::filesystem::path& path() const { return path_; }
+
+  /// The training state to resume from: nothing if there is none, or if it is superseded.
+  static std::optional<std::filesystem::path> state_in(const std::filesystem::path& folder);
+
+  /// Only when all files that `write` makes are on disk do they replace the earlier ones, each in
+  /// one step, and the training state last. So any moment is safe to die in. A folder that has gone
+  /// missing is made again.
+  void save(const writer& write);
+
+  /// The same, but the save before it is kept until `confirm` or `fall_back`.
+  void save_on_trial(const writer& write);
+
+  /// Lets go of the save before the one on trial, if one is.
+  void confirm();
+
+  /// Moves the save on trial to `failed/`, and puts the one before it back, if there was one.
+  /// Returns false if no save is on trial.
+  bool fall_back();
+
+  /// Marks the save of an earlier run as not to be resumed. A new run calls it at its start, since
+  /// it may be killed before it has a save of its own.
+  void supersede();
+
+  /// Undoes `supersede`, for a run that ends before it has begun to train.
+  void reinstate() noexcept;
+
+ private:
+  void open();
+  void replace(const writer& write, bool on_trial);
+  void staged(const writer& work) const;
+  void keep_previous(const std::filesystem::path& staging,
+                     const std::vector<std::filesystem::path>& names) const;
+  void set_aside(std::vector<std::filesystem::path> names) const;
+
+  std::filesystem::path path_;
+  save_folder_options options_;
+  detail::descriptor lock_{-1};
+  bool superseding_ = false;
+};
+
+}  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/train/detail/impl/save_folder.hpp>
+#endif
