@@ -54,15 +54,15 @@ int main(int argc, char** argv) try {
   options.inputs = {{"--data", data}};
 
   const decoder_weights<any_family> weights = checkpoint(folder);
-  token_dataset rows(data, {.vocabulary = weights.config().vocabulary});
+  const auto start = adapter.empty() ? std::nullopt : std::optional(peft_adapter(adapter));
+  const decoder_options trained{.lora = start ? start->options() : lora_options{},
+                                .adapter = start ? &*start : nullptr};
+  token_dataset rows(data, {.vocabulary = weights.vocabulary(trained.adapter)});
   for (std::size_t i = 0; i < rows.size(); ++i) {
     if (rows.extras(i)["chosen"] != (i % 2 == 0) || !rows[i].document_starts.empty() ||
         rows.name(i, "pair") != rows.name(i - i % 2, "pair"))
       throw file_error(rows.origin(i) + ": a pair is one chosen sequence, then its rejected one");
   }
-  const auto start = adapter.empty() ? std::nullopt : std::optional(peft_adapter(adapter));
-  const decoder_options trained{.lora = start ? start->options() : lora_options{},
-                                .adapter = start ? &*start : nullptr};
   training_job job(weights, trained, std::move(rows), options);
 
   const auto loss = [beta](const auto& hidden, const auto& head, const auto& batch) {

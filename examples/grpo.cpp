@@ -159,7 +159,7 @@ void train(const settings& asked) {
     throw std::runtime_error("the weights are not finite, and were not saved; try a lower --lr");
   if (out) {
     out->save([&](const std::filesystem::path& folder) {
-      save_adapter(folder, model.parameters(), *trained.lora, asked.model);
+      save_adapter(folder, model.parameters(), weights, trained, asked.model);
     });
   }
   if (ranks.rank() == 0 && !asked.gradients.empty()) {

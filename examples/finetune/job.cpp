@@ -1,5 +1,7 @@
 #include "job.hpp"
 
+#include <berth/io/same_file.hpp>
+#include <berth/models/save.hpp>
 #include <berth/train/save_folder.hpp>
 
 #include <nlohmann/json.hpp>
@@ -16,9 +18,8 @@ namespace fs = std::filesystem;
 
 bool is_first_rank() { return read_launcher().rank == 0; }
 
-token_dataset open_data(const std::string& path, const settings& asked,
-                        const model_weights& weights) {
-  const dataset_options options{weights.config().vocabulary, asked.max_length};
+token_dataset open_data(const std::string& path, const settings& asked, std::int64_t vocabulary) {
+  const dataset_options options{vocabulary, asked.max_length};
   token_dataset rows = path.empty() ? builtin::data(options) : token_dataset(path, options);
   if (!is_first_rank()) return rows;
   std::int64_t counted = 0;
@@ -133,10 +134,13 @@ job::job(const settings& given, std::size_t devices)
                       "; examples/prepare.py makes that file from text");
   }
   report_quantization(asked, weights);
-  token_dataset data = open_data(rows, asked, weights);
-  std::optional<token_dataset> evaluation;
-  if (!asked.eval.empty() && !asked.eval_only) evaluation = open_data(asked.eval, asked, weights);
   if (asked.resume) saved = saved_model_options(asked.out);
+  open_adapter();
+  const std::int64_t vocabulary = weights.vocabulary(model.adapter);
+  token_dataset data = open_data(rows, asked, vocabulary);
+  std::optional<token_dataset> evaluation;
+  if (!asked.eval.empty() && !asked.eval_only)
+    evaluation = open_data(asked.eval, asked, vocabulary);
   choose_what_to_train();
   options = options_from(asked, model.full);
   options.memory_limits = parse_limits(asked.max_memory, devices);
@@ -145,6 +149,22 @@ job::job(const settings& given, std::size_t devices)
 }
 
 job::~job() = default;
+
+int merge(const settings& asked) {
+  const weights_type weights = open_weights(asked, asked.quantize);
+  std::optional<peft_adapter> given;
+  const peft_adapter* adapter =
+      asked.adapter.empty() ? weights.own_adapter() : &given.emplace(asked.adapter);
+  if (adapter == nullptr) throw usage_error("--merge needs --adapter");
+  if (asked.merge.empty() || same_file(asked.merge, asked.model) ||
+      same_file(asked.merge, asked.adapter))
+    throw usage_error("--merge needs a folder other than those of --model and --adapter");
+  if (!is_first_rank()) return 0;
+  save_folder(asked.merge, {.name = "--merge", .output = &std::cout})
+      .save([&](const fs::path& folder) { merge_adapter(folder, weights, *adapter, asked.type); });
+  std::cout << "wrote the merged model to " << asked.merge << '\n';
+  return 0;
+}
 
 std::string job::with_advice(const std::string& error, dtype type, device_kind kind,
                              const std::vector<plan_device>& limited,
@@ -165,23 +185,45 @@ lora_options job::new_adapter() const {
   lora.targets = asked.lora_targets;
   if (lora.targets.empty() || lora.targets == std::vector<std::string>{"all-linear"})
     lora.targets = weights.lora_targets();
+  lora.modules_to_save = asked.modules_to_save;
+  lora.ensure_weight_tying = asked.ensure_weight_tying;
   return lora;
 }
 
+void job::open_adapter() {
+  if (saved && saved->lora && exists(fs::path(asked.out) / "adapter_model.safetensors")) {
+    // The training state has all that learns, but not an embedding that is only resized.
+    if (!adapter.emplace(asked.out).saved_weights().empty()) model.adapter = &*adapter;
+  } else if (!saved && !asked.adapter.empty()) {
+    model.adapter = &adapter.emplace(asked.adapter);
+  }
+  const peft_adapter* own = weights.own_adapter();
+  if (own != nullptr && !saved && is_first_rank()) {
+    std::cout << asked.model << " also holds an adapter, which "
+              << (model.adapter != nullptr ? "--adapter replaces\n" : "is part of the model\n");
+  }
+  if (model.adapter == nullptr) model.adapter = own;
+  if (model.adapter == nullptr || !is_first_rank()) return;
+  for (const std::string& key : model.adapter->unknown_keys())
+    std::cout << "warning: peft does not know the adapter's setting " << nlohmann::json(key)
+              << ", so it is ignored\n";
+}
+
 void job::choose_what_to_train() {
-  const bool lora_flags =
-      asked.lora_rank || asked.lora_alpha || asked.lora_dropout || !asked.lora_targets.empty();
+  const bool lora_flags = asked.lora_rank || asked.lora_alpha || asked.lora_dropout ||
+                          !asked.lora_targets.empty() || !asked.modules_to_save.empty();
   model.recompute = asked.recompute || asked.eval_only;  // it then only lowers the plan
   model.seed = asked.seed;
-  if (asked.eval_only && asked.adapter.empty()) return;
+  if (asked.eval_only && model.adapter == nullptr) return;
   // The built-in model starts from random weights, so by default all of them learn.
   model.full = asked.full || (asked.model.empty() && !lora_flags && asked.adapter.empty() &&
                               asked.quantize.empty());
+  if (model.full && model.adapter != nullptr)
+    throw usage_error("--full cannot train a model that holds an adapter; --merge it first");
   if (model.full) return;
 
   lora_options lora = new_adapter();
-  if (!saved && !asked.adapter.empty()) model.adapter = &adapter.emplace(asked.adapter);
-  if (adapter || (saved && saved->lora)) {
+  if (saved ? saved->lora.has_value() : model.adapter != nullptr) {
     const lora_options given = lora;
     lora = saved ? *saved->lora : *weights.resolve(model).lora;
     if ((asked.lora_rank && given.rank != lora.rank) ||
@@ -189,8 +231,12 @@ void job::choose_what_to_train() {
         (!asked.lora_targets.empty() &&
          !std::ranges::is_permutation(given.targets, lora.targets))) {
       throw usage_error("--lora-rank, --lora-alpha or --lora-targets contradicts the adapter in " +
-                        (saved ? asked.out : asked.adapter) + ", whose rank is " +
-                        std::to_string(lora.rank) + "; leave them out");
+                        (saved ? asked.out : (adapter ? asked.adapter : asked.model)) +
+                        ", whose rank is " + std::to_string(lora.rank) + "; leave them out");
+    }
+    if (!asked.modules_to_save.empty()) {
+      lora.modules_to_save = given.modules_to_save;
+      lora.ensure_weight_tying = given.ensure_weight_tying;
     }
   }
   lora.dropout = asked.lora_dropout.value_or(lora.dropout);

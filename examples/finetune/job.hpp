@@ -38,6 +38,7 @@ struct job {
   std::optional<berth::training_job> training;
 
  private:
+  void open_adapter();
   void choose_what_to_train();
   berth::lora_options new_adapter() const;
 };

@@ -43,6 +43,13 @@ void describe(CLI::App& app, finetune::settings& s) {
   const auto number = [&](const char* flag, auto& target, int least, const char* help) {
     return app.add_option(flag, target, help)->check(at_least(least))->type_name("N");
   };
+  const auto list = [&](const char* flag, std::vector<std::string>& target, const char* help) {
+    app.add_option(flag, target, help)
+        ->delimiter(',')
+        ->take_all()
+        ->transform([](const std::string& name) { return CLI::detail::trim_copy(name); })
+        ->type_name("LIST");
+  };
 
   app.set_config("--config", "", "Flags by name, in TOML or INI; the command line wins")
       ->type_name("FILE")
@@ -78,16 +85,17 @@ void describe(CLI::App& app, finetune::settings& s) {
   number("--lora-rank", s.lora_rank, 1, "Rank of a new adapter (default 16)");
   number("--lora-alpha", s.lora_alpha, 0, "Its scale times its rank (default: twice the rank)");
   number("--lora-dropout", s.lora_dropout, 0, "Dropout on the adapters' input (default 0)");
-  app.add_option("--lora-targets", s.lora_targets,
-                 "Modules to adapt, such as q_proj,v_proj (default: all-linear)")
-      ->delimiter(',')
-      ->take_all()
-      ->transform([](const std::string& name) { return CLI::detail::trim_copy(name); })
-      ->type_name("LIST");
+  list("--lora-targets", s.lora_targets,
+       "Modules to adapt, such as q_proj,v_proj (default: all-linear)");
+  list("--modules-to-save", s.modules_to_save,
+       "Also train these whole, to teach new tokens: embed_tokens,lm_head");
+  app.add_flag("--ensure-weight-tying", s.ensure_weight_tying,
+               "Keep a tied model's embedding and head one weight, instead of two copies")
+      ->needs("--modules-to-save");
   text("--adapter", s.adapter, "DIR", "Start from this PEFT adapter");
   app.add_flag("--full", s.full, "Train all weights instead of an adapter")
       ->excludes("--adapter", "--lora-rank", "--lora-alpha", "--lora-dropout", "--lora-targets",
-                 "--quantize");
+                 "--modules-to-save", "--quantize");
 
   section("Training");
   number("--steps", s.steps, 0, "The run's total, which may grow on resuming");
@@ -125,6 +133,9 @@ void describe(CLI::App& app, finetune::settings& s) {
   app.add_flag("--eval-only", s.eval_only,
                "Measure the loss of --model, with any --adapter, on --eval or else --data")
       ->excludes("--out", "--trace");
+  text("--merge", s.merge, "DIR", "Write --model with --adapter added in, as a plain checkpoint")
+      ->needs("--model")
+      ->excludes("--out", "--eval-only", "--full");
 
   app.footer(
       "With no flags, trains all of a small built-in model on bundled text, with its own\n"
@@ -147,7 +158,7 @@ int main(int argc, char** argv) try {
   }
   std::signal(SIGXFSZ, SIG_IGN);  // a file that cannot grow is then an error like a full disk
   std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `| tee`, and the run has yet to save
-  return finetune::run(asked);
+  return app.count("--merge") > 0 ? finetune::merge(asked) : finetune::run(asked);
 } catch (const std::exception& error) {
   std::string line = error.what();
   std::replace(line.begin(), line.end(), '\n', ' ');

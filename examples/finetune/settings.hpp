@@ -35,16 +35,20 @@ struct settings {
 
   std::optional<std::int64_t> lora_rank;
   std::optional<double> lora_alpha, lora_dropout;
-  std::vector<std::string> lora_targets;
+  std::vector<std::string> lora_targets, modules_to_save;
+  bool ensure_weight_tying = false;
   std::string adapter;
   bool full = false;
 
-  std::string out, log, trace;
+  std::string out, log, trace, merge;
   std::int64_t save_every = 0, eval_every = 0;
   bool resume = false, keep_best = false, eval_only = false;
 };
 
 /// Runs the whole job, and returns the exit code.
 int run(const settings& asked);
+
+/// The same for --merge.
+int merge(const settings& asked);
 
 }  // namespace finetune

@@ -67,6 +67,10 @@ TEST_CASE("a trained embedding and head are planned, saved, read again and merge
     llama_run<cpu<0>>{trained.make_pipeline(), trained.parameters()}.step(optimizer, {{30, 9}});
     const double after = loss_of(trained);
     CHECK(after < before - 0.1);
+    if (!modules.empty()) {
+      const without_adapters off;
+      check_usage_error([&] { loss_of(trained); }, {"without_adapters", "modules_to_save"});
+    }
 
     const scratch_folder folder, merged;
     save_adapter(folder.path(), trained.parameters(), weights, options, "base");

@@ -17,6 +17,7 @@ namespace fs = std::filesystem;
 
 inline const words all_runs{"llama-bf16", "nf4-double", "llama-tied", "llama-tied-full",
                             "qwen2",      "qwen3",      "int8",       "fp8-channel"};
+inline const words family_runs{"gemma2", "gemma3", "mistral", "phi3", "qwen2-yarn"};
 inline const words finetune{BERTH_EXAMPLES_BUILD_DIR "/finetune"};
 
 /// `count` devices of `D`'s kind. GPUs take turns on the cards that there are.
@@ -72,6 +73,12 @@ struct fixture_run : scratch_folder {
     for (std::string line; std::getline(lines, line) && !lines.eof();)
       steps.push_back(json::parse(line));
     return steps;
+  }
+
+  /// The step of the save in `out()`, or in a folder of it.
+  int saved_step(const char* part = "") const {
+    const berth::safetensors_file state(out() / part / "training_state.safetensors");
+    return std::stoi(state.metadata().at("step"));
   }
 
   void await_step(std::size_t step) const {

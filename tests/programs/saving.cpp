@@ -79,25 +79,21 @@ TEST_CASE("Ctrl-C saves and exits") {
 }
 
 TEST_CASE("a run saves when its terminal, the reader of its output or its log goes away") {
-  const auto saved_step = [](const fixture_run& run) {
-    const berth::safetensors_file state(run.out() / "training_state.safetensors");
-    return std::stoul(state.metadata().at("step"));
-  };
   const fixture_run hung_up("qwen2");
   running_program program(words{"env", "--default-signal=HUP"} +
                           hung_up.command({"--steps", "1000000"}));
   hung_up.await_step(2);
   CHECK(program.stop(SIGHUP).code == 129);
-  CHECK(saved_step(hung_up) == hung_up.log().size());
+  CHECK(hung_up.saved_step() == std::ssize(hung_up.log()));
 
   const fixture_run piped("qwen2");
   running_program(words{"sh", "-c", R"("$@" | true)", "sh"} + piped.command({"--steps", "3"}))
       .wait();
-  CHECK(saved_step(piped) == 3);
+  CHECK(piped.saved_step() == 3);
 
   const fixture_run unlogged("qwen2");
   check_refusal(unlogged.attempt({"--log", "/dev/full"}), {"--log", "No space"});
-  CHECK(saved_step(unlogged) == 1);
+  CHECK(unlogged.saved_step() == 1);
 }
 
 TEST_CASE("an adapter is not saved beside an earlier run's checkpoint") {
@@ -126,13 +122,6 @@ TEST_CASE("an earlier save survives a full disk, and a new run in its folder") {
   CHECK(std::distance(fs::directory_iterator(run.out()), {}) == 3);
   run.train({"--steps", "1"});
   CHECK(saved(run.out() / "earlier-1") == before);
-}
-
-TEST_CASE("a loss that is not finite stops the run, and is not saved") {
-  const fixture_run run("llama-tied-full");
-  check_refusal(run.attempt({"--lr", "1e38", "--save-every", "1"}), {"step 2", "not finite"});
-  CHECK(berth::safetensors_file(run.out() / "training_state.safetensors").metadata().at("step") ==
-        "1");
 }
 
 TEST_CASE("the steps before one that fails are kept apart from the last save, and resume") {

@@ -32,6 +32,7 @@ set_tests_properties(ranks PROPERTIES PROCESSORS 2)
 if(TARGET finetune)
   target_sources(berth_rank_tests PRIVATE finetune.cpp)
   berth_rank_program(BERTH_FINETUNE finetune)
+  berth_rank_program(BERTH_DPO dpo)
   berth_add_test(ranks.finetune berth_rank_tests "--source-file=*/finetune.cpp")
 endif()
 

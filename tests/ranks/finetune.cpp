@@ -83,6 +83,30 @@ TEST_CASE("finetune reproduces every fixture run over two or three ranks") {
   fixture_run("fp8-channel").check(finetune(2, "cpu:0,cpu:1"));
 }
 
+TEST_CASE("finetune reproduces each family's run over two ranks") {
+  for (const char* name : {"gemma2", "gemma3", "mistral", "phi3", "qwen2-yarn"})
+    fixture_run(name).check(finetune(2, "cpu:0"));
+}
+
+TEST_CASE("dpo takes PyTorch's steps over two ranks") {
+  const scratch_folder out;
+  const auto pairs = fixtures() / "dpo/qwen3";
+  const job run(text(mpirun(2), shell_word(BERTH_DPO),
+                     " --devices cpu:0,cpu:1 --no-shuffle --steps 8 --batch 4 --beta 0.2 --lr 1e-3",
+                     " --model ", shell_word(fixtures() / "models/qwen3"), " --adapter ",
+                     shell_word(fixtures() / "train/qwen3/adapter"), " --data ",
+                     shell_word(pairs / "data.jsonl"), " --log ", shell_word(out.path() / "log")));
+  REQUIRE_MESSAGE(run.status == 0, run.output);
+  fixture_run::compare(lines_of(out.path() / "log"),
+                       json::parse(std::ifstream(pairs / "expected.json"))["steps"], 8);
+}
+
+TEST_CASE("under mpirun, finetune names the setting that gives its ranks time to save") {
+  const scratch_folder out;
+  const job run(text(finetune(2, "cpu:0"), " --steps 1 --out ", shell_word(out.path())));
+  CHECK(run.says("--mca odls_base_sigkill_timeout 60"));
+}
+
 TEST_CASE("finetune resumes on another number of ranks") {
   fixture_run run("llama-tied-full");
   const scratch_folder folder;

@@ -16,6 +16,10 @@ class model_weights {
   /// Nothing for random weights.
   const std::optional<checkpoint>& source() const { return source_; }
 
+  /// The adapter that the checkpoint's folder also holds, or null. As in transformers, it is part
+  /// of the model, unless the options give another one.
+  const peft_adapter* own_adapter() const { return own_adapter_.get(); }
+
   /// That of `config()`, unless the adapter brings an embedding of another size.
   std::int64_t vocabulary(const peft_adapter* adapter = nullptr) const;
 
@@ -87,6 +91,7 @@ class model_weights {
   std::shared_ptr<const detail::tensor_specs> specs_;
   std::vector<std::string> lora_targets_;
   std::optional<checkpoint> source_;
+  std::shared_ptr<const peft_adapter> own_adapter_;
   std::uint64_t seed_ = 0;
   std::optional<quant_format> quantize_;
 };

@@ -95,6 +95,7 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
  private:
   variable table_;
   norm_data norm_;
+  bool adapts_ends_ = false;  ///< the adapter trains the embedding or the head whole
 };
 
 }  // namespace berth::detail

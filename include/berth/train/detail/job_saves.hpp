@@ -99,7 +99,7 @@ class job_saves {
     return [this, notes = std::move(notes)](const std::filesystem::path& folder) {
       const parameter_list& parameters = step_.optimizer().parameters();
       if (job_.model.lora)
-        save_adapter(folder, parameters, *job_.model.lora, job_.options.base_model);
+        save_adapter(folder, parameters, job_.weights, job_.model, job_.options.base_model);
       else
         save_checkpoint(folder, parameters, job_.weights, job_.companions);
       step_.save(folder / training_state_file, notes);

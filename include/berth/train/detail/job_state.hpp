@@ -18,6 +18,7 @@ struct job_state {
         data(std::move(rows)),
         evaluation(std::move(evaluation_rows)),
         batches(data, options.batch) {
+    if (model.adapter != nullptr) model.adapter = &adapter.emplace(*model.adapter);
     check_settings();
     check_paths();
     choose_schedule();
@@ -69,6 +70,7 @@ struct job_state {
   launch_info launch = read_launcher();
   model_weights weights;
   decoder_options model;
+  std::optional<peft_adapter> adapter;  ///< kept open, since a save may need its embedding
   token_dataset data;
   std::optional<token_dataset> evaluation;
   epoch_batches batches;

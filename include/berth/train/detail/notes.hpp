@@ -135,12 +135,14 @@ inline std::string compare_trained(const training_state& save, const decoder_opt
           before ? "without " : "with ", names.full);
   if (!before) return "";
   const lora_options& now = *model.lora;
-  require(before->rank == now.rank && before->scale() == now.scale() &&
-              std::ranges::is_permutation(before->targets, now.targets) &&
-              std::ranges::is_permutation(before->modules_to_save, now.modules_to_save),
-          names.resume,
-          ": the save's adapter has another rank, scale or other modules: ", lora_note(before),
-          ", not ", lora_note(now));
+  require(
+      before->rank == now.rank && before->scale() == now.scale() &&
+          std::ranges::is_permutation(before->targets, now.targets) &&
+          std::ranges::is_permutation(before->modules_to_save, now.modules_to_save) &&
+          (now.modules_to_save.empty() || before->ensure_weight_tying == now.ensure_weight_tying),
+      names.resume,
+      ": the save's adapter has another rank, scale or other modules: ", lora_note(before),
+      ", not ", lora_note(now));
   if (before->dropout == now.dropout) return "";
   return text("the save was made with ", names.dropout, " ", before->dropout, "; going on with ",
               names.dropout, " ", now.dropout, "\n");

@@ -112,6 +112,7 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
   auto core = std::make_shared<decoder_core>();
   core->family = access::of(weights);
   core->tied = ends.tied;
+  core->adapts_ends_ = resolved.lora && (ends.trains_embedding || ends.trains_head);
 
   layer_source start = source_on(places.front());
   core->table_ = load_end(start, embedding_name, ends.trains_embedding).plain;
@@ -145,6 +146,9 @@ BERTH_OUT_OF_LINE variable decoder_core::embed(const array& ids) const {
 }
 
 BERTH_OUT_OF_LINE variable decoder_core::final_norm(const variable& x) const {
+  require(adapters_on() || !adapts_ends_,
+          "without_adapters: modules_to_save has replaced the embedding or the head, so the base "
+          "model is gone; load it as a second decoder");
   return rms_norm_variable(x, norm_);
 }
 

@@ -36,6 +36,7 @@ BERTH_OUT_OF_LINE model_weights::model_weights(const detail::family_list& famili
     describe(families, path);
   }
   check_source();
+  if (source.has_adapter()) own_adapter_ = std::make_shared<peft_adapter>(source.folder());
 }
 
 BERTH_OUT_OF_LINE model_weights::model_weights(const detail::family_list& families,
@@ -81,6 +82,14 @@ BERTH_OUT_OF_LINE std::string model_weights::stored_name(const std::string& name
 
 BERTH_OUT_OF_LINE decoder_options model_weights::resolve(decoder_options options) const {
   using namespace detail;
+  if (options.adapter == nullptr && own_adapter_) {
+    const lora_options& own = own_adapter_->options();
+    require(!options.full && (!options.lora || (options.lora->rank == own.rank &&
+                                                options.lora->scale() == own.scale())),
+            "decoder: the model's folder also holds an adapter of rank ", own.rank,
+            ", which is part of the model; train that adapter on, or merge it first");
+    options.adapter = own_adapter_.get();
+  }
   if (options.adapter != nullptr) {
     const lora_options& stored = options.adapter->options();
     options.lora = with_rank(options.lora.value_or(stored), stored.rank);
@@ -154,6 +163,7 @@ BERTH_OUT_OF_LINE void model_weights::check_saved_modules(const lora_options& lo
 }
 
 BERTH_OUT_OF_LINE std::int64_t model_weights::vocabulary(const peft_adapter* adapter) const {
+  if (adapter == nullptr) adapter = own_adapter();
   for (const char* name : {detail::embedding_name, detail::head_name}) {
     if (adapter != nullptr && adapter->saves(name) && adapter->shape_of(name).rank() == 2)
       return adapter->shape_of(name)[0];
