@@ -1,6 +1,6 @@
 // Times whole LoRA steps on random weights at real shapes, beside their GEMMs alone.
 // step_peers.py runs this with --serve, in turn with transformers + peft.
-#include <berth/detail/backend/attention.hpp>
+#include <berth/detail/backend/records.hpp>
 #include <berth/tensor/host.hpp>
 
 #include <iostream>

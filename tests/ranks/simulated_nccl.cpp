@@ -4,7 +4,7 @@
 // BERTH_SIMULATED_NCCL is the version whose messages it gives, by default 22809.
 #include <cuda_runtime.h>
 // The shim comes first.
-#include <berth/base/element.hpp>
+#include <berth/base/detail/dtypes.hpp>
 
 #include <atomic>
 #include <cstring>

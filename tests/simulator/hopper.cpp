@@ -87,7 +87,7 @@ class slab_case {
     chunk.peaks = peaks.mutable_data();
     chunk.e = {{e.mutable_data(), dtype::bf16}, e_stride_};
     REQUIRE(launch(static_cast<cuda_device&>(device_for<card>()),
-                   {{}, chunk, size_.first_column, size_.columns, false}));
+                   {chunk, size_.first_column, size_.columns, false}));
     return {doubles(to_vector(e)), doubles(to_vector(sums)), doubles(to_vector(peaks))};
   }
 
