@@ -29,7 +29,8 @@ function(berth_add_programs prefix)
       add_executable(${prefix}${name})
       set_target_properties(${prefix}${name} PROPERTIES OUTPUT_NAME ${name})
       target_link_libraries(${prefix}${name} PRIVATE
-        berth::prebuilt $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_cudnn>
+        $<IF:$<STREQUAL:${name},finetune>,berth_prebuilt_training,berth::prebuilt>
+        $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_cudnn>
         berth_warnings ${ARGN})
     endif()
     target_sources(${prefix}${name} PRIVATE ${source})

@@ -21,7 +21,10 @@ endif()
 
 # Also where all else is unoptimized, so that the tests run vectorised kernels.
 if(TARGET berth_prebuilt AND CMAKE_CXX_FLAGS_RELEASE STREQUAL "-O0")
-  target_compile_options(berth_prebuilt PRIVATE $<$<CONFIG:Release>:-O2>)
+  set(units core layers decoding)
+  list(TRANSFORM units REPLACE ".+" "${berth_parts_dir}/prebuilt/\\0.cpp")
+  set_source_files_properties(${units} TARGET_DIRECTORY berth_prebuilt
+    PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
   set_source_files_properties(${berth_parts_dir}/prebuilt/host.cpp TARGET_DIRECTORY berth_prebuilt
     PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 endif()

@@ -111,7 +111,7 @@ inline work cost(const quantize_scales_kernel& k) { return {words(k.count)}; }
 inline work cost(const dequantize_4bit_kernel& k) {
   const i64 count = all(k.size);
   return {traffic(count, k.out) + bytes_of(count / 2, dtype::u8) +
-          traffic(count / k.block, k.scales)};
+          traffic(count / k.from.block, k.from.scales)};
 }
 
 // The embedding and the loss

@@ -1,5 +1,5 @@
-// The library, for a host compiler with Boost.Hana, CBLAS and nlohmann/json. The planner, CUDA, MPI,
-// train/ and interop/ have headers of their own.
+// The library, for a host compiler with Boost.Hana, CBLAS and nlohmann/json. The planner, CUDA,
+// MPI, train/ and interop/ have headers of their own.
 #pragma once
 
 // First, because a compiler prints the chain of includes with every mixing of devices.
@@ -14,6 +14,8 @@
 #include <berth/loss/cross_entropy.hpp>
 #include <berth/loss/linear_cross_entropy.hpp>
 #include <berth/nn/attention.hpp>
+#include <berth/nn/cache.hpp>
+#include <berth/nn/decoding.hpp>
 #include <berth/nn/dropout.hpp>
 #include <berth/nn/embedding.hpp>
 #include <berth/nn/layer_norm.hpp>
@@ -23,6 +25,7 @@
 #include <berth/nn/parameters.hpp>
 #include <berth/nn/recompute.hpp>
 #include <berth/nn/rope.hpp>
+#include <berth/nn/sample.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/compare.hpp>
 #include <berth/ops/cumsum.hpp>

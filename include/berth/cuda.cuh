@@ -2,6 +2,7 @@
 // links the CMake target berth::cuda, which compiles each part as a file of its own.
 #pragma once
 
+#include <berth/detail/backend/cuda/parts/decoding.cuh>
 #include <berth/detail/backend/cuda/parts/epilogue.cuh>
 #include <berth/detail/backend/cuda/parts/layers.cuh>
 #include <berth/detail/backend/cuda/parts/loss.cuh>

@@ -23,6 +23,7 @@
 #include <berth/models/detail/impl/config.hpp>
 #include <berth/models/detail/impl/costs.hpp>
 #include <berth/models/detail/impl/decoder_core.hpp>
+#include <berth/models/detail/impl/generate.hpp>
 #include <berth/models/detail/impl/layer_source.hpp>
 #include <berth/models/detail/impl/llama_config.hpp>
 #include <berth/models/detail/impl/llama_weights.hpp>
@@ -30,6 +31,8 @@
 #include <berth/models/detail/impl/save.hpp>
 #include <berth/models/detail/impl/token_batch.hpp>
 #include <berth/nn/detail/impl/attention.hpp>
+#include <berth/nn/detail/impl/cache.hpp>
+#include <berth/nn/detail/impl/decoding.hpp>
 #include <berth/nn/detail/impl/dropout.hpp>
 #include <berth/nn/detail/impl/embedding.hpp>
 #include <berth/nn/detail/impl/layer_norm.hpp>
@@ -39,6 +42,7 @@
 #include <berth/nn/detail/impl/parameters.hpp>
 #include <berth/nn/detail/impl/recompute.hpp>
 #include <berth/nn/detail/impl/rope.hpp>
+#include <berth/nn/detail/impl/sample.hpp>
 #include <berth/nn/detail/impl/sublayer.hpp>
 #include <berth/ops/detail/impl/cumsum.hpp>
 #include <berth/ops/detail/impl/custom.hpp>
@@ -72,6 +76,7 @@
 #include <berth/tensor/detail/impl/variable.hpp>
 #include <berth/train/detail/impl/agreement.hpp>
 #include <berth/train/detail/impl/batches.hpp>
+#include <berth/train/detail/impl/grpo.hpp>
 #include <berth/train/detail/impl/save_folder.hpp>
 #include <berth/train/detail/impl/stepper.hpp>
 #include <berth/train/detail/impl/training_job.hpp>

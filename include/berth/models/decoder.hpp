@@ -70,6 +70,10 @@ class decoder {
   }
 
  private:
+  friend struct detail::access;
+
+  const std::shared_ptr<const detail::decoder_core>& erased() const { return core_; }
+
   template <class Batch>
   static constexpr detail::stage_site sites[] = {
       {&detail::device_for<First>, &detail::fetch_tokens<Batch, First>},

@@ -15,6 +15,7 @@ struct sequence_context {
   tensor<std::int64_t, D> dropout_keys;  ///< without a value, no adapter drops out
   std::vector<std::int64_t> lengths;     ///< of the rows that are packed end to end
   tensor<float, D> window_rotary{};      ///< if it has a value, the table of layers with a window
+  key_value_cache<D> cache{};            ///< has a value while generating; each block gets its own
 };
 
 /// x + output_norm(output(attention(rope(q), rope(k), v))), where q, k and v come from norm(x).
@@ -47,7 +48,8 @@ struct attention_sublayer {
                      .window = window,
                      .scale = scale,
                      .softcap = softcap,
-                     .lengths = context.lengths}},
+                     .lengths = context.lengths},
+         .cache = access::of(context.cache)},
         access::raw(context.dropout_keys).value));
   }
 

@@ -14,6 +14,8 @@ struct part_cost {
   std::size_t activations = 0;  ///< kept for each micro-batch until its backward pass
   std::size_t scratch = 0;      ///< needed only while this part runs
   double time = 0;              ///< forward and backward, in any unit
+  /// Kept while the model generates. A model that also trains has its activations there in turn.
+  std::size_t cache = 0;
 
   /// Both parts on one device, where they run in turn.
   part_cost& operator+=(const part_cost& other) {
@@ -23,13 +25,16 @@ struct part_cost {
     activations += other.activations;
     scratch = std::max(scratch, other.scratch);
     time += other.time;
+    cache += other.cache;
     return *this;
   }
 
-  std::size_t bytes() const { return weights + gradients + optimizer + activations + scratch; }
+  std::size_t bytes() const {
+    return weights + gradients + optimizer + std::max(activations, cache) + scratch;
+  }
 };
 
-/// All that the planner knows of a model; `llama_costs` gives one.
+/// All that the planner knows of a model; `decoder_costs` gives one.
 struct model_cost {
   part_cost embedding{};  ///< on the first device
   std::vector<part_cost> blocks{};

@@ -68,6 +68,10 @@ class training_job {
                             std::size_t max_length = 0);
 
  private:
+  friend struct detail::access;
+
+  detail::job_state& erased() const { return *state_; }
+
   const decoder_options& plan_on(const std::vector<detail::device*>& places, dtype type);
 
   int run_passes(const parameter_list& parameters, dtype type, const detail::job_passes& passes);

@@ -24,6 +24,14 @@
 #define BERTH_NO_UNROLL
 #endif
 
+// For the parts of a loop that must stay in registers on the host too. The loops are short.
+#define BERTH_INLINE [[gnu::always_inline]] BERTH_HOST_DEVICE inline
+#if defined(__CUDACC__)
+#define BERTH_UNROLL_ALWAYS BERTH_UNROLL
+#else
+#define BERTH_UNROLL_ALWAYS _Pragma("GCC unroll 16")
+#endif
+
 #ifdef __SANITIZE_ADDRESS__
 #define BERTH_ADDRESS_SANITIZER
 #elif defined(__has_feature)

@@ -68,6 +68,15 @@ struct view {
                                : static_cast<float>(as<f16>()[at]);
   }
 
+  BERTH_HOST_DEVICE void set_number(i64 at, float value) const {
+    if (type == dtype::f32)
+      as<float>()[at] = value;
+    else if (type == dtype::bf16)
+      as<bf16>()[at] = bf16(value);
+    else
+      as<f16>()[at] = f16(value);
+  }
+
   /// One element of a view of labels or ids.
   BERTH_HOST_DEVICE i64 index(i64 at) const {
     return type == dtype::i64 ? as<std::int64_t>()[at] : as<std::int32_t>()[at];

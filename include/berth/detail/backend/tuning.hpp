@@ -45,12 +45,20 @@ struct scatter_tuning {
   i64 embedding_teams;  ///< that share the rows of an embedding's gradient; a power of two
 };
 
+struct decoding_tuning {
+  /// The most rows that berth's own kernel multiplies with such a weight. More go to BLAS.
+  i64 plain_rows, quantized_rows;
+  i64 keys;           ///< of the cache that one team attends to
+  i64 prompt_tokens;  ///< in one pass over prompts, unless a single prompt has more
+};
+
 struct backend_tuning {
   attention_tuning attention;
   loss_tuning loss;
   sort_tuning sort;
   scan_tuning scan;
   scatter_tuning scatter;
+  decoding_tuning decoding;
   /// Rows with a margin start at a multiple of so many elements, as the fastest GEMMs need.
   i64 row_alignment;
   /// The most bytes that the planner leaves to libraries and to the gaps in the pool.
@@ -70,6 +78,7 @@ inline constexpr backend_tuning cpu_tuning{
         {.segment = 16, .selecting_segment = 65536, .few = 256, .few_one_in = 8, .radix_from = 256},
     .scan = {.last_axis_span = 1 << 18, .span = 1 << 13},
     .scatter = {.sort_from = 0, .embedding_teams = 16},
+    .decoding = {.plain_rows = 64, .quantized_rows = 64, .keys = 1024, .prompt_tokens = 1024},
     .row_alignment = 16,
     .most_reserved = 0};
 
@@ -84,6 +93,7 @@ inline constexpr backend_tuning gpu_tuning{
     .sort = {.segment = 8, .selecting_segment = 64, .few = 8, .few_one_in = 0, .radix_from = 0},
     .scan = {.last_axis_span = 64, .span = 64},
     .scatter = {.sort_from = 33, .embedding_teams = 512},
+    .decoding = {.plain_rows = 0, .quantized_rows = 16, .keys = 64, .prompt_tokens = 4096},
     .row_alignment = 64,
     .most_reserved = std::size_t{1} << 30};
 

@@ -54,6 +54,7 @@ struct block_run : std::enable_shared_from_this<block_run> {
 
   variable operator()(variable x, const sequence_context<stand_in>& context) const;
 
+  device* place;
   i64 first_block;
   bool recomputes;
   std::vector<block_function> blocks;

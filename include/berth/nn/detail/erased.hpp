@@ -9,6 +9,7 @@
 namespace berth {
 
 struct attention_options;
+struct sampling_options;
 
 namespace detail {
 
@@ -60,6 +61,21 @@ variable linear_variable(const variable& input, const linear_data& data, const a
 array rotary_array(const array& given, const array& frequencies);
 
 variable rope_variable(const variable& x, const array& given);
+
+// sample.hpp
+
+struct sampled_arrays {
+  array tokens, log_probs;
+};
+
+void check_sampling(const sampling_options& options);
+
+sampled_arrays sample_rows(const array& logits, const array& keys, const sampling_options& options);
+
+/// All are dense. There may be a multiple of as many keys as rows of logits: adjacent ones then
+/// share a row. Each `step` gives other draws.
+void sample_into(const sampled_arrays& out, const array& logits, const array& keys, i64 step,
+                 float softcap, const sampling_options& options);
 
 }  // namespace detail
 }  // namespace berth

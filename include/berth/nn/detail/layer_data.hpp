@@ -3,6 +3,7 @@
 
 #include <berth/quant/weight.hpp>
 
+#include <span>
 #include <vector>
 
 namespace berth::detail {
@@ -10,6 +11,20 @@ namespace berth::detail {
 BERTH_SHARED inline bool& adapters_on() {
   thread_local bool on = true;
   return on;
+}
+
+/// y = x W', or y += that, where the weights' outputs lie side by side in y.
+using rows_product = void(const array& y, bool accumulate, const array& x,
+                          std::span<const weight_data> weights);
+
+/// Defined in impl/decoding.hpp. With more than a few rows it calls BLAS.
+rows_product multiply_few_rows;
+
+/// Set while `decoding`. As it is a pointer, a program that only trains compiles none of its
+/// kernels.
+BERTH_SHARED inline rows_product*& few_rows_product() {
+  thread_local rows_product* product = nullptr;
+  return product;
 }
 
 struct adapter_data {

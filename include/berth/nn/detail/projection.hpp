@@ -41,7 +41,11 @@ class projection {
       outputs_ += size[0];
       inputs_ = size[1];
     }
-    if (margins && (joined_ || all_quantized())) margin_ = margin_for(adapters_.depth());
+    const decoding_tuning& limits = place_->tuning().decoding;
+    few_rows_ = few_rows_product() != nullptr && !recording() &&
+                leading(input).elements() <= larger(limits.plain_rows, limits.quantized_rows);
+    if (margins && !few_rows_ && (joined_ || all_quantized()))
+      margin_ = margin_for(adapters_.depth());
   }
 
   i64 outputs() const { return outputs_; }
@@ -59,7 +63,7 @@ class projection {
   /// `dropped` holds the adapters' masked copies of x, if the caller has made them.
   void forward(gradient_buffer y, const array& x, std::vector<array> dropped = {}) {
     add_biases(y);
-    const array whole = whole_matrix();
+    const array whole = few_rows_ ? joined_ : whole_matrix();
     if (adapted()) {
       stack_adapters(whole);
       reduce(margin_ > 0 ? margin_of(x, margin_) : narrow(x.extents[0]), x, dropped);
@@ -69,6 +73,7 @@ class projection {
       multiply_into(y.data, reduced_, transposed(adapters_.b()), 1, y.beta());
       y.accumulate = true;
     }
+    if (few_rows_) return few_rows_product()(y.data, y.accumulate, x, weights());
     if (whole) {
       return multiply_into(y.data, with_margin(x, margin_), transposed(with_margin(whole, margin_)),
                            1, y.beta());
@@ -169,6 +174,14 @@ class projection {
     return std::ranges::all_of(layers_, [](const part& layer) { return layer.packed != nullptr; });
   }
 
+  std::vector<weight_data> weights() const {
+    if (joined_) return {{joined_, nullptr}};
+    std::vector<weight_data> all;
+    all.reserve(layers_.size());
+    for (const part& layer : layers_) all.push_back({*layer.plain, layer.packed});
+    return all;
+  }
+
   /// All weights as one matrix, if they can be had so without copying plain ones.
   array whole_matrix() const {
     if (joined_ || !all_quantized()) return joined_;
@@ -208,7 +221,7 @@ class projection {
   stacked_adapters adapters_;
   std::vector<part> layers_;
   i64 inputs_ = 0, outputs_ = 0, margin_ = 0;
-  bool trains_weight_ = false, trains_a_ = false;
+  bool trains_weight_ = false, trains_a_ = false, few_rows_ = false;
   std::optional<u64> stacked_version_;  ///< of the joined matrix, when A was written below it
   array reduced_, dy_, d_reduced_;
 };

@@ -6,7 +6,7 @@
 // copy of x for the last GEMM to add to, and attention reads q, k and v where one GEMM put them.
 #pragma once
 
-#include <berth/nn/attention.hpp>
+#include <berth/nn/cache.hpp>
 #include <berth/nn/detail/layer_data.hpp>
 
 namespace berth::detail {
@@ -22,6 +22,7 @@ struct attention_settings {
   norm_data q_norm, k_norm;  ///< optional
   array rotary;              ///< [tokens, head size]
   attention_options options;
+  attention_cache* cache = nullptr;
 };
 
 template <class Norm>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/detail/backend/array.hpp>
+#include <berth/detail/math/codes.hpp>
 #include <berth/quant/data.hpp>
 
 namespace berth::detail {
@@ -45,6 +46,10 @@ struct quantized_data : quant_layout {
   explicit quantized_data(const quant_layout& layout) : quant_layout(layout) {}
 
   device& place() const { return codes.place(); }
+
+  // For a kernel that is about to be queued: the first at 4 bits, the second at 8.
+  nibble_codes read_nibbles() const;
+  byte_codes read_bytes() const;
 };
 using shared_quantized = std::shared_ptr<const quantized_data>;
 

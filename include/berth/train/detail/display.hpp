@@ -27,25 +27,25 @@ inline std::string fixed(double value, int digits) {
 /// A bar that redraws itself on a terminal, and a plain line a step anywhere else.
 class step_display {
  public:
-  /// Without an `output`, it shows nothing.
-  step_display(std::ostream* output, std::int64_t done, std::int64_t total)
-      : output_(output), first_(done + 1), total_(total) {}
+  /// Without an `output`, it shows nothing. `measure` names the value of a step.
+  step_display(std::ostream* output, std::string measure, std::int64_t done, std::int64_t total)
+      : output_(output), measure_(std::move(measure)), first_(done + 1), total_(total) {}
   step_display(const step_display&) = delete;
   step_display& operator=(const step_display&) = delete;
   ~step_display() { end_line(); }
 
   /// `tokens` are all that the step read, and `peaks` each device's most bytes.
-  void show(double loss, std::int64_t tokens, const std::vector<std::size_t>& peaks) {
+  void show(double value, std::int64_t tokens, const std::vector<std::size_t>& peaks) {
     if (output_ == nullptr) return;
-    losses_.push_back(loss);
+    values_.push_back(value);
     tokens_ += tokens;
-    const std::int64_t step = first_ + std::ssize(losses_) - 1;
+    const std::int64_t step = first_ + std::ssize(values_) - 1;
     const double seconds =
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
-    const auto left = std::llround(seconds / static_cast<double>(losses_.size()) *
+    const auto left = std::llround(seconds / static_cast<double>(values_.size()) *
                                    static_cast<double>(total_ - step));
     std::ostringstream line;
-    line << "step " << step << '/' << total_ << "  loss " << fixed(loss, 4) << "  "
+    line << "step " << step << '/' << total_ << "  " << measure_ << ' ' << fixed(value, 4) << "  "
          << fixed(static_cast<double>(tokens_) / seconds, 0) << " tokens/s  " << left / 3600 << ':'
          << std::setfill('0') << std::setw(2) << left / 60 % 60 << ':' << std::setw(2) << left % 60
          << " left  peak";
@@ -71,24 +71,24 @@ class step_display {
     if (std::exchange(open_line_, false)) *output_ << '\n';
   }
 
-  /// The losses so far, each column the mean of its steps.
+  /// The values so far, each column the mean of its steps.
   void draw_curve() {
     end_line();
-    if (losses_.size() < 2) return;
+    if (values_.size() < 2) return;
     constexpr int height = 10;
-    const std::size_t steps = losses_.size();
+    const std::size_t steps = values_.size();
     const std::size_t width = std::min<std::size_t>(60, 4 * steps);
     std::vector<double> means;
     for (std::size_t column = 0; column < width; ++column) {
       const std::size_t from = column * steps / width;
       const std::size_t to = std::max(from + 1, (column + 1) * steps / width);
-      means.push_back(std::accumulate(losses_.data() + from, losses_.data() + to, 0.0) /
+      means.push_back(std::accumulate(values_.data() + from, values_.data() + to, 0.0) /
                       static_cast<double>(to - from));
     }
     const double low = *std::min_element(means.begin(), means.end());
     const double rise =
         std::max(*std::max_element(means.begin(), means.end()) - low, 1e-9) / (height - 1);
-    *output_ << "\n    loss\n";
+    *output_ << '\n' << std::setw(8) << measure_ << '\n';
     for (int row = height - 1; row >= 0; --row) {
       std::string line;
       for (const double mean : means) line += std::lround((mean - low) / rise) == row ? '*' : ' ';
@@ -98,7 +98,7 @@ class step_display {
     const std::string first = std::to_string(first_);
     *output_ << "         +" << std::string(width, '-') << "\n    step  " << first << ' '
              << std::setw(static_cast<int>(width) - static_cast<int>(first.size()) - 1)
-             << first_ + std::ssize(losses_) - 1 << "\n\n";
+             << first_ + std::ssize(values_) - 1 << "\n\n";
   }
 
  private:
@@ -108,8 +108,9 @@ class step_display {
   }
 
   std::ostream* output_;
+  std::string measure_;
   std::int64_t first_, total_, tokens_ = 0;
-  std::vector<double> losses_;
+  std::vector<double> values_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   bool terminal_ = output_ == &std::cout && isatty(STDOUT_FILENO) != 0;
   bool open_line_ = false;

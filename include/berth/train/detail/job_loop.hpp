@@ -2,8 +2,9 @@
 #pragma once
 
 #include <berth/train/detail/display.hpp>
-#include <berth/train/detail/evaluation.hpp>
 #include <berth/train/detail/job_saves.hpp>
+#include <berth/train/detail/job_task.hpp>
+#include <berth/train/detail/ranks.hpp>
 #include <berth/train/detail/step_log.hpp>
 #include <berth/train/detail/stop_signals.hpp>
 
@@ -11,12 +12,12 @@ namespace berth::detail {
 
 class job_loop {
  public:
-  job_loop(job_state& job, const parameter_list& parameters, const job_passes& passes)
+  job_loop(job_state& job, const parameter_list& parameters, const job_task& task)
       : job_(job),
         options_(job.options),
-        passes_(passes),
-        ranks_(ranks_of(*passes.home)),
-        step_(*passes.home, parameters,
+        task_(task),
+        ranks_(ranks_of(*task.home)),
+        step_(*task.home, parameters,
               {options_.optimizer, options_.clip, /*scale_loss=*/job.type == dtype::f16}),
         saves_(job, step_),
         trace_(!options_.trace.empty()),
@@ -25,16 +26,18 @@ class job_loop {
     if (job.resumed) step_.restore(*job.resumed);
   }
 
-  int run() {
+  int run() try {
     log_.emplace(job_);
     job_.begun = true;
     announce();
     const stop_signals signals;
-    display_.emplace(job_.output(), done_, total_);
+    display_.emplace(job_.output(), task_.measure(), done_, total_);
     if (job_.previous) try_resumed_save();
     if (done_ >= total_) {
       saves_.save(done_);
       if (job_.evaluation) evaluate();
+    } else if (task_.rewarded && job_.evaluation && done_ == 0) {
+      log_->write({{"step", 0}, {"eval_reward", evaluate()}});
     }
     while (done_ < total_ && stop_ == 0) advance();
     display_->end_line();
@@ -42,8 +45,11 @@ class job_loop {
     saves_.confirm();
     display_->draw_curve();
     report();
-    ranks_.barrier(*passes_.home);  // a launcher ends every rank when the first has left
+    ranks_.barrier(*task_.home);  // a launcher ends every rank when the first has left
     return stop_ == 0 ? 0 : 128 + stop_;
+  } catch (const failed_together&) {
+    ranks_.barrier(*task_.home);
+    throw;
   }
 
  private:
@@ -56,10 +62,9 @@ class job_loop {
     }
     i64 trained = 0;
     for (const parameter& each : step_.optimizer().parameters()) trained += each.shape().elements();
-    const i64 width = options_.batch.rows_an_example;
     job_.say("training ", trained, " parameters for ", total_, " steps; a step is ",
-             options_.batch.size, width == 1 ? "" : text(" examples of ", width), " rows, as ",
-             job_.micro_batches, job_.micro_batches == 1 ? " micro-batch" : " micro-batches",
+             options_.batch.size, " ", task_.examples, ", as ", job_.micro_batches,
+             job_.micro_batches == 1 ? " micro-batch" : " micro-batches",
              ranks_.size() > 1 ? text(" on each of ", ranks_.size(), " ranks\n") : "\n");
     const bool patient = natural_number(environment("OMPI_MCA_odls_base_sigkill_timeout")) >= 10;
     if (job_.launch.launcher == launcher_kind::open_mpi && job_.saving() && !patient) {
@@ -71,35 +76,39 @@ class job_loop {
 
   /// One step, and the save and the evaluation that are due after it.
   void advance() {
-    const batch_rows rows = job_.batches.after(done_);
     const double rate = job_.schedule(done_);
     const clock::time_point start = clock::now();
+    step_work work;
     step_result result;
     guarded([&] {
       step_.optimizer().set_learning_rate(rate);
-      result = step_.take(passes_for(rows), &trace_);
+      work = next_work();
+      result = step_.take(work.passes, &trace_);
       trace_.settle();
       accept(result);
     });
     const std::chrono::duration<double> seconds = clock::now() - start;
     ++done_;
     stop_ = static_cast<int>(
-        combined_over_ranks(*passes_.home, {stop_signals::received()}, collective_op::max)[0]);
+        combined_over_ranks(*task_.home, {stop_signals::received()}, collective_op::max)[0]);
 
-    display_->show(result.loss, rows.tokens(), peaks());
+    display_->show(task_.rewarded ? work.reward : result.loss, work.tokens, peaks());
     if (result.overflowed) {
       display_->end_line();
       job_.say("step ", done_, " overflowed f16 and was skipped; the loss scale is now ",
                step_.loss_scale(), "\n");
     }
     const auto steps_an_epoch = static_cast<double>(job_.batches.steps_an_epoch());
-    finish_step({{"step", done_},
-                 {"loss", result.loss},
-                 {"grad_norm", result.gradient_norm},
-                 {"tokens", rows.counted()},
-                 {"learning_rate", rate},
-                 {"epoch", static_cast<double>(done_) / steps_an_epoch},
-                 {"tokens_per_second", static_cast<double>(rows.tokens()) / seconds.count()}});
+    nlohmann::ordered_json entry{
+        {"step", done_},
+        {"loss", result.loss},
+        {"grad_norm", result.gradient_norm},
+        {"tokens", work.counted},
+        {"learning_rate", rate},
+        {"epoch", static_cast<double>(done_) / steps_an_epoch},
+        {"tokens_per_second", static_cast<double>(work.tokens) / seconds.count()}};
+    if (task_.rewarded) entry["reward"] = work.reward;
+    finish_step(std::move(entry));
   }
 
   /// The save comes first, since an evaluation may be long, and may fail.
@@ -118,7 +127,7 @@ class job_loop {
         saves_.save(done_);
       }
       if (!evaluates) return;
-      entry["eval_loss"] = evaluate();
+      entry["eval_" + task_.measure()] = evaluate();
       log_->write(entry);
     } catch (const std::exception&) {
       if (!saved) saves_.save(done_);  // the steps so far are sound
@@ -126,26 +135,20 @@ class job_loop {
     }
   }
 
-  stepper::passes passes_for(const batch_rows& rows) const {
-    return [this, &rows](const array& scale, const pipeline_options& training) {
-      const bool drops_out = job_.model.lora && job_.model.lora->dropout > 0;
-      return passes_.sum_of_losses(
-          {own_share(job_, rows, drops_out), items_in(job_, rows), scale, &training});
-    };
-  }
+  step_work next_work() const { return task_.work_on(job_.batches.after(done_)); }
 
   /// Throws for the step after `done_` unless it shows that the weights before it are sound.
   void accept(const step_result& result) {
     step_.optimizer().zero_grad();
     if (!result.finite && !result.overflowed) {
       throw not_finite(text(std::isfinite(result.loss) ? "the gradient" : "the loss", " at step ",
-                            done_ + 1, " is not finite; ", saves_.remedy()));
+                            done_ + 1, " is not finite; ", job_.remedy()));
     }
     saves_.confirm();
   }
 
   /// Tries the weights with the step that would come next.
-  void rehearse() { accept(step_.rehearse(passes_for(job_.batches.after(done_)))); }
+  void rehearse() { accept(step_.rehearse(next_work().passes)); }
 
   /// Its run was killed before a step from it had shown whether it is sound.
   void try_resumed_save() {
@@ -154,12 +157,12 @@ class job_loop {
     } catch (const not_finite& error) {
       job_.say(error.what(), "\n");
       step_.restore(*job_.previous);
-      ranks_.barrier(*passes_.home);  // all have read the files that are about to move
+      ranks_.barrier(*task_.home);  // all have read the files that are about to move
       saves_.give_up(done_);
       done_ = step_in(*job_.previous);
       job_.say("resuming after step ", done_, " instead\n");
       log_->go_back_to(done_);
-      display_.emplace(job_.output(), done_, total_);
+      display_.emplace(job_.output(), task_.measure(), done_, total_);
     }
     job_.previous.reset();
   }
@@ -171,7 +174,7 @@ class job_loop {
     } catch (const not_finite&) {
       display_->end_line();
       saves_.give_up(done_);
-      ranks_.barrier(*passes_.home);  // the first rank to leave ends the one that saves
+      ranks_.barrier(*task_.home);  // the first rank to leave ends the one that saves
       throw;
     } catch (const std::exception&) {
       display_->end_line();
@@ -181,11 +184,11 @@ class job_loop {
   }
 
   double evaluate() {
-    const double loss = evaluation_loss(job_, passes_);
+    const double mean = task_.evaluate();
     display_->end_line();
-    job_.say("evaluation loss after step ", done_, ": ", fixed(loss, 4), "\n");
-    saves_.keep_if_best(done_, loss);
-    return loss;
+    job_.say("evaluation ", task_.measure(), " after step ", done_, ": ", fixed(mean, 4), "\n");
+    saves_.keep_if_best(done_, task_.rewarded ? -mean : mean);
+    return mean;
   }
 
   std::vector<std::size_t> peaks() const {
@@ -213,7 +216,7 @@ class job_loop {
 
   job_state& job_;
   const training_options& options_;
-  const job_passes& passes_;
+  const job_task& task_;
   rank_group ranks_;
   stepper step_;
   job_saves saves_;

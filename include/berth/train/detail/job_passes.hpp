@@ -2,12 +2,9 @@
 #pragma once
 
 #include <berth/parallel/pipeline.hpp>
-#include <berth/train/batches.hpp>
-#include <berth/train/detail/stepper.hpp>
+#include <berth/train/detail/job_task.hpp>
 
 namespace berth::detail {
-
-struct job_state;
 
 /// A rank's part of a step, or of an evaluation.
 struct pass_request {

@@ -1,15 +1,11 @@
 // When a run's weights are saved, where, and what becomes of a save from which a step fails.
 #pragma once
 
+#include <berth/base/detail/not_finite.hpp>
 #include <berth/train/detail/job_state.hpp>
 #include <berth/train/detail/stepper.hpp>
 
 namespace berth::detail {
-
-/// Every rank throws it at the same step.
-struct not_finite : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 /// All ranks call this alike and know the same of the saves, though only the first writes them.
 class job_saves {
@@ -81,18 +77,11 @@ class job_saves {
     job_.say("that is the best so far; saved step ", done, " in ", job_.best->path(), "\n");
   }
 
-  /// What to try after something has not been finite.
-  std::string remedy() const {
-    const setting_names& names = job_.options.names;
-    return text("check the weights, or try a lower ", names.learning_rate,
-                job_.type == dtype::f16 ? " or change " + names.type : "");
-  }
-
  private:
   void require_finite(i64 done) const {
     if (step_.all_finite()) return;
-    throw not_finite(
-        text("the weights after step ", done, " are not finite, and were not saved; ", remedy()));
+    throw not_finite(text("the weights after step ", done, " are not finite, and were not saved; ",
+                          job_.remedy()));
   }
 
   save_folder::writer writer_for(training_state::notes_type notes) const {

@@ -58,6 +58,12 @@ struct job_state {
     return (std::min(options.batch.size, batches.examples()) - 1) / launch.size + 1;
   }
 
+  /// What to try after something has not been finite.
+  std::string remedy() const {
+    return text("check the weights, or try a lower ", options.names.learning_rate,
+                type == dtype::f16 ? " or change " + options.names.type : "");
+  }
+
   /// What a save records beside the tensors.
   training_state::notes_type notes_after(i64 done) const {
     training_state::notes_type all{

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(nibble_threads)
     dequantize_words(const __grid_constant__ dequantize_4bit_kernel job, int block_shift,
                      int outer_shift) {
   __shared__ float levels[16];
-  if (threadIdx.x < 16) levels[threadIdx.x] = job.levels[threadIdx.x];
+  if (threadIdx.x < 16) levels[threadIdx.x] = job.from.levels[threadIdx.x];
   const i64 words = job.size.rows * (job.size.columns >> 3);
   const i64 first = i64{blockIdx.x} * nibble_threads * nibble_words + threadIdx.x;
   u32 word[nibble_words];
@@ -28,15 +28,15 @@ __global__ void __launch_bounds__(nibble_threads)
     // Clamped rather than skipped, so that all loads are in flight at once.
     const i64 at = smaller(first + i64{k} * nibble_threads, words - 1);
     const i64 block = at >> block_shift;
-    word[k] = reinterpret_cast<const u32*>(job.codes)[at];
-    scale[k] = job.scale_of<Nested>(block, block >> outer_shift);
+    word[k] = reinterpret_cast<const u32*>(job.from.codes)[at];
+    scale[k] = job.from.scale_of<Nested>(block, block >> outer_shift);
   }
   __syncthreads();
   BERTH_UNROLL
   for (int k = 0; k < nibble_words; ++k) {
     const i64 at = first + i64{k} * nibble_threads;
     auto values = generate<8>([&](int lane) { return levels[nibble(word[k], lane)] * scale[k]; });
-    if (job.rounding != dtype_of<T>) values = rounded_to(job.rounding, values);
+    if (job.from.rounding != dtype_of<T>) values = rounded_to(job.from.rounding, values);
     const u32 row = static_cast<u32>(at) / static_cast<u32>(job.size.columns >> 3);
     const i64 gaps = row * (job.out.stride - job.size.columns);
     if (at < words) store_eight(job.out.first.as<T>() + (8 * at + gaps), values);
@@ -50,8 +50,8 @@ auto dequantize_words_for(bool nested) {
 
 /// Returns false for the sizes that only the generic kernel takes.
 inline bool launch_dequantize_4bit(cuda_device& target, const dequantize_4bit_kernel& job) {
-  const auto block = static_cast<u64>(job.block);
-  const auto outer_block = static_cast<u64>(job.outer_block);
+  const auto block = static_cast<u64>(job.from.block);
+  const auto outer_block = static_cast<u64>(job.from.outer_block);
   const i64 words = job.size.rows * job.size.columns / 8;
   const bool aligned = (job.size.columns | job.out.stride) % 8 == 0 &&
                        reinterpret_cast<std::uintptr_t>(job.out.first.data) % sizeof(uint4) == 0;
@@ -59,7 +59,7 @@ inline bool launch_dequantize_4bit(cuda_device& target, const dequantize_4bit_ke
       !std::has_single_bit(block) || !std::has_single_bit(outer_block)) {
     return false;
   }
-  const bool nested = job.scale_levels != nullptr;
+  const bool nested = job.from.scale_levels != nullptr;
   const auto kernel = job.out.first.type == dtype::bf16  ? dequantize_words_for<bf16>(nested)
                       : job.out.first.type == dtype::f16 ? dequantize_words_for<f16>(nested)
                                                          : dequantize_words_for<float>(nested);

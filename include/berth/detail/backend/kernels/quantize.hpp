@@ -3,7 +3,7 @@
 
 #include <berth/detail/backend/cpu/convert.hpp>
 #include <berth/detail/backend/kernel.hpp>
-#include <berth/detail/math/quantize.hpp>
+#include <berth/detail/math/codes.hpp>
 
 namespace berth::detail {
 
@@ -33,117 +33,74 @@ BERTH_WIDE_VECTORS inline void look_up_nibbles(float* out, const u8* codes, int 
 }
 #endif
 
-/// out[i] = levels[nibble i] * the scale of its block
 struct dequantize_4bit_kernel {
   BERTH_SHARED static constexpr const char* name = "dequantize 4 bits";
   static constexpr bool by_row = false;
   matrix_view out;
-  grid size;  ///< blocks run on from one row into the next
-  dtype rounding;
-  const u8* codes;
-  const float* levels;
-  i64 block;
-  view scales;                ///< f32, or u8 codes of `scale_levels`
-  const float* scale_levels;  ///< null without double quantization
-  const float* outer_scales;
-  i64 outer_block;
-  float offset;
+  grid size;
+  nibble_codes from;
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
-
-  template <bool Nested>
-  BERTH_HOST_DEVICE float scale_of(i64 index, i64 outer_index) const {
-    if (!Nested) return scales.as<float>()[index];
-    return nested_scale(scale_levels[scales.as<u8>()[index]], outer_scales[outer_index], offset);
-  }
-
-  BERTH_HOST_DEVICE float scale_of(i64 index) const {
-    return scale_levels == nullptr ? scale_of<false>(index, 0)
-                                   : scale_of<true>(index, index / outer_block);
-  }
 
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
     const i64 at = row * size.columns + column;
     const i64 count = size.columns - column;
     const view to = out.row(row) + column;
-    i64 index = at / block;
-    i64 left = (index + 1) * block - at;  // of this block
-    float scale = scale_of(index);
+    i64 index = at / from.block;
+    i64 left = (index + 1) * from.block - at;  // of this block
+    float scale = from.scale_of(index);
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
     if (smaller(left, count) >= Team::width && at % 2 == 0 && has_wide_vectors()) {
       const auto table =
-          rounded_to(rounding, generate<16>([&](int k) { return levels[k] * scale; }));
+          rounded_to(from.rounding, generate<16>([&](int k) { return from.levels[k] * scale; }));
       pack<float, Team::width> values;
-      look_up_nibbles(values.lanes, codes + at / 2, Team::width / 8, table.lanes);
+      look_up_nibbles(values.lanes, from.codes + at / 2, Team::width / 8, table.lanes);
       return team.store(to, Team::width, values);
     }
 #endif
     const auto values = generate<Team::width>([&](int lane) {
       if (lane >= count) return 0.0F;
       if (left-- == 0) {
-        left = block - 1;
-        scale = scale_of(++index);
+        left = from.block - 1;
+        scale = from.scale_of(++index);
       }
-      return levels[nibble(codes, at + lane)] * scale;
+      return from.levels[nibble(from.codes, at + lane)] * scale;
     });
-    team.store(to, count, rounded_to(rounding, values));
+    team.store(to, count, rounded_to(from.rounding, values));
   }
 };
 
-/// out = code * the scale of its tile, for int8 and FP8 codes
 struct dequantize_8bit_kernel {
   BERTH_SHARED static constexpr const char* name = "dequantize 8 bits";
   static constexpr bool by_row = false;
   matrix_view out;
   grid size;
-  dtype rounding;
-  bool integer;
-  const u8* codes;
-  const float* scales;
-  i64 tile_rows, tile_columns, tiles_across;
+  byte_codes from;
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
-
-  template <int Width>
-  BERTH_HOST_DEVICE static pack<u8, Width> fetch(const u8* from, i64 count) {
-#ifdef __CUDA_ARCH__
-    struct alignas(Width) aligned {
-      pack<u8, Width> bytes;
-    };
-    if (count >= Width && reinterpret_cast<std::uintptr_t>(from) % Width == 0) {
-      const aligned whole = *reinterpret_cast<const aligned*>(from);
-      return whole.bytes;
-    }
-#else
-    if (count >= Width) return generate<Width>([from](int lane) { return from[lane]; });
-#endif
-    return generate<Width>([=](int lane) { return lane < count ? from[lane] : u8{0}; });
-  }
 
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
     const i64 at = row * size.columns + column;
     const i64 count = size.columns - column;
-    const i64 tile = tiles_across == 1 ? 0 : column / tile_columns;
-    const float* scale = scales + (tile_rows == 1 ? row : row / tile_rows) * tiles_across + tile;
-    i64 left = (tile + 1) * tile_columns - column;  // of this tile
+    const i64 tile = from.tiles_across == 1 ? 0 : column / from.tile_columns;
+    const float* scale = from.scales_of(row) + tile;
+    i64 left = (tile + 1) * from.tile_columns - column;  // of this tile
     auto factors = generate<Team::width>([first = *scale](int) { return first; });
     if (left < smaller<i64>(count, Team::width)) {
       factors = generate<Team::width>([&](int lane) {
         if (lane < count && left-- == 0) {
-          left = tile_columns - 1;
+          left = from.tile_columns - 1;
           ++scale;
         }
         return *scale;
       });
     }
-    const auto bytes = fetch<Team::width>(codes + at, count);
     const auto values =
-        integer ? each([](u8 code, float f) { return from_int8(code, f); }, bytes, factors)
-                : each([](u8 code, float f) { return from_e4m3(code) * f; }, bytes, factors);
+        from.values(byte_codes::fetch<Team::width>(from.codes + at, count), factors);
     team.store(out.row(row) + column, count,
-               rounding == out.first.type ? values : rounded_to(rounding, values));
+               from.rounding == out.first.type ? values : rounded_to(from.rounding, values));
   }
 };
 

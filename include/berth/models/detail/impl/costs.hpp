@@ -2,29 +2,21 @@
 // families share, are calculated. Tests hold the sum against real peaks.
 #pragma once
 
-#include <berth/detail/backend/kernels/optimizer.hpp>
 #include <berth/loss/detail/workspace.hpp>
 #include <berth/models/costs.hpp>
-#include <berth/models/detail/decoder_core.hpp>
-#include <berth/models/detail/model_ends.hpp>
+#include <berth/models/detail/part_sizes.hpp>
 #include <berth/models/detail/planning_device.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
 namespace berth {
 namespace detail {
 
-class decoder_estimate {
+class decoder_estimate : part_sizes {
  public:
   /// `options` are resolved.
   decoder_estimate(const model_weights& weights, decoder_options options,
                    const decoder_workload& work)
-      : weights_(weights),
-        options_(std::move(options)),
-        config_(weights.config()),
-        ends_(weights, options_),
-        work_(work) {
-    options_.adapter = nullptr;  // new adapters have the same sizes
-  }
+      : part_sizes(weights, std::move(options), work.type), work_(work) {}
 
   model_cost model() const {
     model_cost out{.embedding = embedding(),
@@ -33,58 +25,23 @@ class decoder_estimate {
                    .boundary = states(config_.hidden),
                    .side_bytes = 2 * (floats(5) + 16),  // the blocks and the head get a copy each
                    .micro_batches = work_.micro_batches};
-    // The rotary tables; their frequencies, and the scalars of the optimizer and the loss scale.
-    const i64 tables = config_.window_rope ? 2 : 1;
-    out.each_device = {.weights = size(2 * tables * config_.head_size + 256),
-                       .activations = floats(tables * config_.head_size),
+    out.each_device = {.weights = small_tensors(),
+                       .activations = floats(rotary_width()),
                        .scratch = 2 * out.boundary};
     for (i64 index = 0; index < config_.blocks; ++index) out.blocks.push_back(block(index));
     return out;
   }
 
  private:
-  static std::size_t size(i64 bytes) { return static_cast<std::size_t>(bytes); }
-  std::size_t elements(i64 count) const { return size(count * size_of(work_.type)); }
-
   /// So many values for each token of a micro-batch.
   std::size_t states(i64 width) const { return elements(work_.tokens * width); }
   std::size_t floats(i64 width) const { return size(4 * work_.tokens * width); }
 
-  /// AdamW's two moments, its master copy, and the tensor's share of the kernels' tables.
-  static part_cost trained(i64 count, dtype type) {
-    return {.gradients = size(4 * count),
-            .optimizer = size((type == dtype::f32 ? 8 : 12) * count +
-                              8 * divide_up(count, parameter_pieces::piece)) +
-                         sizeof(parameter_entry)};
-  }
-
-  /// Quantizing while loading holds some rows as the file has them, and a random matrix whole.
-  std::size_t loading_scratch(const shape& extents) const {
-    return std::max(size(4 * smaller(extents.elements(), quantized_piece + 65 * extents[1])),
-                    elements(extents.elements()));
-  }
-
-  /// A tensor of the right size on `place`.
-  weight_data stand_in_for(device& place, const std::string& name, const shape& extents) const {
-    if (!weights_.is_quantized(name)) return {allocate(place, work_.type, extents), nullptr};
-    auto packed = std::make_shared<quantized_data>(fresh_layout(quant_format::int8, extents));
-    packed->codes =
-        allocate(place, dtype::u8, {static_cast<i64>(weights_.bytes_on_device(name, work_.type))});
-    return {{}, packed};
-  }
-
   part_cost block(i64 index) const {
     planning_device place(work_.kind, work_.longest);
     const auto in_use = [&] { return place.memory().in_use; };
-    std::size_t loading = 0;
-    const auto read = [&](const std::string& name, const tensor_spec& spec) {
-      if (weights_.is_quantized(name)) loading = std::max(loading, loading_scratch(spec.extents));
-      return stand_in_for(place, name, spec.extents);
-    };
-    const auto run = std::make_shared<block_run>(
-        layer_source(place, work_.type, config_.norm_epsilon, options_, read),
-        *access::of(weights_), index, index + 1, options_.recompute);
-    part_cost out{.weights = in_use(), .scratch = place.memory().peak - in_use() + loading};
+    part_cost out;
+    const auto run = load_block(place, index, out);
     for (const parameter& each : run->parameters)
       out += trained(each.shape().elements(), access::of(each).value.type);
 
@@ -125,22 +82,6 @@ class decoder_estimate {
     return kept;
   }
 
-  part_cost plain(i64 count, bool learns) const {
-    part_cost out = learns ? trained(count, work_.type) : part_cost{};
-    out.weights = elements(count);
-    return out;
-  }
-
-  /// One that is stored quantized is expanded either once, while loading, or for each use.
-  part_cost end_matrix(const char* end, bool learns) const {
-    part_cost out = plain(ends_.extents.elements(), learns);
-    const char* stored = ends_.in_model(end);
-    if (ends_.in_adapter(end) != nullptr || !weights_.is_quantized(stored)) return out;
-    out.scratch = weights_.bytes_on_device(stored, work_.type);
-    if (ends_.is_quantized(end)) std::swap(out.weights, out.scratch);
-    return out;
-  }
-
   part_cost embedding() const {
     part_cost out = end_matrix(embedding_name, ends_.trains_embedding);
     out.scratch += states(config_.hidden) * (config_.embedding_scale == 1 ? 1 : 2) + floats(3);
@@ -177,10 +118,6 @@ class decoder_estimate {
     return out;
   }
 
-  const model_weights& weights_;
-  decoder_options options_;
-  const decoder_config& config_;
-  model_ends ends_;
   decoder_workload work_;
 };
 

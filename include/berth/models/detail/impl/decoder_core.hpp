@@ -25,7 +25,7 @@ BERTH_OUT_OF_LINE erased_value tokens_on(device& place, any_tokens batch) {
 
 BERTH_OUT_OF_LINE block_run::block_run(layer_source source, const configured_family& family,
                                        i64 first, i64 end, bool recompute)
-    : first_block(first), recomputes(recompute) {
+    : place(&source.place()), first_block(first), recomputes(recompute) {
   for (i64 index = first; index < end; ++index) blocks.push_back(family.make_block(source, index));
   parameters = std::move(source.parameters);
   cost = source.cost;

@@ -141,7 +141,7 @@ class attention_middle {
   /// `queries` is the width of q.
   attention_middle(const layer_group& inner, i64 queries, const attention_settings& settings,
                    i64 tokens, projection::node_inputs& origins)
-      : rotary_(as_dense(settings.rotary)) {
+      : rotary_(as_dense(settings.rotary)), cache_(settings.cache) {
     const array& rotary = settings.rotary;
     size_ = rotary.rank() > 0 ? rotary.extents[-1] : 0;
     const i64 rest = inner[0].weight.extents()[0] - queries;
@@ -171,6 +171,7 @@ class attention_middle {
     if (q_norm_) q_norm_->forward_in_place(data.q);
     if (k_norm_) k_norm_->forward_in_place(data.k);
     turn(wide_, 1);
+    if (cache_ != nullptr && cache_->take(data, rows_, rule_)) return outer.forward(y, out_);
     pass_.emplace(data, rows_, rule_, attention_engine::of(wide_.place()));
     pass_->forward(data);
     outer.forward(y, out_);
@@ -215,6 +216,7 @@ class attention_middle {
   }
 
   saved rotary_;
+  attention_cache* cache_;
   i64 size_ = 0, heads_ = 0, key_heads_ = 0;
   attention_rows rows_;
   attention_rule rule_;

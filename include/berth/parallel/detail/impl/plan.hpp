@@ -178,11 +178,20 @@ BERTH_OUT_OF_LINE split_plan plan_split(const model_cost& model,
 
 BERTH_OUT_OF_LINE std::string to_string(const split_plan& plan) {
   using detail::text;
-  std::vector<std::vector<std::string>> rows{{"device", "holds", "weights", "gradients",
-                                              "optimizer", "activations", "scratch", "total",
-                                              "limit", "time"}};
-  double time = 0;
-  for (const planned_device& each : plan.devices) time += each.cost.time;
+  part_cost all;
+  for (const planned_device& each : plan.devices) all += each.cost;
+  using column = std::pair<const char*, std::size_t part_cost::*>;
+  std::vector<column> columns{
+      {"weights", &part_cost::weights},     {"gradients", &part_cost::gradients},
+      {"optimizer", &part_cost::optimizer}, {"activations", &part_cost::activations},
+      {"cache", &part_cost::cache},         {"scratch", &part_cost::scratch}};
+  // Training has no cache, and generation none of the three before it.
+  std::erase_if(columns, [&](const column& each) {
+    return all.*each.second == 0 && (all.cache > 0 || each.second == &part_cost::cache);
+  });
+  std::vector<std::vector<std::string>> rows{{"device", "holds"}};
+  for (const column& each : columns) rows[0].emplace_back(each.first);
+  rows[0].insert(rows[0].end(), {"total", "limit", "time"});
   for (const planned_device& each : plan.devices) {
     std::string holds = each.blocks == 0   ? "no block"
                         : each.blocks == 1 ? text("block ", each.first_block)
@@ -191,11 +200,10 @@ BERTH_OUT_OF_LINE std::string to_string(const split_plan& plan) {
     holds = text(each.embedding ? "embedding, " : "", holds, each.head ? ", head" : "");
     auto& row = rows.emplace_back(std::vector{each.name, holds});
     const part_cost& cost = each.cost;
-    for (const std::size_t bytes : {cost.weights, cost.gradients, cost.optimizer, cost.activations,
-                                    cost.scratch, cost.bytes()})
-      row.push_back(format_bytes(bytes));
+    for (const column& shown : columns) row.push_back(format_bytes(cost.*shown.second));
+    row.push_back(format_bytes(cost.bytes()));
     row.push_back(each.limit == plan_device{}.limit ? "none" : format_bytes(each.limit));
-    row.push_back(text(std::lround(time > 0 ? 100 * cost.time / time : 0), "%"));
+    row.push_back(text(std::lround(all.time > 0 ? 100 * cost.time / all.time : 0), "%"));
   }
   return detail::in_columns(rows, 2);
 }

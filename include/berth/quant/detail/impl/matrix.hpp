@@ -10,36 +10,38 @@
 
 namespace berth::detail {
 
+BERTH_OUT_OF_LINE nibble_codes quantized_data::read_nibbles() const {
+  return {.rounding = rounding,
+          .codes = codes.read().as<u8>(),
+          .levels = levels.read().as<float>(),
+          .block = block,
+          .scales = scales.read(),
+          .scale_levels = scale_levels.read().as<float>(),
+          .outer_scales = outer_scales.read().as<float>(),
+          .outer_block = larger<i64>(outer_block, 1),
+          .offset = offset};
+}
+
+BERTH_OUT_OF_LINE byte_codes quantized_data::read_bytes() const {
+  return {.rounding = rounding,
+          .integer = format == quant_format::int8,
+          .codes = codes.read().as<u8>(),
+          .scales = scales.read().as<float>(),
+          .tile_rows = tile_rows,
+          .tile_columns = tile_columns,
+          .tiles_across = tiles()[1]};
+}
+
 BERTH_OUT_OF_LINE void dequantize_into(const array& out, const quantized_data& q) {
   const grid size{q.extents[0], q.extents[1]};
-  const auto floats = [](const array& part) { return part.read().as<const float>(); };
-  const u8* codes = q.codes.read().as<u8>();
-  if (q.four_bit()) {
-    // As one long row, packs stay in step with the blocks whatever the rows' length.
-    const bool flat = out.dense();
-    launch(q.place(),
-           dequantize_4bit_kernel{.out = {out.write(), flat ? out.elements() : out.strides[0]},
-                                  .size = flat ? grid{1, out.elements()} : size,
-                                  .rounding = q.rounding,
-                                  .codes = codes,
-                                  .levels = floats(q.levels),
-                                  .block = q.block,
-                                  .scales = q.scales.read(),
-                                  .scale_levels = floats(q.scale_levels),
-                                  .outer_scales = floats(q.outer_scales),
-                                  .outer_block = larger<i64>(q.outer_block, 1),
-                                  .offset = q.offset});
-  } else {
-    launch(q.place(), dequantize_8bit_kernel{.out = out.write_rows(),
-                                             .size = size,
-                                             .rounding = q.rounding,
-                                             .integer = q.format == quant_format::int8,
-                                             .codes = codes,
-                                             .scales = floats(q.scales),
-                                             .tile_rows = q.tile_rows,
-                                             .tile_columns = q.tile_columns,
-                                             .tiles_across = q.tiles()[1]});
-  }
+  if (!q.four_bit())
+    return launch(q.place(), dequantize_8bit_kernel{out.write_rows(), size, q.read_bytes()});
+  // As one long row, packs stay in step with the blocks whatever the rows' length.
+  const bool flat = out.dense();
+  launch(q.place(),
+         dequantize_4bit_kernel{.out = {out.write(), flat ? out.elements() : out.strides[0]},
+                                .size = flat ? grid{1, out.elements()} : size,
+                                .from = q.read_nibbles()});
 }
 
 BERTH_OUT_OF_LINE array dequantized(const quantized_data& q, dtype type) {

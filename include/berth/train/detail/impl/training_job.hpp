@@ -2,11 +2,59 @@
 #pragma once
 
 #include <berth/train/detail/agreement.hpp>
+#include <berth/train/detail/given_rows.hpp>
 #include <berth/train/detail/job_loop.hpp>
 #include <berth/train/detail/workload.hpp>
 #include <berth/train/training_job.hpp>
 
 namespace berth {
+namespace detail {
+
+BERTH_OUT_OF_LINE const decoder_options& plan_job(job_state& job,
+                                                  const std::vector<device*>& places, dtype type,
+                                                  const model_cost& costs) {
+  const training_options& options = job.options;
+  job.type = type;
+  if (job.resumed) {
+    job.say(compare_notes(*job.resumed,
+                          {{"dtype", to_string(type), options.names.type, on_change::report, true}},
+                          options.names));
+  }
+  const auto devices = agree_on_devices(places, options.memory_limits, options.names.devices);
+  const split_plan chosen = plan_split(costs, devices, options.split);
+  job.say("the plan, in ", type, ":\n", chosen);
+  job.model.blocks = chosen.blocks();
+  for (std::size_t d = 0; d < places.size() && !options.memory_limits.empty(); ++d)
+    places[d]->set_limit(devices[d].limit);
+  job.places = places;
+  return job.model;
+}
+
+BERTH_OUT_OF_LINE int run_job(job_state& job, const parameter_list& parameters, dtype type,
+                              const job_task& task) {
+  require(!job.places.empty() && job.places[0] == task.home && job.type == type,
+          "training_job: there is no plan for a model in ", type, " that starts on ",
+          task.home->name(), "; call plan with its devices and its type");
+  require(!job.begun, "training_job: it has run already; make another, with resume");
+  std::string all = text(job.schedule.total_steps, " ", job.resumed_on_trial, " ",
+                         job.previous.has_value(), " ", job.saving());
+  for (const auto& [key, value] : job.notes_after(job.first_step)) all += " " + value;
+  require(all_ranks_have(*task.home, all),
+          "the ranks differ in their data, model, save, settings or compute type; every rank must "
+          "see the same files");
+  if (!job.options.only_evaluate) return job_loop(job, parameters, task).run();
+
+  step_log log(job);
+  const double mean = task.evaluate();
+  job.say("evaluation ", task.measure(), ": ", fixed(mean, 4), "\n");
+  log.write({{"step", 0}, {"eval_" + task.measure(), mean}});
+  ranks_of(*task.home).barrier(*task.home);
+  if (!std::isfinite(mean))
+    throw not_finite("the evaluation loss is not finite; check the weights");
+  return 0;
+}
+
+}  // namespace detail
 
 BERTH_OUT_OF_LINE training_job::training_job(const model_weights& weights,
                                              const decoder_options& model, token_dataset data,
@@ -35,54 +83,18 @@ BERTH_OUT_OF_LINE const decoder_options& training_job::plan_on(
     const std::vector<detail::device*>& places, dtype type) {
   using namespace detail;
   job_state& job = *state_;
-  const training_options& options = job.options;
   require(!places.empty(), "training_job: a plan needs at least one device");
-  job.type = type;
   job.micro_batches = micro_batches_for(job, std::ssize(places));
-  if (job.resumed) {
-    job.say(compare_notes(*job.resumed,
-                          {{"dtype", to_string(type), options.names.type, on_change::report, true}},
-                          options.names));
-  }
-  const auto devices = agree_on_devices(places, options.memory_limits, options.names.devices);
   decoder_options costed = job.model;
   // Forward passes keep no block's activations, so recomputing is the closer bound.
-  costed.recompute = costed.recompute || options.only_evaluate;
+  costed.recompute = costed.recompute || job.options.only_evaluate;
   const decoder_workload work = workload(type, places[0]->id().kind, job.micro_batches);
-  const split_plan chosen =
-      plan_split(decoder_costs(job.weights, costed, work), devices, options.split);
-  job.say("the plan, in ", type, ":\n", chosen);
-  job.model.blocks = chosen.blocks();
-  for (std::size_t d = 0; d < places.size() && !options.memory_limits.empty(); ++d)
-    places[d]->set_limit(devices[d].limit);
-  job.places = places;
-  return job.model;
+  return plan_job(job, places, type, decoder_costs(job.weights, costed, work));
 }
 
 BERTH_OUT_OF_LINE int training_job::run_passes(const parameter_list& parameters, dtype type,
                                                const detail::job_passes& passes) {
-  using namespace detail;
-  job_state& job = *state_;
-  require(!job.places.empty() && job.places[0] == passes.home && job.type == type,
-          "training_job: there is no plan for a model in ", type, " that starts on ",
-          passes.home->name(), "; call plan with its devices and its type");
-  require(!job.begun, "training_job: it has run already; make another, with resume");
-  std::string all = text(job.schedule.total_steps, " ", job.resumed_on_trial, " ",
-                         job.previous.has_value(), " ", job.saving());
-  for (const auto& [key, value] : job.notes_after(job.first_step)) all += " " + value;
-  require(all_ranks_have(*passes.home, all),
-          "the ranks differ in their data, model, save, settings or compute type; every rank must "
-          "see the same files");
-  if (!job.options.only_evaluate) return job_loop(job, parameters, passes).run();
-
-  step_log log(job);
-  const double loss = evaluation_loss(job, passes);
-  job.say("evaluation loss: ", fixed(loss, 4), "\n");
-  log.write({{"step", 0}, {"eval_loss", loss}});
-  ranks_of(*passes.home).barrier(*passes.home);
-  if (!std::isfinite(loss))
-    throw not_finite("the evaluation loss is not finite; check the weights");
-  return 0;
+  return detail::run_job(*state_, parameters, type, detail::task_on_given_rows(*state_, passes));
 }
 
 BERTH_OUT_OF_LINE std::optional<decoder_options> saved_model_options(

@@ -1,4 +1,4 @@
-// Measuring the loss on rows that are not trained on.
+// The task of a job that learns from its rows as they are.
 #pragma once
 
 #include <berth/train/detail/job_passes.hpp>
@@ -30,6 +30,21 @@ inline double evaluation_loss(job_state& job, const job_passes& passes) {
     sum += part;
   }
   return sum / static_cast<double>(std::max<i64>(items, 1));
+}
+
+/// Both arguments must outlive it.
+inline job_task task_on_given_rows(job_state& job, const job_passes& passes) {
+  const auto work_on = [&](const batch_rows& rows) {
+    const bool drops_out = job.model.lora && job.model.lora->dropout > 0;
+    const auto run = [&passes, own = own_share(job, rows, drops_out), items = items_in(job, rows)](
+                         const array& scale, const pipeline_options& training) {
+      return passes.sum_of_losses({own, items, scale, &training});
+    };
+    return step_work{run, rows.tokens(), rows.counted()};
+  };
+  const i64 width = job.options.batch.rows_an_example;
+  return {passes.home, work_on, [&] { return evaluation_loss(job, passes); },
+          width == 1 ? "rows" : text("examples of ", width, " rows")};
 }
 
 }  // namespace berth::detail

@@ -1,0 +1,22 @@
+// Generation with its types erased. The functions are defined in impl/generate.hpp.
+#pragma once
+
+#include <berth/models/detail/decoder_core.hpp>
+#include <berth/models/generation_options.hpp>
+#include <berth/parallel/plan.hpp>
+
+namespace berth::detail {
+
+/// The most tokens that are queued before the host looks at them.
+inline constexpr i64 longest_burst = 32;
+
+inline i64 prompts_a_group(const generation_options& options) {
+  return larger<i64>(options.batch / options.samples, 1);
+}
+
+void check_generation(const generation_options& options);
+
+std::vector<completion> generate_with(const decoder_core& model, const prompt_list& prompts,
+                                      const generation_options& options, std::span<const u64> keys);
+
+}  // namespace berth::detail

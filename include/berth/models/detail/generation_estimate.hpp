@@ -1,0 +1,121 @@
+// The estimate of generation's memory and time. Blocks are measured, and the two ends are
+// calculated. Tests hold the sum against real peaks.
+#pragma once
+
+#include <berth/models/detail/part_sizes.hpp>
+#include <berth/models/detail/planning_device.hpp>
+#include <berth/models/detail/sequence_group.hpp>
+
+namespace berth::detail {
+
+class generation_estimate : part_sizes {
+ public:
+  /// `model` is resolved, and `prompts` has the lengths of all.
+  generation_estimate(const model_weights& weights, decoder_options model,
+                      const generation_options& options, dtype type, device_kind kind, i64 devices,
+                      std::vector<i64> prompts)
+      : part_sizes(weights, std::move(model), type),
+        kind_(kind),
+        tuning_(backend_of(kind).tuning.decoding),
+        burst_(smaller(options.new_tokens, longest_burst)) {
+    std::sort(prompts.begin(), prompts.end(), std::greater<>());
+    const auto longest = [&](i64 count) {
+      return std::vector(prompts.begin(), prompts.begin() + smaller(count, std::ssize(prompts)));
+    };
+    const i64 own = prompts_a_group(options);
+    all_ = {longest(own * devices), options.samples, larger<i64>(options.new_tokens - 1, 0)};
+    // Two steps are measured.
+    group_ = {longest(own), options.samples, larger<i64>(all_.steps, 2)};
+    rows_ = std::ssize(group_.prompts) * options.samples;
+    tokens_ = smaller(sum_of(group_.prompts), larger(prompts[0], tuning_.prompt_tokens));
+  }
+
+  /// A token's time is that of reading the weights.
+  model_cost model() const {
+    model_cost out{.embedding = embedding(), .head = head(), .tied = ends_.tied};
+    out.each_device = {.weights = small_tensors(), .cache = beside_the_cache()};
+    for (i64 index = 0; index < config_.blocks; ++index) out.blocks.push_back(block(index));
+    return out;
+  }
+
+ private:
+  static i64 sum_of(const std::vector<i64>& lengths) {
+    return std::accumulate(lengths.begin(), lengths.end(), i64{0});
+  }
+
+  /// Every group's tables for a burst and its hidden states, and the same for a pass over prompts.
+  std::size_t beside_the_cache() const {
+    const i64 rows = std::ssize(all_.prompts) * all_.samples;
+    const i64 tokens = burst_ * rows + tokens_;
+    return size(4 * (rotary_width() + 4) * tokens + 16 * rows) +
+           elements(2 * (rows + tokens_) * config_.hidden);
+  }
+
+  part_cost block(i64 index) const {
+    planning_device place(kind_, all_.prompts[0]);
+    part_cost out;
+    const auto run = load_block(place, index, out);
+    out.time = static_cast<double>(out.weights);
+    const standing_in scope(place);
+    const decoding fast;
+    const scoped_value adapted(adapters_on(), true);
+    // What a pass over rows of these lengths needs for a while, beyond its input.
+    const auto scratch_of = [&](std::vector<i64> lengths, const cache_list& caches) {
+      const i64 tokens = sum_of(lengths);
+      any_tokens batch{};
+      access::raw(batch.positions) = allocate(place, dtype::i32, {tokens});
+      batch.lengths = std::move(lengths);
+      const sequence_context<stand_in> context = run->context_for(batch);
+      const variable x = allocate(place, type_, {tokens, config_.hidden});
+      const std::size_t idle = place.memory().in_use;
+      place.reset_peak();
+      caches.empty() ? run->blocks[0](x, context) : through_caches(*run, x, context, caches);
+      return place.memory().peak - idle;
+    };
+    const auto filled = [&](const cache_plan& plan) {
+      cache_list caches{key_value_cache<stand_in>(plan)};
+      scratch_of(plan.prompts, caches);
+      return caches;
+    };
+    const auto ones = [](i64 count) {
+      return std::vector<i64>(static_cast<std::size_t>(count), 1);
+    };
+
+    out.cache = filled(all_)[0].bytes();
+    const cache_list own = filled(group_);
+    // Few rows take another path, which may need more than many rows do.
+    const i64 few = larger(tuning_.plain_rows, tuning_.quantized_rows);
+    out.scratch = std::max({out.scratch, scratch_of({tokens_}, {}),
+                            scratch_of({smaller(tokens_, few)}, {}), scratch_of(ones(rows_), own)});
+    std::vector<i64> kept = ones(smaller(rows_, few));
+    std::iota(kept.begin(), kept.end(), 0);
+    own[0].keep(kept);
+    out.scratch = std::max(out.scratch, scratch_of(ones(std::ssize(kept)), own));
+    return out;
+  }
+
+  part_cost embedding() const {
+    part_cost out = end_matrix(embedding_name, false);
+    out.scratch += elements(2 * larger(tokens_, rows_) * config_.hidden);
+    return out;
+  }
+
+  part_cost head() const {
+    part_cost out = plain(config_.hidden, false);
+    if (!ends_.tied) out += end_matrix(head_name, false);
+    out.time = static_cast<double>(ends_.tied ? elements(ends_.extents.elements()) : out.weights);
+    // The logits, and the normed states in their own type and as floats.
+    out.scratch += size(4 * rows_ * (ends_.extents[0] + config_.hidden + 1)) +
+                   elements(rows_ * config_.hidden);
+    return out;
+  }
+
+  device_kind kind_;
+  decoding_tuning tuning_;
+  i64 burst_;
+  cache_plan all_, group_;  ///< of the longest prompts that all groups, and one, can have
+  i64 rows_ = 0;            ///< the sequences of a group
+  i64 tokens_ = 0;          ///< of a pass over prompts
+};
+
+}  // namespace berth::detail

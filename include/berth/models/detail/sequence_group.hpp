@@ -1,0 +1,211 @@
+// Sequences that go through a decoder's devices together, a token at a time.
+//
+// Tokens are queued in bursts. Within one, each token goes from the sampler to the embedding
+// without the host. After it the host reads the burst's tokens, and drops the sequences that have
+// stopped.
+#pragma once
+
+#include <berth/base/detail/not_finite.hpp>
+#include <berth/detail/backend/copy.hpp>
+#include <berth/detail/math/random.hpp>
+#include <berth/models/detail/generation.hpp>
+#include <berth/nn/decoding.hpp>
+
+#include <cmath>
+#include <numeric>
+
+namespace berth::detail {
+
+using cache_list = std::vector<key_value_cache<stand_in>>;
+
+/// `caches` has one for each block of the run.
+inline variable through_caches(const block_run& run, variable x, sequence_context<stand_in> context,
+                               const cache_list& caches) {
+  const standing_in scope(*run.place);
+  for (std::size_t i = 0; i < run.blocks.size(); ++i) {
+    context.cache = caches[i];
+    const i64 before = access::of(caches[i])->calls();
+    x = run.blocks[i](x, context);
+    require(access::of(caches[i])->calls() == before + 1, "generate: block ",
+            run.first_block + static_cast<i64>(i),
+            " of this family does not attend once through context.cache; use cached_attention or "
+            "an attention_sublayer");
+  }
+  return x;
+}
+
+class sequence_group {
+ public:
+  /// `results` has the samples of each prompt, and `keys` one for each prompt.
+  sequence_group(const decoder_core& model, const generation_options& options,
+                 std::span<const std::vector<std::int32_t>> prompts, std::span<const u64> keys,
+                 std::span<completion> results)
+      : model_(&model), options_(&options), prompts_(prompts), head_place_(&model.head.place()) {
+    cache_plan plan{{}, options.samples, options.new_tokens - 1};
+    for (std::size_t i = 0; i < prompts.size(); ++i) {
+      plan.prompts.push_back(std::ssize(prompts[i]));
+      for (i64 sample = 0; sample < options.samples; ++sample) {
+        const u64 key = random_bits(random_bits(options.seed, keys[i]), static_cast<u64>(sample));
+        live_.push_back({&results[live_.size()], plan.prompts[i], key});
+      }
+    }
+    for (const auto& run : model.runs) {
+      const standing_in scope(*run->place);
+      cache_list& caches = caches_.emplace_back();
+      for (std::size_t i = 0; i < run->blocks.size(); ++i) caches.emplace_back(plan);
+    }
+  }
+
+  bool done() const { return live_.empty(); }
+
+  /// Uploads what the tokens from `first` up to `end` need.
+  void begin_burst(i64 first, i64 end) {
+    first_ = first;
+    std::vector<u64> keys;
+    std::vector<std::int32_t> ids, positions;
+    for (const sequence& each : live_) {
+      keys.push_back(each.key);
+      if (first > 0) ids.push_back(each.result->tokens.back());
+    }
+    // A token is chosen after reading the one before it.
+    for (i64 token = first; token < end; ++token) {
+      for (const sequence& each : live_)
+        positions.push_back(static_cast<std::int32_t>(each.prompt + token - 1));
+    }
+    keys_ = upload(*head_place_, dtype::i64, {keys.size()}, keys.data());
+    ids_ = upload(*model_->runs[0]->place, dtype::i32, {ids.size()}, ids.data());
+    chosen_ = {allocate(*head_place_, dtype::i32, {positions.size()}),
+               allocate(*head_place_, dtype::f32, {positions.size()})};
+    for (const auto& run : model_->runs) contexts_.push_back(context_at(*run, positions, {}));
+  }
+
+  /// Queues the blocks that lead to this token, and sends their result to the head.
+  void read_before(i64 token) {
+    if (token == 0) return read_prompts();
+    variable x = model_->embed(std::exchange(ids_, {}));
+    for (std::size_t d = 0; d < caches_.size(); ++d) {
+      const block_run& run = *model_->runs[d];
+      sequence_context<stand_in> context = contexts_[d];
+      context.lengths.assign(live_.size(), 1);
+      for (auto* table : {&context.rotary, &context.window_rotary}) {
+        if (table->has_value()) access::raw(*table) = part_for(token, access::of(*table).value);
+      }
+      x = through_caches(run, moved_to(*run.place, x.value), std::move(context), caches_[d]);
+    }
+    hidden_ = moved_to(*head_place_, x.value);
+  }
+
+  /// Queues the head and the sampler, and sends the tokens to the embedding.
+  void choose(i64 token) {
+    const array x = model_->final_norm(std::exchange(hidden_, {})).value;
+    const array logits =
+        allocate(*head_place_, dtype::f32, {x.extents[0], model_->head.extents()[0]});
+    multiply_few_rows(logits, false, x, {&model_->head, 1});
+    const sampled_arrays own{part_for(token, chosen_.tokens), part_for(token, chosen_.log_probs)};
+    sample_into(own, logits, keys_, token, model_->family->config().logit_softcap,
+                options_->sampling);
+    ids_ = moved_to(*model_->runs[0]->place, own.tokens);
+  }
+
+  /// Waits for the burst.
+  void end_burst() {
+    const auto count = static_cast<std::size_t>(chosen_.tokens.elements());
+    std::vector<std::int32_t> tokens(count);
+    std::vector<float> log_probs(count);
+    download(tokens.data(), chosen_.tokens);
+    download(log_probs.data(), chosen_.log_probs);
+    contexts_.clear();
+    chosen_ = {};
+    keys_ = ids_ = {};
+
+    std::vector<i64> rows;
+    for (std::size_t row = 0; row < live_.size(); ++row) {
+      completion& result = *live_[row].result;
+      for (std::size_t at = row; at < count && !result.stopped; at += live_.size()) {
+        require<not_finite>(std::isfinite(log_probs[at]),
+                            "generate: the logits are not finite; check the weights, and in f16 "
+                            "try another type");
+        result.tokens.push_back(tokens[at]);
+        result.log_probs.push_back(log_probs[at]);
+        result.stopped = std::ranges::count(options_->stop_tokens, tokens[at]) > 0;
+      }
+      if (!result.stopped) rows.push_back(static_cast<i64>(row));
+    }
+    if (std::erase_if(live_, [](const sequence& each) { return each.result->stopped; }) == 0)
+      return;
+    if (done()) caches_.clear();
+    for (const cache_list& caches : caches_) {
+      for (const auto& cache : caches) cache.keep(rows);
+    }
+  }
+
+ private:
+  struct sequence {
+    completion* result;
+    i64 prompt;  ///< its length
+    u64 key;
+  };
+
+  static sequence_context<stand_in> context_at(const block_run& run,
+                                               const std::vector<std::int32_t>& positions,
+                                               std::vector<i64> lengths) {
+    any_tokens batch{};
+    access::raw(batch.positions) =
+        upload(*run.place, dtype::i32, {positions.size()}, positions.data());
+    batch.lengths = std::move(lengths);
+    return run.context_for(batch);
+  }
+
+  /// A token's rows of an array that covers the burst.
+  array part_for(i64 token, const array& all) const {
+    return sliced(all, 0, (token - first_) * std::ssize(live_), std::ssize(live_));
+  }
+
+  void read_prompts() {
+    device& first = *model_->runs[0]->place;
+    array ends;  // the state of each prompt's last token
+    for (std::size_t next = 0; next < prompts_.size();) {
+      const auto start = static_cast<i64>(next);
+      std::vector<std::int32_t> ids, positions, last_tokens;
+      std::vector<i64> lengths;
+      do {
+        const auto& prompt = prompts_[next++];
+        ids.insert(ids.end(), prompt.begin(), prompt.end());
+        positions.resize(ids.size());
+        std::iota(positions.end() - std::ssize(prompt), positions.end(), 0);
+        last_tokens.push_back(static_cast<std::int32_t>(ids.size() - 1));
+        lengths.push_back(std::ssize(prompt));
+      } while (next < prompts_.size() && std::ssize(ids) + std::ssize(prompts_[next]) <=
+                                             first.tuning().decoding.prompt_tokens);
+
+      variable x = model_->embed(upload(first, dtype::i32, {ids.size()}, ids.data()));
+      for (std::size_t d = 0; d < caches_.size(); ++d) {
+        const block_run& run = *model_->runs[d];
+        x = moved_to(*run.place, x.value);
+        x = through_caches(run, std::move(x), context_at(run, positions, lengths), caches_[d]);
+      }
+      device& last = x.value.place();
+      if (!ends) ends = allocate(last, x.value.type, {std::ssize(prompts_), x.value.extents[1]});
+      const array rows = upload(last, dtype::i32, {last_tokens.size()}, last_tokens.data());
+      assign(sliced(ends, 0, start, std::ssize(lengths)), embed_variable(x, rows, -1).value);
+    }
+    hidden_ = moved_to(*head_place_, ends);
+  }
+
+  const decoder_core* model_;
+  const generation_options* options_;
+  std::span<const std::vector<std::int32_t>> prompts_;
+  device* head_place_;
+  std::vector<sequence> live_;
+  std::vector<cache_list> caches_;  ///< of each device
+
+  // The burst.
+  i64 first_ = 0;
+  std::vector<sequence_context<stand_in>> contexts_;  ///< of each device, for all its tokens
+  array keys_;
+  sampled_arrays chosen_;
+  array ids_;     ///< the latest tokens, on the first device
+  array hidden_;  ///< on the head's device
+};
+
+}  // namespace berth::detail

@@ -1,0 +1,41 @@
+// Generating text with a decoder, on one device or split over several.
+#pragma once
+
+#include <berth/models/decoder.hpp>
+#include <berth/models/detail/generation.hpp>
+
+namespace berth {
+
+/// The completions of the first prompt, then those of the second, and so on.
+///
+/// A completion's draws depend only on the seed, on its prompt's key and on which sample it is. A
+/// key is by default the prompt's index. Under `without_adapters` the base model generates. The
+/// host waits once in every 4 to 32 tokens, and then drops the sequences that have stopped.
+template <class Family, class T, class... D>
+std::vector<completion> generate(const decoder<Family, T, D...>& model, const prompt_list& prompts,
+                                 const generation_options& options = {},
+                                 std::span<const std::uint64_t> keys = {}) {
+  return detail::generate_with(*detail::access::of(model), prompts, options, keys);
+}
+
+/// `eos_token_id` of the checkpoint's generation_config.json, or without that file of config.json.
+std::vector<std::int32_t> stop_tokens_of(const model_weights& weights);
+
+/// The most that `generate` asks of the model.
+struct generation_workload {
+  dtype type = dtype::f32;
+  device_kind kind = device_kind::cpu;
+  std::size_t devices = 1;
+  std::vector<std::int64_t> prompts{};  ///< the lengths of all that will be given
+};
+
+/// The costs of `generate`, for `plan_split`. As with `decoder_costs`, the bytes are an upper
+/// bound, and no tensor is read.
+model_cost generation_costs(const model_weights& weights, const decoder_options& model,
+                            const generation_options& options, const generation_workload& work);
+
+}  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/models/detail/impl/generate.hpp>
+#endif

@@ -1,0 +1,21 @@
+// Running a model on a few tokens at a time.
+#pragma once
+
+#include <berth/nn/detail/layer_data.hpp>
+#include <berth/tensor/autograd.hpp>
+
+namespace berth {
+
+/// While one exists, this thread records nothing, as under `no_grad`. And a linear layer that gets
+/// only a few rows reads its weight once: a quantized one is not dequantized to memory first.
+class [[nodiscard]] decoding {
+  no_grad off_;
+  detail::scoped_value<detail::rows_product*> on_{detail::few_rows_product(),
+                                                  &detail::multiply_few_rows};
+};
+
+}  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/nn/detail/impl/decoding.hpp>
+#endif

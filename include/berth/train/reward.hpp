@@ -1,0 +1,38 @@
+// What GRPO learns from: the rewards of completions.
+#pragma once
+
+#include <berth/io/dataset.hpp>
+#include <berth/models/generation_options.hpp>
+
+#include <cmath>
+#include <functional>
+
+namespace berth {
+
+/// A completion of one row of a data set.
+struct grpo_sample : completion {
+  std::size_t row = 0;
+};
+
+/// Returns a reward for each of a rank's samples. `prompts` is the job's data, or the rows of its
+/// evaluation, and has any extra keys, such as the right answer. To stop the run, throw.
+using reward_function = std::function<std::vector<double>(const token_dataset& prompts,
+                                                          std::span<const grpo_sample> samples)>;
+
+/// The rewards of one prompt's completions, less their mean, over their standard deviation plus
+/// 1e-4, as TRL has them. Equal rewards give exactly 0.
+inline std::vector<float> group_advantages(std::span<const double> rewards) {
+  const auto count = static_cast<double>(rewards.size());
+  double mean = 0;  // above the first
+  for (const double reward : rewards) mean += (reward - rewards[0]) / count;
+  double squares = 0;
+  for (const double reward : rewards) squares += std::pow(reward - rewards[0] - mean, 2);
+  const double spread = std::sqrt(squares / std::max(count - 1, 1.0)) + 1e-4;
+  std::vector<float> advantages;
+  advantages.reserve(rewards.size());
+  for (const double reward : rewards)
+    advantages.push_back(static_cast<float>((reward - rewards[0] - mean) / spread));
+  return advantages;
+}
+
+}  // namespace berth
