@@ -7,7 +7,8 @@
 
 The input is JSON, JSON Lines, CSV, Parquet or plain text, perhaps gzipped. It holds chats (OpenAI,
 ShareGPT or Alpaca), prompts and completions, preference pairs, or texts. Chats go through the
-model's own template, and only the assistant's turns get labels. See docs/prepare.md.
+model's own template, and only the assistant's turns get labels. With --prompts it makes the input of
+generate and grpo, and --decode turns generate's output into text. See docs/prepare.md.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from preparation.files import FORMATS, read_records
 from preparation.output import Split, check_outputs, write
+from preparation.prompts import decode, prompt_unit
 from preparation.report import Report, refuse
 from preparation.rows import RowMaker, Unit, show
 from preparation.shapes import SHAPES, Reading, example_of
@@ -34,6 +36,10 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("output", type=Path, help="the file for finetune's --data")
     add("--length", type=int, default=1024, help="most tokens a row (1024)")
     add("--show", type=int, nargs="?", default=0, const=3, metavar="N", help="print N rows (3)")
+
+    add = parser.add_argument_group("generation").add_mutually_exclusive_group().add_argument
+    add("--prompts", action="store_true", help="write prompts, for generate and grpo")
+    add("--decode", action="store_true", help="turn the tokens that generate wrote into text")
 
     add = parser.add_argument_group("evaluation").add_argument
     add("--eval", type=Path, metavar="FILE", help="move some rows there, for finetune's --eval")
@@ -66,6 +72,10 @@ def check(args: argparse.Namespace) -> None:
     """Refuses what it can before the download."""
     if args.length < 2:
         refuse(f"--length is {args.length}, but a row needs 2 tokens")
+    if args.prompts and (args.shape or args.row_per_answer):
+        refuse("--shape and --row-per-answer are for rows to learn, not for --prompts")
+    if args.decode and args.eval:
+        refuse("--eval is for rows to learn, not for --decode")
     if args.eval_share is not None and not args.eval:
         refuse("--eval-share needs --eval, the file for those rows")
     if args.eval_share is not None and not 0 < args.eval_share < 1:
@@ -105,24 +115,30 @@ def tokenize(args: argparse.Namespace) -> Iterator[Unit]:
     count = 0
     for report.place, record in read_records(args.input, args.format, args.encoding):
         try:
-            units = list(maker.units(example_of(record, reading, report)))
+            if args.prompts:
+                units = [prompt_unit(record, args.as_chat, maker)]
+            else:
+                units = list(maker.units(example_of(record, reading, report)))
         except (ValueError, RecursionError) as error:
             refuse(f"{report.place}: {error}")
         for row in (row for unit in units for row in unit.rows):
             count += 1
             if count <= args.show:
-                show(row, report.place, tokenizer)
+                show(row, report.place, tokenizer, "prompt " if args.prompts else "learnt ")
         yield from units
     report.finish()
     maker.finish()
     if not count:
-        refuse(f"{args.input} gives no row to train on")
+        refuse(f"{args.input} gives no {'prompt' if args.prompts else 'row to train on'}")
 
 
 def main(arguments: list[str] | None = None) -> None:
     args = parse(arguments)
     try:
         check(args)
+        if args.decode:
+            records = read_records(args.input, "jsonl", args.encoding)
+            return decode(records, load_tokenizer(args.model), args.output)
         folder = fetch(args.model)
         split = Split(args.eval, args.eval_share or 0.05, args.seed) if args.eval else None
         write(tokenize(args), args.output, split)

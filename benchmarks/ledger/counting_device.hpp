@@ -28,11 +28,18 @@ class counting_device final : public berth::detail::gpu_device {
   void start(int capability) {
     capability_ = capability;
     account_ = {};
+    decoding_ = false;
   }
   const account& counted() const { return account_; }
 
-  /// All that is launched inside the profiler ranges "attention" and "loss" is of that kind.
-  void open_range(std::string_view name) { ranges_.push_back(name); }
+  /// All that is launched inside the profiler ranges "attention" and "loss" is of that kind. Each
+  /// range "next token" starts a new account.
+  void open_range(std::string_view name) {
+    ranges_.push_back(name);
+    if (name != "next token") return;
+    account_ = {};
+    decoding_ = true;
+  }
   void close_range() { ranges_.pop_back(); }
 
   void count(kind which, const std::string& name, const work& launch) {
@@ -47,8 +54,9 @@ class counting_device final : public berth::detail::gpu_device {
     const double read = bytes_of(call.k * (call.m + call.n), call.a.data.type);
     const double result = bytes_of(call.m * call.n, call.c.data.type);
     const auto batch = static_cast<double>(call.batch);
-    // An adapter's products are thin: one of their extents is a sum of a few ranks.
-    count(std::min({call.m, call.n, call.k}) <= 64 ? kind::lora : kind::base, "gemm",
+    // An adapter's products are thin: one of their extents is a sum of a few ranks. In decoding
+    // all are, and there are no adapters.
+    count(!decoding_ && std::min({call.m, call.n, call.k}) <= 64 ? kind::lora : kind::base, "gemm",
           {.bytes = batch * (read + (call.beta == 0 ? 1 : 2) * result),
            .tensor_flops = 2 * batch * static_cast<double>(call.m * call.n * call.k)});
   }
@@ -96,6 +104,7 @@ class counting_device final : public berth::detail::gpu_device {
   std::span<berth::detail::fault> fault_records() override { return faults_; }
 
   int capability_ = 90;
+  bool decoding_ = false;
   account account_;
   std::vector<std::string_view> ranges_;
   std::vector<berth::detail::fault> faults_{fault_record_count};

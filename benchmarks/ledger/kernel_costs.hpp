@@ -1,17 +1,20 @@
-// What each kernel of a training step reads, writes and multiplies. An operand counts once for each
-// direction, however often the kernel passes over a row. A kernel that is not here stops the
-// ledger.
+// What each kernel of training and decoding reads, writes and multiplies. An operand counts once
+// for each direction, however often the kernel passes over a row. A kernel that is not here stops
+// the ledger.
 #pragma once
 
 #include <berth/detail/backend/kernels/adapters.hpp>
 #include <berth/detail/backend/kernels/attention.hpp>
+#include <berth/detail/backend/kernels/cache.hpp>
 #include <berth/detail/backend/kernels/epilogue.hpp>
+#include <berth/detail/backend/kernels/few_rows.hpp>
 #include <berth/detail/backend/kernels/layers.hpp>
 #include <berth/detail/backend/kernels/map.hpp>
 #include <berth/detail/backend/kernels/optimizer.hpp>
 #include <berth/detail/backend/kernels/quantize.hpp>
 #include <berth/detail/backend/kernels/reduce.hpp>
 #include <berth/detail/backend/kernels/rows.hpp>
+#include <berth/detail/backend/kernels/sample.hpp>
 
 #include "counting_device.hpp"
 
@@ -146,6 +149,33 @@ inline work cost(const finish_epilogue_kernel& k) {
           words(k.chunk.rows * divide_up(k.table.vocabulary, epilogue_tile))};
 }
 
+// Decoding
+
+template <int Outputs, int Rows>
+work cost(const few_rows_kernel<nibble_reader, Outputs, Rows>& k) {
+  const i64 count = k.inputs * k.outputs;
+  return {.bytes = bytes_of(count / 2, dtype::u8) +
+                   traffic(count / k.weight.from.block, k.weight.from.scales) +
+                   words(k.rows * k.inputs) +
+                   (k.accumulate ? 2 : 1) * traffic(k.rows * k.outputs, k.y),
+          .plain_flops = 2 * static_cast<double>(k.rows * count)};
+}
+inline work cost(const cache_store_kernel& k) {
+  return {traffic(all(k.extent()), k.k, k.cache.first)};
+}
+/// The lengths are on the device, so every part counts as full.
+inline work cost(const cache_attention_kernel& k) {
+  const i64 keys = k.count * k.parts * k.span, d = k.cache.size;
+  return {.bytes = traffic(2 * keys * k.cache.key_heads * d, k.cache.first) +
+                   traffic(k.count * k.heads * d, k.q) +
+                   words(2 * keys * k.heads + k.extent().rows * (d + 1)),
+          .plain_flops = 4 * static_cast<double>(keys * k.heads * d)};
+}
+inline work cost(const merge_parts_kernel& k) {
+  return {words(k.size.rows * k.size.depth * (k.size.columns + 1)) + traffic(all(k.size), k.out)};
+}
+inline work cost(const sample_kernel& k) { return {traffic(all(k.extent()), k.logits)}; }
+
 // The optimizer
 
 inline work cost(const gradient_squares_kernel& k) { return {words(all(k.extent()))}; }
@@ -171,6 +201,9 @@ inline void count_kernels(backend& record) {
            pad_rows_kernel, attention_softmax_kernel, quantize_kernel, quantize_scales_kernel,
            check_indices_kernel, gather_rows_kernel, gradient_squares_kernel,
            scale_gradients_kernel, adamw_kernel>(record);
+  count_as<kind::base, one_row_kernel<nibble_reader>, four_rows_kernel<nibble_reader>>(record);
+  count_as<kind::attention, cache_store_kernel, cache_attention_kernel, merge_parts_kernel>(record);
+  count_as<kind::elementwise, sample_kernel>(record);
   count_as<kind::lora, stack_adapters_kernel, dropped_product_kernel>(record);
   count_as<kind::dequantizing, dequantize_4bit_kernel>(record);
   count_as<kind::loss, scatter_add_rows_kernel, scale_rows_kernel, prepare_labels_kernel,

@@ -1,5 +1,7 @@
-// Counts the launches, bytes, FLOPs and memory of training steps at real shapes, and calculates
-// their time. The library's own host code runs, on a device that computes nothing.
+// Counts the launches, bytes, FLOPs and memory of training steps and of decoding at real shapes,
+// and calculates their time. The library's own host code runs, on a device that computes nothing.
+#include <berth/models/generate.hpp>
+
 #include <iostream>
 
 #include "../flags.hpp"
@@ -15,7 +17,8 @@ using nlohmann::json;
 
 struct counted_case {
   benchmark::step_case step;
-  int capability = 90;  ///< of the card, which decides the paths of attention and of the loss
+  int capability = 90;   ///< of the card, which decides the paths of attention and of the loss
+  bool decodes = false;  ///< it is one more token after each row, instead of a training step
 };
 
 std::vector<counted_case> cases() {
@@ -38,6 +41,17 @@ std::vector<counted_case> cases() {
                     .lengths = lengths},
                    capability});
   }
+  all.push_back({.step = {.name = "8b-decode",
+                          .title = "Llama-3.1-8B, bf16, a token after 16 rows of 2,000",
+                          .config = benchmark::llama_8b(),
+                          .lengths = std::vector<std::int64_t>(16, 2000)},
+                 .decodes = true});
+  all.push_back({.step = {.name = "8b-nf4-decode",
+                          .title = "Llama-3.1-8B, NF4, a token after one row of 2,000",
+                          .config = benchmark::llama_8b(),
+                          .quantize = quant_format::nf4,
+                          .lengths = {2000}},
+                 .decodes = true});
   return all;
 }
 
@@ -68,9 +82,17 @@ void install_device() {
   detail::profiler.enabled = true;
 }
 
+/// Leaves the token after the first in the card's account.
+void decode(const counted_case& chosen) {
+  const decoder<llama_family, bf16, gpu<0>> model({chosen.step.config, 1, chosen.step.quantize});
+  prompt_list prompts;
+  for (const std::int64_t length : chosen.step.lengths) prompts.emplace_back(length);
+  card().start(chosen.capability);
+  generate(model, prompts, {.new_tokens = 2});
+}
+
 /// Leaves the second step in the card's account: the first also has attention's trial.
 void take_steps(const counted_case& chosen) {
-  reset_peak_memory<gpu<0>>();
   benchmark::training_step<bf16, gpu<0>> step(chosen.step);
   for (int i = 0; i < 2; ++i) {
     card().start(chosen.capability);
@@ -128,7 +150,8 @@ int main(int argc, char** argv) try {
     others += " " + each.step.name;
     if (!only.empty() && each.step.name != only) continue;
     any = true;
-    take_steps(each);
+    reset_peak_memory<gpu<0>>();
+    (each.decodes ? decode : take_steps)(each);
     const double peak_gib = static_cast<double>(memory_usage<gpu<0>>().peak) / (1 << 30);
     if (json_lines)
       print_json(each, card().counted(), peak_gib);

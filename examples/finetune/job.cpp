@@ -6,9 +6,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include "../flag_names.hpp"
+#include "../split_flags.hpp"
 #include "advice.hpp"
 #include "builtin.hpp"
-#include "split_flags.hpp"
 
 namespace finetune {
 namespace {
@@ -53,30 +54,6 @@ void report_quantization(const settings& asked, const model_weights& weights) {
                               : "; it applies to the other " + std::to_string(now - before) + "\n");
 }
 
-setting_names flag_names() {
-  return {.model = "--model",
-          .data = "--data or --max-length",
-          .full = "--full",
-          .type = "--dtype",
-          .devices = "--devices",
-          .dropout = "--lora-dropout",
-          .batch = "--batch",
-          .seed = "--seed",
-          .no_shuffle = "--no-shuffle",
-          .steps = "--steps",
-          .epochs = "--epochs",
-          .learning_rate = "--lr",
-          .warmup = "--warmup",
-          .decay = "--schedule",
-          .weight_decay = "--weight-decay",
-          .decay_only_matrices = "--decay-only-matrices",
-          .clip = "--clip",
-          .out = "--out",
-          .resume = "--resume",
-          .log = "--log",
-          .trace = "--trace"};
-}
-
 training_options options_from(const settings& asked, bool full) {
   const bool built_in = asked.model.empty();
   training_options options{
@@ -105,7 +82,7 @@ training_options options_from(const settings& asked, bool full) {
                  {"--data", asked.data},
                  {"--eval", asked.eval},
                  {"--config", asked.config}},
-      .names = flag_names()};
+      .names = examples::flag_names()};
   if (built_in && !asked.steps && !asked.epochs) options.steps = builtin::steps;
   for (const char* file :
        {"adapter_config.json", "adapter_model.safetensors", training_state_file}) {
@@ -143,8 +120,8 @@ job::job(const settings& given, std::size_t devices)
     evaluation = open_data(asked.eval, asked, vocabulary);
   choose_what_to_train();
   options = options_from(asked, model.full);
-  options.memory_limits = parse_limits(asked.max_memory, devices);
-  options.split = parse_split(asked.split, devices, weights.config().blocks);
+  options.memory_limits = examples::parse_limits(asked.max_memory, devices);
+  options.split = examples::parse_split(asked.split, devices, weights.config().blocks);
   training.emplace(weights, model, std::move(data), options, std::move(evaluation));
 }
 

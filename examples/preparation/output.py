@@ -69,13 +69,13 @@ def is_stream(path: Path) -> bool:
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     if is_stream(path):
-        with path.open("w") as file:
+        with path.open("w", encoding="utf-8") as file:
             yield file
         return
     path = path.resolve()
     draft = path.with_name(f".prepare-{os.urandom(8).hex()}")
     try:
-        with draft.open("x") as file:
+        with draft.open("x", encoding="utf-8") as file:
             yield file
         if path.exists():
             shutil.copymode(path, draft)

@@ -157,8 +157,8 @@ class RowMaker:
             say(f"--length {self.length} cut {self.cut} chats short and dropped {self.dropped}")
 
 
-def show(row: Row, place: str, tokenizer: Any) -> None:
-    """Prints a row's text in quoted spans, each marked as learnt or as ignored."""
+def show(row: Row, place: str, tokenizer: Any, mark: str) -> None:
+    """Prints a row's text in quoted spans, each with `mark`, or marked as ignored."""
     ids = row["input_ids"]
     side = (
         (", chosen" if row["chosen"] else ", rejected") if {"pair", "chosen"} <= row.keys() else ""
@@ -167,4 +167,4 @@ def show(row: Row, place: str, tokenizer: Any) -> None:
     labelled = zip(ids, row.get("labels") or ids, strict=True)
     for is_learnt, span in groupby(labelled, key=lambda two: two[1] != IGNORED):
         text = tokenizer.decode([token for token, _ in span], clean_up_tokenization_spaces=False)
-        say(f"  {'learnt ' if is_learnt else 'ignored'} {text!r}")
+        say(f"  {mark if is_learnt else 'ignored'} {text!r}")

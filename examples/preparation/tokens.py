@@ -4,6 +4,8 @@ import inspect
 import os
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import groupby
@@ -84,13 +86,43 @@ class Encoder:
         self.syntax = Syntax(special, tokenizer.eos_token)
         self.parameters = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
 
+    def split(self, text: str, **how: Any) -> Any:
+        if self.special_as_text:
+            how["split_special_tokens"] = True
+        return self.tokenizer(text, verbose=False, **how)
+
+    def prompt(self, asked: Chat | Text) -> list[int]:
+        """What the model is to go on from: a chat ends with the opening of its next answer."""
+        if isinstance(asked, Chat):
+            with self.templating(asked):
+                rendering = Rendering(asked, self.render, self.syntax)
+                self.check_dropped(rendering)
+                how = {"add_generation_prompt": True, "return_dict": False}
+                return list(self.apply_template(rendering.chat, **how))
+        ids: list[int] = self.split(asked.prompt or "")["input_ids"]
+        begin, end = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        if ids[-1:] == [end] and self.answer(asked.prompt or "")[-1:] != [end]:
+            ids = ids[:-1]  # the tokenizer has added it
+        return ids[1:] if ids[:2] == [begin, begin] else ids
+
+    def answer(self, text: str) -> list[int]:
+        return list(self.split(text, add_special_tokens=False)["input_ids"])
+
+    @contextmanager
+    def templating(self, chat: Chat) -> Iterator[None]:
+        if not self.tokenizer.chat_template:
+            refuse('the model has no chat template; give --chat-template, or rows with "text"')
+        for name in self.parameters.intersection(chat.variables):
+            refuse(f'"chat_template_kwargs" cannot set "{name}"')
+        try:
+            yield
+        except (TemplateError, TypeError, ArithmeticError) as error:
+            refuse(f"the chat template fails: {error}")
+
     def text(self, text: Text) -> Tokens:
         """With the tokens that the tokenizer puts in front, and the end-of-text token after it."""
         prompt = text.prompt or ""
-        how = {"split_special_tokens": True} if self.special_as_text else {}
-        tokens = self.tokenizer(
-            prompt + text.text, return_offsets_mapping=bool(prompt), verbose=False, **how
-        )
+        tokens = self.split(prompt + text.text, return_offsets_mapping=bool(prompt))
         ids = tokens["input_ids"]
         ends = [end for _, end in tokens.get("offset_mapping", [])]
         first = next((index for index, end in enumerate(ends) if end > len(prompt)), len(ends))
@@ -114,16 +146,10 @@ class Encoder:
 
     def chat(self, chat: Chat, length: int) -> Tokens:
         """The ids are those of apply_chat_template. Only the first `length` need labels."""
-        if not self.tokenizer.chat_template:
-            refuse('the model has no chat template; give --chat-template, or rows with "text"')
-        for name in self.parameters.intersection(chat.variables):
-            refuse(f'"chat_template_kwargs" cannot set "{name}"')
-        try:
+        with self.templating(chat):
             rendering = Rendering(chat, self.render, self.syntax)
             self.check_dropped(rendering)
             tokens = self.label(rendering, length)
-        except (TemplateError, TypeError, ArithmeticError) as error:
-            refuse(f"the chat template fails: {error}")
         if getattr(self.tokenizer, "sanitize_control_tokens", False):
             ids = self.apply_template(rendering.chat, return_dict=False)
             return relabelled(tokens, ids)

@@ -2,10 +2,12 @@
 #include <berth/berth.hpp>
 #include <berth/models/costs.hpp>
 #include <berth/models/families.hpp>
+#include <berth/models/generate.hpp>
 
 #include <nlohmann/json.hpp>
 
 #include <fstream>
+#include <generation/scoring.hpp>
 #include <parallel/llama_run.hpp>
 
 using namespace berth;
@@ -33,9 +35,10 @@ struct olmo2 {
       const auto heads = [&](const tensor<T, D>& y) {
         return reshape(y, {x.shape()[0], -1, context.rotary.shape()[1]});
       };
-      const auto mixed = causal_attention(rope(heads(q_norm(q(x, keys))), context.rotary),
-                                          rope(heads(k_norm(k(x, keys))), context.rotary),
-                                          heads(v(x, keys)), context.lengths);
+      const auto mixed =
+          cached_attention(rope(heads(q_norm(q(x, keys))), context.rotary),
+                           rope(heads(k_norm(k(x, keys))), context.rotary), heads(v(x, keys)),
+                           context.cache, {.lengths = context.lengths});
       const auto y = x + attention_norm(o(reshape(mixed, {x.shape()[0], -1}), keys));
       return y + mlp_norm(down.gated(gate(y, keys), up(y, keys), keys));
     }
@@ -67,7 +70,8 @@ TEST_CASE("a family from outside the library has the loss and gradient of transf
   const decoder_weights<olmo2> weights = checkpoint(folder);
   const decoder<olmo2, float, cpu<0>, cpu<1>> model(weights, {.full = true, .recompute = true});
 
-  const auto loss = model.make_pipeline().train({pack_rows<cpu<0>>(std::vector<token_row>{{ids, ids}})});
+  const auto loss =
+      model.make_pipeline().train({pack_rows<cpu<0>>(std::vector<token_row>{{ids, ids}})});
   CHECK(std::abs(to_scalar(loss) - expected["loss"].get<double>()) < 1e-5);
   CHECK(to_scalar(clip_grad_norm<cpu<0>>(model.parameters(), 1)) ==
         doctest::Approx(expected["grad_norm"].get<double>()).epsilon(1e-5));
@@ -86,4 +90,10 @@ TEST_CASE("a family from outside the library is quantized, adapted and planned")
         "olmo2", weights, {.lora = lora_options{.dropout = 0.1}, .recompute = recompute},
         {{80, 48}, {100}}, 1.3);
   }
+}
+
+TEST_CASE("a family from outside the library generates") {
+  const decoder<olmo2, float, cpu<0>, cpu<1>> model(
+      checkpoint(testing::fixtures() / "models/olmo2"));
+  CHECK(testing::sampler_error<cpu<0>>(model, {{5, 9, 2}, {7}}, {.new_tokens = 6}) < 1e-4);
 }

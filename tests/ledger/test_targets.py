@@ -57,6 +57,16 @@ class Targets(unittest.TestCase):
         for case in self.cases.values():
             self.assertAlmostEqual(case["ms"], sum(kind["ms"] for kind in case["kinds"].values()))
 
+    def test_a_token_reads_little_more_than_the_weights_and_the_cache(self) -> None:
+        blocks, head = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 128256 * 4096
+        cache_of_a_row = 32 * 2 * 2001 * 1024 * 2
+        least = {
+            "8b-decode": 2 * blocks + 2 * head + 16 * cache_of_a_row,
+            "8b-nf4-decode": (0.5 + 4 / 64) * blocks + 2 * head + cache_of_a_row,
+        }
+        for name, want in least.items():
+            self.assertTrue(1 <= self.cases[name]["gb"] * 1e9 / want <= 1.15, name)
+
     def test_an_unknown_case_is_refused_with_the_known_ones(self) -> None:
         result = subprocess.run(
             [LEDGER, "--only", "9b"], capture_output=True, text=True, check=False

@@ -1,6 +1,7 @@
 // Every public operation on two or more tensors takes one device, and rejects any other.
 #include <berth/berth.hpp>
 #include <berth/quant/loss.hpp>
+#include <berth/train/grpo_loss.hpp>
 
 #include <doctest/doctest.h>
 
@@ -31,6 +32,7 @@ struct arguments {
   transformer_block<float, D> block;
   sequence_context<D> context;
   output_head<float, D> head;
+  key_value_cache<D> cache;
 };
 
 /// A custom op's forward, or its backward, whose result is fixed.
@@ -227,5 +229,13 @@ ONE_DEVICE(a.x = gelu_tanh(b.x))
 ONE_DEVICE(a.x = logsumexp(b.x))
 ONE_DEVICE(a.x = variance(b.x))
 ONE_DEVICE(a.x = sum(b.x, {0, 1}))
+ONE_DEVICE(a.cache = b.cache)
+ONE_DEVICE(a.context.cache = b.cache)
+ONE_DEVICE(key_value_cache<D>(b.cache))
+ONE_DEVICE(cached_attention(a.x, a.x, a.x, b.cache))
+ONE_DEVICE(cached_attention(a.x, b.x, a.x, a.cache))
+ONE_DEVICE(sample_tokens(a.x, b.ids, {}))
+ONE_DEVICE(grpo_loss(a.x, b.x, a.x, a.x))
+ONE_DEVICE(grpo_loss(a.x, a.x, a.x, b.x))
 // clang-format on
 // NOLINTEND(readability-identifier-naming)

@@ -30,10 +30,12 @@ berth_add_test(ranks berth_rank_tests "--source-file=*/jobs.cpp")
 # Its deadlines are short, so other tests must not starve its ranks.
 set_tests_properties(ranks PROPERTIES PROCESSORS 2)
 if(TARGET finetune)
-  target_sources(berth_rank_tests PRIVATE finetune.cpp)
+  target_sources(berth_rank_tests PRIVATE finetune.cpp grpo.cpp)
   berth_rank_program(BERTH_FINETUNE finetune)
   berth_rank_program(BERTH_DPO dpo)
+  berth_rank_program(BERTH_GRPO grpo)
   berth_add_test(ranks.finetune berth_rank_tests "--source-file=*/finetune.cpp")
+  berth_add_test(ranks.grpo berth_rank_tests "--source-file=*/grpo.cpp")
 endif()
 
 if(NOT TARGET berth_nccl)

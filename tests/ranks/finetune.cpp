@@ -5,18 +5,12 @@
 
 #include <fstream>
 #include <ranks/job.hpp>
+#include <support/prompts.hpp>
 
 using namespace testing;
 using nlohmann::json;
 
 namespace {
-
-std::vector<json> lines_of(const std::filesystem::path& path) {
-  std::vector<json> lines;
-  std::ifstream in(path);
-  for (std::string line; std::getline(in, line);) lines.push_back(json::parse(line));
-  return lines;
-}
 
 /// A run in tests/fixtures/train.
 struct fixture_run {
@@ -40,7 +34,7 @@ struct fixture_run {
     output = run.output;
     INFO(command, "\n", output);
     REQUIRE(run.status == 0);
-    return lines_of(out.path() / "log");
+    return json_lines(out.path() / "log");
   }
 
   /// Only one rank writes the log, or it would have more lines.
@@ -97,7 +91,7 @@ TEST_CASE("dpo takes PyTorch's steps over two ranks") {
                      shell_word(fixtures() / "train/qwen3/adapter"), " --data ",
                      shell_word(pairs / "data.jsonl"), " --log ", shell_word(out.path() / "log")));
   REQUIRE_MESSAGE(run.status == 0, run.output);
-  fixture_run::compare(lines_of(out.path() / "log"),
+  fixture_run::compare(json_lines(out.path() / "log"),
                        json::parse(std::ifstream(pairs / "expected.json"))["steps"], 8);
 }
 
@@ -124,7 +118,7 @@ TEST_CASE("finetune takes ranks with very few tokens or none or no row") {
   fixture_run run("llama-tied-full");
   const scratch_folder folder;
   const auto data = folder.path() / "data.jsonl";
-  const auto rows = lines_of(run.folder / "data.jsonl");
+  const auto rows = json_lines(run.folder / "data.jsonl");
   const json one{{"input_ids", {5, 6, 7}}, {"labels", {-100, -100, 7}}};
   const json none{{"input_ids", {5, 6, 7}}, {"labels", {5, -100, -100}}};
   std::ofstream(data) << rows[0] << '\n'

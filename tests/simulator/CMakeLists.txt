@@ -53,7 +53,7 @@ add_test(NAME simulator.a_test_that_cannot_run_exits_as_skipped COMMAND sh -c [[
   $<TARGET_FILE:berth_tests_emulated> --gpu --no-skip "--test-case=more than 2^31 logits*")
 
 # The examples' own objects, on simulated cards.
-foreach(program finetune grpo)
+foreach(program finetune generate grpo)
   if(TARGET ${program})
     add_executable(${program}_simulated $<TARGET_OBJECTS:${program}>)
     target_link_libraries(${program}_simulated PRIVATE berth_simulator berth::prebuilt)

@@ -3,6 +3,7 @@
 
 #include <berth/nn/attention.hpp>
 #include <berth/nn/detail/attention_cache.hpp>
+#include <berth/ops/detail/forms.hpp>
 
 namespace berth {
 
@@ -13,7 +14,7 @@ struct cache_plan {
   std::int64_t steps = 0;             ///< the most tokens that a sequence adds
 };
 
-/// One attention layer's keys and values on `D`. Copies share them.
+/// One attention layer's keys and values on `D`. Copies share them, and `transfer` makes another.
 ///
 /// The first call of attention takes the memory for the whole plan. A prompt is stored once for all
 /// its samples, and a layer with a window keeps only that.
@@ -46,10 +47,24 @@ class key_value_cache {
 
  private:
   friend struct detail::access;
+  template <class>
+  friend struct detail::transfer_rule;
 
   detail::attention_cache* erased() const { return erased_.get(); }
 
   std::shared_ptr<detail::attention_cache> erased_;
+};
+
+template <class D>
+struct detail::transfer_rule<key_value_cache<D>> {
+  template <Device To>
+  static key_value_cache<To> apply(const key_value_cache<D>& cache) {
+    key_value_cache<To> moved;
+    moved.erased_ = std::is_same_v<D, To> || !cache.has_value()
+                        ? cache.erased_
+                        : cache.erased_->copied_to(device_for<To>());
+    return moved;
+  }
 };
 
 /// Causal attention over what the cache holds and these tokens, which it then holds too. `q`, `k`

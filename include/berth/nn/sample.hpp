@@ -23,8 +23,8 @@ struct sampled_tokens {
 /// Draws a token from each row of `logits`, which is [rows, vocabulary]. `keys` has a seed for each
 /// row, on which alone the draw depends. Tokens that tie at a cut all stay. Does not wait.
 template <Floating T, Device D>
-sampled_tokens<D> sample(const tensor<T, D>& logits, const tensor<std::int64_t, D>& keys,
-                         const sampling_options& options) {
+sampled_tokens<D> sample_tokens(const tensor<T, D>& logits, const tensor<std::int64_t, D>& keys,
+                                const sampling_options& options) {
   using detail::access;
   const detail::sampled_arrays out =
       detail::sample_rows(access::of(logits).value, access::of(keys).value, options);
@@ -32,7 +32,7 @@ sampled_tokens<D> sample(const tensor<T, D>& logits, const tensor<std::int64_t, 
 }
 
 template <class Logits, class Keys, class Fix = detail::advice<Logits, Keys>>
-void sample(const Logits&, const Keys&, const sampling_options&) = delete;
+void sample_tokens(const Logits&, const Keys&, const sampling_options&) = delete;
 
 }  // namespace berth
 

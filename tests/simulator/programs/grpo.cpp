@@ -3,6 +3,7 @@
 
 #include <regex>
 #include <support/program.hpp>
+#include <support/prompts.hpp>
 
 using namespace testing;
 
@@ -69,4 +70,45 @@ TEST_CASE("grpo computes in bf16 from sm_80 on") {
   CHECK(got.counts.at("bf16_products").get<long>() > 0);
   CHECK(got.counts.at("f16_products").get<long>() == 0);
   CHECK(relative_error(got.norms, run_grpo("cpu:0", "80").norms) < 0.1);
+}
+
+TEST_CASE("grpo samples and steps in f16 on two sm_75 cards, as the CPU does") {
+  const scratch_folder folder;
+  const auto data = folder.path() / "prompts", log = folder.path() / "log",
+             counts = folder.path() / "counts";
+  write_prompts(data, 0, 2);
+  const auto first_step = [&](const char* devices) {
+    const outcome run = running_program({"env",
+                                         "BERTH_SIMULATOR_CARDS=75",
+                                         "BERTH_SIMULATOR_COUNTS=" + counts.string(),
+                                         BERTH_SIMULATED_GRPO,
+                                         "--model",
+                                         fixtures() / "models/nf4-double",
+                                         "--data",
+                                         data,
+                                         "--devices",
+                                         devices,
+                                         "--reward-command",
+                                         "seq 4",
+                                         "--samples",
+                                         "2",
+                                         "--new-tokens",
+                                         "3",
+                                         "--beta",
+                                         "0.1",
+                                         "--steps",
+                                         "1",
+                                         "--log",
+                                         log})
+                            .wait();
+    INFO(run.out, run.error);
+    REQUIRE(run.code == 0);
+    return column_of(json_lines(log), "grad_norm");
+  };
+  const std::vector<double> want = first_step("cpu:0");
+  CHECK(want.at(0) > 0);
+  CHECK(relative_error(first_step("cuda:0,cuda:1"), want) < 0.02);
+  const auto products = nlohmann::json::parse(contents_of(counts));
+  CHECK(products.at("f16_products").get<long>() > 0);
+  CHECK(products.at("bf16_products").get<long>() == 0);
 }

@@ -23,6 +23,7 @@ class attention_cache {
                     const attention_rule& rule) = 0;
 
   virtual void keep(std::span<const i64> sequences) = 0;
+  virtual std::shared_ptr<attention_cache> copied_to(device& place) const = 0;
   virtual std::size_t bytes() const = 0;
   virtual i64 calls() const = 0;  ///< of `take`
 };

@@ -1,6 +1,7 @@
 // Laying out a cache, filling it, and attending to it.
 #pragma once
 
+#include <berth/detail/backend/copy.hpp>
 #include <berth/detail/backend/kernels/cache.hpp>
 #include <berth/detail/backend/launch.hpp>
 #include <berth/detail/backend/range.hpp>
@@ -57,6 +58,15 @@ class slot_cache final : public attention_cache {
     }
     sequences_ = std::move(kept);
     upload_table();
+  }
+
+  std::shared_ptr<attention_cache> copied_to(device& place) const override {
+    auto copy = std::make_shared<slot_cache>(*this);
+    copy->place_ = &place;
+    if (!slots_) return copy;
+    copy->table_ = moved_to(place, table_);
+    copy->slots_ = &place == place_ ? copied(slots_, slots_.type) : moved_to(place, slots_);
+    return copy;
   }
 
   std::size_t bytes() const override { return slots_ ? slots_.bytes() + table_.bytes() : 0; }

@@ -42,8 +42,9 @@ BERTH_OUT_OF_LINE sampled_arrays sample_rows(const array& logits, const array& k
   check_sampling(options);
   const shape& extents = logits.extents;
   require(extents.rank() == 2 && extents[1] >= 1 && extents[1] <= i64{1} << 24,
-          "sample: the logits have shape ", extents, ", not [rows, vocabulary of 1 to 2^24]");
-  require(keys.extents == shape{extents[0]}, "sample: the keys have shape ", keys.extents,
+          "sample_tokens: the logits have shape ", extents,
+          ", not [rows, vocabulary of 1 to 2^24]");
+  require(keys.extents == shape{extents[0]}, "sample_tokens: the keys have shape ", keys.extents,
           ", not [", extents[0], "]");
   sampled_arrays out{allocate(logits.place(), dtype::i32, keys.extents),
                      allocate(logits.place(), dtype::f32, keys.extents)};

@@ -8,7 +8,7 @@
 #include <numeric>
 #include <sstream>
 
-namespace finetune {
+namespace examples {
 
 /// The pieces between commas, in lower case and without spaces around them.
 inline std::vector<std::string> pieces_of(const std::string& list) {
@@ -74,4 +74,4 @@ inline berth::split_choice parse_split(const std::string& list, std::size_t devi
                            std::to_string(blocks) + ")");
 }
 
-}  // namespace finetune
+}  // namespace examples

@@ -1,0 +1,87 @@
+// What the examples' command lines have in common.
+#pragma once
+
+#include <berth/optim/schedule.hpp>
+#include <berth/parallel/transport.hpp>
+
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+namespace examples {
+
+/// Adds flags to a program. One that is given twice takes its last value.
+class flags {
+ public:
+  explicit flags(CLI::App& app) : app_(&app) {}
+
+  void section(const char* name) const { app_->option_defaults()->group(name)->take_last(); }
+
+  template <class Target>
+  CLI::Option* text(const char* flag, Target& target, const char* kind, const char* help) const {
+    return app_->add_option(flag, target, help)->type_name(kind);
+  }
+
+  template <class Target>
+  CLI::Option* number(const char* flag, Target& target, int least, const char* help) const {
+    return app_->add_option(flag, target, help)->check(at_least(least))->type_name("N");
+  }
+
+  void compute_type(std::optional<berth::dtype>& target) const {
+    using berth::dtype;
+    choice<dtype>("--dtype", target,
+                  {{"f32", dtype::f32}, {"bf16", dtype::bf16}, {"f16", dtype::f16}},
+                  "Compute type (default: f32 on CPUs, f16 before sm_80, else bf16)");
+  }
+
+  void schedule(berth::decay& target) const {
+    using berth::decay;
+    choice<decay>(
+        "--schedule", target,
+        {{"constant", decay::constant}, {"linear", decay::linear}, {"cosine", decay::cosine}},
+        "How the rate falls after the warm-up (default constant)");
+  }
+
+  /// split_flags.hpp reads the values.
+  void split(std::string& how, std::string& limits) const {
+    text("--split", how, "HOW",
+         "auto (default), balanced, sequential, or the blocks on each device: 14,18");
+    text("--max-memory", limits, "SIZES", "A limit for every device, or one for each: 10GiB,14GiB");
+  }
+
+ private:
+  /// A number that is at least `least`. CLI11's own ranges print their upper end in full.
+  static CLI::Validator at_least(int least) {
+    return {[least](const std::string& given) {
+              char* end = nullptr;
+              const double value = std::strtod(given.c_str(), &end);
+              const bool fine =
+                  !given.empty() && *end == '\0' && std::isfinite(value) && value >= least;
+              return fine ? std::string()
+                          : "'" + given + "' is not a number of at least " + std::to_string(least);
+            },
+            ""};
+  }
+
+  template <class Value, class Target>
+  void choice(const char* flag, Target& target, const std::map<std::string, Value>& choices,
+              const char* help) const {
+    app_->add_option_function<std::string>(
+            flag, [&target, choices](const std::string& name) { target = choices.at(name); }, help)
+        ->check(CLI::IsMember(choices))
+        ->type_name("");
+  }
+
+  CLI::App* app_;
+};
+
+/// Reports the error in one line, ends any other ranks, and returns the exit code.
+inline int failed(const std::string& program, const std::exception& error) {
+  std::string line = error.what();
+  std::replace(line.begin(), line.end(), '\n', ' ');
+  std::cout.flush();
+  std::cerr << program + ": " + line + "\n";
+  berth::abandon_ranks();
+  return 1;
+}
+
+}  // namespace examples

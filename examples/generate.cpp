@@ -1,0 +1,158 @@
+// Completes prompts with a Hugging Face checkpoint, on one device or split over several.
+// docs/generation.md is the manual.
+#include <berth/models/families.hpp>
+#include <berth/train/compute_type.hpp>
+
+#include <nlohmann/json.hpp>
+
+#include "progress_bar.hpp"
+#include "sampling_flags.hpp"
+#include "split_flags.hpp"
+
+using namespace berth;
+
+namespace {
+
+struct settings {
+  std::string model, adapter, data, quantize;
+  std::string devices = "auto", split = "auto", max_memory;
+  std::optional<dtype> type;
+  examples::sampling_flags sampling;
+  bool verbose = false;
+};
+
+void describe(CLI::App& app, settings& s) {
+  const examples::flags add(app);
+  add.section("Model and prompts");
+  add.text("--model", s.model, "DIR", "A Hugging Face checkpoint folder, plain or quantized")
+      ->required();
+  add.text("--adapter", s.adapter, "DIR", "A PEFT adapter");
+  add.text("--data", s.data, "FILE",
+           "JSON Lines with input_ids, as prepare.py --prompts writes them")
+      ->required();
+  add.text("--quantize", s.quantize, "", "Quantize a plain checkpoint while loading")
+      ->check(CLI::IsMember({"nf4", "nf4-double", "fp4", "int8", "fp8"}));
+  add.section("Sampling");
+  s.sampling.add_to(app);
+  add.number("--seed", s.sampling.options.seed, 0, "Of the draws (default 0)");
+  add.section("Devices");
+  add.text("--devices", s.devices, "LIST", "auto (default), cuda:0,cuda:1, cpu:0, ...: 1 to 8");
+  add.compute_type(s.type);
+  add.split(s.split, s.max_memory);
+  add.number("--batch", s.sampling.options.batch, 1,
+             "Sequences at a time on a device (default 16)");
+  app.add_flag("--verbose", s.verbose, "Print the plan and the speed on standard error");
+  app.footer("Standard output gets a JSON line a completion, which prepare.py --decode reads.");
+}
+
+prompt_list read_prompts(const std::string& path, std::int64_t vocabulary) {
+  const token_dataset rows(path, {.vocabulary = vocabulary});
+  prompt_list prompts;
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    if (!rows[i].document_starts.empty())
+      throw file_error(rows.origin(i) + ": the row packs several documents, but a prompt is one");
+    prompts.emplace_back(rows[i].ids.begin(), rows[i].ids.end());
+  }
+  return prompts;
+}
+
+class generation {
+ public:
+  explicit generation(const settings& asked)
+      : asked_(asked),
+        weights_(checkpoint(
+            asked.model,
+            {.quantize = asked.quantize.empty() ? std::nullopt
+                                                : std::optional(parse_quant_format(asked.quantize)),
+             .progress = loading_.callback()})),
+        options_(asked.sampling.options_for(weights_)) {
+    if (!asked.adapter.empty()) model_.adapter = &adapter_.emplace(asked.adapter);
+    prompts_ = read_prompts(asked.data, weights_.vocabulary(weights_.resolve(model_).adapter));
+  }
+
+  template <class T, class First, class... Rest>
+  void operator()(T /*type*/, First /*device*/, Rest... /*devices*/) {
+    constexpr std::size_t devices = 1 + sizeof...(Rest);
+    plan({dtype_of<T>, First::kind, devices},
+         plan_devices<First, Rest...>(examples::parse_limits(asked_.max_memory, devices)));
+    const decoder<any_family, T, First, Rest...> model(weights_, model_);
+    loading_.erase();
+    write_all(devices, [&](const prompt_list& some, std::span<const std::uint64_t> keys) {
+      return generate(model, some, options_, keys);
+    });
+  }
+
+ private:
+  using completer =
+      std::function<std::vector<completion>(const prompt_list&, std::span<const std::uint64_t>)>;
+
+  void plan(generation_workload work, const std::vector<plan_device>& devices) {
+    for (const auto& prompt : prompts_) work.prompts.push_back(std::ssize(prompt));
+    const split_plan chosen =
+        plan_split(generation_costs(weights_, model_, options_, work), devices,
+                   examples::parse_split(asked_.split, devices.size(), weights_.config().blocks));
+    if (asked_.verbose)
+      std::cerr << "the plan, in " << to_string(work.type) << ":\n" << to_string(chosen);
+    try {
+      model_.blocks = chosen.blocks();
+    } catch (const out_of_memory& error) {
+      throw out_of_memory(
+          std::string(error.what()) + "; the longest prompt has " +
+          std::to_string(std::ranges::max(work.prompts)) +
+          " tokens; try a lower --batch, --samples or --new-tokens, or --quantize nf4");
+    }
+  }
+
+  /// As many prompts at a time as the devices take, so that the first answers show early.
+  void write_all(std::size_t devices, const completer& complete) const {
+    const auto start = std::chrono::steady_clock::now();
+    const std::size_t most = devices * static_cast<std::size_t>(std::max<std::int64_t>(
+                                           options_.batch / options_.samples, 1));
+    std::size_t tokens = 0;
+    for (std::size_t next = 0; next < prompts_.size();) {
+      prompt_list some;
+      std::vector<std::uint64_t> keys;
+      for (; next < prompts_.size() && some.size() < most; ++next) {
+        some.push_back(prompts_[next]);
+        keys.push_back(next);
+      }
+      for (const completion& each : complete(some, keys)) {
+        std::cout << nlohmann::ordered_json{{"tokens", each.tokens},
+                                            {"logprobs", each.log_probs},
+                                            {"stopped", each.stopped}}
+                  << '\n';
+        tokens += each.tokens.size();
+      }
+      if (!std::cout.flush()) throw file_error("cannot write to standard output");
+    }
+    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+    if (asked_.verbose) std::cerr << tokens << " tokens in " << seconds.count() << " s\n";
+  }
+
+  const settings& asked_;
+  examples::progress_bar loading_{"loading"};
+  decoder_weights<any_family> weights_;
+  generation_options options_;
+  std::optional<peft_adapter> adapter_;
+  decoder_options model_;
+  prompt_list prompts_;
+};
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  CLI::App app("Completes prompts, greedily unless --temperature is given.", "generate");
+  settings asked;
+  describe(app, asked);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help) {
+    return app.exit(help);
+  }
+  if (app.count("--temperature") == 0 && app.count("--top-k") + app.count("--top-p") > 0)
+    throw usage_error("--top-k and --top-p need --temperature; without it, decoding is greedy");
+  generation work(asked);
+  with_type_and_devices(asked.type, asked.devices, std::ref(work));
+} catch (const std::exception& error) {
+  return examples::failed("generate", error);
+}

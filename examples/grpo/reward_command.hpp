@@ -1,0 +1,59 @@
+// A reward from a command that reads and writes JSON Lines.
+#pragma once
+
+#include <berth/train/reward.hpp>
+
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "filter.hpp"
+
+namespace grpo {
+
+inline std::string lines_for(const berth::token_dataset& prompts,
+                             std::span<const berth::grpo_sample> samples) {
+  std::string lines;
+  for (const berth::grpo_sample& sample : samples) {
+    const nlohmann::json line{{"input_ids", prompts[sample.row].ids},
+                              {"tokens", sample.tokens},
+                              {"stopped", sample.stopped},
+                              {"row", prompts.extras(sample.row)}};
+    lines += line.dump() + '\n';
+  }
+  return lines;
+}
+
+/// Each line that is not blank has a number, or an object with one as its "reward".
+inline std::vector<double> rewards_in(const std::string& output, std::size_t expected) {
+  std::vector<double> rewards;
+  std::istringstream lines(output);
+  for (std::string line; std::getline(lines >> std::ws, line);) {
+    auto value = nlohmann::json::parse(line, nullptr, false);
+    const nlohmann::json& reward = value.is_object() ? value["reward"] : value;
+    if (!reward.is_number()) {
+      throw std::runtime_error("wrote " +
+                               nlohmann::json(line.substr(0, 80))
+                                   .dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) +
+                               " for completion " + std::to_string(rewards.size() + 1) +
+                               R"(, not a number or {"reward": number})");
+    }
+    rewards.push_back(reward);
+  }
+  if (rewards.size() == expected) return rewards;
+  throw std::runtime_error("wrote " + std::to_string(rewards.size()) + " rewards for " +
+                           std::to_string(expected) + " completions");
+}
+
+/// The command runs once a step on each rank.
+inline berth::reward_function command_reward(const std::string& command, double seconds) {
+  return [=](const berth::token_dataset& prompts, std::span<const berth::grpo_sample> samples) {
+    const std::string lines = lines_for(prompts, samples);
+    try {
+      return rewards_in(filtered(command, lines, seconds), samples.size());
+    } catch (const std::exception& error) {
+      throw std::runtime_error("the reward command '" + command + "' " + error.what());
+    }
+  };
+}
+
+}  // namespace grpo

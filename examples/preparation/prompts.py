@@ -1,0 +1,79 @@
+"""Makes the rows of generate and grpo of prompts, and text of what generate writes."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from .messages import messages_of, text_of
+from .output import replacing
+from .report import excerpt, refuse, say
+from .rows import RowMaker, Unit
+from .shapes import Chat, Record, Text
+
+ASKING = ("messages", "conversations", "conversation", "prompt", "instruction", "question", "text")
+ANSWERING = ("answer", "completion", "response", "output")
+
+
+def answer_text(value: Any, key: str) -> str:
+    """That of a string, a whole number, or the last of some messages. Nothing else has one."""
+    if isinstance(value, list) and value and isinstance(value[-1], dict):
+        return str(messages_of(value, key)[-1].get("content", ""))
+    return text_of(value, key) if type(value) in (str, int) else ""
+
+
+def read_prompt(record: Record) -> tuple[Chat | Text, str]:
+    """What is asked, and the right answer, which may be empty. The answer's key stays an extra."""
+    record.unpack("prompt", *ANSWERING)
+    key = next((key for key in ASKING if record.has(key)), None)
+    if key is None:
+        refuse(f'expected a "prompt" or "messages", but the record is {excerpt(record.values)}')
+    answers = (answer_text(record.values[name], name) for name in ANSWERING if record.has(name))
+    answer = next(answers, "")
+    if key == "text" or (key == "prompt" and record.is_plain(key)):
+        return Text("", record.text(key)), answer
+    if key in ("instruction", "question"):
+        messages = record.instruction()
+    elif key == "prompt":
+        messages = record.turns("user", key)
+    else:
+        messages = messages_of(record.take(key), key)
+    if messages and messages[-1]["role"] == "assistant":
+        answer = answer or messages[-1].get("content", "")
+        record.values.setdefault("answer", answer)
+        messages = messages[:-1]
+    if not messages:
+        refuse("the chat has nothing before its answer")
+    return record.chats(messages, [])[0], answer
+
+
+def prompt_unit(values: Any, as_chat: bool, maker: RowMaker) -> Unit:
+    """No prompt is cut or left out, so that each completion belongs to the record in its place."""
+    record = Record(values, as_chat)
+    asked, answer = read_prompt(record)
+    ids = maker.encoder.prompt(asked)
+    if not 0 < len(ids) <= maker.length:
+        refuse(f"the prompt has {len(ids)} tokens, not from 1 to --length {maker.length}")
+    row = {k: v for k, v in record.values.items() if v is not None and maker.is_kept(k, v)}
+    if answer:
+        row["answer_ids"] = maker.encoder.answer(answer)
+    return Unit([{"input_ids": ids} | row], str(ids))
+
+
+def decode(records: Iterable[tuple[str, Any]], tokenizer: Any, path: Path) -> None:
+    """Writes each completion with its `text` in place of its tokens."""
+    count = 0
+    with replacing(path) as file:
+        for place, record in records:
+            tokens = record.get("tokens") if isinstance(record, dict) else None
+            if not isinstance(tokens, list) or any(
+                type(token) is not int or not 0 <= token < 2**31 for token in tokens
+            ):
+                refuse(f'{place}: expected "tokens", a list of ids as generate writes it')
+            text = tokenizer.decode(
+                tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+            rest = {key: record[key] for key in record if key not in ("tokens", "logprobs", "text")}
+            print(json.dumps({"text": text} | rest, ensure_ascii=False), file=file, flush=True)
+            count += 1
+    say(f"wrote {count} texts to {path}")

@@ -1,0 +1,40 @@
+// The flags of generation, which generate and grpo share.
+#pragma once
+
+#include <berth/models/generate.hpp>
+
+#include "flags.hpp"
+
+namespace examples {
+
+struct sampling_flags {
+  berth::generation_options options;
+  bool ignore_eos = false;
+  std::vector<std::int32_t> stop{};
+
+  void add_to(CLI::App& app) {
+    const flags add(app);
+    add.number("--new-tokens", options.new_tokens, 0, "The most tokens of a completion")
+        ->capture_default_str();
+    add.number("--samples", options.samples, 1, "Completions of each prompt")
+        ->capture_default_str();
+    add.number("--temperature", options.sampling.temperature, 0,
+               "Divides the logits; 0 takes the likeliest token")
+        ->capture_default_str();
+    add.number("--top-k", options.sampling.top_k, 0, "Draw only from so many likeliest tokens");
+    add.number("--top-p", options.sampling.top_p, 0,
+               "Draw only from the likeliest tokens that have so much probability");
+    app.add_flag("--ignore-eos", ignore_eos, "Go on past the model's stop tokens");
+    add.number("--stop", stop, 0, "Also stop at these token ids")->delimiter(',')->take_all();
+  }
+
+  /// With the stop tokens.
+  berth::generation_options options_for(const berth::model_weights& weights) const {
+    berth::generation_options all = options;
+    if (!ignore_eos) all.stop_tokens = stop_tokens_of(weights);
+    all.stop_tokens.insert(all.stop_tokens.end(), stop.begin(), stop.end());
+    return all;
+  }
+};
+
+}  // namespace examples

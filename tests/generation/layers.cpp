@@ -1,0 +1,106 @@
+// The cache and the products with few rows, against the layers that training uses.
+#include <berth/berth.hpp>
+
+#include "support/test.hpp"
+
+using namespace berth;
+using namespace testing;
+
+namespace {
+
+template <class D>
+tensor<float, D> wavy(const shape& extents, float phase) {
+  std::vector<float> values(static_cast<std::size_t>(extents.elements()));
+  for (std::size_t i = 0; i < values.size(); ++i)
+    values[i] = std::sin(phase + static_cast<float>(i * i % 1009));
+  return reshape(from_vector<float, D>(values), extents);
+}
+
+template <class D>
+std::size_t bytes_for(const cache_plan& plan, std::int64_t window) {
+  const decoding scope;
+  const key_value_cache<D> cache(plan);
+  const auto x = zeros<float, D>({plan.prompts[0], 2, 16});
+  cached_attention(x, x, x, cache, {.window = window});
+  return cache.bytes();
+}
+
+}  // namespace
+
+DEVICE_TEST("a step through the cache is the last row of causal attention") {
+  constexpr std::int64_t prompt = 130, steps = 7;
+  const auto q = wavy<D>({prompt + steps, 4, 12}, 1);
+  const auto k = wavy<D>({prompt + steps, 2, 12}, 2), v = wavy<D>({prompt + steps, 2, 12}, 3);
+  for (const attention_options& options :
+       {attention_options{}, {.window = 3}, {.window = 100, .scale = 0.7F, .softcap = 2}}) {
+    const auto whole = cached_attention(q, k, v, key_value_cache<D>{}, options);
+    for (const std::int64_t samples : {1, 2}) {
+      const decoding scope;
+      const key_value_cache<D> cache({{prompt}, samples, steps});
+      const auto start = [&](const auto& x) { return slice(x, 0, 0, prompt); };
+      cached_attention(start(q), start(k), start(v), cache, options);
+      for (std::int64_t t = prompt; t < prompt + steps; ++t) {
+        const auto row = [&](const auto& x) {
+          return slice(x, 0, t, t + 1) + zeros<float, D>({samples, 1, 1});
+        };
+        const auto got = cached_attention(row(q), row(k), row(v), cache, options);
+        CHECK(largest_error(doubles(to_vector(got)), doubles(to_vector(row(whole)))) < 1e-5);
+      }
+    }
+  }
+}
+
+DEVICE_TEST("a transferred cache goes on from the same keys, apart from the first") {
+  const decoding scope;
+  const key_value_cache<D> cache({{5}, 1, 1});
+  const auto prompt = wavy<D>({5, 1, 8}, 1), x = wavy<D>({1, 1, 8}, 2);
+  cached_attention(prompt, prompt, prompt, cache);
+  const auto there = transfer<Other>(cache);
+  const auto y = transfer<Other>(x);
+  CHECK(to_vector(cached_attention(y, y, y, there)) == to_vector(cached_attention(x, x, x, cache)));
+}
+
+TEST_CASE("a cache holds a prompt once for all its samples, and only a layer's window") {
+  constexpr std::size_t token = 2UL * 2 * 16 * sizeof(float), sequence = 48;
+  CHECK(bytes_for<cpu<0>>({{500}, 1, 20}, 0) == 520 * token + sequence);
+  CHECK(bytes_for<cpu<0>>({{500}, 8, 20}, 0) == (500 + 8 * 20) * token + 8 * sequence);
+  CHECK(bytes_for<cpu<0>>({{500}, 1, 900}, 16) == 16 * token + sequence);
+  CHECK(bytes_for<cpu<0>>({{500}, 8, 900}, 16) == (15 + 8 * 16) * token + 8 * sequence);
+}
+
+TEST_CASE("a cache refuses what its plan does not have") {
+  using D = cpu<0>;
+  const key_value_cache<D> cache({{3}, 1, 1});
+  const auto attend = [&](std::int64_t tokens, std::int64_t size = 8) {
+    const auto x = zeros<float, D>({tokens, 1, size});
+    cached_attention(x, x, x, cache);
+  };
+  check_usage_error([&] { attend(3); }, {"no gradient", "decoding"});
+  const decoding scope;
+  check_usage_error([&] { attend(2); }, {"no prompt of 2 tokens"});
+  attend(3);
+  check_usage_error([&] { attend(2); }, {"1 sequences", "2 tokens"});
+  check_usage_error([&] { attend(1, 16); }, {"a cache of its own"});
+  check_usage_error([&] { cache.keep({1}); }, {"keep has 1"});
+  attend(1);
+  check_usage_error([&] { attend(1); }, {"full"});
+}
+
+DEVICE_TEST("few rows are multiplied with a quantized weight without a copy of it") {
+  using enum quant_format;
+  for (const quant_format format : {nf4, nf4_double, fp4, int8, fp8}) {
+    for (const std::int64_t inputs : {256, 200}) {
+      const linear<float, D> layer{quantize(wavy<D>({34, inputs}, 1), format), {}, {}};
+      for (const std::int64_t rows : {1, 5}) {
+        INFO(std::string(to_string(format)), " ", rows, " x ", inputs);
+        const auto x = wavy<D>({rows, inputs}, 2);
+        const auto want = doubles(to_vector(layer(x)));
+        const decoding scope;
+        reset_peak_memory<D>();
+        const std::size_t before = memory_usage<D>().in_use;
+        CHECK(relative_error(doubles(to_vector(layer(x))), want) < 1e-6);
+        CHECK(memory_usage<D>().peak - before < static_cast<std::size_t>(34 * inputs));
+      }
+    }
+  }
+}

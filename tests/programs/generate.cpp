@@ -1,0 +1,83 @@
+// generate's flags and its output.
+#include <nlohmann/json.hpp>
+
+#include "support/program.hpp"
+
+using namespace testing;
+using nlohmann::json;
+
+namespace {
+
+struct generate_run : scratch_folder {
+  explicit generate_run(const std::string& name)
+      : model(fixtures() / "models" / name),
+        expected(
+            json::parse(contents_of(fixtures() / "generation" / (name + ".json")))["prompts"]) {
+    std::ofstream file(data());
+    for (const json& each : expected) file << json{{"input_ids", each["input_ids"]}} << "\r\n";
+  }
+
+  std::filesystem::path data() const { return path() / "prompts.jsonl"; }
+
+  outcome attempt(const words& more) const {
+    const char* program = BERTH_EXAMPLES_BUILD_DIR "/generate";
+    return running_program(words{program, "--model", model, "--data", data(), "--devices", "cpu:0",
+                                 "--new-tokens", "24", "--ignore-eos"} +
+                           more)
+        .wait();
+  }
+
+  std::vector<json> lines(const words& more) const {
+    const outcome result = attempt(more);
+    REQUIRE(result.error == "");
+    std::vector<json> all;
+    std::istringstream out(result.out);
+    for (std::string line; std::getline(out, line);) all.push_back(json::parse(line));
+    return all;
+  }
+
+  std::filesystem::path model;
+  json expected;
+};
+
+}  // namespace
+
+TEST_CASE("generate writes transformers' answers, a line a prompt") {
+  const generate_run run("gemma3");
+  for (const words& layout : {words{}, {"--devices", "cpu:0,cpu:1", "--batch", "1"}}) {
+    const std::vector<json> got = run.lines(layout);
+    REQUIRE(got.size() == run.expected.size());
+    for (std::size_t i = 0; i < got.size(); ++i) {
+      CHECK(got[i]["tokens"] == run.expected[i]["tokens"]);
+      CHECK(largest_error(got[i]["logprobs"], run.expected[i]["logprobs"]) < 1e-4);
+    }
+  }
+}
+
+TEST_CASE("generate samples alike in any batch, stops, and takes an adapter") {
+  const generate_run run("llama-bf16");
+  const words drawing{"--temperature", "1", "--samples", "2"};
+  const std::vector<json> all = run.lines(drawing);
+  REQUIRE(all.size() == 2 * run.expected.size());
+  CHECK(all[0]["tokens"] != all[1]["tokens"]);
+  CHECK(run.lines(drawing + words{"--batch", "1"}).back()["tokens"] == all.back()["tokens"]);
+
+  const json first = run.expected[0]["tokens"][0];
+  const json stopped = run.lines({"--stop", first.dump()})[0];
+  CHECK(stopped["tokens"] == json::array({first}));
+  CHECK(stopped["stopped"] == true);
+  const json adapted = run.lines({"--adapter", fixtures() / "train/llama-bf16/adapter"})[0];
+  CHECK(largest_error(adapted["logprobs"], run.expected[0]["logprobs"]) > 1e-3);
+}
+
+TEST_CASE("generate refuses in one line, before it writes anything") {
+  const generate_run run("llama-bf16");
+  check_refusal(run.attempt({"--top-p", "0.9"}), {"--temperature"});
+  check_refusal(run.attempt({"--temperature", "1", "--top-p", "2"}), {"top-p"});
+  check_refusal(run.attempt({"--new-tokens", "100000", "--max-memory", "10MB"}),
+                {"does not fit", "--new-tokens"});
+  std::ofstream(run.data()) << R"({"input_ids": [1]})" << '\n' << R"({"input_ids": [99999]})";
+  const outcome result = run.attempt({});
+  check_refusal(result, {"line 2", "99999"});
+  CHECK(result.out.empty());
+}
