@@ -17,11 +17,11 @@ tensor<float, D> wavy(const shape& extents, float phase) {
 }
 
 template <class D>
-std::size_t bytes_for(const cache_plan& plan, std::int64_t window) {
+std::size_t bytes_for(const cache_plan& plan, const attention_options& options = {}) {
   const decoding scope;
   const key_value_cache<D> cache(plan);
   const auto x = zeros<float, D>({plan.prompts[0], 2, 16});
-  cached_attention(x, x, x, cache, {.window = window});
+  cached_attention(x, x, x, cache, options);
   return cache.bytes();
 }
 
@@ -62,10 +62,10 @@ DEVICE_TEST("a transferred cache goes on from the same keys, apart from the firs
 
 TEST_CASE("a cache holds a prompt once for all its samples, and only a layer's window") {
   constexpr std::size_t token = 2UL * 2 * 16 * sizeof(float), sequence = 48;
-  CHECK(bytes_for<cpu<0>>({{500}, 1, 20}, 0) == 520 * token + sequence);
-  CHECK(bytes_for<cpu<0>>({{500}, 8, 20}, 0) == (500 + 8 * 20) * token + 8 * sequence);
-  CHECK(bytes_for<cpu<0>>({{500}, 1, 900}, 16) == 16 * token + sequence);
-  CHECK(bytes_for<cpu<0>>({{500}, 8, 900}, 16) == (15 + 8 * 16) * token + 8 * sequence);
+  CHECK(bytes_for<cpu<0>>({{500}, 1, 20}) == 520 * token + sequence);
+  CHECK(bytes_for<cpu<0>>({{500}, 8, 20}) == (500 + 8 * 20) * token + 8 * sequence);
+  CHECK(bytes_for<cpu<0>>({{500}, 1, 900}, {.window = 16}) == 16 * token + sequence);
+  CHECK(bytes_for<cpu<0>>({{500}, 8, 900}, {.window = 16}) == (15 + 8 * 16) * token + 8 * sequence);
 }
 
 TEST_CASE("a cache refuses what its plan does not have") {

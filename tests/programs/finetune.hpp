@@ -134,6 +134,9 @@ inline double final_weight_error(const fixture_run& run) {
   return relative_error(got, want);
 }
 
+/// A step at this rate leaves the weights finite, but not the next loss.
+inline constexpr const char* too_fast = "1e37";
+
 inline const words eight_steps{"--steps", "8", "--no-shuffle"};
 
 }  // namespace testing

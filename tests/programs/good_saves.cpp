@@ -14,7 +14,7 @@ bool all_finite(const fs::path& file) {
 TEST_CASE("a run that diverges goes back to its last good save, and resumes from that") {
   for (const char* name : {"llama-tied-full", "qwen2"}) {
     const auto unbroken = fixture_run(name).train({"--steps", "6"});
-    for (const char* rate : {"1e12", "1e30", "1e38"}) {
+    for (const char* rate : {"1e12", "1e30", too_fast, "1e38"}) {
       INFO(std::string(name), " at ", std::string(rate));
       const fixture_run run(name);
       run.train({"--steps", "3"});
@@ -30,7 +30,7 @@ TEST_CASE("a run that diverges goes back to its last good save, and resumes from
 
 TEST_CASE("a first save from which no step is finite is not resumed") {
   const fixture_run run("llama-tied-full");
-  check_refusal(run.attempt({"--lr", "1e38", "--save-every", "1"}), {"step 2", "not finite"});
+  check_refusal(run.attempt({"--lr", too_fast, "--save-every", "1"}), {"step 2", "not finite"});
   CHECK(run.saved_step("failed") == 1);
   check_steps(run.train(eight_steps + words{"--resume"}), run.expected["steps"]);
 }
@@ -52,7 +52,7 @@ TEST_CASE("a run's last save replaces the one before it only if a step from it i
   const fixture_run run("llama-tied-full");
   run.train({"--steps", "2"});
   const std::string good = contents_of(run.out() / "model.safetensors");
-  check_refusal(run.attempt({"--steps", "3", "--resume", "--lr", "1e38"}), {"not finite"});
+  check_refusal(run.attempt({"--steps", "3", "--resume", "--lr", too_fast}), {"not finite"});
   CHECK(contents_of(run.out() / "model.safetensors") == good);
 }
 
@@ -61,7 +61,7 @@ TEST_CASE("resuming falls back from a save that was killed before it was tried")
   good.train({"--steps", "1", "--no-shuffle"});
   const fixture_run run("llama-tied-full");
   run.train({"--steps", "1", "--no-shuffle"});
-  run.attempt({"--steps", "2", "--no-shuffle", "--resume", "--lr", "1e38"});
+  run.attempt({"--steps", "2", "--no-shuffle", "--resume", "--lr", too_fast});
   // The folder as it was while the save of step 2 was on trial.
   fs::rename(run.out() / "failed", run.path() / "trial");
   fs::rename(run.out(), run.path() / "trial/.previous");

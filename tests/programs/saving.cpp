@@ -127,12 +127,12 @@ TEST_CASE("an earlier save survives a full disk, and a new run in its folder") {
 TEST_CASE("the steps before one that fails are kept apart from the last save, and resume") {
   const fixture_run run("llama-tied-full");
   const fs::path failed = run.out() / "failed";
-  const outcome result = run.attempt({"--lr", "1e38"});
+  const outcome result = run.attempt({"--lr", too_fast});
   check_refusal(result, {"step 2 is not finite"});
   check_mentions(result.out, {"saved step 1 in " + failed.string()});
   CHECK_FALSE(exists(run.out() / "training_state.safetensors"));
   const fixture_run one_step("llama-tied-full");
-  one_step.train({"--lr", "1e38", "--steps", "1"});
+  one_step.train({"--lr", too_fast, "--steps", "1"});
   CHECK(contents_of(failed / "training_state.safetensors") ==
         contents_of(one_step.out() / "training_state.safetensors"));
   check_mentions(run.attempt({"--resume", "--steps", "1"}).out,

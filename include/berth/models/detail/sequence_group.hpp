@@ -41,7 +41,7 @@ class sequence_group {
                  std::span<const std::vector<std::int32_t>> prompts, std::span<const u64> keys,
                  std::span<completion> results)
       : model_(&model), options_(&options), prompts_(prompts), head_place_(&model.head.place()) {
-    cache_plan plan{{}, options.samples, options.new_tokens - 1};
+    cache_plan plan{{}, options.samples, larger<i64>(options.new_tokens - 1, 0)};
     for (std::size_t i = 0; i < prompts.size(); ++i) {
       plan.prompts.push_back(std::ssize(prompts[i]));
       for (i64 sample = 0; sample < options.samples; ++sample) {

@@ -48,6 +48,11 @@ struct slot_finder : walker {
   template <class X>
   static constexpr bool takes = Resident<X> || is_linear<X> || OneOf<X, parameter, parameter_list>;
 
+  /// A `key_value_cache` is no part of a model's file.
+  template <class X>
+    requires Resident<std::remove_cv_t<X>> && requires(X x) { x.keep({}); }
+  void take(const std::string& /*path*/, X& /*cache*/) {}
+
   template <class X>
     requires Resident<std::remove_cv_t<X>>
   void take(const std::string& path, X& x) {
