@@ -14,6 +14,7 @@ import os
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -119,6 +120,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     device = peers.torch_device(args.device)
+    ran = False
     for weights in ("f32", "bf16", "nf4"):
         flags = ["--device", args.device, "--rounds", args.rounds, "--only", weights]
         case = json.loads(run(args.program, "--json", *flags))
@@ -132,9 +134,11 @@ def main() -> None:
             try:
                 found = measure(case, device, args.rounds)
                 cells = [f"{found[b]:6.1f} (berth {own[b] / found[b]:.2f} x)" for b in own]
+                ran = True
             except Exception as error:
                 cells = [peers.absence(error)]
             print(f"  {name:<14}", *cells, sep="    ", flush=True)
+    sys.exit(0 if ran else peers.NO_PEER_RAN)
 
 
 if __name__ == "__main__":

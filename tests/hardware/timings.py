@@ -15,14 +15,14 @@ from stage import Check, Stage, not_built
 Steps = Iterator[Check | Result]
 Line = dict[str, Any]
 
-BENCHMARKS = ["losses", "dequantize", "load", "step"]
+BENCHMARKS = ["losses", "dequantize", "load", "step", "generate"]
 LEDGER = "benchmark_ledger"
 CARD = "cuda:0"
 
 
 def timed(stage: Stage, program: str, name: str, *flags: str, judge: Judge = by_status) -> Check:
-    # These two are too large for the simulator to compute, so it only checks their calls.
-    idle = stage.build.simulated and program in ("load", "step")
+    # These are too large for the simulator to compute, so it only checks their calls.
+    idle = stage.build.simulated and program in ("load", "step", "generate")
     variables = {"BERTH_SIMULATOR_KERNELS": "0"} if idle else {}
     return Check(name, [stage.build.benchmark(program), *flags], judge, variables, True)
 
@@ -73,6 +73,15 @@ def weights(stage: Stage) -> Steps:
         yield timed(stage, "load", "loading", CARD, *["1"] * simulated)
     else:
         yield not_built("loading", load)
+
+
+def generation(stage: Stage) -> Steps:
+    if not stage.make(target := stage.build.benchmark_target("generate")):
+        yield not_built("generation", target)
+        return
+    brief = ["--only", "nf4", "--rounds", "1"] if stage.build.simulated else []
+    yield timed(stage, "generate", "generation", "--device", CARD, *brief)
+    yield beside_peers(stage, "generate_peers.py", "generate", "generation")
 
 
 def beside_the_ledger(case: str, entry: Line | None, simulated: bool, outcome: Outcome) -> Verdict:

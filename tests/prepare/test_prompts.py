@@ -3,7 +3,17 @@
 import prepare as program
 import pytest
 from support import (
-    BOS_MODEL, END, MODEL, chat, lines, read, system, text, tokenizer_of, transformers_ids, user,
+    BOS_MODEL,
+    END,
+    MODEL,
+    chat,
+    lines,
+    read,
+    system,
+    text,
+    tokenizer_of,
+    transformers_ids,
+    user,
 )
 
 

@@ -73,11 +73,11 @@ TEST_CASE("--keep-best keeps the save with the lowest evaluation loss, also over
   const fixture_run run("qwen2");
   const words flags{"--eval",  run.folder / "data.jsonl", "--eval-every", "1", "--keep-best",
                     "--resume"};
-  run.train(flags + words{"--steps", "3"});
+  run.train(flags + words{"--steps", "4", "--lr", "1e-2"});
   const auto steps = run.train(flags + words{"--steps", "6", "--lr", "3"});
   const auto best = std::ranges::min_element(
       steps, {}, [](const json& step) { return step["eval_loss"].get<double>(); });
-  REQUIRE((*best)["step"] < 6);
+  REQUIRE((*best)["step"] <= 4);
   CHECK(run.saved_step("best") == (*best)["step"].get<int>());
   CHECK(loss_of(run, fixtures() / "models/qwen2", {"--adapter", run.out() / "best"}) ==
         doctest::Approx((*best)["eval_loss"].get<double>()));

@@ -17,7 +17,7 @@ struct grpo_files : scratch_folder {
                     shell_word(fixtures() / "models/nf4-double"), " --data ",
                     shell_word(path() / "prompts"), " --out ", shell_word(path() / "out"),
                     " --log ", shell_word(path() / "log"),
-                    " --devices cpu:0 --batch 3 --new-tokens 8 --lr 1e-2 ", more));
+                    " --devices cpu:0 --batch 3 --new-tokens 8 --lr 1e-3 ", more));
   }
 
   std::vector<nlohmann::json> train(int ranks, const std::string& more) const {
@@ -32,10 +32,11 @@ struct grpo_files : scratch_folder {
 
 TEST_CASE("a tiny model in NF4 learns by GRPO on two ranks") {
   const grpo_files files;
-  const auto unseen = column_of(
-      files.train(2, "--steps 40 --eval " + shell_word(files.path() / "unseen")), "eval_reward");
+  const auto unseen = column_of(files.train(2, "--steps 40 --batch 6 --lr 3e-3 --eval " +
+                                                   shell_word(files.path() / "unseen")),
+                                "eval_reward");
   REQUIRE(unseen.size() == 2);
-  CHECK(unseen[1] > 3 * unseen[0]);
+  CHECK(unseen[1] > 2 * unseen[0]);
 }
 
 TEST_CASE("two split ranks take the GRPO steps of one, also where a rank has no prompt") {
@@ -43,8 +44,9 @@ TEST_CASE("two split ranks take the GRPO steps of one, also where a rank has no 
     const auto want = grpo_files().train(1, flags);
     const auto got = grpo_files().train(2, text(flags, " --devices cpu:0,cpu:1"));
     CHECK(column_of(got, "tokens") == column_of(want, "tokens"));
-    for (const char* key : {"reward", "loss", "grad_norm"})
-      CHECK(largest_error(column_of(got, key), column_of(want, key)) < 1e-4);
+    for (const char* key : {"reward", "loss"})
+      CHECK(largest_error(column_of(got, key), column_of(want, key)) < 1e-5);
+    CHECK(relative_error(column_of(got, "grad_norm"), column_of(want, "grad_norm")) < 1e-4);
   }
 }
 

@@ -70,8 +70,17 @@ def test_a_real_model_starts_at_the_loss_of_transformers(finetune, smollm, chat_
     assert steps[-1]["loss"] < steps[0]["loss"] / 2
 
 
-def test_the_walk_through_teaches_what_peft_then_generates(finetune, smollm, chat_rows, tmp_path):
+def test_the_walk_through_teaches_the_answers(finetune, programs, smollm, chat_rows, tmp_path):
     finetune(smollm, chat_rows, "--quantize", "nf4", "--steps", 30, "--lr", 1e-3)
+    prepare = [sys.executable, ROOT / "examples" / "prepare.py"]
+    questions, said = tmp_path / "questions.jsonl", tmp_path / "said.jsonl"
+    run(*prepare, "--prompts", smollm, CHAT, questions)
+    flags = ["--model", smollm, "--quantize", "nf4", "--adapter", tmp_path / "out"]
+    said.write_text(run(programs / "generate", *flags, "--data", questions, "--devices", "cpu:0"))
+    texts = run(*prepare, "--decode", smollm, said, "/dev/stdout").splitlines()
+    answers = [row["messages"][-1]["content"] for row in rows_in(CHAT)]
+    assert [json.loads(line)["text"] for line in texts] == answers
+
     model = PeftModel.from_pretrained(load(smollm), tmp_path / "out")
     tokenizer = AutoTokenizer.from_pretrained(smollm)
     for row in rows_in(CHAT)[::2]:
