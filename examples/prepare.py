@@ -7,8 +7,8 @@
 
 The input is JSON, JSON Lines, CSV, Parquet or plain text, perhaps gzipped. It holds chats (OpenAI,
 ShareGPT or Alpaca), prompts and completions, preference pairs, or texts. Chats go through the
-model's own template, and only the assistant's turns get labels. With --prompts it makes the input of
-generate and grpo, and --decode turns generate's output into text. See docs/prepare.md.
+model's own template, and only the assistant's turns get labels. With --prompts it makes the input
+of generate and grpo, and --decode turns generate's output into text. See docs/prepare.md.
 """
 
 import argparse

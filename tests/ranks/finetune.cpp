@@ -142,7 +142,7 @@ TEST_CASE("finetune refuses ranks that differ in their flags or type") {
 
 TEST_CASE("finetune's ranks let the first save the steps before a loss that is not finite") {
   const scratch_folder out;
-  const job run(text(finetune(2, "cpu:0"), " --lr 1e38 --out ", shell_word(out.path())));
+  const job run(text(finetune(2, "cpu:0"), " --lr 1e37 --out ", shell_word(out.path())));
   run.check_failed({"step 2 is not finite", "saved step 1"});
   CHECK(exists(out.path() / "failed/training_state.safetensors"));
 }

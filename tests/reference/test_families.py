@@ -58,7 +58,7 @@ def test_a_model_that_transformers_writes_has_its_gradient(finetune, tmp_path, n
     [
         *[(name, {}) for name in FAMILIES],
         *[(name, {"rope_scaling": YARN}) for name in ["gemma2", "gemma3", "mistral", "qwen3"]],
-        ("llama-bf16", {"rope_scaling": YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False}}),
+        ("llama-bf16", {"rope_scaling": YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False}},),
         ("mistral", {"rope_scaling": YARN | {"attention_factor": 1.5}}),
         ("mistral", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
         ("mistral", {"rope_scaling": YARN | {"factor": None}}),
@@ -66,7 +66,7 @@ def test_a_model_that_transformers_writes_has_its_gradient(finetune, tmp_path, n
         ("mistral", {"rope_scaling": YARN, "original_max_position_embeddings": 32}),
         ("mistral", {"rope_scaling": YARN, "rope_parameters": {"rope_theta": 50.0}}),
         ("mistral", {"sliding_window": None, "rms_norm_eps": ABSENT, "rope_theta": ABSENT}),
-        ("mistral", {"layer_types": ["full_attention"] + 2 * ["sliding_attention"], "head_dim": 16}),
+        ("mistral", {"layer_types": ["full_attention"] + 2 * ["sliding_attention"], "head_dim": 16},),
         ("mistral", {"attention_bias": True, "partial_rotary_factor": 0.5, "pad_token_id": -3}),
         ("llama-bf16", {"sliding_window": 4, "final_logit_softcapping": 1.0, "pretraining_tp": 2}),
         ("qwen2-yarn", {"use_sliding_window": True}),
