@@ -137,7 +137,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         check(args)
         if args.decode:
-            records = read_records(args.input, "jsonl", args.encoding)
+            records = read_records(args.input, "json", args.encoding)
             return decode(records, load_tokenizer(args.model), args.output)
         folder = fetch(args.model)
         split = Split(args.eval, args.eval_share or 0.05, args.seed) if args.eval else None
