@@ -62,14 +62,15 @@ def check_outputs(outputs: list[Path], inputs: dict[Path, str]) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe or a device, which cannot be replaced."""
-    return path.exists() and not path.is_file()
+    """A pipe, a device, or whatever the shell has opened for us. None can be replaced."""
+    inherited = str(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/"))
+    return inherited or (path.exists() and not path.is_file())
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     if is_stream(path):
-        with path.open("w", encoding="utf-8") as file:
+        with path.open("a", encoding="utf-8") as file:
             yield file
         return
     path = path.resolve()

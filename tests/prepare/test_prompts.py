@@ -96,3 +96,12 @@ def test_decoding_gives_each_completion_its_text_on_one_line(tmp_path, capsys):
     with pytest.raises(SystemExit, match=r'tokens\.jsonl:2: expected "tokens"'):
         program.main(arguments)
     assert len(read(output)) == 2
+
+
+def test_an_output_that_the_shell_has_opened_keeps_what_it_had(tmp_path):
+    source, output = tmp_path / "tokens.jsonl", tmp_path / "texts.jsonl"
+    source.write_text(lines([{"tokens": tokenizer_of(MODEL)("new")["input_ids"]}]))
+    output.write_text(lines([{"text": "old"}]))
+    with output.open("a") as file:
+        program.main([str(MODEL), str(source), f"/dev/fd/{file.fileno()}", "--decode"])
+    assert read(output) == [{"text": "old"}, {"text": "new"}]
