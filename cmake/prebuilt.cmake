@@ -3,7 +3,7 @@ if(NOT berth_blas_FOUND OR NOT berth_hana_FOUND OR NOT berth_json_FOUND)
   return()
 endif()
 
-# The files of prebuilt.hpp go into units, which compile side by side. Those for generation are a
+# The files of prebuilt.hpp go into units, which compile side by side. Those that finetune does not use are a
 # library of their own, so that berth's first example need not wait for them.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${berth_INCLUDE_DIR}/berth/prebuilt.hpp)
 add_library(berth_prebuilt_training STATIC EXCLUDE_FROM_ALL)
@@ -30,7 +30,7 @@ block()
 
   set(only_io "/(model_file|training_state)\\.hpp")
   berth_add_unit(berth_prebuilt decoding "/impl/(cache|decoding|sample)\\.hpp" "^$")
-  berth_add_unit(berth_prebuilt decoding_host "/impl/(generate|grpo)\\.hpp" "^$")
+  berth_add_unit(berth_prebuilt more_host "/impl/(generate|grpo|split_loss|spread_types)\\.hpp" "^$")
   berth_add_unit(berth_prebuilt_training core "<berth/(detail|tensor|ops|quant|optim)/" "${only_io}")
   berth_add_unit(berth_prebuilt_training layers "<berth/(loss|nn)/" "${only_io}")
   berth_add_unit(berth_prebuilt_training host . "^$")

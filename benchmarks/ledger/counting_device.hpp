@@ -29,8 +29,13 @@ class counting_device final : public berth::detail::gpu_device {
     capability_ = capability;
     account_ = {};
     decoding_ = false;
+    received_bytes = 0;
+    host_waits = 0;
   }
   const account& counted() const { return account_; }
+
+  double received_bytes = 0;  ///< from other cards
+  i64 host_waits = 0;
 
   /// All that is launched inside the profiler ranges "attention" and "loss" is of that kind. Each
   /// range "next token" starts a new account.
@@ -65,12 +70,14 @@ class counting_device final : public berth::detail::gpu_device {
     count(kind::elementwise, "upload", {.bytes = static_cast<double>(bytes)});
   }
 
-  void copy(lane, void*, device&, const void*, std::size_t bytes) override {
+  void copy(lane, void*, device& source, const void*, std::size_t bytes) override {
+    if (&source != this) received_bytes += static_cast<double>(bytes);
     count(kind::elementwise, "copy", {.bytes = 2 * static_cast<double>(bytes)});
   }
 
   /// Every value reads the same, so that attention's trial finds no difference.
   void download(void* to, const void*, std::size_t bytes) override {
+    ++host_waits;
     std::fill_n(static_cast<char*>(to), bytes, '?');
   }
 
@@ -89,9 +96,11 @@ class counting_device final : public berth::detail::gpu_device {
 
  private:
   struct passed final : berth::detail::event_state {
-    using event_state::event_state;
-    void wait() const override {}
+    explicit passed(counting_device* card) : event_state(card), owner(card) {}
+    void wait() const override { ++owner->host_waits; }
     double seconds() const override { return 0; }
+
+    counting_device* owner;
   };
 
   /// Aligned as CUDA's are, and never read or written.
@@ -100,7 +109,7 @@ class counting_device final : public berth::detail::gpu_device {
     return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
   }
   void release(void*, std::size_t, std::span<const event>) noexcept override {}
-  void drain() override {}
+  void drain() override { ++host_waits; }
   std::span<berth::detail::fault> fault_records() override { return faults_; }
 
   int capability_ = 90;

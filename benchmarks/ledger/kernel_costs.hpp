@@ -15,6 +15,7 @@
 #include <berth/detail/backend/kernels/reduce.hpp>
 #include <berth/detail/backend/kernels/rows.hpp>
 #include <berth/detail/backend/kernels/sample.hpp>
+#include <berth/detail/backend/kernels/split_loss.hpp>
 
 #include "counting_device.hpp"
 
@@ -146,7 +147,18 @@ inline work cost(const overflow_guard_kernel& k) { return {words(all(k.extent())
 inline work cost(const finish_epilogue_kernel& k) {
   return {traffic(all(k.extent()), k.chunk.product, k.chunk.weight, k.d_hidden) +
           2 * traffic(all(k.extent()), k.scaled_hidden) +
-          words(k.chunk.rows * divide_up(k.table.vocabulary, epilogue_tile))};
+          words(k.chunk.rows * divide_up(k.chunk.classes, epilogue_tile))};
+}
+inline work cost(const share_offsets_kernel& k) { return {words(k.rows * (k.shards + 3))}; }
+inline work cost(const summarise_epilogue_kernel& k) {
+  return {words(all(k.extent()) + 6 * k.chunk.rows)};
+}
+inline work cost(const merge_shards_kernel& k) { return {words(6 * k.rows * (k.shards + 2))}; }
+inline work cost(const summarise_shard_kernel& k) {
+  return {traffic(all(k.extent()), k.own.logits)};
+}
+inline work cost(const shard_gradient_kernel& k) {
+  return {traffic(all(k.extent()), k.own.logits, k.own.gradient)};
 }
 
 // Decoding
@@ -208,7 +220,9 @@ inline void count_kernels(backend& record) {
   count_as<kind::dequantizing, dequantize_4bit_kernel>(record);
   count_as<kind::loss, scatter_add_rows_kernel, scale_rows_kernel, prepare_labels_kernel,
            select_tokens_kernel, total_loss_kernel, row_pass_kernel, label_logits_kernel,
-           exp_gemm_kernel, overflow_guard_kernel, finish_epilogue_kernel>(record);
+           exp_gemm_kernel, overflow_guard_kernel, finish_epilogue_kernel, share_offsets_kernel,
+           summarise_epilogue_kernel, merge_shards_kernel, summarise_shard_kernel,
+           shard_gradient_kernel>(record);
 }
 
 }  // namespace ledger::costs

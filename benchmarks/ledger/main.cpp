@@ -8,6 +8,7 @@
 #include "../training_step.hpp"
 #include "counting_attention.hpp"
 #include "kernel_costs.hpp"
+#include "split_head.hpp"
 
 namespace {
 
@@ -57,11 +58,18 @@ std::vector<counted_case> cases() {
 
 counting_device& card() { return static_cast<counting_device&>(detail::device_for<gpu<0>>()); }
 
+std::vector<counting_device*> cards() {
+  std::vector<counting_device*> all(8);
+  for (std::size_t i = 0; i < all.size(); ++i)
+    all[i] = &static_cast<counting_device&>(detail::gpu_numbered(static_cast<int>(i)));
+  return all;
+}
+
 detail::backend counting_backend() {
   using namespace detail;
   backend record{
       .tuning = gpu_tuning,
-      .count = [](std::string&) { return 1; },
+      .count = [](std::string&) { return 8; },
       .open = [](const device_request& request) -> std::unique_ptr<device> {
         return std::make_unique<counting_device>(request);
       },
@@ -77,8 +85,12 @@ detail::backend counting_backend() {
 /// Puts the counting device where CUDA, cuDNN and NVTX would be.
 void install_device() {
   detail::backend_of(device_kind::gpu) = counting_backend();
-  detail::profiler.push = [](const char* name) { card().open_range(name); };
-  detail::profiler.pop = [] { card().close_range(); };
+  detail::profiler.push = [](const char* name) {
+    for (counting_device* each : cards()) each->open_range(name);
+  };
+  detail::profiler.pop = [] {
+    for (counting_device* each : cards()) each->close_range();
+  };
   detail::profiler.enabled = true;
 }
 
@@ -107,30 +119,78 @@ json as_json(const total& sum) {
           {"ms", 1e3 * sum.seconds}};
 }
 
-void print_json(const counted_case& chosen, const account& counted, double peak_gib) {
+/// A case's account, and any figures of its own.
+struct counted_result {
+  account counted;
+  double peak_bytes = 0;
+  json more = json::object();
+};
+
+struct named_case {
+  std::string name, title;
+  std::function<counted_result()> count;
+};
+
+std::vector<named_case> all_cases() {
+  std::vector<named_case> all;
+  for (const counted_case& each : cases()) {
+    all.push_back({each.step.name, each.step.title, [each] {
+                     reset_peak_memory<gpu<0>>();
+                     (each.decodes ? decode : take_steps)(each);
+                     return counted_result{card().counted(),
+                                           static_cast<double>(memory_usage<gpu<0>>().peak)};
+                   }});
+  }
+  const auto add_head = [&](const std::string& name, const char* where, head_count (*count)(int),
+                            int capability) {
+    all.push_back(
+        {name, detail::text("the loss at 4,096 x 256,000, sm_", capability, ", ", where), [=] {
+           const head_count found = count(capability);
+           return counted_result{found.busiest,
+                                 found.peak_bytes,
+                                 {{"summary_mb", found.summary_bytes / 1e6},
+                                  {"hidden_mb", found.hidden_bytes / 1e6},
+                                  {"host_waits", found.host_waits}}};
+         }});
+  };
+  for (const auto& [name, capability] :
+       {std::pair<std::string, int>{"head", 90}, {"head-sm80", 80}}) {
+    add_head(name, "one card", count_split_head<gpu<0>>, capability);
+    add_head(name + "-split", "the busiest of 8 cards",
+             count_split_head<gpu<0>, gpu<1>, gpu<2>, gpu<3>, gpu<4>, gpu<5>, gpu<6>, gpu<7>>,
+             capability);
+  }
+  return all;
+}
+
+void print_json(const named_case& chosen, const counted_result& found) {
+  const account& counted = found.counted;
   json line = as_json(counted.all);
-  line["case"] = chosen.step.name;
-  line["peak_gib"] = peak_gib;
+  line["case"] = chosen.name;
+  line["peak_gib"] = found.peak_bytes / (1 << 30);
+  line.update(found.more);
   for (std::size_t i = 0; i < kind_names.size(); ++i)
     line["kinds"][kind_names[i]] = as_json(counted.by_kind[i]);
   std::cout << line << '\n';
 }
 
-void print_table(const counted_case& chosen, const account& counted, double peak_gib,
-                 bool by_launch) {
+void print_table(const named_case& chosen, const counted_result& found, bool by_launch) {
+  const account& counted = found.counted;
   const auto row = [](const std::string& name, const total& sum) {
     std::printf("  %-28s %8lld %9.1f %9.1f %14.2f\n", name.c_str(),
                 static_cast<long long>(sum.launches), sum.bytes / 1e9, sum.flops / 1e12,
                 1e3 * sum.seconds);
   };
-  std::printf("%s: %s; peak %.2f GiB\n  %-28s %8s %9s %9s %14s\n", chosen.step.name.c_str(),
-              chosen.step.title.c_str(), peak_gib, "", "launches", "GB", "TFLOP", "calculated ms");
+  std::printf("%s: %s; peak %.2f GiB\n  %-28s %8s %9s %9s %14s\n", chosen.name.c_str(),
+              chosen.title.c_str(), found.peak_bytes / (1 << 30), "", "launches", "GB", "TFLOP",
+              "calculated ms");
   for (std::size_t i = 0; i < kind_names.size(); ++i) {
     row(kind_names[i], counted.by_kind[i]);
     if (!by_launch) continue;
     for (const auto& [name, sum] : counted.by_launch[i]) row("  " + name, sum);
   }
   row("the step", counted.all);
+  if (!found.more.empty()) std::printf("  %s\n", found.more.dump().c_str());
 }
 
 }  // namespace
@@ -146,17 +206,11 @@ int main(int argc, char** argv) try {
   install_device();
   std::string others;
   bool any = false;
-  for (const counted_case& each : cases()) {
-    others += " " + each.step.name;
-    if (!only.empty() && each.step.name != only) continue;
+  for (const named_case& each : all_cases()) {
+    others += " " + each.name;
+    if (!only.empty() && each.name != only) continue;
     any = true;
-    reset_peak_memory<gpu<0>>();
-    (each.decodes ? decode : take_steps)(each);
-    const double peak_gib = static_cast<double>(memory_usage<gpu<0>>().peak) / (1 << 30);
-    if (json_lines)
-      print_json(each, card().counted(), peak_gib);
-    else
-      print_table(each, card().counted(), peak_gib, by_launch);
+    json_lines ? print_json(each, each.count()) : print_table(each, each.count(), by_launch);
   }
   detail::require(any, "there is no case '", only, "'; the cases are", others);
   return 0;

@@ -19,10 +19,14 @@ struct scenario {
   berth::split_choice choice;
   std::size_t micro_batches;
   std::size_t max_length = 0;
+  bool shards_optimizer = false;  ///< although the job does not
 };
 
 inline berth::decoder_workload workload_of(job& work, const scenario& trial) {
-  return work.training->workload(trial.type, trial.kind, trial.micro_batches, trial.max_length);
+  auto most =
+      work.training->workload(trial.type, trial.kind, trial.micro_batches, trial.max_length);
+  if (trial.shards_optimizer) most.optimizer_shards = berth::read_launcher().size;
+  return most;
 }
 
 struct remedy {
@@ -46,6 +50,8 @@ inline std::vector<std::vector<remedy>> remedies_for(job& work, const scenario& 
                           [parts](scenario& s) { s.micro_batches = parts; }});
   }
   offer(!now.model.recompute, "--recompute", [](scenario& s) { s.model.recompute = true; });
+  offer(!work.asked.shard_optimizer && berth::read_launcher().size > 1, "--shard-optimizer",
+        [](scenario& s) { s.shards_optimizer = true; });
   if (!work.saved) {  // these would make it another run
     offer(now.type == berth::dtype::f32, "--dtype bf16",
           [](scenario& s) { s.type = berth::dtype::bf16; });

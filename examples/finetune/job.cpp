@@ -82,7 +82,8 @@ training_options options_from(const settings& asked, bool full) {
                  {"--data", asked.data},
                  {"--eval", asked.eval},
                  {"--config", asked.config}},
-      .names = examples::flag_names()};
+      .names = examples::flag_names(),
+      .shard_optimizer = asked.shard_optimizer};
   if (built_in && !asked.steps && !asked.epochs) options.steps = builtin::steps;
   for (const char* file :
        {"adapter_config.json", "adapter_model.safetensors", training_state_file}) {

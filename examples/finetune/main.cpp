@@ -43,6 +43,8 @@ void describe(CLI::App& app, finetune::settings& s) {
              "Parts of a rank's batch (default: 1 on one device, else up to 4 a device)");
   app.add_flag("--recompute", s.recompute,
                "Save memory by running each block again in the backward pass");
+  app.add_flag("--shard-optimizer", s.shard_optimizer,
+               "Keep only each rank's share of AdamW's state on that rank");
 
   add.section("What is trained");
   add.number("--lora-rank", s.lora_rank, 1, "Rank of a new adapter (default 16)");

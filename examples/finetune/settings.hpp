@@ -20,7 +20,7 @@ struct settings {
   std::optional<berth::dtype> type;
   std::string split = "auto";
   std::string max_memory;
-  bool recompute = false;
+  bool recompute = false, shard_optimizer = false;
 
   std::optional<std::int64_t> steps, epochs, micro_batches;
   std::int64_t batch = 8;

@@ -60,6 +60,8 @@ void describe(CLI::App& app, grpo::settings& s, examples::sampling_flags& sampli
   add.number("--micro-batches", run.micro_batches, 1,
              "Parts in which a rank trains on its samples");
   app.add_flag("--recompute", s.recompute, "Save memory by running each block again");
+  app.add_flag("--shard-optimizer", run.shard_optimizer,
+               "Keep only each rank's share of AdamW's state on that rank");
   add.text("--eval", s.eval, "FILE", "Other prompts, whose mean reward is measured first and last");
   add.number("--eval-every", run.evaluate_every, 0, "...and every N steps")->needs("--eval");
   add.number("--save-every", run.save_every, 0,

@@ -42,9 +42,13 @@
 #include <berth/optim/schedule.hpp>
 #include <berth/optim/sgd.hpp>
 #include <berth/optim/training_state.hpp>
+#include <berth/parallel/collectives.hpp>
 #include <berth/parallel/communicator.hpp>
 #include <berth/parallel/gradient_reducer.hpp>
+#include <berth/parallel/layers.hpp>
+#include <berth/parallel/load_sharded.hpp>
 #include <berth/parallel/pipeline.hpp>
+#include <berth/parallel/split_loss.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/enqueue.hpp>

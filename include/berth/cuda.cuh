@@ -10,4 +10,5 @@
 #include <berth/detail/backend/cuda/parts/quant.cuh>
 #include <berth/detail/backend/cuda/parts/runtime.cuh>
 #include <berth/detail/backend/cuda/parts/select.cuh>
+#include <berth/detail/backend/cuda/parts/split_loss.cuh>
 #include <berth/detail/backend/cuda/parts/tensor.cuh>

@@ -20,6 +20,7 @@
 #include <berth/io/detail/impl/safetensors.hpp>
 #include <berth/loss/detail/impl/cross_entropy.hpp>
 #include <berth/loss/detail/impl/linear_cross_entropy.hpp>
+#include <berth/loss/detail/impl/split.hpp>
 #include <berth/models/detail/impl/config.hpp>
 #include <berth/models/detail/impl/costs.hpp>
 #include <berth/models/detail/impl/decoder_core.hpp>
@@ -63,6 +64,8 @@
 #include <berth/parallel/detail/impl/gradient_reducer.hpp>
 #include <berth/parallel/detail/impl/pipeline.hpp>
 #include <berth/parallel/detail/impl/plan.hpp>
+#include <berth/parallel/detail/impl/split_loss.hpp>
+#include <berth/parallel/detail/impl/spread_types.hpp>
 #include <berth/parallel/detail/impl/trace.hpp>
 #include <berth/parallel/detail/impl/transport.hpp>
 #include <berth/quant/detail/impl/loss.hpp>

@@ -67,6 +67,17 @@ class Targets(unittest.TestCase):
         for name, want in least.items():
             self.assertTrue(1 <= self.cases[name]["gb"] * 1e9 / want <= 1.15, name)
 
+    def test_each_of_8_cards_does_an_eighth_of_the_loss(self) -> None:
+        for name in ("head", "head-sm80"):
+            whole, split = self.cases[name], self.cases[name + "-split"]
+            self.assertAlmostEqual(whole["tflop"], 6 * 8192 * 4096 * 256000 / 1e12)
+            self.assertAlmostEqual(split["tflop"], whole["tflop"] / 8)
+            self.assertLessEqual(split["ms"], 1.1 * whole["ms"] / 8)
+            self.assertEqual(split["host_waits"], 0)
+            # Each card tells seven others at most seven numbers a row.
+            self.assertTrue(0 < split["summary_mb"] <= 8 * 7 * 7 * 4 * 8192 / 1e6)
+            self.assertAlmostEqual(split["hidden_mb"], 2 * 7 * 8192 * 4096 * 2 / 1e6)
+
     def test_an_unknown_case_is_refused_with_the_known_ones(self) -> None:
         result = subprocess.run(
             [LEDGER, "--only", "9b"], capture_output=True, text=True, check=False

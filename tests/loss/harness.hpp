@@ -78,8 +78,34 @@ inline bool suits_wgmma(const loss_case& c, const loss_route& route) {
          !c.labels.empty() && route.counted_rows != 0;
 }
 
+/// The calls of a loss. Without a `weight`, the input holds the logits.
 template <class T, class D>
-loss_result run_loss(const loss_case& c, const loss_route& route) {
+struct loss_calls {
+  using values = berth::tensor<T, D>;
+  using indices = berth::tensor<std::int64_t, D>;
+
+  virtual ~loss_calls() = default;
+
+  virtual berth::tensor<float, D> loss(const values& input, const values& weight,
+                                       const indices& labels, const berth::loss_options<D>& options,
+                                       bool log_probs) const {
+    if (log_probs) return token_log_probs(input, weight, labels, options);
+    return weight.has_value() ? linear_cross_entropy(input, weight, labels, options)
+                              : cross_entropy(input, labels, options);
+  }
+
+  virtual void into(const values& input, const values& weight, const indices& labels,
+                    const berth::loss_buffers<T, D>& buffers,
+                    const berth::loss_options<D>& options) const {
+    if (weight.has_value())
+      return linear_cross_entropy_into(input, weight, labels, buffers, options);
+    cross_entropy_into(input, labels, buffers, options);
+  }
+};
+
+template <class T, class D>
+loss_result run_loss(const loss_case& c, const loss_route& route,
+                     const loss_calls<T, D>& calls = {}) {
   using namespace berth;
   const wgmma_watch watch;
   const shape tokens{c.batch, c.length};
@@ -133,15 +159,11 @@ loss_result run_loss(const loss_case& c, const loss_route& route) {
     loss_buffers<T, D> buffers{.loss = loss, .d_input = written, .upstream = upstream};
     if (trained) buffers.d_weight = d_weight = full<float, D>(weight.shape(), NAN);
     if (with_bias) buffers.d_bias = d_bias = full<float, D>(bias.shape(), NAN);
-    if (c.fused())
-      linear_cross_entropy_into(input, weight, labels, buffers, options);
-    else
-      cross_entropy_into(input, labels, buffers, options);
+    calls.into(input, weight, labels, buffers, options);
     d_input = cast<float>(written);
   } else {
-    loss = route.as_log_probs ? -token_log_probs(input, weight, labels, options)
-           : c.fused()        ? linear_cross_entropy(input, weight, labels, options)
-                              : cross_entropy(input, labels, options);
+    loss = calls.loss(input, weight, labels, options, route.as_log_probs);
+    if (route.as_log_probs) loss = -loss;
     backward(loss, upstream.has_value() ? upstream : ones<float, D>(loss.shape()));
     d_input = leaf.grad();
     if (trained) d_weight = weight.grad();

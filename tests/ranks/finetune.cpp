@@ -5,6 +5,7 @@
 
 #include <fstream>
 #include <ranks/job.hpp>
+#include <regex>
 #include <support/prompts.hpp>
 
 using namespace testing;
@@ -18,19 +19,26 @@ struct fixture_run {
       : folder(fixtures() / "train" / name),
         expected(json::parse(std::ifstream(folder / "expected.json"))) {}
 
-  /// Runs `command`, which is a launcher, a program and a layout, and returns its log.
-  std::vector<json> train(const std::string& command, int steps, int batch,
-                          const std::filesystem::path& data, const std::string& more = "") {
-    const scratch_folder out;
+  /// `command` is a launcher, a program and a layout.
+  job attempt(const std::string& command, int steps, int batch, const std::filesystem::path& data,
+              const std::string& more) const {
     const json& optimizer = expected["optimizer"];
-    const job run(text(
+    return job(text(
         command, " --dtype f32 --no-shuffle --model ",
         shell_word(fixtures() / expected["model"].get<std::string>()), " --data ", shell_word(data),
         expected["adapter"].is_null() ? " --full" : " --adapter " + shell_word(folder / "adapter"),
         " --steps ", steps, " --batch ", batch, " --lr ", optimizer["lr"].dump(),
         " --weight-decay ", optimizer["weight_decay"].dump(), " --clip ",
-        expected["max_grad_norm"].dump(), " --log ", shell_word(out.path() / "log"), " --out ",
-        shell_word(out.path() / "out"), more));
+        expected["max_grad_norm"].dump(), more));
+  }
+
+  /// The log of a run that must succeed.
+  std::vector<json> train(const std::string& command, int steps, int batch,
+                          const std::filesystem::path& data, const std::string& more = "") {
+    const scratch_folder out;
+    const job run = attempt(command, steps, batch, data,
+                            text(" --log ", shell_word(out.path() / "log"), " --out ",
+                                 shell_word(out.path() / "out"), more));
     output = run.output;
     INFO(command, "\n", output);
     REQUIRE(run.status == 0);
@@ -113,6 +121,63 @@ TEST_CASE("finetune resumes on another number of ranks") {
   fixture_run::compare(log, run.expected["steps"], 8);
 }
 
+TEST_CASE("the fixture runs hold with a sharded optimizer") {
+  for (const char* name : {"llama-tied-full", "nf4-double"}) {
+    fixture_run run(name);
+    run.check(finetune(2, "cpu:0,cpu:1 --shard-optimizer"));
+    run.check(finetune(3, "cpu:0 --shard-optimizer"));
+    // The same sums in the same order, so the same digits.
+    const std::string flags = " --dtype f16 --decay-only-matrices --weight-decay 1";
+    for (const int ranks : {2, 3}) {
+      const auto in_f16 = [&](const char* layout) {
+        return column_of(run.train(finetune(ranks, layout), 4, 8, run.folder / "data.jsonl", flags),
+                         "loss");
+      };
+      CHECK(in_f16("cpu:0 --shard-optimizer") == in_f16("cpu:0"));
+    }
+  }
+}
+
+TEST_CASE("the plan counts only a rank's share of a sharded optimizer") {
+  const auto planned = [](const char* layout) {
+    const job run(finetune(3, layout) + " --steps 0");
+    std::smatch found;
+    REQUIRE_MESSAGE(
+        std::regex_search(run.output, found, std::regex(R"(head +\S+ MiB +\S+ MiB +(\S+) MiB)")),
+        run.output);
+    return std::stod(found[1]);
+  };
+  CHECK(planned("cpu:0 --shard-optimizer") == doctest::Approx(planned("cpu:0") / 3).epsilon(0.03));
+}
+
+TEST_CASE(
+    "a sharded optimizer's save resumes after kill -9, on other ranks, with or without the flag") {
+  for (const char* name : {"llama-tied-full", "qwen2"}) {
+    fixture_run run(name);
+    const scratch_folder folder;
+    const auto log = folder.path() / "log", data = run.folder / "data.jsonl";
+    const std::string flags =
+        text(" --resume --save-every 1 --keep-best --eval ", shell_word(data), " --out ",
+             shell_word(folder.path() / "out"), " --log ", shell_word(log));
+    // Rank 1 is killed once the log has a line more than it had.
+    const std::string killing = text(
+        mpirun(3),
+        "sh -c 'had=$(cat \"$0\" 2>/dev/null | wc -l); [ $OMPI_COMM_WORLD_RANK != 1 ] || "
+        "(until [ $(cat \"$0\" 2>/dev/null | wc -l) -gt $((had + 1)) ]; do sleep 0.002; done; kill "
+        "-9 $$) & exec \"$@\"' ",
+        shell_word(log), " ", shell_word(BERTH_FINETUNE), " --devices cpu:0 --shard-optimizer");
+    run.train(finetune(2, "cpu:0"), 1, 8, data, flags);
+    CHECK(run.attempt(killing, 1000, 8, data, flags).status != 0);
+    const auto reached = static_cast<int>(json_lines(log).size());
+    run.train(finetune(2, "cpu:0,cpu:1 --shard-optimizer"), reached + 1, 8, data, flags);
+    run.train(finetune(1, "cpu:0"), std::max(reached + 2, 8), 8, data, flags);
+    auto steps = json_lines(log);
+    steps.resize(8);
+    fixture_run::compare(steps, run.expected["steps"], 8);
+    CHECK(exists(folder.path() / "out/best/training_state.safetensors"));
+  }
+}
+
 TEST_CASE("finetune takes ranks with very few tokens or none or no row") {
   // Two rows a step for three ranks: a long row beside one with 1 counted token, then with none.
   fixture_run run("llama-tied-full");
@@ -141,10 +206,12 @@ TEST_CASE("finetune refuses ranks that differ in their flags or type") {
 }
 
 TEST_CASE("finetune's ranks let the first save the steps before a loss that is not finite") {
-  const scratch_folder out;
-  const job run(text(finetune(2, "cpu:0"), " --lr 1e37 --out ", shell_word(out.path())));
-  run.check_failed({"step 2 is not finite", "saved step 1"});
-  CHECK(exists(out.path() / "failed/training_state.safetensors"));
+  for (const char* layout : {"cpu:0", "cpu:0 --shard-optimizer"}) {
+    const scratch_folder out;
+    const job run(text(finetune(2, layout), " --lr 1e37 --out ", shell_word(out.path())));
+    run.check_failed({"step 2 is not finite", "saved step 1"});
+    CHECK(exists(out.path() / "failed/training_state.safetensors"));
+  }
 }
 
 #ifdef BERTH_SIMULATED_FINETUNE
@@ -154,6 +221,9 @@ TEST_CASE("finetune's rank 3 touches only its own cards") {
                  " --devices cuda:0,cuda:1"),
             2);
   check_mentions(run.output, {"rank 3 touched cards 3 7."});
+  run.check(text("NCCL_SOCKET_IFNAME=lo ", mpirun(2), shell_word(BERTH_SIMULATED_FINETUNE),
+                 " --devices cuda:0 --shard-optimizer"),
+            2);
 }
 #endif
 

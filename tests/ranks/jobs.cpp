@@ -25,6 +25,14 @@ TEST_CASE("collectives and the reducer are exact over MPI") {
   for (const int ranks : {2, 3}) job(mpirun(ranks) + on_cpus("all")).check_passed(ranks);
 }
 
+TEST_CASE("split losses and the sharded optimizer's memory hold on 2 and 3 and 8 ranks") {
+  for (const int ranks : {2, 3, 8}) {
+    const job run(mpirun(ranks) + shell_word(BERTH_RANK_LOSSES));
+    INFO(run.output);
+    CHECK((run.status == 0 && run.says("3 passed")));
+  }
+}
+
 TEST_CASE("a bucket is summed while the backward pass goes on and the host does not wait") {
   const scratch_folder folder;
   job(text(mpirun(2), shell_word(BERTH_WORKER), " overlap ", shell_word(folder.path())))

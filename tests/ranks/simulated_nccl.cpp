@@ -30,6 +30,7 @@ struct ncclComm {
   bool blocking;
   simulated_nccl::links peers;
   std::atomic<ncclResult_t> error = ncclSuccess;
+  std::vector<char> mail;  ///< what all ranks have last sent to this one
 
   // A non-blocking one launches a group's collectives later, and is in progress until then.
   std::vector<std::function<ncclResult_t()>> group;
@@ -130,7 +131,16 @@ void reduce_as(const std::vector<char>& all, void* to, std::size_t count, ncclRe
   }
 }
 
-/// Queues `deliver(every rank's bytes)`, which writes `copies` times the input's size.
+void reduce(ncclDataType_t type, const std::vector<char>& all, void* to, std::size_t count,
+            ncclRedOp_t op) {
+  constexpr std::array reducers{
+      reduce_as<float>,        reduce_as<berth::bf16>, reduce_as<berth::f16>,  reduce_as<i64>,
+      reduce_as<std::int32_t>, reduce_as<std::int8_t>, reduce_as<std::uint8_t>};
+  reducers.at(static_cast<std::size_t>(type_of(type)))(all, to, count, op);
+}
+
+/// Queues `deliver(every rank's bytes)`, which writes `copies` times the input's size, or with
+/// `-copies` that share of it.
 template <class Deliver>
 ncclResult_t post(const char* call, const void* from, void* to, std::size_t count,
                   ncclDataType_t type, int copies, ncclComm_t comm, cudaStream_t on,
@@ -144,7 +154,9 @@ ncclResult_t post(const char* call, const void* from, void* to, std::size_t coun
     const auto work = [=] { deliver(gather_or_hang(comm, from, bytes)); };
     queue.push({.work = work,
                 .touched = {memory_on(comm->card, from, bytes),
-                            memory_on(comm->card, to, bytes * static_cast<std::size_t>(copies))},
+                            memory_on(comm->card, to,
+                                      copies > 0 ? bytes * static_cast<std::size_t>(copies)
+                                                 : bytes / static_cast<std::size_t>(-copies))},
                 .after = nccl().latest});
     nccl().latest = queue.end();
   };
@@ -210,12 +222,36 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t on) {
-  constexpr std::array reducers{
-      reduce_as<float>,        reduce_as<berth::bf16>, reduce_as<berth::f16>,  reduce_as<i64>,
-      reduce_as<std::int32_t>, reduce_as<std::int8_t>, reduce_as<std::uint8_t>};
-  const auto reduce = reducers.at(static_cast<std::size_t>(type_of(type)));
   return post(__func__, from, to, count, type, 1, comm, on,
-              [=](const auto& all) { reduce(all, to, count, op); });
+              [=](const auto& all) { reduce(type, all, to, count, op); });
+}
+
+ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t on) {
+  const auto ranks = static_cast<std::size_t>(comm->size);
+  return post(__func__, from, to, count * ranks, type, -comm->size, comm, on, [=](const auto& all) {
+    std::vector<char> sums(all.size() / ranks);
+    reduce(type, all, sums.data(), count * ranks, op);
+    std::memcpy(to, sums.data() + sums.size() / ranks * static_cast<std::size_t>(comm->rank),
+                sums.size() / ranks);
+  });
+}
+
+// Only for an all-to-all in which every rank sends to each in turn, and then receives.
+ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t on) {
+  return post(__func__, from, const_cast<void*>(from), count, type, 1, comm, on,
+              [=](const auto& all) {
+                if (peer == comm->rank) comm->mail = all;
+              });
+}
+
+ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t on) {
+  return post(__func__, to, to, count, type, 1, comm, on, [=](const auto& all) {
+    const std::size_t bytes = all.size() / static_cast<std::size_t>(comm->size);
+    std::memcpy(to, comm->mail.data() + bytes * static_cast<std::size_t>(peer), bytes);
+  });
 }
 
 ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type,

@@ -4,6 +4,7 @@
 #include <berth/ops/functions.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/ops/reduce.hpp>
+#include <berth/parallel/collectives.hpp>
 #include <berth/parallel/gradient_reducer.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>
@@ -32,6 +33,42 @@ void check_type(const communicator<D>& ranks) {
   const auto gathered = ranks.all_gather(x);
   EXPECT(gathered.shape() == shape{ranks.size(), 2} && values(gathered) == all);
   EXPECT(values(x) == floats{me, 7 - me});
+
+  // Rank r's piece for rank s is {s, r}.
+  floats sent, got;
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    const auto other = static_cast<float>(rank);
+    sent.insert(sent.end(), {other, me});
+    got.insert(got.end(), {me, other});
+  }
+  const auto pieces = cast<T>(from_vector<float, D>(sent, {ranks.size(), 2}));
+  EXPECT(values(ranks.all_to_all(pieces)) == got);
+  EXPECT(values(ranks.reduce_scatter(pieces)) == floats{n * me, n * (n - 1) / 2});
+  EXPECT(values(ranks.reduce_scatter(pieces, collective_op::max)) == floats{me, n - 1});
+}
+
+/// A collective is linear, so over all ranks sum(f(x) * y) = sum(x * the gradient that y gives).
+template <class D>
+void gradients(const communicator<D>& ranks) {
+  using input = tensor<float, D>;
+  const auto seed = static_cast<std::uint64_t>(ranks.rank());
+  const auto total = [&](const input& x) { return to_scalar(ranks.all_reduce(sum(x))); };
+  const auto x = trainable(random_normal<float, D>({ranks.size(), 3}, seed));
+  for (const input& made : {all_reduce(ranks, x), all_gather(ranks, x), reduce_scatter(ranks, x),
+                            all_to_all(ranks, x), broadcast(ranks, x, ranks.size() - 1)}) {
+    const auto y = random_normal<float, D>(made.shape(), 10 + seed);
+    x.zero_grad();
+    backward(made, y);
+    EXPECT(std::abs(total(made * y) - total(x * x.grad())) < 1e-4F);
+  }
+  // Every rank has the same loss, which is the sum over the ranks of (rank + 1) * w.
+  const auto w = trainable(ones<float, D>({}));
+  const auto loss = all_reduce_value(ranks, all_reduce_gradient(ranks, w) * (ranks.rank() + 1));
+  backward(loss);
+  EXPECT(to_scalar(w.grad()) == to_scalar(loss) &&
+         2 * to_scalar(loss) == static_cast<float>(ranks.size() * (ranks.size() + 1)));
+  EXPECT(throws([&] { return ranks.all_to_all(zeros<float, D>({9})); },
+                "does not start with an axis"));
 }
 
 template <class D, class Other>
@@ -46,6 +83,7 @@ void collectives() {
   check_type<f16>(ranks);
   check_type<std::int32_t>(second);
   check_type<std::uint8_t>(ranks);
+  gradients(second);
   const std::int64_t large = (std::int64_t{1} << 60) + 1;
   EXPECT(to_vector(ranks.all_reduce(full<std::int64_t, D>({}, large)))[0] == large * size);
   const auto negative = full<std::int8_t, D>({}, static_cast<std::int8_t>(-me));

@@ -75,6 +75,18 @@ class checkpoint {
     return {source.read_values(place, type, name), nullptr};
   }
 
+  /// A part for each device, along an axis that is not negative.
+  friend std::vector<detail::weight_data> load_parts(
+      const checkpoint& source, std::string_view name, const std::vector<detail::device*>& places,
+      dtype type, int axis, const std::vector<std::int64_t>& sizes, bool as_weight) {
+    return source.read_parts(places, type, name, axis, sizes, as_weight);
+  }
+
+  std::vector<detail::weight_data> read_parts(const std::vector<detail::device*>& places,
+                                              dtype type, std::string_view name, int axis,
+                                              const std::vector<std::int64_t>& sizes,
+                                              bool as_weight) const;
+
   detail::array read_values(detail::device& place, dtype type, std::string_view name) const;
 
   detail::weight_data read_weight(detail::device& place, dtype type, std::string_view name) const;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/io/detail/declarations.hpp>
+#include <berth/tensor/detail/region.hpp>
 #include <berth/tensor/tensor.hpp>
 
 #include <filesystem>
@@ -46,11 +47,13 @@ class safetensors_file {
 
  private:
   friend detail::array load_erased(const safetensors_file& file, std::string_view name,
-                                   detail::device& place, dtype type) {
-    return file.read_values(name, place, type);
+                                   detail::device& place, dtype type,
+                                   const detail::region* part = nullptr) {
+    return file.read_values(name, place, type, part);
   }
 
-  detail::array read_values(std::string_view name, detail::device& place, dtype type) const;
+  detail::array read_values(std::string_view name, detail::device& place, dtype type,
+                            const detail::region* part = nullptr) const;
 
   std::size_t count_pieces(std::string_view name, std::size_t size) const;
 
@@ -86,6 +89,11 @@ class safetensors_writer {
   friend void add_erased(safetensors_writer& writer, const std::string& name,
                          const detail::array& values) {
     writer.add_array(name, values);
+  }
+
+  friend void add_erased(safetensors_writer& writer, const std::string& name, dtype type,
+                         const shape& extents, std::function<detail::array()> make) {
+    writer.add_item(name, {type, extents, std::move(make)});
   }
 
   struct item {

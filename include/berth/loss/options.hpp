@@ -14,6 +14,7 @@ enum class reduction : std::uint8_t { mean, sum, none };
 enum class loss_path : std::uint8_t { automatic, row_pass, epilogue };
 
 /// For designated initializers, which C++ wants in this order. Tensors are on the loss's device.
+/// With a `device_list` for `D`, `bias` is sharded and the others are replicated.
 template <class D>
 struct loss_options {
   berth::reduction reduction = reduction::mean;
@@ -28,8 +29,8 @@ struct loss_options {
   detail::tensor_option<D> token_weight{};  ///< shaped like the labels, and shifted with them
   float z_loss = 0;
   float logit_scale = 1;
-  float softcap = 0;                ///< 0 for none
-  detail::tensor_option<D> bias{};  ///< [vocabulary]; may be trainable
+  float softcap = 0;              ///< 0 for none
+  detail::bias_option<D> bias{};  ///< [vocabulary]; may be trainable
   /// Multiplies the gradients before they are rounded, but not the loss: a number or a tensor.
   detail::scalar_option<D> loss_scale{};
 

@@ -14,6 +14,7 @@ struct decoder_workload {
   std::int64_t tokens = 0;        ///< in one micro-batch
   std::int64_t counted = tokens;  ///< those of them that have a label
   std::int64_t longest = tokens;  ///< in one row
+  int optimizer_shards = 1;       ///< the ranks that share the optimizer's state
 };
 
 /// The costs of training this model with `next_token_loss` and `adamw`. The bytes are an upper

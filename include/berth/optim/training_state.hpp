@@ -66,6 +66,11 @@ class training_state {
   }
 
  private:
+  friend class detail::stepper;
+
+  /// Gives the whole of an entry, by its index, whose other parts are on other ranks.
+  using rank_gather = std::function<detail::array(std::size_t)>;
+
   static constexpr int version = 1;
   static constexpr const char* version_key = "berth_format";
 
@@ -75,7 +80,7 @@ class training_state {
   /// The scaler's arrays may be absent.
   static void write(const std::filesystem::path& path, const detail::optimizer& optimizer,
                     const detail::array& scale, const detail::array& good_steps,
-                    const notes_type& notes);
+                    const notes_type& notes, const rank_gather& gather = {});
 
   void require_match(const detail::optimizer& optimizer) const;
 

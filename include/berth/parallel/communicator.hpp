@@ -9,8 +9,9 @@ namespace berth {
 
 /// Joins the device `D` of every rank. All ranks make their communicators, and call the
 /// collectives, in the same order and with the same shapes. A collective is queued beside `D`'s
-/// compute, and only what uses its result waits for it. No gradient flows through one. In a process
-/// that is alone, the result shares its elements with the argument.
+/// compute, and only what uses its result waits for it. No gradient flows through one:
+/// collectives.hpp has those forms. In a process that is alone, the result shares its elements with
+/// the argument.
 template <Device D>
 class communicator {
  public:
@@ -40,6 +41,19 @@ class communicator {
     return run({.kind = detail::collective_kind::broadcast, .root = root}, x);
   }
 
+  /// `x` is [ranks, ...]. Rank r gets the sum, maximum or minimum of all ranks' `x[r]`.
+  template <Element T>
+  [[nodiscard]] tensor<T, D> reduce_scatter(const tensor<T, D>& x,
+                                            collective_op op = collective_op::sum) const {
+    return run({.kind = detail::collective_kind::reduce_scatter, .op = op}, x);
+  }
+
+  /// `x` is [ranks, ...]. Rank r gets every rank's `x[r]`, in their order along the first axis.
+  template <Element T>
+  [[nodiscard]] tensor<T, D> all_to_all(const tensor<T, D>& x) const {
+    return run({.kind = detail::collective_kind::all_to_all}, x);
+  }
+
   /// Waits until every rank has called it, and has finished its work so far on `D`.
   void barrier() const { group_.barrier(detail::device_for<D>()); }
 
@@ -49,6 +63,10 @@ class communicator {
   void all_gather(const X&) const = delete;
   template <class X, class... Rest, class Fix = detail::advice<D, X>>
   void broadcast(const X&, const Rest&...) const = delete;
+  template <class X, class... Rest, class Fix = detail::advice<D, X>>
+  void reduce_scatter(const X&, const Rest&...) const = delete;
+  template <class X, class Fix = detail::advice<D, X>>
+  void all_to_all(const X&) const = delete;
 
  private:
   friend struct detail::access;

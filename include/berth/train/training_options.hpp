@@ -62,6 +62,9 @@ struct training_options {
   /// The program's own input files, each with its name. No output may overwrite one.
   std::vector<std::pair<std::string, std::filesystem::path>> inputs{};
   setting_names names{};
+
+  /// Each rank keeps only its share of AdamW's moments and of the master weights.
+  bool shard_optimizer = false;
 };
 
 }  // namespace berth

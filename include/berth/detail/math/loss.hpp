@@ -61,6 +61,19 @@ struct merge_summaries {
   }
 };
 
+/// What one shard of the vocabulary tells the others of a row, or what all have told. On the
+/// epilogue path, `max` is the offset, and `sum` leaves the label out.
+struct shard_summary : row_summary {
+  float label_logit = 0;  ///< 0 from a shard without the label
+  float weight = 0;       ///< of a shard's classes; its `tilt` is measured from its own `max`
+};
+
+/// On the epilogue path: -log p[label], if the other logits' sum of exp(z - offset) is `others`,
+/// and the offset lies `moved` above the label's logit.
+BERTH_HOST_DEVICE inline float surprise_from(float others, float moved) {
+  return moved == 0 ? log1pf(others) : moved + logf(exponential(-moved) + others);
+}
+
 template <int Width>
 BERTH_HOST_DEVICE float exponential_sum(const pack<float, Width>& z, float max) {
   return total(each([max](float x) { return fast_exponential(x - max); }, z));

@@ -5,6 +5,7 @@
 #include <berth/detail/backend/cpu/convert.hpp>
 #include <berth/detail/math/scalar.hpp>
 #include <berth/io/detail/header.hpp>
+#include <berth/tensor/detail/region.hpp>
 
 #include <cmath>
 #include <limits>
@@ -32,6 +33,8 @@ using read_listener = std::function<void(std::size_t)>;
 struct stored_tensor : safetensors_entry {
   const tensor_file* source = nullptr;
   std::string_view name;
+  std::size_t run = 0,
+              gap = 0;  ///< of a `cut` one: `gap` bytes of others follow each `run` of its own
 
   explicit operator bool() const { return source != nullptr; }
   std::string label() const { return text(source->file.path(), ": ", printable(name)); }
@@ -41,7 +44,13 @@ struct stored_tensor : safetensors_entry {
   }
 
   void read(void* to, std::size_t from, std::size_t count) const {
-    source->file.read(to, source->data_start + offset + from, count);
+    if (gap == 0) return source->file.read(to, source->data_start + offset + from, count);
+    for (std::size_t done = 0, now = 0; done < count; done += now) {
+      const std::size_t at = from + done;
+      now = smaller(run - at % run, count - done);
+      source->file.read(static_cast<char*>(to) + done,
+                        source->data_start + offset + at + at / run * gap, now);
+    }
   }
 
   std::string raw() const { return source->file.read(source->data_start + offset, bytes); }
@@ -53,8 +62,24 @@ struct stored_tensor : safetensors_entry {
     const std::size_t row = bytes / static_cast<std::size_t>(shape[0]);
     stored_tensor part = *this;
     part.shape[0] = count;
-    part.offset += row * static_cast<std::size_t>(first);
+    part.offset += (gap == 0 ? row : row / run * (run + gap)) * static_cast<std::size_t>(first);
     part.bytes = row * static_cast<std::size_t>(count);
+    return part;
+  }
+
+  /// A region of a tensor that is not cut yet, and has as many elements as the region's whole.
+  stored_tensor cut(const region& own) const {
+    stored_tensor part = *this;
+    part.shape = own.axis == region::flat ? berth::shape{own.whole.elements()} : own.whole;
+    const int axis = larger(own.axis, 0);
+    const auto length = static_cast<std::size_t>(std::exchange(part.shape[axis], own.count));
+    if (bytes == 0) return part;
+    const auto runs = static_cast<std::size_t>(axes(part.shape, 0, axis).elements());
+    const std::size_t slice = bytes / runs / length;
+    part.offset += slice * static_cast<std::size_t>(own.first);
+    part.run = slice * static_cast<std::size_t>(own.count);
+    part.gap = runs > 1 && part.run > 0 ? slice * length - part.run : 0;
+    part.bytes = runs * part.run;
     return part;
   }
 };

@@ -10,8 +10,9 @@
 
 namespace berth::detail {
 
+/// `own_classes` are fewer than the vocabulary where that is split.
 inline void check_settings(const loss_settings& settings, const shape& input, const shape& labels,
-                           i64 vocabulary) {
+                           i64 vocabulary, i64 own_classes) {
   const char* name = settings.operation;
   require(labels == leading(input), name, ": the input has shape ", input, ", so the labels need ",
           leading(input), ", not ", labels);
@@ -43,7 +44,7 @@ inline void check_settings(const loss_settings& settings, const shape& input, co
   check_constant("class_weight", settings.class_weight);
   check_shape("token_weight", settings.token_weight, labels);
   check_constant("token_weight", settings.token_weight);
-  check_shape("bias", settings.bias, {vocabulary});
+  check_shape("bias", settings.bias, {own_classes});
   const auto check_scalar = [&](const char* option, const scalar_value& x) {
     require(x.host.value_or(0) >= 0, name, ": ", option, " ", x.host.value_or(0),
             " is negative or not a number");

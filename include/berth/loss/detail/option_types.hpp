@@ -38,6 +38,12 @@ struct tensor_option {
   variable data;
 };
 
+template <class D>
+struct find_bias_option : std::type_identity<tensor_option<D>> {};
+
+template <class D>
+using bias_option = typename find_bias_option<D>::type;
+
 /// Refers to the caller's tensor, which gets a new value.
 template <class T, class D>
 struct output_option {

@@ -24,15 +24,16 @@ T* writing(const array& x) {
 /// A batch's targets, weights and results. Making one queues the work on the labels.
 class loss_tokens {
  public:
-  /// With `may_compact`, only the counted tokens get rows, if the settings allow that.
+  /// With `may_compact`, only the counted tokens get rows, if the settings allow that. A shard of
+  /// the vocabulary gives the number of its `own_classes`.
   loss_tokens(const loss_settings& settings, const shape& input, const array& labels,
-              i64 vocabulary, bool may_compact)
+              i64 vocabulary, bool may_compact, std::optional<i64> own_classes = {})
       : place_(&labels.place()),
         extents_(labels.extents),
         per_token_(settings.reduce == reduction::none),
         shift_(settings.shift),
         transform_{settings.logit_scale, settings.softcap} {
-    check_settings(settings, input, extents_, vocabulary);
+    check_settings(settings, input, extents_, vocabulary, own_classes.value_or(vocabulary));
     const i64 tokens = extents_.elements();
     class_weight_ = as_dense(settings.class_weight.value, dtype::f32);
     token_weight_ = as_dense(settings.token_weight.value, dtype::f32);
@@ -112,16 +113,16 @@ class loss_tokens {
   }
 
   /// The row pass over `logits`, which are the rows from `first_row` on.
-  void pass(const array& logits, i64 first_row, const gradient_buffer& gradient,
-            const array& upstream) const {
-    launch(*place_, row_pass_kernel{.table = table(upstream),
-                                    .transform = transform_,
-                                    .logits = logits.read_rows(),
-                                    .gradient = gradient.data.write_rows(),
-                                    .accumulate = gradient.accumulate,
-                                    .bias = (*bias_).read(),
-                                    .first_row = first_row,
-                                    .rows = logits.extents[0]});
+  row_pass_kernel pass(const array& logits, i64 first_row, const gradient_buffer& gradient,
+                       const array& upstream) const {
+    return {.table = table(upstream),
+            .transform = transform_,
+            .logits = logits.read_rows(),
+            .gradient = gradient.data.write_rows(),
+            .accumulate = gradient.accumulate,
+            .bias = (*bias_).read(),
+            .first_row = first_row,
+            .rows = logits.extents[0]};
   }
 
   /// After the last row: hands out the outputs, and returns the loss, which is `into` if that is

@@ -11,12 +11,14 @@ namespace berth::detail {
 class part_sizes {
  protected:
   /// `options` are resolved.
-  part_sizes(const model_weights& weights, decoder_options options, dtype type)
+  part_sizes(const model_weights& weights, decoder_options options, dtype type,
+             int optimizer_shards = 1)
       : weights_(weights),
         options_(std::move(options)),
         config_(weights.config()),
         ends_(weights, options_),
-        type_(type) {
+        type_(type),
+        shards_(optimizer_shards) {
     options_.adapter = nullptr;  // new adapters have the same sizes
   }
 
@@ -30,9 +32,10 @@ class part_sizes {
   std::size_t small_tensors() const { return size(2 * rotary_width() + 256); }
 
   /// AdamW's two moments, its master copy, and the tensor's share of the kernels' tables.
-  static part_cost trained(i64 count, dtype type) {
+  part_cost trained(i64 count, dtype type) const {
+    const i64 own = smaller(count, elements_a_rank(count, shards_));
     return {.gradients = size(4 * count),
-            .optimizer = size((type == dtype::f32 ? 8 : 12) * count +
+            .optimizer = size((type == dtype::f32 ? 8 : 12) * own +
                               8 * divide_up(count, parameter_pieces::piece)) +
                          sizeof(parameter_entry)};
   }
@@ -89,6 +92,7 @@ class part_sizes {
   const decoder_config& config_;
   model_ends ends_;
   dtype type_;
+  int shards_;
 };
 
 }  // namespace berth::detail

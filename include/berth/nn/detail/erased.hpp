@@ -13,6 +13,8 @@ struct sampling_options;
 
 namespace detail {
 
+struct region;
+
 struct linear_data;
 
 // attention.hpp
@@ -42,7 +44,9 @@ variable dropout_variable(const variable& x, const dropout_mask& mask);
 
 // embedding.hpp
 
-variable embed_variable(const variable& table, const array& given, i64 padding_id);
+/// With a `part`, the table is those rows of a larger one, and the other ids give zeros.
+variable embed_variable(const variable& table, const array& given, i64 padding_id,
+                        const region* part = nullptr);
 
 // layer_norm.hpp
 

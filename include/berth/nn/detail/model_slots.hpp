@@ -15,6 +15,21 @@ struct model_file_options;
 
 namespace detail {
 
+/// What a slot has besides, if its tensor is sharded or replicated. The slot itself has the first
+/// part.
+struct spread_slot {
+  std::vector<device& (*)()> places;
+  std::optional<int> axis;  ///< none if it is replicated
+  std::vector<weight_data> parts{};
+  shape whole{};
+  /// `parts` are new, and are to be made trainable or not.
+  void (*assign)(void* member, std::vector<weight_data> parts, int axis, bool trainable) = nullptr;
+};
+
+/// parallel/ defines it, with `static spread_slot of(const X&)`.
+template <class X>
+struct spread_slot_rule;
+
 struct model_slot {
   std::string path;
   device& (*place)() = nullptr;  ///< of a slot without a value
@@ -24,12 +39,18 @@ struct model_slot {
   bool optional = false;  ///< without a value, it is not missing from a checkpoint that lacks it
   void* member = nullptr;
   void (*assign)(void* member, weight_data&& data) = nullptr;  ///< null if the member is const
+  std::optional<spread_slot> spread;
+
+  shape extents() const { return spread ? spread->whole : held.extents(); }
 };
 
 template <class X>
 inline constexpr bool is_linear = false;
 template <class T, class D>
 inline constexpr bool is_linear<linear<T, D>> = true;
+
+template <class X>
+concept ShardedLinear = is_sharded<decltype(X::weight)> && requires { X::weight_axis; };
 
 template <class X>
 void assign_erased(void* member, weight_data&& data) {
@@ -46,12 +67,34 @@ struct slot_finder : walker {
   static constexpr bool needs_names = true;
 
   template <class X>
-  static constexpr bool takes = Resident<X> || is_linear<X> || OneOf<X, parameter, parameter_list>;
+  static constexpr bool takes =
+      Resident<X> || is_linear<X> || ShardedLinear<X> || OneOf<X, parameter, parameter_list>;
 
   /// A `key_value_cache` is no part of a model's file.
   template <class X>
     requires Resident<std::remove_cv_t<X>> && requires(X x) { x.keep({}); }
   void take(const std::string& /*path*/, X& /*cache*/) {}
+
+  template <class X>
+    requires Resident<std::remove_cv_t<X>> && Spread<std::remove_cv_t<X>>
+  void take(const std::string& path, X& x) {
+    model_slot& slot = found.emplace_back();
+    slot.path = path;
+    slot.type = dtype_of<typename X::value_type>;
+    slot.takes_packed = requires { x.plain(); };
+    slot.spread = spread_slot_rule<std::remove_cv_t<X>>::of(x);
+    if (x.has_value()) slot.held = slot.spread->parts[0];
+    if constexpr (!std::is_const_v<X>) slot.member = &x;
+  }
+
+  template <class X>
+    requires ShardedLinear<std::remove_cv_t<X>>
+  void take(const std::string& path, X& layer) {
+    take(member_path(path, "weight"), layer.weight);
+    if (!layer.weight.has_value()) found.back().spread->axis = X::weight_axis;
+    take(member_path(path, "bias"), layer.bias);
+    found.back().optional = true;
+  }
 
   template <class X>
     requires Resident<std::remove_cv_t<X>>

@@ -23,6 +23,10 @@ struct device_parameters {
 /// Lists `x` if it needs a gradient and is not listed yet. A tied weight is listed once.
 void list_leaf(parameter_list& found, const std::string& path, const variable& x);
 
+/// Lists the parts of a sharded tensor under one name.
+void list_parts(parameter_list& found, const std::string& path, const std::vector<variable>& parts,
+                const shape& whole, int axis);
+
 /// Gives a layer's members to `list_leaf`.
 struct member_lister {
   parameter_list* found;
@@ -114,7 +118,13 @@ struct parameter_finder : walker {
     } else if constexpr (std::is_same_v<X, parameter>) {
       list_leaf(*found, path.empty() ? x.name() : path, access::of(x));
     } else if constexpr (requires { x.plain(); }) {
-      if (!x.is_quantized()) take(path, x.plain());
+      if (x.has_value() && !x.is_quantized()) take(path, x.plain());
+    } else if constexpr (is_sharded<X>) {
+      if (x.has_value()) list_parts(*found, path, access::of(x).parts, x.shape(), x.axis());
+    } else if constexpr (is_replicated<X>) {
+      if (x.has_value()) list_leaf(*found, path, access::of(x).part(0));
+    } else if constexpr (is_partial<X>) {
+      static_assert(!is_partial<X>, "a partial sum is no parameter; call sum_on or replicate");
     }
   }
 

@@ -9,6 +9,8 @@
 namespace berth::detail {
 
 struct device_step;
+struct leaf_part;
+class stepper;
 
 /// One array of an optimizer, as a training state sees it.
 struct state_entry {
@@ -16,6 +18,7 @@ struct state_entry {
   std::vector<std::string> names;
   array values;
   bool saved = true;  ///< false for what an earlier entry of these names gives, or a copy of it
+  std::shared_ptr<const leaf_part> part{};  ///< if the values are only part of what is saved
 };
 
 class optimizer {

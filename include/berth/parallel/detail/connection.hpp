@@ -19,10 +19,19 @@ namespace detail {
 
 double default_deadline();
 
-enum class collective_kind : std::uint8_t { all_reduce, all_gather, broadcast, barrier, leave };
+enum class collective_kind : std::uint8_t {
+  all_reduce,
+  all_gather,
+  broadcast,
+  reduce_scatter,
+  all_to_all,
+  barrier,
+  leave
+};
 
 constexpr const char* to_string(collective_kind kind) {
-  constexpr const char* names[] = {"all_reduce", "all_gather", "broadcast", "barrier", "exit"};
+  constexpr const char* names[] = {"all_reduce", "all_gather", "broadcast", "reduce_scatter",
+                                   "all_to_all", "barrier",    "exit"};
   return names[static_cast<int>(kind)];
 }
 
@@ -30,8 +39,8 @@ constexpr const char* to_string(collective_kind kind) {
 struct collective {
   struct block {
     const void* from;
-    void* to;  ///< may be `from`
-    i64 count;
+    void* to;   ///< may be `from`
+    i64 count;  ///< where one side has a piece for each rank, that of one piece
   };
 
   collective_kind kind = collective_kind::all_reduce;

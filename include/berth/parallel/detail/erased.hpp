@@ -27,6 +27,10 @@ struct rank_group {
 
   array run(collective call, const array& x) const;
 
+  /// The result of `forward`, whose gradient goes through `backward`. Either may be left out.
+  variable recorded(const std::optional<collective>& forward,
+                    const std::optional<collective>& backward, const variable& x) const;
+
   void barrier(device& place) const;
 };
 

@@ -1,6 +1,7 @@
 // A CPU device's collectives over MPI.
 #pragma once
 
+#include <berth/detail/backend/cpu/convert.hpp>
 #include <berth/detail/backend/cpu/device.hpp>
 #include <berth/parallel/detail/watchdog.hpp>
 #include <berth/parallel/transport.hpp>
@@ -40,11 +41,12 @@ struct collective_header {
     const auto which = static_cast<collective_kind>(header.kind);
     if (which >= collective_kind::barrier) return to_string(which);
     const std::array ops{" (sum)", " (max)", " (min)"};
-    return text(
-        which,
-        which == collective_kind::all_reduce ? ops.at(static_cast<std::size_t>(header.op)) : "",
-        which == collective_kind::broadcast ? text(" from rank ", header.root) : "", " of ",
-        header.elements, " ", static_cast<dtype>(header.type));
+    return text(which,
+                which == collective_kind::all_reduce || which == collective_kind::reduce_scatter
+                    ? ops.at(static_cast<std::size_t>(header.op))
+                    : "",
+                which == collective_kind::broadcast ? text(" from rank ", header.root) : "", " of ",
+                header.elements, " ", static_cast<dtype>(header.type));
   }
 };
 
@@ -127,6 +129,10 @@ class mpi_connection final : public connection {
       } else if (reduces) {
         if (to != from) std::memcpy(to, from, bytes);
         post_reduce({to, call.type}, count, call.op, pending);
+      } else if (call.kind == collective_kind::reduce_scatter) {
+        reduce_scatter({from, to, count}, call.type, call.op, limit);
+      } else if (call.kind == collective_kind::all_to_all) {
+        post_pieces(static_cast<const char*>(from), static_cast<char*>(to), bytes, pending);
       } else if (call.kind == collective_kind::broadcast) {
         post_broadcast(from, static_cast<char*>(to), bytes, call.root, pending);
       } else {
@@ -149,23 +155,66 @@ class mpi_connection final : public connection {
                    [](float x) { return Half(x); });
   }
 
+  static MPI_Datatype mpi_type(dtype type) {
+    return type == dtype::f32   ? MPI_FLOAT
+           : type == dtype::i64 ? MPI_INT64_T
+           : type == dtype::i32 ? MPI_INT32_T
+           : type == dtype::i8  ? MPI_INT8_T
+                                : MPI_UINT8_T;
+  }
+
+  static MPI_Op mpi_op(collective_op op) {
+    return op == collective_op::sum ? MPI_SUM : (op == collective_op::max ? MPI_MAX : MPI_MIN);
+  }
+
+  void reduce_scatter(const collective::block& data, dtype type, collective_op op,
+                      const countdown& limit) {
+    view from{const_cast<void*>(data.from), type}, to{data.to, type};
+    std::vector<float> wide;
+    if (size_of(type) == 2) {
+      wide.resize(static_cast<std::size_t>((size() + 1) * data.count));
+      read_elements(wide.data(), from, size() * data.count, 1);
+      from = {wide.data(), dtype::f32};
+      to = from + size() * data.count;
+    }
+    requests pending;
+    for (int root = 0; root < size(); ++root) {
+      for (i64 first = 0; first < data.count; first += most_elements) {
+        const int part = static_cast<int>(std::min(most_elements, data.count - first));
+        check_mpi("MPI_Ireduce",
+                  MPI_Ireduce((from + (root * data.count + first)).data, (to + first).data, part,
+                              mpi_type(to.type), mpi_op(op), root, comm_, &pending.emplace_back()));
+      }
+    }
+    complete(pending, limit);
+    if (!wide.empty()) write_elements({data.to, type}, to.as<float>(), data.count, 1);
+  }
+
+  /// Piece r of `from` goes to rank r, and piece r of `to` comes from it.
+  void post_pieces(const char* from, char* to, std::size_t bytes, requests& pending) {
+    for (int other = 0; other < size(); ++other) {
+      for (std::size_t first = 0; first < bytes; first += most_elements) {
+        const int part = static_cast<int>(std::min<std::size_t>(most_elements, bytes - first));
+        const std::size_t at = static_cast<std::size_t>(other) * bytes + first;
+        check_mpi("MPI_Irecv",
+                  MPI_Irecv(to + at, part, MPI_BYTE, other, 1, comm_, &pending.emplace_back()));
+        check_mpi("MPI_Isend",
+                  MPI_Isend(from + at, part, MPI_BYTE, other, 1, comm_, &pending.emplace_back()));
+      }
+    }
+  }
+
   void post_reduce(view data, i64 count, collective_op op, requests& pending) {
-    MPI_Datatype type = data.type == dtype::f32   ? MPI_FLOAT
-                        : data.type == dtype::i64 ? MPI_INT64_T
-                        : data.type == dtype::i32 ? MPI_INT32_T
-                        : data.type == dtype::i8  ? MPI_INT8_T
-                                                  : MPI_UINT8_T;
-    MPI_Op how =
-        op == collective_op::sum ? MPI_SUM : (op == collective_op::max ? MPI_MAX : MPI_MIN);
     for (i64 first = 0; first < count; first += most_elements) {
       const int part = static_cast<int>(std::min(most_elements, count - first));
-      check_mpi("MPI_Iallreduce", MPI_Iallreduce(MPI_IN_PLACE, (data + first).data, part, type, how,
-                                                 comm_, &pending.emplace_back()));
+      check_mpi("MPI_Iallreduce",
+                MPI_Iallreduce(MPI_IN_PLACE, (data + first).data, part, mpi_type(data.type),
+                               mpi_op(op), comm_, &pending.emplace_back()));
     }
   }
 
   void post_broadcast(const void* from, char* to, std::size_t bytes, int root, requests& pending) {
-    if (root == rank()) std::memcpy(to, from, bytes);
+    if (root == rank() && to != from) std::memcpy(to, from, bytes);
     for (std::size_t first = 0; first < bytes; first += most_elements) {
       const int part = static_cast<int>(std::min<std::size_t>(most_elements, bytes - first));
       check_mpi("MPI_Ibcast",

@@ -139,8 +139,25 @@ class nccl_connection final : public connection {
       return ncclAllGather(data.from, data.to, count, type, comm_, stream);
     if (call.kind == collective_kind::broadcast)
       return ncclBroadcast(data.from, data.to, count, type, call.root, comm_, stream);
-    return ncclAllReduce(data.from, data.to, count, type, ops.at(static_cast<std::size_t>(call.op)),
-                         comm_, stream);
+    if (call.kind == collective_kind::all_to_all) return post_pieces(data, call.type, stream);
+    const ncclRedOp_t op = ops.at(static_cast<std::size_t>(call.op));
+    if (call.kind == collective_kind::reduce_scatter)
+      return ncclReduceScatter(data.from, data.to, count, type, op, comm_, stream);
+    return ncclAllReduce(data.from, data.to, count, type, op, comm_, stream);
+  }
+
+  /// Within a group, sends and receives make progress together.
+  ncclResult_t post_pieces(const collective::block& data, dtype type, cudaStream_t stream) const {
+    const auto bytes = static_cast<std::size_t>(data.count * size_of(type));
+    const auto at = [bytes](int other) { return static_cast<std::size_t>(other) * bytes; };
+    ncclResult_t status = ncclSuccess;
+    for (int other = 0; other < size() && status == ncclSuccess; ++other)
+      status = ncclSend(static_cast<const char*>(data.from) + at(other), bytes, ncclUint8, other,
+                        comm_, stream);
+    for (int other = 0; other < size() && status == ncclSuccess; ++other)
+      status =
+          ncclRecv(static_cast<char*>(data.to) + at(other), bytes, ncclUint8, other, comm_, stream);
+    return status;
   }
 
   const cuda_card* card_;

@@ -18,6 +18,8 @@ struct tensor_gatherer : walker {
 
   template <class X>
   void take(const std::string& path, const X& x) {
+    static_assert(!Spread<X>,
+                  "a stage is on one device, so call join_on or sum_on on what it returns");
     if constexpr (Tensor<X>) {
       found.push_back(access::raw(x));
     } else if constexpr (requires { x.plain(); }) {

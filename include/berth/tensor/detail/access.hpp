@@ -46,6 +46,12 @@ struct access {
     return Typed(std::move(data)...);
   }
 
+  /// A spread tensor's part on `D`.
+  template <class D, class Spread>
+  static auto part(const Spread& x) {
+    return x.template part<D>();
+  }
+
   static const variable& checked(const variable& x);
 };
 

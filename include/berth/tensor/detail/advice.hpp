@@ -3,6 +3,7 @@
 
 #include <berth/base/device.hpp>
 #include <berth/base/element.hpp>
+#include <berth/tensor/detail/spread_advice.hpp>
 #include <berth/tensor/misuse.hpp>
 
 #include <type_traits>
@@ -53,10 +54,15 @@ struct first_mismatch<Expected, First, Rest...>
 template <class... A>
 using common_device = typename first_device<device_of<A>...>::type;
 
-/// Exists only if two of the types are on different devices. It is for the twin of a function that
-/// takes any mixture of element types.
 template <class... A>
-using device_advice = typename first_mismatch<common_device<A...>, device_of<A>...>::type;
+struct misplacement : std::conditional_t<(Spread<std::remove_cvref_t<A>> || ...),
+                                         spread_mismatch<std::remove_cvref_t<A>...>,
+                                         first_mismatch<common_device<A...>, device_of<A>...>> {};
+
+/// Exists only if two of the types are on different devices, or one is spread over several. It is
+/// for the twin of a function that takes any mixture of element types.
+template <class... A>
+using device_advice = typename misplacement<A...>::type;
 
 template <class... A>
 concept Mixed = requires { typename device_advice<A...>; };

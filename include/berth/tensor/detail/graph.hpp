@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/detail/backend/map.hpp>
+#include <berth/tensor/detail/region.hpp>
 #include <berth/tensor/detail/variable.hpp>
 
 #include <atomic>
@@ -28,6 +29,11 @@ class leaf_use {
   std::shared_ptr<node> leaf_;
 };
 
+/// Says that a leaf is one part of a parameter, which is saved whole.
+struct leaf_part : region {
+  u64 parameter;  ///< the same for all its parts
+};
+
 /// How a tensor that needs a gradient came about. A leaf came from nothing, and keeps its gradient.
 struct node {
   node(const char* operation, const array& result)
@@ -45,8 +51,9 @@ struct node {
   std::vector<std::shared_ptr<node>> inputs;  ///< null where an input needs no gradient
   backward_function backward;                 ///< dropped, with what it saved, once it has run
   bool leaf = false;
-  bool transfer = false;       ///< it only copies its one input to another device
-  array gradient;              ///< a leaf's, in float
+  bool transfer = false;  ///< it only copies its one input to another device
+  array gradient;         ///< a leaf's, in float
+  std::shared_ptr<const leaf_part> part;
   std::vector<leaf_use> uses;  ///< of the leaves that `backward` adds to
   std::atomic<int> users = 0;  ///< a leaf's outstanding uses
 };
@@ -150,6 +157,15 @@ class gradient_sink {
 
   /// A dense array in the input's shape, for kernels that can add in place.
   gradient_buffer buffer(std::size_t input) { return writable(slot(input), *(*inputs_)[input]); }
+
+  /// The same in float, for a sum of many gradients.
+  gradient_buffer float_buffer(std::size_t input) {
+    array& sum = slot(input);
+    const node& owner = *(*inputs_)[input];
+    if (!sum) return {sum = allocate(*owner.place, dtype::f32, owner.extents), false};
+    if (sum.type != dtype::f32 || !sum.exclusive()) sum = copied(sum, dtype::f32);
+    return {sum, true};
+  }
 
  private:
   array& slot(std::size_t input) {

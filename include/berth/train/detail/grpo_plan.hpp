@@ -32,9 +32,10 @@ class grpo_plan {
   model_cost costs(dtype type, device_kind kind, std::size_t devices) const {
     const i64 each = divide_up(rows(), static_cast<i64>(job_.micro_batches));
     const i64 tokens = each * longest_row();
-    model_cost both = decoder_costs(
-        job_.weights, job_.model,
-        {type, kind, job_.micro_batches, tokens, each * options_.new_tokens, longest_row()});
+    model_cost both =
+        decoder_costs(job_.weights, job_.model,
+                      {type, kind, job_.micro_batches, tokens, each * options_.new_tokens,
+                       longest_row(), job_.optimizer_shards()});
     // The terms of the loss, and the rollouts' own tensors.
     both.head.scratch += static_cast<std::size_t>(64 * tokens);
     both.side_bytes += static_cast<std::size_t>(16 * tokens);

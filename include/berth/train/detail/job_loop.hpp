@@ -18,7 +18,8 @@ class job_loop {
         task_(task),
         ranks_(ranks_of(*task.home)),
         step_(*task.home, parameters,
-              {options_.optimizer, options_.clip, /*scale_loss=*/job.type == dtype::f16}),
+              {options_.optimizer, options_.clip, /*scale_loss=*/job.type == dtype::f16},
+              options_.shard_optimizer),
         saves_(job, step_),
         trace_(!options_.trace.empty()),
         done_(job.first_step),
@@ -61,7 +62,7 @@ class job_loop {
                       " to go on\n");
     }
     i64 trained = 0;
-    for (const parameter& each : step_.optimizer().parameters()) trained += each.shape().elements();
+    for (const parameter& each : step_.parameters()) trained += each.shape().elements();
     job_.say("training ", trained, " parameters for ", total_, " steps; a step is ",
              options_.batch.size, " ", task_.examples, ", as ", job_.micro_batches,
              job_.micro_batches == 1 ? " micro-batch" : " micro-batches",
@@ -129,8 +130,8 @@ class job_loop {
       if (!evaluates) return;
       entry["eval_" + task_.measure()] = evaluate();
       log_->write(entry);
-    } catch (const std::exception&) {
-      if (!saved) saves_.save(done_);  // the steps so far are sound
+    } catch (const std::exception& error) {
+      if (!saved && can_save_after(error)) saves_.save(done_);  // the steps so far are sound
       throw;
     }
   }
@@ -139,7 +140,7 @@ class job_loop {
 
   /// Throws for the step after `done_` unless it shows that the weights before it are sound.
   void accept(const step_result& result) {
-    step_.optimizer().zero_grad();
+    step_.zero_grad();
     if (!result.finite && !result.overflowed) {
       throw not_finite(text(std::isfinite(result.loss) ? "the gradient" : "the loss", " at step ",
                             done_ + 1, " is not finite; ", job_.remedy()));
@@ -176,11 +177,16 @@ class job_loop {
       saves_.give_up(done_);
       ranks_.barrier(*task_.home);  // the first rank to leave ends the one that saves
       throw;
-    } catch (const std::exception&) {
+    } catch (const std::exception& error) {
       display_->end_line();
-      saves_.rescue(done_);
+      if (can_save_after(error)) saves_.rescue(done_);
       throw;
     }
+  }
+
+  /// A sharded optimizer is saved by all ranks, and most failures are those of one.
+  bool can_save_after(const std::exception& error) const {
+    return !step_.is_sharded() || dynamic_cast<const failed_together*>(&error) != nullptr;
   }
 
   double evaluate() {

@@ -28,10 +28,9 @@ class job_saves {
     // Saving a step again mends an adapter that a kill has left one save ahead of its state.
     if (saved_ != done && !std::exchange(on_trial_, true)) before_ = saved_;
     const auto write = writer_for(job_.notes_after(done));
-    if (job_.saves && on_trial_)
-      job_.saves->save_on_trial(write);
-    else if (job_.saves)
-      job_.saves->save(write);
+    step_.saving([&] {
+      if (job_.saves) on_trial_ ? job_.saves->save_on_trial(write) : job_.saves->save(write);
+    });
     saved_ = done;
   }
 
@@ -53,13 +52,17 @@ class job_saves {
 
   /// The weights may be what has made a step fail, so they do not replace the last save.
   void rescue(i64 done) {
-    if (!job_.saves || done == saved_.value_or(0)) return;
+    if (!job_.saving() || (!job_.saves && !step_.is_sharded()) || done == saved_.value_or(0))
+      return;
     const std::filesystem::path apart = job_.options.out / failed_folder;
     try {
-      step_.optimizer().zero_grad();
+      step_.zero_grad();
       if (!step_.all_finite()) throw not_finite("the weights are not finite");
-      save_folder(apart, {.name = job_.options.names.out, .output = job_.output()})
-          .save(writer_for(job_.notes_after(done)));
+      step_.saving([&] {
+        if (!job_.saves) return;
+        save_folder(apart, {.name = job_.options.names.out, .output = job_.output()})
+            .save(writer_for(job_.notes_after(done)));
+      });
       job_.say("saved step ", done, " in ", apart, "\n");
     } catch (const std::exception& error) {
       job_.say("step ", done, " could not be saved: ", error.what(), "\n");
@@ -67,14 +70,17 @@ class job_saves {
   }
 
   void keep_if_best(i64 done, double loss) {
-    if (!job_.options.keep_best || !job_.best || !(loss < job_.best_loss)) return;
-    if (!step_.all_finite()) return;  // the next step or save ends the run, on all ranks
-    auto notes = job_.notes_after(done);
-    notes["eval_loss"] = nlohmann::json(loss).dump();
-    notes["eval_data"] = job_.evaluation_note;
-    job_.best->save(writer_for(notes));
-    job_.best_loss = loss;
-    job_.say("that is the best so far; saved step ", done, " in ", job_.best->path(), "\n");
+    // Weights that are not finite end the run at the next step or save, on all ranks.
+    if (!job_.options.keep_best || !job_.saving() || !step_.all_finite()) return;
+    step_.saving([&] {
+      if (!job_.best || !(loss < job_.best_loss)) return;
+      auto notes = job_.notes_after(done);
+      notes["eval_loss"] = nlohmann::json(loss).dump();
+      notes["eval_data"] = job_.evaluation_note;
+      job_.best->save(writer_for(notes));
+      job_.best_loss = loss;
+      job_.say("that is the best so far; saved step ", done, " in ", job_.best->path(), "\n");
+    });
   }
 
  private:
@@ -86,7 +92,7 @@ class job_saves {
 
   save_folder::writer writer_for(training_state::notes_type notes) const {
     return [this, notes = std::move(notes)](const std::filesystem::path& folder) {
-      const parameter_list& parameters = step_.optimizer().parameters();
+      const parameter_list& parameters = step_.parameters();
       if (job_.model.lora)
         save_adapter(folder, parameters, job_.weights, job_.model, job_.options.base_model);
       else

@@ -54,6 +54,8 @@ struct job_state {
     if (output() != nullptr) *output() << text(words...) << std::flush;
   }
 
+  int optimizer_shards() const { return options.shard_optimizer ? launch.size : 1; }
+
   i64 examples_a_rank() const {
     return (std::min(options.batch.size, batches.examples()) - 1) / launch.size + 1;
   }

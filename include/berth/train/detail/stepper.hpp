@@ -23,8 +23,9 @@ class stepper {
   /// Runs this rank's passes, and returns the sum of its losses. The scale may be absent.
   using passes = std::function<array(const array& scale, const pipeline_options& options)>;
 
-  /// `home` has the losses.
-  stepper(device& home, const parameter_list& parameters, const step_options& options);
+  /// `home` has the losses. With `shard`, each of several ranks keeps only its share of the state.
+  stepper(device& home, const parameter_list& parameters, const step_options& options,
+          bool shard = false);
 
   step_result take(const passes& run, trace* record = nullptr) { return step(run, record, true); }
 
@@ -33,10 +34,19 @@ class stepper {
 
   adamw& optimizer() { return optimizer_; }
 
+  const parameter_list& parameters() const { return parameters_; }
+  bool is_sharded() const { return sharded_; }
+  void zero_grad();
+
   float loss_scale() const;
 
-  /// Whether the weights and the optimizer's state are. Waits.
+  /// Whether the weights and the optimizer's state are. Waits. If that is sharded, all ranks call
+  /// this.
   bool all_finite() const;
+
+  /// Calls `work`, in which the first rank may `save`. If the state is sharded, all ranks call
+  /// this, and the others send their shares, a tensor at a time.
+  void saving(const std::function<void()>& work) const;
 
   void save(const std::filesystem::path& file, const training_state::notes_type& notes) const;
   void restore(const training_state& state);
@@ -44,9 +54,14 @@ class stepper {
  private:
   step_result step(const passes& run, trace* record, bool update);
 
+  /// The first rank's number for an entry of the state, or -1 for no more.
+  i64 wanted(i64 entry) const;
+
   device* home_;
   step_options options_;
   rank_group ranks_;
+  parameter_list parameters_;
+  bool sharded_;
   gradient_reducer reducer_;
   adamw optimizer_;
   loss_scaler<stand_in> scaler_;

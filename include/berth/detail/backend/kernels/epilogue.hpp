@@ -24,14 +24,25 @@ struct epilogue_chunk {
   matrix_view hidden, weight;
   i64 rows, depth;
   float scale;
-  int* labels;          ///< [rows]
-  float* label_logits;  ///< [rows]
-  float* offsets;       ///< [rows]; +inf for a row that does not count, which makes its E zero
-  float* sums;          ///< [tiles of the vocabulary, rows]
-  float* peaks;         ///< [tiles of a slab, rows]: the largest z - offset
-  matrix_view e;        ///< [rows, columns of a slab]
-  matrix_view product;  ///< [rows, depth] in float: E W so far; optional
-  int* redo;            ///< 1 + the first column of the latest slab that overflowed
+  int* labels;               ///< [rows]: the label's row of the weight, if it has that
+  float* label_logits;       ///< [rows]
+  float* offsets;            ///< [rows]; +inf for a row that does not count, which makes its E zero
+  float* sums;               ///< [tiles of the vocabulary, rows]
+  float* peaks;              ///< [tiles of a slab, rows]: the largest z - offset
+  matrix_view e;             ///< [rows, columns of a slab]
+  matrix_view product;       ///< [rows, depth] in float: E W so far; optional
+  int* redo;                 ///< 1 + the first column of the latest slab that overflowed
+  i64 first_class, classes;  ///< of the weight's rows, which may be a shard of the vocabulary
+
+  /// Of E, over all slabs.
+  template <class Team>
+  BERTH_HOST_DEVICE float sum_of_row(const Team& team, i64 row) const {
+    float sum = 0;
+    for (i64 slot = team.first() / Team::width; slot * epilogue_tile < classes;
+         slot += team.step() / Team::width)
+      sum += sums[slot * rows + row];
+    return team.reduce(sum, add_values{});
+  }
 };
 
 struct label_logits_kernel {
@@ -45,7 +56,10 @@ struct label_logits_kernel {
 
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
-    const int target = table.target_of(table.token_of(first_row + row));
+    const int label = table.target_of(table.token_of(first_row + row));
+    const i64 at_label = label - chunk.first_class;
+    const int target =
+        at_label >= 0 && at_label < chunk.classes ? static_cast<int>(at_label) : nothing;
     float sum = 0;
     for (i64 at = team.first(); target != nothing && at < chunk.depth; at += team.step()) {
       sum += dot(team.load(chunk.hidden.row(row) + at, chunk.depth - at),
@@ -168,14 +182,15 @@ struct finish_epilogue_kernel {
   i64 first_row;
   matrix_view d_hidden;  ///< by token; optional
   bool accumulate;
-  matrix_view scaled_hidden;  ///< by row; optional
+  matrix_view scaled_hidden;   ///< by row; optional
+  const shard_summary* whole;  ///< by row, if the weight is a shard
 
   BERTH_HOST_DEVICE grid extent() const { return {chunk.rows, chunk.depth}; }
 
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
     const i64 token = table.token_of(first_row + row);
-    const int target = chunk.labels[row];
+    const int target = table.target_of(token), column = chunk.labels[row];
     if (target == nothing) {
       for (i64 at = team.first(); at < chunk.depth; at += team.step()) {
         if (d_hidden && !accumulate && token != nothing)
@@ -185,17 +200,17 @@ struct finish_epilogue_kernel {
       }
       return;
     }
-    float others = 0;
-    for (i64 slot = team.first() / Team::width; slot * epilogue_tile < table.vocabulary;
-         slot += team.step() / Team::width) {
-      others += chunk.sums[slot * chunk.rows + row];
-    }
-    others = team.reduce(others, add_values{});
-    const float moved = chunk.offsets[row] - chunk.label_logits[row];
+    const float others = whole != nullptr ? whole[row].sum : chunk.sum_of_row(team, row);
+    const float offset = whole != nullptr ? whole[row].max : chunk.offsets[row];
+    const float moved = offset - chunk.label_logits[row];
     const float own = exponential(-moved);
-    const float surprise = moved == 0 ? log1pf(others) : moved + logf(own + others);
-    const row_slope slope = table.conclude(token, table.terms_of(token, target), surprise,
-                                           chunk.label_logits[row] + surprise, 0, team.leader());
+    const float surprise = surprise_from(others, moved);
+    // Another shard's row has overflowed, and this one's E must follow it.
+    const float lag = offset == chunk.offsets[row] ? 1 : exponential(chunk.offsets[row] - offset);
+    if (lag != 1 && scaled_hidden) scale_e(team, row, lag);
+    const row_slope slope =
+        table.conclude(token, table.terms_of(token, target), surprise,
+                       chunk.label_logits[row] + surprise, 0, team.leader() && whole == nullptr);
 
     // The gradient by logit j is `factor * E[j]`, and `at_label` for the label's. A z-loss can
     // cancel the factor, which must not vanish while dW's label column is expressed through it.
@@ -203,20 +218,30 @@ struct finish_epilogue_kernel {
     const float share = chunk.scale / (own + others);
     const float factor = share * (fabsf(slope.probability) < floor ? floor : slope.probability);
     const float at_label = slope.excess * (own * share) - slope.label * (others * share);
-    if (scaled_hidden && team.leader())
-      chunk.e.row(row).set(target, factor == 0 ? 0 : at_label / factor);
+    if (scaled_hidden && team.leader() && column != nothing)
+      chunk.e.row(row).set(column, factor == 0 ? 0 : at_label / factor);
     for (i64 at = team.first(); at < chunk.depth; at += team.step()) {
       const i64 count = chunk.depth - at;
       if (scaled_hidden)
         team.store(scaled_hidden.row(row) + at, count,
                    scaled(team.load(chunk.hidden.row(row) + at, count), factor));
       if (!d_hidden) continue;
-      auto g = each([=](float product, float w) { return factor * product + at_label * w; },
-                    team.load(chunk.product.row(row) + at, count),
-                    team.load(chunk.weight.row(target) + at, count));
+      auto g =
+          each([=](float product, float w) { return factor * (lag * product) + at_label * w; },
+               team.load(chunk.product.row(row) + at, count),
+               team.load(chunk.weight.row(larger(column, 0)) + at, column != nothing ? count : 0));
       if (accumulate) g = each(add_values{}, g, team.load(d_hidden.row(token) + at, count));
       team.store(d_hidden.row(token) + at, count, g);
     }
+  }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void scale_e(const Team& team, i64 row, float factor) const {
+    for (i64 at = team.first(); at < chunk.classes; at += team.step()) {
+      const view part = chunk.e.row(row) + at;
+      team.store(part, chunk.classes - at, scaled(team.load(part, chunk.classes - at), factor));
+    }
+    team.reduce(0.0F, add_values{});  // all have stored before the label's column is set
   }
 };
 

@@ -103,19 +103,26 @@ struct row_pass_kernel {
       if (target != nothing)
         slope = table.conclude(token, table.terms_of(token, target), label, summary, team.leader());
     }
-    if (!gradient || (target == nothing && accumulate)) return;
+    write_gradient(team, row, target != nothing, target, summary, slope);
+  }
+
+  /// `column` is the label's, and need not lie in the row.
+  template <class Team>
+  BERTH_HOST_DEVICE void write_gradient(const Team& team, i64 row, bool counts, int column,
+                                        const row_summary& summary, const row_slope& slope) const {
+    if (!gradient || (!counts && accumulate)) return;
     // Backwards, because the end of the row is still in cache.
     for (i64 at = team.first() + (table.vocabulary - 1) / team.step() * team.step(); at >= 0;
          at -= team.step()) {
       const i64 count = table.vocabulary - at;
       if (count <= 0) continue;
       const view out = gradient.row(row) + at;
-      if (target == nothing) {
+      if (!counts) {
         team.store(out, count, pack<float, Team::width>{});
         continue;
       }
       const auto z = final_logits(team, row, at);
-      auto g = softmax_gradient(z, static_cast<int>(target - at), summary, slope);
+      auto g = softmax_gradient(z, static_cast<int>(column - at), summary, slope);
       if (table.smoothing != 0)
         g = each([&](float x, float w) { return x - slope.uniform * w; }, g,
                  class_weights(team, at));

@@ -5,6 +5,7 @@
 #include <berth/io/detail/catalog.hpp>
 #include <berth/io/detail/fingerprint.hpp>
 #include <berth/io/detail/folder.hpp>
+#include <berth/io/detail/quantized_parts.hpp>
 
 #include <set>
 
@@ -64,6 +65,16 @@ struct checkpoint_state {
     return q;
   }
 };
+
+/// A few rows at a time, so the plain matrix never has to fit.
+inline shared_quantized quantized_while_read(device& place, const quant_layout& layout,
+                                             const stored_tensor& from,
+                                             const read_listener& listener) {
+  const dtype stored = dtype_named(from.dtype).value_or(dtype::f32);
+  return quantized_from(place, layout, quantized_piece, [&](i64 first, i64 count) {
+    return read_array(place, stored, from.rows(first, count), listener);
+  });
+}
 
 }  // namespace detail
 
@@ -151,14 +162,38 @@ BERTH_OUT_OF_LINE detail::weight_data checkpoint::read_weight(detail::device& pl
   const auto layout = state_->layout_of(entry);
   if (!layout) return {read_values(place, type, name), nullptr};
   if (entry.layout) return {{}, state_->read_stored(place, entry)};
-  // A few rows at a time, so the plain matrix never has to fit.
-  const auto listener = state_->listener_for(entry);
-  const dtype stored = detail::dtype_named(entry.main.dtype).value_or(dtype::f32);
   return {{},
-          detail::quantized_from(
-              place, *layout, detail::quantized_piece, [&](detail::i64 first, detail::i64 count) {
-                return detail::read_array(place, stored, entry.main.rows(first, count), listener);
-              })};
+          detail::quantized_while_read(place, *layout, entry.main, state_->listener_for(entry))};
+}
+
+BERTH_OUT_OF_LINE std::vector<detail::weight_data> checkpoint::read_parts(
+    const std::vector<detail::device*>& places, dtype type, std::string_view name, int axis,
+    const std::vector<std::int64_t>& sizes, bool as_weight) const {
+  using namespace detail;
+  const catalog_entry& entry = state_->find(name);
+  const auto layout = as_weight ? state_->layout_of(entry) : entry.layout;
+  require(!layout || is_floating(type), "load: ", name,
+          " is quantized, so load it as f32, bf16 or f16, not as ", type);
+  const i64 step = layout ? cutting_step(name, *layout, axis) : 1;
+  const auto regions = regions_of(name, entry.extents(), axis, places.size(), sizes, step);
+  const auto listener = state_->listener_for(entry);
+  const std::vector<float> scales = entry.layout ? plain_scales(entry) : std::vector<float>{};
+  std::vector<weight_data> parts;
+  for (const region& own : regions) {
+    device& place = *places[parts.size()];
+    weight_data& part = parts.emplace_back();
+    if (entry.layout) {
+      part.packed = read_quantized_part(place, entry, own, scales, listener);
+      if (!as_weight) part = {dequantized(*part.packed, type), nullptr};
+    } else if (const stored_tensor cut = entry.main.cut(own); layout) {
+      part.packed = quantized_while_read(place, fresh_layout(*state_->options.quantize, cut.shape),
+                                         cut, listener);
+    } else {
+      part.plain = read_array(place, type, cut, listener);
+    }
+  }
+  if (listener && entry.layout) listener(entry.file_bytes() - entry.main.bytes);
+  return parts;
 }
 
 }  // namespace berth

@@ -38,9 +38,9 @@ BERTH_OUT_OF_LINE std::string_view safetensors_file::dtype_of(std::string_view n
 }
 
 BERTH_OUT_OF_LINE detail::array safetensors_file::read_values(std::string_view name,
-                                                              detail::device& place,
-                                                              dtype type) const {
-  return detail::read_array(place, type, find(name));
+                                                              detail::device& place, dtype type,
+                                                              const detail::region* part) const {
+  return detail::read_array(place, type, part != nullptr ? find(name).cut(*part) : find(name));
 }
 
 BERTH_OUT_OF_LINE std::size_t safetensors_file::count_pieces(std::string_view name,

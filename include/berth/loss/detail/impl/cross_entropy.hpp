@@ -2,38 +2,29 @@
 #pragma once
 
 #include <berth/loss/cross_entropy.hpp>
-#include <berth/loss/detail/tokens.hpp>
+#include <berth/loss/detail/given_logits.hpp>
 
 namespace berth::detail {
 
 inline loss_tokens tokens_for_logits(const loss_settings& settings, const array& logits,
                                      const array& labels) {
-  require(logits.rank() >= 1, settings.operation,
-          ": the logits are a scalar; their last axis is the vocabulary");
-  require(settings.path != loss_path::epilogue, settings.operation,
-          ": only the fused loss has the epilogue path");
+  check_given_logits(settings, logits);
   return {settings, logits.extents, labels, logits.extents[-1], /*may_compact=*/false};
 }
 
 /// One pass over all `rows` of logits.
 inline void run_cross_entropy(const loss_tokens& tokens, const array& rows,
                               const loss_gradients& to) {
-  const array upstream = as_dense(to.upstream, dtype::f32);
-  // The bias needs this pass's gradient by itself.
-  const bool apart = to.bias.data && (!to.input.data || to.input.accumulate);
-  const gradient_buffer gradient = apart ? gradient_buffer{allocate_like(rows)} : to.input;
-  tokens.pass(rows, 0, gradient, upstream);
-  if (to.bias.data) add_column_sums(to.bias, gradient.data);
-  if (apart && to.input.data) map_into(to.input.data, formula::add, to.input.data, gradient.data);
+  pass_over_logits(rows, to, [&](const gradient_buffer& gradient, const array& upstream) {
+    launch(rows.place(), tokens.pass(rows, 0, gradient, upstream));
+  });
 }
 
-/// The gradients by the logits and the bias. The first overwrites `rows` if nothing else owns them.
-inline std::pair<array, array> logit_gradients(const loss_tokens& tokens, array rows,
+inline std::pair<array, array> logit_gradients(const loss_tokens& tokens, const array& rows,
                                                bool with_bias, const array& upstream) {
-  array by_logits = rows.exclusive() ? rows : allocate_like(rows);
-  array by_bias = with_bias ? allocate(rows.place(), dtype::f32, {rows.extents[1]}) : array{};
-  run_cross_entropy(tokens, rows, {.input = {by_logits}, .bias = {by_bias}, .upstream = upstream});
-  return {std::move(by_logits), std::move(by_bias)};
+  const loss_gradients to = gradients_over(rows, with_bias, upstream);
+  run_cross_entropy(tokens, rows, to);
+  return {to.input.data, to.bias.data};
 }
 
 BERTH_OUT_OF_LINE variable cross_entropy_variable(variable logits, const array& labels,

@@ -16,7 +16,7 @@ class decoder_estimate : part_sizes {
   /// `options` are resolved.
   decoder_estimate(const model_weights& weights, decoder_options options,
                    const decoder_workload& work)
-      : part_sizes(weights, std::move(options), work.type), work_(work) {}
+      : part_sizes(weights, std::move(options), work.type, work.optimizer_shards), work_(work) {}
 
   model_cost model() const {
     model_cost out{.embedding = embedding(),
@@ -130,6 +130,7 @@ BERTH_OUT_OF_LINE model_cost decoder_costs(const model_weights& weights,
                       work.longest <= work.tokens,
                   "decoder_costs: a micro-batch of ", work.tokens, " tokens cannot have ",
                   work.counted, " that count and a row of ", work.longest);
+  detail::require(work.optimizer_shards >= 1, "decoder_costs: optimizer_shards must be at least 1");
   return detail::decoder_estimate(weights, weights.resolve(options), work).model();
 }
 

@@ -8,21 +8,25 @@
 
 namespace berth::detail {
 
-BERTH_OUT_OF_LINE variable embed_variable(const variable& table, const array& given,
-                                          i64 padding_id) {
+BERTH_OUT_OF_LINE variable embed_variable(const variable& table, const array& given, i64 padding_id,
+                                          const region* part) {
   require(table.value.rank() == 2, "embed: the table has shape ", table.value.extents,
           ", not [vocabulary, hidden]");
   device& place = table.value.place();
   const array rows = as_rows(table.value);
-  const array ids = as_dense(given);
+  array ids = as_dense(given);
   const i64 vocabulary = rows.extents[0];
   const grid size{ids.elements(), rows.extents[1]};
   const array out = allocate(place, rows.type, appended(ids.extents, {size.columns}));
   launch(place, check_indices_kernel{.operation = "embed",
                                      .index = ids.read(),
                                      .count = size.rows,
-                                     .available = vocabulary,
+                                     .available = part != nullptr ? part->whole[0] : vocabulary,
                                      .faults = place.faults()});
+  if (part != nullptr) {
+    ids = map(formula::subtract, ids, part->first);
+    padding_id -= part->first;
+  }
   launch(place, gather_rows_kernel{.from = rows.read_rows(),
                                    .to = {out.write(), size.columns},
                                    .index = ids.read(),

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <berth/detail/backend/copy.hpp>
+#include <berth/io/detail/joined.hpp>
 #include <berth/io/detail/json.hpp>
-#include <berth/io/safetensors.hpp>
 #include <berth/nn/model_file.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
@@ -28,6 +28,9 @@ inline std::vector<tied_slots> group_slots(const char* operation,
   std::vector<tied_slots> groups;
   std::map<std::string, const model_slot*> owners;
   for (const model_slot& slot : slots) {
+    const auto& origin = slot.held.plain.origin;
+    require(slot.spread || !origin || !origin->part, operation, ": ", slot.path,
+            " is one part of a sharded tensor; give the model itself, not its parameters");
     std::string name = options.rename ? options.rename(slot.path) : slot.path;
     require(!name.empty(), operation,
             ": a tensor has no name; give a prefix, or put it in a struct");
@@ -60,8 +63,8 @@ inline void check_slot(const model_slot& slot, const checkpoint& source, const s
                        const std::string& first) {
   const auto& folder = source.folder();
   if (has_value(slot)) {
-    require_of(folder, slot.held.extents() == source.shape_of(name), name, " has the shape ",
-               source.shape_of(name), ", but the model's has ", slot.held.extents());
+    require_of(folder, slot.extents() == source.shape_of(name), name, " has the shape ",
+               source.shape_of(name), ", but the model's has ", slot.extents());
   }
   require_of(folder, name == first || source.fingerprint(name) == source.fingerprint(first), first,
              " and ", name, " differ, but are one tensor in the model; give each its own");
@@ -72,14 +75,43 @@ inline void check_slot(const model_slot& slot, const checkpoint& source, const s
             " is not a leaf; move a model with transfer_trainable");
     require_distinct_elements("load_model", slot.held.plain.value);
   } else {
-    require(slot.assign != nullptr, "load_model: ", name,
+    require(slot.member != nullptr, "load_model: ", name,
             " is const, and has no elements to overwrite; pass a model that is not const");
+  }
+}
+
+/// One with a value keeps its axis and its sizes.
+inline void read_spread(const tied_slots& group, const checkpoint& source, const std::string& name,
+                        bool trainable) {
+  const model_slot& slot = *group[0].second;
+  const spread_slot& spread = *slot.spread;
+  const bool overwrites = static_cast<bool>(slot.held.plain);
+  const bool as_weight = slot.takes_packed && !overwrites;
+  std::vector<device*> places;
+  for (const auto place : spread.places) places.push_back(&place());
+  std::vector<weight_data> parts;
+  if (spread.axis) {
+    std::vector<i64> sizes;
+    for (const weight_data& part : spread.parts) sizes.push_back(part.extents()[*spread.axis]);
+    const int axis = axis_of("load_model", source.shape_of(name), *spread.axis);
+    parts = load_parts(source, name, places, slot.type, axis, sizes, as_weight);
+  } else {
+    for (device* place : places)
+      parts.push_back(load_erased(source, name, *place, slot.type, false));
+  }
+  for (std::size_t i = 0; overwrites && i < parts.size(); ++i)
+    copy_into(spread.parts[i].plain.value, parts[i].plain.value);
+  for (const auto& [alias, tied] : group) {
+    if (!overwrites && tied->member != nullptr && tied->spread)
+      tied->spread->assign(tied->member, parts, spread.axis.value_or(0),
+                           trainable && is_floating(slot.type));
   }
 }
 
 inline void read_slots(const tied_slots& group, const checkpoint& source, const std::string& name,
                        bool trainable) {
   const model_slot& slot = *group[0].second;
+  if (slot.spread) return read_spread(group, source, name, trainable);
   if (const array& target = slot.held.plain.value) {
     copy_into(target, load_erased(source, name, target.place(), slot.type, false).plain.value);
     return;
@@ -137,7 +169,14 @@ BERTH_OUT_OF_LINE void save_slots(const std::filesystem::path& folder,
     const auto& [name, slot] = group[0];
     require(!slot->held.packed, "save_model: ", name,
             " is quantized; dequantize it, or save only parameters(model)");
-    if (slot->held.plain) add_erased(writer, name, slot->held.plain.value);
+    if (!slot->held.plain) continue;
+    if (!slot->spread || !slot->spread->axis) {
+      add_erased(writer, name, slot->held.plain.value);
+      continue;
+    }
+    std::vector<array> parts;
+    for (const weight_data& part : slot->spread->parts) parts.push_back(part.plain.value);
+    add_joined(writer, name, parts, slot->extents(), *slot->spread->axis);
   }
   nlohmann::json plain_config = config;
   plain_config.erase("quantization_config");

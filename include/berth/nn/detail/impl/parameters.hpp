@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/nn/parameters.hpp>
+#include <berth/tensor/detail/graph.hpp>
 
 namespace berth::detail {
 
@@ -10,6 +11,22 @@ BERTH_OUT_OF_LINE void list_leaf(parameter_list& found, const std::string& path,
   const auto is_x = [&](const parameter& known) { return access::of(known).origin == x.origin; };
   if (x.origin && std::none_of(found.begin(), found.end(), is_x))
     found.push_back(access::typed<parameter>(path, x));
+}
+
+BERTH_OUT_OF_LINE void list_parts(parameter_list& found, const std::string& path,
+                                  const std::vector<variable>& parts, const shape& whole,
+                                  int axis) {
+  i64 first = 0;
+  for (const variable& each : parts) {
+    require(!each.origin == !parts[0].origin, "parameters: only some parts of ", path,
+            " are trainable");
+    if (!each.origin) continue;
+    list_leaf(found, path, each);
+    const i64 count = each.value.extents[axis];
+    each.origin->part =
+        std::make_shared<leaf_part>(leaf_part{{whole, axis, first, count}, parts[0].origin->order});
+    first += count;
+  }
 }
 
 BERTH_OUT_OF_LINE void member_lister::operator()(const char* member, const variable& x) const {

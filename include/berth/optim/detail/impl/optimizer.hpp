@@ -103,7 +103,13 @@ BERTH_OUT_OF_LINE std::vector<device_step> optimizer::prepare_step(const array& 
 BERTH_OUT_OF_LINE std::vector<state_entry> optimizer::erased() const {
   std::set<std::string> taken;
   std::map<const node*, std::vector<std::string>> names;
+  // The parts of a sharded parameter follow each other, and have the names of the first.
+  std::map<u64, const node*> first_parts;
+  const auto named_after = [&](const node* leaf) {
+    return leaf->part ? first_parts.emplace(leaf->part->parameter, leaf).first->second : leaf;
+  };
   for (const parameter& each : parameters_) {
+    if (named_after(access::of(each).origin.get()) != access::of(each).origin.get()) continue;
     std::string name = each.name();
     for (int repeat = 2; !taken.insert(name).second; ++repeat)
       name = text(each.name(), "#", repeat);
@@ -114,8 +120,8 @@ BERTH_OUT_OF_LINE std::vector<state_entry> optimizer::erased() const {
     for (const std::size_t i : group.members) {
       const variable& weight = access::of(parameters_[i]);
       const auto add = [&](const char* part, const array& values, bool saved) {
-        state_entry& entry = all.emplace_back(state_entry{{}, values, saved});
-        for (const std::string& name : names[weight.origin.get()])
+        state_entry& entry = all.emplace_back(state_entry{{}, values, saved, weight.origin->part});
+        for (const std::string& name : names[named_after(weight.origin.get())])
           entry.names.push_back(text(part, ".", name));
       };
       const parameter_state& state = states_[i];

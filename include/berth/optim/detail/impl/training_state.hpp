@@ -3,7 +3,9 @@
 
 #include <berth/detail/backend/map.hpp>
 #include <berth/io/detail/file.hpp>
+#include <berth/io/detail/joined.hpp>
 #include <berth/optim/training_state.hpp>
+#include <berth/tensor/detail/graph.hpp>
 
 #include <set>
 
@@ -33,12 +35,29 @@ BERTH_OUT_OF_LINE void training_state::write(const std::filesystem::path& path,
                                              const detail::optimizer& optimizer,
                                              const detail::array& scale,
                                              const detail::array& good_steps,
-                                             const notes_type& notes) {
+                                             const notes_type& notes, const rank_gather& gather) {
+  using namespace detail;
   safetensors_writer writer;
   for (const auto& [key, value] : notes) writer.set_metadata(key, value);
   writer.set_metadata(version_key, detail::text(version));
-  for (const detail::state_entry& entry : detail::access::of(optimizer)) {
-    if (entry.saved) add_erased(writer, entry.names[0], entry.values);
+  const std::vector<state_entry> entries = access::of(optimizer);
+  std::map<std::string, std::vector<const state_entry*>> sharded;
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    const state_entry& entry = entries[i];
+    if (!entry.saved) continue;
+    if (!entry.part)
+      add_erased(writer, entry.names[0], entry.values);
+    else if (entry.part->axis == region::flat)
+      add_erased(writer, entry.names[0], entry.values.type, entry.part->whole,
+                 [&gather, i] { return gather(i); });
+    else
+      sharded[entry.names[0]].push_back(&entry);
+  }
+  for (auto& [name, members] : sharded) {
+    std::ranges::sort(members, {}, [](const state_entry* entry) { return entry->part->first; });
+    std::vector<array> parts;
+    for (const state_entry* entry : members) parts.push_back(entry->values);
+    add_joined(writer, name, parts, members[0]->part->whole, members[0]->part->axis);
   }
   if (scale) {
     add_erased(writer, "loss_scale", scale);
@@ -52,8 +71,9 @@ BERTH_OUT_OF_LINE void training_state::require_match(const detail::optimizer& op
   std::set<std::string> known{"loss_scale", "good_steps"};
   for (const state_entry& entry : access::of(optimizer)) {
     const std::string name = stored_as(entry);
-    require_of(file_.path(), file_.contains(name) && file_.shape_of(name) == entry.values.extents,
-               "the save has no ", name, " of shape ", entry.values.extents,
+    const shape& extents = entry.part ? entry.part->whole : entry.values.extents;
+    require_of(file_.path(), file_.contains(name) && file_.shape_of(name) == extents,
+               "the save has no ", name, " of shape ", extents,
                "; is it from another model or optimizer?");
     known.insert(entry.names.begin(), entry.names.end());
   }
@@ -71,7 +91,9 @@ BERTH_OUT_OF_LINE void training_state::require_scaler() const {
 BERTH_OUT_OF_LINE void training_state::read_into(detail::optimizer& optimizer) const {
   for (const detail::state_entry& entry : detail::access::of(optimizer)) {
     const detail::array& target = entry.values;
-    assign(target, load_erased(file_, stored_as(entry), target.place(), target.type));
+    const detail::array stored =
+        load_erased(file_, stored_as(entry), target.place(), target.type, entry.part.get());
+    assign(target, reshaped(stored, target.extents));
   }
 }
 

@@ -4,7 +4,7 @@
 #include <berth/detail/backend/reduce.hpp>
 #include <berth/optim/clip.hpp>
 #include <berth/tensor/host.hpp>
-#include <berth/train/detail/ranks.hpp>
+#include <berth/train/detail/rank_slices.hpp>
 #include <berth/train/detail/stepper.hpp>
 
 #include <cmath>
@@ -12,12 +12,14 @@
 namespace berth::detail {
 
 BERTH_OUT_OF_LINE stepper::stepper(device& home, const parameter_list& parameters,
-                                   const step_options& options)
+                                   const step_options& options, bool shard)
     : home_(&home),
       options_(options),
       ranks_(ranks_of(home)),
+      parameters_(parameters),
+      sharded_(shard && ranks_.size() > 1),
       reducer_(parameters),
-      optimizer_(parameters, options.optimizer),
+      optimizer_(sharded_ ? own_slices(parameters, ranks_) : parameters, options.optimizer),
       scaler_([&] {
         const standing_in scope(home);
         return loss_scaler<stand_in>{};
@@ -26,8 +28,12 @@ BERTH_OUT_OF_LINE stepper::stepper(device& home, const parameter_list& parameter
           ", not a norm, or 0 for no clipping");
 }
 
+BERTH_OUT_OF_LINE void stepper::zero_grad() {
+  for (const parameter& each : parameters_) forget_gradient(access::of(each));
+}
+
 BERTH_OUT_OF_LINE step_result stepper::step(const passes& run, trace* record, bool update) {
-  optimizer_.zero_grad();
+  zero_grad();
   const auto scale = options_.scale_loss ? scaler_.scale : tensor<float, stand_in>{};
   const array own_loss = run(access::raw(scale).value,
                              {.trace = record, .around_final_backward = [&](const auto& pass) {
@@ -37,11 +43,16 @@ BERTH_OUT_OF_LINE step_result stepper::step(const passes& run, trace* record, bo
 
   const standing_in scope(*home_);
   const auto loss = access::make<float, stand_in>(ranks_.run({}, own_loss));
-  const auto norm = clip_grad_norm<stand_in>(optimizer_.parameters(),
-                                             options_.clip > 0 ? options_.clip : INFINITY, scale);
+  const auto norm =
+      clip_grad_norm<stand_in>(parameters_, options_.clip > 0 ? options_.clip : INFINITY, scale);
   if (update) {
     const auto finite = isfinite(norm + loss);
+    if (sharded_) lend_gradients(parameters_, optimizer_.parameters());
     optimizer_.step(finite);
+    if (sharded_) {
+      optimizer_.zero_grad();
+      share_slices(parameters_);
+    }
     if (options_.scale_loss) scaler_.update(finite);
   }
 
@@ -68,21 +79,51 @@ BERTH_OUT_OF_LINE bool stepper::all_finite() const {
     for (const reducer which : {reducer::minimum, reducer::maximum})
       extremes.push_back(reduce(values, which, 0, values.rank(), dtype::f32));
   }
-  return std::ranges::all_of(extremes, [](const array& extreme) {
+  const bool finite = std::ranges::all_of(extremes, [](const array& extreme) {
     float value = 0;
     download(&value, extreme);
     return std::isfinite(value);
   });
+  return sharded_ ? combined_over_ranks(*home_, {finite ? 1 : 0}, collective_op::min)[0] != 0
+                  : finite;
+}
+
+BERTH_OUT_OF_LINE i64 stepper::wanted(i64 entry) const {
+  return combined_over_ranks(*home_, {entry}, collective_op::max)[0];
+}
+
+BERTH_OUT_OF_LINE void stepper::saving(const std::function<void()>& work) const {
+  if (!sharded_) return work();
+  if (ranks_.rank() != 0) {
+    work();
+    const auto entries = access::of(static_cast<const detail::optimizer&>(optimizer_));
+    for (i64 entry = wanted(-1); entry >= 0; entry = wanted(-1))
+      gathered_slices(entries[static_cast<std::size_t>(entry)]).read();
+    return;
+  }
+  try {
+    work();
+  } catch (...) {
+    wanted(-1);
+    throw;
+  }
+  wanted(-1);
 }
 
 BERTH_OUT_OF_LINE void stepper::save(const std::filesystem::path& file,
                                      const training_state::notes_type& notes) const {
-  training_state::save(file, optimizer_, scaler_, notes);
+  const auto entries = access::of(static_cast<const detail::optimizer&>(optimizer_));
+  training_state::write(file, optimizer_, access::of(scaler_.scale).value,
+                        access::of(scaler_.good_steps).value, notes, [&](std::size_t entry) {
+                          wanted(static_cast<i64>(entry));
+                          return gathered_slices(entries[entry]);
+                        });
 }
 
 BERTH_OUT_OF_LINE void stepper::restore(const training_state& state) {
   const standing_in scope(*home_);
   state.restore(optimizer_, scaler_);
+  if (sharded_) share_slices(parameters_);
 }
 
 }  // namespace berth::detail

@@ -36,8 +36,9 @@ BERTH_OUT_OF_LINE int run_job(job_state& job, const parameter_list& parameters, 
           "training_job: there is no plan for a model in ", type, " that starts on ",
           task.home->name(), "; call plan with its devices and its type");
   require(!job.begun, "training_job: it has run already; make another, with resume");
-  std::string all = text(job.schedule.total_steps, " ", job.resumed_on_trial, " ",
-                         job.previous.has_value(), " ", job.saving());
+  std::string all =
+      text(job.schedule.total_steps, " ", job.resumed_on_trial, " ", job.previous.has_value(), " ",
+           job.saving(), " ", job.options.shard_optimizer, " ", job.options.keep_best);
   for (const auto& [key, value] : job.notes_after(job.first_step)) all += " " + value;
   require(all_ranks_have(*task.home, all),
           "the ranks differ in their data, model, save, settings or compute type; every rank must "
@@ -74,8 +75,11 @@ BERTH_OUT_OF_LINE std::int64_t training_job::examples_a_rank() const {
 BERTH_OUT_OF_LINE decoder_workload training_job::workload(dtype type, device_kind kind,
                                                           std::size_t micro_batches,
                                                           std::size_t max_length) {
-  const decoder_workload least{
-      .type = type, .kind = kind, .micro_batches = micro_batches, .tokens = 1};
+  const decoder_workload least{.type = type,
+                               .kind = kind,
+                               .micro_batches = micro_batches,
+                               .tokens = 1,
+                               .optimizer_shards = state_->optimizer_shards()};
   return detail::workload_search(*state_, least, max_length).run();
 }
 

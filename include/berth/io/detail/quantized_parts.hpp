@@ -1,0 +1,80 @@
+// Reading one region of a matrix that is stored quantized.
+#pragma once
+
+#include <berth/io/detail/catalog.hpp>
+
+#include <numeric>
+
+namespace berth::detail {
+
+/// A matrix can be cut at multiples of this without dividing the values that share a scale.
+inline i64 cutting_step(std::string_view name, const quant_layout& layout, int axis) {
+  const i64 columns = layout.extents[1];
+  if (!layout.four_bit()) {
+    const i64 tile = axis == 0 ? layout.tile_rows : layout.tile_columns;
+    return tile >= layout.extents[axis] ? 1 : tile;
+  }
+  if (axis == 0) return layout.block / std::gcd(layout.block, columns);
+  require(columns % layout.block == 0, name, ": its rows of ", columns, " are not whole blocks of ",
+          layout.block, ", so it can be cut only along axis 0");
+  return layout.block;
+}
+
+template <class T>
+std::vector<T> on_the_host(const stored_tensor& from) {
+  std::vector<T> values(from ? static_cast<std::size_t>(from.shape.elements()) : 0);
+  if (from) read_converted({values.data(), dtype_of<T>}, from, 0, std::ssize(values));
+  return values;
+}
+
+/// Every scale as a float. A part cannot keep scales that are quantized in groups across parts.
+inline std::vector<float> plain_scales(const catalog_entry& entry) {
+  const quant_layout& layout = *entry.layout;
+  if (!layout.nested()) return on_the_host<float>(entry.scales);
+  const auto levels = on_the_host<float>(entry.scale_levels),
+             outer = on_the_host<float>(entry.outer_scales);
+  std::vector<float> scales;
+  for (const u8 code : on_the_host<u8>(entry.scales)) {
+    scales.push_back(nested_scale(
+        levels[code], outer[scales.size() / static_cast<std::size_t>(layout.outer_block)],
+        layout.offset));
+  }
+  return scales;
+}
+
+/// It has the very values of the whole. `own` starts at a multiple of the `cutting_step`.
+inline shared_quantized read_quantized_part(device& place, const catalog_entry& entry,
+                                            const region& own, const std::vector<float>& scales,
+                                            const read_listener& listener) {
+  const quant_layout& whole = *entry.layout;
+  auto q = std::make_shared<quantized_data>(whole);
+  q->extents[own.axis] = own.count;
+  q->outer_block = 0;
+  q->offset = 0;
+  const i64 rows = whole.extents[0], columns = whole.extents[1];
+  region codes = own;
+  std::vector<float> kept;
+  const auto keep = [&](i64 first, i64 count) {
+    if (count > 0) kept.insert(kept.end(), scales.begin() + first, scales.begin() + first + count);
+  };
+  if (!whole.four_bit()) {
+    const i64 top = own.axis == 0 ? own.first / whole.tile_rows : 0;
+    const i64 left = own.axis == 1 ? own.first / whole.tile_columns : 0;
+    for (i64 row = 0; row < q->tiles()[0]; ++row)
+      keep((top + row) * whole.tiles()[1] + left, q->tiles()[1]);
+  } else if (own.axis == 0) {
+    codes = {{whole.code_bytes()}, 0, own.first * columns / 2, q->code_bytes()};
+    keep(own.first * columns / whole.block, q->scale_count());
+  } else {
+    codes = {{rows, columns / 2}, 1, own.first / 2, own.count / 2};
+    for (i64 row = 0; row < rows; ++row)
+      keep((row * columns + own.first) / whole.block, own.count / whole.block);
+  }
+  q->codes = reshaped(read_array(place, dtype::u8, entry.main.as_bytes().cut(codes), listener),
+                      {q->code_bytes()});
+  q->scales = upload(place, dtype::f32, {kept.size()}, kept.data());
+  if (entry.levels) q->levels = read_array(place, dtype::f32, entry.levels);
+  return q;
+}
+
+}  // namespace berth::detail

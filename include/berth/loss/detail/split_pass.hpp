@@ -1,0 +1,124 @@
+// One pass of the fused loss over shards of the head, which take each chunk of rows together.
+#pragma once
+
+#include <berth/loss/detail/fused.hpp>
+#include <berth/loss/detail/shard_tokens.hpp>
+
+namespace berth::detail {
+
+struct fused_operands {
+  const shard_tokens* tokens;
+  array hidden, weight;
+  loss_gradients to;
+};
+
+/// It is asked of fresh arrays, so that all shards get one answer however theirs lie.
+inline bool shards_take_epilogue(const loss_settings& settings, const loss_tokens& tokens,
+                                 const array& hidden) {
+  const array fresh = allocate(hidden.place(), hidden.type, {1, hidden.extents[1]});
+  return takes_epilogue(settings, tokens, fresh, fresh);
+}
+
+class split_pass {
+ public:
+  using exchange = std::function<std::vector<array>(const std::vector<array>&)>;
+
+  /// `largest` are the most classes of any shard, so that all cut the rows alike.
+  split_pass(const loss_settings& settings, std::vector<fused_operands> shards, i64 largest,
+             bool epilogue)
+      : shards_(std::move(shards)), epilogue_(epilogue) {
+    const fused_operands& one = shards_[0];
+    fused_problem problem = problem_of(*one.tokens, one.hidden, largest, epilogue, one.to);
+    for (const fused_operands& each : shards_)
+      problem.d_weight = problem.d_weight || each.to.weight.data;
+    const chunk_plan plan = plan_chunks(settings.operation, problem, one.hidden.place().tuning(),
+                                        settings.workspace_bytes);
+    chunk_rows_ = plan.rows;
+    for (fused_operands& each : shards_) {
+      const i64 classes = each.tokens->classes();
+      // A copy is aligned, as the fast kernel needs.
+      if (epilogue && !takes_epilogue(settings, *each.tokens, each.hidden, each.weight)) {
+        for (array* operand : {&each.hidden, &each.weight})
+          *operand = copied(*operand, operand->type);
+      }
+      steps_.emplace_back(*each.tokens, each.hidden, each.weight, each.to, epilogue,
+                          chunk_plan{plan.rows, smaller(plan.columns, classes)});
+    }
+  }
+
+  /// Without `gather`, an earlier pass has merged the rows' summaries.
+  void run(const exchange& gather) {
+    const profiler_range range("loss");
+    for (fused_chunks& each : steps_) each.begin();
+    const i64 rows = shards_[0].tokens->rows();
+    for (first_ = 0; first_ < rows; first_ += chunk_rows_) {
+      count_ = smaller(chunk_rows_, rows - first_);
+      for (fused_chunks& each : steps_) each.select(first_);
+      epilogue_ ? epilogue(gather) : row_pass(gather);
+    }
+  }
+
+ private:
+  using shard_step =
+      std::function<void(const shard_tokens& tokens, const fused_chunks& steps, std::size_t index)>;
+
+  void on_each(const shard_step& step) const {
+    for (std::size_t i = 0; i < steps_.size(); ++i) step(*shards_[i].tokens, steps_[i], i);
+  }
+
+  void merge(const std::vector<array>& all) const {
+    for (std::size_t i = 0; i < all.size(); ++i)
+      shards_[i].tokens->merge(all[i], first_, count_, epilogue_);
+  }
+
+  void row_pass(const exchange& gather) const {
+    std::vector<array> logits, summaries;
+    on_each([&](const shard_tokens& tokens, const fused_chunks& steps, std::size_t) {
+      logits.push_back(steps.logits());
+      if (gather) summaries.push_back(tokens.summary_of(logits.back(), first_));
+    });
+    if (gather) merge(gather(summaries));
+    on_each([&](const shard_tokens& tokens, const fused_chunks& steps, std::size_t i) {
+      if (!steps.differentiates() || tokens.classes() == 0) return;
+      tokens.differentiate(logits[i], first_, {logits[i]}, steps.upstream());
+      steps.back_from(logits[i]);
+    });
+  }
+
+  void epilogue(const exchange& gather) const {
+    std::vector<array> labels, summaries;
+    on_each([&](const shard_tokens& tokens, const fused_chunks& steps, std::size_t) {
+      steps.find_labels(steps.lay_out(tokens.first_class()));
+      labels.push_back(steps.label_logits());
+    });
+    labels = gather ? gather(labels) : std::vector<array>(labels.size());
+    on_each([&](const shard_tokens& tokens, const fused_chunks& steps, std::size_t i) {
+      const epilogue_chunk chunk = steps.lay_out(tokens.first_class());
+      launch(tokens.place(), share_offsets_kernel{{count_},
+                                                  chunk,
+                                                  tokens.table({}),
+                                                  first_,
+                                                  reading<float>(labels[i]),
+                                                  labels[i] ? labels[i].elements() / count_ : 0,
+                                                  tokens.whole(first_)});
+      steps.exponentiate(chunk);
+      if (!gather) return;
+      summaries.push_back(allocate_records<shard_summary>(tokens.place(), count_));
+      launch(tokens.place(),
+             summarise_epilogue_kernel{chunk, writing<shard_summary>(summaries.back())});
+    });
+    if (gather) merge(gather(summaries));
+    on_each([&](const shard_tokens& tokens, const fused_chunks& steps, std::size_t) {
+      if (steps.differentiates() && tokens.classes() > 0)
+        steps.finish(steps.lay_out(tokens.first_class()), tokens.whole(first_));
+    });
+  }
+
+  std::vector<fused_operands> shards_;
+  std::vector<fused_chunks> steps_;
+  bool epilogue_;
+  i64 chunk_rows_ = 0;
+  i64 first_ = 0, count_ = 0;  ///< the current chunk's rows
+};
+
+}  // namespace berth::detail

@@ -1,0 +1,208 @@
+// Making spread tensors, converting between them, and computing with them. All is differentiable,
+// and nothing waits.
+#pragma once
+
+#include <berth/ops/arithmetic.hpp>
+#include <berth/ops/transfer.hpp>
+#include <berth/parallel/detail/each_part.hpp>
+#include <berth/parallel/detail/spread_slots.hpp>
+
+namespace berth {
+
+/// Cuts `x` along `axis` into parts of these sizes, by default as even as can be.
+template <Device... To, Element T, Device From>
+sharded<T, To...> shard(const tensor<T, From>& x, int axis,
+                        const std::vector<std::int64_t>& sizes = {}) {
+  using namespace detail;
+  return access::typed<sharded<T, To...>>(
+      cut_from(places_of<To...>(), variables(sizeof...(To), access::of(x)), axis, sizes));
+}
+
+/// Each device keeps a part of its own copy.
+template <Device... D, Element T>
+sharded<T, D...> shard(const replicated<T, D...>& x, int axis,
+                       const std::vector<std::int64_t>& sizes = {}) {
+  using namespace detail;
+  return access::typed<sharded<T, D...>>(
+      cut_from(places_of<D...>(), access::of(x).parts(), axis, sizes));
+}
+
+/// Each device adds up its part of the sum.
+template <Device... D, Element T>
+sharded<T, D...> shard(const partial<T, D...>& x, int axis,
+                       const std::vector<std::int64_t>& sizes = {}) {
+  return detail::access::typed<sharded<T, D...>>(
+      detail::shards_of_sum(detail::access::of(x), axis, sizes));
+}
+
+/// Another axis, or other sizes. No device gets the whole.
+template <Device... D, Element T>
+sharded<T, D...> shard(const sharded<T, D...>& x, int axis,
+                       const std::vector<std::int64_t>& sizes = {}) {
+  return detail::access::typed<sharded<T, D...>>(
+      detail::cut_again(detail::access::of(x), axis, sizes));
+}
+
+template <Device... To, Element T, Device From>
+replicated<T, To...> replicate(const tensor<T, From>& x) {
+  using namespace detail;
+  return as_replicated<T, To...>(copies_on(places_of<To...>(), access::of(x)));
+}
+
+template <Device... D, Element T>
+replicated<T, D...> replicate(const sharded<T, D...>& x) {
+  return detail::as_replicated<T, D...>(detail::copies_of_whole(detail::access::of(x)));
+}
+
+template <Device... D, Element T>
+replicated<T, D...> replicate(const partial<T, D...>& x) {
+  return detail::as_replicated<T, D...>(detail::copies_of_sum(detail::access::of(x)));
+}
+
+/// The same value as a sum, to add to another. No data crosses devices.
+template <Element T, Device... D>
+partial<T, D...> as_partial(const replicated<T, D...>& x) {
+  return detail::access::typed<partial<T, D...>>(
+      detail::first_and_zeros(detail::access::of(x).parts()));
+}
+
+template <Element T, Device... D>
+partial<T, D...> as_partial(const sharded<T, D...>& x) {
+  return detail::access::typed<partial<T, D...>>(detail::padded_parts(detail::access::of(x)));
+}
+
+/// The sum of these terms, which have one shape.
+template <Element T, Device... D>
+partial<T, D...> as_partial(const tensor<T, D>&... terms) {
+  return detail::access::typed<partial<T, D...>>(
+      detail::checked_terms({detail::access::of(terms)...}));
+}
+
+/// The value on any device. Terms of 16 bits are added in float.
+template <Device To, Element T, Device... D>
+tensor<T, To> sum_on(const partial<T, D...>& x) {
+  using namespace detail;
+  return access::make<T, To>(sum_of_parts(device_for<To>(), access::of(x)));
+}
+
+/// The whole on any device.
+template <Device To, Element T, Device... D>
+tensor<T, To> join_on(const sharded<T, D...>& x) {
+  using namespace detail;
+  return access::make<T, To>(joined_parts(device_for<To>(), access::of(x)));
+}
+
+/// That device's copy, or for another device a transfer of the first.
+template <Device To, Element T, Device... D>
+tensor<T, To> join_on(const replicated<T, D...>& x) {
+  using source = std::conditional_t<detail::OneOf<To, D...>, To, detail::first_of<D...>>;
+  return transfer<To>(detail::access::part<source>(x));
+}
+
+/// The part that lies on `D`: a tensor, or of a `sharded_weight` a `weight`.
+template <Device D, class X>
+  requires detail::is_sharded<X> && detail::lists<typename X::devices, D>
+auto part_on(const X& x) {
+  return detail::access::part<D>(x);
+}
+
+/// Calls `f` with each device's parts of the arguments. If all are replicated, so is the result,
+/// and `f` must give the same on every device. Otherwise it is sharded as they are, with axes
+/// counted from the end. Throws if they are cut differently, or if `f` changes that axis.
+template <class F, class X, class... More>
+  requires detail::WholeOnOneList<X, More...>
+auto on_each(F f, const X& x, const More&... more) {
+  return detail::combined(std::move(f), x, more...);
+}
+
+/// The same where the results are the parts of a tensor along `axis`.
+template <class F, class X, class... More>
+  requires detail::WholeOnOneList<X, More...>
+auto on_each(int axis, F f, const X& x, const More&... more) {
+  auto results = detail::results_of(typename X::devices{}, f, x, more...);
+  return detail::access::typed<typename decltype(results)::template as<sharded>>(
+      detail::shards(results.parts, axis));
+}
+
+/// The same where they are the terms of a sum, as those of a product along the sharded axis are.
+template <class F, class X, class... More>
+  requires detail::WholeOnOneList<X, More...>
+auto sum_of_each(F f, const X& x, const More&... more) {
+  auto results = detail::results_of(typename X::devices{}, f, x, more...);
+  return detail::access::typed<typename decltype(results)::template as<partial>>(
+      detail::checked_terms(results.parts));
+}
+
+/// Each part becomes a leaf. Together they are one parameter, which is saved whole.
+template <Floating T, Device... D>
+sharded<T, D...> trainable(const sharded<T, D...>& x) {
+  return detail::access::typed<sharded<T, D...>>(detail::trainable_shards(detail::access::of(x)));
+}
+
+/// One parameter on the first device, which gets the gradients of all copies. The others are
+/// renewed when they are next used after it has changed.
+template <Floating T, Device... D>
+replicated<T, D...> trainable(const replicated<T, D...>& x) {
+  return detail::access::typed<replicated<T, D...>>(
+      detail::replicas::trainable(detail::access::of(x).parts()));
+}
+
+// Sharded tensors combine with each other and with numbers, and so do replicated ones. A partial
+// sum is added to another, and is scaled by a number or by a replicated tensor.
+
+template <class A, class B>
+  requires detail::SpreadTerms<A, B>
+auto operator+(const A& a, const B& b) {
+  return detail::combined(std::plus<>(), a, b);
+}
+
+template <class A, class B>
+  requires detail::SpreadTerms<A, B>
+auto operator-(const A& a, const B& b) {
+  return detail::combined(std::minus<>(), a, b);
+}
+
+template <class A, class B>
+  requires detail::SpreadFactors<A, B>
+auto operator*(const A& a, const B& b) {
+  return detail::combined(std::multiplies<>(), a, b);
+}
+
+template <class A, class B>
+  requires detail::SpreadQuotient<A, B>
+auto operator/(const A& a, const B& b) {
+  return detail::combined(std::divides<>(), a, b);
+}
+
+template <detail::Spread A, class B>
+  requires detail::SpreadTerms<A, B>
+A& operator+=(A& a, const B& b) {
+  return a = a + b;
+}
+
+template <detail::Spread A, class B>
+  requires detail::SpreadTerms<A, B>
+A& operator-=(A& a, const B& b) {
+  return a = a - b;
+}
+
+template <detail::Spread A, class B>
+  requires detail::SpreadFactors<A, B>
+A& operator*=(A& a, const B& b) {
+  return a = a * b;
+}
+
+template <detail::Spread A, class B>
+  requires detail::SpreadQuotient<A, B>
+A& operator/=(A& a, const B& b) {
+  return a = a / b;
+}
+
+template <detail::Spread X>
+X operator-(const X& x) {
+  return x * -1;
+}
+
+}  // namespace berth
+
+#include <berth/parallel/detail/spread_twins.hpp>

@@ -1,0 +1,99 @@
+// What the twins know of tensors that are spread over devices, which parallel/ defines.
+#pragma once
+
+#include <type_traits>
+
+namespace berth {
+
+template <class... D>
+struct device_list;
+template <class T, class... D>
+class sharded;
+template <class T, class... D>
+class sharded_weight;
+template <class T, class... D>
+class replicated;
+template <class T, class... D>
+class partial;
+
+namespace detail {
+
+// Never defined: they are there to be read in an error message.
+template <class One, class Other>
+struct device_lists_differ_so_call_join_on_and_spread_again;
+struct a_partial_sum_is_incomplete_so_call_sum_on_or_replicate;
+struct a_spread_tensor_does_not_fit_so_call_join_on_or_on_each;
+template <class Wanted>
+struct another_placement_is_needed_so_call_shard_or_replicate;
+
+template <class X>
+inline constexpr bool is_sharded = false;
+template <class T, class... D>
+inline constexpr bool is_sharded<sharded<T, D...>> = true;
+template <class T, class... D>
+inline constexpr bool is_sharded<sharded_weight<T, D...>> = true;
+
+template <class X>
+inline constexpr bool is_replicated = false;
+template <class T, class... D>
+inline constexpr bool is_replicated<replicated<T, D...>> = true;
+
+template <class X>
+inline constexpr bool is_partial = false;
+template <class T, class... D>
+inline constexpr bool is_partial<partial<T, D...>> = true;
+
+template <class X>
+concept Spread = is_sharded<X> || is_replicated<X> || is_partial<X>;
+
+template <class X>
+struct find_list {
+  using type = void;
+};
+template <template <class...> class Template, class T, class... D>
+  requires Spread<Template<T, D...>>
+struct find_list<Template<T, D...>> {
+  using type = device_list<D...>;
+};
+template <template <class> class Options, class... D>
+struct find_list<Options<device_list<D...>>> {
+  using type = device_list<D...>;
+};
+
+/// The `device_list` of a spread tensor or of options for such, or void.
+template <class X>
+using list_of = typename find_list<X>::type;
+
+/// `Otherwise`, unless two of the lists differ. Those that are void do not count.
+template <class Otherwise, class... Lists>
+struct list_mismatch : std::type_identity<Otherwise> {};
+template <class Otherwise, class First, class Second, class... Rest>
+struct list_mismatch<Otherwise, First, Second, Rest...>
+    : std::conditional_t<
+          std::is_void_v<First>, list_mismatch<Otherwise, Second, Rest...>,
+          std::conditional_t<
+              std::is_void_v<Second> || std::is_same_v<First, Second>,
+              list_mismatch<Otherwise, First, Rest...>,
+              std::type_identity<
+                  device_lists_differ_so_call_join_on_and_spread_again<First, Second>>>> {};
+
+/// For arguments that no true overload takes, of which some are spread.
+template <class... A>
+struct spread_mismatch
+    : list_mismatch<std::conditional_t<(is_partial<A> || ...),
+                                       a_partial_sum_is_incomplete_so_call_sum_on_or_replicate,
+                                       a_spread_tensor_does_not_fit_so_call_join_on_or_on_each>,
+                    list_of<A>...> {};
+
+template <class... A>
+using spread_advice = typename spread_mismatch<A...>::type;
+
+/// For a `Given` in the place of the spread tensor `Wanted`.
+template <class Wanted, class Given>
+using placement_advice = typename list_mismatch<
+    std::conditional_t<is_partial<Given>, a_partial_sum_is_incomplete_so_call_sum_on_or_replicate,
+                       another_placement_is_needed_so_call_shard_or_replicate<Wanted>>,
+    list_of<Wanted>, list_of<Given>>::type;
+
+}  // namespace detail
+}  // namespace berth
