@@ -1,5 +1,6 @@
 // Times the fused loss with its head on two CPU devices of one core each, beside one such device.
 //   split_loss [--rounds N]
+#include <berth/ops/functions.hpp>
 #include <berth/parallel/split_loss.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>

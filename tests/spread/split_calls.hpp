@@ -127,7 +127,9 @@ using on_eight = split_calls<T, Tag<0>, Tag<1>, Tag<2>, Tag<3>, Tag<4>, Tag<5>, 
 
 /// A row for each class as its label, so that every shard's edges have one.
 inline loss_case each_label(std::int64_t vocabulary, bool fused, double spread = 2) {
-  loss_case c{.length = vocabulary, .vocabulary = vocabulary, .depth = fused ? 8 : 0};
+  loss_case c;
+  c.length = c.vocabulary = vocabulary;
+  c.depth = fused ? 8 : 0;
   const auto wavy = [](std::int64_t count, double size) {
     numbers values;
     for (std::int64_t i = 0; i < count; ++i)

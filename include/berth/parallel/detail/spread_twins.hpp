@@ -29,6 +29,35 @@ template <Device To, template <class...> class Kind, class T, class... D,
   requires detail::Spread<Kind<T, D...>>
 void transfer(const Kind<T, D...>&) = delete;
 
+template <Device... To, detail::Spread X, class... Rest,
+          class Fix = detail::spread_advice<X, replicated<float, To...>>>
+  requires(sizeof...(To) > 0 && !std::same_as<device_list<To...>, typename X::devices>)
+void shard(const X&, const Rest&...) = delete;
+template <Device... To, detail::Spread X,
+          class Fix = detail::spread_advice<X, replicated<float, To...>>>
+  requires(sizeof...(To) > 0 && !std::same_as<device_list<To...>, typename X::devices>)
+void replicate(const X&) = delete;
+template <detail::Spread X, class... Rest, class Fix = detail::spread_advice<X>>
+void concatenate(const std::vector<X>&, const Rest&...) = delete;
+template <detail::Spread X, class... Rest, class Fix = detail::spread_advice<X>>
+void stack(const std::vector<X>&, const Rest&...) = delete;
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name
+#define BERTH_PLAIN_PAIR(name)                                         \
+  template <class A, class B, class Fix = detail::spread_advice<A, B>> \
+    requires(detail::Spread<A> || detail::Spread<B>)                   \
+  void name(const A&, const B&) = delete
+// NOLINTEND(bugprone-macro-parentheses)
+BERTH_PLAIN_PAIR(operator<);
+BERTH_PLAIN_PAIR(operator<=);
+BERTH_PLAIN_PAIR(operator>);
+BERTH_PLAIN_PAIR(operator>=);
+BERTH_PLAIN_PAIR(operator==);
+BERTH_PLAIN_PAIR(operator!=);
+BERTH_PLAIN_PAIR(backward);
+BERTH_PLAIN_PAIR(transfer);
+#undef BERTH_PLAIN_PAIR
+
 // The second form takes a braced list, such as a shape.
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name
 #define BERTH_PLAIN_ONLY(name)                                                     \
@@ -47,7 +76,11 @@ BERTH_PLAIN_ONLY(contiguous);
 BERTH_PLAIN_ONLY(cumsum);
 BERTH_PLAIN_ONLY(detach);
 BERTH_PLAIN_ONLY(expand);
+BERTH_PLAIN_ONLY(gather);
+BERTH_PLAIN_ONLY(index_add);
+BERTH_PLAIN_ONLY(index_select);
 BERTH_PLAIN_ONLY(mean);
+BERTH_PLAIN_ONLY(one_hot);
 BERTH_PLAIN_ONLY(pad);
 BERTH_PLAIN_ONLY(permute);
 BERTH_PLAIN_ONLY(quantize);
