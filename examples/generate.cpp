@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "progress_bar.hpp"
+#include "quantize_flag.hpp"
 #include "sampling_flags.hpp"
 #include "split_flags.hpp"
 
@@ -66,6 +67,7 @@ class generation {
                                                 : std::optional(parse_quant_format(asked.quantize)),
              .progress = loading_.callback()})),
         options_(asked.sampling.options_for(weights_)) {
+    examples::report_quantization(asked.quantize, weights_, std::cerr);
     if (!asked.adapter.empty()) model_.adapter = &adapter_.emplace(asked.adapter);
     prompts_ = read_prompts(asked.data, weights_.vocabulary(weights_.resolve(model_).adapter));
   }

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "../flag_names.hpp"
+#include "../quantize_flag.hpp"
 #include "../split_flags.hpp"
 #include "advice.hpp"
 #include "builtin.hpp"
@@ -33,25 +34,6 @@ token_dataset open_data(const std::string& path, const settings& asked, std::int
   if (counted == 0)
     std::cout << "warning: every label is ignored, so there is nothing to learn or measure\n";
   return rows;
-}
-
-/// A matrix that is stored quantized keeps its format.
-void report_quantization(const settings& asked, const model_weights& weights) {
-  if (asked.quantize.empty() || !weights.config_json().contains("quantization_config") ||
-      !weights.source() || !is_first_rank())
-    return;
-  const checkpoint stored(weights.source()->folder());
-  int before = 0;
-  int now = 0;
-  for (const std::string& name : stored.names()) {
-    before += stored.is_quantized(name) ? 1 : 0;
-    now += weights.source()->is_quantized(name) ? 1 : 0;
-  }
-  if (before == 0) return;
-  std::cout << "warning: --quantize " << asked.quantize << " has no effect on the " << before
-            << " matrices that the checkpoint stores quantized"
-            << (now == before ? ", and there are no others\n"
-                              : "; it applies to the other " + std::to_string(now - before) + "\n");
 }
 
 training_options options_from(const settings& asked, bool full) {
@@ -111,7 +93,7 @@ job::job(const settings& given, std::size_t devices)
     throw usage_error(std::string("--model needs ") + (asked.eval_only ? "--eval" : "--data") +
                       "; examples/prepare.py makes that file from text");
   }
-  report_quantization(asked, weights);
+  examples::report_quantization(asked.quantize, weights, std::cout);
   if (asked.resume) saved = saved_model_options(asked.out);
   open_adapter();
   const std::int64_t vocabulary = weights.vocabulary(model.adapter);

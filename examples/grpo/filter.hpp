@@ -7,9 +7,11 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <memory>
 #include <string>
 #include <system_error>
@@ -70,17 +72,28 @@ inline pid_t start_shell(std::string command, const spool& input, const spool& o
   return child;
 }
 
+/// A second Ctrl-C ends the program at once, and is to take a running command with it.
+inline void note_running(pid_t child) {
+  static std::atomic<pid_t> running = 0;
+  [[maybe_unused]] static const int registered = std::at_quick_exit([] {
+    if (const pid_t group = running; group != 0) kill(-group, SIGKILL);
+  });
+  running = child;
+}
+
 /// What the command writes when it reads `text`. An error's message follows the command's name.
 inline std::string filtered(const std::string& command, const std::string& text, double seconds) {
   constexpr off_t most_output = 64 << 20;
   const spool input(text), output;
   const pid_t child = start_shell(command, input, output);
+  note_running(child);
   const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
   int status = 0;
   pid_t ended = 0;
   while ((ended = waitpid(child, &status, WNOHANG)) == 0 && output.size() <= most_output &&
          std::chrono::steady_clock::now() < end)
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  note_running(0);
   if (ended < 0) throw std::system_error(errno, std::generic_category(), "cannot be waited for");
   if (ended == 0) {
     kill(-child, SIGKILL);

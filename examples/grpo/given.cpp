@@ -69,18 +69,23 @@ void train(const settings& asked, const weights_type& weights) {
   const std::int64_t steps = asked.training.steps.value_or(4);
   const grpo_loss_options clipping{asked.epsilon, asked.beta.value_or(0.04F)};
   const communicator<D> ranks;
-  const token_dataset data(asked.data, {.vocabulary = weights.config().vocabulary});
-  const std::vector<float> advantages = advantages_of(data);
   std::optional<peft_adapter> start;
   if (!asked.adapter.empty()) start.emplace(asked.adapter);
   const decoder_options trained = weights.resolve(
       {.lora = start ? start->options() : lora_options{}, .adapter = start ? &*start : nullptr});
+  const token_dataset data(asked.data, {.vocabulary = weights.vocabulary(trained.adapter)});
+  const std::vector<float> advantages = advantages_of(data);
+  if (clipping.beta != 0 && trained.lora && !trained.lora->modules_to_save.empty()) {
+    throw usage_error(
+        "the adapter's modules_to_save replace weights of the reference policy; give --beta 0");
+  }
   prepare_gradients_file(asked, *weights.source());
+  // A training state there belongs to the adapter as it is now, so both are set aside.
+  const bool in_place = same_file(asked.adapter, asked.training.out) &&
+                        !exists(asked.training.out / training_state_file);
   std::optional<save_folder> out;
   if (ranks.rank() == 0 && !asked.training.out.empty())
-    out.emplace(
-        asked.training.out,
-        save_folder_options{same_file(asked.adapter, asked.training.out), "--out", &std::cout});
+    out.emplace(asked.training.out, save_folder_options{in_place, "--out", &std::cout});
   const nlohmann::json job{data.fingerprint(),
                            advantages,
                            weights.source()->sample_fingerprint(),
@@ -110,7 +115,7 @@ void train(const settings& asked, const weights_type& weights) {
   const auto old_policy = scorer.forward(rollouts);
   const auto reference = [&] {
     const without_adapters off;
-    return scorer.forward(rollouts);
+    return clipping.beta == 0 ? old_policy : scorer.forward(rollouts);
   }();
   for (std::size_t i = 0; i < rollouts.size(); ++i) {
     rollouts[i].tokens.n_items = all_tokens;

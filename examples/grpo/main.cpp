@@ -2,6 +2,7 @@
 #include <csignal>
 
 #include "../flag_names.hpp"
+#include "../quantize_flag.hpp"
 #include "../sampling_flags.hpp"
 #include "settings.hpp"
 
@@ -110,6 +111,8 @@ int main(int argc, char** argv) try {
   load_options loading;
   if (asked.quantize != "off") loading.quantize = parse_quant_format(asked.quantize);
   const grpo::weights_type weights = checkpoint(asked.model, loading);
+  if (loading.quantize && app.count("--quantize") > 0)
+    examples::report_quantization(asked.quantize, weights, std::cout);
   if (!samples) {
     train_on_given(asked, weights);
     return 0;

@@ -39,6 +39,7 @@ training_options options_from(const settings& asked, const model_weights& weight
   options.split = examples::parse_split(asked.split, devices, weights.config().blocks);
   options.memory_limits = examples::parse_limits(asked.max_memory, devices);
   options.base_model = asked.model;
+  options.measure = " " + asked.reward + asked.reward_command;
   options.settings = {{"--quantize", asked.quantize}};
   options.inputs = {{"--data", asked.data}, {"--eval", asked.eval}};
   for (const char* file : {"adapter_config.json", "adapter_model.safetensors"}) {

@@ -32,19 +32,26 @@ def read_prompt(record: Record) -> tuple[Chat | Text, str]:
     answer = next(answers, "")
     if key == "text" or (key == "prompt" and record.is_plain(key)):
         return Text("", record.text(key)), answer
+    if key == "instruction" and record.has("question"):
+        record.values[key] = f"{record.text(key)}\n\n{record.text('question')}"
     if key in ("instruction", "question"):
         messages = record.instruction()
     elif key == "prompt":
         messages = record.turns("user", key)
     else:
         messages = messages_of(record.take(key), key)
-    if messages and messages[-1]["role"] == "assistant":
+    answered = bool(messages) and messages[-1]["role"] == "assistant"
+    if answered and key != "prompt":
         answer = answer or messages[-1].get("content", "")
-        record.values.setdefault("answer", answer)
+        if not record.has("answer"):
+            record.values["answer"] = answer
         messages = messages[:-1]
     if not messages:
         refuse("the chat has nothing before its answer")
-    return record.chats(messages, [])[0], answer
+    [chat] = record.chats(messages, [])
+    assert isinstance(chat, Chat)
+    chat.is_begun = answered and key == "prompt"
+    return chat, answer
 
 
 def prompt_unit(values: Any, as_chat: bool, maker: RowMaker) -> Unit:
@@ -54,9 +61,11 @@ def prompt_unit(values: Any, as_chat: bool, maker: RowMaker) -> Unit:
     ids = maker.encoder.prompt(asked)
     if not 0 < len(ids) <= maker.length:
         refuse(f"the prompt has {len(ids)} tokens, not from 1 to --length {maker.length}")
+    for key in filter(record.has, ("input", "context")):
+        maker.report.note(f'"{key}" is no part of the prompt, unlike with "instruction"', repeats=1)
     row = {k: v for k, v in record.values.items() if v is not None and maker.is_kept(k, v)}
     if answer:
-        row["answer_ids"] = maker.encoder.answer(answer)
+        row["answer_ids"] = maker.encoder.answer(asked, answer)
     return Unit([{"input_ids": ids} | row], str(ids))
 
 

@@ -30,7 +30,8 @@ SHAPES: dict[str, list[tuple[str, ...]]] = {
     "text": [("text",)],
 }
 COLUMNS = {key for groups in SHAPES.values() for group in groups for key in group}
-COLUMNS |= {"input", "context", "question", "system", "history", "tools", "group", "reward"}
+COLUMNS |= {"input", "context", "question", "answer", "system", "history", "tools"}
+COLUMNS |= {"group", "reward"}
 LISTED_MESSAGES = re.compile(r"""\s*\[\s*{\s*["'](role|content)["']\s*:""")
 
 
@@ -40,6 +41,7 @@ class Chat:
     answers: list[int]  # the messages to learn
     tools: list[dict[str, Any]] | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    is_begun: bool = False  # a prompt's last message is the start of its answer
 
 
 @dataclass

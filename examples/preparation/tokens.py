@@ -97,15 +97,29 @@ class Encoder:
             with self.templating(asked):
                 rendering = Rendering(asked, self.render, self.syntax)
                 self.check_dropped(rendering)
-                how = {"add_generation_prompt": True, "return_dict": False}
-                return list(self.apply_template(rendering.chat, **how))
+                return list(self.opening(rendering.chat, asked.is_begun, return_dict=False))
         ids: list[int] = self.split(asked.prompt or "")["input_ids"]
         begin, end = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-        if ids[-1:] == [end] and self.answer(asked.prompt or "")[-1:] != [end]:
+        if ids[-1:] == [end] and self.bare(asked.prompt or "")[-1:] != [end]:
             ids = ids[:-1]  # the tokenizer has added it
         return ids[1:] if ids[:2] == [begin, begin] else ids
 
-    def answer(self, text: str) -> list[int]:
+    def opening(self, chat: Chat, is_begun: bool, **how: Any) -> Any:
+        return self.apply_template(
+            chat, add_generation_prompt=not is_begun, continue_final_message=is_begun, **how
+        )
+
+    def answer(self, asked: Chat | Text, text: str) -> list[int]:
+        """Its tokens after the prompt. Alone, it would get a space in front from SentencePiece."""
+        before = asked.prompt or "" if isinstance(asked, Text) else self.opening_text(asked)
+        start, whole = self.bare(before), self.bare(before + text)
+        return whole[len(start) :] if whole[: len(start)] == start else self.bare(text)
+
+    def opening_text(self, chat: Chat) -> str:
+        rendering = Rendering(chat, self.render, self.syntax)
+        return str(self.opening(rendering.chat, chat.is_begun, tokenize=False))
+
+    def bare(self, text: str) -> list[int]:
         return list(self.split(text, add_special_tokens=False)["input_ids"])
 
     @contextmanager

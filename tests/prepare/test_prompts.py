@@ -15,6 +15,7 @@ from support import (
     transformers_ids,
     user,
 )
+from transformers import LlamaTokenizer
 
 
 def opening(*messages, model=MODEL):
@@ -58,6 +59,34 @@ def test_an_answer_is_kept_out_of_the_prompt_and_given_to_the_reward(prepare):
     assert (rows[0]["answer"], rows[1]["answer"], rows[1]["id"]) == ("A", "A", 3)
     [row] = prepare("question,answer\r\nQ,007\r\n", "--prompts", name="in.csv")
     assert (answer(row), row["answer"]) == ("007", "007")
+
+
+def test_no_part_of_a_prompt_or_an_answer_is_lost(prepare):
+    begun = [user("Q"), {"role": "assistant", "content": "Well,"}]
+    records = [
+        {"prompt": begun},
+        {"instruction": "I", "question": "Q"},
+        {"Question": "Q", "Answer": "A"},
+        chat("Q", "A") | {"answer": None},
+    ]
+    continued, joined, *answered = prepare(records, "--prompts")
+    assert text(continued).endswith("Well,")
+    assert "answer_ids" not in continued
+    assert joined["input_ids"] == opening(user("I\n\nQ"))
+    assert [(answer(row), row["answer"]) for row in answered] == [("A", "A")] * 2
+
+
+def test_an_answer_has_the_tokens_that_training_would_teach(prepare, tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "\u2581", "n", "o", "Q", ":", "no", "\u2581n", "\u2581no"]
+    tokenizer = LlamaTokenizer(
+        vocab={piece: index for index, piece in enumerate(pieces)},
+        merges=[("\u2581", "n"), ("\u2581n", "o"), ("n", "o")],
+    )
+    tokenizer.chat_template = "{{ messages[0].content }}:"
+    tokenizer.save_pretrained(tmp_path / "model")
+    assert tokenizer.tokenize("no") == ["\u2581no"]
+    [row] = prepare([{"question": "Q", "answer": "no"}], "--prompts", model=tmp_path / "model")
+    assert row["answer_ids"] == [pieces.index("no")]
 
 
 def test_an_answer_that_is_no_text_is_kept_for_a_reward_command(prepare):

@@ -131,3 +131,32 @@ TEST_CASE("grpo names a prompt that is too long, or has no answer, before it tra
   CHECK(berth::safetensors_file(run.out() / "training_state.safetensors").metadata().at("step") ==
         "1");
 }
+
+TEST_CASE("a save of grpo is not taken for that of another objective") {
+  const sampling_run run;
+  run.train(overlap + words{"--steps", "1"});
+  const std::string saved = run.adapter();
+  const words same{"--model", fixtures() / "models/nf4-double", "--out", run.out(), "--steps", "2"};
+  check_refusal(running_program(finetune + same + words{"--data", run.data(), "--resume"}).wait(),
+                {"made by GRPO"});
+  const fs::path given = run.path() / "given";
+  std::ofstream(given) << R"({"input_ids": [1, 2], "labels": [-100, 2], "group": 0, "reward": 0}
+                             {"input_ids": [1, 3], "labels": [-100, 3], "group": 0, "reward": 1})";
+  const outcome result =
+      running_program(grpo + same +
+                      words{"--data", given, "--adapter", run.out(), "--quantize", "int8"})
+          .wait();
+  REQUIRE_MESSAGE(result.code == 0, result.error);
+  check_mentions(result.out, {"--quantize int8 has no effect"});
+  CHECK_FALSE(exists(run.out() / "training_state.safetensors"));
+  CHECK(contents_of(run.out() / "earlier-1/adapter_model.safetensors") == saved);
+}
+
+TEST_CASE("another reward starts the best save afresh") {
+  const sampling_run run;
+  const words keeping{"--eval", run.data(), "--keep-best", "--resume", "--steps"};
+  run.train(keeping + words{"1", "--reward-command", "sed 's/.*/5/'"});
+  run.train(keeping + words{"2"} + overlap);
+  const berth::safetensors_file best(run.out() / "best/training_state.safetensors");
+  CHECK(best.metadata().at("step") == "2");
+}

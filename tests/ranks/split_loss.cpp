@@ -100,6 +100,17 @@ TEST_CASE("over ranks, buffers accumulate, and each rank can keep its own term")
   CHECK(relative_error(numbers_of(ranks.all_reduce(term)), numbers_of(want)) < 1e-5);
 }
 
+TEST_CASE("shards of unequal sizes that are not listed are an error on every rank") {
+  const communicator<D> ranks;
+  const auto head = random_normal<float, D>({ranks.rank() == 0 ? 6 : 5, 8}, 2);
+  check_usage_error(
+      [&] {
+        to_scalar(linear_cross_entropy(vocabulary_shards<D>{ranks}, ones<float, D>({3, 8}), head,
+                                       from_vector<std::int64_t, D>({0, 4, 7})));
+      },
+      {"vocabulary_shards::sizes"});
+}
+
 TEST_CASE("a sharded optimizer takes at most 1.1 / N of the memory, also while it is saved") {
   const communicator<D> ranks;
   parameter_list all;

@@ -244,3 +244,39 @@ TEST_CASE("quantized shards serve the parallel layers and the split loss") {
             values(sum_on<A>(token_log_probs(hidden, columns.weight, replicate<A, B>(labels)))),
             values(want)) < 1e-5);
 }
+
+TEST_CASE("a replicated tensor shares no memory, so its copies stay equal") {
+  using A = cpu<0>;
+  using B = cpu<1>;
+  const auto source = ones<float, B>({2});
+  const auto kept = replicate<A, B>(source);
+  const auto first = trainable(kept), second = trainable(kept);
+  backward(sum(join_on<A>(first - second)));
+  sgd(parameters(std::tuple(first, second)), {.learning_rate = 0.5}).step();
+  transfer(zeros<float, B>({2}), source);
+  for (const auto& [x, want] : {std::pair(first, 0.5), {second, 1.5}, {kept, 1.0}}) {
+    CHECK(values(join_on<A>(x)) == std::vector(2, want));
+    CHECK(values(join_on<B>(x)) == std::vector(2, want));
+  }
+}
+
+TEST_CASE("load_model cuts quantized layers so that they fit, and their parameters can be saved") {
+  using A = cpu<0>;
+  using B = cpu<1>;
+  const scratch_folder folder;
+  const plain_network<A> plain{{random_normal<float, A>({7, 64}, 1), {}},
+                               ones<float, A>({64}),
+                               make_linear<float, A>(64, 192, 3),
+                               make_linear<float, A>(192, 64, 4)};
+  save_model(folder.path() / "start",
+             std::map<std::string, linear<float, A>>{{"up", plain.up}, {"down", plain.down}},
+             nlohmann::json::object());
+  network<float, A, B> split;
+  load_model(split, checkpoint(folder.path() / "start", {.quantize = quant_format::nf4}),
+             {.allow_missing = true});
+  CHECK(sum_on<A>(split.down(split.up(replicate<A, B>(ones<float, A>({3, 64}))))).shape() ==
+        shape{3, 64});
+  save_model(folder.path() / "end", parameters(split), nlohmann::json::object());
+  CHECK(values(checkpoint(folder.path() / "end").load<float, A>("up.bias")) ==
+        values(plain.up.bias));
+}

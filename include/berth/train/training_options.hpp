@@ -65,6 +65,8 @@ struct training_options {
 
   /// Each rank keeps only its share of AdamW's moments and of the master weights.
   bool shard_optimizer = false;
+  /// Names what is evaluated, such as a reward. If it changes, `keep_best` starts afresh.
+  std::string measure{};
 };
 
 }  // namespace berth

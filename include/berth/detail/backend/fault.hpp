@@ -13,6 +13,7 @@ enum class problem : std::uint8_t {
   index_outside,
   too_many_counted,
   no_items,
+  shards_differ,
   scaled_after_accumulating
 };
 
@@ -63,6 +64,11 @@ struct fault {
       case problem::too_many_counted:
         return text("counted_rows is ", first, ", but ", second, " labels count");
       case problem::no_items: return text("n_items is ", first, ", but ", second, " labels count");
+      case problem::shards_differ:
+        return text(
+            "rank ", second,
+            " has other sizes for the vocabulary's shards; unless all shards are equal, give "
+            "every rank the same vocabulary_shards::sizes");
       default:
         return "with accumulate_into_grad the loss must not be scaled before backward; use n_items "
                "or loss_scale";

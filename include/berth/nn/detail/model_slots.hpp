@@ -22,6 +22,7 @@ struct spread_slot {
   std::optional<int> axis;  ///< none if it is replicated
   std::vector<weight_data> parts{};
   shape whole{};
+  std::function<std::vector<i64>()> wanted_sizes{};  ///< optional; asked just before it is read
   /// `parts` are new, and are to be made trainable or not.
   void (*assign)(void* member, std::vector<weight_data> parts, int axis, bool trainable) = nullptr;
 };
@@ -94,6 +95,10 @@ struct slot_finder : walker {
     if (!layer.weight.has_value()) found.back().spread->axis = X::weight_axis;
     take(member_path(path, "bias"), layer.bias);
     found.back().optional = true;
+    if (!found.back().spread) return;
+    found.back().spread->wanted_sizes = [&layer] {
+      return layer.weight.has_value() ? layer.weight.sizes() : std::vector<i64>{};
+    };
   }
 
   template <class X>

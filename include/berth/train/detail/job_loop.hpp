@@ -132,6 +132,7 @@ class job_loop {
       log_->write(entry);
     } catch (const std::exception& error) {
       if (!saved && can_save_after(error)) saves_.save(done_);  // the steps so far are sound
+      saves_.say_what_is_saved();
       throw;
     }
   }
@@ -180,6 +181,7 @@ class job_loop {
     } catch (const std::exception& error) {
       display_->end_line();
       if (can_save_after(error)) saves_.rescue(done_);
+      saves_.say_what_is_saved();
       throw;
     }
   }

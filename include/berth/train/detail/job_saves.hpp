@@ -69,6 +69,11 @@ class job_saves {
     }
   }
 
+  /// For a run that ends with an error.
+  void say_what_is_saved() const {
+    if (saved_) job_.say("the save in ", job_.options.out, " is that of step ", *saved_, "\n");
+  }
+
   void keep_if_best(i64 done, double loss) {
     // Weights that are not finite end the run at the next step or save, on all ranks.
     if (!job_.options.keep_best || !job_.saving() || !step_.all_finite()) return;

@@ -192,6 +192,10 @@ struct job_state {
     }
     resumed.emplace(*state);
     first_step = step_in(*resumed);
+    const bool sampled = resumed->has_note(sampling_key);
+    require(sampled == options.settings.contains(sampling_key), options.names.resume,
+            ": the save was made ", sampled ? "by" : "without",
+            " GRPO; to go on with another objective, start a new run from its weights");
     const std::string trained = compare_trained(*resumed, model, options.names);
     say(compare_notes(*resumed, notes, options.names), trained, "resuming after step ", first_step,
         "\n");
@@ -213,9 +217,9 @@ struct job_state {
     if (best) best->supersede();
   }
 
-  /// A loss can be compared only with this run's, on the same rows.
+  /// A loss can be compared only with this run's, by the same measure on the same rows.
   void open_best() {
-    if (evaluation) evaluation_note = text(evaluation->fingerprint());
+    if (evaluation) evaluation_note = text(evaluation->fingerprint(), options.measure);
     const auto file = save_folder::state_in(options.out / best_folder);
     if (resumed && file) {
       const training_state state(*file);

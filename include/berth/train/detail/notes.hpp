@@ -9,6 +9,9 @@
 
 namespace berth::detail {
 
+/// Only the saves of GRPO have this note.
+inline constexpr const char* sampling_key = "the sampling";
+
 /// What resuming does about a setting that has changed.
 enum class on_change : std::uint8_t { refuse, refuse_as_another, report };
 

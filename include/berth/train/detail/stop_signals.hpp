@@ -50,7 +50,7 @@ class stop_signals {
     if (first_signal().compare_exchange_strong(none, signal))
       first_time = now;
     else if (signal == SIGINT && now > first_time + 1)
-      std::_Exit(128 + signal);
+      std::quick_exit(128 + signal);
   }
 
   std::array<struct sigaction, handled.size()> before_{};

@@ -174,7 +174,10 @@ BERTH_OUT_OF_LINE std::vector<detail::weight_data> checkpoint::read_parts(
   const auto layout = as_weight ? state_->layout_of(entry) : entry.layout;
   require(!layout || is_floating(type), "load: ", name,
           " is quantized, so load it as f32, bf16 or f16, not as ", type);
-  const i64 step = layout ? cutting_step(name, *layout, axis) : 1;
+  i64 step = layout ? cutting_step(name, *layout, axis) : 1;
+  // By default a layer's outputs are cut where the inputs of the next one must be.
+  if (sizes.empty() && layout && layout->four_bit() && layout->extents[axis] % layout->block == 0)
+    step = layout->block;
   const auto regions = regions_of(name, entry.extents(), axis, places.size(), sizes, step);
   const auto listener = state_->listener_for(entry);
   const std::vector<float> scales = entry.layout ? plain_scales(entry) : std::vector<float>{};

@@ -1,6 +1,8 @@
 // Running a loss on its shards, and recording it.
 #pragma once
 
+#include <berth/detail/backend/kernels/rows.hpp>
+#include <berth/detail/math/random.hpp>
 #include <berth/loss/detail/fused_nodes.hpp>
 #include <berth/loss/detail/given_logits.hpp>
 #include <berth/loss/detail/split.hpp>
@@ -10,11 +12,28 @@
 
 namespace berth::detail {
 
+/// Each rank has checked its own size against its list, so equal lists are right. Does not wait.
+inline void check_sizes_of_ranks(const vocabulary_split& split, const loss_shard& own) {
+  device& place = own.input.value.place();
+  u64 hash = 0;
+  for (const i64 size : split.sizes) hash = random_bits(hash, static_cast<u64>(size));
+  const auto mine = static_cast<i64>(hash / 2);
+  const array all = split.gather({filled(place, dtype::i64, {1}, mine)})[0];
+  const array differences = map(formula::subtract, all, mine);
+  launch(place, check_indices_kernel{.operation = own.settings.operation,
+                                     .index = differences.read(),
+                                     .count = differences.elements(),
+                                     .available = 1,
+                                     .faults = place.faults(),
+                                     .what = problem::shards_differ});
+}
+
 inline std::vector<shard_tokens> tokens_of_shards(const vocabulary_split& split,
                                                   const std::vector<loss_shard>& shards) {
   const auto before = [&](std::size_t index) {
     return std::accumulate(split.sizes.data(), split.sizes.data() + index, i64{0});
   };
+  if (shards.size() < split.sizes.size()) check_sizes_of_ranks(split, shards[0]);
   std::vector<shard_tokens> all;
   for (const loss_shard& each : shards) {
     const array& input = each.input.value;

@@ -22,15 +22,29 @@ inline bool are_tied(const model_slot& a, const model_slot& b) {
          (a.member != nullptr && a.member == b.member);
 }
 
+/// A list of parameters has each part of a sharded tensor by itself, one after another.
+inline std::vector<model_slot> with_parts_joined(const std::vector<model_slot>& slots) {
+  std::vector<model_slot> all;
+  std::optional<u64> open;
+  for (const model_slot& slot : slots) {
+    const auto& origin = slot.held.plain.origin;
+    const leaf_part* part = !slot.spread && origin ? origin->part.get() : nullptr;
+    if (part == nullptr || open != part->parameter) all.push_back(slot);
+    open = part != nullptr ? std::optional(part->parameter) : std::nullopt;
+    if (part == nullptr) continue;
+    std::optional<spread_slot>& joined = all.back().spread;
+    if (!joined) joined = spread_slot{.places = {}, .axis = part->axis, .whole = part->whole};
+    joined->parts.push_back(slot.held);
+  }
+  return all;
+}
+
 inline std::vector<tied_slots> group_slots(const char* operation,
                                            const std::vector<model_slot>& slots,
                                            const model_file_options& options) {
   std::vector<tied_slots> groups;
   std::map<std::string, const model_slot*> owners;
   for (const model_slot& slot : slots) {
-    const auto& origin = slot.held.plain.origin;
-    require(slot.spread || !origin || !origin->part, operation, ": ", slot.path,
-            " is one part of a sharded tensor; give the model itself, not its parameters");
     std::string name = options.rename ? options.rename(slot.path) : slot.path;
     require(!name.empty(), operation,
             ": a tensor has no name; give a prefix, or put it in a struct");
@@ -88,11 +102,15 @@ inline void read_spread(const tied_slots& group, const checkpoint& source, const
   const bool overwrites = static_cast<bool>(slot.held.plain);
   const bool as_weight = slot.takes_packed && !overwrites;
   std::vector<device*> places;
-  for (const auto place : spread.places) places.push_back(&place());
+  for (const weight_data& part : spread.parts) places.push_back(&part.place());
+  if (places.empty()) {
+    for (const auto place : spread.places) places.push_back(&place());
+  }
   std::vector<weight_data> parts;
   if (spread.axis) {
     std::vector<i64> sizes;
     for (const weight_data& part : spread.parts) sizes.push_back(part.extents()[*spread.axis]);
+    if (sizes.empty() && spread.wanted_sizes) sizes = spread.wanted_sizes();
     const int axis = axis_of("load_model", source.shape_of(name), *spread.axis);
     parts = load_parts(source, name, places, slot.type, axis, sizes, as_weight);
   } else {
@@ -126,7 +144,8 @@ inline void read_slots(const tied_slots& group, const checkpoint& source, const 
 BERTH_OUT_OF_LINE load_report load_slots(const std::vector<model_slot>& slots,
                                          const checkpoint& source,
                                          const model_file_options& options) {
-  const std::vector<tied_slots> groups = group_slots("load_model", slots, options);
+  const std::vector<model_slot> joined = with_parts_joined(slots);
+  const std::vector<tied_slots> groups = group_slots("load_model", joined, options);
   load_report report;
   std::set<std::string> used;
   std::vector<std::pair<const tied_slots*, std::string>> reads;
@@ -165,7 +184,8 @@ BERTH_OUT_OF_LINE void save_slots(const std::filesystem::path& folder,
           ", not a JSON object; give nlohmann::json::object() if there is none");
   safetensors_writer writer;
   writer.set_metadata("format", "pt");
-  for (const tied_slots& group : group_slots("save_model", slots, options)) {
+  const std::vector<model_slot> joined = with_parts_joined(slots);
+  for (const tied_slots& group : group_slots("save_model", joined, options)) {
     const auto& [name, slot] = group[0];
     require(!slot->held.packed, "save_model: ", name,
             " is quantized; dequantize it, or save only parameters(model)");

@@ -62,7 +62,7 @@ BERTH_OUT_OF_LINE std::vector<i64> shards::sizes() const {
 }
 
 BERTH_OUT_OF_LINE replicas replicas::trainable(variables parts) {
-  for (variable& each : parts) each = as_dense(each.value);
+  for (variable& each : parts) each = copied(each.value, each.value.type);
   parts[0] = make_leaf(parts[0].value);
   replicas out(std::move(parts));
   out.followed_ = std::make_shared<u64>(out.parts_[0].value.memory->version());
@@ -86,9 +86,14 @@ BERTH_OUT_OF_LINE variables replicas::parts() const {
   return all;
 }
 
+/// Also on the device of `x`, or a later write to `x` would reach one copy and not the others.
 BERTH_OUT_OF_LINE variables copies_on(const places& targets, const variable& x) {
   variables all;
-  for (device* target : targets) all.push_back(as_copy_of(x, moved_to(*target, x.value)));
+  for (device* target : targets) {
+    const array copy = allocate(*target, x.value.type, x.value.extents);
+    copy_into(copy, x.value);
+    all.push_back(as_copy_of(x, copy));
+  }
   return all;
 }
 

@@ -35,7 +35,7 @@ inline grpo_options checked_grpo(grpo_options grpo, const decoder_options& resol
 /// With the settings that make it another run.
 inline training_options with_notes(training_options options, const grpo_options& grpo) {
   const generation_options& drawn = grpo.generation;
-  options.settings["the sampling"] =
+  options.settings[sampling_key] =
       text("of ", drawn.samples, " samples of ", drawn.new_tokens, " new tokens (temperature ",
            drawn.sampling.temperature, ", top-k ", drawn.sampling.top_k, ", top-p ",
            drawn.sampling.top_p, ", seed ", drawn.seed, ", stop tokens ",
