@@ -36,6 +36,7 @@ class counting_device final : public berth::detail::gpu_device {
 
   double received_bytes = 0;  ///< from other cards
   i64 host_waits = 0;
+  i64 expert_rows = 0;  ///< of the latest product with experts, padding included
 
   /// All that is launched inside the profiler ranges "attention" and "loss" is of that kind. Each
   /// range "next token" starts a new account.
@@ -59,6 +60,7 @@ class counting_device final : public berth::detail::gpu_device {
     const double read = bytes_of(call.k * (call.m + call.n), call.a.data.type);
     const double result = bytes_of(call.m * call.n, call.c.data.type);
     const auto batch = static_cast<double>(call.batch);
+    if (call.addresses != nullptr) expert_rows = call.batch * call.m;
     // An adapter's products are thin: one of their extents is a sum of a few ranks. In decoding
     // all are, and there are no adapters.
     count(!decoding_ && std::min({call.m, call.n, call.k}) <= 64 ? kind::lora : kind::base, "gemm",

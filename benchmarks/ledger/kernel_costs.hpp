@@ -7,6 +7,7 @@
 #include <berth/detail/backend/kernels/attention.hpp>
 #include <berth/detail/backend/kernels/cache.hpp>
 #include <berth/detail/backend/kernels/epilogue.hpp>
+#include <berth/detail/backend/kernels/experts.hpp>
 #include <berth/detail/backend/kernels/few_rows.hpp>
 #include <berth/detail/backend/kernels/layers.hpp>
 #include <berth/detail/backend/kernels/map.hpp>
@@ -52,6 +53,11 @@ work cost(const map_kernel<V>& k) {
 inline work cost(const random_kernel& k) { return {traffic(k.count, k.out)}; }
 inline work cost(const reduce_rows_kernel<float>& k) {
   return {traffic(k.plan.outer * k.plan.length, k.plan.in) + traffic(k.extent().rows, k.plan.out)};
+}
+
+inline work cost(const reduce_columns_kernel<float>& k) {
+  const i64 lines = k.plan.outer * k.plan.inner;
+  return {traffic(lines * k.plan.length, k.plan.in) + traffic(lines * k.plan.parts, k.plan.out)};
 }
 
 // Layers
@@ -116,6 +122,36 @@ inline work cost(const dequantize_4bit_kernel& k) {
   const i64 count = all(k.size);
   return {traffic(count, k.out) + bytes_of(count / 2, dtype::u8) +
           traffic(count / k.from.block, k.from.scales)};
+}
+
+inline work cost(const dequantize_8bit_kernel& k) {
+  return {traffic(all(k.size), k.out) + bytes_of(all(k.size), dtype::u8)};
+}
+
+// Experts. Which rows are padding is known only on the device, so all count as real.
+
+inline work cost(const route_kernel& k) {
+  return {traffic(all(k.extent()), k.logits) + words(all(k.extent()))};
+}
+inline work cost(const route_backward_kernel& k) { return {words(3 * all(k.extent()))}; }
+inline work cost(const balance_kernel& k) { return {words(2 * k.size.tokens * k.size.experts)}; }
+inline work cost(const dispatch_kernel& k) { return {words(4 * k.choices + k.extent().rows)}; }
+inline work cost(const dispatch_offsets_kernel& k) { return {words(2 * k.runs * k.table.experts)}; }
+inline work cost(const combine_kernel& k) {
+  return {traffic(all(k.size) * k.size.depth, k.rows) + traffic(all(k.size), k.added, k.y)};
+}
+inline work cost(const expert_addresses_kernel& k) { return {words(6 * k.products)}; }
+inline work cost(const unpack_experts_kernel& k) {
+  const i64 count = all(k.extent());
+  const double codes = k.nibbles != nullptr ? 0.5 + 4.0 / 64 : (k.bytes != nullptr ? 1 : 0);
+  return {traffic(count, k.out, k.plain) + codes * static_cast<double>(count)};
+}
+inline work cost(const sum_blocks_kernel& k) {
+  return {(k.accumulate ? 2 : 1) * words(all(k.extent())) + words(k.blocks * all(k.matrix))};
+}
+inline work cost(const expert_gate_kernel& k) { return {traffic(all(k.size), k.gate, k.up, k.y)}; }
+inline work cost(const expert_gate_backward_kernel& k) {
+  return {2 * traffic(all(k.size), k.gate, k.up, k.y)};
 }
 
 // The embedding and the loss
@@ -216,8 +252,12 @@ inline void count_kernels(backend& record) {
   count_as<kind::base, one_row_kernel<nibble_reader>, four_rows_kernel<nibble_reader>>(record);
   count_as<kind::attention, cache_store_kernel, cache_attention_kernel, merge_parts_kernel>(record);
   count_as<kind::elementwise, sample_kernel>(record);
-  count_as<kind::lora, stack_adapters_kernel, dropped_product_kernel>(record);
-  count_as<kind::dequantizing, dequantize_4bit_kernel>(record);
+  count_as<kind::elementwise, reduce_columns_kernel<float>, route_kernel, route_backward_kernel,
+           balance_kernel, dispatch_kernel, dispatch_offsets_kernel, combine_kernel,
+           expert_addresses_kernel, expert_gate_kernel, expert_gate_backward_kernel>(record);
+  count_as<kind::lora, stack_adapters_kernel, dropped_product_kernel, sum_blocks_kernel>(record);
+  count_as<kind::dequantizing, dequantize_4bit_kernel, dequantize_8bit_kernel,
+           unpack_experts_kernel>(record);
   count_as<kind::loss, scatter_add_rows_kernel, scale_rows_kernel, prepare_labels_kernel,
            select_tokens_kernel, total_loss_kernel, row_pass_kernel, label_logits_kernel,
            exp_gemm_kernel, overflow_guard_kernel, finish_epilogue_kernel, share_offsets_kernel,

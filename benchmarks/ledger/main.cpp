@@ -7,6 +7,7 @@
 #include "../flags.hpp"
 #include "../training_step.hpp"
 #include "counting_attention.hpp"
+#include "experts.hpp"
 #include "kernel_costs.hpp"
 #include "split_head.hpp"
 
@@ -75,8 +76,8 @@ detail::backend counting_backend() {
       },
       .launch = run_listed,
       .takes_epilogue = [](device&, const exp_gemm_query&) { return card().capability() == 90; },
-      .open_attention = [](device&) -> std::unique_ptr<attention_library> {
-        return std::make_unique<counting_attention>(card());
+      .open_attention = [](device& own) -> std::unique_ptr<attention_library> {
+        return std::make_unique<counting_attention>(static_cast<counting_device&>(own));
       }};
   costs::count_kernels(record);
   return record;
@@ -160,6 +161,21 @@ std::vector<named_case> all_cases() {
              count_split_head<gpu<0>, gpu<1>, gpu<2>, gpu<3>, gpu<4>, gpu<5>, gpu<6>, gpu<7>>,
              capability);
   }
+  const auto add_experts = [&](quant_format format, const char* where,
+                               const std::vector<std::string>& targets) {
+    all.push_back(
+        {detail::text("235b-", to_string(format)),
+         detail::text("Qwen3-235B-A22B, ", to_string(format), ", adapters on ", where,
+                      ", the busiest of 8 cards"),
+         [=] {
+           const experts_count found =
+               count_experts<gpu<0>, gpu<1>, gpu<2>, gpu<3>, gpu<4>, gpu<5>, gpu<6>, gpu<7>>(
+                   format, targets);
+           return counted_result{found.busiest, found.peak_bytes, found.more};
+         }});
+  };
+  add_experts(quant_format::nf4, "attention and experts", lora_options::all_projections());
+  add_experts(quant_format::fp8, "attention", {"q_proj", "k_proj", "v_proj", "o_proj"});
   return all;
 }
 

@@ -65,7 +65,8 @@ training_options options_from(const settings& asked, bool full) {
                  {"--eval", asked.eval},
                  {"--config", asked.config}},
       .names = examples::flag_names(),
-      .shard_optimizer = asked.shard_optimizer};
+      .shard_optimizer = asked.shard_optimizer,
+      .router_loss = asked.router_loss};
   if (built_in && !asked.steps && !asked.epochs) options.steps = builtin::steps;
   for (const char* file :
        {"adapter_config.json", "adapter_model.safetensors", training_state_file}) {

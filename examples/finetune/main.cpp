@@ -75,6 +75,8 @@ void describe(CLI::App& app, finetune::settings& s) {
   app.add_flag("--decay-only-matrices", s.decay_only_matrices,
                "Exempt norms and biases from weight decay, as transformers' Trainer does");
   add.number("--clip", s.clip, 0, "Largest gradient norm, or 0 for no clipping (default 1)");
+  add.number("--router-loss", s.router_loss, 0,
+             "Weight of the experts' auxiliary loss (default: as config.json says, usually 0)");
   app.add_flag("--no-shuffle", s.no_shuffle, "Take the rows in file order");
   add.number("--seed", s.seed, 0, "Of shuffling, new adapters and dropout (default 0)");
 

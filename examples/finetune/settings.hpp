@@ -30,6 +30,7 @@ struct settings {
   double weight_decay = 0.01;
   bool decay_only_matrices = false;
   float clip = 1;
+  std::optional<double> router_loss;
   bool no_shuffle = false;
   std::uint64_t seed = 0;
 

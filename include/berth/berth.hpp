@@ -18,6 +18,7 @@
 #include <berth/nn/decoding.hpp>
 #include <berth/nn/dropout.hpp>
 #include <berth/nn/embedding.hpp>
+#include <berth/nn/experts.hpp>
 #include <berth/nn/layer_norm.hpp>
 #include <berth/nn/linear.hpp>
 #include <berth/nn/model_file.hpp>
@@ -44,6 +45,7 @@
 #include <berth/optim/training_state.hpp>
 #include <berth/parallel/collectives.hpp>
 #include <berth/parallel/communicator.hpp>
+#include <berth/parallel/experts.hpp>
 #include <berth/parallel/gradient_reducer.hpp>
 #include <berth/parallel/layers.hpp>
 #include <berth/parallel/load_sharded.hpp>

@@ -4,6 +4,7 @@
 
 #include <berth/detail/backend/cuda/parts/decoding.cuh>
 #include <berth/detail/backend/cuda/parts/epilogue.cuh>
+#include <berth/detail/backend/cuda/parts/experts.cuh>
 #include <berth/detail/backend/cuda/parts/layers.cuh>
 #include <berth/detail/backend/cuda/parts/loss.cuh>
 #include <berth/detail/backend/cuda/parts/operations.cuh>

@@ -36,6 +36,7 @@
 #include <berth/nn/detail/impl/decoding.hpp>
 #include <berth/nn/detail/impl/dropout.hpp>
 #include <berth/nn/detail/impl/embedding.hpp>
+#include <berth/nn/detail/impl/experts.hpp>
 #include <berth/nn/detail/impl/layer_norm.hpp>
 #include <berth/nn/detail/impl/linear.hpp>
 #include <berth/nn/detail/impl/model_file.hpp>
@@ -43,6 +44,7 @@
 #include <berth/nn/detail/impl/parameters.hpp>
 #include <berth/nn/detail/impl/recompute.hpp>
 #include <berth/nn/detail/impl/rope.hpp>
+#include <berth/nn/detail/impl/routing.hpp>
 #include <berth/nn/detail/impl/sample.hpp>
 #include <berth/nn/detail/impl/sublayer.hpp>
 #include <berth/ops/detail/impl/cumsum.hpp>

@@ -67,8 +67,8 @@ void check_plan(const any_weights& weights, const generation_options& options,
 }  // namespace
 
 TEST_CASE("greedy answers are those of transformers, on one device and two") {
-  for (const char* name :
-       {"gemma2", "gemma3", "llama-bf16", "mistral", "phi3", "qwen2-yarn", "qwen3"}) {
+  for (const char* name : {"gemma2", "gemma3", "llama-bf16", "mistral", "phi3", "qwen2-yarn",
+                           "qwen3", "qwen3-moe", "qwen3-moe-fp8"}) {
     check_stored_answers<one_host>(name, 24);
     check_stored_answers<two_hosts>(name, 24);
   }
@@ -84,7 +84,7 @@ TEST_CASE(
   using enum quant_format;
   const prompt_list prompts = made_up_prompts({1, 40, 7});
   for (const char* name :
-       {"gemma2", "gemma3", "mistral", "phi3", "qwen2-yarn", "qwen3", "llama-tied"}) {
+       {"gemma2", "gemma3", "mistral", "phi3", "qwen2-yarn", "qwen3", "qwen3-moe", "llama-tied"}) {
     for (const auto format :
          std::vector<std::optional<quant_format>>{{}, nf4, nf4_double, fp4, int8, fp8}) {
       INFO(std::string(name), " in ", std::string(format ? to_string(*format) : "f32"));
@@ -197,7 +197,8 @@ TEST_CASE("stop tokens come from generation_config.json, or else from config.jso
 }
 
 TEST_CASE("generation's planned memory is never below its peak, or far above") {
-  for (const char* name : {"gemma2", "gemma3", "mistral", "phi3", "qwen3", "llama-bf16"}) {
+  for (const char* name :
+       {"gemma2", "gemma3", "mistral", "phi3", "qwen3", "qwen3-moe", "llama-bf16"}) {
     INFO(std::string(name));
     const any_weights plain = weights_of(name);
     const any_weights packed = weights_of(name, quant_format::nf4);

@@ -121,7 +121,8 @@ def step(case: str, stage: Stage) -> Steps:
     entry = None
     if stage.built[LEDGER]:
         try:
-            ledger = json_lines(str(stage.build.folder / "benchmarks/ledger"), "--json")
+            program = str(stage.build.folder / "benchmarks/ledger")
+            ledger = json_lines(program, "--json", "--only", case)
             entry = {each["case"]: each for each in ledger}[case]
         except (ValueError, KeyError) as error:
             yield Result("the ledger", FAILED, repr(error))

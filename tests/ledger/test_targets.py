@@ -78,6 +78,16 @@ class Targets(unittest.TestCase):
             self.assertTrue(0 < split["summary_mb"] <= 8 * 7 * 7 * 4 * 8192 / 1e6)
             self.assertAlmostEqual(split["hidden_mb"], 2 * 7 * 8192 * 4096 * 2 / 1e6)
 
+    def test_235b_is_planned_and_issued_on_8_cards(self) -> None:
+        for name, bits in {"235b-nf4": 4.5, "235b-fp8": 8}.items():
+            case = self.cases[name]
+            self.assertEqual((case["host_waits"], sum(case["blocks"])), (0, 94))
+            self.assertTrue(0 < case["padding_share"] <= 0.25)
+            self.assertTrue(0.7 < case["busy_share"] <= 32 / 39)
+            self.assertGreater(sum(case["peak_gb"]), 94 * 128 * 3 * 4096 * 1536 * bits / 8e9)
+            for peak, planned in zip(case["peak_gb"], case["planned_gb"], strict=True):
+                self.assertTrue(peak <= planned <= min(80, 1.15 * peak), (name, peak, planned))
+
     def test_an_unknown_case_is_refused_with_the_known_ones(self) -> None:
         result = subprocess.run(
             [LEDGER, "--only", "9b"], capture_output=True, text=True, check=False

@@ -86,8 +86,21 @@ TEST_CASE("finetune reproduces every fixture run over two or three ranks") {
 }
 
 TEST_CASE("finetune reproduces each family's run over two ranks") {
-  for (const char* name : {"gemma2", "gemma3", "mistral", "phi3", "qwen2-yarn"})
+  for (const char* name : {"gemma2", "gemma3", "mistral", "phi3", "qwen2-yarn", "qwen3-moe",
+                           "qwen3-moe-fp8", "qwen3-moe-full"})
     fixture_run(name).check(finetune(2, "cpu:0"));
+}
+
+TEST_CASE("the routers' loss does not depend on the ranks, even if one has no row") {
+  fixture_run run("qwen3-moe-full");
+  const auto steps_on = [&](int ranks) {
+    return run.train(finetune(ranks, "cpu:0"), 3, 2, run.folder / "data.jsonl", " --router-loss 1");
+  };
+  const json want = steps_on(1);
+  const std::vector<json> got = steps_on(3);
+  fixture_run::compare(got, want, 3);
+  for (const char* key : {"router_loss", "busiest_expert", "idle_experts"})
+    CHECK(got[2][key].get<double>() == doctest::Approx(want[2][key].get<double>()));
 }
 
 TEST_CASE("dpo takes PyTorch's steps over two ranks") {

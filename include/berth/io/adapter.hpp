@@ -41,16 +41,18 @@ class peft_adapter {
   explicit peft_adapter(const std::filesystem::path& folder);
 
   const lora_options& options() const { return options_; }
+  /// Those of a layer's experts end in "experts.gate_up_proj" and "experts.down_proj".
   const std::vector<std::string>& modules() const { return modules_; }
 
-  /// Throws unless the adapter has matrices for an [out, in] weight of this module.
+  /// Throws unless the adapter has matrices for this module's weight: [out, in], or the
+  /// [experts, out, in] of experts.
   void require_module(const std::string& module, const shape& weight) const;
 
   /// The module's A [rank, in] and B [out, rank].
   template <Device D>
   std::pair<tensor<float, D>, tensor<float, D>> load(const std::string& module) const {
-    return {file_.load<float, D>(detail::peft_key(module, 'A')),
-            file_.load<float, D>(detail::peft_key(module, 'B'))};
+    return {file_.load<float, D>(matrix_key(module, 'A')),
+            file_.load<float, D>(matrix_key(module, 'B'))};
   }
 
   /// The model's tensors that the adapter replaces whole, such as "model.embed_tokens.weight" and
@@ -81,10 +83,15 @@ class peft_adapter {
 
   void sort_key(const std::string& key);
 
+  void name_experts();
+
+  std::string matrix_key(const std::string& module, char matrix) const;
+
   const std::string& key_of(const std::string& name) const;
 
   std::vector<std::string> unknown_keys_;
   std::map<std::string, std::string> saved_;  ///< from the model's name to the file's
+  lora_options experts_;  ///< only its targets, which tell the modules of experts apart
   lora_options options_;
   safetensors_file file_;
   std::vector<std::string> modules_;

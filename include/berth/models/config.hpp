@@ -31,6 +31,8 @@ struct decoder_config {
   rope_settings rope{};
   std::optional<rope_settings> window_rope{};  ///< of blocks with a window, if theirs differs
   std::vector<std::optional<std::int64_t>> windows{};  ///< of each block; empty for none
+  std::int64_t experts = 0;                            ///< in a block that has them
+  double router_loss = 0;  ///< the weight that config.json gives their auxiliary loss
 
   std::optional<std::int64_t> window_of(int block) const {
     return windows.empty() ? std::nullopt : windows.at(static_cast<std::size_t>(block));
@@ -62,6 +64,8 @@ class config_reader {
   /// A whole number from `least` to 2^24.
   std::int64_t count(const char* key, std::optional<std::int64_t> otherwise = {},
                      std::int64_t least = 1) const;
+  /// A list of whole numbers, which is empty by default.
+  std::vector<std::int64_t> counts(const char* key) const;
   /// For a key that null switches off, and that has a default only when it is absent.
   std::optional<double> positive_or_off(const char* key, std::optional<double> if_absent) const;
   bool flag(const char* key, bool otherwise = false) const;

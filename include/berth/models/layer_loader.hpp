@@ -17,6 +17,13 @@ struct linear_shape {
   std::int64_t outputs = 0;
 };
 
+/// For `layer_loader::experts`.
+struct experts_shape {
+  std::int64_t count = 0;
+  std::int64_t active = 0;  ///< for each token
+  std::int64_t hidden = 0, width = 0;
+};
+
 /// Hands out layers on `D` by name and size: frozen, adapted or trainable, as the options say.
 ///
 /// berth also calls `make_block` with a loader whose tensors have no elements behind them. That
@@ -66,11 +73,22 @@ class layer_loader {
       const auto& [matrix, bias, own] = group[i];
       typed[i].weight = access::typed<weight<T, D>>(matrix);
       typed[i].bias = access::make<T, D>(bias);
-      if (!own.a) continue;
-      typed[i].adapter = lora<D>{access::make<float, D>(own.a), access::make<float, D>(own.b),
-                                 own.scale, own.dropout, own.seed};
+      typed[i].adapter = typed_adapter(own);
     }
     return typed;
+  }
+
+  /// NAME.N.gate_proj.weight, and those of up_proj and down_proj, with any adapters. NAME ends in
+  /// "experts".
+  berth::experts<T, D> experts(const std::string& name, const experts_shape& size) {
+    using namespace detail;
+    require(lora_options::matches("experts", prefix_ + name), "layer_loader: the name '", name,
+            "' does not end in \"experts\", as peft needs");
+    const experts_data all =
+        source_->experts(prefix_ + name, {size.count, size.width, size.hidden}, size.active);
+    return {access::typed<weight<T, D>>(all.gate), access::typed<weight<T, D>>(all.up),
+            access::typed<weight<T, D>>(all.down), typed_adapter(all.gate_up_adapter),
+            typed_adapter(all.down_adapter),       {}};
   }
 
   /// What learns, of all that has been handed out.
@@ -81,6 +99,13 @@ class layer_loader {
 
   layer_loader(detail::layer_source* source, std::string prefix)
       : source_(source), prefix_(std::move(prefix)) {}
+
+  static std::optional<lora<D>> typed_adapter(const detail::adapter_data& own) {
+    using detail::access;
+    if (!own.a) return {};
+    return lora<D>{access::make<float, D>(own.a), access::make<float, D>(own.b), own.scale,
+                   own.dropout, own.seed};
+  }
 
   std::shared_ptr<detail::layer_source> owned_;
   detail::layer_source* source_;

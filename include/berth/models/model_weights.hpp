@@ -29,6 +29,9 @@ class model_weights {
   /// The last parts of the names of the layers that can have an adapter, such as "q_proj".
   const std::vector<std::string>& lora_targets() const { return lora_targets_; }
 
+  /// How many layers have experts.
+  std::int64_t expert_layers() const { return std::ssize(*expert_modules_) / 2; }
+
   /// The options with `lora` as the model will have it: that of any adapter, and with this family's
   /// targets for the default ones. Throws for options that do not fit the model.
   decoder_options resolve(decoder_options options) const;
@@ -82,6 +85,7 @@ class model_weights {
   void describe(const detail::family_list& families, const std::filesystem::path& path);
   void check_source() const;
   void check_saved_modules(const lora_options& lora, const peft_adapter* adapter) const;
+  void check_adapted_experts(const lora_options& lora, const peft_adapter* adapter) const;
   const detail::tensor_spec& spec_of(const std::string& name) const;
   detail::weight_data read(detail::device& place, dtype type, const std::string& name,
                            bool as_weight) const;
@@ -90,6 +94,7 @@ class model_weights {
   std::shared_ptr<const detail::configured_family> family_;
   std::shared_ptr<const detail::tensor_specs> specs_;
   std::vector<std::string> lora_targets_;
+  std::shared_ptr<const std::map<std::string, shape>> expert_modules_;
   std::optional<checkpoint> source_;
   std::shared_ptr<const peft_adapter> own_adapter_;
   std::uint64_t seed_ = 0;

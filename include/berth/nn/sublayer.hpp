@@ -16,6 +16,7 @@ struct sequence_context {
   std::vector<std::int64_t> lengths;     ///< of the rows that are packed end to end
   tensor<float, D> window_rotary{};      ///< if it has a value, the table of layers with a window
   key_value_cache<D> cache{};            ///< has a value while generating; each block gets its own
+  tensor<float, D> loss_scale{};  ///< the batch's, if it has one, for a block's auxiliary loss
 };
 
 /// x + output_norm(output(attention(rope(q), rope(k), v))), where q, k and v come from norm(x).

@@ -29,7 +29,7 @@ class quantized {
   bool has_value() const { return data_ != nullptr; }
   const berth::shape& shape() const { return erased()->extents; }
   quant_format format() const { return erased()->format; }
-  std::size_t bytes() const { return erased()->bytes(); }  ///< with its scales and tables
+  std::size_t bytes() const { return erased()->stored_bytes(); }  ///< with its scales and tables
 
  private:
   friend struct detail::access;

@@ -81,6 +81,17 @@ tensor<T, D> matmul_transposed(const tensor<T, D>& x, const weight<T, D>& w) {
       detail::weight_product(detail::access::of(x), detail::access::of(w)));
 }
 
+/// The frozen [matrices, out, in] that `experts` take. All are plain, all have 4 bits, or all 8.
+/// Plain ones are copied, and quantized ones shared.
+template <Floating T, Device D>
+weight<T, D> stack_weights(const std::vector<weight<T, D>>& matrices) {
+  using namespace detail;
+  return access::typed<weight<T, D>>(stacked_weights(
+      std::ssize(matrices),
+      [&](i64 i) { return access::of(matrices[static_cast<std::size_t>(i)]); },
+      [](i64 i) { return text("matrix ", i); }));
+}
+
 template <class T, class D>
 struct detail::transfer_rule<weight<T, D>> {
   template <Device To>

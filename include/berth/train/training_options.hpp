@@ -67,6 +67,8 @@ struct training_options {
   bool shard_optimizer = false;
   /// Names what is evaluated, such as a reward. If it changes, `keep_best` starts afresh.
   std::string measure{};
+  /// The weight of the routers' auxiliary loss; by default that of the model's configuration.
+  std::optional<double> router_loss{};
 };
 
 }  // namespace berth

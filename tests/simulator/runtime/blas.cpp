@@ -1,6 +1,7 @@
 // The part of cuBLAS that berth uses. Matrices are column-major.
 #include <cublas_v2.h>
 
+#include <set>
 #include <simulator/runtime/blas_product.hpp>
 #include <simulator/runtime/machine.hpp>
 
@@ -31,6 +32,19 @@ cublasStatus_t blas_call(const char* call, Body body) {
 }
 
 float number_at(const void* address) { return *static_cast<const float*>(address); }
+
+/// A product whose addresses are read when it runs. `live` is what the card had at the call.
+bool may_use(const matrix& x, int depth, const blocks& live) {
+  const bool aligned = x.aligned_to(depth % 8 == 0 ? 16 : (depth % 2 == 0 ? 4 : 2));
+  const auto start = reinterpret_cast<std::uintptr_t>(x.data.data);
+  const bool inside = std::ranges::any_of(live, [&](const auto& memory) {
+    const auto first = reinterpret_cast<std::uintptr_t>(memory->data);
+    return memory->usable && start >= first && start + x.bytes() <= first + memory->bytes;
+  });
+  if (!aligned) report(text(x.name, " is not aligned as cuBLAS needs for a depth of ", depth));
+  if (!inside) report(text(x.name, " does not lie in memory of this card"));
+  return aligned && inside;
+}
 
 }  // namespace
 
@@ -91,6 +105,42 @@ cublasStatus_t cublasGemmStridedBatchedEx(
         }
       };
     }
+    queue.push(std::move(products));
+  });
+}
+
+cublasStatus_t cublasGemmBatchedEx(cublasHandle_t handle, cublasOperation_t a_form,
+                                   cublasOperation_t b_form, int m, int n, int k, const void* alpha,
+                                   const void* const a_list[], cudaDataType a_type, int a_leading,
+                                   const void* const b_list[], cudaDataType b_type, int b_leading,
+                                   const void* beta, void* const c_list[], cudaDataType c_type,
+                                   int c_leading, int batches, cublasComputeType_t compute,
+                                   cublasGemmAlgo_t /*algorithm*/) {
+  return blas_call(__func__, [&] {
+    stream& queue = own_stream(own_session(handle).stream);
+    const blas_product form{
+        matrix("A", a_type, m, k, a_leading, a_form), matrix("B", b_type, k, n, b_leading, b_form),
+        matrix("C", c_type, m, n, c_leading, CUBLAS_OP_N), number_at(alpha), number_at(beta)};
+    form.admit(batches, compute);
+    const auto list = [&](const void* const* first) {
+      return memory_on(current_card, static_cast<const void*>(first),
+                       static_cast<std::size_t>(batches) * sizeof(void*));
+    };
+    task products{.touched = {list(a_list), list(b_list), list(c_list)}};
+    if (!state().runs_kernels) return queue.push(std::move(products));
+    blocks live;
+    for (const auto& [address, memory] : state().memory) {
+      if (memory->card == current_card && !memory->returned) live.push_back(memory);
+    }
+    products.work = [=] {
+      if (std::ssize(std::set(c_list, c_list + batches)) < batches) report("two results are one");
+      for (int i = 0; i < batches; ++i) {
+        const blas_product one{form.a.at(a_list[i]), form.b.at(b_list[i]), form.c.at(c_list[i]),
+                               form.alpha, form.beta};
+        if (may_use(one.a, k, live) && may_use(one.b, k, live) && may_use(one.c, k, live))
+          one.run();
+      }
+    };
     queue.push(std::move(products));
   });
 }

@@ -223,6 +223,9 @@ class device {
 
   virtual void gemm(const gemm_call& call) = 0;
 
+  /// Whether `gemm` takes `addresses` of operands of this type. It always does for floats.
+  virtual bool takes_addresses(dtype /*type*/) const { return true; }
+
   /// Bytes that this device has in all, and those that tensors could still get.
   virtual std::size_t capacity() const = 0;
   virtual std::size_t available() = 0;

@@ -26,6 +26,18 @@ struct gemm_call {
   gemm_operand a, b, c;
   i64 m = 0, n = 0, k = 0, batch = 1;
   float alpha = 1, beta = 0;
+
+  /// If set, the operands of each product start at addresses that a kernel has written: all a's,
+  /// all b's, and then all c's. Each is a multiple of 16 if k is one of 8, and of 4 if k is even.
+  void* const* addresses = nullptr;
+  /// With `addresses`, for a back end whose experts need no padding: each product's own m, or k,
+  /// which may be 0. The call's then only estimates their sum. With its own k, c is float.
+  const i64* sizes = nullptr;
+  bool sizes_are_depths = false;
+
+  double multiply_adds() const {
+    return static_cast<double>((sizes != nullptr ? 1 : batch) * m) * static_cast<double>(n * k);
+  }
 };
 
 }  // namespace berth::detail

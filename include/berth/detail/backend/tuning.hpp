@@ -52,6 +52,12 @@ struct decoding_tuning {
   i64 prompt_tokens;  ///< in one pass over prompts, unless a single prompt has more
 };
 
+struct expert_tuning {
+  /// Each expert's rows are padded to whole blocks of up to so many. 0 if `gemm` takes `sizes`.
+  i64 most_block_rows;
+  std::size_t scratch_bytes;  ///< for dequantized weights, and for a weight gradient's terms
+};
+
 struct backend_tuning {
   attention_tuning attention;
   loss_tuning loss;
@@ -59,6 +65,7 @@ struct backend_tuning {
   scan_tuning scan;
   scatter_tuning scatter;
   decoding_tuning decoding;
+  expert_tuning experts;
   /// Rows with a margin start at a multiple of so many elements, as the fastest GEMMs need.
   i64 row_alignment;
   /// The most bytes that the planner leaves to libraries and to the gaps in the pool.
@@ -79,6 +86,7 @@ inline constexpr backend_tuning cpu_tuning{
     .scan = {.last_axis_span = 1 << 18, .span = 1 << 13},
     .scatter = {.sort_from = 0, .embedding_teams = 16},
     .decoding = {.plain_rows = 64, .quantized_rows = 64, .keys = 1024, .prompt_tokens = 1024},
+    .experts = {.most_block_rows = 0, .scratch_bytes = std::size_t{64} << 20},
     .row_alignment = 16,
     .most_reserved = 0};
 
@@ -94,6 +102,7 @@ inline constexpr backend_tuning gpu_tuning{
     .scan = {.last_axis_span = 64, .span = 64},
     .scatter = {.sort_from = 33, .embedding_teams = 512},
     .decoding = {.plain_rows = 0, .quantized_rows = 16, .keys = 64, .prompt_tokens = 4096},
+    .experts = {.most_block_rows = 512, .scratch_bytes = std::size_t{1} << 30},
     .row_alignment = 64,
     .most_reserved = std::size_t{1} << 30};
 

@@ -12,6 +12,25 @@ inline bool is_among(std::string_view word, std::initializer_list<std::string_vi
   return std::find(words.begin(), words.end(), word) != words.end();
 }
 
+/// Whether one of the strings in `list` has that ending.
+inline bool lists_ending(const nlohmann::json& list, std::string_view ending) {
+  return std::any_of(list.begin(), list.end(),
+                     [&](const auto& name) { return string_in(name).ends_with(ending); });
+}
+
+/// The key of the patterns with which PEFT doubles the rank and alpha of the experts' gate_up_proj.
+inline constexpr const char* doubling_pattern = R"(.*\.gate_up_proj)";
+
+inline bool doubles_experts(const nlohmann::json& config) {
+  const auto doubles = [&](const char* pattern, const char* key) {
+    const nlohmann::json& general = member(config, key);
+    return general.is_number() &&
+           member(member(config, pattern), doubling_pattern) == 2 * general.get<double>();
+  };
+  return lists_ending(member(config, "target_parameters"), "gate_up_proj") &&
+         doubles("rank_pattern", "r") && doubles("alpha_pattern", "lora_alpha");
+}
+
 /// Whether berth computes what PEFT does with this setting. Nothing for a key that PEFT does not
 /// know, and therefore ignores.
 inline std::optional<bool> implements_lora_setting(const nlohmann::json& config,
@@ -25,10 +44,19 @@ inline std::optional<bool> implements_lora_setting(const nlohmann::json& config,
     return !value.is_string() || is_among(word, {"", "gaussian", "eva", "orthogonal", "nora"});
   if (key == "rank_pattern" || key == "alpha_pattern") {
     const nlohmann::json& general = member(config, key == "rank_pattern" ? "r" : "lora_alpha");
-    return std::all_of(value.begin(), value.end(), [&](const auto& own) { return own == general; });
+    const auto others =
+        std::count_if(value.begin(), value.end(), [&](const auto& own) { return own != general; });
+    return others == 0 || (others == 1 && doubles_experts(config));
+  }
+  if (key == "target_parameters") {
+    return inactive(value) || std::all_of(value.begin(), value.end(), [](const auto& name) {
+             const std::string_view own = string_in(name);
+             return is_among(own, {"gate_up_proj", "down_proj"}) ||
+                    own.ends_with("experts.gate_up_proj") || own.ends_with("experts.down_proj");
+           });
   }
   if (is_among(key, {"use_dora", "use_qalora", "lora_bias", "trainable_token_indices",
-                     "alora_invocation_tokens", "layer_replication", "target_parameters"}))
+                     "alora_invocation_tokens", "layer_replication"}))
     return inactive(value);
   // Even an empty object switches these on, with their defaults.
   if (is_among(key,

@@ -5,6 +5,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace berth {
 
@@ -19,11 +20,26 @@ std::string peft_key(std::string_view module, char matrix);
 /// needs one for each of `modules_to_save`, and under `ensure_weight_tying` for the head too.
 std::string peft_key(std::string_view tensor);
 
+/// peft adapts all experts of a layer as two modules, NAME.gate_up_proj and NAME.down_proj, where
+/// NAME ends in "experts". This gives NAME for those, and nothing for any other module.
+std::string experts_of(const std::string& module);
+
+/// 0 if the targets do not cover the module, and otherwise its rank over that of the options. That
+/// is 2 for the experts' gate_up_proj if gate_proj and up_proj are targets.
+int rank_factor(const lora_options& options, const std::string& module);
+
+/// The options with the rank and alpha of that module.
+lora_options options_of(lora_options options, const std::string& module);
+
+/// What peft's keys call a module of an adapter that has all these.
+std::string stored_module(const std::string& module, const std::vector<std::string>& all);
+
 /// The same scale, stated for matrices of this rank.
 lora_options with_rank(lora_options options, i64 rank);
 
 /// The text of adapter_config.json. PEFT has defaults for the rest.
-std::string lora_config_text(const lora_options& options, const std::string& base_model);
+std::string lora_config_text(const lora_options& options, const std::vector<std::string>& modules,
+                             const std::string& base_model);
 
 }  // namespace detail
 }  // namespace berth

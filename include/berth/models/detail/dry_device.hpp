@@ -30,10 +30,7 @@ class dry_device : protected dry_record, public device {
 
   double multiply_adds = 0;
 
-  void gemm(const gemm_call& call) override {
-    multiply_adds +=
-        static_cast<double>(call.batch * call.m) * static_cast<double>(call.n * call.k);
-  }
+  void gemm(const gemm_call& call) override { multiply_adds += call.multiply_adds(); }
 
   void download(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) override {
     fail(

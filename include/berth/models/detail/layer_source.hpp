@@ -3,8 +3,8 @@
 
 #include <berth/models/config.hpp>
 #include <berth/models/options.hpp>
+#include <berth/nn/experts.hpp>
 #include <berth/nn/parameters.hpp>
-#include <berth/nn/sublayer.hpp>
 #include <berth/tensor/detail/stand_in.hpp>
 
 #include <map>
@@ -28,6 +28,7 @@ inline std::string block_prefix(i64 block) { return text("model.layers.", block,
 enum class tensor_role : std::uint8_t {
   plain,       ///< never quantized on a device
   projection,  ///< a block's matrix, which may be quantized and adapted
+  expert,      ///< one expert's, which may be quantized, and is adapted with the others
   embedding,   ///< dequantized if it is stored quantized
   head         ///< quantized only if it is stored so
 };
@@ -38,6 +39,10 @@ struct tensor_spec {
   tensor_role role = tensor_role::plain;
   std::optional<float> initial{};  ///< of every element of a random model; nothing for noise
 };
+
+inline bool may_be_quantized(tensor_role role) {
+  return role == tensor_role::projection || role == tensor_role::expert;
+}
 
 using tensor_specs = std::map<std::string, tensor_spec>;
 
@@ -65,10 +70,16 @@ class layer_source {
 
   linear_data linear(const std::string& module, const shape& extents, bool bias, tensor_role role);
 
+  /// `gate` is the shape of that stack.
+  experts_data experts(const std::string& module, const shape& gate, i64 active);
+
   parameter_list parameters;
-  double cost = 0;  ///< multiply-adds a token in the linear layers so far
+  std::map<std::string, shape>
+      expert_modules;  ///< as `experts_of` has them, with their stacks' shapes
+  double cost = 0;     ///< multiply-adds a token in the linear layers so far
 
  private:
+  /// `extents` are [out, in], or [experts, out, in].
   adapter_data adapter_for(const std::string& module, const shape& extents);
 
   device* place_;
@@ -115,6 +126,7 @@ std::shared_ptr<const configured_family> configure(const family_list& families,
 struct tensor_listing {
   tensor_specs specs;
   std::vector<std::string> lora_targets;
+  std::map<std::string, shape> expert_modules;
 };
 
 /// Makes every block on a device without memory, and notes what it asks for.

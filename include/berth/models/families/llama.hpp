@@ -45,26 +45,35 @@ struct llama_family {
 
   template <class T, class D>
   static transformer_block<T, D> make_block(const config& c, layer_loader<T, D>& load, int index) {
+    return {make_attention(c, load, index), make_feed_forward(c, load)};
+  }
+
+  template <class T, class D>
+  static attention_sublayer<T, D> make_attention(const config& c, layer_loader<T, D>& load,
+                                                 int index) {
     const std::int64_t queries = c.heads * c.head_size;
     const std::int64_t keys = c.key_value_heads * c.head_size;
     const auto head_norm = [&](const char* name) {
       return c.head_norms ? load.norm(name, c.head_size) : rms_norm<T, D>{};
     };
     return {
-        {.norm = load.norm("input_layernorm", c.hidden),
-         .inputs = load.linears({{"self_attn.q_proj", queries},
-                                 {"self_attn.k_proj", keys},
-                                 {"self_attn.v_proj", keys}},
-                                c.hidden, {.bias = c.qkv_bias}),
-         .output = load.linear("self_attn.o_proj", queries, c.hidden, {.bias = c.output_bias}),
-         .query_norm = head_norm("self_attn.q_norm"),
-         .key_norm = head_norm("self_attn.k_norm"),
-         .window = c.window_of(index)},
-        {.norm = load.norm("post_attention_layernorm", c.hidden),
-         .inputs =
-             load.linears({{"mlp.gate_proj", c.intermediate}, {"mlp.up_proj", c.intermediate}},
-                          c.hidden, {.bias = c.mlp_bias}),
-         .output = load.linear("mlp.down_proj", c.intermediate, c.hidden, {.bias = c.mlp_bias})}};
+        .norm = load.norm("input_layernorm", c.hidden),
+        .inputs = load.linears(
+            {{"self_attn.q_proj", queries}, {"self_attn.k_proj", keys}, {"self_attn.v_proj", keys}},
+            c.hidden, {.bias = c.qkv_bias}),
+        .output = load.linear("self_attn.o_proj", queries, c.hidden, {.bias = c.output_bias}),
+        .query_norm = head_norm("self_attn.q_norm"),
+        .key_norm = head_norm("self_attn.k_norm"),
+        .window = c.window_of(index)};
+  }
+
+  template <class T, class D>
+  static feed_forward_sublayer<T, D> make_feed_forward(const config& c, layer_loader<T, D>& load) {
+    return {
+        .norm = load.norm("post_attention_layernorm", c.hidden),
+        .inputs = load.linears({{"mlp.gate_proj", c.intermediate}, {"mlp.up_proj", c.intermediate}},
+                               c.hidden, {.bias = c.mlp_bias}),
+        .output = load.linear("mlp.down_proj", c.intermediate, c.hidden, {.bias = c.mlp_bias})};
   }
 };
 

@@ -25,6 +25,11 @@ struct weight_data {
   }
 };
 
+/// [count, out, in], without a gradient. Each matrix is asked for once, when its turn comes.
+/// Defined in impl/quantized.hpp.
+weight_data stacked_weights(i64 count, const std::function<weight_data(i64)>& matrix_at,
+                            const std::function<std::string(i64)>& name_of);
+
 [[gnu::noinline]] inline variable weight_product(const variable& x, const weight_data& w) {
   return w.packed ? quantized_product(x, w.packed)
                   : matmul_variables("matmul_transposed", x, w.plain, /*flipped=*/true);

@@ -5,6 +5,8 @@
 #include <berth/detail/math/codes.hpp>
 #include <berth/quant/data.hpp>
 
+#include <vector>
+
 namespace berth::detail {
 
 /// How a matrix is coded: all that is known before its data is read.
@@ -41,17 +43,28 @@ struct quantized_data : quant_layout {
   array levels;        ///< f32 [16]
   array scale_levels;  ///< f32 [256]
   array outer_scales;  ///< f32
+  /// If there are any, this is their stack, and `codes` has what a kernel sees of each.
+  std::vector<std::shared_ptr<const quantized_data>> matrices;
 
   quantized_data() = default;
   explicit quantized_data(const quant_layout& layout) : quant_layout(layout) {}
 
   device& place() const { return codes.place(); }
 
+  std::size_t stored_bytes() const {
+    std::size_t sum = matrices.empty() ? bytes() : codes.bytes();
+    for (const auto& each : matrices) sum += each->bytes();
+    return sum;
+  }
+
   // For a kernel that is about to be queued: the first at 4 bits, the second at 8.
   nibble_codes read_nibbles() const;
   byte_codes read_bytes() const;
 };
 using shared_quantized = std::shared_ptr<const quantized_data>;
+
+/// [matrices, out, in], from at least one. They have one shape and one number of bits.
+shared_quantized stack_of(std::vector<shared_quantized> matrices);
 
 /// Writes the values to `out`, which is [out, in] with dense rows.
 void dequantize_into(const array& out, const quantized_data& q);

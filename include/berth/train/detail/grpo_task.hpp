@@ -25,23 +25,26 @@ class grpo_task {
     const rewarded own = rewarded_share(job_.data, step);
     const auto group = static_cast<std::size_t>(options_.generation.samples);
     std::vector<judged_row> rows;
-    i64 tokens = 0;
+    i64 tokens = 0, routed = 0;
+    const bool only_advantages = options_.beta == 0 && job_.router_loss() == 0;
     for (std::size_t first = 0; first < own.samples.size(); first += group) {
       const auto advantages = group_advantages(std::span(own.rewards).subspan(first, group));
       for (std::size_t i = 0; i < group; ++i) {
         const grpo_sample& sample = own.samples[first + i];
         tokens += std::ssize(sample.tokens);
         // Such a row has no gradient. One stays, so that every parameter gets one, if only zeros.
-        if (advantages[i] == 0 && options_.beta == 0 && !rows.empty()) continue;
+        if (advantages[i] == 0 && only_advantages && !rows.empty()) continue;
         rows.push_back(judged(job_.data[sample.row].ids, sample.tokens, advantages[i]));
+        routed += std::ssize(rows.back().ids);
       }
     }
-    tokens = combined_over_ranks(home_, {tokens}, collective_op::sum)[0];
+    const std::vector<i64> sums = combined_over_ranks(home_, {tokens, routed}, collective_op::sum);
+    tokens = sums[0];
     const auto run = [this, tokens, rows = std::move(rows)](const array& scale,
                                                             const pipeline_options& training) {
       return passes_(rows, job_.micro_batches, tokens, scale, training);
     };
-    return {run, tokens, tokens, sum_of_means(own) / static_cast<double>(step.examples())};
+    return {run, tokens, tokens, sum_of_means(own) / static_cast<double>(step.examples()), sums[1]};
   }
 
   double evaluate() const try {

@@ -6,6 +6,7 @@
 #include <berth/train/detail/job_task.hpp>
 #include <berth/train/detail/ranks.hpp>
 #include <berth/train/detail/step_log.hpp>
+#include <berth/train/detail/step_routers.hpp>
 #include <berth/train/detail/stop_signals.hpp>
 
 namespace berth::detail {
@@ -81,12 +82,15 @@ class job_loop {
     const clock::time_point start = clock::now();
     step_work work;
     step_result result;
+    nlohmann::ordered_json routing;
     guarded([&] {
       step_.optimizer().set_learning_rate(rate);
       work = next_work();
+      const step_routers routers(job_, work.routed);
       result = step_.take(work.passes, &trace_);
       trace_.settle();
       accept(result);
+      routing = routers.figures(*task_.home);
     });
     const std::chrono::duration<double> seconds = clock::now() - start;
     ++done_;
@@ -109,6 +113,7 @@ class job_loop {
         {"epoch", static_cast<double>(done_) / steps_an_epoch},
         {"tokens_per_second", static_cast<double>(work.tokens) / seconds.count()}};
     if (task_.rewarded) entry["reward"] = work.reward;
+    entry.update(routing);
     finish_step(std::move(entry));
   }
 

@@ -30,6 +30,9 @@ struct job_state {
     if (options.base_model.empty() && weights.source())
       options.base_model = weights.source()->folder();
     if (saving() || launch.size > 1) notes = notes_of(options, schedule, data, weights, model.full);
+    if (weights.expert_layers() > 0)
+      notes.push_back({"router_loss", text(router_loss()), "the routers' loss weighted by",
+                       on_change::report, true});
     if (options.resume && saving()) open_save();
     if (!saving() && (options.resume || options.save_every > 0 || options.keep_best))
       say("warning: ", options.names.out, " is empty, so nothing will be saved\n");
@@ -55,6 +58,8 @@ struct job_state {
   }
 
   int optimizer_shards() const { return options.shard_optimizer ? launch.size : 1; }
+
+  double router_loss() const { return options.router_loss.value_or(weights.config().router_loss); }
 
   i64 examples_a_rank() const {
     return (std::min(options.batch.size, batches.examples()) - 1) / launch.size + 1;
@@ -122,6 +127,10 @@ struct job_state {
     require(options.optimizer.learning_rate >= 0 && std::isfinite(options.optimizer.learning_rate),
             names.learning_rate, ": ", options.optimizer.learning_rate,
             " is negative or not finite");
+    require(router_loss() >= 0 && std::isfinite(router_loss()), "the routers' loss has the weight ",
+            router_loss(), ", which is negative or not finite");
+    require(options.router_loss.value_or(0) == 0 || weights.expert_layers() > 0,
+            "the routers' loss has a weight, but this model has no experts");
     require(!options.keep_best || evaluation, "training_job: keep_best needs rows to evaluate");
     require(!options.only_evaluate || (!saving() && !evaluation),
             "training_job: only_evaluate measures the job's data, and saves nothing");

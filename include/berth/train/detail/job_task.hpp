@@ -18,6 +18,7 @@ struct step_work {
   stepper::passes passes;
   i64 tokens = 0, counted = 0;  ///< those that measure its speed, and those that it learns from
   double reward = 0;
+  i64 routed = tokens;  ///< all that its training passes take
 };
 
 struct job_task {

@@ -5,6 +5,8 @@
 #include <berth/detail/backend/cpu/crew.hpp>
 #include <berth/detail/backend/gemm.hpp>
 
+#include <algorithm>
+#include <numeric>
 #include <vector>
 
 namespace berth::detail {
@@ -25,6 +27,7 @@ class host_gemm {
   }
 
   void operator()(const gemm_call& call, crew& helpers, int threads) {
+    if (call.addresses != nullptr) return run_addressed(call, helpers, threads);
     const bool widen = call.a.data.type != dtype::f32;
     const double work =
         static_cast<double>(call.m * call.n) * static_cast<double>(call.k * call.batch);
@@ -44,20 +47,14 @@ class host_gemm {
         tile_n = round_up(divide_up(call.n, ++across), 16);
     }
 
-    if (widen)
-      scratch_.resize(larger(scratch_.size(), static_cast<std::size_t>(threads * scratch_floats)));
+    if (widen) make_room(threads);
     const i64 each_batch = tiles();
     const i64 across = divide_up(call.n, tile_n);
     helpers.run(threads, each_batch * call.batch, [&](i64 part, int worker) {
       const i64 batch = part / each_batch;
       const i64 row = part % each_batch / across * tile_m;
       const i64 column = part % across * tile_n;
-      gemm_call tile = call;
-      tile.a = moved(call.a, batch, row, 0);
-      tile.b = moved(call.b, batch, 0, column);
-      tile.c = moved(call.c, batch, row, column);
-      tile.m = smaller(tile_m, call.m - row);
-      tile.n = smaller(tile_n, call.n - column);
+      const gemm_call tile = tile_of(call, batch, row, column, tile_m, tile_n);
       if (widen)
         multiply_widened(tile, scratch_.data() + worker * scratch_floats);
       else
@@ -69,6 +66,57 @@ class host_gemm {
   static constexpr i64 panel = 768;
   static constexpr i64 panel_depth = 384;
   static constexpr i64 scratch_floats = panel * panel + 2 * panel * panel_depth;
+
+  void make_room(int threads) {
+    scratch_.resize(larger(scratch_.size(), static_cast<std::size_t>(threads * scratch_floats)));
+  }
+
+  static gemm_call tile_of(const gemm_call& call, i64 batch, i64 row, i64 column, i64 rows,
+                           i64 columns) {
+    gemm_call tile = call;
+    tile.a = moved(call.a, batch, row, 0);
+    tile.b = moved(call.b, batch, 0, column);
+    tile.c = moved(call.c, batch, row, column);
+    tile.m = smaller(rows, call.m - row);
+    tile.n = smaller(columns, call.n - column);
+    return tile;
+  }
+
+  /// A thread takes whole products, unless one is so large a share that all have to help.
+  void run_addressed(const gemm_call& call, crew& helpers, int threads) {
+    const i64 total = std::accumulate(call.sizes, call.sizes + call.batch, i64{0});
+    std::vector<gemm_call> small;
+    for (i64 i = 0; i < call.batch; ++i) {
+      gemm_call one{call.a, call.b, call.c, call.m, call.n, call.k, 1, call.alpha, call.beta};
+      one.a.data.data = call.addresses[i];
+      one.b.data.data = call.addresses[call.batch + i];
+      one.c.data.data = call.addresses[2 * call.batch + i];
+      (call.sizes_are_depths ? one.k : one.m) = call.sizes[i];
+      if (call.sizes[i] * 4 * threads > total)
+        (*this)(one, helpers, threads);
+      else if (one.m > 0)
+        small.push_back(one);
+    }
+    if (call.a.data.type != dtype::f32) make_room(threads);
+    helpers.run(threads, std::ssize(small), [&](i64 part, int worker) {
+      run_alone(small[static_cast<std::size_t>(part)], worker);
+    });
+  }
+
+  void run_alone(const gemm_call& call, int worker) {
+    if (call.k == 0) {
+      for (i64 row = 0; row < call.m && call.beta == 0; ++row)
+        std::fill_n(call.c.data.as<float>() + row * call.c.stride, call.n, 0.0F);
+      return;
+    }
+    if (call.a.data.type == dtype::f32) return multiply(call);
+    for (i64 row = 0; row < call.m; row += panel) {
+      for (i64 column = 0; column < call.n; column += panel) {
+        multiply_widened(tile_of(call, 0, row, column, panel, panel),
+                         scratch_.data() + worker * scratch_floats);
+      }
+    }
+  }
 
   /// A float copy of a [rows, columns] operand, in the same orientation.
   static gemm_operand widened(const gemm_operand& x, i64 rows, i64 columns, float* to) {

@@ -138,6 +138,10 @@ class cuda_device final : public gpu_device {
       widened_gemm(*this, gemm_, pool_, compute, call).run();
   }
 
+  bool takes_addresses(dtype type) const override {
+    return type != dtype::bf16 || capability_ >= 80;
+  }
+
   std::size_t capacity() const override { return properties_.totalGlobalMem; }
 
   std::size_t available() override {

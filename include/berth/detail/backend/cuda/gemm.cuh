@@ -25,6 +25,7 @@ class cuda_gemm {
 
  private:
   static const char* name_of(const gemm_call& call) {
+    if (call.addresses != nullptr) return "cublasGemmBatchedEx";
     return call.batch == 1 ? "cublasGemmEx" : "cublasGemmStridedBatchedEx";
   }
 
@@ -40,6 +41,14 @@ class cuda_gemm {
     const auto narrow = [](i64 value) { return static_cast<int>(value); };
     const gemm_operand &a = call.a, &b = call.b, &c = call.c;
     return status_of(card, name_of(call), [&] {
+      if (call.addresses != nullptr) {
+        return cublasGemmBatchedEx(handle_.get(), operation_of(b), operation_of(a), narrow(call.n),
+                                   narrow(call.m), narrow(call.k), &call.alpha,
+                                   call.addresses + call.batch, type_of(b), narrow(b.stride),
+                                   call.addresses, type_of(a), narrow(a.stride), &call.beta,
+                                   call.addresses + 2 * call.batch, type_of(c), narrow(c.stride),
+                                   narrow(call.batch), CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+      }
       // A batch of one need not get the kernel that the plain call gets.
       if (call.batch == 1) {
         return cublasGemmEx(handle_.get(), operation_of(b), operation_of(a), narrow(call.n),

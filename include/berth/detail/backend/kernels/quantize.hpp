@@ -44,9 +44,13 @@ struct dequantize_4bit_kernel {
 
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
-    const i64 at = row * size.columns + column;
-    const i64 count = size.columns - column;
-    const view to = out.row(row) + column;
+    expand(team, from, row * size.columns + column, size.columns - column, out.row(row) + column);
+  }
+
+  /// Writes a pack of the `count` values from `at` on.
+  template <class Team>
+  BERTH_HOST_DEVICE static void expand(const Team& team, const nibble_codes& from, i64 at,
+                                       i64 count, view to) {
     i64 index = at / from.block;
     i64 left = (index + 1) * from.block - at;  // of this block
     float scale = from.scale_of(index);
@@ -82,8 +86,14 @@ struct dequantize_8bit_kernel {
 
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
-    const i64 at = row * size.columns + column;
-    const i64 count = size.columns - column;
+    expand(team, from, row, column, row * size.columns + column, size.columns - column,
+           out.row(row) + column);
+  }
+
+  /// Writes a pack of the `count` values from `at` on, which is that row and column.
+  template <class Team>
+  BERTH_HOST_DEVICE static void expand(const Team& team, const byte_codes& from, i64 row,
+                                       i64 column, i64 at, i64 count, view to) {
     const i64 tile = from.tiles_across == 1 ? 0 : column / from.tile_columns;
     const float* scale = from.scales_of(row) + tile;
     i64 left = (tile + 1) * from.tile_columns - column;  // of this tile
@@ -99,8 +109,7 @@ struct dequantize_8bit_kernel {
     }
     const auto values =
         from.values(byte_codes::fetch<Team::width>(from.codes + at, count), factors);
-    team.store(out.row(row) + column, count,
-               from.rounding == out.first.type ? values : rounded_to(from.rounding, values));
+    team.store(to, count, from.rounding == to.type ? values : rounded_to(from.rounding, values));
   }
 };
 

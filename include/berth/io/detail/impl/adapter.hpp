@@ -31,6 +31,36 @@ BERTH_OUT_OF_LINE std::string peft_key(std::string_view tensor) {
   return text(peft_prefix, tensor);
 }
 
+BERTH_OUT_OF_LINE std::string experts_of(const std::string& module) {
+  const bool fused =
+      module.ends_with(".experts.gate_up_proj") || module.ends_with(".experts.down_proj");
+  return fused ? module.substr(0, module.rfind('.')) : "";
+}
+
+BERTH_OUT_OF_LINE int rank_factor(const lora_options& options, const std::string& module) {
+  if (const std::string experts = experts_of(module); module == experts + ".gate_up_proj") {
+    const bool gate = options.covers(experts + ".gate_proj");
+    require(gate == options.covers(experts + ".up_proj"),
+            "the experts' gate_proj and up_proj share one adapter, so target both or neither");
+    if (gate) return 2;
+  }
+  return options.covers(module) ? 1 : 0;
+}
+
+BERTH_OUT_OF_LINE lora_options options_of(lora_options options, const std::string& module) {
+  const int factor = larger(rank_factor(options, module), 1);
+  options.rank *= factor;
+  options.alpha *= factor;
+  return options;
+}
+
+BERTH_OUT_OF_LINE std::string stored_module(const std::string& module,
+                                            const std::vector<std::string>& all) {
+  const std::string experts = experts_of(module), down = experts + ".down_proj";
+  if (experts.empty()) return module;
+  return module != down && std::ranges::count(all, down) > 0 ? experts + ".base_layer" : experts;
+}
+
 BERTH_OUT_OF_LINE lora_options with_rank(lora_options options, i64 rank) {
   const double ratio = static_cast<double>(rank) / static_cast<double>(options.rank);
   options.alpha *= options.rank_stabilized ? std::sqrt(ratio) : ratio;
@@ -39,17 +69,27 @@ BERTH_OUT_OF_LINE lora_options with_rank(lora_options options, i64 rank) {
 }
 
 BERTH_OUT_OF_LINE std::string lora_config_text(const lora_options& options,
+                                               const std::vector<std::string>& modules,
                                                const std::string& base_model) {
+  // peft itself turns the other names into those of the experts' parameters.
+  std::vector<std::string> layers, parameters;
+  for (const std::string& target : options.targets) {
+    const bool fused = std::ranges::any_of(modules, [&](const std::string& module) {
+      return module.ends_with(".experts.gate_up_proj") && lora_options::matches(target, module);
+    });
+    (fused ? parameters : layers).push_back(target);
+  }
   nlohmann::json config{{"peft_type", "LORA"},
                         {"task_type", "CAUSAL_LM"},
                         {"base_model_name_or_path", base_model},
                         {"r", options.rank},
                         {"lora_alpha", options.alpha},
                         {"lora_dropout", options.dropout},
-                        {"target_modules", options.targets},
+                        {"target_modules", layers},
                         {"use_rslora", options.rank_stabilized},
                         {"bias", "none"},
                         {"inference_mode", true}};
+  if (!parameters.empty()) config["target_parameters"] = parameters;
   if (!options.modules_to_save.empty()) config["modules_to_save"] = options.modules_to_save;
   if (options.ensure_weight_tying) config["ensure_weight_tying"] = true;
   if (options.alpha == std::floor(options.alpha) && std::abs(options.alpha) < 1e15)
@@ -71,7 +111,7 @@ BERTH_OUT_OF_LINE peft_adapter::peft_adapter(const std::filesystem::path& folder
     : options_(read_config(folder / "adapter_config.json")),
       file_(detail::adapter_weights_in(folder)) {
   for (const std::string& key : file_.names()) sort_key(key);
-  if (options_.targets.empty()) options_.targets = modules_;
+  name_experts();
   // PEFT passes over the names of modules that a model lacks, such as "score".
   std::erase_if(options_.modules_to_save, [&](const std::string& module) {
     const bool stored = std::any_of(saved_.begin(), saved_.end(), [&](const auto& entry) {
@@ -103,6 +143,21 @@ BERTH_OUT_OF_LINE lora_options peft_adapter::read_config(const std::filesystem::
       .rank_stabilized = settings.flag("use_rslora"),
       .modules_to_save = settings.names("modules_to_save"),
       .ensure_weight_tying = settings.flag("ensure_weight_tying")};
+  if (member(config, "target_modules").is_array())
+    experts_.targets = settings.names("target_modules");
+  else
+    experts_.targets.clear();
+  for (const nlohmann::json& entry : member(config, "target_parameters")) {
+    std::string target(string_in(entry));
+    if (target.empty()) continue;
+    if (target.find('.') == std::string::npos) target.insert(0, "experts.");
+    const std::string experts = target.substr(0, target.rfind('.'));
+    const bool doubled = target.ends_with("gate_up_proj") && doubles_experts(config);
+    for (const std::string& each :
+         doubled ? std::vector{experts + ".gate_proj", experts + ".up_proj"} : std::vector{target})
+      experts_.targets.push_back(each);
+  }
+  if (listed) options.targets = experts_.targets;
   require_of(path, options.rank >= 1, "r is ", printable(member(config, "r").dump()),
              ", not a rank of at least 1");
   require_of(path, options.dropout >= 0 && options.dropout < 1, "lora_dropout is ", options.dropout,
@@ -134,6 +189,34 @@ BERTH_OUT_OF_LINE void peft_adapter::sort_key(const std::string& key) {
   require_of(file_.path(), saved_.emplace(name, key).second, printable(name), " is stored twice");
 }
 
+BERTH_OUT_OF_LINE void peft_adapter::name_experts() {
+  const std::vector<std::string> stored = modules_;
+  const bool listed = !options_.targets.empty();
+  for (std::string& module : modules_) {
+    const bool inner = module.ends_with(".experts.base_layer");
+    const std::string experts = inner ? module.substr(0, module.rfind('.')) : module;
+    if (inner || module.ends_with(".experts")) {
+      const bool down = std::ranges::count(stored, experts + ".base_layer") > 0 ||
+                        experts_.covers(experts + ".down_proj");
+      if (down || detail::rank_factor(experts_, experts + ".gate_up_proj") > 0)
+        module = experts + (down && !inner ? ".down_proj" : ".gate_up_proj");
+    }
+    if (listed) continue;
+    if (detail::rank_factor(experts_, module) == 2)
+      options_.targets.insert(options_.targets.end(),
+                              {experts + ".gate_proj", experts + ".up_proj"});
+    else
+      options_.targets.push_back(module);
+  }
+}
+
+BERTH_OUT_OF_LINE std::string peft_adapter::matrix_key(const std::string& module,
+                                                       char matrix) const {
+  std::string plain = detail::peft_key(module, matrix);
+  if (file_.contains(plain) || std::ranges::count(modules_, module) == 0) return plain;
+  return detail::peft_key(detail::stored_module(module, modules_), matrix);
+}
+
 BERTH_OUT_OF_LINE std::vector<std::string> peft_adapter::saved_weights() const {
   std::vector<std::string> names;
   names.reserve(saved_.size());
@@ -150,9 +233,11 @@ BERTH_OUT_OF_LINE const std::string& peft_adapter::key_of(const std::string& nam
 BERTH_OUT_OF_LINE void peft_adapter::require_module(const std::string& module,
                                                     const shape& weight) const {
   using namespace detail;
-  for (const auto& [matrix, extents] : {std::pair('A', shape{options_.rank, weight[1]}),
-                                        std::pair('B', shape{weight[0], options_.rank})}) {
-    const std::string key = peft_key(module, matrix);
+  const i64 ranks =
+      weight.rank() == 3 ? weight[0] * options_of(options_, module).rank : options_.rank;
+  for (const auto& [matrix, extents] :
+       {std::pair('A', shape{ranks, weight[-1]}), std::pair('B', shape{weight[-2], ranks})}) {
+    const std::string key = matrix_key(module, matrix);
     require_of(file_.path(), file_.contains(key), key,
                " is missing; is this the adapter's base model?");
     require_of(file_.path(), file_.shape_of(key) == extents, key, " has shape ",

@@ -45,6 +45,15 @@ BERTH_OUT_OF_LINE std::int64_t config_reader::count(const char* key,
   return static_cast<std::int64_t>(number);
 }
 
+BERTH_OUT_OF_LINE std::vector<std::int64_t> config_reader::counts(const char* key) const {
+  std::vector<std::int64_t> all;
+  for (const nlohmann::json& entry : value(key)) {
+    check(value(key).is_array() && entry.is_number_integer(), key, ", not a list of whole numbers");
+    all.push_back(entry.get<std::int64_t>());
+  }
+  return all;
+}
+
 BERTH_OUT_OF_LINE std::optional<double> config_reader::positive_or_off(
     const char* key, std::optional<double> if_absent) const {
   if (!object_->contains(key)) return if_absent;

@@ -46,6 +46,7 @@ class decoder_estimate : part_sizes {
       out += trained(each.shape().elements(), access::of(each).value.type);
 
     const sequence_context<stand_in> context = run->context_for(tokens_on(place));
+    const router_watch routers(1);
     const std::size_t without_gradients = in_use();
     pass(*run, context, place);  // the gradients stay for the rest of the step
     const std::size_t idle = in_use();

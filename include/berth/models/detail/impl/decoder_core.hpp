@@ -45,7 +45,7 @@ BERTH_OUT_OF_LINE sequence_context<stand_in> block_run::context_for(const any_to
     if (from.scale != 1) map_into(values, formula::multiply, values, from.scale);
     return made;
   };
-  return {table(rope), batch.dropout_keys, batch.lengths, table(window_rope)};
+  return {table(rope), batch.dropout_keys, batch.lengths, table(window_rope), {}, batch.loss_scale};
 }
 
 /// A block as `recomputed` calls it: once for its result, and then for its graph alone.

@@ -44,17 +44,38 @@ BERTH_OUT_OF_LINE linear_data layer_source::linear(const std::string& module, co
   return layer;
 }
 
+BERTH_OUT_OF_LINE experts_data layer_source::experts(const std::string& module, const shape& gate,
+                                                     i64 active) {
+  const auto stack = [&](const char* matrix, const shape& extents) {
+    const auto name_of = [&](i64 i) { return expert_tensor(module, i, matrix); };
+    const weight_data all = stacked_weights(
+        gate[0], [&](i64 i) { return read_(name_of(i), {extents, tensor_role::expert}); }, name_of);
+    cost += static_cast<double>(active * extents.elements());
+    return options_.full ? trained(text(module, ".", matrix, ".weight"), all) : all;
+  };
+  const auto adapter = [&](const std::string& name, const shape& extents) {
+    expert_modules[name] = extents;
+    const bool adapted = options_.lora && rank_factor(*options_.lora, name) > 0;
+    return adapted ? adapter_for(name, extents) : adapter_data{};
+  };
+  return {stack("gate_proj", {gate[1], gate[2]}), stack("up_proj", {gate[1], gate[2]}),
+          stack("down_proj", {gate[2], gate[1]}),
+          adapter(module + ".gate_up_proj", {gate[0], 2 * gate[1], gate[2]}),
+          adapter(module + ".down_proj", {gate[0], gate[2], gate[1]})};
+}
+
 BERTH_OUT_OF_LINE adapter_data layer_source::adapter_for(const std::string& module,
                                                          const shape& extents) {
   const standing_in scope(*place_);
-  const lora_options& chosen = *options_.lora;  // NOLINT(bugprone-unchecked-optional-access)
+  const lora_options chosen = options_of(options_.lora.value(), module);
   const u64 seed = seed_for(options_.seed, module);
   const auto [a, b] = [&] {
     if (options_.adapter != nullptr) {
       const auto stored = options_.adapter->load<stand_in>(module);
       return std::pair(trainable(stored.first), trainable(stored.second));
     }
-    const lora<stand_in> fresh = make_lora<stand_in>(extents, chosen.rank, chosen.scale(), seed);
+    const i64 ranks = (extents.rank() == 3 ? extents[0] : 1) * chosen.rank;
+    const auto fresh = make_lora<stand_in>({extents[-2], extents[-1]}, ranks, chosen.scale(), seed);
     return std::pair(fresh.a, fresh.b);
   }();
   parameters.emplace_back(module + ".adapter.a", a);
@@ -79,13 +100,14 @@ BERTH_OUT_OF_LINE std::shared_ptr<const configured_family> configure(
                ", but berth trains text models without vision or audio towers", known);
   }
   const auto found = std::ranges::find(types, type);
-  for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"}) {
-    require_of(path, !config.active(key) || (found != types.end() && config.count(key) == 1),
-               "this ", printable(type), " model is a mixture of experts (", key,
-               "), but berth trains dense models", known);
-  }
   config.check(found != types.end(), "model_type", known);
-  return families[static_cast<std::size_t>(found - types.begin())].configure(config);
+  auto family = families[static_cast<std::size_t>(found - types.begin())].configure(config);
+  for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"}) {
+    require_of(path, family->config().experts > 0 || !config.active(key) || config.count(key) == 1,
+               "this model is a mixture of experts (", key, "), but ", printable(type),
+               " is a dense type", known);
+  }
+  return family;
 }
 
 BERTH_OUT_OF_LINE tensor_listing list_tensors(const configured_family& family) {
@@ -100,12 +122,13 @@ BERTH_OUT_OF_LINE tensor_listing list_tensors(const configured_family& family) {
     require(all.specs.emplace(name, spec).second, "layer_loader: the family asks twice for ", name);
     const std::string module = module_of(name);
     const std::string target = module.substr(module.rfind('.') + 1);
-    if (spec.role == tensor_role::projection && std::ranges::count(all.lora_targets, target) == 0)
+    if (may_be_quantized(spec.role) && std::ranges::count(all.lora_targets, target) == 0)
       all.lora_targets.push_back(target);
     return weight_data{allocate(nowhere, dtype::f32, spec.extents), nullptr};
   };
   layer_source lister(nowhere, dtype::f32, sizes.norm_epsilon, {}, note);
   for (i64 index = 0; index < sizes.blocks; ++index) family.make_block(lister, index);
+  all.expert_modules = std::move(lister.expert_modules);
   return all;
 }
 

@@ -52,6 +52,7 @@ BERTH_OUT_OF_LINE void model_weights::describe(const detail::family_list& famili
   detail::tensor_listing all = detail::list_tensors(*family_);
   specs_ = std::make_shared<detail::tensor_specs>(std::move(all.specs));
   lora_targets_ = std::move(all.lora_targets);
+  expert_modules_ = std::make_shared<std::map<std::string, shape>>(std::move(all.expert_modules));
 }
 
 BERTH_OUT_OF_LINE void model_weights::check_source() const {
@@ -104,6 +105,11 @@ BERTH_OUT_OF_LINE decoder_options model_weights::resolve(decoder_options options
   if (!config().tied) options.lora->ensure_weight_tying = false;
   std::vector<std::string>& targets = options.lora->targets;
   const auto is_unused = [&](const std::string& target) {
+    for (const auto& [module, extents] : *expert_modules_) {
+      for (const char* matrix : {".gate_proj", ".up_proj", ".gate_up_proj", ".down_proj"}) {
+        if (lora_options::matches(target, module_of(module) + matrix)) return false;
+      }
+    }
     return std::ranges::none_of(*specs_, [&](const auto& entry) {
       return entry.second.role == tensor_role::projection &&
              lora_options::matches(target, module_of(entry.first));
@@ -119,6 +125,7 @@ BERTH_OUT_OF_LINE decoder_options model_weights::resolve(decoder_options options
          "' is not among this model's targets; berth adapts ", listed(lora_targets_), " of its ",
          config().blocks, " blocks");
   };
+  check_adapted_experts(*options.lora, options.adapter);
   for (const std::string& target : targets) {
     if (is_unused(target)) refuse(target);
   }
@@ -128,7 +135,8 @@ BERTH_OUT_OF_LINE decoder_options model_weights::resolve(decoder_options options
         options.adapter->require_module(module_of(name), spec.extents);
     }
     for (const std::string& module : options.adapter->modules()) {
-      if (!options.lora->covers(module) || !contains(module + ".weight")) refuse(module);
+      const bool known = contains(module + ".weight") || expert_modules_->contains(module);
+      if (!known || rank_factor(*options.lora, module) == 0) refuse(module);
     }
   }
   require(!targets.empty(), "decoder: the adapter has no target modules");
@@ -136,6 +144,25 @@ BERTH_OUT_OF_LINE decoder_options model_weights::resolve(decoder_options options
           "decoder: the adapter's dropout ", options.lora->dropout,
           " is not at least 0 and below 1");
   return options;
+}
+
+BERTH_OUT_OF_LINE void model_weights::check_adapted_experts(const lora_options& lora,
+                                                            const peft_adapter* adapter) const {
+  using namespace detail;
+  for (const std::string& module :
+       adapter != nullptr ? adapter->modules() : std::vector<std::string>{}) {
+    require(
+        !contains(module + ".weight") || spec_of(module + ".weight").role != tensor_role::expert,
+        "decoder: the adapter has matrices for the single expert ", module,
+        ", as with transformers 4; load and save it with transformers 5 and peft");
+  }
+  for (const auto& [module, extents] : *expert_modules_) {
+    if (rank_factor(lora, module) == 0) continue;
+    require(lora.dropout == 0,
+            "decoder: an adapter on experts cannot drop out, as in peft; leave out the dropout, or "
+            "target only the attention");
+    if (adapter != nullptr) adapter->require_module(module, extents);
+  }
 }
 
 BERTH_OUT_OF_LINE void model_weights::check_saved_modules(const lora_options& lora,
@@ -194,8 +221,7 @@ BERTH_OUT_OF_LINE bool model_weights::is_quantized(const std::string& name) cons
   const auto found = specs_->find(name);
   if (found != specs_->end() && found->second.role == detail::tensor_role::plain) return false;
   if (source_) return source_->is_quantized(stored_name(name));
-  return quantize_ && found != specs_->end() &&
-         found->second.role == detail::tensor_role::projection;
+  return quantize_ && found != specs_->end() && detail::may_be_quantized(found->second.role);
 }
 
 BERTH_OUT_OF_LINE std::size_t model_weights::bytes_on_device(const std::string& name,
@@ -227,8 +253,7 @@ BERTH_OUT_OF_LINE detail::layer_source model_weights::source_on(detail::device& 
   const auto reader = [&place, type, this](const std::string& name, const tensor_spec& spec) {
     require(shape_of(name) == spec.extents, "layer_loader: ", name, " has shape ", shape_of(name),
             ", not ", spec.extents);
-    return read(place, type, name,
-                spec.role == tensor_role::projection || spec.role == tensor_role::head);
+    return read(place, type, name, may_be_quantized(spec.role) || spec.role == tensor_role::head);
   };
   return {place, type, config().norm_epsilon, std::move(resolved), reader};
 }

@@ -13,7 +13,7 @@ namespace detail {
 inline lora_options covering(lora_options options, const std::vector<std::string>& modules) {
   const bool by_default = options.targets == lora_options::all_projections();
   for (const std::string& module : modules) {
-    if (options.covers(module)) continue;
+    if (rank_factor(options, module) > 0) continue;
     options.targets.push_back(by_default ? module.substr(module.rfind('.') + 1) : module);
   }
   return options;
@@ -31,16 +31,19 @@ inline void write_adapter(const std::filesystem::path& folder, safetensors_write
     require(
         name.ends_with(".adapter.a") || name.ends_with(".adapter.b"), "save_adapter: ", name,
         " is not part of an adapter; for modules_to_save, pass the model's weights and options");
-    const std::string_view module = name.substr(0, name.rfind(".adapter."));
-    if (name.back() == 'a') {
-      rank = each.shape()[0];
-      modules.emplace_back(module);
-    }
-    add_erased(writer, peft_key(module, name.back() == 'a' ? 'A' : 'B'), access::of(each).value);
+    if (name.back() != 'a') continue;
+    modules.emplace_back(name.substr(0, name.rfind(".adapter.")));
+    if (experts_of(modules.back()).empty()) rank = each.shape()[0];
+  }
+  for (const parameter& each : parameters) {
+    const std::string module = each.name().substr(0, each.name().rfind(".adapter."));
+    add_erased(writer,
+               peft_key(stored_module(module, modules), each.name().back() == 'a' ? 'A' : 'B'),
+               access::of(each).value);
   }
   writer.save(folder / "adapter_model.safetensors");
   write_text(folder / "adapter_config.json",
-             lora_config_text(covering(with_rank(options, rank), modules), base_model));
+             lora_config_text(covering(with_rank(options, rank), modules), modules, base_model));
 }
 
 /// Adds a tensor that is made only when its turn comes.
@@ -56,7 +59,8 @@ inline void add_later(safetensors_writer& writer, const std::string& name, const
 
 /// Writes a whole model's tensors, its config.json, and its companions.
 inline void write_checkpoint(const std::filesystem::path& folder, safetensors_writer writer,
-                             nlohmann::json config, dtype type, const companion_contents& companions) {
+                             nlohmann::json config, dtype type,
+                             const companion_contents& companions) {
   writer.set_metadata("format", "pt");
   writer.save(folder / "model.safetensors");
   config["dtype"] = type == dtype::f32 ? "float32" : (type == dtype::bf16 ? "bfloat16" : "float16");
@@ -66,6 +70,70 @@ inline void write_checkpoint(const std::filesystem::path& folder, safetensors_wr
   write_text(folder / "config.json", config.dump(2) + "\n");
   for (const auto& [name, contents] : companions) write_text(folder / name, contents);
 }
+
+/// A stack of experts is one parameter, but a checkpoint has a tensor for each expert.
+inline std::vector<std::pair<std::string, array>> as_in_checkpoint(const parameter_list& parameters,
+                                                                   const model_weights& model) {
+  std::vector<std::pair<std::string, array>> all;
+  for (const parameter& each : parameters) {
+    const array& values = access::of(each).value;
+    if (values.rank() != 3 || model.contains(each.name())) {
+      all.emplace_back(each.name(), values);
+      continue;
+    }
+    const std::string module = module_of(each.name()),
+                      matrix = module.substr(module.rfind('.') + 1);
+    for (i64 i = 0; i < values.extents[0]; ++i) {
+      all.emplace_back(expert_tensor(module_of(module), i, matrix.c_str()),
+                       reshaped(sliced(values, 0, i, 1), axes(values.extents, 1, 3)));
+    }
+  }
+  return all;
+}
+
+/// Adds an adapter's terms to single matrices. The experts of a layer come one after another, so
+/// their adapters are kept until those of the next layer are needed.
+class adapter_merger {
+ public:
+  adapter_merger(const peft_adapter& adapter, i64 experts)
+      : adapter_(&adapter), experts_(experts) {}
+
+  void add_to(const array& values, const std::string& name) {
+    if (!name.ends_with(".weight")) return;
+    const std::string module = module_of(name), expert = module_of(module),
+                      layer = module_of(expert);
+    if (adapts(module)) {
+      const auto [a, b] = adapter_->load<cpu<0>>(module);
+      return multiply_into(values, access::of(b).value, access::of(a).value,
+                           adapter_->options().scale(), 1);
+    }
+    const std::string fused =
+        layer + (module.ends_with(".down_proj") ? ".down_proj" : ".gate_up_proj");
+    if (experts_of(fused).empty() || !adapts(fused)) return;
+    if (!kept_.contains(fused)) {
+      if (kept_.size() == 2) kept_.clear();
+      kept_[fused] = adapter_->load<cpu<0>>(fused);
+    }
+    const lora_options own = options_of(adapter_->options(), fused);
+    const i64 index = std::stoll(expert.substr(layer.size() + 1)), rows = values.extents[0];
+    const array b = sliced(access::of(kept_[fused].second).value, 0,
+                           module.ends_with(".up_proj") ? rows : 0, rows);
+    multiply_into(
+        values,
+        reshaped(sliced(reshaped(b, {rows, own.rank, experts_}), 2, index, 1), {rows, own.rank}),
+        sliced(access::of(kept_[fused].first).value, 0, index * own.rank, own.rank), own.scale(),
+        1);
+  }
+
+ private:
+  bool adapts(const std::string& module) const {
+    return std::ranges::count(adapter_->modules(), module) > 0;
+  }
+
+  const peft_adapter* adapter_;
+  i64 experts_;
+  std::map<std::string, std::pair<tensor<float, cpu<0>>, tensor<float, cpu<0>>>> kept_;
+};
 
 inline dtype type_in_config(const nlohmann::json& config) {
   const config_reader reader(config);
@@ -129,12 +197,13 @@ BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
                                        const companion_contents& companions) {
   using namespace detail;
   const std::size_t tensors = start.tensor_shapes().size();
-  require(parameters.size() == tensors, "save_checkpoint: the model has ", tensors,
-          " tensors, but ", parameters.size(), " are trained; save an adapter with save_adapter");
+  const auto trained = as_in_checkpoint(parameters, start);
+  require(trained.size() == tensors, "save_checkpoint: the model has ", tensors, " tensors, but ",
+          trained.size(), " are trained; save an adapter with save_adapter");
   safetensors_writer writer;
-  for (const parameter& each : parameters) {
-    require(start.contains(each.name()), "save_checkpoint: the model has no tensor ", each.name());
-    add_erased(writer, each.name(), access::of(each).value);
+  for (const auto& [name, values] : trained) {
+    require(start.contains(name), "save_checkpoint: the model has no tensor ", name);
+    add_erased(writer, name, values);
   }
   write_checkpoint(folder, std::move(writer), start.config_json(),
                    access::of(parameters[0]).value.type, companions);
@@ -156,15 +225,12 @@ BERTH_OUT_OF_LINE void merge_adapter(const std::filesystem::path& folder, const 
               [&, end] { return ends.read(place, dtype::f32, end).values(dtype::f32); });
     if (ends.tied) break;
   }
+  adapter_merger merger(adapter, base.config().experts);
   for (const auto& entry : base.tensor_shapes()) {
     if (entry.first == embedding_name || entry.first == head_name) continue;
     add_later(writer, entry.first, entry.second, stored, [&, name = entry.first] {
       array values = load_erased(base, name, place, dtype::f32, false).plain.value;
-      if (name.ends_with(".weight") && std::ranges::count(adapter.modules(), module_of(name)) > 0) {
-        const auto [a, b] = adapter.load<cpu<0>>(module_of(name));
-        multiply_into(values, access::of(b).value, access::of(a).value, adapter.options().scale(),
-                      1);
-      }
+      merger.add_to(values, name);
       return values;
     });
   }

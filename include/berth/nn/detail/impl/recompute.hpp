@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/nn/detail/last_product.hpp>
+#include <berth/nn/detail/router_tally.hpp>
 #include <berth/nn/recompute.hpp>
 #include <berth/tensor/detail/watched_call.hpp>
 
@@ -16,6 +17,7 @@ struct recompute_backward {
   std::map<u64, std::size_t> input_of{};  ///< by a node's order
   std::vector<u64> captured{};            ///< the orders of what it used, leaves too
   memory_reads memory{};
+  router_scope routers{router_scope::current().tally, router_scope::run::second};
 
   void operator()(array gradient, gradient_sink& inputs) const {
     for (const auto& [serial, read] : memory) {
@@ -33,6 +35,7 @@ struct recompute_backward {
       start = inputs.wants(0) ? make_leaf(*x) : variable(*x);
       const recording_scope on(true);
       const scoped_value as_before(adapters_on(), adapted);
+      const scoped_value watched(router_scope::current(), routers);
       return part(start);
     });
     for (const u64 order : captured) {
@@ -61,6 +64,8 @@ BERTH_OUT_OF_LINE variable recomputed(const std::function<variable(const variabl
   // The part's uses of its argument are not captures, so that gets a node of its own.
   watched_call first = call_watched([&] {
     const recording_scope off(false);
+    router_scope::run& run = router_scope::current().under_way;
+    const scoped_value watched(run, std::max(run, router_scope::run::first));
     return part({x.value, x.origin ? std::make_shared<node>("recompute", x.value) : nullptr});
   });
   // The part's own parameters need a backward pass even if its input does not.

@@ -32,6 +32,22 @@ BERTH_OUT_OF_LINE byte_codes quantized_data::read_bytes() const {
           .tiles_across = tiles()[1]};
 }
 
+BERTH_OUT_OF_LINE shared_quantized stack_of(std::vector<shared_quantized> matrices) {
+  const quantized_data& first = *matrices[0];
+  const auto table = [&](auto read) {
+    std::vector<decltype((first.*read)())> all;
+    all.reserve(matrices.size());
+    for (const shared_quantized& each : matrices) all.push_back(((*each).*read)());
+    return upload(first.place(), dtype::u8, {all.size() * sizeof(all[0])}, all.data());
+  };
+  auto stack = std::make_shared<quantized_data>(
+      quant_layout{first.format, appended({matrices.size()}, first.extents)});
+  stack->codes =
+      first.four_bit() ? table(&quantized_data::read_nibbles) : table(&quantized_data::read_bytes);
+  stack->matrices = std::move(matrices);
+  return stack;
+}
+
 BERTH_OUT_OF_LINE void dequantize_into(const array& out, const quantized_data& q) {
   const grid size{q.extents[0], q.extents[1]};
   if (!q.four_bit())
@@ -46,13 +62,17 @@ BERTH_OUT_OF_LINE void dequantize_into(const array& out, const quantized_data& q
 
 BERTH_OUT_OF_LINE array dequantized(const quantized_data& q, dtype type) {
   array out = allocate(q.place(), type, q.extents);
-  dequantize_into(out, q);
+  if (q.matrices.empty()) dequantize_into(out, q);
+  for (i64 i = 0; const shared_quantized& each : q.matrices)
+    dequantize_into(reshaped(sliced(out, 0, i++, 1), each->extents), *each);
   return out;
 }
 
 BERTH_OUT_OF_LINE shared_quantized moved_to(device& target, const shared_quantized& q) {
   if (!q || &q->place() == &target) return q;
   auto out = std::make_shared<quantized_data>(*q);
+  for (shared_quantized& each : out->matrices) each = moved_to(target, each);
+  if (!out->matrices.empty()) return stack_of(std::move(out->matrices));
   for (array* part :
        {&out->codes, &out->scales, &out->levels, &out->scale_levels, &out->outer_scales}) {
     *part = moved_to(target, *part);

@@ -12,10 +12,37 @@ BERTH_OUT_OF_LINE shared_quantized quantize_array(const array& x, quant_format f
                         [&](i64 first, i64 count) { return sliced(x, 0, first, count); });
 }
 
+BERTH_OUT_OF_LINE weight_data stacked_weights(i64 count,
+                                              const std::function<weight_data(i64)>& matrix_at,
+                                              const std::function<std::string(i64)>& name_of) {
+  require(count >= 1, "stack_weights: there must be at least one matrix");
+  const auto kind_of = [](const weight_data& w) {
+    return text(w.extents(), !w.packed ? " in plain values"
+                                       : (w.packed->four_bit() ? " in 4 bits" : " in 8 bits"));
+  };
+  std::string kind;
+  std::vector<shared_quantized> packed;
+  array plain;
+  for (i64 i = 0; i < count; ++i) {
+    const weight_data own = matrix_at(i);
+    if (i == 0) kind = kind_of(own);
+    require(own.extents().rank() == 2 && kind_of(own) == kind, name_of(i), " is ", kind_of(own),
+            ", but a stack needs matrices that are all like ", name_of(0), ", which is ", kind);
+    if (own.packed) {
+      packed.push_back(own.packed);
+      continue;
+    }
+    const array& values = own.plain.value;
+    if (i == 0) plain = allocate(values.place(), values.type, appended({count}, values.extents));
+    assign(sliced(plain, 0, i, 1), values);
+  }
+  return {plain, plain ? nullptr : stack_of(std::move(packed))};
+}
+
 BERTH_OUT_OF_LINE variable quantized_product(const variable& x, const shared_quantized& q) {
   const shape& left = x.value.extents;
-  require(left.rank() >= 1 && left[-1] == q->extents[1], "matmul_transposed: the shapes ", left,
-          " and ", q->extents, " do not fit");
+  require(left.rank() >= 1 && q->extents.rank() == 2 && left[-1] == q->extents[1],
+          "matmul_transposed: the shapes ", left, " and ", q->extents, " do not fit");
   const dtype type = x.value.type;
   const variable rows = reshape_variable(x, {leading(left).elements(), left[-1]});
   const variable out =

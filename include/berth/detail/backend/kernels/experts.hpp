@@ -1,0 +1,200 @@
+// The kernels around the experts' GEMMs. dispatch.hpp says how their rows lie.
+#pragma once
+
+#include <berth/detail/backend/kernels/dispatch.hpp>
+#include <berth/detail/backend/kernels/quantize.hpp>
+#include <berth/detail/math/elementwise.hpp>
+
+namespace berth::detail {
+
+/// Writes the `addresses` of a `gemm_call`, and any `sizes`.
+struct expert_addresses_kernel {
+  BERTH_SHARED static constexpr const char* name = "expert addresses";
+  static constexpr bool by_row = false;
+  static constexpr int host_width = 1;
+
+  /// Either rows, or a stack of matrices.
+  struct walk {
+    view first;
+    i64 row_stride = 0, matrix_stride = 0;
+  };
+
+  dispatch_table table;
+  walk a, b, c;
+  i64 products;
+  i64 first_slot;  ///< whose matrix is the stack's first, or -1 if that has every expert's
+  void** addresses;
+  i64* sizes;  ///< if null, a product takes a block, and otherwise all rows of an expert
+
+  BERTH_HOST_DEVICE grid extent() const { return {products, 1, 16}; }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& /*team*/, i64 product, i64 /*column*/) const {
+    i64 row = product * table.block, matrix = product;
+    if (sizes == nullptr) {
+      matrix = expert_at(row);
+      if (first_slot >= 0) matrix = larger(table.slot_of[matrix], 0);
+    } else {
+      const i64 expert = first_slot >= 0 ? table.expert_in[first_slot + product] : product;
+      row = expert < 0 ? 0 : table.first_row[expert];
+      sizes[product] = expert < 0 ? 0 : table.first_row[expert + 1] - row;
+    }
+    const auto at = [&](const walk& x) {
+      return (x.first + (row * x.row_stride + matrix * x.matrix_stride)).data;
+    };
+    addresses[product] = at(a);
+    addresses[products + product] = at(b);
+    addresses[2 * products + product] = at(c);
+  }
+
+  /// The last one for a row beyond all, whose results nothing reads.
+  BERTH_HOST_DEVICE i64 expert_at(i64 row) const {
+    i64 low = 0;
+    for (i64 high = table.experts; high - low > 1;) {
+      const i64 middle = (low + high) / 2;
+      (table.first_row[middle] <= row ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
+/// Writes the same window of the matrices of some slots, one below the other. They come from one of
+/// three kinds of stack.
+struct unpack_experts_kernel {
+  BERTH_SHARED static constexpr const char* name = "unpack experts";
+  static constexpr bool by_row = false;
+  const nibble_codes* nibbles = nullptr;
+  const byte_codes* bytes = nullptr;
+  view plain{};
+  i64 rows = 0, columns = 0;  ///< of a whole matrix
+  const int* expert_in = nullptr;
+  i64 slots = 0, top = 0, left = 0;
+  grid window{};
+  matrix_view out{};
+
+  BERTH_HOST_DEVICE grid extent() const { return {slots * window.rows, window.columns}; }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 item, i64 column) const {
+    const i64 expert = expert_in[item / window.rows];
+    if (expert < 0) return;
+    const i64 row = top + item % window.rows, at = row * columns + left + column;
+    const i64 count = window.columns - column;
+    const view to = out.row(item) + column;
+    if (nibbles != nullptr)
+      dequantize_4bit_kernel::expand(team, nibbles[expert], at, count, to);
+    else if (bytes != nullptr)
+      dequantize_8bit_kernel::expand(team, bytes[expert], row, left + column, at, count, to);
+    else
+      team.store(to, count, team.load(plain + (expert * rows * columns + at), count));
+  }
+};
+
+/// Adds up the terms that each expert's blocks give to its matrix's gradient.
+struct sum_blocks_kernel {
+  BERTH_SHARED static constexpr const char* name = "sum blocks";
+  static constexpr bool by_row = false;
+  dispatch_table table;
+  view terms;  ///< [blocks, matrix.rows, matrix.columns]
+  i64 blocks;
+  grid matrix;
+  matrix_view sums;  ///< the first expert's
+  i64 expert_stride;
+  bool accumulate;
+
+  BERTH_HOST_DEVICE grid extent() const {
+    return {table.experts * matrix.rows, matrix.columns, blocks / table.experts + 1};
+  }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 item, i64 column) const {
+    const i64 expert = item / matrix.rows, row = item % matrix.rows;
+    const i64 rest = matrix.columns - column;
+    const view to = sums.row(row) + (expert * expert_stride + column);
+    auto sum = team.load(to, accumulate ? rest : 0);
+    const i64 end = table.first_row[expert + 1] / table.block;
+    for (i64 block = table.first_row[expert] / table.block; block < end; ++block) {
+      sum = each(add_values{}, sum,
+                 team.load(terms + ((block * matrix.rows + row) * matrix.columns + column), rest));
+    }
+    team.store(to, rest, sum);
+  }
+};
+
+/// y = silu(gate) * up * the weight of the row's choice. Weighting before the last product spares
+/// the backward pass that product's result. A row without a choice gets zeros.
+struct expert_gate_kernel {
+  BERTH_SHARED static constexpr const char* name = "expert gate";
+  static constexpr bool by_row = false;
+  matrix_view gate, up, y;
+  const int* choice_in;
+  const float* weights;
+  grid size;
+
+  BERTH_HOST_DEVICE grid extent() const { return size; }
+
+  template <class F>
+  BERTH_HOST_DEVICE void list_operands(F f) {
+    list_rows(f, gate, up, y);
+  }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
+    const i64 rest = size.columns - column, choice = choice_in[row];
+    auto product = generate<Team::width>([](int) { return 0.0F; });
+    if (choice >= 0) {
+      product =
+          each([w = weights[choice]](float x, float u) { return x * logistic(x) * u * w; },
+               team.load(gate.row(row) + column, rest), team.load(up.row(row) + column, rest));
+    }
+    team.store(y.row(row) + column, rest, product);
+  }
+};
+
+/// The gradients of the gate and `up` take their places, and y that of its own gradient.
+struct expert_gate_backward_kernel {
+  BERTH_SHARED static constexpr const char* name = "expert gate backward";
+  static constexpr bool by_row = true;
+  matrix_view gate, up, y;
+  const int* choice_in;
+  const float* weights;
+  float* d_weights;
+  grid size;
+
+  BERTH_HOST_DEVICE grid extent() const { return size; }
+
+  template <class F>
+  BERTH_HOST_DEVICE void list_operands(F f) {
+    list_rows(f, gate, up, y);
+  }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
+    const i64 choice = choice_in[row];
+    const float weight = choice >= 0 ? weights[choice] : 0;
+    float slope = 0;
+    for (i64 at = team.first(); at < size.columns; at += team.step()) {
+      const i64 rest = size.columns - at;
+      const auto load = [&](matrix_view from) {
+        return choice >= 0 ? team.load(from.row(row) + at, rest)
+                           : generate<Team::width>([](int) { return 0.0F; });
+      };
+      const auto x = load(gate), factor = load(up), upstream = load(y);
+      const auto share = each([](float value) { return logistic(value); }, x);
+      const auto opened = each(multiply_values{}, x, share);
+      const auto product = each(multiply_values{}, opened, factor);
+      const auto weighted = scaled(upstream, weight);
+      slope += dot(upstream, product);
+      team.store(
+          gate.row(row) + at, rest,
+          each([](float g, float u, float v, float s) { return g * u * gate_curve{}.slope(v, s); },
+               weighted, factor, x, share));
+      team.store(up.row(row) + at, rest, each(multiply_values{}, weighted, opened));
+      team.store(y.row(row) + at, rest, scaled(product, weight));
+    }
+    slope = team.reduce(slope, add_values{});
+    if (team.leader() && choice >= 0) d_weights[choice] = slope;
+  }
+};
+
+}  // namespace berth::detail

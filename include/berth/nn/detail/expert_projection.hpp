@@ -1,0 +1,147 @@
+// One forward and backward pass of stacks of one shape that read the same rows, and of their
+// adapter. That has peft's layout: expert e owns the r rows of A from e * r on, and the columns e,
+// e + experts, ... of B, whose rows are the outputs of all stacks.
+#pragma once
+
+#include <berth/nn/detail/grouped_products.hpp>
+#include <berth/nn/detail/layer_data.hpp>
+#include <berth/tensor/detail/graph.hpp>
+
+namespace berth::detail {
+
+class expert_projection {
+ public:
+  /// Appends the stacks' origins, and then those of A and B.
+  expert_projection(const std::vector<weight_data>& stacks, const adapter_data& given,
+                    std::vector<std::shared_ptr<node>>& origins)
+      : extents_(stacks[0].extents()), input_(origins.size()) {
+    for (const weight_data& each : stacks) {
+      stacks_.emplace_back(as_dense(each.plain.value), each.packed);
+      origins.push_back(each.plain.origin);
+      needs_input_ = each.plain.tracked() || needs_input_;
+    }
+    const adapter_data adapter = adapters_on() ? given : adapter_data{};
+    origins.insert(origins.end(), {adapter.a.origin, adapter.b.origin});
+    if (!adapter.a) return;
+    const shape &down = adapter.a.value.extents, &up = adapter.b.value.extents;
+    require(down.rank() == 2 && down[0] > 0 && down[0] % experts() == 0 && down[1] == extents_[2] &&
+                up == shape{outputs(), down[0]},
+            "experts: an adapter of shapes ", down, " and ", up, " is not [", experts(),
+            " * rank, ", extents_[2], "] and [", outputs(), ", ", experts(), " * rank]");
+    require(adapter.dropout == 0, "experts: an adapter on experts cannot drop out");
+    a_ = as_dense(adapter.a.value);
+    b_ = as_dense(adapter.b.value);
+    rank_ = down[0] / experts();
+    scale_ = adapter.scale;
+    needs_input_ = adapter.a.tracked() || needs_input_;
+  }
+
+  /// Whether `parameter_gradients` needs x.
+  bool needs_input() const { return needs_input_; }
+
+  /// Each stack's result. With `only_graph`, nothing but what the backward pass needs.
+  std::vector<array> forward(const grouped_products& products, const array& x,
+                             bool only_graph = false) {
+    if (rank_ > 0) {
+      reduced_ = products.rows().allocate_rows(x.type, depth());
+      products.multiply({reduced_}, x, {stacked_a(x.type), nullptr}, false);
+    }
+    std::vector<array> all;
+    if (only_graph) return all;
+    const array b = rank_ > 0 ? stacked_b(x.type) : array{};
+    for (std::size_t i = 0; i < stacks_.size(); ++i) {
+      all.push_back(products.rows().allocate_rows(x.type, extents_[1]));
+      if (b) products.multiply({all[i]}, reduced_, {outputs_of(b, i), nullptr}, false);
+      products.multiply({all[i], bool{b}}, x, stack(i), false);
+    }
+    return all;
+  }
+
+  /// `dy` stays in use until both `input_gradient`, if wanted, and `parameter_gradients` are done.
+  void start_backward(const grouped_products& products, std::vector<array> dy) {
+    dy_ = std::move(dy);
+    if (rank_ == 0) return;
+    const array b = stacked_b(reduced_.type);
+    d_reduced_ = products.rows().allocate_rows(b.type, depth());
+    for (std::size_t i = 0; i < dy_.size(); ++i)
+      products.multiply({d_reduced_, i > 0}, dy_[i], {outputs_of(b, i), nullptr}, true);
+  }
+
+  array input_gradient(const grouped_products& products) const {
+    array dx = products.rows().allocate_rows(dy_[0].type, extents_[2]);
+    if (rank_ > 0) products.multiply({dx}, d_reduced_, {stacked_a(dx.type), nullptr}, true);
+    for (std::size_t i = 0; i < dy_.size(); ++i)
+      products.multiply({dx, rank_ > 0 || i > 0}, dy_[i], stack(i), true);
+    return dx;
+  }
+
+  void parameter_gradients(const grouped_products& products, gradient_sink& inputs,
+                           const array& x) const {
+    for (std::size_t i = 0; i < dy_.size(); ++i) {
+      if (inputs.wants(input_ + i))
+        products.weight_gradient(inputs.float_buffer(input_ + i), dy_[i], x);
+    }
+    const std::size_t of_a = input_ + stacks_.size();
+    const auto add = [](const gradient_buffer& sum, const array& to, const array& term) {
+      map_into(to, formula::add, term, sum.accumulate ? operand(to) : 0.0F);
+    };
+    if (inputs.wants(of_a)) {
+      const array term = allocate(place(), dtype::f32, {experts(), depth(), extents_[2]});
+      products.weight_gradient({term}, d_reduced_, x);
+      const gradient_buffer sum = inputs.float_buffer(of_a);
+      add(sum, a_by_expert(sum.data), sliced(term, 1, 0, rank_));
+    }
+    if (!inputs.wants(of_a + 1)) return;
+    const array term = allocate(place(), dtype::f32, {experts(), outputs(), depth()});
+    for (std::size_t i = 0; i < dy_.size(); ++i)
+      products.weight_gradient({outputs_of(term, i)}, dy_[i], reduced_);
+    map_into(term, formula::multiply, term, scale_);
+    const gradient_buffer sum = inputs.float_buffer(of_a + 1);
+    add(sum, b_by_expert(sum.data), sliced(term, 2, 0, rank_));
+  }
+
+  void end_backward() {
+    dy_.clear();
+    reduced_ = d_reduced_ = {};
+  }
+
+ private:
+  device& place() const { return reduced_.place(); }
+  i64 experts() const { return extents_[0]; }
+  i64 outputs() const { return std::ssize(stacks_) * extents_[1]; }
+  i64 depth() const { return round_up(rank_, 8); }  ///< as cuBLAS's fast kernels need
+  weight_data stack(std::size_t i) const { return {*stacks_[i].first, stacks_[i].second}; }
+
+  array outputs_of(const array& all, std::size_t i) const {
+    return sliced(all, 1, static_cast<i64>(i) * extents_[1], extents_[1]);
+  }
+
+  array a_by_expert(const array& a) const { return reshaped(a, {experts(), rank_, extents_[2]}); }
+  array b_by_expert(const array& b) const {
+    return transposed(transposed(reshaped(b, {outputs(), rank_, experts()}), 0, 2), 1, 2);
+  }
+
+  /// `values` times `scale`, with zeros up to `depth()` along `axis`.
+  array deepened(const array& values, int axis, dtype type, float scale) const {
+    shape extents = values.extents;
+    extents[axis] = depth();
+    array out = allocate(place(), type, extents);
+    map_into(sliced(out, axis, 0, rank_), formula::multiply, values, scale);
+    map_into(sliced(out, axis, rank_, depth() - rank_), formula::copy, 0.0F);
+    return out;
+  }
+  array stacked_a(dtype type) const { return deepened(a_by_expert(*a_), 1, type, 1); }
+  array stacked_b(dtype type) const { return deepened(b_by_expert(*b_), 2, type, scale_); }
+
+  shape extents_;
+  std::size_t input_;
+  std::vector<std::pair<saved, shared_quantized>> stacks_;
+  saved a_, b_;
+  i64 rank_ = 0;
+  float scale_ = 0;
+  bool needs_input_ = false;
+  array reduced_, d_reduced_;
+  std::vector<array> dy_;
+};
+
+}  // namespace berth::detail

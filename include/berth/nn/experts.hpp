@@ -1,0 +1,129 @@
+// Mixtures of experts. No token is dropped, nothing waits for the host, and two runs give the same
+// bits.
+#pragma once
+
+#include <berth/io/checkpoint.hpp>
+#include <berth/nn/routing.hpp>
+#include <berth/nn/sublayer.hpp>
+
+namespace berth {
+
+/// Expert e computes down[e](silu(gate[e](x)) * up[e](x)). Each weight is a plain tensor, or comes
+/// from `stack_weights`.
+///
+/// An adapter is that of one linear layer whose rank is the experts' number times their rank, as in
+/// peft. That of `gate` and `up` has the outputs of both.
+template <class T, class D>
+struct experts {
+  BOOST_HANA_DEFINE_STRUCT(experts, (weight<T, D>, gate),  ///< [experts, width, hidden]
+                           (weight<T, D>, up),             ///< the same
+                           (weight<T, D>, down),           ///< [experts, hidden, width]
+                           (std::optional<lora<D>>, gate_up_adapter),
+                           (std::optional<lora<D>>, down_adapter),
+                           (std::optional<std::size_t>, scratch_bytes));  ///< for dequantizing
+
+  std::int64_t size() const { return gate.has_value() ? gate.shape()[0] : 0; }
+
+  /// [tokens, hidden] to each token's weighted sum of the results of its `chosen` experts. One that
+  /// does not exist is reported at the next wait.
+  tensor<T, D> operator()(const tensor<T, D>& x, const tensor<std::int32_t, D>& chosen,
+                          const tensor<float, D>& weights) const {
+    using detail::access;
+    return access::make<T, D>(detail::experts_variable(
+        access::of(x), {access::of(chosen).value, access::of(weights), {}}, erased(), 0, size()));
+  }
+
+  template <class... X, class Fix = detail::advice<X..., D>>
+  void operator()(const X&...) const = delete;
+
+ private:
+  friend struct detail::access;
+
+  detail::experts_data erased() const {
+    using namespace detail;
+    return {access::of(gate),
+            access::of(up),
+            access::of(down),
+            erase_adapter(gate_up_adapter),
+            erase_adapter(down_adapter),
+            scratch_bytes.value_or(0)};
+  }
+};
+
+/// Reads NAME.N.gate_proj.weight, and those of up_proj and down_proj, for `count` experts from
+/// `first` on, one tensor at a time. They stay quantized as with `load_weight`.
+template <Floating T, Device D>
+experts<T, D> load_experts(const checkpoint& source, const std::string& name, std::int64_t count,
+                           std::int64_t first = 0) {
+  using namespace detail;
+  const auto stack = [&](const char* matrix) {
+    const auto name_of = [&](i64 i) { return expert_tensor(name, first + i, matrix); };
+    return access::typed<weight<T, D>>(stacked_weights(
+        count, [&](i64 i) { return access::of(source.load_weight<T, D>(name_of(i))); }, name_of));
+  };
+  if (count == 0) return {};
+  return {stack("gate_proj"), stack("up_proj"), stack("down_proj"), {}, {}, {}};
+}
+
+/// What a `mixture_of_experts` gives.
+template <class T, class D>
+struct mixture_result {
+  tensor<T, D> output;
+  tensor<float, D> balance_loss;  ///< add a small share of it to your loss
+  berth::routing<D> routing;
+};
+
+/// A router and its experts.
+template <class T, class D>
+struct mixture_of_experts {
+  BOOST_HANA_DEFINE_STRUCT(mixture_of_experts, (linear<T, D>, router),  ///< [experts, hidden]
+                           (berth::experts<T, D>, experts),
+                           (std::int64_t, active),  ///< experts for each token
+                           (bool, renormalize));
+
+  /// `x` is [tokens, hidden], and `lengths` are as for `balance_loss`.
+  mixture_result<T, D> operator()(const tensor<T, D>& x,
+                                  const std::vector<std::int64_t>& lengths = {}) const {
+    using detail::access;
+    const detail::routing_data found = detail::routes_of(access::of(x), erased());
+    const routing<D> routes{access::make<std::int32_t, D>(found.chosen),
+                            access::make<float, D>(found.weights),
+                            access::make<float, D>(found.probabilities)};
+    return {experts(x, routes.chosen, routes.weights), balance_loss(routes, lengths), routes};
+  }
+
+  template <class X, class Fix = detail::advice<X, D>>
+  void operator()(const X&, const std::vector<std::int64_t>& = {}) const = delete;
+
+ private:
+  friend struct detail::access;
+
+  detail::mixture_data erased() const {
+    return {detail::access::of(router), detail::access::of(experts), active, renormalize};
+  }
+};
+
+/// x + mixture(norm(x)): what a block has in place of a `feed_forward_sublayer`. Its auxiliary loss
+/// goes to a `router_watch`.
+template <class T, class D>
+struct experts_sublayer {
+  rms_norm<T, D> norm;
+  mixture_of_experts<T, D> mixture;
+
+  /// [tokens, hidden] to the same.
+  tensor<T, D> operator()(const tensor<T, D>& x, const sequence_context<D>& context) const {
+    using detail::access;
+    return access::make<T, D>(detail::experts_half(access::of(x), detail::erase_norm(norm, 0),
+                                                   access::of(mixture), context.lengths,
+                                                   access::raw(context.loss_scale).value));
+  }
+
+  template <class... X, class Fix = detail::advice<X..., experts_sublayer>>
+  void operator()(const X&...) const = delete;
+};
+
+}  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/nn/detail/impl/experts.hpp>
+#endif
