@@ -18,7 +18,8 @@ using namespace berth;
 namespace {
 
 using D = cpu<0>;
-constexpr std::int64_t count = 128, active = 8, hidden = 2048, width = 768;
+constexpr std::int64_t all_experts = 128, active_experts = 8, hidden_size = 2048,
+                       expert_width = 768;
 
 auto noise(const shape& extents, std::uint64_t seed) {
   return random_normal<float, D>(extents, seed, 0, 0.02F);
@@ -28,9 +29,9 @@ auto noise(const shape& extents, std::uint64_t seed) {
 std::function<void()> dense_gemms(std::int64_t tokens, bool trained) {
   using detail::access, detail::multiply_into, detail::transposed;
   const auto made = [](const shape& extents) { return access::of(noise(extents, 9)).value; };
-  const std::int64_t wide = active * width;
-  return [trained, x = made({tokens, hidden}), y = made({tokens, hidden}), h = made({tokens, wide}),
-          w = made({wide, hidden}), dw = made({wide, hidden})] {
+  const std::int64_t wide = active_experts * expert_width;
+  return [trained, x = made({tokens, hidden_size}), y = made({tokens, hidden_size}),
+          h = made({tokens, wide}), w = made({wide, hidden_size}), dw = made({wide, hidden_size})] {
     for (int matrix = 0; matrix < 3; ++matrix) {
       multiply_into(h, x, transposed(w));
       multiply_into(y, h, w);
@@ -40,16 +41,17 @@ std::function<void()> dense_gemms(std::int64_t tokens, bool trained) {
 }
 
 void time_layer(std::int64_t tokens, int rounds) {
-  const auto x = trainable(random_normal<float, D>({tokens, hidden}, 1));
-  const auto dy = noise({tokens, hidden}, 2);
-  const std::array stacks{noise({count, width, hidden}, 3), noise({count, width, hidden}, 4),
-                          noise({count, hidden, width}, 5)};
+  const auto x = trainable(random_normal<float, D>({tokens, hidden_size}, 1));
+  const auto dy = noise({tokens, hidden_size}, 2);
+  const std::array stacks{noise({all_experts, expert_width, hidden_size}, 3),
+                          noise({all_experts, expert_width, hidden_size}, 4),
+                          noise({all_experts, hidden_size, expert_width}, 5)};
   for (const bool trained : {false, true}) {
     const auto made = [&](const tensor<float, D>& w) { return trained ? trainable(w) : w; };
     const mixture_of_experts<float, D> layer{
-        {made(noise({count, hidden}, 6)), {}, {}},
+        {made(noise({all_experts, hidden_size}, 6)), {}, {}},
         {made(stacks[0]), made(stacks[1]), made(stacks[2]), {}, {}, {}},
-        active,
+        active_experts,
         true};
     const auto forget = [&] {
       x.zero_grad();

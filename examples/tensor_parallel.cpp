@@ -6,7 +6,7 @@
 
 using namespace berth;
 
-constexpr std::int64_t vocabulary = 61, hidden = 64, inner = 128, head_size = 16, tokens = 96;
+constexpr std::int64_t vocabulary = 61, model_size = 64, inner = 128, head_size = 16, tokens = 96;
 
 template <class A, class B>
 struct model {
@@ -43,12 +43,15 @@ void train() {
   const auto matrix = [&](std::int64_t out, std::int64_t in, int axis) {
     return trainable(shard<A, B>(random_normal<float, A>({out, in}, ++seed, 0, 0.05F), axis));
   };
-  const model<A, B> net{
-      {matrix(vocabulary, hidden, 0), {}}, trainable(replicate<A, B>(ones<float, A>({hidden}))),
-      {matrix(hidden, hidden, 0), {}},     {matrix(hidden, hidden, 0), {}},
-      {matrix(hidden, hidden, 0), {}},     {matrix(hidden, hidden, 1), {}},
-      {matrix(inner, hidden, 0), {}},      {matrix(inner, hidden, 0), {}},
-      {matrix(hidden, inner, 1), {}}};
+  const model<A, B> net{{matrix(vocabulary, model_size, 0), {}},
+                        trainable(replicate<A, B>(ones<float, A>({model_size}))),
+                        {matrix(model_size, model_size, 0), {}},
+                        {matrix(model_size, model_size, 0), {}},
+                        {matrix(model_size, model_size, 0), {}},
+                        {matrix(model_size, model_size, 1), {}},
+                        {matrix(inner, model_size, 0), {}},
+                        {matrix(inner, model_size, 0), {}},
+                        {matrix(model_size, inner, 1), {}}};
   adamw optimizer(parameters(net), {.learning_rate = 3e-3});
 
   for (std::int64_t step = 1; step <= 100; ++step) {

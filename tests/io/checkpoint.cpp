@@ -90,7 +90,7 @@ DEVICE_TEST("a load takes the bytes announced, on its own device alone, and repo
       CHECK(loaded.is_quantized() == source.is_quantized(name));
       CHECK((name.ends_with(".weight") || name.ends_with(".bias")));
     }
-    source.load<float, D>("model.layers.0.mlp.down_proj.weight");
+    source.load<float, D>("model.layers.0.self_attn.o_proj.weight");
     CHECK(latest == all);
     CHECK(all > 0);
     CHECK(memory_usage<Other>().peak == memory_usage<Other>().in_use);

@@ -152,7 +152,8 @@ TEST_CASE("the scratch for dequantizing stays within its budget") {
   reset_peak_memory<D>();
   const std::size_t before = memory_usage<D>().in_use;
   layer(x, chosen, ones<float, D>({16, 1}));
-  CHECK(memory_usage<D>().peak - before <= 100'000 + 4 * 4 * 16 * 128);
+  // Beside it are four arrays of rows and the tables. The whole stack would take 1 MiB.
+  CHECK(memory_usage<D>().peak - before <= 100'000 + 4 * 4 * 16 * 128 + 2048);
 }
 
 DEVICE_TEST("sharded experts give what those on one device do") {
@@ -161,10 +162,11 @@ DEVICE_TEST("sharded experts give what those on one device do") {
   whole.gate_up_adapter = whole.down_adapter = std::nullopt;
   const auto want = outcome_of<float, D>(parameters(whole), hidden_size, choices, whole);
   for (const std::int64_t cut : {0, 2}) {
-    const auto copy = transfer_trainable<D>(transfer<cpu<2>>(whole));
+    for (const weight<float, D>& each : {whole.gate, whole.up, whole.down})
+      each.plain().zero_grad();
     const auto part = [&]<class On>(On, std::int64_t first, std::int64_t end) {
       const auto own = [&](const auto& w) { return transfer<On>(slice(w.plain(), 0, first, end)); };
-      return experts<float, On>{own(copy.gate), own(copy.up), own(copy.down), {}, {}, {}};
+      return experts<float, On>{own(whole.gate), own(whole.up), own(whole.down), {}, {}, {}};
     };
     const auto run = [&](const auto& x, const auto& chosen, const auto& weights) {
       const sharded_experts<float, D, Other> layer{
@@ -172,7 +174,7 @@ DEVICE_TEST("sharded experts give what those on one device do") {
       return sum_on<D>(
           layer(replicate<D, Other>(x), replicate<D, Other>(chosen), replicate<D, Other>(weights)));
     };
-    check_close(outcome_of<float, D>(parameters(copy), hidden_size, choices, run), want, 1e-5);
+    check_close(outcome_of<float, D>(parameters(whole), hidden_size, choices, run), want, 1e-5);
   }
 }
 

@@ -40,7 +40,9 @@ TEST_CASE("a tiny model in NF4 learns by GRPO on two ranks") {
 }
 
 TEST_CASE("two split ranks take the GRPO steps of one, also where a rank has no prompt") {
-  for (const char* flags : {"--steps 3 --beta 0.1", "--steps 2 --batch 1"}) {
+  // From a new adapter, one gradient lies near AdamW's epsilon, which magnifies its rounding.
+  const std::string start = " --adapter " + shell_word(fixtures() / "train/nf4-double/adapter");
+  for (const std::string& flags : {"--steps 3 --beta 0.1" + start, "--steps 2 --batch 1" + start}) {
     const auto want = grpo_files().train(1, flags);
     const auto got = grpo_files().train(2, text(flags, " --devices cpu:0,cpu:1"));
     CHECK(column_of(got, "tokens") == column_of(want, "tokens"));

@@ -8,10 +8,10 @@
 namespace berth::detail {
 
 using variables = std::vector<variable>;
-using places = std::vector<device*>;
+using place_list = std::vector<device*>;
 
 template <class... D>
-places places_of() {
+place_list places_of() {
   return {&device_for<D>()...};
 }
 
@@ -73,12 +73,12 @@ class replicas {
 
 // All of these are differentiable.
 
-variables copies_on(const places& targets, const variable& x);
+variables copies_on(const place_list& targets, const variable& x);
 variable sum_of_parts(device& target, const variables& terms);
 variable joined_parts(device& target, const shards& x);
 
 /// Part i is cut from `sources[i]`, and goes to `targets[i]`.
-shards cut_from(const places& targets, const variables& sources, int axis,
+shards cut_from(const place_list& targets, const variables& sources, int axis,
                 const std::vector<i64>& sizes);
 
 variables copies_of_whole(const shards& x);

@@ -111,7 +111,7 @@ struct route_backward_kernel {
 struct balance_kernel {
   BERTH_SHARED static constexpr const char* name = "balance";
   static constexpr bool by_row = true;
-  enum : u8 { of_tokens, of_probability, of_loss, figures };
+  enum : std::uint8_t { of_tokens, of_probability, of_loss, figures };
   routing_sizes size;
   i64 rows;
   const i64* starts;  ///< [rows + 1]

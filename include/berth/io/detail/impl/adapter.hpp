@@ -32,9 +32,10 @@ BERTH_OUT_OF_LINE std::string peft_key(std::string_view tensor) {
 }
 
 BERTH_OUT_OF_LINE std::string experts_of(const std::string& module) {
-  const bool fused =
-      module.ends_with(".experts.gate_up_proj") || module.ends_with(".experts.down_proj");
-  return fused ? module.substr(0, module.rfind('.')) : "";
+  for (const char* ending : {".experts.gate_up_proj", ".experts.down_proj"}) {
+    if (module.ends_with(ending)) return module.substr(0, module.rfind('.'));
+  }
+  return "";
 }
 
 BERTH_OUT_OF_LINE int rank_factor(const lora_options& options, const std::string& module) {
@@ -192,21 +193,21 @@ BERTH_OUT_OF_LINE void peft_adapter::sort_key(const std::string& key) {
 BERTH_OUT_OF_LINE void peft_adapter::name_experts() {
   const std::vector<std::string> stored = modules_;
   const bool listed = !options_.targets.empty();
-  for (std::string& module : modules_) {
-    const bool inner = module.ends_with(".experts.base_layer");
-    const std::string experts = inner ? module.substr(0, module.rfind('.')) : module;
-    if (inner || module.ends_with(".experts")) {
+  for (std::string& name : modules_) {
+    const bool inner = name.ends_with(".experts.base_layer");
+    const std::string experts = inner ? name.substr(0, name.rfind('.')) : name;
+    if (inner || name.ends_with(".experts")) {
       const bool down = std::ranges::count(stored, experts + ".base_layer") > 0 ||
                         experts_.covers(experts + ".down_proj");
       if (down || detail::rank_factor(experts_, experts + ".gate_up_proj") > 0)
-        module = experts + (down && !inner ? ".down_proj" : ".gate_up_proj");
+        name = experts + (down && !inner ? ".down_proj" : ".gate_up_proj");
     }
     if (listed) continue;
-    if (detail::rank_factor(experts_, module) == 2)
+    if (detail::rank_factor(experts_, name) == 2)
       options_.targets.insert(options_.targets.end(),
                               {experts + ".gate_proj", experts + ".up_proj"});
     else
-      options_.targets.push_back(module);
+      options_.targets.push_back(name);
   }
 }
 

@@ -116,8 +116,8 @@ class adapter_merger {
     }
     const lora_options own = options_of(adapter_->options(), fused);
     const i64 index = std::stoll(expert.substr(layer.size() + 1)), rows = values.extents[0];
-    const array b = sliced(access::of(kept_[fused].second).value, 0,
-                           module.ends_with(".up_proj") ? rows : 0, rows);
+    const i64 top = module.ends_with(".up_proj") ? rows : 0;
+    const array b = sliced(access::of(kept_[fused].second).value, 0, top, rows);
     multiply_into(
         values,
         reshaped(sliced(reshaped(b, {rows, own.rank, experts_}), 2, index, 1), {rows, own.rank}),

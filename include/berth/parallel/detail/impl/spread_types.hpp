@@ -8,8 +8,8 @@
 
 namespace berth::detail {
 
-inline places places_in(const variables& parts) {
-  places all;
+inline place_list places_in(const variables& parts) {
+  place_list all;
   for (const variable& each : parts) all.push_back(&each.value.place());
   return all;
 }
@@ -87,7 +87,7 @@ BERTH_OUT_OF_LINE variables replicas::parts() const {
 }
 
 /// Also on the device of `x`, or a later write to `x` would reach one copy and not the others.
-BERTH_OUT_OF_LINE variables copies_on(const places& targets, const variable& x) {
+BERTH_OUT_OF_LINE variables copies_on(const place_list& targets, const variable& x) {
   variables all;
   for (device* target : targets) {
     const array copy = allocate(*target, x.value.type, x.value.extents);
@@ -150,7 +150,7 @@ inline variable region_on(device& target, const variable& x, const region& own) 
       });
 }
 
-BERTH_OUT_OF_LINE shards cut_from(const places& targets, const variables& sources, int axis,
+BERTH_OUT_OF_LINE shards cut_from(const place_list& targets, const variables& sources, int axis,
                                   const std::vector<i64>& sizes) {
   variables parts;
   for (const region& own :
