@@ -78,9 +78,10 @@ inline void models(const std::filesystem::path& folder) {
   const decoder_weights<any_family> weights = checkpoint(folder, {.quantize = quant_format::nf4});
   const decoder<any_family, bf16, gpu<0>, gpu<1>> model(weights, {.lora = lora_options{}});
   const auto steps = model.make_pipeline();
-  const auto scorer = model.make_pipeline([](const auto& hidden, const auto& head, const auto& batch) {
-    return token_log_probs(hidden, head, batch.targets);
-  });
+  const auto scorer =
+      model.make_pipeline([](const auto& hidden, const auto& head, const auto& batch) {
+        return token_log_probs(hidden, head, batch.targets);
+      });
 }
 
 template <class D>

@@ -18,12 +18,15 @@ namespace {
 using any_weights = decoder_weights<any_family>;
 using host_model = decoder<any_family, float, cpu<0>, cpu<1>>;
 
-std::vector<std::string> families() { return {"gemma2", "gemma3", "mistral", "phi3", "qwen2-yarn"}; }
+std::vector<std::string> families() {
+  return {"gemma2", "gemma3", "mistral", "phi3", "qwen2-yarn"};
+}
 
 std::filesystem::path folder_of(const std::string& name) { return fixtures() / "models" / name; }
 
 /// The configuration of a fixture, with `changes`, and without the keys in `erased`.
-json changed(const std::string& name, const char* changes, const std::vector<std::string>& erased = {}) {
+json changed(const std::string& name, const char* changes,
+             const std::vector<std::string>& erased = {}) {
   json config = json::parse(std::ifstream(folder_of(name) / "config.json"));
   for (const std::string& key : erased) config.erase(key);
   config.update(json::parse(changes));
@@ -31,7 +34,8 @@ json changed(const std::string& name, const char* changes, const std::vector<std
 }
 
 double loss_of(const any_weights& weights) {
-  return to_scalar(host_model(weights).make_pipeline().forward(made_up_batches<cpu<0>>({{40, 9}}))[0]);
+  return to_scalar(
+      host_model(weights).make_pipeline().forward(made_up_batches<cpu<0>>({{40, 9}}))[0]);
 }
 
 }  // namespace
@@ -66,7 +70,8 @@ TEST_CASE("a family in any quantized format computes with the values of that for
       for (const auto& [tensor_name, extents] : packed.tensor_shapes()) {
         const auto stored = packed.load_weight<float, cpu<0>>(tensor_name);
         matrices += stored.is_quantized() ? 1 : 0;
-        writer.add(tensor_name, stored.is_quantized() ? dequantize<float>(stored.packed()) : stored.plain());
+        writer.add(tensor_name,
+                   stored.is_quantized() ? dequantize<float>(stored.packed()) : stored.plain());
       }
       writer.save(folder.path() / "model.safetensors");
       std::ofstream(folder.path() / "config.json") << packed.config_json();
@@ -83,15 +88,18 @@ TEST_CASE("no family's planned memory is below its peak, or far above") {
     const any_weights packed = checkpoint(folder_of(name), {.quantize = quant_format::nf4});
     const row_lengths lengths{{80, 48}, {30, 30, 30, 30, 8}, {80}};
     for (const bool recompute : {false, true}) {
-      check_estimate<float, cpu<0>, cpu<1>>(name + ", full", plain, {.full = true, .recompute = recompute}, lengths, 1.3);
+      check_estimate<float, cpu<0>, cpu<1>>(name + ", full", plain,
+                                            {.full = true, .recompute = recompute}, lengths, 1.3);
       check_estimate<bf16, cpu<0>, cpu<1>>(name + ", adapted", recompute ? plain : packed,
-                                           {.lora = adapters, .recompute = recompute}, lengths, 1.3);
+                                           {.lora = adapters, .recompute = recompute}, lengths,
+                                           1.3);
     }
   }
 }
 
 TEST_CASE("the spellings of transformers 4 and 5 describe the same model") {
-  const auto same = [](const char* name, const char* changes, const std::vector<std::string>& erased) {
+  const auto same = [](const char* name, const char* changes,
+                       const std::vector<std::string>& erased) {
     CAPTURE(changes);
     CHECK(loss_of({changed(name, changes, erased), 1}) == loss_of({changed(name, "{}"), 1}));
     CHECK(loss_of({changed(name, "{}", erased), 1}) != loss_of({changed(name, "{}"), 1}));
@@ -109,7 +117,8 @@ TEST_CASE("the spellings of transformers 4 and 5 describe the same model") {
 }
 
 TEST_CASE("an absent key has transformers' default, and null switches it off") {
-  const std::vector<std::string> keys{"sliding_window", "attn_logit_softcapping", "final_logit_softcapping", "head_dim"};
+  const std::vector<std::string> keys{"sliding_window", "attn_logit_softcapping",
+                                      "final_logit_softcapping", "head_dim"};
   const decoder_weights<gemma2> absent(changed("gemma2", "{}", keys), 1);
   const gemma2::config& c = absent.config();
   CHECK((c.score_softcap == 50 && c.logit_softcap == 30 && c.head_size == 256 && c.tied));
@@ -127,7 +136,8 @@ TEST_CASE("an absent key has transformers' default, and null switches it off") {
 }
 
 TEST_CASE("what a family does not implement is refused by name") {
-  const auto refused = [](const char* name, const char* changes, const std::vector<std::string>& words) {
+  const auto refused = [](const char* name, const char* changes,
+                          const std::vector<std::string>& words) {
     check_mentions(message_of<file_error>([&] { any_weights(changed(name, changes), 1); }), words);
   };
   refused("phi3", R"({"model_type": "falcon"})",
@@ -202,13 +212,16 @@ TEST_CASE("a loader of one's own gives the block that the decoder has") {
   const decoder_options options{.blocks = {1, 3}, .lora = lora_options{}};
   layer_loader<float, cpu<0>> load(weights, options, "model.layers.0.");
   const auto block = gemma2::make_block(weights.config(), load, 0);
-  const auto stage = decoder<gemma2, float, cpu<0>, cpu<1>>(weights, options).stages()[boost::hana::size_c<0>];
+  const auto stage =
+      decoder<gemma2, float, cpu<0>, cpu<1>>(weights, options).stages()[boost::hana::size_c<0>];
   CHECK(load.parameters().size() == stage.parameters().size());
   const auto batch = made_up_batches<cpu<0>>({{20}})[0];
   const auto x = random_normal<float, cpu<0>>({20, weights.config().hidden}, 1);
-  const auto table = rotary_table(batch.positions, from_vector<float, cpu<0>>(weights.config().rope.frequencies));
+  const auto table =
+      rotary_table(batch.positions, from_vector<float, cpu<0>>(weights.config().rope.frequencies));
   CHECK(to_vector(block(x, {table, {}, batch.lengths})) == to_vector(stage(x, batch)));
-  check_usage_error([&] { load.norm("input_layernorm", 3); }, {"input_layernorm.weight", "[56]", "[3]"});
+  check_usage_error([&] { load.norm("input_layernorm", 3); },
+                    {"input_layernorm.weight", "[56]", "[3]"});
 }
 
 namespace {
@@ -233,10 +246,12 @@ struct with_ending : llama_family {
 TEST_CASE("a recomputed block keeps its last product if anything reads it") {
   const decoder_weights<with_ending> weights(llama_json(1, {{"num_hidden_layers", 2}}), 1);
   const auto gradient = [&](bool recompute) {
-    const decoder<with_ending, float, cpu<0>> model(weights, {.full = true, .recompute = recompute});
+    const decoder<with_ending, float, cpu<0>> model(weights,
+                                                    {.full = true, .recompute = recompute});
     model.make_pipeline().train(made_up_batches<cpu<0>>({{9}}));
     return doubles(model.parameters()[0].gradient());
   };
   CHECK(relative_error(gradient(true), gradient(false)) < 1e-5);
-  check_estimate<float, cpu<0>>("own block", weights, {.full = true, .recompute = true}, {{90}}, 1.3);
+  check_estimate<float, cpu<0>>("own block", weights, {.full = true, .recompute = true}, {{90}},
+                                1.3);
 }

@@ -74,6 +74,6 @@ TEST_CASE("a Llama's planned memory is never below its peak, and not far above")
   }
   check_estimate<float, cpu<0>>(
       "quantized while loading",
-      llama_weights(checkpoint(fixtures() / "models/llama-bf16", {.quantize = quant_format::int8})), adapted,
-      {{2}}, 1.3);
+      llama_weights(checkpoint(fixtures() / "models/llama-bf16", {.quantize = quant_format::int8})),
+      adapted, {{2}}, 1.3);
 }
