@@ -75,7 +75,7 @@ TEST_CASE("a thread keeps nothing of a device that is gone") {
 }
 
 TEST_CASE("two back ends exchange arrays only through the host's memory") {
-  const backend first = noting_record(device_kind::gpu), second = first;
+  const backend first = noting_record(device_kind::gpu), second = noting_record(device_kind::gpu);
   noting_device from(first), to(second);
   const array x = allocate(from, dtype::f32, {4});
   testing::check_mentions(testing::message_of<usage_error>([&] { moved_to(to, x); }),

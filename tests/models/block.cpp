@@ -148,6 +148,7 @@ std::vector<std::vector<double>> step_by_step(const variant& v) {
   };
   const auto side_by_side = [&](const auto& half, const floats& x) {
     std::vector<floats> parts;
+    parts.reserve(half.inputs.size());
     for (const auto& layer : half.inputs) parts.push_back(apply(layer, normed(half.norm, x)));
     return concatenate(parts, 1);
   };

@@ -58,7 +58,8 @@ on_host by_a_loop(const experts<float, cpu<0>>& layer, const on_host& x,
 /// The result, and the gradients of all that goes into it after two passes.
 template <class T, class D, class Run>
 std::vector<std::vector<double>> outcome_of(const parameter_list& all, std::int64_t hidden,
-                                            const std::vector<std::int32_t>& choices, Run run) {
+                                            const std::vector<std::int32_t>& choices,
+                                            const Run& run) {
   const std::int64_t tokens = std::ssize(choices) / 2;
   const auto x = trainable(noise<T, D>({tokens, hidden}, 10));
   const auto weights = trainable(noise<float, D>({tokens, 2}, 11));

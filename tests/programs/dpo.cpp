@@ -11,7 +11,7 @@ struct dpo_run : fixture_run {
   }
 
   outcome run(const words& more, const fs::path& data = {}) const {
-    const words start{BERTH_EXAMPLES_BUILD_DIR "/dpo",
+    const words start{fs::path(BERTH_EXAMPLES_BUILD_DIR) / "dpo",
                       "--model",
                       fixtures() / "models/qwen3",
                       "--data",

@@ -26,6 +26,7 @@ class decoder_weights : public model_weights {
                   std::optional<quant_format> quantize = {})
       : model_weights(detail::entries_of<Family>(), config, seed, quantize) {}
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): it only adds the type
   const typename Family::config& config() const {
     return static_cast<const typename Family::config&>(model_weights::config());
   }

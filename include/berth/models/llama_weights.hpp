@@ -12,6 +12,7 @@ class llama_weights : public decoder_weights<llama_family> {
   llama_weights(const nlohmann::json& config, std::uint64_t seed,
                 std::optional<quant_format> quantize = {});
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): the released type
   const llama_config& config() const { return config_; }
 
  private:

@@ -8,7 +8,8 @@ namespace berth::detail {
 template <class T>
 class scoped_value {
  public:
-  scoped_value(T& target, T value) : target_(&target), before_(std::exchange(target, value)) {}
+  scoped_value(T& target, T value)
+      : target_(&target), before_(std::exchange(target, std::move(value))) {}
   scoped_value(const scoped_value&) = delete;
   scoped_value& operator=(const scoped_value&) = delete;
   ~scoped_value() { *target_ = before_; }

@@ -33,7 +33,7 @@ using kernel_key = const void*;
 /// a variable template would not be: -fvisibility=hidden hides it along with its argument.
 template <class Kernel>
 kernel_key key_of() {
-  return &Kernel::name;
+  return static_cast<kernel_key>(&Kernel::name);
 }
 
 /// Queues the kernel that `kernel` points to, whose type the function knows.

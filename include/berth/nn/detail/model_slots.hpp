@@ -24,7 +24,8 @@ struct spread_slot {
   shape whole{};
   std::function<std::vector<i64>()> wanted_sizes{};  ///< optional; asked just before it is read
   /// `parts` are new, and are to be made trainable or not.
-  void (*assign)(void* member, std::vector<weight_data> parts, int axis, bool trainable) = nullptr;
+  void (*assign)(void* member, const std::vector<weight_data>& parts, int axis,
+                 bool trainable) = nullptr;
 };
 
 /// parallel/ defines it, with `static spread_slot of(const X&)`.

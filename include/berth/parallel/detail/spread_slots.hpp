@@ -33,14 +33,15 @@ struct spread_slot_rule<Kind<T, D...>> {
     return slot;
   }
 
-  static void assign(void* member, std::vector<weight_data> parts, int axis, bool trainable) {
+  static void assign(void* member, const std::vector<weight_data>& parts, int axis,
+                     bool trainable) {
     type& x = *static_cast<type*>(member);
     if constexpr (is_replicated<type>) {
       x = access::typed<type>(trainable ? replicas::trainable(plain_parts(parts))
                                         : replicas(plain_parts(parts)));
     } else {
       if constexpr (requires { x.plain(); }) {
-        if (parts[0].packed) return void(x = access::typed<type>(std::move(parts), axis));
+        if (parts[0].packed) return void(x = access::typed<type>(parts, axis));
       }
       const shards plain(plain_parts(parts), axis);
       x = access::typed<sharded<T, D...>>(trainable ? trainable_shards(plain) : plain);

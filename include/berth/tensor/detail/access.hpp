@@ -42,7 +42,7 @@ struct access {
     return x.erased();
   }
   template <class Typed, class... Erased>
-  static Typed typed(Erased... data) {
+  static Typed typed(Erased... data) {  // NOLINT(performance-unnecessary-value-param): most move
     return Typed(std::move(data)...);
   }
 

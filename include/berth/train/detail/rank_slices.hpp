@@ -61,6 +61,7 @@ inline void share_slices(const parameter_list& parameters) {
            ++next)
         weights.push_back(weight());
       std::vector<view> data;
+      data.reserve(weights.size());
       for (const array& each : weights) data.push_back(each.write());
       event done;
       for (int root = 0; root < ranks.size(); ++root) {

@@ -106,6 +106,7 @@ inline bool all_take_epilogue(const std::vector<loss_shard>& shards,
 inline std::vector<fused_operands> operands_of(const std::vector<loss_shard>& shards,
                                                const std::vector<shard_tokens>& tokens) {
   std::vector<fused_operands> all;
+  all.reserve(shards.size());
   for (const loss_shard& each : shards)
     all.push_back(
         {&tokens[all.size()], as_rows(each.input.value), as_rows(each.head->values()), {}});

@@ -101,14 +101,13 @@ inline void read_spread(const tied_slots& group, const checkpoint& source, const
   const spread_slot& spread = *slot.spread;
   const bool overwrites = static_cast<bool>(slot.held.plain);
   const bool as_weight = slot.takes_packed && !overwrites;
-  std::vector<device*> places;
-  for (const weight_data& part : spread.parts) places.push_back(&part.place());
-  if (places.empty()) {
-    for (const auto place : spread.places) places.push_back(&place());
-  }
+  std::vector<device*> places(std::max(spread.parts.size(), spread.places.size()));
+  for (std::size_t i = 0; i < places.size(); ++i)
+    places[i] = spread.parts.empty() ? &spread.places[i]() : &spread.parts[i].place();
   std::vector<weight_data> parts;
   if (spread.axis) {
     std::vector<i64> sizes;
+    sizes.reserve(spread.parts.size());
     for (const weight_data& part : spread.parts) sizes.push_back(part.extents()[*spread.axis]);
     if (sizes.empty() && spread.wanted_sizes) sizes = spread.wanted_sizes();
     const int axis = axis_of("load_model", source.shape_of(name), *spread.axis);
