@@ -136,6 +136,9 @@ TEST_CASE("adapters on experts are saved, read and merged with any choice of tar
                     {"experts", "drop out"});
   check_usage_error([&] { loss_with(weights, {.lora = lora_options{.targets = {"up_proj"}}}); },
                     {"both or neither"});
+  const lora_options uneven{.targets = {"0.mlp.experts.gate_up_proj", "2.mlp.experts.gate_proj",
+                                        "2.mlp.experts.up_proj"}};
+  check_usage_error([&] { loss_with(weights, {.lora = uneven}); }, {"one rank"});
   check_usage_error([&] { loss_with(weights, {.lora = lora_options{.targets = {"gate"}}}); },
                     {"'gate'"});
 }

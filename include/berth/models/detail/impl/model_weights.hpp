@@ -156,8 +156,13 @@ BERTH_OUT_OF_LINE void model_weights::check_adapted_experts(const lora_options& 
         "decoder: the adapter has matrices for the single expert ", module,
         ", as with transformers 4; load and save it with transformers 5 and peft");
   }
+  std::set<int> factors;
   for (const auto& [module, extents] : *expert_modules_) {
     if (rank_factor(lora, module) == 0) continue;
+    if (module.ends_with("gate_up_proj")) factors.insert(rank_factor(lora, module));
+    require(factors.size() <= 1,
+            "decoder: peft gives all experts' gate_up_proj one rank, so target either that, or "
+            "gate_proj and up_proj, in every layer");
     require(lora.dropout == 0,
             "decoder: an adapter on experts cannot drop out, as in peft; leave out the dropout, or "
             "target only the attention");
