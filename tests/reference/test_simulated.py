@@ -1,4 +1,4 @@
-"""The main job on simulated sm_90a cards, against the CPU in float32."""
+"""Whole jobs on simulated cards, against the CPU in float32 and against the fixtures."""
 
 import json
 import os
@@ -56,3 +56,19 @@ def test_a_real_model_learns_through_the_hopper_kernel(
     config = json.loads((smollm / "config.json").read_text())
     each_loss = 4 * (config["vocab_size"] // 256) * (config["hidden_size"] // 16)
     assert seen["wgmma_products"] >= 2 * STEPS * each_loss, "every loss is the Hopper kernel's"
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "qwen3-moe-fp8", "qwen3-moe-full"])
+def test_a_run_with_experts_holds_on_two_cards(simulated_finetune, tmp_path, name):
+    fixtures = ROOT / "tests" / "fixtures"
+    folder, log = fixtures / "train" / name, tmp_path / "log.jsonl"
+    expected = json.loads((folder / "expected.json").read_text())
+    trained = ["--adapter", folder / "adapter"] if expected["adapter"] else ["--full"]
+    job = ["--model", fixtures / expected["model"], "--data", folder / "data.jsonl", "--log", log]
+    schedule = ["--steps", 8, "--no-shuffle", "--lr", 1e-3, "--micro-batches", 2]
+    place = ["--devices", "cuda:0,cuda:1", "--dtype", "f32"]
+    run(simulated_finetune, *job, *trained, *schedule, *place)
+    got = [json.loads(line) for line in log.read_text().splitlines()]
+    for step, want in zip(got, expected["steps"], strict=True):
+        assert step["loss"] == pytest.approx(want["loss"], abs=1e-4)
+        assert step["grad_norm"] == pytest.approx(want["grad_norm"], rel=1e-3)
