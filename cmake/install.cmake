@@ -14,7 +14,7 @@ install(DIRECTORY include/berth TYPE INCLUDE)
 install(FILES
   ${PROJECT_BINARY_DIR}/berth-config.cmake ${PROJECT_BINARY_DIR}/berth-config-version.cmake
   cmake/targets.cmake cmake/library.cmake cmake/prebuilt.cmake
-  cmake/cuda.cmake cmake/ranks.cmake cmake/cudnn.cmake
+  cmake/cuda.cmake cmake/ranks.cmake cmake/cudnn.cmake cmake/png.cmake
   DESTINATION ${package})
 
 if(PROJECT_IS_TOP_LEVEL)

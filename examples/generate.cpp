@@ -5,6 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "open_rows.hpp"
 #include "progress_bar.hpp"
 #include "quantize_flag.hpp"
 #include "sampling_flags.hpp"
@@ -29,7 +30,7 @@ void describe(CLI::App& app, settings& s) {
       ->required();
   add.text("--adapter", s.adapter, "DIR", "A PEFT adapter");
   add.text("--data", s.data, "FILE",
-           "JSON Lines with input_ids, as prepare.py --prompts writes them")
+           "JSON Lines with input_ids and any images, as prepare.py --prompts writes them")
       ->required();
   add.text("--quantize", s.quantize, "", "Quantize a plain checkpoint while loading")
       ->check(CLI::IsMember({"nf4", "nf4-double", "fp4", "int8", "fp8"}));
@@ -46,13 +47,11 @@ void describe(CLI::App& app, settings& s) {
   app.footer("Standard output gets a JSON line a completion, which prepare.py --decode reads.");
 }
 
-prompt_list read_prompts(const std::string& path, std::int64_t vocabulary) {
-  const token_dataset rows(path, {.vocabulary = vocabulary});
-  prompt_list prompts;
+std::vector<token_row> prompts_in(const token_dataset& rows) {
+  std::vector<token_row> prompts;
   for (std::size_t i = 0; i < rows.size(); ++i) {
-    if (!rows[i].document_starts.empty())
+    if (!prompts.emplace_back(rows[i]).document_starts.empty())
       throw file_error(rows.origin(i) + ": the row packs several documents, but a prompt is one");
-    prompts.emplace_back(rows[i].ids.begin(), rows[i].ids.end());
   }
   return prompts;
 }
@@ -69,7 +68,10 @@ class generation {
         options_(asked.sampling.options_for(weights_)) {
     examples::report_quantization(asked.quantize, weights_, std::cerr);
     if (!asked.adapter.empty()) model_.adapter = &adapter_.emplace(asked.adapter);
-    prompts_ = read_prompts(asked.data, weights_.vocabulary(weights_.resolve(model_).adapter));
+    rows_ =
+        examples::open_rows(asked.data, weights_,
+                            {.vocabulary = weights_.vocabulary(weights_.resolve(model_).adapter)});
+    prompts_ = prompts_in(rows_);
   }
 
   template <class T, class First, class... Rest>
@@ -79,17 +81,23 @@ class generation {
          plan_devices<First, Rest...>(examples::parse_limits(asked_.max_memory, devices)));
     const decoder<any_family, T, First, Rest...> model(weights_, model_);
     loading_.erase();
-    write_all(devices, [&](const prompt_list& some, std::span<const std::uint64_t> keys) {
-      return generate(model, some, options_, keys);
-    });
+    write_all(devices,
+              [&](const std::vector<token_row>& some, std::span<const std::uint64_t> keys) {
+                return generate(model, some, options_, keys);
+              });
   }
 
  private:
-  using completer =
-      std::function<std::vector<completion>(const prompt_list&, std::span<const std::uint64_t>)>;
+  using completer = std::function<std::vector<completion>(const std::vector<token_row>&,
+                                                          std::span<const std::uint64_t>)>;
 
   void plan(generation_workload work, const std::vector<plan_device>& devices) {
-    for (const auto& prompt : prompts_) work.prompts.push_back(std::ssize(prompt));
+    for (const token_row& prompt : prompts_) {
+      work.prompts.push_back(std::ssize(prompt.ids));
+      work.image_tokens = std::max(work.image_tokens, prompt.image_tokens());
+      for (const row_image& each : prompt.images)
+        work.largest_image = std::max(work.largest_image, each.place.tokens());
+    }
     const split_plan chosen =
         plan_split(generation_costs(weights_, model_, options_, work), devices,
                    examples::parse_split(asked_.split, devices.size(), weights_.config().blocks));
@@ -112,7 +120,7 @@ class generation {
                                            options_.batch / options_.samples, 1));
     std::size_t tokens = 0;
     for (std::size_t next = 0; next < prompts_.size();) {
-      prompt_list some;
+      std::vector<token_row> some;
       std::vector<std::uint64_t> keys;
       for (; next < prompts_.size() && some.size() < most; ++next) {
         some.push_back(prompts_[next]);
@@ -137,7 +145,8 @@ class generation {
   generation_options options_;
   std::optional<peft_adapter> adapter_;
   decoder_options model_;
-  prompt_list prompts_;
+  token_dataset rows_;
+  std::vector<token_row> prompts_;
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "../flag_names.hpp"
+#include "../open_rows.hpp"
 #include "../quantize_flag.hpp"
 #include "../split_flags.hpp"
 #include "advice.hpp"
@@ -20,14 +21,21 @@ namespace fs = std::filesystem;
 
 bool is_first_rank() { return read_launcher().rank == 0; }
 
-token_dataset open_data(const std::string& path, const settings& asked, std::int64_t vocabulary) {
+token_dataset open_data(const std::string& path, const settings& asked,
+                        const model_weights& weights, std::int64_t vocabulary) {
   const dataset_options options{vocabulary, asked.max_length};
-  token_dataset rows = path.empty() ? builtin::data(options) : token_dataset(path, options);
+  token_dataset rows =
+      path.empty() ? builtin::data(options) : examples::open_rows(path, weights, options);
   if (!is_first_rank()) return rows;
   std::int64_t counted = 0;
-  for (std::size_t i = 0; i < rows.size(); ++i) counted += rows[i].counted();
+  std::size_t images = 0;
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    counted += rows[i].counted();
+    images += rows[i].images.size();
+  }
   std::cout << (path.empty() ? "bundled text" : path) << ": " << rows.size() << " rows, "
-            << rows.tokens() << " tokens, of which " << counted << " count\n";
+            << rows.tokens() << " tokens, of which " << counted << " count"
+            << (images > 0 ? ", and " + std::to_string(images) + " images\n" : "\n");
   if (rows.cut_rows() > 0)
     std::cout << "--max-length " << asked.max_length << " cut " << rows.cut_tokens()
               << " tokens from " << rows.cut_rows() << " rows\n";
@@ -98,10 +106,10 @@ job::job(const settings& given, std::size_t devices)
   if (asked.resume) saved = saved_model_options(asked.out);
   open_adapter();
   const std::int64_t vocabulary = weights.vocabulary(model.adapter);
-  token_dataset data = open_data(rows, asked, vocabulary);
+  token_dataset data = open_data(rows, asked, weights, vocabulary);
   std::optional<token_dataset> evaluation;
   if (!asked.eval.empty() && !asked.eval_only)
-    evaluation = open_data(asked.eval, asked, vocabulary);
+    evaluation = open_data(asked.eval, asked, weights, vocabulary);
   choose_what_to_train();
   options = options_from(asked, model.full);
   options.memory_limits = examples::parse_limits(asked.max_memory, devices);
@@ -143,9 +151,13 @@ std::string job::with_advice(const std::string& error, dtype type, device_kind k
 lora_options job::new_adapter() const {
   lora_options lora{.rank = asked.lora_rank.value_or(16)};
   lora.alpha = asked.lora_alpha.value_or(2 * lora.rank);
-  lora.targets = asked.lora_targets;
-  if (lora.targets.empty() || lora.targets == std::vector<std::string>{"all-linear"})
-    lora.targets = weights.lora_targets();
+  if (!asked.lora_targets.empty()) {
+    const bool all = asked.lora_targets == std::vector<std::string>{"all-linear"};
+    lora.targets = all ? weights.lora_targets() : asked.lora_targets;
+    // As in peft, the usual seven reach into a tower. In their usual order they would be the
+    // default.
+    if (weights.config().images) std::ranges::sort(lora.targets);
+  }
   lora.modules_to_save = asked.modules_to_save;
   lora.ensure_weight_tying = asked.ensure_weight_tying;
   return lora;

@@ -27,7 +27,7 @@ void describe(CLI::App& app, finetune::settings& s) {
   add.section("Model and data");
   add.text("--model", s.model, "DIR", "A Hugging Face checkpoint folder, plain or quantized");
   add.text("--data", s.data, "FILE",
-           "JSON Lines with input_ids and optional unshifted labels (-100 is ignored)");
+           "JSON Lines with input_ids, and optional unshifted labels (-100 is ignored) and images");
   add.text("--eval", s.eval, "FILE", "Rows of the same kind, whose loss is measured at the end");
   add.number("--eval-every", s.eval_every, 0, "...and every N steps")->needs("--eval");
   add.number("--max-length", s.max_length, 2, "Cut longer rows, and report what was cut");
@@ -51,7 +51,7 @@ void describe(CLI::App& app, finetune::settings& s) {
   add.number("--lora-alpha", s.lora_alpha, 0, "Its scale times its rank (default: twice the rank)");
   add.number("--lora-dropout", s.lora_dropout, 0, "Dropout on the adapters' input (default 0)");
   list("--lora-targets", s.lora_targets,
-       "Modules to adapt, such as q_proj,v_proj (default: all-linear)");
+       "Modules to adapt, such as q_proj,v_proj, or all-linear (default: all but a tower's)");
   list("--modules-to-save", s.modules_to_save,
        "Also train these whole, to teach new tokens: embed_tokens,lm_head");
   app.add_flag("--ensure-weight-tying", s.ensure_weight_tying,

@@ -12,6 +12,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "../open_rows.hpp"
 #include "settings.hpp"
 
 namespace grpo {
@@ -73,7 +74,8 @@ void train(const settings& asked, const weights_type& weights) {
   if (!asked.adapter.empty()) start.emplace(asked.adapter);
   const decoder_options trained = weights.resolve(
       {.lora = start ? start->options() : lora_options{}, .adapter = start ? &*start : nullptr});
-  const token_dataset data(asked.data, {.vocabulary = weights.vocabulary(trained.adapter)});
+  const token_dataset data =
+      examples::open_rows(asked.data, weights, {.vocabulary = weights.vocabulary(trained.adapter)});
   const std::vector<float> advantages = advantages_of(data);
   if (clipping.beta != 0 && trained.lora && !trained.lora->modules_to_save.empty()) {
     throw usage_error(

@@ -1,6 +1,7 @@
 // GRPO from prompts, as the library's `grpo_job`.
 #include <berth/train/compute_type.hpp>
 
+#include "../open_rows.hpp"
 #include "../split_flags.hpp"
 #include "reward_command.hpp"
 #include "rewards.hpp"
@@ -56,7 +57,8 @@ int train_on_sampled(const settings& asked, const weights_type& weights,
   std::optional<peft_adapter> adapter;
   const decoder_options trained = what_to_train(asked, weights, adapter);
   const auto open = [&](const std::string& path) {
-    token_dataset rows(path, {.vocabulary = weights.vocabulary(weights.resolve(trained).adapter)});
+    token_dataset rows = examples::open_rows(
+        path, weights, {.vocabulary = weights.vocabulary(weights.resolve(trained).adapter)});
     // A missing answer is found now, not when its row comes up.
     for (std::size_t row = 0; row < rows.size() && !asked.reward.empty(); ++row)
       answer_of(rows, row);

@@ -31,6 +31,7 @@
 #include <berth/models/detail/impl/model_weights.hpp>
 #include <berth/models/detail/impl/save.hpp>
 #include <berth/models/detail/impl/token_batch.hpp>
+#include <berth/models/detail/impl/tower_run.hpp>
 #include <berth/nn/detail/impl/attention.hpp>
 #include <berth/nn/detail/impl/cache.hpp>
 #include <berth/nn/detail/impl/decoding.hpp>

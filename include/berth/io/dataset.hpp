@@ -3,6 +3,7 @@
 
 #include <berth/base/error.hpp>
 #include <berth/io/detail/json_name.hpp>
+#include <berth/io/image.hpp>
 
 #include <algorithm>
 #include <filesystem>
@@ -21,6 +22,7 @@ struct token_row {
   /// For a row that packs several documents: the index of each one's first token, from the second
   /// document on, rising. A token attends only to its own document.
   std::span<const std::int32_t> document_starts{};
+  std::span<const row_image> images{};  ///< in the order of their tokens
 
   /// The labels that count after the shift.
   std::int64_t counted() const {
@@ -29,6 +31,15 @@ struct token_row {
                               return label != ignored_label;
                             });
   }
+
+  std::int64_t image_tokens() const {
+    std::int64_t sum = 0;
+    for (const row_image& each : images) sum += each.place.tokens();
+    return sum;
+  }
+
+  /// The first `length` tokens, or fewer if that would cut through an image.
+  token_row cut_to(std::size_t length) const;
 };
 
 /// What a `token_dataset` accepts.
@@ -36,9 +47,13 @@ struct dataset_options {
   std::int64_t vocabulary =
       std::numeric_limits<std::int32_t>::max();  ///< ids and labels must be below it
   std::int64_t max_length = 0;                   ///< longer rows are cut; 0 for no limit
+  /// The model's `config().images`. With them, a row's `images` are files relative to the data
+  /// file, which `image_files` reads. Without them, that key is one of the extras.
+  std::optional<image_settings> images{};
+  const image_reader* image_files = nullptr;
 };
 
-/// Rows of token ids, at 8 bytes a token.
+/// Rows of token ids, at 8 bytes a token. Of an image it reads only the header.
 class token_dataset {
  public:
   explicit token_dataset(dataset_options options = {}) : options_(options) {
@@ -51,7 +66,8 @@ class token_dataset {
   /// row's `extras`. Throws a `file_error` that names the first bad line, or one past 64 MiB.
   explicit token_dataset(const std::filesystem::path& path, dataset_options options = {});
 
-  /// Copies a row. Throws if it is empty or has a value outside the vocabulary.
+  /// Copies a row. Throws if it is empty, has a value outside the vocabulary, or if its images do
+  /// not fit its tokens.
   void add(token_row row);
 
   std::size_t size() const { return ends_.size(); }
@@ -99,6 +115,7 @@ class token_dataset {
   std::vector<std::int32_t> ids_, labels_;
   std::vector<std::size_t> ends_;
   of_some_rows<std::vector<std::int32_t>> document_starts_;
+  of_some_rows<std::vector<row_image>> images_;
   of_some_rows<std::string> extras_;
   of_some_rows<std::size_t> lines_;  ///< of the first row, and of those that follow blank lines
   std::string path_;

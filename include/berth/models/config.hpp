@@ -3,6 +3,7 @@
 
 #include <berth/base/error.hpp>
 #include <berth/io/detail/json_name.hpp>
+#include <berth/io/image.hpp>
 
 #include <filesystem>
 #include <functional>
@@ -16,6 +17,8 @@ namespace berth {
 struct rope_settings {
   std::vector<float> frequencies{};  ///< [head size / 2]
   float scale = 1;                   ///< multiplies the turned q and k, as YaRN does
+  /// If positions have a time, a row and a column: how many of the frequencies each one takes.
+  std::vector<std::int64_t> sections{};
 };
 
 /// What `decoder` needs to know of a model. A family's `config` is this, or derives from it.
@@ -33,6 +36,7 @@ struct decoder_config {
   std::vector<std::optional<std::int64_t>> windows{};  ///< of each block; empty for none
   std::int64_t experts = 0;                            ///< in a block that has them
   double router_loss = 0;  ///< the weight that config.json gives their auxiliary loss
+  std::optional<image_settings> images{};  ///< of a family with a tower
 
   std::optional<std::int64_t> window_of(int block) const {
     return windows.empty() ? std::nullopt : windows.at(static_cast<std::size_t>(block));
@@ -47,6 +51,8 @@ struct rope_keys {
   double default_theta = 10000;
   /// The family's plain RoPE obeys `partial_rotary_factor` too, so any but 1 is refused.
   bool may_be_partial = false;
+  /// For a family whose positions have three axes: `mrope_section`, if that is absent.
+  std::vector<std::int64_t> default_sections{};
 };
 
 /// Reads the keys of a JSON object, which must outlive it. A bad value throws a `file_error` that
@@ -90,6 +96,10 @@ class config_reader {
   std::vector<std::optional<std::int64_t>> windows(std::int64_t blocks,
                                                    std::optional<std::int64_t> if_absent,
                                                    const std::function<bool(int)>& slides) const;
+
+  /// `settings` with the normalisation of the image processor that lies beside the file, if any:
+  /// that in processor_config.json, or else in preprocessor_config.json.
+  image_settings images(image_settings settings) const;
 
  private:
   const nlohmann::json& value(const char* key) const;

@@ -9,9 +9,10 @@ namespace berth {
 template <class T, class D>
 class decoder_stage;
 
-/// The embedding is on the first device, the blocks follow in the devices' order, and the head is
-/// on the last. A tied head is on the first: the hidden states travel back to it, and the weight
-/// never has a second copy. Each tensor is read straight to its own device. Copies share them.
+/// The embedding and any tower are on the first device, the blocks follow in the devices' order,
+/// and the head is on the last. A tied head is on the first: the hidden states travel back to it,
+/// and the weight never has a second copy. Each tensor is read straight to its own device. Copies
+/// share them.
 template <class Family, Floating T, Device First, Device... Rest>
 class decoder {
  public:
@@ -36,6 +37,11 @@ class decoder {
     return detail::access::make<T, First>(core_->embed(detail::access::of(ids).value));
   }
 
+  /// The same for a batch's ids, with the tower's features in place of its images' tokens.
+  tensor<T, First> embed(const token_batch<First>& batch) const {
+    return detail::access::make<T, First>(core_->embed(detail::erase_tokens(batch)));
+  }
+
   template <class X, class Fix = detail::advice<X, First>>
   void embed(const X&) const = delete;
 
@@ -49,7 +55,7 @@ class decoder {
   }
 
   /// The same, but the blocks start from what `embeddings` gives, which is [tokens, hidden], and
-  /// from the batch's `positions`. The batch's `ids` are not used.
+  /// from the batch's `positions`. The batch's `ids` and pixels are not used.
   template <detail::TokensOn<First> Batch, class Objective = next_token_loss>
   pipeline<Batch, tensor<float, First>> make_pipeline_from(
       const pipeline<Batch, tensor<T, First>>& embeddings, Objective objective = {}) const {

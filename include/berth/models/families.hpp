@@ -7,11 +7,12 @@
 #include <berth/models/families/llama.hpp>
 #include <berth/models/families/mistral.hpp>
 #include <berth/models/families/phi3.hpp>
+#include <berth/models/families/qwen2_5_vl.hpp>
 #include <berth/models/families/qwen3_moe.hpp>
 
 namespace berth {
 
 /// To add your own, use `one_of<any_family, yours>`.
-using any_family = one_of<llama_family, mistral, gemma2, gemma3, phi3, qwen3_moe>;
+using any_family = one_of<llama_family, mistral, gemma2, gemma3, phi3, qwen3_moe, qwen2_5_vl>;
 
 }  // namespace berth

@@ -15,6 +15,15 @@ template <class Family, class T, class... D>
 std::vector<completion> generate(const decoder<Family, T, D...>& model, const prompt_list& prompts,
                                  const generation_options& options = {},
                                  std::span<const std::uint64_t> keys = {}) {
+  return detail::generate_with(*detail::access::of(model), detail::rows_of(prompts), options, keys);
+}
+
+/// The same for rows, which may have images. Their labels are not used.
+template <class Family, class T, class... D>
+std::vector<completion> generate(const decoder<Family, T, D...>& model,
+                                 const std::same_as<std::vector<token_row>> auto& prompts,
+                                 const generation_options& options = {},
+                                 std::span<const std::uint64_t> keys = {}) {
   return detail::generate_with(*detail::access::of(model), prompts, options, keys);
 }
 
@@ -26,7 +35,9 @@ struct generation_workload {
   dtype type = dtype::f32;
   device_kind kind = device_kind::cpu;
   std::size_t devices = 1;
-  std::vector<std::int64_t> prompts{};  ///< the lengths of all that will be given
+  std::vector<std::int64_t> prompts{};        ///< the lengths of all that will be given
+  std::int64_t image_tokens = 0;              ///< the most that a prompt has
+  std::int64_t largest_image = image_tokens;  ///< its tokens
 };
 
 /// The costs of `generate`, for `plan_split`. As with `decoder_costs`, the bytes are an upper

@@ -1,4 +1,4 @@
-// What a family's `make_block` gets its layers from.
+// What a family's `make_block` and `make_tower` get their layers from.
 #pragma once
 
 #include <berth/models/model_weights.hpp>
@@ -40,8 +40,10 @@ class layer_loader {
         source_(owned_.get()),
         prefix_(std::move(prefix)) {}
 
-  /// The tensor `name`. In a model with random weights, each element is `initial`.
-  tensor<T, D> values(const std::string& name, const shape& extents, float initial = 0) {
+  /// The tensor `name`. In a model with random weights, each element is `initial`, or without that,
+  /// noise.
+  tensor<T, D> values(const std::string& name, const shape& extents,
+                      std::optional<float> initial = 0.0F) {
     return detail::access::make<T, D>(
         source_->tensor(prefix_ + name, {.extents = extents, .initial = initial}).plain);
   }

@@ -26,20 +26,22 @@ class model_weights {
   /// Every tensor of the model, by the name that transformers gives it.
   std::map<std::string, shape> tensor_shapes() const;
 
-  /// The last parts of the names of the layers that can have an adapter, such as "q_proj".
+  /// The last parts of the names of the layers that can have an adapter, such as "q_proj". Those of
+  /// any tower are among them.
   const std::vector<std::string>& lora_targets() const { return lora_targets_; }
 
   /// How many layers have experts.
   std::int64_t expert_layers() const { return std::ssize(*expert_modules_) / 2; }
 
   /// The options with `lora` as the model will have it: that of any adapter, and with this family's
-  /// targets for the default ones. Throws for options that do not fit the model.
+  /// targets for the default ones, which leave a tower alone. Throws for options that do not fit
+  /// the model.
   decoder_options resolve(decoder_options options) const;
 
   bool contains(const std::string& name) const;
   const shape& shape_of(const std::string& name) const;
 
-  /// The tensor's name in `source()`, which may lack "model.", or store only a tied head.
+  /// The tensor's name in `source()`, which may spell it otherwise, or store only a tied head.
   std::string stored_name(const std::string& name) const;
 
   bool is_quantized(const std::string& name) const;
@@ -84,6 +86,9 @@ class model_weights {
 
   void describe(const detail::family_list& families, const std::filesystem::path& path);
   void check_source() const;
+  void resolve_targets(std::vector<std::string>& targets, const peft_adapter* adapter) const;
+  [[noreturn]] void refuse_target(const std::string& target) const;
+  void check_adapted_layers(const lora_options& lora, const peft_adapter& adapter) const;
   void check_saved_modules(const lora_options& lora, const peft_adapter* adapter) const;
   void check_adapted_experts(const lora_options& lora, const peft_adapter* adapter) const;
   const detail::tensor_spec& spec_of(const std::string& name) const;
@@ -93,7 +98,7 @@ class model_weights {
   std::shared_ptr<const nlohmann::json> json_;
   std::shared_ptr<const detail::configured_family> family_;
   std::shared_ptr<const detail::tensor_specs> specs_;
-  std::vector<std::string> lora_targets_;
+  std::vector<std::string> lora_targets_, default_targets_;
   std::shared_ptr<const std::map<std::string, shape>> expert_modules_;
   std::optional<checkpoint> source_;
   std::shared_ptr<const peft_adapter> own_adapter_;

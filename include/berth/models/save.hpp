@@ -28,7 +28,10 @@ inline constexpr std::array companion_files{"generation_config.json",
                                             "vocab.json",
                                             "merges.txt",
                                             "chat_template.jinja",
-                                            "chat_template.json"};
+                                            "chat_template.json",
+                                            "preprocessor_config.json",
+                                            "video_preprocessor_config.json",
+                                            "processor_config.json"};
 
 /// Writes a fully trained model into an existing folder, in the type it computes in, with the
 /// tokenizer of the checkpoint that it started from. Waits.

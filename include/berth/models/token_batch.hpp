@@ -20,10 +20,12 @@ struct token_batch {
       (tensor<float, D>, loss_scale),           ///< optional, for f16
       (std::vector<std::int64_t>, lengths),
       (std::int64_t, counted));  ///< the targets that are not ignored
+
+  std::vector<detail::packed_image> images{};  ///< on the host, until a tower takes them
 };
 
 /// Copies the rows to `D`. With a seed for each row, adapters drop out, and a row's masks are the
-/// same whatever it is packed with. Does not wait.
+/// same whatever it is packed with. Loads the rows' images. Does not wait for the device.
 template <Device D>
 token_batch<D> pack_rows(std::span<const token_row> rows,
                          std::span<const std::uint64_t> dropout_seeds = {}) {
@@ -36,7 +38,8 @@ token_batch<D> pack_rows(std::span<const token_row> rows,
       {},
       {},
       host.lengths,
-      host.counted};
+      host.counted,
+      host.images};
 }
 
 /// Deals rows into `parts` groups of nearly equal tokens, as positions in `rows`. Groups may be

@@ -16,6 +16,16 @@ tensor<float, D> rotary_table(const tensor<I, D>& positions, const tensor<float,
       detail::rotary_array(access::of(positions).value, access::of(frequencies).value));
 }
 
+/// The same for `positions` [axes, tokens], such as rows and columns. `sections` cuts the
+/// frequencies into a run for each axis. The result is [tokens, d].
+template <Index I, Device D>
+tensor<float, D> rotary_table(const tensor<I, D>& positions, const tensor<float, D>& frequencies,
+                              const std::vector<std::int64_t>& sections) {
+  using detail::access;
+  return access::make<float, D>(detail::sectioned_rotary_array(
+      access::of(positions).value, access::of(frequencies).value, sections));
+}
+
 /// Turns element i of each head of `x` [..., tokens, heads, d] with element i + d / 2.
 template <Floating T, Device D>
 tensor<T, D> rope(const tensor<T, D>& x, const tensor<float, D>& table) {
@@ -25,6 +35,8 @@ tensor<T, D> rope(const tensor<T, D>& x, const tensor<float, D>& table) {
 
 template <class... A, class Fix = detail::advice<A...>>
 void rotary_table(const A&...) = delete;
+template <class P, class F, class Fix = detail::advice<P, F>>
+void rotary_table(const P&, const F&, const std::vector<std::int64_t>&) = delete;
 template <class... A, class Fix = detail::advice<A...>>
 void rope(const A&...) = delete;
 

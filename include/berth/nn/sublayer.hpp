@@ -20,7 +20,7 @@ struct sequence_context {
 };
 
 /// x + output_norm(output(attention(rope(q), rope(k), v))), where q, k and v come from norm(x).
-/// Attention is causal within each row. The norms after the first are optional.
+/// Attention stays within each row. The norms after the first are optional.
 template <class T, class D>
 struct attention_sublayer {
   rms_norm<T, D> norm;
@@ -35,6 +35,7 @@ struct attention_sublayer {
   std::optional<std::int64_t> window{};
   std::optional<float> scale{};
   float softcap = 0;
+  bool causal = true;
 
   /// [tokens, hidden] to the same.
   tensor<T, D> operator()(const tensor<T, D>& x, const sequence_context<D>& context) const {
@@ -45,7 +46,7 @@ struct attention_sublayer {
         {.q_norm = detail::erase_norm(query_norm, norm_offset),
          .k_norm = detail::erase_norm(key_norm, norm_offset),
          .rotary = access::of(own_table ? context.window_rotary : context.rotary).value,
-         .options = {.causal = true,
+         .options = {.causal = causal,
                      .window = window,
                      .scale = scale,
                      .softcap = softcap,

@@ -4,6 +4,7 @@
 #include <berth/parallel/detail/erased.hpp>
 #include <berth/tensor/binding.hpp>
 
+#include <optional>
 #include <variant>
 
 namespace berth {
@@ -44,6 +45,7 @@ struct model_cost {
   std::size_t boundary = 0;    ///< the bytes that one stage hands to the next
   std::size_t side_bytes = 0;  ///< a micro-batch's side tensors, on each device for a whole step
   std::size_t micro_batches = 1;
+  std::optional<part_cost> tower{};  ///< on the first device, before the embedding
 };
 
 /// A device, and the bytes that a plan may use on it.
@@ -67,6 +69,7 @@ struct planned_device : plan_device {
   bool embedding = false, head = false;
   std::int64_t first_block = 0, blocks = 0;
   part_cost cost{};  ///< with the activations of all micro-batches in flight
+  bool tower = false;
 
   std::size_t shortfall() const { return cost.bytes() - std::min(cost.bytes(), limit); }
 };

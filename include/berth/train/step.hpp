@@ -1,6 +1,7 @@
 // One step of training, over all devices and ranks.
 #pragma once
 
+#include <berth/models/detail/any_tokens.hpp>
 #include <berth/parallel/pipeline.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/train/detail/stepper.hpp>
@@ -24,7 +25,7 @@ class training_step {
                          std::vector<Batch> micro_batches) {
     return erased_.take([&](const detail::array& scale, const pipeline_options& options) {
       for (Batch& batch : micro_batches)
-        detail::own_tokens(batch).loss_scale = detail::access::make<float, D>(scale);
+        detail::tokens_in(batch).loss_scale = detail::access::make<float, D>(scale);
       return detail::access::of(model.train(micro_batches, options)).value;
     });
   }
@@ -58,7 +59,7 @@ class averaged {
   template <class T, class D, class Head, class Batch>
   tensor<float, D> operator()(const tensor<T, D>& hidden, const Head& head,
                               const Batch& batch) const {
-    const auto& tokens = detail::own_tokens(batch);
+    const auto& tokens = detail::tokens_in(batch);
     tensor<float, D> loss = objective_(hidden, head, batch);
     if (tokens.n_items.has_value()) loss = loss / maximum(tokens.n_items, 1);
     if (!tokens.loss_scale.has_value()) return loss;

@@ -88,8 +88,8 @@ struct backend {
   /// is kept until the process ends, and the device must last as long.
   std::unique_ptr<attention_library> (*open_attention)(device&) = nullptr;
   /// Takes the place of every path of attention, for one forward and backward pass. Optional.
-  std::shared_ptr<attention_kernel> (*own_attention)(const attention_arrays&,
-                                                     const attention_rule&) = nullptr;
+  std::shared_ptr<attention_kernel> (*own_attention)(const attention_arrays&, const attention_rule&,
+                                                     i64 longest_row) = nullptr;
 
   rank_transport transport{};
 };

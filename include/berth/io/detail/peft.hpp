@@ -20,6 +20,12 @@ std::string peft_key(std::string_view module, char matrix);
 /// needs one for each of `modules_to_save`, and under `ensure_weight_tying` for the head too.
 std::string peft_key(std::string_view tensor);
 
+/// In a model with a tower, transformers has "model.language_model." and "model.visual." in memory,
+/// and so have peft's files. The hub's checkpoints, and adapters from before transformers 4.52,
+/// have "model." and "visual.". These two give a name in either spelling.
+std::string hub_name(const std::string& name);
+std::string memory_name(const std::string& name);
+
 /// peft adapts all experts of a layer as two modules, NAME.gate_up_proj and NAME.down_proj, where
 /// NAME ends in "experts". This gives NAME for those, and nothing for any other module.
 std::string experts_of(const std::string& module);

@@ -3,6 +3,7 @@
 
 #include <berth/base/detail/text.hpp>
 #include <berth/io/detail/json.hpp>
+#include <berth/io/image.hpp>
 
 #include <cmath>
 #include <optional>
@@ -43,10 +44,15 @@ class row_fields {
     require<file_error>(left_.is_object(), where_, ": this is not a JSON object");
   }
 
+  nlohmann::json take_value(const char* key) {
+    nlohmann::json value = std::move(left_[key]);
+    left_.erase(key);
+    return value;
+  }
+
   /// Nothing if the key is absent or null.
   std::optional<list> take(const char* key, bool takes_truth = false) {
-    const nlohmann::json items = std::move(left_[key]);
-    left_.erase(key);
+    const nlohmann::json items = take_value(key);
     if (items.is_null()) return std::nullopt;
     require<file_error>(items.is_array(), where_, ": ", key, " is not a list");
     list values;
@@ -104,20 +110,24 @@ class row_fields {
   nlohmann::json left_;
 };
 
-struct parsed_row {
+struct parsed_row {  // NOLINT(bugprone-exception-escape): as nlohmann::json itself
   std::vector<std::int32_t> ids, labels, document_starts;
+  nlohmann::json images;  ///< null unless the model takes images
   std::string extras;
 };
 
 /// Applies a row's masks as TRL's collator does. `where` starts an error's message.
-inline parsed_row parse_row(const std::string& line, const std::string& where,
-                            std::int32_t ignored) {
+inline parsed_row parse_row(const std::string& line, const std::string& where, std::int32_t ignored,
+                            const std::optional<image_settings>& model) {
   row_fields fields(line, where);
   const auto ids = fields.take("input_ids");
   require<file_error>(ids.has_value(), where, ": input_ids is missing; tokenize the text first");
   const std::size_t tokens = ids->size();
   auto labels = fields.take_for_tokens("labels", tokens);
-  if (labels.empty()) labels = *ids;
+  if (labels.empty()) {
+    labels = *ids;
+    if (model) std::ranges::replace(labels, model->token, ignored);  // no text foretells an image
+  }
   for (const char* key : {"completion_mask", "assistant_masks"}) {
     const auto counts = fields.take_mask(key, tokens);
     for (std::size_t i = 0; i < counts.size(); ++i) {
@@ -127,7 +137,14 @@ inline parsed_row parse_row(const std::string& line, const std::string& where,
   const auto attended = fields.take_mask("attention_mask", tokens);
   const auto positions = fields.take_positions(tokens);
 
-  parsed_row row{{}, {}, {}, fields.rest()};
+  parsed_row row;
+  if (model) {
+    for (const char* key : {"video", "videos"})
+      require<file_error>(inactive(fields.take_value(key)), where, ": the row has ", key,
+                          ", but berth takes no video");
+    row.images = fields.take_value("images");
+  }
+  row.extras = fields.rest();
   i64 previous = 0;
   for (std::size_t i = 0; i < tokens; ++i) {
     if (!attended.empty() && attended[i] == 0) continue;

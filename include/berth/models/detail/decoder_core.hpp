@@ -2,33 +2,11 @@
 // `decoder` only vouches for which device that is.
 #pragma once
 
+#include <berth/models/detail/tower_run.hpp>
 #include <berth/models/model_weights.hpp>
-#include <berth/models/token_batch.hpp>
 #include <berth/parallel/pipeline.hpp>
 
 namespace berth::detail {
-
-using any_tokens = token_batch<stand_in>;
-
-template <class Batch>
-const auto& tokens_in(const Batch& batch) {
-  if constexpr (requires { batch.tokens; })
-    return batch.tokens;
-  else
-    return batch;
-}
-
-template <class D>
-[[gnu::noinline]] any_tokens erase_tokens(const token_batch<D>& batch) {
-  return {retagged<stand_in>(batch.ids),
-          retagged<stand_in>(batch.targets),
-          retagged<stand_in>(batch.positions),
-          retagged<stand_in>(batch.dropout_keys),
-          retagged<stand_in>(batch.n_items),
-          retagged<stand_in>(batch.loss_scale),
-          batch.lengths,
-          batch.counted};
-}
 
 /// An `any_tokens` on `place`.
 erased_value tokens_on(device& place, any_tokens batch);
@@ -64,6 +42,7 @@ struct block_run : std::enable_shared_from_this<block_run> {
   struct rope_table {
     tensor<float, stand_in> frequencies;
     float scale = 1;
+    std::vector<i64> sections{};
   };
   rope_table rope, window_rope;  ///< the second is optional
 };
@@ -76,6 +55,8 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
                                                   const std::vector<device*>& places);
 
   variable embed(const array& ids) const;
+  /// With the features of its images.
+  variable embed(const any_tokens& batch) const;
   variable final_norm(const variable& x) const;
 
   // Each gives `earlier` with more stages. `sites` has an entry for each device.
@@ -89,6 +70,7 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
 
   std::shared_ptr<const configured_family> family;
   std::vector<std::shared_ptr<const block_run>> runs;
+  std::optional<tower_run> tower;  ///< on the first device
   weight_data head;
   bool tied = false;  ///< the head is on the first device, not on the last
   parameter_list parameters;

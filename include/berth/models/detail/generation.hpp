@@ -16,7 +16,14 @@ inline i64 prompts_a_group(const generation_options& options) {
 
 void check_generation(const generation_options& options);
 
-std::vector<completion> generate_with(const decoder_core& model, const prompt_list& prompts,
+inline std::vector<token_row> rows_of(const prompt_list& prompts) {
+  std::vector<token_row> rows;
+  rows.reserve(prompts.size());
+  for (const auto& ids : prompts) rows.push_back({ids, ids});
+  return rows;
+}
+
+std::vector<completion> generate_with(const decoder_core& model, std::span<const token_row> prompts,
                                       const generation_options& options, std::span<const u64> keys);
 
 }  // namespace berth::detail

@@ -31,9 +31,12 @@ class generation_estimate : part_sizes {
   }
 
   /// A token's time is that of reading the weights.
-  model_cost model() const {
+  model_cost model(i64 image_tokens, i64 largest_image) const {
     model_cost out{.embedding = embedding(), .head = head(), .tied = ends_.tied};
     out.each_device = {.weights = small_tensors(), .cache = beside_the_cache()};
+    if (config_.images)
+      out.tower = tower(smaller(tokens_, image_tokens * std::ssize(group_.prompts)), largest_image);
+    if (image_tokens > 0) out.each_device.scratch = size(4 * tokens_ * (6 + config_.head_size));
     for (i64 index = 0; index < config_.blocks; ++index) out.blocks.push_back(block(index));
     return out;
   }
@@ -54,7 +57,7 @@ class generation_estimate : part_sizes {
   part_cost block(i64 index) const {
     planning_device place(kind_, all_.prompts[0]);
     part_cost out;
-    const auto run = load_block(place, index, out);
+    const auto run = load<block_run>(place, out, index, index + 1);
     out.time = static_cast<double>(out.weights);
     const standing_in scope(place);
     const decoding fast;
@@ -91,6 +94,21 @@ class generation_estimate : part_sizes {
     std::iota(kept.begin(), kept.end(), 0);
     own[0].keep(kept);
     out.scratch = std::max(out.scratch, scratch_of(ones(std::ssize(kept)), own));
+    return out;
+  }
+
+  /// It reads the images of a pass over prompts, and costs the later tokens no time.
+  part_cost tower(i64 tokens, i64 largest) const {
+    planning_device place(kind_, {});
+    part_cost out;
+    const auto run = load<tower_run>(place, out);
+    if (tokens == 0) return out;
+    const decoding fast;
+    const scoped_value adapted(adapters_on(), true);
+    const any_tokens batch = images_on(place, tokens, largest);
+    for (int pass = 0; pass < 2; ++pass) (*run)(batch);  // the first finds the longest row
+    out.scratch = std::max({out.scratch, place.memory().peak - out.weights,
+                            elements(5 * tokens_ * config_.hidden) + size(4 * tokens_)});
     return out;
   }
 

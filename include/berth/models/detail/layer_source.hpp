@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/models/config.hpp>
+#include <berth/models/image_context.hpp>
 #include <berth/models/options.hpp>
 #include <berth/nn/experts.hpp>
 #include <berth/nn/parameters.hpp>
@@ -24,6 +25,15 @@ u64 seed_for(u64 seed, std::string_view name);
 std::string listed(const std::vector<std::string>& words);
 
 inline std::string block_prefix(i64 block) { return text("model.layers.", block, "."); }
+
+inline constexpr const char* tower_prefix = "visual.";
+
+inline bool in_tower(const std::string& name) { return hub_name(name).starts_with(tower_prefix); }
+
+/// What peft calls a tensor or a module of this model.
+inline std::string adapter_name(const decoder_config& config, const std::string& name) {
+  return config.images ? memory_name(name) : name;
+}
 
 enum class tensor_role : std::uint8_t {
   plain,       ///< never quantized on a device
@@ -52,10 +62,12 @@ class layer_source {
   using reader = std::function<weight_data(const std::string& name, const tensor_spec&)>;
 
   /// `options` are resolved. `read` gives tensors of `type` on `place`.
-  layer_source(device& place, dtype type, float norm_epsilon, decoder_options options, reader read)
+  layer_source(device& place, dtype type, const decoder_config& config, decoder_options options,
+               reader read)
       : place_(&place),
         type_(type),
-        norm_epsilon_(norm_epsilon),
+        norm_epsilon_(config.norm_epsilon),
+        has_tower_(config.images.has_value()),
         options_(std::move(options)),
         read_(std::move(read)) {}
 
@@ -85,6 +97,7 @@ class layer_source {
   device* place_;
   dtype type_;
   float norm_epsilon_;
+  bool has_tower_;
   decoder_options options_;
   reader read_;
 };
@@ -94,6 +107,8 @@ void join_group(layer_group& group);
 
 /// A block with its types erased.
 using block_function = std::function<variable(const variable&, const sequence_context<stand_in>&)>;
+
+using tower_function = std::function<variable(const variable&, const image_context<stand_in>&)>;
 
 /// A family, with one model's configuration.
 class configured_family {
@@ -106,14 +121,22 @@ class configured_family {
     return make_typed_block(source, static_cast<int>(index));
   }
 
+  /// Only if the configuration has `images`.
+  tower_function make_tower(layer_source& source) const {
+    const standing_in scope(source.place());
+    return make_typed_tower(source);
+  }
+
  private:
   virtual block_function make_typed_block(layer_source& source, int index) const = 0;
+  virtual tower_function make_typed_tower(layer_source& source) const = 0;
 };
 
 /// The family of one `model_type`.
 struct family_entry {
   const char* model_type;
   std::shared_ptr<const configured_family> (*configure)(const config_reader&);
+  bool has_tower;
 };
 
 using family_list = std::vector<family_entry>;
@@ -126,10 +149,11 @@ std::shared_ptr<const configured_family> configure(const family_list& families,
 struct tensor_listing {
   tensor_specs specs;
   std::vector<std::string> lora_targets;
+  std::vector<std::string> default_targets;  ///< which leave a tower alone
   std::map<std::string, shape> expert_modules;
 };
 
-/// Makes every block on a device without memory, and notes what it asks for.
+/// Makes every block and any tower on a device without memory, and notes what it asks for.
 tensor_listing list_tensors(const configured_family& family);
 
 std::map<std::string, shape> shapes_in(const tensor_specs& specs);
@@ -142,7 +166,7 @@ inline std::string module_of(const std::string& weight) {
 /// Whether `modules_to_save` names the module of this weight.
 inline bool trains_whole(const lora_options& options, const std::string& weight) {
   return std::ranges::any_of(options.modules_to_save, [&](const std::string& module) {
-    return lora_options::matches(module, module_of(weight));
+    return lora_options::matches(hub_name(module), module_of(weight));
   });
 }
 

@@ -5,10 +5,16 @@
 
 namespace berth::detail {
 
+struct packed_image {
+  image_place place;  ///< in the batch
+  std::shared_ptr<const image> pixels;
+};
+
 struct packed_rows {
   std::vector<std::int32_t> ids, targets, positions;
   std::vector<i64> keys, lengths;
   i64 counted = 0;
+  std::vector<packed_image> images;
 
   packed_rows(std::span<const token_row> rows, std::span<const u64> seeds);
 };

@@ -55,20 +55,37 @@ class part_sizes {
     return {{}, packed};
   }
 
-  /// Makes a block on an empty dry device. `cost` gets its weights, and the scratch of loading
-  /// them.
-  std::shared_ptr<block_run> load_block(device& place, i64 index, part_cost& cost) const {
+  /// Makes a block or the tower on an empty dry device. `cost` gets its weights, and the scratch of
+  /// loading them.
+  template <class Part, class... Which>
+  std::shared_ptr<Part> load(device& place, part_cost& cost, Which... which) const {
     std::size_t loading = 0;
     const auto read = [&](const std::string& name, const tensor_spec& spec) {
       if (weights_.is_quantized(name)) loading = std::max(loading, loading_scratch(spec.extents));
       return stand_in_for(place, name, spec.extents);
     };
-    auto run = std::make_shared<block_run>(
-        layer_source(place, type_, config_.norm_epsilon, options_, read), *access::of(weights_),
-        index, index + 1, options_.recompute);
+    auto run = std::make_shared<Part>(layer_source(place, type_, config_, options_, read),
+                                      *access::of(weights_), which..., options_.recompute);
     cost.weights = place.memory().in_use;
     cost.scratch = place.memory().peak - cost.weights + loading;
     return run;
+  }
+
+  /// A batch of images with so many tokens in all, each as square as its tokens allow. They have no
+  /// bytes, which a dry device does not read.
+  any_tokens images_on(device& place, i64 tokens, i64 largest) const {
+    any_tokens batch{};
+    access::raw(batch.dropout_keys) = allocate(place, dtype::i64, {tokens});
+    const i64 side = config_.images.value().side;
+    for (i64 first = 0; first < tokens; first += largest) {
+      const i64 count = smaller(largest, tokens - first);
+      auto rows = static_cast<i64>(std::sqrt(count));
+      while (count % rows != 0) --rows;
+      batch.images.push_back(
+          {{first, rows, count / rows},
+           std::make_shared<image>(image{{rows * side, count / rows * side}, {}})});
+    }
+    return batch;
   }
 
   part_cost plain(i64 count, bool learns) const {

@@ -11,21 +11,26 @@ namespace berth::detail {
 
 class planning_device final : public dry_device {
  public:
-  planning_device(device_kind kind, i64 longest_row)
+  /// Without a `longest_row`, the rows are as they come, and the longest so far counts for memory.
+  planning_device(device_kind kind, std::optional<i64> longest_row)
       : dry_device(kind),
-        longest_(larger<i64>(longest_row, 1)),
+        longest_(larger<i64>(longest_row.value_or(1), 1)),
+        learns_longest_(!longest_row),
         has_library_(backend_of(kind).open_attention != nullptr) {
-    own_record.own_attention = [](const attention_arrays& data,
-                                  const attention_rule& rule) -> std::shared_ptr<attention_kernel> {
-      return std::make_shared<worst_attention>(static_cast<planning_device&>(data.q.place()), rule);
+    own_record.own_attention = [](const attention_arrays& data, const attention_rule& rule,
+                                  i64 longest) -> std::shared_ptr<attention_kernel> {
+      auto& place = static_cast<planning_device&>(data.q.place());
+      if (!place.learns_longest_) longest = place.longest_;
+      place.longest_ = larger(place.longest_, longest);
+      return std::make_shared<worst_attention>(place, rule, longest);
     };
   }
 
  private:
   class worst_attention final : public attention_kernel {
    public:
-    worst_attention(planning_device& place, const attention_rule& rule)
-        : place_(&place), rule_(rule) {}
+    worst_attention(planning_device& place, const attention_rule& rule, i64 longest)
+        : place_(&place), rule_(rule), length_(longest) {}
 
     void forward(const attention_arrays& data) override {
       kept_ = take(data.q.extents[0] * i64{sizeof(row_span)} +
@@ -46,7 +51,7 @@ class planning_device final : public dry_device {
     void count(const attention_arrays& data, int products) const {
       take(larger(blocked_attention::most_scratch(data, place_->longest_),
                   fused(data) ? fused_attention::most_scratch(data) : 0));
-      const auto length = static_cast<double>(place_->longest_);
+      const auto length = static_cast<double>(length_);
       const double window =
           rule_.window > 0 ? std::min(static_cast<double>(rule_.window), length) : length;
       const double seen = (rule_.causal ? 1 : 2) * window * (1 - window / length / 2);
@@ -55,11 +60,12 @@ class planning_device final : public dry_device {
 
     planning_device* place_;
     attention_rule rule_;
+    i64 length_;  ///< of the rows, for the time
     array kept_;
   };
 
   i64 longest_;
-  bool has_library_;
+  bool learns_longest_, has_library_;
 };
 
 }  // namespace berth::detail

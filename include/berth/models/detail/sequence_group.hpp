@@ -38,15 +38,19 @@ class sequence_group {
  public:
   /// `results` has the samples of each prompt, and `keys` one for each prompt.
   sequence_group(const decoder_core& model, const generation_options& options,
-                 std::span<const std::vector<std::int32_t>> prompts, std::span<const u64> keys,
+                 std::span<const token_row> prompts, std::span<const u64> keys,
                  std::span<completion> results)
       : model_(&model), options_(&options), prompts_(prompts), head_place_(&model.head.place()) {
     cache_plan plan{{}, options.samples, larger<i64>(options.new_tokens - 1, 0)};
     for (std::size_t i = 0; i < prompts.size(); ++i) {
-      plan.prompts.push_back(std::ssize(prompts[i]));
+      plan.prompts.push_back(std::ssize(prompts[i].ids));
+      i64 position = plan.prompts[i];
+      if (!model.family->config().rope.sections.empty()) {
+        for (const row_image& each : prompts[i].images) position -= positions_saved_by(each.place);
+      }
       for (i64 sample = 0; sample < options.samples; ++sample) {
         const u64 key = random_bits(random_bits(options.seed, keys[i]), static_cast<u64>(sample));
-        live_.push_back({&results[live_.size()], plan.prompts[i], key});
+        live_.push_back({&results[live_.size()], position, key});
       }
     }
     for (const auto& run : model.runs) {
@@ -70,7 +74,7 @@ class sequence_group {
     // A token is chosen after reading the one before it.
     for (i64 token = first; token < end; ++token) {
       for (const sequence& each : live_)
-        positions.push_back(static_cast<std::int32_t>(each.prompt + token - 1));
+        positions.push_back(static_cast<std::int32_t>(each.position + token - 1));
     }
     keys_ = upload(*head_place_, dtype::i64, {keys.size()}, keys.data());
     ids_ = upload(*model_->runs[0]->place, dtype::i32, {ids.size()}, ids.data());
@@ -142,17 +146,15 @@ class sequence_group {
  private:
   struct sequence {
     completion* result;
-    i64 prompt;  ///< its length
+    i64 position;  ///< of its first new token
     u64 key;
   };
 
   static sequence_context<stand_in> context_at(const block_run& run,
                                                const std::vector<std::int32_t>& positions,
-                                               std::vector<i64> lengths) {
-    any_tokens batch{};
+                                               any_tokens batch) {
     access::raw(batch.positions) =
         upload(*run.place, dtype::i32, {positions.size()}, positions.data());
-    batch.lengths = std::move(lengths);
     return run.context_for(batch);
   }
 
@@ -166,35 +168,40 @@ class sequence_group {
     array ends;  // the state of each prompt's last token
     for (std::size_t next = 0; next < prompts_.size();) {
       const auto start = static_cast<i64>(next);
-      std::vector<std::int32_t> ids, positions, last_tokens;
-      std::vector<i64> lengths;
+      std::vector<token_row> rows;
+      std::vector<std::int32_t> last_tokens;
+      i64 tokens = 0;
       do {
-        const auto& prompt = prompts_[next++];
-        ids.insert(ids.end(), prompt.begin(), prompt.end());
-        positions.resize(ids.size());
-        std::iota(positions.end() - std::ssize(prompt), positions.end(), 0);
-        last_tokens.push_back(static_cast<std::int32_t>(ids.size() - 1));
-        lengths.push_back(std::ssize(prompt));
-      } while (next < prompts_.size() && std::ssize(ids) + std::ssize(prompts_[next]) <=
-                                             first.tuning().decoding.prompt_tokens);
+        const token_row& prompt = prompts_[next++];
+        rows.push_back({prompt.ids, prompt.ids, {}, prompt.images});
+        tokens += std::ssize(prompt.ids);
+        last_tokens.push_back(static_cast<std::int32_t>(tokens - 1));
+      } while (next < prompts_.size() &&
+               tokens + std::ssize(prompts_[next].ids) <= first.tuning().decoding.prompt_tokens);
 
-      variable x = model_->embed(upload(first, dtype::i32, {ids.size()}, ids.data()));
+      const packed_rows host(rows, {});
+      any_tokens batch{};
+      access::raw(batch.ids) = upload(first, dtype::i32, {tokens}, host.ids.data());
+      batch.lengths = host.lengths;
+      batch.images = host.images;
+      variable x = model_->embed(batch);
+      batch.ids = {};
       for (std::size_t d = 0; d < caches_.size(); ++d) {
         const block_run& run = *model_->runs[d];
         x = moved_to(*run.place, x.value);
-        x = through_caches(run, std::move(x), context_at(run, positions, lengths), caches_[d]);
+        x = through_caches(run, std::move(x), context_at(run, host.positions, batch), caches_[d]);
       }
       device& last = x.value.place();
       if (!ends) ends = allocate(last, x.value.type, {std::ssize(prompts_), x.value.extents[1]});
-      const array rows = upload(last, dtype::i32, {last_tokens.size()}, last_tokens.data());
-      assign(sliced(ends, 0, start, std::ssize(lengths)), embed_variable(x, rows, -1).value);
+      const array index = upload(last, dtype::i32, {last_tokens.size()}, last_tokens.data());
+      assign(sliced(ends, 0, start, std::ssize(rows)), embed_variable(x, index, -1).value);
     }
     hidden_ = moved_to(*head_place_, ends);
   }
 
   const decoder_core* model_;
   const generation_options* options_;
-  std::span<const std::vector<std::int32_t>> prompts_;
+  std::span<const token_row> prompts_;
   device* head_place_;
   std::vector<sequence> live_;
   std::vector<cache_list> caches_;  ///< of each device

@@ -11,12 +11,19 @@ struct one_of;
 
 namespace detail {
 
-template <class T, class Block>
-block_function erase_block(Block block) {
-  return [block = std::move(block)](const variable& x, const sequence_context<stand_in>& context) {
-    return access::take<T, stand_in>(block(access::make<T, stand_in>(x), context));
+/// A block, or a tower.
+template <class T, class Part>
+auto erase_part(Part part) {
+  return [part = std::move(part)](const variable& x, const auto& context) {
+    return access::take<T, stand_in>(part(access::make<T, stand_in>(x), context));
   };
 }
+
+template <class Family>
+concept HasTower =
+    requires(const typename Family::config& config, layer_loader<float, stand_in>& load) {
+      Family::make_tower(config, load);
+    };
 
 template <class Family>
 class typed_family final : public configured_family {
@@ -31,14 +38,28 @@ class typed_family final : public configured_family {
 
  private:
   block_function make_typed_block(layer_source& source, int index) const override {
-    if (source.type() == dtype::bf16) return make<bf16>(source, index);
-    return source.type() == dtype::f16 ? make<f16>(source, index) : make<float>(source, index);
+    return with_loader<block_function>(source, block_prefix(index), [&](auto& load) {
+      return Family::make_block(config_, load, index);
+    });
   }
 
-  template <class T>
-  block_function make(layer_source& source, int index) const {
-    auto load = access::typed<layer_loader<T, stand_in>>(&source, block_prefix(index));
-    return erase_block<T>(Family::make_block(config_, load, index));
+  tower_function make_typed_tower(layer_source& source) const override {
+    if constexpr (HasTower<Family>) {
+      return with_loader<tower_function>(
+          source, tower_prefix, [&](auto& load) { return Family::make_tower(config_, load); });
+    } else {
+      return {};
+    }
+  }
+
+  template <class Erased, class Make>
+  static Erased with_loader(layer_source& source, const std::string& prefix, const Make& make) {
+    const auto in = [&]<class T>(T) -> Erased {
+      auto load = access::typed<layer_loader<T, stand_in>>(&source, prefix);
+      return erase_part<T>(make(load));
+    };
+    if (source.type() == dtype::bf16) return in(bf16{});
+    return source.type() == dtype::f16 ? in(f16{}) : in(float{});
   }
 
   typename Family::config config_;
@@ -48,7 +69,7 @@ template <class Family>
 struct family_entries {
   static void add_to(family_list& list) {
     for (const char* type : Family::model_types)
-      list.push_back({type, &typed_family<Family>::configure});
+      list.push_back({type, &typed_family<Family>::configure, HasTower<Family>});
   }
 };
 

@@ -68,11 +68,11 @@ class attention_pass {
                  attention_engine* engine) {
     if (data.q.elements() == 0) return;
     const profiler_range range("attention");
+    const token_counts longest = longest_of(rows);
     if (const auto make_own = data.q.place().backend().own_attention) {
-      own_ = make_own(data, rule);
+      own_ = make_own(data, rule, longest.queries);
       return;
     }
-    const token_counts longest = longest_of(rows);
     if (rule.window >= larger(longest.queries, longest.keys)) rule.window = 0;  // it hides nothing
     if (engine != nullptr) fused_ = engine->prepare(data, rows, rule);
     if (!fused_) blocked_.emplace(data.q.place(), rows, rule);

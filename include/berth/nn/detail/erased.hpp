@@ -64,6 +64,9 @@ variable linear_variable(const variable& input, const linear_data& data, const a
 
 array rotary_array(const array& given, const array& frequencies);
 
+array sectioned_rotary_array(const array& positions, const array& frequencies,
+                             const std::vector<i64>& sections);
+
 variable rope_variable(const variable& x, const array& given);
 
 // sample.hpp

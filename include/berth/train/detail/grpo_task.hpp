@@ -93,7 +93,7 @@ class grpo_task {
 
   std::vector<completion> completions_of(const prompt_list& prompts,
                                          std::span<const u64> keys) const try {
-    return generate_with(model_, prompts, options_.generation, keys);
+    return generate_with(model_, rows_of(prompts), options_.generation, keys);
   } catch (const not_finite&) {
     throw not_finite("the logits are not finite; " + job_.remedy());
   }

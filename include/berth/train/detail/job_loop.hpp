@@ -26,6 +26,7 @@ class job_loop {
         done_(job.first_step),
         total_(job.schedule.total_steps) {
     if (job.resumed) step_.restore(*job.resumed);
+    std::ranges::copy_if(parameters, std::back_inserter(tower_), in_tower, &parameter::name);
   }
 
   int run() try {
@@ -86,8 +87,9 @@ class job_loop {
     guarded([&] {
       step_.optimizer().set_learning_rate(rate);
       work = next_work();
+      if (task_.expect && done_ + 1 < total_) task_.expect(job_.batches.after(done_ + 1));
       const step_routers routers(job_, work.routed);
-      result = step_.take(work.passes, &trace_);
+      result = step_.take(work.passes, &trace_, work.has_images ? parameter_list{} : tower_);
       trace_.settle();
       accept(result);
       routing = routers.figures(*task_.home);
@@ -232,6 +234,7 @@ class job_loop {
   const job_task& task_;
   rank_group ranks_;
   stepper step_;
+  parameter_list tower_;
   job_saves saves_;
   trace trace_;
   std::optional<step_log> log_;

@@ -1,6 +1,7 @@
 // A job's pipeline with its batch and its device erased.
 #pragma once
 
+#include <berth/models/detail/any_tokens.hpp>
 #include <berth/parallel/pipeline.hpp>
 #include <berth/train/detail/job_task.hpp>
 
@@ -31,13 +32,13 @@ template <class Batch, class D, class Prepare = nothing_to_prepare>
             std::vector<Batch> batches(request.micro_batches.size());
             for (std::size_t i = 0; i < batches.size(); ++i) {
               const batch_rows& rows = request.micro_batches[i];
-              own_tokens(batches[i]) = pack_rows<D>(rows.rows, rows.dropout_seeds);
+              tokens_in(batches[i]) = pack_rows<D>(rows.rows, rows.dropout_seeds);
             }
             prepare(batches, request.micro_batches);
             const auto divisor = full<i64, D>({}, request.divisor);
             for (Batch& batch : batches) {
-              own_tokens(batch).n_items = divisor;
-              own_tokens(batch).loss_scale = access::make<float, D>(request.loss_scale);
+              tokens_in(batch).n_items = divisor;
+              tokens_in(batch).loss_scale = access::make<float, D>(request.loss_scale);
             }
             if (request.training != nullptr)
               return access::of(model.train(batches, *request.training)).value;

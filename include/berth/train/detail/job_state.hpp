@@ -1,6 +1,7 @@
 // A job's inputs and outputs, opened and checked before any weight is loaded.
 #pragma once
 
+#include <berth/io/detail/row_images.hpp>
 #include <berth/io/same_file.hpp>
 #include <berth/models/save.hpp>
 #include <berth/train/detail/notes.hpp>
@@ -20,6 +21,8 @@ struct job_state {
         batches(data, options.batch) {
     if (model.adapter != nullptr) model.adapter = &adapter.emplace(*model.adapter);
     check_settings();
+    check_images(data);
+    if (evaluation) check_images(*evaluation);
     check_paths();
     choose_schedule();
     if (const token_dataset* measured = options.only_evaluate ? &data : evaluated()) {
@@ -136,6 +139,15 @@ struct job_state {
             "training_job: only_evaluate measures the job's data, and saves nothing");
     require(options.only_evaluate || model.lora || model.full,
             "training_job: the model has nothing to train; give it lora, an adapter, or full");
+  }
+
+  /// The rows may have been opened without the model's settings for images.
+  void check_images(const token_dataset& rows) const {
+    for (std::size_t i = 0; i < rows.size(); ++i) {
+      const auto problem =
+          problem_with_images(rows[i].ids, rows[i].images, weights.config().images);
+      if (!problem.empty()) fail(rows.origin(i), ": ", problem, "; see dataset_options::images");
+    }
   }
 
   /// No output may be one of the inputs, or another output.

@@ -19,6 +19,7 @@ struct step_work {
   i64 tokens = 0, counted = 0;  ///< those that measure its speed, and those that it learns from
   double reward = 0;
   i64 routed = tokens;  ///< all that its training passes take
+  bool has_images = false;
 };
 
 struct job_task {
@@ -27,6 +28,7 @@ struct job_task {
   std::function<double()> evaluate;  ///< waits
   std::string examples;              ///< the words after a step's number of them
   bool rewarded = false;             ///< its measure is the mean reward, instead of the loss
+  std::function<void(const batch_rows& rows)> expect{};  ///< optional: the step after this one
 
   std::string measure() const { return rewarded ? "reward" : "loss"; }
 };

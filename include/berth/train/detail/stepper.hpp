@@ -9,15 +9,6 @@
 
 namespace berth::detail {
 
-/// The batch's `token_batch`, as constant as the batch is.
-template <class Batch>
-auto& own_tokens(Batch& batch) {
-  if constexpr (requires { batch.tokens; })
-    return batch.tokens;
-  else
-    return batch;
-}
-
 class stepper {
  public:
   /// Runs this rank's passes, and returns the sum of its losses. The scale may be absent.
@@ -27,10 +18,14 @@ class stepper {
   stepper(device& home, const parameter_list& parameters, const step_options& options,
           bool shard = false);
 
-  step_result take(const passes& run, trace* record = nullptr) { return step(run, record, true); }
+  /// The `idle` parameters have had no use on any rank, and are not stepped. Summing over ranks
+  /// alone would give them zeros, and so a step that a single rank does not take.
+  step_result take(const passes& run, trace* record = nullptr, const parameter_list& idle = {}) {
+    return step(run, record, true, idle);
+  }
 
   /// What the next step would measure. Only the gradients change.
-  step_result rehearse(const passes& run) { return step(run, nullptr, false); }
+  step_result rehearse(const passes& run) { return step(run, nullptr, false, {}); }
 
   adamw& optimizer() { return optimizer_; }
 
@@ -52,7 +47,7 @@ class stepper {
   void restore(const training_state& state);
 
  private:
-  step_result step(const passes& run, trace* record, bool update);
+  step_result step(const passes& run, trace* record, bool update, const parameter_list& idle);
 
   /// The first rank's number for an entry of the state, or -1 for no more.
   i64 wanted(i64 entry) const;

@@ -42,20 +42,22 @@ class workload_search {
   }
 
  private:
-  std::size_t length_of(const token_row& row) {
-    const std::size_t kept = std::min(row.ids.size(), max_length_);
-    most_.longest = std::max(most_.longest, static_cast<i64>(kept));
-    return kept;
+  token_row met(const token_row& whole) {
+    const token_row row = whole.cut_to(max_length_);
+    most_.longest = std::max(most_.longest, std::ssize(row.ids));
+    for (const row_image& each : row.images)
+      most_.largest_image = std::max(most_.largest_image, each.place.tokens());
+    return row;
   }
 
   void meet(batch_rows step) {
-    for (token_row& row : step.rows) {
-      const std::size_t kept = length_of(row);
-      row = {row.ids.first(kept), row.labels.first(kept)};
-    }
+    for (token_row& row : step.rows) row = met(row);
     for (const batch_rows& part : step.share(parts_)) {
       most_.tokens = std::max(most_.tokens, part.tokens());
       most_.counted = std::max(most_.counted, part.counted());
+      i64 image_tokens = 0;
+      for (const token_row& row : part.rows) image_tokens += row.image_tokens();
+      most_.image_tokens = std::max(most_.image_tokens, image_tokens);
     }
   }
 
@@ -65,12 +67,13 @@ class workload_search {
     const batch_options& batch = job_.options.batch;
     std::vector<std::size_t> lengths(static_cast<std::size_t>(job_.batches.examples()));
     for (std::size_t i = 0; i < job_.data.size(); ++i)
-      lengths[i / static_cast<std::size_t>(batch.rows_an_example)] += length_of(job_.data[i]);
+      lengths[i / static_cast<std::size_t>(batch.rows_an_example)] += met(job_.data[i]).ids.size();
     std::ranges::sort(lengths, std::greater<>());
     lengths.resize(std::min(static_cast<std::size_t>(batch.size), lengths.size()));
     const std::size_t sum = std::accumulate(lengths.begin(), lengths.end(), std::size_t{0});
     most_.tokens = most_.counted = static_cast<i64>(
         lengths.size() <= parts_ ? lengths[0] : (sum - lengths[0]) / parts_ + lengths[0]);
+    if (most_.largest_image > 0) most_.image_tokens = most_.tokens;
   }
 
   job_state& job_;

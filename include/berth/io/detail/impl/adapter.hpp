@@ -31,6 +31,19 @@ BERTH_OUT_OF_LINE std::string peft_key(std::string_view tensor) {
   return text(peft_prefix, tensor);
 }
 
+inline constexpr std::string_view language_prefix = "model.language_model.";
+
+BERTH_OUT_OF_LINE std::string hub_name(const std::string& name) {
+  if (name.starts_with(language_prefix)) return "model." + name.substr(language_prefix.size());
+  return name.starts_with("model.visual.") ? name.substr(name.find('.') + 1) : name;
+}
+
+BERTH_OUT_OF_LINE std::string memory_name(const std::string& name) {
+  const std::string own = hub_name(name);
+  if (own.starts_with("model.")) return text(language_prefix, own.substr(own.find('.') + 1));
+  return own.starts_with("visual.") ? "model." + own : own;
+}
+
 BERTH_OUT_OF_LINE std::string experts_of(const std::string& module) {
   for (const char* ending : {".experts.gate_up_proj", ".experts.down_proj"}) {
     if (module.ends_with(ending)) return module.substr(0, module.rfind('.'));
@@ -116,7 +129,7 @@ BERTH_OUT_OF_LINE peft_adapter::peft_adapter(const std::filesystem::path& folder
   // PEFT passes over the names of modules that a model lacks, such as "score".
   std::erase_if(options_.modules_to_save, [&](const std::string& module) {
     const bool stored = std::any_of(saved_.begin(), saved_.end(), [&](const auto& entry) {
-      return ("." + entry.first).find("." + module + ".") != std::string::npos;
+      return ("." + entry.first).find("." + detail::hub_name(module) + ".") != std::string::npos;
     });
     const bool in_every_model = lora_options::matches(module, "model.embed_tokens") ||
                                 lora_options::matches(module, "lm_head");
@@ -187,7 +200,8 @@ BERTH_OUT_OF_LINE void peft_adapter::sort_key(const std::string& key) {
   if (has(".original_module.") || has(".modules_to_save.")) return;
   constexpr std::string_view wrapped = ".base_layer";
   if (const auto at = name.find(wrapped); at != std::string::npos) name.erase(at, wrapped.size());
-  require_of(file_.path(), saved_.emplace(name, key).second, printable(name), " is stored twice");
+  require_of(file_.path(), saved_.emplace(hub_name(name), key).second, printable(name),
+             " is stored twice");
 }
 
 BERTH_OUT_OF_LINE void peft_adapter::name_experts() {
@@ -214,6 +228,8 @@ BERTH_OUT_OF_LINE void peft_adapter::name_experts() {
 BERTH_OUT_OF_LINE std::string peft_adapter::matrix_key(const std::string& module,
                                                        char matrix) const {
   std::string plain = detail::peft_key(module, matrix);
+  if (std::string older = detail::peft_key(detail::hub_name(module), matrix); file_.contains(older))
+    return older;
   if (file_.contains(plain) || std::ranges::count(modules_, module) == 0) return plain;
   return detail::peft_key(detail::stored_module(module, modules_), matrix);
 }

@@ -5,6 +5,7 @@
 #include <berth/io/dataset.hpp>
 #include <berth/io/detail/lines.hpp>
 #include <berth/io/detail/row.hpp>
+#include <berth/io/detail/row_images.hpp>
 
 #include <numeric>
 
@@ -28,6 +29,17 @@ const std::pair<std::size_t, T>* entry_up_to(const std::vector<std::pair<std::si
 
 }  // namespace detail
 
+BERTH_OUT_OF_LINE token_row token_row::cut_to(std::size_t length) const {
+  auto kept = static_cast<std::int64_t>(std::min(length, ids.size()));
+  const auto lost =
+      std::ranges::find_if(images, [&](const row_image& each) { return each.place.end() > kept; });
+  if (lost != images.end()) kept = std::min(kept, lost->place.first_token);
+  return {{ids.begin(), ids.begin() + kept},
+          {labels.begin(), labels.begin() + kept},
+          {document_starts.begin(), std::ranges::lower_bound(document_starts, kept)},
+          {images.begin(), lost}};
+}
+
 BERTH_OUT_OF_LINE token_dataset::token_dataset(const std::filesystem::path& path,
                                                dataset_options options)
     : token_dataset(options) {
@@ -38,8 +50,12 @@ BERTH_OUT_OF_LINE token_dataset::token_dataset(const std::filesystem::path& path
   for (std::string line; lines.next(line);) {
     if (trimmed(line).empty()) continue;
     const std::string where = lines.where();
-    parsed_row parsed = parse_row(line, where, ignored_label);
-    const token_row row{parsed.ids, parsed.labels, parsed.document_starts};
+    parsed_row parsed = parse_row(line, where, ignored_label, options.images);
+    std::vector<row_image> images;
+    if (options.images)
+      images = image_finder(path, *options.images, options.image_files)
+                   .find(parsed.images, parsed.ids, where);
+    const token_row row{parsed.ids, parsed.labels, parsed.document_starts, images};
     const std::string problem = problem_with(row);
     require<file_error>(problem.empty(), where, ": ", problem);
     if (lines_.empty() || lines.number() != last_line + 1)
@@ -64,6 +80,8 @@ BERTH_OUT_OF_LINE token_row token_dataset::operator[](std::size_t row) const {
                 {labels_.data() + first, ends_[row] - first}};
   const auto* starts = detail::entry_up_to(document_starts_, row);
   if (starts != nullptr && starts->first == row) out.document_starts = starts->second;
+  const auto* images = detail::entry_up_to(images_, row);
+  if (images != nullptr && images->first == row) out.images = images->second;
   return out;
 }
 
@@ -107,18 +125,16 @@ BERTH_OUT_OF_LINE void token_dataset::add(token_row row) {
 }
 
 BERTH_OUT_OF_LINE void token_dataset::add_checked(token_row row) {
-  const std::size_t kept =
-      options_.max_length == 0
-          ? row.ids.size()
-          : std::min(row.ids.size(), static_cast<std::size_t>(options_.max_length));
-  cut_rows_ += kept < row.ids.size() ? 1 : 0;
-  cut_tokens_ += static_cast<std::int64_t>(row.ids.size() - kept);
-  const auto cut_off = std::lower_bound(row.document_starts.begin(), row.document_starts.end(),
-                                        static_cast<std::int64_t>(kept));
-  if (cut_off != row.document_starts.begin())
-    document_starts_.emplace_back(size(), std::vector(row.document_starts.begin(), cut_off));
-  ids_.insert(ids_.end(), row.ids.data(), row.ids.data() + kept);
-  labels_.insert(labels_.end(), row.labels.data(), row.labels.data() + kept);
+  const token_row kept =
+      options_.max_length == 0 ? row : row.cut_to(static_cast<std::size_t>(options_.max_length));
+  cut_rows_ += kept.ids.size() < row.ids.size() ? 1 : 0;
+  cut_tokens_ += std::ssize(row.ids) - std::ssize(kept.ids);
+  if (const auto starts = kept.document_starts; !starts.empty())
+    document_starts_.emplace_back(size(), std::vector(starts.begin(), starts.end()));
+  if (!kept.images.empty())
+    images_.emplace_back(size(), std::vector(kept.images.begin(), kept.images.end()));
+  ids_.insert(ids_.end(), kept.ids.begin(), kept.ids.end());
+  labels_.insert(labels_.end(), kept.labels.begin(), kept.labels.end());
   ends_.push_back(ids_.size());
 }
 
@@ -133,6 +149,13 @@ BERTH_OUT_OF_LINE std::uint64_t token_dataset::fingerprint() const {
     for (const std::int32_t start : starts)
       hash = detail::scramble(hash + (row << 32 | static_cast<std::uint32_t>(start)));
   }
+  for (const auto& [row, images] : images_) {
+    for (const row_image& each : images) {
+      hash = detail::scramble(hash + (row << 32 | static_cast<std::uint32_t>(each.place.rows)));
+      for (const char letter : each.name)
+        hash = detail::scramble(hash + static_cast<unsigned char>(letter));
+    }
+  }
   return hash;
 }
 
@@ -141,10 +164,19 @@ BERTH_OUT_OF_LINE std::string token_dataset::problem_with(token_row row) const {
   if (row.ids.empty()) return "the row has no tokens";
   if (row.labels.size() != row.ids.size())
     return text("there are ", row.ids.size(), " input_ids, but ", row.labels.size(), " labels");
+  if (std::string problem = detail::problem_with_images(row.ids, row.images, options_.images);
+      !problem.empty())
+    return problem;
+  if (options_.max_length > 0 &&
+      row.cut_to(static_cast<std::size_t>(options_.max_length)).ids.empty())
+    return text("the row starts with an image that is longer than the limit of ",
+                options_.max_length, " tokens");
   std::int32_t previous = 0;
   for (const std::int32_t start : row.document_starts) {
     if (start <= std::exchange(previous, start) || start >= std::ssize(row.ids))
       return text("the document start ", start, " is out of order or outside the row");
+    if (row.cut_to(static_cast<std::size_t>(start)).ids.size() < static_cast<std::size_t>(start))
+      return text("a document starts at ", start, ", which is inside an image");
   }
   const auto outside = [&](std::int32_t value) {
     return value < 0 || value >= options_.vocabulary;

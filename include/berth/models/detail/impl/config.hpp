@@ -5,6 +5,8 @@
 #include <berth/models/config.hpp>
 #include <berth/models/detail/rope_scaling.hpp>
 
+#include <numeric>
+
 namespace berth {
 
 BERTH_OUT_OF_LINE const nlohmann::json& config_reader::value(const char* key) const {
@@ -130,7 +132,17 @@ BERTH_OUT_OF_LINE rope_settings config_reader::rope(std::int64_t head_size,
     if (scaled) merged.update(value(source));
   }
   const config_reader own(merged, path_);
-  const std::string kind = own.text("rope_type", own.text("type", "default"));
+  std::string kind = own.text("rope_type", own.text("type", "default"));
+  std::vector<std::int64_t> sections = keys.default_sections;
+  if (!sections.empty()) {
+    if (kind == "mrope") kind = "default";
+    if (own.has("mrope_section")) sections = own.counts("mrope_section");
+    own.check(sections.size() == 3 && std::ranges::min(sections) >= 0 &&
+                  std::accumulate(sections.begin(), sections.end(), 0.0) * 2 ==
+                      static_cast<double>(head_size),
+              "mrope_section", detail::text(", not three numbers that add up to ", head_size / 2));
+    own.refuse_if(own.active("mrope_interleaved"), "mrope_interleaved");
+  }
   refuse_if(own.has("short_factor") || own.has("full_attention") ||
                 (kind != "default" && kind != "linear" && kind != "llama3" && kind != "yarn"),
             source);
@@ -171,7 +183,7 @@ BERTH_OUT_OF_LINE rope_settings config_reader::rope(std::int64_t head_size,
                                                    yarn.temperature(own.positive("mscale_all_dim"))
                                              : yarn.temperature(1));
   }
-  rope_settings out{.scale = static_cast<float>(scale)};
+  rope_settings out{.scale = static_cast<float>(scale), .sections = std::move(sections)};
   for (const double frequency : frequencies)
     out.frequencies.push_back(static_cast<float>(frequency));
   return out;
@@ -195,6 +207,38 @@ BERTH_OUT_OF_LINE std::vector<std::optional<std::int64_t>> config_reader::window
     check(all[i] || types.is_null(), "sliding_window", "");
   }
   return all;
+}
+
+BERTH_OUT_OF_LINE image_settings config_reader::images(image_settings settings) const {
+  using namespace detail;
+  if (!path_.has_parent_path()) return settings;  // the configuration is no file
+  const auto contents_of = [](const std::filesystem::path& path) {
+    return exists(symlink_status(path)) ? read_json_file(path) : nlohmann::json();
+  };
+  std::filesystem::path path = path_.parent_path() / "processor_config.json";
+  const nlohmann::json outer = contents_of(path);
+  nlohmann::json contents = member(outer, "image_processor");
+  if (contents.is_null()) contents = contents_of(path.replace_filename("preprocessor_config.json"));
+  const config_reader file(contents, path);
+  const auto read = [&](const char* key, std::array<float, 3>& channels, bool positive) {
+    const nlohmann::json& given = file.value(key);
+    for (std::size_t c = 0; c < 3 && !given.is_null(); ++c) {
+      const nlohmann::json& own = given.is_array() && given.size() == 3 ? given[c] : given;
+      file.check(own.is_number() && (!positive || own > 0), key,
+                 positive ? ", not three positive numbers" : ", not three numbers");
+      channels[c] = own.get<float>();
+    }
+  };
+  read("image_mean", settings.mean, false);
+  read("image_std", settings.deviation, true);
+  const bool normalizes = file.flag("do_normalize", true);
+  const auto stretch = static_cast<float>(
+      255 * (file.flag("do_rescale", true) ? file.positive("rescale_factor", 1.0 / 255) : 1));
+  for (std::size_t c = 0; c < 3; ++c) {
+    settings.mean[c] = (normalizes ? settings.mean[c] : 0) / stretch;
+    settings.deviation[c] = (normalizes ? settings.deviation[c] : 1) / stretch;
+  }
+  return settings;
 }
 
 }  // namespace berth

@@ -28,6 +28,9 @@ class decoder_estimate : part_sizes {
     out.each_device = {.weights = small_tensors(),
                        .activations = floats(rotary_width()),
                        .scratch = 2 * out.boundary};
+    if (config_.images) out.tower = tower();
+    // The three axes of the positions, and one axis's part of the table.
+    if (work_.image_tokens > 0) out.each_device.scratch += floats(6 + config_.head_size);
     for (i64 index = 0; index < config_.blocks; ++index) out.blocks.push_back(block(index));
     return out;
   }
@@ -39,24 +42,67 @@ class decoder_estimate : part_sizes {
 
   part_cost block(i64 index) const {
     planning_device place(work_.kind, work_.longest);
-    const auto in_use = [&] { return place.memory().in_use; };
     part_cost out;
-    const auto run = load_block(place, index, out);
-    for (const parameter& each : run->parameters)
-      out += trained(each.shape().elements(), access::of(each).value.type);
-
+    const auto run = load<block_run>(place, out, index, index + 1);
     const sequence_context<stand_in> context = run->context_for(tokens_on(place));
     const router_watch routers(1);
+    measure(out, place, run->parameters, work_.tokens, [&] {
+      variable x = make_leaf(states_on(place, work_.tokens));
+      const std::shared_ptr<node> input = x.origin;
+      return ends{input, (*run)(std::move(x), context).origin};
+    });
+    return out;
+  }
+
+  part_cost tower() const {
+    planning_device place(work_.kind, {});
+    part_cost out;
+    const auto run = load<tower_run>(place, out);
+    const any_tokens batch = images_on(place, work_.image_tokens, work_.largest_image);
+    measure(out, place, run->parameters, work_.image_tokens,
+            [&] { return ends{nullptr, batch.images.empty() ? nullptr : (*run)(batch).origin}; });
+    if (batch.images.empty()) return out;
+    // The features and the text, both together, and the result; or the gradient of both in float.
+    out.activations += floats(1);
+    out.scratch = std::max(out.scratch, states(4 * config_.hidden) + floats(2 * config_.hidden));
+    return out;
+  }
+
+  /// Of a part's graph. A frozen tower has none.
+  struct ends {
+    std::shared_ptr<node> input, result;
+  };
+
+  /// `forward` runs a part whose result has so many rows.
+  void measure(part_cost& out, planning_device& place, const parameter_list& parameters, i64 rows,
+               const std::function<ends()>& forward) const {
+    for (const parameter& each : parameters)
+      out += trained(each.shape().elements(), access::of(each).value.type);
+    const recording_scope on(true);
+    const scoped_value adapted(adapters_on(), true);
+    const auto in_use = [&] { return place.memory().in_use; };
+    // Returns the bytes that are in use between forward and backward, without the result.
+    const auto pass = [&] {
+      const ends graph = forward();
+      const std::size_t kept = in_use();
+      const array gradient =
+          states_on(place, rows);  // held, since a part cannot count on reusing it
+      if (graph.result) propagate(graph.result, gradient, graph.input.get());
+      return kept;
+    };
     const std::size_t without_gradients = in_use();
-    pass(*run, context, place);  // the gradients stay for the rest of the step
+    pass();  // the gradients stay for the rest of the step
     const std::size_t idle = in_use();
     out.gradients = std::max(out.gradients, idle - without_gradients);
     place.reset_peak();
     place.multiply_adds = 0;
-    out.activations = pass(*run, context, place) - idle;
+    out.activations = pass() - idle;
     out.scratch = std::max(out.scratch, place.memory().peak - idle - out.activations);
     out.time = place.multiply_adds;
-    return out;
+  }
+
+  array states_on(device& place, i64 rows) const {
+    return allocate(place, work_.type, {rows, config_.hidden});
   }
 
   any_tokens tokens_on(device& place) const {
@@ -65,22 +111,6 @@ class decoder_estimate : part_sizes {
     access::raw(batch.dropout_keys) = allocate(place, dtype::i64, {work_.tokens});
     batch.lengths = {work_.tokens};
     return batch;
-  }
-
-  /// Runs forward and backward, and returns the bytes that are in use in between, without the
-  /// result.
-  std::size_t pass(const block_run& run, const sequence_context<stand_in>& context,
-                   device& place) const {
-    const recording_scope on(true);
-    const scoped_value adapted(adapters_on(), true);
-    const auto states = [&] { return allocate(place, work_.type, {work_.tokens, config_.hidden}); };
-    variable x = make_leaf(states());
-    const std::shared_ptr<node> input = x.origin;
-    const std::shared_ptr<node> result = run(std::move(x), context).origin;
-    const std::size_t kept = place.memory().in_use;
-    const array gradient = states();  // held here, since a block cannot count on reusing it
-    propagate(result, gradient, input.get());
-    return kept;
   }
 
   part_cost embedding() const {
@@ -131,6 +161,10 @@ BERTH_OUT_OF_LINE model_cost decoder_costs(const model_weights& weights,
                       work.longest <= work.tokens,
                   "decoder_costs: a micro-batch of ", work.tokens, " tokens cannot have ",
                   work.counted, " that count and a row of ", work.longest);
+  detail::require(work.image_tokens <= work.tokens && work.largest_image <= work.image_tokens &&
+                      work.largest_image >= (work.image_tokens == 0 ? 0 : 1),
+                  "decoder_costs: a micro-batch of ", work.tokens, " tokens cannot have ",
+                  work.image_tokens, " of images, and ", work.largest_image, " of the largest");
   detail::require(work.optimizer_shards >= 1, "decoder_costs: optimizer_shards must be at least 1");
   return detail::decoder_estimate(weights, weights.resolve(options), work).model();
 }

@@ -31,7 +31,8 @@ BERTH_OUT_OF_LINE block_run::block_run(layer_source source, const configured_fam
   cost = source.cost;
   const standing_in scope(source.place());
   const auto table = [](const rope_settings& settings) {
-    return rope_table{from_vector<float, stand_in>(settings.frequencies), settings.scale};
+    return rope_table{from_vector<float, stand_in>(settings.frequencies), settings.scale,
+                      settings.sections};
   };
   rope = table(family.config().rope);
   if (const auto& own = family.config().window_rope) window_rope = table(*own);
@@ -40,7 +41,9 @@ BERTH_OUT_OF_LINE block_run::block_run(layer_source source, const configured_fam
 BERTH_OUT_OF_LINE sequence_context<stand_in> block_run::context_for(const any_tokens& batch) const {
   const auto table = [&](const rope_table& from) {
     if (!from.frequencies.has_value()) return tensor<float, stand_in>{};
-    auto made = rotary_table(batch.positions, from.frequencies);
+    auto made = batch.images.empty() || from.sections.empty()
+                    ? rotary_table(batch.positions, from.frequencies)
+                    : rotary_table(three_axis_positions(batch), from.frequencies, from.sections);
     const array& values = access::of(made).value;
     if (from.scale != 1) map_into(values, formula::multiply, values, from.scale);
     return made;
@@ -114,9 +117,13 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
   core->tied = ends.tied;
   core->adapts_ends_ = resolved.lora && (ends.trains_embedding || ends.trains_head);
 
+  if (config.images) {
+    core->tower.emplace(source_on(places.front()), *core->family, options.recompute);
+    core->parameters = core->tower->parameters;
+  }
   layer_source start = source_on(places.front());
   core->table_ = load_end(start, embedding_name, ends.trains_embedding).plain;
-  core->parameters = start.parameters;
+  append(core->parameters, start.parameters);
   i64 first = 0;
   for (std::size_t i = 0; i < places.size(); first += counts[i++]) {
     core->runs.push_back(std::make_shared<block_run>(source_on(places[i]), *core->family, first,
@@ -143,6 +150,19 @@ BERTH_OUT_OF_LINE variable decoder_core::embed(const array& ids) const {
                 [scale](const array& gradient, gradient_sink& inputs) {
                   inputs.add(0, map(formula::multiply, gradient, scale));
                 });
+}
+
+BERTH_OUT_OF_LINE variable decoder_core::embed(const any_tokens& batch) const {
+  const array& ids = access::of(batch.ids).value;
+  if (batch.images.empty()) {
+    // If only the tower learns, the loss must still depend on something.
+    const bool only_tower =
+        tower && !parameters.empty() && tower->parameters.size() == parameters.size();
+    return only_tower && recording() ? make_leaf(embed(ids).value) : embed(ids);
+  }
+  require(tower.has_value(), "decoder: the batch has images, but the model has no tower");
+  const variable features = tower.value()(batch);
+  return with_images(embed(ids), features, batch.images);
 }
 
 BERTH_OUT_OF_LINE variable decoder_core::final_norm(const variable& x) const {
@@ -172,9 +192,9 @@ inline stage_list with_step(const stage_list& earlier, const stage_site& site, d
 
 BERTH_OUT_OF_LINE stage_list decoder_core::with_embedding(const stage_list& earlier,
                                                           std::span<const stage_site> sites) const {
-  return with_step(earlier, sites.front(), 0,
+  return with_step(earlier, sites.front(), tower ? tower->cost : 0,
                    [core = shared_from_this()](const variable&, const any_tokens& batch) {
-                     return core->embed(access::of(batch.ids).value);
+                     return core->embed(batch);
                    });
 }
 

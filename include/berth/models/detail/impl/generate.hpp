@@ -2,8 +2,9 @@
 #pragma once
 
 #include <berth/detail/backend/range.hpp>
-#include <berth/io/detail/json.hpp>
+#include <berth/io/detail/row_images.hpp>
 #include <berth/models/detail/generation_estimate.hpp>
+#include <berth/models/detail/text_config.hpp>
 #include <berth/models/generate.hpp>
 
 namespace berth {
@@ -39,13 +40,18 @@ inline void finish_groups(std::vector<sequence_group>& groups, const generation_
   }
 }
 
-inline void check_prompts(const prompt_list& prompts, i64 vocabulary) {
+inline void check_prompts(std::span<const token_row> prompts, const decoder_core& model) {
+  const i64 vocabulary = model.head.extents()[0];
   for (std::size_t i = 0; i < prompts.size(); ++i) {
-    require(!prompts[i].empty(), "generate: prompt ", i, " has no tokens");
-    for (const std::int32_t id : prompts[i]) {
+    const token_row& row = prompts[i];
+    require(!row.ids.empty(), "generate: prompt ", i, " has no tokens");
+    require(row.document_starts.empty(), "generate: prompt ", i, " packs several documents");
+    for (const std::int32_t id : row.ids) {
       require(id >= 0 && id < vocabulary, "generate: the token id ", id, " of prompt ", i,
               " is outside the vocabulary of ", vocabulary);
     }
+    const auto problem = problem_with_images(row.ids, row.images, model.family->config().images);
+    require(problem.empty(), "generate: prompt ", i, ": ", problem);
   }
 }
 
@@ -61,11 +67,11 @@ BERTH_OUT_OF_LINE void check_generation(const generation_options& options) {
 }
 
 BERTH_OUT_OF_LINE std::vector<completion> generate_with(const decoder_core& model,
-                                                        const prompt_list& prompts,
+                                                        std::span<const token_row> prompts,
                                                         const generation_options& options,
                                                         std::span<const u64> keys) {
   check_generation(options);
-  check_prompts(prompts, model.head.extents()[0]);
+  check_prompts(prompts, model);
   require(keys.empty() || keys.size() == prompts.size(), "generate: there are ", keys.size(),
           " keys for ", prompts.size(), " prompts; give one for each, or none");
   std::vector<u64> indices(prompts.size());
@@ -84,8 +90,7 @@ BERTH_OUT_OF_LINE std::vector<completion> generate_with(const decoder_core& mode
       const std::size_t first = start + count * g / devices;
       const std::size_t own = start + count * (g + 1) / devices - first;
       if (own == 0) continue;
-      groups.emplace_back(model, options, std::span(prompts).subspan(first, own),
-                          keys.subspan(first, own),
+      groups.emplace_back(model, options, prompts.subspan(first, own), keys.subspan(first, own),
                           std::span(results).subspan(first * samples, own * samples));
     }
     finish_groups(groups, options, model.tied && devices > 1);
@@ -103,7 +108,7 @@ BERTH_OUT_OF_LINE std::vector<std::int32_t> stop_tokens_of(const model_weights& 
   const std::filesystem::path path = has_own ? own : folder / "config.json";
   const nlohmann::json file = has_own ? read_json_file(own) : weights.config_json();
   require_of(path, file.is_object(), "the file is not a JSON object");
-  const nlohmann::json& given = member(file, "eos_token_id");
+  const nlohmann::json& given = text_setting(file, "eos_token_id");
   std::vector<std::int32_t> tokens;
   for (const nlohmann::json& id : given) {  // a single number is a list of one, and null of none
     const i64 token = given.is_object() ? -1 : count_in(id);
@@ -121,9 +126,13 @@ BERTH_OUT_OF_LINE model_cost generation_costs(const model_weights& weights,
   detail::check_generation(options);
   detail::require(work.devices >= 1 && !work.prompts.empty() && std::ranges::min(work.prompts) >= 1,
                   "generation_costs: it needs a device and a prompt, and no prompt may be empty");
+  detail::require(work.largest_image <= work.image_tokens &&
+                      work.largest_image >= (work.image_tokens == 0 ? 0 : 1),
+                  "generation_costs: a prompt cannot have ", work.image_tokens,
+                  " tokens of images, and ", work.largest_image, " of the largest");
   return detail::generation_estimate(weights, weights.resolve(model), options, work.type, work.kind,
                                      static_cast<std::int64_t>(work.devices), work.prompts)
-      .model();
+      .model(work.image_tokens, work.largest_image);
 }
 
 }  // namespace berth

@@ -7,6 +7,8 @@
 #include <berth/models/detail/layer_source.hpp>
 #include <berth/nn/detail/joined_weights.hpp>
 
+#include <set>
+
 namespace berth::detail {
 
 BERTH_OUT_OF_LINE u64 seed_for(u64 seed, std::string_view name) {
@@ -38,8 +40,9 @@ BERTH_OUT_OF_LINE linear_data layer_source::linear(const std::string& module, co
                                                    bool bias, tensor_role role) {
   linear_data layer{tensor(module + ".weight", {extents, role}), {}, {}};
   if (bias) layer.bias = tensor(module + ".bias", {.extents = {extents[0]}, .initial = 0.0F}).plain;
-  if (role == tensor_role::projection && options_.lora && options_.lora->covers(module))
-    layer.adapter = adapter_for(module, extents);
+  const std::string adapted = has_tower_ ? memory_name(module) : module;
+  if (role == tensor_role::projection && options_.lora && options_.lora->covers(adapted))
+    layer.adapter = adapter_for(adapted, extents);
   cost += static_cast<double>(extents.elements());
   return layer;
 }
@@ -95,19 +98,45 @@ BERTH_OUT_OF_LINE std::shared_ptr<const configured_family> configure(
   std::vector<std::string> types;
   for (const family_entry& family : families) types.emplace_back(family.model_type);
   const std::string known = "; the types are " + listed(types);
+  const auto found = std::ranges::find(families, type, &family_entry::model_type);
+  const bool has_tower = found != families.end() && found->has_tower;
   for (const char* key : {"vision_config", "audio_config", "text_config"}) {
-    require_of(path, !config.has(key), "this ", printable(type), " model has a ", key,
-               ", but berth trains text models without vision or audio towers", known);
+    require_of(path, has_tower || !config.has(key), "this ", printable(type), " model has a ", key,
+               ", but berth has no vision or audio tower for that type", known);
   }
-  const auto found = std::ranges::find(types, type);
-  config.check(found != types.end(), "model_type", known);
-  auto family = families[static_cast<std::size_t>(found - types.begin())].configure(config);
+  config.check(found != families.end(), "model_type", known);
+  auto family = found->configure(config);
+  require(family->config().images.has_value() == has_tower, "the family of ", type,
+          " must have both make_tower and `images` in its config, or neither");
   for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"}) {
     require_of(path, family->config().experts > 0 || !config.active(key) || config.count(key) == 1,
                "this model is a mixture of experts (", key, "), but ", printable(type),
                " is a dense type", known);
   }
   return family;
+}
+
+/// A target is the end of a name, so "up_proj" is in a tower too, and "proj" could be in any part.
+inline void name_targets(tensor_listing& all, const std::vector<std::string>& modules) {
+  const auto add = [](std::vector<std::string>& list, const std::string& target) {
+    if (std::ranges::count(list, target) == 0) list.push_back(target);
+  };
+  const auto last_part = [](const std::string& name) { return name.substr(name.rfind('.') + 1); };
+  std::set<std::string> in_both;
+  for (const std::string& module : modules) {
+    const std::string last = last_part(module);
+    if (!in_tower(module))
+      add(all.lora_targets, last);
+    else if (std::ranges::count(all.lora_targets, last) > 0)
+      in_both.insert(last);
+    else
+      add(all.lora_targets, text(last_part(module_of(module)), ".", last));
+  }
+  for (const std::string& module : modules) {
+    if (in_tower(module)) continue;
+    add(all.default_targets,
+        in_both.contains(last_part(module)) ? memory_name(module) : last_part(module));
+  }
 }
 
 BERTH_OUT_OF_LINE tensor_listing list_tensors(const configured_family& family) {
@@ -118,16 +147,16 @@ BERTH_OUT_OF_LINE tensor_listing list_tensors(const configured_family& family) {
   if (!sizes.tied) all.specs[head_name] = {{sizes.vocabulary, sizes.hidden}, tensor_role::head};
 
   dry_device nowhere(device_kind::cpu);
+  std::vector<std::string> modules;
   const auto note = [&](const std::string& name, const tensor_spec& spec) {
     require(all.specs.emplace(name, spec).second, "layer_loader: the family asks twice for ", name);
-    const std::string module = module_of(name);
-    const std::string target = module.substr(module.rfind('.') + 1);
-    if (may_be_quantized(spec.role) && std::ranges::count(all.lora_targets, target) == 0)
-      all.lora_targets.push_back(target);
+    if (may_be_quantized(spec.role)) modules.push_back(module_of(name));
     return weight_data{allocate(nowhere, dtype::f32, spec.extents), nullptr};
   };
-  layer_source lister(nowhere, dtype::f32, sizes.norm_epsilon, {}, note);
+  layer_source lister(nowhere, dtype::f32, sizes, {}, note);
   for (i64 index = 0; index < sizes.blocks; ++index) family.make_block(lister, index);
+  if (sizes.images) family.make_tower(lister);
+  name_targets(all, modules);
   all.expert_modules = std::move(lister.expert_modules);
   return all;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/io/detail/json.hpp>
+#include <berth/models/detail/text_config.hpp>
 #include <berth/models/model_weights.hpp>
 
 #include <set>
@@ -12,6 +13,7 @@ namespace detail {
 /// A checkpoint of the model without its head has no "model." before its names.
 inline std::string name_in(const checkpoint& source, const std::string& name) {
   constexpr std::string_view prefix = "model.";
+  if (!source.contains(name) && source.contains(memory_name(name))) return memory_name(name);
   const bool bare = !source.contains(name) && name.starts_with(prefix) &&
                     source.contains(name.substr(prefix.size()));
   return bare ? name.substr(prefix.size()) : name;
@@ -31,7 +33,7 @@ BERTH_OUT_OF_LINE model_weights::model_weights(const detail::family_list& famili
   if (config().tied && source.contains(head_name) && source.contains(table) &&
       source.fingerprint(head_name) != source.fingerprint(table)) {
     auto untied = std::make_shared<nlohmann::json>(*json_);
-    (*untied)["tie_word_embeddings"] = false;
+    set_text_setting(*untied, "tie_word_embeddings", false);
     json_ = untied;
     describe(families, path);
   }
@@ -52,6 +54,7 @@ BERTH_OUT_OF_LINE void model_weights::describe(const detail::family_list& famili
   detail::tensor_listing all = detail::list_tensors(*family_);
   specs_ = std::make_shared<detail::tensor_specs>(std::move(all.specs));
   lora_targets_ = std::move(all.lora_targets);
+  default_targets_ = std::move(all.default_targets);
   expert_modules_ = std::make_shared<std::map<std::string, shape>>(std::move(all.expert_modules));
 }
 
@@ -103,47 +106,66 @@ BERTH_OUT_OF_LINE decoder_options model_weights::resolve(decoder_options options
   if (!options.lora) return options;
   check_saved_modules(*options.lora, options.adapter);
   if (!config().tied) options.lora->ensure_weight_tying = false;
-  std::vector<std::string>& targets = options.lora->targets;
-  const auto is_unused = [&](const std::string& target) {
-    for (const auto& [module, extents] : *expert_modules_) {
-      for (const char* matrix : {".gate_proj", ".up_proj", ".gate_up_proj", ".down_proj"}) {
-        if (lora_options::matches(target, module_of(module) + matrix)) return false;
-      }
-    }
-    return std::ranges::none_of(*specs_, [&](const auto& entry) {
-      return entry.second.role == tensor_role::projection &&
-             lora_options::matches(target, module_of(entry.first));
-    });
-  };
-  // peft passes over those, as where Llama's list was given for Phi-3.
-  if (options.adapter != nullptr && targets == options.adapter->options().targets)
-    std::erase_if(targets, is_unused);
-  else if (targets == lora_options::all_projections())
-    targets = lora_targets_;
-  const auto refuse = [&](const std::string& module) {
-    fail("decoder: the adapter's module '", printable(module),
-         "' is not among this model's targets; berth adapts ", listed(lora_targets_), " of its ",
-         config().blocks, " blocks");
-  };
   check_adapted_experts(*options.lora, options.adapter);
-  for (const std::string& target : targets) {
-    if (is_unused(target)) refuse(target);
-  }
-  if (options.adapter != nullptr) {
-    for (const auto& [name, spec] : *specs_) {
-      if (spec.role == tensor_role::projection && options.lora->covers(module_of(name)))
-        options.adapter->require_module(module_of(name), spec.extents);
-    }
-    for (const std::string& module : options.adapter->modules()) {
-      const bool known = contains(module + ".weight") || expert_modules_->contains(module);
-      if (!known || rank_factor(*options.lora, module) == 0) refuse(module);
-    }
-  }
-  require(!targets.empty(), "decoder: the adapter has no target modules");
+  resolve_targets(options.lora->targets, options.adapter);
+  if (options.adapter != nullptr) check_adapted_layers(*options.lora, *options.adapter);
+  require(!options.lora->targets.empty(), "decoder: the adapter has no target modules");
   require(options.lora->dropout >= 0 && options.lora->dropout < 1,
           "decoder: the adapter's dropout ", options.lora->dropout,
           " is not at least 0 and below 1");
   return options;
+}
+
+BERTH_OUT_OF_LINE void model_weights::refuse_target(const std::string& target) const {
+  detail::fail("decoder: the adapter's module '", detail::printable(target),
+               "' is not among this model's targets; berth adapts ", detail::listed(lora_targets_),
+               " of its ", config().blocks, config().images ? " blocks and its tower" : " blocks");
+}
+
+BERTH_OUT_OF_LINE void model_weights::resolve_targets(std::vector<std::string>& targets,
+                                                      const peft_adapter* adapter) const {
+  using namespace detail;
+  const bool stored = adapter != nullptr && targets == adapter->options().targets;
+  if (!stored && targets == lora_options::all_projections()) targets = default_targets_;
+  std::vector<std::string> layers, convolutions;
+  for (const auto& [name, spec] : *specs_) {
+    if (spec.role == tensor_role::projection)
+      layers.push_back(adapter_name(config(), module_of(name)));
+    if (in_tower(name) && spec.extents.rank() > 2)
+      convolutions.push_back(memory_name(module_of(name)));
+  }
+  for (const auto& [module, extents] : *expert_modules_) {
+    for (const char* matrix : {".gate_proj", ".up_proj", ".gate_up_proj", ".down_proj"})
+      layers.push_back(module_of(module) + matrix);
+  }
+  const auto is_among = [](const std::string& target, const std::vector<std::string>& modules) {
+    return std::ranges::any_of(
+        modules, [&](const auto& each) { return lora_options::matches(target, each); });
+  };
+  for (std::string& target : targets) {
+    if (contains(target + ".weight")) target = adapter_name(config(), target);
+  }
+  // peft passes over those, as where Llama's list was given for Phi-3.
+  if (stored) std::erase_if(targets, [&](const auto& target) { return !is_among(target, layers); });
+  for (const std::string& target : targets) {
+    if (!is_among(target, layers) || is_among(target, convolutions)) refuse_target(target);
+  }
+  // A stored list reaches into the tower. In this order it would next be taken for the default.
+  if (config().images && targets == lora_options::all_projections()) std::ranges::sort(targets);
+}
+
+BERTH_OUT_OF_LINE void model_weights::check_adapted_layers(const lora_options& lora,
+                                                           const peft_adapter& adapter) const {
+  using namespace detail;
+  for (const auto& [name, spec] : *specs_) {
+    const std::string module = adapter_name(config(), module_of(name));
+    if (spec.role == tensor_role::projection && lora.covers(module))
+      adapter.require_module(module, spec.extents);
+  }
+  for (const std::string& module : adapter.modules()) {
+    const bool known = contains(hub_name(module) + ".weight") || expert_modules_->contains(module);
+    if (!known || rank_factor(lora, adapter_name(config(), module)) == 0) refuse_target(module);
+  }
 }
 
 BERTH_OUT_OF_LINE void model_weights::check_adapted_experts(const lora_options& lora,
@@ -175,7 +197,7 @@ BERTH_OUT_OF_LINE void model_weights::check_saved_modules(const lora_options& lo
   using namespace detail;
   const char* only = "; berth trains and replaces only embed_tokens and lm_head whole";
   for (const std::string& module : lora.modules_to_save) {
-    require(lora_options::matches(module, module_of(embedding_name)) ||
+    require(lora_options::matches(hub_name(module), module_of(embedding_name)) ||
                 lora_options::matches(module, module_of(head_name)),
             "decoder: modules_to_save lists '", printable(module), "'", only);
   }
@@ -260,7 +282,7 @@ BERTH_OUT_OF_LINE detail::layer_source model_weights::source_on(detail::device& 
             ", not ", spec.extents);
     return read(place, type, name, may_be_quantized(spec.role) || spec.role == tensor_role::head);
   };
-  return {place, type, config().norm_epsilon, std::move(resolved), reader};
+  return {place, type, config(), std::move(resolved), reader};
 }
 
 }  // namespace berth

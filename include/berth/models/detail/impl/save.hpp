@@ -4,14 +4,18 @@
 #include <berth/detail/backend/multiply.hpp>
 #include <berth/io/detail/json.hpp>
 #include <berth/models/detail/model_ends.hpp>
+#include <berth/models/detail/text_config.hpp>
 #include <berth/models/save.hpp>
 
 namespace berth {
 namespace detail {
 
-/// peft would drop a module that the targets do not name, as the default ones do not for Phi-3.
+/// peft would drop a module that the targets do not name, as the default ones do not for Phi-3. In
+/// a model with a tower they name too much.
 inline lora_options covering(lora_options options, const std::vector<std::string>& modules) {
   const bool by_default = options.targets == lora_options::all_projections();
+  if (by_default && !modules.empty() && hub_name(modules[0]) != modules[0])
+    options.targets = modules;
   for (const std::string& module : modules) {
     if (rank_factor(options, module) > 0) continue;
     options.targets.push_back(by_default ? module.substr(module.rfind('.') + 1) : module);
@@ -65,6 +69,11 @@ inline void write_checkpoint(const std::filesystem::path& folder, safetensors_wr
   writer.save(folder / "model.safetensors");
   config["dtype"] = type == dtype::f32 ? "float32" : (type == dtype::bf16 ? "bfloat16" : "float16");
   if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
+  for (const char* part : {"text_config", "vision_config"}) {
+    for (const char* key : {"dtype", "torch_dtype"}) {
+      if (member(config, part).contains(key)) config[part][key] = config["dtype"];
+    }
+  }
   for (const char* key : {"quantization_config", "compression_config", "transformers_weights"})
     config.erase(key);
   write_text(folder / "config.json", config.dump(2) + "\n");
@@ -102,8 +111,9 @@ class adapter_merger {
     if (!name.ends_with(".weight")) return;
     const std::string module = module_of(name), expert = module_of(module),
                       layer = module_of(expert);
-    if (adapts(module)) {
-      const auto [a, b] = adapter_->load<cpu<0>>(module);
+    for (const std::string& spelt : {module, memory_name(module)}) {
+      if (!adapts(spelt)) continue;
+      const auto [a, b] = adapter_->load<cpu<0>>(spelt);
       return multiply_into(values, access::of(b).value, access::of(a).value,
                            adapter_->options().scale(), 1);
     }
@@ -161,14 +171,15 @@ BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
   for (const auto& [end, learns] :
        {std::pair(embedding_name, ends.trains_embedding), {head_name, ends.trains_head}}) {
     const std::string own = ends.tied ? embedding_name : end;
+    const std::string key = peft_key(adapter_name(weights.config(), end));
     if (learns) {
       const auto found = std::ranges::find(parameters, own, &parameter::name);
       require(found != parameters.end(), "save_adapter: modules_to_save covers ", own,
               ", which is not among the parameters");
-      add_erased(writer, peft_key(end), access::of(*found).value);
+      add_erased(writer, key, access::of(*found).value);
       std::erase_if(matrices, [&](const parameter& each) { return each.name() == own; });
     } else if (const char* name = ends.in_adapter(end)) {
-      add_later(writer, peft_key(end), ends.extents, dtype::f32, [&ends, name] {
+      add_later(writer, key, ends.extents, dtype::f32, [&ends, name] {
         return load_erased(*ends.adapter, name, device_for<cpu<0>>(), dtype::f32);
       });
     }
@@ -235,8 +246,8 @@ BERTH_OUT_OF_LINE void merge_adapter(const std::filesystem::path& folder, const 
     });
   }
   nlohmann::json config = base.config_json();
-  config["tie_word_embeddings"] = ends.tied;
-  config["vocab_size"] = ends.extents[0];
+  set_text_setting(config, "tie_word_embeddings", ends.tied);
+  set_text_setting(config, "vocab_size", ends.extents[0]);
   write_checkpoint(folder, std::move(writer), std::move(config), stored, read_companions(base));
 }
 

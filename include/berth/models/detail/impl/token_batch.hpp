@@ -18,6 +18,17 @@ BERTH_OUT_OF_LINE packed_rows::packed_rows(std::span<const token_row> rows,
     const token_row& row = rows[r];
     require(row.ids.size() == row.labels.size(), "pack_rows: row ", r, " has ", row.ids.size(),
             " ids, but ", row.labels.size(), " labels");
+    i64 free = 0;
+    for (const auto& [own, load, name] : row.images) {
+      require(own.rows > 0 && own.columns > 0 &&
+                  own.first_token >= std::exchange(free, own.end()) &&
+                  own.end() <= std::ssize(row.ids) && load,
+              "pack_rows: an image of row ", r, " is empty, out of order, or outside the row");
+      const auto pixels = load();
+      require(pixels && std::ssize(pixels->rgb) == 3 * pixels->size.height * pixels->size.width,
+              "pack_rows: an image of row ", r, " does not have three bytes for each pixel");
+      images.push_back({{std::ssize(ids) + own.first_token, own.rows, own.columns}, pixels});
+    }
     auto next_start = row.document_starts.begin();
     std::int32_t position = 0;
     for (std::size_t t = 0; t < row.ids.size(); ++t) {

@@ -5,6 +5,8 @@
 #include <berth/nn/rope.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
+#include <numeric>
+
 namespace berth::detail {
 
 BERTH_OUT_OF_LINE array rotary_array(const array& given, const array& frequencies) {
@@ -19,6 +21,28 @@ BERTH_OUT_OF_LINE array rotary_array(const array& given, const array& frequencie
                                             .table = table.write(),
                                             .size = {positions.elements(), rates.extents[0], 16}});
   return table;
+}
+
+BERTH_OUT_OF_LINE array sectioned_rotary_array(const array& positions, const array& frequencies,
+                                               const std::vector<i64>& sections) {
+  require(positions.rank() == 2 && positions.extents[0] == std::ssize(sections),
+          "rotary_table: the positions have shape ", positions.extents, ", but ", sections.size(),
+          " sections need [", sections.size(), ", tokens]");
+  const i64 tokens = positions.extents[1], half = frequencies.elements();
+  require(frequencies.rank() == 1 &&
+              std::ranges::all_of(sections, [&](i64 size) { return size >= 0 && size <= half; }) &&
+              std::accumulate(sections.begin(), sections.end(), i64{0}) == half,
+          "rotary_table: the sections do not add up to the frequencies, of shape ",
+          frequencies.extents);
+  const array table = allocate(positions.place(), dtype::f32, {tokens, 2, half});
+  i64 axis = 0, first = 0;
+  for (const i64 size : sections) {
+    const array own =
+        rotary_array(sliced(positions, 0, axis++, 1), sliced(frequencies, 0, first, size));
+    assign(sliced(table, 2, std::exchange(first, first + size), size),
+           reshaped(own, {tokens, 2, size}));
+  }
+  return reshaped(table, {tokens, 2 * half});
 }
 
 inline array turned(const array& given, const array& table, float direction) {

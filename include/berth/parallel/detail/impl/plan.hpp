@@ -38,7 +38,7 @@ class split_planner {
     for (std::size_t d = 0; d < counts.size(); ++d) {
       const auto count = static_cast<std::size_t>(counts[d]);
       out.devices.push_back({(*devices_)[d], d == 0, has_head(d), static_cast<i64>(first),
-                             counts[d], loads(d, first)[count]});
+                             counts[d], loads(d, first)[count], d == 0 && model_->tower});
       first += count;
     }
     return out;
@@ -82,6 +82,7 @@ class split_planner {
         split ? std::min(parts, in_flight + (returns && d == 0 ? 2 : 1)) : 0;
     part_cost sum = model_->each_device;
     if (d == 0) sum += model_->embedding;
+    if (d == 0) sum += model_->tower.value_or(part_cost{});
     std::vector<part_cost> out;
     for (std::size_t next = first; next <= blocks_; ++next) {
       part_cost& load = out.emplace_back(sum);
@@ -197,7 +198,8 @@ BERTH_OUT_OF_LINE std::string to_string(const split_plan& plan) {
                         : each.blocks == 1 ? text("block ", each.first_block)
                                            : text("blocks ", each.first_block, "-",
                                                   each.first_block + each.blocks - 1);
-    holds = text(each.embedding ? "embedding, " : "", holds, each.head ? ", head" : "");
+    holds = text(each.tower ? "tower, " : "", each.embedding ? "embedding, " : "", holds,
+                 each.head ? ", head" : "");
     auto& row = rows.emplace_back(std::vector{each.name, holds});
     const part_cost& cost = each.cost;
     for (const column& shown : columns) row.push_back(format_bytes(cost.*shown.second));

@@ -12,6 +12,8 @@ inline void check_prompt_rows(const token_dataset& rows) {
   for (std::size_t i = 0; i < rows.size(); ++i) {
     if (!rows[i].document_starts.empty())
       fail<file_error>(rows.origin(i), ": the row packs several documents, but a prompt is one");
+    if (!rows[i].images.empty())
+      fail<file_error>(rows.origin(i), ": the prompt has images, but GRPO samples only from text");
   }
 }
 

@@ -32,7 +32,8 @@ BERTH_OUT_OF_LINE void stepper::zero_grad() {
   for (const parameter& each : parameters_) forget_gradient(access::of(each));
 }
 
-BERTH_OUT_OF_LINE step_result stepper::step(const passes& run, trace* record, bool update) {
+BERTH_OUT_OF_LINE step_result stepper::step(const passes& run, trace* record, bool update,
+                                            const parameter_list& idle) {
   zero_grad();
   const auto scale = options_.scale_loss ? scaler_.scale : tensor<float, stand_in>{};
   const array own_loss = run(access::raw(scale).value,
@@ -40,6 +41,7 @@ BERTH_OUT_OF_LINE step_result stepper::step(const passes& run, trace* record, bo
                                 reducer_.overlap(pass);
                               }});
   reducer_.finish();
+  for (const parameter& each : idle) forget_gradient(access::of(each));
 
   const standing_in scope(*home_);
   const auto loss = access::make<float, stand_in>(ranks_.run({}, own_loss));

@@ -1,0 +1,48 @@
+// A vision tower on its device, and what images change for the blocks after it.
+#pragma once
+
+#include <berth/models/detail/any_tokens.hpp>
+#include <berth/models/detail/layer_source.hpp>
+
+namespace berth::detail {
+
+class tower_run {
+ public:
+  /// The family must have a tower.
+  tower_run(layer_source source, const configured_family& family, bool recompute);
+
+  /// [image tokens, hidden]. The batch must have an image.
+  variable operator()(const any_tokens& batch) const;
+
+  parameter_list parameters;
+  double cost = 0;  ///< multiply-adds a row of its linear layers
+
+ private:
+  array pixels_of(std::span<const packed_image> images, i64 tokens) const;
+
+  device* place_;
+  dtype type_;
+  i64 side_, hidden_;
+  bool recomputes_;
+  tower_function tower_;
+  tensor<float, stand_in> gain_, offset_;  ///< of each channel
+};
+
+/// `text` with the rows of the images' tokens replaced by `features`.
+variable with_images(const variable& text, const variable& features,
+                     std::span<const packed_image> images);
+
+/// How many positions less than tokens an image takes, where positions have three axes.
+inline i64 positions_saved_by(const image_place& place) {
+  return place.tokens() - larger(place.rows, place.columns);
+}
+
+/// [3, tokens]: each token's time, row and column. For text they are equal. An image's tokens share
+/// one time, and count their rows and columns from it.
+tensor<std::int32_t, stand_in> three_axis_positions(const any_tokens& batch);
+
+}  // namespace berth::detail
+
+#ifndef BERTH_PREBUILT
+#include <berth/models/detail/impl/tower_run.hpp>
+#endif
