@@ -7,8 +7,9 @@
 
 The input is JSON, JSON Lines, CSV, Parquet or plain text, perhaps gzipped. It holds chats (OpenAI,
 ShareGPT or Alpaca), prompts and completions, preference pairs, or texts. Chats go through the
-model's own template, and only the assistant's turns get labels. With --prompts it makes the input
-of generate and grpo, and --decode turns generate's output into text. See docs/prepare.md.
+model's own template, and only the assistant's turns get labels. For Qwen2.5-VL they may have
+images. With --prompts it makes the input of generate and grpo, and --decode turns generate's output
+into text. See docs/prepare.md.
 """
 
 import argparse
@@ -19,11 +20,12 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from preparation.files import FORMATS, read_records
 from preparation.output import Split, check_outputs, write
+from preparation.pictures import MOST_PIXELS, Pictures, takes_images
 from preparation.prompts import decode, prompt_unit
 from preparation.report import Report, refuse
 from preparation.rows import RowMaker, Unit, show
 from preparation.shapes import SHAPES, Reading, example_of
-from preparation.tokens import Encoder, load_tokenizer, use_template
+from preparation.tokens import Encoder, load_tokenizer, use_processor_template, use_template
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -65,6 +67,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--row-per-answer", action="store_true", help="learn each answer as its chat's last")
     add("--allow-dropped", action="store_true", help="go on if the template drops content")
     add("--special-as-text", action="store_true", help="spell out special tokens in the data")
+    add("--max-pixels", type=int, metavar="N", help="shrink larger images (the model's own limit)")
     return parser.parse_args(arguments)
 
 
@@ -72,6 +75,8 @@ def check(args: argparse.Namespace) -> None:
     """Refuses what it can before the download."""
     if args.length < 2:
         refuse(f"--length is {args.length}, but a row needs 2 tokens")
+    if args.max_pixels is not None and not 0 < args.max_pixels <= MOST_PIXELS:
+        refuse(f"--max-pixels is {args.max_pixels}, not from 1 to {MOST_PIXELS}")
     if args.prompts and (args.shape or args.row_per_answer):
         refuse("--shape and --row-per-answer are for rows to learn, not for --prompts")
     if args.decode and args.eval:
@@ -103,20 +108,24 @@ def fetch(name: str) -> Path:
         refuse(f"{name} is not a folder, and could not be downloaded: {error}")
 
 
-def tokenize(args: argparse.Namespace) -> Iterator[Unit]:
+def tokenize(args: argparse.Namespace, folder: Path) -> Iterator[Unit]:
     # By its name, not its folder: transformers corrects some models' tokenizers by name.
     tokenizer = load_tokenizer(args.model)
+    pictures = None
+    if takes_images(folder):
+        pictures = Pictures(folder, args.input.parent, args.output, args.max_pixels)
+        use_processor_template(tokenizer, folder)
     if args.chat_template:
         use_template(tokenizer, args.chat_template)
     report = Report()
     encoder = Encoder(tokenizer, report, args.special_as_text, args.allow_dropped)
-    maker = RowMaker(encoder, report, args.length, args.row_per_answer)
-    reading = Reading(args.shape, args.as_chat, has_template=bool(tokenizer.chat_template))
+    maker = RowMaker(encoder, report, args.length, args.row_per_answer, pictures)
+    reading = Reading(args.shape, args.as_chat, bool(tokenizer.chat_template), pictures is not None)
     count = 0
     for report.place, record in read_records(args.input, args.format, args.encoding):
         try:
             if args.prompts:
-                units = [prompt_unit(record, args.as_chat, maker)]
+                units = [prompt_unit(record, reading, maker)]
             else:
                 units = list(maker.units(example_of(record, reading, report)))
         except (ValueError, RecursionError) as error:
@@ -141,7 +150,7 @@ def main(arguments: list[str] | None = None) -> None:
             return decode(records, load_tokenizer(args.model), args.output)
         folder = fetch(args.model)
         split = Split(args.eval, args.eval_share or 0.05, args.seed) if args.eval else None
-        write(tokenize(args), args.output, split)
+        write(tokenize(args, folder), args.output, split)
     except (OSError, ValueError) as problem:
         sys.exit(f"prepare: {' '.join(str(problem).splitlines())}")
     except KeyboardInterrupt:

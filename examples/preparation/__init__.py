@@ -1,11 +1,15 @@
 """The parts of prepare.py, in the order in which data passes through them.
 
-files     a file's bytes become records
-shapes    a record becomes chats or texts
-messages  a chat's messages get the form that templates expect
-answers   a chat is rendered, and its answers are found in the result
-tokens    a chat or a text becomes ids and labels
-rows      these are fitted to the length, and get the record's other keys
-output    the rows are split between training and evaluation, and written
-report    what the user is told on the way
+files      a file's bytes become records
+shapes     a record becomes chats or texts
+messages   a chat's messages get the form that templates expect
+placement  each image gets its place in a message
+answers    a chat is rendered, and its answers are found in the result
+tokens     a chat or a text becomes ids and labels
+pictures   images are resized, and get their tokens and their files
+rows       the tokens are fitted to the length, and get the record's other keys
+prompts    the same for generation, and its tokens back to text
+output     the rows are split between training and evaluation, and written
+replacing  a file is written whole or not at all
+report     what the user is told on the way
 """

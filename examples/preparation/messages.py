@@ -19,6 +19,11 @@ OTHER_ROLES = {
     "observation": "tool",
 }
 THOUGHTS = ("reasoning_content", "thinking", "reasoning")
+TEXT_PARTS = ("text", "input_text", "output_text")
+IMAGE_PARTS = ("image", "image_url", "input_image")
+# An image's place in a message's text. Under this key the message also lists each such image, or
+# None for one that stands elsewhere in the record.
+IMAGE = "<b7q-image>"
 
 
 def parsed(value: Any, name: str) -> Any:
@@ -53,18 +58,28 @@ def text_of(value: Any, name: str) -> str:
     refuse(f'"{name}" must be a string, not {excerpt(value)}')
 
 
-def content_of(value: Any, role: str) -> str:
+def part_of(part: dict[str, Any], images: list[Any]) -> str:
+    """Its text. An image gives its mark, and is added to `images`."""
+    if part["type"] not in IMAGE_PARTS:
+        if "text" not in part:
+            refuse(f'the content part {excerpt(part)} has no "text"')
+        return text_of(part["text"], "text")
+    keys = ("image", "image_url", "path", "url")
+    images.append(next((part[key] for key in keys if part.get(key)), None))
+    return IMAGE
+
+
+def content_of(value: Any, role: str, images: list[Any]) -> str:
     parts = value if isinstance(value, list) else [value]
     kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
-    if all(kind in ("text", "input_text", "output_text") for kind in kinds):
-        for part in parts:
-            if "text" not in part:
-                refuse(f'the content part {excerpt(part)} has no "text"')
-        return "".join(text_of(part["text"], "text") for part in parts)
+    if all(kind in (*TEXT_PARTS, *IMAGE_PARTS) for kind in kinds):
+        return "".join(part_of(part, images) for part in parts)
     if role == "tool" and not isinstance(value, str):
         return json.dumps(value, ensure_ascii=False)
+    if any("video" in str(kind) for kind in kinds):
+        refuse("the content has a video, and video is not read")
     if any(kinds):
-        refuse(f"only text parts are read, and this content has the types {excerpt(kinds)}")
+        refuse(f"only text and images are read, and this content has the types {excerpt(kinds)}")
     return text_of(value, "content")
 
 
@@ -105,7 +120,12 @@ def message_of(value: Any, name: str) -> Message:
     if calls:
         message["tool_calls"] = [call_of(call) for call in calls]
     if content is not None:
-        message["content"] = content_of(content, role)
+        images: list[Any] = []
+        message["content"] = content_of(content, role, images)
+        if message["content"].count(IMAGE) != len(images):
+            refuse(f"a message spells {IMAGE}, which is the mark of an image here")
+        if images:
+            message[IMAGE] = images
     elif not calls:
         # Its text may stand under a name that is not read.
         if message.keys() - {"name", "weight", "tool_call_id", *THOUGHTS}:

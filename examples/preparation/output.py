@@ -1,17 +1,16 @@
-"""Splits the rows between training and evaluation, and replaces each file whole or not at all."""
+"""Splits the rows between training and evaluation, and writes them."""
 
 import hashlib
 import json
 import os
-import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import TextIO
 
+from .replacing import is_stream, replacing
 from .report import refuse, say
 from .rows import Unit
 
@@ -61,28 +60,13 @@ def check_outputs(outputs: list[Path], inputs: dict[Path, str]) -> None:
                 refuse(f"{output} is {what}; name another file to write")
 
 
-def is_stream(path: Path) -> bool:
-    """A pipe, a device, or whatever the shell has opened for us. None can be replaced."""
-    inherited = str(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/"))
-    return inherited or (path.exists() and not path.is_file())
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[TextIO]:
-    if is_stream(path):
-        with path.open("a", encoding="utf-8") as file:
-            yield file
-        return
-    path = path.resolve()
-    draft = path.with_name(f".prepare-{os.urandom(8).hex()}")
-    try:
-        with draft.open("x", encoding="utf-8") as file:
-            yield file
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def moved(text: str, start: Path, to: Path) -> str:
+    """A row of the file `start` for the file `to`, since its images' paths start from its file."""
+    row = json.loads(text)
+    if "images" not in row:
+        return text
+    way = Path(os.path.relpath(start.parent.resolve(), to.parent.resolve()))
+    return json.dumps(row | {"images": [(way / one).as_posix() for one in row["images"]]}) + "\n"
 
 
 def write(units: Iterable[Unit], path: Path, split: Split | None) -> None:
@@ -107,7 +91,7 @@ def write(units: Iterable[Unit], path: Path, split: Split | None) -> None:
         for line in spool:
             number, length, text = line.split(" ", 2)
             side = int(int(number) < taken)
-            files[side].write(text)
+            files[side].write(moved(text, path, paths[side]) if side else text)
             rows[side] += 1
             tokens[side] += int(length)
         # Both are on the disk before either takes its name.

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from .messages import messages_of, text_of
-from .output import replacing
+from .replacing import replacing
 from .report import excerpt, refuse, say
 from .rows import RowMaker, Unit
-from .shapes import Chat, Record, Text
+from .shapes import Chat, Reading, Record, Text
+from .tokens import Tokens
 
 ASKING = ("messages", "conversations", "conversation", "prompt", "instruction", "question", "text")
 ANSWERING = ("answer", "completion", "response", "output")
@@ -31,7 +32,7 @@ def read_prompt(record: Record) -> tuple[Chat | Text, str]:
     answers = (answer_text(record.values[name], name) for name in ANSWERING if record.has(name))
     answer = next(answers, "")
     if key == "text" or (key == "prompt" and record.is_plain(key)):
-        return Text("", record.text(key)), answer
+        return Text("", record.plain_text(key)), answer
     if key == "instruction" and record.has("question"):
         record.values[key] = f"{record.text(key)}\n\n{record.text('question')}"
     if key in ("instruction", "question"):
@@ -54,19 +55,22 @@ def read_prompt(record: Record) -> tuple[Chat | Text, str]:
     return chat, answer
 
 
-def prompt_unit(values: Any, as_chat: bool, maker: RowMaker) -> Unit:
+def prompt_unit(values: Any, reading: Reading, maker: RowMaker) -> Unit:
     """No prompt is cut or left out, so that each completion belongs to the record in its place."""
-    record = Record(values, as_chat)
+    record = Record(values, reading)
     asked, answer = read_prompt(record)
-    ids = maker.encoder.prompt(asked)
+    tokens = maker.expanded(Tokens(maker.encoder.prompt(asked), None), asked)
+    ids = tokens.ids
     if not 0 < len(ids) <= maker.length:
-        refuse(f"the prompt has {len(ids)} tokens, not from 1 to --length {maker.length}")
+        way = "; --max-pixels makes images smaller" if tokens.pictures else ""
+        refuse(f"the prompt has {len(ids)} tokens, not from 1 to --length {maker.length}{way}")
     for key in filter(record.has, ("input", "context")):
         maker.report.note(f'"{key}" is no part of the prompt, unlike with "instruction"', repeats=1)
     row = {k: v for k, v in record.values.items() if v is not None and maker.is_kept(k, v)}
     if answer:
         row["answer_ids"] = maker.encoder.answer(asked, answer)
-    return Unit([{"input_ids": ids} | row], str(ids))
+    files = maker.image_files(tokens, len(tokens.pictures))
+    return Unit([{"input_ids": ids} | files | row], str(ids) + "".join(files.get("images", [])))
 
 
 def decode(records: Iterable[tuple[str, Any]], tokenizer: Any, path: Path) -> None:

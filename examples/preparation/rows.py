@@ -1,11 +1,14 @@
 """Makes finetune's rows of an example."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
+from .messages import IMAGE
+from .pictures import Pictures
 from .report import Report, excerpt, say
 from .shapes import Chat, Example, Text, shared_length
 from .tokens import IGNORED, Encoder, Tokens
@@ -23,6 +26,8 @@ RESERVED = (
     "seq_lengths",
     "images",
 )
+# The run of an image's token, which is shown once, with its count.
+REPEATED = re.compile(r"(<\|image_pad\|>)\1+")
 
 
 @dataclass
@@ -53,8 +58,15 @@ def is_learnable(row: Row) -> bool:
 class RowMaker:
     """Long documents become several rows. Other long rows lose their ends."""
 
-    def __init__(self, encoder: Encoder, report: Report, length: int, row_per_answer: bool) -> None:
-        self.encoder, self.report = encoder, report
+    def __init__(
+        self,
+        encoder: Encoder,
+        report: Report,
+        length: int,
+        row_per_answer: bool,
+        pictures: Pictures | None,
+    ) -> None:
+        self.encoder, self.report, self.pictures = encoder, report, pictures
         self.length, self.row_per_answer = length, row_per_answer
         self.pairs = self.cut = self.dropped = 0
 
@@ -68,6 +80,7 @@ class RowMaker:
                 subject = f"group {extra['group']}"
             else:
                 subject = str(unit[0]["input_ids"]) if is_document else subject_of(side)
+                subject += "".join(unit[-1].get("images", []))
             merged = [row | {k: v for k, v in extra.items() if k not in row} for row in unit]
             yield Unit(merged, subject)
 
@@ -133,22 +146,50 @@ class RowMaker:
         if is_blank:
             self.report.note("a question is blank, and its answer is learnt all the same")
         if isinstance(side, Text):
-            return self.encoder.text(side)
-        return self.encoder.chat(side, self.length)
+            return self.expanded(self.encoder.text(side), side)
+        return self.expanded(self.encoder.chat(side, self.length), side)
+
+    def expanded(self, tokens: Tokens, side: Chat | Text) -> Tokens:
+        """With as many tokens for each image as it needs. Those are never learnt."""
+        if self.pictures is None:
+            return tokens
+        pictures = []
+        if isinstance(side, Chat):
+            marks = sum(message.get("content", "").count(IMAGE) for message in side.messages)
+            pictures = [self.pictures.open(source) for source in side.images[:marks]]
+        counts = self.pictures.counts(tokens.ids, pictures)
+        places = [index for index, count in enumerate(counts) for _ in range(count)]
+        ids, learnt = [tokens.ids[index] for index in places], tokens.learnt
+        if learnt is not None:
+            learnt = [learnt[i] and tokens.ids[i] != self.pictures.token for i in places]
+        return Tokens(ids, learnt, pictures)
+
+    def image_files(self, tokens: Tokens, count: int) -> Row:
+        """Writes the first `count` images, and returns the row's key for them, if any."""
+        if self.pictures is None or not count:
+            return {}
+        return {"images": [self.pictures.write(one) for one in tokens.pictures[:count]]}
 
     def fitted(self, sides: list[Tokens]) -> list[Row]:
         """A row for each side, or none at all."""
-        rows = []
+        rows, shown = [], []
         for tokens in sides:
-            ids = tokens.ids[: self.length]
+            length, count = self.length, 0
+            if self.pictures is not None:
+                length, count = self.pictures.fit(tokens.ids, tokens.pictures, length)
+            shown.append(count)
+            ids = tokens.ids[:length]
             flags = zip(ids, tokens.learnt or [], strict=False)
             rows.append({"input_ids": ids, "labels": [t if on else IGNORED for t, on in flags]})
         long = sum(len(tokens.ids) > self.length for tokens in sides)
         if all(map(is_learnable, rows)) and rows[1:] != rows[:1]:
             self.cut += long
-            return rows
+            kept = zip(rows, sides, shown, strict=True)
+            return [row | self.image_files(tokens, count) for row, tokens, count in kept]
         self.dropped += bool(long)
         within = f" within --length {self.length}" if long else ""
+        if long and sides[0].pictures:
+            within += "; --max-pixels makes images smaller"
         self.report.note(f"left out: there is nothing to learn{within}")
         return []
 
@@ -167,4 +208,5 @@ def show(row: Row, place: str, tokenizer: Any, mark: str) -> None:
     labelled = zip(ids, row.get("labels") or ids, strict=True)
     for is_learnt, span in groupby(labelled, key=lambda two: two[1] != IGNORED):
         text = tokenizer.decode([token for token, _ in span], clean_up_tokenization_spaces=False)
+        text = REPEATED.sub(lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", text)
         say(f"  {mark if is_learnt else 'ignored'} {text!r}")

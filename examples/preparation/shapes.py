@@ -18,6 +18,7 @@ from .messages import (
     text_of,
     wrapped,
 )
+from .placement import Source, placed, sources_of
 from .report import Report, excerpt, refuse
 
 # A shape needs one key of each group. A record that fits several takes the first.
@@ -31,7 +32,7 @@ SHAPES: dict[str, list[tuple[str, ...]]] = {
 }
 COLUMNS = {key for groups in SHAPES.values() for group in groups for key in group}
 COLUMNS |= {"input", "context", "question", "answer", "system", "history", "tools"}
-COLUMNS |= {"group", "reward"}
+COLUMNS |= {"group", "reward", "image", "images"}
 LISTED_MESSAGES = re.compile(r"""\s*\[\s*{\s*["'](role|content)["']\s*:""")
 
 
@@ -42,6 +43,7 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
     is_begun: bool = False  # a prompt's last message is the start of its answer
+    images: list[Source] = field(default_factory=list)  # in the order of their marks
 
 
 @dataclass
@@ -93,14 +95,21 @@ def shared_length(first: Any, second: Any) -> int:
 class Record:
     """Reading a key removes it, so what remains are the extra keys."""
 
-    def __init__(self, values: Any, as_chat: bool) -> None:
+    def __init__(self, values: Any, reading: "Reading") -> None:
         if not isinstance(values, dict):
             refuse(f'expected an object such as {{"messages": [...]}}, not {excerpt(values)}')
-        self.as_chat = as_chat
         self.values = {
             key if known_name(key) in values else known_name(key): value
             for key, value in as_json(values).items()
         }
+        self.takes_images = reading.takes_images
+        self.images: list[Source] = []
+        if reading.takes_images:
+            if self.has("video", "videos"):
+                refuse("the record has a video, and video is not read")
+            for key in ("images", "image"):
+                self.images += sources_of(self.take(key), key)
+        self.as_chat = reading.as_chat or bool(self.images)
 
     def has(self, *keys: str) -> bool:
         return any(is_filled(self.values.get(key)) for key in keys)
@@ -127,6 +136,12 @@ class Record:
 
     def text(self, *keys: str) -> str:
         return text_of(self.take(*keys), keys[0])
+
+    def plain_text(self, key: str) -> str:
+        """One that goes through no template."""
+        if self.images:
+            refuse(f'the record has images, which need a chat; a "{key}" has no place for them')
+        return self.text(key)
 
     def unpack(self, *keys: str) -> None:
         """A table's cell holds messages as JSON."""
@@ -164,11 +179,13 @@ class Record:
         variables = object_of(self.take("chat_template_kwargs") or {}, "chat_template_kwargs")
         chats: list[Chat | Text] = []
         for ending in endings:
-            messages = [*prompt, *ending]
+            messages, images = placed([*prompt, *ending], self.images)
+            if images and not self.takes_images:
+                refuse("the chat has an image, but only a Qwen2.5-VL model takes images")
             # An answer that opens the chat follows nothing from which it could be learnt.
             turns = range(max(len(prompt), 1), len(messages))
             answers = [turn for turn in turns if is_answer(messages[turn])]
-            chats.append(Chat(messages, answers, tools or None, variables))
+            chats.append(Chat(messages, answers, tools or None, variables, images=images))
         return chats
 
     def is_plain(self, *keys: str) -> bool:
@@ -217,7 +234,7 @@ class Record:
 
     def read(self, shape: str) -> list[Chat | Text]:
         if shape == "text":
-            return [Text(self.text("text"))]
+            return [Text(self.plain_text("text"))]
         if shape == "pair":
             return self.pair()
         if shape == "completion":
@@ -245,10 +262,11 @@ class Reading:
     shape: str | None = None
     as_chat: bool = False
     has_template: bool = True
+    takes_images: bool = False
 
 
 def example_of(values: Any, reading: Reading, report: Report) -> Example:
-    record, shape = Record(values, reading.as_chat), reading.shape
+    record, shape = Record(values, reading), reading.shape
     fits = record.shapes()
     if shape is None and fits:
         shape = fits[0]

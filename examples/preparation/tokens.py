@@ -1,12 +1,13 @@
 """Makes ids and labels of a chat or a text, with transformers' tokenizer and chat templates."""
 
 import inspect
+import json
 import os
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from itertools import groupby
 from pathlib import Path
@@ -15,6 +16,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from .answers import Rendering, Syntax
+from .pictures import Picture
+from .placement import with_parts
 from .report import Report, refuse
 from .shapes import Chat, Text
 
@@ -25,6 +28,7 @@ IGNORED = -100
 class Tokens:
     ids: list[int]
     learnt: list[bool] | None  # a document has no mask
+    pictures: list[Picture] = field(default_factory=list)
 
 
 def load_tokenizer(name: str) -> Any:
@@ -59,6 +63,12 @@ def use_template(tokenizer: Any, source: str) -> None:
         refuse(f"--chat-template {source} holds no template")
 
 
+def use_processor_template(tokenizer: Any, model: Path) -> None:
+    """A model with a tower may keep the template that knows images apart from its tokenizer."""
+    if (file := model / "chat_template.json").exists():
+        tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
+
+
 class Offsets:
     """Where a text's tokens lie in it."""
 
@@ -77,8 +87,6 @@ class Encoder:
     ) -> None:
         self.tokenizer, self.report, self.allow_dropped = tokenizer, report, allow_dropped
         if special_as_text:
-            if not hasattr(tokenizer, "sanitize_control_tokens"):
-                refuse("--special-as-text needs a newer transformers; 5.27 will do")
             tokenizer.sanitize_control_tokens = True
         self.special_as_text = special_as_text
         self.added = tokenizer.added_tokens_decoder
@@ -152,7 +160,7 @@ class Encoder:
 
     def apply_template(self, chat: Chat, **how: Any) -> Any:
         return self.tokenizer.apply_chat_template(
-            chat.messages, tools=chat.tools, **chat.variables, **how
+            list(map(with_parts, chat.messages)), tools=chat.tools, **chat.variables, **how
         )
 
     def render(self, chat: Chat, prompt: bool) -> str:

@@ -1,0 +1,118 @@
+"""Resizes images as the model's processor does, expands their tokens, and writes PNG files."""
+
+import hashlib
+import io
+import json
+import warnings
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from .placement import Source
+from .replacing import draft_of, is_stream
+from .report import excerpt, refuse
+
+# The trainer's limit.
+MOST_PIXELS = 1 << 24
+
+
+@dataclass
+class Picture:
+    image: Image.Image
+    tokens: int
+    name: str  # of its file; it follows from the pixels, so no other picture is ever overwritten
+
+
+def config_of(model: Path) -> dict[str, Any]:
+    file = model / "config.json"
+    return dict(json.loads(file.read_bytes())) if file.exists() else {}
+
+
+def upright(source: Path | bytes, name: str) -> Image.Image:
+    try:
+        # Above twice the size at which it warns, Pillow refuses.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as file:
+                image = ImageOps.exif_transpose(file)
+    except UnidentifiedImageError:
+        refuse(f"{name} is in no format that Pillow reads")
+    except Exception as error:  # each of Pillow's formats has its own types
+        refuse(f"cannot read {name}: {error}")
+    # Converted to RGB, all but the darkest values of 16 bits would become white.
+    if image.mode.startswith("I;16"):
+        return image.convert("I").point(lambda value: value / 256).convert("L")
+    return image
+
+
+class Pictures:
+    """The images of one input file, for a model that has a vision tower."""
+
+    def __init__(self, model: Path, beside: Path, rows: Path, most_pixels: int | None) -> None:
+        """Paths in the input start from the folder `beside`, and `rows` is the output."""
+        from transformers import Qwen2VLImageProcessorPil  # takes seconds
+
+        config = config_of(model)
+        self.token: int = config.get("image_token_id", 151655)
+        self.video_token: int = config.get("video_token_id", 151656)
+        self.beside, self.rows = beside, rows
+        self.processor: Any = Qwen2VLImageProcessorPil.from_pretrained(model)
+        self.side: int = self.processor.patch_size * self.processor.merge_size
+        size: Any = self.processor.size
+        size.longest_edge = min(most_pixels or size.longest_edge, MOST_PIXELS)
+        size.shortest_edge = min(size.shortest_edge, size.longest_edge)
+        self.open = lru_cache(maxsize=8)(self.resized)  # a record's rows share their images
+
+    def resized(self, source: Source) -> Picture:
+        name = "an embedded image" if isinstance(source, bytes) else f"the image {excerpt(source)}"
+        image = upright(source if isinstance(source, bytes) else self.beside / source, name)
+        how = self.processor
+        try:
+            pixels = how.process_image(image, do_convert_rgb=True)
+            pixels = how.resize(pixels, size=how.size, resample=how.resample, factor=self.side)
+        except ValueError as error:
+            refuse(f"{name} of {image.width} x {image.height} pixels cannot be resized: {error}")
+        image = Image.fromarray(pixels.transpose(1, 2, 0))
+        digest = hashlib.sha256(str(image.size).encode() + image.tobytes()).hexdigest()
+        return Picture(image, image.width * image.height // self.side**2, f"{digest[:24]}.png")
+
+    def counts(self, ids: list[int], pictures: list[Picture]) -> list[int]:
+        """How often each id is to stand: an image's token once for each of its squares."""
+        if self.video_token in ids:
+            refuse("the text spells the video token, and video is not read; see --special-as-text")
+        if (found := ids.count(self.token)) != len(pictures):
+            cause = (
+                "the text may spell that token; see --special-as-text"
+                if found > len(pictures)
+                else "the chat template leaves images out; see --chat-template"
+            )
+            refuse(f"there are {len(pictures)} images, but {found} image tokens: {cause}")
+        rest = iter(pictures)
+        return [next(rest).tokens if token == self.token else 1 for token in ids]
+
+    def fit(self, ids: list[int], pictures: list[Picture], length: int) -> tuple[int, int]:
+        """How many of the expanded ids, and of the pictures, fit whole into `length` tokens."""
+        end = 0
+        for count, picture in enumerate(pictures):
+            start = ids.index(self.token, end)
+            end = start + picture.tokens
+            if end > length:
+                return min(start, length), count
+        return length, len(pictures)
+
+    def write(self, picture: Picture) -> str:
+        """Returns the file's path from the folder of the rows."""
+        if is_stream(self.rows):
+            refuse(f"images are written beside the rows, so {self.rows} must be a file")
+        path = Path(f"{self.rows.stem}.images", picture.name)
+        (self.rows.parent / path).parent.mkdir(parents=True, exist_ok=True)
+        with draft_of(self.rows.parent / path) as draft:
+            picture.image.save(draft, "PNG", compress_level=1)
+        return path.as_posix()
+
+
+def takes_images(model: Path) -> bool:
+    return config_of(model).get("model_type") == "qwen2_5_vl"

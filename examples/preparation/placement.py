@@ -1,0 +1,83 @@
+"""Finds a record's images, and the place of each in its messages."""
+
+import base64
+import binascii
+from typing import Any
+from urllib.parse import unquote
+
+from .messages import IMAGE, Message, parsed
+from .report import excerpt, refuse
+
+# A file's path, or its bytes.
+Source = str | bytes
+
+# LLaVA's and LLaMA-Factory's mark, which counts only in a record that lists images.
+TYPED = "<image>"
+
+
+def source_of(value: Any) -> Source:
+    """Of a path, a data URL, bytes, or the objects in which datasets and OpenAI wrap those."""
+    if isinstance(value, dict):
+        keys = ("bytes", "path", "url", "image", "image_url")
+        value = next((source_of(value[key]) for key in keys if value.get(key)), value)
+    if not isinstance(value, str | bytes) or not value:
+        refuse(f"expected an image's path or its bytes, not {excerpt(value)}")
+    if isinstance(value, bytes):
+        return value
+    if value.startswith(("http://", "https://")):
+        refuse(f"the image {excerpt(value)} is not downloaded; save it, and give its path")
+    if value.startswith("data:"):
+        try:
+            return base64.b64decode(value.partition(";base64,")[2])
+        except binascii.Error as error:
+            refuse(f"the image {excerpt(value)} is not base64: {error}")
+    return unquote(value.removeprefix("file://")) if value.startswith("file://") else value
+
+
+def sources_of(value: Any, name: str) -> list[Source]:
+    """Of one image, or of a list, which a table's cell holds as JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
+        value = parsed(value, name)
+    values = value if isinstance(value, list) else [value]
+    return [source_of(one) for one in values if one not in (None, "", {})]
+
+
+def placed(messages: list[Message], listed: list[Source]) -> tuple[list[Message], list[Source]]:
+    """The messages with a mark for each image, and the images in the order of their marks.
+
+    A mark without an image of its own gets the next of the `listed` ones. If there is no such
+    mark, those open the first question.
+    """
+    messages = [dict(message) for message in messages]
+    marked = any(None in message.get(IMAGE, []) for message in messages)
+    if listed and not marked:
+        asking = [message for message in messages if message["role"] == "user"]
+        if not asking:
+            refuse("the record has images, but no message of the user to hold them")
+        if not any(TYPED in message["content"] for message in asking):
+            asking[0]["content"] = TYPED * len(listed) + asking[0]["content"]
+        for message in asking:
+            own, pieces = iter(message.get(IMAGE, [])), message["content"].split(IMAGE)
+            message[IMAGE] = [None] * pieces[0].count(TYPED)
+            for piece in pieces[1:]:
+                message[IMAGE] += [next(own), *[None] * piece.count(TYPED)]
+            message["content"] = message["content"].replace(TYPED, IMAGE)
+    wanted = [value for message in messages for value in message.pop(IMAGE, [])]
+    if wanted.count(None) != len(listed):
+        refuse(
+            f"the messages have places for {wanted.count(None)} images,"
+            f" but the record lists {len(listed)}"
+        )
+    rest = iter(listed)
+    return messages, [next(rest) if value is None else source_of(value) for value in wanted]
+
+
+def with_parts(message: Message) -> Message:
+    """As a template wants it: with images, the content is a list of parts."""
+    first, *others = message.get("content", "").split(IMAGE)
+    if not others:
+        return message
+    parts = [{"type": "text", "text": first}]
+    for text in others:
+        parts += [{"type": "image"}, {"type": "text", "text": text}]
+    return message | {"content": [part for part in parts if part.get("text") != ""]}

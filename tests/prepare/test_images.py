@@ -1,0 +1,151 @@
+"""Chats with images."""
+
+import base64
+import io
+import json
+
+import draw_shapes
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+from support import assistant, chat, read, text, user
+
+PAD = "<|image_pad|>"
+IMAGE = draw_shapes.WORDS.index(PAD)
+RED, BLUE = (255, 0, 0), (0, 0, 255)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A token has 8 x 8 pixels, and an image at most 9 tokens."""
+    folder = tmp_path_factory.mktemp("shapes") / "model"
+    draw_shapes.write_model(folder)
+    return folder
+
+
+@pytest.fixture
+def see(prepare, model):
+    Image.new("RGB", (16, 8), RED).save(prepare.folder / "red.png")
+    Image.new("RGB", (24, 24), BLUE).save(prepare.folder / "blue é.bmp")
+    return lambda data, *flags, **how: prepare(data, *flags, model=model, **how)
+
+
+def shown(source, **how):
+    return {"type": "image", "image": source, **how}
+
+
+def asking(*parts, **more):
+    parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    return chat(user(parts), assistant("square"), **more)
+
+
+def pictures(prepare, row):
+    return [Image.open(prepare.folder / path).copy() for path in row["images"]]
+
+
+def test_each_image_gets_its_tokens_and_a_png_file(see, prepare, model):
+    both, plain = see(
+        [asking("What", shown("red.png"), "is", shown("blue é.bmp")), chat("What", "circle")]
+    )
+    start, end = "<|vision_start|>", "<|vision_end|>"
+    want = f"What {start} {f'{PAD} ' * 2}{end} is {start} {f'{PAD} ' * 9}{end}"
+    assert want in text(both, model)
+    learnt = [draw_shapes.WORDS[label] for label in both["labels"] if label != -100]
+    assert learnt == ["square", "<|im_end|>"]
+    assert [(one.size, one.getpixel((0, 0))) for one in pictures(prepare, both)] == [
+        ((16, 8), RED),
+        ((24, 24), BLUE),
+    ]
+    assert all(path.startswith("out.images/") for path in both["images"])
+    assert "images" not in plain
+
+
+def test_every_way_to_give_an_image_makes_the_same_row(see, prepare):
+    want = see([asking(shown("red.png"), "What")])
+    data = (prepare.folder / "red.png").read_bytes()
+    url = "data:image/png;base64," + base64.b64encode(data).decode()
+    turns = [{"from": "human", "value": "<image>What"}, {"from": "gpt", "value": "square"}]
+    for record in (
+        asking({"type": "image_url", "image_url": {"url": url}}, "What"),
+        asking({"type": "image", "path": str(prepare.folder / "red.png")}, "What"),
+        asking(shown((prepare.folder / "red.png").as_uri()), "What"),
+        asking({"type": "image"}, "What", images=["red.png"]),
+        chat("What", "square", image="red.png"),
+        {"conversations": turns, "image": "red.png"},
+    ):
+        assert see([record]) == want, record
+    parts = [{"type": "image", "text": None}, {"type": "text", "text": "What"}]
+    answer = [{"type": "text", "text": "square"}]
+    embedded = chat(user(parts), assistant(answer), images=[{"bytes": data, "path": "gone.png"}])
+    pq.write_table(pa.Table.from_pylist([embedded]), prepare.folder / "in.parquet")
+    assert see(prepare.folder / "in.parquet") == want
+
+
+def test_an_image_is_upright_on_white_and_within_the_limit(see, prepare):
+    def prepared(image, name, *flags, **how):
+        image.save(prepare.folder / name, **how)
+        return pictures(prepare, see([asking(shown(name), "What")], *flags)[0])[0]
+
+    lying = Image.new("RGB", (16, 8), RED)
+    lying.paste(BLUE, (8, 0, 16, 8))
+    turn = Image.Exif()
+    turn[0x0112] = 6  # clockwise
+    upright = prepared(lying, "turned.png", exif=turn)
+    assert (upright.size, upright.getpixel((0, 0)), upright.getpixel((0, 15))) == (
+        (8, 16),
+        RED,
+        BLUE,
+    )
+    assert prepared(Image.new("RGBA", (8, 8)), "clear.png").getpixel((0, 0)) == (255, 255, 255)
+    assert prepared(Image.new("I;16", (8, 8), 0x8000), "deep.png").getpixel((0, 0)) == (128,) * 3
+    assert prepared(Image.new("CMYK", (100, 100)), "print.jpg").size == (24, 24)
+    assert prepared(Image.new("L", (100, 100)), "grey.webp", "--max-pixels", 256).size == (16, 16)
+
+
+def test_length_never_cuts_through_an_image(see, prepare):
+    turns = [user([shown("red.png")]), "square", user([shown("blue é.bmp")]), "circle"]
+    (row,) = see([chat(*turns)], "--length", 18)
+    assert row["input_ids"].count(IMAGE) == 2
+    assert len(row["images"]) == len(list((prepare.folder / "out.images").iterdir())) == 1
+
+
+def test_prompts_and_rows_for_evaluation_find_their_images(see, prepare):
+    records = [asking(shown("red.png"), "What"), asking(shown("blue é.bmp"), "What")]
+    assert [row["input_ids"].count(IMAGE) for row in see(records, "--prompts")] == [2, 9]
+    other = prepare.folder / "apart" / "eval.jsonl"
+    other.parent.mkdir()
+    see(records, "--eval", other, "--eval-share", 0.5)
+    (row,) = read(other)
+    assert (other.parent / row["images"][0]).exists()
+
+
+@pytest.mark.parametrize(
+    ("record", "words"),
+    [
+        (asking(shown("absent.png")), ["absent.png", "No such file"]),
+        (asking(shown("cut.png")), ["cut.png", "truncated"]),
+        (asking(shown("in.jsonl")), ["no format that Pillow reads"]),
+        (asking(shown("thin.png")), ["300 x 1", "aspect ratio"]),
+        (asking(shown("huge.png")), ["huge.png", "limit"]),
+        (asking(shown("https://example.invalid/a.png")), ["is not downloaded"]),
+        (asking({"type": "video", "video": "a.mp4"}), ["video is not read"]),
+        (chat("What", "square", videos=["a.mp4"]), ["video is not read"]),
+        (asking({"type": "image"}, "What"), ["places for 1 images", "lists 0"]),
+        (asking(shown("red.png"), PAD), ["1 images, but 2 image tokens"]),
+    ],
+)
+def test_a_bad_image_is_reported_with_its_line(see, prepare, model, record, words):
+    data = io.BytesIO()
+    Image.effect_noise((64, 64), 50).save(data, "PNG")
+    (prepare.folder / "cut.png").write_bytes(data.getvalue()[:500])
+    Image.new("L", (300, 1)).save(prepare.folder / "thin.png")
+    if "huge" in json.dumps(record):
+        Image.new("1", (14000, 14000)).save(prepare.folder / "huge.png")
+    message = prepare.error([asking(shown("red.png"), "What"), record], model=model)
+    for word in ["in.jsonl:2", *words]:
+        assert word in message
+
+
+def test_a_model_without_a_tower_refuses_images(prepare):
+    assert "only a Qwen2.5-VL model" in prepare.error([asking(shown("red.png"), "What")])
