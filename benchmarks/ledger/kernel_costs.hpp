@@ -9,6 +9,7 @@
 #include <berth/detail/backend/kernels/epilogue.hpp>
 #include <berth/detail/backend/kernels/experts.hpp>
 #include <berth/detail/backend/kernels/few_rows.hpp>
+#include <berth/detail/backend/kernels/index.hpp>
 #include <berth/detail/backend/kernels/layers.hpp>
 #include <berth/detail/backend/kernels/map.hpp>
 #include <berth/detail/backend/kernels/optimizer.hpp>
@@ -36,6 +37,9 @@ double traffic(i64 elements, const Operands&... operands) {
 
 inline i64 all(grid size) { return size.rows * size.columns; }
 inline double words(i64 count) { return bytes_of(count, dtype::f32); }
+inline double entries(i64 rows, const sorted_runs& runs) {
+  return static_cast<double>(rows * runs.count * runs.kept) * sizeof(sort_entry);
+}
 
 template <class V>
 work cost(const map_kernel<V>& k) {
@@ -157,6 +161,15 @@ inline work cost(const expert_gate_backward_kernel& k) {
 // The embedding and the loss
 
 inline work cost(const check_indices_kernel& k) { return {traffic(k.count, k.index)}; }
+inline work cost(const find_suspects_kernel& k) { return {traffic(k.count, k.index)}; }
+inline work cost(const gather_kernel& k) { return {traffic(all(k.extent()), k.x, k.out)}; }
+inline work cost(const scatter_sorted_kernel& k) {
+  return {traffic(all(k.extent()), k.plan.from, k.plan.to, k.plan.to)};
+}
+inline work cost(const sort_segments_kernel& k) { return {entries(k.rows, k.out)}; }
+inline work cost(const merge_runs_kernel& k) {
+  return {entries(k.rows, k.in) + entries(k.rows, k.out)};
+}
 inline work cost(const gather_rows_kernel& k) { return {traffic(all(k.size), k.from, k.to)}; }
 inline work cost(const scatter_add_rows_kernel& k) {
   return {traffic(k.rows * k.columns, k.from, k.to, k.to)};
@@ -251,7 +264,8 @@ inline void count_kernels(backend& record) {
            scale_gradients_kernel, adamw_kernel>(record);
   count_as<kind::base, one_row_kernel<nibble_reader>, four_rows_kernel<nibble_reader>>(record);
   count_as<kind::attention, cache_store_kernel, cache_attention_kernel, merge_parts_kernel>(record);
-  count_as<kind::elementwise, sample_kernel>(record);
+  count_as<kind::elementwise, sample_kernel, find_suspects_kernel, gather_kernel,
+           scatter_sorted_kernel, sort_segments_kernel, merge_runs_kernel>(record);
   count_as<kind::elementwise, reduce_columns_kernel<float>, route_kernel, route_backward_kernel,
            balance_kernel, dispatch_kernel, dispatch_offsets_kernel, combine_kernel,
            expert_addresses_kernel, expert_gate_kernel, expert_gate_backward_kernel>(record);

@@ -7,9 +7,9 @@
 #include "../flags.hpp"
 #include "../training_step.hpp"
 #include "counting_attention.hpp"
-#include "experts.hpp"
 #include "kernel_costs.hpp"
 #include "split_head.hpp"
+#include "split_step.hpp"
 
 namespace {
 
@@ -161,21 +161,31 @@ std::vector<named_case> all_cases() {
              count_split_head<gpu<0>, gpu<1>, gpu<2>, gpu<3>, gpu<4>, gpu<5>, gpu<6>, gpu<7>>,
              capability);
   }
-  const auto add_experts = [&](quant_format format, const char* where,
-                               const std::vector<std::string>& targets) {
-    all.push_back(
-        {detail::text("235b-", to_string(format)),
-         detail::text("Qwen3-235B-A22B, ", to_string(format), ", adapters on ", where,
-                      ", the busiest of 8 cards"),
-         [=] {
-           const experts_count found =
-               count_experts<gpu<0>, gpu<1>, gpu<2>, gpu<3>, gpu<4>, gpu<5>, gpu<6>, gpu<7>>(
-                   format, targets);
-           return counted_result{found.busiest, found.peak_bytes, found.more};
-         }});
+  const auto add_split = [&](const char* name, const char* title,
+                             split_count (*count)(const split_case&), const split_case& chosen) {
+    all.push_back({name, title, [=] {
+                     const split_count found = count(chosen);
+                     return counted_result{found.busiest, found.peak_bytes, found.more};
+                   }});
   };
-  add_experts(quant_format::nf4, "attention and experts", lora_options::all_projections());
-  add_experts(quant_format::fp8, "attention", {"q_proj", "k_proj", "v_proj", "o_proj"});
+  const auto on_eight =
+      count_split_step<bf16, gpu<0>, gpu<1>, gpu<2>, gpu<3>, gpu<4>, gpu<5>, gpu<6>, gpu<7>>;
+  add_split("235b-nf4",
+            "Qwen3-235B-A22B, nf4, adapters on attention and experts, the busiest of 8 cards",
+            on_eight, {qwen3_235b()});
+  add_split("235b-fp8", "Qwen3-235B-A22B, fp8, adapters on attention, the busiest of 8 cards",
+            on_eight, {qwen3_235b(), quant_format::fp8, {"q_proj", "k_proj", "v_proj", "o_proj"}});
+  split_case on_t4s{.config = qwen2_5_vl_3b(),
+                    .capability = 75,
+                    .card_bytes = 15'000'000'000,
+                    .micro_batches = 8,
+                    .rows = 2,
+                    .image_side = 32};
+  add_split("vl-3b", "Qwen2.5-VL-3B, nf4, f16, sm_75, the tower frozen, the busier of 2 cards",
+            count_split_step<f16, gpu<0>, gpu<1>>, on_t4s);
+  on_t4s.targets.emplace_back("qkv");
+  add_split("vl-3b-tower", "the same with adapters in the tower too",
+            count_split_step<f16, gpu<0>, gpu<1>>, on_t4s);
   return all;
 }
 

@@ -88,6 +88,17 @@ class Targets(unittest.TestCase):
             for peak, planned in zip(case["peak_gb"], case["planned_gb"], strict=True):
                 self.assertTrue(peak <= planned <= min(80, 1.15 * peak), (name, peak, planned))
 
+    def test_qwen2_5_vl_3b_fits_two_cards_of_15_gb(self) -> None:
+        for name in ("vl-3b", "vl-3b-tower"):
+            case = self.cases[name]
+            self.assertEqual((case["host_waits"], sum(case["blocks"])), (0, 36))
+            self.assertGreater(sum(case["peak_gb"]), 3.75 * 4.5 / 8)
+            for peak, planned in zip(case["peak_gb"], case["planned_gb"], strict=True):
+                self.assertTrue(peak <= planned <= 15, (name, peak, planned))
+        # The tower's time counts: its card gets under half of the blocks, and fewer if it learns.
+        first = [self.cases[name]["blocks"][0] for name in ("vl-3b-tower", "vl-3b")]
+        self.assertTrue(first[0] < first[1] < 36 / 2, first)
+
     def test_an_unknown_case_is_refused_with_the_known_ones(self) -> None:
         result = subprocess.run(
             [LEDGER, "--only", "9b"], capture_output=True, text=True, check=False
