@@ -1,6 +1,7 @@
-// Times a layer of Qwen3-30B-A3B's experts, forward and backward in float, beside the GEMMs of a
-// dense layer of the same active size. With --load, times loading checkpoints of ever more tensors.
-//   experts [--tokens N] [--rounds N] [--load]
+// Times a layer of Qwen3-30B-A3B's experts, forward and backward, beside the GEMMs of a dense layer
+// of the same active size: in float on a CPU, and in bf16 on a GPU. With --load, times loading
+// checkpoints of ever more tensors.
+//   experts [--device DEVICE] [--tokens N] [--rounds N] [--load]
 #include <berth/detail/backend/multiply.hpp>
 #include <berth/models/decoder.hpp>
 #include <berth/models/families/qwen3_moe.hpp>
@@ -17,18 +18,19 @@ using namespace berth;
 
 namespace {
 
-using D = cpu<0>;
 constexpr std::int64_t all_experts = 128, active_experts = 8, hidden_size = 2048,
                        expert_width = 768;
 
+template <class T, class D>
 auto noise(const shape& extents, std::uint64_t seed) {
-  return random_normal<float, D>(extents, seed, 0, 0.02F);
+  return random_normal<T, D>(extents, seed, 0, 0.02F);
 }
 
 /// Those of the forward pass, of the input's gradient, and perhaps of the weights'.
+template <class T, class D>
 std::function<void()> dense_gemms(std::int64_t tokens, bool trained) {
   using detail::access, detail::multiply_into, detail::transposed;
-  const auto made = [](const shape& extents) { return access::of(noise(extents, 9)).value; };
+  const auto made = [](const shape& extents) { return access::of(noise<T, D>(extents, 9)).value; };
   const std::int64_t wide = active_experts * expert_width;
   return [trained, x = made({tokens, hidden_size}), y = made({tokens, hidden_size}),
           h = made({tokens, wide}), w = made({wide, hidden_size}), dw = made({wide, hidden_size})] {
@@ -40,16 +42,17 @@ std::function<void()> dense_gemms(std::int64_t tokens, bool trained) {
   };
 }
 
+template <class T, class D>
 void time_layer(std::int64_t tokens, int rounds) {
-  const auto x = trainable(random_normal<float, D>({tokens, hidden_size}, 1));
-  const auto dy = noise({tokens, hidden_size}, 2);
-  const std::array stacks{noise({all_experts, expert_width, hidden_size}, 3),
-                          noise({all_experts, expert_width, hidden_size}, 4),
-                          noise({all_experts, hidden_size, expert_width}, 5)};
+  const auto x = trainable(random_normal<T, D>({tokens, hidden_size}, 1));
+  const auto dy = noise<T, D>({tokens, hidden_size}, 2);
+  const std::array stacks{noise<T, D>({all_experts, expert_width, hidden_size}, 3),
+                          noise<T, D>({all_experts, expert_width, hidden_size}, 4),
+                          noise<T, D>({all_experts, hidden_size, expert_width}, 5)};
   for (const bool trained : {false, true}) {
-    const auto made = [&](const tensor<float, D>& w) { return trained ? trainable(w) : w; };
-    const mixture_of_experts<float, D> layer{
-        {made(noise({all_experts, hidden_size}, 6)), {}, {}},
+    const auto made = [&](const tensor<T, D>& w) { return trained ? trainable(w) : w; };
+    const mixture_of_experts<T, D> layer{
+        {made(noise<T, D>({all_experts, hidden_size}, 6)), {}, {}},
         {made(stacks[0]), made(stacks[1]), made(stacks[2]), {}, {}, {}},
         active_experts,
         true};
@@ -60,7 +63,7 @@ void time_layer(std::int64_t tokens, int rounds) {
     };
     benchmark::print(
         detail::text(trained ? "trained" : "frozen", " experts, ", tokens, " tokens"),
-        benchmark::take_turns<D>({{"a dense layer's GEMMs", dense_gemms(tokens, trained)},
+        benchmark::take_turns<D>({{"a dense layer's GEMMs", dense_gemms<T, D>(tokens, trained)},
                                   {"berth", [&] { backward(layer(x).output, dy); }, forget}},
                                  rounds));
   }
@@ -68,6 +71,7 @@ void time_layer(std::int64_t tokens, int rounds) {
 
 /// The tensors are tiny, so the time is that of handling them.
 void time_loading(int blocks) {
+  using D = cpu<0>;
   const nlohmann::json config{{"model_type", "qwen3_moe"},   {"vocab_size", 64},
                               {"hidden_size", 64},           {"num_attention_heads", 4},
                               {"num_hidden_layers", blocks}, {"moe_intermediate_size", 8}};
@@ -93,14 +97,19 @@ void time_loading(int blocks) {
 int main(int argc, char** argv) try {
   int tokens = 4096, rounds = 3;
   bool load = false;
+  std::string device = "cpu:0";
   detail::require(
-      benchmark::read_flags(argc, argv,
-                            {{"--tokens", &tokens}, {"--rounds", &rounds}, {"--load", &load}}),
-      "usage: experts [--tokens N] [--rounds N] [--load]");
-  if (!load) time_layer(tokens, rounds);
-  for (const int blocks : {6, 24, 94}) {
-    if (load) time_loading(blocks);
+      benchmark::read_flags(
+          argc, argv,
+          {{"--device", &device}, {"--tokens", &tokens}, {"--rounds", &rounds}, {"--load", &load}}),
+      "usage: experts [--device DEVICE] [--tokens N] [--rounds N] [--load]");
+  if (load) {
+    for (const int blocks : {6, 24, 94}) time_loading(blocks);
+    return 0;
   }
+  with_devices<1>(device, [&]<class D>(D) {
+    time_layer<std::conditional_t<Cpu<D>, float, bf16>, D>(tokens, rounds);
+  });
 } catch (const std::exception& error) {
   std::fprintf(stderr, "experts: %s\n", error.what());
   return 1;

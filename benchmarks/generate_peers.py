@@ -17,6 +17,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +43,27 @@ def random_model(case: Case, device: torch.device) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def time_transformers(case: Case, device: torch.device, rounds: int) -> Speeds:
+def compile_decoding(model: Any) -> None:
+    """With a static cache, every step after the prompt's has the same shapes."""
+    eager, compiled = model.forward, torch.compile(model.forward, dynamic=False)
+    model.generation_config.update(cache_implementation="static", disable_compile=True)
+    model.forward = wraps(eager)(
+        lambda **given: (compiled if given["input_ids"].shape[1] == 1 else eager)(**given)
+    )
+
+
+def time_transformers(
+    case: Case, device: torch.device, rounds: int, compiled: bool = False
+) -> Speeds:
     if case["weights"] == "nf4":
         raise NotImplementedError("compare with its float32")
     model, count, speeds = random_model(case, device), case["new_tokens"], {}
+    if compiled:
+        compile_decoding(model)
     for batch in case["tokens_a_second"]:
         ids = torch.randint(3, 1000, (int(batch), case["prompt_tokens"]), device=device)
         times = []
-        for tokens in [2] + [count] * rounds:  # the first warms up
+        for tokens in [count if compiled else 2] + [count] * rounds:  # the first warms up
             start = time.perf_counter()
             model.generate(
                 ids,
@@ -118,7 +133,14 @@ def main() -> None:
     parser.add_argument("program")
     parser.add_argument("--device", default="cpu:0")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--compile", action="store_true", help="also torch.compile; takes minutes")
     args = parser.parse_args()
+    measures: dict[str, Callable[[Case, torch.device, int], Speeds]] = {
+        "transformers": time_transformers,
+        "llama.cpp": time_llama_cpp,
+    }
+    if args.compile:
+        measures["torch.compile"] = partial(time_transformers, compiled=True)
     device = peers.torch_device(args.device)
     ran = False
     for weights in ("f32", "bf16", "nf4"):
@@ -130,7 +152,7 @@ def main() -> None:
         print(f"{weights}: a token at batch 1 takes {1e3 * token:.2f} ms, which is", end=" ")
         print(f"{token / reading:.2f} x the {1e3 * reading:.2f} ms of reading the weights")
         print(f"  {'berth':<14}", *(f"batch {b}: {own[b]:6.1f} tokens/s" for b in own), sep="  ")
-        for name, measure in (("transformers", time_transformers), ("llama.cpp", time_llama_cpp)):
+        for name, measure in measures.items():
             try:
                 found = measure(case, device, args.rounds)
                 cells = [f"{found[b]:6.1f} (berth {own[b] / found[b]:.2f} x)" for b in own]

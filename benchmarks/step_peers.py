@@ -28,7 +28,7 @@ import torch
 Case = dict[str, Any]
 Sample = tuple[float, float]  # seconds and peak bytes
 
-PLAIN, LIGER = "transformers + peft", "with Liger"
+PLAIN, LIGER, COMPILED = "transformers + peft", "with Liger", "with torch.compile"
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -68,6 +68,9 @@ def take_steps(name: str, case: Case, device: torch.device, answers: TextIO) -> 
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     adapters = peft.LoraConfig(r=16, lora_alpha=16, target_modules=PROJECTIONS)
     model = peft.get_peft_model(model, adapters).train()
+    if name == COMPILED:  # the blocks share their code, which compiles once
+        for block in model.get_base_model().model.layers:
+            block.compile()
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, fused=True)
     ids = torch.randint(case["config"]["vocab_size"], (case["rows"], case["length"]))
@@ -145,7 +148,7 @@ def compare(case: Case, program: str, device: str, rounds: int) -> set[str]:
     """Prints a line for each candidate, and returns those that ran."""
     own = [program, "--device", device, "--serve", str(case["index"])]
     candidates = {"berth": Candidate(own)}
-    for name in [PLAIN, LIGER] if case["gpu"] else [PLAIN]:
+    for name in [PLAIN, LIGER] if case["gpu"] else [PLAIN, COMPILED]:
         needs = ["transformers", "peft"] + ["bitsandbytes"] * case["nf4"]
         needs += ["liger_kernel"] * (name == LIGER)
         if missing := [module for module in needs if not importlib.util.find_spec(module)]:

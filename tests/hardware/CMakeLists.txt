@@ -9,7 +9,7 @@ if(NOT TARGET berth_simulator OR NOT BERTH_BENCHMARKS)
 endif()
 
 # The benchmarks' own objects, on the simulator.
-foreach(name losses dequantize load step generate)
+foreach(name losses dequantize load step generate experts operations)
   add_executable(benchmark_${name}_simulated $<TARGET_OBJECTS:benchmark_${name}>)
   set_target_properties(benchmark_${name}_simulated PROPERTIES OUTPUT_NAME ${name})
   target_link_libraries(benchmark_${name}_simulated PRIVATE berth_simulator berth::prebuilt)

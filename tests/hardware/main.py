@@ -43,6 +43,8 @@ STAGES: dict[str, Plan] = {
     "losses.trained": partial(timings.losses, "trained"),
     "losses.frozen": partial(timings.losses, "frozen"),
     "weights": timings.weights,
+    "operations": timings.operations,
+    "experts": timings.experts,
     "generation": timings.generation,
     "step.1b": partial(timings.step, "1b"),
     "step.8b": partial(timings.step, "8b"),

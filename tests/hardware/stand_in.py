@@ -26,7 +26,7 @@ file(COPY programs/ DESTINATION benchmarks)
 file(COPY programs/ DESTINATION tests/hardware)
 set(targets berth_tests berth_tests_emulated berth_program_tests berth_rank_tests custom_kernel
     build_raw_trainer benchmark_ledger)
-foreach(name losses dequantize load step generate)
+foreach(name losses dequantize load step generate experts operations)
   list(APPEND targets benchmark_${name} benchmark_${name}_simulated)
 endforeach()
 foreach(name IN LISTS targets)
@@ -51,6 +51,8 @@ PROGRAMS = {
     "dequantize": "echo '  nf4 1.234 ms'",
     "load": "echo '  loading 1.234 ms'",
     "generate": "echo '  f32 1.234 ms'",
+    "experts": "echo '  berth 1.234 ms'",
+    "operations": "echo '  sort 1.234 ms'",
     "step": """
         for case in 1b 8b 8b-nf4 8b-nf4-recomputed; do
           [[ $1 == --list ]] && echo "{\\"case\\": \\"$case\\", \\"title\\": \\"Llama $case\\"}" ||

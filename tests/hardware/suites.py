@@ -24,7 +24,7 @@ Steps = Iterator[Check | Result]
 
 PROGRAMS = ["berth_program_tests", "custom_kernel", "build_raw_trainer"]
 # The folders whose tests reach every kernel that has shared memory or a barrier.
-COOPERATING = {"loss", "nn", "ops", "optim", "quant"}
+COOPERATING = {"generation", "loss", "nn", "ops", "optim", "quant", "spread"}
 # Gigabytes of logits would take an instrumented kernel hours.
 TOO_LARGE = "*2^31*,*real shapes*"
 

@@ -15,14 +15,14 @@ from stage import Check, Stage, not_built
 Steps = Iterator[Check | Result]
 Line = dict[str, Any]
 
-BENCHMARKS = ["losses", "dequantize", "load", "step", "generate"]
+BENCHMARKS = ["losses", "dequantize", "load", "step", "generate", "experts", "operations"]
 LEDGER = "benchmark_ledger"
 CARD = "cuda:0"
 
 
 def timed(stage: Stage, program: str, name: str, *flags: str, judge: Judge = by_status) -> Check:
     # These are too large for the simulator to compute, so it only checks their calls.
-    idle = stage.build.simulated and program in ("load", "step", "generate")
+    idle = stage.build.simulated and program not in ("losses", "dequantize")
     variables = {"BERTH_SIMULATOR_KERNELS": "0"} if idle else {}
     return Check(name, [stage.build.benchmark(program), *flags], judge, variables, True)
 
@@ -75,13 +75,19 @@ def weights(stage: Stage) -> Steps:
         yield not_built("loading", load)
 
 
-def generation(stage: Stage) -> Steps:
-    if not stage.make(target := stage.build.benchmark_target("generate")):
-        yield not_built("generation", target)
+def one_program(name: str, program: str, script: str, brief: str, stage: Stage) -> Steps:
+    """`brief` has the flags that keep a rehearsal short."""
+    if not stage.make(target := stage.build.benchmark_target(program)):
+        yield not_built(name, target)
         return
-    brief = ["--only", "nf4", "--rounds", "1"] if stage.build.simulated else []
-    yield timed(stage, "generate", "generation", "--device", CARD, *brief)
-    yield beside_peers(stage, "generate_peers.py", "generate", "generation")
+    flags = [*brief.split(), "--rounds", "1"] if stage.build.simulated else []
+    yield timed(stage, program, name, "--device", CARD, *flags)
+    yield beside_peers(stage, script, program, name)
+
+
+operations = partial(one_program, "operations", "operations", "operation_peers.py", "")
+experts = partial(one_program, "experts", "experts", "expert_peers.py", "--tokens 64")
+generation = partial(one_program, "generation", "generate", "generate_peers.py", "--only nf4")
 
 
 def beside_the_ledger(case: str, entry: Line | None, simulated: bool, outcome: Outcome) -> Verdict:
