@@ -5,7 +5,8 @@ add_library(berth_test_options INTERFACE)
 target_include_directories(berth_test_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(berth_test_options INTERFACE
   BERTH_TEST_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
-target_link_libraries(berth_test_options INTERFACE berth::berth berth_warnings doctest::doctest)
+target_link_libraries(berth_test_options INTERFACE berth::berth berth_warnings doctest::doctest
+  $<TARGET_NAME_IF_EXISTS:berth_png>)
 # Optimizing the tests takes longer than it saves, except under ThreadSanitizer.
 set(level -O0)
 if(BERTH_SANITIZE STREQUAL "thread")
@@ -32,9 +33,9 @@ endif()
 add_library(berth_test_main OBJECT support/main.cpp)
 target_link_libraries(berth_test_main PUBLIC berth_test_options $<TARGET_NAME_IF_EXISTS:berth_prebuilt>)
 
-# An #include of each host header, for header-only files. MPI and DLPack may be missing.
+# An #include of each host header, for header-only files. MPI, DLPack and libpng may be missing.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${berth_INCLUDE_DIR} ${berth_INCLUDE_DIR}/*.hpp)
-list(FILTER headers EXCLUDE REGEX "/(mpi[a-z_]*|dlpack[a-z_]*|prebuilt)\\.hpp$")
+list(FILTER headers EXCLUDE REGEX "/(mpi[a-z_]*|dlpack[a-z_]*|png[a-z_]*|prebuilt)\\.hpp$")
 list(TRANSFORM headers REPLACE "(.+)" "#include <\\1>\n")
 string(JOIN "" berth_every_header ${headers})
 
@@ -67,7 +68,18 @@ function(berth_skip_test name reason)
   set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "skipped")
 endfunction()
 
+# Without libpng, takes the tests that read images out of the list named `variable`.
+macro(berth_drop_image_tests variable)
+  if(NOT TARGET berth_png)
+    list(FILTER ${variable} EXCLUDE REGEX "(images|vision)\\.cpp$")
+  endif()
+endmacro()
+if(NOT TARGET berth_png)
+  berth_skip_test(images "libpng was not found")
+endif()
+
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.cpp)
+berth_drop_image_tests(sources)
 list(FILTER sources EXCLUDE REGEX "^(fuzz|programs|ranks|simulator)/")
 list(REMOVE_ITEM sources support/main.cpp)
 if(BERTH_DLPACK_INCLUDE)

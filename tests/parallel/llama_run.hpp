@@ -33,14 +33,28 @@ inline nlohmann::json llama_json(int scale, const nlohmann::json& more = nlohman
 /// The lengths of each micro-batch's rows.
 using row_lengths = std::vector<std::vector<std::int64_t>>;
 
-/// Ids are below 100, and each row's first quarter has no labels.
+/// Puts a square image into the first quarter of `ids`.
+inline berth::row_image made_up_image(std::vector<std::int32_t>& ids,
+                                      const berth::image_settings& model) {
+  const auto across = static_cast<std::int64_t>(std::sqrt(std::ssize(ids) / 4));
+  std::fill_n(ids.begin(), across * across, model.token);
+  const std::int64_t side = across * model.side;
+  auto pixels = std::make_shared<berth::image>(berth::image{{side, side}, {}});
+  while (std::ssize(pixels->rgb) < 3 * side * side)
+    pixels->rgb.push_back(static_cast<std::uint8_t>(pixels->rgb.size() % 251));
+  return {{0, across, across}, [pixels] { return pixels; }};
+}
+
+/// Ids are below 100, and each row's first quarter has no labels. With `images`, it has an image.
 template <class D>
-std::vector<berth::token_batch<D>> made_up_batches(const row_lengths& lengths) {
+std::vector<berth::token_batch<D>> made_up_batches(
+    const row_lengths& lengths, const std::optional<berth::image_settings>& images = {}) {
   std::vector<berth::token_batch<D>> batches;
   std::uint64_t seed = 0;
   std::int64_t counted = 0;
   for (const auto& part : lengths) {
     std::deque<std::vector<std::int32_t>> values;
+    std::deque<berth::row_image> pictures;
     std::vector<berth::token_row> rows;
     std::vector<std::uint64_t> seeds;
     for (const std::int64_t length : part) {
@@ -52,6 +66,7 @@ std::vector<berth::token_batch<D>> made_up_batches(const row_lengths& lengths) {
       auto& labels = values.emplace_back(ids);
       std::fill_n(labels.begin(), length / 4, berth::ignored_label);
       rows.push_back({ids, labels});
+      if (images) rows.back().images = {&pictures.emplace_back(made_up_image(ids, *images)), 1};
     }
     counted += batches.emplace_back(berth::pack_rows<D>(rows, seeds)).counted;
   }
@@ -64,9 +79,10 @@ template <class D>
 struct llama_run {
   berth::pipeline<berth::token_batch<D>, berth::tensor<float, D>> pipeline;
   berth::parameter_list parameters;
+  std::optional<berth::image_settings> images{};
 
   berth::tensor<float, D> step(berth::adamw& optimizer, const row_lengths& lengths) const {
-    const auto loss = pipeline.train(made_up_batches<D>(lengths));
+    const auto loss = pipeline.train(made_up_batches<D>(lengths, images));
     optimizer.step(isfinite(berth::clip_grad_norm<D>(parameters, 1)));
     optimizer.zero_grad();
     return loss;
@@ -86,10 +102,15 @@ void check_estimate(const std::string& name, const berth::decoder_weights<Family
                     berth::llama_options options, const row_lengths& lengths, double most_above) {
   using namespace berth;
   llama_workload work{dtype_of<T>, First::kind, lengths.size()};
-  for (const auto& batch : made_up_batches<First>(lengths)) {
+  for (const auto& batch : made_up_batches<First>(lengths, weights.config().images)) {
     work.tokens = std::max(work.tokens, batch.ids.size());
     work.counted = std::max(work.counted, batch.counted);
     work.longest = std::max(work.longest, std::ranges::max(batch.lengths));
+    std::int64_t image_tokens = 0;
+    for (const auto& each : batch.images) {
+      work.image_tokens = std::max(work.image_tokens, image_tokens += each.place.tokens());
+      work.largest_image = std::max(work.largest_image, each.place.tokens());
+    }
   }
   const split_plan plan =
       plan_split(decoder_costs(weights, options, work), plan_devices<First, Rest...>());
@@ -97,7 +118,7 @@ void check_estimate(const std::string& name, const berth::decoder_weights<Family
   (reset_peak_memory<First>(), ..., reset_peak_memory<Rest>());
   const std::vector before{memory_usage<First>(), memory_usage<Rest>()...};
   const decoder<Family, T, First, Rest...> model(weights, options);
-  const llama_run<First> run{model.make_pipeline(), model.parameters()};
+  const llama_run<First> run{model.make_pipeline(), model.parameters(), weights.config().images};
   adamw optimizer(run.parameters);
   run.step(optimizer, lengths);
   const std::vector after{memory_usage<First>(), memory_usage<Rest>()...};

@@ -1,5 +1,6 @@
 # These run the built examples, as a user would.
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+berth_drop_image_tests(sources)
 set(units ${sources})
 if(BERTH_TEST_BATCHES GREATER 0)
   berth_batch_sources(units 1 ${sources})

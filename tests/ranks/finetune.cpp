@@ -91,6 +91,34 @@ TEST_CASE("finetune reproduces each family's run over two ranks") {
     fixture_run(name).check(finetune(2, "cpu:0"));
 }
 
+#ifdef BERTH_WITH_PNG
+TEST_CASE("finetune reproduces both runs of Qwen2.5-VL over two ranks") {
+  fixture_run("qwen2.5-vl").check(finetune(2, "cpu:0,cpu:1"));
+  fixture_run("qwen2.5-vl-vision").check(finetune(2, "cpu:0"));
+}
+
+TEST_CASE("a rank without an image stays in step with a tower that learns") {
+  fixture_run run("qwen2.5-vl");  // the first row has images, and the second has none
+  run.expected["adapter"] = nullptr;
+  const auto steps_on = [&](int ranks, const char* layout) {
+    return run.train(finetune(ranks, layout), 4, 2, run.folder / "data.jsonl");
+  };
+  const json want = steps_on(1, "cpu:0");
+  fixture_run::compare(steps_on(2, "cpu:0,cpu:1"), want, 4);
+  fixture_run::compare(steps_on(3, "cpu:0 --shard-optimizer"), want, 4);
+}
+
+TEST_CASE("a damaged image on one rank stops all, and names its row") {
+  const fixture_run run("qwen2.5-vl");
+  const scratch_folder copy;
+  std::filesystem::copy(run.folder, copy.path(), std::filesystem::copy_options::recursive);
+  std::filesystem::resize_file(copy.path() / "images/3x5.png", 1000);
+  const job failed = run.attempt(finetune(2, "cpu:0"), 1, 2, copy.path() / "data.jsonl", "");
+  CHECK(failed.status != 0);
+  check_mentions(failed.output, {"line 1", "3x5.png", "damaged"});
+}
+#endif
+
 TEST_CASE("the routers' loss does not depend on the ranks, even if one has no row") {
   fixture_run run("qwen3-moe-full");
   const auto steps_on = [&](int ranks) {

@@ -56,7 +56,8 @@ add_test(NAME simulator.a_test_that_cannot_run_exits_as_skipped COMMAND sh -c [[
 foreach(program finetune generate grpo)
   if(TARGET ${program})
     add_executable(${program}_simulated $<TARGET_OBJECTS:${program}>)
-    target_link_libraries(${program}_simulated PRIVATE berth_simulator berth::prebuilt)
+    target_link_libraries(${program}_simulated PRIVATE berth_simulator berth::prebuilt
+      $<TARGET_NAME_IF_EXISTS:berth_png>)
   endif()
 endforeach()
 if(TARGET grpo)
@@ -70,6 +71,7 @@ endif()
 
 # A process binds its devices once, so each of these cases gets a process of its own.
 file(GLOB cases CONFIGURE_DEPENDS *.cpp)
+berth_drop_image_tests(cases)
 add_executable(berth_simulator_tests ${cases})
 target_link_libraries(berth_simulator_tests PRIVATE
   berth_test_main berth_simulator_options berth_simulator)
