@@ -85,16 +85,25 @@ TEST_CASE("only named targets reach into the tower, and a run with images resume
 TEST_CASE("a merged or fully trained Qwen2.5-VL is a model that sees as the trained one does") {
   for (const words& trained : {words{"--full"}, {"--lora-targets", "all-linear"}}) {
     const seeing_run run, next;
-    const bool full = trained.size() == 1;
-    const fs::path model = full ? run.out() : run.path() / "merged";
-    const double want =
-        seeing_run().steps(trained + words{"--steps", "2", "--batch", "64"})[1]["loss"];
-    run.steps(trained + words{"--steps", "1", "--batch", "64"} +
-              (full ? words{} : words{"--merge", model}));
+    // All three runs see only the first row.
+    const std::string rows = contents_of(run.data());
+    std::ofstream(run.data()) << rows.substr(0, rows.find('\n'));
+    const words same{"--data", run.data(), "--lr", "1e-2"};
+    const auto want = seeing_run().steps(trained + same + words{"--steps", "2"});
+    run.steps(trained + same + words{"--steps", "1"});
+    fs::path model = run.out();
+    if (trained[0] != "--full") {
+      model = run.path() / "merged";
+      const words merging{"--model",   fixtures() / "models/qwen2.5-vl",
+                          "--adapter", run.out(),
+                          "--merge",   model,
+                          "--dtype",   "f32"};
+      REQUIRE(running_program(finetune + merging).wait().code == 0);
+    }
     CHECK(fs::exists(model / "preprocessor_config.json"));
-    CHECK(
-        next.steps({"--model", model, "--steps", "1", "--batch", "64"})[0]["loss"].get<double>() ==
-        doctest::Approx(want).epsilon(1e-3));
+    const double got = next.steps(same + words{"--model", model, "--steps", "1"})[0]["loss"];
+    CHECK(got == doctest::Approx(want[1]["loss"]).epsilon(1e-5));
+    CHECK(got < want[0]["loss"].get<double>() - 0.1);
   }
 }
 

@@ -84,7 +84,7 @@ def test_a_checkpoint_of_bitsandbytes_has_its_loss(finetune, tmp_path, plain):
     is_packed = model.model.visual.blocks[0].attn.qkv.weight.dtype == torch.uint8
     assert is_packed == (len(plain) == 1)
     (step,) = finetune(saved(model, tmp_path / "model"), DATA, "--steps", 1, "--no-shuffle")
-    want = loss_of(model.dequantize(), rows_in(DATA)[:8]).item()
+    want = loss_of(model.dequantize(torch.float32), rows_in(DATA)[:8]).item()
     assert step["loss"] == pytest.approx(want, abs=1e-4)
 
 

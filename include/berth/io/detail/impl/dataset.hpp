@@ -35,7 +35,7 @@ BERTH_OUT_OF_LINE token_row token_row::cut_to(std::size_t length) const {
       std::ranges::find_if(images, [&](const row_image& each) { return each.place.end() > kept; });
   if (lost != images.end()) kept = std::min(kept, lost->place.first_token);
   return {{ids.begin(), ids.begin() + kept},
-          {labels.begin(), labels.begin() + kept},
+          {labels.begin(), labels.begin() + std::min(kept, std::ssize(labels))},
           {document_starts.begin(), std::ranges::lower_bound(document_starts, kept)},
           {images.begin(), lost}};
 }
