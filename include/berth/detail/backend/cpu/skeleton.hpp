@@ -62,9 +62,11 @@ struct cpu_team {
   }
 };
 
-/// Runs the items from `first` to `last`: rows of a row kernel, packs of a pack kernel.
+/// Runs the items from `first` to `last`: rows of a row kernel, packs of a pack kernel. nvcc's
+/// pass for a card skips them, since there a kernel's helpers may take only a GPU's packs.
 template <class Kernel>
 void run_items(const Kernel& shared, i64 first, i64 last) {
+#ifndef __CUDA_ARCH__
   const Kernel kernel = shared;  // a local copy cannot alias the tensors
   const cpu_team<host_width_of<Kernel>> team;
   if constexpr (Kernel::by_row) {
@@ -79,6 +81,7 @@ void run_items(const Kernel& shared, i64 first, i64 last) {
       }
     }
   }
+#endif
 }
 
 template <class Kernel>
