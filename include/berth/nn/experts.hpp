@@ -29,8 +29,8 @@ struct experts {
   tensor<T, D> operator()(const tensor<T, D>& x, const tensor<std::int32_t, D>& chosen,
                           const tensor<float, D>& weights) const {
     using detail::access;
-    return access::make<T, D>(detail::experts_variable(
-        access::of(x), {access::of(chosen).value, access::of(weights), {}}, erased(), 0, size()));
+    const detail::routing_data routes{access::of(chosen).value, access::of(weights), {}};
+    return access::make<T, D>(detail::experts_variable(access::of(x), routes, erased(), 0, size()));
   }
 
   template <class... X, class Fix = detail::advice<X..., D>>
