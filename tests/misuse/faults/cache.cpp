@@ -1,5 +1,5 @@
 // Attention on the second card is given the cache of the first.
-// devices: gpu<0> gpu<1>
+// devices: gpu<1> gpu<0>
 #include <berth/nn/cache.hpp>
 
 using namespace berth;

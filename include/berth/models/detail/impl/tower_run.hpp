@@ -99,7 +99,8 @@ BERTH_OUT_OF_LINE tensor<std::int32_t, stand_in> three_axis_positions(const any_
   };
   for (const i64 length : batch.lengths) {
     i64 saved = 0;
-    for (const i64 end = token + length; token < end;) {
+    const i64 end = token + length;
+    while (token < end) {
       if (next == batch.images.end() || next->place.first_token != token) {
         shift_next({-saved, -saved, -saved});
         continue;
