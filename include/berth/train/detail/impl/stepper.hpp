@@ -1,7 +1,7 @@
 // Queuing a step, and reading what it has measured.
 #pragma once
 
-#include <berth/detail/backend/reduce.hpp>
+#include <berth/ops/reduce.hpp>
 #include <berth/optim/clip.hpp>
 #include <berth/tensor/host.hpp>
 #include <berth/train/detail/rank_slices.hpp>
@@ -79,7 +79,8 @@ BERTH_OUT_OF_LINE bool stepper::all_finite() const {
     const array& values = entry.values;
     if (!is_floating(values.type) || values.elements() == 0) continue;
     for (const reducer which : {reducer::minimum, reducer::maximum})
-      extremes.push_back(reduce(values, which, 0, values.rank(), dtype::f32));
+      extremes.push_back(
+          reduce_variable("all_finite", {values}, which, dtype::f32, {}, false, false).value);
   }
   const bool finite = std::ranges::all_of(extremes, [](const array& extreme) {
     float value = 0;
