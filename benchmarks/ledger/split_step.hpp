@@ -79,7 +79,7 @@ split_count count_split_step(const split_case& chosen) {
   std::vector<row_image> images;
   if (const auto& settings = weights.config().images) {
     const i64 side = chosen.image_side * settings->side;
-    const auto pixels = std::make_shared<const berth::image>(
+    auto pixels = std::make_shared<const berth::image>(
         image_size{side, side},
         std::vector<std::uint8_t>(static_cast<std::size_t>(3 * side * side)));
     images.push_back({{0, chosen.image_side, chosen.image_side}, [pixels] { return pixels; }});
