@@ -1,6 +1,7 @@
 // Reading one region of a matrix that is stored quantized.
 #pragma once
 
+#include <berth/detail/backend/map.hpp>
 #include <berth/io/detail/catalog.hpp>
 
 #include <numeric>

@@ -1,11 +1,10 @@
 // What a save records of its run's settings, and how a resumed run is compared with that.
 #pragma once
 
+#include <berth/io/detail/json.hpp>
 #include <berth/models/model_weights.hpp>
 #include <berth/optim/training_state.hpp>
 #include <berth/train/training_options.hpp>
-
-#include <nlohmann/json.hpp>
 
 namespace berth::detail {
 
