@@ -14,20 +14,30 @@ if(BERTH_SANITIZE STREQUAL "thread")
 endif()
 target_compile_options(berth_test_options INTERFACE ${level} -UNDEBUG)
 if(BERTH_SANITIZE)
+  set(sanitize -g1 -fsanitize=${BERTH_SANITIZE} -fno-sanitize-recover=all)
   target_compile_definitions(berth_test_options INTERFACE BERTH_TEST_CPU_ONLY)
-  target_compile_options(berth_test_options INTERFACE
-    -g1 -fsanitize=${BERTH_SANITIZE} -fno-sanitize-recover=all)
+  target_compile_options(berth_test_options INTERFACE ${sanitize})
   target_link_options(berth_test_options INTERFACE -fsanitize=${BERTH_SANITIZE})
+  if(TARGET berth_prebuilt)
+    target_compile_options(berth_prebuilt PRIVATE ${sanitize})
+    target_compile_options(berth_prebuilt_training PRIVATE ${sanitize})
+  endif()
 endif()
 
 # Also where all else is unoptimized, so that the tests run vectorised kernels.
 if(TARGET berth_prebuilt AND CMAKE_CXX_FLAGS_RELEASE STREQUAL "-O0")
+  set(kernel_level -O2)
+  set(host_level -O1)
+  if(BERTH_SANITIZE)
+    set(kernel_level -O1)
+    set(host_level -O0)
+  endif()
   set(units core layers decoding)
   list(TRANSFORM units REPLACE ".+" "${berth_parts_dir}/prebuilt/\\0.cpp")
   set_source_files_properties(${units} TARGET_DIRECTORY berth_prebuilt
-    PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+    PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:${kernel_level}>)
   set_source_files_properties(${berth_parts_dir}/prebuilt/host.cpp TARGET_DIRECTORY berth_prebuilt
-    PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+    PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:${host_level}>)
 endif()
 
 add_library(berth_test_main OBJECT support/main.cpp)
@@ -103,7 +113,7 @@ foreach(folder IN LISTS folders)
     "--source-file=*/tests/${folder}/*" "--test-case-exclude=loss fixtures*")
 endforeach()
 berth_add_test(loss_fixtures berth_tests "--test-case=loss fixtures*")
-set_tests_properties(loss parallel PROPERTIES COST 30)  # the longest start first
+set_tests_properties(generation loss models parallel PROPERTIES COST 30)  # the longest start first
 
 if(BERTH_SANITIZE)
   return()

@@ -27,8 +27,8 @@ if(TARGET berth_cuda)
   file(GLOB suites CONFIGURE_DEPENDS requires*.cpp)
   foreach(suite IN LISTS suites)
     cmake_path(GET suite STEM name)
-    add_test(NAME misuse.nvcc.${name} COMMAND ${nvcc} ${doctest} -I${PROJECT_SOURCE_DIR}/tests
-      -o ${name}.ptx ${suite})
+    add_test(NAME misuse.nvcc.${name} COMMAND ${nvcc} -DBERTH_PREBUILT ${doctest}
+      -I${PROJECT_SOURCE_DIR}/tests -o ${name}.ptx ${suite})
   endforeach()
 endif()
 
