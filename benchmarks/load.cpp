@@ -76,6 +76,11 @@ auto loading(const fs::path& folder, std::optional<quant_format> format = {}) {
   };
 }
 
+/// What a training run reads to tell whether a save is of this model.
+auto sampling(const fs::path& folder) {
+  return [=]<Device D>(D /*tag*/) { return checkpoint(folder).sample_fingerprint(); };
+}
+
 /// The floor: the whole file into one block of the device's memory.
 auto reading(const fs::path& folder) {
   return [=]<Device D>(D /*tag*/) {
@@ -126,7 +131,8 @@ void run(const fs::path& scratch, const std::string& device, int gib) {
               32 * gib, device.c_str());
   compare({{"reading the bytes", measured(device, reading(large))},
            {"loading as stored", measured(device, loading<bf16>(large))},
-           {"converting to f16", measured(device, loading<f16>(large))}});
+           {"converting to f16", measured(device, loading<f16>(large))},
+           {"sampling for --resume", measured(device, sampling(large))}});
   std::puts("the same, quantized while loading");
   compare({{"quantizing to NF4", measured(device, loading<bf16>(large, quant_format::nf4))}});
 
