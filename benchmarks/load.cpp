@@ -53,7 +53,7 @@ std::function<sample()> measured(const std::string& device, Load load) {
     return with_devices<1>(device, [&]<Device D>(D tag) {
       to_vector(from_vector<float, D>({1.0F}));  // starts the device
       const double start = detail::steady_seconds();
-      const auto loaded = load(tag);
+      [[maybe_unused]] const auto loaded = load(tag);
       synchronize<D>();
       const double seconds = detail::steady_seconds() - start;
       rusage usage{};
