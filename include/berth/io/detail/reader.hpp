@@ -86,14 +86,9 @@ struct stored_tensor : safetensors_entry {
 
 /// Throws if a finite value would become infinite. The length is a multiple of 64.
 inline void require_f16_range(const stored_tensor& from, const std::vector<float>& values) {
-  const auto overflows = [](float v) { return u32{fabsf(v) >= 65520} & u32{is_finite(v)}; };
-  u32 any = 0;
-  for (std::size_t at = 0; at < values.size(); at += 64) {
-    for (std::size_t lane = 0; lane < 64; ++lane) any |= overflows(values[at + lane]);
-  }
-  if (any == 0) return;
-  fail<file_error>(from.label(), " holds ", *std::find_if(values.begin(), values.end(), overflows),
-                   ", which does not fit f16; use bf16 or f32");
+  const float* found = first_beyond<f16>(values.data(), std::ssize(values));
+  if (found == nullptr) return;
+  fail<file_error>(from.label(), " holds ", *found, ", which does not fit f16; use bf16 or f32");
 }
 
 /// A power of two, of which only the exponent is stored.

@@ -3,7 +3,9 @@
 
 #include <berth/base/detail/view.hpp>
 #include <berth/detail/math/pack.hpp>
+#include <berth/detail/math/scalar.hpp>
 
+#include <algorithm>
 #include <cstring>
 
 // The hot loops are compiled twice, and the processor picks: users need no -march flag.
@@ -64,11 +66,23 @@ template <class V>
   to.visit([&](auto* typed) { convert_strided(typed, stride, from, 1, count); });
 }
 
+/// The first finite value that would be infinite as a `To`, or null. `count` is a multiple of 64.
+template <std::same_as<f16> To>
+[[gnu::noinline]] const float* first_beyond(const float* values, i64 count) {
+  const auto overflows = [](float v) { return u32{fabsf(v) >= 65520} & u32{is_finite(v)}; };
+  u32 any = 0;
+  for (i64 at = 0; at < count; at += 64) {
+    for (int lane = 0; lane < 64; ++lane) any |= overflows(values[at + lane]);
+  }
+  return any == 0 ? nullptr : std::find_if(values, values + count, overflows);
+}
+
 #ifdef BERTH_PREBUILT
-// Every kernel calls these. They come from impl/map.hpp alone, or the linker might keep the copy of
+// These loops need vectors. They come from impl/map.hpp alone, or the linker might keep the copy of
 // a file that was compiled with less optimization.
 extern template void read_elements(float*, view, i64, i64);
 extern template void write_elements(view, const float*, i64, i64);
+extern template const float* first_beyond<f16>(const float*, i64);
 #endif
 
 }  // namespace berth::detail

@@ -10,6 +10,7 @@ namespace berth::detail {
 #ifdef BERTH_PREBUILT
 template void read_elements(float*, view, i64, i64);
 template void write_elements(view, const float*, i64, i64);
+template const float* first_beyond<f16>(const float*, i64);
 #endif
 
 template <class V>
