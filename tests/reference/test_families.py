@@ -106,7 +106,8 @@ def test_a_checkpoint_that_bitsandbytes_quantized_has_its_loss(finetune, tmp_pat
     model = load(FIXTURES / "models" / name, quantization_config=settings, device_map="cpu")
     model.save_pretrained(tmp_path / "model")
     (step,) = finetune(tmp_path / "model", DATA, "--steps", 1, "--no-shuffle")
-    assert step["loss"] == pytest.approx(mean_loss(model.dequantize(), rows_in(DATA)[:8]), abs=1e-4)
+    want = mean_loss(model.dequantize(torch.float32), rows_in(DATA)[:8])
+    assert step["loss"] == pytest.approx(want, abs=1e-4)
 
 
 @pytest.mark.parametrize(
