@@ -94,6 +94,7 @@ class generation_estimate : part_sizes {
     std::iota(kept.begin(), kept.end(), 0);
     own[0].keep(kept);
     out.scratch = std::max(out.scratch, scratch_of(ones(std::ssize(kept)), own));
+    out.cache += adapter_cache::bytes();
     return out;
   }
 
@@ -107,7 +108,8 @@ class generation_estimate : part_sizes {
     const scoped_value adapted(adapters_on(), true);
     const any_tokens batch = images_on(place, tokens, largest);
     for (int pass = 0; pass < 2; ++pass) (*run)(batch);  // the first finds the longest row
-    out.scratch = std::max({out.scratch, place.memory().peak - out.weights,
+    out.cache = adapter_cache::bytes();
+    out.scratch = std::max({out.scratch, place.memory().peak - out.weights - out.cache,
                             elements(5 * tokens_ * config_.hidden) + size(4 * tokens_)});
     return out;
   }

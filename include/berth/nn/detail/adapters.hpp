@@ -11,6 +11,7 @@
 #include <berth/detail/backend/kernels/adapters.hpp>
 #include <berth/detail/backend/launch.hpp>
 #include <berth/detail/backend/multiply.hpp>
+#include <berth/nn/detail/adapter_cache.hpp>
 #include <berth/nn/detail/layer_data.hpp>
 #include <berth/nn/dropout.hpp>
 #include <berth/tensor/detail/graph.hpp>
@@ -73,6 +74,20 @@ class stacked_adapters {
                            own.scale};
     }
     launch(place, kernel);
+  }
+
+  /// Takes `a()` and `b()` from the `adapter_cache`, which stacks them if it has to.
+  void stack_cached(device& place, dtype type, const shape& weight) {
+    adapter_cache::key key("stacked adapters");
+    key.add(type).add(weight[0]);
+    for (const part& own : parts_)
+      key.add(own.a).add(own.b).add(own.scale).add(own.place.first_output);
+    const adapter_cache::arrays both = adapter_cache::get(key, [&] {
+      stack(place, type, weight, {}, {});
+      return adapter_cache::arrays{a_, b_};
+    });
+    a_ = both[0];
+    b_ = both[1];
   }
 
   /// Room for each adapter's masked copy of `x`, or nothing without dropout.

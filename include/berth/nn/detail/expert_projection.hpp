@@ -3,6 +3,7 @@
 // e + experts, ... of B, whose rows are the outputs of all stacks.
 #pragma once
 
+#include <berth/nn/detail/adapter_cache.hpp>
 #include <berth/nn/detail/grouped_products.hpp>
 #include <berth/nn/detail/layer_data.hpp>
 #include <berth/tensor/detail/graph.hpp>
@@ -123,12 +124,15 @@ class expert_projection {
 
   /// `values` times `scale`, with zeros up to `depth()` along `axis`.
   array deepened(const array& values, int axis, dtype type, float scale) const {
-    shape extents = values.extents;
-    extents[axis] = depth();
-    array out = allocate(place(), type, extents);
-    map_into(sliced(out, axis, 0, rank_), formula::multiply, values, scale);
-    map_into(sliced(out, axis, rank_, depth() - rank_), formula::copy, 0.0F);
-    return out;
+    adapter_cache::key key("expert adapter");
+    return adapter_cache::get(key.add(values).add(i64{axis}).add(type).add(scale), [&] {
+      shape extents = values.extents;
+      extents[axis] = depth();
+      const array out = allocate(place(), type, extents);
+      map_into(sliced(out, axis, 0, rank_), formula::multiply, values, scale);
+      map_into(sliced(out, axis, rank_, depth() - rank_), formula::copy, 0.0F);
+      return adapter_cache::arrays{out};
+    })[0];
   }
   array stacked_a(dtype type) const { return deepened(a_by_expert(*a_), 1, type, 1); }
   array stacked_b(dtype type) const { return deepened(b_by_expert(*b_), 2, type, scale_); }

@@ -42,8 +42,8 @@ class projection {
       inputs_ = size[1];
     }
     const decoding_tuning& limits = place_->tuning().decoding;
-    few_rows_ = few_rows_product() != nullptr && !recording() &&
-                leading(input).elements() <= larger(limits.plain_rows, limits.quantized_rows);
+    const i64 few = any_quantized() ? limits.quantized_rows : limits.plain_rows;
+    few_rows_ = few_rows_product() != nullptr && !recording() && leading(input).elements() <= few;
     if (margins && !few_rows_ && (joined_ || all_quantized()))
       margin_ = margin_for(adapters_.depth());
   }
@@ -147,6 +147,7 @@ class projection {
     i64 first_output, outputs;
     std::size_t input;
 
+    bool quantized() const { return packed != nullptr; }
     array values(dtype type) const { return weight_data{*plain, packed}.values(type); }
     array columns_of(const array& y) const { return sliced(y, 1, first_output, outputs); }
   };
@@ -170,9 +171,8 @@ class projection {
   bool adapted() const { return adapters_.depth() > 0; }
   array narrow(i64 rows) const { return allocate(*place_, type_, {rows, adapters_.depth()}); }
 
-  bool all_quantized() const {
-    return std::ranges::all_of(layers_, [](const part& layer) { return layer.packed != nullptr; });
-  }
+  bool all_quantized() const { return std::ranges::all_of(layers_, &part::quantized); }
+  bool any_quantized() const { return std::ranges::any_of(layers_, &part::quantized); }
 
   std::vector<weight_data> weights() const {
     if (joined_) return {{joined_, nullptr}};
@@ -193,10 +193,24 @@ class projection {
 
   void stack_adapters(const array& whole) {
     const bool extends = whole && margin_ > 0;
+    if (adapter_cache::active()) {
+      adapters_.stack_cached(*place_, type_, {outputs_, inputs_});
+      if (extends) copy_b_into(margin_of(whole, margin_));
+      return;
+    }
     adapters_.stack(*place_, type_, {outputs_, inputs_},
                     extends ? sliced(whole, 0, outputs_, margin_) : array{},
                     extends ? margin_of(whole, margin_) : array{});
     if (extends) stacked_version_ = whole.memory->version();
+  }
+
+  /// A joined matrix keeps B in its padding from one token to the next.
+  void copy_b_into(const array& padding) const {
+    if (!joined_) return assign(padding, adapters_.b());
+    adapter_cache::get(adapter_cache::key("B in the padding").add(adapters_.b()).add(padding), [&] {
+      assign(padding, adapters_.b());
+      return adapter_cache::arrays{};
+    });
   }
 
   void reduce(const array& to, const array& x, std::vector<array>& dropped) {
