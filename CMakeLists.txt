@@ -33,7 +33,7 @@ set(berth_required ${BERTH_COMPONENTS})
 set(berth_optional "")
 if(BERTH_EXAMPLES OR BERTH_BENCHMARKS OR BERTH_TESTS)
   list(APPEND berth_required blas hana json)
-  list(APPEND berth_optional png)
+  list(APPEND berth_optional onednn png)
   # Under ThreadSanitizer the suite is header-only, so that the tests cover both ways to build.
   if(NOT BERTH_SANITIZE STREQUAL "thread")
     list(APPEND berth_optional prebuilt)

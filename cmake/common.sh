@@ -22,6 +22,7 @@ is_present() {
     nlohmann-json3-dev) has_header nlohmann/json.hpp ;;
     libcli11-dev) has_header CLI/CLI.hpp ;;
     libdlpack-dev) has_header dlpack/dlpack.h ;;
+    libdnnl-dev) [[ -n ${DNNLROOT:-} ]] || has_header oneapi/dnnl/dnnl.hpp ;;
     libpng-dev) has_header png.h ;;
     doctest-dev) has_header doctest/doctest.h ;;
     libopenblas-dev) [[ $("${CXX:-g++}" -print-file-name=libopenblas.so 2>/dev/null) == /* ]] ;;
@@ -67,6 +68,7 @@ python_environment() {
 # Installs what every build needs, and the packages given.
 install_build_tools() {
   install_missing g++ cmake ninja-build libboost-dev nlohmann-json3-dev libopenblas-dev "$@"
+  (install_missing libdnnl-dev) || say "there is no oneDNN, so bf16 is slower on CPUs"
   (install_missing libpng-dev) || say "there is no png.h, so images cannot be read"
   # Ubuntu 22.04's CMake is too old.
   if ! cmake --version | awk 'NR == 1 { split($3, v, "."); exit v[1] * 100 + v[2] < 325 }'; then

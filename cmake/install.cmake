@@ -13,7 +13,7 @@ write_basic_package_version_file(berth-config-version.cmake
 install(DIRECTORY include/berth TYPE INCLUDE)
 install(FILES
   ${PROJECT_BINARY_DIR}/berth-config.cmake ${PROJECT_BINARY_DIR}/berth-config-version.cmake
-  cmake/targets.cmake cmake/library.cmake cmake/prebuilt.cmake
+  cmake/targets.cmake cmake/library.cmake cmake/prebuilt.cmake cmake/onednn.cmake
   cmake/cuda.cmake cmake/ranks.cmake cmake/cudnn.cmake cmake/png.cmake
   DESTINATION ${package})
 

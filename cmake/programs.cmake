@@ -30,7 +30,7 @@ function(berth_add_programs prefix)
       set_target_properties(${prefix}${name} PROPERTIES OUTPUT_NAME ${name})
       target_link_libraries(${prefix}${name} PRIVATE
         $<IF:$<STREQUAL:${name},finetune>,berth_prebuilt_training,berth::prebuilt>
-        $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_cudnn>
+        $<TARGET_NAME_IF_EXISTS:berth_onednn> $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_cudnn>
         berth_warnings ${ARGN})
     endif()
     target_sources(${prefix}${name} PRIVATE ${source})

@@ -43,9 +43,9 @@ endif()
 add_library(berth_test_main OBJECT support/main.cpp)
 target_link_libraries(berth_test_main PUBLIC berth_test_options $<TARGET_NAME_IF_EXISTS:berth_prebuilt>)
 
-# An #include of each host header, for header-only files. MPI, DLPack and libpng may be missing.
+# An #include of each host header, for header-only files. MPI, oneDNN, DLPack and libpng may be missing.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${berth_INCLUDE_DIR} ${berth_INCLUDE_DIR}/*.hpp)
-list(FILTER headers EXCLUDE REGEX "/(mpi[a-z_]*|dlpack[a-z_]*|png[a-z_]*|prebuilt)\\.hpp$")
+list(FILTER headers EXCLUDE REGEX "/(mpi[a-z_]*|onednn|dlpack[a-z_]*|png[a-z_]*|prebuilt)\\.hpp$")
 list(TRANSFORM headers REPLACE "(.+)" "#include <\\1>\n")
 string(JOIN "" berth_every_header ${headers})
 
@@ -104,7 +104,7 @@ target_link_libraries(berth_test_objects PUBLIC berth_test_options $<TARGET_NAME
 
 add_executable(berth_tests)
 target_link_libraries(berth_tests PRIVATE berth_test_objects berth_test_main
-  $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_cudnn>)
+  $<TARGET_NAME_IF_EXISTS:berth_onednn> $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_cudnn>)
 
 list(TRANSFORM sources REPLACE "/.*" "" OUTPUT_VARIABLE folders)
 list(REMOVE_DUPLICATES folders)

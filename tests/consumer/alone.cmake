@@ -23,7 +23,7 @@ endif()
 # As submodules with local visibility, the headers are parsed once in all, and yet each sees only the
 # declarations and macros that it includes. With BERTH_PREBUILT, that is the least it ever sees.
 file(GLOB_RECURSE headers ${root}/*.hpp)
-list(FILTER headers EXCLUDE REGEX "/(mpi|dlpack|png)[a-z_]*\\.hpp$")  # these need libraries that may be missing
+list(FILTER headers EXCLUDE REGEX "/(mpi|onednn|dlpack|png)[a-z_]*\\.hpp$")  # these need libraries that may be missing
 set(map "module berth {\n")
 foreach(header IN LISTS headers)
   string(MAKE_C_IDENTIFIER ${header} name)

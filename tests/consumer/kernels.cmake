@@ -2,7 +2,7 @@
 # and might choose theirs.
 cmake_minimum_required(VERSION 3.25)
 
-set(loops "run_items|convert_run_wide|host_gemm")
+set(loops "run_with_avx|host_gemm")
 foreach(object IN LISTS OBJECTS)
   execute_process(COMMAND ${NM} --defined-only ${object} OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
   string(REGEX MATCH "[^ \n]*(${loops})[^\n]*" loop "${symbols}")

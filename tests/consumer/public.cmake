@@ -4,7 +4,7 @@ cmake_minimum_required(VERSION 3.25)
 
 set(root ${SOURCE}/include/berth)
 # These only include others: to gather them, or to keep a released path.
-set(forwarding berth.hpp cuda.cuh prebuilt.hpp base/config.hpp io/json_name.hpp
+set(forwarding berth.hpp cuda.cuh onednn.hpp prebuilt.hpp base/config.hpp io/json_name.hpp
   backend/device.hpp backend/cuda/cudnn.cuh)
 foreach(part epilogue layers loss operations quant runtime select tensor)
   list(APPEND forwarding backend/cuda/parts/${part}.cuh)

@@ -25,6 +25,7 @@ struct attention_rule;
 class connection;
 class device;
 struct exp_gemm_query;
+struct gemm_call;
 
 /// Stands for a kernel's type without RTTI.
 using kernel_key = const void*;
@@ -81,6 +82,9 @@ struct backend {
   /// For a `launch` that is `run_listed`.
   std::unordered_map<kernel_key, kernel_launcher> launchers{};
 
+  /// A library that multiplies one tile of a CPU device's GEMM on the calling thread, or returns
+  /// false to leave it to BLAS. Optional.
+  bool (*multiply_tile)(const gemm_call&) = nullptr;
   /// Whether the device has a fast kernel for the fused loss's epilogue path that takes these
   /// operands. Optional.
   bool (*takes_epilogue)(device&, const exp_gemm_query&) = nullptr;

@@ -1,6 +1,6 @@
 // The back end behind each kind of tag. These records start as plain C++ knows them. The optional
-// parts (CUDA, cuDNN, MPI, NCCL) fill in the rest before the program's globals are made, so code
-// that only names a GPU compiles and links without CUDA.
+// parts (CUDA, cuDNN, oneDNN, MPI, NCCL) fill in the rest before the program's globals are made, so
+// code that only names a GPU compiles and links without CUDA.
 #pragma once
 
 #include <berth/detail/backend/device.hpp>

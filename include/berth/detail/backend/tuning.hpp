@@ -8,8 +8,8 @@
 
 namespace berth::detail {
 
-/// For the blocked path.
 struct attention_tuning {
+  bool flash;  ///< it runs the flash kernels for CPUs; the rest is for the blocked path
   i64 block;   ///< queries at a time
   i64 scores;  ///< of one head at a time, unless a single row needs more
   i64 waste;   ///< tokens of padding that cost as much as the launches of one more batch
@@ -75,7 +75,7 @@ struct backend_tuning {
 /// A CPU has few threads, and its work should stay in the cache. Its scans are cut only to keep
 /// rounding errors from piling up, at the price of a second pass.
 inline constexpr backend_tuning cpu_tuning{
-    .attention = {.block = 64, .scores = 1 << 12, .waste = 16},
+    .attention = {.flash = true, .block = 64, .scores = 1 << 12, .waste = 16},
     .loss = {.rows = 1024,
              .epilogue_rows = 1024,
              .trained_rows = 1024,
@@ -92,7 +92,7 @@ inline constexpr backend_tuning cpu_tuning{
 
 /// A GPU needs many threads in each launch.
 inline constexpr backend_tuning gpu_tuning{
-    .attention = {.block = 256, .scores = 1 << 20, .waste = 160},
+    .attention = {.flash = false, .block = 256, .scores = 1 << 20, .waste = 160},
     .loss = {.rows = 1536,
              .epilogue_rows = 2048,
              .trained_rows = 4096,

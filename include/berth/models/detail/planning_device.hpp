@@ -5,6 +5,7 @@
 
 #include <berth/models/detail/dry_device.hpp>
 #include <berth/nn/detail/blocked_attention.hpp>
+#include <berth/nn/detail/flash_attention.hpp>
 #include <berth/nn/detail/fused_attention.hpp>
 
 namespace berth::detail {
@@ -33,14 +34,17 @@ class planning_device final : public dry_device {
         : place_(&place), rule_(rule), length_(longest) {}
 
     void forward(const attention_arrays& data) override {
-      kept_ = take(data.q.extents[0] * i64{sizeof(row_span)} +
-                   (fused(data) ? fused_attention::most_kept(data) : 0));
+      kept_ = take(flash() ? flash_attention::most_kept(data)
+                           : data.q.extents[0] * i64{sizeof(row_span)} +
+                                 (fused(data) ? fused_attention::most_kept(data) : 0));
       count(data, 2);
     }
 
     void backward(const attention_arrays& data) override { count(data, 5); }
 
    private:
+    bool flash() const { return place_->tuning().attention.flash; }
+
     /// A library may decline at any time, and leave the work to the blocked path.
     bool fused(const attention_arrays& data) const {
       return place_->has_library_ && data.q.type != dtype::f32;
@@ -49,7 +53,8 @@ class planning_device final : public dry_device {
     array take(i64 bytes) const { return detail::allocate(*place_, dtype::u8, {bytes}); }
 
     void count(const attention_arrays& data, int products) const {
-      take(larger(blocked_attention::most_scratch(data, place_->longest_),
+      take(larger((flash() ? flash_attention::most_scratch : blocked_attention::most_scratch)(
+                      data, place_->longest_),
                   fused(data) ? fused_attention::most_scratch(data) : 0));
       const auto length = static_cast<double>(length_);
       const double window =

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/nn/detail/attention_engine.hpp>
+#include <berth/nn/detail/flash_attention.hpp>
 
 #include <cmath>
 
@@ -75,7 +76,11 @@ class attention_pass {
     }
     if (rule.window >= larger(longest.queries, longest.keys)) rule.window = 0;  // it hides nothing
     if (engine != nullptr) fused_ = engine->prepare(data, rows, rule);
-    if (!fused_) blocked_.emplace(data.q.place(), rows, rule);
+    if (fused_) return;
+    if (data.q.place().tuning().attention.flash)
+      own_ = std::make_shared<flash_attention>(data, rows, rule);
+    else
+      blocked_.emplace(data.q.place(), rows, rule);
   }
 
   /// Whether `backward` needs `out`.

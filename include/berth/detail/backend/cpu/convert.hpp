@@ -2,33 +2,19 @@
 #pragma once
 
 #include <berth/base/detail/view.hpp>
+#include <berth/detail/backend/cpu/isa.hpp>
 #include <berth/detail/math/pack.hpp>
 #include <berth/detail/math/scalar.hpp>
 
 #include <algorithm>
 #include <cstring>
 
-// The hot loops are compiled twice, and the processor picks: users need no -march flag.
-#ifdef __x86_64__
-#define BERTH_WIDE_VECTORS [[gnu::target("avx2,fma")]]
-#else
-#define BERTH_WIDE_VECTORS
-#endif
-
 namespace berth::detail {
-
-inline bool has_wide_vectors() {
-#ifdef __x86_64__
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#else
-  return false;
-#endif
-}
 
 template <class To, class From>
 void convert_run(To* __restrict to, const From* __restrict from, i64 count) {
   // Runs of a fixed size that cannot alias have no tail, so they vectorise at -O2.
-  constexpr int width = 16;
+  constexpr int width = 32;
   i64 at = 0;
   for (; at + width <= count; at += width) {
     for (int lane = 0; lane < width; ++lane) to[at + lane] = convert<To>(from[at + lane]);
@@ -36,10 +22,11 @@ void convert_run(To* __restrict to, const From* __restrict from, i64 count) {
   for (; at < count; ++at) to[at] = convert<To>(from[at]);
 }
 
-template <class To, class From>
-BERTH_WIDE_VECTORS [[gnu::flatten, gnu::noinline]] void convert_run_wide(To* to, const From* from,
-                                                                         i64 count) {
-  convert_run(to, from, count);
+/// Calls `f` with the typed pointer of a floating-point view.
+template <class F>
+[[gnu::always_inline]] inline void with_numbers(view x, F f) {
+  if (x.type == dtype::f32) return f(x.as<float>());
+  return x.type == dtype::bf16 ? f(x.as<bf16>()) : f(x.as<f16>());
 }
 
 template <class To, class From>
@@ -50,8 +37,8 @@ void convert_strided(To* to, i64 to_stride, const From* from, i64 from_stride, i
       return;
     }
   } else if constexpr (Floating<To> && Floating<From>) {
-    if (to_stride == 1 && from_stride == 1 && has_wide_vectors())
-      return convert_run_wide(to, from, count);
+    if (to_stride == 1 && from_stride == 1)
+      return with_host_isa<cpu_isa::avx512>([=](auto /*isa*/) { convert_run(to, from, count); });
   }
   for (i64 at = 0; at < count; ++at) to[at * to_stride] = convert<To>(from[at * from_stride]);
 }

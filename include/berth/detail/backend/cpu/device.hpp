@@ -21,6 +21,7 @@ class cpu_device final : public device {
         sharers_(request.siblings) {
     // Linux hands out more than it has, and kills the process when that is touched.
     set_limit(capacity_);
+    host_isa();
   }
 
   int threads() const {
@@ -43,8 +44,8 @@ class cpu_device final : public device {
     const i64 size =
         larger(divide_up(1 << 14, larger<i64>(cost, 1)), divide_up(count, i64{width} * 8));
     enqueue(lane::compute, [this, count, size, width, body = std::move(body)] {
-      crew_.run(width, divide_up(count, size),
-                [&](i64 part, int) { body(part * size, smaller(count, (part + 1) * size)); });
+      helpers_.run(width, divide_up(count, size),
+                   [&](i64 part, int) { body(part * size, smaller(count, (part + 1) * size)); });
     });
   }
 
@@ -93,7 +94,7 @@ class cpu_device final : public device {
   }
 
   void gemm(const gemm_call& call) override {
-    enqueue(lane::compute, [this, call, width = threads()] { gemm_(call, crew_, width); });
+    enqueue(lane::compute, [this, call, width = threads()] { gemm_(call, helpers_, width); });
   }
 
   std::size_t capacity() const override { return capacity_; }
@@ -150,8 +151,8 @@ class cpu_device final : public device {
   std::atomic<int> chosen_threads_ = environment_number("BERTH_CPU_THREADS", 0);
   std::atomic<std::size_t> staged_ = 0;
   std::vector<fault> faults_{fault_record_count};
-  crew crew_;
-  host_gemm gemm_;
+  thread_pool helpers_;
+  host_gemm gemm_{backend()};
   std::array<work_queue, lane_count> queues_;
   host_pool pool_{queues_[0]};
 };

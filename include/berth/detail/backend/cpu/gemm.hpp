@@ -1,8 +1,10 @@
-// GEMM on a CPU device: single-threaded CBLAS calls, tiled over the device's threads.
+// GEMM on a CPU device: single-threaded library calls, tiled over the device's threads.
 #pragma once
 
+#include <berth/detail/backend/backend.hpp>
 #include <berth/detail/backend/cpu/convert.hpp>
-#include <berth/detail/backend/cpu/crew.hpp>
+#include <berth/detail/backend/cpu/scratch.hpp>
+#include <berth/detail/backend/cpu/thread_pool.hpp>
 #include <berth/detail/backend/gemm.hpp>
 
 #include <algorithm>
@@ -22,54 +24,44 @@ void blas_set_threads(int threads) __asm__("openblas_set_num_threads") BERTH_SHA
 class host_gemm {
  public:
   /// OpenBLAS has one thread count for the process, so it cannot give each device its share.
-  host_gemm() : sgemm_(&blas_sgemm) {
+  explicit host_gemm(const backend& record) : record_(&record), sgemm_(&blas_sgemm) {
     if (&blas_set_threads != nullptr) blas_set_threads(1);
   }
 
-  void operator()(const gemm_call& call, crew& helpers, int threads) {
+  void operator()(const gemm_call& call, thread_pool& helpers, int threads) {
     if (call.addresses != nullptr) return run_addressed(call, helpers, threads);
-    const bool widen = call.a.data.type != dtype::f32;
     const double work =
         static_cast<double>(call.m * call.n) * static_cast<double>(call.k * call.batch);
     if (work < 1e6) threads = 1;
 
-    i64 tile_m = widen ? smaller(call.m, panel) : call.m;
-    i64 tile_n = widen ? smaller(call.n, panel) : call.n;
+    const i64 most = call.a.data.type == dtype::f32 ? larger(call.m, call.n) : panel;
+    i64 down = divide_up(call.m, most), across = divide_up(call.n, most);
+    i64 tile_m = 0, tile_n = 0;
     const auto tiles = [&] { return divide_up(call.m, tile_m) * divide_up(call.n, tile_n); };
     // Every tile packs its operands anew, so cut no finer than keeps all threads equally busy.
-    for (i64 down = divide_up(call.m, tile_m), across = divide_up(call.n, tile_n);
-         larger(tile_m, tile_n) > 32;) {
+    while (true) {
+      tile_m = round_up(divide_up(call.m, down), 16);
+      tile_n = round_up(divide_up(call.n, across), 16);
       const i64 parts = tiles() * call.batch;
-      if (parts * 10 >= round_up(parts, threads) * 9) break;
-      if (tile_m >= tile_n)
-        tile_m = round_up(divide_up(call.m, ++down), 16);
-      else
-        tile_n = round_up(divide_up(call.n, ++across), 16);
+      if (parts * 10 >= round_up(parts, threads) * 9 || larger(tile_m, tile_n) <= 32) break;
+      ++(tile_m >= tile_n ? down : across);
     }
 
-    if (widen) make_room(threads);
     const i64 each_batch = tiles();
-    const i64 across = divide_up(call.n, tile_n);
-    helpers.run(threads, each_batch * call.batch, [&](i64 part, int worker) {
+    across = divide_up(call.n, tile_n);
+    helpers.run(threads, each_batch * call.batch, [&](i64 part, int /*worker*/) {
       const i64 batch = part / each_batch;
       const i64 row = part % each_batch / across * tile_m;
       const i64 column = part % across * tile_n;
-      const gemm_call tile = tile_of(call, batch, row, column, tile_m, tile_n);
-      if (widen)
-        multiply_widened(tile, scratch_.data() + worker * scratch_floats);
-      else
-        multiply(tile);
+      multiply(tile_of(call, batch, row, column, tile_m, tile_n));
     });
   }
 
  private:
+  /// The most rows and columns of a 16-bit tile, whose sums need a float copy.
   static constexpr i64 panel = 768;
-  static constexpr i64 panel_depth = 384;
-  static constexpr i64 scratch_floats = panel * panel + 2 * panel * panel_depth;
-
-  void make_room(int threads) {
-    scratch_.resize(larger(scratch_.size(), static_cast<std::size_t>(threads * scratch_floats)));
-  }
+  /// Of a pass over widened operands, and over those that a library takes as they are.
+  static constexpr i64 widened_depth = 384, library_depth = 4096;
 
   static gemm_call tile_of(const gemm_call& call, i64 batch, i64 row, i64 column, i64 rows,
                            i64 columns) {
@@ -83,7 +75,7 @@ class host_gemm {
   }
 
   /// A thread takes whole products, unless one is so large a share that all have to help.
-  void run_addressed(const gemm_call& call, crew& helpers, int threads) {
+  void run_addressed(const gemm_call& call, thread_pool& helpers, int threads) {
     const i64 total = std::accumulate(call.sizes, call.sizes + call.batch, i64{0});
     std::vector<gemm_call> small;
     for (i64 i = 0; i < call.batch; ++i) {
@@ -97,13 +89,12 @@ class host_gemm {
       else if (one.m > 0)
         small.push_back(one);
     }
-    if (call.a.data.type != dtype::f32) make_room(threads);
-    helpers.run(threads, std::ssize(small), [&](i64 part, int worker) {
-      run_alone(small[static_cast<std::size_t>(part)], worker);
+    helpers.run(threads, std::ssize(small), [&](i64 part, int /*worker*/) {
+      run_alone(small[static_cast<std::size_t>(part)]);
     });
   }
 
-  void run_alone(const gemm_call& call, int worker) {
+  void run_alone(const gemm_call& call) const {
     if (call.k == 0) {
       for (i64 row = 0; row < call.m && call.beta == 0; ++row)
         std::fill_n(call.c.data.as<float>() + row * call.c.stride, call.n, 0.0F);
@@ -111,10 +102,8 @@ class host_gemm {
     }
     if (call.a.data.type == dtype::f32) return multiply(call);
     for (i64 row = 0; row < call.m; row += panel) {
-      for (i64 column = 0; column < call.n; column += panel) {
-        multiply_widened(tile_of(call, 0, row, column, panel, panel),
-                         scratch_.data() + worker * scratch_floats);
-      }
+      for (i64 column = 0; column < call.n; column += panel)
+        multiply(tile_of(call, 0, row, column, panel, panel));
     }
   }
 
@@ -126,7 +115,15 @@ class host_gemm {
     return {{to, dtype::f32}, columns, 0, x.transposed};
   }
 
+  bool library_takes(const gemm_call& call) const {
+    return record_->multiply_tile != nullptr && record_->multiply_tile(call);
+  }
+
+  /// One tile, on this thread.
   void multiply(const gemm_call& call) const {
+    const bool narrow_type = call.a.data.type != dtype::f32;
+    if ((!narrow_type || call.k <= 2 * library_depth) && library_takes(call)) return;
+    if (narrow_type) return multiply_in_passes(call);
     constexpr int row_major = 101;
     const auto orientation = [](const gemm_operand& x) { return x.transposed ? 112 : 111; };
     const auto narrow = [](i64 value) { return static_cast<int>(value); };
@@ -136,27 +133,33 @@ class host_gemm {
            narrow(call.c.stride));
   }
 
-  /// 16-bit operands are widened panel by panel, and the result is rounded once.
-  void multiply_widened(const gemm_call& call, float* scratch) const {
+  /// Takes 16-bit operands a part of the depth at a time, so that they stay in the cache. They are
+  /// widened unless a library takes them, and the result is rounded once.
+  void multiply_in_passes(const gemm_call& call) const {
+    auto* sums = reinterpret_cast<float*>(
+        thread_scratch<host_gemm>(i64{sizeof(float)} * panel * (panel + 2 * widened_depth)));
+    float *wide_a = sums + panel * panel, *wide_b = wide_a + panel * widened_depth;
     const bool rounds = call.c.data.type != dtype::f32;
-    float* sums = scratch + 2 * panel * panel_depth;
     gemm_call part = call;
     if (rounds) part.c = widened(call.c, call.beta == 0 ? 0 : call.m, call.n, sums);
-    for (i64 k = 0; k < call.k; k += panel_depth) {
-      part.k = smaller(panel_depth, call.k - k);
-      part.a = widened(moved(call.a, 0, 0, k), call.m, part.k, scratch);
-      part.b = widened(moved(call.b, 0, k, 0), part.k, call.n, scratch + panel * panel_depth);
+    for (i64 k = 0; k < call.k; k += part.k, part.beta = 1) {
+      part.a = moved(call.a, 0, 0, k);
+      part.b = moved(call.b, 0, k, 0);
+      part.k = smaller(library_depth, call.k - k);
+      if (library_takes(part)) continue;
+      part.k = smaller(widened_depth, part.k);
+      part.a = widened(part.a, call.m, part.k, wide_a);
+      part.b = widened(part.b, part.k, call.n, wide_b);
       multiply(part);
-      part.beta = 1;
     }
     for (i64 row = 0; rounds && row < call.m; ++row) {
       write_elements(call.c.data + row * call.c.stride, sums + row * call.n, call.n, 1);
     }
   }
 
+  const backend* record_;
   // Only the constructor names the symbol, so a program that opens no CPU device links no BLAS.
   decltype(&blas_sgemm) sgemm_;
-  std::vector<float> scratch_;
 };
 
 }  // namespace berth::detail

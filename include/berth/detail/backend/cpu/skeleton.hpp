@@ -32,6 +32,10 @@ struct cpu_team {
     if (Width <= 64 && count >= Width && stride == 1 && from.type == dtype_of<V>) {
       const V* typed = from.as<V>();
       for (int lane = 0; lane < Width; ++lane) out[lane] = typed[lane];
+    } else if (std::is_same_v<V, float> && count >= Width && stride == 1 &&
+               from.type == dtype::bf16) {
+      const bf16* typed = from.as<bf16>();
+      for (int lane = 0; lane < Width; ++lane) out[lane] = convert<V>(typed[lane]);
     } else {
       read_elements(out.lanes, from, smaller<i64>(count, Width), stride);
     }
@@ -55,6 +59,10 @@ struct cpu_team {
     if (Width <= 64 && count >= Width && stride == 1 && to.type == dtype_of<V>) {
       V* typed = to.as<V>();
       for (int lane = 0; lane < Width; ++lane) typed[lane] = values[lane];
+    } else if (std::is_same_v<V, float> && count >= Width && stride == 1 &&
+               to.type == dtype::bf16) {
+      bf16* typed = to.as<bf16>();
+      for (int lane = 0; lane < Width; ++lane) typed[lane] = convert<bf16>(values[lane]);
     } else {
       write_elements(to, values.lanes, smaller<i64>(count, Width), stride);
     }
@@ -63,7 +71,7 @@ struct cpu_team {
 };
 
 /// Runs the items from `first` to `last`: rows of a row kernel, packs of a pack kernel. nvcc's
-/// pass for a card skips them, since there a kernel's helpers may take only a GPU's packs.
+/// pass for a GPU skips them, since there a kernel's helpers may take only a GPU's packs.
 template <class Kernel>
 void run_items(const Kernel& shared, i64 first, i64 last) {
 #ifndef __CUDA_ARCH__
@@ -85,11 +93,6 @@ void run_items(const Kernel& shared, i64 first, i64 last) {
 }
 
 template <class Kernel>
-BERTH_WIDE_VECTORS [[gnu::flatten]] void run_items_wide(const Kernel& kernel, i64 first, i64 last) {
-  run_items(kernel, first, last);
-}
-
-template <class Kernel>
 void run_on_cpu(device& target, const void* erased) {
   const Kernel& kernel = *static_cast<const Kernel*>(erased);
   const grid size = kernel.extent();
@@ -97,10 +100,11 @@ void run_on_cpu(device& target, const void* erased) {
       Kernel::by_row ? size.rows : size.rows * divide_up(size.columns, host_width_of<Kernel>);
   const i64 cost = (Kernel::by_row ? size.columns : host_width_of<Kernel>)*size.depth;
   static_cast<cpu_device&>(target).enqueue_ranges(items, cost, [kernel](i64 first, i64 last) {
-    if (has_wide_vectors())
-      run_items_wide(kernel, first, last);
+    const auto loop = [&](auto /*isa*/) { run_items(kernel, first, last); };
+    if constexpr (requires { Kernel::widest_isa; })
+      with_host_isa<Kernel::widest_isa, Kernel::narrowest_isa>(loop);
     else
-      run_items(kernel, first, last);
+      with_host_isa<widest_loops>(loop);
   });
 }
 

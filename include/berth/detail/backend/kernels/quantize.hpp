@@ -10,8 +10,7 @@ namespace berth::detail {
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
 /// out[i] = table[nibble i] for `words` times eight values. The table stays in two registers, which
 /// no vectoriser finds by itself. Builtins, because <immintrin.h> would slow every user's build.
-BERTH_WIDE_VECTORS inline void look_up_nibbles(float* out, const u8* codes, int words,
-                                               const float* table) {
+BERTH_AVX2 inline void look_up_nibbles(float* out, const u8* codes, int words, const float* table) {
   using floats = float __attribute__((vector_size(32)));
   using ints = int __attribute__((vector_size(32)));
   floats low;
@@ -55,7 +54,7 @@ struct dequantize_4bit_kernel {
     i64 left = (index + 1) * from.block - at;  // of this block
     float scale = from.scale_of(index);
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
-    if (smaller(left, count) >= Team::width && at % 2 == 0 && has_wide_vectors()) {
+    if (smaller(left, count) >= Team::width && at % 2 == 0 && host_isa() >= cpu_isa::avx2) {
       const auto table =
           rounded_to(from.rounding, generate<16>([&](int k) { return from.levels[k] * scale; }));
       pack<float, Team::width> values;

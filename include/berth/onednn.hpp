@@ -1,0 +1,5 @@
+// GEMM on CPU devices by oneDNN. One file of a program includes this; `berth::onednn` has that
+// file.
+#pragma once
+
+#include <berth/detail/backend/cpu/onednn.hpp>
