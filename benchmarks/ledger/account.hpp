@@ -14,6 +14,9 @@ inline constexpr double tensor_flops_a_second = 740e12;
 inline constexpr double plain_flops_a_second = 50e12;
 inline constexpr double bytes_a_second = 2.8e12;
 inline constexpr double seconds_a_launch = 2e-6;
+inline constexpr std::int64_t multiprocessors = 132;
+/// Each multiprocessor issues at most four a cycle, at 1.98 GHz.
+inline constexpr double warp_instructions_a_second = multiprocessors * 4 * 1.98e9;
 
 /// One launch.
 struct work {
@@ -21,22 +24,32 @@ struct work {
   double tensor_flops = 0;   ///< of products on tensor cores
   double plain_flops = 0;    ///< of products in any other kernel
   double least_seconds = 0;  ///< where a measurement is known
+  double instructions = 0;   ///< of all warps, where the kernel's machine code has been counted
+  std::int64_t blocks = 0;   ///< 0 for a library's call
+
+  double instruction_seconds() const { return instructions / warp_instructions_a_second; }
+
+  /// Whether more than a tenth of the multiprocessors get no block.
+  bool underfills() const { return blocks > 0 && 10 * blocks < 9 * multiprocessors; }
 
   double seconds() const {
     const double computing =
         tensor_flops / tensor_flops_a_second + plain_flops / plain_flops_a_second;
-    return std::max({computing, bytes / bytes_a_second, least_seconds}) + seconds_a_launch;
+    return std::max({computing, bytes / bytes_a_second, instruction_seconds(), least_seconds}) +
+           seconds_a_launch;
   }
 };
 
 struct total {
-  std::int64_t launches = 0;
-  double bytes = 0, flops = 0, seconds = 0;
+  std::int64_t launches = 0, underfilled = 0;
+  double bytes = 0, flops = 0, instruction_seconds = 0, seconds = 0;
 
   void add(const work& launch) {
     ++launches;
+    underfilled += launch.underfills() ? 1 : 0;
     bytes += launch.bytes;
     flops += launch.tensor_flops + launch.plain_flops;
+    instruction_seconds += launch.instruction_seconds();
     seconds += launch.seconds();
   }
 };

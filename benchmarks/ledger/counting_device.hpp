@@ -62,8 +62,9 @@ class counting_device final : public berth::detail::gpu_device {
     const auto batch = static_cast<double>(call.batch);
     if (call.addresses != nullptr) expert_rows = call.batch * call.m;
     // An adapter's products are thin: one of their extents is a sum of a few ranks. In decoding
-    // all are, and there are no adapters.
-    count(!decoding_ && std::min({call.m, call.n, call.k}) <= 64 ? kind::lora : kind::base, "gemm",
+    // the rows are always few.
+    const i64 thinnest = std::min({decoding_ ? call.n : call.m, call.n, call.k});
+    count(thinnest <= 64 ? kind::lora : kind::base, "gemm",
           {.bytes = batch * (read + (call.beta == 0 ? 1 : 2) * result),
            .tensor_flops = 2 * batch * static_cast<double>(call.m * call.n * call.k)});
   }

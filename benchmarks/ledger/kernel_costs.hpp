@@ -148,7 +148,8 @@ inline work cost(const expert_addresses_kernel& k) { return {words(6 * k.product
 inline work cost(const unpack_experts_kernel& k) {
   const i64 count = all(k.extent());
   const double codes = k.nibbles != nullptr ? 0.5 + 4.0 / 64 : (k.bytes != nullptr ? 1 : 0);
-  return {traffic(count, k.out, k.plain) + codes * static_cast<double>(count)};
+  return {.bytes = traffic(count, k.out, k.plain) + codes * static_cast<double>(count),
+          .instructions = 468.0 / 8 / 32 * static_cast<double>(count)};
 }
 inline work cost(const sum_blocks_kernel& k) {
   return {(k.accumulate ? 2 : 1) * words(all(k.extent())) + words(k.blocks * all(k.matrix))};
@@ -214,12 +215,13 @@ inline work cost(const shard_gradient_kernel& k) {
 
 template <int Outputs, int Rows>
 work cost(const few_rows_kernel<nibble_reader, Outputs, Rows>& k) {
-  const i64 count = k.inputs * k.outputs;
+  const i64 count = k.inputs * k.outputs * divide_up(k.rows, Rows);
   return {.bytes = bytes_of(count / 2, dtype::u8) +
                    traffic(count / k.weight.from.block, k.weight.from.scales) +
                    words(k.rows * k.inputs) +
                    (k.accumulate ? 2 : 1) * traffic(k.rows * k.outputs, k.y),
-          .plain_flops = 2 * static_cast<double>(k.rows * count)};
+          .plain_flops = 2 * static_cast<double>(k.rows * k.inputs * k.outputs),
+          .instructions = (Rows == 1 ? 13.0 : 18.0) / 32 * static_cast<double>(count)};
 }
 inline work cost(const cache_store_kernel& k) {
   return {traffic(all(k.extent()), k.k, k.cache.first)};
@@ -227,15 +229,19 @@ inline work cost(const cache_store_kernel& k) {
 /// The lengths are on the device, so every part counts as full.
 inline work cost(const cache_attention_kernel& k) {
   const i64 keys = k.count * k.parts * k.span, d = k.cache.size;
-  return {.bytes = traffic(2 * keys * k.cache.key_heads * d, k.cache.first) +
+  return {.bytes = traffic(2 * keys * k.heads * d, k.cache.first) +
                    traffic(k.count * k.heads * d, k.q) +
                    words(2 * keys * k.heads + k.extent().rows * (d + 1)),
-          .plain_flops = 4 * static_cast<double>(keys * k.heads * d)};
+          .plain_flops = 4 * static_cast<double>(keys * k.heads * d),
+          .instructions = 107.0 / 8 / 32 * static_cast<double>(3 * keys * k.heads * d)};
 }
 inline work cost(const merge_parts_kernel& k) {
   return {words(k.size.rows * k.size.depth * (k.size.columns + 1)) + traffic(all(k.size), k.out)};
 }
-inline work cost(const sample_kernel& k) { return {traffic(all(k.extent()), k.logits)}; }
+inline work cost(const sample_kernel& k) {
+  const int cuts = (k.top_k > 0 ? 1 : 0) + (k.top_p < 1 ? 1 : 0);
+  return {(k.sharpness > 0 ? 3 + 32 * cuts : 2) * traffic(all(k.extent()), k.logits)};
+}
 
 // The optimizer
 
@@ -244,12 +250,23 @@ inline work cost(const scale_gradients_kernel& k) { return {2 * words(all(k.exte
 /// It reads the gradient, and reads and writes a float weight and both moments.
 inline work cost(const adamw_kernel& k) { return {7 * words(all(k.extent()))}; }
 
+/// A kernel whose `cost` gives no blocks runs in the generic skeleton.
+template <class Kernel>
+work launch_of(const Kernel& kernel) {
+  work out = cost(kernel);
+  if (out.blocks > 0) return out;
+  const grid size = kernel.extent();
+  const i64 packs = size.rows * divide_up(size.columns, 8);
+  out.blocks = Kernel::by_row ? size.rows : divide_up(packs, max_threads_of<Kernel>);
+  return out;
+}
+
 template <kind Kind, class... Kernels>
 void count_as(backend& record) {
   ((record.launchers[key_of<Kernels>()] =
         [](device& card, const void* kernel) {
-          static_cast<counting_device&>(card).count(Kind, Kernels::name,
-                                                    cost(*static_cast<const Kernels*>(kernel)));
+          static_cast<counting_device&>(card).count(
+              Kind, Kernels::name, launch_of(*static_cast<const Kernels*>(kernel)));
         }),
    ...);
 }

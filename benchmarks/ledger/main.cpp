@@ -21,7 +21,18 @@ struct counted_case {
   benchmark::step_case step;
   int capability = 90;   ///< of the card, which decides the paths of attention and of the loss
   bool decodes = false;  ///< it is one more token after each row, instead of a training step
+  bool rollout = false;  ///< it decodes with adapters and top-p, as GRPO samples
 };
+
+json qwen3_30b() {
+  json config = qwen3_235b();
+  config.update({{"hidden_size", 2048},
+                 {"intermediate_size", 6144},
+                 {"num_hidden_layers", 48},
+                 {"num_attention_heads", 32},
+                 {"moe_intermediate_size", 768}});
+  return config;
+}
 
 std::vector<counted_case> cases() {
   std::vector<counted_case> all;
@@ -44,13 +55,31 @@ std::vector<counted_case> cases() {
                    capability});
   }
   all.push_back({.step = {.name = "8b-decode",
-                          .title = "Llama-3.1-8B, bf16, a token after 16 rows of 2,000",
+                          .title = "Llama-3.1-8B, bf16, a token after 16 sequences of 2,000",
                           .config = benchmark::llama_8b(),
                           .lengths = std::vector<std::int64_t>(16, 2000)},
                  .decodes = true});
-  all.push_back({.step = {.name = "8b-nf4-decode",
-                          .title = "Llama-3.1-8B, NF4, a token after one row of 2,000",
+  all.push_back({.step = {.name = "8b-decode-long",
+                          .title = "Llama-3.1-8B, bf16, a token after one sequence of 32,000",
                           .config = benchmark::llama_8b(),
+                          .lengths = {32000}},
+                 .decodes = true});
+  all.push_back({.step = {.name = "8b-nf4-decode",
+                          .title = "Llama-3.1-8B, NF4, a token after one sequence of 2,000",
+                          .config = benchmark::llama_8b(),
+                          .quantize = quant_format::nf4,
+                          .lengths = {2000}},
+                 .decodes = true});
+  all.push_back({.step = {.name = "8b-nf4-rollout",
+                          .title = "Llama-3.1-8B, NF4, adapters, top-p, 16 sequences of 2,000",
+                          .config = benchmark::llama_8b(),
+                          .quantize = quant_format::nf4,
+                          .lengths = std::vector<std::int64_t>(16, 2000)},
+                 .decodes = true,
+                 .rollout = true});
+  all.push_back({.step = {.name = "30b-nf4-decode",
+                          .title = "Qwen3-30B-A3B, NF4, a token after one sequence of 2,000",
+                          .config = qwen3_30b(),
                           .quantize = quant_format::nf4,
                           .lengths = {2000}},
                  .decodes = true});
@@ -97,11 +126,18 @@ void install_device() {
 
 /// Leaves the token after the first in the card's account.
 void decode(const counted_case& chosen) {
-  const decoder<llama_family, bf16, gpu<0>> model({chosen.step.config, 1, chosen.step.quantize});
+  decoder_options options;
+  sampling_options sampling;
+  if (chosen.rollout) {
+    options.lora = lora_options{};
+    sampling = {.temperature = 1, .top_p = 0.9F};
+  }
+  const decoder<any_family, bf16, gpu<0>> model({chosen.step.config, 1, chosen.step.quantize},
+                                                options);
   prompt_list prompts;
   for (const std::int64_t length : chosen.step.lengths) prompts.emplace_back(length);
   card().start(chosen.capability);
-  generate(model, prompts, {.new_tokens = 2});
+  generate(model, prompts, {.new_tokens = 2, .sampling = sampling});
 }
 
 /// Leaves the second step in the card's account: the first also has attention's trial.
@@ -114,10 +150,9 @@ void take_steps(const counted_case& chosen) {
 }
 
 json as_json(const total& sum) {
-  return {{"launches", sum.launches},
-          {"gb", sum.bytes / 1e9},
-          {"tflop", sum.flops / 1e12},
-          {"ms", 1e3 * sum.seconds}};
+  return {{"launches", sum.launches},       {"gb", sum.bytes / 1e9},
+          {"tflop", sum.flops / 1e12},      {"instruction_ms", 1e3 * sum.instruction_seconds},
+          {"underfilled", sum.underfilled}, {"ms", 1e3 * sum.seconds}};
 }
 
 /// A case's account, and any figures of its own.
@@ -203,13 +238,14 @@ void print_json(const named_case& chosen, const counted_result& found) {
 void print_table(const named_case& chosen, const counted_result& found, bool by_launch) {
   const account& counted = found.counted;
   const auto row = [](const std::string& name, const total& sum) {
-    std::printf("  %-28s %8lld %9.1f %9.1f %14.2f\n", name.c_str(),
-                static_cast<long long>(sum.launches), sum.bytes / 1e9, sum.flops / 1e12,
+    std::printf("  %-28s %8lld %11lld %9.2f %9.1f %14.2f %14.2f\n", name.c_str(),
+                static_cast<long long>(sum.launches), static_cast<long long>(sum.underfilled),
+                sum.bytes / 1e9, sum.flops / 1e12, 1e3 * sum.instruction_seconds,
                 1e3 * sum.seconds);
   };
-  std::printf("%s: %s; peak %.2f GiB\n  %-28s %8s %9s %9s %14s\n", chosen.name.c_str(),
-              chosen.title.c_str(), found.peak_bytes / (1 << 30), "", "launches", "GB", "TFLOP",
-              "calculated ms");
+  std::printf("%s: %s; peak %.2f GiB\n  %-28s %8s %11s %9s %9s %14s %14s\n", chosen.name.c_str(),
+              chosen.title.c_str(), found.peak_bytes / (1 << 30), "", "launches", "underfilled",
+              "GB", "TFLOP", "instruction ms", "calculated ms");
   for (std::size_t i = 0; i < kind_names.size(); ++i) {
     row(kind_names[i], counted.by_kind[i]);
     if (!by_launch) continue;
