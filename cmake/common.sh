@@ -84,6 +84,16 @@ install_cudnn_frontend() (
       --only-binary :all: --python-version 3.12 --target "$builds/cudnn/frontend"
 )
 
+# cuobjdump and nvdisasm, by which a test reads the kernels' machine code. Small toolkits lack them.
+install_disassembler() (
+  local tools
+  tools=$(dirname "$(realpath "$(nvcc_path)")")
+  [[ ! -x $tools/cuobjdump || ! -x $tools/nvdisasm ]] || return 0
+  compgen -G "$builds/disassembler/lib/*/site-packages/nvidia/*/bin/nvdisasm" >/dev/null && return
+  [[ -z ${BERTH_NO_INSTALL:-} ]] &&
+    python_environment disassembler nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm --retries 1
+)
+
 # configure_offline PRESET CMAKE_ARGUMENTS...
 configure_offline() {
   local folder=$builds/$1

@@ -1,8 +1,9 @@
-// What each kernel of training and decoding reads, writes and multiplies. An operand counts once
-// for each direction, however often the kernel passes over a row. A kernel that is not here stops
-// the ledger.
+// What each kernel of training and decoding reads, writes and multiplies. A kernel that is not here
+// stops the ledger. The decoding kernels count each read, whichever block makes it. In the others
+// an operand counts once for each direction, also where a block passes over its row again.
 #pragma once
 
+#include <berth/detail/backend/cuda/decoding_plans.hpp>
 #include <berth/detail/backend/kernels/adapters.hpp>
 #include <berth/detail/backend/kernels/attention.hpp>
 #include <berth/detail/backend/kernels/cache.hpp>
@@ -20,6 +21,7 @@
 #include <berth/detail/backend/kernels/split_loss.hpp>
 
 #include "counting_device.hpp"
+#include "main_loops.hpp"
 
 namespace ledger::costs {
 
@@ -39,6 +41,13 @@ inline i64 all(grid size) { return size.rows * size.columns; }
 inline double words(i64 count) { return bytes_of(count, dtype::f32); }
 inline double entries(i64 rows, const sorted_runs& runs) {
   return static_cast<double>(rows * runs.count * runs.kept) * sizeof(sort_entry);
+}
+
+inline constexpr i64 warp_lanes = 32;
+
+/// The warp instructions for so many trips of single threads.
+inline double issued(loops::main_loop loop, i64 trips) {
+  return loop.instructions * static_cast<double>(divide_up(trips, warp_lanes));
 }
 
 template <class V>
@@ -122,12 +131,21 @@ inline work cost(const attention_softmax_kernel& k) {
 
 inline work cost(const quantize_kernel& k) { return {traffic(k.count, k.in)}; }
 inline work cost(const quantize_scales_kernel& k) { return {words(k.count)}; }
-inline work cost(const dequantize_4bit_kernel& k) {
-  const i64 count = all(k.size);
-  return {traffic(count, k.out) + bytes_of(count / 2, dtype::u8) +
-          traffic(count / k.from.block, k.from.scales)};
+
+/// The codes and scales of a matrix.
+inline double stored_bytes(const nibble_codes& from, i64 rows, i64 columns) {
+  return bytes_of(rows * columns / 2, dtype::u8) +
+         traffic(rows * columns / from.block, from.scales);
+}
+/// Their scales are too few to count.
+inline double stored_bytes(const byte_codes& /*from*/, i64 rows, i64 columns) {
+  return bytes_of(rows * columns, dtype::u8);
 }
 
+inline work cost(const dequantize_4bit_kernel& k) {
+  return {.bytes = traffic(all(k.size), k.out) + stored_bytes(k.from, k.size.rows, k.size.columns),
+          .instructions = issued(loops::dequantize, divide_up(all(k.size), 32))};
+}
 inline work cost(const dequantize_8bit_kernel& k) {
   return {traffic(all(k.size), k.out) + bytes_of(all(k.size), dtype::u8)};
 }
@@ -146,10 +164,14 @@ inline work cost(const combine_kernel& k) {
 }
 inline work cost(const expert_addresses_kernel& k) { return {words(6 * k.products)}; }
 inline work cost(const unpack_experts_kernel& k) {
-  const i64 count = all(k.extent());
-  const double codes = k.nibbles != nullptr ? 0.5 + 4.0 / 64 : (k.bytes != nullptr ? 1 : 0);
-  return {.bytes = traffic(count, k.out, k.plain) + codes * static_cast<double>(count),
-          .instructions = 468.0 / 8 / 32 * static_cast<double>(count)};
+  using plan = unpack_experts_plan;
+  require(plan::takes(k), "the ledger counts only experts that are quantized alike");
+  const i64 rows = k.slots * k.window.rows, blocks = k.slots * plan::blocks_per_slot(k);
+  return {.bytes = traffic(all(k.extent()), k.out) +
+                   (k.nibbles != nullptr ? stored_bytes(k.like_nibbles, rows, k.window.columns)
+                                         : stored_bytes(k.like_bytes, rows, k.window.columns)),
+          .instructions = issued(loops::unpack, blocks * plan::threads),
+          .blocks = blocks};
 }
 inline work cost(const sum_blocks_kernel& k) {
   return {(k.accumulate ? 2 : 1) * words(all(k.extent())) + words(k.blocks * all(k.matrix))};
@@ -213,34 +235,67 @@ inline work cost(const shard_gradient_kernel& k) {
 
 // Decoding
 
-template <int Outputs, int Rows>
-work cost(const few_rows_kernel<nibble_reader, Outputs, Rows>& k) {
-  const i64 count = k.inputs * k.outputs * divide_up(k.rows, Rows);
-  return {.bytes = bytes_of(count / 2, dtype::u8) +
-                   traffic(count / k.weight.from.block, k.weight.from.scales) +
-                   words(k.rows * k.inputs) +
-                   (k.accumulate ? 2 : 1) * traffic(k.rows * k.outputs, k.y),
-          .plain_flops = 2 * static_cast<double>(k.rows * k.inputs * k.outputs),
-          .instructions = (Rows == 1 ? 13.0 : 18.0) / 32 * static_cast<double>(count)};
+/// Each tile of outputs reads all of x, and each pass over a group's rows reads its weights. Which
+/// experts have rows is known only on the device, so every slot counts as having all tokens.
+inline work cost(const few_rows_kernel& k) {
+  using plan = few_rows_plan;
+  require(plan::takes(k) && k.x.first.type != dtype::f32,
+          "the ledger counts few rows only on the tensor cores");
+  const plan cut = plan::of(k, true);
+  const i64 passes = k.groups() * divide_up(k.rows, plan::tensor_core_rows);
+  const i64 rows = k.groups() * k.rows, outputs = k.tiles(1);
+  double stored = 0;
+  for (const few_rows_weight& w : std::span(k.weights, static_cast<std::size_t>(k.count))) {
+    stored += k.coding == weight_coding::nibbles ? stored_bytes(w.nibbles, w.outputs, k.inputs)
+                                                 : stored_bytes(w.bytes, w.outputs, k.inputs);
+  }
+  const loops::main_loop loop = k.coding == weight_coding::nibbles ? loops::nibble_gemm
+                                : k.coding == weight_coding::int8  ? loops::int8_gemm
+                                                                   : loops::e4m3_gemm;
+  return {.bytes = static_cast<double>(passes) * stored +
+                   traffic(cut.tiles * rows * k.inputs, k.x) +
+                   (k.accumulate ? 2 : 1) * traffic(rows * outputs, k.y),
+          .tensor_flops = 2 * static_cast<double>(rows * outputs * k.inputs),
+          .instructions = issued(loop, passes * cut.tiles * cut.across * cut.steps * warp_lanes),
+          .blocks = cut.blocks};
 }
 inline work cost(const cache_store_kernel& k) {
   return {traffic(all(k.extent()), k.k, k.cache.first)};
 }
-/// The lengths are on the device, so every part counts as full.
 inline work cost(const cache_attention_kernel& k) {
-  const i64 keys = k.count * k.parts * k.span, d = k.cache.size;
-  return {.bytes = traffic(2 * keys * k.heads * d, k.cache.first) +
-                   traffic(k.count * k.heads * d, k.q) +
-                   words(2 * keys * k.heads + k.extent().rows * (d + 1)),
-          .plain_flops = 4 * static_cast<double>(keys * k.heads * d),
-          .instructions = 107.0 / 8 / 32 * static_cast<double>(3 * keys * k.heads * d)};
+  using plan = cache_attention_plan;
+  require(plan::takes(k),
+          "the ledger counts attention only for head sizes that are multiples of 8");
+  const plan cut = plan::of(k);
+  const i64 d = k.cache.size, keys = k.keys * k.cache.key_heads * cut.passes;
+  const i64 results = k.count * k.heads * k.splits;
+  return {.bytes = traffic(2 * keys * d, k.cache.first) + traffic(results * d, k.q) +
+                   2 * traffic(k.count * k.cache.key_heads * d, k.k, k.v) +
+                   (k.splits == 1 ? traffic(results * d, k.out) : words(results * (d + 1))),
+          .plain_flops = 4 * static_cast<double>(k.keys * k.heads * d),
+          .instructions = issued(cut.heads == 4 ? loops::four_heads : loops::eight_heads,
+                                 divide_up(keys * cut.lanes, plan::keys_in_flight)),
+          .blocks = k.extent().rows * cut.passes};
 }
-inline work cost(const merge_parts_kernel& k) {
-  return {words(k.size.rows * k.size.depth * (k.size.columns + 1)) + traffic(all(k.size), k.out)};
+inline work cost(const merge_splits_kernel& k) {
+  const auto cut = merge_splits_plan::of(k);
+  const i64 packs = k.size.rows * divide_up(k.size.columns, 8);
+  return {.bytes = words(packs * k.size.depth * (8 + 1)) + traffic(all(k.size), k.out),
+          .instructions = issued(loops::merge, packs * round_up(k.size.depth, cut.lanes)),
+          .blocks = cut.blocks};
 }
 inline work cost(const sample_kernel& k) {
-  const int cuts = (k.top_k > 0 ? 1 : 0) + (k.top_p < 1 ? 1 : 0);
-  return {(k.sharpness > 0 ? 3 + 32 * cuts : 2) * traffic(all(k.extent()), k.logits)};
+  work out;
+  const auto pass = [&](loops::main_loop loop, int times) {
+    out.bytes += times * traffic(all(k.extent()), k.logits);
+    out.instructions += times * issued(loop, k.rows * divide_up(k.vocabulary, 8));
+  };
+  pass(loops::argmax, 1);
+  pass(loops::softmax_sum, 1);
+  if (k.sharpness == 0) return out;
+  pass(loops::histogram, (k.top_k > 0 ? 3 : 0) + (k.top_p < 1 ? 3 : 0));
+  pass(loops::gumbel_max, 1);
+  return out;
 }
 
 // The optimizer
@@ -279,8 +334,9 @@ inline void count_kernels(backend& record) {
            pad_rows_kernel, attention_softmax_kernel, quantize_kernel, quantize_scales_kernel,
            check_indices_kernel, gather_rows_kernel, gradient_squares_kernel,
            scale_gradients_kernel, adamw_kernel>(record);
-  count_as<kind::base, one_row_kernel<nibble_reader>, four_rows_kernel<nibble_reader>>(record);
-  count_as<kind::attention, cache_store_kernel, cache_attention_kernel, merge_parts_kernel>(record);
+  count_as<kind::base, few_rows_kernel>(record);
+  count_as<kind::attention, cache_store_kernel, cache_attention_kernel, merge_splits_kernel>(
+      record);
   count_as<kind::elementwise, sample_kernel, find_suspects_kernel, gather_kernel,
            scatter_sorted_kernel, sort_segments_kernel, merge_runs_kernel>(record);
   count_as<kind::elementwise, reduce_columns_kernel<float>, route_kernel, route_backward_kernel,

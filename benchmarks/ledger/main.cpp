@@ -260,11 +260,20 @@ void print_table(const named_case& chosen, const counted_result& found, bool by_
 int main(int argc, char** argv) try {
   bool json_lines = false;
   bool by_launch = false;
+  bool main_loops = false;
   std::string only;
-  detail::require(
-      benchmark::read_flags(
-          argc, argv, {{"--json", &json_lines}, {"--kernels", &by_launch}, {"--only", &only}}),
-      "usage: ledger [--json] [--kernels] [--only CASE]");
+  detail::require(benchmark::read_flags(argc, argv,
+                                        {{"--json", &json_lines},
+                                         {"--kernels", &by_launch},
+                                         {"--loops", &main_loops},
+                                         {"--only", &only}}),
+                  "usage: ledger [--json] [--kernels] [--only CASE], or ledger --loops");
+  if (main_loops) {
+    json figures;
+    for (const loops::main_loop& loop : loops::all) figures[loop.name] = loop.instructions;
+    std::cout << figures << '\n';
+    return 0;
+  }
   install_device();
   std::string others;
   bool any = false;

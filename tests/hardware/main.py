@@ -45,6 +45,7 @@ STAGES: dict[str, Plan] = {
     "weights": timings.weights,
     "operations": timings.operations,
     "experts": timings.experts,
+    "decoding": timings.decoding,
     "generation": timings.generation,
     "step.1b": partial(timings.step, "1b"),
     "step.8b": partial(timings.step, "8b"),

@@ -26,7 +26,7 @@ file(COPY programs/ DESTINATION benchmarks)
 file(COPY programs/ DESTINATION tests/hardware)
 set(targets berth_tests berth_tests_emulated berth_program_tests berth_rank_tests custom_kernel
     build_raw_trainer benchmark_ledger)
-foreach(name losses dequantize load step generate experts operations)
+foreach(name losses dequantize load step generate decoding experts operations)
   list(APPEND targets benchmark_${name} benchmark_${name}_simulated)
 endforeach()
 foreach(name IN LISTS targets)

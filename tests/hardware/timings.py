@@ -15,14 +15,14 @@ from stage import Check, Stage, not_built
 Steps = Iterator[Check | Result]
 Line = dict[str, Any]
 
-BENCHMARKS = ["losses", "dequantize", "load", "step", "generate", "experts", "operations"]
+BENCHMARKS = ["losses", "dequantize", "load", "step", "generate", "decoding", "experts", "operations"]
 LEDGER = "benchmark_ledger"
 CARD = "cuda:0"
 
 
 def timed(stage: Stage, program: str, name: str, *flags: str, judge: Judge = by_status) -> Check:
     # These are too large for the simulator to compute, so it only checks their calls.
-    idle = stage.build.simulated and program not in ("losses", "dequantize")
+    idle = stage.build.simulated and program not in ("losses", "dequantize", "decoding")
     variables = {"BERTH_SIMULATOR_KERNELS": "0"} if idle else {}
     return Check(name, [stage.build.benchmark(program), *flags], judge, variables, True)
 
@@ -73,6 +73,14 @@ def weights(stage: Stage) -> Steps:
         yield timed(stage, "load", "loading", CARD, *["1"] * simulated)
     else:
         yield not_built("loading", load)
+
+
+def decoding(stage: Stage) -> Steps:
+    if not stage.make(target := stage.build.benchmark_target("decoding")):
+        yield not_built("decoding kernels", target)
+        return
+    small = ["--shrink", "64", "--rounds", "1"] if stage.build.simulated else []
+    yield timed(stage, "decoding", "decoding kernels", "--device", CARD, *small)
 
 
 def one_program(name: str, program: str, script: str, brief: str, stage: Stage) -> Steps:

@@ -57,16 +57,38 @@ class Targets(unittest.TestCase):
         for case in self.cases.values():
             self.assertAlmostEqual(case["ms"], sum(kind["ms"] for kind in case["kinds"].values()))
 
-    @unittest.expectedFailure
+    def test_decoding_times(self) -> None:
+        for name, most in {
+            "8b-decode": 8.2,
+            "8b-decode-long": 8.0,
+            "8b-nf4-decode": 2.9,
+            "8b-nf4-rollout": 5.0,
+        }.items():
+            case = self.cases[name]
+            self.assertTrue(0 < case["instruction_ms"] < case["ms"] <= most, (name, case["ms"]))
+        self.assertLessEqual(self.cases["30b-nf4-decode"]["gb"], 2.8)
+
     def test_a_token_reads_little_more_than_the_weights_and_the_cache(self) -> None:
         blocks, head = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 128256 * 4096
-        cache_of_a_row = 32 * 2 * 2001 * 1024 * 2
+        key, nf4 = 32 * 2 * 1024 * 2, 0.5 + 4 / 64
+        active = 48 * 2048 * (2 * 4096 + 2 * 512 + 8 * 3 * 768)
         least = {
-            "8b-decode": 2 * blocks + 2 * head + 16 * cache_of_a_row,
-            "8b-nf4-decode": (0.5 + 4 / 64) * blocks + 2 * head + cache_of_a_row,
+            "8b-decode": 2 * blocks + 2 * head + 16 * 2001 * key,
+            "8b-decode-long": 2 * blocks + 2 * head + 32001 * key,
+            "8b-nf4-decode": nf4 * blocks + 2 * head + 2001 * key,
+            "8b-nf4-rollout": nf4 * blocks + 2 * head + 16 * 2001 * key,
+            "30b-nf4-decode": nf4 * active + 2 * 151936 * 2048 + 2001 * 48 * 2 * 512 * 2,
         }
         for name, want in least.items():
             self.assertTrue(1 <= self.cases[name]["gb"] * 1e9 / want <= 1.15, name)
+
+    def test_launches_with_too_few_blocks_are_flagged(self) -> None:
+        for name in ("8b-decode", "8b-decode-long", "8b-nf4-decode", "8b-nf4-rollout"):
+            kinds = self.cases[name]["kinds"]
+            self.assertEqual(kinds["base GEMMs"]["underfilled"], 0, name)
+            self.assertEqual(kinds["attention"]["underfilled"], 0, name)
+            # Each of the 65 norms has a block for each sequence.
+            self.assertGreaterEqual(kinds["element-wise"]["underfilled"], 65, name)
 
     def test_each_of_8_cards_does_an_eighth_of_the_loss(self) -> None:
         for name in ("head", "head-sm80"):

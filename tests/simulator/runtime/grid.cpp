@@ -134,6 +134,20 @@ void trap(const std::string& what) {
 bool is_running(unsigned rank) { return rank < cluster_size() && rank_at(rank).block.resident(); }
 unsigned char* shared_memory_of(unsigned rank) { return rank_at(rank).shared_base; }
 
+// Static shared variables lie on either side of the dynamic memory.
+constexpr std::ptrdiff_t dynamic_shared_offset = 1 << 30;
+
+std::size_t shared_offset_of(const void* shared) {
+  const auto distance = reinterpret_cast<std::intptr_t>(shared) -
+                        reinterpret_cast<std::intptr_t>(berth::detail::dynamic_shared_bytes);
+  return static_cast<std::size_t>(distance + dynamic_shared_offset);
+}
+
+void* shared_at(std::size_t offset) {
+  return berth::detail::dynamic_shared_bytes +
+         (static_cast<std::ptrdiff_t>(offset) - dynamic_shared_offset);
+}
+
 std::uint64_t exchange_in_warp(unsigned mask, std::uint64_t value, unsigned source) {
   return this_block->exchange(mask, value, source);
 }

@@ -41,6 +41,10 @@ unsigned cluster_size();
 std::size_t shared_bytes();
 unsigned char* shared_memory_of(unsigned rank);
 
+/// Between a shared variable's address and the 32 bits that a GPU has for it. They keep alignment.
+std::size_t shared_offset_of(const void* shared);
+void* shared_at(std::size_t offset);
+
 /// Whether block `rank` of this cluster has started and not ended.
 bool is_running(unsigned rank);
 

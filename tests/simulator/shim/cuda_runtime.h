@@ -79,6 +79,28 @@ T __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32) {
 
 // Only one CUDA thread runs at a time.
 inline void __threadfence() {}
+inline unsigned atomicAdd(unsigned* sum, unsigned term) { return std::exchange(*sum, *sum + term); }
+
+template <class T>
+T __ldg(const T* from) {
+  return *from;
+}
+
+inline std::size_t __cvta_generic_to_shared(const void* shared) {
+  return simulator::shared_offset_of(shared);
+}
+inline void* __cvta_shared_to_generic(std::size_t offset) { return simulator::shared_at(offset); }
+
+inline int __popcll(unsigned long long bits) { return std::popcount(bits); }
+
+/// Byte i of the result is the one of `high:low` that digit i of `selector` names.
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const std::uint64_t bytes = std::uint64_t{high} << 32 | low;
+  const auto byte = [=](int i) {
+    return static_cast<unsigned>(bytes >> 8 * (selector >> 4 * i & 7) & 255);
+  };
+  return byte(0) | byte(1) << 8 | byte(2) << 16 | byte(3) << 24;
+}
 
 #define __expf expf
 inline float __fmul_rn(float a, float b) {

@@ -48,7 +48,8 @@ struct scatter_tuning {
 struct decoding_tuning {
   /// The most rows that berth's own kernel multiplies with such a weight. More go to BLAS.
   i64 plain_rows, quantized_rows;
-  i64 keys;           ///< of the cache that one team attends to
+  /// Attention splits the keys until it has about `units` of work, but not below `keys` a split.
+  i64 keys, units;
   i64 prompt_tokens;  ///< in one pass over prompts, unless a single prompt has more
 };
 
@@ -85,7 +86,8 @@ inline constexpr backend_tuning cpu_tuning{
         {.segment = 16, .selecting_segment = 65536, .few = 256, .few_one_in = 8, .radix_from = 256},
     .scan = {.last_axis_span = 1 << 18, .span = 1 << 13},
     .scatter = {.sort_from = 0, .embedding_teams = 16},
-    .decoding = {.plain_rows = 64, .quantized_rows = 64, .keys = 1024, .prompt_tokens = 1024},
+    .decoding =
+        {.plain_rows = 64, .quantized_rows = 64, .keys = 256, .units = 64, .prompt_tokens = 1024},
     .experts = {.most_block_rows = 0, .scratch_bytes = std::size_t{64} << 20},
     .row_alignment = 16,
     .most_reserved = 0};
@@ -101,7 +103,8 @@ inline constexpr backend_tuning gpu_tuning{
     .sort = {.segment = 8, .selecting_segment = 64, .few = 8, .few_one_in = 0, .radix_from = 0},
     .scan = {.last_axis_span = 64, .span = 64},
     .scatter = {.sort_from = 33, .embedding_teams = 512},
-    .decoding = {.plain_rows = 0, .quantized_rows = 16, .keys = 64, .prompt_tokens = 4096},
+    .decoding =
+        {.plain_rows = 0, .quantized_rows = 16, .keys = 64, .units = 396, .prompt_tokens = 4096},
     .experts = {.most_block_rows = 512, .scratch_bytes = std::size_t{1} << 30},
     .row_alignment = 64,
     .most_reserved = std::size_t{1} << 30};

@@ -69,4 +69,30 @@ struct byte_codes {
   }
 };
 
+/// One value of a matrix with so many columns.
+BERTH_HOST_DEVICE inline float value_in(const nibble_codes& from, i64 columns, i64 row,
+                                        i64 column) {
+  const i64 at = row * columns + column;
+  const float exact = from.levels[nibble(from.codes, at)] * from.scale_of(at / from.block);
+  return rounded_to<1>(from.rounding, {exact})[0];
+}
+
+BERTH_HOST_DEVICE inline float value_in(const byte_codes& from, i64 columns, i64 row, i64 column) {
+  const float scale = from.scales_of(row)[column / from.tile_columns];
+  return rounded_to(from.rounding,
+                    from.values<1>({from.codes[row * columns + column]}, {scale}))[0];
+}
+
+constexpr bool is_power_of_two(i64 size) { return size > 0 && (size & (size - 1)) == 0; }
+
+/// Whether each aligned `run` of values has one scale, which shifts can find. `run` is a power of
+/// two.
+inline bool scales_cover(const nibble_codes& from, i64 run) {
+  return from.block >= run && is_power_of_two(from.block) && is_power_of_two(from.outer_block);
+}
+
+inline bool scales_cover(const byte_codes& from, i64 run) {
+  return from.tiles_across == 1 || (from.tile_columns >= run && is_power_of_two(from.tile_columns));
+}
+
 }  // namespace berth::detail

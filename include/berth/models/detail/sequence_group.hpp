@@ -104,7 +104,7 @@ class sequence_group {
     const array x = model_->final_norm(std::exchange(hidden_, {})).value;
     const array logits =
         allocate(*head_place_, dtype::f32, {x.extents[0], model_->head.extents()[0]});
-    multiply_few_rows(logits, false, x, {&model_->head, 1});
+    multiply_few_rows(logits, false, x, {&model_->head, 1}, nullptr);
     const sampled_arrays own{part_for(token, chosen_.tokens), part_for(token, chosen_.log_probs)};
     sample_into(own, logits, keys_, token, model_->family->config().logit_softcap,
                 options_->sampling);

@@ -38,6 +38,7 @@ class dispatch {
   }
 
   device& place() const { return memory_.place(); }
+  i64 tokens() const { return tokens_; }
   i64 experts() const { return experts_; }
   i64 choices() const { return tokens_ * active_; }
   i64 slots() const { return smaller(experts_, choices()); }

@@ -7,7 +7,9 @@
 #include <berth/detail/backend/kernels/experts.hpp>
 #include <berth/detail/backend/multiply.hpp>
 #include <berth/nn/detail/dispatch.hpp>
+#include <berth/nn/detail/layer_data.hpp>
 #include <berth/quant/detail/erased.hpp>
+#include <berth/tensor/detail/graph.hpp>
 
 namespace berth::detail {
 
@@ -28,6 +30,8 @@ class grouped_products {
     if (rows_.rows() == 0) return;
     if (!w.packed && w.plain.value.type == x.type)
       return multiply_stack(y, x, w.plain.value, back, -1);
+    if (!back && reads_codes(w))
+      return few_rows_product()(y.data, y.accumulate, x, {&w, 1}, &rows_);
     // The result is cut by columns, so that no sum is rounded twice. Blocks cannot be told apart by
     // slot on the host, so with them a part has those columns of all slots.
     const i64 depth = x.extents[1], width = y.data.extents[1];
@@ -71,6 +75,12 @@ class grouped_products {
     i64 top, left, rows, columns;
   };
 
+  /// Whether the kernel for few rows multiplies with the codes, so that nothing is dequantized.
+  bool reads_codes(const weight_data& w) const {
+    return few_rows_product() != nullptr && !recording() && w.packed && w.packed->uniform &&
+           rows_.tokens() <= rows_.place().tuning().decoding.quantized_rows;
+  }
+
   /// Even parts of at most `most`, or of 8. All but the last are multiples of 8.
   static i64 part_of(i64 whole, i64 most) {
     const i64 parts = divide_up(whole, larger<i64>(most / 8 * 8, 8));
@@ -95,9 +105,13 @@ class grouped_products {
                                  .left = part.left,
                                  .window = {part.rows, part.columns},
                                  .out = {out.write(), out.strides[1]}};
-    if (w.packed && w.packed->four_bit())
+    if (w.packed && w.packed->four_bit()) {
       kernel.nibbles = w.packed->codes.read().as<nibble_codes>();
-    if (w.packed && !w.packed->four_bit()) kernel.bytes = w.packed->codes.read().as<byte_codes>();
+      if (w.packed->uniform) kernel.like_nibbles = w.packed->matrices[0]->read_nibbles();
+    } else if (w.packed) {
+      kernel.bytes = w.packed->codes.read().as<byte_codes>();
+      if (w.packed->uniform) kernel.like_bytes = w.packed->matrices[0]->read_bytes();
+    }
     launch(rows_.place(), kernel);
     return sliced(out, 2, 0, part.columns);
   }

@@ -13,9 +13,12 @@ BERTH_SHARED inline bool& adapters_on() {
   return on;
 }
 
-/// y = x W', or y += that, where the weights' outputs lie side by side in y.
+class dispatch;
+
+/// y = x W', or y += that, where the weights' outputs lie side by side in y. With `experts`, there
+/// is one weight, a uniform quantized stack, and each expert's rows are multiplied with its matrix.
 using rows_product = void(const array& y, bool accumulate, const array& x,
-                          std::span<const weight_data> weights);
+                          std::span<const weight_data> weights, const dispatch* experts);
 
 /// Defined in impl/decoding.hpp. With more than a few rows it calls BLAS.
 rows_product multiply_few_rows;

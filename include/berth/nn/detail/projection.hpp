@@ -73,7 +73,7 @@ class projection {
       multiply_into(y.data, reduced_, transposed(adapters_.b()), 1, y.beta());
       y.accumulate = true;
     }
-    if (few_rows_) return few_rows_product()(y.data, y.accumulate, x, weights());
+    if (few_rows_) return few_rows_product()(y.data, y.accumulate, x, weights(), nullptr);
     if (whole) {
       return multiply_into(y.data, with_margin(x, margin_), transposed(with_margin(whole, margin_)),
                            1, y.beta());

@@ -22,6 +22,12 @@ struct quant_layout {
 
   bool four_bit() const { return format <= quant_format::fp4; }
   bool nested() const { return outer_block > 0; }
+  /// Whether one loop of a kernel reads both.
+  bool coded_like(const quant_layout& other) const {
+    return format == other.format && rounding == other.rounding && block == other.block &&
+           outer_block == other.outer_block && tile_rows == other.tile_rows &&
+           tile_columns == other.tile_columns;
+  }
   i64 code_bytes() const { return divide_up(extents.elements(), four_bit() ? 2 : 1); }
   i64 outer_count() const { return nested() ? divide_up(scale_count(), outer_block) : 0; }
   shape tiles() const {
@@ -45,6 +51,7 @@ struct quantized_data : quant_layout {
   array outer_scales;  ///< f32
   /// If there are any, this is their stack, and `codes` has what a kernel sees of each.
   std::vector<std::shared_ptr<const quantized_data>> matrices;
+  bool uniform = true;  ///< all those matrices are `coded_like` the first
 
   quantized_data() = default;
   explicit quantized_data(const quant_layout& layout) : quant_layout(layout) {}

@@ -10,19 +10,25 @@
 
 namespace berth::detail {
 
-/// Stores eight values in 16-byte accesses. Converting them in pairs halves the instructions.
+/// Eight values in a 16-bit type. Converting them in pairs halves the instructions.
+template <class T>
+__device__ pack<u32, 4> in_pairs(const pack<float, 8>& v) {
+  return generate<4>([&](int i) {
+    if constexpr (std::is_same_v<T, bf16>)
+      return same_bits<u32>(__floats2bfloat162_rn(v[2 * i], v[2 * i + 1]));
+    else
+      return same_bits<u32>(__floats2half2_rn(v[2 * i], v[2 * i + 1]));
+  });
+}
+
+/// Stores eight values in 16-byte accesses.
 template <class T>
 __device__ void store_eight(T* to, const pack<float, 8>& v) {
   if constexpr (std::is_same_v<T, float>) {
     reinterpret_cast<float4*>(to)[0] = {v[0], v[1], v[2], v[3]};
     reinterpret_cast<float4*>(to)[1] = {v[4], v[5], v[6], v[7]};
   } else {
-    *reinterpret_cast<uint4*>(to) = same_bits<uint4>(generate<4>([&](int i) {
-      if constexpr (std::is_same_v<T, bf16>)
-        return same_bits<u32>(__floats2bfloat162_rn(v[2 * i], v[2 * i + 1]));
-      else
-        return same_bits<u32>(__floats2half2_rn(v[2 * i], v[2 * i + 1]));
-    }));
+    *reinterpret_cast<uint4*>(to) = same_bits<uint4>(in_pairs<T>(v));
   }
 }
 

@@ -1,4 +1,4 @@
-// The kernels of the key-value cache. Its array is [2 * key heads, slots, d]: keys, then values.
+// The kernels of the KV cache. Its array is [2 * key heads, slots, d]: keys, then values.
 #pragma once
 
 #include <berth/detail/backend/kernel.hpp>
@@ -6,6 +6,10 @@
 #include <berth/detail/math/scalar.hpp>
 
 namespace berth::detail {
+
+struct slot_run {
+  i64 first, count;
+};
 
 /// Where a sequence's tokens are kept. Those before `own_from` are in slots that the samples of a
 /// prompt share. The others are in a ring, which only a window makes wrap around.
@@ -18,6 +22,13 @@ struct cached_sequence {
     if (position < own_from) return shared_slot + position;
     const i64 at = position - own_from;
     return own_slot + (at < own_count ? at : at % own_count);
+  }
+
+  /// The slots of as many of `keys` as are adjacent, from the first on.
+  BERTH_HOST_DEVICE slot_run run_of(key_range keys) const {
+    const i64 first = slot_of(keys.first);
+    const i64 room = keys.first < own_from ? own_from - keys.first : own_slot + own_count - first;
+    return {first, smaller(room, keys.end - keys.first)};
   }
 };
 
@@ -32,14 +43,13 @@ struct cache_view {
   }
 };
 
-/// Stores the keys and values of whole prompts, or of one more token of each sequence.
+/// Stores the keys and values of whole prompts.
 struct cache_store_kernel {
   BERTH_SHARED static constexpr const char* name = "cache store";
   static constexpr bool by_row = false;
   matrix_view k, v;
   cache_view cache;
   i64 count, spacing;  ///< it takes so many sequences, which are so far apart
-  i64 step;            ///< the tokens that have followed the prompts, or -1 for the prompts
   i64 kept;            ///< the most tokens of a sequence to store, which are its last ones
 
   BERTH_HOST_DEVICE grid extent() const { return {count * kept * 2 * cache.key_heads, cache.size}; }
@@ -48,9 +58,9 @@ struct cache_store_kernel {
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
     const i64 plane = row % (2 * cache.key_heads), item = row / (2 * cache.key_heads);
     const cached_sequence& own = cache.sequences[item / kept * spacing];
-    const i64 position = own.prompt + step - item % kept;
+    const i64 position = own.prompt - 1 - item % kept;
     if (position < 0) return;
-    const i64 token = step < 0 ? own.first_token - cache.sequences[0].first_token + position : item;
+    const i64 token = own.first_token - cache.sequences[0].first_token + position;
     const view from = plane < cache.key_heads
                           ? k.row(token) + plane * cache.size
                           : v.row(token) + (plane - cache.key_heads) * cache.size;
@@ -59,93 +69,130 @@ struct cache_store_kernel {
   }
 };
 
-/// Attention of each sequence's newest token. A team takes one head, and a part of `span` keys.
-/// With several parts, `merge_parts_kernel` finishes the work.
+/// The state of an online softmax over some keys, for a pack of one head's columns.
+template <int Width>
+struct partial_attention {
+  float top = -0x1.fffffep127F;  ///< the largest score; finite, so that differences are never NaN
+  float sum = 0;                 ///< of exp(score - top)
+  pack<float, Width> mixed{};    ///< the values, weighted by those terms
+
+  BERTH_HOST_DEVICE void merge(const partial_attention& other) {
+    const float both = larger(top, other.top);
+    const float own = fast_exponential(top - both), theirs = fast_exponential(other.top - both);
+    top = both;
+    sum = own * sum + theirs * other.sum;
+    mixed = each([=](float a, float b) { return own * a + theirs * b; }, mixed, other.mixed);
+  }
+
+  /// Zeros if there was no key.
+  BERTH_HOST_DEVICE pack<float, Width> result() const {
+    return scaled(mixed, sum == 0 ? 0 : 1 / sum);
+  }
+};
+
+/// Stores each sequence's newest token, and computes its split-KV attention. A unit of work is one
+/// sequence, one KV head and one split of `span` keys, with all the query heads of that group. With
+/// several splits, `merge_splits_kernel` finishes the work. Each back end has a loop of its own.
 struct cache_attention_kernel {
   BERTH_SHARED static constexpr const char* name = "cache attention";
   static constexpr bool by_row = true;
-  matrix_view q, out;
+  matrix_view q, k, v, out;
   cache_view cache;
   attention_rule rule;
-  i64 count, heads, step, parts, span;
-  float* scores;    ///< [rows, span]
-  float* mixtures;  ///< [rows, d], each part's own result
-  float* log_sums;  ///< [rows], of the exponentials of its scores
+  i64 count, heads, step, splits, span;
+  i64 keys;         ///< that all sequences see together
+  float* mixtures;  ///< [count, heads, splits, d], each split's own result
+  float* log_sums;  ///< [count, heads, splits], of the exponentials of its scores
 
-  /// A GPU gives a thread eight columns, and so one key.
+  struct unit {
+    i64 sequence, key_head, split;
+    key_range keys;   ///< empty in the last splits of a short sequence
+    bool has_newest;  ///< it must call `store_newest` before it reads the cache
+  };
+
+  /// A row is a unit.
   BERTH_HOST_DEVICE grid extent() const {
-    return {count * heads * parts, 8 * span, divide_up(cache.size, 4)};
+    return {count * cache.key_heads * splits, cache.size, 2 * span * group()};
   }
 
+  /// The query heads that share a KV head.
+  BERTH_HOST_DEVICE i64 group() const { return heads / cache.key_heads; }
+
+  BERTH_HOST_DEVICE unit unit_at(i64 index) const {
+    const i64 plane = index / splits, sequence = plane / cache.key_heads;
+    const i64 split = index - plane * splits, position = cache.sequences[sequence].prompt + step;
+    const key_range seen = rule.seen_from(position, position + 1);
+    const i64 first = seen.first + split * span;
+    return {sequence,
+            plane - sequence * cache.key_heads,
+            split,
+            {first, smaller(first + span, seen.end)},
+            first <= position && position < first + span};
+  }
+
+  /// No other unit reads that slot.
   template <class Team>
-  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
-    const i64 d = cache.size;
-    const i64 sequence = row / parts / heads, head = row / parts % heads;
-    const i64 plane = head / (heads / cache.key_heads);
-    const cached_sequence own = cache.sequences[sequence];
-    const key_range seen = rule.seen_from(own.prompt + step, own.prompt + step + 1);
-    const i64 first = seen.first + row % parts * span, keys = smaller(span, seen.end - first);
-    const i64 thread = team.first() / Team::width, threads = team.step() / Team::width;
-    const view query = q.row(sequence) + head * d;
-    float* weights = scores + row * span;
-
-    float top = -infinity;
-    for (i64 j = thread; j < keys; j += threads) {
-      const view key = cache.at(plane, own.slot_of(first + j));
-      float score = 0;
-      for (i64 at = 0; at < d; at += Team::width)
-        score += dot(team.load(query + at, d - at), team.load(key + at, d - at));
-      score *= rule.scale;
-      if (rule.softcap != 0) score = rule.softcap * hyperbolic_tangent(score / rule.softcap);
-      weights[j] = score;
-      top = larger(top, score);
-    }
-    top = team.reduce(top, larger_value{});
-    float sum = 0;
-    for (i64 j = thread; j < keys; j += threads) sum += weights[j] = exponential(weights[j] - top);
-    sum = team.reduce(sum, add_values{});
-
-    const view to =
-        parts == 1 ? out.row(sequence) + head * d : view{mixtures + row * d, dtype::f32};
+  BERTH_HOST_DEVICE void store_newest(const Team& team, const unit& own) const {
+    const i64 d = cache.size, slot = cache.sequences[own.sequence].slot_of(own.keys.end - 1);
     for (i64 at = team.first(); at < d; at += team.step()) {
-      pack<float, Team::width> mixed{};
-      for (i64 j = 0; j < keys; ++j) {
-        const view value = cache.at(cache.key_heads + plane, own.slot_of(first + j));
-        mixed = each([w = weights[j]](float so_far, float v) { return so_far + w * v; }, mixed,
-                     team.load(value + at, d - at));
-      }
-      team.store(to + at, d - at, scaled(mixed, keys > 0 ? 1 / sum : 0));
+      const auto key = team.load(k.row(own.sequence) + (own.key_head * d + at), d - at);
+      const auto value = team.load(v.row(own.sequence) + (own.key_head * d + at), d - at);
+      team.store(cache.at(own.key_head, slot) + at, d - at, key);
+      team.store(cache.at(cache.key_heads + own.key_head, slot) + at, d - at, value);
     }
-    if (parts > 1 && team.leader()) log_sums[row] = keys > 0 ? top + logf(sum) : -infinity;
+  }
+
+  /// A score after the softcap.
+  BERTH_HOST_DEVICE float capped(float score) const {
+    return rule.softcap == 0 ? score
+                             : rule.softcap * hyperbolic_tangent(score * (1 / rule.softcap));
+  }
+
+  /// Writes a unit's result for one query head, from `column` on.
+  template <class Team>
+  BERTH_HOST_DEVICE void store(const Team& team, const unit& own, i64 head, i64 column,
+                               const partial_attention<Team::width>& found) const {
+    const i64 d = cache.size, row = (own.sequence * heads + head) * splits + own.split;
+    const view to =
+        splits == 1 ? out.row(own.sequence) + head * d : view{mixtures + row * d, dtype::f32};
+    team.store(to + column, d - column, found.result());
+    if (splits > 1 && column == 0) log_sums[row] = found.top + logf(found.sum);
   }
 };
 
 /// A row is one head of one sequence.
-struct merge_parts_kernel {
-  BERTH_SHARED static constexpr const char* name = "merge parts";
+struct merge_splits_kernel {
+  BERTH_SHARED static constexpr const char* name = "merge splits";
   static constexpr bool by_row = false;
   float *mixtures, *log_sums;
   matrix_view out;
   i64 heads;
-  grid size;  ///< its depth is the parts
+  grid size;  ///< its depth is the splits
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
 
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
-    const i64 d = size.columns, first = row * size.depth, end = first + size.depth;
-    float top = -infinity;
-    for (i64 part = first; part < end; ++part) top = larger(top, log_sums[part]);
-    pack<float, Team::width> mixed{};
-    float sum = 0;
-    for (i64 part = first; part < end; ++part) {
-      const float share = exponential(log_sums[part] - top);
-      sum += share;
-      mixed = each([share](float so_far, float v) { return so_far + share * v; }, mixed,
-                   team.load(view{mixtures + part * d + column, dtype::f32}, d - column));
+    store(team, row, column, merged(team, row, column, 0, 1));
+  }
+
+  /// Of the splits `first`, `first + stride`, and so on.
+  template <class Team>
+  BERTH_HOST_DEVICE partial_attention<Team::width> merged(const Team& team, i64 row, i64 column,
+                                                          i64 first, i64 stride) const {
+    partial_attention<Team::width> all;
+    for (i64 at = row * size.depth + first; at < (row + 1) * size.depth; at += stride) {
+      const view mixture{mixtures + at * size.columns + column, dtype::f32};
+      all.merge({log_sums[at], 1, team.load(mixture, size.columns - column)});
     }
-    team.store(out.row(row / heads) + (row % heads * d + column), d - column,
-               scaled(mixed, 1 / sum));
+    return all;
+  }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void store(const Team& team, i64 row, i64 column,
+                               const partial_attention<Team::width>& all) const {
+    team.store(out.row(row / heads) + (row % heads * size.columns + column), size.columns - column,
+               all.result());
   }
 };
 

@@ -71,6 +71,9 @@ struct unpack_experts_kernel {
   i64 slots = 0, top = 0, left = 0;
   grid window{};
   matrix_view out{};
+  /// If all matrices are coded alike, one of these is the first's, by which the host picks a loop.
+  nibble_codes like_nibbles{};
+  byte_codes like_bytes{};
 
   BERTH_HOST_DEVICE grid extent() const { return {slots * window.rows, window.columns}; }
 

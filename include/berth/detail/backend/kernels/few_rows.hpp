@@ -1,233 +1,93 @@
-// The product of a few rows with a weight, which is read once and never written out as values.
+// The GEMM of a few rows with weights that are read as they are stored, and never dequantized to
+// memory. This is the job; each back end has a loop of its own.
 #pragma once
 
-#include <berth/detail/backend/kernel.hpp>
+#include <berth/detail/backend/kernels/dispatch.hpp>
 #include <berth/detail/math/codes.hpp>
-#include <berth/detail/math/octet.hpp>
 
 namespace berth::detail {
 
-// A reader gives the values of a weight, which is [outputs, inputs]:
-//
-//   run<Width>                     so many adjacent values, of which `get(at, octet&)` gives eight
-//   start(run&, output, column)    only for the columns that the kernel is told are `regular`
-//   value(output, column)          any single value
-//   address(output, column)        of the bytes that hold it
+enum class weight_coding : u8 { plain, nibbles, int8, e4m3 };
 
-/// The regular columns come in runs of this many.
-inline constexpr i64 longest_run = 64;
+/// [outputs, inputs]. The job's `coding` says which of the three forms is there.
+struct few_rows_weight {
+  i64 outputs = 0;
+  matrix_view plain{};
+  nibble_codes nibbles{};
+  byte_codes bytes{};
+  /// With experts, the codes of each, in the device's memory. All are coded like those above.
+  const void* stack = nullptr;
 
-template <class T>
-struct plain_reader {
-  const T* values;
-  i64 stride;
-
-  template <int Width>
-  struct run {
-    const T* first;
-
-    BERTH_INLINE void get(int at, octet& to) const { to.load(first + at); }
-  };
-
-  template <int Width>
-  BERTH_INLINE void start(run<Width>& to, i64 output, i64 column) const {
-    to.first = address(output, column);
+  BERTH_HOST_DEVICE const nibble_codes& nibbles_of(i64 expert) const {
+    return stack == nullptr ? nibbles : static_cast<const nibble_codes*>(stack)[expert];
   }
-  BERTH_INLINE float value(i64 output, i64 column) const { return *address(output, column); }
-  BERTH_INLINE const T* address(i64 output, i64 column) const {
-    return values + output * stride + column;
+  BERTH_HOST_DEVICE const byte_codes& bytes_of(i64 expert) const {
+    return stack == nullptr ? bytes : static_cast<const byte_codes*>(stack)[expert];
   }
 };
 
-struct nibble_reader {
-  nibble_codes from;
-  i64 inputs;
-  int block_shift, outer_shift;  ///< the logarithms of the blocks' sizes
-
-  template <int Width>
-  struct run {
-#ifdef __CUDA_ARCH__
-    static_assert(Width == 8);
-    pack<float, 8> values;
-
-    BERTH_INLINE void get(int /*at*/, octet& to) const { to.lanes = values; }
-#else
-    const u8* codes;
-    octet low, high;  ///< the block's 16 values
-
-    BERTH_INLINE void get(int at, octet& to) const {
-      u32 word = 0;
-      std::memcpy(&word, codes + at / 2, sizeof word);
-      to.look_up(word, low, high);
-    }
-#endif
-  };
-
-  template <int Width>
-  BERTH_INLINE void start(run<Width>& to, i64 output, i64 column) const {
-    const i64 block = (output * inputs + column) >> block_shift;
-    const float scale = from.scale_levels == nullptr
-                            ? from.scale_of<false>(block, 0)
-                            : from.scale_of<true>(block, block >> outer_shift);
-#ifdef __CUDA_ARCH__
-    const u32 word = *reinterpret_cast<const u32*>(address(output, column));
-    to.values = rounded_to(from.rounding, generate<8>([&](int lane) {
-                             return __ldg(from.levels + nibble(word, lane)) * scale;
-                           }));
-#else
-    to.codes = address(output, column);
-    to.low.load(from.levels);
-    to.high.load(from.levels + 8);
-    to.low.scale(scale, from.rounding);
-    to.high.scale(scale, from.rounding);
-#endif
-  }
-
-  BERTH_HOST_DEVICE float value(i64 output, i64 column) const {
-    const i64 at = output * inputs + column;
-    const float exact = from.levels[nibble(from.codes, at)] * from.scale_of(at / from.block);
-    return rounded_to<1>(from.rounding, {exact})[0];
-  }
-  BERTH_INLINE const u8* address(i64 output, i64 column) const {
-    return from.codes + ((output * inputs + column) >> 1);
-  }
+/// Adjacent rows of x and y that share their matrices.
+struct row_group {
+  i64 expert, first, rows;
 };
 
-struct byte_reader {
-  byte_codes from;
-  i64 inputs;
-  int tile_shift;  ///< a column is in the tile `column >> tile_shift`
-
-  template <int Width>
-  struct run {
-    pack<float, Width> values;
-
-    BERTH_INLINE void get(int at, octet& to) const { to.assign(values.lanes + at); }
-  };
-
-  template <int Width>
-  BERTH_INLINE void start(run<Width>& to, i64 output, i64 column) const {
-    to.values = read<Width>(output, column, column >> tile_shift);
-  }
-  BERTH_HOST_DEVICE float value(i64 output, i64 column) const {
-    return read<1>(output, column, column / from.tile_columns)[0];
-  }
-  BERTH_INLINE const u8* address(i64 output, i64 column) const {
-    return from.codes + output * inputs + column;
-  }
-
-  template <int Width>
-  BERTH_INLINE pack<float, Width> read(i64 output, i64 column, i64 tile) const {
-    const auto factors = generate<Width>([f = from.scales_of(output)[tile]](int) { return f; });
-    return rounded_to(
-        from.rounding,
-        from.values(byte_codes::fetch<Width>(address(output, column), Width), factors));
-  }
-};
-
-/// y = x W', or y += that. A team takes `Outputs` rows of W, and x in pieces of `Rows` rows. A
-/// row's result does not depend on the rows beside it.
-template <class Reader, int Outputs, int Rows>
+/// y = x W', or y += that, with sums in float. The weights' outputs lie side by side in y. x and y
+/// each have any floating-point type.
 struct few_rows_kernel {
   BERTH_SHARED static constexpr const char* name = "few rows";
   static constexpr bool by_row = true;
-  static constexpr int host_width = longest_run;
-  static constexpr int max_threads = 128;
-  using sums = pack<float, Outputs * Rows>;
+  static constexpr int most_weights = 3;
 
-  Reader weight;
-  const float* x;
-  i64 x_stride;
-  matrix_view y;
+  matrix_view x, y;
   bool accumulate;
-  i64 rows, inputs, outputs;
-  i64 regular;  ///< the columns that are read in runs: a multiple of `longest_run`
+  i64 rows;  ///< with experts, the tokens; only the device knows each group's rows
+  i64 inputs;
+  weight_coding coding = weight_coding::plain;
+  int count = 0;
+  few_rows_weight weights[most_weights]{};
+  dispatch_table experts{};
+  i64 slots = 0;  ///< of `experts`, or 0 without any
 
-  BERTH_HOST_DEVICE grid extent() const {
-    return {divide_up(outputs, Outputs), inputs, Outputs * rows};
+  BERTH_HOST_DEVICE grid extent() const { return {groups() * tiles(1), inputs, rows}; }
+
+  BERTH_HOST_DEVICE i64 groups() const { return larger<i64>(slots, 1); }
+
+  /// A slot without an expert has no rows.
+  BERTH_HOST_DEVICE row_group group_at(i64 index) const {
+    if (slots == 0) return {0, 0, rows};
+    const i64 expert = experts.expert_in[index];
+    if (expert < 0) return {0, 0, 0};
+    return {expert, experts.first_row[expert],
+            experts.first_row[expert + 1] - experts.first_row[expert]};
   }
 
-  template <class Team>
-  BERTH_INLINE void operator()(const Team& team, i64 tile) const {
-    // A tile that juts out repeats the last row, and stores nothing for it.
-    const auto own =
-        generate<Outputs>([&](int o) { return smaller(tile * Outputs + o, outputs - 1); });
-    for (i64 first = 0; first < rows; first += Rows) {
-      const auto from =
-          generate<Rows>([&](int r) { return x + smaller(first + r, rows - 1) * x_stride; });
-      sums found = regular_sums(team, own, from, first);
-      for (i64 at = regular + team.first() / Team::width; at < inputs;
-           at += team.step() / Team::width) {
-        for (int o = 0; o < Outputs; ++o) {
-          const float value = weight.value(own[o], at);
-          for (int r = 0; r < Rows; ++r) found[r * Outputs + o] += value * from[r][at];
-        }
-      }
-      found =
-          team.reduce(found, [](const sums& a, const sums& b) { return each(add_values{}, a, b); });
-      if (team.leader()) store(found, first, tile * Outputs);
-    }
+  /// The tiles of so many outputs that cover the weights, if each weight starts a new one.
+  BERTH_HOST_DEVICE i64 tiles(i64 outputs) const {
+    i64 all = 0;
+    for (int i = 0; i < count; ++i) all += divide_up(weights[i].outputs, outputs);
+    return all;
   }
 
-  template <class Team>
-  BERTH_INLINE sums regular_sums(const Team& team, const pack<i64, Outputs>& own,
-                                 const pack<const float*, Rows>& from, i64 first) const {
-    pack<octet_sum, Outputs * Rows> running;
-    for (i64 column = team.first(); column < regular; column += team.step()) {
-      pack<typename Reader::template run<Team::width>, Outputs> runs;
-      BERTH_UNROLL_ALWAYS
-      for (int o = 0; o < Outputs; ++o) weight.start(runs[o], own[o], column);
-      fetch_ahead(own[0], column, first / Rows);
-      BERTH_UNROLL_ALWAYS
-      for (int at = 0; at < Team::width; at += 8) {
-        pack<octet, Outputs> values;
-        BERTH_UNROLL_ALWAYS
-        for (int o = 0; o < Outputs; ++o) runs[o].get(at, values[o]);
-        BERTH_UNROLL_ALWAYS
-        for (int r = 0; r < Rows; ++r) {
-          octet factors;
-          factors.load(from[r] + column + at);
-          BERTH_UNROLL_ALWAYS
-          for (int o = 0; o < Outputs; ++o) running[r * Outputs + o].add(values[o], factors);
-        }
-      }
+  struct tile {
+    int weight;
+    i64 first_output;  ///< in that weight
+    i64 first_column;  ///< of y
+  };
+
+  BERTH_HOST_DEVICE tile tile_at(i64 index, i64 outputs) const {
+    tile own{0, index * outputs, 0};
+    for (; own.first_output >= weights[own.weight].outputs; ++own.weight) {
+      own.first_output -= round_up(weights[own.weight].outputs, outputs);
+      own.first_column += weights[own.weight].outputs;
     }
-    sums found;
-    BERTH_UNROLL_ALWAYS
-    for (int i = 0; i < Outputs * Rows; ++i) found[i] = running[i].total();
-    return found;
+    own.first_column += own.first_output;
+    return own;
   }
 
-  /// A CPU asks for the next tile while it works on this one, a share in each pass over it.
-  BERTH_INLINE void fetch_ahead([[maybe_unused]] i64 output, [[maybe_unused]] i64 column,
-                                [[maybe_unused]] i64 pass) const {
-#ifndef __CUDA_ARCH__
-    for (i64 o = pass; o < Outputs; o += divide_up(rows, Rows)) {
-      const auto* start = weight.address(smaller(output + Outputs + o, outputs - 1), column);
-      BERTH_UNROLL_ALWAYS
-      for (std::size_t at = 0; at < longest_run; at += 64 / sizeof *start)
-        __builtin_prefetch(start + at, 0, 2);
-    }
-#endif
-  }
-
-  BERTH_INLINE void store(const sums& found, i64 first_row, i64 first_output) const {
-    BERTH_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      BERTH_UNROLL
-      for (int o = 0; o < Outputs; ++o) {
-        if (first_row + r >= rows || first_output + o >= outputs) continue;
-        const view to = y.row(first_row + r) + (first_output + o);
-        to.set_number(0, found[r * Outputs + o] + (accumulate ? to.number(0) : 0));
-      }
-    }
+  BERTH_HOST_DEVICE void store(i64 row, i64 column, float sum) const {
+    const view to = y.row(row) + column;
+    to.set_number(0, sum + (accumulate ? to.number(0) : 0));
   }
 };
-
-/// The tiles fit the 16 vector registers of AVX2.
-template <class Reader>
-using one_row_kernel = few_rows_kernel<Reader, 4, 1>;
-template <class Reader>
-using four_rows_kernel = few_rows_kernel<Reader, 3, 4>;
 
 }  // namespace berth::detail

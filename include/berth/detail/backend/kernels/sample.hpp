@@ -1,11 +1,12 @@
 // Choosing a token from each row of logits.
 //
-// A draw is a race: token i arrives after an exponentially distributed time with the rate of its
-// probability, and the first one wins. That time depends only on the row's key and on i. So no
-// order of summing matters, and rounding changes the winner only where two arrive almost together.
+// Sampling is Gumbel-max, as a race: token i arrives after an exponentially distributed time with
+// the rate of its probability, and the first one wins. That time depends only on the row's key and
+// on i. So no order of summing matters, and rounding changes the winner only where two arrive
+// almost together.
 #pragma once
 
-#include <berth/detail/backend/kernel.hpp>
+#include <berth/detail/backend/kernels/radix_histogram.hpp>
 #include <berth/detail/math/random.hpp>
 
 namespace berth::detail {
@@ -27,6 +28,8 @@ struct sample_kernel {
   float* log_probs;
 
   static constexpr float lowest = -0x1.fffffep127F;
+  /// A weight of 1 in the histogram's fixed point. 2^24 of them still fit 63 bits.
+  static constexpr float whole_weight = 0x1p38F;
 
   struct candidate {
     float merit;
@@ -43,19 +46,22 @@ struct sample_kernel {
 
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
+    radix_histogram<plain_add> histogram;  // a GPU's team shares one instead
+    sample(team, row, histogram);
+  }
+
+  template <class Team, class Histogram>
+  BERTH_HOST_DEVICE void sample(const Team& team, i64 row, Histogram& histogram) const {
     const view own = logits.row(row / sharing);
     const candidate best = likeliest(team, own);
     i64 token = best.token;
     if (sharpness > 0 && is_finite(best.merit)) {
       float least = lowest;
-      if (top_k > 0) least = cut(team, own, least, best.merit, 0, static_cast<float>(top_k));
-      if (top_p < 1) {
-        const float wanted = top_p * mass(team, own, least, best.merit, sharpness);
-        least = cut(team, own, least, best.merit, sharpness, wanted);
-      }
+      if (top_k > 0) least = cut(team, own, least, best.merit, 0, histogram);
+      if (top_p < 1) least = cut(team, own, least, best.merit, sharpness, histogram);
       token = race(team, own, least, best, random_bits(static_cast<u64>(keys[row]), step));
     }
-    const float sum = mass(team, own, -infinity, best.merit, 1);
+    const float sum = mass(team, own, best.merit);
     if (!team.leader()) return;
     tokens[row] = static_cast<std::int32_t>(token);
     log_probs[row] = capped(own.number(token)) - capped(best.merit) - logf(sum);
@@ -92,41 +98,60 @@ struct sample_kernel {
     return team.reduce(best, better{});
   }
 
-  /// The sum of the `weights`. At a rate of 0 it counts.
+  /// The softmax's denominator, before any temperature or cut.
   template <class Team>
-  BERTH_HOST_DEVICE float mass(const Team& team, view own, float least, float top,
-                               float rate) const {
+  BERTH_HOST_DEVICE float mass(const Team& team, view own, float top) const {
     float sum = 0;
-    for (i64 at = team.first(); at < vocabulary; at += team.step()) {
-      const auto values = team.load(own + at, vocabulary - at, -infinity);
-      if (fold(values, larger_value{}) < least) continue;
-      sum += total(weights(values, least, top, rate));
-    }
+    for (i64 at = team.first(); at < vocabulary; at += team.step())
+      sum += total(weights(team.load(own + at, vocabulary - at, -infinity), -infinity, top, 1));
     return team.reduce(sum, add_values{});
   }
 
-  /// The highest logit from `least` on at which the `mass` reaches `wanted`. It halves the range of
-  /// the floats' bits, which needs no sorting and no memory.
-  template <class Team>
+  /// Unsigned integers in the order of the floats.
+  BERTH_HOST_DEVICE static u32 rank_of(float value) {
+    const auto bits = same_bits<u32>(value);
+    return bits ^ ((0 - (bits >> 31)) | 1U << 31);
+  }
+  BERTH_HOST_DEVICE static float value_at(u32 rank) {
+    return same_bits<float>(rank >> 31 == 0 ? ~rank : rank ^ 1U << 31);
+  }
+
+  /// The highest logit from `least` on at which the `weights` from the top reach a goal, or `least`
+  /// if they never do. At a `rate` of 0 all are 1, and the goal is `top_k`. Otherwise it is `top_p`
+  /// of their sum. A radix select finds that logit's bits in three passes.
+  template <class Team, class Histogram>
   BERTH_HOST_DEVICE float cut(const Team& team, view own, float least, float top, float rate,
-                              float wanted) const {
-    constexpr u32 sign = 1U << 31;
-    const auto rank_of = [](float v) {
-      const auto bits = same_bits<u32>(v);
-      return bits < sign ? bits | sign : ~bits;
-    };
-    const auto value_at = [](u32 rank) {
-      return same_bits<float>(rank < sign ? ~rank : rank ^ sign);
-    };
-    u32 low = rank_of(least);
-    for (u32 high = rank_of(top); low < high;) {
-      const u32 middle = high - (high - low) / 2;
-      if (mass(team, own, value_at(middle), top, rate) >= wanted)
-        low = middle;
-      else
-        high = middle - 1;
+                              Histogram& histogram) const {
+    u32 found = 0;  // the digits so far, above `open` zeros
+    u64 goal = 0;
+    BERTH_NO_UNROLL
+    for (int open = 32; open > 0;) {
+      const u32 span = ~0U >> (32 - open);
+      const int shift = larger(open - Histogram::digit_bits, 0);
+      histogram.clear(team);
+      for (i64 at = team.first(); at < vocabulary; at += team.step()) {
+        const auto values = team.load(own + at, vocabulary - at, -infinity);
+        const auto offsets = each([found](float v) { return rank_of(v) - found; }, values);
+        if (fold(offsets, smaller_value{}) > span) continue;
+        const auto shares = weights(values, least, top, rate);
+        BERTH_UNROLL
+        for (int lane = 0; lane < Team::width; ++lane) {
+          if (offsets[lane] <= span && shares[lane] > 0)
+            histogram.add(offsets[lane] >> shift,
+                          static_cast<u64>(static_cast<i64>(shares[lane] * whole_weight)));
+        }
+      }
+      histogram.close(team);
+      if (open == 32) {
+        const u64 all = histogram.total();
+        goal = rate == 0 ? static_cast<u64>(top_k) * static_cast<u64>(whole_weight)
+                         : larger<u64>(static_cast<u64>(top_p * static_cast<double>(all)), 1);
+        if (goal > all) return least;
+      }
+      found += histogram.select(goal) << shift;
+      open = shift;
     }
-    return value_at(low);
+    return value_at(found);
   }
 
   template <class Team>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/detail/backend/copy.hpp>
-#include <berth/detail/backend/kernels/cache.hpp>
+#include <berth/detail/backend/cpu/cache_attention.hpp>
 #include <berth/detail/backend/launch.hpp>
 #include <berth/detail/backend/range.hpp>
 #include <berth/nn/cache.hpp>
@@ -124,7 +124,6 @@ class slot_cache final : public attention_cache {
                                        .cache = from_sequence(first, slots_.write()),
                                        .count = std::ssize(rows),
                                        .spacing = plan_.samples,
-                                       .step = -1,
                                        .kept = kept_of(longest)});
     stored_prompts_ += rows.size();
   }
@@ -135,38 +134,41 @@ class slot_cache final : public attention_cache {
             " sequences, which take one token each, but there are ", count, " tokens");
     require(steps_ < plan_.steps, "attention: the cache is full; its plan has ", plan_.steps,
             " steps");
-    launch(*place_, cache_store_kernel{.k = data.k.read_rows(),
-                                       .v = data.v.read_rows(),
-                                       .cache = from_sequence(0, slots_.write()),
-                                       .count = count,
-                                       .spacing = 1,
-                                       .step = steps_,
-                                       .kept = 1});
-    // The scratch is that of the last step, so that a plan can measure it at the first.
-    const i64 longest = std::ranges::max(plan_.prompts);
-    const i64 most_keys = within_window(longest + plan_.steps);
-    const i64 span = smaller(most_keys, place_->tuning().decoding.keys);
-    const i64 parts = divide_up(within_window(longest + steps_ + 1), span);
-    const i64 rows = count * heads * divide_up(most_keys, span);
-    const array scratch = allocate(*place_, dtype::f32, {rows, size + span + 1});
+    const i64 key_heads = slots_.extents[0] / 2, planes = count * key_heads;
+    const decoding_tuning& tuning = place_->tuning().decoding;
+    i64 longest = 0, keys = 0;
+    for (const cached_sequence& each : sequences_) {
+      longest = larger(longest, within_window(each.prompt + steps_ + 1));
+      keys += within_window(each.prompt + steps_ + 1);
+    }
+    const i64 wanted = larger<i64>(tuning.units / larger<i64>(planes, 1), 1);
+    const i64 span = larger(tuning.keys, round_up(divide_up(longest, wanted), 32));
+    const i64 splits = divide_up(longest, span);
+    // The scratch is the most that any step needs, so that a plan can measure it at the first.
+    const i64 most_keys = within_window(std::ranges::max(plan_.prompts) + plan_.steps);
+    const i64 rows =
+        heads / key_heads * smaller(tuning.units, planes * divide_up(most_keys, tuning.keys));
+    const array scratch = allocate(*place_, dtype::f32, {rows, size + 1});
     auto* mixtures = scratch.write().as<float>();
     float* log_sums = mixtures + rows * size;
     launch(*place_, cache_attention_kernel{.q = data.q.read_rows(),
+                                           .k = data.k.read_rows(),
+                                           .v = data.v.read_rows(),
                                            .out = data.out.write_rows(),
-                                           .cache = from_sequence(0, slots_.read()),
+                                           .cache = from_sequence(0, slots_.write()),
                                            .rule = rule,
                                            .count = count,
                                            .heads = heads,
                                            .step = steps_++,
-                                           .parts = parts,
+                                           .splits = splits,
                                            .span = span,
-                                           .scores = log_sums + rows,
+                                           .keys = keys,
                                            .mixtures = mixtures,
                                            .log_sums = log_sums});
-    if (parts == 1) return;
+    if (splits <= 1) return;
     launch(*place_,
-           merge_parts_kernel{
-               mixtures, log_sums, data.out.write_rows(), heads, {count * heads, size, parts}});
+           merge_splits_kernel{
+               mixtures, log_sums, data.out.write_rows(), heads, {count * heads, size, splits}});
   }
 
   device* place_;

@@ -44,6 +44,8 @@ BERTH_OUT_OF_LINE shared_quantized stack_of(std::vector<shared_quantized> matric
       quant_layout{first.format, appended({matrices.size()}, first.extents)});
   stack->codes =
       first.four_bit() ? table(&quantized_data::read_nibbles) : table(&quantized_data::read_bytes);
+  for (const shared_quantized& each : matrices)
+    stack->uniform = stack->uniform && each->coded_like(first);
   stack->matrices = std::move(matrices);
   return stack;
 }

@@ -1,17 +1,18 @@
 // The kernels of generation. cuBLAS multiplies few rows with a plain weight.
 #pragma once
 
-#include <berth/detail/backend/cuda/skeleton.cuh>
-#include <berth/detail/backend/kernels/cache.hpp>
-#include <berth/detail/backend/kernels/few_rows.hpp>
-#include <berth/detail/backend/kernels/sample.hpp>
+#include <berth/detail/backend/cuda/cache_attention.cuh>
+#include <berth/detail/backend/cuda/few_rows.cuh>
+#include <berth/detail/backend/cuda/sample.cuh>
 
 namespace berth::detail {
 
 BERTH_REGISTRATION void register_decoding_kernels() {
-  register_kernels<cache_store_kernel, cache_attention_kernel, merge_parts_kernel, sample_kernel,
-                   one_row_kernel<nibble_reader>, four_rows_kernel<nibble_reader>,
-                   one_row_kernel<byte_reader>, four_rows_kernel<byte_reader>>();
+  register_kernels<cache_store_kernel>();
+  register_launcher<cache_attention_kernel, split_kv::launch>();
+  register_launcher<merge_splits_kernel, split_kv::launch_merge>();
+  register_launcher<few_rows_kernel, few_rows::launch>();
+  register_launcher<sample_kernel, launch_sample>();
 }
 
 }  // namespace berth::detail

@@ -1,0 +1,171 @@
+// Reads quantized codes eight values at a time, in few instructions. The values are those of
+// math/codes.hpp, bit for bit.
+//
+// A reader takes a matrix for which `readable_in_runs` holds. Places in it count packs of eight
+// values. All threads of a block make the reader, and pass a barrier before they call `values`.
+// Loading is apart from decoding, so that a kernel can keep loads in flight.
+#pragma once
+
+#include <berth/detail/backend/cuda/typed_team.cuh>
+#include <berth/detail/backend/kernels/few_rows.hpp>
+
+namespace berth::detail {
+
+/// `rounded_to` for a type that is known when compiling, in a fraction of its cycles.
+template <class T>
+__device__ pack<float, 8> rounded_as(const pack<float, 8>& values) {
+  return each([](T value) { return static_cast<float>(value); },
+              same_bits<pack<T, 8>>(in_pairs<T>(values)));
+}
+
+/// Passes values through the type `rounding`, unless they are about to become a `T` anyway.
+template <class T>
+__device__ pack<float, 8> rounded_for(dtype rounding, const pack<float, 8>& values) {
+  if (!std::is_same_v<T, bf16> && rounding == dtype::bf16) return rounded_as<bf16>(values);
+  if (!std::is_same_v<T, f16> && rounding == dtype::f16) return rounded_as<f16>(values);
+  return values;
+}
+
+/// Where a row's codes and scales start.
+struct code_row {
+  u32 first_pack, first_scale;
+};
+
+__device__ inline int log_of(i64 power_of_two) {
+  return __popcll(static_cast<u64>(power_of_two - 1));
+}
+
+template <weight_coding Coding>
+class code_reader {
+ public:
+  using codes_type = byte_codes;
+  using pack_codes = uint2;
+  using stored_scale = float;
+
+  __device__ code_reader(const byte_codes& from, i64 columns)
+      : from_(from),
+        packs_(static_cast<u32>(columns / 8)),
+        shift_(from.tiles_across == 1 ? 31 : log_of(from.tile_columns / 8)) {}
+
+  __device__ static const byte_codes& codes_of(const few_rows_weight& weight, i64 expert) {
+    return weight.bytes_of(expert);
+  }
+
+  __device__ dtype rounding() const { return from_.rounding; }
+
+  __device__ code_row row_at(u32 row) const {
+    return {row * packs_,
+            row / static_cast<u32>(from_.tile_rows) * static_cast<u32>(from_.tiles_across)};
+  }
+
+  __device__ const pack_codes* address(code_row row, u32 at) const {
+    return reinterpret_cast<const pack_codes*>(from_.codes) + (row.first_pack + at);
+  }
+
+  __device__ float load_scale(code_row row, u32 at) const {
+    return __ldg(from_.scales + (row.first_scale + (at >> shift_)));
+  }
+
+  __device__ float scale_of(float stored) const {
+    return Coding == weight_coding::int8 ? stored : 256 * stored;
+  }
+
+  /// Before the rounding.
+  __device__ pack<float, 8> values(uint2 codes, float scale) const {
+    return generate<8>([&](int lane) {
+      const u32 word = lane < 4 ? codes.x : codes.y;
+      return Coding == weight_coding::int8 ? integer_in(word, lane % 4) * scale * (1.0F / 127)
+                                           : e4m3_in(word, lane % 4) * scale;
+    });
+  }
+
+ private:
+  /// The code goes into the mantissa of 2^23, since a conversion has an eighth of the throughput.
+  __device__ static float integer_in(u32 word, int byte) {
+    const u32 bits = __byte_perm(word ^ 0x80808080U, 0x4B000000U, 0x7440U + static_cast<u32>(byte));
+    return same_bits<float>(bits) - (0x1p23F + 128);
+  }
+
+  /// A 256th of the value: that is what its bits mean in f16, subnormals included. Two codes are
+  /// moved there at once. Only the NaN code carries into the exponent's top bit.
+  __device__ static float e4m3_in(u32 word, int byte) {
+    const u32 pair = __byte_perm(word, 0, byte < 2 ? 0x1404U : 0x3424U);
+    const u32 sizes = pair >> 1 & 0x3F803F80U;
+    const u32 halves = (pair & 0x80008000U) | sizes | ((sizes + 0x00800080U) & 0x40004000U);
+    return same_bits<pack<f16, 2>>(halves)[byte % 2];
+  }
+
+  byte_codes from_;
+  u32 packs_;
+  int shift_;
+};
+
+template <>
+class code_reader<weight_coding::nibbles> {
+ public:
+  using codes_type = nibble_codes;
+  using pack_codes = u32;
+
+  /// Under double quantization an outer scale and a code, and otherwise only the scale.
+  struct stored_scale {
+    float factor;
+    u32 code;
+  };
+
+  __device__ code_reader(const nibble_codes& from, i64 columns)
+      : from_(from),
+        packs_(static_cast<u32>(columns / 8)),
+        factors_(nested() ? from.outer_scales : from.scales.as<float>()),
+        factor_shift_(smaller(log_of(from.block / 8) + log_of(from.outer_block), 31)),
+        code_shift_(nested() ? smaller(log_of(from.block / 8), 31) : 31) {
+    // The 16 levels sit in 16 banks, so look-ups never conflict.
+    alignas(256) __shared__ float levels[16];
+    if (threadIdx.x < 16) levels[threadIdx.x] = from.levels[threadIdx.x];
+    levels_ = static_cast<u32>(__cvta_generic_to_shared(levels));
+  }
+
+  __device__ static const nibble_codes& codes_of(const few_rows_weight& weight, i64 expert) {
+    return weight.nibbles_of(expert);
+  }
+
+  __device__ dtype rounding() const { return from_.rounding; }
+  __device__ code_row row_at(u32 row) const { return {row * packs_, 0}; }
+
+  __device__ const pack_codes* address(code_row row, u32 at) const {
+    return reinterpret_cast<const pack_codes*>(from_.codes) + (row.first_pack + at);
+  }
+
+  /// Both loads are unconditional: a branch here would make the thread wait for them.
+  __device__ stored_scale load_scale(code_row row, u32 at) const {
+    const u32 index = row.first_pack + at;
+    return {__ldg(factors_ + (index >> factor_shift_)),
+            __ldg(from_.scales.as<u8>() + (index >> code_shift_))};
+  }
+
+  __device__ float scale_of(stored_scale stored) const {
+    if (!nested()) return stored.factor;
+    return nested_scale(__ldg(from_.scale_levels + stored.code), stored.factor, from_.offset);
+  }
+
+  /// Before the rounding.
+  __device__ pack<float, 8> values(u32 codes, float scale) const {
+    // Each byte of these is the lowest of a level's address, so one permutation makes that address.
+    const u32 even = codes >> 2 & 0x3C3C3C3CU, odd = codes << 2 & 0x3C3C3C3CU;
+    return generate<8>([&](int lane) {
+      const u32 level =
+          __byte_perm(lane % 2 == 0 ? even : odd, levels_, 0x7650U + static_cast<u32>(lane / 2));
+      return *static_cast<const float*>(__cvta_shared_to_generic(level)) * scale;
+    });
+  }
+
+ private:
+  __device__ bool nested() const { return from_.scale_levels != nullptr; }
+
+  nibble_codes from_;
+  u32 packs_;
+  const float* factors_;
+  int factor_shift_, code_shift_;
+  u32 levels_;  ///< their address in shared memory
+};
+
+}  // namespace berth::detail

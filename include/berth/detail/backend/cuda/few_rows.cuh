@@ -1,0 +1,355 @@
+// The GEMM of a few rows with quantized weights. Codes go from memory to registers in 16-byte
+// loads, a step ahead of their use, and are dequantized there. x waits in shared memory.
+// `few_rows_plan` says how the work is cut.
+//
+// A sum may take its terms in any order. So a lane's adjacent codes serve as whichever columns the
+// tensor cores expect of that lane, x is read to match, and no weight is repacked.
+#pragma once
+
+#include <berth/detail/backend/cuda/code_reader.cuh>
+#include <berth/detail/backend/cuda/decoding_plans.hpp>
+#include <berth/detail/backend/cuda/mma.cuh>
+#include <berth/detail/backend/cuda/skeleton.cuh>
+
+#include <cooperative_groups.h>
+
+namespace berth::detail::few_rows {
+
+using plan = few_rows_plan;
+
+inline constexpr int threads = plan::warps * warp_size;
+inline constexpr int chunk_packs = plan::chunk / 8;
+/// The floats between two rows of a block's partial sums. The padding spreads a warp over the
+/// banks.
+inline constexpr int sums_stride = plan::warps * plan::warp_outputs + 4;
+
+/// The four lanes of a quad share their outputs: the quad's index in the warp, and those 8, 16 and
+/// 24 further on.
+__device__ inline int quad() { return static_cast<int>(threadIdx.x % warp_size / 4); }
+__device__ inline int lane_in_quad() { return static_cast<int>(threadIdx.x % 4); }
+
+/// A lane's sums, on the tensor cores. The weights are rounded to `T`, as a dequantized matrix is.
+template <class T>
+struct tensor_core_sums {
+  using element = T;
+  static constexpr int most_rows = plan::tensor_core_rows;
+  /// With this padding, two quads read two rows in one access.
+  static constexpr int staged_stride = chunk_packs + 4;
+  using staged_pack = uint4;
+
+  __device__ static uint4 load(view x) { return *x.as<uint4>(); }
+
+  /// `x` is the lane's pack in the first row. A lane without a row repeats the last.
+  __device__ void add(const pack<pack<float, 8>, 4>& weights, const uint4* x, int rows) {
+    const auto a = each([](const pack<float, 8>& values) { return in_pairs<T>(values); }, weights);
+    BERTH_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (half == 1 && rows <= 8) break;
+      const uint4 staged = x[smaller(8 * half + quad(), rows - 1) * staged_stride];
+      const pack<u32, 4> b{staged.x, staged.y, staged.z, staged.w};
+      BERTH_UNROLL
+      for (int k = 0; k < 4; k += 2) {
+        BERTH_UNROLL
+        for (int o = 0; o < 4; o += 2) {
+          warp_multiply(T{}, tiles[o + half], {a[o][k], a[o + 1][k], a[o][k + 1], a[o + 1][k + 1]},
+                        {b[k], b[k + 1]});
+        }
+      }
+    }
+  }
+
+  /// To the warp's 32 columns of the partial sums.
+  __device__ void write(float* to) const {
+    BERTH_UNROLL
+    for (int tile = 0; tile < 4; ++tile) {
+      BERTH_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int row = tile % 2 * 8 + 2 * lane_in_quad() + i % 2;
+        to[row * sums_stride + tile / 2 * 16 + i / 2 * 8 + quad()] = tiles[tile][i];
+      }
+    }
+  }
+
+  pack<pack<float, 4>, 4> tiles{};  ///< of 16 outputs by 8 rows
+};
+
+/// The same in float, for x that the tensor cores do not take.
+struct float_sums {
+  using element = float;
+  static constexpr int most_rows = plan::float_rows;
+  static constexpr int staged_stride = chunk_packs;
+  struct alignas(16) staged_pack {
+    pack<float, 8> values;
+  };
+
+  __device__ static staged_pack load(view x) { return {cuda_team{}.load(x, 8)}; }
+
+  __device__ void add(const pack<pack<float, 8>, 4>& weights, const staged_pack* x, int rows) {
+    BERTH_UNROLL
+    for (int row = 0; row < most_rows; ++row) {
+      if (row > 0 && row >= rows) break;
+      const staged_pack staged = x[i64{row} * staged_stride];
+      BERTH_UNROLL
+      for (int o = 0; o < 4; ++o) {
+        BERTH_UNROLL
+        for (int i = 0; i < 8; ++i) sums[row][o] += weights[o][i] * staged.values[i];
+      }
+    }
+  }
+
+  __device__ void write(float* to) const {
+    BERTH_UNROLL
+    for (int row = 0; row < most_rows; ++row) {
+      BERTH_UNROLL
+      for (int o = 0; o < 4; ++o) {
+        float sum = sums[row][o];
+        sum += __shfl_xor_sync(~0U, sum, 1);
+        sum += __shfl_xor_sync(~0U, sum, 2);
+        if (lane_in_quad() == 0) to[row * sums_stride + 8 * o + quad()] = sum;
+      }
+    }
+  }
+
+  pack<pack<float, 4>, most_rows> sums{};
+};
+
+/// A lane's four rows of a weight. `Rounds` is false where the sums' own rounding is all they need.
+template <weight_coding Coding, bool Rounds>
+class weight_rows {
+  using reader = code_reader<Coding>;
+
+ public:
+  static constexpr int lane_packs = plan::lane_columns(Coding) / 8, step_packs = 4 * lane_packs;
+
+  struct loaded {
+    pack<uint4, 4> codes;
+    pack<typename reader::stored_scale, 4> scales;
+  };
+
+  /// Outputs beyond the weight repeat its last.
+  __device__ weight_rows(const few_rows_weight& weight, i64 expert, i64 inputs, i64 first_output)
+      : reader_(reader::codes_of(weight, expert), inputs),
+        rows_(generate<4>([&](int o) {
+          const i64 output = smaller(first_output + (8 * o + quad()), weight.outputs - 1);
+          return reader_.row_at(static_cast<u32>(output));
+        })),
+        last_(static_cast<int>(inputs / 8) - lane_packs) {}
+
+  /// Beyond the row's end a lane repeats its last codes, and x has zeros.
+  __device__ loaded load(int step) const {
+    const auto at =
+        static_cast<u32>(smaller(step * step_packs + lane_in_quad() * lane_packs, last_));
+    loaded out;
+    BERTH_UNROLL
+    for (int o = 0; o < 4; ++o) {
+      out.codes[o] = __ldg(reinterpret_cast<const uint4*>(reader_.address(rows_[o], at)));
+      out.scales[o] = reader_.load_scale(rows_[o], at);
+    }
+    return out;
+  }
+
+  /// `x` is the lane's first staged pack of that step.
+  template <class Sums>
+  __device__ void multiply(Sums& sums, const loaded& from, const typename Sums::staged_pack* x,
+                           int rows) const {
+    const auto scales = generate<4>([&](int o) { return reader_.scale_of(from.scales[o]); });
+    BERTH_UNROLL
+    for (int i = 0; i < lane_packs; ++i) {
+      const auto values = generate<4>([&](int o) {
+        const auto codes = same_bits<pack<typename reader::pack_codes, lane_packs>>(from.codes[o]);
+        const auto exact = reader_.values(codes[i], scales[o]);
+        return Rounds ? rounded_for<typename Sums::element>(reader_.rounding(), exact) : exact;
+      });
+      sums.add(values, x + 4 * i64{i}, rows);
+    }
+  }
+
+ private:
+  reader reader_;
+  pack<code_row, 4> rows_;
+  int last_;
+};
+
+/// Copies `count` packs of some rows of x to shared memory, from the pack `first` on. Within a
+/// step they are reordered so that the lanes of a quad read adjacent ones.
+template <class Sums, int LanePacks>
+__device__ void stage(const few_rows_kernel& job, i64 first_row, int rows, int first, int count) {
+  using staged_pack = typename Sums::staged_pack;
+  constexpr int rows_at_once = threads / chunk_packs;
+  const int at = static_cast<int>(threadIdx.x % chunk_packs);
+  const int own_row = static_cast<int>(threadIdx.x / chunk_packs);
+  if (at >= count) return;
+  const int in_step = at % (4 * LanePacks);
+  const int place = at - in_step + in_step % LanePacks * 4 + in_step / LanePacks;
+  const i64 column = 8 * i64{first + at};
+  const view from = job.x.row(first_row + own_row) + column;
+  const i64 distance = rows_at_once * job.x.stride;
+  const auto packs = generate<Sums::most_rows / rows_at_once>([&](int i) {
+    const bool there = own_row + i * rows_at_once < rows && column < job.inputs;
+    return there ? Sums::load(from + i * distance) : staged_pack{};
+  });
+  BERTH_UNROLL
+  for (int i = 0; i < Sums::most_rows / rows_at_once; ++i)
+    dynamic_shared<staged_pack>()[(own_row + i * rows_at_once) * Sums::staged_stride + place] =
+        packs[i];
+}
+
+__device__ inline void sync_parts([[maybe_unused]] const plan& cut) {
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+  if (cut.cluster > 1) return cooperative_groups::this_cluster().sync();
+#endif
+  __syncthreads();
+}
+
+/// The partial sums of the cluster's block `rank`.
+__device__ inline const float* sums_of([[maybe_unused]] const plan& cut,
+                                       [[maybe_unused]] int rank) {
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+  if (cut.cluster > 1)
+    return cooperative_groups::this_cluster().map_shared_rank(dynamic_shared<float>(), rank);
+#endif
+  return dynamic_shared<float>();
+}
+
+/// Adds up the partial sums of all warps of the cluster, in a fixed order, and stores them.
+__device__ inline void finish(const few_rows_kernel& job, const plan& cut,
+                              const few_rows_kernel::tile& tile, i64 first_row, int rows) {
+  const int width = cut.across * plan::warp_outputs;
+  const int rank = static_cast<int>(blockIdx.x) % cut.cluster;
+  const int output = static_cast<int>(threadIdx.x) % width, rows_at_once = threads / width;
+  if (tile.first_output + output >= job.weights[tile.weight].outputs) return;
+  BERTH_NO_UNROLL
+  for (int row = rank * rows_at_once + static_cast<int>(threadIdx.x) / width; row < rows;
+       row += cut.cluster * rows_at_once) {
+    float sum = 0;
+    BERTH_NO_UNROLL
+    for (int part = 0; part < cut.cluster; ++part) {
+      const float* own = sums_of(cut, part) + i64{row} * sums_stride;
+      BERTH_NO_UNROLL
+      for (int at = output; at < plan::warps * plan::warp_outputs; at += width) sum += own[at];
+    }
+    job.store(first_row + row, tile.first_column + output, sum);
+  }
+}
+
+template <weight_coding Coding, class Sums, bool Rounds>
+__global__ void __launch_bounds__(threads, 2)
+    kernel(const __grid_constant__ few_rows_kernel job, const __grid_constant__ plan cut) {
+  using rows_type = weight_rows<Coding, Rounds>;
+  constexpr int step_packs = rows_type::step_packs, chunk_steps = chunk_packs / step_packs;
+  const int item = static_cast<int>(blockIdx.x) / cut.cluster;
+  const row_group group = job.group_at(item / cut.tiles);
+  if (group.rows == 0) return;  // the whole cluster leaves, so no barrier waits for it
+  const auto tile = job.tile_at(item % cut.tiles, i64{cut.across} * plan::warp_outputs);
+  const int warp = static_cast<int>(threadIdx.x / warp_size), along = plan::warps / cut.across;
+  const rows_type weight(job.weights[tile.weight], group.expert, job.inputs,
+                         tile.first_output + i64{warp % cut.across} * plan::warp_outputs);
+  const int first = static_cast<int>(blockIdx.x) % cut.cluster * cut.block_steps;
+  const int end = smaller(first + cut.block_steps, cut.steps);
+
+  for (i64 done = 0; done < group.rows; done += Sums::most_rows) {
+    const auto rows = static_cast<int>(smaller<i64>(group.rows - done, Sums::most_rows));
+    Sums sums;
+    int step = first + warp / cut.across;
+    auto next = weight.load(step);
+    for (int start = first; start < end; start += chunk_steps) {
+      const int stop = smaller(start + chunk_steps, end);
+      stage<Sums, rows_type::lane_packs>(job, group.first + done, rows, start * step_packs,
+                                         (stop - start) * step_packs);
+      __syncthreads();
+      BERTH_NO_UNROLL
+      for (; step < stop; step += along) {
+        const auto current = next;
+        if (step + along < end) next = weight.load(step + along);
+        const int at = (step - start) * step_packs + lane_in_quad();
+        weight.multiply(sums, current, dynamic_shared<typename Sums::staged_pack>() + at, rows);
+      }
+      __syncthreads();  // the next chunk overwrites x, and at the end the sums do
+    }
+    sums.write(dynamic_shared<float>() + i64{warp} * plan::warp_outputs);
+    sync_parts(cut);
+    finish(job, cut, tile, group.first + done, rows);
+    sync_parts(cut);  // no block ends or goes on while another reads its sums
+  }
+}
+
+/// For the sizes that `kernel` does not take: a team for each output, a value at a time.
+struct any_size {
+  static constexpr bool by_row = true;
+  static constexpr int max_threads = 128;
+  few_rows_kernel job;
+
+  BERTH_HOST_DEVICE grid extent() const { return job.extent(); }
+
+  __device__ void operator()(const cuda_team& team, i64 item) const {
+    const i64 outputs = job.tiles(1);
+    const row_group group = job.group_at(item / outputs);
+    const auto tile = job.tile_at(item % outputs, 1);
+    const few_rows_weight& w = job.weights[tile.weight];
+    for (i64 done = 0; done < group.rows; done += plan::float_rows) {
+      const i64 rows = smaller<i64>(group.rows - done, plan::float_rows);
+      pack<float, plan::float_rows> sums{};
+      each_number(team, 0, job.inputs, [&](i64 at) {
+        const float value =
+            job.coding == weight_coding::nibbles
+                ? value_in(w.nibbles_of(group.expert), job.inputs, tile.first_output, at)
+                : value_in(w.bytes_of(group.expert), job.inputs, tile.first_output, at);
+        BERTH_UNROLL
+        for (int r = 0; r < plan::float_rows; ++r)
+          if (r < rows) sums[r] += value * job.x.row(group.first + done + r).number(at);
+      });
+      sums = team.reduce(sums, [](auto a, auto b) { return each(add_values{}, a, b); });
+      BERTH_UNROLL
+      for (int r = 0; r < plan::float_rows; ++r)
+        if (r < rows && team.leader())
+          job.store(group.first + done + r, tile.first_column, sums[r]);
+    }
+  }
+};
+
+/// Returns false if the GPU, or the code that it would run, is older than `capability`.
+template <weight_coding Coding, class Sums, bool Rounds>
+bool launch_as(cuda_device& target, const few_rows_kernel& job, int capability) {
+  const auto chosen = kernel<Coding, Sums, Rounds>;
+  if (capability > 0 && !compiled_for(target, chosen, capability)) return false;
+  const plan cut = plan::of(job, compiled_for(target, chosen, 90));
+  constexpr std::size_t staged = sizeof(typename Sums::staged_pack) * Sums::staged_stride;
+  static_assert(staged >= sizeof(float) * sums_stride);
+  launch_kernel(target, chosen,
+                {cut.blocks, threads, Sums::most_rows * staged, cut.cluster > 1 ? cut.cluster : 0},
+                job, cut);
+  return true;
+}
+
+template <weight_coding Coding, class T>
+bool launch_on_tensor_cores(cuda_device& target, const few_rows_kernel& job, int capability) {
+  if (job.x.first.type != dtype_of<T> || job.x.stride % 8 != 0 ||
+      reinterpret_cast<std::uintptr_t>(job.x.first.data) % sizeof(uint4) != 0) {
+    return false;
+  }
+  bool rounds = false;
+  for (int i = 0; i < job.count; ++i) {
+    const few_rows_weight& w = job.weights[i];
+    const dtype through = Coding == weight_coding::nibbles ? w.nibbles.rounding : w.bytes.rounding;
+    rounds = rounds || (through != dtype::f32 && through != dtype_of<T>);
+  }
+  return rounds ? launch_as<Coding, tensor_core_sums<T>, true>(target, job, capability)
+                : launch_as<Coding, tensor_core_sums<T>, false>(target, job, capability);
+}
+
+template <weight_coding Coding>
+void launch_coded(cuda_device& target, const few_rows_kernel& job) {
+  if (launch_on_tensor_cores<Coding, bf16>(target, job, 80)) return;
+  if (launch_on_tensor_cores<Coding, f16>(target, job, 0)) return;
+  launch_as<Coding, float_sums, true>(target, job, 0);
+}
+
+inline void launch(cuda_device& target, const few_rows_kernel& job) {
+  require(job.coding != weight_coding::plain, "few rows: on a GPU, a plain weight goes to cuBLAS");
+  if (!plan::takes(job)) return run_on_card(target, any_size{job});
+  if (job.coding == weight_coding::int8) return launch_coded<weight_coding::int8>(target, job);
+  if (job.coding == weight_coding::e4m3) return launch_coded<weight_coding::e4m3>(target, job);
+  launch_coded<weight_coding::nibbles>(target, job);
+}
+
+}  // namespace berth::detail::few_rows
