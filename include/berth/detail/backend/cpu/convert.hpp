@@ -53,6 +53,13 @@ template <class V>
   to.visit([&](auto* typed) { convert_strided(typed, stride, from, 1, count); });
 }
 
+/// Reads `count` floating-point elements, and writes zeros from there up to `padded`.
+template <class V>
+void read_padded(V* to, i64 padded, view from, i64 count) {
+  with_numbers(from, [&](const auto* typed) { convert_run(to, typed, count); });
+  std::fill(to + count, to + padded, V(0));
+}
+
 /// The first finite value that would be infinite as a `To`, or null. `count` is a multiple of 64.
 template <std::same_as<f16> To>
 [[gnu::noinline]] const float* first_beyond(const float* values, i64 count) {

@@ -39,10 +39,11 @@ class cpu_device final : public device {
 
   /// Queues `body(first, last)` over ranges that cover `count` items, each of about `cost`
   /// elements.
-  [[gnu::noinline]] void enqueue_ranges(i64 count, i64 cost, std::function<void(i64, i64)> body) {
+  [[gnu::noinline]] void enqueue_ranges(i64 count, i64 cost, std::function<void(i64, i64)> body,
+                                        int ranges_per_thread = 8) {
     const int width = threads();
-    const i64 size =
-        larger(divide_up(1 << 14, larger<i64>(cost, 1)), divide_up(count, i64{width} * 8));
+    const i64 size = larger(divide_up(1 << 14, larger<i64>(cost, 1)),
+                            divide_up(count, i64{width} * ranges_per_thread));
     enqueue(lane::compute, [this, count, size, width, body = std::move(body)] {
       helpers_.run(width, divide_up(count, size),
                    [&](i64 part, int) { body(part * size, smaller(count, (part + 1) * size)); });

@@ -185,11 +185,10 @@ class flash_tiles {
   }
 
   BERTH_SIMD void load_row(T* to, view from) const {
-    if constexpr (paired)
-      convert_run(to, from.as<T>(), size_);
-    else
-      with_numbers(from, [&](const auto* typed) { convert_run(to, typed, size_); });
-    if (size_ < depth_) std::fill(to + size_, to + depth_, T(0));
+    // Runs of a fixed size are copied in place, where any other copy would be a call.
+    if (from.type != dtype_of<T> || size_ % run != 0) return read_padded(to, depth_, from, size_);
+    for (i64 at = 0, end = size_; at < end; at += run)
+      std::memcpy(to + at, from.as<T>() + at, run * sizeof(T));
   }
 
   template <class Source>

@@ -8,6 +8,7 @@
 #include <berth/detail/math/pack.hpp>
 
 #include <cstring>
+#include <utility>
 
 // For what must become part of its caller, and so be compiled for the caller's instruction set.
 #define BERTH_SIMD [[gnu::always_inline]] inline
@@ -61,7 +62,51 @@ BERTH_AVX2 inline void broadcast(simd<cpu_isa::avx2>::words& to, u32 word) {
 }
 BERTH_AVX512 inline void broadcast(words16& to, u32 word) { to = words16{} + word; }
 
+/// A vector of floats from as many bf16.
+inline void load_widened(simd<cpu_isa::baseline>::words& to, const bf16* from) {
+  for (int lane = 0; lane < 4; ++lane) to[lane] = same_bits<u32>(float{from[lane]});
+}
+
+/// Adds up the lanes of each of four vectors.
+template <class Floats>
+BERTH_SIMD void store_totals(float* to, const Floats (&four)[4]) {
+  constexpr int lanes = sizeof(Floats) / sizeof(float);
+  Floats sums;
+  // Each group of four lanes first, by the shuffles that stay within such a group.
+  [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+    Floats pairs[2];
+    for (int k = 0; k < 4; k += 2) {
+      pairs[k / 2] =
+          __builtin_shufflevector(four[k], four[k + 1], I / 4 * 4 + I % 4 / 2 + I % 2 * lanes...) +
+          __builtin_shufflevector(four[k], four[k + 1],
+                                  I / 4 * 4 + I % 4 / 2 + I % 2 * lanes + 2 ...);
+    }
+    sums =
+        __builtin_shufflevector(pairs[0], pairs[1], I / 4 * 4 + I % 2 + I % 4 / 2 * lanes...) +
+        __builtin_shufflevector(pairs[0], pairs[1], I / 4 * 4 + I % 2 + I % 4 / 2 * lanes + 2 ...);
+  }(std::make_integer_sequence<int, lanes>{});
+  simd<cpu_isa::baseline>::floats all{sums[0], sums[1], sums[2], sums[3]};
+  if constexpr (lanes >= 8) all += __builtin_shufflevector(sums, sums, 4, 5, 6, 7);
+  if constexpr (lanes == 16) {
+    all += __builtin_shufflevector(sums, sums, 8, 9, 10, 11) +
+           __builtin_shufflevector(sums, sums, 12, 13, 14, 15);
+  }
+  store_vector(to, all);
+}
+
 #ifdef __x86_64__
+BERTH_AVX2 inline void load_widened(simd<cpu_isa::avx2>::words& to, const bf16* from) {
+  simd<cpu_isa::avx2>::words bits;
+  asm("vpmovzxwd %1, %0" : "=x"(bits) : "m"(*reinterpret_cast<const bf16(*)[8]>(from)));
+  to = bits << 16;
+}
+
+BERTH_AVX512 inline void load_widened(words16& to, const bf16* from) {
+  words16 bits;
+  asm("vpmovzxwd %1, %0" : "=v"(bits) : "m"(*reinterpret_cast<const bf16(*)[16]>(from)));
+  to = bits << 16;
+}
+
 // These two need `cpu_isa::avx512_bf16`, and take subnormal numbers for 0.
 
 /// Adds to each lane the two products of its pairs of bf16.
@@ -85,6 +130,7 @@ BERTH_AVX512 inline void look_up_halves(words16& to, const words16& table, const
   to = result;
 }
 #else
+void load_widened(words16& to, const bf16* from);
 void add_bf16_products(floats16& sums, const words16& a, const words16& b);
 void round_to_bf16(words16& to, const floats16& low, const floats16& high);
 void look_up_halves(words16& to, const words16& table, const words16& index);

@@ -1,36 +1,11 @@
 // Kernels that turn quantized codes into values, and values into codes.
 #pragma once
 
-#include <berth/detail/backend/cpu/convert.hpp>
+#include <berth/detail/backend/cpu/nibble_table.hpp>
 #include <berth/detail/backend/kernel.hpp>
 #include <berth/detail/math/codes.hpp>
 
 namespace berth::detail {
-
-#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
-/// out[i] = table[nibble i] for `words` times eight values. The table stays in two registers, which
-/// no vectoriser finds by itself. Builtins, because <immintrin.h> would slow every user's build.
-BERTH_AVX2 inline void look_up_nibbles(float* out, const u8* codes, int words, const float* table) {
-  using floats = float __attribute__((vector_size(32)));
-  using ints = int __attribute__((vector_size(32)));
-  floats low;
-  floats high;
-  std::memcpy(&low, table, sizeof low);
-  std::memcpy(&high, table + 8, sizeof high);
-  const ints shifts{4, 0, 12, 8, 20, 16, 28, 24};
-  for (int done = 0; done < words; ++done, codes += 4, out += 8) {
-    int word = 0;
-    std::memcpy(&word, codes, sizeof word);
-    const ints index = ints{word, word, word, word, word, word, word, word} >> shifts;
-    const ints eighth{8, 8, 8, 8, 8, 8, 8, 8};
-    const ints upper = (index & eighth) == eighth;
-    const floats values = __builtin_ia32_blendvps256(__builtin_ia32_permvarsf256(low, index),
-                                                     __builtin_ia32_permvarsf256(high, index),
-                                                     reinterpret_cast<floats>(upper));
-    std::memcpy(out, &values, sizeof values);
-  }
-}
-#endif
 
 struct dequantize_4bit_kernel {
   BERTH_SHARED static constexpr const char* name = "dequantize 4 bits";
@@ -55,10 +30,8 @@ struct dequantize_4bit_kernel {
     float scale = from.scale_of(index);
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
     if (smaller(left, count) >= Team::width && at % 2 == 0 && host_isa() >= cpu_isa::avx2) {
-      const auto table =
-          rounded_to(from.rounding, generate<16>([&](int k) { return from.levels[k] * scale; }));
       pack<float, Team::width> values;
-      look_up_nibbles(values.lanes, from.codes + at / 2, Team::width / 8, table.lanes);
+      look_up_nibbles(values.lanes, from, at, Team::width, scale);
       return team.store(to, Team::width, values);
     }
 #endif

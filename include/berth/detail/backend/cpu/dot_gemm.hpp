@@ -1,0 +1,241 @@
+// The GEMM of a few rows with a matrix that is read once from memory, as it is stored. Each result
+// is a dot product whose terms are added in one order, whatever rows are beside it.
+#pragma once
+
+#include <berth/detail/backend/cpu/nibble_table.hpp>
+#include <berth/detail/backend/cpu/scratch.hpp>
+#include <berth/detail/backend/cpu/skeleton.hpp>
+#include <berth/detail/backend/kernels/quantize.hpp>
+
+#include <bit>
+#include <utility>
+
+#ifndef __CUDA_ARCH__
+namespace berth::detail {
+
+/// [outputs, inputs], in the one form that is not null.
+struct stored_matrix {
+  i64 outputs, inputs;
+  matrix_view plain{};
+  const nibble_codes* nibbles = nullptr;
+  const byte_codes* bytes = nullptr;
+
+  i64 row_bytes() const {
+    if (nibbles != nullptr) return inputs / 2;
+    return bytes != nullptr ? inputs : inputs * static_cast<i64>(size_of(plain.first.type));
+  }
+
+  const u8* address(i64 output) const {
+    if (plain) return plain.row(output).as<u8>();
+    return (nibbles != nullptr ? nibbles->codes : bytes->codes) + output * row_bytes();
+  }
+
+  /// Writes a row's values, whatever their form.
+  [[gnu::noinline]] void expand(view to, i64 output) const {
+    with_host_isa<widest_loops>([&](auto /*isa*/) {
+      const cpu_team<64> team;
+      for (i64 at = 0; at < inputs; at += team.step()) {
+        const i64 flat = output * inputs + at, left = inputs - at;
+        if (nibbles != nullptr)
+          dequantize_4bit_kernel::expand(team, *nibbles, flat, left, to + at);
+        else if (bytes != nullptr)
+          dequantize_8bit_kernel::expand(team, *bytes, output, at, flat, left, to + at);
+        else
+          team.store(to + at, left, team.load(plain.row(output) + at, left));
+      }
+    });
+  }
+};
+
+/// The outputs of a tile.
+inline constexpr int dot_outputs = 4;
+
+// A reader gives a tile's rows in runs of `vectors` vectors of `T`. `start(row, column)` begins a
+// run, and `get(to, row, column)` gives each of its vectors.
+
+/// Rows that are stored as `T`, or as bf16 for a `T` of float.
+template <cpu_isa Isa, class T, class Stored = T>
+struct plain_reader {
+  static constexpr int vectors = std::is_same_v<T, Stored> ? 1 : 2;
+  pack<const Stored*, dot_outputs> rows;
+
+  BERTH_SIMD void start(int /*row*/, i64 /*column*/) {}
+  BERTH_SIMD void get(simd<Isa>::words& to, int row, i64 column) const {
+    if constexpr (std::is_same_v<T, Stored>)
+      load_vector(to, rows[row] + column);
+    else
+      load_widened(to, rows[row] + column);
+  }
+};
+
+#ifdef __x86_64__
+template <cpu_isa Isa, class T>
+struct nibble_reader {
+  static constexpr int run = 64, vectors = run / (simd<Isa>::lanes * per_word<T>);
+  nibble_codes from;
+  pack<i64, dot_outputs> firsts;  ///< each row's first value
+  int block_shift = std::countr_zero(static_cast<u64>(from.block));
+  int outer_shift = std::countr_zero(static_cast<u64>(from.outer_block));
+  nibble_table<Isa, T> table{};
+
+  BERTH_SIMD void start(int row, i64 column) {
+    const i64 block = (firsts[row] + column) >> block_shift;
+    table.set(from, from.scale_levels == nullptr
+                        ? from.scale_of<false>(block, 0)
+                        : from.scale_of<true>(block, block >> outer_shift));
+  }
+  BERTH_SIMD void get(simd<Isa>::words& to, int row, i64 column) const {
+    table.look_up(to, from.codes + (firsts[row] >> 1) + (column >> 1));
+  }
+};
+#endif
+
+/// Asks for bytes at the pace of a loop, so that memory and arithmetic are busy at the same time.
+struct prefetcher {
+  const u8* first;
+  i64 per_column;  ///< in 1/256 of a byte
+  i64 asked = 0, due = 0;
+
+  BERTH_SIMD void advance(i64 columns) {
+    for (due += columns * per_column; asked < due; asked += i64{64} << 8)
+      __builtin_prefetch(first + (asked >> 8), 0, 3);
+  }
+};
+
+/// c = x w', for `count` rows of w from `first` on.
+template <class T>
+struct dot_gemm {
+  /// x has zeros from its last column to a multiple of this.
+  static constexpr i64 padding = 32;
+
+  const T* x;
+  i64 x_stride, rows;
+  const stored_matrix& w;
+  i64 first, count;
+  float* c;  ///< its rows have room for whole tiles
+  i64 c_stride;
+
+  /// One copy of the loops for each instruction set, however many callers there are.
+  [[gnu::noinline]] void run() const {
+    with_host_isa<cpu_isa::avx512, isa_for<T>>([&](auto isa) { run_tiles<isa()>(); });
+  }
+
+ private:
+  template <cpu_isa Isa>
+  static constexpr int tile_rows = simd<Isa>::registers == 32 ? 4 : 3;
+  template <cpu_isa Isa>
+  static constexpr i64 per_vector = i64{simd<Isa>::lanes} * per_word<T>;
+
+  i64 depth() const { return round_up(w.inputs, padding); }
+
+  template <cpu_isa Isa>
+  BERTH_SIMD void run_tiles() const {
+    const i64 passes = divide_up(rows, tile_rows<Isa>), row_bytes = w.row_bytes();
+    const i64 ahead = round_up(divide_up(4096, larger<i64>(row_bytes, 1)), dot_outputs);
+    const i64 pace = (dot_outputs * row_bytes << 8) / larger<i64>(passes * depth(), 1);
+    const bool whole_runs = w.plain && depth() == w.inputs;
+    [[maybe_unused]] const bool whole_blocks =
+        w.nibbles != nullptr && w.inputs % 64 == 0 && scales_cover(*w.nibbles, 64);
+    T* const room =
+        reinterpret_cast<T*>(thread_scratch<dot_gemm>(dot_outputs * depth() * i64{sizeof(T)}));
+    const auto expanded =
+        generate<dot_outputs>([&](int o) -> const T* { return room + o * depth(); });
+
+    for (i64 at = 0; at < count; at += dot_outputs) {
+      // A tile that juts out repeats the last row.
+      const auto own =
+          generate<dot_outputs>([&](int o) { return first + smaller(at + o, count - 1); });
+      const auto stored = [&]<class V>(V /*type*/) {
+        return each([&](i64 o) -> const V* { return w.plain.row(o).template as<V>(); }, own);
+      };
+      const bool more = own[0] + ahead + dot_outputs <= w.outputs;
+      prefetcher next{more ? w.address(own[0] + ahead) : nullptr, more ? pace : 0};
+      plain_reader<Isa, T> reader{expanded};
+      bool ready = whole_runs && w.plain.first.type == dtype_of<T>;
+      if (ready) reader.rows = stored(T{});
+      if constexpr (std::is_same_v<T, float>) {
+        if (whole_runs && w.plain.first.type == dtype::bf16) {
+          if (multiply_or_expand<Isa>(plain_reader<Isa, T, bf16>{stored(bf16{})}, at, room, next))
+            continue;
+          ready = true;
+        }
+      }
+#ifdef __x86_64__
+      if constexpr (Isa >= cpu_isa::avx2) {
+        if (whole_blocks) {
+          const auto firsts = each([&](i64 o) { return o * w.inputs; }, own);
+          if (multiply_or_expand<Isa>(nibble_reader<Isa, T>{*w.nibbles, firsts}, at, room, next))
+            continue;
+          ready = true;
+        }
+      }
+#endif
+      for (int o = 0; o < dot_outputs && !ready; ++o) {
+        w.expand({room + o * depth(), dtype_of<T>}, own[o]);
+        std::fill(room + o * depth() + w.inputs, room + (o + 1) * depth(), T(0));
+      }
+      if (rows == 1) multiply<Isa, 1>(reader, 0, at, next);
+      for (i64 row = 0; rows > 1 && row < rows; row += tile_rows<Isa>)
+        multiply<Isa, tile_rows<Isa>>(reader, row, at, next);
+    }
+  }
+
+  /// A single row takes the values straight from registers. For more, they are decoded once into
+  /// `room`, and the result is false.
+  template <cpu_isa Isa, class Reader>
+  BERTH_SIMD bool multiply_or_expand(const Reader& given, i64 at, T* room, prefetcher& next) const {
+    Reader reader = given;
+    if (rows == 1) multiply<Isa, 1>(reader, 0, at, next);
+    if (rows == 1) return true;
+    const i64 columns = depth();
+    for (i64 column = 0; column < columns; column += Reader::vectors * per_vector<Isa>) {
+      BERTH_UNROLL_ALWAYS
+      for (int o = 0; o < dot_outputs; ++o) {
+        reader.start(o, column);
+        BERTH_UNROLL_ALWAYS
+        for (int v = 0; v < Reader::vectors; ++v) {
+          typename simd<Isa>::words values;
+          reader.get(values, o, column + v * per_vector<Isa>);
+          store_vector(room + o * columns + column + v * per_vector<Isa>, values);
+        }
+      }
+    }
+    return false;
+  }
+
+  template <cpu_isa Isa, int Rows, class Reader>
+  BERTH_SIMD void multiply(Reader& reader, i64 first_row, i64 at, prefetcher& shared) const {
+    using words = simd<Isa>::words;
+    constexpr i64 run = Reader::vectors * per_vector<Isa>;
+    const auto from =
+        generate<Rows>([&](int r) { return x + smaller(first_row + r, rows - 1) * x_stride; });
+    typename simd<Isa>::floats sums[Rows][dot_outputs] = {};
+    prefetcher next = shared;
+    for (i64 column = 0, end = depth(); column < end; column += run) {
+      next.advance(run);
+      words left[Reader::vectors][Rows];
+      BERTH_UNROLL_ALWAYS
+      for (int i = 0; i < Reader::vectors * Rows; ++i)
+        load_vector(left[i / Rows][i % Rows], from[i % Rows] + column + i / Rows * per_vector<Isa>);
+      BERTH_UNROLL_ALWAYS
+      for (int o = 0; o < dot_outputs; ++o) {
+        reader.start(o, column);
+        BERTH_UNROLL_ALWAYS
+        for (int v = 0; v < Reader::vectors; ++v) {
+          words right;
+          reader.get(right, o, column + v * per_vector<Isa>);
+          BERTH_UNROLL_ALWAYS
+          for (int r = 0; r < Rows; ++r) add_products<T>(sums[r][o], left[v][r], right);
+        }
+      }
+    }
+    shared = next;
+    BERTH_UNROLL_ALWAYS
+    for (int r = 0; r < Rows; ++r) {
+      if (first_row + r < rows) store_totals(c + (first_row + r) * c_stride + at, sums[r]);
+    }
+  }
+};
+
+}  // namespace berth::detail
+#endif
