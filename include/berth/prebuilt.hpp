@@ -2,8 +2,6 @@
 // includes this in one of them, before any other header of berth, or links berth::prebuilt.
 #pragma once
 
-#include <berth/nn/detail/impl/parameter.hpp>
-
 #ifndef BERTH_PREBUILT
 #ifdef BERTH_OUT_OF_LINE
 #error "include berth/prebuilt.hpp before any other header of berth, or define BERTH_PREBUILT"
@@ -42,6 +40,7 @@
 #include <berth/nn/detail/impl/linear.hpp>
 #include <berth/nn/detail/impl/model_file.hpp>
 #include <berth/nn/detail/impl/norm.hpp>
+#include <berth/nn/detail/impl/parameter.hpp>
 #include <berth/nn/detail/impl/parameters.hpp>
 #include <berth/nn/detail/impl/recompute.hpp>
 #include <berth/nn/detail/impl/rope.hpp>

@@ -39,6 +39,15 @@ template <class V, int Width, class F>
 BERTH_HOST_DEVICE V fold(const pack<V, Width>& values, F f) {
   if constexpr (Width == 1) {
     return values[0];
+#ifndef __CUDA_ARCH__
+  } else if constexpr (Width == 16 && std::is_same_v<V, float> && requires { F::takes_vectors; }) {
+    // The same steps in the narrowest vectors, where the vectoriser would go on lane by lane.
+    using four = float __attribute__((vector_size(16)));
+    four parts[4];
+    __builtin_memcpy(parts, values.lanes, sizeof parts);
+    const four rest = f(f(parts[0], parts[2]), f(parts[1], parts[3]));
+    return f(f(rest[0], rest[2]), f(rest[1], rest[3]));
+#endif
   } else {
     return fold(
         generate<Width / 2>([&](int lane) { return f(values[lane], values[lane + Width / 2]); }),
@@ -47,6 +56,8 @@ BERTH_HOST_DEVICE V fold(const pack<V, Width>& values, F f) {
 }
 
 struct add_values {
+  static constexpr bool takes_vectors = true;
+
   template <class V>
   BERTH_HOST_DEVICE V operator()(V a, V b) const {
     return a + b;
@@ -61,6 +72,8 @@ struct multiply_values {
 };
 
 struct larger_value {
+  static constexpr bool takes_vectors = true;
+
   template <class V>
   BERTH_HOST_DEVICE V operator()(V a, V b) const {
     return larger(a, b);

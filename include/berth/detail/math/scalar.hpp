@@ -34,14 +34,25 @@ BERTH_HOST_DEVICE inline float exponential(float x) {
 #endif
 }
 
-/// For softmax and its kin, where the device's hardware exponential is exact enough.
+/// For softmax and its kin. It is 2^(x log2 e), so its error grows with |x| as that product's does.
 BERTH_HOST_DEVICE inline float fast_exponential(float x) {
 #ifdef __CUDA_ARCH__
   float power;  // __expf spends three more instructions on subnormal results
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * log2_e));
   return power;
 #else
-  return exponential(x);
+  // The low bits of `shifted` are the result's biased exponent, which is at most infinity's.
+  constexpr int zero = 0x4B400000 + 127;
+  const int shifted = smaller(same_bits<int>(x * log2_e + (0x1.8p23F + 127)), zero + 128);
+  const float r =
+      x * log2_e - static_cast<float>(static_cast<int>(static_cast<u32>(shifted) - zero));
+  float p = 1.32647273e-3F;  // the minimax polynomial of 2^r for |r| <= 1/2, within 1e-7
+  p = p * r + 9.67151299e-3F;
+  p = p * r + 5.55073358e-2F;
+  p = p * r + 0.240222424F;
+  p = p * r + 0.693147004F;
+  p = p * r + 1;
+  return pick(x < -87.3F, 0.0F, p * same_bits<float>(static_cast<u32>(shifted) << 23));
 #endif
 }
 

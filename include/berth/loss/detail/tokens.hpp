@@ -1,7 +1,7 @@
 // The part of a loss that concerns labels and not logits, shared by both losses.
 #pragma once
 
-#include <berth/detail/backend/kernels/row_pass.hpp>
+#include <berth/detail/backend/cpu/row_pass.hpp>
 #include <berth/detail/backend/kernels/rows.hpp>
 #include <berth/detail/backend/launch.hpp>
 #include <berth/detail/backend/multiply.hpp>
