@@ -1,9 +1,8 @@
 // Times generation with random weights at SmolLM2-135M's shape, beside one read of those weights.
-// generate_peers.py runs this with --json, in turn with transformers and llama.cpp.
+// generate_peers.py times examples/generate beside transformers and llama.cpp.
 #include <berth/models/generate.hpp>
 #include <berth/ops/reduce.hpp>
 
-#include <iostream>
 #include <thread>
 
 #include "flags.hpp"
@@ -34,7 +33,7 @@ std::function<void()> reader_of(std::size_t bytes) {
 }
 
 template <class T, class D>
-void measure(const char* name, std::optional<quant_format> format, int rounds, bool json_lines) {
+void measure(const char* name, std::optional<quant_format> format, int rounds) {
   const nlohmann::json config = benchmark::llama_shape(49152, 576, 1536, 30, 9, 3, true);
   const std::size_t before = memory_usage<D>().in_use;
   const decoder<llama_family, T, D> model({config, 1, format});
@@ -54,17 +53,6 @@ void measure(const char* name, std::optional<quant_format> format, int rounds, b
   const double reading = found[0].seconds;
   const double token = (found[2].seconds - found[1].seconds) / (new_tokens - 1);
   const double one = new_tokens / found[2].seconds, sixteen = 16 * new_tokens / found[3].seconds;
-  if (json_lines) {
-    std::cout << nlohmann::json{{"weights", name},
-                                {"config", config},
-                                {"prompt_tokens", prompt_tokens},
-                                {"new_tokens", new_tokens},
-                                {"reading_seconds", reading},
-                                {"token_seconds", token},
-                                {"tokens_a_second", {{"1", one}, {"16", sixteen}}}}
-              << '\n';
-    return;
-  }
   std::printf("  %-8s %10.2f %10.2f %7.2f x %10.1f %10.1f\n", name, 1e3 * reading, 1e3 * token,
               token / reading, one, sixteen);
 }
@@ -74,25 +62,18 @@ void measure(const char* name, std::optional<quant_format> format, int rounds, b
 int main(int argc, char** argv) try {
   std::string device = "auto", only;
   int rounds = 5;
-  bool json_lines = false;
-  detail::require(benchmark::read_flags(argc, argv,
-                                        {{"--device", &device},
-                                         {"--only", &only},
-                                         {"--rounds", &rounds},
-                                         {"--json", &json_lines}}) &&
-                      (only.empty() || only == "f32" || only == "bf16" || only == "nf4"),
-                  "usage: generate [--device DEVICE] [--only f32|bf16|nf4] [--rounds N] [--json]");
+  detail::require(
+      benchmark::read_flags(argc, argv,
+                            {{"--device", &device}, {"--only", &only}, {"--rounds", &rounds}}) &&
+          (only.empty() || only == "f32" || only == "bf16" || only == "nf4"),
+      "usage: generate [--device DEVICE] [--only f32|bf16|nf4] [--rounds N]");
   if (device == "auto") device = to_string(parse_devices(device)[0]);
-  if (!json_lines) {
-    std::printf(
-        "SmolLM2-135M on %s; tokens/s include the prompts\n  %-8s %10s %10s %9s %10s %10s\n",
-        device.c_str(), "weights", "read, ms", "token, ms", "", "batch 1", "batch 16");
-  }
+  std::printf("SmolLM2-135M on %s; tokens/s include the prompts\n  %-8s %10s %10s %9s %10s %10s\n",
+              device.c_str(), "weights", "read, ms", "token, ms", "", "batch 1", "batch 16");
   with_devices<1>(device, [&]<class D>(D) {
-    if (only.empty() || only == "f32") measure<float, D>("f32", {}, rounds, json_lines);
-    if (only.empty() || only == "bf16") measure<bf16, D>("bf16", {}, rounds, json_lines);
-    if (only.empty() || only == "nf4")
-      measure<float, D>("nf4", quant_format::nf4, rounds, json_lines);
+    if (only.empty() || only == "f32") measure<float, D>("f32", {}, rounds);
+    if (only.empty() || only == "bf16") measure<bf16, D>("bf16", {}, rounds);
+    if (only.empty() || only == "nf4") measure<bf16, D>("nf4", quant_format::nf4, rounds);
   });
 } catch (const std::exception& error) {
   std::fprintf(stderr, "generate: %s\n", error.what());

@@ -1,14 +1,17 @@
-"""Times generation by berth, transformers and llama.cpp in one run, at SmolLM2-135M's shape.
+"""Times generation by berth's program, transformers and llama.cpp in one run, taking turns.
 
-    python benchmarks/generate_peers.py BUILD/benchmarks/generate [--device cuda:0]
+    python benchmarks/generate_peers.py BUILD/examples/generate [--device cuda:0] [--compile]
 
-The weights are random, the prompts count in the time, and decoding is greedy. llama.cpp needs
-llama-batched-bench and llama-quantize on the PATH, and the Python package gguf. It is given its
-tokens, so it does not sample. Its 4-bit format is Q4_0, with its head in 8 bits.
+All run one random checkpoint of SmolLM2-135M's shape. A figure is the speed of decoding: the tokens
+after each sequence's first, over their time. The speed of prefill stands beside it. berth and
+transformers decode greedily. llama.cpp is given its tokens, so it does not sample; it needs
+llama-batched-bench and llama-quantize on the PATH, and the Python package gguf. In 4 bits berth has
+NF4 and llama.cpp has Q4_0, and both heads are bf16.
 """
 
 import argparse
 import importlib
+import itertools
 import json
 import os
 import shutil
@@ -18,29 +21,64 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial, wraps
+from dataclasses import dataclass
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
 import peers
 import torch
 
-Case = dict[str, Any]
-Speeds = dict[str, float]  # tokens a second, by batch
+CONFIG: dict[str, Any] = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
+GGUF_TYPES = {"f32": "F32", "bf16": "BF16", "nf4": "Q4_0"}
+Seconds = tuple[float, float]  # of the prefill, and of the steps after it
 
 
-def run(*command: object) -> str:
-    words = [str(word) for word in command]
-    return subprocess.run(words, capture_output=True, text=True, check=True).stdout
+@dataclass(frozen=True)
+class Case:
+    folder: Path
+    device: str
+    weights: str
+    batch: int
+    prompt: int
+    steps: int
+
+    @property
+    def dtype(self) -> str:
+        return "f32" if self.weights == "f32" else "bf16"
+
+    def prompts(self) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(0)
+        return torch.randint(CONFIG["vocab_size"], (self.batch, self.prompt), generator=generator)
 
 
-def random_model(case: Case, device: torch.device) -> Any:
-    peers.stay_offline()
-    transformers = importlib.import_module("transformers")
-    config = transformers.AutoConfig.for_model(**case["config"])
-    dtype = torch.bfloat16 if case["weights"] == "bf16" else torch.float32
-    with device:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+def run(*command: object) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+
+
+def time_berth(program: str, case: Case) -> Seconds:
+    data = case.folder / "prompts.jsonl"
+    rows = case.prompts().tolist()
+    data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+    flags = ["--model", case.folder / "model", "--data", data, "--devices", case.device]
+    flags += ["--dtype", case.dtype, "--batch", case.batch, "--ignore-eos", "--verbose"]
+    flags += ["--quantize", "nf4"] * (case.weights == "nf4")
+    # Its last words are "N tokens in S s".
+    prefill, whole = (
+        float(run(program, *flags, "--new-tokens", tokens).stderr.split()[-2])
+        for tokens in (1, case.steps + 1)
+    )
+    return prefill, whole - prefill
 
 
 def compile_decoding(model: Any) -> None:
@@ -52,36 +90,51 @@ def compile_decoding(model: Any) -> None:
     )
 
 
-def time_transformers(
-    case: Case, device: torch.device, rounds: int, compiled: bool = False
-) -> Speeds:
-    if case["weights"] == "nf4":
-        raise NotImplementedError("compare with its float32")
-    model, count, speeds = random_model(case, device), case["new_tokens"], {}
+@cache
+def loaded(folder: Path, dtype: str, device: str, compiled: bool) -> Any:
+    model = importlib.import_module("transformers").AutoModelForCausalLM.from_pretrained(
+        folder / "model", dtype=peers.DTYPES[dtype]
+    )
     if compiled:
         compile_decoding(model)
-    for batch in case["tokens_a_second"]:
-        ids = torch.randint(3, 1000, (int(batch), case["prompt_tokens"]), device=device)
-        times = []
-        for tokens in [count if compiled else 2] + [count] * rounds:  # the first warms up
-            start = time.perf_counter()
-            model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                do_sample=False,
-                max_new_tokens=tokens,
-                eos_token_id=None,
-                pad_token_id=0,
-            ).cpu()
-            times.append(time.perf_counter() - start)
-        speeds[batch] = int(batch) * count / statistics.median(times[1:])
-    return speeds
+    return model.to(device if device.startswith("cuda") else "cpu")
 
 
-def write_gguf(case: Case, path: Path) -> None:
+class Clock:
+    """A streamer, which is given the prompts and then each step's tokens."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def time_transformers(case: Case, compiled: bool = False) -> Seconds:
+    if case.weights == "nf4":
+        raise NotImplementedError("it is compared in bf16")
+    model, clock = loaded(case.folder, case.dtype, case.device, compiled), Clock()
+    ids = case.prompts().to(model.device)
+    model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=False,
+        max_new_tokens=case.steps + 1,
+        streamer=clock,
+    )
+    # The median leaves out the steps that warm up or compile.
+    step = statistics.median(b - a for a, b in itertools.pairwise(clock.times[1:]))
+    return clock.times[1] - clock.times[0], step * case.steps
+
+
+@cache
+def gguf_file(folder: Path, weights: str) -> Path:
     gguf = importlib.import_module("gguf")
-    model = random_model(case, torch.device("cpu"))
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    model, plain, stored = loaded(folder, "f32", "cpu", False), folder / "plain", folder / weights
+    config, writer = model.config, gguf.GGUFWriter(plain, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
@@ -93,75 +146,91 @@ def write_gguf(case: Case, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, tensor in model.named_parameters():
-        writer.add_tensor(names.get_name(name, [".weight"]), tensor.detach().float().numpy())
+        writer.add_tensor(names.get_name(name, [".weight"]), tensor.detach().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    head = ["--token-embedding-type", "bf16"] * (weights == "nf4")  # it is tied
+    run("llama-quantize", *head, plain, stored, GGUF_TYPES[weights])
+    return stored
 
 
-def time_llama_cpp(case: Case, device: torch.device, rounds: int) -> Speeds:
+def time_llama_cpp(case: Case, more: list[str]) -> Seconds:
     if not shutil.which("llama-batched-bench"):
         raise ModuleNotFoundError(name="llama-batched-bench")
-    with tempfile.TemporaryDirectory() as folder:
-        plain, stored = Path(folder, "plain.gguf"), Path(folder, "stored.gguf")
-        write_gguf(case, plain)
-        kind = {"f32": "F32", "bf16": "BF16", "nf4": "Q4_0"}[case["weights"]]
-        run("llama-quantize", plain, stored, kind)
-        flags = {
-            "-m": stored,
-            "-t": len(os.sched_getaffinity(0)),
-            "-ngl": 0 if device.type == "cpu" else 99,
-            "-c": 4096,
-            "-npp": case["prompt_tokens"],
-            "-ntg": case["new_tokens"],
-            "-npl": ",".join(list(case["tokens_a_second"]) * rounds),
-            "--output-format": "jsonl",
-        }
-        output = run("llama-batched-bench", *(word for flag in flags.items() for word in flag))
-    lines = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    return {
-        batch: statistics.median(
-            line["pl"] * line["tg"] / line["t"] for line in lines if line["pl"] == int(batch)
-        )
-        for batch in case["tokens_a_second"]
+    flags = {
+        "-m": gguf_file(case.folder, case.weights),
+        "-t": len(os.sched_getaffinity(0)),
+        "-ngl": 99 if case.device.startswith("cuda") else 0,
+        "-c": case.batch * (case.prompt + case.steps + 256),
+        "-npp": case.prompt,
+        "-ntg": case.steps,
+        "-npl": case.batch,
+        "--output-format": "jsonl",
     }
+    output = run("llama-batched-bench", *itertools.chain(*flags.items()), *more).stdout
+    found = next(json.loads(line) for line in output.splitlines() if line.startswith("{"))
+    return found["t_pp"], found["t_tg"]
 
 
-def main() -> None:
+def compare(case: Case, measures: dict[str, Callable[[Case], Seconds]], rounds: int) -> bool:
+    """Prints a line for each candidate, and returns whether a peer ran."""
+    print(f"{case.weights}, batch {case.batch}, prompts of {case.prompt} tokens")
+    samples: dict[str, list[Seconds]] = {name: [] for name in measures}
+    for _, name in itertools.product(range(rounds), measures):
+        try:
+            if name in samples:
+                samples[name].append(measures[name](case))
+        except Exception as error:
+            if name == "berth":
+                raise
+            print(f"  {name:<22} {peers.absence(error)}")
+            del samples[name]
+    medians = {
+        name: list(map(statistics.median, zip(*samples[name], strict=True))) for name in samples
+    }
+    for name, (prefill, steps) in medians.items():
+        line = f"  {name:<22} {case.batch * case.steps / steps:7.1f} tokens/s"
+        line += f", prefill {case.batch * case.prompt / prefill:6.0f}"
+        if name != "berth":
+            own = medians["berth"]
+            line += f"; berth is {steps / own[1]:.2f} x, and {prefill / own[0]:.2f} x"
+        print(line, flush=True)
+    return len(samples) > 1
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("program")
+    parser.add_argument("program", help="the built examples/generate")
     parser.add_argument("--device", default="cpu:0")
+    parser.add_argument("--weights", nargs="+", choices=GGUF_TYPES, default=list(GGUF_TYPES))
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 16])
+    parser.add_argument("--prompts", nargs="+", type=int, default=[32, 2000], help="their lengths")
+    parser.add_argument("--steps", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="also torch.compile; takes minutes")
     args = parser.parse_args()
-    measures: dict[str, Callable[[Case, torch.device, int], Speeds]] = {
+    measures: dict[str, Callable[[Case], Seconds]] = {
+        "berth": partial(time_berth, args.program),
         "transformers": time_transformers,
-        "llama.cpp": time_llama_cpp,
+        # Either kind of attention may be its faster one.
+        "llama.cpp": partial(time_llama_cpp, more=["-fa", "off"]),
+        "llama.cpp, flash": partial(time_llama_cpp, more=["-fa", "on"]),
     }
     if args.compile:
         measures["torch.compile"] = partial(time_transformers, compiled=True)
-    device = peers.torch_device(args.device)
-    ran = False
-    for weights in ("f32", "bf16", "nf4"):
-        flags = ["--device", args.device, "--rounds", args.rounds, "--only", weights]
-        case = json.loads(run(args.program, "--json", *flags))
-        own, token, reading = (
-            case[key] for key in ("tokens_a_second", "token_seconds", "reading_seconds")
-        )
-        print(f"{weights}: a token at batch 1 takes {1e3 * token:.2f} ms, which is", end=" ")
-        print(f"{token / reading:.2f} x the {1e3 * reading:.2f} ms of reading the weights")
-        print(f"  {'berth':<14}", *(f"batch {b}: {own[b]:6.1f} tokens/s" for b in own), sep="  ")
-        for name, measure in measures.items():
-            try:
-                found = measure(case, device, args.rounds)
-                cells = [f"{found[b]:6.1f} (berth {own[b] / found[b]:.2f} x)" for b in own]
-                ran = True
-            except Exception as error:
-                cells = [peers.absence(error)]
-            print(f"  {name:<14}", *cells, sep="    ", flush=True)
-    sys.exit(0 if ran else peers.NO_PEER_RAN)
+    peers.torch_device(args.device)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        model = peers.random_model(CONFIG, torch.bfloat16, torch.device("cpu"))
+        model.save_pretrained(folder / "model")
+        ran = [
+            compare(Case(folder, args.device, *sizes, args.steps), measures, args.rounds)
+            for sizes in itertools.product(args.weights, args.batches, args.prompts)
+        ]
+    return 0 if any(ran) else peers.NO_PEER_RAN
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -106,7 +106,7 @@ GPU_PEERS: dict[str, Callable[[Case], Loss]] = {
 def peer_timers(case: Case, device: torch.device) -> dict[str, Timer]:
     """Forward and backward of each peer, on data like berth's."""
     gpu = device.type == "cuda"
-    dtype = torch.bfloat16 if gpu else torch.float32
+    dtype = peers.DTYPES[case["dtype"]]
     rows, hidden, vocabulary = case["rows"], case["hidden"], case["vocabulary"]
     source = torch.randn(rows, hidden or vocabulary, device=device, dtype=dtype)
     weight = torch.randn(vocabulary, hidden, device=device, dtype=dtype)

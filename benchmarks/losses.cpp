@@ -33,6 +33,7 @@ struct problem {
   bool trained = false, half_ignored = false, log_probs = false;
   float softcap = 0, smoothing = 0;
   std::size_t workspace_bytes = 0;
+  dtype type = dtype::bf16;
 
   std::string title() const {
     return text(kind, ", ", rows, " x ", hidden != 0 ? text(hidden, " x ") : "", vocabulary);
@@ -45,13 +46,22 @@ void to_json(nlohmann::json& out, const problem& p) {
          {"vocabulary", p.vocabulary}, {"rows", p.rows},
          {"trained", p.trained},       {"half_ignored", p.half_ignored},
          {"log_probs", p.log_probs},   {"softcap", p.softcap},
-         {"smoothing", p.smoothing},   {"workspace_bytes", p.workspace_bytes}};
+         {"smoothing", p.smoothing},   {"workspace_bytes", p.workspace_bytes},
+         {"dtype", to_string(p.type)}};
 }
 
 std::vector<problem> cpu_problems() {
-  return {{"cross_entropy", "4 x as fast as PyTorch", 0, 49'152, 1024},
-          {"fused, trained", "1.15 x, and 1.3 x as fast as PyTorch", 576, 49'152, 1024, true},
-          {"fused, frozen", "1.15 x, and 1.3 x as fast as PyTorch", 576, 49'152, 1024}};
+  std::vector<problem> all;
+  for (const dtype type : {dtype::f32, dtype::bf16}) {
+    const auto add = [&](const char* kind, const char* target, i64 hidden, bool trained) {
+      all.push_back({text(kind, ", ", type), target, hidden, 49'152, 1024, trained});
+      all.back().type = type;
+    };
+    add("cross_entropy", "2.5 x", 0, false);
+    add("fused, trained", "1.1 x, ahead of torch.compile", 576, true);
+    add("fused, frozen", "1.1 x, ahead of torch.compile", 576, false);
+  }
+  return all;
 }
 
 std::vector<problem> gpu_problems() {
@@ -185,15 +195,14 @@ void fused(const settings& chosen, const problem& p) {
 
 void run(const settings& chosen, const std::string& device) {
   with_devices<1>(device, [&]<Device D>(D /*tag*/) {
-    using element = std::conditional_t<Gpu<D>, bf16, float>;
     for (problem p : Gpu<D> ? gpu_problems() : cpu_problems()) {
       if (!chosen.wants(p)) continue;
       for (i64* size : {&p.rows, &p.hidden, &p.vocabulary})
         *size = detail::divide_up(*size, chosen.shrink);
-      if (p.hidden == 0)
-        given_logits<element, D>(chosen, p);
+      if (p.type == dtype::f32)
+        (p.hidden == 0 ? given_logits<float, D> : fused<float, D>)(chosen, p);
       else
-        fused<element, D>(chosen, p);
+        (p.hidden == 0 ? given_logits<bf16, D> : fused<bf16, D>)(chosen, p);
     }
   });
 }

@@ -1,17 +1,31 @@
 """What the scripts that time berth beside its peers share."""
 
+import importlib
 import os
 import sys
+from typing import Any
 
 import torch
 
 NO_PEER_RAN = 77  # the exit code, as for a skipped test
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 
 
 def stay_offline() -> None:
     """Nothing comes from the hub, where bitsandbytes would look for kernels on being imported."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     sys.modules["kernels"] = None  # type: ignore[assignment]
+
+
+def random_model(config: dict[str, Any], dtype: torch.dtype, device: torch.device) -> Any:
+    """A model of transformers, which never stops generating by itself."""
+    stay_offline()
+    transformers = importlib.import_module("transformers")
+    settings = transformers.AutoConfig.for_model(**config, eos_token_id=None)
+    with device:
+        return transformers.AutoModelForCausalLM.from_config(
+            settings, dtype=dtype, attn_implementation="sdpa"
+        )
 
 
 def torch_device(name: str) -> torch.device:

@@ -1,4 +1,4 @@
-// Times whole LoRA steps on random weights at real shapes, beside their GEMMs alone.
+// Times whole training steps on random weights at real shapes, beside their GEMMs alone.
 // step_peers.py runs this with --serve, in turn with transformers + peft.
 #include <berth/detail/backend/records.hpp>
 #include <berth/tensor/host.hpp>
@@ -16,15 +16,28 @@ using namespace berth;
 using nlohmann::json;
 
 struct problem : benchmark::step_case {
+  std::string target = "1.2 x the stack with Liger, in no more memory";
   bool on_gpu = true;
+  dtype type = dtype::bf16;
 };
 
 std::vector<problem> problems() {
-  std::vector<problem> all{{{.name = "135m",
-                             .title = "SmolLM2-135M, float32",
-                             .config = benchmark::llama_shape(49152, 576, 1536, 30, 9, 3, true),
-                             .lengths = {256, 256, 256, 256}},
-                            false}};
+  const json small = benchmark::llama_shape(49152, 576, 1536, 30, 9, 3, true);
+  std::vector<problem> all;
+  const auto on_cpu = [&](const char* name, const char* title, const char* target) -> problem& {
+    return all.emplace_back(
+        problem{{.name = name, .title = title, .config = small, .lengths = {256, 256, 256, 256}},
+                target,
+                /*on_gpu=*/false});
+  };
+  on_cpu("135m", "SmolLM2-135M, float32", "1.3 x").type = dtype::f32;
+  on_cpu("135m-bf16", "SmolLM2-135M, bf16", "2 x");
+  on_cpu("135m-long", "SmolLM2-135M, bf16, one sequence", "2 x").lengths = {2048};
+  problem& other = on_cpu("360m", "SmolLM2-360M, bf16", "1.7 x");
+  other.config = benchmark::llama_shape(49152, 960, 2560, 32, 15, 5, true);
+  other.lengths = {400, 400};
+  on_cpu("135m-nf4", "SmolLM2-135M, NF4 and bf16", "1.7 x").quantize = quant_format::nf4;
+  on_cpu("135m-full", "SmolLM2-135M, bf16, all weights", "1.7 x").full = true;
   for (const benchmark::step_case& each : benchmark::gpu_cases()) all.push_back({each});
   return all;
 }
@@ -55,9 +68,9 @@ void run(const settings& chosen, const problem& p) {
   try {
     const benchmark::step_floor floor(detail::device_for<D>(), dtype_of<T>, take_step.config(),
                                       p.lengths);
-    std::vector<benchmark::candidate> candidates{step,
-                                                 {"its weights' GEMMs", [&] { floor.weights(); }}};
-    if (!p.on_gpu) candidates.push_back({"all its GEMMs", [&] { floor.all(); }});
+    std::vector<benchmark::candidate> candidates{
+        step, {"its weights' GEMMs", [&] { floor.weights(p.full); }}};
+    if (!p.on_gpu && !p.full) candidates.push_back({"all its GEMMs", [&] { floor.all(); }});
     found = benchmark::take_turns<D>(candidates, chosen.rounds);
   } catch (const out_of_memory&) {
     std::fputs("step: the floor's arrays do not fit beside the model, so the step is timed alone\n",
@@ -107,18 +120,15 @@ int main(int argc, char** argv) try {
       continue;
     any = true;
     if (chosen.list) {
-      std::cout << json{{"index", index},
-                        {"title", p.title},
-                        {"config", p.config},
-                        {"gpu", p.on_gpu},
-                        {"nf4", p.quantize.has_value()},
-                        {"recompute", p.recompute},
-                        {"rows", p.lengths.size()},
-                        {"length", p.lengths[0]},
-                        {"case", p.name}}
+      std::cout << json{{"index", index},           {"title", p.title},
+                        {"config", p.config},       {"gpu", p.on_gpu},
+                        {"target", p.target},       {"dtype", to_string(p.type)},
+                        {"full", p.full},           {"nf4", p.quantize.has_value()},
+                        {"recompute", p.recompute}, {"rows", p.lengths.size()},
+                        {"length", p.lengths[0]},   {"case", p.name}}
                 << '\n';
     } else if (!p.on_gpu) {
-      run<float, cpu<0>>(chosen, p);
+      (p.type == dtype::f32 ? run<float, cpu<0>> : run<bf16, cpu<0>>)(chosen, p);
     } else if (gpu_count() > 0) {
       if (detail::backend_of(device_kind::gpu).open_attention == nullptr)
         std::fputs("step: built without berth::cudnn, so attention takes the slow path\n", stderr);

@@ -36,16 +36,18 @@ class step_floor {
                       length * config.heads / config.key_value_heads, config.head_size, length / 2);
   }
 
-  /// Each frozen matrix times its input, and times its output's gradient.
-  void weights() const {
+  /// Each matrix times its input and its output's gradient, and if `trained` those two together.
+  void weights(bool trained) const {
     for (i64 block = 0; block < blocks_; ++block) {
       for (const layer& each : layers_) {
         each.base.forward();
         if (block > 0 || !each.reads_block_input) each.base.input_gradient();
+        if (trained) each.base.weight_gradient();
       }
     }
     head_.forward();
     head_.input_gradient();
+    if (trained) head_.weight_gradient();
   }
 
   /// Also the six products of each adapter, two of them as extra depth in the frozen matrix's, and

@@ -1,10 +1,12 @@
-"""Times whole LoRA steps of berth and of transformers + peft in one run, taking turns.
+"""Times whole training steps of berth and of transformers + peft in one run, taking turns.
 
     python benchmarks/step_peers.py BUILD/benchmarks/step [--device cuda:0] [--only WORDS]
+        [--finetune BUILD/examples/finetune]
 
 The cases come from the program. Each candidate is a process that takes a step for each line that
 it reads. On the CPU they all stay loaded. Two 8B models do not fit one card, so there a turn is a
-fresh process that warms up and takes several steps.
+fresh process that warms up and takes several steps. With --finetune, berth's steps are those of
+that program, by its own log.
 """
 
 import argparse
@@ -18,8 +20,10 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
+from pathlib import Path
 from typing import Any, TextIO
 
 import peers
@@ -52,25 +56,26 @@ def quantize(model: Any, device: torch.device) -> None:
 
 def take_steps(name: str, case: Case, device: torch.device, answers: TextIO) -> None:
     peers.stay_offline()
-    transformers, peft = map(importlib.import_module, ["transformers", "peft"])
     gpu = device.type == "cuda"
     if name == LIGER:
         importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
-    with device:
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**case["config"], use_cache=False),
-            dtype=torch.bfloat16 if gpu else torch.float32,
-            attn_implementation="sdpa",
-        )
+    dtype = peers.DTYPES[case["dtype"]]
+    # Trained weights are float32 on both sides, and autocast multiplies them in the case's type.
+    stored = torch.float32 if case["full"] else dtype
+    base = model = peers.random_model(case["config"] | {"use_cache": False}, stored, device)
     if case["nf4"]:
         quantize(model, device)
     if case["recompute"]:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-    adapters = peft.LoraConfig(r=16, lora_alpha=16, target_modules=PROJECTIONS)
-    model = peft.get_peft_model(model, adapters).train()
+    if not case["full"]:
+        peft = importlib.import_module("peft")
+        adapters = peft.LoraConfig(r=16, lora_alpha=16, target_modules=PROJECTIONS)
+        model = peft.get_peft_model(model, adapters)
+    model.train()
     if name == COMPILED:  # the blocks share their code, which compiles once
-        for block in model.get_base_model().model.layers:
+        for block in base.model.layers:
             block.compile()
+        base.loss_function = torch.compile(base.loss_function)
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, fused=True)
     ids = torch.randint(case["config"]["vocab_size"], (case["rows"], case["length"]))
@@ -80,7 +85,7 @@ def take_steps(name: str, case: Case, device: torch.device, answers: TextIO) -> 
             torch.cuda.reset_peak_memory_stats()
         begin = time.perf_counter()
         batch = ids.to(device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=gpu):
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
             loss = model(input_ids=batch, labels=batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
@@ -144,10 +149,38 @@ class Candidate:
         self.process = None
 
 
-def compare(case: Case, program: str, device: str, rounds: int) -> set[str]:
+class Finetune(Candidate):
+    """A turn is a run of the program on a random checkpoint, whose first steps only warm up."""
+
+    def __init__(self, program: str, case: Case, device: str) -> None:
+        self.folder = tempfile.TemporaryDirectory()
+        model, data, self.log = (Path(self.folder.name, name) for name in ("model", "data", "log"))
+        config, dtype = case["config"], peers.DTYPES[case["dtype"]]
+        peers.random_model(config, dtype, torch.device("cpu")).save_pretrained(model)
+        ids = torch.randint(config["vocab_size"], (case["rows"], case["length"]))
+        data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids.tolist()))
+        self.tokens = ids.numel()
+        flags = ["--model", model, "--data", data, "--log", self.log, "--devices", device]
+        flags += ["--dtype", case["dtype"], "--batch", case["rows"], "--steps", 4]
+        flags += ["--full"] if case["full"] else ["--lora-rank", 16]
+        flags += ["--quantize", "nf4"] * case["nf4"] + ["--recompute"] * case["recompute"]
+        super().__init__([program, *map(str, flags)])
+
+    def take_turn(self, gpu: bool) -> None:
+        self.log.unlink(missing_ok=True)
+        with tempfile.TemporaryDirectory() as out:
+            command = [*self.command, "--out", out]
+            ended = subprocess.run(command, capture_output=True, text=True, check=False)
+        if ended.returncode != 0:
+            raise RuntimeError(f"failed: {ended.stderr.strip()}")
+        steps = [json.loads(line) for line in self.log.read_text().splitlines()]
+        self.samples += [(self.tokens / step["tokens_per_second"], 0) for step in steps[2:]]
+
+
+def compare(case: Case, program: str, finetune: str | None, device: str, rounds: int) -> set[str]:
     """Prints a line for each candidate, and returns those that ran."""
     own = [program, "--device", device, "--serve", str(case["index"])]
-    candidates = {"berth": Candidate(own)}
+    candidates = {"berth": Finetune(finetune, case, device) if finetune else Candidate(own)}
     for name in [PLAIN, LIGER] if case["gpu"] else [PLAIN, COMPILED]:
         needs = ["transformers", "peft"] + ["bitsandbytes"] * case["nf4"]
         needs += ["liger_kernel"] * (name == LIGER)
@@ -170,7 +203,8 @@ def compare(case: Case, program: str, device: str, rounds: int) -> set[str]:
         rate = statistics.median(rates[name])
         peak = max(peak for _, peak in candidate.samples) / 2**30
         line = f"  {name:<20} {rate:8.0f} tokens/s"
-        line += f" ({min(rates[name]):.0f} to {max(rates[name]):.0f}), peak {peak:.2f} GiB"
+        line += f" ({min(rates[name]):.0f} to {max(rates[name]):.0f})"
+        line += f", peak {peak:.2f} GiB" if peak else ""
         if name != "berth":
             line += "" if case["gpu"] else " resident"
             if "berth" in rates:
@@ -182,6 +216,7 @@ def compare(case: Case, program: str, device: str, rounds: int) -> set[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description="Times berth's steps beside transformers + peft.")
     parser.add_argument("program", help="the built benchmarks/step")
+    parser.add_argument("--finetune", help="the built examples/finetune, to time in its place")
     parser.add_argument("--device", help="cpu:0 or cuda:N; by default both")
     parser.add_argument("--only", default="", help="words in the titles of the cases to run")
     parser.add_argument("--case", help="one case, by its name in the ledger, such as 8b-nf4")
@@ -207,11 +242,10 @@ def main() -> int:
             print(f"{case['title']}: not run, as PyTorch sees no GPU")
             continue
         device = options.device or ("cuda:0" if case["gpu"] else "cpu:0")
-        target = "1.2 x the stack with Liger, in no more memory" if case["gpu"] else "1.3 x"
         print(f"{case['title']}, {case['rows']} x {case['length']} tokens, on {device}", end=" ")
-        print(f"(target: {target})", flush=True)
+        print(f"(target: {case['target']})", flush=True)
         rounds = options.rounds or (2 if case["gpu"] else 7)
-        ran = compare(case, options.program, device, rounds)
+        ran = compare(case, options.program, options.finetune, device, rounds)
         failed |= "berth" not in ran
         compared |= bool(ran - {"berth"})
     return 1 if failed else 0 if compared else peers.NO_PEER_RAN

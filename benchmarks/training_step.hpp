@@ -20,6 +20,7 @@ struct step_case {
   bool recompute = false;
   double dropout = 0;
   std::vector<std::int64_t> lengths{2048, 2048, 2048, 2048};
+  bool full = false;  ///< every weight is trained, and there are no adapters
 
   std::int64_t tokens() const {
     return std::accumulate(lengths.begin(), lengths.end(), std::int64_t{0});
@@ -57,7 +58,9 @@ class training_step {
  public:
   explicit training_step(const step_case& chosen)
       : model_({chosen.config, 1, chosen.quantize},
-               {.lora = berth::lora_options{.dropout = chosen.dropout},
+               {.lora = chosen.full ? std::nullopt
+                                    : std::optional(berth::lora_options{.dropout = chosen.dropout}),
+                .full = chosen.full,
                 .recompute = chosen.recompute}),
         ids_(static_cast<std::size_t>(chosen.tokens())) {
     const auto vocabulary = static_cast<std::uint64_t>(model_.config().vocabulary);

@@ -25,7 +25,7 @@ find_path(BERTH_CUDNN_FRONTEND_INCLUDE no_such_header.h)
 file(COPY programs/ DESTINATION benchmarks)
 file(COPY programs/ DESTINATION tests/hardware)
 set(targets berth_tests berth_tests_emulated berth_program_tests berth_rank_tests custom_kernel
-    build_raw_trainer benchmark_ledger)
+    build_raw_trainer benchmark_ledger generate)
 foreach(name losses dequantize load step generate decoding experts operations)
   list(APPEND targets benchmark_${name} benchmark_${name}_simulated)
 endforeach()

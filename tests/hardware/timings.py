@@ -15,7 +15,16 @@ from stage import Check, Stage, not_built
 Steps = Iterator[Check | Result]
 Line = dict[str, Any]
 
-BENCHMARKS = ["losses", "dequantize", "load", "step", "generate", "decoding", "experts", "operations"]
+BENCHMARKS = [
+    "losses",
+    "dequantize",
+    "load",
+    "step",
+    "generate",
+    "decoding",
+    "experts",
+    "operations",
+]
 LEDGER = "benchmark_ledger"
 CARD = "cuda:0"
 
@@ -27,7 +36,10 @@ def timed(stage: Stage, program: str, name: str, *flags: str, judge: Judge = by_
     return Check(name, [stage.build.benchmark(program), *flags], judge, variables, True)
 
 
-def beside_peers(stage: Stage, script: str, program: str, name: str, *flags: str) -> Check | Result:
+def beside_peers(
+    stage: Stage, script: str, program: str, name: str, *flags: str, example: str = ""
+) -> Check | Result:
+    """The script runs that benchmark, or the `example` if there is one."""
     name += ", beside its peers"
     if stage.build.simulated:
         return Result(name, SKIPPED, "PyTorch cannot use a simulated card")
@@ -35,7 +47,7 @@ def beside_peers(stage: Stage, script: str, program: str, name: str, *flags: str
         why = f"{sys.executable} has no PyTorch; BERTH_PYTHON can name another interpreter"
         return Result(name, SKIPPED, why)
     command = [sys.executable, str(machine.ROOT / "benchmarks" / script)]
-    command += [stage.build.benchmark(program), "--device", CARD, *flags]
+    command += [example or stage.build.benchmark(program), "--device", CARD, *flags]
     return Check(name, command, by_peers, is_benchmark=True)
 
 
@@ -95,7 +107,22 @@ def one_program(name: str, program: str, script: str, brief: str, stage: Stage) 
 
 operations = partial(one_program, "operations", "operations", "operation_peers.py", "")
 experts = partial(one_program, "experts", "experts", "expert_peers.py", "--tokens 64")
-generation = partial(one_program, "generation", "generate", "generate_peers.py", "--only nf4")
+
+
+def generation(stage: Stage) -> Steps:
+    name, target = "generation", stage.build.benchmark_target("generate")
+    if not stage.make(target):
+        yield not_built(name, target)
+        return
+    flags = ["--only", "nf4", "--rounds", "1"] if stage.build.simulated else []
+    yield timed(stage, "generate", name, "--device", CARD, *flags)
+    example = str(stage.build.folder / "examples/generate")
+    peers = beside_peers(stage, "generate_peers.py", "generate", name, example=example)
+    yield (
+        peers
+        if isinstance(peers, Result) or stage.make("generate")
+        else not_built(name, "generate")
+    )
 
 
 def beside_the_ledger(case: str, entry: Line | None, simulated: bool, outcome: Outcome) -> Verdict:
