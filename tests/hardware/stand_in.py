@@ -51,6 +51,7 @@ PROGRAMS = {
     "dequantize": "echo '  nf4 1.234 ms'",
     "load": "echo '  loading 1.234 ms'",
     "generate": "echo '  f32 1.234 ms'",
+    "decoding": "echo '  greedy 1.234 ms'",
     "experts": "echo '  berth 1.234 ms'",
     "operations": "echo '  sort 1.234 ms'",
     "step": """
