@@ -2,6 +2,7 @@
 #include <berth/berth.hpp>
 
 #include <numeric>
+#include <set>
 
 #include "support/test.hpp"
 
@@ -66,6 +67,30 @@ DEVICE_TEST("sampled frequencies fit their distribution") {
       freedom += 1;
     }
     CHECK(chi_squared < freedom + 4 * std::sqrt(2 * freedom));
+  }
+}
+
+DEVICE_TEST("a seed gives the tokens that it gave in the first release") {
+  std::vector<float> logits(5003);
+  for (std::size_t i = 0; i < logits.size(); ++i)
+    logits[i] = static_cast<float>((i * i * 31 + i * 7) % 4001) / 256 - 10;
+  const auto tokens = [&](const sampling_options& options) {
+    return to_vector(draws<D>(logits, 8, options).tokens);
+  };
+  CHECK(tokens({1}) == std::vector{1038, 3875, 2993, 2468, 3943, 2946, 3832, 1399});
+  CHECK(tokens({0.7F, 40}) == std::vector{196, 3817, 3889, 2780, 1321, 1026, 3832, 2392});
+  CHECK(tokens({1, 0, 0.9F}) == std::vector{1038, 3068, 192, 2468, 3943, 2946, 3832, 1399});
+  CHECK(tokens({4, 3000, 0.5F}) == std::vector{1038, 3449, 192, 2468, 3943, 2946, 3832, 2692});
+}
+
+DEVICE_TEST("a cut falls between neighbouring floats, and keeps the tokens that tie at it") {
+  for (const float tied : {-2.5F, 0.0F, 3.0F}) {
+    // -0 ties with 0.
+    const std::vector logits{std::nextafter(tied, -9.0F), tied, tied + 0.25F, -(0 - tied)};
+    for (const sampling_options options : {sampling_options{1, 2}, {1, 0, 0.4F}}) {
+      const auto tokens = to_vector(draws<D>(logits, 30, options).tokens);
+      CHECK(std::set(tokens.begin(), tokens.end()) == std::set{1, 2, 3});
+    }
   }
 }
 
