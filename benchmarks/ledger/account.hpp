@@ -15,8 +15,8 @@ inline constexpr double plain_flops_a_second = 50e12;
 inline constexpr double bytes_a_second = 2.8e12;
 inline constexpr double seconds_a_launch = 2e-6;
 inline constexpr std::int64_t multiprocessors = 132;
-/// Each multiprocessor issues at most four a cycle, at 1.98 GHz.
-inline constexpr double warp_instructions_a_second = multiprocessors * 4 * 1.98e9;
+/// Of one multiprocessor, which issues at most four a cycle, at 1.98 GHz.
+inline constexpr double warp_instructions_per_second = 4 * 1.98e9;
 
 /// One launch.
 struct work {
@@ -27,7 +27,11 @@ struct work {
   double instructions = 0;   ///< of all warps, where the kernel's machine code has been counted
   std::int64_t blocks = 0;   ///< 0 for a library's call
 
-  double instruction_seconds() const { return instructions / warp_instructions_a_second; }
+  /// A multiprocessor without a block issues none.
+  double instruction_seconds() const {
+    const auto busy = static_cast<double>(std::clamp<std::int64_t>(blocks, 1, multiprocessors));
+    return instructions / (busy * warp_instructions_per_second);
+  }
 
   /// Whether more than a tenth of the multiprocessors get no block.
   bool underfills() const { return blocks > 0 && 10 * blocks < 9 * multiprocessors; }

@@ -285,7 +285,7 @@ inline work cost(const merge_splits_kernel& k) {
           .blocks = cut.blocks};
 }
 inline work cost(const sample_kernel& k) {
-  work out;
+  work out{.blocks = k.rows * sample_plan::of(k, true).cluster};
   const auto pass = [&](loops::main_loop loop, int times) {
     out.bytes += times * traffic(all(k.extent()), k.logits);
     out.instructions += times * issued(loop, k.rows * divide_up(k.vocabulary, 8));

@@ -43,7 +43,7 @@ def few_rows(coding: int) -> Where:
     return Where(rf"few_rows::kernel<\(weight_coding\){coding}, {sums}, false>", 4, "HMMA")
 
 
-SAMPLER = "run_rows<shared_sampler"
+SAMPLER = "sampler::kernel<"
 LOOPS = {
     "few rows, 4 bits": few_rows(1),
     "few rows, int8": few_rows(2),

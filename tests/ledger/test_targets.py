@@ -71,12 +71,13 @@ class Targets(unittest.TestCase):
     def test_a_token_reads_little_more_than_the_weights_and_the_cache(self) -> None:
         blocks, head = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 128256 * 4096
         key, nf4 = 32 * 2 * 1024 * 2, 0.5 + 4 / 64
+        adapters = 32 * 16 * (2 * (4096 + 4096) + 2 * (4096 + 1024) + 3 * (4096 + 14336))
         active = 48 * 2048 * (2 * 4096 + 2 * 512 + 8 * 3 * 768)
         least = {
             "8b-decode": 2 * blocks + 2 * head + 16 * 2001 * key,
             "8b-decode-long": 2 * blocks + 2 * head + 32001 * key,
             "8b-nf4-decode": nf4 * blocks + 2 * head + 2001 * key,
-            "8b-nf4-rollout": nf4 * blocks + 2 * head + 16 * 2001 * key,
+            "8b-nf4-rollout": nf4 * blocks + 2 * (head + adapters) + 16 * 2001 * key,
             "30b-nf4-decode": nf4 * active + 2 * 151936 * 2048 + 2001 * 48 * 2 * 512 * 2,
         }
         for name, want in least.items():
@@ -89,6 +90,14 @@ class Targets(unittest.TestCase):
             self.assertEqual(kinds["attention"]["underfilled"], 0, name)
             # Each of the 65 norms has a block for each sequence.
             self.assertGreaterEqual(kinds["element-wise"]["underfilled"], 65, name)
+
+    def test_only_the_sms_with_a_block_issue_instructions(self) -> None:
+        """One sequence's greedy sampler makes two passes over the logits, in eight blocks."""
+        listing = subprocess.run([LEDGER, "--loops"], capture_output=True, text=True, check=True)
+        loops = json.loads(listing.stdout)
+        issued = (loops["sample, argmax"] + loops["sample, softmax"]) * 128256 / 8 / 32
+        counted = self.cases["8b-nf4-decode"]["kinds"]["element-wise"]["instruction_ms"]
+        self.assertAlmostEqual(counted, 1e3 * issued / (8 * 4 * 1.98e9))
 
     def test_each_of_8_cards_does_an_eighth_of_the_loss(self) -> None:
         for name in ("head", "head-sm80"):

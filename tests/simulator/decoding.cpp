@@ -203,10 +203,10 @@ void check_experts() {
 }
 
 void check_sampling() {
-  const auto logits = noise<float>({3, 9001}, 1) * 3;
+  const auto logits = noise<float>({3, 17'003}, 1) * 3;
   const auto keys = from_vector<std::int64_t, host>({4, 5, 6});
   for (const sampling_options options :
-       {sampling_options{1, 40}, {0.8F, 0, 0.9F}, {2, 3000, 0.5F}}) {
+       {sampling_options{}, {1, 40}, {0.8F, 0, 0.9F}, {2, 3000, 0.5F}}) {
     const auto want = sample_tokens(logits, keys, options);
     const auto got = sample_tokens(transfer<card>(logits), transfer<card>(keys), options);
     CHECK(to_vector(got.tokens) == to_vector(want.tokens));

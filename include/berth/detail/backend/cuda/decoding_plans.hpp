@@ -5,6 +5,7 @@
 #include <berth/detail/backend/kernels/cache.hpp>
 #include <berth/detail/backend/kernels/experts.hpp>
 #include <berth/detail/backend/kernels/few_rows.hpp>
+#include <berth/detail/backend/kernels/sample.hpp>
 
 #include <bit>
 #include <limits>
@@ -13,6 +14,8 @@ namespace berth::detail {
 
 /// A plan cuts the work until it has so many blocks: about one for each multiprocessor of an H100.
 inline constexpr i64 filling_blocks = 128;
+/// The largest cluster that every GPU with clusters takes.
+inline constexpr int most_in_cluster = 8;
 
 /// Whether `code_reader` can index a matrix of that size, in runs of `run` values.
 template <class Codes>
@@ -25,7 +28,7 @@ bool readable_in_runs(const Codes& codes, i64 rows, i64 columns, i64 run) {
 /// of a block lie `across` the outputs and along the inputs, and a cluster splits the inputs
 /// further.
 struct few_rows_plan {
-  static constexpr int warps = 8, warp_outputs = 32, most_in_cluster = 8;
+  static constexpr int warps = 8, warp_outputs = 32;
   static constexpr int chunk = 1024;  ///< the columns of x that shared memory holds at a time
   /// The rows that one pass over a weight serves.
   static constexpr int tensor_core_rows = 16, float_rows = 4;
@@ -60,7 +63,7 @@ struct few_rows_plan {
       const int along = warps / plan.across;
       plan.tiles = static_cast<int>(job.tiles(i64{plan.across} * warp_outputs));
       const i64 tiles = job.groups() * plan.tiles;
-      const i64 most = has_clusters ? larger(1, smaller(+most_in_cluster, plan.steps / along)) : 1;
+      const i64 most = has_clusters ? larger(1, smaller(most_in_cluster, plan.steps / along)) : 1;
       const i64 parts = smaller(most, divide_up(filling_blocks, tiles));
       plan.block_steps = static_cast<int>(divide_up(plan.steps, parts));
       plan.cluster = static_cast<int>(divide_up(plan.steps, plan.block_steps));
@@ -104,6 +107,19 @@ struct merge_splits_plan {
     while (lanes < smaller<i64>(job.size.depth, 32) && packs * lanes < filling_blocks * threads)
       lanes *= 2;
     return {lanes, divide_up(packs * lanes, threads)};
+  }
+};
+
+/// A cluster takes a row of logits. Its size does not depend on the batch, so no sum's order does.
+struct sample_plan {
+  int cluster, most_threads;
+
+  static sample_plan of(const sample_kernel& job, bool has_clusters) {
+    constexpr i64 block_logits = 8192;
+    const i64 parts = smaller<i64>(divide_up(job.vocabulary, block_logits), most_in_cluster);
+    if (!has_clusters || parts == 1) return {1, sample_kernel::max_threads};
+    // Two such blocks fit a multiprocessor, so a cluster need not wait for eight free ones.
+    return {static_cast<int>(parts), sample_kernel::max_threads / 2};
   }
 };
 

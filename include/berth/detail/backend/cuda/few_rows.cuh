@@ -6,12 +6,11 @@
 // tensor cores expect of that lane, x is read to match, and no weight is repacked.
 #pragma once
 
+#include <berth/detail/backend/cuda/cluster.cuh>
 #include <berth/detail/backend/cuda/code_reader.cuh>
 #include <berth/detail/backend/cuda/decoding_plans.hpp>
 #include <berth/detail/backend/cuda/mma.cuh>
 #include <berth/detail/backend/cuda/skeleton.cuh>
-
-#include <cooperative_groups.h>
 
 namespace berth::detail::few_rows {
 
@@ -45,7 +44,8 @@ struct tensor_core_sums {
     BERTH_UNROLL
     for (int half = 0; half < 2; ++half) {
       if (half == 1 && rows <= 8) break;
-      const uint4 staged = x[smaller(8 * half + quad(), rows - 1) * staged_stride];
+      const int offset = smaller(8 * half + quad(), rows - 1) * staged_stride;
+      const uint4 staged = x[offset];
       const pack<u32, 4> b{staged.x, staged.y, staged.z, staged.w};
       BERTH_UNROLL
       for (int k = 0; k < 4; k += 2) {
@@ -194,37 +194,20 @@ __device__ void stage(const few_rows_kernel& job, i64 first_row, int rows, int f
         packs[i];
 }
 
-__device__ inline void sync_parts([[maybe_unused]] const plan& cut) {
-#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
-  if (cut.cluster > 1) return cooperative_groups::this_cluster().sync();
-#endif
-  __syncthreads();
-}
-
-/// The partial sums of the cluster's block `rank`.
-__device__ inline const float* sums_of([[maybe_unused]] const plan& cut,
-                                       [[maybe_unused]] int rank) {
-#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
-  if (cut.cluster > 1)
-    return cooperative_groups::this_cluster().map_shared_rank(dynamic_shared<float>(), rank);
-#endif
-  return dynamic_shared<float>();
-}
-
 /// Adds up the partial sums of all warps of the cluster, in a fixed order, and stores them.
 __device__ inline void finish(const few_rows_kernel& job, const plan& cut,
                               const few_rows_kernel::tile& tile, i64 first_row, int rows) {
   const int width = cut.across * plan::warp_outputs;
-  const int rank = static_cast<int>(blockIdx.x) % cut.cluster;
+  const cluster_team team{cut.cluster};
   const int output = static_cast<int>(threadIdx.x) % width, rows_at_once = threads / width;
   if (tile.first_output + output >= job.weights[tile.weight].outputs) return;
   BERTH_NO_UNROLL
-  for (int row = rank * rows_at_once + static_cast<int>(threadIdx.x) / width; row < rows;
+  for (int row = team.rank() * rows_at_once + static_cast<int>(threadIdx.x) / width; row < rows;
        row += cut.cluster * rows_at_once) {
     float sum = 0;
     BERTH_NO_UNROLL
     for (int part = 0; part < cut.cluster; ++part) {
-      const float* own = sums_of(cut, part) + i64{row} * sums_stride;
+      const float* own = team.in_block(part, dynamic_shared<float>()) + i64{row} * sums_stride;
       BERTH_NO_UNROLL
       for (int at = output; at < plan::warps * plan::warp_outputs; at += width) sum += own[at];
     }
@@ -244,7 +227,8 @@ __global__ void __launch_bounds__(threads, 2)
   const int warp = static_cast<int>(threadIdx.x / warp_size), along = plan::warps / cut.across;
   const rows_type weight(job.weights[tile.weight], group.expert, job.inputs,
                          tile.first_output + i64{warp % cut.across} * plan::warp_outputs);
-  const int first = static_cast<int>(blockIdx.x) % cut.cluster * cut.block_steps;
+  const cluster_team team{cut.cluster};
+  const int first = team.rank() * cut.block_steps;
   const int end = smaller(first + cut.block_steps, cut.steps);
 
   for (i64 done = 0; done < group.rows; done += Sums::most_rows) {
@@ -267,9 +251,9 @@ __global__ void __launch_bounds__(threads, 2)
       __syncthreads();  // the next chunk overwrites x, and at the end the sums do
     }
     sums.write(dynamic_shared<float>() + i64{warp} * plan::warp_outputs);
-    sync_parts(cut);
+    team.sync();
     finish(job, cut, tile, group.first + done, rows);
-    sync_parts(cut);  // no block ends or goes on while another reads its sums
+    team.sync();  // no block ends or goes on while another reads its sums
   }
 }
 
@@ -315,9 +299,10 @@ bool launch_as(cuda_device& target, const few_rows_kernel& job, int capability) 
   const plan cut = plan::of(job, compiled_for(target, chosen, 90));
   constexpr std::size_t staged = sizeof(typename Sums::staged_pack) * Sums::staged_stride;
   static_assert(staged >= sizeof(float) * sums_stride);
-  launch_kernel(target, chosen,
-                {cut.blocks, threads, Sums::most_rows * staged, cut.cluster > 1 ? cut.cluster : 0},
-                job, cut);
+  launch_kernel(
+      target, chosen,
+      {cut.blocks, threads, Sums::most_rows * staged, cluster_team::launch_size(cut.cluster)}, job,
+      cut);
   return true;
 }
 

@@ -11,8 +11,8 @@ struct plain_add {
   BERTH_HOST_DEVICE u32 operator()(u32& sum, u32 term) const { return (sum += term) - term; }
 };
 
-/// A team shares it, and `Add` is atomic where that team has several threads. Between `clear` and
-/// `close` the threads call `add`, and afterwards the others.
+/// A team shares it, and `Add` is atomic where that team has several threads. The threads call
+/// `clear` and `add`, or `set` for each bin; then `close`; then `total` and `select`.
 template <class Add>
 class radix_histogram {
  public:
@@ -32,6 +32,13 @@ class radix_histogram {
     const auto low = static_cast<u32>(weight);
     const u32 high = static_cast<u32>(weight >> 32) + (Add{}(low_[bin], low) + low < low ? 1 : 0);
     if (high != 0) Add{}(high_[bin], high);
+  }
+
+  BERTH_HOST_DEVICE u64 weight_in(u32 bin) const { return u64{high_[bin]} << 32 | low_[bin]; }
+
+  BERTH_HOST_DEVICE void set(u32 bin, u64 weight) {
+    low_[bin] = static_cast<u32>(weight);
+    high_[bin] = static_cast<u32>(weight >> 32);
   }
 
   template <class Team>
@@ -64,8 +71,6 @@ class radix_histogram {
 
  private:
   static constexpr u32 group_bins = 32, groups = bins / group_bins;
-
-  BERTH_HOST_DEVICE u64 weight_in(u32 bin) const { return u64{high_[bin]} << 32 | low_[bin]; }
 
   u32 low_[bins], high_[bins];
   u64 of_group_[groups];

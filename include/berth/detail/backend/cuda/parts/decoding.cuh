@@ -12,7 +12,7 @@ BERTH_REGISTRATION void register_decoding_kernels() {
   register_launcher<cache_attention_kernel, split_kv::launch>();
   register_launcher<merge_splits_kernel, split_kv::launch_merge>();
   register_launcher<few_rows_kernel, few_rows::launch>();
-  register_launcher<sample_kernel, launch_sample>();
+  register_launcher<sample_kernel, sampler::launch>();
 }
 
 }  // namespace berth::detail
