@@ -2,7 +2,7 @@
 
     python benchmarks/generate_peers.py BUILD/examples/generate [--device cuda:0] [--compile]
 
-All run one random checkpoint of SmolLM2-135M's shape. A figure is the speed of decoding: the tokens
+All run random weights of SmolLM2-135M's shape. A figure is the speed of decoding: the tokens
 after each sequence's first, over their time. The speed of prefill stands beside it. berth and
 transformers decode greedily. llama.cpp is given its tokens, so it does not sample; it needs
 llama-batched-bench and llama-quantize on the PATH, and the Python package gguf. In 4 bits berth has
@@ -91,13 +91,11 @@ def compile_decoding(model: Any) -> None:
 
 
 @cache
-def loaded(folder: Path, dtype: str, device: str, compiled: bool) -> Any:
-    model = importlib.import_module("transformers").AutoModelForCausalLM.from_pretrained(
-        folder / "model", dtype=peers.DTYPES[dtype]
-    )
+def model_in(dtype: str, device: str, compiled: bool = False) -> Any:
+    model = peers.random_model(CONFIG, peers.DTYPES[dtype], peers.torch_device(device)).eval()
     if compiled:
         compile_decoding(model)
-    return model.to(device if device.startswith("cuda") else "cpu")
+    return model
 
 
 class Clock:
@@ -116,7 +114,7 @@ class Clock:
 def time_transformers(case: Case, compiled: bool = False) -> Seconds:
     if case.weights == "nf4":
         raise NotImplementedError("it is compared in bf16")
-    model, clock = loaded(case.folder, case.dtype, case.device, compiled), Clock()
+    model, clock = model_in(case.dtype, case.device, compiled), Clock()
     ids = case.prompts().to(model.device)
     model.generate(
         ids,
@@ -133,7 +131,7 @@ def time_transformers(case: Case, compiled: bool = False) -> Seconds:
 @cache
 def gguf_file(folder: Path, weights: str) -> Path:
     gguf = importlib.import_module("gguf")
-    model, plain, stored = loaded(folder, "f32", "cpu", False), folder / "plain", folder / weights
+    model, plain, stored = model_in("f32", "cpu"), folder / "plain", folder / weights
     config, writer = model.config, gguf.GGUFWriter(plain, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
@@ -169,9 +167,11 @@ def time_llama_cpp(case: Case, more: list[str]) -> Seconds:
         "-npl": case.batch,
         "--output-format": "jsonl",
     }
-    output = run("llama-batched-bench", *itertools.chain(*flags.items()), *more).stdout
-    found = next(json.loads(line) for line in output.splitlines() if line.startswith("{"))
-    return found["t_pp"], found["t_tg"]
+    for _ in range(3):  # it can exit before its logging thread has printed
+        output = run("llama-batched-bench", *itertools.chain(*flags.items()), *more).stdout
+        for found in (json.loads(line) for line in output.splitlines() if line.startswith("{")):
+            return found["t_pp"], found["t_tg"]
+    raise RuntimeError("llama-batched-bench printed no result")
 
 
 def compare(case: Case, measures: dict[str, Callable[[Case], Seconds]], rounds: int) -> bool:
@@ -223,8 +223,7 @@ def main() -> int:
     peers.torch_device(args.device)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        model = peers.random_model(CONFIG, torch.bfloat16, torch.device("cpu"))
-        model.save_pretrained(folder / "model")
+        model_in("bf16", "cpu").save_pretrained(folder / "model")
         ran = [
             compare(Case(folder, args.device, *sizes, args.steps), measures, args.rounds)
             for sizes in itertools.product(args.weights, args.batches, args.prompts)

@@ -80,6 +80,7 @@ class generation {
     plan({dtype_of<T>, First::kind, devices},
          plan_devices<First, Rest...>(examples::parse_limits(asked_.max_memory, devices)));
     const decoder<any_family, T, First, Rest...> model(weights_, model_);
+    (synchronize<First>(), ..., synchronize<Rest>());  // loading is no part of the time reported
     loading_.erase();
     write_all(devices,
               [&](const std::vector<token_row>& some, std::span<const std::uint64_t> keys) {
