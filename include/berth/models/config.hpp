@@ -37,6 +37,9 @@ struct decoder_config {
   std::int64_t experts = 0;                            ///< in a block that has them
   double router_loss = 0;  ///< the weight that config.json gives their auxiliary loss
   std::optional<image_settings> images{};  ///< of a family with a tower
+  /// The most tokens of a sequence, or 0 if config.json does not say: `max_position_embeddings`, or
+  /// what YaRN stretches the original context to, if that is more.
+  std::int64_t context = 0;
 
   std::optional<std::int64_t> window_of(int block) const {
     return windows.empty() ? std::nullopt : windows.at(static_cast<std::size_t>(block));
@@ -83,9 +86,9 @@ class config_reader {
   /// Throws that berth does not implement the key's value.
   void refuse_if(bool asked_for, const char* key) const;
 
-  /// The sizes, the norms' epsilon, tying and the padding id. An absent key takes its value from
-  /// `defaults`, where heads or a head size of 0 follow from the others. It refuses the settings
-  /// that no decoder implements, such as `attention_dropout`.
+  /// The sizes, the context, the norms' epsilon, tying and the padding id. An absent key takes its
+  /// value from `defaults`, where heads or a head size of 0 follow from the others. It refuses the
+  /// settings that no decoder implements, such as `attention_dropout`.
   decoder_config common(decoder_config defaults = {}) const;
 
   /// From `rope_parameters`, or `rope_scaling` and `rope_theta`: plain, linear, Llama 3's or YaRN.

@@ -110,6 +110,15 @@ BERTH_OUT_OF_LINE decoder_config config_reader::common(decoder_config defaults) 
   detail::require_of(path_, out.head_size % 2 == 0 && out.head_size > 0 && out.head_size <= 1 << 16,
                      "head_dim is ", out.head_size, ", but RoPE needs an even one, of 2 to 65536");
   out.norm_epsilon = static_cast<float>(positive("rms_norm_eps", out.norm_epsilon));
+  out.context = count("max_position_embeddings", out.context, 0);
+  const config_reader scaling =
+      section(active("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  if (scaling.text("rope_type", scaling.text("type")) == "yarn") {
+    const char* key = "original_max_position_embeddings";
+    const double original = positive(key, scaling.positive(key, static_cast<double>(out.context)));
+    const double stretched = std::min(original * scaling.positive("factor", 1), 0x1p30);
+    out.context = std::max(out.context, static_cast<std::int64_t>(stretched));
+  }
   out.tied = flag("tie_word_embeddings", out.tied);
   if (object_->contains("pad_token_id")) out.padding_id.reset();
   if (value("pad_token_id").is_number_integer()) {
