@@ -3,6 +3,7 @@
 #pragma once
 
 #include <berth/base/half.hpp>
+#include <type_traits>
 
 namespace berth::detail {
 
