@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "account.hpp"
+#include "launch_queue.hpp"
 
 namespace ledger {
 
@@ -34,6 +35,7 @@ class counting_device final : public berth::detail::gpu_device {
   }
   const account& counted() const { return account_; }
 
+  launch_queue launches;
   double received_bytes = 0;  ///< from other cards
   i64 host_waits = 0;
   i64 expert_rows = 0;  ///< of the latest product with experts, padding included
@@ -48,7 +50,8 @@ class counting_device final : public berth::detail::gpu_device {
   }
   void close_range() { ranges_.pop_back(); }
 
-  void count(kind which, const std::string& name, const work& launch) {
+  void count(kind which, const std::string& name, const work& launch, lane stream = lane::compute) {
+    launches.launch(stream, launch.seconds());
     for (const std::string_view range : ranges_) {
       if (range == "attention") which = kind::attention;
       if (range == "loss") which = kind::loss;
@@ -73,9 +76,9 @@ class counting_device final : public berth::detail::gpu_device {
     count(kind::elementwise, "upload", {.bytes = static_cast<double>(bytes)});
   }
 
-  void copy(lane, void*, device& source, const void*, std::size_t bytes) override {
+  void copy(lane stream, void*, device& source, const void*, std::size_t bytes) override {
     if (&source != this) received_bytes += static_cast<double>(bytes);
-    count(kind::elementwise, "copy", {.bytes = 2 * static_cast<double>(bytes)});
+    count(kind::elementwise, "copy", {.bytes = 2 * static_cast<double>(bytes)}, stream);
   }
 
   /// Every value reads the same, so that attention's trial finds no difference.
@@ -85,8 +88,10 @@ class counting_device final : public berth::detail::gpu_device {
   }
 
   using device::record;
-  event record(lane, bool) override { return std::make_shared<passed>(this); }
-  void wait(lane, const event&) override {}
+  event record(lane stream, bool) override {
+    return std::make_shared<passed>(this, stream, launches.end_of(stream));
+  }
+  void wait(lane stream, const event& point) override { launches.wait(stream, point->seconds()); }
   std::size_t capacity() const override { return std::size_t{80} << 30; }
   std::size_t available() override { return capacity() - memory().in_use; }
 
@@ -99,11 +104,13 @@ class counting_device final : public berth::detail::gpu_device {
 
  private:
   struct passed final : berth::detail::event_state {
-    explicit passed(counting_device* card) : event_state(card), owner(card) {}
+    passed(counting_device* card, lane stream, double when)
+        : event_state(&card->streams_[static_cast<std::size_t>(stream)]), owner(card), time(when) {}
     void wait() const override { ++owner->host_waits; }
-    double seconds() const override { return 0; }
+    double seconds() const override { return time; }
 
     counting_device* owner;
+    double time;
   };
 
   /// Aligned as CUDA's are, and never read or written.
@@ -117,6 +124,7 @@ class counting_device final : public berth::detail::gpu_device {
 
   int capability_ = 90;
   bool decoding_ = false;
+  std::array<char, berth::detail::lane_count> streams_{};  ///< their addresses name them
   account account_;
   std::vector<std::string_view> ranges_;
   std::vector<berth::detail::fault> faults_{fault_record_count};

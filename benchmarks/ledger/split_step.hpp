@@ -6,7 +6,6 @@
 #include <berth/models/families.hpp>
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/clip.hpp>
-#include <berth/parallel/detail/schedule.hpp>
 
 #include <nlohmann/json.hpp>
 
@@ -86,9 +85,15 @@ split_count count_split_step(const split_case& chosen) {
     std::fill_n(ids.begin(), image, settings->token);
   }
   const std::vector<token_row> rows(static_cast<std::size_t>(chosen.rows), {ids, ids, {}, images});
+  const auto time_when_idle = [&] {
+    for (counting_device* card : cards) card->launches.drain();
+    return launch_queue::host_time;
+  };
+  double seconds = 0;
   // The first step also has attention's trial, which waits.
   for (const std::size_t count : {std::size_t{1}, micro_batches}) {
     for (counting_device* card : cards) card->start(chosen.capability);
+    const double start = time_when_idle();
     std::vector<token_batch<First>> batches(count);
     for (auto& batch : batches) batch = pack_rows<First>(rows);
     const router_watch routers(1e-9F);
@@ -96,25 +101,23 @@ split_count count_split_step(const split_case& chosen) {
     clip_grad_norm<First>(model.parameters(), 1);
     optimizer.step();
     optimizer.zero_grad();
+    seconds = time_when_idle() - start;
   }
 
   split_count out;
-  std::vector<detail::stage_estimate> stages;
   double busy = 0;
   i64 waits = 0;
   for (std::size_t i = 0; i < cards.size(); ++i) {
-    const double seconds = cards[i]->counted().all.seconds;
+    const double own = cards[i]->counted().all.seconds;
     const auto peak = static_cast<double>(cards[i]->memory().peak);
-    if (seconds > out.busiest.all.seconds) out.busiest = cards[i]->counted();
+    if (own > out.busiest.all.seconds) out.busiest = cards[i]->counted();
     out.peak_bytes = std::max(out.peak_bytes, peak);
     out.more["peak_gb"].push_back(std::round(peak / 1e8) / 10);
     out.more["planned_gb"].push_back(
         std::round(static_cast<double>(plan.devices[i].cost.bytes()) / 1e8) / 10);
-    stages.push_back({cards[i], seconds / 3 / static_cast<double>(micro_batches)});
-    busy += seconds;
+    busy += own;
     waits += cards[i]->host_waits;
   }
-  const double seconds = detail::schedule(stages, micro_batches, true).back().end;
   out.more.update({{"blocks", options.blocks},
                    {"step_seconds", seconds},
                    {"busy_share", busy / seconds / static_cast<double>(cards.size())},
