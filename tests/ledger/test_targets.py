@@ -120,6 +120,11 @@ class Targets(unittest.TestCase):
             for peak, planned in zip(case["peak_gb"], case["planned_gb"], strict=True):
                 self.assertTrue(peak <= planned <= min(80, 1.15 * peak), (name, peak, planned))
 
+    def test_full_launch_queues_do_not_stall_a_pipeline(self) -> None:
+        self.assertLessEqual(self.cases["235b-nf4"]["step_seconds"], 25)
+        self.assertGreaterEqual(self.cases["vl-3b"]["busy_share"], 0.85)
+        self.assertGreaterEqual(self.cases["vl-3b-tower"]["busy_share"], 0.8)
+
     def test_qwen2_5_vl_3b_fits_two_cards_of_15_gb(self) -> None:
         for name in ("vl-3b", "vl-3b-tower"):
             case = self.cases[name]

@@ -204,6 +204,20 @@ TEST_CASE("a stage's input arrives while its device is busy") {
   CHECK(status == std::future_status::ready);
 }
 
+TEST_CASE("the host turns to another device between neighbouring stages") {
+  std::string calls;
+  const auto note = [&](char name) {
+    return [&calls, name]<class D>(const floats<D>& x) {
+      calls += name;
+      return x + 1.0F;
+    };
+  };
+  const auto cross = [&](const floats<home>& x) { return transfer<cpu<1>>(note('c')(x)); };
+  const auto first = pipeline<floats<home>>{}.then(note('a')).then(note('b')).then(cross);
+  first.then(note('X')).then(note('Y')).then(note('Z')).forward({3, zeros<float, home>({1})});
+  CHECK(calls == "abcaXbYcZaXbYcZXYZ");
+}
+
 TEST_CASE("a trace is JSON with a row for each device") {
   parameter_list all;
   const chain model = model_of(3, all, true);

@@ -19,8 +19,8 @@ std::vector<detail::stage_estimate> stages_on(std::size_t devices, double tied_h
   std::vector<detail::stage_estimate> stages;
   stages.reserve(devices + 1);
   for (std::size_t d = 0; d < devices; ++d)
-    stages.push_back({&places[d], d == 0 ? std::max(0.0, 1 - tied_head) : 1});
-  if (tied_head > 0) stages.push_back({places.data(), tied_head});
+    stages.push_back({&places[d], {d == 0 ? std::max(0.0, 1 - tied_head) : 1}});
+  if (tied_head > 0) stages.push_back({places.data(), {tied_head}});
   return stages;
 }
 
@@ -52,7 +52,7 @@ TEST_CASE("a schedule has every pass once, after those it needs, and bounds what
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the cases must repeat
   for (int trial = 0; trial < 200; ++trial) {
     auto stages = stages_on(1 + random() % 8, trial % 2);
-    for (auto& stage : stages) stage.cost = static_cast<double>(random() % 4);
+    for (auto& stage : stages) stage.costs = {static_cast<double>(random() % 4)};
     const std::size_t count = stages.size();
     const std::size_t parts = random() % 20;
     const bool train = trial % 4 < 3;
@@ -85,6 +85,44 @@ TEST_CASE("a tied head does not stall the schedule") {
         CHECK(detail::schedule(stages_on(devices, head), parts, true).back().end <= untied + 1e-9);
       }
     }
+  }
+}
+
+TEST_CASE("a light tied head goes before the first stage's long passes") {
+  auto stages = stages_on(2, 0.1);
+  stages[0].costs = {1.6, 1.1};  // with a frozen vision tower
+  const double busiest = 8 * 3.0, fill_and_drain = 2 * 1.6 + 1.1;
+  CHECK(detail::schedule(stages, 8, true).back().end <= busiest + fill_and_drain);
+}
+
+TEST_CASE("steps are submitted after those they need, and one pass at a time on a device") {
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed): the cases must repeat
+  for (int trial = 0; trial < 100; ++trial) {
+    auto stages = stages_on(1 + random() % 4, trial % 2);
+    std::vector<std::vector<detail::step_estimate>> steps;
+    using place = std::tuple<std::size_t, bool, std::size_t, std::size_t>;
+    std::vector<place> forward, backward;  // a micro-batch's way through the stages
+    for (std::size_t s = 0; s < stages.size(); ++s) {
+      stages[s].costs = {};
+      for (auto& step : steps.emplace_back(1 + random() % 3)) {
+        step = {{0.1 * static_cast<double>(random() % 4)}, 1 + random() % 3};
+        stages[s].costs += step.costs;
+        const auto index = static_cast<std::size_t>(&step - steps[s].data());
+        forward.emplace_back(s, false, index, 0);
+        for (std::size_t left = 0; left < step.backward_pieces; ++left)
+          backward.emplace_back(s, true, index, left);
+      }
+    }
+    forward.insert(forward.end(), backward.rbegin(), backward.rend());
+    std::vector<std::vector<place>> ways(6);
+    std::map<const void*, bool> in_pass;
+    bool fine = true;
+    for (const auto& each : detail::submissions(detail::schedule(stages, 6, true), steps)) {
+      ways[each.micro_batch].emplace_back(each.stage, each.backward, each.step, each.pieces_left);
+      fine = each.first != std::exchange(in_pass[stages[each.stage].place], !each.last) && fine;
+    }
+    CHECK(fine);
+    CHECK(ways == std::vector(6, forward));
   }
 }
 

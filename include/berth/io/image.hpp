@@ -39,6 +39,8 @@ struct image_settings {
   std::int64_t side = 1;                      ///< of a token's square
   /// The model gets (value / 255 - mean) / deviation of each channel.
   std::array<float, 3> mean{0, 0, 0}, deviation{1, 1, 1};
+  /// The rows that the tower's blocks get for a token. Only estimates of time use it.
+  std::int64_t patches = 1;
 };
 
 /// The consecutive tokens that stand for an image. They run through it row by row.

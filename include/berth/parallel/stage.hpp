@@ -11,7 +11,8 @@ namespace berth {
 struct pipeline_options {
   berth::trace* trace = nullptr;
   /// Is given each stage's backward pass of the last micro-batch, and must call it. After those
-  /// passes the gradients are final, so reducing them over ranks can start.
+  /// passes the gradients are final, so reducing them over ranks can start. A `pass` also
+  /// submits the work that other devices do meanwhile.
   std::function<void(const std::function<void()>& pass)> around_final_backward{};
 };
 

@@ -31,6 +31,9 @@ struct block_run : std::enable_shared_from_this<block_run> {
   sequence_context<stand_in> context_for(const any_tokens& batch) const;
 
   variable operator()(variable x, const sequence_context<stand_in>& context) const;
+  /// One of the blocks.
+  variable block(std::size_t index, const variable& x,
+                 const sequence_context<stand_in>& context) const;
 
   device* place;
   i64 first_block;
@@ -38,6 +41,7 @@ struct block_run : std::enable_shared_from_this<block_run> {
   std::vector<block_function> blocks;
   parameter_list parameters;
   double cost = 0;  ///< multiply-adds a token
+  std::vector<double> block_costs;
 
   struct rope_table {
     tensor<float, stand_in> frequencies;

@@ -3,6 +3,7 @@
 
 #include <berth/models/detail/any_tokens.hpp>
 #include <berth/models/detail/layer_source.hpp>
+#include <berth/parallel/detail/pass_costs.hpp>
 
 namespace berth::detail {
 
@@ -14,8 +15,10 @@ class tower_run {
   /// [image tokens, hidden]. The batch must have an image.
   variable operator()(const any_tokens& batch) const;
 
+  /// The multiply-adds of its linear layers, divided by all of the batch's tokens.
+  pass_costs costs_for(const any_tokens& batch) const;
+
   parameter_list parameters;
-  double cost = 0;  ///< multiply-adds a row of its linear layers
 
  private:
   array pixels_of(std::span<const packed_image> images, i64 tokens) const;
@@ -24,6 +27,7 @@ class tower_run {
   dtype type_;
   i64 side_, hidden_;
   bool recomputes_;
+  double cost_ = 0;  ///< multiply-adds an image token
   tower_function tower_;
   tensor<float, stand_in> gain_, offset_;  ///< of each channel
 };

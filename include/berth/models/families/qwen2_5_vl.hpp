@@ -52,7 +52,8 @@ struct qwen2_5_vl {
                             .video_token = file.count("video_token_id", 151656, 0),
                             .side = c.vision.patch * c.vision.merge,
                             .mean = {0.48145466F, 0.4578275F, 0.40821073F},
-                            .deviation = {0.26862954F, 0.26130258F, 0.27577711F}});
+                            .deviation = {0.26862954F, 0.26130258F, 0.27577711F},
+                            .patches = c.vision.merge * c.vision.merge});
     return c;
   }
 

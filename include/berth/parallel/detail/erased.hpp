@@ -3,6 +3,7 @@
 #pragma once
 
 #include <berth/parallel/detail/connection.hpp>
+#include <berth/parallel/detail/pass_costs.hpp>
 #include <berth/tensor/detail/variable.hpp>
 
 #include <memory>
@@ -56,7 +57,7 @@ struct stage_result {
   [[gnu::noinline]] ~stage_result() = default;
 
   std::vector<variable> tensors;
-  erased_value whole;  ///< null if it is a single tensor
+  erased_value whole;  ///< a struct that was returned, or what the next step needs besides
 };
 
 /// Plain functions, since `std::function` would cost dozens of instantiations for every stage.
@@ -67,6 +68,9 @@ struct erased_stage {
   /// Moves the batch to the stage; null if it needs no move.
   erased_value (*fetch)(const void* batch);
   stage_result (*call)(const void* stage, const stage_result& input, const void* batch);
+  /// Takes the place of `cost` where that depends on the batch, which it gets as `call` does.
+  pass_costs (*costs_for)(const void* stage, const void* batch) = nullptr;
+  std::size_t backward_pieces = 1;  ///< see `step_estimate`
 };
 
 /// Out of line, so that typed code stays small.

@@ -12,26 +12,15 @@
 #include <berth/tensor/detail/graph.hpp>
 
 #include <cmath>
+#include <span>
 
 namespace berth::detail {
 
 class pipeline_run {
  public:
   pipeline_run(const std::vector<erased_stage>& stages, const std::vector<const void*>& batches,
-               pipeline_options options)
-      : stages_(&stages), options_(std::move(options)), flights_(batches.size()) {
-    // Neighbours on one device are scheduled as one stage.
-    for (std::size_t s = 0; s < stages.size(); ++s) {
-      require(stages[s].cost >= 0 && std::isfinite(stages[s].cost), "pipeline: the cost of stage ",
-              s, " is ", stages[s].cost, ", not a finite time of at least 0");
-      if (s == 0 || places_.back() != &stages[s].place()) {
-        places_.push_back(&stages[s].place());
-        estimates_.push_back({places_.back(), 0});
-        starts_.push_back(s);
-      }
-      estimates_.back().cost += stages[s].cost;
-    }
-    starts_.push_back(stages.size());
+               pipeline_options options, bool train)
+      : stages_(&stages), options_(std::move(options)), trains_(train), flights_(batches.size()) {
     // Side tensors travel first: later, their copies would queue behind their source's work.
     for (std::size_t m = 0; m < batches.size(); ++m) {
       for (const erased_stage& stage : stages) {
@@ -40,16 +29,31 @@ class pipeline_run {
                                           : erased_value(erased_value(), batches[m]));
       }
     }
+    // Neighbours on one device are scheduled as one stage, of which they are the steps.
+    for (std::size_t s = 0; s < stages.size(); ++s) {
+      if (s == 0 || places_.back() != &stages[s].place()) {
+        places_.push_back(&stages[s].place());
+        estimates_.push_back({places_.back(), {}});
+        starts_.push_back(s);
+        steps_.emplace_back();
+      }
+      steps_.back().push_back({costs_of(s), stages[s].backward_pieces});
+      estimates_.back().costs += steps_.back().back().costs;
+    }
   }
 
   /// Each micro-batch's result.
-  [[gnu::noinline]] std::vector<stage_result> run(bool train) {
-    const recording_scope scope(train);
+  [[gnu::noinline]] std::vector<stage_result> run() {
+    const recording_scope scope(trains_);
     if (options_.trace != nullptr) options_.trace->runs_.emplace_back();
-    for (const scheduled_pass& pass : schedule(estimates_, flights_.size(), train)) {
-      flight& current = flights_[pass.micro_batch];
-      if (!pass.backward || current.parts[pass.stage].tracked) run_pass(current, pass, train);
-      if (pass.backward && pass.stage == 0) add_all(shared_, std::exchange(current.gradients, {}));
+    const std::vector<submission> order =
+        submissions(schedule(estimates_, flights_.size(), trains_), steps_);
+    for (std::size_t next = 0; next < order.size();) {
+      const submission& step = order[next];
+      if (step.backward && step.micro_batch + 1 == flights_.size() && !skipped(step))
+        next += submit_final_backward(std::span(order).subspan(next));
+      else
+        submit(order[next++]);
     }
     if (!shared_.empty()) final_backward([&] { backward(shared_, 0); });
     std::vector<stage_result> results;
@@ -59,38 +63,82 @@ class pipeline_run {
   }
 
  private:
-  /// A stage's part of a micro-batch's graph.
-  struct part {
-    u64 first_node;
-    bool tracked;  ///< whether any of its results needs a gradient
+  /// The numbers that the nodes of a step's forward pass have.
+  struct node_range {
+    u64 first, end;
   };
 
   struct flight {
-    std::vector<erased_value> batches;  ///< as each stage takes it
-    stage_result result;                ///< of the latest stage
-    std::vector<part> parts;
+    std::vector<erased_value> batches;  ///< as each step takes it
+    stage_result result;                ///< of the latest step
+    std::vector<node_range> nodes;      ///< of each step
+    std::vector<bool> tracked;          ///< whether any result of a stage needs a gradient
     pending_gradients gradients;
+    event pass_begin;  ///< for the trace
   };
 
-  void run_pass(flight& current, const scheduled_pass& pass, bool train) {
-    device& place = *places_[pass.stage];
-    event begin;
-    if (options_.trace != nullptr) {
-      await_inputs(current, pass.backward, place);
-      begin = place.record(lane::compute, /*timed=*/true);
+  /// The mean over the micro-batches.
+  pass_costs costs_of(std::size_t index) const {
+    const erased_stage& stage = (*stages_)[index];
+    require(stage.cost >= 0 && std::isfinite(stage.cost), "pipeline: the cost of stage ", index,
+            " is ", stage.cost, ", not a finite time of at least 0");
+    if (stage.costs_for == nullptr || flights_.empty()) return {stage.cost};
+    pass_costs sum;
+    for (const flight& each : flights_)
+      sum += stage.costs_for(stage.stage.get(), each.batches[index].get());
+    const auto count = static_cast<double>(flights_.size());
+    return {sum.forward / count, sum.backward / count};
+  }
+
+  /// `pass` starts with the first step of a backward pass of the last micro-batch. Those passes
+  /// never overlap, so each is handed over whole, with the other devices' steps that fall within
+  /// it. Returns how many steps that is.
+  std::size_t submit_final_backward(std::span<const submission> pass) {
+    const auto end = std::ranges::find_if(pass, [&](const submission& each) {
+      return each.last && each.micro_batch == pass[0].micro_batch;
+    });
+    pass = {pass.begin(), end + 1};
+    final_backward([&] {
+      for (const submission& each : pass) submit(each);
+    });
+    return pass.size();
+  }
+
+  bool skipped(const submission& step) const {
+    return step.backward && !flights_[step.micro_batch].tracked[step.stage];
+  }
+
+  void submit(const submission& step) {
+    flight& current = flights_[step.micro_batch];
+    if (!skipped(step)) run_step(current, step);
+    if (step.backward && step.last && step.stage == 0)
+      add_all(shared_, std::exchange(current.gradients, {}));
+  }
+
+  void run_step(flight& current, const submission& step) {
+    device& place = *places_[step.stage];
+    if (options_.trace != nullptr && step.first) {
+      await_inputs(current, step.backward, place);
+      current.pass_begin = place.record(lane::compute, /*timed=*/true);
     }
-    const auto back = [&] { backward(current.gradients, current.parts[pass.stage].first_node); };
-    if (!pass.backward)
-      forward(current, pass, train);
-    else if (&current == &flights_.back())
-      final_backward(back);
+    const std::size_t index = starts_[step.stage] + step.step;
+    if (!step.backward)
+      forward(current, step, index);
+    else if (step.last)
+      backward(current.gradients, current.nodes[index].first);
     else
-      back();
-    if (!begin) return;
+      propagate_pending(current.gradients, nullptr, oldest_node(current.nodes[index], step));
+    if (options_.trace == nullptr || !step.last) return;
     options_.trace->runs_.back().push_back(
         {&place,
-         text(pass.backward ? "backward " : "forward ", pass.micro_batch, ", stage ", pass.stage),
-         begin, place.record(lane::compute, /*timed=*/true)});
+         text(step.backward ? "backward " : "forward ", step.micro_batch, ", stage ", step.stage),
+         std::exchange(current.pass_begin, nullptr), place.record(lane::compute, /*timed=*/true)});
+  }
+
+  /// The pieces of a step share its nodes' numbers evenly.
+  u64 oldest_node(const node_range& nodes, const submission& piece) const {
+    const std::size_t pieces = steps_[piece.stage][piece.step].backward_pieces;
+    return nodes.first + (nodes.end - nodes.first) * piece.pieces_left / pieces;
   }
 
   /// Waiting for a copy is not work, so a traced pass begins after it.
@@ -112,19 +160,20 @@ class pipeline_run {
       pass();
   }
 
-  void forward(flight& current, const scheduled_pass& pass, bool train) {
-    const scoped_value stamp(micro_batch_stamp::current(), {id_, pass.micro_batch});
+  void forward(flight& current, const submission& step, std::size_t index) {
+    const scoped_value stamp(micro_batch_stamp::current(), {id_, step.micro_batch});
+    const bool ends = index + 1 == stages_->size();
+    const scoped_value last(in_last_stage(), ends);
     const u64 first_node = next_moment();
-    for (std::size_t s = starts_[pass.stage]; s < starts_[pass.stage + 1]; ++s) {
-      const erased_stage& next = (*stages_)[s];
-      const scoped_value last(in_last_stage(), s + 1 == stages_->size());
-      current.result = next.call(next.stage.get(), current.result,
-                                 std::exchange(current.batches[s], nullptr).get());
-    }
+    const erased_stage& next = (*stages_)[index];
+    current.result = next.call(next.stage.get(), current.result,
+                               std::exchange(current.batches[index], nullptr).get());
+    current.nodes.push_back({first_node, next_moment()});
+    if (!step.last) return;
     std::vector<variable>& results = current.result.tensors;
-    current.parts.push_back({first_node, std::any_of(results.begin(), results.end(),
-                                                     [](const auto& x) { return x.origin; })});
-    if (train && pass.stage + 1 == places_.size()) start_from_loss(current, results[0]);
+    current.tracked.push_back(
+        std::ranges::any_of(results, [](const variable& x) { return x.origin != nullptr; }));
+    if (trains_ && ends) start_from_loss(current, results[0]);
   }
 
   static void start_from_loss(flight& current, variable& loss) {
@@ -162,10 +211,12 @@ class pipeline_run {
 
   const std::vector<erased_stage>* stages_;
   pipeline_options options_;
+  bool trains_;
   u64 id_ = next_moment();  ///< any number that no other run has
   std::vector<device*> places_;
   std::vector<stage_estimate> estimates_;
-  std::vector<std::size_t> starts_;
+  std::vector<std::size_t> starts_;  ///< each stage's first entry of `stages_`
+  std::vector<std::vector<step_estimate>> steps_;
   std::vector<flight> flights_;
   /// For nodes that are older than the micro-batches, and may serve them all, such as a weight that
   /// was copied to another device once for the step. Their backward pass runs once, on the sum.

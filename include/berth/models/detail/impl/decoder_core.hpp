@@ -26,7 +26,11 @@ BERTH_OUT_OF_LINE erased_value tokens_on(device& place, any_tokens batch) {
 BERTH_OUT_OF_LINE block_run::block_run(layer_source source, const configured_family& family,
                                        i64 first, i64 end, bool recompute)
     : place(&source.place()), first_block(first), recomputes(recompute) {
-  for (i64 index = first; index < end; ++index) blocks.push_back(family.make_block(source, index));
+  for (i64 index = first; index < end; ++index) {
+    const double before = source.cost;
+    blocks.push_back(family.make_block(source, index));
+    block_costs.push_back(source.cost - before);
+  }
   parameters = std::move(source.parameters);
   cost = source.cost;
   const standing_in scope(source.place());
@@ -78,12 +82,16 @@ class repeated_block {
 
 BERTH_OUT_OF_LINE variable block_run::operator()(variable x,
                                                  const sequence_context<stand_in>& context) const {
-  const standing_in scope(x.value.place());
-  for (const block_function& block : blocks) {
-    x = recomputes ? recomputed(repeated_block({shared_from_this(), &block}, context), x)
-                   : block(x, context);
-  }
+  for (std::size_t i = 0; i < blocks.size(); ++i) x = block(i, x, context);
   return x;
+}
+
+BERTH_OUT_OF_LINE variable block_run::block(std::size_t index, const variable& x,
+                                            const sequence_context<stand_in>& context) const {
+  const standing_in scope(x.value.place());
+  const block_function& own = blocks[index];
+  return recomputes ? recomputed(repeated_block({shared_from_this(), &own}, context), x)
+                    : own(x, context);
 }
 
 inline std::vector<i64> checked_split(std::vector<i64> counts, i64 blocks, i64 devices) {
@@ -172,56 +180,81 @@ BERTH_OUT_OF_LINE variable decoder_core::final_norm(const variable& x) const {
   return rms_norm_variable(x, norm_);
 }
 
-/// `x` is absent in a pipeline's first stage.
-using decoder_step = std::function<variable(const variable& x, const any_tokens& batch)>;
+/// `batch` is an `any_tokens` if the site fetches it.
+using decoder_step = std::function<stage_result(const stage_result& input, const void* batch)>;
 
-inline stage_list with_step(const stage_list& earlier, const stage_site& site, double cost,
-                            decoder_step step) {
-  const auto call = [](const void* own, const stage_result& input, const void* batch) {
-    return stage_result((*static_cast<const decoder_step*>(own))(
-        input.tensors.empty() ? variable{} : input.tensors[0],
-        *static_cast<const any_tokens*>(batch)));
-  };
-  return {earlier,
-          {.place = site.place,
-           .cost = cost,
-           .stage = erase_value(std::move(step)),
-           .fetch = site.fetch,
-           .call = call}};
+inline erased_stage stage_of(const stage_site& site, double cost, decoder_step step) {
+  return {.place = site.place,
+          .cost = cost,
+          .stage = erase_value(std::move(step)),
+          .fetch = site.fetch,
+          .call = [](const void* own, const stage_result& input, const void* batch) {
+            return (*static_cast<const decoder_step*>(own))(input, batch);
+          }};
 }
 
 BERTH_OUT_OF_LINE stage_list decoder_core::with_embedding(const stage_list& earlier,
                                                           std::span<const stage_site> sites) const {
-  return with_step(earlier, sites.front(), tower ? tower->cost : 0,
-                   [core = shared_from_this()](const variable&, const any_tokens& batch) {
-                     return core->embed(batch);
-                   });
+  const auto call = [](const void* core, const stage_result&, const void* batch) {
+    return stage_result(
+        static_cast<const decoder_core*>(core)->embed(*static_cast<const any_tokens*>(batch)));
+  };
+  erased_stage stage{sites[0].place, 0, shared_from_this(), sites[0].fetch, call};
+  if (!tower) return {earlier, std::move(stage)};
+  stage.costs_for = [](const void* core, const void* batch) {
+    return static_cast<const decoder_core*>(core)->tower.value().costs_for(
+        *static_cast<const any_tokens*>(batch));
+  };
+  stage.backward_pieces = 32;  // about a block of the tower each
+  return {earlier, std::move(stage)};
+}
+
+/// Each block is a step of its own, so that the host can turn to another device between two. The
+/// blocks' context passes from step to step beside the hidden states.
+inline void append_blocks(stage_list& list, const std::shared_ptr<const block_run>& run,
+                          const stage_site& site, device& next) {
+  list.stages.push_back(stage_of(site, 0, [run](const stage_result& input, const void* batch) {
+    stage_result result(input.tensors[0]);
+    result.whole = erase_value(run->context_for(*static_cast<const any_tokens*>(batch)));
+    return result;
+  }));
+  const stage_site without_batch{site.place, nullptr};
+  for (std::size_t i = 0; i < run->blocks.size(); ++i) {
+    const auto step = [run, i](const stage_result& input, const void*) {
+      const auto* context = static_cast<const sequence_context<stand_in>*>(input.whole.get());
+      stage_result result(run->block(i, input.tensors[0], *context));
+      result.whole = input.whole;
+      return result;
+    };
+    list.stages.push_back(stage_of(without_batch, run->block_costs[i], step));
+  }
+  list.stages.push_back(stage_of(without_batch, 0, [&next](const stage_result& input, const void*) {
+    return stage_result(transferred(next, input.tensors[0]));
+  }));
 }
 
 BERTH_OUT_OF_LINE stage_list decoder_core::with_blocks(const stage_list& earlier,
                                                        std::span<const stage_site> sites) const {
   stage_list list = earlier;
-  for (std::size_t i = 0; i < runs.size(); ++i) {
-    device* next = &sites[i + 1 < runs.size() ? i + 1 : (tied ? 0 : i)].place();
-    list = with_step(list, sites[i], runs[i]->cost,
-                     [run = runs[i], next](const variable& x, const any_tokens& batch) {
-                       return transferred(*next, (*run)(x, run->context_for(batch)));
-                     });
-  }
+  for (std::size_t i = 0; i < runs.size(); ++i)
+    append_blocks(list, runs[i], sites[i],
+                  sites[i + 1 < runs.size() ? i + 1 : (tied ? 0 : i)].place());
   return list;
 }
 
 BERTH_OUT_OF_LINE stage_list decoder_core::with_next_token_loss(
     const stage_list& earlier, std::span<const stage_site> sites) const {
   const auto step = [core = shared_from_this(), home = &sites.front().place()](
-                        const variable& x, const any_tokens& batch) {
+                        const stage_result& input, const void* tokens) {
+    const variable& x = input.tensors[0];
+    const any_tokens& batch = *static_cast<const any_tokens*>(tokens);
     auto options = capped(options_for(batch), core->family->config().logit_softcap);
     options.accumulate_into_grad = in_last_stage();  // the pipeline then starts from this very loss
-    return transferred(
+    return stage_result(transferred(
         *home, fused_loss(core->final_norm(x), head_from(core->head, x.value.type),
-                          access::of(batch.targets).value, {"linear_cross_entropy", options}));
+                          access::of(batch.targets).value, {"linear_cross_entropy", options})));
   };
-  return with_step(earlier, tied ? sites.front() : sites.back(), head_cost(), step);
+  return {earlier, stage_of(tied ? sites.front() : sites.back(), head_cost(), step)};
 }
 
 }  // namespace berth::detail

@@ -20,8 +20,8 @@ BERTH_OUT_OF_LINE tower_run::tower_run(layer_source source, const configured_fam
       recomputes_(recompute),
       tower_(family.make_tower(source)) {
   parameters = std::move(source.parameters);
-  cost = source.cost;
   const image_settings& settings = family.config().images.value();
+  cost_ = source.cost * static_cast<double>(settings.patches);
   std::vector<float> gain, offset;
   for (std::size_t c = 0; c < 3; ++c) {
     gain.push_back(1 / (255 * settings.deviation[c]));
@@ -30,6 +30,15 @@ BERTH_OUT_OF_LINE tower_run::tower_run(layer_source source, const configured_fam
   const standing_in scope(*place_);
   gain_ = from_vector<float, stand_in>(gain);
   offset_ = from_vector<float, stand_in>(offset);
+}
+
+BERTH_OUT_OF_LINE pass_costs tower_run::costs_for(const any_tokens& batch) const {
+  i64 image_tokens = 0;
+  for (const packed_image& each : batch.images) image_tokens += each.place.tokens();
+  if (image_tokens == 0) return {};
+  const double forward = cost_ * static_cast<double>(image_tokens) /
+                         static_cast<double>(larger<i64>(batch.ids.shape().elements(), 1));
+  return parameters.empty() ? pass_costs{forward, 0} : pass_costs{forward};
 }
 
 BERTH_OUT_OF_LINE array tower_run::pixels_of(std::span<const packed_image> images,

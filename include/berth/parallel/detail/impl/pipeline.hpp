@@ -14,7 +14,7 @@ BERTH_OUT_OF_LINE stage_list::stage_list(const stage_list& earlier, erased_stage
 BERTH_OUT_OF_LINE std::vector<stage_result> stage_list::run(const std::vector<const void*>& batches,
                                                             const pipeline_options& options,
                                                             bool train) const {
-  return pipeline_run(stages, batches, options).run(train);
+  return pipeline_run(stages, batches, options, train).run();
 }
 
 BERTH_OUT_OF_LINE array total_of(device& place, const std::vector<stage_result>& losses) {
