@@ -28,6 +28,7 @@ struct variant {
   std::int64_t hidden = 16;
   bool like_gemma = false;  ///< output norms, an offset, tanh GELU, a window, a scale and a softcap
   bool like_phi = false;    ///< q, k and v are one layer, as are the gate and up
+  std::int64_t width = 24;  ///< of the MLP
 };
 
 /// The same values in every type: they are rounded to bf16, and fit f16.
@@ -36,6 +37,7 @@ class made_block {
  public:
   explicit made_block(const variant& v) : v_(v) {
     const std::int64_t hidden = v.hidden;
+    const std::int64_t zeros = detail::width_padding(detail::device_for<D>(), v.width);
     x = leaf(values({9, hidden}, 1), true);
     const auto norm_if = [&](bool wanted, std::int64_t size) {
       return wanted ? norm(size) : rms_norm<T, D>{};
@@ -43,8 +45,9 @@ class made_block {
     block = {{norm(hidden), layers(v.like_phi ? sizes{64} : sizes{32, 16, 16}, hidden),
               layers({hidden}, 32)[0], norm_if(v.head_norms, 16), norm_if(v.head_norms, 16),
               norm_if(v.like_gemma, hidden)},
-             {norm(hidden), layers(v.like_phi ? sizes{48} : sizes{24, 24}, hidden),
-              layers({hidden}, 24)[0], norm_if(v.like_gemma, hidden)}};
+             {norm(hidden),
+              layers(v.like_phi ? sizes{48} : sizes{v.width, v.width}, hidden, {.outputs = zeros}),
+              layers({hidden}, v.width, {.inputs = zeros})[0], norm_if(v.like_gemma, hidden)}};
     if (v.like_gemma) {
       block.attention.norm_offset = block.feed_forward.norm_offset = 1;
       block.attention.window = 3;
@@ -73,12 +76,13 @@ class made_block {
  private:
   using sizes = std::vector<std::int64_t>;
 
-  std::vector<linear<T, D>> layers(const sizes& outputs, std::int64_t in) {
+  std::vector<linear<T, D>> layers(const sizes& outputs, std::int64_t in,
+                                   detail::zero_padding zeros = {}) {
     std::vector<linear<T, D>> made;
     detail::layer_group group;
     for (const std::int64_t out : outputs)
       group.push_back(detail::access::of(made.emplace_back(layer(out, in))));
-    if (v_.joined) join_weights(group);
+    if (v_.joined) join_weights(group, zeros);
     for (std::size_t i = 0; i < made.size(); ++i)
       made[i].weight = detail::access::typed<weight<T, D>>(group[i].weight);
     return made;
@@ -161,8 +165,9 @@ std::vector<std::vector<double>> step_by_step(const variant& v) {
   const floats attended =
       made.x + normed(first.output_norm, apply(first.output, reshape(mixed, {9, 32})));
   const floats wide = side_by_side(second, attended);
-  const floats gate = slice(wide, 1, 0, 24);
-  const floats product = (v.like_gemma ? gelu_tanh(gate) : silu(gate)) * slice(wide, 1, 24, 48);
+  const floats gate = slice(wide, 1, 0, v.width);
+  const floats product =
+      (v.like_gemma ? gelu_tanh(gate) : silu(gate)) * slice(wide, 1, v.width, 2 * v.width);
   return made.results(attended + normed(second.output_norm, apply(second.output, product)));
 }
 
@@ -213,7 +218,11 @@ DEVICE_TEST("a fused block has the result and gradients of its operations one by
       {.name = "like Gemma, trained", .adapted = 0, .trained = true, .like_gemma = true},
       {.name = "like Gemma, recomputed", .dropout = 0.25F, .graph_only = true, .like_gemma = true},
       {.name = "like Phi", .like_phi = true},
-      {.name = "like Phi, quantized", .dropout = 0.25F, .quantized = 0x7F, .like_phi = true}};
+      {.name = "like Phi, quantized", .dropout = 0.25F, .quantized = 0x7F, .like_phi = true},
+      {.name = "padded on a GPU", .biased = 0x70, .width = 20},
+      {.name = "padded, quantized", .dropout = 0.25F, .quantized = 0x7F, .width = 20},
+      {.name = "padded, partly quantized", .adapted = 0, .quantized = 0x30, .width = 21},
+      {.name = "an odd width, trained", .trained = true, .width = 20}};
   for (const variant& v : variants) {
     INFO(std::string(v.name));
     const auto want = step_by_step<D>(v);

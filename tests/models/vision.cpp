@@ -1,6 +1,7 @@
 // Qwen2.5-VL against transformers' stored results, and its tower's memory.
 #include <berth/berth.hpp>
 #include <berth/io/png.hpp>
+#include <berth/models/detail/dry_device.hpp>
 #include <berth/models/families.hpp>
 #include <berth/models/generate.hpp>
 
@@ -8,6 +9,7 @@
 
 #include <fstream>
 #include <parallel/llama_run.hpp>
+#include <set>
 
 using namespace berth;
 using namespace testing;
@@ -65,6 +67,29 @@ DEVICE_TEST("Qwen2.5-VL's first step has the loss and gradient norm of transform
   seeing_run("qwen2.5-vl").check_first_step<D, Other>(false);
   for (const bool recomputes : {false, true})
     seeing_run("qwen2.5-vl-vision").check_first_step<D, Other>(recomputes);
+}
+
+TEST_CASE("a GPU runs the tower's MLP at a padded width") {
+  using namespace detail;
+  /// Notes the extents of its GEMMs.
+  struct noting_device final : dry_device {
+    using dry_device::dry_device;
+    void gemm(const gemm_call& call) override { extents.insert({call.n, call.k}); }
+    std::set<i64> extents;
+  };
+  for (const auto format : {std::optional<quant_format>{}, {quant_format::nf4}}) {
+    const seeing_weights weights(seeing_json(), 1, format);
+    noting_device place(device_kind::gpu);
+    const standing_in scope(place);
+    const tower_run tower(layers_from(weights, place, dtype::bf16, weights.resolve({})),
+                          *access::of(weights), false);
+    const i64 side = weights.config().images.value().side;
+    any_tokens batch{};
+    batch.images.push_back({{0, 1, 1}, std::make_shared<image>(image{{side, side}, {}})});
+    tower(batch);
+    CHECK(place.extents.contains(2 * 64L));
+    CHECK(!place.extents.contains(60));  // the true width
+  }
 }
 
 TEST_CASE("an image's features and positions are those of transformers") {

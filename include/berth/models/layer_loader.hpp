@@ -9,6 +9,10 @@ namespace berth {
 struct linear_options {
   bool bias = false;
   bool plain = false;  ///< never quantized and never adapted, as a router is
+  /// For a `feed_forward_sublayer` whose width is no multiple of 8: the first for its gate and up,
+  /// the second for its output. GPUs then store frozen weights with zero padding, which no shape
+  /// shows.
+  bool pad_outputs = false, pad_inputs = false;
 };
 
 /// One of the layers that `layer_loader::linears` makes.
@@ -69,7 +73,7 @@ class layer_loader {
           source_->linear(prefix_ + layer.name, {layer.outputs, inputs}, options.bias,
                           options.plain ? tensor_role::plain : tensor_role::projection));
     }
-    join_group(group);
+    join_group(group, options.pad_outputs, options.pad_inputs);
     std::vector<berth::linear<T, D>> typed(group.size());
     for (std::size_t i = 0; i < group.size(); ++i) {
       const auto& [matrix, bias, own] = group[i];

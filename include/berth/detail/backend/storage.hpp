@@ -61,6 +61,7 @@ class storage {
   /// Set where the memory is one matrix of several layers' weights; see `join_weights`.
   struct joined_matrix {
     i64 rows = 0, columns = 0, margin = 0;
+    i64 zero_rows = 0, zero_columns = 0;  ///< after each layer's; `rows` and `columns` count them
 
     bool operator==(const joined_matrix&) const = default;
   };

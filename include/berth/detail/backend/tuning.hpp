@@ -69,6 +69,8 @@ struct backend_tuning {
   expert_tuning experts;
   /// Rows with a margin start at a multiple of so many elements, as the fastest GEMMs need.
   i64 row_alignment;
+  /// A gated MLP's width is padded to a multiple of this, which vector loads and tensor cores need.
+  i64 width_multiple;
   /// The most bytes that the planner leaves to libraries and to the gaps in the pool.
   std::size_t most_reserved;
 };
@@ -90,6 +92,7 @@ inline constexpr backend_tuning cpu_tuning{
         {.plain_rows = 64, .quantized_rows = 64, .keys = 256, .units = 64, .prompt_tokens = 1024},
     .experts = {.most_block_rows = 0, .scratch_bytes = std::size_t{64} << 20},
     .row_alignment = 16,
+    .width_multiple = 1,
     .most_reserved = 0};
 
 /// A GPU needs many threads in each launch.
@@ -107,6 +110,7 @@ inline constexpr backend_tuning gpu_tuning{
         {.plain_rows = 0, .quantized_rows = 16, .keys = 64, .units = 396, .prompt_tokens = 4096},
     .experts = {.most_block_rows = 512, .scratch_bytes = std::size_t{1} << 30},
     .row_alignment = 64,
+    .width_multiple = 8,
     .most_reserved = std::size_t{1} << 30};
 
 }  // namespace berth::detail

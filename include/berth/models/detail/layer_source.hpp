@@ -103,7 +103,7 @@ class layer_source {
 };
 
 /// Lays the weights of a group side by side, if they are frozen and plain.
-void join_group(layer_group& group);
+void join_group(layer_group& group, bool pads_outputs, bool pads_inputs);
 
 /// A block with its types erased.
 using block_function = std::function<variable(const variable&, const sequence_context<stand_in>&)>;

@@ -129,8 +129,9 @@ struct qwen2_5_vl {
                              {.norm = norm(own + "norm2"),
                               .inputs = load.linears({{own + "mlp.gate_proj", v.intermediate},
                                                       {own + "mlp.up_proj", v.intermediate}},
-                                                     v.hidden, {.bias = true}),
-                              .output = biased(own + "mlp.down_proj", v.intermediate, v.hidden)}});
+                                                     v.hidden, {.bias = true, .pad_outputs = true}),
+                              .output = load.linear(own + "mlp.down_proj", v.intermediate, v.hidden,
+                                                    {.bias = true, .pad_inputs = true})}});
     }
     const std::int64_t merged = v.merge * v.merge * v.hidden;
     made.norm = norm("merger.ln_q");

@@ -47,6 +47,7 @@ class stacked_adapters {
                       as_dense(adapter.a.value),
                       as_dense(adapter.b.value)});
     ranks_ += up[1];
+    inputs_ = adapter.a.value.extents[1];
     drops_ = drops_ || probability > 0;
   }
 
@@ -73,13 +74,14 @@ class stacked_adapters {
       kernel.sources[i] = {own.place, own.a.read().as<float>(), own.b.read().as<float>(),
                            own.scale};
     }
+    kernel.source_inputs = inputs_;
     launch(place, kernel);
   }
 
   /// Takes `a()` and `b()` from the `adapter_cache`, which stacks them if it has to.
   void stack_cached(device& place, dtype type, const shape& weight) {
     adapter_cache::key key("stacked adapters");
-    key.add(type).add(weight[0]);
+    key.add(type).add(weight[0]).add(weight[1]);
     for (const part& own : parts_)
       key.add(own.a).add(own.b).add(own.scale).add(own.place.first_output);
     const adapter_cache::arrays both = adapter_cache::get(key, [&] {
@@ -154,7 +156,7 @@ class stacked_adapters {
     if (drops_ || parts_.size() == 1) {
       for (std::size_t i = 0; i < parts_.size(); ++i) {
         add_product(inputs, parts_[i].input, transposed(parts_[i].ranks_of(d_reduced, 1)),
-                    drops_ ? dropped[i] : x);
+                    sliced(drops_ ? dropped[i] : x, 1, 0, inputs_));
       }
       return;
     }
@@ -202,6 +204,7 @@ class stacked_adapters {
   array keys_;
   std::vector<part> parts_;
   i64 ranks_ = 0;
+  i64 inputs_ = 0;  ///< of each A, without any padding
   bool drops_ = false;
   array a_, b_;
 };

@@ -45,6 +45,16 @@ struct linear_data {
 /// Linear layers that read the same input, such as q, k and v. Their outputs lie side by side.
 using layer_group = std::vector<linear_data>;
 
+/// Zeros after the outputs of each layer of a group, or after the inputs of a single layer.
+struct zero_padding {
+  i64 outputs = 0, inputs = 0;
+};
+
+/// The zeros that make a gated MLP of this width fast on `place`.
+inline i64 width_padding(const device& place, i64 width) {
+  return round_up(width, place.tuning().width_multiple) - width;
+}
+
 struct norm_data {
   variable weight{};  ///< absent if there is no norm
   float epsilon = 0, offset = 0;

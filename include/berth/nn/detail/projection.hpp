@@ -22,11 +22,13 @@ class projection {
 
   /// Checks the layers against an `input` of that shape, and appends their tensors to `origins`.
   /// With `margins`, the caller promises to give x and dy a margin of `margin()`.
+  /// With `zeros`, x and y have those columns too; the group must take them (`takes_padding`).
   projection(const layer_group& group, const shape& input, dtype type, const array& keys,
-             bool margins, node_inputs& origins)
+             bool margins, node_inputs& origins, zero_padding zeros = {})
       : place_(&group[0].weight.place()),
         type_(type),
-        joined_(margins ? joined_matrix_of(group) : array{}),
+        joined_(margins ? joined_matrix_of(group, zeros) : array{}),
+        zeros_(zeros),
         adapters_(keys) {
     for (const linear_data& layer : group) {
       const adapter_data adapter = adapters_on() ? layer.adapter : adapter_data{};
@@ -38,14 +40,21 @@ class projection {
                                      adapter.b.origin});
       trains_weight_ = trains_weight_ || layer.weight.plain.tracked();
       trains_a_ = trains_a_ || adapter.a.tracked();
-      outputs_ += size[0];
-      inputs_ = size[1];
+      outputs_ += size[0] + zeros.outputs;
+      inputs_ = size[1] + zeros.inputs;
     }
-    const decoding_tuning& limits = place_->tuning().decoding;
-    const i64 few = any_quantized() ? limits.quantized_rows : limits.plain_rows;
-    few_rows_ = few_rows_product() != nullptr && !recording() && leading(input).elements() <= few;
+    few_rows_ = takes_few_rows(group, leading(input).elements());
     if (margins && !few_rows_ && (joined_ || all_quantized()))
       margin_ = margin_for(adapters_.depth());
+  }
+
+  /// Whether so many rows go to the kernels for decoding.
+  static bool takes_few_rows(const layer_group& group, i64 rows) {
+    if (few_rows_product() == nullptr || recording()) return false;
+    const auto quantized = [](const linear_data& layer) { return layer.weight.packed != nullptr; };
+    const decoding_tuning& limits = group[0].weight.place().tuning().decoding;
+    return rows <=
+           (std::ranges::any_of(group, quantized) ? limits.quantized_rows : limits.plain_rows);
   }
 
   i64 outputs() const { return outputs_; }
@@ -172,7 +181,6 @@ class projection {
   array narrow(i64 rows) const { return allocate(*place_, type_, {rows, adapters_.depth()}); }
 
   bool all_quantized() const { return std::ranges::all_of(layers_, &part::quantized); }
-  bool any_quantized() const { return std::ranges::any_of(layers_, &part::quantized); }
 
   std::vector<weight_data> weights() const {
     if (joined_) return {{joined_, nullptr}};
@@ -186,9 +194,21 @@ class projection {
   array whole_matrix() const {
     if (joined_ || !all_quantized()) return joined_;
     array whole = allocate_joined(*place_, type_, {outputs_, inputs_}, margin_);
+    const array values = sliced(whole, 1, 0, inputs_ - zeros_.inputs);
     for (const part& layer : layers_)
-      dequantize_into(sliced(whole, 0, layer.first_output, layer.outputs), *layer.packed);
+      dequantize_into(sliced(values, 0, layer.first_output, layer.outputs), *layer.packed);
+    clear_padded_outputs(whole, 0);
+    if (zeros_.inputs > 0)
+      map_into(sliced(whole, 1, values.extents[1], zeros_.inputs), formula::copy, 0.0F);
     return whole;
+  }
+
+  /// The outputs run along this axis of `x`.
+  void clear_padded_outputs(const array& x, int axis) const {
+    if (zeros_.outputs == 0) return;
+    for (const part& layer : layers_)
+      map_into(sliced(x, axis, layer.first_output + layer.outputs, zeros_.outputs), formula::copy,
+               0.0F);
   }
 
   void stack_adapters(const array& whole) {
@@ -226,12 +246,14 @@ class projection {
       map_into(own, formula::add, layer.bias ? operand(layer.bias) : 0.0F,
                y.accumulate ? operand(own) : 0.0F);
     }
+    clear_padded_outputs(y.data, 1);
     y.accumulate = true;
   }
 
   device* place_;
   dtype type_;
   array joined_;
+  zero_padding zeros_;
   stacked_adapters adapters_;
   std::vector<part> layers_;
   i64 inputs_ = 0, outputs_ = 0, margin_ = 0;

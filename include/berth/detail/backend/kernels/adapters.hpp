@@ -29,6 +29,7 @@ struct stack_adapters_kernel {
   matrix_view a{}, second_a{};  ///< [depth, inputs]; the second is optional
   matrix_view b{}, second_b{};  ///< [outputs, depth]
   i64 depth = 0, inputs = 0, outputs = 0;
+  i64 source_inputs = 0;  ///< the columns of each A; further ones are zeros
 
   /// The grid has the rows of B, and then those of A, cut into pieces as long as B's.
   BERTH_HOST_DEVICE i64 pieces() const { return divide_up(inputs, depth); }
@@ -46,7 +47,7 @@ struct stack_adapters_kernel {
       const adapter_place& place = own.place;
       const i64 own_row = row - (of_b ? place.first_output : place.first_rank);
       if (own_row < 0 || own_row >= (of_b ? place.outputs : place.rank)) continue;
-      const i64 width = of_b ? place.rank : inputs;
+      const i64 width = of_b ? place.rank : source_inputs;
       const float* from = (of_b ? own.b : own.a) + own_row * width;
       const i64 first = of_b ? column - place.first_rank : column;
       values = generate<Team::width>([&](int lane) {

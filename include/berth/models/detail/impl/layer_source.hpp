@@ -86,8 +86,13 @@ BERTH_OUT_OF_LINE adapter_data layer_source::adapter_for(const std::string& modu
   return {access::of(a), access::of(b), chosen.scale(), static_cast<float>(chosen.dropout), seed};
 }
 
-BERTH_OUT_OF_LINE void join_group(layer_group& group) {
-  if (!group.empty()) join_weights(group);
+BERTH_OUT_OF_LINE void join_group(layer_group& group, bool pads_outputs, bool pads_inputs) {
+  if (group.empty()) return;
+  const weight_data& first = group[0].weight;
+  const auto zeros = [&](bool wanted, int axis) {
+    return wanted ? width_padding(first.place(), first.extents()[axis]) : 0;
+  };
+  join_weights(group, {zeros(pads_outputs, 0), zeros(pads_inputs, 1)});
 }
 
 BERTH_OUT_OF_LINE std::shared_ptr<const configured_family> configure(

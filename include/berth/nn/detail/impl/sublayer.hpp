@@ -18,15 +18,18 @@ class sublayer_node {
  public:
   /// `make(origins)` gives the middle, whose result has `width` columns. The node's first input is
   /// x. With `only_graph` the result's elements are not computed: it only starts a backward pass.
+  /// The inner layers' outputs, and the middle's result, get `padding` more columns of zeros.
   template <class Make>
   static variable run(const char* name, const variable& x, const sublayer_data& layers, i64 width,
-                      const array& keys, bool only_graph, Make make) {
+                      const array& keys, bool only_graph, Make make, i64 padding = 0) {
     const shape& extents = x.value.extents;
     require(extents.rank() == 2, name, ": the input has shape ", extents, ", not [tokens, hidden]");
     projection::node_inputs origins{x.origin};
     norm_pass norm(layers.norm, extents, origins);
-    projection inner(layers.inner, extents, x.value.type, keys, true, origins);
-    projection outer({layers.outer}, {extents[0], width}, x.value.type, keys, true, origins);
+    projection inner(layers.inner, extents, x.value.type, keys, true, origins,
+                     {.outputs = padding});
+    projection outer({layers.outer}, {extents[0], width}, x.value.type, keys, true, origins,
+                     {.inputs = padding});
     require(outer.outputs() == extents[1], name, ": its result has ", outer.outputs(),
             " columns, and cannot be added to an input of shape ", extents);
     Middle middle = make(origins);
@@ -238,6 +241,17 @@ BERTH_OUT_OF_LINE variable attention_half(const variable& x, const sublayer_data
       });
 }
 
+/// The zeros that a gated MLP adds to its width: none unless all its weights can have them.
+inline i64 padding_for(const sublayer_data& layers, const shape& input) {
+  const i64 zeros = width_padding(layers.outer.weight.place(), layers.inner[0].weight.extents()[0]);
+  if (zeros == 0 || layers.inner.size() != 2 || input.rank() != 2) return 0;
+  const auto takes = [&](const layer_group& group, zero_padding own) {
+    return takes_padding(group, own) && !projection::takes_few_rows(group, input[0]);
+  };
+  return takes(layers.inner, {.outputs = zeros}) && takes({layers.outer}, {.inputs = zeros}) ? zeros
+                                                                                             : 0;
+}
+
 BERTH_OUT_OF_LINE variable feed_forward_half(const variable& x, const sublayer_data& layers,
                                              gate_curve curve, const array& keys) {
   const layer_group& inner = layers.inner;
@@ -252,7 +266,8 @@ BERTH_OUT_OF_LINE variable feed_forward_half(const variable& x, const sublayer_d
   const auto run = [&](bool only_graph) {
     return sublayer_node<gated_middle>::run(
         "feed-forward", x, layers, inner.size() == 1 ? gate[0] / 2 : gate[0], keys, only_graph,
-        [&](projection::node_inputs&) { return gated_middle(curve); });
+        [&](projection::node_inputs&) { return gated_middle(curve); },
+        padding_for(layers, x.value.extents));
   };
   // A norm's backward pass needs the product itself.
   return layers.output_norm.weight ? run(false) : last_product::offer(run);
