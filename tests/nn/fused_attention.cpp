@@ -15,7 +15,8 @@ struct model_library final : detail::attention_library {
     i64 longest = 1 << 20;  ///< it cannot build a longer plan
     int spoiled = -1;       ///< which of `results` has one wrong token
     std::vector<detail::attention_plan> built{};
-    int launches = 0;
+    int launches = 0, backward_passes_built = 0;
+    bool builds_backward = true;
   };
 
   struct kernel final : detail::attention_kernel {
@@ -29,13 +30,15 @@ struct model_library final : detail::attention_library {
         if (const array& x = data.*member)
           CHECK(x.strides == shape{plan.kind.strides.of(member), plan.kind.head_size, 1});
       }
-      for (const array* x : {&data.q, &data.k, &data.v, &data.out, &data.d_out, &data.dq, &data.dk,
-                             &data.dv, &data.query_starts, &data.key_starts, &data.result_starts,
-                             &data.statistic_starts, &data.query_lengths, &data.key_lengths})
+      for (const array* x :
+           {&data.q, &data.k, &data.v, &data.out, &data.d_out, &data.dq, &data.dk, &data.dv,
+            &data.query_starts, &data.key_starts, &data.result_starts, &data.statistics,
+            &data.statistic_starts, &data.query_lengths, &data.key_lengths})
         CHECK(reinterpret_cast<std::uintptr_t>(x->read().data) % 16 == 0);
       CHECK(plan.kind.one_tile == (plan.kind.ragged && plan.row.queries == 128));
       CHECK((plan.row.queries % 128 == 0 && plan.row.keys % 128 == 0));
-      CHECK(data.statistics.elements() >= data.q.extents[0] * plan.kind.heads);
+      CHECK(data.statistics.extents == shape{plan.all.queries, plan.kind.heads});
+      CHECK((data.q.extents[0] <= plan.all.queries && data.k.extents[0] <= plan.all.keys));
     }
 
     /// The rows as they lie in the arrays. Padding that is masked forms rows of its own, one of
@@ -74,16 +77,31 @@ struct model_library final : detail::attention_library {
       return {data.q.place(), rows, plan.kind.rule};
     }
 
+    /// The statistics of the launch's own tokens, which must last from forward to backward.
+    static array marks_in(const detail::attention_arrays& data) {
+      return sliced(data.statistics, 0, 0, data.q.extents[0]);
+    }
+
     void spoil(int which, const array& x) const {
       if (which == state->spoiled) map_into(sliced(x, 0, 1, 1), detail::formula::copy, 1.0F);
     }
 
     void forward(const detail::attention_arrays& data) override {
       pass(data).forward(data);
+      map_into(marks_in(data), detail::formula::copy, static_cast<float>(data.q.extents[0]));
       spoil(3, data.out);
     }
 
+    void build_backward() override {
+      detail::require<device_error>(state->builds_backward, "it has no backward pass");
+      CHECK(!std::exchange(has_backward, true));
+      ++state->backward_passes_built;
+    }
+
     void backward(const detail::attention_arrays& data) override {
+      CHECK(has_backward);
+      const numbers marks = values_of(marks_in(data));
+      CHECK(marks == numbers(marks.size(), static_cast<double>(data.q.extents[0])));
       pass(data).backward(data);
       spoil(0, data.dq);
       spoil(1, data.dk);
@@ -92,6 +110,7 @@ struct model_library final : detail::attention_library {
 
     behaviour* state;
     detail::attention_plan plan;
+    bool has_backward = false;
   };
 
   explicit model_library(behaviour& shared) : state(&shared) {}
@@ -133,6 +152,41 @@ TEST_CASE("a fused library gets packed rows in few shapes") {
     CHECK(launches({2, 1, 7, {9}}) == 0);
     CHECK(engine.warning() == "");
   }
+}
+
+TEST_CASE("a fused library's backward pass is built only once a graph is recorded") {
+  auto& place = detail::device_for<cpu<0>>();
+  const problem p{2, 1, 8, {130, 4}};
+  const auto given = inputs(place, dtype::f16, p);
+  for (const bool builds : {true, false}) {
+    model_library::behaviour state{.builds_backward = builds};
+    detail::attention_engine engine(place, std::make_unique<model_library>(state));
+    const auto forward_launches = [&] {
+      const detail::recording_scope off(false);
+      state.launches = 0;
+      attention_node("attention", {given[0], given[1], given[2]}, p.rows(), p.rule(), &engine);
+      return state.launches;
+    };
+    CHECK(forward_launches() == 2);  // one is the trial
+    CHECK((state.backward_passes_built == 0 && engine.warning().empty()));
+    check(place, dtype::f16, p, &engine);
+    CHECK(state.backward_passes_built == (builds ? 2 : 0));
+    CHECK(engine.warning().empty() == builds);
+    CHECK(forward_launches() == 1);
+  }
+}
+
+TEST_CASE("within a job's bounds there is one ragged plan for each power of two of rows") {
+  auto& place = detail::device_for<cpu<0>>();
+  model_library::behaviour state;
+  detail::attention_engine engine(place, std::make_unique<model_library>(state));
+  const detail::scoped_value bounds(detail::attention_bounds::current(), {300, 600});
+  for (const std::vector<i64>& lengths : std::vector<std::vector<i64>>{
+           {130}, {300}, {129, 3}, {260, 270, 5}, {5, 9, 140}, {1, 140, 150, 2, 3, 4, 131}})
+    check(place, dtype::f16, {2, 1, 8, lengths}, &engine);
+  CHECK(state.built.size() == 1 + 3);  // the trial's, and those for 1, 2 and 4 rows
+  check(place, dtype::f16, {2, 1, 8, {520, 1}}, &engine);  // beyond the bounds
+  CHECK(state.built.size() == 5);
 }
 
 TEST_CASE("a fused library that is wrong or builds no plan is passed over") {

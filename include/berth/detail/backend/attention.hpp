@@ -65,12 +65,26 @@ struct attention_plan {
   auto operator<=>(const attention_plan&) const = default;
 };
 
+/// The most that a job's calls of causal attention have. Ragged plans are built for these bounds,
+/// and so serve all its micro-batches.
+struct attention_bounds {
+  i64 longest = 0, tokens = 0;
+
+  /// Those of the job that this thread runs, or zeros.
+  BERTH_SHARED static attention_bounds& current() {
+    thread_local attention_bounds bounds;
+    return bounds;
+  }
+};
+
 /// Both passes are queued on the compute queue.
 class attention_kernel {
  public:
   virtual ~attention_kernel() = default;
   virtual void forward(const attention_arrays& data) = 0;
   virtual void backward(const attention_arrays& data) = 0;
+  /// A library's kernel gets this once, before its first `backward`. Throws as `build` does.
+  virtual void build_backward() {}
 };
 
 /// A library on one device.
@@ -79,7 +93,7 @@ class attention_library {
   virtual ~attention_library() = default;
   virtual std::string name() const = 0;
   virtual bool takes(const attention_kind& kind) const = 0;
-  /// Throws a `device_error` with the reason if it cannot.
+  /// Builds the forward pass. Throws a `device_error` with the reason if it cannot.
   virtual std::unique_ptr<attention_kernel> build(const attention_plan& plan) = 0;
 };
 

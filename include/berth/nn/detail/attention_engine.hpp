@@ -30,8 +30,9 @@ class attention_engine {
     return engine.library_ ? &engine : nullptr;
   }
 
-  /// For the q, k, v and out of `data`, or nothing if the blocked path has to do it. The first use
-  /// of a kind waits for the device.
+  /// For the q, k, v and out of `data`, or nothing if the blocked path has to do it. The backward
+  /// pass is built and tried only if this thread records a graph. The first use of a kind waits for
+  /// the device, as does its first recorded use.
   std::optional<fused_attention> prepare(const attention_arrays& data, attention_rows rows,
                                          const attention_rule& rule) {
     const std::scoped_lock lock(mutex_);
@@ -44,10 +45,9 @@ class attention_engine {
       return std::nullopt;
     }
     for (const attention_kind& kind : kinds_for(data, rows, rule)) {
-      if (!library_->takes(kind)) continue;
-      if (!trusted_.contains(kind)) trusted_.emplace(kind, passes(kind));
-      if (!trusted_.at(kind)) continue;
-      if (auto found = with_kernels(kind, rows)) return found;
+      if (!library_->takes(kind) || !trusts(kind, recording())) continue;
+      if (auto found = with_kernels(kind, rows, recording(), attention_bounds::current()))
+        return found;
     }
     return std::nullopt;
   }
@@ -56,6 +56,11 @@ class attention_engine {
   const std::string& warning() const { return warning_; }
 
  private:
+  struct built_plan {
+    std::unique_ptr<attention_kernel> kernel;  ///< null if the forward pass could not be built
+    bool tried_forward = false, tried_backward = false, has_backward = false;
+  };
+
   /// The ways to do it, from the one with the fewest copies.
   static std::vector<attention_kind> kinds_for(const attention_arrays& data,
                                                const attention_rows& rows,
@@ -88,26 +93,43 @@ class attention_engine {
     return {in_place, copied, dense};
   }
 
-  std::optional<fused_attention> with_kernels(const attention_kind& kind,
-                                              const attention_rows& rows) {
-    fused_attention pass(*place_, kind, rows);
-    const bool found = pass.find_kernels([&](const attention_plan& plan) {
-      try {
-        if (!kernels_.contains(plan)) kernels_.emplace(plan, library_->build(plan));
-      } catch (const device_error& error) {
-        kernels_.emplace(plan, nullptr);
-        warn(kind, error.what());
+  bool trusts(const attention_kind& kind, bool backward) {
+    if (const auto known = trusted_.find({kind, backward}); known != trusted_.end())
+      return known->second;
+    const bool passed = passes(kind, backward);
+    if (passed) trusted_.try_emplace({kind, false}, true);
+    return trusted_[{kind, backward}] = passed;
+  }
+
+  /// Null if the library cannot build it, which is tried once for each pass.
+  attention_kernel* kernel_for(const attention_plan& plan, bool backward) {
+    built_plan& built = plans_[plan];
+    try {
+      if (!std::exchange(built.tried_forward, true)) built.kernel = library_->build(plan);
+      if (backward && built.kernel && !std::exchange(built.tried_backward, true)) {
+        built.kernel->build_backward();
+        built.has_backward = true;
       }
-      return kernels_.at(plan).get();
-    });
+    } catch (const device_error& error) {
+      warn(plan.kind, error.what());
+    }
+    return !backward || built.has_backward ? built.kernel.get() : nullptr;
+  }
+
+  std::optional<fused_attention> with_kernels(const attention_kind& kind,
+                                              const attention_rows& rows, bool backward,
+                                              attention_bounds bounds) {
+    fused_attention pass(*place_, kind, rows, bounds);
+    const bool found =
+        pass.find_kernels([&](const attention_plan& plan) { return kernel_for(plan, backward); });
     return found ? std::optional(std::move(pass)) : std::nullopt;
   }
 
-  /// Runs both passes on the same random problem in every call. Returns out, dq, dk and dv in
-  /// float.
+  /// Runs the same random problem in every call. Returns out, and after a backward pass also dq, dk
+  /// and dv, in float.
   template <class Pass>
-  std::array<array, 4> try_out(Pass& pass, const attention_kind& kind, token_counts tokens,
-                               dtype type) const {
+  std::vector<array> try_out(Pass& pass, const attention_kind& kind, token_counts tokens,
+                             dtype type, bool backward) const {
     u64 seed = 0;
     const auto random = [&](i64 count, i64 heads, float deviation = 1) {
       const shape extents{count, heads, kind.head_size};
@@ -127,13 +149,14 @@ class attention_engine {
                                 .dk = by_key(),
                                 .dv = by_key()};
     pass.forward(data);
-    pass.backward(data);
     const auto wide = [](const array& x) { return as_type(x, dtype::f32); };
+    if (!backward) return {wide(data.out)};
+    pass.backward(data);
     return {wide(data.out), wide(data.dq), wide(data.dk), wide(data.dv)};
   }
 
-  /// Compares both passes with the blocked path's in float, on a small random problem.
-  bool passes(attention_kind kind) {
+  /// Compares the library's results with the blocked path's in float, on a small random problem.
+  bool passes(attention_kind kind, bool backward) {
     if (kind.rule.window > 0) kind.rule.window = 100;  // so that it hides keys of these short rows
     std::vector<i64> lengths{256, 256};
     if (kind.masked) lengths = {kind.one_tile ? 30 : 130, 1, 77, kind.one_tile ? 128 : 192};
@@ -141,19 +164,19 @@ class attention_engine {
     for (const i64 length : lengths)
       rows.push_back({length, length + (!kind.crossed ? 0 : (kind.masked ? 45 : 128))});
     const token_counts tokens = sum_of(rows);
-    auto fused = with_kernels(kind, rows);
+    auto fused = with_kernels(kind, rows, backward, {});
     if (!fused) return false;
-    std::array<array, 4> got;
+    std::vector<array> got;
     try {
-      got = try_out(*fused, kind, tokens, kind.type);
+      got = try_out(*fused, kind, tokens, kind.type, backward);
     } catch (const device_error& error) {
       warn(kind, error.what());
       return false;
     }
     const blocked_attention blocked(*place_, rows, kind.rule);
-    const std::array<array, 4> want = try_out(blocked, kind, tokens, dtype::f32);
+    const std::vector<array> want = try_out(blocked, kind, tokens, dtype::f32, backward);
     const char* names[] = {"result", "gradient of q", "gradient of k", "gradient of v"};
-    for (std::size_t i = 0; i < 4; ++i) {
+    for (std::size_t i = 0; i < want.size(); ++i) {
       const double error = distance(got[i], want[i]);
       if (error < (kind.type == dtype::bf16 ? 2e-2 : 4e-3)) continue;
       warn(kind, text("in a trial its ", names[i], " had a relative error of ", error));
@@ -188,8 +211,8 @@ class attention_engine {
   device* place_;
   std::unique_ptr<attention_library> library_;
   std::mutex mutex_;
-  std::map<attention_kind, bool> trusted_;
-  std::map<attention_plan, std::unique_ptr<attention_kernel>> kernels_;  ///< null if it failed
+  std::map<std::pair<attention_kind, bool>, bool> trusted_;  ///< with and without backward
+  std::map<attention_plan, built_plan> plans_;
   std::string warning_;
 };
 

@@ -45,8 +45,10 @@ class fused_attention {
   }
 
   /// Rows that need padding need a `kind` without gaps.
-  fused_attention(device& place, const attention_kind& kind, const attention_rows& rows)
-      : kind_(kind) {
+  fused_attention(device& place, const attention_kind& kind, const attention_rows& rows,
+                  attention_bounds bounds)
+      // A vision tower's attention is not causal, and the bounds are those of the decoder.
+      : kind_(kind), bounds_(kind.rule.causal && !kind.crossed ? bounds : attention_bounds{}) {
     if (kind.ragged || are_whole(rows)) {
       batches_.push_back({std::nullopt, cut(rows, longest_of(rows))});
       return;
@@ -76,8 +78,8 @@ class fused_attention {
   void forward(const attention_arrays& data) {
     device& place = data.q.place();
     for (batch& each : batches_) {
+      allocate_statistics(each.pieces, place);
       for (piece& at : each.pieces) {
-        at.kept.statistics = allocate(place, dtype::f32, {at.plan.all.queries, kind_.heads});
         if (kind_.masked) describe_lengths(at, place);
         if (kind_.ragged) describe_starts(at, place);
       }
@@ -130,13 +132,39 @@ class fused_attention {
       const attention_rows rows(row, row + count);
       const token_counts tokens =
           kind_.ragged ? sum_of(rows) : token_counts{count * length.queries, count * length.keys};
-      const attention_plan plan{kind_, count, kind_.ragged ? powers_above(length) : length,
-                                kind_.ragged ? powers_above(tokens) : tokens};
+      const attention_plan plan = kind_.ragged ? ragged_plan(count, length, tokens)
+                                               : attention_plan{kind_, count, length, tokens};
       pieces.push_back({plan, first, tokens, rows});
       first = sum_of(std::array{first, tokens});
       row += count;
     }
     return pieces;
+  }
+
+  /// Within a job's bounds, it depends only on the number of rows.
+  attention_plan ragged_plan(i64 rows, token_counts longest, token_counts tokens) const {
+    const auto at_least = [](token_counts own, i64 bound) {
+      return powers_above({larger(own.queries, bound), larger(own.keys, bound)});
+    };
+    const token_counts row = at_least(longest, kind_.one_tile ? 0 : bounds_.longest);
+    return {kind_, rows, row, at_least(tokens, smaller(bounds_.tokens, rows * row.queries))};
+  }
+
+  /// Ragged pieces need room up to their bounds, but write only their real tokens' statistics. So
+  /// they overlap in one array, in which each starts at a multiple of 16 bytes.
+  void allocate_statistics(std::vector<piece>& pieces, device& place) const {
+    i64 first = 0, end = 0;
+    for (const piece& at : pieces) {
+      end = larger(end, first + at.plan.all.queries);
+      first += round_up(at.tokens.queries, 4);
+    }
+    const array all = allocate(place, dtype::f32, {end, kind_.heads});
+    if (kind_.masked) map_into(all, formula::copy, 0.0F);
+    first = 0;
+    for (piece& at : pieces) {
+      at.kept.statistics = sliced(all, 0, first, at.plan.all.queries);
+      first += round_up(at.tokens.queries, 4);
+    }
   }
 
   void run(const arrays& given, const members& inputs, const members& outputs,
@@ -185,7 +213,6 @@ class fused_attention {
   }
 
   static void describe_lengths(piece& at, device& place) {
-    map_into(at.kept.statistics, formula::copy, 0.0F);  // the kernel writes only the real tokens'
     const std::size_t rows = at.rows.size();
     const i64 room = round_up(at.plan.rows, 4);  // each list starts at a multiple of 16 bytes
     std::vector<std::int32_t> lengths(2 * static_cast<std::size_t>(room));
@@ -220,6 +247,7 @@ class fused_attention {
   }
 
   attention_kind kind_;
+  attention_bounds bounds_;
   std::vector<batch> batches_;
 };
 

@@ -24,17 +24,20 @@ class grpo_plan {
 
   /// Enough to keep the devices busy, and each of a few thousand tokens at most.
   i64 micro_batches(i64 devices) const {
-    const i64 rows_each = larger<i64>(4096 / longest_row(), 1);
-    const i64 parts = larger(devices == 1 ? 1 : 2 * devices, divide_up(rows(), rows_each));
+    const i64 most_rows = larger<i64>(4096 / longest_row(), 1);
+    const i64 parts = larger(devices == 1 ? 1 : 2 * devices, divide_up(rows(), most_rows));
     return smaller(rows(), job_.options.micro_batches.value_or(parts));
   }
 
+  attention_bounds largest_micro_batch() const {
+    return {longest_row(), rows_each() * longest_row()};
+  }
+
   model_cost costs(dtype type, device_kind kind, std::size_t devices) const {
-    const i64 each = divide_up(rows(), static_cast<i64>(job_.micro_batches));
-    const i64 tokens = each * longest_row();
+    const i64 tokens = largest_micro_batch().tokens;
     model_cost both =
         decoder_costs(job_.weights, job_.model,
-                      {type, kind, job_.micro_batches, tokens, each * options_.new_tokens,
+                      {type, kind, job_.micro_batches, tokens, rows_each() * options_.new_tokens,
                        longest_row(), job_.optimizer_shards()});
     // The terms of the loss, and the rollouts' own tensors.
     both.head.scratch += static_cast<std::size_t>(64 * tokens);
@@ -67,6 +70,7 @@ class grpo_plan {
 
  private:
   i64 rows() const { return job_.examples_a_rank() * options_.samples; }
+  i64 rows_each() const { return divide_up(rows(), static_cast<i64>(job_.micro_batches)); }
   i64 longest_row() const { return longest_ + options_.new_tokens; }
 
   /// An evaluation may have more rows than the data has.

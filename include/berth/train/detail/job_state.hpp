@@ -1,6 +1,7 @@
 // A job's inputs and outputs, opened and checked before any weight is loaded.
 #pragma once
 
+#include <berth/detail/backend/attention.hpp>
 #include <berth/io/detail/row_images.hpp>
 #include <berth/io/same_file.hpp>
 #include <berth/models/save.hpp>
@@ -110,6 +111,7 @@ struct job_state {
   std::vector<device*> places;
   dtype type = dtype::f32;
   std::size_t micro_batches = 1;
+  attention_bounds attention;  ///< of the largest micro-batch, once it is planned
 
   bool begun = false;
 

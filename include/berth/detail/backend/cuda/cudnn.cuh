@@ -214,13 +214,17 @@ class cudnn_attention final : public attention_library {
   class kernel final : public attention_kernel {
    public:
     kernel(cudnn_handle& handle, const attention_plan& plan)
-        : forward_(handle, plan, false), backward_(handle, plan, true) {}
+        : handle_(&handle), plan_(plan), forward_(handle, plan, false) {}
 
     void forward(const attention_arrays& data) override { forward_(data); }
-    void backward(const attention_arrays& data) override { backward_(data); }
+    void backward(const attention_arrays& data) override { backward_.value()(data); }
+    void build_backward() override { backward_.emplace(*handle_, plan_, true); }
 
    private:
-    cudnn_pass forward_, backward_;
+    cudnn_handle* handle_;
+    attention_plan plan_;
+    cudnn_pass forward_;
+    std::optional<cudnn_pass> backward_;
   };
 
   int capability_;

@@ -67,6 +67,7 @@ BERTH_OUT_OF_LINE const decoder_options& grpo_job::plan_on(
   job_state& job = access::of(job_);
   const grpo_plan step(job, grpo_.generation);
   job.micro_batches = static_cast<std::size_t>(step.micro_batches(std::ssize(places)));
+  job.attention = step.largest_micro_batch();
   try {
     return plan_job(job, places, type, step.costs(type, places[0]->id().kind, places.size()));
   } catch (const out_of_memory& error) {

@@ -43,6 +43,7 @@ BERTH_OUT_OF_LINE int run_job(job_state& job, const parameter_list& parameters, 
   require(all_ranks_have(*task.home, all),
           "the ranks differ in their data, model, save, settings or compute type; every rank must "
           "see the same files");
+  const scoped_value bounds(attention_bounds::current(), job.attention);
   if (!job.options.only_evaluate) return job_loop(job, parameters, task).run();
 
   step_log log(job);
@@ -93,6 +94,7 @@ BERTH_OUT_OF_LINE const decoder_options& training_job::plan_on(
   // Forward passes keep no block's activations, so recomputing is the closer bound.
   costed.recompute = costed.recompute || job.options.only_evaluate;
   const decoder_workload work = workload(type, places[0]->id().kind, job.micro_batches);
+  job.attention = {work.longest, work.tokens};
   return plan_job(job, places, type, decoder_costs(job.weights, costed, work));
 }
 
