@@ -265,6 +265,31 @@ TEST_CASE("an allocation is tried again after the card has caught up") {
   CHECK(to_vector(x) == std::vector<float>{1, 1});
 }
 
+TEST_CASE("cards without memory pools reuse their blocks in stream order") {
+  simulator::remove_memory_pools();
+  CHECK(small_step<gpu<0>, gpu<1>>() == small_step_result);
+  // Each block is freed while a copy has yet to read it, and the next request has its size.
+  std::vector<tensor<float, gpu<1>>> sent(4);
+  for (std::size_t i = 0; i < sent.size(); ++i)
+    sent[i] = transfer<gpu<1>>(full<float, gpu<0>>({1000}, static_cast<float>(i)));
+  for (std::size_t i = sent.size(); i-- > 0;)
+    CHECK(to_vector(sent[i]) == std::vector(1000, static_cast<float>(i)));
+
+  auto x = zeros<float, gpu<0>>({5000}) + 1.0F;
+  const long waits = simulator::host_waits(), allocations = simulator::allocations();
+  for (int i = 0; i < 20; ++i) x = x + 1.0F;
+  CHECK(simulator::host_waits() == waits);
+  CHECK(simulator::allocations() <= allocations + 1);
+  CHECK(to_vector(x) == std::vector(5000, 21.0F));
+
+  // When the card is full, the cached blocks make room.
+  const std::size_t blocks = simulator::live_resources().device_blocks;
+  simulator::fail_allocations(0, 1);
+  CHECK(to_scalar(sum(ones<float, gpu<0>>({90000}))) == 90000);
+  CHECK(simulator::live_resources().device_blocks < blocks);
+  check_round_of_cards();
+}
+
 TEST_CASE("a pointer of another card is refused") {
   float* data = floats_on(3, 4);
   float on_host = 0;

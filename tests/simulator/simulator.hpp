@@ -28,6 +28,10 @@ product_counts blas_products();
 /// Before sm_80, cuBLAS refuses all bf16 operands from now on, not only those with a float result.
 void refuse_bf16();
 
+/// The cards have no stream-ordered allocator, as fractional vGPUs have none. Call it before any is
+/// used.
+void remove_memory_pools();
+
 /// The cards on which any thread has created a context, in ascending order.
 std::vector<int> cards_with_context();
 

@@ -170,6 +170,10 @@ void refuse_bf16() {
   locked([](machine& m) { m.refuses_bf16 = true; });
 }
 
+void remove_memory_pools() {
+  locked([](machine& m) { m.has_pools = false; });
+}
+
 long host_waits() {
   return locked([](machine& m) { return m.host_waits; });
 }

@@ -111,7 +111,7 @@ struct machine {
   long host_waits = 0, allocations = 0, peer_copies = 0, wgmma_products = 0;
   product_counts blas_products{};
   long first_failure = 0, failures = 0;
-  bool ignores_set_device = false, refuses_bf16 = false;
+  bool ignores_set_device = false, refuses_bf16 = false, has_pools = true;
   bool runs_kernels = berth::detail::environment_number("BERTH_SIMULATOR_KERNELS", 1) != 0;
 
   std::uintptr_t handles = 0x1000;

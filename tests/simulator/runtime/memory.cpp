@@ -11,6 +11,7 @@ constexpr std::size_t margin = 256;
 constexpr char unset = '\xFF';  // NaN in every floating-point type
 
 pool& own_pool(cudaMemPool_t handle) { return find_own(state().pools, handle, "pool"); }
+void expect_pools() { expect(state().has_pools, "the card has no memory pools"); }
 std::size_t& used_bytes(int card) { return state().used_bytes[static_cast<std::size_t>(card)]; }
 
 std::shared_ptr<block> allocate(int card, std::size_t bytes) {
@@ -149,6 +150,7 @@ cudaError_t cudaMemGetInfo(std::size_t* unclaimed, std::size_t* total) {
 
 cudaError_t cudaMemPoolCreate(cudaMemPool_t* handle, const cudaMemPoolProps* properties) {
   return on_card(__func__, [&] {
+    expect_pools();
     expect_current("pool", properties->location.id);
     *handle = add(state().pools, std::make_shared<pool>(pool{current_card}));
   });
@@ -200,6 +202,7 @@ cudaError_t cudaMallocFromPoolAsync(void** address, std::size_t bytes, cudaMemPo
 
 cudaError_t cudaFreeAsync(void* address, cudaStream_t on) {
   return on_card(__func__, [&] {
+    expect_pools();
     stream& queue = own_stream(on);
     queue.push(
         {.work = [memory = take_back(current_card, address)] { end_use(*memory); }, .eager = true});

@@ -103,6 +103,15 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int card) {
     properties->multiProcessorCount = 4;
     properties->maxThreadsPerMultiProcessor = state().model.resident_threads;
     properties->sharedMemPerBlockOptin = state().model.shared_bytes;
+    properties->memoryPoolsSupported = state().has_pools ? 1 : 0;
+  });
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int card) {
+  return query(__func__, [&] {
+    require_card(card);
+    expect(which == cudaDevAttrMemoryPoolsSupported, "that attribute is not simulated");
+    *value = state().has_pools ? 1 : 0;
   });
 }
 

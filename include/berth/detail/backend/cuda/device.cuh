@@ -203,12 +203,12 @@ class cuda_device final : public gpu_device {
   void release(void* data, std::size_t /*bytes*/, std::span<const event> users) noexcept override {
     try {
       const stream_ref compute = stream_of(lane::compute);
-      if (users.empty()) return cuda_pool::give(data, compute);
+      if (users.empty()) return pool_.give(data, compute);
       // If the compute stream waited for the users, a copy would hold up the next kernel.
       const stream_ref side = stream_at(release_slot);
       order_streams(compute, side);
       for (const event& user : users) cuda_event::point_of(user).hold(side);
-      cuda_pool::give(data, side);
+      pool_.give(data, side);
     } catch (...) {  // NOLINT(bugprone-empty-catch): a failed card reports at its next wait
     }
   }

@@ -5,58 +5,58 @@
 // (NVIDIA's bug 6098762).
 #pragma once
 
-#include <berth/detail/backend/cuda/stream.cuh>
+#include <berth/detail/backend/cuda/block_cache.cuh>
 
 #include <cstdint>
-#include <map>
+#include <set>
 
 namespace berth::detail {
 
+/// CUDA's memory pool, or a `block_cache` on a GPU that has none.
 class cuda_pool {
  public:
-  explicit cuda_pool(const cuda_card& card) : card_(&card) {
-    cudaMemPoolProps properties{};
-    properties.allocType = cudaMemAllocationTypePinned;
-    properties.location.type = cudaMemLocationTypeDevice;
-    properties.location.id = card.index();
-    cudaMemPool_t handle = nullptr;
-    card.call("cudaMemPoolCreate", [&] { return cudaMemPoolCreate(&handle, &properties); });
-    pool_ = {handle, {card.index()}};
-    // By default every synchronization would hand the free memory back to the system.
-    std::uint64_t keep = ~std::uint64_t{0};
-    card.call("cudaMemPoolSetAttribute", [&] {
-      return cudaMemPoolSetAttribute(handle, cudaMemPoolAttrReleaseThreshold, &keep);
+  explicit cuda_pool(const cuda_card& card) : card_(&card), blocks_(card) {
+    int supported = 0;
+    card.call("cudaDeviceGetAttribute", [&] {
+      return cudaDeviceGetAttribute(&supported, cudaDevAttrMemoryPoolsSupported, card.index());
     });
+    if (supported != 0) create_pool();
     const std::scoped_lock lock(all().mutex);
-    all().cards.emplace(handle, card.index());
+    all().pools.insert(this);
   }
   cuda_pool(const cuda_pool&) = delete;
   cuda_pool& operator=(const cuda_pool&) = delete;
 
   ~cuda_pool() {
     const std::scoped_lock lock(all().mutex);
-    all().cards.erase(pool_.get());
+    all().pools.erase(this);
   }
 
   /// Null if there is no room, even after all queued work has freed what it will.
   void* take(std::size_t bytes, stream_ref stream) {
     void* data = nullptr;
     const auto allocate = [&] {
-      return cudaMallocFromPoolAsync(&data, bytes, pool_.get(), stream.handle);
+      if (!pool_) return blocks_.take(&data, bytes, stream);
+      return card_->attempt(
+          [&] { return cudaMallocFromPoolAsync(&data, bytes, pool_.get(), stream.handle); });
     };
-    cudaError_t status = card_->attempt(allocate);
+    cudaError_t status = allocate();
     if (status == cudaErrorMemoryAllocation) {
       trim_card();
-      status = card_->attempt(allocate);
+      status = allocate();
     }
     if (status == cudaErrorMemoryAllocation) return nullptr;
-    card_->check("cudaMallocFromPoolAsync", status);
+    card_->check(pool_ ? "cudaMallocFromPoolAsync" : "cudaMalloc", status);
     return data;
   }
 
-  /// Frees after `stream`'s work so far. A failed card reports at its next wait instead.
-  static void give(void* data, stream_ref stream) noexcept {
-    stream.card->attempt([&] { return cudaFreeAsync(data, stream.handle); });
+  /// Frees after `stream`'s work so far.
+  void give(void* data, stream_ref stream) noexcept {
+    try {
+      if (!pool_) return blocks_.give(data, stream);
+      stream.card->attempt([&] { return cudaFreeAsync(data, stream.handle); });
+    } catch (...) {  // NOLINT(bugprone-empty-catch): a failed card reports at its next wait
+    }
   }
 
   /// What the card has free, and what this pool holds but does not use.
@@ -64,6 +64,7 @@ class cuda_pool {
     std::size_t unclaimed = 0;
     std::size_t total = 0;
     card_->call("cudaMemGetInfo", [&] { return cudaMemGetInfo(&unclaimed, &total); });
+    if (!pool_) return unclaimed + blocks_.free_bytes();
     const std::size_t held = attribute(cudaMemPoolAttrReservedMemCurrent);
     return unclaimed + held - std::min(held, attribute(cudaMemPoolAttrUsedMemCurrent));
   }
@@ -71,12 +72,27 @@ class cuda_pool {
  private:
   struct registry {
     std::mutex mutex;
-    std::map<cudaMemPool_t, int> cards;
+    std::set<cuda_pool*> pools;
   };
 
   BERTH_SHARED static registry& all() {
     static immortal<registry> pools;
     return pools.value;
+  }
+
+  void create_pool() {
+    cudaMemPoolProps properties{};
+    properties.allocType = cudaMemAllocationTypePinned;
+    properties.location.type = cudaMemLocationTypeDevice;
+    properties.location.id = card_->index();
+    cudaMemPool_t handle = nullptr;
+    card_->call("cudaMemPoolCreate", [&] { return cudaMemPoolCreate(&handle, &properties); });
+    pool_ = {handle, {card_->index()}};
+    // By default every synchronization would hand the free memory back to the system.
+    std::uint64_t keep = ~std::uint64_t{0};
+    card_->call("cudaMemPoolSetAttribute", [&] {
+      return cudaMemPoolSetAttribute(handle, cudaMemPoolAttrReleaseThreshold, &keep);
+    });
   }
 
   std::size_t attribute(cudaMemPoolAttr which) const {
@@ -86,18 +102,23 @@ class cuda_pool {
     return value;
   }
 
+  void trim() {
+    if (!pool_) return blocks_.trim();
+    card_->call("cudaMemPoolTrimTo", [&] { return cudaMemPoolTrimTo(pool_.get(), 0); });
+  }
+
   /// Two tags may share the card, and the other's pool may hold what this one needs.
   void trim_card() {
     card_->call("cudaDeviceSynchronize", [] { return cudaDeviceSynchronize(); });
     const std::scoped_lock lock(all().mutex);
-    for (const auto& entry : all().cards) {
-      if (entry.second == card_->index())
-        card_->call("cudaMemPoolTrimTo", [&] { return cudaMemPoolTrimTo(entry.first, 0); });
+    for (cuda_pool* each : all().pools) {
+      if (each->card_->index() == card_->index()) each->trim();
     }
   }
 
   const cuda_card* card_;
   owned<cudaMemPool_t, cudaMemPoolDestroy> pool_;
+  block_cache blocks_;  ///< used if there is no `pool_`
 };
 
 /// Memory for what is queued on `stream` during a scope.
@@ -105,16 +126,17 @@ class pool_scratch {
  public:
   /// Throws `out_of_memory`, with `purpose` in the message.
   pool_scratch(cuda_pool& pool, std::size_t bytes, stream_ref stream, const char* purpose)
-      : stream_(stream), data_(pool.take(bytes, stream)) {
+      : pool_(&pool), stream_(stream), data_(pool.take(bytes, stream)) {
     if (data_ == nullptr) stream.card->check(purpose, cudaErrorMemoryAllocation);
   }
   pool_scratch(const pool_scratch&) = delete;
   pool_scratch& operator=(const pool_scratch&) = delete;
-  ~pool_scratch() { cuda_pool::give(data_, stream_); }
+  ~pool_scratch() { pool_->give(data_, stream_); }
 
   void* data() const { return data_; }
 
  private:
+  cuda_pool* pool_;
   stream_ref stream_;
   void* data_;
 };
