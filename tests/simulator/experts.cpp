@@ -53,6 +53,13 @@ TEST_CASE("experts over 8 cards make no wrong-card call and no wait and no more 
   CHECK(simulator::cards_with_context().size() == 8);
 }
 
+TEST_CASE("experts take an odd number of blocks") {
+  for (const int count : {2, 3}) {  // one of the two batches is odd
+    const auto weights = sparse_weights(count, 1, {});
+    CHECK(relative_error(step_of<float, gpu<0>>(weights), step_of<float, cpu<0>>(weights)) < 1e-5);
+  }
+}
+
 TEST_CASE("experts on sm_75 take f16 and bf16 also where cuBLAS has no bf16") {
   simulator::present_cards("75");
   simulator::refuse_bf16();

@@ -123,6 +123,8 @@ cublasStatus_t cublasGemmBatchedEx(cublasHandle_t handle, cublasOperation_t a_fo
         matrix("C", c_type, m, n, c_leading, CUBLAS_OP_N), number_at(alpha), number_at(beta)};
     form.admit(batches, compute);
     const auto list = [&](const void* const* first) {
+      expect(reinterpret_cast<std::uintptr_t>(first) % 16 == 0,
+             "a list of pointers is not aligned to 16 bytes");
       return memory_on(current_card, static_cast<const void*>(first),
                        static_cast<std::size_t>(batches) * sizeof(void*));
     };

@@ -35,6 +35,12 @@ struct gemm_call {
   const i64* sizes = nullptr;
   bool sizes_are_depths = false;
 
+  /// From one list of `addresses` to the next. Without `sizes` each starts at a multiple of 16
+  /// bytes, or cuBLAS may refuse the call.
+  static i64 list_stride(i64 batch, bool has_sizes) {
+    return has_sizes ? batch : round_up(batch, 2);
+  }
+
   double multiply_adds() const {
     return static_cast<double>((sizes != nullptr ? 1 : batch) * m) * static_cast<double>(n * k);
   }

@@ -137,7 +137,8 @@ class grouped_products {
       return expert_addresses_kernel::walk{x.data, x.batch_stride == 0 ? x.stride : 0,
                                            x.batch_stride};
     };
-    const array list = allocate(rows_.place(), dtype::i64, {4, call.batch});
+    const array list =
+        allocate(rows_.place(), dtype::i64, {4, gemm_call::list_stride(call.batch, !padded_)});
     const view start = list.write();
     const expert_addresses_kernel kernel{
         rows_.table(),     walk(call.a),

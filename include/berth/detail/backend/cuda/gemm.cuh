@@ -42,11 +42,12 @@ class cuda_gemm {
     const gemm_operand &a = call.a, &b = call.b, &c = call.c;
     return status_of(card, name_of(call), [&] {
       if (call.addresses != nullptr) {
+        const i64 list = gemm_call::list_stride(call.batch, false);
         return cublasGemmBatchedEx(handle_.get(), operation_of(b), operation_of(a), narrow(call.n),
                                    narrow(call.m), narrow(call.k), &call.alpha,
-                                   call.addresses + call.batch, type_of(b), narrow(b.stride),
+                                   call.addresses + list, type_of(b), narrow(b.stride),
                                    call.addresses, type_of(a), narrow(a.stride), &call.beta,
-                                   call.addresses + 2 * call.batch, type_of(c), narrow(c.stride),
+                                   call.addresses + 2 * list, type_of(c), narrow(c.stride),
                                    narrow(call.batch), CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
       }
       // A batch of one need not get the kernel that the plain call gets.

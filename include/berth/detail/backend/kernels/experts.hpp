@@ -1,6 +1,7 @@
 // The kernels around the experts' GEMMs. dispatch.hpp says how their rows lie.
 #pragma once
 
+#include <berth/detail/backend/gemm.hpp>
 #include <berth/detail/backend/kernels/dispatch.hpp>
 #include <berth/detail/backend/kernels/quantize.hpp>
 #include <berth/detail/math/elementwise.hpp>
@@ -25,6 +26,7 @@ struct expert_addresses_kernel {
   i64 first_slot;  ///< whose matrix is the stack's first, or -1 if that has every expert's
   void** addresses;
   i64* sizes;  ///< if null, a product takes a block, and otherwise all rows of an expert
+  i64 list_stride = gemm_call::list_stride(products, sizes != nullptr);
 
   BERTH_HOST_DEVICE grid extent() const { return {products, 1, 16}; }
 
@@ -43,8 +45,8 @@ struct expert_addresses_kernel {
       return (x.first + (row * x.row_stride + matrix * x.matrix_stride)).data;
     };
     addresses[product] = at(a);
-    addresses[products + product] = at(b);
-    addresses[2 * products + product] = at(c);
+    addresses[list_stride + product] = at(b);
+    addresses[2 * list_stride + product] = at(c);
   }
 
   /// The last one for a row beyond all, whose results nothing reads.
