@@ -2,6 +2,8 @@
 #include <berth/io/dataset.hpp>
 #include <berth/io/png.hpp>
 
+#include <malloc.h>
+
 #include "forge.hpp"
 #include "support/pictures.hpp"
 
@@ -49,6 +51,35 @@ TEST_CASE("a PNG file of any colour type is read as RGB on white") {
   CHECK(read(PNG_FORMAT_GRAY, {7, 200}) == values{7, 7, 7, 200, 200, 200});
   CHECK(read(PNG_FORMAT_GA, {7, 255, 7, 0}) == values{7, 7, 7, 255, 255, 255});
   CHECK(read(PNG_FORMAT_RGBA, {1, 2, 3, 255, 0, 0, 255, 51}) == values{1, 2, 3, 204, 204, 255});
+}
+
+TEST_CASE("a PNG file's compressed text is not inflated") {
+  const scratch_folder folder;
+  const auto path = folder.path() / "a.png";
+  std::string keyword = "Comment", comment(4 << 20, 'a');
+  png_text chunk{};
+  chunk.compression = PNG_TEXT_COMPRESSION_zTXt;
+  chunk.key = keyword.data();
+  chunk.text = comment.data();
+  const std::vector<std::uint8_t> pixel{1, 2, 3};
+  std::FILE* file = std::fopen(path.c_str(), "wb");
+  REQUIRE(file != nullptr);
+  png_structp png = png_create_write_struct(PNG_LIBPNG_VER_STRING, nullptr, nullptr, nullptr);
+  png_infop info = png_create_info_struct(png);
+  png_init_io(png, file);
+  png_set_IHDR(png, info, 1, 1, 8, PNG_COLOR_TYPE_RGB, PNG_INTERLACE_NONE, 0, 0);
+  png_set_text(png, info, &chunk, 1);
+  png_write_info(png, info);
+  png_write_row(png, pixel.data());
+  png_write_end(png, nullptr);
+  png_destroy_write_struct(&png, &info);
+  std::fclose(file);
+
+  const auto heap_bytes = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
+  const std::size_t before = heap_bytes();
+  detail::png_file opened(path);
+  CHECK(heap_bytes() < before + comment.size() / 4);
+  CHECK(opened.read().rgb == pixel);
 }
 
 TEST_CASE("a row's images get its runs of image tokens, and are read when they are needed") {

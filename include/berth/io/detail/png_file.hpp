@@ -19,7 +19,11 @@ class png_file {
     state_.info = png_create_info_struct(state_.png);
     if (state_.info == nullptr) throw std::bad_alloc();
     png_set_read_fn(state_.png, this, on_read);
-    guarded([&] { png_read_info(state_.png, state_.info); });
+    guarded([&] {
+      // Skips all chunks but the pixels' own. Compressed text can inflate a thousandfold.
+      png_set_keep_unknown_chunks(state_.png, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);
+      png_read_info(state_.png, state_.info);
+    });
     size_ = {png_get_image_height(state_.png, state_.info),
              png_get_image_width(state_.png, state_.info)};
     require_of(path, size_.height * size_.width <= max_image_pixels, "the image has ", size_.width,
