@@ -165,6 +165,16 @@ TEST_CASE("a shared card is explained however NCCL words it") {
   }
 }
 
+TEST_CASE("older NCCL gets two ranks of one process only without direct access") {
+  const auto with = [](const std::string& variables) {
+    return job(variables + " " + simulated("two-ranks"));
+  };
+  with("BERTH_SIMULATED_NCCL=22105")
+      .check_failed({"ranks 0 and 1 of 2", "NCCL_P2P_DIRECT_DISABLE=1"});
+  with("BERTH_SIMULATED_NCCL=22105 NCCL_P2P_DIRECT_DISABLE=1").check_passed(1);
+  with("BERTH_SIMULATED_NCCL=22809").check_passed(1);
+}
+
 TEST_CASE("a collective on a card has a deadline") {
   job("BERTH_DEADLINE=3 " + mpirun(2) + simulated("stopped"))
       .check_failed({"rank 0 ends", "on gpu<0> (cuda:0)", "deadline of 3 s"});

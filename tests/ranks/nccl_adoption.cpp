@@ -5,6 +5,7 @@
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/host.hpp>
 
+#include <future>
 #include <ranks/worker.hpp>
 
 using namespace berth;
@@ -54,4 +55,18 @@ void check_adoption(gpu<0> /*tag*/) {
     synchronize<gpu<0>>();
     on_first_card([&] { ncclCommDestroy(comm); });
   }
+}
+
+void adopt_two_ranks() {
+  ncclUniqueId id{};
+  on_first_card([&] { EXPECT(ncclGetUniqueId(&id) == ncclSuccess); });
+  const auto join = [&]<class D>(D /*tag*/, int rank) {
+    ncclComm_t comm = nullptr;
+    enqueue<D>([&](cudaStream_t) { EXPECT(ncclCommInitRank(&comm, 2, id, rank) == ncclSuccess); });
+    return comm;
+  };
+  auto second = std::async(std::launch::async, join, gpu<1>{}, 1);
+  ncclComm_t first = join(gpu<0>{}, 0);
+  adopt_communicator<gpu<0>>(first);
+  EXPECT(adopt_communicator<gpu<1>>(second.get()).rank() == 1);
 }

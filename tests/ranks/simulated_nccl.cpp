@@ -1,13 +1,15 @@
 // The part of NCCL that berth uses, on the simulated runtime, between real processes.
 // A process runs its collectives in the order of their calls, whatever their communicators, so
 // ranks that disagree on that order hang here, as they can on real cards.
-// BERTH_SIMULATED_NCCL is the version whose messages it gives, by default 22809.
+// BERTH_SIMULATED_NCCL is the version that it reports, and whose messages it gives, by default
+// 22809.
 #include <cuda_runtime.h>
 // The shim comes first.
 #include <berth/base/detail/dtypes.hpp>
 
 #include <atomic>
 #include <cstring>
+#include <list>
 #include <ranks/simulated_bootstrap.hpp>
 #include <ranks/worker.hpp>
 #include <simulator/runtime/machine.hpp>
@@ -42,7 +44,7 @@ struct ncclComm {
 namespace {
 
 struct library {
-  std::deque<ncclComm> comms;
+  std::list<ncclComm> comms;
   std::string last_error;
   point latest;
   ncclComm_t grouped = nullptr;  ///< the non-blocking communicator of the open group
@@ -52,6 +54,8 @@ library& nccl() {
   static berth::detail::immortal<library> single;
   return single.value;
 }
+
+int version() { return berth::detail::environment_number("BERTH_SIMULATED_NCCL", 22809); }
 
 template <class Body>
 ncclResult_t nccl_call(const char* call, Body body) try {
@@ -183,7 +187,7 @@ void check_cards(const ncclComm& comm) {
     if (!environment("SLURM_GPUS_PER_TASK").empty())
       throw failure{ncclUnhandledCudaError, "Cuda failure 101 'invalid device ordinal'"};
     if (seats[other].card != mine.card) continue;
-    if (berth::detail::environment_number("BERTH_SIMULATED_NCCL", 22809) >= 23000)
+    if (version() >= 23000)
       throw failure{ncclInvalidUsage, "Multiple Ranks are using the same GPU/Partition."};
     throw failure{ncclInvalidUsage, text("Duplicate GPU detected : rank ", comm.rank, " and rank ",
                                          other, " both on CUDA device ", comm.card)};
@@ -192,9 +196,13 @@ void check_cards(const ncclComm& comm) {
 
 ncclResult_t join(ncclComm_t* comm, int size, const ncclUniqueId& id, int rank, bool blocking) {
   const ncclResult_t status = nccl_call("ncclCommInitRank", [&] {
-    const machine_released meanwhile;
-    *comm = &nccl().comms.emplace_back(id, rank, size, blocking);
-    check_cards(**comm);
+    std::list<ncclComm> own;  // another thread may be joining too
+    {
+      const machine_released meanwhile;
+      check_cards(own.emplace_back(id, rank, size, blocking));
+    }
+    *comm = &own.back();
+    nccl().comms.splice(nccl().comms.end(), own);
   });
   if (status != ncclSuccess || blocking) return status;
   (*comm)->busy_until = steady_clock::now() + 20ms;
@@ -202,6 +210,8 @@ ncclResult_t join(ncclComm_t* comm, int size, const ncclUniqueId& id, int rank, 
 }
 
 }  // namespace
+
+ncclResult_t ncclGetVersion(int* found) { return *found = version(), ncclSuccess; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return nccl_call(__func__, [&] { *id = simulated_nccl::make_id(); });

@@ -228,6 +228,7 @@ void meet(char mark) {
 template <class D, class Other>
 void run(std::string_view scenario) {
   if (scenario.starts_with("meet-")) return meet<D>(scenario.back());
+  if (scenario == "two-ranks") return adopt_two_ranks();
   if (scenario != "all") return mishap<D>(scenario);
   collectives<D, Other>();
   check_adoption(D{});

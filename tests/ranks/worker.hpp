@@ -31,5 +31,8 @@ void check_adoption(berth::cpu<0> tag);
 /// Does nothing unless an NCCL is linked.
 void check_adoption(berth::gpu<0> tag);
 
+/// Adopts two ranks of one NCCL communicator, on gpu<0> and gpu<1>. Does nothing without an NCCL.
+void adopt_two_ranks();
+
 /// Is 0 unless the simulator is linked.
 long waits_so_far();

@@ -45,6 +45,7 @@ class nccl_session {
     call_nccl(place.card(), "ncclCommUserRank", [&] { return ncclCommUserRank(comm, &rank); });
     call_nccl(place.card(), "ncclCommCount", [&] { return ncclCommCount(comm, &size); });
     lock.unlock();
+    check_direct_access(place, rank, size);
     return keep(place, rank, size, comm, &turn);
   }
 
@@ -53,6 +54,10 @@ class nccl_session {
   struct introduction {
     ncclUniqueId id{};  ///< rank 0's
     std::string claims;
+  };
+
+  struct adopted_rank {
+    int card, rank, size;
   };
 
   // NOLINTBEGIN(concurrency-mt-unsafe): the environment is NCCL's only way to take these
@@ -140,6 +145,27 @@ class nccl_session {
     return keep(place, launch.rank, launch.size, comm, blocking ? nullptr : &turn_on(comm));
   }
 
+  /// Older NCCL lets two ranks of one process access each other's buffers directly, and berth's
+  /// pools are closed to peers. NCCL does not tell which ranks share a process, so another rank of
+  /// as many on another GPU is taken for one of the same communicator.
+  void check_direct_access(const cuda_device& place, int rank, int size) {
+    int version = 0;
+    call_nccl(place.card(), "ncclGetVersion", [&] { return ncclGetVersion(&version); });
+    if (version >= NCCL_VERSION(2, 28, 0) ||
+        environment_number("NCCL_P2P_DIRECT_DISABLE", 0) != 0 ||
+        environment_number("NCCL_P2P_DISABLE", 0) != 0)
+      return;
+    const std::scoped_lock lock(mutex_);
+    for (const adopted_rank& other : adopted_) {
+      require(other.size != size || other.rank == rank || other.card == place.id().index,
+              "adopt_communicator: this process has ranks ", other.rank, " and ", rank, " of ",
+              size,
+              ", and NCCL before 2.28 would let one's GPU write to the other's tensors, which it "
+              "cannot reach; start the program with NCCL_P2P_DIRECT_DISABLE=1, or update NCCL");
+    }
+    adopted_.push_back({place.id().index, rank, size});
+  }
+
   /// The second wording is NCCL's from 2.30.
   static bool blames_shared_card(const std::string& reason) {
     return reason.find("Duplicate GPU") != std::string::npos ||
@@ -180,6 +206,7 @@ class nccl_session {
   std::mutex mutex_;
   std::deque<nccl_connection> connections_;
   std::map<ncclComm_t, std::mutex> turns_;
+  std::vector<adopted_rank> adopted_;
   std::optional<host_and_port> named_;  ///< what NCCL_COMM_ID was
   connection* first_ = nullptr;         ///< carries the ids of later ones, where MPI does not
   std::vector<owned<ncclComm_t, ncclCommDestroy>> owned_;
