@@ -16,16 +16,18 @@ import argparse
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from preparation.files import FORMATS, read_records
 from preparation.output import Split, check_outputs, write
 from preparation.pictures import MOST_PIXELS, Pictures, takes_images
 from preparation.prompts import decode, prompt_unit
-from preparation.report import Report, refuse
+from preparation.report import Notes, Report, refuse
 from preparation.rows import RowMaker, Unit, show
 from preparation.shapes import SHAPES, Reading, example_of
 from preparation.tokens import Encoder, load_tokenizer, use_processor_template, use_template
+from preparation.workers import parallel_map
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -121,22 +123,34 @@ def tokenize(args: argparse.Namespace, folder: Path) -> Iterator[Unit]:
     encoder = Encoder(tokenizer, report, args.special_as_text, args.allow_dropped)
     maker = RowMaker(encoder, report, args.length, args.row_per_answer, pictures)
     reading = Reading(args.shape, args.as_chat, bool(tokenizer.chat_template), pictures is not None)
-    count = 0
-    for report.place, record in read_records(args.input, args.format, args.encoding):
+
+    def convert(placed: tuple[str, Any]) -> tuple[list[Unit], Notes]:
+        place, record = placed
+        report.notes = Notes(place)
         try:
             if args.prompts:
-                units = [prompt_unit(record, reading, maker)]
-            else:
-                units = list(maker.units(example_of(record, reading, report)))
+                return [prompt_unit(record, reading, maker)], report.take()
+            return list(maker.units(example_of(record, reading, report))), report.take()
         except (ValueError, RecursionError) as error:
-            refuse(f"{report.place}: {error}")
-        for row in (row for unit in units for row in unit.rows):
-            count += 1
-            if count <= args.show:
-                show(row, report.place, tokenizer, "prompt " if args.prompts else "learnt ")
-        yield from units
-    report.finish()
-    maker.finish()
+            refuse(f"{place}: {error}")
+
+    count = pairs = 0
+    records = read_records(args.input, args.format, args.encoding)
+    try:
+        for units, notes in parallel_map(convert, records):
+            report.tell(notes)
+            for unit in units:
+                for row in unit.rows:
+                    if unit.is_pair:
+                        row["pair"] = pairs
+                    count += 1
+                    if count <= args.show:
+                        show(row, notes.place, tokenizer, "prompt " if args.prompts else "learnt ")
+                pairs += unit.is_pair
+            yield from units
+    finally:
+        report.tell(report.take())  # about a record that was refused
+    report.finish(args.length)
     if not count:
         refuse(f"{args.input} gives no {'prompt' if args.prompts else 'row to train on'}")
 
@@ -159,4 +173,6 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    # Where PyTorch is installed, transformers would take seconds to import it, for nothing.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     main()

@@ -9,6 +9,7 @@ tokens     a chat or a text becomes ids and labels
 pictures   images are resized, and get their tokens and their files
 rows       the tokens are fitted to the length, and get the record's other keys
 prompts    the same for generation, and its tokens back to text
+workers    the records are shared among processes for all those steps
 output     the rows are split between training and evaluation, and written
 replacing  a file is written whole or not at all
 report     what the user is told on the way

@@ -36,6 +36,7 @@ class Unit:
 
     rows: list[Row]
     subject: str
+    is_pair: bool = False  # its rows have yet to get their "pair", which counts through the file
 
 
 def subject_of(side: Chat | Text) -> str:
@@ -68,7 +69,6 @@ class RowMaker:
     ) -> None:
         self.encoder, self.report, self.pictures = encoder, report, pictures
         self.length, self.row_per_answer = length, row_per_answer
-        self.pairs = self.cut = self.dropped = 0
 
     def units(self, example: Example) -> Iterator[Unit]:
         extra = {key: value for key, value in example.extra.items() if self.is_kept(key, value)}
@@ -82,7 +82,7 @@ class RowMaker:
                 subject = str(unit[0]["input_ids"]) if is_document else subject_of(side)
                 subject += "".join(unit[-1].get("images", []))
             merged = [row | {k: v for k, v in extra.items() if k not in row} for row in unit]
-            yield Unit(merged, subject)
+            yield Unit(merged, subject, len(example.sides) == 2)
 
     def is_kept(self, key: str, value: Any) -> bool:
         if key in RESERVED:
@@ -133,8 +133,7 @@ class RowMaker:
                 tokens.learnt = [index >= start for index in range(len(tokens.ids))]
         rows = self.fitted(both)
         for row, is_chosen in zip(rows, (True, False), strict=False):
-            row.update(pair=self.pairs, chosen=is_chosen)
-        self.pairs += bool(rows)
+            row.update(pair=None, chosen=is_chosen)
         return rows
 
     def encode(self, side: Chat | Text) -> Tokens:
@@ -183,19 +182,15 @@ class RowMaker:
             rows.append({"input_ids": ids, "labels": [t if on else IGNORED for t, on in flags]})
         long = sum(len(tokens.ids) > self.length for tokens in sides)
         if all(map(is_learnable, rows)) and rows[1:] != rows[:1]:
-            self.cut += long
+            self.report.notes.cut += long
             kept = zip(rows, sides, shown, strict=True)
             return [row | self.image_files(tokens, count) for row, tokens, count in kept]
-        self.dropped += bool(long)
+        self.report.notes.dropped += bool(long)
         within = f" within --length {self.length}" if long else ""
         if long and sides[0].pictures:
             within += "; --max-pixels makes images smaller"
         self.report.note(f"left out: there is nothing to learn{within}")
         return []
-
-    def finish(self) -> None:
-        if self.cut or self.dropped:
-            say(f"--length {self.length} cut {self.cut} chats short and dropped {self.dropped}")
 
 
 def show(row: Row, place: str, tokenizer: Any, mark: str) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
-from itertools import groupby
+from itertools import compress, groupby
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,8 @@ class Tokens:
 def load_tokenizer(name: str) -> Any:
     # Otherwise transformers advises on import that PyTorch is missing, which is not needed.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # Texts come one at a time, so the tokenizer's threads would only be in the way of a fork.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     from transformers import AutoTokenizer  # takes seconds, which a wrong argument need not wait
 
     try:
@@ -69,16 +71,13 @@ def use_processor_template(tokenizer: Any, model: Path) -> None:
         tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
 
 
-class Offsets:
-    """Where a text's tokens lie in it."""
-
-    def __init__(self, offsets: list[tuple[int, int]]) -> None:
+def overlapping(offsets: list[tuple[int, int]], start: int, end: int) -> range:
+    """The tokens that have a character of this part of their text."""
+    return range(
+        bisect_right(offsets, start, key=lambda token: token[1]),
         # Some tokenizers trim a token of spaces to nothing. This gives it its last space back.
-        self.starts = [min(start, end - 1) for start, end in offsets]
-        self.ends = [end for _, end in offsets]
-
-    def overlapping(self, start: int, end: int) -> range:
-        return range(bisect_right(self.ends, start), bisect_left(self.starts, end))
+        bisect_left(offsets, end, key=lambda token: min(token[0], token[1] - 1)),
+    )
 
 
 class Encoder:
@@ -202,16 +201,16 @@ class Encoder:
         tokens = self.tokenizer(
             rendering.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
-        ids, offsets = tokens["input_ids"], Offsets(tokens["offset_mapping"])
+        ids, offsets = tokens["input_ids"], tokens["offset_mapping"]
 
         def mask(turns: list[int]) -> list[bool]:
-            inside: set[int] = set()
+            inside = [False] * len(ids)
             for turn in turns:
-                span = offsets.overlapping(*rendering.span(turn))
-                inside.update(span)
+                span = overlapping(offsets, *rendering.span(turn))
+                inside[span.start : span.stop] = [True] * len(span)
                 if span.stop >= length:  # each further answer would render the chat twice more
                     break
-            return [index in inside for index in range(len(ids))]
+            return inside
 
         learnt = mask(chat.answers)
         template = self.tokenizer.get_chat_template(None, chat.tools)
@@ -220,7 +219,7 @@ class Encoder:
             spoken = [turn for turn, one in enumerate(chat.messages) if one["role"] == "assistant"]
             others = mask([turn for turn in spoken if turn and turn not in chat.answers])
             learnt = within_tags(tagged["assistant_masks"], learnt, others)
-        if not any(flag and token in self.added for token, flag in zip(ids, learnt, strict=True)):
+        if not self.added.keys() & compress(ids, learnt):
             note = "no special token closes the answer, so the model will not learn to stop"
             self.report.note(note, repeats=1)
         return Tokens(ids, learnt)
