@@ -64,7 +64,7 @@ BERTH_AVX512 inline void broadcast(words16& to, u32 word) { to = words16{} + wor
 
 /// A vector of floats from as many bf16.
 inline void load_widened(simd<cpu_isa::baseline>::words& to, const bf16* from) {
-  for (int lane = 0; lane < 4; ++lane) to[lane] = same_bits<u32>(float{from[lane]});
+  to = simd<cpu_isa::baseline>::words{from[0].bits, from[1].bits, from[2].bits, from[3].bits} << 16;
 }
 
 /// Adds up the lanes of each of four vectors.
