@@ -52,7 +52,8 @@ struct qwen2_5_vl {
                             .video_token = file.count("video_token_id", 151656, 0),
                             .side = c.vision.patch * c.vision.merge,
                             .mean = {0.48145466F, 0.4578275F, 0.40821073F},
-                            .deviation = {0.26862954F, 0.26130258F, 0.27577711F}});
+                            .deviation = {0.26862954F, 0.26130258F, 0.27577711F},
+                            .patches = c.vision.merge * c.vision.merge});
     return c;
   }
 
@@ -128,8 +129,9 @@ struct qwen2_5_vl {
                              {.norm = norm(own + "norm2"),
                               .inputs = load.linears({{own + "mlp.gate_proj", v.intermediate},
                                                       {own + "mlp.up_proj", v.intermediate}},
-                                                     v.hidden, {.bias = true}),
-                              .output = biased(own + "mlp.down_proj", v.intermediate, v.hidden)}});
+                                                     v.hidden, {.bias = true, .pad_outputs = true}),
+                              .output = load.linear(own + "mlp.down_proj", v.intermediate, v.hidden,
+                                                    {.bias = true, .pad_inputs = true})}});
     }
     const std::int64_t merged = v.merge * v.merge * v.hidden;
     made.norm = norm("merger.ln_q");
