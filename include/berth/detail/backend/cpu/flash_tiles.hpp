@@ -72,6 +72,7 @@ class flash_tiles {
   template <class Gradient, class Result, class Statistics>
   BERTH_SIMD void recall(Gradient d_out, Result out, Statistics statistics) {
     load_columns(d_out_, d_out);
+    std::fill(peaks_ + columns_, peaks_ + width_, 0.0F);  // keeps the powers of padding finite
     for (i64 c = 0; c < columns_; ++c) {
       peaks_[c] = statistics(c).peak;
       totals_[c] = statistics(c).share;

@@ -8,7 +8,6 @@
 #include <berth/detail/math/pack.hpp>
 
 #include <cstring>
-#include <utility>
 
 // For what must become part of its caller, and so be compiled for the caller's instruction set.
 #define BERTH_SIMD [[gnu::always_inline]] inline
@@ -67,24 +66,28 @@ inline void load_widened(simd<cpu_isa::baseline>::words& to, const bf16* from) {
   to = simd<cpu_isa::baseline>::words{from[0].bits, from[1].bits, from[2].bits, from[3].bits} << 16;
 }
 
+/// Each group of four lanes becomes the sums of its two pairs in `a`, and then those in `b`.
+template <class Floats>
+BERTH_SIMD void add_pairs(Floats& to, const Floats& a, const Floats& b) {
+  if constexpr (sizeof(Floats) == 16) {
+    to = __builtin_shufflevector(a, b, 0, 2, 4, 6) + __builtin_shufflevector(a, b, 1, 3, 5, 7);
+  } else if constexpr (sizeof(Floats) == 32) {
+    to = __builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +
+         __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+  } else {
+    to = __builtin_shufflevector(a, b, 0, 2, 16, 18, 4, 6, 20, 22, 8, 10, 24, 26, 12, 14, 28, 30) +
+         __builtin_shufflevector(a, b, 1, 3, 17, 19, 5, 7, 21, 23, 9, 11, 25, 27, 13, 15, 29, 31);
+  }
+}
+
 /// Adds up the lanes of each of four vectors.
 template <class Floats>
 BERTH_SIMD void store_totals(float* to, const Floats (&four)[4]) {
   constexpr int lanes = sizeof(Floats) / sizeof(float);
-  Floats sums;
-  // Each group of four lanes first, by the shuffles that stay within such a group.
-  [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
-    Floats pairs[2];
-    for (int k = 0; k < 4; k += 2) {
-      pairs[k / 2] =
-          __builtin_shufflevector(four[k], four[k + 1], I / 4 * 4 + I % 4 / 2 + I % 2 * lanes...) +
-          __builtin_shufflevector(four[k], four[k + 1],
-                                  I / 4 * 4 + I % 4 / 2 + I % 2 * lanes + 2 ...);
-    }
-    sums =
-        __builtin_shufflevector(pairs[0], pairs[1], I / 4 * 4 + I % 2 + I % 4 / 2 * lanes...) +
-        __builtin_shufflevector(pairs[0], pairs[1], I / 4 * 4 + I % 2 + I % 4 / 2 * lanes + 2 ...);
-  }(std::make_integer_sequence<int, lanes>{});
+  Floats first, second, sums;
+  add_pairs(first, four[0], four[1]);
+  add_pairs(second, four[2], four[3]);
+  add_pairs(sums, first, second);
   simd<cpu_isa::baseline>::floats all{sums[0], sums[1], sums[2], sums[3]};
   if constexpr (lanes >= 8) all += __builtin_shufflevector(sums, sums, 4, 5, 6, 7);
   if constexpr (lanes == 16) {
