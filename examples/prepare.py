@@ -14,20 +14,18 @@ into text. See docs/prepare.md.
 
 import argparse
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import snapshot_download
+from preparation.conversion import Conversion, MixedStrings
 from preparation.files import FORMATS, read_records
+from preparation.model import open_model, tokenizer_source
 from preparation.output import Split, check_outputs, write
-from preparation.pictures import MOST_PIXELS, Pictures, takes_images
-from preparation.prompts import decode, prompt_unit
-from preparation.report import Notes, Report, refuse
-from preparation.rows import RowMaker, Unit, show
-from preparation.shapes import SHAPES, Reading, example_of
-from preparation.tokens import Encoder, load_tokenizer, use_processor_template, use_template
-from preparation.workers import parallel_map
+from preparation.pictures import MOST_PIXELS
+from preparation.prompts import decode
+from preparation.replacing import is_stream
+from preparation.report import refuse, say
+from preparation.shapes import SHAPES
+from preparation.tokens import load_tokenizer
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -35,10 +33,10 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("model", help="a name on the Hugging Face hub, or a folder")
+    add("model", help="a model or an adapter: a folder, or a name on the Hugging Face hub")
     add("input", type=Path, help="the file to tokenize")
     add("output", type=Path, help="the file for finetune's --data")
-    add("--length", type=int, default=1024, help="most tokens a row (1024)")
+    add("--length", type=int, metavar="N", help="cut rows to N tokens (by default none is cut)")
     add("--show", type=int, nargs="?", default=0, const=3, metavar="N", help="print N rows (3)")
 
     add = parser.add_argument_group("generation").add_mutually_exclusive_group().add_argument
@@ -54,6 +52,13 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--format", choices=FORMATS, help="if the file's name and first lines mislead")
     add("--encoding", help="such as cp1252, if it is not UTF-8, UTF-16 or UTF-32")
     add("--shape", choices=SHAPES, help="which keys to read, if a record fits several shapes")
+    add(
+        "--metadata",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="keep this key with the row, unread; may be repeated",
+    )
 
     add = parser.add_argument_group("chats").add_argument
     add(
@@ -75,7 +80,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
 def check(args: argparse.Namespace) -> None:
     """Refuses what it can before the download."""
-    if args.length < 2:
+    if args.length is not None and args.length < 2:
         refuse(f"--length is {args.length}, but a row needs 2 tokens")
     if args.max_pixels is not None and not 0 < args.max_pixels <= MOST_PIXELS:
         refuse(f"--max-pixels is {args.max_pixels}, not from 1 to {MOST_PIXELS}")
@@ -97,62 +102,18 @@ def check(args: argparse.Namespace) -> None:
         inputs[Path(args.chat_template)] = "the chat template"
     for pattern in ("*config.json", "*token*.json", "vocab.json", "*.jinja", "*.safetensors*"):
         inputs |= dict.fromkeys(Path(args.model).glob(pattern), "a file of the model")
-    check_outputs([args.output, args.eval] if args.eval else [args.output], inputs)
+    check_outputs([args.output, args.eval] if args.eval else [args.output], inputs, args.decode)
 
 
-def fetch(name: str) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
+def tokenize(args: argparse.Namespace, conversion: Conversion) -> None:
+    split = Split(args.eval, args.eval_share or 0.05, args.seed) if args.eval else None
     try:
-        patterns = ["*.json", "*.jinja", "*.safetensors"]
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
-    except Exception as error:  # the types depend on the hub's HTTP client
-        refuse(f"{name} is not a folder, and could not be downloaded: {error}")
-
-
-def tokenize(args: argparse.Namespace, folder: Path) -> Iterator[Unit]:
-    # By its name, not its folder: transformers corrects some models' tokenizers by name.
-    tokenizer = load_tokenizer(args.model)
-    pictures = None
-    if takes_images(folder):
-        pictures = Pictures(folder, args.input.parent, args.output, args.max_pixels)
-        use_processor_template(tokenizer, folder)
-    if args.chat_template:
-        use_template(tokenizer, args.chat_template)
-    report = Report()
-    encoder = Encoder(tokenizer, report, args.special_as_text, args.allow_dropped)
-    maker = RowMaker(encoder, report, args.length, args.row_per_answer, pictures)
-    reading = Reading(args.shape, args.as_chat, bool(tokenizer.chat_template), pictures is not None)
-
-    def convert(placed: tuple[str, Any]) -> tuple[list[Unit], Notes]:
-        place, record = placed
-        report.notes = Notes(place)
-        try:
-            if args.prompts:
-                return [prompt_unit(record, reading, maker)], report.take()
-            return list(maker.units(example_of(record, reading, report))), report.take()
-        except (ValueError, RecursionError) as error:
-            refuse(f"{place}: {error}")
-
-    count = pairs = 0
-    records = read_records(args.input, args.format, args.encoding)
-    try:
-        for units, notes in parallel_map(convert, records):
-            report.tell(notes)
-            for unit in units:
-                for row in unit.rows:
-                    if unit.is_pair:
-                        row["pair"] = pairs
-                    count += 1
-                    if count <= args.show:
-                        show(row, notes.place, tokenizer, "prompt " if args.prompts else "learnt ")
-                pairs += unit.is_pair
-            yield from units
-    finally:
-        report.tell(report.take())  # about a record that was refused
-    report.finish(args.length)
-    if not count:
-        refuse(f"{args.input} gives no {'prompt' if args.prompts else 'row to train on'}")
+        write(conversion.units(args.as_chat), args.output, split, conversion.save_companions)
+    except MixedStrings as mixed:
+        if is_stream(args.input):
+            refuse(f"{mixed}; give --as-chat, which makes chats of all")
+        say(f"{mixed}; starting again, to make chats of all")
+        write(conversion.units(as_chat=True), args.output, split, conversion.save_companions)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -161,15 +122,15 @@ def main(arguments: list[str] | None = None) -> None:
         check(args)
         if args.decode:
             records = read_records(args.input, "json", args.encoding)
-            return decode(records, load_tokenizer(args.model), args.output)
-        folder = fetch(args.model)
-        split = Split(args.eval, args.eval_share or 0.05, args.seed) if args.eval else None
-        write(tokenize(args, folder), args.output, split)
+            tokenizer = load_tokenizer(*tokenizer_source(args.model, Path(args.model)))
+            return decode(records, tokenizer, args.output)
+        model = open_model(args.model)
+        tokenize(args, Conversion(args, model))
     except (OSError, ValueError) as problem:
         sys.exit(f"prepare: {' '.join(str(problem).splitlines())}")
     except KeyboardInterrupt:
         sys.exit(130)
-    print(folder)
+    print(model.folder)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,26 @@ DELIMITERS = ",;\t|"
 UNREAD = (".xlsx", ".xls", ".ods", ".arrow", ".feather", ".zip", ".tar", ".zst", ".bz2", ".xz")
 # The lines that tell a file's format.
 HEAD = 20
+# The most characters of a line that are read at once.
+PART = 1 << 16
 
 # Each record with its place, such as "chats.jsonl:3".
 Records = Iterator[tuple[str, Any]]
+
+
+@dataclass
+class Document:
+    """The record of a text file, which is read as its parts are taken."""
+
+    parts: Iterator[str]
+
+
+@contextmanager
+def unzipping(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        refuse(f"{path}: the gzip file is damaged: {error}")
 
 
 def read_records(path: Path, form: str | None, encoding: str | None) -> Records:
@@ -33,36 +51,51 @@ def read_records(path: Path, form: str | None, encoding: str | None) -> Records:
     if suffix in UNREAD:
         refuse(f"{path}: {suffix} files are not read; give JSON, CSV, Parquet or text, or its gzip")
     csv.field_size_limit(2**31 - 1)
-    try:
-        with ExitStack() as files:
-            stream: Any = files.enter_context(path.open("rb"))
-            if stream.peek(2).startswith(b"\x1f\x8b"):
-                stream = files.enter_context(gzip.open(stream))
-            start = stream.peek(4)[:4]
-            if start == b"PAR1" or suffix == ".parquet":
-                yield from read_parquet(path, stream)
-                return
-            text = io.TextIOWrapper(stream, encoding or json.detect_encoding(start), newline="")
-            lines = read_lines(path, files.enter_context(text))
-            head = list(islice(lines, HEAD))
-            reader = {"json": read_json, "csv": read_table, "text": read_document}
-            yield from reader[form or format_of(suffix, head)](path, chain(head, lines))
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        refuse(f"{path}: the gzip file is damaged: {error}")
+    with unzipping(path), ExitStack() as files:
+        stream: Any = files.enter_context(path.open("rb"))
+        if stream.peek(2).startswith(b"\x1f\x8b"):
+            stream = files.enter_context(gzip.open(stream))
+        start = stream.peek(4)[:4]
+        if start == b"PAR1" or suffix == ".parquet":
+            yield from read_parquet(path, stream)
+            return
+        text = io.TextIOWrapper(stream, encoding or json.detect_encoding(start), newline="")
+        parts = read_parts(path, files.enter_context(text))
+        head = list(islice(parts, HEAD))
+        form, parts = form or format_of(suffix, head), chain(head, parts)
+        if form == "text":
+            yield f"{path}:1", Document(trimmed(parts))
+        else:
+            yield from (read_json if form == "json" else read_table)(path, whole_lines(parts))
 
 
-def read_lines(path: Path, text: io.TextIOWrapper) -> Iterator[str]:
-    count = 0
+def read_parts(path: Path, text: io.TextIOWrapper) -> Iterator[str]:
+    """The lines, of which a long one comes in several parts."""
+    number = 1
     try:
-        for count, line in enumerate(text, 1):
-            if "\0" in line:
-                refuse(f"{path}:{count}: this is not text, as it has a zero byte")
-            yield line
+        with unzipping(path):
+            while part := text.readline(PART):
+                if "\0" in part:
+                    refuse(f"{path}:{number}: this is not text, as it has a zero byte")
+                number += len(part) < PART or part[-1] == "\n"
+                yield part
     except UnicodeDecodeError as error:
-        # Bytes are decoded a block at a time, and the block starts in the next line.
-        count += 1 + error.object.count(b"\n", 0, error.start)
+        # Bytes are decoded a block at a time, and the block starts in this line.
+        number += error.object.count(b"\n", 0, error.start)
         name = error.encoding.upper()
-        refuse(f"{path}:{count}: this is not {name}; save the file as UTF-8, or give --encoding")
+        refuse(f"{path}:{number}: this is not {name}; save the file as UTF-8, or give --encoding")
+
+
+def whole_lines(parts: Iterator[str]) -> Iterator[str]:
+    for part in parts:
+        if len(part) < PART:
+            yield part
+            continue
+        held = [part]
+        while len(held[-1]) == PART and held[-1][-1] != "\n":
+            held.append(next(parts, ""))
+        # A part's last "\r" may have been a line's end, or the first half of one.
+        yield from re.findall(r"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n", "".join(held))
 
 
 def format_of(suffix: str, head: list[str]) -> str:
@@ -74,19 +107,36 @@ def format_of(suffix: str, head: list[str]) -> str:
     return "text"
 
 
-def read_document(path: Path, lines: Iterator[str]) -> Records:
-    yield f"{path}:1", {"text": re.sub(r"\r\n?", "\n", "".join(lines)).strip("\n")}
+def trimmed(parts: Iterator[str]) -> Iterator[str]:
+    """The text with "\\n" for every line's end, and without those at its start and its end."""
+    ends = None  # held back until text follows
+    for part in parts:
+        if body := part.rstrip("\r\n"):
+            yield body if ends is None else ends.replace("\r\n", "\n").replace("\r", "\n") + body
+            ends = part[len(body) :]
+        elif ends is not None:
+            ends += part
+
+
+def depth_after(gap: str, depth: int, place: str) -> int:
+    """How many arrays are open after the text between two records."""
+    for mark in gap:
+        depth += (mark == "[") - (mark == "]")
+        if depth < 0:
+            refuse(f'{place}: this "]" closes no array, so the start of the file is missing')
+    return depth
 
 
 def read_json(path: Path, lines: Iterator[str]) -> Records:
     """Objects one after another, alone or in arrays, whatever the file's name says."""
     decoder, value = json.JSONDecoder(), re.compile(r"[^\s,\[\]\ufeff]")
     lines = (line.rstrip("\r\n") + "\n" for line in lines)
-    number = 1
+    number, depth = 1, 0
     for text in lines:
         counted = end = 0
         while found := value.search(text, end):
             number += text.count("\n", counted, found.start())
+            depth = depth_after(text[end : found.start()], depth, f"{path}:{number}")
             counted = end = found.start()
             try:
                 record, end = decoder.raw_decode(text, end)
@@ -104,6 +154,9 @@ def read_json(path: Path, lines: Iterator[str]) -> Records:
             else:
                 yield f"{path}:{number}", record
         number += text.count("\n", counted)
+        depth = depth_after(text[end:], depth, f"{path}:{number - 1}")
+    if depth:
+        refuse(f'{path}:{number - 1}: the file is cut off: its array has no closing "]"')
 
 
 def cells_of(line: str, delimiter: str) -> list[str]:
@@ -182,6 +235,12 @@ def read_table(path: Path, lines: Iterator[str]) -> Records:
                 f"{place}: the row has {len(cells)} cells, and the header {len(names)}; a cell with"
                 f" {excerpt(delimiter)} or a line break in it needs quotes"
             )
+        # The first column without a name is pandas' index.
+        for index, (name, cell) in enumerate(zip(names, cells, strict=False)):
+            if index and not name and cell.strip():
+                refuse(
+                    f"{place}: column {index + 1} has {excerpt(cell)}, but no name in the header"
+                )
         yield place, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 

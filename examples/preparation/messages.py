@@ -1,7 +1,7 @@
 """Brings the messages of OpenAI's and ShareGPT's formats into the form that templates expect."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from .report import excerpt, refuse
 
@@ -21,9 +21,21 @@ OTHER_ROLES = {
 THOUGHTS = ("reasoning_content", "thinking", "reasoning")
 TEXT_PARTS = ("text", "input_text", "output_text")
 IMAGE_PARTS = ("image", "image_url", "input_image")
-# An image's place in a message's text. Under this key the message also lists each such image, or
-# None for one that stands elsewhere in the record.
+# The keys with which qwen_vl_utils sizes one image.
+SIZES = ("resized_height", "resized_width", "min_pixels", "max_pixels")
+# How OpenAI, ms-swift, axolotl, NeMo and torchtune flag an answer, and the value that skips it.
+FLAGS = {"weight": 0, "loss": 0, "loss_scale": 0, "training": 0, "train": 0, "mask": 1, "masked": 1}
+# axolotl's keys for learning only some characters of an answer.
+DETAILS = ("train_detail", "training_detail")
+# An image's place in a message's text. Under this key the message also lists each such image.
 IMAGE = "<b7q-image>"
+
+
+class Shown(NamedTuple):
+    """An image of a message."""
+
+    source: Any = None  # None if it stands elsewhere in the record
+    sizes: tuple[tuple[str, int], ...] = ()
 
 
 def parsed(value: Any, name: str) -> Any:
@@ -58,22 +70,49 @@ def text_of(value: Any, name: str) -> str:
     refuse(f'"{name}" must be a string, not {excerpt(value)}')
 
 
-def part_of(part: dict[str, Any], images: list[Any]) -> str:
+def is_learnt(values: dict[str, Any]) -> bool:
+    """By the flags of a message, or of a part of one."""
+    learnt = True
+    for key, value in values.items():
+        if key in DETAILS and value:
+            refuse(f'"{key}" is not read: an answer is learnt whole or not at all')
+        if key in FLAGS and value is not None:
+            if value not in (0, 1):
+                refuse(
+                    f'a message\'s "{key}" must be 0 or 1, or false or true, not {excerpt(value)}'
+                )
+            learnt &= value != FLAGS[key]
+    return learnt
+
+
+def sizes_of(part: dict[str, Any]) -> tuple[tuple[str, int], ...]:
+    sizes = {key: part[key] for key in SIZES if part.get(key) is not None}
+    for key, size in sizes.items():
+        if type(size) not in (int, float) or size < 1:
+            refuse(f'an image\'s "{key}" must be a positive number, not {excerpt(size)}')
+    if ("resized_height" in sizes) != ("resized_width" in sizes):
+        refuse('an image needs both "resized_height" and "resized_width", or neither')
+    return tuple((key, int(size)) for key, size in sizes.items())
+
+
+def part_of(part: dict[str, Any], role: str, images: list[Shown]) -> str:
     """Its text. An image gives its mark, and is added to `images`."""
+    if role == "assistant" and not is_learnt(part):
+        refuse(f"an answer is learnt whole or not at all, but has the part {excerpt(part)}")
     if part["type"] not in IMAGE_PARTS:
         if "text" not in part:
             refuse(f'the content part {excerpt(part)} has no "text"')
         return text_of(part["text"], "text")
     keys = ("image", "image_url", "path", "url")
-    images.append(next((part[key] for key in keys if part.get(key)), None))
+    images.append(Shown(next((part[key] for key in keys if part.get(key)), None), sizes_of(part)))
     return IMAGE
 
 
-def content_of(value: Any, role: str, images: list[Any]) -> str:
+def content_of(value: Any, role: str, images: list[Shown]) -> str:
     parts = value if isinstance(value, list) else [value]
     kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
     if all(kind in (*TEXT_PARTS, *IMAGE_PARTS) for kind in kinds):
-        return "".join(part_of(part, images) for part in parts)
+        return "".join(part_of(part, role, images) for part in parts)
     if role == "tool" and not isinstance(value, str):
         return json.dumps(value, ensure_ascii=False)
     if any("video" in str(kind) for kind in kinds):
@@ -120,7 +159,7 @@ def message_of(value: Any, name: str) -> Message:
     if calls:
         message["tool_calls"] = [call_of(call) for call in calls]
     if content is not None:
-        images: list[Any] = []
+        images: list[Shown] = []
         message["content"] = content_of(content, role, images)
         if message["content"].count(IMAGE) != len(images):
             refuse(f"a message spells {IMAGE}, which is the mark of an image here")
@@ -128,11 +167,9 @@ def message_of(value: Any, name: str) -> Message:
             message[IMAGE] = images
     elif not calls:
         # Its text may stand under a name that is not read.
-        if message.keys() - {"name", "weight", "tool_call_id", *THOUGHTS}:
+        if message.keys() - {"name", "tool_call_id", *FLAGS, *THOUGHTS}:
             refuse(f'{excerpt(value)} needs a "content"')
         message["content"] = ""
-    if message.get("weight", 1) not in (0, 1):
-        refuse(f'a message\'s "weight" must be 0 or 1, not {excerpt(message["weight"])}')
     return {"role": role, **message}
 
 
@@ -144,4 +181,4 @@ def is_answer(message: Message) -> bool:
     """Whether it is the assistant's, is meant to be learnt, and says anything."""
     texts = [message.get(key) for key in ("content", *THOUGHTS)]
     said = "tool_calls" in message or any(str(text or "").strip() for text in texts)
-    return message["role"] == "assistant" and message.get("weight", 1) == 1 and said
+    return message["role"] == "assistant" and is_learnt(message) and said

@@ -3,13 +3,15 @@
 import hashlib
 import json
 import os
+import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
+from .companions import check_folder, replacing_folder, write_manifest
 from .replacing import is_stream, replacing
 from .report import refuse, say
 from .rows import Unit
@@ -17,6 +19,9 @@ from .rows import Unit
 # Subjects are hashed into this many bins, and evaluation gets the first few. Counting the rows of
 # each bin gives the share that was asked for, in memory that does not grow with the file.
 BINS = 1 << 16
+# The first line of the rows, and of the decoded texts, that an earlier run wrote.
+OWN_ROWS = re.compile(rb'{"input_ids": \[')
+OWN_TEXTS = re.compile(rb'{"text": ".*"stopped": (true|false)')
 
 
 @dataclass
@@ -50,14 +55,34 @@ def is_same(first: Path, second: Path) -> bool:
     return first.resolve() == second.resolve()
 
 
-def check_outputs(outputs: list[Path], inputs: dict[Path, str]) -> None:
+def is_replaceable(path: Path, own: re.Pattern[bytes]) -> bool:
+    """Whether it is absent, empty, or an earlier run's output, which can be made again."""
+    if not path.exists():
+        return True
+    with path.open("rb") as file:
+        first = file.readline(1 << 24)
+    return not first or bool(own.match(first))
+
+
+def check_outputs(outputs: list[Path], inputs: dict[Path, str], is_decoded: bool) -> None:
     """`inputs` says what each file is that must not be written to."""
     for index, output in enumerate(outputs):
         if output.is_dir():
             refuse(f"{output} is a folder; name a file to write")
-        for path, what in (inputs | dict.fromkeys(outputs[:index], "the other output")).items():
+        others = inputs | {one: "the other output" for i, one in enumerate(outputs) if i != index}
+        for path, what in others.items():
             if is_same(path, output):
                 refuse(f"{output} is {what}; name another file to write")
+        if is_stream(output):
+            continue
+        if not is_replaceable(output, OWN_TEXTS if is_decoded else OWN_ROWS):
+            way = "name another file to write, or remove it"
+            if index:
+                way += "; for your own evaluation set, run prepare.py on it without --eval"
+            what = "texts" if is_decoded else "rows"
+            refuse(f"{output} would be replaced, but holds no {what} from prepare.py; {way}")
+        if not is_decoded:
+            check_folder(output, others)
 
 
 def moved(text: str, start: Path, to: Path) -> str:
@@ -69,7 +94,9 @@ def moved(text: str, start: Path, to: Path) -> str:
     return json.dumps(row | {"images": [(way / one).as_posix() for one in row["images"]]}) + "\n"
 
 
-def write(units: Iterable[Unit], path: Path, split: Split | None) -> None:
+def write(
+    units: Iterable[Unit], path: Path, split: Split | None, save_companions: Callable[[Path], None]
+) -> None:
     paths = [path, split.path] if split else [path]
     for one in paths:
         if not is_stream(one):
@@ -85,6 +112,11 @@ def write(units: Iterable[Unit], path: Path, split: Split | None) -> None:
             for row in unit.rows:
                 spool.write(f"{index} {len(row['input_ids'])} {json.dumps(row)}\n")
         taken = split.bins_to_take(counts) if split else 0
+        for one in paths:
+            if not is_stream(one):
+                companions = stack.enter_context(replacing_folder(one))
+                save_companions(companions)
+                write_manifest(companions)
         files = [stack.enter_context(replacing(one)) for one in paths]
         rows, tokens = [0, 0], [0, 0]
         spool.seek(0)

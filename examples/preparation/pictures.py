@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import json
 import warnings
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,12 +10,16 @@ from typing import Any
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from .placement import Source
+from .greys import in_eight_bits
+from .messages import Shown
+from .model import Model
 from .replacing import draft_of, is_stream
 from .report import excerpt, refuse
 
 # The trainer's limit.
 MOST_PIXELS = 1 << 24
+# qwen_vl_utils' default limits for the tokens of an image.
+OWN_TOKENS = (4, 16384)
 
 
 @dataclass
@@ -26,56 +29,77 @@ class Picture:
     name: str  # of its file; it follows from the pixels, so no other picture is ever overwritten
 
 
-def config_of(model: Path) -> dict[str, Any]:
-    file = model / "config.json"
-    return dict(json.loads(file.read_bytes())) if file.exists() else {}
-
-
 def upright(source: Path | bytes, name: str) -> Image.Image:
     try:
         # Above twice the size at which it warns, Pillow refuses.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as file:
+                tags = dict(getattr(file, "tag_v2", {}))
                 image = ImageOps.exif_transpose(file)
     except UnidentifiedImageError:
         refuse(f"{name} is in no format that Pillow reads")
     except Exception as error:  # each of Pillow's formats has its own types
         refuse(f"cannot read {name}: {error}")
-    # Converted to RGB, all but the darkest values of 16 bits would become white.
-    if image.mode.startswith("I;16"):
-        return image.convert("I").point(lambda value: value / 256).convert("L")
-    return image
+    return in_eight_bits(image, tags)
 
 
 class Pictures:
     """The images of one input file, for a model that has a vision tower."""
 
-    def __init__(self, model: Path, beside: Path, rows: Path, most_pixels: int | None) -> None:
+    def __init__(self, model: Model, beside: Path, rows: Path, most_pixels: int | None) -> None:
         """Paths in the input start from the folder `beside`, and `rows` is the output."""
         from transformers import Qwen2VLImageProcessorPil  # takes seconds
 
-        config = config_of(model)
+        config = model.config()
         self.token: int = config.get("image_token_id", 151655)
         self.video_token: int = config.get("video_token_id", 151656)
         self.beside, self.rows = beside, rows
-        self.processor: Any = Qwen2VLImageProcessorPil.from_pretrained(model)
+        folder = model.holder("preprocessor_config.json", "processor_config.json")
+        self.processor: Any = Qwen2VLImageProcessorPil.from_pretrained(folder)
+        if most_pixels:
+            self.processor.do_resize = True
         self.side: int = self.processor.patch_size * self.processor.merge_size
         size: Any = self.processor.size
         size.longest_edge = min(most_pixels or size.longest_edge, MOST_PIXELS)
         size.shortest_edge = min(size.shortest_edge, size.longest_edge)
         self.open = lru_cache(maxsize=8)(self.resized)  # a record's rows share their images
 
-    def resized(self, source: Source) -> Picture:
+    def own_size(self, image: Image.Image, sizes: dict[str, int]) -> tuple[int, int]:
+        """The width and height that qwen_vl_utils gives an image before the processor sees it."""
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        least, most = (tokens * self.side**2 for tokens in OWN_TOKENS)
+        if "resized_height" in sizes:
+            height, width = sizes["resized_height"], sizes["resized_width"]
+        else:
+            width, height = image.size
+            least = min(sizes.get("min_pixels", least), MOST_PIXELS)
+            most = sizes.get("max_pixels", most)
+        height, width = smart_resize(height, width, self.side, least, most)
+        return width, height
+
+    def resized(self, shown: Shown) -> Picture:
+        source, how = shown.source, self.processor
         name = "an embedded image" if isinstance(source, bytes) else f"the image {excerpt(source)}"
         image = upright(source if isinstance(source, bytes) else self.beside / source, name)
-        how = self.processor
+        name += f" of {image.width} x {image.height} pixels"
         try:
             pixels = how.process_image(image, do_convert_rgb=True)
-            pixels = how.resize(pixels, size=how.size, resample=how.resample, factor=self.side)
+            if shown.sizes:
+                size = self.own_size(image, dict(shown.sizes))
+                pixels = how.process_image(Image.fromarray(pixels.transpose(1, 2, 0)).resize(size))
+            if how.do_resize:
+                pixels = how.resize(pixels, size=how.size, resample=how.resample, factor=self.side)
         except ValueError as error:
-            refuse(f"{name} of {image.width} x {image.height} pixels cannot be resized: {error}")
+            refuse(f"{name} cannot be resized: {error}")
         image = Image.fromarray(pixels.transpose(1, 2, 0))
+        is_even = image.width % self.side == image.height % self.side == 0
+        if not how.do_resize and (not is_even or image.width * image.height > MOST_PIXELS):
+            refuse(
+                f'the model\'s "do_resize" is false, so {name} needs sides that are multiples of'
+                f" {self.side}, and at most {MOST_PIXELS} pixels; --max-pixels resizes images"
+            )
         digest = hashlib.sha256(str(image.size).encode() + image.tobytes()).hexdigest()
         return Picture(image, image.width * image.height // self.side**2, f"{digest[:24]}.png")
 
@@ -112,7 +136,3 @@ class Pictures:
         with draft_of(self.rows.parent / path) as draft:
             picture.image.save(draft, "PNG", compress_level=1)
         return path.as_posix()
-
-
-def takes_images(model: Path) -> bool:
-    return config_of(model).get("model_type") == "qwen2_5_vl"

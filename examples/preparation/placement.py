@@ -5,7 +5,7 @@ import binascii
 from typing import Any
 from urllib.parse import unquote
 
-from .messages import IMAGE, Message, parsed
+from .messages import IMAGE, Message, Shown, parsed
 from .report import excerpt, refuse
 
 # A file's path, or its bytes.
@@ -42,14 +42,14 @@ def sources_of(value: Any, name: str) -> list[Source]:
     return [source_of(one) for one in values if one not in (None, "", {})]
 
 
-def placed(messages: list[Message], listed: list[Source]) -> tuple[list[Message], list[Source]]:
+def placed(messages: list[Message], listed: list[Source]) -> tuple[list[Message], list[Shown]]:
     """The messages with a mark for each image, and the images in the order of their marks.
 
     A mark without an image of its own gets the next of the `listed` ones. If there is no such
     mark, those open the first question.
     """
     messages = [dict(message) for message in messages]
-    marked = any(None in message.get(IMAGE, []) for message in messages)
+    marked = any(one.source is None for message in messages for one in message.get(IMAGE, []))
     if listed and not marked:
         asking = [message for message in messages if message["role"] == "user"]
         if not asking:
@@ -58,18 +58,18 @@ def placed(messages: list[Message], listed: list[Source]) -> tuple[list[Message]
             asking[0]["content"] = TYPED * len(listed) + asking[0]["content"]
         for message in asking:
             own, pieces = iter(message.get(IMAGE, [])), message["content"].split(IMAGE)
-            message[IMAGE] = [None] * pieces[0].count(TYPED)
+            message[IMAGE] = [Shown()] * pieces[0].count(TYPED)
             for piece in pieces[1:]:
-                message[IMAGE] += [next(own), *[None] * piece.count(TYPED)]
+                message[IMAGE] += [next(own), *[Shown()] * piece.count(TYPED)]
             message["content"] = message["content"].replace(TYPED, IMAGE)
     wanted = [value for message in messages for value in message.pop(IMAGE, [])]
-    if wanted.count(None) != len(listed):
-        refuse(
-            f"the messages have places for {wanted.count(None)} images,"
-            f" but the record lists {len(listed)}"
-        )
+    if (places := sum(one.source is None for one in wanted)) != len(listed):
+        refuse(f"the messages have places for {places} images, but the record lists {len(listed)}")
     rest = iter(listed)
-    return messages, [next(rest) if value is None else source_of(value) for value in wanted]
+    return messages, [
+        Shown(next(rest) if source is None else source_of(source), sizes)
+        for source, sizes in wanted
+    ]
 
 
 def with_parts(message: Message) -> Message:

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .messages import messages_of, text_of
 from .replacing import replacing
 from .report import excerpt, refuse, say
-from .rows import RowMaker, Unit
+from .rows import Form, RowMaker, Unit
 from .shapes import Chat, Reading, Record, Text
 from .tokens import Tokens
 
@@ -23,18 +24,20 @@ def answer_text(value: Any, key: str) -> str:
     return text_of(value, key) if type(value) in (str, int) else ""
 
 
+def asking_key(record: Record) -> str:
+    for key in filter(record.has, ASKING):
+        return key
+    refuse(f'expected a "prompt" or "messages", but the record is {excerpt(record.values)}')
+
+
 def read_prompt(record: Record) -> tuple[Chat | Text, str]:
     """What is asked, and the right answer, which may be empty. The answer's key stays an extra."""
     record.unpack("prompt", *ANSWERING)
-    key = next((key for key in ASKING if record.has(key)), None)
-    if key is None:
-        refuse(f'expected a "prompt" or "messages", but the record is {excerpt(record.values)}')
+    key = asking_key(record)
     answers = (answer_text(record.values[name], name) for name in ANSWERING if record.has(name))
     answer = next(answers, "")
     if key == "text" or (key == "prompt" and record.is_plain(key)):
         return Text("", record.plain_text(key)), answer
-    if key == "instruction" and record.has("question"):
-        record.values[key] = f"{record.text(key)}\n\n{record.text('question')}"
     if key in ("instruction", "question"):
         messages = record.instruction()
     elif key == "prompt":
@@ -58,19 +61,28 @@ def read_prompt(record: Record) -> tuple[Chat | Text, str]:
 def prompt_unit(values: Any, reading: Reading, maker: RowMaker) -> Unit:
     """No prompt is cut or left out, so that each completion belongs to the record in its place."""
     record = Record(values, reading)
+    form = Form.TEXT if asking_key(record) == "text" else Form.STRINGS
     asked, answer = read_prompt(record)
-    tokens = maker.expanded(Tokens(maker.encoder.prompt(asked), None), asked)
-    ids = tokens.ids
-    if not 0 < len(ids) <= maker.length:
+    whole = asked
+    if isinstance(asked, Chat):  # another key may hold the chat with its answer
+        whole = replace(asked, messages=[*asked.messages, {"content": answer}])
+    extra = record.extra([whole])
+    ids, answer_ids = maker.encoder.prompt(asked, answer)
+    tokens = maker.expanded(Tokens(ids, None), asked)
+    ids, most = tokens.ids, maker.length or maker.context
+    if not ids:
+        refuse("the prompt has no tokens")
+    if most and len(ids) > most:
+        limit = f"--length {most}" if maker.length else f"the model's context of {most}"
         way = "; --max-pixels makes images smaller" if tokens.pictures else ""
-        refuse(f"the prompt has {len(ids)} tokens, not from 1 to --length {maker.length}{way}")
-    for key in filter(record.has, ("input", "context")):
-        maker.report.note(f'"{key}" is no part of the prompt, unlike with "instruction"', repeats=1)
-    row = {k: v for k, v in record.values.items() if v is not None and maker.is_kept(k, v)}
-    if answer:
-        row["answer_ids"] = maker.encoder.answer(asked, answer)
+        refuse(f"the prompt has {len(ids)} tokens, more than {limit}{way}")
+    row = {key: value for key, value in extra.items() if maker.is_kept(key, value)}
+    if answer_ids:
+        row["answer_ids"] = answer_ids
     files = maker.image_files(tokens, len(tokens.pictures))
-    return Unit([{"input_ids": ids} | files | row], str(ids) + "".join(files.get("images", [])))
+    subject = str(ids) + "".join(files.get("images", []))
+    form = Form.CHAT if isinstance(asked, Chat) else form
+    return Unit([{"input_ids": ids} | files | row], subject, form)
 
 
 def decode(records: Iterable[tuple[str, Any]], tokenizer: Any, path: Path) -> None:

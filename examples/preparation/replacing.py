@@ -14,11 +14,15 @@ def is_stream(path: Path) -> bool:
     return inherited or (path.exists() and not path.is_file())
 
 
+def draft_name(path: Path) -> Path:
+    return path.with_name(f".prepare-{os.urandom(8).hex()}")
+
+
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
     """A new name beside `path`. What is written there replaces it, unless an error comes first."""
     path = path.resolve()
-    draft = path.with_name(f".prepare-{os.urandom(8).hex()}")
+    draft = draft_name(path)
     try:
         yield draft
         if path.exists():

@@ -37,6 +37,9 @@ class Report:
     """Collects a record's notes, perhaps in a worker, and tells them in the order of the file."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.notes = Notes()
         self.unsaid: Counter[str] = Counter()
         self.said: Counter[str] = Counter()
@@ -60,7 +63,7 @@ class Report:
         self.cut += notes.cut
         self.dropped += notes.dropped
 
-    def finish(self, length: int) -> None:
+    def finish(self, length: int | None) -> None:
         for message, count in self.unsaid.items():
             say(f"{count} more: {message}")
         if self.cut or self.dropped:

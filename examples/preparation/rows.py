@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
+from enum import Enum, auto
+from itertools import chain, groupby
 from typing import Any
 
 from .messages import IMAGE
 from .pictures import Pictures
-from .report import Report, excerpt, say
-from .shapes import Chat, Example, Text, shared_length
+from .report import Notes, excerpt, refuse, say
+from .shapes import Chat, Example, Text, has_answer, shared_length
 from .tokens import IGNORED, Encoder, Tokens
 
 Row = dict[str, Any]
@@ -28,6 +30,14 @@ RESERVED = (
 )
 # The run of an image's token, which is shown once, with its count.
 REPEATED = re.compile(r"(<\|image_pad\|>)\1+")
+# The tokens in each row of a text file, unless --length says otherwise.
+DOCUMENT_LENGTH = 1024
+
+
+class Form(Enum):
+    CHAT = auto()  # through the template
+    STRINGS = auto()  # a prompt and an answer, joined as they are
+    TEXT = auto()
 
 
 @dataclass
@@ -36,6 +46,7 @@ class Unit:
 
     rows: list[Row]
     subject: str
+    form: Form
     is_pair: bool = False  # its rows have yet to get their "pair", which counts through the file
 
 
@@ -47,42 +58,68 @@ def subject_of(side: Chat | Text) -> str:
     return json.dumps([message.get("content") for message in asked])
 
 
-def has_answer(side: Chat | Text) -> bool:
-    return bool(side.answers if isinstance(side, Chat) else side.text.strip())
-
-
 def is_learnable(row: Row) -> bool:
     """A row's first token is never predicted."""
     return any(label != IGNORED for label in row["labels"][1:])
 
 
 class RowMaker:
-    """Long documents become several rows. Other long rows lose their ends."""
+    """Long documents become several rows. Other rows stay whole, unless `length` cuts them."""
 
     def __init__(
         self,
         encoder: Encoder,
-        report: Report,
-        length: int,
+        length: int | None,
+        context: int | None,
         row_per_answer: bool,
         pictures: Pictures | None,
     ) -> None:
-        self.encoder, self.report, self.pictures = encoder, report, pictures
-        self.length, self.row_per_answer = length, row_per_answer
+        self.encoder, self.report, self.pictures = encoder, encoder.report, pictures
+        self.length, self.context, self.row_per_answer = length, context, row_per_answer
 
     def units(self, example: Example) -> Iterator[Unit]:
         extra = {key: value for key, value in example.extra.items() if self.is_kept(key, value)}
         side = example.sides[0]
-        is_document = isinstance(side, Text) and side.prompt is None
+        form = Form.CHAT
+        if isinstance(side, Text):
+            form = Form.TEXT if side.prompt is None else Form.STRINGS
         rows = self.rows(example.sides)
-        for unit in [[row] for row in rows] if is_document else [rows] * bool(rows):
+        for unit in [[row] for row in rows] if form is Form.TEXT else [rows] * bool(rows):
             if extra.get("group", "") != "":
                 subject = f"group {extra['group']}"
             else:
-                subject = str(unit[0]["input_ids"]) if is_document else subject_of(side)
+                subject = str(unit[0]["input_ids"]) if form is Form.TEXT else subject_of(side)
                 subject += "".join(unit[-1].get("images", []))
             merged = [row | {k: v for k, v in extra.items() if k not in row} for row in unit]
-            yield Unit(merged, subject, len(example.sides) == 2)
+            yield Unit(merged, subject, form, len(example.sides) == 2)
+
+    def document(self, parts: Iterator[str], place: str) -> Iterator[Unit]:
+        """Of a text file."""
+        self.report.notes = Notes(place)
+        start = []
+        for part in parts:
+            start.append(part)
+            if part.strip():
+                length = self.length or min(DOCUMENT_LENGTH, self.context or DOCUMENT_LENGTH)
+                for row in self.pieces(chain(start, parts), length):
+                    yield Unit([row], str(row["input_ids"]), Form.TEXT)
+
+    def pieces(self, parts: Iterable[str], length: int) -> Iterator[Row]:
+        """A document's rows. Neighbours share a token, as a row's first one is never predicted."""
+        ids: list[int] = []
+        for more in self.encoder.document(parts):
+            if self.pictures is not None:
+                self.pictures.counts(more, [])
+            ids += more
+            start = 0
+            while len(ids) - start > length:
+                yield {"input_ids": ids[start : start + length]}
+                start += length - 1
+            del ids[:start]
+        if len(ids) > 1:
+            yield {"input_ids": ids}
+        else:
+            self.report.note("left out: it is a single token")
 
     def is_kept(self, key: str, value: Any) -> bool:
         if key in RESERVED:
@@ -108,14 +145,24 @@ class RowMaker:
                 replace(side, messages=side.messages[: n + 1], answers=[n]) for n in side.answers
             ]
             return [row for part in parts for row in self.fitted([self.encode(part)])]
-        tokens = self.encode(side)
-        if tokens.learnt is not None:
-            return self.fitted([tokens])
-        # Neighbours share a token, as a row's first one is never predicted.
-        starts = range(0, len(tokens.ids) - 1, self.length - 1)
-        if not starts:
-            self.report.note("left out: it is a single token")
-        return [{"input_ids": tokens.ids[start : start + self.length]} for start in starts]
+        if isinstance(side, Chat) or side.prompt is not None:
+            return self.fitted([self.encode(side)])
+        # A record's text may be a formatted question and answer, so it is split only if it must be.
+        rows = list(self.pieces([side.text], self.length or self.context or sys.maxsize))
+        if len(rows) > 1 and not self.length:
+            self.report.note(f"the text is split, as the model's context is {self.context} tokens")
+        self.check_context(len(rows[0]["input_ids"]) if rows else 0)
+        return rows
+
+    def check_context(self, count: int, has_images: bool = False) -> None:
+        if self.context is None or count <= self.context:
+            return
+        beyond = f"beyond the model's context of {self.context}"
+        if self.length:
+            self.report.note(f"--length {self.length} lets this row go {beyond}", repeats=1)
+            return
+        way = ", and --max-pixels makes images smaller" if has_images else ""
+        refuse(f"it has {count} tokens, {beyond}; --length {self.context} cuts such rows{way}")
 
     def pair(self, sides: list[Chat | Text]) -> list[Row]:
         if sides[0] == sides[1] or not all(map(has_answer, sides)):
@@ -146,7 +193,9 @@ class RowMaker:
             self.report.note("a question is blank, and its answer is learnt all the same")
         if isinstance(side, Text):
             return self.expanded(self.encoder.text(side), side)
-        return self.expanded(self.encoder.chat(side, self.length), side)
+        return self.expanded(
+            self.encoder.chat(side, self.length or self.context or sys.maxsize), side
+        )
 
     def expanded(self, tokens: Tokens, side: Chat | Text) -> Tokens:
         """With as many tokens for each image as it needs. Those are never learnt."""
@@ -171,16 +220,17 @@ class RowMaker:
 
     def fitted(self, sides: list[Tokens]) -> list[Row]:
         """A row for each side, or none at all."""
-        rows, shown = [], []
+        rows, shown, most = [], [], self.length or sys.maxsize
         for tokens in sides:
-            length, count = self.length, 0
+            self.check_context(min(len(tokens.ids), most), bool(tokens.pictures))
+            length, count = most, 0
             if self.pictures is not None:
                 length, count = self.pictures.fit(tokens.ids, tokens.pictures, length)
             shown.append(count)
             ids = tokens.ids[:length]
             flags = zip(ids, tokens.learnt or [], strict=False)
             rows.append({"input_ids": ids, "labels": [t if on else IGNORED for t, on in flags]})
-        long = sum(len(tokens.ids) > self.length for tokens in sides)
+        long = sum(len(tokens.ids) > most for tokens in sides)
         if all(map(is_learnable, rows)) and rows[1:] != rows[:1]:
             self.report.notes.cut += long
             kept = zip(rows, sides, shown, strict=True)

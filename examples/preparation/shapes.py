@@ -2,13 +2,16 @@
 
 import math
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import takewhile
 from typing import Any
 
 from .messages import (
+    IMAGE,
     Message,
+    Shown,
     function_of,
     is_answer,
     list_of,
@@ -20,6 +23,7 @@ from .messages import (
 )
 from .placement import Source, placed, sources_of
 from .report import Report, excerpt, refuse
+from .unread import check_messages, check_unread, names_a_part
 
 # A shape needs one key of each group. A record that fits several takes the first.
 SHAPES: dict[str, list[tuple[str, ...]]] = {
@@ -33,6 +37,8 @@ SHAPES: dict[str, list[tuple[str, ...]]] = {
 COLUMNS = {key for groups in SHAPES.values() for group in groups for key in group}
 COLUMNS |= {"input", "context", "question", "answer", "system", "history", "tools"}
 COLUMNS |= {"group", "reward", "image", "images"}
+# A value with so many spaces is a text, and not a label.
+PROSE = 8
 LISTED_MESSAGES = re.compile(r"""\s*\[\s*{\s*["'](role|content)["']\s*:""")
 
 
@@ -43,7 +49,7 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
     is_begun: bool = False  # a prompt's last message is the start of its answer
-    images: list[Source] = field(default_factory=list)  # in the order of their marks
+    images: list[Shown] = field(default_factory=list)  # in the order of their marks
 
 
 @dataclass
@@ -52,6 +58,7 @@ class Text:
 
     text: str
     prompt: str | None = None
+    may_be_empty: bool = False  # ending at once is an answer too
 
 
 @dataclass
@@ -102,6 +109,10 @@ class Record:
             key if known_name(key) in values else known_name(key): value
             for key, value in as_json(values).items()
         }
+        named = {*reading.metadata, *map(known_name, reading.metadata)}
+        self.unread = {key: self.values.pop(key) for key in list(self.values) if key in named}
+        self.metadata = reading.metadata
+        self.repeated: dict[str, Any] = {}  # keys that should only repeat what was read
         self.takes_images = reading.takes_images
         self.images: list[Source] = []
         if reading.takes_images:
@@ -166,7 +177,10 @@ class Record:
                 refuse(f'"history" must hold [question, answer] lists, not {excerpt(turn)}')
             for role, text in zip(("user", "assistant"), turn, strict=True):
                 messages.append({"role": role, "content": text_of(text, "history")})
-        texts = [self.text("instruction", "question"), self.text("input"), self.text("context")]
+        texts = [self.text("instruction")]
+        if not texts[0] or str(self.values.get("question")) not in texts[0]:
+            texts.append(self.text("question"))
+        texts += [self.text("input"), self.text("context")]
         return [*messages, {"role": "user", "content": "\n\n".join(filter(str.strip, texts))}]
 
     def chats(self, prompt: list[Message], *endings: list[Message]) -> list[Chat | Text]:
@@ -180,6 +194,7 @@ class Record:
         chats: list[Chat | Text] = []
         for ending in endings:
             messages, images = placed([*prompt, *ending], self.images)
+            check_messages(messages, self.metadata)
             if images and not self.takes_images:
                 refuse("the chat has an image, but only a Qwen2.5-VL model takes images")
             # An answer that opens the chat follows nothing from which it could be learnt.
@@ -219,7 +234,7 @@ class Record:
             prompt = messages_of(given, "prompt") if isinstance(given, list) else []
             if chosen[: len(prompt)] != prompt:
                 chosen, rejected = prompt + chosen, prompt + rejected
-            self.take("messages")
+            self.repeated = {"prompt": None if prompt else given, "messages": self.take("messages")}
             shared = shared_length(chosen, rejected)
             if not shared:
                 refuse('"chosen" and "rejected" are whole chats, but do not start alike')
@@ -245,6 +260,23 @@ class Record:
         keys = SHAPES[shape][0]
         return self.chats([], messages_of(self.take(*keys), keys[0]))
 
+    def extra(self, sides: list[Chat | Text], passed_over: Container[str] = ()) -> dict[str, Any]:
+        """The keys that were not read. Only those `passed_over` may hold part of a question."""
+        if rest := self.values | self.repeated:
+            side = sides[0]
+            if isinstance(side, Text):
+                read = [side.prompt or "", side.text]
+            else:
+                read = [one.get("content", "").replace(IMAGE, "\n") for one in side.messages]
+            check_unread({key: rest[key] for key in rest if key not in passed_over}, read)
+        return {
+            key: value for key, value in (self.values | self.unread).items() if value is not None
+        }
+
+
+def has_answer(side: Chat | Text) -> bool:
+    return bool(side.answers if isinstance(side, Chat) else side.text.strip() or side.may_be_empty)
+
 
 def plain_pair(prompt: str, chosen: str, rejected: str) -> list[Chat | Text]:
     if prompt:
@@ -252,7 +284,7 @@ def plain_pair(prompt: str, chosen: str, rejected: str) -> list[Chat | Text]:
     shared = shared_length(chosen, rejected)
     if not shared:
         refuse('there is no "prompt", and "chosen" and "rejected" do not start alike')
-    return [Text(chosen[shared:], chosen[:shared]), Text(rejected[shared:], chosen[:shared])]
+    return [Text(side[shared:], side[:shared], may_be_empty=True) for side in (chosen, rejected)]
 
 
 @dataclass
@@ -263,6 +295,7 @@ class Reading:
     as_chat: bool = False
     has_template: bool = True
     takes_images: bool = False
+    metadata: list[str] = field(default_factory=list)  # keys that are kept, and not read
 
 
 def example_of(values: Any, reading: Reading, report: Report) -> Example:
@@ -283,5 +316,18 @@ def example_of(values: Any, reading: Reading, report: Report) -> Example:
         needs = ", or ".join(" and ".join(f'"{keys[0]}"' for keys in groups) for groups in wanted)
         refuse(f"expected {needs}, but the keys are {excerpt(list(record.values))}")
     sides = record.read(shape)
-    extra = {key: value for key, value in record.values.items() if value is not None}
+    if not has_answer(sides[0]):
+        return Example(sides, {})
+    for key in ("label", "kto_tag") if len(sides) == 1 and shape != "text" else ():
+        if str(record.values.get(key)).lower() == "false":
+            refuse(
+                f'"{key}" is false, which marks a bad answer, and it would be learnt; remove such'
+                f' records, or give --metadata "{key}" if it means something else'
+            )
+    # --shape says that the other shapes' keys are not wanted.
+    unwanted = [key for name in fits for keys in SHAPES[name] for key in keys if reading.shape]
+    extra = record.extra(sides, unwanted)
+    for key, value in record.values.items():
+        if isinstance(value, str) and value.count(" ") >= PROSE and not names_a_part(key):
+            report.note(f"the model does not see the text in {excerpt(key)}", repeats=1)
     return Example(sides, extra)

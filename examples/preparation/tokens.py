@@ -5,10 +5,11 @@ import json
 import os
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
+from functools import cached_property
 from itertools import compress, groupby
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,12 @@ from typing import Any
 from jinja2 import TemplateError
 
 from .answers import Rendering, Syntax
+from .model import settings_of, tokenizer_source
 from .pictures import Picture
 from .placement import with_parts
 from .report import Report, refuse
 from .shapes import Chat, Text
+from .windows import windowed
 
 IGNORED = -100
 
@@ -27,11 +30,11 @@ IGNORED = -100
 @dataclass
 class Tokens:
     ids: list[int]
-    learnt: list[bool] | None  # a document has no mask
+    learnt: list[bool] | None  # a prompt has no mask
     pictures: list[Picture] = field(default_factory=list)
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
     # Otherwise transformers advises on import that PyTorch is missing, which is not needed.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     # Texts come one at a time, so the tokenizer's threads would only be in the way of a fork.
@@ -39,7 +42,7 @@ def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer  # takes seconds, which a wrong argument need not wait
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # tokenizers raises no narrower type
         refuse(f"cannot read the tokenizer of {name}, such as its tokenizer.json: {error}")
     # From a config.json alone, transformers makes a tokenizer that knows only special tokens.
@@ -50,13 +53,27 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """With the names that transformers 4 reads too, as many servers and converters have that."""
+    tokenizer.save_pretrained(folder)
+    file = folder / "tokenizer_config.json"
+    settings = settings_of(file)
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    file.write_text(json.dumps(settings, indent=2) + "\n")
+
+
 def use_template(tokenizer: Any, source: str) -> None:
     """`source` names one of the tokenizer's templates, a Jinja file, or another model's folder."""
     named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
     if source in named:
         tokenizer.chat_template = named[source]
     elif Path(source).is_dir():
-        tokenizer.chat_template = load_tokenizer(source).chat_template
+        tokenizer.chat_template = load_tokenizer(
+            *tokenizer_source(source, Path(source))
+        ).chat_template
     elif Path(source).exists():
         tokenizer.chat_template = Path(source).read_text("utf-8-sig")
     else:
@@ -68,7 +85,7 @@ def use_template(tokenizer: Any, source: str) -> None:
 def use_processor_template(tokenizer: Any, model: Path) -> None:
     """A model with a tower may keep the template that knows images apart from its tokenizer."""
     if (file := model / "chat_template.json").exists():
-        tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
+        tokenizer.chat_template = settings_of(file).get("chat_template")
 
 
 def overlapping(offsets: list[tuple[int, int]], start: int, end: int) -> range:
@@ -82,8 +99,15 @@ def overlapping(offsets: list[tuple[int, int]], start: int, end: int) -> range:
 
 class Encoder:
     def __init__(
-        self, tokenizer: Any, report: Report, special_as_text: bool, allow_dropped: bool
+        self,
+        tokenizer: Any,
+        report: Report,
+        special_as_text: bool,
+        allow_dropped: bool,
+        ends: list[int],
     ) -> None:
+        """`ends` are the stop tokens of the model's own settings."""
+        self.ends = ends
         self.tokenizer, self.report, self.allow_dropped = tokenizer, report, allow_dropped
         if special_as_text:
             tokenizer.sanitize_control_tokens = True
@@ -98,33 +122,68 @@ class Encoder:
             how["split_special_tokens"] = True
         return self.tokenizer(text, verbose=False, **how)
 
-    def prompt(self, asked: Chat | Text) -> list[int]:
-        """What the model is to go on from: a chat ends with the opening of its next answer."""
+    def prompt(self, asked: Chat | Text, answer: str) -> tuple[list[int], list[int]]:
+        """What the model is to go on from, and the answer's tokens after it, if there is one."""
         if isinstance(asked, Chat):
-            with self.templating(asked):
-                rendering = Rendering(asked, self.render, self.syntax)
-                self.check_dropped(rendering)
-                return list(self.opening(rendering.chat, asked.is_begun, return_dict=False))
-        ids: list[int] = self.split(asked.prompt or "")["input_ids"]
-        begin, end = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-        if ids[-1:] == [end] and self.bare(asked.prompt or "")[-1:] != [end]:
+            return self.chat_prompt(asked, answer)
+        text, end = asked.prompt or "", self.tokenizer.eos_token_id
+        ids = self.split(text)["input_ids"]
+        start = self.bare(text) if answer or ids[-1:] == [end] else []
+        if ids[-1:] == [end] and start[-1:] != [end]:
             ids = ids[:-1]  # the tokenizer has added it
-        return ids[1:] if ids[:2] == [begin, begin] else ids
+        return self.begun_once(ids), self.following(text, start, answer)
 
-    def opening(self, chat: Chat, is_begun: bool, **how: Any) -> Any:
-        return self.apply_template(
-            chat, add_generation_prompt=not is_begun, continue_final_message=is_begun, **how
-        )
+    def chat_prompt(self, chat: Chat, answer: str) -> tuple[list[int], list[int]]:
+        """It ends with the opening of its next answer."""
+        how = {"add_generation_prompt": not chat.is_begun, "continue_final_message": chat.is_begun}
+        with self.templating(chat):
+            rendering = Rendering(chat, self.render, self.syntax)
+            self.check_dropped(rendering)
+            text = self.apply_template(rendering.chat, tokenize=False, **how)
+            ids = start = self.bare(text)
+            if getattr(self.tokenizer, "sanitize_control_tokens", False):
+                ids = list(self.apply_template(rendering.chat, return_dict=False, **how))
+        if answer and not chat.is_begun and (said := self.as_answered(chat, answer)):
+            answer = self.stop_pattern.split(said, maxsplit=1)[0]
+        return ids, self.following(text, start, answer)
 
-    def answer(self, asked: Chat | Text, text: str) -> list[int]:
-        """Its tokens after the prompt. Alone, it would get a space in front from SentencePiece."""
-        before = asked.prompt or "" if isinstance(asked, Text) else self.opening_text(asked)
-        start, whole = self.bare(before), self.bare(before + text)
+    def following(self, before: str, start: list[int], text: str) -> list[int]:
+        """The tokens of `text` after `before`, whose tokens are `start`. Alone, it would get a
+        space in front from SentencePiece."""
+        if not text:
+            return []
+        whole = self.bare(before + text)
         return whole[len(start) :] if whole[: len(start)] == start else self.bare(text)
 
-    def opening_text(self, chat: Chat) -> str:
-        rendering = Rendering(chat, self.render, self.syntax)
-        return str(self.opening(rendering.chat, chat.is_begun, tokenize=False))
+    def as_answered(self, chat: Chat, text: str) -> str | None:
+        """What training would teach as the chat's next answer, if the template takes one."""
+        turn, message = len(chat.messages), {"role": "assistant", "content": text}
+        answered = replace(chat, messages=[*chat.messages, message], answers=[turn])
+        with suppress(TemplateError, TypeError, ArithmeticError, ValueError):
+            rendering = Rendering(answered, self.render, self.syntax)
+            return rendering.text[slice(*rendering.span(turn))]
+        return None
+
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The added token with which the template closes a chat's last answer."""
+        question = {"role": "user", "content": "Q"}
+        for messages in ([question], [{"role": "system", "content": "S"}, question]):
+            if said := self.as_answered(Chat(messages, []), "A"):
+                last = self.tokenizer.encode(said.rstrip(), add_special_tokens=False)[-1:]
+                closing = self.added.keys() - {self.tokenizer.unk_token_id}
+                return next((token for token in last if token in closing), None)
+        return None
+
+    def stop_tokens(self, is_templated: bool) -> list[int]:
+        """As in TRL: the model's own, the tokenizer's EOS, and the template's end of turn."""
+        more = [self.tokenizer.eos_token_id, self.end_of_turn if is_templated else None]
+        return [token for token in dict.fromkeys(self.ends + more) if token is not None]
+
+    @cached_property
+    def stop_pattern(self) -> re.Pattern[str]:
+        stops = [self.added[one].content for one in self.stop_tokens(True) if one in self.added]
+        return re.compile("|".join(map(re.escape, stops)) or "(?!)")
 
     def bare(self, text: str) -> list[int]:
         return list(self.split(text, add_special_tokens=False)["input_ids"])
@@ -141,21 +200,36 @@ class Encoder:
             refuse(f"the chat template fails: {error}")
 
     def text(self, text: Text) -> Tokens:
-        """With the tokens that the tokenizer puts in front, and the end-of-text token after it."""
+        """A prompt and its answer, with one first token and one end-of-text token."""
         prompt = text.prompt or ""
         tokens = self.split(prompt + text.text, return_offsets_mapping=bool(prompt))
-        ids = tokens["input_ids"]
         ends = [end for _, end in tokens.get("offset_mapping", [])]
         first = next((index for index, end in enumerate(ends) if end > len(prompt)), len(ends))
-        # A text may spell out a token that the tokenizer adds too.
-        begin, end = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-        if ids[:2] == [begin, begin]:
-            ids, first = ids[1:], max(first - 1, 0)
+        ids = self.begun_once(tokens["input_ids"])
+        first -= len(tokens["input_ids"]) - len(ids)
+        ids = self.ended_once(ids)
+        if ids[-1:] == [self.tokenizer.eos_token_id]:
+            first = min(first, len(ids) - 1)
+        return Tokens(ids, [index >= first for index in range(len(ids))])
+
+    def document(self, parts: Iterable[str]) -> Iterator[list[int]]:
+        """The same ids for a text without a prompt, a piece at a time."""
+        pieces = windowed(parts, lambda text: self.split(text)["input_ids"])
+        last = self.begun_once(next(pieces))
+        for piece in pieces:
+            yield last
+            last = piece
+        yield self.ended_once(last)
+
+    def begun_once(self, ids: list[int]) -> list[int]:
+        """A text may spell out a token that the tokenizer adds too."""
+        return ids[1:] if ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
+
+    def ended_once(self, ids: list[int]) -> list[int]:
+        end = self.tokenizer.eos_token_id
         if ids[-2:] == [end, end]:
-            ids = ids[:-1]
-        if end is not None and ids[-1:] != [end]:
-            ids = [*ids, end]
-        return Tokens(ids, None if text.prompt is None else [i >= first for i in range(len(ids))])
+            return ids[:-1]
+        return ids if end is None or ids[-1:] == [end] else [*ids, end]
 
     def apply_template(self, chat: Chat, **how: Any) -> Any:
         return self.tokenizer.apply_chat_template(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -16,11 +17,20 @@ MODEL = FIXTURES / "tool-use-template" / "model"
 # Its tokenizer puts <s> in front of a text, and so does its template.
 BOS_MODEL = FIXTURES / "special-tokens-map" / "model"
 END = "<|im_end|>"
+# What an earlier run may have written.
+EARLIER = '{"input_ids": [1, 2]}\n'
 
 
 @cache
 def tokenizer_of(model):
     return AutoTokenizer.from_pretrained(model)
+
+
+def model_with(folder, source=MODEL, **config):
+    """A copy of a model, with other settings."""
+    file = shutil.copytree(source, folder) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | config))
+    return folder
 
 
 def user(content, **more):
@@ -93,7 +103,7 @@ class Prepare:
     def error(self, *arguments, **options):
         """The message of a run that must fail, and leave the output as it was."""
         if not self.output.exists():
-            self.output.write_text("earlier")
+            self.output.write_text(EARLIER)
         before = self.output.read_bytes()
         with pytest.raises(SystemExit) as stop:
             self(*arguments, **options)

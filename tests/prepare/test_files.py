@@ -10,6 +10,7 @@ import os
 import pyarrow
 import pyarrow.parquet
 import pytest
+from preparation import files
 from support import END, FIXTURES, chat, lines, text
 
 CHATS = [chat("Café?\u2028", "Oui ☕\r\n你好"), chat("[1], {2}", 'a "b"\n')]
@@ -121,6 +122,16 @@ def test_prose_is_one_document(document, prepare):
         assert [text(row) for row in prepare(data, name="in.txt")] == [document + END]
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_line_that_is_read_in_parts_is_the_same_line(end, prepare, monkeypatch):
+    cells = ["x" * count for count in range(1, 20)]
+    monkeypatch.setattr(files, "PART", 8)
+    rows = prepare(end.join(["text", *cells]), name="in.csv")
+    assert [text(row) for row in rows] == [cell + END for cell in cells]
+    [row] = prepare(end.join(["", *cells, "", "y", "", ""]), name="in.txt")
+    assert text(row) == "\n".join([*cells, "", "y"]) + END
+
+
 def test_another_encoding_is_read_when_it_is_named(prepare):
     data = "text\nCafé €\n".encode("cp1252")
     assert "in.csv:2: this is not UTF-8" in prepare.error(data, name="in.csv")
@@ -151,6 +162,13 @@ DAMAGED = {
     "cut.jsonl": (GOOD + '\n{"text": "cut\n' + GOOD, "cut.jsonl:3: this is not JSON"),
     "open.jsonl": (GOOD + '{"text": "a"\n' + GOOD * 9, "open.jsonl:2: this is not JSON"),
     "cut.json": (f'[\n{GOOD},\n{{\n"text":\n', "cut.json:4: this is not JSON"),
+    "comma.json": (f"[{GOOD},\n", "comma.json:2: the file is cut off"),
+    "short.json": (INDENTED[:-1], "the file is cut off"),
+    "line.json": (json.dumps(CHATS)[:-1], "line.json:1: the file is cut off"),
+    "second.jsonl": (f"[{GOOD}][{GOOD}", "second.jsonl:2: the file is cut off"),
+    "tail.json": (f"{GOOD},{GOOD}]", 'tail.json:3: this "]" closes no array'),
+    "cut.txt.gz": (gzip.compress(b"line\n" * 9999)[:-9], "the gzip file is damaged"),
+    "nameless.csv": ("prompt,,completion\na,b,c\n", 'nameless.csv:2: column 2 has "b"'),
     "late.json": (INDENTED[:-1] + ",\n7]", f"late.json:{INDENTED.count(chr(10)) + 2}: expected an"),
     "deep.jsonl": ('{"text": ' + "[" * 100_000, "deep.jsonl:1: this JSON cannot be read"),
     "latin.jsonl": (GOOD.encode() * 999 + b'{"text": "caf\xe9"}', ":1000: this is not UTF-8"),

@@ -8,6 +8,7 @@ from support import END, FIXTURES, chat, learnt, read, transformers_ids
 CASES = json.loads((FIXTURES / "cases.json").read_text())
 SHAPES = FIXTURES / "shapes"
 MODEL = FIXTURES / "added-tokens-in-config" / "model"
+RECORDS = json.loads((FIXTURES / "records" / "cases.json").read_text())
 ANSWERS = {
     "special-tokens-map": ["b</s>"],
     "special-token-in-answer": [
@@ -34,6 +35,13 @@ def test_every_shape_gives_the_rows_of_the_plain_file(name, prepare):
     assert [learnt(row, MODEL) for row in rows] == [[f"At berth 4.{END}"], [f"4{END}"]]
     assert all(row.keys() == {"input_ids", "labels"} for row in rows)
     assert ("one-unanswered.jsonl:2: left out" in prepare.said) == (name == "one-unanswered.jsonl")
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_a_record_gives_its_stored_rows(name, prepare):
+    folder, want = FIXTURES / "records" / name, RECORDS[name]["rows"]
+    rows = prepare(folder / "in.jsonl", *RECORDS[name]["flags"], model=folder / "model")
+    assert [{key: row[key] for key in want[0]} for row in rows] == want
 
 
 def test_an_answer_of_weight_zero_is_only_context(prepare):

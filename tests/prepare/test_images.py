@@ -3,13 +3,16 @@
 import base64
 import io
 import json
+import shutil
+import struct
 
 import draw_shapes
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
-from support import assistant, chat, read, text, user
+from support import assistant, chat, model_with, read, text, user
 
 PAD = "<|image_pad|>"
 IMAGE = draw_shapes.WORDS.index(PAD)
@@ -103,6 +106,81 @@ def test_an_image_is_upright_on_white_and_within_the_limit(see, prepare):
     assert prepared(Image.new("L", (100, 100)), "grey.webp", "--max-pixels", 256).size == (16, 16)
 
 
+RAMP = np.linspace(0, 1, 256).reshape(16, 16)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "black", "white", "top"),
+    [
+        ("a.png", "u2", 0, 65535, 255),
+        ("a.png", "u2", 0, 32767, 127.5),
+        ("a.png", "u2", 0, 4095, 255),
+        ("a.pgm", "u2", 0, 65535, 255),
+        ("a.tif", ">u2", 0, 65535, 255),
+        ("a.tif", "i4", 0, 255, 255),
+        ("a.tif", "i4", 0, 65535, 255),
+        ("a.tif", "i4", 0, 2**31 - 1, 255),
+        ("a.tif", "i4", -1000, 3000, 255),
+        ("a.tif", "f4", 0, 1, 255),
+        ("a.tif", "f4", 0, 0.5, 127.5),
+        ("a.tif", "f4", 0, 1.02, 255),
+        ("a.tif", "f4", 0, 255, 255),
+        ("a.pfm", "f4", -1, 1, 255),
+    ],
+)
+def test_a_deep_image_keeps_its_greys(see, prepare, name, kind, black, white, top):
+    Image.fromarray((black + RAMP * (white - black)).astype(kind)).save(prepare.folder / name)
+    [image] = pictures(prepare, see([asking(shown(name), "What")])[0])
+    assert np.abs(np.asarray(image) - RAMP[..., None] * top).max() <= 1
+
+
+def test_a_deep_tiff_may_be_unsigned_or_inverted_or_have_holes(see, prepare):
+    def greys(data):
+        (prepare.folder / "a.tif").write_bytes(data)
+        return np.asarray(pictures(prepare, see([asking(shown("a.tif"), "What")])[0])[0])[..., 0]
+
+    def tiff(values, tag=None, old=0, new=0):
+        file = io.BytesIO()
+        Image.fromarray(values).save(file, "TIFF")
+        entries = [struct.pack("<HHII", tag or 0, 3, 1, value) for value in (old, new)]
+        return file.getvalue().replace(*entries)
+
+    want = np.rint(RAMP * 255)
+    assert (greys(tiff((RAMP * (2**32 - 1)).astype("u4").view("i4"), 339, 2, 1)) == want).all()
+    assert (greys(tiff((RAMP * 65535).astype("u2"), 262, 1, 0)) == 255 - want).all()
+    holes = RAMP.astype("f4")
+    holes[0, 0], holes[-1, -1] = np.nan, np.inf
+    assert (greys(tiff(holes)) == want).all()
+
+
+def test_an_image_gets_the_size_that_its_part_asks_for(see, prepare):
+    def size(*parts, **more):
+        return pictures(prepare, see([asking(*parts, "What", **more)])[0])[0].size
+
+    assert size(shown("blue é.bmp", resized_height=16, resized_width=25)) == (24, 16)
+    assert size(shown("blue é.bmp", max_pixels=256)) == (16, 16)
+    assert size({"type": "image", "max_pixels": 256}, images=["blue é.bmp"]) == (16, 16)
+    assert size(shown("red.png", min_pixels=512)) == (32, 16)
+
+
+def test_a_model_that_does_not_resize_needs_whole_tokens(see, prepare, model, tmp_path):
+    file = model_with(tmp_path / "fixed", model) / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"do_resize": False}))
+    Image.new("RGB", (20, 16)).save(tmp_path / "odd.png")
+    records = [asking(shown("odd.png"), "What")]
+    assert "multiples of 8" in prepare.error(records, model=file.parent)
+    [row] = prepare(records, "--max-pixels", 256, model=file.parent)
+    assert pictures(prepare, row)[0].size == (16, 16)
+
+
+def test_the_limit_on_pixels_goes_with_the_rows(see, prepare, model):
+    records = [asking(shown("blue é.bmp"), "What")]
+    rows = see(records, "--max-pixels", 256)
+    trained = model_with(prepare.folder / "trained", model)
+    shutil.copytree(prepare.folder / "out.jsonl.tokenizer", trained, dirs_exist_ok=True)
+    assert prepare(records, model=trained) == rows != see(records)
+
+
 def test_length_never_cuts_through_an_image(see, prepare):
     turns = [user([shown("red.png")]), "square", user([shown("blue é.bmp")]), "circle"]
     (row,) = see([chat(*turns)], "--length", 18)
@@ -127,6 +205,8 @@ def test_prompts_and_rows_for_evaluation_find_their_images(see, prepare):
         (asking(shown("cut.png")), ["cut.png", "truncated"]),
         (asking(shown("in.jsonl")), ["no format that Pillow reads"]),
         (asking(shown("thin.png")), ["300 x 1", "aspect ratio"]),
+        (asking(shown("red.png", resized_height=8)), ['both "resized_height" and']),
+        (asking(shown("red.png", max_pixels="many")), ['"max_pixels" must be a positive']),
         (asking(shown("huge.png")), ["huge.png", "limit"]),
         (asking(shown("https://example.invalid/a.png")), ["is not downloaded"]),
         (asking({"type": "video", "video": "a.mp4"}), ["video is not read"]),

@@ -9,7 +9,19 @@ import sys
 
 import prepare as program
 import pytest
-from support import END, FIXTURES, MODEL, chat, learnt, lines, read, text, tokenizer_of
+from support import (
+    EARLIER,
+    END,
+    FIXTURES,
+    MODEL,
+    chat,
+    learnt,
+    lines,
+    model_with,
+    read,
+    text,
+    tokenizer_of,
+)
 
 QA = chat("Q", "A")
 
@@ -21,6 +33,42 @@ def test_a_long_text_is_split_and_every_token_predicted_once(prepare):
     want = tokenizer_of(MODEL)(document + END)["input_ids"]
     assert [token for row in rows for token in row["input_ids"][1:]] == want[1:]
     assert {row["id"] for row in rows} == {1}
+
+
+def test_by_default_no_row_is_cut_or_dropped(prepare):
+    long = "x" * 1500
+    rows = prepare([chat("Q", long), chat(long, "A")])
+    assert [learnt(row) for row in rows] == [[long + END], ["A" + END]]
+    rows = prepare([{"prompt": "Q", "chosen": long + "a", "rejected": long + "b"}])
+    assert [learnt(row) for row in rows] == [[long + last + END] for last in "ab"]
+    assert [text(row) for row in prepare([{"text": long}])] == [long + END]
+    assert long in text(prepare([chat(long)], "--prompts")[0])
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"max_position_embeddings": 24},
+        {"text_config": {"max_position_embeddings": 24}},
+        {"max_position_embeddings": 6, "rope_scaling": {"type": "yarn", "factor": 4.0}},
+    ],
+)
+def test_a_row_beyond_the_context_is_refused_unless_it_is_to_be_cut(config, prepare, tmp_path):
+    model, records = (
+        model_with(tmp_path / "model", **config),
+        [QA, chat("Q", "AB"), chat("Q", "ABC")],
+    )
+    message = prepare.error(records, model=model)
+    assert "in.jsonl:3: it has 25 tokens, beyond the model's context of 24; --length 24" in message
+    for length, want in ((24, [23, 24, 24]), (99, [23, 24, 25])):
+        assert [
+            len(row["input_ids"]) for row in prepare(records, "--length", length, model=model)
+        ] == want
+    assert "in.jsonl:3: --length 99 lets this row go beyond" in prepare.said
+    pair = {"prompt": "Q", "chosen": "A", "rejected": "B" * 24}
+    assert "context of 24" in prepare.error([pair], model=model)
+    assert "context of 24" in prepare.error([chat("Q" * 9)], "--prompts", model=model)
+    assert [len(row["input_ids"]) for row in prepare([{"text": "x" * 29}], model=model)] == [24, 7]
 
 
 def test_a_long_chat_is_cut_or_dropped_and_that_is_said(prepare):
@@ -106,6 +154,20 @@ def test_no_input_is_written_over(prepare, tmp_path):
     assert "is the input" in prepare.error(source)
 
 
+@pytest.mark.parametrize(
+    "theirs", [lines([QA]), "A letter.\n", '{"text": "a"}\n', '{"step": 1, "loss": 2.5}\n']
+)
+def test_only_an_earlier_runs_rows_are_replaced(theirs, prepare, tmp_path):
+    records, held = [QA, chat("R", "B")], tmp_path / "val.jsonl"
+    assert prepare(records, "--eval", held) == prepare(records, "--eval", held)
+    held.write_text(theirs)
+    assert "val.jsonl would be replaced" in prepare.error(records, "--eval", held)
+    assert held.read_text() == theirs
+    prepare.output = held
+    assert "val.jsonl would be replaced" in prepare.error(records)
+    assert "val.jsonl would be replaced" in prepare.error([{"tokens": [1]}], "--decode")
+
+
 def test_a_full_disk_leaves_both_files_as_they_were(prepare, monkeypatch):
     calls = []
 
@@ -116,9 +178,10 @@ def test_a_full_disk_leaves_both_files_as_they_were(prepare, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", fill_up)
     held = prepare.folder / "eval.jsonl"
-    held.write_text("earlier")
+    held.write_text(EARLIER)
     assert "No space left" in prepare.error([QA, chat("R", "B")], "--eval", held)
-    assert held.read_text() == "earlier"
+    assert held.read_text() == EARLIER
+    assert not list(prepare.folder.glob("*.tokenizer"))
 
 
 def test_an_output_stays_the_link_or_the_pipe_that_it_was(prepare, tmp_path):

@@ -89,6 +89,32 @@ def test_an_answer_has_the_tokens_that_training_would_teach(prepare, tmp_path):
     assert row["answer_ids"] == [pieces.index("no")]
 
 
+@pytest.mark.parametrize(
+    ("written", "want"),
+    [
+        (" {{ m.content | trim }} <|im_end|>\n", " A "),
+        ("{{ m.content | tojson }}<|box_start|>", '" A"'),
+        ("<think></think>{{ m.content }}<|box_start|><|im_end|>", "<think></think> A<|box_start|>"),
+        ("{{ m.content }}\n\n", " A"),
+    ],
+)
+def test_an_answer_is_what_the_template_puts_before_the_stop_token(written, want, prepare):
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}[INST]{{ m.content }}[/INST]{% else %}"
+        f"{written}{{% endif %}}{{% endfor %}}"
+    )
+    [row] = prepare([{"question": "Q", "answer": " A"}], "--prompts", template=template)
+    assert answer(row) == want
+
+
+def test_part_of_a_prompt_that_is_not_read_is_refused(prepare):
+    record = {"prompt": "Who won?", "context": "Bob won."}
+    assert '"context" holds' in prepare.error([record], "--prompts")
+    assert '"options" holds' in prepare.error([{"question": "Q", "options": [7]}], "--prompts")
+    [row] = prepare([record], "--prompts", "--metadata", "context")
+    assert (text(row), row["context"]) == ("Who won?", "Bob won.")
+
+
 def test_an_answer_that_is_no_text_is_kept_for_a_reward_command(prepare):
     rows = prepare([{"question": "Q", "answer": one} for one in (2.5, [1], True)], "--prompts")
     assert [row["answer"] for row in rows] == [2.5, [1], True]

@@ -1,9 +1,11 @@
 """Each shape of record gives the rows of the chat or the text that it stands for."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
-from support import BOS_MODEL, END, assistant, chat, learnt, system, text, user
+from support import BOS_MODEL, END, assistant, chat, learnt, lines, system, text, user
 
 QA = chat("Q", "A")
 WITH_SYSTEM = {"messages": [system("S"), user("Q"), assistant("A")]}
@@ -18,6 +20,7 @@ def sharegpt(*turns, **more):
     [
         ({"instruction": "Q", "input": "I", "output": "A"}, chat("Q\n\nI", "A")),
         ({"instruction": "Q", "context": "I", "response": "A"}, chat("Q\n\nI", "A")),
+        ({"instruction": "I", "question": "Q", "output": "A"}, chat("I\n\nQ", "A")),
         ({"Instruction": "Q", "Input": "I", "Output": 4}, chat("Q\n\nI", "4")),
         ({"instruction": "Q", "input": float("nan"), "output": "A"}, QA),
         ({"system": "S", "instruction": "Q", "output": "A"}, WITH_SYSTEM),
@@ -56,6 +59,74 @@ def test_a_text_has_one_first_and_one_last_token(prepare):
     assert (text(row, BOS_MODEL), learnt(row, BOS_MODEL)) == ("<s>ab</s>", ["b</s>"])
 
 
+@pytest.mark.parametrize(
+    ("record", "key"),
+    [
+        ({"prompt": "Who won?", "context": "Bob won.", "response": " Bob"}, "context"),
+        ({"prompt": "Sum these", "input": 17, "completion": "8"}, "input"),
+        ({"instruction": "Summarize", "text": "A long tale", "output": "Short"}, "text"),
+        ({"instruction": "Be brief", "prompt": "Why?", "response": "So"}, "prompt"),
+        ({"instruction": "Pick", "output": "x", "Choices": ["x", "y"]}, "Choices"),
+        ({"instruction": "Count", "output": "3", "sql_context": "CREATE TABLE t"}, "sql_context"),
+        ({"text": "At berth 4", "question": "Where?"}, "question"),
+        ({"question": "Who?", "passage": "Bob won.", "chosen": "Bob", "rejected": "Al"}, "passage"),
+        (
+            {"prompt": "Other", "chosen": QA["messages"], "rejected": chat("Q", "B")["messages"]},
+            "prompt",
+        ),
+        (QA | {"system_prompt": "Be brief"}, "system_prompt"),
+        (WITH_SYSTEM | {"system": "Another"}, "system"),
+        (QA | {"history": [["earlier", "reply"]]}, "history"),
+        (QA | {"documents": [{"text": "Bob won."}]}, "documents"),
+        (sharegpt(("human", "<image>What?"), ("gpt", "A cat"), image="a.jpg"), "image"),
+        (QA | {"audio_path": "a.wav"}, "audio_path"),
+        (chat(user("Q", images=["a.png"]), "A"), "images"),
+    ],
+)
+def test_part_of_a_question_that_is_not_read_is_refused(record, key, prepare):
+    message = prepare.error([record])
+    assert "in.jsonl:1: " in message
+    assert f'"{key}" holds' in message
+    assert prepare([record], "--metadata", key)[0].get(key) == record.get(key)
+
+
+def test_a_key_that_adds_nothing_to_the_question_is_kept(prepare):
+    alpaca = {"instruction": "Add up", "input": "1, 2", "output": "3"}
+    [want] = prepare([alpaca])
+    for extra in (
+        {"prompt": "Add  up\n"},
+        {"question": "Add up"},
+        {"text": "### Instruction:\nAdd up\n### Input:\n1, 2\n### Response:\n3"},
+        {"prompt_id": "7f", "passage": "", "image": ""},
+    ):
+        assert prepare([alpaca | extra]) == [want | extra]
+    prepare([alpaca | {"remark": "so many words " * 3}])
+    assert 'does not see the text in "remark"' in prepare.said
+
+
+STRINGS = {"prompt": "Q", "completion": "A"}
+
+
+@pytest.mark.parametrize(
+    "other", [QA, STRINGS | {"system": "S"}, STRINGS | {"prompt": [user("Q")]}]
+)
+@pytest.mark.parametrize("flags", [[], ["--prompts"]])
+def test_strings_in_a_file_with_a_chat_become_chats(other, flags, prepare):
+    for records in ([STRINGS, other], [other, STRINGS]):
+        rows = prepare(records, *flags)
+        assert all(text(row).startswith("<|im_start|>") for row in rows)
+        assert rows == prepare(records, "--as-chat", *flags)
+
+
+def test_a_file_that_cannot_get_one_format_is_refused(prepare):
+    assert 'in.jsonl:2: this "text" would have no template' in prepare.error([QA, {"text": "ab"}])
+    source, sink = os.pipe()
+    os.write(sink, lines([STRINGS, QA]).encode())
+    os.close(sink)
+    assert "give --as-chat" in prepare.error(Path(f"/dev/fd/{source}"))
+    os.close(source)
+
+
 def test_a_record_of_two_shapes_says_how_to_get_the_other(prepare):
     record = {"instruction": "Q", "output": "A", "text": "Q: A"}
     assert learnt(prepare([record])[0]) == [f"A{END}"]
@@ -83,6 +154,8 @@ def test_extra_keys_are_kept_but_not_those_that_the_trainer_reads(prepare):
         chat("Q", " \n"),
         chat("Q", assistant(None)),
         chat("Q", assistant("A", weight=0)),
+        *(chat("Q", assistant("A", **{key: False})) for key in ("loss", "training", "train")),
+        *(chat("Q", assistant("A", **{key: True})) for key in ("mask", "masked")),
         {"instruction": "Q", "output": None},
         {"prompt": "Q", "completion": ""},
         {"text": None},
@@ -121,6 +194,10 @@ def test_many_rows_that_are_left_out_are_counted(prepare):
         (chat(user([{"type": "image_url", "image_url": "x"}]), "A"), "has an image"),
         (chat(user([{"type": "input_audio", "input_audio": "x"}]), "A"), "input_audio"),
         (chat("Q", assistant("A", weight=0.5)), '"weight" must be 0 or 1'),
+        (chat("Q", assistant("A", loss="no")), '"loss" must be 0 or 1'),
+        (chat("Q", assistant("A", train_detail=[{"train": False}])), "whole or not at all"),
+        (chat("Q", assistant([{"type": "text", "text": "A", "train": False}])), "whole or not"),
+        ({"prompt": [user("Q")], "completion": "A", "label": False}, "marks a bad answer"),
         (chat("Q", assistant("A", tool_calls=[{}])), 'no "name"'),
         (chat("Q", assistant("", tool_calls=[{"name": "f", "arguments": "{"}])), "not JSON"),
         (QA | {"chat_template_kwargs": {"tokenize": True}}, 'cannot set "tokenize"'),
@@ -169,6 +246,13 @@ def test_a_pair_of_strings_has_no_template(prepare):
     assert [text(row) for row in rows] == [f"It is red{END}", f"It is blue{END}"]
     assert [learnt(row) for row in rows] == [[f"red{END}"], [f"blue{END}"]]
     assert prepare([{"chosen": "It is red", "rejected": "It is blue"}]) == rows
+
+
+def test_a_pair_may_prefer_to_stop(prepare):
+    rows = prepare(
+        [{"chosen": "Low.", "rejected": "Low. Low."}, {"chosen": "a\n", "rejected": "a"}]
+    )
+    assert [learnt(row) for row in rows] == [[END], [f" Low.{END}"], [f"\n{END}"], [END]]
 
 
 def test_a_pair_is_scored_from_the_same_token_on(prepare):

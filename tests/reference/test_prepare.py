@@ -78,6 +78,15 @@ def test_a_long_text_is_split_and_every_token_predicted_once(smollm: Path, tmp_p
         assert [token for ids in got for token in ids[1:]] == want[1:]
 
 
+def test_a_text_of_many_windows_has_the_tokens_of_the_whole(smollm: Path, tmp_path: Path) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(smollm)
+    files = sorted((SCRIPT.parents[1] / "docs").glob("*.md")) * 3
+    text = "".join(file.read_text() for file in files).strip("\n")
+    got = rows(smollm, tmp_path / "in.txt", text.encode(), "--format", "text")
+    want = [*tokenizer(text)["input_ids"], tokenizer.eos_token_id]
+    assert [token for row in got for token in row["input_ids"][1:]] == want[1:]
+
+
 def test_a_pair_of_strings_learns_the_words_that_differ(smollm: Path, tmp_path: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(smollm)
     pair = {"chosen": "The sky is blue.", "rejected": "The sky is black."}
