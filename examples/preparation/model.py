@@ -46,6 +46,10 @@ def base_of(folder: Path) -> tuple[str, str | None] | None:
     name = adapter.get("base_model_name_or_path")
     if not name or not isinstance(name, str):
         refuse(f'{file} names no base model in "base_model_name_or_path"')
+    # A relative path starts from the working directory, or else from the adapter's parent.
+    for path in (Path(name), folder.resolve().parent / name):
+        if path.is_dir() and path.resolve() != folder.resolve():
+            return str(path), None
     return name, adapter.get("revision")
 
 

@@ -87,6 +87,7 @@ def test_an_adapter_has_its_own_tokenizer_or_its_bases(prepare, tmp_path):
     base = model_with(tmp_path / "base", max_position_embeddings=30)
     adapter = adapter_of(tmp_path / "adapter", base)
     assert prepare([QA], model=adapter) == prepare([QA])
+    assert prepare([QA], model=adapter_of(tmp_path / "beside", "base")) == prepare([QA])
     assert "context of 30" in prepare.error([chat("Q", "A" * 30)], model=adapter)
     source, decoded = tmp_path / "tokens.jsonl", tmp_path / "texts.jsonl"
     source.write_text(lines([{"tokens": [64]}]))
