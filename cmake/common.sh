@@ -21,6 +21,7 @@ is_present() {
     libboost-dev) has_header boost/hana.hpp ;;
     nlohmann-json3-dev) has_header nlohmann/json.hpp ;;
     libcli11-dev) has_header CLI/CLI.hpp ;;
+    libtomlplusplus-dev) has_header toml++/toml.h ;;
     libdlpack-dev) has_header dlpack/dlpack.h ;;
     libdnnl-dev) [[ -n ${DNNLROOT:-} ]] || has_header oneapi/dnnl/dnnl.hpp ;;
     libpng-dev) has_header png.h ;;
@@ -171,7 +172,7 @@ build_examples() {
   mkdir -p "$folder"
   {
     flock 9 # a launcher starts all its ranks at once
-    install_build_tools libcli11-dev
+    install_build_tools libcli11-dev libtomlplusplus-dev
     # Only a machine with Open MPI's launcher can start ranks over MPI.
     if has ompi_info; then install_missing libopenmpi-dev; fi
     [[ -x $folder/examples/finetune ]] || say "building in $folder, $parts"

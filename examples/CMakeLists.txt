@@ -1,5 +1,8 @@
 find_package(CLI11 2 REQUIRED)
+# Global, because the tests link finetune's objects again.
+find_package(tomlplusplus 3 REQUIRED GLOBAL)
 berth_add_programs("" CLI11::CLI11 $<TARGET_NAME_IF_EXISTS:berth_png>)
+target_link_libraries(finetune PRIVATE tomlplusplus::tomlplusplus)
 foreach(program dpo finetune grpo)
   target_link_libraries(${program} PRIVATE
     $<TARGET_NAME_IF_EXISTS:berth_mpi> $<TARGET_NAME_IF_EXISTS:berth_nccl>)

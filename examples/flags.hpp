@@ -1,13 +1,37 @@
 // What the examples' command lines have in common.
 #pragma once
 
+#include <berth/base/detail/environment.hpp>
 #include <berth/optim/schedule.hpp>
 #include <berth/parallel/transport.hpp>
+
+#include <pwd.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <iostream>
 
 namespace examples {
+
+/// Replaces a leading `~` or `~user` by the home folder, as a shell does. A shell leaves it alone
+/// in a config file and in `--out=~/x`.
+inline std::string with_home(const std::string& path) {
+  if (!path.starts_with('~')) return path;
+  const std::size_t end = std::min(path.find('/'), path.size());
+  const std::string user = path.substr(1, end - 1);
+  const std::string home(berth::detail::environment("HOME"));
+  if (user.empty() && !home.empty()) return home + path.substr(end);
+  passwd entry{};
+  passwd* found = nullptr;
+  std::vector<char> buffer(1 << 16);
+  if (user.empty())
+    getpwuid_r(getuid(), &entry, buffer.data(), buffer.size(), &found);
+  else
+    getpwnam_r(user.c_str(), &entry, buffer.data(), buffer.size(), &found);
+  if (found != nullptr) return found->pw_dir + path.substr(end);
+  if (user.empty()) throw berth::usage_error("'" + path + "': HOME is not set");
+  return path;
+}
 
 /// Adds flags to a program. One that is given twice takes its last value.
 class flags {
@@ -16,9 +40,12 @@ class flags {
 
   void section(const char* name) const { app_->option_defaults()->group(name)->take_last(); }
 
+  /// The kinds "DIR" and "FILE" are paths, in which `~` is the home folder.
   template <class Target>
-  CLI::Option* text(const char* flag, Target& target, const char* kind, const char* help) const {
-    return app_->add_option(flag, target, help)->type_name(kind);
+  CLI::Option* text(const char* flag, Target& target, const std::string& kind,
+                    const char* help) const {
+    CLI::Option* made = app_->add_option(flag, target, help)->type_name(kind);
+    return kind == "DIR" || kind == "FILE" ? made->transform(with_home) : made;
   }
 
   template <class Target>

@@ -19,8 +19,9 @@ void describe(CLI::App& app, finetune::settings& s) {
         ->type_name("LIST");
   };
 
-  app.set_config("--config", "", "Flags by name, in TOML or INI; the command line wins")
+  app.set_config("--config", "", "Flags by name, in TOML; the command line wins")
       ->type_name("FILE")
+      ->transform(examples::with_home)
       ->each([&s](const std::string& file) { s.config = file; });
   app.config_formatter(std::make_shared<finetune::config_file>(app));
 

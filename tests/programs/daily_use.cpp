@@ -139,6 +139,39 @@ TEST_CASE("a config file gives what its flags would, and the command line wins")
   std::ofstream(file) << "stepz = 3\n";
   check_refusal(run.attempt({"--config", file}), {"--config", "stepz"});
   check_refusal(run.attempt({"--config", run.path() / "absent"}), {"absent"});
+  const auto refuses = [&](const char* text, const words& mentioned) {
+    std::ofstream(file) << "steps = 1\n" << text;
+    check_refusal(run.attempt({"--config", file}), mentioned + words{"--config, line"});
+  };
+  refuses("trace = my run", {"line 2", "quotes"});
+  refuses("trace = 1.10", {"line 2", "trace", "path"});
+  refuses("recompute = 'no'", {"recompute", "true or false"});
+  refuses("lora_rank = 2\nlora-rank = 4", {"lora-rank", "twice"});
+  refuses("[training]\nlr = 1", {"training", "not a setting"});
+}
+
+TEST_CASE("a config file's ~ is the home folder, and flags drop the settings that they exclude") {
+  const fixture_run run("qwen2");
+  std::ofstream(run.path() / "run.toml")
+      << "steps = 1e3\nout = '~/my run'\nsave-every = 5\nmodules-to-save = []\n"
+         "lora-targets = [\n  'q_proj',  # a comment\n  'v_proj',\n]\n";
+  const auto finetune = [&](const words& more) {
+    const outcome result =
+        running_program(words{"env", "HOME=" + run.path().string(),
+                              BERTH_EXAMPLES_BUILD_DIR "/finetune", "--config=~/run.toml",
+                              "--model", fixtures() / "models/qwen2", "--data",
+                              run.folder / "data.jsonl", "--devices", "cpu:0"} +
+                        more)
+            .wait();
+    REQUIRE_MESSAGE(result.code == 0, result.error);
+  };
+  finetune({"--eval-only"});
+  CHECK(!exists(run.path() / "my run"));
+  finetune({"--epochs", "1", "--batch", "1000", "--log=~/steps.jsonl"});
+  CHECK(std::ranges::count(contents_of(run.path() / "steps.jsonl"), '\n') == 1);
+  const json config = json::parse(contents_of(run.path() / "my run/adapter_config.json"));
+  CHECK(std::ranges::is_permutation(config["target_modules"].get<words>(),
+                                    words{"q_proj", "v_proj"}));
 }
 
 TEST_CASE("--quantize says so when it has no effect") {

@@ -57,7 +57,7 @@ foreach(program finetune generate grpo)
   if(TARGET ${program})
     add_executable(${program}_simulated $<TARGET_OBJECTS:${program}>)
     target_link_libraries(${program}_simulated PRIVATE berth_simulator berth::prebuilt
-      $<TARGET_NAME_IF_EXISTS:berth_png>)
+      tomlplusplus::tomlplusplus $<TARGET_NAME_IF_EXISTS:berth_png>)
   endif()
 endforeach()
 if(TARGET grpo)
