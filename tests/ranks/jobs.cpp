@@ -25,6 +25,10 @@ TEST_CASE("collectives and the reducer are exact over MPI") {
   for (const int ranks : {2, 3}) job(mpirun(ranks) + on_cpus("all")).check_passed(ranks);
 }
 
+TEST_CASE("MPI ranks on one machine have no socket beyond loopback") {
+  job(mpirun(2) + "env -u OMPI_MCA_btl " + on_cpus("loopback")).check_passed(2);
+}
+
 TEST_CASE("split losses and the sharded optimizer's memory hold on 2 and 3 and 8 ranks") {
   for (const int ranks : {2, 3, 8}) {
     const job run(mpirun(ranks) + shell_word(BERTH_RANK_LOSSES));
@@ -123,6 +127,16 @@ TEST_CASE("NCCL ranks find each other with what torchrun gives") {
   two.check_passed(2);
   check_mentions(two.output, {"rank 1 touched cards 1 3."});
   job(torchrun(2, "MASTER_ADDR=") + simulated("all")).check_failed({"set MASTER_ADDR"});
+}
+
+TEST_CASE("NCCL ranks on one machine have no socket beyond loopback") {
+  // The second job's ranks would not find each other at MASTER_ADDR.
+  for (const std::string& launcher :
+       {mpirun(2), torchrun(2, "LOCAL_RANK=$R LOCAL_WORLD_SIZE=2 MASTER_ADDR=no..host")}) {
+    job(text("-u NCCL_SOCKET_IFNAME BERTH_DEADLINE=20 ", launcher,
+             shell_word(BERTH_SIMULATED_WORKER), " loopback cuda:0"))
+        .check_passed(2);
+  }
 }
 
 TEST_CASE("NCCL ranks find each other with what srun gives") {

@@ -3,6 +3,7 @@
 
 #include <poll.h>
 
+#include <fstream>
 #include <ranks/by_hand.hpp>
 
 using namespace testing;
@@ -222,6 +223,34 @@ TEST_CASE("a program that has the named port keeps it and is sent nothing") {
     char byte = 0;
     CHECK(recv(caller.get(), &byte, 1, 0) <= 0);
   }
+}
+
+TEST_CASE("rank 0 listens on loopback only if all ranks are on its machine") {
+  using namespace berth::detail;
+  const auto listens_at = [](const berth::launch_info& launch, const char* host) {
+    const int port = free_port();
+    const meeting_point point = find_meeting_point(launch, host_and_port{host, port});
+    const meeting_host first(point, launch.size, countdown(5));
+    std::string address;  // in the kernel's hexadecimal
+    for (const char* table : {"/proc/net/tcp", "/proc/net/tcp6"}) {
+      std::ifstream lines(table);
+      for (std::string slot, own, peer, state, rest;
+           getline(lines >> slot >> own >> peer >> state, rest);) {
+        if (state == "0A" && std::stoi(own.substr(own.find(':') + 1), nullptr, 16) == port)
+          address += own.substr(0, own.find(':'));
+      }
+    }
+    REQUIRE(!address.empty());
+    return address == "0100007F"                            ? "loopback"
+           : address.find_first_not_of('0') == address.npos ? "all"
+                                                            : address;
+  };
+  const berth::launch_info untold{.size = 2, .local_size = 2, .local_size_known = false};
+  CHECK(listens_at({.size = 2, .local_size = 2}, "node0") == "loopback");
+  for (const char* host : {"localhost", "127.0.0.1", "::1"})
+    CHECK(listens_at(untold, host) == "loopback");
+  CHECK(listens_at(untold, "node0") == "all");
+  CHECK(listens_at({.size = 4, .local_size = 2}, "localhost") == "all");
 }
 
 TEST_CASE("a bad address is refused at once") {

@@ -10,6 +10,8 @@
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/host.hpp>
 
+#include <netdb.h>
+
 #include <csignal>
 #include <ranks/worker.hpp>
 
@@ -225,8 +227,28 @@ void meet(char mark) {
     detail::require(other == mark, "two jobs have mixed");
 }
 
+/// No TCP socket of the process, listening or connected, has an address that others can reach.
+template <class D>
+void stay_on_loopback() {
+  const communicator<D> ranks;
+  ranks.barrier();
+  for (int file = 3; file < 1024; ++file) {
+    sockaddr_storage storage{};
+    auto* address = reinterpret_cast<sockaddr*>(&storage);
+    socklen_t size = sizeof storage;
+    std::array<char, NI_MAXHOST> name{};
+    if (getsockname(file, address, &size) != 0 || storage.ss_family == AF_UNIX ||
+        getnameinfo(address, size, name.data(), name.size(), nullptr, 0, NI_NUMERICHOST) != 0)
+      continue;
+    const std::string_view host = name.data();
+    detail::require(host == "127.0.0.1" || host == "::1", "a socket has the address ", host);
+  }
+  ranks.barrier();
+}
+
 template <class D, class Other>
 void run(std::string_view scenario) {
+  if (scenario == "loopback") return stay_on_loopback<D>();
   if (scenario.starts_with("meet-")) return meet<D>(scenario.back());
   if (scenario == "two-ranks") return adopt_two_ranks();
   if (scenario != "all") return mishap<D>(scenario);

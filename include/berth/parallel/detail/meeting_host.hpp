@@ -10,10 +10,10 @@ class meeting_host {
   /// Takes the first of the point's ports that is free.
   meeting_host(meeting_point point, int ranks, const countdown& limit)
       : point_(std::move(point)), limit_(limit), seats_(static_cast<std::size_t>(ranks)) {
-    meeting_point taken{.host = "127.0.0.1", .ports = {}, .job = point_.job};
+    meeting_point taken{.host = loopback_host, .ports = {}, .job = point_.job};
     int error = 0;
     for (const int port : point_.ports) {
-      listening_port attempt = listen_everywhere(port);
+      listening_port attempt = listen_on(port, point_.one_machine);
       error = attempt.error;
       if (error == 0) {
         listener_ = std::move(attempt.socket);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/parallel/detail/mpi_connection.hpp>
+#include <berth/parallel/detail/rendezvous.hpp>
 
 #include <deque>
 
@@ -63,6 +64,9 @@ class mpi_session {
     int level = 0;
     MPI_Initialized(&initialized);
     if (initialized == 0) {
+      // Open MPI's TCP transport listens on all addresses, even where shared memory does the work.
+      if (on_one_machine(launch))
+        setenv("OMPI_MCA_btl", "self,vader", 0);  // NOLINT(concurrency-mt-unsafe)
       const watchdog limit(rank_, "MPI's start-up", deadline);
       check_mpi("MPI_Init_thread", MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level));
       std::atexit([] { started({}, 0).finalize(); });

@@ -73,14 +73,17 @@ class nccl_session {
       set_variable("NCCL_HOSTID", text("berth-rank-", launch.rank));
     // berth meets at NCCL_COMM_ID, and hides it: NCCL would make every id that address, refuse
     // ranks outside its subnet, and accept any job's. People also set it to choose a network.
-    if (auto named = read_comm_id()) {
-      named_ = std::move(named);
+    if (auto named = read_comm_id()) named_ = std::move(named);
+    unset_variable("NCCL_COMM_ID");
+    if (!environment("NCCL_SOCKET_IFNAME").empty()) return;
+    // By itself NCCL listens on an outward interface, even for ranks on one machine.
+    if (on_one_machine(launch, host_of_rank_0(launch, named_))) {
+      set_variable("NCCL_SOCKET_IFNAME", "=lo");
+    } else if (named_) {
       const watchdog limit(launch.rank, text("looking up ", named_->host), options.deadline);
-      const std::string network =
-          environment("NCCL_SOCKET_IFNAME").empty() ? interface_beside(named_->host) : "";
+      const std::string network = interface_beside(named_->host);
       if (!network.empty()) set_variable("NCCL_SOCKET_IFNAME", "=" + network);
     }
-    unset_variable("NCCL_COMM_ID");
   }
 
   /// Through MPI if there is one, otherwise through the first connection, which has to meet by TCP.

@@ -92,10 +92,29 @@ inline std::vector<int> ports_for(std::string_view name, int master_port) {
   return ports;
 }
 
+inline constexpr const char* loopback_host = "127.0.0.1";
+
+/// `named` overrides the launcher's address. Empty if neither gives one.
+inline std::string host_of_rank_0(const launch_info& launch,
+                                  const std::optional<host_and_port>& named) {
+  const std::string host = named ? named->host : without_brackets(environment("MASTER_ADDR"));
+  const bool listed = host.empty() && launch.launcher == launcher_kind::slurm;
+  return listed ? first_slurm_host(environment("SLURM_STEP_NODELIST")) : host;
+}
+
+/// Whether all ranks are on this machine, by the launcher's count or else by rank 0's `host`. Names
+/// are not looked up, because Debian gives a machine's own name a loopback address.
+inline bool on_one_machine(const launch_info& launch, std::string_view host = {}) {
+  if (launch.local_size_known) return launch.local_size == launch.size;
+  return host == "localhost" || host == "::1" ||
+         (host.starts_with("127.") && host.find_first_not_of("0123456789.") == host.npos);
+}
+
 struct meeting_point {
-  std::string host;        ///< rank 0's
-  std::vector<int> ports;  ///< rank 0 listens on the first that is free
-  std::string job;         ///< ranks meet only if this is the same
+  std::string host;          ///< rank 0's
+  std::vector<int> ports;    ///< rank 0 listens on the first that is free
+  std::string job;           ///< ranks meet only if this is the same
+  bool one_machine = false;  ///< rank 0 listens on loopback only
 
   friend std::string to_string(const meeting_point& point) {
     std::string out = text(point.host, point.ports.size() == 1 ? ", port" : ", ports");
@@ -107,9 +126,7 @@ struct meeting_point {
 /// `named` overrides the launcher's address. Throws if neither gives rank 0's host.
 inline meeting_point find_meeting_point(const launch_info& launch,
                                         const std::optional<host_and_port>& named) {
-  std::string host = named ? named->host : without_brackets(environment("MASTER_ADDR"));
-  if (host.empty() && launch.launcher == launcher_kind::slurm)
-    host = first_slurm_host(environment("SLURM_STEP_NODELIST"));
+  const std::string host = host_of_rank_0(launch, named);
   require<device_error>(!host.empty(), "communicator: rank ", launch.rank,
                         " does not know where rank 0 is; set MASTER_ADDR to its host",
                         launch.launcher == launcher_kind::open_mpi ? ", or link berth::mpi" : "");
@@ -125,7 +142,11 @@ inline meeting_point find_meeting_point(const launch_info& launch,
   // torchrun's own store has MASTER_PORT, and the next job's store often has the port after it.
   if (named || (master_port > 0 && !torchrun))
     ports.insert(ports.begin(), named ? named->port : master_port);
-  return {.host = host, .ports = ports, .job = text(launch.size, " ranks", name)};
+  const bool local = on_one_machine(launch, host);
+  return {.host = local ? loopback_host : host,
+          .ports = ports,
+          .job = text(launch.size, " ranks", name),
+          .one_machine = local};
 }
 
 }  // namespace berth::detail

@@ -101,17 +101,19 @@ struct listening_port {
   int error = 0;  ///< `errno`, if the port was not to be had
 };
 
-/// Listens on all addresses of this machine. Its own name may mean loopback to it, as on Debian,
-/// and the address that others use may be a translated one.
-inline listening_port listen_everywhere(int port) {
+/// Listens on 127.0.0.1, or else on all addresses of this machine. For other machines no single
+/// address would do: its own name may mean loopback to it, as on Debian, and the address that they
+/// use may be a translated one.
+inline listening_port listen_on(int port, bool loopback_only) {
   socket_address address;
   address.v6.sin6_family = AF_INET6;
-  descriptor made = open_socket(AF_INET6);
+  descriptor made = loopback_only ? descriptor(-1) : open_socket(AF_INET6);
   if (made.get() >= 0) {
     const int off = 0;
     ::setsockopt(made.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
   } else {
     address.v4.sin_family = AF_INET;
+    address.v4.sin_addr.s_addr = htonl(loopback_only ? INADDR_LOOPBACK : INADDR_ANY);
     made = open_socket(AF_INET);
   }
   address = address.with_port(port);
