@@ -5,10 +5,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include "generation_flags.hpp"
 #include "open_rows.hpp"
 #include "progress_bar.hpp"
 #include "quantize_flag.hpp"
-#include "sampling_flags.hpp"
 #include "split_flags.hpp"
 
 using namespace berth;
@@ -19,7 +19,7 @@ struct settings {
   std::string model, adapter, data, quantize;
   std::string devices = "auto", split = "auto", max_memory;
   std::optional<dtype> type;
-  examples::sampling_flags sampling;
+  examples::generation_flags sampling;
   bool verbose = false;
 };
 
@@ -34,24 +34,23 @@ void describe(CLI::App& app, settings& s) {
       ->required();
   add.text("--quantize", s.quantize, "", "Quantize a plain checkpoint while loading")
       ->check(CLI::IsMember({"nf4", "nf4-double", "fp4", "int8", "fp8"}));
-  add.section("Sampling");
   s.sampling.add_to(app);
-  add.number("--seed", s.sampling.options.seed, 0, "Of the draws (default 0)");
   add.section("Devices");
   add.text("--devices", s.devices, "LIST", "auto (default), cuda:0,cuda:1, cpu:0, ...: 1 to 8");
   add.compute_type(s.type);
   add.split(s.split, s.max_memory);
-  add.number("--batch", s.sampling.options.batch, 1,
-             "Sequences at a time on a device (default 16)");
   app.add_flag("--verbose", s.verbose, "Print the plan and the speed on standard error");
   app.footer("Standard output gets a JSON line a completion, which prepare.py --decode reads.");
 }
 
-std::vector<token_row> prompts_in(const token_dataset& rows) {
+std::vector<token_row> prompts_in(const token_dataset& rows, const decoder_config& model,
+                                  const generation_options& options) {
   std::vector<token_row> prompts;
   for (std::size_t i = 0; i < rows.size(); ++i) {
     if (!prompts.emplace_back(rows[i]).document_starts.empty())
       throw file_error(rows.origin(i) + ": the row packs several documents, but a prompt is one");
+    const std::string problem = problem_with_prompt(std::ssize(prompts[i].ids), model, options);
+    if (!problem.empty()) throw file_error(rows.origin(i) + ": " + problem);
   }
   return prompts;
 }
@@ -65,13 +64,13 @@ class generation {
             {.quantize = asked.quantize.empty() ? std::nullopt
                                                 : std::optional(parse_quant_format(asked.quantize)),
              .progress = loading_.callback()})),
-        options_(asked.sampling.options_for(weights_)) {
+        options_(asked.sampling.options_for(weights_, asked.adapter)) {
     examples::report_quantization(asked.quantize, weights_, std::cerr);
     if (!asked.adapter.empty()) model_.adapter = &adapter_.emplace(asked.adapter);
     rows_ =
         examples::open_rows(asked.data, weights_,
                             {.vocabulary = weights_.vocabulary(weights_.resolve(model_).adapter)});
-    prompts_ = prompts_in(rows_);
+    prompts_ = prompts_in(rows_, weights_.config(), options_);
   }
 
   template <class T, class First, class... Rest>
@@ -99,9 +98,12 @@ class generation {
       for (const row_image& each : prompt.images)
         work.largest_image = std::max(work.largest_image, each.place.tokens());
     }
-    const split_plan chosen =
-        plan_split(generation_costs(weights_, model_, options_, work), devices,
-                   examples::parse_split(asked_.split, devices.size(), weights_.config().blocks));
+    const split_choice split =
+        examples::parse_split(asked_.split, devices.size(), weights_.config().blocks);
+    split_plan chosen;
+    do {
+      chosen = plan_split(generation_costs(weights_, model_, options_, work), devices, split);
+    } while (!chosen.fits() && lower_defaults());
     if (asked_.verbose)
       std::cerr << "the plan, in " << to_string(work.type) << ":\n" << to_string(chosen);
     try {
@@ -112,6 +114,32 @@ class generation {
           std::to_string(std::ranges::max(work.prompts)) +
           " tokens; try a lower --batch, --samples or --new-tokens, or --quantize nf4");
     }
+  }
+
+  /// A generation_config.json may allow as many tokens as the context has, and the KV cache is made
+  /// for all of them. The batch gives way first, as it changes no token.
+  bool lower_defaults() {
+    if (!asked_.sampling.has("--batch") && options_.batch / 2 >= options_.samples) {
+      options_.batch /= 2;
+      return true;
+    }
+    if (asked_.sampling.has("--new-tokens") || options_.new_tokens <= 1024) return false;
+    options_.new_tokens /= 2;
+    shortened_ = true;
+    return true;
+  }
+
+  /// Says so if a completion ended earlier than was asked.
+  void report_cut(const completion& made, std::size_t prompt) const {
+    const bool no_memory =
+        shortened_ && !made.stopped && std::ssize(made.tokens) == options_.new_tokens;
+    if (!made.context_full && !no_memory) return;
+    std::cerr << "generate: " << rows_.origin(prompt) << ": the completion ends after "
+              << made.tokens.size() << " tokens, "
+              << (made.context_full
+                      ? "at the model's context of " + std::to_string(weights_.config().context)
+                      : "as the memory holds no more")
+              << '\n';
   }
 
   /// As many prompts at a time as the devices take, so that the first answers show early.
@@ -127,11 +155,14 @@ class generation {
         some.push_back(prompts_[next]);
         keys.push_back(next);
       }
-      for (const completion& each : complete(some, keys)) {
-        std::cout << nlohmann::ordered_json{{"tokens", each.tokens},
-                                            {"logprobs", each.log_probs},
-                                            {"stopped", each.stopped}}
-                  << '\n';
+      const std::vector<completion> made = complete(some, keys);
+      for (std::size_t i = 0; i < made.size(); ++i) {
+        const completion& each = made[i];
+        nlohmann::ordered_json line{
+            {"tokens", each.tokens}, {"logprobs", each.log_probs}, {"stopped", each.stopped}};
+        if (each.context_full) line["context_full"] = true;
+        std::cout << line << '\n';
+        report_cut(each, keys[i / static_cast<std::size_t>(options_.samples)]);
         tokens += each.tokens.size();
       }
       if (!std::cout.flush()) throw file_error("cannot write to standard output");
@@ -144,6 +175,7 @@ class generation {
   examples::progress_bar loading_{"loading"};
   decoder_weights<any_family> weights_;
   generation_options options_;
+  bool shortened_ = false;  ///< the default of the new tokens did not fit
   std::optional<peft_adapter> adapter_;
   decoder_options model_;
   token_dataset rows_;
@@ -153,7 +185,7 @@ class generation {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  CLI::App app("Completes prompts, greedily unless --temperature is given.", "generate");
+  CLI::App app("Completes prompts, as the model's generation_config.json says.", "generate");
   settings asked;
   describe(app, asked);
   try {
@@ -161,8 +193,6 @@ int main(int argc, char** argv) try {
   } catch (const CLI::Success& help) {
     return app.exit(help);
   }
-  if (app.count("--temperature") == 0 && app.count("--top-k") + app.count("--top-p") > 0)
-    throw usage_error("--top-k and --top-p need --temperature; without it, decoding is greedy");
   generation work(asked);
   with_type_and_devices(asked.type, asked.devices, std::ref(work));
 } catch (const std::exception& error) {

@@ -28,10 +28,11 @@ struct sampling_flags {
     add.number("--stop", stop, 0, "Also stop at these token ids")->delimiter(',')->take_all();
   }
 
-  /// With the stop tokens.
-  berth::generation_options options_for(const berth::model_weights& weights) const {
+  /// With the stop tokens, and nothing else of generation_config.json. `folder` may have its own.
+  berth::generation_options options_for(const berth::model_weights& weights,
+                                        const std::filesystem::path& folder = {}) const {
     berth::generation_options all = options;
-    if (!ignore_eos) all.stop_tokens = stop_tokens_of(weights);
+    if (!ignore_eos) all.stop_tokens = stop_tokens_of(weights, folder);
     all.stop_tokens.insert(all.stop_tokens.end(), stop.begin(), stop.end());
     return all;
   }

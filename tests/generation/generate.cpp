@@ -22,6 +22,13 @@ any_weights weights_of(const std::string& name, std::optional<quant_format> form
   return checkpoint(fixtures() / "models" / name, {.quantize = format});
 }
 
+/// Random weights of a fixture's shape, with room for long prompts.
+any_weights roomy(const std::string& name, std::optional<quant_format> format = {}) {
+  json config = weights_of(name).config_json();
+  config["max_position_embeddings"] = 2048;
+  return {config, 1, format};
+}
+
 const generation_options drawing{.new_tokens = 12, .samples = 3, .sampling = {1}, .seed = 5};
 
 template <class Model>
@@ -110,7 +117,7 @@ DEVICE_TEST("a quantized model generates in 16 bits") {
 }
 
 TEST_CASE("long prompts, long completions and many rows are read alike") {
-  const two_hosts model(weights_of("gemma3"));
+  const two_hosts model(roomy("gemma3"));
   CHECK(sampler_error<cpu<0>>(model, made_up_prompts({1100, 600, 500, 3}), {.new_tokens = 3}) <
         1e-4);
   CHECK(sampler_error<cpu<0>>(model, {{4}}, {.new_tokens = 70, .samples = 2, .sampling = {1}}) <
@@ -201,12 +208,14 @@ TEST_CASE("generation's planned memory is never below its peak, or far above") {
        {"gemma2", "gemma3", "mistral", "phi3", "qwen3", "qwen3-moe", "llama-bf16"}) {
     INFO(std::string(name));
     const any_weights plain = weights_of(name);
-    const any_weights packed = weights_of(name, quant_format::nf4);
+    const any_weights packed = roomy(name, quant_format::nf4);
     check_plan<float, cpu<0>>(plain, {.new_tokens = 40, .samples = 4}, {60, 60, 60, 60, 5}, 1.5);
     check_plan<bf16, cpu<0>, cpu<1>>(packed, {.new_tokens = 8, .batch = 3},
                                      {600, 500, 9, 300, 1, 70, 2}, 2.5);
     check_plan<float, cpu<0>, cpu<1>>(packed, {.new_tokens = 3, .samples = 80}, {2, 2}, 2.5);
   }
+  const generation_options penalized{.new_tokens = 9000, .samples = 8, .repetition_penalty = 2};
+  check_plan<float, cpu<0>>(weights_of("qwen3"), penalized, {500, 490}, 2.5);
 }
 
 TEST_CASE("generate refuses what it cannot do, by name") {

@@ -70,11 +70,54 @@ TEST_CASE("generate samples alike in any batch, stops, and takes an adapter") {
   CHECK(largest_error(adapted["logprobs"], run.expected[0]["logprobs"]) > 1e-3);
 }
 
+TEST_CASE("generate takes its defaults from generation_config.json, and flags override them") {
+  generate_run run("llama-bf16");
+  std::filesystem::copy(run.model, run.path() / "model");
+  run.model = run.path() / "model";
+  const auto under = [&](const char* file, const words& flags) {
+    std::ofstream(run.model / "generation_config.json") << file;
+    return run.lines(flags);
+  };
+  const std::string first = run.expected[0]["tokens"][0].dump();
+  const words flags{
+      "--temperature",        "0.7", "--top-k",           "9", "--top-p", "0.8", "--samples", "2",
+      "--repetition-penalty", "1.5", "--no-repeat-ngram", "2", "--ban",   "3,4"};
+  const auto want = under("{}", flags);
+  CHECK(under(R"({"do_sample": true, "temperature": 0.7, "top_k": 9, "top_p": 0.8,
+      "num_return_sequences": 2, "repetition_penalty": 1.5, "no_repeat_ngram_size": 2,
+      "suppress_tokens": [3, 4], "max_length": 2})",
+              {}) == want);
+  const std::string other = R"({"do_sample": true, "temperature": 9, "top_k": 1, "top_p": 0.1,
+      "num_return_sequences": 5, "repetition_penalty": 0.1, "no_repeat_ngram_size": 1,
+      "max_new_tokens": 2, "suppress_tokens": [)" +
+                            want[0]["tokens"][0].dump() + "]}";
+  CHECK(under(other.c_str(), flags) == want);
+  CHECK(under("{}", {"--ban", first})[0]["tokens"][0].dump() != first);
+  CHECK(under("{}", {"--stop", first, "--min-new-tokens", "3"})[0]["tokens"].size() > 3);
+  const char* beams = R"({"num_beams": 2, "repetition_penalty": 9})";
+  CHECK(under(beams, {"--ignore-generation-config"})[0]["tokens"] == run.expected[0]["tokens"]);
+  check_refusal(run.attempt({}), {"num_beams", "--ignore-generation-config"});
+}
+
+TEST_CASE("generate says where the context ends a completion, and refuses a prompt that fills it") {
+  const generate_run run("llama-bf16");
+  const auto prompt_of = [&](std::size_t length) {
+    std::ofstream(run.data()) << json{{"input_ids", std::vector(length, 5)}};
+    return run.attempt({});
+  };
+  const outcome cut = prompt_of(510);
+  CHECK(cut.code == 0);
+  check_mentions(cut.error, {"line 1", "after 2 tokens", "context of 512"});
+  CHECK(json::parse(cut.out)["tokens"].size() == 2);
+  CHECK(json::parse(cut.out)["context_full"] == true);
+  check_refusal(prompt_of(1000), {"line 1", "1000 tokens", "context of 512"});
+}
+
 TEST_CASE("generate refuses in one line, before it writes anything") {
   const generate_run run("llama-bf16");
   check_refusal(run.attempt({"--top-p", "0.9"}), {"--temperature"});
   check_refusal(run.attempt({"--temperature", "1", "--top-p", "2"}), {"top-p"});
-  check_refusal(run.attempt({"--new-tokens", "100000", "--max-memory", "10MB"}),
+  check_refusal(run.attempt({"--new-tokens", "500", "--samples", "1000", "--max-memory", "10MB"}),
                 {"does not fit", "--new-tokens"});
   std::ofstream(run.data()) << R"({"input_ids": [1]})" << '\n' << R"({"input_ids": [99999]})";
   const outcome result = run.attempt({});

@@ -25,7 +25,10 @@ TEST_CASE("decoding over 8 cards makes no wrong-card call and does not wait for 
     const on_eight model(tiny(tied), {.lora = lora_options{.rank = 2}});
     const auto waits_for = [&](std::int64_t tokens) {
       const long before = simulator::host_waits();
-      generate(model, prompts, {.new_tokens = tokens, .samples = 2, .sampling = {1}});
+      const float penalty = tied ? 1.5F : 1;
+      generate(
+          model, prompts,
+          {.new_tokens = tokens, .samples = 2, .sampling = {1}, .repetition_penalty = penalty});
       return simulator::host_waits() - before;
     };
     waits_for(2);  // the first tests the links, which waits

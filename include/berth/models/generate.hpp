@@ -11,6 +11,8 @@ namespace berth {
 /// A completion's draws depend only on the seed, on its prompt's key and on which sample it is. A
 /// key is by default the prompt's index. Under `without_adapters` the base model generates. The
 /// host waits once in every 4 to 32 tokens, and then drops the sequences that have stopped.
+///
+/// A completion ends at the model's context, and a prompt that leaves no room in it is refused.
 template <class Family, class T, class... D>
 std::vector<completion> generate(const decoder<Family, T, D...>& model, const prompt_list& prompts,
                                  const generation_options& options = {},
@@ -27,8 +29,22 @@ std::vector<completion> generate(const decoder<Family, T, D...>& model,
   return detail::generate_with(*detail::access::of(model), prompts, options, keys);
 }
 
-/// `eos_token_id` of the checkpoint's generation_config.json, or without that file of config.json.
-std::vector<std::int32_t> stop_tokens_of(const model_weights& weights);
+/// `eos_token_id` of the generation_config.json in `folder`, which is an adapter's. Without that
+/// file it is the checkpoint's, or else that of config.json, and the EOS of any tokenizer in
+/// `folder`.
+std::vector<std::int32_t> stop_tokens_of(const model_weights& weights,
+                                         const std::filesystem::path& folder = {});
+
+/// The options that the same file sets, as transformers reads it. `temperature` overrides the
+/// file's, and whether it samples. Throws a `file_error` that names any key with which transformers
+/// would give other tokens.
+generation_options generation_defaults(const model_weights& weights,
+                                       const std::filesystem::path& folder = {},
+                                       std::optional<float> temperature = {});
+
+/// Why `generate` would refuse a prompt of so many tokens, or nothing.
+std::string problem_with_prompt(std::int64_t tokens, const decoder_config& model,
+                                const generation_options& options);
 
 /// The most that `generate` asks of the model.
 struct generation_workload {

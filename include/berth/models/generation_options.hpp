@@ -19,12 +19,27 @@ struct generation_options {
   /// The sequences that a device works on at a time. A split model has a group of so many for each
   /// device. The samples of one prompt stay together, even if they are more.
   std::int64_t batch = 16;
+  std::int64_t max_length = 0;  ///< the most tokens of a prompt and its completion, or 0 for any
+  std::int64_t min_new_tokens = 0;  ///< the stop tokens are banned for so many tokens
+
+  // The logits processors, which come before `sampling`, and see the prompt's tokens too.
+  /// Divides the positive logits of the tokens so far, and multiplies their negative ones.
+  float repetition_penalty = 1;
+  std::int64_t no_repeat_ngram = 0;  ///< no run of so many tokens comes twice; 0 for no limit
+  /// Runs of tokens that never come: the last of each cannot follow its others, if it has any.
+  std::vector<std::vector<std::int32_t>> banned{};
+
+  /// Whether any logit may be changed before `sampling`.
+  bool penalizes() const {
+    return repetition_penalty != 1 || no_repeat_ngram > 0 || !banned.empty() || min_new_tokens > 0;
+  }
 };
 
 struct completion {
   std::vector<std::int32_t> tokens;  ///< the new ones
-  std::vector<float> log_probs;      ///< of each by the model, whatever the `sampling`
+  std::vector<float> log_probs;      ///< of each by the model, whatever the options
   bool stopped = false;              ///< the last token is a stop token
+  bool context_full = false;         ///< the model's context ended it before any of the options did
 };
 
 }  // namespace berth

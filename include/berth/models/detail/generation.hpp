@@ -14,6 +14,15 @@ inline i64 prompts_a_group(const generation_options& options) {
   return larger<i64>(options.batch / options.samples, 1);
 }
 
+/// The most new tokens after a prompt of this length, in a `context` that is 0 if unknown.
+inline i64 room_after(i64 prompt, const generation_options& options, i64 context) {
+  i64 room = options.new_tokens;
+  for (const i64 limit : {options.max_length, context}) {
+    if (limit > 0) room = smaller(room, larger<i64>(limit - prompt, 0));
+  }
+  return room;
+}
+
 void check_generation(const generation_options& options);
 
 inline std::vector<token_row> rows_of(const prompt_list& prompts) {

@@ -28,6 +28,12 @@ class generation_estimate : part_sizes {
     group_ = {longest(own), options.samples, larger<i64>(all_.steps, 2)};
     rows_ = std::ssize(group_.prompts) * options.samples;
     tokens_ = smaller(sum_of(group_.prompts), larger(prompts[0], tuning_.prompt_tokens));
+    if (options.penalizes()) {
+      const prompt_list runs = runs_to_ban(options, ends_.extents[0]);
+      const i64 history = rows_ * (prompts[0] + options.new_tokens);
+      penalties_ =
+          devices * (history + std::ssize(runs) * widest(runs)) + rows_ * (ends_.extents[0] + 1);
+    }
   }
 
   /// A token's time is that of reading the weights.
@@ -127,6 +133,7 @@ class generation_estimate : part_sizes {
     // The logits, and the normed states in their own type and as floats.
     out.scratch += size(4 * rows_ * (ends_.extents[0] + config_.hidden + 1)) +
                    elements(rows_ * config_.hidden);
+    out.cache += size(4 * penalties_);
     return out;
   }
 
@@ -136,6 +143,7 @@ class generation_estimate : part_sizes {
   cache_plan all_, group_;  ///< of the longest prompts that all groups, and one, can have
   i64 rows_ = 0;            ///< the sequences of a group
   i64 tokens_ = 0;          ///< of a pass over prompts
+  i64 penalties_ = 0;       ///< the elements of all groups' histories and bans, and of one's scores
 };
 
 }  // namespace berth::detail

@@ -9,6 +9,7 @@
 #include <berth/detail/backend/copy.hpp>
 #include <berth/detail/math/random.hpp>
 #include <berth/models/detail/generation.hpp>
+#include <berth/models/detail/generation_penalties.hpp>
 #include <berth/nn/decoding.hpp>
 
 #include <cmath>
@@ -41,16 +42,18 @@ class sequence_group {
                  std::span<const token_row> prompts, std::span<const u64> keys,
                  std::span<completion> results)
       : model_(&model), options_(&options), prompts_(prompts), head_place_(&model.head.place()) {
-    cache_plan plan{{}, options.samples, larger<i64>(options.new_tokens - 1, 0)};
+    cache_plan plan{{}, options.samples, 0};
     for (std::size_t i = 0; i < prompts.size(); ++i) {
       plan.prompts.push_back(std::ssize(prompts[i].ids));
+      const i64 limit = room_after(plan.prompts[i], options, model.family->config().context);
+      plan.steps = larger(plan.steps, limit - 1);
       i64 position = plan.prompts[i];
       if (!model.family->config().rope.sections.empty()) {
         for (const row_image& each : prompts[i].images) position -= positions_saved_by(each.place);
       }
       for (i64 sample = 0; sample < options.samples; ++sample) {
         const u64 key = random_bits(random_bits(options.seed, keys[i]), static_cast<u64>(sample));
-        live_.push_back({&results[live_.size()], position, key});
+        live_.push_back({&results[live_.size()], prompts[i].ids, position, limit, key});
       }
     }
     for (const auto& run : model.runs) {
@@ -58,9 +61,17 @@ class sequence_group {
       cache_list& caches = caches_.emplace_back();
       for (std::size_t i = 0; i < run->blocks.size(); ++i) caches.emplace_back(plan);
     }
+    if (!options.penalizes()) return;
+    penalties_ = {
+        .banned = upload_runs(*head_place_, runs_to_ban(options, model.head.extents()[0]), 0),
+        .repetition = options.repetition_penalty,
+        .ngram = options.no_repeat_ngram};
   }
 
   bool done() const { return live_.empty(); }
+
+  /// The number of new tokens at which the next sequence must end. No burst goes beyond it.
+  i64 next_limit() const { return std::ranges::min(live_, {}, &sequence::limit).limit; }
 
   /// Uploads what the tokens from `first` up to `end` need.
   void begin_burst(i64 first, i64 end) {
@@ -81,6 +92,7 @@ class sequence_group {
     chosen_ = {allocate(*head_place_, dtype::i32, {positions.size()}),
                allocate(*head_place_, dtype::f32, {positions.size()})};
     for (const auto& run : model_->runs) contexts_.push_back(context_at(*run, positions, {}));
+    if (options_->penalizes()) upload_history(end - first);
   }
 
   /// Queues the blocks that lead to this token, and sends their result to the head.
@@ -106,8 +118,14 @@ class sequence_group {
         allocate(*head_place_, dtype::f32, {x.extents[0], model_->head.extents()[0]});
     multiply_few_rows(logits, false, x, {&model_->head, 1}, nullptr);
     const sampled_arrays own{part_for(token, chosen_.tokens), part_for(token, chosen_.log_probs)};
-    sample_into(own, logits, keys_, token, model_->family->config().logit_softcap,
-                options_->sampling);
+    const float softcap = model_->family->config().logit_softcap;
+    if (options_->penalizes()) {
+      const bool may_stop = token >= options_->min_new_tokens;
+      penalties_.bans = may_stop ? std::ssize(options_->banned) : penalties_.banned.extents[0];
+      sample_penalized(own, logits, keys_, token, softcap, options_->sampling, penalties_);
+    } else {
+      sample_into(own, logits, keys_, token, softcap, options_->sampling);
+    }
     ids_ = moved_to(*model_->runs[0]->place, own.tokens);
   }
 
@@ -120,7 +138,7 @@ class sequence_group {
     download(log_probs.data(), chosen_.log_probs);
     contexts_.clear();
     chosen_ = {};
-    keys_ = ids_ = {};
+    keys_ = ids_ = penalties_.history = {};
 
     std::vector<i64> rows;
     for (std::size_t row = 0; row < live_.size(); ++row) {
@@ -128,15 +146,19 @@ class sequence_group {
       for (std::size_t at = row; at < count && !result.stopped; at += live_.size()) {
         require<not_finite>(std::isfinite(log_probs[at]),
                             "generate: the logits are not finite; check the weights, and in f16 "
-                            "try another type");
+                            "try another type",
+                            options_->penalizes() ? "; or else all tokens are banned" : "");
         result.tokens.push_back(tokens[at]);
         result.log_probs.push_back(log_probs[at]);
         result.stopped = std::ranges::count(options_->stop_tokens, tokens[at]) > 0;
       }
-      if (!result.stopped) rows.push_back(static_cast<i64>(row));
+      if (!live_[row].ended())
+        rows.push_back(static_cast<i64>(row));
+      else if (!result.stopped)
+        result.context_full =
+            live_[row].limit < room_after(std::ssize(live_[row].prompt), *options_, 0);
     }
-    if (std::erase_if(live_, [](const sequence& each) { return each.result->stopped; }) == 0)
-      return;
+    if (std::erase_if(live_, [](const sequence& each) { return each.ended(); }) == 0) return;
     if (done()) caches_.clear();
     for (const cache_list& caches : caches_) {
       for (const auto& cache : caches) cache.keep(rows);
@@ -146,9 +168,24 @@ class sequence_group {
  private:
   struct sequence {
     completion* result;
+    std::span<const std::int32_t> prompt;
     i64 position;  ///< of its first new token
+    i64 limit;     ///< of its new tokens
     u64 key;
+
+    bool ended() const { return result->stopped || std::ssize(result->tokens) == limit; }
   };
+
+  /// Within the burst, the sampler adds its `tokens` on the device.
+  void upload_history(i64 tokens) {
+    prompt_list past;
+    for (const sequence& each : live_) {
+      auto& own = past.emplace_back(each.prompt.begin(), each.prompt.end());
+      own.insert(own.end(), each.result->tokens.begin(), each.result->tokens.end());
+    }
+    penalties_.history = upload_runs(*head_place_, past, tokens);
+    penalties_.end = widest(past);
+  }
 
   static sequence_context<stand_in> context_at(const block_run& run,
                                                const std::vector<std::int32_t>& positions,
@@ -205,6 +242,7 @@ class sequence_group {
   device* head_place_;
   std::vector<sequence> live_;
   std::vector<cache_list> caches_;  ///< of each device
+  penalties penalties_;             ///< on the head's device, if the options have any
 
   // The burst.
   i64 first_ = 0;

@@ -1,10 +1,10 @@
-// The order in which groups of sequences are queued, and the stop tokens.
+// The order in which groups of sequences are queued, and the checks before that.
 #pragma once
 
 #include <berth/detail/backend/range.hpp>
 #include <berth/io/detail/row_images.hpp>
+#include <berth/models/detail/generation_config.hpp>
 #include <berth/models/detail/generation_estimate.hpp>
-#include <berth/models/detail/text_config.hpp>
 #include <berth/models/generate.hpp>
 
 namespace berth {
@@ -33,15 +33,24 @@ inline void finish_groups(std::vector<sequence_group>& groups, const generation_
     // Tokens after a stop token are wasted, and each wait lets the devices run dry.
     const i64 burst =
         options.stop_tokens.empty() ? longest_burst : std::clamp<i64>(first / 2, 4, longest_burst);
-    const i64 end = smaller(first + burst, options.new_tokens);
+    i64 end = first + burst;
+    for (const sequence_group& group : groups) end = smaller(end, group.next_limit());
     queue_burst(groups, std::exchange(first, end), end, head_waits);
     for (sequence_group& group : groups) group.end_burst();
     std::erase_if(groups, [](const sequence_group& group) { return group.done(); });
   }
 }
 
-inline void check_prompts(std::span<const token_row> prompts, const decoder_core& model) {
+inline void check_prompts(std::span<const token_row> prompts, const decoder_core& model,
+                          const generation_options& options) {
   const i64 vocabulary = model.head.extents()[0];
+  for (const auto& run : options.banned) {
+    require(!run.empty(), "generate: a banned run has no tokens");
+    for (const std::int32_t id : run) {
+      require(id >= 0 && id < vocabulary, "generate: the banned token id ", id,
+              " is outside the vocabulary of ", vocabulary);
+    }
+  }
   for (std::size_t i = 0; i < prompts.size(); ++i) {
     const token_row& row = prompts[i];
     require(!row.ids.empty(), "generate: prompt ", i, " has no tokens");
@@ -50,8 +59,10 @@ inline void check_prompts(std::span<const token_row> prompts, const decoder_core
       require(id >= 0 && id < vocabulary, "generate: the token id ", id, " of prompt ", i,
               " is outside the vocabulary of ", vocabulary);
     }
-    const auto problem = problem_with_images(row.ids, row.images, model.family->config().images);
-    require(problem.empty(), "generate: prompt ", i, ": ", problem);
+    const decoder_config& config = model.family->config();
+    for (const std::string& problem : {problem_with_images(row.ids, row.images, config.images),
+                                       problem_with_prompt(std::ssize(row.ids), config, options)})
+      require(problem.empty(), "generate: prompt ", i, ": ", problem);
   }
 }
 
@@ -64,6 +75,12 @@ BERTH_OUT_OF_LINE void check_generation(const generation_options& options) {
   check("new tokens", options.new_tokens, 0, 1 << 24);
   check("samples", options.samples, 1, 1 << 16);
   check("sequences in a batch", options.batch, 1, 1 << 16);
+  check("tokens of max_length", options.max_length, 0, 1 << 24);
+  check("tokens before a stop token", options.min_new_tokens, 0, 1 << 24);
+  check("tokens of an n-gram", options.no_repeat_ngram, 0, 1 << 24);
+  require(options.repetition_penalty > 0 && std::isfinite(options.repetition_penalty),
+          "the repetition penalty is ", options.repetition_penalty,
+          ", not a positive number; 1 is for none");
 }
 
 BERTH_OUT_OF_LINE std::vector<completion> generate_with(const decoder_core& model,
@@ -71,7 +88,7 @@ BERTH_OUT_OF_LINE std::vector<completion> generate_with(const decoder_core& mode
                                                         const generation_options& options,
                                                         std::span<const u64> keys) {
   check_generation(options);
-  check_prompts(prompts, model);
+  check_prompts(prompts, model, options);
   require(keys.empty() || keys.size() == prompts.size(), "generate: there are ", keys.size(),
           " keys for ", prompts.size(), " prompts; give one for each, or none");
   std::vector<u64> indices(prompts.size());
@@ -100,23 +117,28 @@ BERTH_OUT_OF_LINE std::vector<completion> generate_with(const decoder_core& mode
 
 }  // namespace detail
 
-BERTH_OUT_OF_LINE std::vector<std::int32_t> stop_tokens_of(const model_weights& weights) {
-  using namespace detail;
-  const std::filesystem::path folder = weights.source() ? weights.source()->folder() : "";
-  const std::filesystem::path own = folder / "generation_config.json";
-  const bool has_own = weights.source() && exists(symlink_status(own));
-  const std::filesystem::path path = has_own ? own : folder / "config.json";
-  const nlohmann::json file = has_own ? read_json_file(own) : weights.config_json();
-  require_of(path, file.is_object(), "the file is not a JSON object");
-  const nlohmann::json& given = text_setting(file, "eos_token_id");
-  std::vector<std::int32_t> tokens;
-  for (const nlohmann::json& id : given) {  // a single number is a list of one, and null of none
-    const i64 token = given.is_object() ? -1 : count_in(id);
-    require_of(path, token >= 0 && token <= std::numeric_limits<std::int32_t>::max(),
-               "eos_token_id is ", printable(given.dump()), ", not a token id or a list of them");
-    tokens.push_back(static_cast<std::int32_t>(token));
-  }
-  return tokens;
+BERTH_OUT_OF_LINE std::vector<std::int32_t> stop_tokens_of(const model_weights& weights,
+                                                           const std::filesystem::path& folder) {
+  return detail::generation_config(weights, folder).stop_tokens();
+}
+
+BERTH_OUT_OF_LINE generation_options generation_defaults(const model_weights& weights,
+                                                         const std::filesystem::path& folder,
+                                                         std::optional<float> temperature) {
+  return detail::generation_config(weights, folder).options(temperature);
+}
+
+BERTH_OUT_OF_LINE std::string problem_with_prompt(std::int64_t tokens, const decoder_config& model,
+                                                  const generation_options& options) {
+  const auto fills = [&](std::int64_t limit, const char* name) {
+    return detail::text("the prompt has ", tokens, " tokens, which leaves no room in ", name,
+                        " of ", limit);
+  };
+  if (model.context > 0 && tokens >= model.context)
+    return fills(model.context, "the model's context");
+  if (options.max_length > 0 && tokens >= options.max_length)
+    return fills(options.max_length, "the max_length") + "; set the number of new tokens instead";
+  return {};
 }
 
 BERTH_OUT_OF_LINE model_cost generation_costs(const model_weights& weights,
@@ -130,7 +152,10 @@ BERTH_OUT_OF_LINE model_cost generation_costs(const model_weights& weights,
                       work.largest_image >= (work.image_tokens == 0 ? 0 : 1),
                   "generation_costs: a prompt cannot have ", work.image_tokens,
                   " tokens of images, and ", work.largest_image, " of the largest");
-  return detail::generation_estimate(weights, weights.resolve(model), options, work.type, work.kind,
+  generation_options most = options;
+  most.new_tokens =
+      detail::room_after(std::ranges::min(work.prompts), options, weights.config().context);
+  return detail::generation_estimate(weights, weights.resolve(model), most, work.type, work.kind,
                                      static_cast<std::int64_t>(work.devices), work.prompts)
       .model(work.image_tokens, work.largest_image);
 }

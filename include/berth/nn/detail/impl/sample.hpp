@@ -1,10 +1,10 @@
 // Checking the options of sampling, and launching it.
 #pragma once
 
-#include <berth/detail/backend/kernels/sample.hpp>
+#include <berth/detail/backend/kernels/penalties.hpp>
 #include <berth/detail/backend/launch.hpp>
 #include <berth/detail/backend/map.hpp>
-#include <berth/nn/sample.hpp>
+#include <berth/nn/detail/penalties.hpp>
 
 namespace berth::detail {
 
@@ -16,25 +16,56 @@ BERTH_OUT_OF_LINE void check_sampling(const sampling_options& options) {
           ", but must be above 0 and at most 1");
 }
 
+inline sample_kernel sampler_for(const sampled_arrays& out, const array& logits, const array& keys,
+                                 i64 step, float softcap, const sampling_options& options) {
+  const i64 rows = keys.elements(), vocabulary = logits.extents[1];
+  const float temperature = options.temperature;
+  return {.logits = logits.read_rows(),
+          .rows = rows,
+          .vocabulary = vocabulary,
+          .sharing = rows / logits.extents[0],
+          .keys = keys.read().as<i64>(),
+          .step = static_cast<u64>(step),
+          .softcap = softcap,
+          .sharpness = temperature == 0 ? 0 : 1 / larger(temperature, 0x1p-100F),
+          .top_k = options.top_k < vocabulary ? options.top_k : 0,
+          .top_p = options.top_p,
+          .tokens = out.tokens.write().as<std::int32_t>(),
+          .log_probs = out.log_probs.write().as<float>()};
+}
+
 BERTH_OUT_OF_LINE void sample_into(const sampled_arrays& out, const array& logits,
                                    const array& keys, i64 step, float softcap,
                                    const sampling_options& options) {
-  const i64 rows = keys.elements(), vocabulary = logits.extents[1];
-  if (rows == 0) return;
-  const float temperature = options.temperature;
-  launch(logits.place(),
-         sample_kernel{.logits = logits.read_rows(),
-                       .rows = rows,
-                       .vocabulary = vocabulary,
-                       .sharing = rows / logits.extents[0],
-                       .keys = keys.read().as<i64>(),
-                       .step = static_cast<u64>(step),
-                       .softcap = softcap,
-                       .sharpness = temperature == 0 ? 0 : 1 / larger(temperature, 0x1p-100F),
-                       .top_k = options.top_k < vocabulary ? options.top_k : 0,
-                       .top_p = options.top_p,
-                       .tokens = out.tokens.write().as<std::int32_t>(),
-                       .log_probs = out.log_probs.write().as<float>()});
+  if (keys.elements() == 0) return;
+  launch(logits.place(), sampler_for(out, logits, keys, step, softcap, options));
+}
+
+BERTH_OUT_OF_LINE void sample_penalized(const sampled_arrays& out, const array& logits,
+                                        const array& keys, i64 step, float softcap,
+                                        const sampling_options& options, penalties& state) {
+  device& place = logits.place();
+  const array scores = allocate(place, dtype::f32, {keys.elements(), logits.extents[1]});
+  const array log_sum_exps = allocate(place, dtype::f32, keys.extents);
+  // Each launch names its operands anew.
+  const auto model = [&] { return sampler_for(out, logits, keys, step, softcap, options); };
+  const auto history = [&] {
+    return token_history{state.history.write().as<std::int32_t>(), state.history.extents[1],
+                         state.end};
+  };
+  launch(place, penalize_kernel{
+                    .model = model(),
+                    .history = history(),
+                    .penalty = state.repetition,
+                    .ngram = state.ngram,
+                    .banned = state.bans == 0 ? nullptr : state.banned.read().as<std::int32_t>(),
+                    .bans = state.bans,
+                    .ban_width = state.banned.extents[1],
+                    .scores = scores.write_rows(),
+                    .log_sum_exps = log_sum_exps.write().as<float>()});
+  sample_into(out, scores, keys, step, 0, options);
+  launch(place, record_tokens_kernel{model(), history(), log_sum_exps.read().as<float>()});
+  ++state.end;
 }
 
 BERTH_OUT_OF_LINE sampled_arrays sample_rows(const array& logits, const array& keys,
