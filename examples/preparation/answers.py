@@ -76,7 +76,8 @@ class Marks:
     def __init__(self, chat: Chat) -> None:
         self.count = 0
         self.needed: dict[str, str] = {}  # what each mark that must come out stands for
-        self.chat = copy.deepcopy(chat)
+        messages = [dict(message) for message in chat.messages]
+        self.chat = replace(chat, messages=messages, tools=copy.deepcopy(chat.tools))
         for turn, message in enumerate(self.chat.messages):
             name = f"message {turn + 1} ({message['role']})"
             # Templates leave the thoughts out of earlier answers, as they do when the model runs.
@@ -89,8 +90,10 @@ class Marks:
                 message.update(dict.fromkeys(thoughts, thought))
             if "content" in message:
                 message["content"] = self.around(message["content"], name, only_end=past)
-            for call in message.get("tool_calls", []):
-                call.get("function", call)["name"] += self.new(f"a tool call of {name}")
+            if "tool_calls" in message:
+                message["tool_calls"] = copy.deepcopy(message["tool_calls"])
+                for call in message["tool_calls"]:
+                    call.get("function", call)["name"] += self.new(f"a tool call of {name}")
         for tool in self.chat.tools or []:
             function = tool.get("function", tool)
             if isinstance(function.get("name"), str):
@@ -156,7 +159,9 @@ class Rendering:
         whole chat, what follows it in these messages, and what follows it in the whole chat, up to
         the next mark."""
         chat = self.marks.chat
-        part = self.render(replace(chat, messages=chat.messages[:count]), prompt)
+        part = self.marked
+        if prompt or count < len(chat.messages):
+            part = self.render(replace(chat, messages=chat.messages[:count]), prompt)
         position, tail = 0, part
         for mark in reversed(MARK.findall(part)):
             if ends := self.ends.get(mark):
