@@ -66,9 +66,10 @@ class flash_attention final : public attention_kernel {
 
  private:
   /// A long sequence with few KV heads would leave threads idle. The number follows from the
-  /// sequence alone, so that the order of the sums does.
+  /// sequence alone, so that the order of the sums does, and does not grow, so that memory is
+  /// linear.
   static i64 splits_for(i64 queries, i64 key_heads) {
-    return std::clamp<i64>(queries / 512, 1, divide_up(16, key_heads));
+    return queries < 512 ? 1 : divide_up(12, key_heads);
   }
 
   static shape terms_shape(const attention_arrays& data, i64 splits) {
