@@ -123,6 +123,16 @@ endif()
 add_library(berth_reference_programs OBJECT reference/programs/operations.cpp)
 target_link_libraries(berth_reference_programs PRIVATE berth_test_options $<TARGET_NAME_IF_EXISTS:berth_prebuilt>)
 
+# The loops that this processor would not choose, and GEMMs without oneDNN or its bf16 kernels.
+function(berth_test_cpu_loops name)
+  berth_add_test(cpu.${name} berth_tests
+    "--source-file=*/backend/cpu_loops.cpp,*/nn/attention.cpp,*/generation/layers.cpp,*/quant/quantized.cpp")
+  set_tests_properties(cpu.${name} PROPERTIES ENVIRONMENT "${ARGN}")
+endfunction()
+berth_test_cpu_loops(baseline BERTH_CPU_ISA=baseline BERTH_ONEDNN=0)
+berth_test_cpu_loops(avx2 BERTH_CPU_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2)
+berth_test_cpu_loops(avx512 BERTH_CPU_ISA=avx512 ONEDNN_MAX_CPU_ISA=AVX512_CORE)
+
 berth_add_test(gpu berth_tests --gpu)
 include(loss/real_cards.cmake)
 add_test(NAME docs.snippets COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}

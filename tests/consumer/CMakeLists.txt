@@ -6,6 +6,7 @@ foreach(way install archive fetch one_line components)
   add_test(NAME consumer.${way} COMMAND ${CMAKE_COMMAND} -DWAY=${way} -DSOURCE=${PROJECT_SOURCE_DIR}
     -DVERSION=${PROJECT_VERSION} -DCXX=${CMAKE_CXX_COMPILER} -DGENERATOR=${CMAKE_GENERATOR}
     -DNVCC=$<$<TARGET_EXISTS:berth_cuda>:${CMAKE_CUDA_COMPILER}> -DMPI=$<TARGET_EXISTS:berth_mpi>
+    -DONEDNN=$<TARGET_EXISTS:berth_onednn>
     -P ${CMAKE_CURRENT_SOURCE_DIR}/consume.cmake)
   set_tests_properties(consumer.${way} PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: ")
 endforeach()

@@ -101,6 +101,13 @@ elseif(WAY STREQUAL "components")
   if(MPI)
     run(${configure} -DCOMPONENTS=mpi)
   endif()
+  if(ONEDNN)
+    run(${configure} -DCOMPONENTS=onednn)
+    file(READ ${work}/build/compile_commands.json commands)
+    if(NOT commands MATCHES "onednn\\.cpp")
+      fail("oneDNN's part is not compiled:\n${commands}")
+    endif()
+  endif()
 
   # A machine without OpenBLAS, Hana and JSON: CMake finds none, and their headers are errors.
   file(REMOVE_RECURSE ${work}/build)

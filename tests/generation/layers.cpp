@@ -50,6 +50,28 @@ DEVICE_TEST("a step through the cache is the last row of causal attention") {
   }
 }
 
+DEVICE_TEST("a step through a 16-bit cache agrees with float32, whatever the head's size") {
+  constexpr std::int64_t prompt = 300;  // more keys than a split has
+  const auto check = [&]<class T>(T /*type*/, std::int64_t heads, std::int64_t size, double limit) {
+    CAPTURE(size);
+    const auto q = cast<T>(wavy<D>({prompt + 1, heads, size}, 1));
+    const auto k = cast<T>(wavy<D>({prompt + 1, 1, size}, 2));
+    const auto v = cast<T>(wavy<D>({prompt + 1, 1, size}, 3));
+    const auto start = [&](const auto& x) { return slice(x, 0, 0, prompt); };
+    const auto last = [&](const auto& x) { return slice(x, 0, prompt, prompt + 1); };
+    const auto want =
+        scaled_dot_product_attention(cast<float>(last(q)), cast<float>(k), cast<float>(v));
+    const decoding scope;
+    const key_value_cache<D> cache({{prompt}, 1, 1});
+    cached_attention(start(q), start(k), start(v), cache);
+    const auto got = cast<float>(cached_attention(last(q), last(k), last(v), cache));
+    CHECK(relative_error(doubles(to_vector(got)), doubles(to_vector(want))) < limit);
+  };
+  check(bf16{}, 1, 64, 0x1p-8);
+  check(bf16{}, 5, 80, 0x1p-8);
+  check(f16{}, 3, 32, 0x1p-11);
+}
+
 DEVICE_TEST("a transferred cache goes on from the same keys, apart from the first") {
   const decoding scope;
   const key_value_cache<D> cache({{5}, 1, 1});
@@ -102,5 +124,31 @@ DEVICE_TEST("few rows are multiplied with a quantized weight without a copy of i
         CHECK(memory_usage<D>().peak - before < static_cast<std::size_t>(34 * inputs));
       }
     }
+  }
+}
+
+TEST_CASE("few rows in any type agree with float32, and a row's bits do not depend on the others") {
+  using D = cpu<0>;
+  const auto check = [&]<class T>(T /*type*/, std::optional<quant_format> format, double limit) {
+    for (const std::int64_t inputs : {192, 96, 7}) {
+      INFO(detail::text(dtype_of<T>, " ", format ? to_string(*format) : "plain", " ", inputs));
+      const auto w = cast<T>(wavy<D>({150, inputs}, 1));
+      const auto x = cast<T>(wavy<D>({7, inputs}, 2));
+      const auto layer =
+          format ? linear<T, D>{quantize(w, *format), {}, {}} : linear<T, D>{w, {}, {}};
+      const auto values = format ? dequantize<T>(quantize(w, *format)) : w;
+      const auto want = matmul(cast<float>(x), transpose(cast<float>(values), 0, 1));
+      const decoding scope;
+      const auto got = cast<float>(layer(x));
+      CHECK(relative_error(doubles(to_vector(got)), doubles(to_vector(want))) < limit);
+      CHECK(to_vector(cast<float>(layer(slice(x, 0, 5, 6)))) == to_vector(slice(got, 0, 5, 6)));
+    }
+  };
+  using enum quant_format;
+  for (const auto format :
+       std::vector<std::optional<quant_format>>{{}, nf4, nf4_double, int8, fp8}) {
+    check(float{}, format, 1e-6);
+    check(bf16{}, format, 0x1p-8);
+    check(f16{}, format, 0x1p-11);
   }
 }

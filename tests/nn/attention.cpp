@@ -4,7 +4,7 @@ using namespace attention_tests;
 
 namespace {
 
-/// The blocked path, and the program's library if it takes this device.
+/// berth's own path, and the program's library if it takes this device.
 template <class D>
 std::vector<detail::attention_engine*> paths() {
   std::vector<detail::attention_engine*> all{nullptr};
@@ -21,6 +21,7 @@ DEVICE_TEST("attention and its gradients agree with the definition") {
                                       {2, 2, 16, {128}},
                                       {4, 2, 64, {0, 17, 1, 0, 0, 33, 2, 0}},
                                       {2, 1, 8, {3, 261, 65}},
+                                      {3, 1, 80, {131}},
                                       {4, 2, 8, {30, 9, 31, 12, 70, 29, 66, 10, 1, 2}}};
   for (auto* engine : paths<D>()) {
     for (const dtype type : {dtype::f32, dtype::bf16, dtype::f16}) {
@@ -135,7 +136,7 @@ DEVICE_TEST("the options of attention reach it, and a step with a cache gives th
   CHECK(values_of(scaled_dot_product_attention(q, none, none)) == numbers(2UL * 9 * 4 * 6));
 }
 
-TEST_CASE("a window's work and scratch do not grow with the keys outside it") {
+TEST_CASE("a window's work does not grow with the keys outside it") {
   using on = cpu<0>;
   // A GEMM over a NaN would spread it, even with a weight of 0.
   const auto q = random_normal<float, on>({512, 1, 8}, 1);
@@ -143,15 +144,32 @@ TEST_CASE("a window's work and scratch do not grow with the keys outside it") {
   const auto y = scaled_dot_product_attention(q, q, v, {.causal = true, .window = 32});
   CHECK(std::ranges::all_of(values_of(slice(y, 0, 128, 512)),
                             [](double x) { return std::isfinite(x); }));
+}
 
+TEST_CASE("flash attention splits a long sequence, and gives the same bits on any threads") {
+  const problem p{.heads = 2, .key_heads = 1, .size = 4, .lengths = {3, 1100}, .window = 40};
+  detail::device& place = detail::device_for<cpu<0>>();
+  for (const dtype type : {dtype::f32, dtype::bf16}) {
+    check(place, type, p, nullptr);
+    const auto on_threads = [&](int threads) {
+      set_threads<cpu<0>>(threads);
+      return run(p, inputs(place, type, p), nullptr);
+    };
+    CHECK(on_threads(1) == on_threads(3));
+  }
+  set_threads<cpu<0>>(0);
+}
+
+DEVICE_TEST("a window's scratch does not grow with the keys outside it") {
   const auto scratch = [](const attention_options& options) {
-    const auto x = ones<float, on>({2048, 1, 1});
-    reset_peak_memory<on>();
-    const std::size_t before = memory_usage<on>().in_use;
+    const auto x = ones<float, D>({2048, 1, 1});
+    reset_peak_memory<D>();
+    const std::size_t before = memory_usage<D>().in_use;
     scaled_dot_product_attention(x, x, x, options);
-    return memory_usage<on>().peak - before;
+    return memory_usage<D>().peak - before;
   };
-  CHECK(5 * scratch({.window = 32}) < scratch({}));
+  // A CPU keeps no scores in its memory, with or without a window.
+  CHECK(5 * scratch({.window = 32}) < (Cpu<D> ? std::size_t{2048} * 64 * 4 : scratch({})));
 }
 
 TEST_CASE("attention refuses options that make no sense") {

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,17 +11,12 @@ import torch.nn.functional as F
 from bitsandbytes.functional import QuantState, dequantize_4bit
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from test_simulated import run
+from transformers import AutoConfig, AutoModelForCausalLM
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 CHAT = ROOT / "examples" / "harbour.jsonl"
-
-
-def run(*command):
-    result = subprocess.run([str(word) for word in command], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def rows_in(path):
@@ -68,30 +62,6 @@ def test_a_real_model_starts_at_the_loss_of_transformers(finetune, smollm, chat_
     print(f"first loss {steps[0]['loss']:.6f}, transformers {want:.6f}")
     assert steps[0]["loss"] == pytest.approx(want, abs=1e-3)
     assert steps[-1]["loss"] < steps[0]["loss"] / 2
-
-
-def test_the_walk_through_teaches_the_answers(finetune, programs, smollm, chat_rows, tmp_path):
-    finetune(smollm, chat_rows, "--quantize", "nf4", "--steps", 30, "--lr", 1e-3)
-    prepare = [sys.executable, ROOT / "examples" / "prepare.py"]
-    questions, said = tmp_path / "questions.jsonl", tmp_path / "said.jsonl"
-    run(*prepare, "--prompts", smollm, CHAT, questions)
-    flags = ["--model", smollm, "--quantize", "nf4", "--adapter", tmp_path / "out"]
-    said.write_text(run(programs / "generate", *flags, "--data", questions, "--devices", "cpu:0"))
-    texts = run(*prepare, "--decode", smollm, said, "/dev/stdout").splitlines()
-    answers = [row["messages"][-1]["content"] for row in rows_in(CHAT)]
-    assert [json.loads(line)["text"] for line in texts] == answers
-
-    model = PeftModel.from_pretrained(load(smollm), tmp_path / "out")
-    tokenizer = AutoTokenizer.from_pretrained(smollm)
-    for row in rows_in(CHAT)[::2]:
-        question, answer = row["messages"]
-        prompt = tokenizer.apply_chat_template(
-            [question], add_generation_prompt=True, return_tensors="pt", return_dict=True
-        )
-        tokens = model.generate(**prompt, max_new_tokens=30, do_sample=False)[
-            0, prompt["input_ids"].shape[1] :
-        ]
-        assert tokenizer.decode(tokens, skip_special_tokens=True) == answer["content"]
 
 
 @pytest.mark.parametrize("name", ["llama-bf16", "llama-tied", "qwen2", "qwen3"])

@@ -17,6 +17,7 @@ def run(*command, **variables):
     environment = os.environ | {name: str(value) for name, value in variables.items()}
     result = subprocess.run(words, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 def test_a_real_model_learns_through_the_hopper_kernel(

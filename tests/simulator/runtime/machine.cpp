@@ -19,8 +19,9 @@ void write_counts() {
   const product_counts products = blas_products();
   std::ofstream(path) << text(R"({"cards":)", cards_with_context().size(), R"(,"peer_copies":)",
                               peer_copies(), R"(,"wgmma_products":)", wgmma_products(),
-                              R"(,"f32_products":)", products.f32, R"(,"bf16_products":)",
-                              products.bf16, R"(,"f16_products":)", products.f16, "}\n");
+                              R"(,"mma_products":)", state().mma_products, R"(,"f32_products":)",
+                              products.f32, R"(,"bf16_products":)", products.bf16,
+                              R"(,"f16_products":)", products.f16, "}\n");
 }
 
 /// A destructor cannot throw, so its faults would otherwise go unseen.

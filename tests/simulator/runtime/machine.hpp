@@ -108,7 +108,7 @@ struct machine {
   std::set<int> contexts;
   std::vector<std::string> violations;
   card_model model = card_model::named(berth::detail::environment("BERTH_SIMULATOR_CARDS"));
-  long host_waits = 0, allocations = 0, peer_copies = 0, wgmma_products = 0;
+  long host_waits = 0, allocations = 0, peer_copies = 0, wgmma_products = 0, mma_products = 0;
   product_counts blas_products{};
   long first_failure = 0, failures = 0;
   bool ignores_set_device = false, refuses_bf16 = false, has_pools = true;
