@@ -115,6 +115,7 @@ TEST_CASE("grpo_job refuses settings with which it could not learn") {
     check_usage_error(
         [&] { const grpo_job job(weights, model, rows_of({3}), grpo, quiet_steps(1)); }, {words});
   };
+  refuses({.full = true}, {{.samples = 2, .sampling = {1}, .repetition_penalty = 2}}, "penalty");
   refuses({.full = true}, {.generation = {.samples = 4}}, "temperature");
   refuses({.full = true}, {.generation = {.sampling = {1}}}, "2 samples");
   refuses({.full = true}, short_samples(0.1F), "beta must be 0");

@@ -24,6 +24,9 @@ inline grpo_options checked_grpo(grpo_options grpo, const decoder_options& resol
   require(drawn.samples >= 2 && drawn.sampling.temperature > 0 && drawn.new_tokens >= 1,
           "GRPO compares completions, so it needs at least 2 samples of a prompt, 1 new token, and "
           "a temperature above 0");
+  require(!drawn.penalizes(),
+          "GRPO must sample from the policy that it trains, so it takes no repetition penalty, "
+          "banned tokens or min_new_tokens; take only stop_tokens_of from the model");
   require(grpo.beta >= 0 && std::isfinite(grpo.beta), "GRPO's beta is ", grpo.beta,
           ", but must be at least 0");
   require(grpo.beta == 0 || (resolved.lora && resolved.lora->modules_to_save.empty()),
