@@ -21,3 +21,12 @@ inline void over_ranks(const tensor<bf16, gpu<0>>& hidden, const tensor<bf16, gp
   linear_cross_entropy_into(split, hidden, own_head, labels,
                             {.loss = loss, .d_input = d_hidden, .d_weight = d_own_head});
 }
+
+inline auto fused(const column_parallel_linear<bf16, gpu<0>, gpu<1>>& gate_up,
+                  const row_parallel_linear<bf16, gpu<0>, gpu<1>>& down,
+                  const replicated<bf16, gpu<0>, gpu<1>>& x) {
+  const auto halves = split(gate_up(x), -1, 2);  // gate_up is a column_parallel_linear
+  const auto gated = [](const auto& gate, const auto& up) { return swiglu(gate, up); };
+  const auto y = down(on_each(gated, halves[0], halves[1]));
+  return y.shape();
+}

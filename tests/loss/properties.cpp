@@ -108,7 +108,7 @@ bool has_real_card(std::size_t gib) {
 
 bool has_tensor_core_epilogue() {
   const auto x = empty<bf16, gpu<0>>({8, 8});
-  const auto rows = detail::access::of(x).value.read_rows();
+  const detail::matrix_view rows{detail::access::of(x).value.read_unchecked(), 8};
   detail::device& card = detail::device_for<gpu<0>>();
   return card.backend().takes_epilogue(card,
                                        {.hidden = rows, .weight = rows, .depth = 8, .scale = 1});

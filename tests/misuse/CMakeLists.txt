@@ -20,6 +20,12 @@ foreach(fault IN LISTS faults)
   endif()
 endforeach()
 
+set(warnings 9 10 11 12)
+list(TRANSFORM warnings REPLACE ".+" "scope.cpp:\\0:[0-9]+: warning")
+list(JOIN warnings ".*" warnings)
+add_test(NAME misuse.host.unnamed_scope COMMAND ${host} -DBERTH_PREBUILT ${CMAKE_CURRENT_SOURCE_DIR}/warnings/unnamed_scope.cpp)
+set_tests_properties(misuse.host.unnamed_scope PROPERTIES PASS_REGULAR_EXPRESSION "${warnings}" ENVIRONMENT LC_ALL=C)
+
 # nvcc has a front end of its own, which must agree about every `requires`.
 if(TARGET berth_cuda)
   get_target_property(doctest doctest::doctest INTERFACE_INCLUDE_DIRECTORIES)

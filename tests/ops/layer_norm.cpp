@@ -53,3 +53,14 @@ DEVICE_TEST("layer_norm takes no rows, and refuses parameters that do not fit") 
                     {"layer_norm", "[3]", "[2, 4]"});
   check_usage_error([&] { layer_normalize(x, weight, weight, -1); }, {"layer_norm", "epsilon"});
 }
+
+DEVICE_TEST("a layer that is only given its tensors has the usual epsilon, or scale") {
+  const auto padding = zeros<float, D>({1, 4}), gain = ones<float, D>({4});
+  const layer_norm<float, D> centred{gain, gain};
+  rms_norm<float, D> norm;
+  norm.weight = gain;
+  CHECK(to_vector(centred(padding)) == std::vector(4, 1.0F));
+  CHECK(to_vector(norm(padding)) == std::vector(4, 0.0F));
+  CHECK((centred.epsilon == 1e-5F && norm.epsilon == 1e-6F && lora<D>{}.scale == 1));
+  CHECK(transfer<Other>(rms_norm<float, D>{gain, 0.5F}).epsilon == 0.5F);
+}

@@ -40,7 +40,7 @@ struct split_calls final : loss_calls<T, Home> {
     const auto d_input = access::make<T, Home>(to.d_input.data);
     // Every term starts as what the buffer holds, which is NaN.
     const auto terms = [](const auto& x) {
-      return sum_of_each([](const auto& own) { return clone(own); }, copied(x));
+      return as_partial(clone(x), clone(transfer<More>(x))...);
     };
     const auto finish = [&](const auto& buffers) {
       transfer(sum_on<Home>(buffers.loss), loss);

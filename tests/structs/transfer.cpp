@@ -125,3 +125,21 @@ DEVICE_TEST("a model that transfer_trainable has moved trains as it would have")
   testing::check_usage_error([&] { transfer_trainable<Other>(model.head * 2); }, {"not a leaf"});
   testing::check_usage_error([&] { parameters(transfer<Other>(model)); }, {"transfer_trainable"});
 }
+
+DEVICE_TEST("transfer_trainable copies also to the device that a model is on") {
+  const auto layer = make_linear<float, D>(3, 2, 1);
+  const auto frozen = ones<float, D>({2});
+  const tied_model<D> model{layer, layer.weight.plain(), frozen, frozen};
+  backward(sum(model.head));
+  const tied_model<D> snapshot = transfer_trainable<D>(model);
+  CHECK(parameters(snapshot).size() == 2);
+  CHECK(snapshot.frozen.data() == snapshot.frozen_too.data());
+
+  const auto before = to_vector(model.head);
+  sgd(parameters(model)).step();
+  transfer(zeros<float, D>({2}), frozen);
+  transfer(zeros<float, D>({2, 3}), model.head.grad());
+  CHECK(to_vector(snapshot.head) == before);
+  CHECK(to_vector(snapshot.head.grad()) == std::vector(6, 1.0F));
+  CHECK(to_vector(snapshot.frozen) == std::vector(2, 1.0F));
+}

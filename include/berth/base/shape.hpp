@@ -7,6 +7,7 @@
 #include <array>
 #include <concepts>
 #include <cstdint>
+#include <iosfwd>
 #include <string>
 
 namespace berth {
@@ -59,6 +60,12 @@ class shape {
     std::string out;
     for (const std::int64_t extent : extents) out += detail::text(out.empty() ? "" : ", ", extent);
     return detail::text("[", out, "]");
+  }
+
+  template <class Traits>
+  friend std::basic_ostream<char, Traits>& operator<<(std::basic_ostream<char, Traits>& out,
+                                                      const shape& extents) {
+    return out << to_string(extents);
   }
 
  private:

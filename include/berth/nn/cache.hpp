@@ -3,7 +3,7 @@
 
 #include <berth/nn/attention.hpp>
 #include <berth/nn/detail/attention_cache.hpp>
-#include <berth/ops/detail/forms.hpp>
+#include <berth/ops/transfer.hpp>
 
 namespace berth {
 
@@ -60,9 +60,9 @@ struct detail::transfer_rule<key_value_cache<D>> {
   template <Device To>
   static key_value_cache<To> apply(const key_value_cache<D>& cache) {
     key_value_cache<To> moved;
-    moved.erased_ = std::is_same_v<D, To> || !cache.has_value()
-                        ? cache.erased_
-                        : cache.erased_->copied_to(device_for<To>());
+    const bool shares = std::is_same_v<D, To> && moving_leaves::current() == nullptr;
+    moved.erased_ =
+        shares || !cache.has_value() ? cache.erased_ : cache.erased_->copied_to(device_for<To>());
     return moved;
   }
 };

@@ -12,10 +12,13 @@ namespace berth {
 /// Adapters are converted to their layers' type once, and again only after they have changed; those
 /// copies are freed with the scope.
 class [[nodiscard]] decoding {
+ public:
+  [[nodiscard]] decoding() : on_(detail::few_rows_product(), &detail::multiply_few_rows) {}
+
+ private:
   no_grad off_;
   detail::adapter_cache adapters_;
-  detail::scoped_value<detail::rows_product*> on_{detail::few_rows_product(),
-                                                  &detail::multiply_few_rows};
+  detail::scoped_value<detail::rows_product*> on_;
 };
 
 }  // namespace berth

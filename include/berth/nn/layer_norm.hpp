@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/nn/detail/erased.hpp>
+#include <berth/nn/detail/listed_member.hpp>
 #include <berth/ops/transfer.hpp>
 
 namespace berth {
@@ -22,8 +23,17 @@ void layer_normalize(const A&...) = delete;
 /// `layer_normalize` as a layer.
 template <class T, class D>
 struct layer_norm {
-  BOOST_HANA_DEFINE_STRUCT(layer_norm, (tensor<T, D>, weight), (tensor<T, D>, bias),
-                           (float, epsilon));
+  tensor<T, D> weight;
+  tensor<T, D> bias;
+  float epsilon = 1e-5F;
+
+  struct hana_accessors_impl {
+    static constexpr auto apply() {
+      return boost::hana::make_tuple(BERTH_LISTED_MEMBER(layer_norm, weight),
+                                     BERTH_LISTED_MEMBER(layer_norm, bias),
+                                     BERTH_LISTED_MEMBER(layer_norm, epsilon));
+    }
+  };
 
   tensor<T, D> operator()(const tensor<T, D>& x) const {
     return layer_normalize(x, weight, bias, epsilon);

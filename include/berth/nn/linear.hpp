@@ -3,6 +3,7 @@
 
 #include <berth/nn/detail/erased.hpp>
 #include <berth/nn/detail/layer_data.hpp>
+#include <berth/nn/detail/listed_member.hpp>
 #include <berth/nn/detail/members.hpp>
 #include <berth/nn/dropout.hpp>
 #include <berth/ops/transfer.hpp>
@@ -18,16 +19,29 @@ namespace berth {
 /// type.
 template <class D>
 struct lora {
-  BOOST_HANA_DEFINE_STRUCT(lora, (tensor<float, D>, a),  ///< [rank, in]
-                           (tensor<float, D>, b),        ///< [out, rank]
-                           (float, scale), (float, dropout),
-                           (std::uint64_t,
-                            seed));  ///< tells this layer's dropout masks from others'
+  tensor<float, D> a;  ///< [rank, in]
+  tensor<float, D> b;  ///< [out, rank]
+  float scale = 1;
+  float dropout = 0;
+  std::uint64_t seed = 0;  ///< tells this layer's dropout masks from others'
+
+  struct hana_accessors_impl {
+    static constexpr auto apply() {
+      return boost::hana::make_tuple(BERTH_LISTED_MEMBER(lora, a), BERTH_LISTED_MEMBER(lora, b),
+                                     BERTH_LISTED_MEMBER(lora, scale),
+                                     BERTH_LISTED_MEMBER(lora, dropout),
+                                     BERTH_LISTED_MEMBER(lora, seed));
+    }
+  };
 };
 
 /// While one exists, this thread's linear layers leave their adapters out.
 class [[nodiscard]] without_adapters {
-  detail::scoped_value<bool> off_{detail::adapters_on(), false};
+ public:
+  [[nodiscard]] without_adapters() : off_(detail::adapters_on(), false) {}
+
+ private:
+  detail::scoped_value<bool> off_;
 };
 
 /// x W' + bias, and the adapter's term if there is one.

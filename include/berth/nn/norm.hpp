@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/nn/detail/layer_data.hpp>
+#include <berth/nn/detail/listed_member.hpp>
 #include <berth/ops/transfer.hpp>
 
 namespace berth {
@@ -22,7 +23,15 @@ void rms_normalize(const A&...) = delete;
 /// `rms_normalize` as a layer.
 template <class T, class D>
 struct rms_norm {
-  BOOST_HANA_DEFINE_STRUCT(rms_norm, (tensor<T, D>, weight), (float, epsilon));
+  tensor<T, D> weight;
+  float epsilon = 1e-6F;
+
+  struct hana_accessors_impl {
+    static constexpr auto apply() {
+      return boost::hana::make_tuple(BERTH_LISTED_MEMBER(rms_norm, weight),
+                                     BERTH_LISTED_MEMBER(rms_norm, epsilon));
+    }
+  };
 
   tensor<T, D> operator()(const tensor<T, D>& x) const { return rms_normalize(x, weight, epsilon); }
 

@@ -55,7 +55,7 @@ class router_watch {
  public:
   /// The backward passes also take the gradient of `loss_weight` times the sum, over layers and
   /// rows, of a row's auxiliary loss times its length. It is scaled by the batch's `loss_scale`.
-  explicit router_watch(float loss_weight = 0)
+  [[nodiscard]] explicit router_watch(float loss_weight = 0)
       : tally_(std::make_shared<detail::router_tally>(detail::router_tally{loss_weight})) {}
 
   /// Layers come in the order in which their routers' weights were made. `sum` may add up each list

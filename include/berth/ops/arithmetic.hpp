@@ -53,29 +53,31 @@ auto operator-(const tensor<T, D>& x) {
   return x * -1;
 }
 
-/// These four give `a` a new value. Other copies of it keep the old one.
+/// These four give `a` a new value, and other copies of it keep the old one. But under `no_grad`
+/// they write a trainable tensor in place, if its shape stays: it remains what its optimizer
+/// trains.
 template <Tensor A, class B>
   requires detail::Operands<A, B>
 A& operator+=(A& a, const B& b) {
-  return a = a + b;
+  return detail::updated(a, a + b);
 }
 
 template <Tensor A, class B>
   requires detail::Operands<A, B>
 A& operator-=(A& a, const B& b) {
-  return a = a - b;
+  return detail::updated(a, a - b);
 }
 
 template <Tensor A, class B>
   requires detail::Operands<A, B>
 A& operator*=(A& a, const B& b) {
-  return a = a * b;
+  return detail::updated(a, a * b);
 }
 
 template <Tensor A, class B>
   requires detail::Operands<A, B>
 A& operator/=(A& a, const B& b) {
-  return a = a / b;
+  return detail::updated(a, a / b);
 }
 
 template <class A, class B, class Fix = detail::device_advice<A, B>>

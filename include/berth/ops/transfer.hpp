@@ -31,9 +31,10 @@ template <class T, class From, class U, class To,
           class Fix = detail::conversion_advice<U, To, T, To>>
 void transfer(const tensor<T, From>&, const tensor<U, To>&) = delete;
 
-/// `model` on the device `To`, to be trained there. Each trainable tensor becomes a new leaf, with
-/// the gradient that it has so far, and tied tensors stay tied. An optimizer of the old model does
-/// not know the new leaves. Throws for a tensor that is computed from a trainable one.
+/// A copy of `model` on the device `To`, also if it is there already. Each trainable tensor becomes
+/// a new leaf, with the gradient that it has so far, and tied tensors stay tied. An optimizer of
+/// the old model does not know the new leaves. Throws for a tensor that is computed from a
+/// trainable one.
 template <Device To, class Model>
 detail::rebound<Model, To> transfer_trainable(const Model& model) {
   detail::moving_leaves scope;

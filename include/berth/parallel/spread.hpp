@@ -2,10 +2,13 @@
 // and nothing waits.
 #pragma once
 
+#include <berth/nn/dropout.hpp>
 #include <berth/ops/arithmetic.hpp>
+#include <berth/ops/layout.hpp>
 #include <berth/ops/transfer.hpp>
 #include <berth/parallel/detail/each_part.hpp>
 #include <berth/parallel/detail/spread_slots.hpp>
+#include <berth/tensor/autograd.hpp>
 
 namespace berth {
 
@@ -108,7 +111,8 @@ auto part_on(const X& x) {
 
 /// Calls `f` with each device's parts of the arguments. If all are replicated, so is the result,
 /// and `f` must give the same on every device. Otherwise it is sharded as they are, with axes
-/// counted from the end. Throws if they are cut differently, or if `f` changes that axis.
+/// counted from the end. Throws if they are cut differently, or if `f` changes, moves or contracts
+/// that axis.
 template <class F, class X, class... More>
   requires detail::WholeOnOneList<X, More...>
 auto on_each(F f, const X& x, const More&... more) {
@@ -119,16 +123,19 @@ auto on_each(F f, const X& x, const More&... more) {
 template <class F, class X, class... More>
   requires detail::WholeOnOneList<X, More...>
 auto on_each(int axis, F f, const X& x, const More&... more) {
-  auto results = detail::results_of(typename X::devices{}, f, x, more...);
+  auto results =
+      detail::results_of(typename X::devices{}, detail::result_kind::other, f, x, more...);
   return detail::access::typed<typename decltype(results)::template as<sharded>>(
       detail::shards(results.parts, axis));
 }
 
 /// The same where they are the terms of a sum, as those of a product along the sharded axis are.
+/// At least one argument is sharded.
 template <class F, class X, class... More>
-  requires detail::WholeOnOneList<X, More...>
+  requires detail::WholeOnOneList<X, More...> && detail::AnySharded<X, More...>
 auto sum_of_each(F f, const X& x, const More&... more) {
-  auto results = detail::results_of(typename X::devices{}, f, x, more...);
+  auto results =
+      detail::results_of(typename X::devices{}, detail::result_kind::other, f, x, more...);
   return detail::access::typed<typename decltype(results)::template as<partial>>(
       detail::checked_terms(results.parts));
 }
@@ -145,6 +152,88 @@ template <Floating T, Device... D>
 replicated<T, D...> trainable(const replicated<T, D...>& x) {
   return detail::access::typed<replicated<T, D...>>(
       detail::replicas::trainable(detail::access::of(x).parts()));
+}
+
+/// The same elements, through which no gradient flows.
+template <Element T, Device... D>
+sharded<T, D...> detach(const sharded<T, D...>& x) {
+  return {x.axis(), detach(detail::access::part<D>(x))...};
+}
+
+template <Element T, Device... D>
+replicated<T, D...> detach(const replicated<T, D...>& x) {
+  return on_each([](const auto& own) { return detach(own); }, x);
+}
+
+template <Element T, Device... D>
+partial<T, D...> detach(const partial<T, D...>& x) {
+  return as_partial(detach(detail::access::part<D>(x))...);
+}
+
+/// Overwrites `into`, which has the same shape and keeps its own cut. Not differentiable.
+template <Element T, Device From, Device... D>
+void transfer(const tensor<T, From>& x, const sharded<T, D...>& into) {
+  detail::write_shards(detail::access::of(x), detail::access::of(into));
+}
+
+template <Element T, Device... D>
+void transfer(const sharded<T, D...>& x, const sharded<T, D...>& into) {
+  detail::write_shards(detail::access::of(x), detail::access::of(into));
+}
+
+/// Overwrites all copies.
+template <Element T, Device From, Device... D>
+void transfer(const tensor<T, From>& x, const replicated<T, D...>& into) {
+  transfer(x, join_on<detail::first_of<D...>>(into));
+}
+
+template <Element T, Device... D>
+void transfer(const replicated<T, D...>& x, const replicated<T, D...>& into) {
+  transfer(join_on<detail::first_of<D...>>(x), into);
+}
+
+/// With the mask that the whole tensor gets on one device, however it is cut.
+template <Floating T, Device... D>
+sharded<T, D...> dropout(const sharded<T, D...>& x, float probability, std::uint64_t seed) {
+  return detail::access::typed<sharded<T, D...>>(
+      detail::dropout_shards(detail::access::of(x), probability, seed));
+}
+
+template <Floating T, Device... D>
+replicated<T, D...> dropout(const replicated<T, D...>& x, float probability, std::uint64_t seed) {
+  return on_each([&](const auto& own) { return dropout(own, probability, seed); }, x);
+}
+
+/// The mask is linear, so each term gets it.
+template <Floating T, Device... D>
+partial<T, D...> dropout(const partial<T, D...>& x, float probability, std::uint64_t seed) {
+  return as_partial(dropout(detail::access::part<D>(x), probability, seed)...);
+}
+
+/// Consecutive slices of the whole with these `sizes`, such as the gate and `up` of a fused matrix
+/// or of its output. Slices of the sharded axis are each cut evenly over all devices again.
+template <Element T, Device... D>
+std::vector<sharded<T, D...>> split(const sharded<T, D...>& x, detail::one_axis axis,
+                                    const std::vector<std::int64_t>& sizes) {
+  std::vector<sharded<T, D...>> sections;
+  sections.reserve(sizes.size());
+  for (detail::shards& each : detail::split_shards(detail::access::of(x), axis.number(), sizes))
+    sections.push_back(detail::access::typed<sharded<T, D...>>(std::move(each)));
+  return sections;
+}
+
+/// The same for a list in braces, so that `{4}` is one size and not a number of parts.
+template <Element T, Device... D>
+std::vector<sharded<T, D...>> split(const sharded<T, D...>& x, detail::one_axis axis,
+                                    std::initializer_list<std::int64_t> sizes) {
+  return split(x, axis, std::vector(sizes));
+}
+
+/// `parts` slices of one size. Throws unless that divides the axis.
+template <Element T, Device... D>
+std::vector<sharded<T, D...>> split(const sharded<T, D...>& x, detail::one_axis axis,
+                                    std::int64_t parts) {
+  return split(x, axis, detail::equal_parts(x.shape(), axis.number(), parts));
 }
 
 // Sharded tensors combine with each other and with numbers, and so do replicated ones. A partial
@@ -177,25 +266,25 @@ auto operator/(const A& a, const B& b) {
 template <detail::Spread A, class B>
   requires detail::SpreadTerms<A, B>
 A& operator+=(A& a, const B& b) {
-  return a = a + b;
+  return detail::updated_spread(a, a + b);
 }
 
 template <detail::Spread A, class B>
   requires detail::SpreadTerms<A, B>
 A& operator-=(A& a, const B& b) {
-  return a = a - b;
+  return detail::updated_spread(a, a - b);
 }
 
 template <detail::Spread A, class B>
   requires detail::SpreadFactors<A, B>
 A& operator*=(A& a, const B& b) {
-  return a = a * b;
+  return detail::updated_spread(a, a * b);
 }
 
 template <detail::Spread A, class B>
   requires detail::SpreadQuotient<A, B>
 A& operator/=(A& a, const B& b) {
-  return a = a / b;
+  return detail::updated_spread(a, a / b);
 }
 
 template <detail::Spread X>

@@ -1,10 +1,13 @@
 // Tensors that are spread over several devices of one process. spread.hpp makes and converts them.
 //
-// Operands on different lists of devices do not mix, even if the lists differ only in order.
+// Each prints as the whole tensor, which waits. Operands on different lists of devices do not mix,
+// even if the lists differ only in order.
 #pragma once
 
 #include <berth/parallel/detail/spread_parts.hpp>
 #include <berth/quant/weight.hpp>
+
+#include <ostream>
 
 // Each of these types takes only itself, and never stands in for a plain tensor.
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name
@@ -46,10 +49,16 @@ class sharded {
   sharded<float, D...> grad() const { return {axis(), part<D>().grad()...}; }
   void zero_grad() const { (part<D>().zero_grad(), ...); }
 
+  friend std::ostream& operator<<(std::ostream& out, const sharded& x) {
+    return out << detail::printed_shards(x.data_, out);
+  }
+
  private:
   friend struct detail::access;
 
-  explicit sharded(detail::shards data) : data_(std::move(data)) {}
+  explicit sharded(detail::shards data) : data_(std::move(data)) {
+    detail::require_devices(data_.parts, {&detail::expected_device<D>...});
+  }
 
   const detail::shards& erased() const {
     detail::require_parts(data_.parts.size());
@@ -64,7 +73,8 @@ class sharded {
   detail::shards data_;
 };
 
-/// The same tensor on each device.
+/// The same tensor on each device. A write to the first copy reaches all, and one to another
+/// throws.
 template <class T, class... D>
 class replicated {
  public:
@@ -77,10 +87,16 @@ class replicated {
   tensor<float, detail::first_of<D...>> grad() const { return first().grad(); }
   void zero_grad() const { first().zero_grad(); }
 
+  friend std::ostream& operator<<(std::ostream& out, const replicated& x) {
+    return out << detail::printed_replicas(x.data_, out);
+  }
+
  private:
   friend struct detail::access;
 
-  explicit replicated(detail::replicas data) : data_(std::move(data)) {}
+  explicit replicated(detail::replicas data) : data_(std::move(data)) {
+    detail::require_devices(data_.stored(), {&detail::expected_device<D>...});
+  }
 
   const detail::replicas& erased() const { return data_; }
 
@@ -103,10 +119,16 @@ class partial {
   bool has_value() const { return !terms_.empty(); }
   berth::shape shape() const { return erased()[0].value.extents; }
 
+  friend std::ostream& operator<<(std::ostream& out, const partial& x) {
+    return out << detail::printed_terms(x.terms_, out);
+  }
+
  private:
   friend struct detail::access;
 
-  explicit partial(detail::variables terms) : terms_(std::move(terms)) {}
+  explicit partial(detail::variables terms) : terms_(std::move(terms)) {
+    detail::require_devices(terms_, {&detail::expected_device<D>...});
+  }
 
   const detail::variables& erased() const {
     detail::require_parts(terms_.size());
@@ -141,11 +163,17 @@ class sharded_weight {
   /// Throws if the weight is quantized.
   sharded<T, D...> plain() const { return {axis_, part<D>().plain()...}; }
 
+  friend std::ostream& operator<<(std::ostream& out, const sharded_weight& x) {
+    return out << detail::printed_weights(x.parts_, x.axis_, out);
+  }
+
  private:
   friend struct detail::access;
 
   sharded_weight(std::vector<detail::weight_data> parts, int axis)
-      : parts_(std::move(parts)), axis_(axis) {}
+      : parts_(std::move(parts)), axis_(axis) {
+    (part<D>(), ...);  // each checks its device
+  }
 
   const std::vector<detail::weight_data>& erased() const {
     detail::require_parts(parts_.size());

@@ -34,7 +34,9 @@ class quantized {
  private:
   friend struct detail::access;
 
-  explicit quantized(detail::shared_quantized data) : data_(std::move(data)) {}
+  explicit quantized(detail::shared_quantized data) : data_(std::move(data)) {
+    if (data_) detail::require_device(data_->codes, &detail::expected_device<D>);
+  }
 
   const detail::shared_quantized& erased() const {
     detail::require(

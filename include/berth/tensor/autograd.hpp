@@ -21,9 +21,14 @@ tensor<T, D> detach(const tensor<T, D>& x) {
   return detail::access::make<T, D>(detail::access::of(x).value);
 }
 
-/// While one exists, this thread records no operation and saves nothing for `backward`.
+/// While one exists, this thread records no operation and saves nothing for `backward`. `+=`,
+/// `-=`, `*=` and `/=` then change a trainable tensor in place.
 class [[nodiscard]] no_grad {
-  detail::recording_scope off_{false};
+ public:
+  [[nodiscard]] no_grad() : off_(detail::grad_mode::update) {}
+
+ private:
+  detail::recording_scope off_;
 };
 
 /// Where `backward` stops. It may be on any device.

@@ -29,10 +29,11 @@ T to_scalar(const tensor<T, D>& x) {
   return value;
 }
 
-/// Prints the type, shape and device, then the elements. Long axes are abridged.
+/// Prints the type, shape and device, then the elements with the stream's precision. Long axes are
+/// abridged.
 template <Element T, Device D>
 std::ostream& operator<<(std::ostream& out, const tensor<T, D>& x) {
-  return out << detail::printed(detail::access::raw(x).value);
+  return out << detail::printed(detail::access::raw(x).value, out);
 }
 
 }  // namespace berth

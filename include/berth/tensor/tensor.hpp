@@ -51,14 +51,15 @@ class tensor {
 
   /// The first element, for work queued on `D` from now on. Does not wait. A raw pointer has no
   /// device in its type, so nothing checks where it is used: `enqueue<D>(work, x)` does.
-  const T* data() const { return static_cast<const T*>(used().read().data); }
-  T* mutable_data() const { return static_cast<T*>(used().write().data); }
+  const T* data() const { return static_cast<const T*>(used().read_unchecked().data); }
+  T* mutable_data() const { return static_cast<T*>(used().write_unchecked().data); }
 
   bool requires_grad() const { return data_.origin != nullptr; }
 
-  /// What `backward` has accumulated for this leaf, or zeros. Throws for any other tensor.
+  /// What `backward` has accumulated for this leaf, or zeros. What is written to it is the
+  /// leaf's gradient. Throws for any other tensor.
   tensor<float, D> grad() const {
-    return detail::access::make<float, D>(detail::gradient_of(detail::access::of(*this)));
+    return detail::access::make<float, D>(detail::writable_gradient(detail::access::of(*this)));
   }
 
   /// Forgets the accumulated gradient.

@@ -2,7 +2,7 @@
 // exceptions.
 #pragma once
 
-#include <berth/base/detail/config.hpp>
+#include <berth/base/detail/operand_devices.hpp>
 
 #include <array>
 #include <cstdio>
@@ -62,6 +62,7 @@ class word {
 
 template <class Error>
 [[noreturn, gnu::cold, gnu::noinline]] void throw_joined(std::initializer_list<word> words) {
+  operand_devices::clear();
   throw Error(join(words));
 }
 

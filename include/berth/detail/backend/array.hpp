@@ -29,9 +29,14 @@ struct array {
   i64 elements() const { return extents.elements(); }
   std::size_t bytes() const { return static_cast<std::size_t>(elements() * size_of(type)); }
 
-  /// The first element, for work on the compute queue. An absent array gives an empty view.
+  /// The first element, for the work that this thread queues next on the compute queue, which
+  /// checks the device. An absent array gives an empty view.
   view read() const;
   view write() const;
+
+  /// The same without that check: for the caller's own work, or only to wait for copies.
+  view read_unchecked() const;
+  view write_unchecked() const;
 
   /// The same for an array of two axes whose rows are dense.
   matrix_view read_rows() const { return memory ? matrix_view{read(), strides[0]} : matrix_view{}; }

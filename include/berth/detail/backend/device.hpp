@@ -70,11 +70,13 @@ struct allocation {
 class gpu_device;
 
 /// What one tag is bound to: queues, memory, copies and GEMM. Kernels go through `launch`.
-class device {
+class device : public std::enable_shared_from_this<device> {
  public:
   /// `record` outlives the device.
   device(const detail::backend& record, device_id id, int ordinal)
-      : backend_(&record), id_(id), name_(text(tag_name(id.kind, ordinal), " (", id, ")")) {}
+      : device(record, id, text(tag_name(id.kind, ordinal), " (", id, ")")) {}
+  device(const detail::backend& record, device_id id, std::string name)
+      : backend_(&record), id_(id), name_(std::move(name)) {}
   device(const device&) = delete;
   device& operator=(const device&) = delete;
   virtual ~device() = default;
@@ -95,6 +97,21 @@ class device {
     require(process_.claim(), name_,
             " was in use before fork, and a child process cannot use it; fork before the first "
             "tensor is made, or exec in the child");
+  }
+
+  /// Comes just before work is queued here. Throws unless all pointers that this thread has taken
+  /// from arrays since its last such call are this device's.
+  void check_operands(const char* operation) const {
+    const operand_devices noted = std::exchange(operand_devices::current(), {});
+    const device* stray = noted.first == this ? noted.other : noted.first;
+    if (stray != nullptr) refuse_stray(operation, *stray);
+  }
+
+  [[noreturn, gnu::cold, gnu::noinline]] void refuse_stray(const char* operation,
+                                                           const device& stray) const {
+    fail(operation, ": the devices differ, ", name_, " and ", stray.name_,
+         "; call transfer. A family's block serves every device, so it keeps a tensor as a "
+         "member, not in a static variable");
   }
 
   /// Memory that work queued on `first_user` from now on may use. Throws `out_of_memory`.

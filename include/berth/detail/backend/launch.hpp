@@ -5,9 +5,11 @@
 
 namespace berth::detail {
 
-/// Queues `kernel` on the compute queue. A file compiles only the CPU kernels that it launches.
+/// Queues `kernel` on the compute queue. Throws if an operand is on another device. A file
+/// compiles only the CPU kernels that it launches.
 template <class Kernel>
 void launch(device& target, const Kernel& kernel) {
+  target.check_operands(Kernel::name);
   const grid size = kernel.extent();
   if (size.rows == 0 || (!Kernel::by_row && size.columns == 0)) return;
   target.backend().launch(target, {.key = key_of<Kernel>(),

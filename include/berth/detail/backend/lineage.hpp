@@ -49,7 +49,10 @@ class lineage {
   }
 
   /// The work that writes the stamped memory is queued, and later checks do not bear on it.
-  void launched() { stamp_ = nullptr; }
+  void launched() {
+    stamp_ = nullptr;
+    operand_devices::clear();
+  }
 
   /// This thread reads memory that has `written` as its stamp.
   void inherit(write_stamp& written) {

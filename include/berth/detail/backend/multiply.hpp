@@ -7,6 +7,13 @@
 
 namespace berth::detail {
 
+/// Queues `call` on the compute queue. Throws if an operand is on another device.
+inline void launch_gemm(device& target, const gemm_call& call) {
+  target.check_operands("GEMM");
+  target.gemm(call);
+  lineage::current().launched();
+}
+
 /// How BLAS would take the last two axes of `x`, if it can.
 inline std::optional<gemm_operand> blas_layout(const array& x) {
   const i64 batch_stride = x.rank() == 3 ? x.strides[0] : 0;
@@ -60,8 +67,7 @@ inline std::optional<gemm_operand> blas_layout(const array& x) {
   call.a.data = a.read();
   call.b.data = b.read();
   call.c.data = c.write();
-  c.place().gemm(call);
-  lineage::current().launched();
+  launch_gemm(c.place(), call);
 }
 
 inline array multiply(const array& a, const array& b, float alpha = 1) {

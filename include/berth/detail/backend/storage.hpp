@@ -13,7 +13,9 @@ namespace berth::detail {
 class storage {
  public:
   storage(device& owner, std::size_t bytes, lane first_user)
-      : owner_(&owner), block_(owner.allocate(std::max<std::size_t>(bytes, 1), first_user)) {}
+      : owner_(&owner),
+        shared_owner_(owner.weak_from_this().lock()),
+        block_(owner.allocate(std::max<std::size_t>(bytes, 1), first_user)) {}
 
   /// The caller's memory.
   storage(device& owner, void* data) : owner_(&owner), block_{data} {}
@@ -58,6 +60,9 @@ class storage {
   bool is_scratch() const { return scratch_; }
   void mark_scratch() { scratch_ = true; }
 
+  /// Set while this is a replicated tensor's copy that follows the first one; see `replicas`.
+  std::atomic<bool> follower = false;
+
   /// Set where the memory is one matrix of several layers' weights; see `join_weights`.
   struct joined_matrix {
     i64 rows = 0, columns = 0, margin = 0;
@@ -80,6 +85,9 @@ class storage {
 
   void* for_writing() {
     require(!read_only_, "tensor: its memory was lent read-only; write to a clone of it");
+    require(!follower,
+            "tensor: this is one copy of a replicated tensor, and the copies would differ; write "
+            "all with transfer(x, replicated), or write to a clone");
     ++version_;
     void* data = after_all_copies();
     const std::scoped_lock lock(mutex_);
@@ -116,6 +124,7 @@ class storage {
  private:
   micro_batch_stamp made_in_ = micro_batch_stamp::current();
   device* owner_;
+  std::shared_ptr<device> shared_owner_;  ///< a dry run's device, which a tensor may outlive
   allocation block_;
   bool read_only_ = false;
   std::function<void()> hand_back_;

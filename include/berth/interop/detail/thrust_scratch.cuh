@@ -18,7 +18,7 @@ class thrust_scratch {
 
   char* allocate(std::size_t bytes) {
     array block = detail::allocate(*place_, dtype::u8, {bytes});
-    char* data = block.write().as<char>();
+    char* data = block.write_unchecked().as<char>();
     if (place_->backend().host_memory) place_->record()->wait();
     blocks_.emplace(data, std::move(block));
     return data;
@@ -45,7 +45,7 @@ using thrust_base = decltype(plain_thrust_policy<D>(std::declval<thrust_scratch&
 inline void* thrust_elements(const array& x, bool written) {
   require(x.dense(), "with_thrust: a tensor of shape ", x.extents, " has the strides ", x.strides,
           "; iterate over contiguous(x)");
-  void* data = (written ? x.write() : x.read()).data;
+  void* data = (written ? x.write_unchecked() : x.read_unchecked()).data;
   if (x.place().backend().host_memory) x.place().record()->wait();
   return data;
 }

@@ -139,6 +139,7 @@ inline void read_converted(view to, const stored_tensor& from, i64 first, i64 co
   const bool same = from.dtype == stored_name(type) && type != dtype::boolean;
   array out = allocate(place, type, from.shape);
   const view target = out.write();
+  place.check_operands("upload");
   const i64 count = out.elements();
   const auto size = static_cast<std::size_t>(size_of(type));
   constexpr i64 piece = i64{1} << 25;  // elements between two reports

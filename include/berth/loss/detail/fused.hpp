@@ -18,10 +18,11 @@ inline bool takes_epilogue(const loss_settings& settings, const loss_tokens& tok
   }
   const auto ask = hidden.place().backend().takes_epilogue;
   if (settings.path == loss_path::row_pass || !possible || ask == nullptr) return false;
-  return ask(hidden.place(), {.hidden = hidden.read_rows(),
-                              .weight = weight.read_rows(),
-                              .depth = hidden.extents[1],
-                              .scale = tokens.transform().scale});
+  const matrix_view x = hidden.read_rows(), w = weight.read_rows();
+  hidden.place().check_operands(settings.operation);
+  return ask(
+      hidden.place(),
+      {.hidden = x, .weight = w, .depth = hidden.extents[1], .scale = tokens.transform().scale});
 }
 
 inline fused_problem problem_of(const loss_tokens& tokens, const array& hidden, i64 classes,

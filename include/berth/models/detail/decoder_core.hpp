@@ -1,5 +1,5 @@
 // A decoder with its types erased. Each part lives on one device, so it is compiled once, and
-// `decoder` only vouches for which device that is.
+// `decoder` only says which device that is.
 #pragma once
 
 #include <berth/models/detail/tower_run.hpp>

@@ -12,13 +12,14 @@ struct dry_record {
   backend own_record;
 };
 
+/// Make one with `std::make_shared`: its tensors then keep it alive, also if a family leaks one.
 class dry_device : protected dry_record, public device {
  public:
   /// Work is cut as it is on a device of that kind.
   explicit dry_device(device_kind kind)
       : dry_record{{.tuning = backend_of(kind).tuning,
                     .launch = [](device&, const kernel_call&) {}}},
-        device(own_record, {kind, 0}, 0) {}
+        device(own_record, {kind, 0}, text("dry run ", next_number(), " of the model")) {}
 
   /// This thread must not remember the checks of a device that is gone.
   ~dry_device() override {
@@ -48,6 +49,12 @@ class dry_device : protected dry_record, public device {
   std::size_t available() override { return capacity(); }
 
  private:
+  /// Tells two of them apart in a message.
+  BERTH_SHARED static int next_number() {
+    static std::atomic<int> count = 0;
+    return ++count;
+  }
+
   struct passed final : event_state {
     using event_state::event_state;
     void wait() const override {}

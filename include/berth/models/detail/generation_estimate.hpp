@@ -61,7 +61,8 @@ class generation_estimate : part_sizes {
   }
 
   part_cost block(i64 index) const {
-    planning_device place(kind_, all_.prompts[0]);
+    const auto dry = std::make_shared<planning_device>(kind_, all_.prompts[0]);
+    planning_device& place = *dry;
     part_cost out;
     const auto run = load<block_run>(place, out, index, index + 1);
     out.time = static_cast<double>(out.weights);
@@ -106,7 +107,8 @@ class generation_estimate : part_sizes {
 
   /// It reads the images of a pass over prompts, and costs the later tokens no time.
   part_cost tower(i64 tokens, i64 largest) const {
-    planning_device place(kind_, {});
+    const auto dry = std::make_shared<planning_device>(kind_, std::nullopt);
+    planning_device& place = *dry;
     part_cost out;
     const auto run = load<tower_run>(place, out);
     if (tokens == 0) return out;

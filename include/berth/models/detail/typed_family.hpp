@@ -15,6 +15,7 @@ namespace detail {
 template <class T, class Part>
 auto erase_part(Part part) {
   return [part = std::move(part)](const variable& x, const auto& context) {
+    const recording_scope forward(recording());  // its `+=` never writes a parameter
     return access::take<T, stand_in>(part(access::make<T, stand_in>(x), context));
   };
 }

@@ -30,7 +30,8 @@ variable attend_causally(const variable& q, const variable& k, const variable& v
 struct dropout_mask {
   float probability = 0;
   u64 seed = 0;
-  array keys{};  ///< one a row; optional
+  array keys{};          ///< one a row; optional
+  i64 first_column = 0;  ///< in the whole tensor, for a shard
 
   array operator()(const array& given) const;
 };

@@ -200,7 +200,7 @@ class fused_attention {
       const array& own = given.*which;
       laid_out.*which = own;
       const i64 stride = kind_.strides.of(which);
-      const bool aligned = reinterpret_cast<std::uintptr_t>(own.read().data) % 16 == 0;
+      const bool aligned = reinterpret_cast<std::uintptr_t>(own.read_unchecked().data) % 16 == 0;
       if (!each.padded && aligned && own.strides[0] == stride) continue;
       const i64 tokens =
           each.padded ? each.padded->count() * of(which, each.padded->length()) : own.extents[0];

@@ -148,8 +148,7 @@ class grouped_products {
     launch(rows_.place(), kernel);
     call.addresses = kernel.addresses;
     call.sizes = kernel.sizes;
-    rows_.place().gemm(call);
-    lineage::current().launched();
+    launch_gemm(rows_.place(), call);
   }
 
   /// Products in a batch may not add to one matrix, so each block first gets its own.

@@ -58,7 +58,7 @@ template <class X>
 void assign_erased(void* member, weight_data&& data) {
   X& x = *static_cast<X*>(member);
   if constexpr (Tensor<X>)
-    access::raw(x) = std::move(data.plain);
+    x = access::make<typename X::value_type, typename X::device_type>(std::move(data.plain));
   else if constexpr (requires { x.plain(); })
     x = access::typed<X>(std::move(data));
   else

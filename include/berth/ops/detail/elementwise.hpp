@@ -71,6 +71,16 @@ tensor<T, common_device<A...>> apply_formula(const char* name, formula which,
   return access::make<T, common_device<A...>>(elementwise(name, which, dtype_of<T>, operands...));
 }
 
+/// Whether compound assignment writes the elements of `x`, whose new value has this shape.
+bool updates_in_place(const variable& x, const shape& extents);
+
+template <class T, class D, class Value>
+tensor<T, D>& updated(tensor<T, D>& x, Value value) {
+  if (!updates_in_place(access::of(x), value.shape())) return x = std::move(value);
+  assign(access::of(x).value, access::of(value).value);
+  return x;
+}
+
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT

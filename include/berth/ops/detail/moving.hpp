@@ -23,8 +23,8 @@ struct transfer_rule<tensor<T, D>> {
   }
 };
 
-/// While one exists, this thread's transfers make new leaves instead of nodes, and move a tensor
-/// only once.
+/// While one exists, this thread's transfers copy also within a device, make new leaves instead of
+/// nodes, and move a tensor only once.
 class moving_leaves {
  public:
   BERTH_SHARED static moving_leaves*& current() {

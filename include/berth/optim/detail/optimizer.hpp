@@ -49,10 +49,19 @@ class optimizer {
 
  private:
   friend struct access;
+  friend class stepper;
 
   struct parameter_state {
     array master, first_moment, second_moment;
+    u64 weight_version = 0;  ///< of the weight's memory, when it last agreed with the master copy
   };
+
+  /// A master copy takes each element that has been written to its 16-bit weight from outside. The
+  /// others keep their low bits.
+  void adopt_written_weights() const;
+
+  /// All writes so far have left each weight as its master copy rounds.
+  void note_weights_unchanged();
 
   /// `weight.NAME` is the master copy where there is one. A parameter whose name is taken gets
   /// `#2`, `#3` and so on after it.

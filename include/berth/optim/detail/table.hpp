@@ -33,8 +33,9 @@ class parameter_table {
                   const std::function<parameter_entry(std::size_t, array&)>& describe) {
     std::vector<parameter_entry> entries;
     for (const std::size_t i : group.members) {
-      array& gradient = access::of(parameters[i]).origin->gradient;
-      if (!gradient || gradient.elements() == 0) continue;
+      node& leaf = *access::of(parameters[i]).origin;
+      array& gradient = leaf.gradient;
+      if (!leaf.has_gradient() || gradient.elements() == 0) continue;
       entries.push_back(describe(i, gradient));
       entries.back().count = gradient.elements();
       entries.back().first_piece = pieces_.pieces;
@@ -42,11 +43,15 @@ class parameter_table {
     }
     memory_ =
         upload(*group.place, dtype::u8, {entries.size() * sizeof(parameter_entry)}, entries.data());
-    pieces_.entries = memory_.read().as<parameter_entry>();
     pieces_.parameters = std::ssize(entries);
   }
 
-  const parameter_pieces& pieces() const { return pieces_; }
+  i64 piece_count() const { return pieces_.pieces; }
+
+  /// For a kernel that is about to be queued.
+  parameter_pieces pieces() const {
+    return {memory_.read().as<parameter_entry>(), pieces_.parameters, pieces_.pieces};
+  }
 
  private:
   array memory_;

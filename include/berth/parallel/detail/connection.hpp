@@ -65,6 +65,7 @@ class connection {
 
   /// Queues `call` behind the compute queue's work so far, and returns its end.
   event start(collective call) {
+    place_->check_operands("collective");
     place_->wait(lane::collective, place_->record());
     queue(std::move(call));
     return place_->record(lane::collective);

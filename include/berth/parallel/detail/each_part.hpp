@@ -13,9 +13,17 @@ inline constexpr bool lists = false;
 template <class... All, class D>
 inline constexpr bool lists<device_list<All...>, D> = occurrences<D, All...> > 0;
 
+template <class List>
+struct list_head;
+template <class First, class... Rest>
+struct list_head<device_list<First, Rest...>> : std::type_identity<First> {};
+
 template <class... X>
 concept WholeOnOneList =
     (Whole<X> && ...) && std::is_void_v<typename list_mismatch<void, list_of<X>...>::type>;
+
+template <class... X>
+concept AnySharded = (is_sharded<X> || ...);
 
 template <class T, class... D>
 replicated<T, D...> as_replicated(variables parts) {
@@ -39,13 +47,56 @@ auto part_or_number(const X& x) {
     return x;
 }
 
+inline variables plain_parts(const std::vector<weight_data>& parts) {
+  variables all;
+  all.reserve(parts.size());
+  for (const weight_data& part : parts) all.push_back(part.plain);
+  return all;
+}
+
+/// The arguments of `on_each` or `sum_of_each`, by their kind.
+struct spread_arguments {
+  std::vector<sharded_argument> cut;
+  std::vector<const replicas*> copied;
+
+  template <class... X>
+  explicit spread_arguments(const X&... x) {
+    (add(x), ...);
+  }
+
+  template <class X>
+  void add(const X& x) {
+    if constexpr (is_replicated<X>)
+      copied.push_back(&access::of(x));
+    else if constexpr (requires { x.plain(); })
+      cut.push_back({plain_parts(access::of(x)), x.axis() - x.shape().rank()});
+    else if constexpr (is_sharded<X>)
+      cut.push_back({access::of(x).parts, x.axis() - x.shape().rank()});
+  }
+};
+
+/// What the results for each device make up.
+enum class result_kind : std::uint8_t { copies, same_cut, other };
+
 template <class... D, class F, class... X>
-auto results_of(device_list<D...> /*list*/, F& f, const X&... x) {
+auto results_of(device_list<D...> /*list*/, result_kind kind, F& f, const X&... x) {
   const auto on = [&]<class On>(On) { return f(part_or_number<On>(x)...); };
   using T = element_of<decltype(on(first_of<D...>{}))>;
   static_assert((std::is_same_v<decltype(on(D{})), tensor<T, D>> && ...),
                 "the function must return a tensor on the device of its arguments");
-  return part_results<T, D...>{{access::of(on(D{}))...}};
+  const auto erased = [&]<class On>(On) -> std::function<variable()> {
+    return [&on] { return access::take(on(On{})); };
+  };
+  const std::function<variable()> calls[] = {erased(D{})...};
+  const spread_arguments arguments(x...);
+  part_results<T, D...> results;
+  for (const auto& call : calls) {
+    results.parts.push_back(kind == result_kind::copies
+                                ? call()
+                                : call_on_shard(call, results.parts.size(), arguments.cut,
+                                                kind == result_kind::same_cut));
+  }
+  return results;
 }
 
 /// Of those that are sharded: the axis from the end, and the sizes.
@@ -64,7 +115,11 @@ template <class List, class F, class... X>
 auto combined_on(List list, F f, const X&... x) {
   const auto cuts = cuts_of(x...);
   require_same_cut(cuts);
-  auto results = results_of(list, f, x...);
+  constexpr result_kind kind = (is_partial<X> || ...)   ? result_kind::other
+                               : (is_sharded<X> || ...) ? result_kind::same_cut
+                                                        : result_kind::copies;
+  [[maybe_unused]] const u64 start = next_moment();
+  auto results = results_of(list, kind, f, x...);
   using kinds = decltype(results);
   if constexpr ((is_partial<X> || ...)) {
     return access::typed<typename kinds::template as<partial>>(results.parts);
@@ -72,13 +127,27 @@ auto combined_on(List list, F f, const X&... x) {
     return access::typed<typename kinds::template as<sharded>>(
         cut_as_before(results.parts, cuts[0].first, cuts[0].second));
   } else {
-    return access::typed<typename kinds::template as<replicated>>(replicas(results.parts));
+    return access::typed<typename kinds::template as<replicated>>(
+        replicas::returned(results.parts, spread_arguments(x...).copied, start));
   }
 }
 
 template <class F, class... X>
 auto combined(F f, const X&... x) {
   return combined_on(typename first_device<list_of<X>...>::type{}, std::move(f), x...);
+}
+
+/// Compound assignment: `updated` for distributed tensors.
+template <Spread X, class Value>
+X& updated_spread(X& x, const Value& value) {
+  if constexpr (!is_partial<X> && std::is_same_v<X, Value>) {
+    const auto first = access::part<typename list_head<typename X::devices>::type>(x);
+    if (x.shape() == value.shape() && updates_in_place(access::of(first), first.shape())) {
+      transfer(value, x);
+      return x;
+    }
+  }
+  return x = value;
 }
 
 }  // namespace berth::detail

@@ -144,7 +144,7 @@ class pipeline_run {
   /// Waiting for a copy is not work, so a traced pass begins after it.
   static void await_inputs(const flight& current, bool backward, const device& place) {
     const auto await = [&](const array& input) {
-      if (input && &input.place() == &place) input.read();
+      if (input && &input.place() == &place) input.read_unchecked();
     };
     if (backward) {
       for (const auto& [order, waiting] : current.gradients) await(waiting.second);

@@ -2,16 +2,9 @@
 #pragma once
 
 #include <berth/nn/detail/model_slots.hpp>
-#include <berth/parallel/spread_types.hpp>
+#include <berth/parallel/detail/each_part.hpp>
 
 namespace berth::detail {
-
-inline variables plain_parts(const std::vector<weight_data>& parts) {
-  variables all;
-  all.reserve(parts.size());
-  for (const weight_data& part : parts) all.push_back(part.plain);
-  return all;
-}
 
 template <template <class...> class Kind, class T, class... D>
   requires Spread<Kind<T, D...>>

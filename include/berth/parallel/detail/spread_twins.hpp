@@ -15,6 +15,10 @@ void on_each(int, F, const X&...) = delete;
 template <class F, class... X, class Fix = detail::spread_advice<X...>>
   requires(!detail::WholeOnOneList<X...>)
 void sum_of_each(F, const X&...) = delete;
+template <class F, class... X,
+          class Fix = detail::each_replica_would_count_so_call_on_each_and_as_partial>
+  requires(detail::WholeOnOneList<X...> && !detail::AnySharded<X...>)
+void sum_of_each(F, const X&...) = delete;
 
 template <Device To, detail::Spread X, class Fix = detail::spread_advice<X>>
 void sum_on(const X&) = delete;
@@ -87,7 +91,6 @@ BERTH_PLAIN_ONLY(quantize);
 BERTH_PLAIN_ONLY(reshape);
 BERTH_PLAIN_ONLY(slice);
 BERTH_PLAIN_ONLY(sort);
-BERTH_PLAIN_ONLY(split);
 BERTH_PLAIN_ONLY(squeeze);
 BERTH_PLAIN_ONLY(sum);
 BERTH_PLAIN_ONLY(to_scalar);
@@ -97,5 +100,9 @@ BERTH_PLAIN_ONLY(transpose);
 BERTH_PLAIN_ONLY(unsqueeze);
 BERTH_PLAIN_ONLY(until);
 #undef BERTH_PLAIN_ONLY
+
+template <detail::Spread X, class... Rest, class Fix = detail::spread_advice<X>>
+  requires(!detail::is_sharded<X>)
+void split(const X&, const Rest&...) = delete;
 
 }  // namespace berth

@@ -1,10 +1,21 @@
 // How the typed layer reaches the erased data inside tensors and weights.
 #pragma once
 
+#include <berth/tensor/detail/tags.hpp>
 #include <berth/tensor/detail/variable.hpp>
 #include <berth/tensor/misuse.hpp>
 
 namespace berth::detail {
+
+/// The device on which a typed value of `D` must be, or null if that is not known.
+template <class D>
+device* expected_device() {
+  return &device_for<D>();
+}
+
+/// Throws if `x` has a value, and is not on the `expected` device.
+void require_device(const array& x, device* (*expected)());
+void require_device(const variable& x, device* (*expected)());
 
 /// The way between typed and erased tensors.
 struct access {
@@ -30,9 +41,10 @@ struct access {
     return x.data_;
   }
 
-  /// From an array or a variable. The caller vouches for the element type and the device.
+  /// From an array or a variable. Throws unless it is on `D`.
   template <class T, class D, class Erased>
   static tensor<T, D> make(Erased&& data) {
+    require_device(data, &expected_device<D>);
     return {access{}, std::forward<Erased>(data)};
   }
 

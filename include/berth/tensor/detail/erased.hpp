@@ -4,6 +4,7 @@
 
 #include <berth/tensor/detail/variable.hpp>
 
+#include <ios>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,9 @@ namespace berth::detail {
 // tensor.hpp
 
 array gradient_of(const variable& x);
+
+/// The same, but the leaf keeps the zeros, which become its gradient if they are written.
+array writable_gradient(const variable& x);
 
 void forget_gradient(const variable& x);
 
@@ -42,6 +46,11 @@ array borrow(const char* operation, device& place, dtype type, void* data, const
 // host.hpp
 
 void download_scalar(void* to, const array& x);
-std::string printed(const array& x);
+
+/// Floats have the precision and the notation of `format`.
+std::string printed(const array& x, const std::ios_base& format);
+
+/// Only the elements, of the array that `parts` make up along `cut`.
+std::string printed_elements(const std::vector<array>& parts, int cut, const std::ios_base& format);
 
 }  // namespace berth::detail

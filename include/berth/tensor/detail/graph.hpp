@@ -43,6 +43,12 @@ struct node {
 
   ~node();
 
+  /// Zeros that `grad()` has handed out count only once they are written. So reading a gradient
+  /// does not make an optimizer decay an unused parameter.
+  bool has_gradient() const {
+    return gradient && blank != std::pair(gradient.memory->serial(), gradient.memory->version());
+  }
+
   const char* name;  ///< only for messages
   device* place;
   dtype type;
@@ -51,8 +57,9 @@ struct node {
   std::vector<std::shared_ptr<node>> inputs;  ///< null where an input needs no gradient
   backward_function backward;                 ///< dropped, with what it saved, once it has run
   bool leaf = false;
-  bool transfer = false;  ///< it only copies its one input to another device
-  array gradient;         ///< a leaf's, in float
+  bool transfer = false;      ///< it only copies its one input to another device
+  array gradient;             ///< a leaf's, in float
+  std::pair<u64, u64> blank;  ///< the serial number and the version of those zeros
   std::shared_ptr<const leaf_part> part;
   std::vector<leaf_use> uses;  ///< of the leaves that `backward` adds to
   std::atomic<int> users = 0;  ///< a leaf's outstanding uses

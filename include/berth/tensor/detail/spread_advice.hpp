@@ -23,6 +23,7 @@ template <class One, class Other>
 struct device_lists_differ_so_call_join_on_and_spread_again;
 struct a_partial_sum_is_incomplete_so_call_sum_on_or_replicate;
 struct a_spread_tensor_does_not_fit_so_call_join_on_or_on_each;
+struct each_replica_would_count_so_call_on_each_and_as_partial;
 template <class Wanted>
 struct another_placement_is_needed_so_call_shard_or_replicate;
 

@@ -2,7 +2,8 @@
 //
 // Code that lives on a single device is the same for every tag. Written for the tag `stand_in`, it
 // is still checked to use one device, and is instantiated once. A thin typed wrapper owns it, and
-// vouches for which device that is. The tag never reaches a user.
+// says which device that is. Each of its tensors is checked against that at run time. The tag never
+// reaches a user.
 #pragma once
 
 #include <berth/tensor/tensor.hpp>
@@ -29,6 +30,11 @@ template <>
 inline device& device_for<stand_in>() {
   require<std::logic_error>(standing_in::current() != nullptr, "stand_in: no device is in scope");
   return *standing_in::current();
+}
+
+template <>
+inline device* expected_device<stand_in>() {
+  return standing_in::current();
 }
 
 /// The same tensor under another tag for its device.

@@ -16,14 +16,21 @@ struct node;
 /// Takes the gradient of an operation's result, in that result's type and shape.
 using backward_function = std::function<void(array gradient, gradient_sink& inputs)>;
 
-BERTH_SHARED inline bool& recording() {
-  thread_local bool on = true;
-  return on;
+/// `skip` is for berth's own passes without a graph. They run a model's forward code, whose `+=`
+/// must mean what it means in training. `update` is the caller's `no_grad`.
+enum class grad_mode : std::uint8_t { record, skip, update };
+
+BERTH_SHARED inline grad_mode& current_grad_mode() {
+  thread_local grad_mode mode = grad_mode::record;
+  return mode;
 }
 
+inline bool recording() { return current_grad_mode() == grad_mode::record; }
+
 /// Sets whether operations are recorded, until the end of the scope.
-struct recording_scope : scoped_value<bool> {
-  explicit recording_scope(bool on) : scoped_value(recording(), on) {}
+struct recording_scope : scoped_value<grad_mode> {
+  explicit recording_scope(grad_mode mode) : scoped_value(current_grad_mode(), mode) {}
+  explicit recording_scope(bool on) : recording_scope(on ? grad_mode::record : grad_mode::skip) {}
 };
 
 /// While one exists, it hears of each tensor that needs a gradient and that this thread computes

@@ -1,7 +1,7 @@
 // The passes in which a policy learns from its own completions.
 #pragma once
 
-#include <berth/models/detail/next_token.hpp>
+#include <berth/models/detail/typed_head.hpp>
 #include <berth/ops/reduce.hpp>
 #include <berth/train/detail/rollout.hpp>
 #include <berth/train/grpo_loss.hpp>
@@ -90,9 +90,12 @@ class policy_passes {
   tensor<float, stand_in> log_probs(const variable& x, const rollout& batch) const {
     const loss_options<stand_in> options{.logit_scale = 1 / temperature_,
                                          .counted_rows = batch.tokens.counted};
-    return access::make<float, stand_in>(log_probabilities(
-        model_->final_norm(x), head_from(model_->head, x.value.type), batch.targets,
-        {"token_log_probs", capped(options, model_->family->config().logit_softcap)}));
+    return with_typed_head(
+        model_->final_norm(x), model_->head, model_->family->config().logit_softcap,
+        [&](const auto& hidden, const auto& head) {
+          return token_log_probs(hidden, head, access::make<std::int32_t, stand_in>(batch.targets),
+                                 options);
+        });
   }
 
   stage_list ending_in(last_step step) const {

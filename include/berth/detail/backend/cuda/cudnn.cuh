@@ -74,6 +74,7 @@ class cudnn_pass {
           (each.written ? (data.*each.source).write() : (data.*each.source).read()).data;
     const array workspace = allocate(data.q.place(), dtype::u8, {workspace_bytes_});
     void* scratch = workspace.write().data;
+    data.q.place().check_operands("attention");
     handle_->call("cuDNN's attention",
                   [&](cudnnHandle_t cudnn) { return graph_.execute(cudnn, addresses, scratch); });
   }

@@ -9,12 +9,22 @@
 namespace berth::detail {
 
 BERTH_OUT_OF_LINE view array::read() const {
+  if (memory) operand_devices::note(place());
+  return read_unchecked();
+}
+
+BERTH_OUT_OF_LINE view array::write() const {
+  if (memory) operand_devices::note(place());
+  return write_unchecked();
+}
+
+BERTH_OUT_OF_LINE view array::read_unchecked() const {
   if (!memory) return {};
   memory_watch::note_read(memory, extents);
   return view{memory->for_reading(), type} + offset;
 }
 
-BERTH_OUT_OF_LINE view array::write() const {
+BERTH_OUT_OF_LINE view array::write_unchecked() const {
   if (!memory) return {};
   memory_watch::note_write(*memory);
   return view{memory->for_writing(), type} + offset;
@@ -41,10 +51,11 @@ BERTH_OUT_OF_LINE array allocate(device& place, dtype type, const shape& extents
 BERTH_OUT_OF_LINE array upload(device& place, dtype type, const shape& extents, const void* from) {
   array out = allocate(place, type, extents);
   if (out.bytes() == 0) return out;
-  place.upload(out.write().data, out.bytes(),
-               [from](void* to, std::size_t offset, std::size_t bytes) {
-                 std::memcpy(to, static_cast<const char*>(from) + offset, bytes);
-               });
+  void* target = out.write().data;
+  place.check_operands("upload");  // a table of pointers has those of its entries
+  place.upload(target, out.bytes(), [from](void* to, std::size_t offset, std::size_t bytes) {
+    std::memcpy(to, static_cast<const char*>(from) + offset, bytes);
+  });
   lineage::current().launched();
   return out;
 }

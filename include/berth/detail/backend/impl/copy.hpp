@@ -11,6 +11,7 @@ BERTH_OUT_OF_LINE void download(void* to, const array& x) {
   const array source = as_dense(x);
   device& place = x.place();
   const void* from = source.read().data;
+  place.check_operands("download");
   if (source.bytes() > 0) place.wait_by([&] { place.download(to, from, source.bytes()); });
   place.throw_faults_of_thread();
 }
@@ -20,6 +21,7 @@ inline void send(const array& to, const array& from) {
   device& source = from.place();
   device& target = to.place();
   const void* data = from.read().data;
+  source.check_operands("transfer");
   try {
     target.wait(lane::copy, source.record());
     target.copy(lane::copy, (view{to.memory->address(), to.type} + to.offset).data, source, data,
@@ -43,7 +45,9 @@ inline void send_through_host(const array& to, const array& from) {
           "transfer: ", from.place().name(), " and ", to.place().name(),
           " have different back ends; go through a CPU device");
   const view source = from.read();
+  from.place().check_operands("transfer");
   const view target = to.write();
+  to.place().check_operands("transfer");
   if (from.place().backend().host_memory) {
     from.place().record()->wait();
     to.place().upload(target.data, to.bytes(),
@@ -73,6 +77,7 @@ BERTH_OUT_OF_LINE void copy_into(const array& to, const array& from) {
   if (&to.place().backend() != &from.place().backend())
     return send_through_host(to, as_dense(from));
   to.write();
+  to.place().check_operands("transfer");
   to.place().wait(lane::copy, to.place().record());
   send(to, as_dense(from));
 }

@@ -82,8 +82,9 @@ BERTH_OUT_OF_LINE void assign(const array& to, const array& from) {
   if (to.type != from.type || to.extents != from.extents || !to.dense() || !from.dense()) {
     map_into(to, formula::copy, from);
   } else if (to.elements() > 0) {
-    const view source = from.read();
-    to.place().copy(lane::compute, to.write().data, to.place(), source.data, to.bytes());
+    const view source = from.read(), target = to.write();
+    to.place().check_operands("copy");
+    to.place().copy(lane::compute, target.data, to.place(), source.data, to.bytes());
     lineage::current().launched();
   }
 }

@@ -49,11 +49,12 @@ struct dropped_copies {
 
   template <class Team>
   BERTH_HOST_DEVICE void store(const Team& team, i64 row, i64 column, i64 rest,
-                               const pack<float, Team::width>& values) const {
+                               const pack<float, Team::width>& values, i64 first_column = 0) const {
     BERTH_NO_UNROLL
     for (int i = 0; i < count; ++i) {
       const dropped_copy own = sibling(copies, i);
-      team.store(own.to.row(row) + column, rest, own.rule.apply(values, keys, row, column));
+      team.store(own.to.row(row) + column, rest,
+                 own.rule.apply(values, keys, row, first_column + column));
     }
   }
 };
@@ -64,6 +65,7 @@ struct dropout_kernel {
   matrix_view x;
   dropped_copies dropped;
   grid size;
+  i64 first_column = 0;  ///< of `x` in the whole tensor, if it is a shard
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
 
@@ -76,7 +78,7 @@ struct dropout_kernel {
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
     const i64 rest = size.columns - column;
-    dropped.store(team, row, column, rest, team.load(x.row(row) + column, rest));
+    dropped.store(team, row, column, rest, team.load(x.row(row) + column, rest), first_column);
   }
 };
 

@@ -41,7 +41,8 @@ class decoder_estimate : part_sizes {
   std::size_t floats(i64 width) const { return size(4 * work_.tokens * width); }
 
   part_cost block(i64 index) const {
-    planning_device place(work_.kind, work_.longest);
+    const auto dry = std::make_shared<planning_device>(work_.kind, work_.longest);
+    planning_device& place = *dry;
     part_cost out;
     const auto run = load<block_run>(place, out, index, index + 1);
     const sequence_context<stand_in> context = run->context_for(tokens_on(place));
@@ -55,7 +56,8 @@ class decoder_estimate : part_sizes {
   }
 
   part_cost tower() const {
-    planning_device place(work_.kind, {});
+    const auto dry = std::make_shared<planning_device>(work_.kind, std::nullopt);
+    planning_device& place = *dry;
     part_cost out;
     const auto run = load<tower_run>(place, out);
     const any_tokens batch = images_on(place, work_.image_tokens, work_.largest_image);

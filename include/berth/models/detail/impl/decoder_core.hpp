@@ -3,7 +3,7 @@
 
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/detail/model_ends.hpp>
-#include <berth/models/detail/next_token.hpp>
+#include <berth/models/detail/typed_head.hpp>
 #include <berth/nn/detail/last_product.hpp>
 #include <berth/nn/embedding.hpp>
 #include <berth/nn/recompute.hpp>
@@ -248,11 +248,14 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_next_token_loss(
                         const stage_result& input, const void* tokens) {
     const variable& x = input.tensors[0];
     const any_tokens& batch = *static_cast<const any_tokens*>(tokens);
-    auto options = capped(options_for(batch), core->family->config().logit_softcap);
+    auto options = options_for(batch);
     options.accumulate_into_grad = in_last_stage();  // the pipeline then starts from this very loss
-    return stage_result(transferred(
-        *home, fused_loss(core->final_norm(x), head_from(core->head, x.value.type),
-                          access::of(batch.targets).value, {"linear_cross_entropy", options})));
+    const auto loss =
+        with_typed_head(core->final_norm(x), core->head, core->family->config().logit_softcap,
+                        [&](const auto& hidden, const auto& matrix) {
+                          return linear_cross_entropy(hidden, matrix, batch.targets, options);
+                        });
+    return stage_result(transferred(*home, access::of(loss)));
   };
   return {earlier, stage_of(tied ? sites.front() : sites.back(), head_cost(), step)};
 }

@@ -151,7 +151,8 @@ BERTH_OUT_OF_LINE tensor_listing list_tensors(const configured_family& family) {
   all.specs[final_norm_name] = {.extents = {sizes.hidden}, .initial = 1 - sizes.norm_offset};
   if (!sizes.tied) all.specs[head_name] = {{sizes.vocabulary, sizes.hidden}, tensor_role::head};
 
-  dry_device nowhere(device_kind::cpu);
+  const auto dry = std::make_shared<dry_device>(device_kind::cpu);
+  device& nowhere = *dry;
   std::vector<std::string> modules;
   const auto note = [&](const std::string& name, const tensor_spec& spec) {
     require(all.specs.emplace(name, spec).second, "layer_loader: the family asks twice for ", name);

@@ -5,6 +5,7 @@
 #include <berth/detail/backend/launch.hpp>
 #include <berth/nn/dropout.hpp>
 #include <berth/tensor/detail/graph.hpp>
+#include <berth/tensor/detail/shard_watch.hpp>
 
 namespace berth::detail {
 
@@ -28,12 +29,17 @@ BERTH_OUT_OF_LINE array dropout_mask::operator()(const array& given) const {
   array y = allocate_like(x);
   dropped_copies dropped{.count = 1, .keys = rows.read()};
   dropped.copies[0] = {{y.write(), size.columns}, {probability, seed}};
-  launch(x.place(),
-         dropout_kernel{.x = {x.read(), size.columns}, .dropped = dropped, .size = size});
+  launch(x.place(), dropout_kernel{.x = {x.read(), size.columns},
+                                   .dropped = dropped,
+                                   .size = size,
+                                   .first_column = first_column});
   return y;
 }
 
 BERTH_OUT_OF_LINE variable dropout_variable(const variable& x, const dropout_mask& mask) {
+  require(shard_watch::current() == nullptr || mask.probability == 0,
+          "dropout: inside on_each or sum_of_each every part would get the same mask; call dropout "
+          "on the sharded tensor");
   return record(
       "dropout", mask(x.value), {x.origin},
       [mask](const array& gradient, gradient_sink& inputs) { inputs.add(0, mask(gradient)); });

@@ -3,6 +3,7 @@
 
 #include <berth/nn/detail/gated_pass.hpp>
 #include <berth/nn/linear.hpp>
+#include <berth/tensor/detail/shard_watch.hpp>
 
 namespace berth::detail {
 
@@ -50,6 +51,8 @@ BERTH_OUT_OF_LINE variable linear_variable(const variable& input, const linear_d
     pass.layer.forward({y}, x);
     if (pass.layer.needs_input()) pass.x = x;
   }
+  if (shard_watch* watch = shard_watch::current())
+    watch->note_product(y, x, data.weight.packed ? array{} : transposed(data.weight.plain.value));
   return record("linear", reshaped(y, appended(leading(extents), {y.extents[1]})),
                 std::move(origins), std::move(pass));
 }

@@ -113,6 +113,7 @@ inline void read_spread(const tied_slots& group, const checkpoint& source, const
     const int axis = axis_of("load_model", source.shape_of(name), *spread.axis);
     parts = load_parts(source, name, places, slot.type, axis, sizes, as_weight);
   } else {
+    if (overwrites) places.resize(1);  // the other copies follow the first
     for (device* place : places)
       parts.push_back(load_erased(source, name, *place, slot.type, false));
   }

@@ -4,6 +4,7 @@
 #include <berth/detail/backend/reduce.hpp>
 #include <berth/ops/detail/elementwise.hpp>
 #include <berth/tensor/detail/graph.hpp>
+#include <berth/tensor/detail/shard_watch.hpp>
 
 namespace berth::detail {
 
@@ -81,6 +82,11 @@ BERTH_OUT_OF_LINE variable elementwise(const char* name, formula which, dtype ty
   }
   array y = allocate(*place, type, extents);
   map_into(y, which, a.get(), b.get(), c.get());
+  if (shard_watch* watch = shard_watch::current()) {
+    for (const term* input : {&a, &b, &c}) {
+      if (input->data != nullptr) watch->note_map(y, input->data->value);
+    }
+  }
   if (!a.origin() && !b.origin() && !c.origin()) return y;
 
   // Save no more than the derivatives that are asked for need.
@@ -106,6 +112,11 @@ BERTH_OUT_OF_LINE variable elementwise(const char* name, formula which, dtype ty
               i, sum_to(derivative(which, i, g, first, second, third, *result), inputs.extents(i)));
         }
       });
+}
+
+BERTH_OUT_OF_LINE bool updates_in_place(const variable& x, const shape& extents) {
+  return current_grad_mode() == grad_mode::update && x.origin && x.origin->leaf &&
+         x.value.extents == extents;
 }
 
 }  // namespace berth::detail

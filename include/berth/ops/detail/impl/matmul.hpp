@@ -4,13 +4,17 @@
 #include <berth/detail/backend/multiply.hpp>
 #include <berth/ops/matmul.hpp>
 #include <berth/tensor/detail/graph.hpp>
+#include <berth/tensor/detail/shard_watch.hpp>
 
 namespace berth::detail {
 
 /// [m, k] by [k, n], or with one batch axis on both. With `flipped`, b is [n, k].
 inline variable product(const variable& a, const variable& b, bool flipped) {
   const auto oriented = [flipped](const array& x) { return flipped ? transposed(x) : x; };
-  return record("matmul", multiply(a.value, oriented(b.value)), {a.origin, b.origin},
+  const array y = multiply(a.value, oriented(b.value));
+  if (shard_watch* watch = shard_watch::current())
+    watch->note_product(y, a.value, oriented(b.value));
+  return record("matmul", y, {a.origin, b.origin},
                 [oriented, left = saved(b.tracked() ? a.value : array{}),
                  right = saved(a.tracked() ? b.value : array{})](const array& gradient,
                                                                  gradient_sink& inputs) {

@@ -5,6 +5,7 @@
 #include <berth/detail/backend/reduce.hpp>
 #include <berth/ops/reduce.hpp>
 #include <berth/tensor/detail/graph.hpp>
+#include <berth/tensor/detail/shard_watch.hpp>
 
 #include <bit>
 
@@ -81,6 +82,7 @@ BERTH_OUT_OF_LINE variable reduce_variable(const char* name, const variable& x, 
           " has nothing to choose from");
   const float divisor = average ? static_cast<float>(length) : 1;
   const array y = reduce_over(x.value, which, chosen, type, divisor);
+  if (shard_watch* watch = shard_watch::current()) watch->note_reduction(y, x.value);
 
   const bool chooses = which != reducer::sum;
   const variable kept = record(

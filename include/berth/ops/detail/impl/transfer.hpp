@@ -15,10 +15,13 @@ BERTH_OUT_OF_LINE variable moving_leaves::moved(device& target, const variable& 
   for (const move& earlier : moves_) {
     if (is_same_tensor(earlier.from, x)) return earlier.to;
   }
-  variable to = moved_to(target, x.value);
+  const auto copy_of = [&](const array& own) {
+    return &own.place() == &target ? copied(own, own.type) : moved_to(target, own);
+  };
+  variable to = copy_of(x.value);
   if (x.origin) {
     to = make_leaf(to.value);
-    to.origin->gradient = moved_to(target, x.origin->gradient);
+    if (x.origin->has_gradient()) to.origin->gradient = copy_of(x.origin->gradient);
   }
   moves_.push_back({x, to});
   return to;
@@ -31,8 +34,8 @@ BERTH_OUT_OF_LINE bool is_same_tensor(const variable& a, const variable& b) {
 }
 
 BERTH_OUT_OF_LINE variable transferred(device& target, const variable& x) {
+  if (x && moving_leaves::current() != nullptr) return moving_leaves::current()->moved(target, x);
   if (!x || &x.value.place() == &target) return x;
-  if (moving_leaves::current() != nullptr) return moving_leaves::current()->moved(target, x);
   variable moved =
       record("transfer", moved_to(target, x.value), {x.origin},
              [source = &x.value.place()](const array& gradient, gradient_sink& inputs) {

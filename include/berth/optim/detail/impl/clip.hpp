@@ -21,7 +21,7 @@ BERTH_OUT_OF_LINE array clip_gradients(device& home, const parameter_list& param
     const auto& table = tables.emplace_back(parameters, group, [&](std::size_t i, array& gradient) {
       return parameter_entry{writable(gradient, *access::of(parameters[i]).origin).data.write()};
     });
-    const array squares = allocate(*group.place, dtype::f32, {table.pieces().pieces});
+    const array squares = allocate(*group.place, dtype::f32, {table.piece_count()});
     const array local_scale = moved_to(*group.place, scale);
     launch(*group.place,
            gradient_squares_kernel{

@@ -49,7 +49,8 @@ BERTH_OUT_OF_LINE variable rank_group::recorded(const std::optional<collective>&
 }
 
 BERTH_OUT_OF_LINE void rank_group::barrier(device& place) const {
-  if (size() > 1) run({collective_kind::barrier}, filled(place, dtype::i32, {}, 0)).read();
+  if (size() > 1)
+    run({collective_kind::barrier}, filled(place, dtype::i32, {}, 0)).read_unchecked();
   place.record()->wait();
   place.throw_faults();
 }

@@ -89,7 +89,7 @@ BERTH_OUT_OF_LINE void gradient_reducer::send_next() {
 BERTH_OUT_OF_LINE void gradient_reducer::refuse_late_gradients() const {
   for (std::size_t b = 0; b < sent_; ++b) {
     for (const member& one : buckets_[b].members) {
-      detail::require(!one.leaf->gradient, "gradient_reducer: a gradient for ", one.name,
+      detail::require(!one.leaf->has_gradient(), "gradient_reducer: a gradient for ", one.name,
                       " arrived after its bucket had left; give overlap only the step's last "
                       "backward pass, and call finish before the next step");
     }

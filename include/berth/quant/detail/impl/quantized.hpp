@@ -4,6 +4,7 @@
 #include <berth/detail/backend/multiply.hpp>
 #include <berth/quant/quantized.hpp>
 #include <berth/tensor/detail/graph.hpp>
+#include <berth/tensor/detail/shard_watch.hpp>
 
 namespace berth::detail {
 
@@ -52,6 +53,7 @@ BERTH_OUT_OF_LINE variable quantized_product(const variable& x, const shared_qua
                const gradient_buffer to = inputs.buffer(0);
                multiply_into(to.data, gradient, values, 1, to.beta());
              });
+  if (shard_watch* watch = shard_watch::current()) watch->note_product(out.value, rows.value, {});
   return reshape_variable(out, appended(leading(left), {q->extents[0]}));
 }
 

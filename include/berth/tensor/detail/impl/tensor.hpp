@@ -11,6 +11,15 @@ BERTH_OUT_OF_LINE const variable& access::checked(const variable& x) {
   return x;  // NOLINT(bugprone-return-const-ref-from-parameter): x is a tensor's member
 }
 
+BERTH_OUT_OF_LINE void require_device(const array& x, device* (*expected)()) {
+  const device* place = x ? expected() : nullptr;
+  if (place != nullptr && place != &x.place()) place->refuse_stray("tensor", x.place());
+}
+
+BERTH_OUT_OF_LINE void require_device(const variable& x, device* (*expected)()) {
+  require_device(x.value, expected);
+}
+
 BERTH_OUT_OF_LINE array gradient_of(const variable& x) {
   require(x.origin != nullptr,
           "grad: this tensor has no gradient; make it with trainable(...) first");
@@ -18,6 +27,17 @@ BERTH_OUT_OF_LINE array gradient_of(const variable& x) {
           x.origin->name, "'; pass until(x) to backward, or use trainable(x)");
   return x.origin->gradient ? x.origin->gradient
                             : filled(x.value.place(), dtype::f32, x.value.extents, 0.0F);
+}
+
+BERTH_OUT_OF_LINE array writable_gradient(const variable& x) {
+  static std::mutex mutex;  // several threads may read one gradient
+  const std::scoped_lock lock(mutex);
+  array gradient = gradient_of(x);
+  if (!x.origin->gradient) {
+    x.origin->gradient = gradient;
+    x.origin->blank = {gradient.memory->serial(), gradient.memory->version()};
+  }
+  return gradient;
 }
 
 BERTH_OUT_OF_LINE void forget_gradient(const variable& x) {

@@ -54,6 +54,7 @@ BERTH_OUT_OF_LINE step_result stepper::step(const passes& run, trace* record, bo
     if (sharded_) {
       optimizer_.zero_grad();
       share_slices(parameters_);
+      optimizer_.note_weights_unchanged();
     }
     if (options_.scale_loss) scaler_.update(finite);
   }
@@ -101,7 +102,7 @@ BERTH_OUT_OF_LINE void stepper::saving(const std::function<void()>& work) const 
     work();
     const auto entries = access::of(static_cast<const detail::optimizer&>(optimizer_));
     for (i64 entry = wanted(-1); entry >= 0; entry = wanted(-1))
-      gathered_slices(entries[static_cast<std::size_t>(entry)]).read();
+      gathered_slices(entries[static_cast<std::size_t>(entry)]).read_unchecked();
     return;
   }
   try {
