@@ -54,7 +54,7 @@ void check_gemm(dtype type, i64 m, i64 n, i64 k, std::mt19937& draw) {
 }  // namespace
 
 TEST_CASE("a GEMM on a CPU agrees with its definition for any layout, type and scaling") {
-  std::mt19937 draw(22);  // NOLINT(bugprone-random-generator-seed): the cases must repeat
+  std::mt19937 draw(22);
   const auto size = [&](unsigned least, unsigned most) {
     return static_cast<i64>(least + draw() % (most - least));
   };

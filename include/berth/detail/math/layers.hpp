@@ -38,7 +38,7 @@ struct adamw_formula {
     const float size = rate / -expm1f(step * log_beta1);
     const float correction = 1 / sqrtf(-expm1f(step * log_beta2));
     return [=, *this](float weight, float first, float second) {
-      return weight * kept - size * first / (sqrtf(second) * correction + epsilon);
+      return weight * kept - size * first / (square_root(second) * correction + epsilon);
     };
   }
 };

@@ -90,6 +90,15 @@ BERTH_HOST_DEVICE inline float inverse_root(float x) {
 #endif
 }
 
+/// Within 3 units in the last place, and on the host without a call.
+BERTH_HOST_DEVICE inline float square_root(float x) {
+#ifdef __CUDA_ARCH__
+  return sqrtf(x);
+#else
+  return pick(x == 0, x, pick(x == infinity, x, x * inverse_root(x)));
+#endif
+}
+
 inline constexpr float largest_moderate_angle = 32768;
 
 /// sin(x + quarters * pi / 2), for |x| up to `largest_moderate_angle`.
