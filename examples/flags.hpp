@@ -1,7 +1,7 @@
 // What the examples' command lines have in common.
 #pragma once
 
-#include <berth/base/detail/environment.hpp>
+#include <berth/base/error.hpp>
 #include <berth/optim/schedule.hpp>
 #include <berth/parallel/transport.hpp>
 
@@ -19,8 +19,8 @@ inline std::string with_home(const std::string& path) {
   if (!path.starts_with('~')) return path;
   const std::size_t end = std::min(path.find('/'), path.size());
   const std::string user = path.substr(1, end - 1);
-  const std::string home(berth::detail::environment("HOME"));
-  if (user.empty() && !home.empty()) return home + path.substr(end);
+  const char* home = std::getenv("HOME");  // NOLINT(concurrency-mt-unsafe): no thread runs yet
+  if (user.empty() && home != nullptr && *home != 0) return home + path.substr(end);
   passwd entry{};
   passwd* found = nullptr;
   std::vector<char> buffer(1 << 16);

@@ -49,7 +49,7 @@ TEST_CASE("--eval-only gives the loss that training has logged, and so does the 
 TEST_CASE("--modules-to-save teaches a token that an adapter alone cannot") {
   const fixture_run run("mistral");
   std::ofstream(run.path() / "new.jsonl") << R"({"input_ids":[1,7,200,200,200]})";
-  const words flags{"--data", run.path() / "new.jsonl", "--steps", "30", "--lr", "0.03"};
+  const words flags{"--data", run.path() / "new.jsonl", "--steps", "30", "--lr", "0.01"};
   const double alone = run.train(flags).back()["loss"];
   const double with_head = run.train(flags + words{"--modules-to-save", "lm_head"}).back()["loss"];
   CHECK(with_head < 0.01);

@@ -1,7 +1,7 @@
 // Sampling under a repetition penalty and bans. The function is defined in impl/sample.hpp.
 #pragma once
 
-#include <berth/nn/sample.hpp>
+#include <berth/nn/detail/erased.hpp>
 
 namespace berth::detail {
 
