@@ -6,6 +6,7 @@
 #include <berth/io/safetensors.hpp>
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/host.hpp>
+#include <berth/train/detail/content_hashes.hpp>
 
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -76,9 +77,16 @@ auto loading(const fs::path& folder, std::optional<quant_format> format = {}) {
   };
 }
 
-/// What a training run reads to tell whether a save is of this model.
-auto sampling(const fs::path& folder) {
-  return [=]<Device D>(D /*tag*/) { return checkpoint(folder).sample_fingerprint(); };
+/// As a training run loads: meanwhile a thread hashes every byte, for --resume.
+template <class T>
+auto checking(const fs::path& folder, std::optional<quant_format> format = {}) {
+  return [=]<Device D>(D tag) {
+    const checkpoint model(folder);
+    const std::uint64_t sample = model.sample_fingerprint();
+    auto hash = std::async(std::launch::async, [&] { return detail::hash_tensors(model, false); });
+    auto weights = loading<T>(folder, format)(tag);
+    return std::pair(std::move(weights), sample + hash.get());
+  };
 }
 
 /// The floor: the whole file into one block of the device's memory.
@@ -131,10 +139,14 @@ void run(const fs::path& scratch, const std::string& device, int gib) {
               32 * gib, device.c_str());
   compare({{"reading the bytes", measured(device, reading(large))},
            {"loading as stored", measured(device, loading<bf16>(large))},
-           {"converting to f16", measured(device, loading<f16>(large))},
-           {"sampling for --resume", measured(device, sampling(large))}});
-  std::puts("the same, quantized while loading");
-  compare({{"quantizing to NF4", measured(device, loading<bf16>(large, quant_format::nf4))}});
+           {"converting to f16", measured(device, loading<f16>(large))}});
+  std::puts("the same, and hashed for --resume (target: 1.1 x)");
+  compare({{"loading as stored", measured(device, loading<bf16>(large))},
+           {"with the hash", measured(device, checking<bf16>(large))}});
+  compare({{"converting to f32", measured(device, loading<float>(large))},
+           {"with the hash", measured(device, checking<float>(large))}});
+  compare({{"quantizing to NF4", measured(device, loading<bf16>(large, quant_format::nf4))},
+           {"with the hash", measured(device, checking<bf16>(large, quant_format::nf4))}});
 
   write_checkpoint(scratch / "few", 1000, {32, 32});
   write_checkpoint(scratch / "many", 10'000, {32, 32});

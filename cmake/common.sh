@@ -20,6 +20,7 @@ is_present() {
     ninja-build) has ninja ;;
     libboost-dev) has_header boost/hana.hpp ;;
     nlohmann-json3-dev) has_header nlohmann/json.hpp ;;
+    libxxhash-dev) has_header xxhash.h ;;
     libcli11-dev) has_header CLI/CLI.hpp ;;
     libtomlplusplus-dev) has_header toml++/toml.h ;;
     libdlpack-dev) has_header dlpack/dlpack.h ;;
@@ -68,7 +69,7 @@ python_environment() {
 
 # Installs what every build needs, and the packages given.
 install_build_tools() {
-  install_missing g++ cmake ninja-build libboost-dev nlohmann-json3-dev libopenblas-dev "$@"
+  install_missing g++ cmake ninja-build libboost-dev nlohmann-json3-dev libopenblas-dev libxxhash-dev "$@"
   (install_missing libdnnl-dev) || say "there is no oneDNN, so bf16 is slower on CPUs"
   (install_missing libpng-dev) || say "there is no png.h, so images cannot be read"
   # Ubuntu 22.04's CMake is too old.

@@ -1,5 +1,5 @@
 # berth::prebuilt: the code behind the typed layer, compiled once a build instead of in every file.
-if(NOT berth_blas_FOUND OR NOT berth_hana_FOUND OR NOT berth_json_FOUND)
+if(NOT berth_blas_FOUND OR NOT berth_hana_FOUND OR NOT berth_json_FOUND OR NOT berth_xxhash_FOUND)
   return()
 endif()
 

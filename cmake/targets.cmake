@@ -63,7 +63,8 @@ block(PROPAGATE berth_NOT_FOUND_MESSAGE berth_onednn_FOUND
   set(needs_blas "OpenBLAS (libopenblas-dev), or another CBLAS named in BERTH_OPENBLAS")
   set(needs_hana "Boost.Hana (libboost-dev), or its folder in BERTH_HANA_INCLUDE")
   set(needs_json "nlohmann/json 3.10 (nlohmann-json3-dev)")
-  set(needs_prebuilt "the components blas, hana and json")
+  set(needs_xxhash "xxHash 0.8 (libxxhash-dev), or its folder in BERTH_XXHASH_INCLUDE")
+  set(needs_prebuilt "the components blas, hana, json and xxhash")
   set(needs_onednn "oneDNN 2.6 or later (libdnnl-dev), which DNNLROOT can name")
   set(needs_cuda "CUDA 12 or later, with nvcc on the PATH or in CUDACXX")
   set(needs_mpi "MPI (libopenmpi-dev)")
@@ -80,7 +81,7 @@ block(PROPAGATE berth_NOT_FOUND_MESSAGE berth_onednn_FOUND
   foreach(name IN LISTS berth_required)
     if(NOT needs_${name})
       string(APPEND berth_NOT_FOUND_MESSAGE
-        "berth has no component '${name}'; it has blas, hana, json, prebuilt, onednn, cuda, mpi, nccl, cudnn and png.\n")
+        "berth has no component '${name}'; it has blas, hana, json, xxhash, prebuilt, onednn, cuda, mpi, nccl, cudnn and png.\n")
     elseif(NOT berth_${name}_FOUND)
       string(APPEND berth_NOT_FOUND_MESSAGE "berth's component '${name}' needs ${needs_${name}}.\n")
     endif()

@@ -7,7 +7,7 @@ namespace examples {
 
 inline berth::setting_names flag_names() {
   return {.model = "--model",
-          .data = "--data or --max-length",
+          .data = "--data",
           .full = "--full",
           .type = "--dtype",
           .devices = "--devices",

@@ -68,6 +68,18 @@ class flags {
         "How the rate falls after the warm-up (default constant)");
   }
 
+  void quantize(std::string& format, const char* help) const {
+    text("--quantize", format, "", help)
+        ->check(CLI::IsMember({"nf4", "nf4-double", "fp4", "int8", "fp8", "off"}));
+  }
+
+  /// When a training run saves.
+  void saving(std::int64_t& steps, double& minutes) const {
+    number("--save-every", steps, 0, "Save every N steps, besides at the end and on Ctrl-C")
+        ->needs("--out");
+    number("--save-minutes", minutes, 0, "...and after N minutes without a save (10; 0 for never)");
+  }
+
   /// split_flags.hpp reads the values.
   void split(std::string& how, std::string& limits) const {
     text("--split", how, "HOW",

@@ -1,5 +1,6 @@
 // Completes prompts with a Hugging Face checkpoint, on one device or split over several.
 // docs/generation.md is the manual.
+#include <berth/io/open_model.hpp>
 #include <berth/models/families.hpp>
 #include <berth/train/compute_type.hpp>
 
@@ -26,14 +27,14 @@ struct settings {
 void describe(CLI::App& app, settings& s) {
   const examples::flags add(app);
   add.section("Model and prompts");
-  add.text("--model", s.model, "DIR", "A Hugging Face checkpoint folder, plain or quantized")
+  add.text("--model", s.model, "DIR", "A Hugging Face checkpoint folder, or an adapter's folder")
       ->required();
   add.text("--adapter", s.adapter, "DIR", "A PEFT adapter");
   add.text("--data", s.data, "FILE",
            "JSON Lines with input_ids and any images, as prepare.py --prompts writes them")
       ->required();
-  add.text("--quantize", s.quantize, "", "Quantize a plain checkpoint while loading")
-      ->check(CLI::IsMember({"nf4", "nf4-double", "fp4", "int8", "fp8"}));
+  add.quantize(s.quantize,
+               "Quantize a plain checkpoint while loading (default: as the adapter was trained)");
   s.sampling.add_to(app);
   add.section("Devices");
   add.text("--devices", s.devices, "LIST", "auto (default), cuda:0,cuda:1, cpu:0, ...: 1 to 8");
@@ -59,14 +60,12 @@ class generation {
  public:
   explicit generation(const settings& asked)
       : asked_(asked),
-        weights_(checkpoint(
-            asked.model,
-            {.quantize = asked.quantize.empty() ? std::nullopt
-                                                : std::optional(parse_quant_format(asked.quantize)),
-             .progress = loading_.callback()})),
-        options_(asked.sampling.options_for(weights_, asked.adapter)) {
+        opened_(open_model({asked.model, asked.adapter, asked.quantize, loading_.callback()})),
+        weights_(opened_.base),
+        options_(asked.sampling.options_for(weights_,
+                                            opened_.adapter ? opened_.adapter->folder() : "")) {
     examples::report_quantization(asked.quantize, weights_, std::cerr);
-    if (!asked.adapter.empty()) model_.adapter = &adapter_.emplace(asked.adapter);
+    if (opened_.adapter) model_.adapter = &*opened_.adapter;
     rows_ =
         examples::open_rows(asked.data, weights_,
                             {.vocabulary = weights_.vocabulary(weights_.resolve(model_).adapter)});
@@ -173,10 +172,10 @@ class generation {
 
   const settings& asked_;
   examples::progress_bar loading_{"loading"};
+  opened_model opened_;
   decoder_weights<any_family> weights_;
   generation_options options_;
   bool shortened_ = false;  ///< the default of the new tokens did not fit
-  std::optional<peft_adapter> adapter_;
   decoder_options model_;
   token_dataset rows_;
   std::vector<token_row> prompts_;

@@ -14,8 +14,8 @@ namespace examples {
 inline void report_quantization(const std::string& format, const berth::model_weights& weights,
                                 std::ostream& out) {
   const auto& source = weights.source();
-  if (format.empty() || !source || !source->config().contains("quantization_config") ||
-      berth::read_launcher().rank != 0)
+  if (format.empty() || format == "off" || !source ||
+      !source->config().contains("quantization_config") || berth::read_launcher().rank != 0)
     return;
   const berth::checkpoint stored(source->folder());
   int before = 0;

@@ -52,7 +52,7 @@ inline std::vector<std::vector<remedy>> remedies_for(job& work, const scenario& 
   offer(!now.model.recompute, "--recompute", [](scenario& s) { s.model.recompute = true; });
   offer(!work.asked.shard_optimizer && berth::read_launcher().size > 1, "--shard-optimizer",
         [](scenario& s) { s.shards_optimizer = true; });
-  if (!work.saved) {  // these would make it another run
+  if (!work.start.saved) {  // these would make it another run
     offer(now.type == berth::dtype::f32, "--dtype bf16",
           [](scenario& s) { s.type = berth::dtype::bf16; });
     const auto adapt = [](scenario& s) {
@@ -62,9 +62,9 @@ inline std::vector<std::vector<remedy>> remedies_for(job& work, const scenario& 
           adapt);
     const auto quantize = [adapt, &work](scenario& s) {
       adapt(s);
-      s.weights = open_weights(work.asked, "nf4");
+      s.weights = quantized(work.weights, work.asked, "nf4");
     };
-    offer(!work.asked.quantize.starts_with("nf4"),
+    offer(!work.start.quantize.starts_with("nf4"),
           work.asked.full ? "--quantize nf4 (without --full)" : "--quantize nf4", quantize);
     all.emplace_back();
     const auto longest = static_cast<std::size_t>(workload_of(work, now).longest);

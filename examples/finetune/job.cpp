@@ -6,9 +6,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "../flag_names.hpp"
 #include "../open_rows.hpp"
-#include "../quantize_flag.hpp"
 #include "../split_flags.hpp"
 #include "advice.hpp"
 #include "builtin.hpp"
@@ -44,6 +42,22 @@ token_dataset open_data(const std::string& path, const settings& asked,
   return rows;
 }
 
+void refuse_pairs(const token_dataset& rows) {
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    const nlohmann::json extras = rows.extras(i);
+    if (extras.contains("pair") && extras.contains("chosen")) {
+      throw file_error(rows.origin(i) +
+                       ": this is half of a preference pair, and finetune would learn the rejected "
+                       "answers too; train on pairs with dpo");
+    }
+  }
+}
+
+weights_type built_in_weights(const settings& asked, const std::string& quantize) {
+  return {builtin::config(), asked.seed,
+          quantize == "off" ? std::nullopt : std::optional(parse_quant_format(quantize))};
+}
+
 training_options options_from(const settings& asked, bool full) {
   const bool built_in = asked.model.empty();
   training_options options{
@@ -66,52 +80,50 @@ training_options options_from(const settings& asked, bool full) {
       .only_evaluate = asked.eval_only,
       .log = asked.log,
       .trace = asked.trace,
-      .base_model = asked.model,
-      .settings = {{"--quantize", asked.quantize.empty() ? "off" : asked.quantize}},
-      .inputs = {{"--model", asked.model},
-                 {"--data", asked.data},
-                 {"--eval", asked.eval},
-                 {"--config", asked.config}},
-      .names = examples::flag_names(),
+      .inputs = {{"--data", asked.data}, {"--eval", asked.eval}, {"--config", asked.config}},
       .shard_optimizer = asked.shard_optimizer,
-      .router_loss = asked.router_loss};
+      .router_loss = asked.router_loss,
+      .save_minutes = asked.save_minutes};
   if (built_in && !asked.steps && !asked.epochs) options.steps = builtin::steps;
-  for (const char* file :
-       {"adapter_config.json", "adapter_model.safetensors", training_state_file}) {
-    if (!asked.adapter.empty())
-      options.inputs.emplace_back("--adapter", fs::path(asked.adapter) / file);
-  }
   return options;
 }
 
 }  // namespace
 
-weights_type open_weights(const settings& asked, const std::string& quantize,
-                          const std::function<void(std::size_t, std::size_t)>& progress) {
-  std::optional<quant_format> format;
-  if (!quantize.empty()) format = parse_quant_format(quantize);
-  if (asked.model.empty()) return {builtin::config(), asked.seed, format};
-  return checkpoint(asked.model,
-                    {.quantize = format, .progress = is_first_rank() ? progress : nullptr});
+weights_type quantized(const weights_type& weights, const settings& asked,
+                       const std::string& quantize) {
+  const auto& source = weights.source();
+  if (!source) return built_in_weights(asked, quantize);
+  return checkpoint(source->folder(), {.quantize = parse_quant_format(quantize)});
 }
 
 job::job(const settings& given, std::size_t devices)
-    : asked(given), weights(open_weights(asked, asked.quantize, loading.callback())) {
+    : asked(given),
+      start({asked.model, asked.adapter, asked.quantize, loading.callback()},
+            asked.resume ? asked.out : "",
+            [&](const std::string& quantize) { return built_in_weights(given, quantize); }) {
   const std::string& rows = asked.eval_only && !asked.eval.empty() ? asked.eval : asked.data;
   if (rows.empty() && !asked.model.empty()) {
     throw usage_error(std::string("--model needs ") + (asked.eval_only ? "--eval" : "--data") +
                       "; examples/prepare.py makes that file from text");
   }
-  examples::report_quantization(asked.quantize, weights, std::cout);
-  if (asked.resume) saved = saved_model_options(asked.out);
-  open_adapter();
+  if (start.adapter) model.adapter = &*start.adapter;
+  if (weights.own_adapter() != nullptr && !start.saved && is_first_rank()) {
+    std::cout << asked.model << " also holds an adapter, which "
+              << (asked.adapter.empty() ? "is part of the model\n" : "--adapter replaces\n");
+  }
   const std::int64_t vocabulary = weights.vocabulary(model.adapter);
   token_dataset data = open_data(rows, asked, weights, vocabulary);
   std::optional<token_dataset> evaluation;
   if (!asked.eval.empty() && !asked.eval_only)
     evaluation = open_data(asked.eval, asked, weights, vocabulary);
+  if (!start.saved) refuse_pairs(data);  // earlier releases took them, and their saves resume
+  if (!start.saved && evaluation) refuse_pairs(*evaluation);
   choose_what_to_train();
   options = options_from(asked, model.full);
+  start.complete(options, "finetune");
+  options.names.data = "--data or --max-length";
+  options.names.max_length = "--max-length";
   options.memory_limits = examples::parse_limits(asked.max_memory, devices);
   options.split = examples::parse_split(asked.split, devices, weights.config().blocks);
   training.emplace(weights, model, std::move(data), options, std::move(evaluation));
@@ -120,18 +132,20 @@ job::job(const settings& given, std::size_t devices)
 job::~job() = default;
 
 int merge(const settings& asked) {
-  const weights_type weights = open_weights(asked, asked.quantize);
-  std::optional<peft_adapter> given;
-  const peft_adapter* adapter =
-      asked.adapter.empty() ? weights.own_adapter() : &given.emplace(asked.adapter);
-  if (adapter == nullptr) throw usage_error("--merge needs --adapter");
+  const examples::training_start start({asked.model, asked.adapter, asked.quantize}, {});
+  if (!start.adapter) throw usage_error("--merge needs --adapter");
+  const peft_adapter& adapter = *start.adapter;
+  const auto& base = start.weights.source();
   if (asked.merge.empty() || same_file(asked.merge, asked.model) ||
-      same_file(asked.merge, asked.adapter))
+      (base && same_file(asked.merge, base->folder())) || same_file(asked.merge, adapter.folder()))
     throw usage_error("--merge needs a folder other than those of --model and --adapter");
   if (!is_first_rank()) return 0;
+  dtype stored{};
   save_folder(asked.merge, {.name = "--merge", .output = &std::cout})
-      .save([&](const fs::path& folder) { merge_adapter(folder, weights, *adapter, asked.type); });
-  std::cout << "wrote the merged model to " << asked.merge << '\n';
+      .save([&](const fs::path& folder) {
+        stored = merge_adapter(folder, start.weights, adapter, asked.type);
+      });
+  std::cout << "wrote the merged model to " << asked.merge << ", in " << to_string(stored) << '\n';
   return 0;
 }
 
@@ -159,27 +173,8 @@ lora_options job::new_adapter() const {
     if (weights.config().images) std::ranges::sort(lora.targets);
   }
   lora.modules_to_save = asked.modules_to_save;
-  lora.ensure_weight_tying = asked.ensure_weight_tying;
+  lora.ensure_weight_tying = !asked.modules_to_save.empty() && !asked.untie;
   return lora;
-}
-
-void job::open_adapter() {
-  if (saved && saved->lora && exists(fs::path(asked.out) / "adapter_model.safetensors")) {
-    // The training state has all that learns, but not an embedding that is only resized.
-    if (!adapter.emplace(asked.out).saved_weights().empty()) model.adapter = &*adapter;
-  } else if (!saved && !asked.adapter.empty()) {
-    model.adapter = &adapter.emplace(asked.adapter);
-  }
-  const peft_adapter* own = weights.own_adapter();
-  if (own != nullptr && !saved && is_first_rank()) {
-    std::cout << asked.model << " also holds an adapter, which "
-              << (model.adapter != nullptr ? "--adapter replaces\n" : "is part of the model\n");
-  }
-  if (model.adapter == nullptr) model.adapter = own;
-  if (model.adapter == nullptr || !is_first_rank()) return;
-  for (const std::string& key : model.adapter->unknown_keys())
-    std::cout << "warning: peft does not know the adapter's setting " << nlohmann::json(key)
-              << ", so it is ignored\n";
 }
 
 void job::choose_what_to_train() {
@@ -190,26 +185,30 @@ void job::choose_what_to_train() {
   if (asked.eval_only && model.adapter == nullptr) return;
   // The built-in model starts from random weights, so by default all of them learn.
   model.full = asked.full || (asked.model.empty() && !lora_flags && asked.adapter.empty() &&
-                              asked.quantize.empty());
+                              start.quantize == "off");
   if (model.full && model.adapter != nullptr)
     throw usage_error("--full cannot train a model that holds an adapter; --merge it first");
   if (model.full) return;
 
   lora_options lora = new_adapter();
+  const auto& saved = start.saved;
   if (saved ? saved->lora.has_value() : model.adapter != nullptr) {
     const lora_options given = lora;
-    lora = saved ? *saved->lora : *weights.resolve(model).lora;
+    lora = start.with_adapter(given).lora.value_or(given);
     if ((asked.lora_rank && given.rank != lora.rank) ||
         (asked.lora_alpha && given.alpha != lora.alpha) ||
         (!asked.lora_targets.empty() &&
          !std::ranges::is_permutation(given.targets, lora.targets))) {
-      throw usage_error("--lora-rank, --lora-alpha or --lora-targets contradicts the adapter in " +
-                        (saved ? asked.out : (adapter ? asked.adapter : asked.model)) +
-                        ", whose rank is " + std::to_string(lora.rank) + "; leave them out");
+      throw usage_error(
+          "--lora-rank, --lora-alpha or --lora-targets contradicts the adapter in " +
+          (saved ? asked.out : (asked.adapter.empty() ? asked.model : asked.adapter)) +
+          ", whose rank is " + std::to_string(lora.rank) + "; leave them out");
     }
     if (!asked.modules_to_save.empty()) {
+      // An adapter that has whole modules already has settled whether they are tied.
+      if (lora.modules_to_save.empty() || asked.ensure_weight_tying || asked.untie)
+        lora.ensure_weight_tying = given.ensure_weight_tying;
       lora.modules_to_save = given.modules_to_save;
-      lora.ensure_weight_tying = given.ensure_weight_tying;
     }
   }
   lora.dropout = asked.lora_dropout.value_or(lora.dropout);

@@ -1,19 +1,17 @@
 // The flags as the library's `training_job`.
 #pragma once
 
-#include <berth/models/families.hpp>
-#include <berth/train/training_job.hpp>
-
 #include "../progress_bar.hpp"
+#include "../training_start.hpp"
 #include "settings.hpp"
 
 namespace finetune {
 
 using weights_type = berth::decoder_weights<berth::any_family>;
 
-/// The checkpoint of --model, or the built-in model, quantized as `quantize` names it.
-weights_type open_weights(const settings& asked, const std::string& quantize,
-                          const std::function<void(std::size_t, std::size_t)>& progress = {});
+/// The same weights, quantized as `quantize` names it.
+weights_type quantized(const weights_type& weights, const settings& asked,
+                       const std::string& quantize);
 
 /// A run's inputs, opened and checked before any weight is loaded.
 struct job {
@@ -30,15 +28,13 @@ struct job {
 
   const settings& asked;
   examples::progress_bar loading{"loading"};
-  weights_type weights;
-  std::optional<berth::decoder_options> saved;  ///< what the save to resume trains
-  std::optional<berth::peft_adapter> adapter;
+  examples::training_start start;
+  const weights_type& weights = start.weights;
   berth::decoder_options model;
   berth::training_options options;
   std::optional<berth::training_job> training;
 
  private:
-  void open_adapter();
   void choose_what_to_train();
   berth::lora_options new_adapter() const;
 };

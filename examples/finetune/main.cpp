@@ -26,14 +26,14 @@ void describe(CLI::App& app, finetune::settings& s) {
   app.config_formatter(std::make_shared<finetune::config_file>(app));
 
   add.section("Model and data");
-  add.text("--model", s.model, "DIR", "A Hugging Face checkpoint folder, plain or quantized");
+  add.text("--model", s.model, "DIR", "A Hugging Face checkpoint folder, or an adapter's folder");
   add.text("--data", s.data, "FILE",
            "JSON Lines with input_ids, and optional unshifted labels (-100 is ignored) and images");
   add.text("--eval", s.eval, "FILE", "Rows of the same kind, whose loss is measured at the end");
   add.number("--eval-every", s.eval_every, 0, "...and every N steps")->needs("--eval");
   add.number("--max-length", s.max_length, 2, "Cut longer rows, and report what was cut");
-  add.text("--quantize", s.quantize, "", "Quantize a plain checkpoint while loading")
-      ->check(CLI::IsMember({"nf4", "nf4-double", "fp4", "int8", "fp8"}));
+  add.quantize(s.quantize,
+               "Quantize a plain checkpoint while loading (default: as the adapter was trained)");
 
   add.section("Devices");
   add.text("--devices", s.devices, "LIST",
@@ -56,8 +56,11 @@ void describe(CLI::App& app, finetune::settings& s) {
   list("--modules-to-save", s.modules_to_save,
        "Also train these whole, to teach new tokens: embed_tokens,lm_head");
   app.add_flag("--ensure-weight-tying", s.ensure_weight_tying,
-               "Keep a tied model's embedding and head one weight, instead of two copies")
+               "Keep a tied model's embedding and head one weight, even if --adapter does not")
       ->needs("--modules-to-save");
+  app.add_flag("--untie", s.untie, "Train a tied model's embedding and head as two copies")
+      ->needs("--modules-to-save")
+      ->excludes("--ensure-weight-tying");
   add.text("--adapter", s.adapter, "DIR", "Start from this PEFT adapter");
   app.add_flag("--full", s.full, "Train all weights instead of an adapter")
       ->excludes("--adapter", "--lora-rank", "--lora-alpha", "--lora-dropout", "--lora-targets",
@@ -83,10 +86,9 @@ void describe(CLI::App& app, finetune::settings& s) {
 
   add.section("Results");
   add.text("--out", s.out, "DIR",
-           "Gets a PEFT adapter, or a checkpoint with --full, and the training state");
-  add.number("--save-every", s.save_every, 0,
-             "Save every N steps, besides at the end and on Ctrl-C")
-      ->needs("--out");
+           "Gets a PEFT adapter, or a checkpoint with --full, and the training state (default: a "
+           "new folder, once the run has lasted a minute)");
+  add.saving(s.save_every, s.save_minutes);
   app.add_flag("--resume", s.resume,
                "Continue from the save in --out, if there is one; overrides --adapter")
       ->needs("--out");

@@ -37,12 +37,13 @@ struct settings {
   std::optional<std::int64_t> lora_rank;
   std::optional<double> lora_alpha, lora_dropout;
   std::vector<std::string> lora_targets, modules_to_save;
-  bool ensure_weight_tying = false;
+  bool ensure_weight_tying = false, untie = false;
   std::string adapter;
   bool full = false;
 
   std::string out, log, trace, merge;
   std::int64_t save_every = 0, eval_every = 0;
+  double save_minutes = 10;
   bool resume = false, keep_best = false, eval_only = false;
 };
 

@@ -1,17 +1,16 @@
 // Running a shell command from a text to a text.
 #pragma once
 
+#include <fcntl.h>
 #include <spawn.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
-#include <atomic>
 #include <chrono>
 #include <csignal>
 #include <cstdio>
-#include <cstdlib>
 #include <memory>
 #include <string>
 #include <system_error>
@@ -50,17 +49,18 @@ class spool {
   std::unique_ptr<std::FILE, closer> file_;
 };
 
-/// In a process group of its own, so that Ctrl-C lets it finish the step that is then saved.
-inline pid_t start_shell(std::string command, const spool& input, const spool& output) {
+/// Starts the command in a process group: `group`, or with 0 a new one.
+inline pid_t start_shell(std::string command, int input, int output, pid_t group) {
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_adddup2(&files, input.descriptor(), STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&files, output.descriptor(), STDOUT_FILENO);
+  posix_spawn_file_actions_adddup2(&files, input, STDIN_FILENO);
+  posix_spawn_file_actions_adddup2(&files, output, STDOUT_FILENO);
   sigset_t all;
   sigfillset(&all);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setsigdefault(&attributes, &all);
+  posix_spawnattr_setpgroup(&attributes, group);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGDEF);
   std::string shell = "/bin/sh", flag = "-c";
   const std::array<char*, 4> words{shell.data(), flag.data(), command.data(), nullptr};
@@ -72,31 +72,50 @@ inline pid_t start_shell(std::string command, const spool& input, const spool& o
   return child;
 }
 
-/// A second Ctrl-C ends the program at once, and is to take a running command with it.
-inline void note_running(pid_t child) {
-  static std::atomic<pid_t> running = 0;
-  [[maybe_unused]] static const int registered = std::at_quick_exit([] {
-    if (const pid_t group = running; group != 0) kill(-group, SIGKILL);
-  });
-  running = child;
-}
+/// Commands run apart from the program's group, so that Ctrl-C lets them finish the step. The
+/// leader waits on a pipe, and kills the group when that closes: however the program has ended.
+class process_group {
+ public:
+  process_group() {
+    std::array<int, 2> ends{};
+    if (pipe2(ends.data(), O_CLOEXEC) != 0)
+      throw std::system_error(errno, std::generic_category(), "cannot get a pipe");
+    lifeline_ = ends[1];
+    leader_ = start_shell("trap '' HUP INT TERM; read -r line; kill -s KILL 0", ends[0],
+                          STDERR_FILENO, 0);
+    close(ends[0]);
+  }
+  process_group(const process_group&) = delete;
+  process_group& operator=(const process_group&) = delete;
+  ~process_group() {
+    kill(-leader_, SIGKILL);
+    close(lifeline_);
+    waitpid(leader_, nullptr, 0);
+  }
+
+  pid_t id() const { return leader_; }
+
+ private:
+  int lifeline_ = -1;
+  pid_t leader_ = 0;
+};
 
 /// What the command writes when it reads `text`. An error's message follows the command's name.
-inline std::string filtered(const std::string& command, const std::string& text, double seconds) {
+inline std::string filtered(const process_group& group, const std::string& command,
+                            const std::string& text, double seconds) {
   constexpr off_t most_output = 64 << 20;
   const spool input(text), output;
-  const pid_t child = start_shell(command, input, output);
-  note_running(child);
+  const pid_t child = start_shell(command, input.descriptor(), output.descriptor(), group.id());
   const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
   int status = 0;
   pid_t ended = 0;
   while ((ended = waitpid(child, &status, WNOHANG)) == 0 && output.size() <= most_output &&
          std::chrono::steady_clock::now() < end)
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  note_running(0);
   if (ended < 0) throw std::system_error(errno, std::generic_category(), "cannot be waited for");
   if (ended == 0) {
-    kill(-child, SIGKILL);
+    kill(-group.id(), SIGKILL);
+    kill(child, SIGKILL);  // it may have left the group
     waitpid(child, &status, 0);
   }
   if (output.size() > most_output) throw std::runtime_error("wrote more than 64 MiB");

@@ -1,8 +1,6 @@
 // GRPO on a quantized model with an adapter, over devices and ranks. docs/grpo.md is the manual.
 #include <csignal>
 
-#include "../flag_names.hpp"
-#include "../quantize_flag.hpp"
 #include "../sampling_flags.hpp"
 #include "settings.hpp"
 
@@ -17,14 +15,16 @@ void describe(CLI::App& app, grpo::settings& s, examples::sampling_flags& sampli
   const examples::flags add(app);
   training_options& run = s.training;
   add.section("Model and data");
-  add.text("--model", s.model, "DIR", "A Hugging Face checkpoint folder")->required();
+  add.text("--model", s.model, "DIR", "A Hugging Face checkpoint folder, or an adapter's")
+      ->required();
   add.text("--data", s.data, "FILE",
            "Prompts, as prepare.py --prompts writes them. Without a reward: completions, with "
            "input_ids, labels, group and reward")
       ->required();
   add.text("--adapter", s.adapter, "DIR", "Start from this PEFT adapter");
-  add.text("--quantize", s.quantize, "", "Quantize a plain checkpoint while loading (default nf4)")
-      ->check(CLI::IsMember({"nf4", "nf4-double", "fp4", "int8", "fp8", "off"}));
+  add.quantize(
+      s.quantize,
+      "Quantize a plain checkpoint while loading (default: as the adapter was trained, else nf4)");
   add.text("--devices,--device", s.devices, "LIST",
            "Each rank's: auto (default), cuda:0,cuda:1, cpu:0, ...; only one without a reward");
   add.compute_type(s.type);
@@ -33,9 +33,13 @@ void describe(CLI::App& app, grpo::settings& s, examples::sampling_flags& sampli
   add.number("--steps", run.steps, 0, "The run's total (default: one epoch; without a reward, 4)");
   add.number("--lr", run.optimizer.learning_rate, 0, "AdamW's learning rate (default 1e-5)");
   add.text("--beta", s.beta, "N",
-           "The weight of the distance from the model without its adapter (default 0; without a "
+           "The weight of the distance from the model as the run finds it (default 0; without a "
            "reward, 0.04)");
-  add.text("--out", run.out, "DIR", "Gets the PEFT adapter, and with a reward the training state");
+  add.text("--out", run.out, "DIR", "Gets the PEFT adapter and the training state");
+  add.saving(run.save_every, run.save_minutes);
+  app.add_flag("--resume", run.resume, "Continue from the save in --out, if there is one")
+      ->needs("--out");
+  add.text("--log", run.log, "FILE", "A JSON line a step, with any mean reward");
 
   add.section(only_sampled);
   add.text("--reward", s.reward, "", "Compare each completion with its row's answer_ids")
@@ -65,14 +69,8 @@ void describe(CLI::App& app, grpo::settings& s, examples::sampling_flags& sampli
                "Keep only each rank's share of AdamW's state on that rank");
   add.text("--eval", s.eval, "FILE", "Other prompts, whose mean reward is measured first and last");
   add.number("--eval-every", run.evaluate_every, 0, "...and every N steps")->needs("--eval");
-  add.number("--save-every", run.save_every, 0,
-             "Save every N steps, besides at the end and on Ctrl-C")
-      ->needs("--out");
-  app.add_flag("--resume", run.resume, "Continue from the save in --out, if there is one")
-      ->needs("--out");
   app.add_flag("--keep-best", run.keep_best, "Keep the save with the best --eval in OUT/best")
       ->needs("--out", "--eval");
-  add.text("--log", run.log, "FILE", "A JSON line a step, with its mean reward");
 
   add.section(only_given);
   add.text("--epsilon", s.epsilon, "N",
@@ -88,6 +86,21 @@ void refuse_other_mode(const CLI::App& app, bool samples) {
                                               ? " is only for given completions, without a reward"
                                               : " needs --reward or --reward-command"));
   }
+}
+
+/// It stops where the result will: at the model's tokens, and at the template's end of turn.
+generation_options sampling_for(const grpo::settings& asked, const examples::training_start& start,
+                                examples::sampling_flags sampling) {
+  std::filesystem::path folder = start.adapter ? start.adapter->folder() : "";
+  if (start.saved) folder = asked.training.out;
+  const std::filesystem::path tokenizer = token_dataset::tokenizer_folder_of(asked.data);
+  if (!sampling.ignore_eos && exists(tokenizer)) {
+    const std::vector<std::int32_t> known = stop_tokens_of(start.weights, folder);
+    std::vector<std::int32_t> more = stop_tokens_of(start.weights, tokenizer);
+    std::erase_if(more, [&](std::int32_t id) { return std::ranges::count(known, id) > 0; });
+    sampling.stop.insert(sampling.stop.begin(), more.begin(), more.end());
+  }
+  return sampling.options_for(start.weights, folder);
 }
 
 }  // namespace
@@ -108,19 +121,17 @@ int main(int argc, char** argv) try {
   if (!(asked.epsilon >= 0)) throw usage_error("--epsilon must be at least 0");
   std::signal(SIGXFSZ, SIG_IGN);  // a file that cannot grow is then an error like a full disk
 
-  load_options loading;
-  if (asked.quantize != "off") loading.quantize = parse_quant_format(asked.quantize);
-  const grpo::weights_type weights = checkpoint(asked.model, loading);
-  if (loading.quantize && app.count("--quantize") > 0)
-    examples::report_quantization(asked.quantize, weights, std::cout);
-  if (!samples) {
-    train_on_given(asked, weights);
-    return 0;
-  }
-  asked.training.names = examples::flag_names();
-  asked.training.names.data = "--data";
-  sampling.options.seed = asked.training.batch.seed;
-  return train_on_sampled(asked, weights, sampling.options_for(weights));
+  training_options& run = asked.training;
+  const examples::training_start start({.model = asked.model,
+                                        .adapter = asked.adapter,
+                                        .quantize = asked.quantize,
+                                        .default_quantize = "nf4"},
+                                       run.resume ? run.out : "");
+  run.inputs = {{"--data", asked.data}, {"--eval", asked.eval}};
+  start.complete(run, "grpo");
+  if (!samples) return train_on_given(asked, start);
+  sampling.options.seed = run.batch.seed;
+  return train_on_sampled(asked, start, sampling_for(asked, start, sampling));
 } catch (const std::exception& error) {
   return examples::failed("grpo", error);
 }

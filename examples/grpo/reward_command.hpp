@@ -23,21 +23,21 @@ inline std::string lines_for(const berth::token_dataset& prompts,
   return lines;
 }
 
-/// Each line that is not blank has a number, or an object with one as its "reward".
+/// Each line that is not blank has a number or null, or an object with one as its "reward".
 inline std::vector<double> rewards_in(const std::string& output, std::size_t expected) {
   std::vector<double> rewards;
   std::istringstream lines(output);
   for (std::string line; std::getline(lines >> std::ws, line);) {
-    auto value = nlohmann::json::parse(line, nullptr, false);
-    const nlohmann::json& reward = value.is_object() ? value["reward"] : value;
-    if (!reward.is_number()) {
+    const auto value = nlohmann::json::parse(line, nullptr, false);
+    const nlohmann::json& reward = value.contains("reward") ? value["reward"] : value;
+    if (!reward.is_number() && !reward.is_null()) {
       throw std::runtime_error("wrote " +
                                nlohmann::json(line.substr(0, 80))
                                    .dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) +
                                " for completion " + std::to_string(rewards.size() + 1) +
-                               R"(, not a number or {"reward": number})");
+                               R"(, not a number, null or {"reward": number})");
     }
-    rewards.push_back(reward);
+    rewards.push_back(reward.is_null() ? berth::no_reward : reward.get<double>());
   }
   if (rewards.size() == expected) return rewards;
   throw std::runtime_error("wrote " + std::to_string(rewards.size()) + " rewards for " +
@@ -46,10 +46,11 @@ inline std::vector<double> rewards_in(const std::string& output, std::size_t exp
 
 /// The command runs once a step on each rank.
 inline berth::reward_function command_reward(const std::string& command, double seconds) {
-  return [=](const berth::token_dataset& prompts, std::span<const berth::grpo_sample> samples) {
+  return [=, group = std::make_shared<process_group>()](
+             const berth::token_dataset& prompts, std::span<const berth::grpo_sample> samples) {
     const std::string lines = lines_for(prompts, samples);
     try {
-      return rewards_in(filtered(command, lines, seconds), samples.size());
+      return rewards_in(filtered(*group, command, lines, seconds), samples.size());
     } catch (const std::exception& error) {
       throw std::runtime_error("the reward command '" + command + "' " + error.what());
     }

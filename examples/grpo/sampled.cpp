@@ -12,21 +12,12 @@ namespace {
 
 using namespace berth;
 
-/// A save to resume says what is trained, and has the values.
-decoder_options what_to_train(const settings& asked, const model_weights& weights,
-                              std::optional<peft_adapter>& adapter) {
-  const training_options& run = asked.training;
-  decoder_options model{.recompute = asked.recompute, .seed = run.batch.seed};
-  if (const auto saved = run.resume ? saved_model_options(run.out) : std::nullopt) {
-    model.lora = saved->lora;
-    // The training state lacks an embedding that is only resized.
-    if (model.lora && !adapter.emplace(run.out).saved_weights().empty()) model.adapter = &*adapter;
-  } else if (!asked.adapter.empty()) {
-    model.adapter = &adapter.emplace(asked.adapter);
-  }
-  if (!model.lora) model.lora = weights.resolve(model).lora;
+decoder_options what_to_train(const settings& asked, const examples::training_start& start) {
   const std::int64_t rank = asked.lora_rank.value_or(16);
-  if (!model.lora) model.lora = {.rank = rank, .alpha = 2 * static_cast<double>(rank)};
+  decoder_options model =
+      start.with_adapter({.rank = rank, .alpha = 2 * static_cast<double>(rank)});
+  model.recompute = asked.recompute;
+  model.seed = asked.training.batch.seed;
   if (asked.lora_rank && rank != model.lora->rank) {
     throw usage_error("--lora-rank contradicts the adapter to go on from, whose rank is " +
                       std::to_string(model.lora->rank) + "; leave it out");
@@ -39,23 +30,16 @@ training_options options_from(const settings& asked, const model_weights& weight
   const std::size_t devices = parse_devices(asked.devices).size();
   options.split = examples::parse_split(asked.split, devices, weights.config().blocks);
   options.memory_limits = examples::parse_limits(asked.max_memory, devices);
-  options.base_model = asked.model;
   options.measure = " " + asked.reward + asked.reward_command;
-  options.settings = {{"--quantize", asked.quantize}};
-  options.inputs = {{"--data", asked.data}, {"--eval", asked.eval}};
-  for (const char* file : {"adapter_config.json", "adapter_model.safetensors"}) {
-    if (!asked.adapter.empty())
-      options.inputs.emplace_back("--adapter", std::filesystem::path(asked.adapter) / file);
-  }
   return options;
 }
 
 }  // namespace
 
-int train_on_sampled(const settings& asked, const weights_type& weights,
+int train_on_sampled(const settings& asked, const examples::training_start& start,
                      const generation_options& sampling) {
-  std::optional<peft_adapter> adapter;
-  const decoder_options trained = what_to_train(asked, weights, adapter);
+  const auto& weights = start.weights;
+  const decoder_options trained = what_to_train(asked, start);
   const auto open = [&](const std::string& path) {
     token_dataset rows = examples::open_rows(
         path, weights, {.vocabulary = weights.vocabulary(weights.resolve(trained).adapter)});

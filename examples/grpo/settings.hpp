@@ -1,13 +1,14 @@
 // What the command line asks for. An empty value means that the default depends on the rest.
 #pragma once
 
-#include <berth/models/families.hpp>
 #include <berth/train/grpo.hpp>
+
+#include "../training_start.hpp"
 
 namespace grpo {
 
 struct settings {
-  std::string model, data, adapter, quantize = "nf4", devices = "auto";
+  std::string model, data, adapter, quantize, devices = "auto";
   std::optional<berth::dtype> type;
   std::optional<float> beta;
   berth::training_options training{.optimizer = {.learning_rate = 1e-5, .weight_decay = 0}};
@@ -23,13 +24,11 @@ struct settings {
   bool recompute = false;
 };
 
-using weights_type = berth::decoder_weights<berth::any_family>;
-
-/// Takes steps on the completions in --data.
-void train_on_given(const settings& asked, const weights_type& weights);
+/// Takes steps on the completions in --data. Returns the exit code.
+int train_on_given(const settings& asked, const examples::training_start& start);
 
 /// Completes the prompts in --data, and learns from the rewards. Returns the exit code.
-int train_on_sampled(const settings& asked, const weights_type& weights,
+int train_on_sampled(const settings& asked, const examples::training_start& start,
                      const berth::generation_options& sampling);
 
 }  // namespace grpo

@@ -15,6 +15,7 @@
 #include <berth/io/detail/impl/adapter.hpp>
 #include <berth/io/detail/impl/checkpoint.hpp>
 #include <berth/io/detail/impl/dataset.hpp>
+#include <berth/io/detail/impl/open_model.hpp>
 #include <berth/io/detail/impl/safetensors.hpp>
 #include <berth/loss/detail/impl/cross_entropy.hpp>
 #include <berth/loss/detail/impl/linear_cross_entropy.hpp>

@@ -48,6 +48,9 @@ TEST_CASE("advantages are standardised rewards, and exactly 0 for equal ones") {
                       {-2 / spread, -1 / spread, 3 / spread}) < 1e-6);
   CHECK(group_advantages(std::vector{0.1, 0.1, 0.1}) == std::vector<float>(3));
   CHECK(group_advantages(std::vector{5.0}) == std::vector<float>(1));
+  CHECK(largest_error(doubles(group_advantages(std::vector{no_reward, 1.0, 2.0, 6.0})),
+                      {0, -2 / spread, -1 / spread, 3 / spread}) < 1e-6);
+  CHECK(group_advantages(std::vector{no_reward, no_reward}) == std::vector<float>(2));
 }
 
 TEST_CASE("GRPO's planned memory is never below its peak") {
@@ -62,9 +65,9 @@ TEST_CASE("GRPO's planned memory is never below its peak") {
         training_options options = quiet_steps(2);
         options.split = std::vector<std::int64_t>{1, weights.config().blocks - 1};
         options.memory_limits = std::move(limits);
-        return grpo_job(
-            weights, {.lora = full ? std::nullopt : std::optional(lora_options{}), .full = full},
-            rows_of({39, 40, 39}), short_samples(full ? 0 : 0.1F), options, rows_of({8}));
+        return grpo_job(weights,
+                        {.lora = full ? std::nullopt : std::optional(lora_options{}), .full = full},
+                        rows_of({39, 40, 39}), short_samples(0.1F), options, rows_of({8}));
       };
       grpo_job job = job_within({});
       const decoder<any_family, float, cpu<0>, cpu<1>> model(weights,
@@ -118,6 +121,22 @@ TEST_CASE("grpo_job refuses settings with which it could not learn") {
   refuses({.full = true}, {{.samples = 2, .sampling = {1}, .repetition_penalty = 2}}, "penalty");
   refuses({.full = true}, {.generation = {.samples = 4}}, "temperature");
   refuses({.full = true}, {.generation = {.sampling = {1}}}, "2 samples");
-  refuses({.full = true}, short_samples(0.1F), "beta must be 0");
   refuses({}, short_samples(), "nothing to train");
+}
+
+TEST_CASE("a job without a folder of its own saves into its fallback once it has lasted") {
+  const decoder_weights<any_family> weights = checkpoint(fixtures() / "models/llama-tied");
+  for (const bool lasts : {false, true}) {
+    const scratch_folder folder;
+    training_options options = quiet_steps(2);
+    options.fallback_out = folder.path() / "new";
+    options.fallback_seconds = lasts ? 0 : 1e6;
+    grpo_job job(weights, {.lora = lora_options{}}, rows_of({3}), short_samples(), options);
+    const decoder<any_family, float, cpu<0>> model(weights, job.plan<cpu<0>>(dtype::f32));
+    CHECK(job.run(model, share_of_low_tokens) == 0);
+    REQUIRE(exists(options.fallback_out) == lasts);
+    if (lasts)
+      CHECK(training_state(options.fallback_out / "training_state.safetensors").note("step") ==
+            "2");
+  }
 }

@@ -71,7 +71,7 @@ TEST_CASE("an adapter gives the weights that it stores whole under the model's n
 
   lora_options options = adapter.options();
   options.ensure_weight_tying = true;
-  const auto written = nlohmann::json::parse(detail::lora_config_text(options, {}, "base"));
+  const auto written = nlohmann::json::parse(detail::lora_config_text(options, {}, {"base"}));
   CHECK(written["modules_to_save"].get<names>() == names{"lm_head"});
   CHECK(written["ensure_weight_tying"] == true);
 }

@@ -1,5 +1,6 @@
 // The dpo example against PyTorch's steps on the same pairs.
 #include "finetune.hpp"
+#include "support/prompts.hpp"
 
 using namespace testing;
 
@@ -74,4 +75,71 @@ TEST_CASE("dpo names the line of a row that is not in its pair") {
                                           << R"({"input_ids":[1,3],"pair":1,"chosen":false})"
                                              "\n";
   check_refusal(run.run({"--devices", "cpu:0"}, run.path() / "bad.jsonl"), {"line 2", "pair"});
+  std::ofstream(run.path() / "bad.jsonl") << R"({"input_ids":[1,2],"images":["a.png"]})";
+  check_refusal(run.run({"--devices", "cpu:0"}, run.path() / "bad.jsonl"),
+                {"line 1", "images", "only text"});
+}
+
+TEST_CASE("finetune refuses preference pairs") {
+  check_refusal(fixture_run("qwen3").attempt({"--data", fixtures() / "dpo/qwen3/data.jsonl"}),
+                {"line 1", "pair", "dpo"});
+}
+
+TEST_CASE("dpo and grpo take TRL's steps") {
+  const json cases = json::parse(contents_of(fixtures() / "trl/cases.json"));
+  REQUIRE(cases.size() >= 6);
+  for (const auto& item : cases.items()) {
+    INFO(item.key());
+    const json& want = item.value();
+    const scratch_folder scratch;
+    output_of(
+        words{"env", "-C", fixtures() / "trl" / want["folder"].get<std::string>()} +
+        (want["program"] == "dpo" ? dpo : grpo) + want["args"].get<words>() +
+        words{"--devices", "cpu:0", "--log", scratch.path() / "log", "--out", scratch.path()});
+    const std::vector<json> got = json_lines(scratch.path() / "log"), steps = want["steps"];
+    CHECK(largest_error(column_of(got, "loss"), column_of(steps, "loss")) < 1e-4);
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      const double norm = steps[i]["grad_norm"];  // it may be 0
+      CHECK(std::abs(got.at(i)["grad_norm"].get<double>() - norm) <= 1e-3 * norm + 1e-6);
+    }
+  }
+}
+
+TEST_CASE("dpo's reference policy has the embedding that its adapter brings, in 16 bits too") {
+  const dpo_run run;
+  const fs::path start = run.path() / "start";
+  fixture_run("qwen3").train({"--steps", "1", "--modules-to-save", "embed_tokens", "--out", start});
+  const words flags{"--adapter", start, "--devices", "cpu:0", "--dtype", "bf16", "--resume"};
+  run.steps(flags + words{"--steps", "1"});
+  const auto losses = column_of(run.steps(flags + words{"--steps", "3"}), "loss");
+  CHECK(losses.at(0) == doctest::Approx(std::log(2)));
+  CHECK(losses.at(2) != doctest::Approx(std::log(2)));
+  CHECK(losses == column_of(dpo_run().steps(flags + words{"--steps", "3"}), "loss"));
+}
+
+TEST_CASE("a save of 20315e8 resumes, with the reference policy that its run had") {
+  const dpo_run run;
+  fs::copy(fixtures() / "released", run.out());
+  const std::vector<json> want = json::parse(contents_of(run.out() / "steps.json"));
+  run.steps({"--steps", "5", "--resume", "--devices", "cpu:0"});
+  const auto got = run.steps({"--steps", "8", "--resume", "--devices", "cpu:0"});
+  CHECK(largest_error(column_of(got, "loss"), column_of({want.begin() + 3, want.end()}, "loss")) <
+        1e-4);
+}
+
+TEST_CASE("a merge is stored in float32 where rounding would take the update away") {
+  const dpo_run run;
+  const words model{"--model", fixtures() / "models/llama-bf16", "--devices", "cpu:0"};
+  std::ofstream(run.path() / "pair") << R"({"input_ids":[1,5,9,7],"pair":0,"chosen":true}
+                                           {"input_ids":[1,5,3,8],"pair":0,"chosen":false})";
+  const auto merged_type = [&](const char* rate, const words& more) {
+    output_of(
+        dpo + model +
+        words{"--data", run.path() / "pair", "--steps", "2", "--lr", rate, "--out", run.out()});
+    output_of(finetune + more + words{"--model", run.out(), "--merge", run.path() / "merged"});
+    return json::parse(contents_of(run.path() / "merged/config.json"))["dtype"];
+  };
+  CHECK(merged_type("1e-5", {}) == "float32");
+  CHECK(merged_type("1e-5", {"--dtype", "bf16"}) == "bfloat16");
+  CHECK(merged_type("1e-2", {}) == "bfloat16");
 }

@@ -20,6 +20,23 @@ inline const words all_runs{"llama-bf16", "nf4-double", "llama-tied", "llama-tie
 inline const words family_runs{"gemma2", "gemma3", "mistral", "phi3", "qwen2-yarn"};
 inline const words finetune{BERTH_EXAMPLES_BUILD_DIR "/finetune"};
 
+inline const words dpo{BERTH_EXAMPLES_BUILD_DIR "/dpo"};
+inline const words grpo{BERTH_EXAMPLES_BUILD_DIR "/grpo"};
+
+/// What a command that must succeed prints.
+inline std::string output_of(const words& command) {
+  const outcome result = running_program(command).wait();
+  REQUIRE_MESSAGE(result.code == 0, result.error);
+  return result.out;
+}
+
+/// Waits for up to a minute.
+inline bool eventually(const std::function<bool()>& holds) {
+  for (int tries = 0; tries < 60'000 && !holds(); ++tries)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return holds();
+}
+
 /// `count` devices of `D`'s kind. GPUs take turns on the cards that there are.
 template <class D>
 words devices(int count) {

@@ -130,6 +130,27 @@ TEST_CASE("resuming refuses a base model with any other tensor or setting") {
   }
 }
 
+TEST_CASE("resuming notices one changed bit of the base model, and any changed key of a row") {
+  const fixture_run run("llama-bf16");
+  const fs::path model = run.path() / "model", rows = run.path() / "rows";
+  fs::copy(fixtures() / "models/llama-bf16", model);
+  std::ofstream(rows) << R"({"input_ids": [1, 5, 9], "answer_ids": [7]})";
+  const words flags{"--model", model, "--data", rows, "--resume", "--steps"};
+  run.train(flags + words{"1"});
+  const std::string whole = contents_of(model / "model.safetensors");
+  for (std::size_t eighth = 1; eighth < 8; ++eighth) {
+    std::string bytes = whole;
+    bytes[bytes.size() * eighth / 8] ^= 1;
+    std::ofstream(model / "model.safetensors") << bytes;
+    check_refusal(run.attempt(flags + words{"2"}), {"--resume", "another --model"});
+  }
+  std::ofstream(model / "model.safetensors") << whole;
+  std::ofstream(rows) << R"({"input_ids": [1, 5, 9], "answer_ids": [8]})";
+  check_refusal(run.attempt(flags + words{"2"}), {"--resume", "another --data"});
+  std::ofstream(rows) << R"({"answer_ids":[7],"input_ids":[1,5,9]})";
+  CHECK(run.train(flags + words{"2"}).size() == 2);
+}
+
 TEST_CASE("resuming reports another type or dropout") {
   const fixture_run run("qwen2");
   run.train({"--steps", "1"});

@@ -6,7 +6,6 @@ using namespace testing;
 
 namespace {
 
-const words grpo{BERTH_EXAMPLES_BUILD_DIR "/grpo"};
 const words overlap{"--reward", "overlap"};
 
 struct sampling_run : scratch_folder {
@@ -120,8 +119,12 @@ TEST_CASE("grpo names a prompt that is too long, or has no answer, before it tra
   run.train(limited);
   const std::string saved = run.adapter();
   std::ofstream(run.data(), std::ios::app)
-      << json{{"input_ids", std::vector(9000, 1)}, {"answer_ids", {1}}} << '\n';
-  check_refusal(run.attempt(limited), {"does not fit", "9000", "line 7"});
+      << json{{"input_ids", std::vector(500, 1)}, {"answer_ids", {1}}} << '\n';
+  check_refusal(run.attempt(limited), {"does not fit", "500", "line 7"});
+  std::ofstream(run.path() / "long")
+      << json{{"input_ids", std::vector(512, 1)}, {"answer_ids", {1}}};
+  check_refusal(run.attempt(limited + words{"--data", run.path() / "long"}),
+                {"line 1", "512", "context"});
   std::ofstream(run.data(), std::ios::app) << R"({"input_ids": [1], "answer": "7"})";
   check_refusal(run.attempt(limited), {"line 8", "answer_ids"});
   check_refusal(run.attempt({}), {"needs --reward"});
@@ -148,7 +151,6 @@ TEST_CASE("a save of grpo is not taken for that of another objective") {
           .wait();
   REQUIRE_MESSAGE(result.code == 0, result.error);
   check_mentions(result.out, {"--quantize int8 has no effect"});
-  CHECK_FALSE(exists(run.out() / "training_state.safetensors"));
   CHECK(contents_of(run.out() / "earlier-1/adapter_model.safetensors") == saved);
 }
 
@@ -159,4 +161,94 @@ TEST_CASE("another reward starts the best save afresh") {
   run.train(keeping + words{"2"} + overlap);
   const berth::safetensors_file best(run.out() / "best/training_state.safetensors");
   CHECK(best.metadata().at("step") == "2");
+}
+
+TEST_CASE("grpo's reference policy is the adapter that it started from, also after resuming") {
+  const words flags = overlap + words{"--beta", "1", "--resume", "--steps"};
+  const words start{"--adapter", fixtures() / "train/nf4-double/adapter"};
+  const sampling_run whole, parted;
+  const auto want = whole.train(start + flags + words{"3"});
+  parted.train(start + flags + words{"1"});
+  CHECK(column_of(parted.train(flags + words{"3"}), "loss") == column_of(want, "loss"));
+  CHECK(parted.adapter() == whole.adapter());
+}
+
+TEST_CASE("grpo applies an adapter's dropout when it trains, on any split") {
+  const sampling_run run;
+  const fs::path start = run.path() / "start";
+  fs::copy(fixtures() / "train/nf4-double/adapter", start);
+  const auto first_step = [&](const char* list) {
+    return run.train(overlap + words{"--adapter", start, "--steps", "1", "--devices", list})[0];
+  };
+  const json plain = first_step("cpu:0");
+  json config = json::parse(contents_of(start / "adapter_config.json"));
+  config["lora_dropout"] = 0.5;
+  std::ofstream(start / "adapter_config.json") << config;
+  const json dropped = first_step("cpu:0");
+  const auto norm = doctest::Approx(dropped["grad_norm"].get<double>());
+  CHECK(dropped["reward"] == plain["reward"]);
+  CHECK(plain["grad_norm"].get<double>() != norm);
+  CHECK(first_step("cpu:0,cpu:1")["grad_norm"].get<double>() == norm);
+}
+
+TEST_CASE("grpo stops at the end of turn of the template that made its prompts") {
+  const sampling_run run;
+  std::vector<int> every_token(260);
+  std::iota(every_token.begin(), every_token.end(), 0);
+  const fs::path tokenizer = run.data().native() + ".tokenizer";
+  fs::create_directory(tokenizer);
+  std::ofstream(tokenizer / "generation_config.json") << json{{"eos_token_id", every_token}};
+  CHECK(run.train(overlap + words{"--steps", "1"})[0]["tokens"] == 16);
+  CHECK(run.train(overlap + words{"--steps", "2", "--resume"})[1]["tokens"] == 8);
+}
+
+TEST_CASE("an evaluation that a signal has skipped is made up on resuming") {
+  const sampling_run whole, parted;
+  const auto flags = [](const sampling_run& run, const std::string& more) {
+    return words{"--eval",           run.data(),
+                 "--eval-every",     "1",
+                 "--steps",          "2",
+                 "--keep-best",      "--resume",
+                 "--reward-command", more + "awk '{print length % 7}'"};
+  };
+  const auto want = whole.train(flags(whole, ""));
+  // The log has its first line when the first step's rewards are asked for.
+  const std::string stopping = "test -s " + (parted.path() / "log").string() + " && kill $PPID; ";
+  REQUIRE(parted.attempt(flags(parted, stopping)).code == 128 + SIGTERM);
+  REQUIRE(column_of(json_lines(parted.path() / "log"), "eval_reward").size() == 1);
+  const auto got = parted.train(flags(parted, ""));
+  CHECK(column_of(got, "step") == column_of(want, "step"));
+  CHECK(column_of(got, "eval_reward") == column_of(want, "eval_reward"));
+}
+
+TEST_CASE("a signal saves the last finished step while the next one is still under way") {
+  const sampling_run run, unbroken;
+  // The first step is slow, and the second never ends.
+  const std::string mark = run.path() / "mark";
+  running_program program(run.command(
+      {"--steps", "3", "--reward-command",
+       "test -e " + mark + " && kill $PPID && sleep 600; touch " + mark + "; sleep 1; seq 16"}));
+  REQUIRE(eventually([&] { return exists(run.out() / "training_state.safetensors"); }));
+  program.stop(SIGKILL);
+  const words rest{"--steps", "3", "--resume", "--reward-command", "awk '{print NR}'"};
+  check_mentions(run.attempt(rest).out, {"resuming after step 1"});
+  unbroken.train(rest);
+  CHECK(run.adapter() == unbroken.adapter());
+}
+
+TEST_CASE("a reward command and its children end with the run, however that ends") {
+  for (const bool killed : {false, true}) {
+    const sampling_run run;
+    const fs::path noted = run.path() / "child";
+    running_program(run.command({"--steps", "1", "--reward-command",
+                                 "sleep 600 & echo $! > " + noted.string() +
+                                     (killed ? "; kill -9 $PPID; wait" : "; seq 16")}))
+        .wait();
+    const fs::path status =
+        fs::path("/proc") / std::to_string(std::stoi(contents_of(noted))) / "stat";
+    CHECK(eventually([&] {
+      std::string process, name, state;
+      return !(std::ifstream(status) >> process >> name >> state) || state == "Z";
+    }));
+  }
 }

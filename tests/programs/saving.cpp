@@ -24,8 +24,9 @@ TEST_CASE("resuming on another split continues as an unbroken run would") {
 TEST_CASE("resuming refuses another base model, and reports other settings of the optimizer") {
   const fixture_run run("llama-bf16");
   run.train({"--steps", "1", "--quantize", "nf4"});
-  check_refusal(run.attempt({"--resume"}), {"--resume", "--quantize nf4, not off"});
-  const words same{"--steps", "2", "--resume", "--quantize", "nf4"};
+  check_refusal(run.attempt({"--resume", "--quantize", "off"}),
+                {"--resume", "--quantize nf4, not off"});
+  const words same{"--steps", "2", "--resume"};
   check_refusal(run.attempt(same + words{"--model", fixtures() / "models/int8"}),
                 {"--resume", "another --model"});
   fs::copy(fixtures() / "models/llama-bf16", run.path() / "moved");
@@ -63,7 +64,7 @@ TEST_CASE("after kill -9 at any moment, resuming gives the same steps") {
     program.stop(SIGKILL);
   }
   check_steps(run.train(flags), unbroken, 0, 0);
-  CHECK(std::distance(fs::directory_iterator(run.out()), {}) == 3);
+  CHECK(std::distance(fs::directory_iterator(run.out()), {}) == 4);
 }
 
 TEST_CASE("Ctrl-C saves and exits") {
@@ -119,7 +120,7 @@ TEST_CASE("an earlier save survives a full disk, and a new run in its folder") {
   check_refusal(running_program(run.command({"--steps", "4", "--resume"}), 60'000).wait(),
                 {"--out", "File too large"});
   CHECK(saved(run.out()) == before);
-  CHECK(std::distance(fs::directory_iterator(run.out()), {}) == 3);
+  CHECK(std::distance(fs::directory_iterator(run.out()), {}) == 4);
   run.train({"--steps", "1"});
   CHECK(saved(run.out() / "earlier-1") == before);
 }
@@ -162,9 +163,45 @@ TEST_CASE("a run that forgets --resume keeps the earlier log") {
   CHECK(contents_of(run.path() / "log.jsonl.earlier-1") == earlier);
 }
 
-TEST_CASE("a run that is to save, but has an empty --out, warns at its start") {
-  const outcome result =
-      fixture_run("int8").attempt({"--steps", "1", "--out", "", "--save-every", "1"});
-  CHECK(result.code == 0);
-  check_mentions(result.out, {"warning: --out is empty"});
+TEST_CASE("no run takes a line out of another's log") {
+  const fixture_run run("int8"), other("int8");
+  run.train({"--steps", "3"});
+  const std::string earlier = contents_of(run.log_file());
+  const auto kept = [&](int number) {
+    return contents_of(run.log_file().native() + ".earlier-" + std::to_string(number)) == earlier;
+  };
+  const words same_log{"--log", run.log_file()};
+  output_of(other.command(same_log + words{"--steps", "1"}));
+  CHECK(kept(1));
+  std::ofstream(run.log_file()) << earlier;
+  output_of(other.command(same_log + words{"--steps", "2", "--resume"}));
+  CHECK(kept(2));
+  std::ofstream(run.log_file()) << earlier;
+  fs::create_symlink(run.log_file(), run.path() / "link");
+  output_of(finetune + words{"--model", run.out(), "--data", run.folder / "data.jsonl",
+                             "--eval-only", "--log", run.path() / "link"});
+  CHECK(kept(3));
+}
+
+TEST_CASE("the log may be standard output, be that a pipe or a file") {
+  const fixture_run run("int8");
+  const words command = run.command({"--steps", "1", "--log", "/dev/stdout"});
+  for (const words& shell : {words{}, words{"sh", "-c", R"("$@" | cat)", "sh"}})
+    check_mentions(output_of(shell + command), {"the plan", R"({"step":1,)", "saved step 1"});
+}
+
+TEST_CASE("a run saves by the clock") {
+  const fixture_run run("int8");
+  running_program program(run.command({"--steps", "1000000", "--save-minutes", "0.001"}));
+  CHECK(eventually([&] { return exists(run.out() / "training_state.safetensors"); }));
+}
+
+TEST_CASE("without --out, a run names a new folder at its start, and a short one leaves none") {
+  const fixture_run run("int8");
+  const scratch_folder here;
+  const std::string said =
+      output_of(words{"env", "-C", here.path()} + run.command({"--steps", "1", "--out", ""}));
+  check_mentions(said.substr(0, said.find("step 1")),
+                 {"over 60 seconds", canonical(here.path()) / "finetune-"});
+  CHECK(is_empty(here.path()));
 }

@@ -113,8 +113,7 @@ TEST_CASE("a bad image is reported with its row's line, and the last good save s
   const std::string whole = contents_of(image);
   run.steps({"--steps", "1", "--resume", "--batch", "64"});
   std::ofstream(image, std::ios::binary) << whole.substr(0, whole.size() / 2);
-  check_refusal(run.start({"--steps", "2", "--resume", "--batch", "64"}),
-                {"line 1", "3x5.png", "damaged"});
+  check_refusal(run.start({"--steps", "2", "--batch", "64"}), {"line 1", "3x5.png", "damaged"});
   fs::remove(image);
   check_refusal(run.start({"--steps", "2", "--resume", "--batch", "64"}), {"line 1", "3x5.png"});
   CHECK(run.saved_step() == 1);
@@ -136,4 +135,16 @@ TEST_CASE("generate's answer depends on the prompt's image") {
     return json::parse(result.out)["logprobs"][0].get<double>();
   };
   CHECK(std::abs(answer_to("images/2x2.png") - answer_to("images/1x4.png")) > 1e-3);
+}
+
+TEST_CASE("resuming notices a changed byte of an image") {
+  const fixture_run run("qwen2.5-vl");
+  fs::copy(run.folder, run.path() / "copy", fs::copy_options::recursive);
+  const words flags{"--data", run.path() / "copy/data.jsonl", "--resume", "--steps"};
+  run.train(flags + words{"1"});
+  const fs::path file = run.path() / "copy/images/3x5.png";
+  std::string bytes = contents_of(file);
+  bytes[bytes.size() / 2] ^= 1;
+  std::ofstream(file) << bytes;
+  check_refusal(run.attempt(flags + words{"2"}), {"--resume", "another --data"});
 }

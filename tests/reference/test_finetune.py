@@ -140,15 +140,14 @@ def test_grpo_on_two_ranks_has_the_gradients_of_pytorch(programs, tmp_path):
     advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)
     with torch.no_grad():
         old = [log_probs(model, row) for row in rows]
-        with model.disable_adapter():
-            reference = torch.cat([log_probs(model, row) for row in rows])
     advantage = advantages.flatten().repeat_interleave(torch.tensor([len(x) for x in old]))
     for _ in range(3):
         optimizer.zero_grad()
         current = torch.cat([log_probs(model, row) for row in rows])
-        ratio, gap = (current - torch.cat(old)).exp(), reference - current
+        ratio, gap = (current - torch.cat(old)).exp(), torch.cat(old) - current
         clipped = ratio.clamp(0.8, 1.2) * advantage
-        (0.04 * (gap.exp() - gap - 1) - torch.minimum(ratio * advantage, clipped)).mean().backward()
+        distance = (gap.exp() - gap - 1) * ratio
+        (0.04 * distance - torch.minimum(ratio * advantage, clipped)).mean().backward()
         torch.nn.utils.clip_grad_norm_(trained.values(), 1)
         optimizer.step()
     assert 0.05 < (clipped < ratio * advantage).float().mean() < 0.95, "the clip must take part"

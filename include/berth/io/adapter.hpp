@@ -40,6 +40,12 @@ class peft_adapter {
   /// Throws a `file_error` for a damaged adapter, and for a setting that berth does not implement.
   explicit peft_adapter(const std::filesystem::path& folder);
 
+  std::filesystem::path folder() const { return file_.path().parent_path(); }
+
+  /// How the base model was quantized while the adapter was trained: a format's name, "off", or
+  /// empty if that is not recorded.
+  std::string base_quantization() const;
+
   const lora_options& options() const { return options_; }
   /// Those of a layer's experts end in "experts.gate_up_proj" and "experts.down_proj".
   const std::vector<std::string>& modules() const { return modules_; }

@@ -28,6 +28,7 @@ class checkpoint {
 
   const nlohmann::json& config() const;
   const std::filesystem::path& folder() const;
+  const load_options& options() const;
 
   /// Whether the folder is also a `peft_adapter`, which transformers applies when it loads the
   /// model. This class gives the tensors without it.
@@ -54,6 +55,11 @@ class checkpoint {
   /// A hash of config.json's contents, and of every tensor's name, type, shape and up to 3 KiB of
   /// its bytes. It is the same in every release, and however the tensors are spread over files.
   std::uint64_t sample_fingerprint() const;
+
+  /// Reads all stored bytes, and gives them to `visit` in pieces of 256 KiB, a tensor after
+  /// another. It stops once that returns false.
+  void scan(
+      const std::function<bool(std::string_view tensor, std::string_view piece)>& visit) const;
 
   /// The values as `T`, dequantized if they are stored quantized. Touches no device but `D`.
   template <Element T, Device D>

@@ -93,6 +93,13 @@ class token_dataset {
   /// For your own messages: "FILE, line N", or "row N" for a row from `add`.
   std::string origin(std::size_t row) const;
 
+  /// FILE.tokenizer, where prepare.py leaves the tokenizer that made a file's rows. It need not
+  /// exist, and is empty for rows that come from no file.
+  static std::filesystem::path tokenizer_folder_of(const std::string& file) {
+    return file.empty() ? "" : file + ".tokenizer";
+  }
+  std::filesystem::path tokenizer_folder() const { return tokenizer_folder_of(path_); }
+
   /// What `max_length` has cut off.
   std::int64_t cut_rows() const { return cut_rows_; }
   std::int64_t cut_tokens() const { return cut_tokens_; }

@@ -57,6 +57,7 @@ struct row_image {
   image_place place;
   std::function<std::shared_ptr<const image>()> load;  ///< may be called on another thread
   std::string name{};  ///< stands for the pixels in the data set's fingerprint
+  std::string file{};  ///< that `load` reads, if any
 };
 
 }  // namespace berth

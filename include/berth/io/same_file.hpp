@@ -10,6 +10,7 @@ inline bool same_file(const std::filesystem::path& one, const std::filesystem::p
   if (one.empty() || other.empty()) return false;
   std::error_code missing;
   if (exists(one, missing)) return is_character_file(one) ? false : equivalent(one, other, missing);
+  if (exists(other, missing)) return false;  // it may be a pipe, which has no canonical name
   return weakly_canonical(absolute(one)) == weakly_canonical(absolute(other));
 }
 

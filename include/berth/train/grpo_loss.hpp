@@ -14,6 +14,7 @@ struct grpo_loss_options {
 
 /// The loss of each token, from its log-probabilities by the policy, by the policy that sampled it,
 /// and by the reference policy, which needs no value if `beta` is 0. `advantages` is broadcast.
+/// The KL term is weighted by the probability ratio, as with TRL's `use_bias_correction_kl`.
 template <Device D>
 tensor<float, D> grpo_loss(const tensor<float, D>& log_probs, const tensor<float, D>& sampled,
                            const tensor<float, D>& reference, const tensor<float, D>& advantages,
@@ -23,7 +24,7 @@ tensor<float, D> grpo_loss(const tensor<float, D>& log_probs, const tensor<float
                             clamp(ratio, 1 - options.epsilon, 1 + options.epsilon) * advantages);
   if (options.beta == 0) return -gain;
   const auto gap = reference - log_probs;
-  return options.beta * (exp(gap) - gap - 1) - gain;
+  return options.beta * (exp(gap) - gap - 1) * ratio - gain;
 }
 
 template <class A, class B, class C, class E, class Fix = detail::advice<A, B, C, E>>

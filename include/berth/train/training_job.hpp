@@ -53,6 +53,10 @@ class training_job {
                           std::move(prepare)));
   }
 
+  /// Calls `work` while the model is the reference policy: as the run has found it, also after
+  /// resuming. It is for forward passes within `prepare`, and needs the option `keep_reference`.
+  void with_reference(const std::function<void()>& work) const;
+
   /// The job's rows, to which the `indices` of a step's `batch_rows` refer.
   const token_dataset& data() const;
 

@@ -7,6 +7,7 @@
 #include <berth/train/step_options.hpp>
 
 #include <filesystem>
+#include <functional>
 #include <iostream>
 #include <map>
 #include <optional>
@@ -26,6 +27,7 @@ struct setting_names {
   std::string weight_decay = "weight decay", decay_only_matrices = "on matrices only";
   std::string clip = "clip";
   std::string out = "out", resume = "resume", log = "log", trace = "trace";
+  std::string max_length{};  ///< what would cut a row that is too long
 };
 
 /// docs/training.md describes each setting.
@@ -55,7 +57,7 @@ struct training_options {
   std::filesystem::path trace{};      ///< gets a Chrome trace
   std::ostream* output = &std::cout;  ///< gets rank 0's plan and progress; may be null
 
-  /// What an adapter's configuration names as its base; by default the checkpoint's folder.
+  /// What an adapter's configuration names as its base; by default as `save_adapter` does.
   std::string base_model{};
   /// The program's own settings by name. They must be the same on all ranks, and on resuming.
   std::map<std::string, std::string> settings{};
@@ -69,6 +71,19 @@ struct training_options {
   std::string measure{};
   /// The weight of the routers' auxiliary loss; by default that of the model's configuration.
   std::optional<double> router_loss{};
+
+  double save_minutes = 10;  ///< a run also saves after so long without a save; 0 for never
+  /// Takes the place of an empty `out` once the run has lasted `fallback_seconds`.
+  std::filesystem::path fallback_out{};
+  double fallback_seconds = 60;
+
+  /// Keeps the model as the run has found it, for `training_job::with_reference`.
+  bool keep_reference = false;
+  bool dropout = true;  ///< whether adapters apply theirs
+  /// A step whose f16 gradients overflow is taken again with a lower scale, instead of skipped.
+  bool retry_overflow = false;
+  /// Rank 0 calls it instead of printing a step's progress. The clipped gradients are still there.
+  std::function<void(std::int64_t step, const step_result&)> on_step{};
 };
 
 }  // namespace berth

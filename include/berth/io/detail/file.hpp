@@ -9,6 +9,7 @@
 
 #include <cerrno>
 #include <filesystem>
+#include <map>
 #include <system_error>
 #include <utility>
 
@@ -53,6 +54,17 @@ class descriptor {
  private:
   int number_;
 };
+
+/// If it returns false, `errno` has the reason.
+inline bool write_all(const descriptor& file, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t put = ::write(file.get(), bytes.data(), bytes.size());
+    if (put < 0 && errno == EINTR) continue;
+    if (put <= 0) return false;
+    bytes.remove_prefix(static_cast<std::size_t>(put));
+  }
+  return true;
+}
 
 /// A regular file, or a link to one. Several threads may read it at once. Reading throws once it
 /// has been written to. Renaming, replacing or removing it does no harm, as it stays open.
@@ -106,10 +118,24 @@ class input_file {
   timespec modified_{};
 };
 
+/// Files by name, without their folder.
+using file_contents = std::map<std::string, std::string>;
+
+/// While it is set, this thread's `output_file`s go there instead of to disk.
+BERTH_SHARED inline file_contents*& captured_files() {
+  thread_local file_contents* files = nullptr;
+  return files;
+}
+
 /// Writes under a temporary name. Until `commit`, an earlier file at `path` stays as it is.
 class output_file {
  public:
   explicit output_file(std::filesystem::path path) : path_(std::move(path)) {
+    if (captured_files() != nullptr) {
+      captured_ = &(*captured_files())[path_.filename()];
+      captured_->clear();
+      return;
+    }
     struct stat status{};
     const bool replaces = ::stat(path_.c_str(), &status) == 0;
     require_of(path_, !replaces || S_ISREG(status.st_mode),
@@ -128,15 +154,14 @@ class output_file {
   }
 
   void write(std::string_view bytes) {
-    while (!bytes.empty()) {
-      const ssize_t put = ::write(file_.get(), bytes.data(), bytes.size());
-      if (put < 0 && errno == EINTR) continue;
-      require_call(put > 0, "write", path_);
-      bytes.remove_prefix(static_cast<std::size_t>(put));
-    }
+    if (captured_ != nullptr)
+      captured_->append(bytes);
+    else
+      require_call(write_all(file_, bytes), "write", path_);
   }
 
   void commit() {
+    if (captured_ != nullptr) return;
     require_call(::fsync(file_.get()) == 0 && ::rename(temporary_.c_str(), path_.c_str()) == 0,
                  "write", path_);
     temporary_.clear();
@@ -150,6 +175,7 @@ class output_file {
   std::filesystem::path path_;
   std::string temporary_;
   descriptor file_{-1};
+  std::string* captured_ = nullptr;
 };
 
 inline void write_text(const std::filesystem::path& path, std::string_view contents) {

@@ -30,6 +30,16 @@ inline void refuse_foreign_file(const std::filesystem::path& path) {
   }
 }
 
+/// The snapshot that a branch or a tag points to, within a model's entry in the hub's cache.
+inline std::filesystem::path snapshot_named_by(const std::filesystem::path& entry,
+                                               const std::string& branch) {
+  const input_file reference(entry / "refs" / branch);
+  const std::string revision(
+      trimmed(reference.read(0, smaller<std::size_t>(reference.size(), 256))));
+  require_of(reference.path(), stays_inside(revision), "this names no snapshot");
+  return entry / "snapshots" / revision;
+}
+
 /// The folder with the files: `folder` itself, or the current snapshot of a model in the hub's
 /// cache.
 inline std::filesystem::path model_folder(const std::filesystem::path& folder) {
@@ -38,11 +48,7 @@ inline std::filesystem::path model_folder(const std::filesystem::path& folder) {
   if (!S_ISDIR(status.st_mode)) refuse_foreign_file(folder);
   require_of(folder, S_ISDIR(status.st_mode), "this is a file; give the checkpoint's folder");
   if (is_present(folder / "config.json") || !is_present(folder / "refs/main")) return folder;
-  const input_file reference(folder / "refs/main");
-  const std::string revision(
-      trimmed(reference.read(0, smaller<std::size_t>(reference.size(), 256))));
-  require_of(reference.path(), stays_inside(revision), "this names no snapshot");
-  return folder / "snapshots" / revision;
+  return snapshot_named_by(folder, "main");
 }
 
 struct open_shards {

@@ -43,9 +43,17 @@ std::string stored_module(const std::string& module, const std::vector<std::stri
 /// The same scale, stated for matrices of this rank.
 lora_options with_rank(lora_options options, i64 rank);
 
+/// In the metadata of adapter_model.safetensors, since PEFT warns of unknown keys in its config.
+inline constexpr const char* base_quantization_key = "berth_base_quantization";
+
+/// What an adapter records of the model that it was trained on. Only the name is required.
+struct adapter_base {
+  std::string name, revision{}, quantization{};
+};
+
 /// The text of adapter_config.json. PEFT has defaults for the rest.
 std::string lora_config_text(const lora_options& options, const std::vector<std::string>& modules,
-                             const std::string& base_model);
+                             const adapter_base& base);
 
 }  // namespace detail
 }  // namespace berth

@@ -92,7 +92,8 @@ class image_finder {
                           " has changed its size since the data was opened");
       return pixels;
     };
-    return {{first, size.height / model_.side, size.width / model_.side}, load, path.filename()};
+    return {
+        {first, size.height / model_.side, size.width / model_.side}, load, path.filename(), path};
   }
 
   std::filesystem::path folder_;

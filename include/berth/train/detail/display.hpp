@@ -37,7 +37,8 @@ class step_display {
   /// `tokens` are all that the step read, and `peaks` each device's most bytes.
   void show(double value, std::int64_t tokens, const std::vector<std::size_t>& peaks) {
     if (output_ == nullptr) return;
-    values_.push_back(value);
+    // A step without a value, as when no completion has a reward, keeps the curve level.
+    values_.push_back(std::isfinite(value) ? value : (values_.empty() ? 0 : values_.back()));
     tokens_ += tokens;
     const std::int64_t step = first_ + std::ssize(values_) - 1;
     const double seconds =

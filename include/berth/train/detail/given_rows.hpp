@@ -29,14 +29,15 @@ inline std::shared_ptr<const loaded_share> own_share(read_ahead& shares, const b
   return own;
 }
 
-/// The mean over the evaluation's rows, on all ranks. Waits.
-inline double evaluation_loss(job_state& job, const job_passes& passes) {
+/// The mean over the evaluation's rows, on all ranks, or nothing after a signal. Waits.
+inline std::optional<double> evaluation_loss(job_state& job, const job_passes& passes) {
   const rank_group ranks = ranks_of(*passes.home);
   epoch_batches& steps = job.evaluation_batches.value();
   read_ahead shares = shares_of(job, false);
   double sum = 0;
   i64 items = 0;
   for (i64 i = 0; i < steps.steps_an_epoch(); ++i) {
+    if (agreed_signal(*passes.home) != 0) return {};
     const batch_rows rows = steps.after(i);
     const auto own = own_share(shares, rows, *passes.home);
     if (i + 1 < steps.steps_an_epoch()) shares.expect(steps.after(i + 1));
@@ -50,8 +51,7 @@ inline double evaluation_loss(job_state& job, const job_passes& passes) {
 
 /// Both arguments must outlive it.
 inline job_task task_on_given_rows(job_state& job, const job_passes& passes) {
-  const auto shares =
-      std::make_shared<read_ahead>(shares_of(job, job.model.lora && job.model.lora->dropout > 0));
+  const auto shares = std::make_shared<read_ahead>(shares_of(job, job.drops_out()));
   const auto work_on = [&, shares](const batch_rows& rows) {
     const auto run = [&passes, own = own_share(*shares, rows, *passes.home),
                       items = items_in(job, rows)](const array& scale,

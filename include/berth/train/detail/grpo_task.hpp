@@ -35,6 +35,7 @@ class grpo_task {
         // Such a row has no gradient. One stays, so that every parameter gets one, if only zeros.
         if (advantages[i] == 0 && only_advantages && !rows.empty()) continue;
         rows.push_back(judged(job_.data[sample.row].ids, sample.tokens, advantages[i]));
+        if (job_.drops_out()) rows.back().dropout_seed = own.keys[first / group] * group + i;
         routed += std::ssize(rows.back().ids);
       }
     }
@@ -42,17 +43,21 @@ class grpo_task {
     tokens = sums[0];
     const auto run = [this, tokens, rows = std::move(rows)](const array& scale,
                                                             const pipeline_options& training) {
-      return passes_(rows, job_.micro_batches, tokens, scale, training);
+      return passes_(rows, job_.micro_batches, tokens, scale, training, job_.reference);
     };
-    return {run, tokens, tokens, sum_of_means(own) / static_cast<double>(step.examples()), sums[1]};
+    return {run, tokens, tokens, total_of(own).mean(), sums[1]};
   }
 
-  double evaluate() const try {
+  std::optional<double> evaluate() const try {
     const token_dataset& prompts = job_.evaluation ? *job_.evaluation : job_.data;
-    double sum = 0;
-    for (i64 i = 0; i < job_.evaluation_batches->steps_an_epoch(); ++i)
-      sum += sum_of_means(rewarded_share(prompts, job_.evaluation_batches->after(i)));
-    return sum / static_cast<double>(prompts.size());
+    reward_total all;
+    for (i64 i = 0; i < job_.evaluation_batches->steps_an_epoch(); ++i) {
+      if (agreed_signal(home_) != 0) return {};
+      const reward_total part =
+          total_of(rewarded_share(prompts, job_.evaluation_batches->after(i)));
+      all = {all.sum + part.sum, all.count + part.count};
+    }
+    return all.mean();
   } catch (const not_finite& error) {
     throw failed_together(error.what());
   }
@@ -61,6 +66,14 @@ class grpo_task {
   struct rewarded {
     std::vector<grpo_sample> samples;
     std::vector<double> rewards;
+    std::vector<u64> keys;  ///< of each prompt
+  };
+
+  struct reward_total {
+    double sum = 0;
+    i64 count = 0;
+
+    double mean() const { return count == 0 ? NAN : sum / static_cast<double>(count); }
   };
 
   /// A row's seed is its place in the run, so its draws do not depend on the ranks or on resuming.
@@ -74,7 +87,7 @@ class grpo_task {
       keys.push_back(step.dropout_seeds[i]);
       indices.push_back(step.indices[i]);
     }
-    rewarded own;
+    rewarded own{.samples = {}, .rewards = {}, .keys = keys};
     fail_together(home_, [&] {
       if (prompts.empty()) return;
       const auto group = static_cast<std::size_t>(options_.generation.samples);
@@ -98,15 +111,19 @@ class grpo_task {
     throw not_finite("the logits are not finite; " + job_.remedy());
   }
 
-  /// Of each prompt's rewards, over all ranks. Their bits travel, since tensors have no doubles.
-  double sum_of_means(const rewarded& own) const {
+  /// Of the rewards that were given, over all ranks. Their bits travel, as tensors have no doubles.
+  reward_total total_of(const rewarded& own) const {
+    std::vector<double> given = own.rewards;
+    std::erase(given, no_reward);
     std::vector<i64> sums(static_cast<std::size_t>(job_.launch.size));
     sums[static_cast<std::size_t>(job_.launch.rank)] =
-        same_bits<i64>(std::accumulate(own.rewards.begin(), own.rewards.end(), 0.0));
-    double sum = 0;
-    for (const i64 bits : combined_over_ranks(home_, sums, collective_op::sum))
-      sum += same_bits<double>(bits);
-    return sum / static_cast<double>(options_.generation.samples);
+        same_bits<i64>(std::accumulate(given.begin(), given.end(), 0.0));
+    sums.push_back(std::ssize(given));
+    sums = combined_over_ranks(home_, sums, collective_op::sum);
+    reward_total all{.count = sums.back()};
+    for (const i64 bits : std::span(sums).first(sums.size() - 1))
+      all.sum += same_bits<double>(bits);
+    return all;
   }
 
   static judged_row judged(std::span<const std::int32_t> prompt,

@@ -5,9 +5,10 @@
 #include <berth/train/detail/job_saves.hpp>
 #include <berth/train/detail/job_task.hpp>
 #include <berth/train/detail/ranks.hpp>
+#include <berth/train/detail/snapshot_budget.hpp>
 #include <berth/train/detail/step_log.hpp>
 #include <berth/train/detail/step_routers.hpp>
-#include <berth/train/detail/stop_signals.hpp>
+#include <berth/train/detail/together.hpp>
 
 namespace berth::detail {
 
@@ -22,6 +23,7 @@ class job_loop {
               {options_.optimizer, options_.clip, /*scale_loss=*/job.type == dtype::f16},
               options_.shard_optimizer),
         saves_(job, step_),
+        snapshots_(parameters),
         trace_(!options_.trace.empty()),
         done_(job.first_step),
         total_(job.schedule.total_steps) {
@@ -36,14 +38,12 @@ class job_loop {
     const stop_signals signals;
     display_.emplace(job_.output(), task_.measure(), done_, total_);
     if (job_.previous) try_resumed_save();
-    if (done_ >= total_) {
-      saves_.save(done_);
-      if (job_.evaluation) evaluate();
-    } else if (task_.rewarded && job_.evaluation && done_ == 0) {
-      log_->write({{"step", 0}, {"eval_reward", evaluate()}});
-    }
+    if (done_ >= total_) saves_.save(done_);
+    evaluate_start();
     while (done_ < total_ && stop_ == 0) advance();
     display_->end_line();
+    // The last evaluation may have made the run long enough to be saved.
+    if (job_.falls_back && !saves_.active() && agree(0).saves) saves_.save(done_);
     if (saves_.has_fallback()) guarded([&] { rehearse(); });
     saves_.confirm();
     display_->draw_curve();
@@ -70,11 +70,54 @@ class job_loop {
              job_.micro_batches == 1 ? " micro-batch" : " micro-batches",
              ranks_.size() > 1 ? text(" on each of ", ranks_.size(), " ranks\n") : "\n");
     const bool patient = natural_number(environment("OMPI_MCA_odls_base_sigkill_timeout")) >= 10;
-    if (job_.launch.launcher == launcher_kind::open_mpi && job_.saving() && !patient) {
+    if (job_.launch.launcher == launcher_kind::open_mpi && saves_.active() && !patient) {
       job_.say(
           "note: mpirun kills its ranks a second or two after Ctrl-C, perhaps before they have "
           "saved; to give them a minute, start it with --mca odls_base_sigkill_timeout 60\n");
     }
+  }
+
+  /// A run may have stopped between a save and the evaluation that was due with it.
+  void evaluate_start() {
+    const i64 every = options_.evaluate_every;
+    const bool first = done_ == 0 && total_ > 0, last = done_ >= total_;
+    const bool due = first ? task_.rewarded : last || (every > 0 && done_ % every == 0);
+    if (!job_.evaluation || !due) return;
+    const std::string key = "eval_" + task_.measure();
+    const i64 logged = log_->resumed_line_has(key) ? 1 : 0;
+    if (!last && combined_over_ranks(*task_.home, {logged}, collective_op::max)[0] != 0) return;
+    nlohmann::ordered_json line = log_->take_resumed_line();
+    const auto write = [&] {
+      if (!line.is_null()) log_->write(line);
+    };
+    try {
+      const std::optional<double> mean = evaluate();
+      if (mean && first) line["step"] = 0;
+      if (mean && !line.is_null()) line[key] = *mean;
+    } catch (const std::exception&) {
+      write();
+      throw;
+    }
+    write();
+    if (stop_ != 0 && !saves_.has_saved(done_)) saves_.save(done_);
+  }
+
+  struct timed_work {
+    bool saves, takes_snapshot;
+  };
+
+  /// What the first rank's clock asks for after a step of so many seconds. It also sets `stop_`.
+  timed_work agree(double step_seconds) {
+    const double minutes = (job_.seconds() - last_save_) / 60;
+    const bool first = ranks_.rank() == 0 && job_.saving();
+    const bool overdue = options_.save_minutes > 0 && minutes >= options_.save_minutes;
+    const bool saves = first && (saves_.active() ? overdue : !job_.is_brief());
+    const bool copies = first && snapshots_.allows_after(step_seconds);
+    const std::vector<i64> all = combined_over_ranks(
+        *task_.home, {stop_signals::received(), saves ? 1 : 0, copies ? 1 : 0}, collective_op::max);
+    stop_ = static_cast<int>(all[0]);
+    if (all[1] != 0) saves_.activate();
+    return {all[1] != 0, all[2] != 0};
   }
 
   /// One step, and the save and the evaluation that are due after it.
@@ -89,17 +132,20 @@ class job_loop {
       work = next_work();
       if (task_.expect && done_ + 1 < total_) task_.expect(job_.batches.after(done_ + 1));
       const step_routers routers(job_, work.routed);
-      result = step_.take(work.passes, &trace_, work.has_images ? parameter_list{} : tower_);
+      const parameter_list idle = work.has_images ? parameter_list{} : tower_;
+      result = step_.take(work.passes, &trace_, idle);
+      while (result.overflowed && options_.retry_overflow && step_.loss_scale() >= 1)
+        result = step_.take(work.passes, &trace_, idle);
       trace_.settle();
       accept(result);
       routing = routers.figures(*task_.home);
     });
     const std::chrono::duration<double> seconds = clock::now() - start;
     ++done_;
-    stop_ = static_cast<int>(
-        combined_over_ranks(*task_.home, {stop_signals::received()}, collective_op::max)[0]);
+    const timed_work timed = agree(seconds.count());
 
-    display_->show(task_.rewarded ? work.reward : result.loss, work.tokens, peaks());
+    if (!options_.on_step)
+      display_->show(task_.rewarded ? work.reward : result.loss, work.tokens, peaks());
     if (result.overflowed) {
       display_->end_line();
       job_.say("step ", done_, " overflowed f16 and was skipped; the loss scale is now ",
@@ -116,27 +162,39 @@ class job_loop {
         {"tokens_per_second", static_cast<double>(work.tokens) / seconds.count()}};
     if (task_.rewarded) entry["reward"] = work.reward;
     entry.update(routing);
-    finish_step(std::move(entry));
+    finish_step(std::move(entry), result, timed);
   }
 
   /// The save comes first, since an evaluation may be long, and may fail.
-  void finish_step(nlohmann::ordered_json entry) {
+  void finish_step(nlohmann::ordered_json entry, const step_result& result, timed_work timed) {
     const auto due = [&](i64 every) {
       return done_ == total_ || (every > 0 && done_ % every == 0);
     };
     const bool evaluates = job_.evaluation && stop_ == 0 && due(options_.evaluate_every);
     bool saved = false;
+    const auto save = [&] {
+      saved = true;
+      display_->end_line();
+      saves_.save(done_);
+      last_save_ = job_.seconds();
+    };
     try {
+      if (options_.on_step && ranks_.rank() == 0) options_.on_step(done_, result);
+      step_.zero_grad();
       if (!evaluates) log_->write(entry);
-      if (stop_ != 0 || due(options_.save_every)) {
+      if (stop_ != 0 || timed.saves || due(options_.save_every)) {
         if (evaluates) log_->write_draft(entry);
-        saved = true;
-        display_->end_line();
-        saves_.save(done_);
+        save();
+      } else if (timed.takes_snapshot) {
+        if (evaluates) log_->write_draft(entry);
+        const double start = job_.seconds();
+        saves_.take_snapshot(done_);
+        snapshots_.spend(job_.seconds() - start);
       }
       if (!evaluates) return;
-      entry["eval_" + task_.measure()] = evaluate();
+      if (const std::optional<double> mean = evaluate()) entry["eval_" + task_.measure()] = *mean;
       log_->write(entry);
+      if (stop_ != 0 && !saved) save();
     } catch (const std::exception& error) {
       if (!saved && can_save_after(error)) saves_.save(done_);  // the steps so far are sound
       saves_.say_what_is_saved();
@@ -148,7 +206,6 @@ class job_loop {
 
   /// Throws for the step after `done_` unless it shows that the weights before it are sound.
   void accept(const step_result& result) {
-    step_.zero_grad();
     if (!result.finite && !result.overflowed) {
       throw not_finite(text(std::isfinite(result.loss) ? "the gradient" : "the loss", " at step ",
                             done_ + 1, " is not finite; ", job_.remedy()));
@@ -157,7 +214,11 @@ class job_loop {
   }
 
   /// Tries the weights with the step that would come next.
-  void rehearse() { accept(step_.rehearse(next_work().passes)); }
+  void rehearse() {
+    const step_result result = step_.rehearse(next_work().passes);
+    step_.zero_grad();
+    accept(result);
+  }
 
   /// Its run was killed before a step from it had shown whether it is sound.
   void try_resumed_save() {
@@ -198,11 +259,16 @@ class job_loop {
     return !step_.is_sharded() || dynamic_cast<const failed_together*>(&error) != nullptr;
   }
 
-  double evaluate() {
-    const double mean = task_.evaluate();
+  /// Nothing if a signal cuts it short. Resuming then makes it up.
+  std::optional<double> evaluate() {
+    const std::optional<double> mean = task_.evaluate();
     display_->end_line();
-    job_.say("evaluation ", task_.measure(), " after step ", done_, ": ", fixed(mean, 4), "\n");
-    saves_.keep_if_best(done_, task_.rewarded ? -mean : mean);
+    if (!mean) {
+      stop_ = agreed_signal(*task_.home);
+      return {};
+    }
+    job_.say("evaluation ", task_.measure(), " after step ", done_, ": ", fixed(*mean, 4), "\n");
+    saves_.keep_if_best(done_, task_.rewarded ? -*mean : *mean);
     return mean;
   }
 
@@ -217,10 +283,12 @@ class job_loop {
     const setting_names& names = options_.names;
     for (const device_share& share : trace_.busy_shares())
       job_.say(share.device, " was busy ", fixed(100 * share.busy, 0), "% of the time\n");
+    const std::string resuming =
+        job_.falls_back ? text(names.out, " ", options_.out, " ", names.resume) : names.resume;
     if (stop_ != 0)
       job_.say("stopped after step ", done_,
-               job_.saving() ? "; " + names.resume + " continues from there\n" : "\n");
-    if (job_.saving())
+               saves_.active() ? "; " + resuming + " continues from there\n" : "\n");
+    if (saves_.active())
       job_.say("saved step ", done_, " in ", options_.out, "\n");
     else if (job_.weights.source())
       job_.say("nothing was saved, since there is no ", names.out, "\n");
@@ -236,6 +304,8 @@ class job_loop {
   stepper step_;
   parameter_list tower_;
   job_saves saves_;
+  snapshot_budget snapshots_;
+  double last_save_ = job_.seconds();
   trace trace_;
   std::optional<step_log> log_;
   std::optional<step_display> display_;

@@ -5,8 +5,10 @@
 #include <berth/io/detail/row_images.hpp>
 #include <berth/io/same_file.hpp>
 #include <berth/models/save.hpp>
+#include <berth/train/detail/content_hashes.hpp>
 #include <berth/train/detail/notes.hpp>
 #include <berth/train/detail/paths.hpp>
+#include <berth/train/detail/reference_policy.hpp>
 #include <berth/train/save_folder.hpp>
 
 namespace berth::detail {
@@ -22,6 +24,11 @@ struct job_state {
         batches(data, options.batch) {
     if (model.adapter != nullptr) model.adapter = &adapter.emplace(*model.adapter);
     check_settings();
+    if (!saving() && !options.only_evaluate && !options.fallback_out.empty()) {
+      options.out = options.fallback_out;
+      options.resume = options.keep_best = false;
+      falls_back = true;
+    }
     check_images(data);
     if (evaluation) check_images(*evaluation);
     check_paths();
@@ -31,16 +38,22 @@ struct job_state {
       in_order.shuffle = false;
       evaluation_batches.emplace(*measured, in_order);
     }
-    if (options.base_model.empty() && weights.source())
-      options.base_model = weights.source()->folder();
     if (saving() || launch.size > 1) notes = notes_of(options, schedule, data, weights, model.full);
     if (weights.expert_layers() > 0)
       notes.push_back({"router_loss", text(router_loss()), "the routers' loss weighted by",
                        on_change::report, true});
     if (options.resume && saving()) open_save();
+    // A save of an earlier release may have such rows, and still resumes.
+    if (!resumed) check_lengths(data);
+    if (evaluation && (!resumed || resumed->has_note("data_contents"))) check_lengths(*evaluation);
+    copies_reference =
+        options.keep_reference &&
+        (resumed ? resumed->has_note(reference_key)
+                 : !model.lora || model.adapter != nullptr || !model.lora->modules_to_save.empty());
     if (!saving() && (options.resume || options.save_every > 0 || options.keep_best))
       say("warning: ", options.names.out, " is empty, so nothing will be saved\n");
     if (launch.rank == 0) open_outputs();
+    if (saving()) contents_.emplace(weights, data);
   }
   job_state(const job_state&) = delete;
   job_state& operator=(const job_state&) = delete;
@@ -52,6 +65,35 @@ struct job_state {
   }
 
   bool saving() const { return !options.out.empty(); }
+
+  double seconds() const {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  }
+
+  /// Whether the run has no `out` of its own, and is still too short to be saved without one.
+  bool is_brief() const { return falls_back && seconds() < options.fallback_seconds; }
+
+  /// Null on all ranks but the first. A `fallback_out` is made only now.
+  save_folder* folder() {
+    if (falls_back && launch.rank == 0 && !saves)
+      saves.emplace(options.out, save_folder_options{false, options.names.out, output()});
+    return saves ? &*saves : nullptr;
+  }
+
+  bool drops_out() const { return options.dropout && model.lora && model.lora->dropout > 0; }
+
+  /// Waits for the hashes of the model's and the rows' bytes, and compares any save's with them.
+  void check_contents() {
+    if (!contents_) return;
+    const content_hashes::values found = contents_->get();
+    const setting_names& names = options.names;
+    const std::vector<setting_note> more{
+        {"base_contents", text(found.model), names.model, on_change::refuse_as_another, true},
+        {"data_contents", text(found.data), names.data, on_change::refuse_as_another, true}};
+    if (resumed) compare_notes(*resumed, more, names);
+    notes.insert(notes.end(), more.begin(), more.end());
+    contents_.reset();
+  }
 
   /// Null on all ranks but the first.
   std::ostream* output() const { return launch.rank == 0 ? options.output : nullptr; }
@@ -71,8 +113,10 @@ struct job_state {
 
   /// What to try after something has not been finite.
   std::string remedy() const {
-    return text("check the weights, or try a lower ", options.names.learning_rate,
-                type == dtype::f16 ? " or change " + options.names.type : "");
+    const setting_names& names = options.names;
+    if (type != dtype::f16) return text("check the weights, or try a lower ", names.learning_rate);
+    return text("the model's values may overflow f16, so set ", names.type,
+                " to bf16 or f32; else check the weights, or try a lower ", names.learning_rate);
   }
 
   /// What a save records beside the tensors.
@@ -80,6 +124,7 @@ struct job_state {
     training_state::notes_type all{
         {"step", text(done)}, {"lora", lora_note(model.lora)}, {"dtype", to_string(type)}};
     for (const setting_note& note : notes) all[note.key] = note.value;
+    if (copies_reference) all[reference_key] = reference_file;
     return all;
   }
 
@@ -100,12 +145,15 @@ struct job_state {
   std::optional<training_state> previous;  ///< the save before a resumed one that is on trial
   i64 first_step = 0;                      ///< those done before this run
   double best_loss = HUGE_VAL;
-  std::string evaluation_note;
+  std::string evaluation_note, evaluation_contents;
+  bool falls_back = false;  ///< `options.out` is the `fallback_out`
+  bool copies_reference =
+      false;  ///< switching the adapters off would not give the reference policy
+  std::optional<reference_policy> reference;  ///< while a job with `keep_reference` runs
 
   // Only rank 0 has these.
   std::optional<save_folder> saves, best;
   companion_contents companions;
-  bool found_earlier_run = false;
 
   // The plan sets these.
   std::vector<device*> places;
@@ -123,6 +171,8 @@ struct job_state {
     require(options.steps.value_or(0) >= 0 && options.epochs >= 0 && options.save_every >= 0 &&
                 options.evaluate_every >= 0,
             "training_job: a number of steps or epochs is negative");
+    require(options.save_minutes >= 0 && options.fallback_seconds >= 0,
+            "training_job: a time between saves is negative");
     require(options.micro_batches.value_or(1) >= 1,
             "training_job: there must be at least one micro-batch");
     require(options.warmup >= 0 && options.warmup < 0x1p62 &&
@@ -152,6 +202,23 @@ struct job_state {
     }
   }
 
+  /// Each document of a packed row has its own positions.
+  void check_lengths(const token_dataset& rows) const {
+    const i64 context = weights.config().context;
+    for (std::size_t i = 0; i < rows.size() && context > 0; ++i) {
+      const token_row row = rows[i];
+      i64 longest = 0, first = 0;
+      for (const i64 start : row.document_starts)
+        longest = larger(longest, start - std::exchange(first, start));
+      longest = larger(longest, std::ssize(row.ids) - first);
+      if (longest <= context) continue;
+      const std::string& cutting = options.names.max_length;
+      fail<file_error>(rows.origin(i), ": the sequence has ", longest,
+                       " tokens, but the model's context is ", context, "; shorten it",
+                       cutting.empty() ? "" : ", or have it cut with " + cutting);
+    }
+  }
+
   /// No output may be one of the inputs, or another output.
   void check_paths() const {
     const setting_names& names = options.names;
@@ -167,8 +234,15 @@ struct job_state {
         paths.emplace_back(names.model, source->folder() / file);
       for (const auto& file : source->files()) paths.emplace_back(names.model, file);
     }
-    for (const char* file : {training_state_file, "adapter_config.json",
-                             "adapter_model.safetensors", "config.json", "model.safetensors"}) {
+    for (const char* file : {"adapter_config.json", "adapter_model.safetensors"}) {
+      if (adapter) paths.emplace_back("the adapter", adapter->folder() / file);
+    }
+    paths.emplace_back("the rows' tokenizer", data.tokenizer_folder());
+    std::vector<const char*> saved{training_state_file,   reference_file,
+                                   "adapter_config.json", "adapter_model.safetensors",
+                                   "config.json",         "model.safetensors"};
+    saved.insert(saved.end(), companion_files.begin(), companion_files.end());
+    for (const char* file : saved) {
       if (!saving()) continue;
       paths.emplace_back(names.out, options.out / file);
       paths.emplace_back(names.out, options.out / best_folder / file);
@@ -231,10 +305,13 @@ struct job_state {
     if (!options.trace.empty()) require_replaceable(options.names.trace, options.trace);
     if (!saving()) return;
     const std::filesystem::path& out = options.out;
+    const std::filesystem::path start = resumed ? out : (adapter ? adapter->folder() : "");
+    companions = read_companions(weights, start, data.tokenizer_folder());
+    if (falls_back) {
+      return say("there is no ", options.names.out, ", so if the run lasts over ",
+                 options.fallback_seconds, " seconds, it saves into ", out, "\n");
+    }
     saves.emplace(out, save_folder_options{resumed.has_value(), options.names.out, output()});
-    if (model.full) companions = read_companions(weights);
-    found_earlier_run = !resumed && (exists(out / training_state_file) ||
-                                     exists(out / failed_folder / training_state_file));
     if (options.keep_best || (!resumed && save_folder::state_in(out / best_folder))) open_best();
     saves->supersede();
     if (best) best->supersede();
@@ -242,16 +319,23 @@ struct job_state {
 
   /// A loss can be compared only with this run's, by the same measure on the same rows.
   void open_best() {
-    if (evaluation) evaluation_note = text(evaluation->fingerprint(), options.measure);
+    if (evaluation) {
+      evaluation_note = text(evaluation->fingerprint(), options.measure);
+      evaluation_contents = text(hash_extras_and_images(*evaluation, false));
+    }
     const auto file = save_folder::state_in(options.out / best_folder);
     if (resumed && file) {
       const training_state state(*file);
-      if (state.has_note("eval_data") && state.note("eval_data") == evaluation_note)
+      if (state.has_note("eval_data") && state.note("eval_data") == evaluation_note &&
+          (!state.has_note("eval_contents") || state.note("eval_contents") == evaluation_contents))
         best_loss = std::stod(state.note("eval_loss"));
     }
     best.emplace(options.out / best_folder,
                  save_folder_options{std::isfinite(best_loss), options.names.out, output()});
   }
+
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  std::optional<content_hashes> contents_;  ///< last, as its thread reads the other members
 };
 
 }  // namespace berth::detail

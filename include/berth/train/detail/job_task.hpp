@@ -25,9 +25,9 @@ struct step_work {
 struct job_task {
   device* home;
   std::function<step_work(const batch_rows& rows)> work_on;
-  std::function<double()> evaluate;  ///< waits
-  std::string examples;              ///< the words after a step's number of them
-  bool rewarded = false;             ///< its measure is the mean reward, instead of the loss
+  std::function<std::optional<double>()> evaluate;  ///< waits; nothing if a signal cuts it short
+  std::string examples;                             ///< the words after a step's number of them
+  bool rewarded = false;  ///< its measure is the mean reward, instead of the loss
   std::function<void(const batch_rows& rows)> expect{};  ///< optional: the step after this one
 
   std::string measure() const { return rewarded ? "reward" : "loss"; }
@@ -41,7 +41,7 @@ struct BERTH_SHARED failed_together : std::runtime_error {
 
 /// Splits a model of these costs over the devices, prints the plan, and enforces any limits.
 const decoder_options& plan_job(job_state& job, const std::vector<device*>& places, dtype type,
-                                const model_cost& costs);
+                                model_cost costs);
 
 /// Returns the exit code.
 int run_job(job_state& job, const parameter_list& parameters, dtype type, const job_task& task);

@@ -11,6 +11,9 @@ namespace berth::detail {
 /// Only the saves of GRPO have this note.
 inline constexpr const char* sampling_key = "the sampling";
 
+/// Only a save with a `reference_file` has this note.
+inline constexpr const char* reference_key = "reference";
+
 /// What resuming does about a setting that has changed.
 enum class on_change : std::uint8_t { refuse, refuse_as_another, report };
 
@@ -99,13 +102,16 @@ inline std::vector<setting_note> notes_of(const training_options& options,
             " ", options.clip),
        "", on_change::report, true}};
   for (const auto& [name, value] : options.settings) {
-    const bool taken = std::ranges::count(notes, name, &setting_note::key) > 0 ||
-                       std::ranges::count(std::array{"step", "lora", "dtype", "berth_format",
-                                                     "eval_loss", "eval_data"},
-                                          name) > 0;
+    const bool taken =
+        std::ranges::count(notes, name, &setting_note::key) > 0 ||
+        std::ranges::count(
+            std::array{"step", "lora", "dtype", "berth_format", "eval_loss", "eval_data",
+                       "eval_contents", "base_contents", "data_contents", reference_key},
+            name) > 0;
     require(!taken, "training_job: the setting '", name,
             "' has a name that the training state uses; choose another");
-    notes.push_back({name, value, name});
+    // DPO's first saves lack that one, since it could not quantize.
+    notes.push_back({name, value, name, on_change::refuse, name == "--quantize"});
   }
   return notes;
 }

@@ -17,6 +17,9 @@ inline constexpr const char* previous_folder = ".previous";
 /// Is there while the save is that of an earlier run than the latest.
 inline constexpr const char* superseded_file = ".superseded";
 
+/// The trained weights as the run has found them, if it has a reference policy that needs those.
+inline constexpr const char* reference_file = "reference.safetensors";
+
 /// Makes the file's folder, and throws now what writing the file would throw later.
 inline void require_writable(const std::string& setting, const std::filesystem::path& file) {
   std::error_code problem;

@@ -3,6 +3,7 @@
 
 #include <berth/models/detail/typed_head.hpp>
 #include <berth/ops/reduce.hpp>
+#include <berth/train/detail/reference_policy.hpp>
 #include <berth/train/detail/rollout.hpp>
 #include <berth/train/grpo_loss.hpp>
 #include <berth/train/grpo_options.hpp>
@@ -13,6 +14,7 @@ namespace berth::detail {
 struct judged_row {
   std::vector<std::int32_t> ids, labels;
   float advantage = 0;
+  std::optional<u64> dropout_seed{};  ///< of all rows or of none
 };
 
 class policy_passes {
@@ -27,8 +29,10 @@ class policy_passes {
         beta_(options.beta) {}
 
   /// Trains on the rows in so many parts, and returns the sum of the losses over `divisor`.
+  /// The `reference` may be absent if beta is 0.
   array operator()(std::span<const judged_row> rows, std::size_t parts, i64 divisor,
-                   const array& loss_scale, const pipeline_options& options) const {
+                   const array& loss_scale, const pipeline_options& options,
+                   const std::optional<reference_policy>& reference) const {
     parts = std::min(parts, rows.size());
     std::vector<rollout> rollouts;
     for (std::size_t part = 0, first = 0; part < parts; ++part) {
@@ -40,14 +44,7 @@ class policy_passes {
     batches.reserve(parts);
     for (const rollout& each : rollouts) batches.push_back(&each);
 
-    if (beta_ != 0) {
-      const scoped_value off(adapters_on(), false);
-      const auto reference = ending_in([this](const variable& x, const rollout& batch) {
-                               return access::of(log_probs(x, batch));
-                             }).run(batches, {}, false);
-      for (std::size_t i = 0; i < parts; ++i)
-        access::raw(rollouts[i].reference) = reference[i].tensors[0].value;
-    }
+    if (reference && beta_ != 0) reference->during([&] { score(rollouts, batches); });
     const auto scale = access::make<float, stand_in>(transferred(head_site_.place(), loss_scale));
     const auto loss = [&](const variable& x, const rollout& batch) {
       // The policy that has sampled the tokens is this very one, so no ratio is ever clipped.
@@ -64,21 +61,39 @@ class policy_passes {
  private:
   using last_step = std::function<variable(const variable& x, const rollout& batch)>;
 
+  /// Sets each rollout's `reference`, without dropout.
+  void score(std::vector<rollout>& rollouts, const std::vector<const void*>& batches) const {
+    std::vector<decltype(any_tokens::dropout_keys)> keys;
+    keys.reserve(rollouts.size());
+    for (rollout& each : rollouts) keys.push_back(std::exchange(each.tokens.dropout_keys, {}));
+    const auto scores = ending_in([this](const variable& x, const rollout& batch) {
+                          return access::of(log_probs(x, batch));
+                        }).run(batches, {}, false);
+    for (std::size_t i = 0; i < rollouts.size(); ++i) {
+      access::raw(rollouts[i].reference) = scores[i].tensors[0].value;
+      rollouts[i].tokens.dropout_keys = keys[i];
+    }
+  }
+
   rollout packed(std::span<const judged_row> rows) const {
     std::vector<token_row> views;
     std::vector<float> advantages;
+    std::vector<u64> seeds;
     for (const judged_row& row : rows) {
+      if (row.dropout_seed) seeds.push_back(*row.dropout_seed);
       views.push_back({row.ids, row.labels});
       for (const std::int32_t label : std::span(row.labels).subspan(1))
         advantages.push_back(label == ignored_label ? 0 : row.advantage);
       advantages.push_back(0);
     }
-    const packed_rows host(views, {});
+    const packed_rows host(views, seeds);
     const shape tokens{host.ids.size()};
     device& head = head_site_.place();
     rollout out{};
     access::raw(out.tokens.ids) = upload(*home_, dtype::i32, tokens, host.ids.data());
     access::raw(out.tokens.positions) = upload(*home_, dtype::i32, tokens, host.positions.data());
+    if (!seeds.empty())
+      access::raw(out.tokens.dropout_keys) = upload(*home_, dtype::i64, tokens, host.keys.data());
     out.tokens.lengths = host.lengths;
     out.tokens.counted = host.counted;
     out.targets = upload(head, dtype::i32, tokens, host.targets.data());

@@ -29,6 +29,7 @@ class stop_signals {
   stop_signals& operator=(const stop_signals&) = delete;
   ~stop_signals() {
     for (std::size_t i = 0; i < handled.size(); ++i) ::sigaction(handled[i], &before_[i], nullptr);
+    first_signal() = 0;
   }
 
   /// 0 until a signal has come.

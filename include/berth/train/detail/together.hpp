@@ -4,8 +4,15 @@
 #include <berth/base/detail/not_finite.hpp>
 #include <berth/train/detail/job_task.hpp>
 #include <berth/train/detail/ranks.hpp>
+#include <berth/train/detail/stop_signals.hpp>
 
 namespace berth::detail {
+
+/// The signal that any rank has had, or 0. All ranks call this. Waits.
+inline int agreed_signal(device& place) {
+  return static_cast<int>(
+      combined_over_ranks(place, {stop_signals::received()}, collective_op::max)[0]);
+}
 
 /// All ranks call this, and `work` has no collective. If it throws on any rank, all throw the
 /// message of the first such rank, as `not_finite` or as `failed_together`. Waits.

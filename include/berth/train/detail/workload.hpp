@@ -28,7 +28,7 @@ class workload_search {
     const i64 first = job_.previous ? step_in(*job_.previous) : job_.first_step;
     const i64 total = job_.schedule.total_steps;
     // A last save that has one before it is tried with the step that would follow.
-    const bool tries = job_.resumed || (job_.saving() && job_.options.save_every > 0);
+    const bool tries = job_.resumed || job_.saving();
     if (total - first <= (1 << 18) / job_.options.batch.size) {
       for (i64 done = first; done < total; ++done) meet(job_.batches.after(done));
       if (tries) meet(job_.batches.after(std::max(total, job_.first_step)));

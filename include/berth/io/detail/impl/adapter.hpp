@@ -84,7 +84,7 @@ BERTH_OUT_OF_LINE lora_options with_rank(lora_options options, i64 rank) {
 
 BERTH_OUT_OF_LINE std::string lora_config_text(const lora_options& options,
                                                const std::vector<std::string>& modules,
-                                               const std::string& base_model) {
+                                               const adapter_base& base) {
   // peft itself turns the other names into those of the experts' parameters.
   std::vector<std::string> layers, parameters;
   for (const std::string& target : options.targets) {
@@ -95,7 +95,7 @@ BERTH_OUT_OF_LINE std::string lora_config_text(const lora_options& options,
   }
   nlohmann::json config{{"peft_type", "LORA"},
                         {"task_type", "CAUSAL_LM"},
-                        {"base_model_name_or_path", base_model},
+                        {"base_model_name_or_path", base.name},
                         {"r", options.rank},
                         {"lora_alpha", options.alpha},
                         {"lora_dropout", options.dropout},
@@ -103,6 +103,7 @@ BERTH_OUT_OF_LINE std::string lora_config_text(const lora_options& options,
                         {"use_rslora", options.rank_stabilized},
                         {"bias", "none"},
                         {"inference_mode", true}};
+  if (!base.revision.empty()) config["revision"] = base.revision;
   if (!parameters.empty()) config["target_parameters"] = parameters;
   if (!options.modules_to_save.empty()) config["modules_to_save"] = options.modules_to_save;
   if (options.ensure_weight_tying) config["ensure_weight_tying"] = true;
@@ -138,6 +139,16 @@ BERTH_OUT_OF_LINE peft_adapter::peft_adapter(const std::filesystem::path& folder
                        " has no weight for it");
     return !stored;
   });
+}
+
+BERTH_OUT_OF_LINE std::string peft_adapter::base_quantization() const {
+  const auto recorded = [](const safetensors_file& file, const char* key) {
+    return file.metadata().contains(key) ? file.metadata().at(key) : "";
+  };
+  std::string own = recorded(file_, detail::base_quantization_key);
+  // The first releases recorded it only in the training state.
+  const std::filesystem::path state = folder() / "training_state.safetensors";
+  return own.empty() && exists(state) ? recorded(safetensors_file(state), "--quantize") : own;
 }
 
 BERTH_OUT_OF_LINE lora_options peft_adapter::read_config(const std::filesystem::path& path) {

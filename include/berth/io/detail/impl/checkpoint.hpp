@@ -98,6 +98,8 @@ BERTH_OUT_OF_LINE const nlohmann::json& checkpoint::config() const { return stat
 
 BERTH_OUT_OF_LINE const std::filesystem::path& checkpoint::folder() const { return state_->folder; }
 
+BERTH_OUT_OF_LINE const load_options& checkpoint::options() const { return state_->options; }
+
 BERTH_OUT_OF_LINE bool checkpoint::has_adapter() const { return state_->has_adapter; }
 
 BERTH_OUT_OF_LINE std::vector<std::filesystem::path> checkpoint::files() const {
@@ -144,6 +146,21 @@ BERTH_OUT_OF_LINE std::uint64_t checkpoint::sample_fingerprint() const {
       sum += detail::hash_sample({entry, &shard, name});
   }
   return sum;
+}
+
+BERTH_OUT_OF_LINE void checkpoint::scan(
+    const std::function<bool(std::string_view, std::string_view)>& visit) const {
+  std::string buffer(std::size_t{1} << 18, '\0');
+  for (const auto& [file, shard] : state_->shards.files) {
+    for (const auto& [name, entry] : shard.header.entries) {
+      const detail::stored_tensor stored{entry, &shard, name};
+      for (std::size_t at = 0; at < stored.bytes; at += buffer.size()) {
+        const std::size_t count = std::min(buffer.size(), stored.bytes - at);
+        stored.read(buffer.data(), at, count);
+        if (!visit(name, {buffer.data(), count})) return;
+      }
+    }
+  }
 }
 
 BERTH_OUT_OF_LINE detail::array checkpoint::read_values(detail::device& place, dtype type,

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <berth/detail/backend/multiply.hpp>
-#include <berth/io/detail/json.hpp>
+#include <berth/io/detail/hub_cache.hpp>
+#include <berth/models/detail/generation_config.hpp>
+#include <berth/models/detail/kept_update.hpp>
 #include <berth/models/detail/model_ends.hpp>
 #include <berth/models/detail/text_config.hpp>
 #include <berth/models/save.hpp>
@@ -26,8 +28,9 @@ inline lora_options covering(lora_options options, const std::vector<std::string
 /// Adds the matrices of `parameters` to what `writer` has, and writes both files.
 inline void write_adapter(const std::filesystem::path& folder, safetensors_writer writer,
                           const parameter_list& parameters, const lora_options& options,
-                          const std::string& base_model) {
+                          const adapter_base& base) {
   writer.set_metadata("format", "pt");
+  if (!base.quantization.empty()) writer.set_metadata(base_quantization_key, base.quantization);
   i64 rank = options.rank;
   std::vector<std::string> modules;
   for (const parameter& each : parameters) {
@@ -47,7 +50,18 @@ inline void write_adapter(const std::filesystem::path& folder, safetensors_write
   }
   writer.save(folder / "adapter_model.safetensors");
   write_text(folder / "adapter_config.json",
-             lora_config_text(covering(with_rank(options, rank), modules), modules, base_model));
+             lora_config_text(covering(with_rank(options, rank), modules), modules, base));
+}
+
+inline adapter_base base_of(const model_weights& weights, const std::string& given_name) {
+  if (!weights.source()) return {given_name};
+  const auto format = weights.source()->options().quantize;
+  adapter_base base{.name = given_name, .quantization = format ? to_string(*format) : "off"};
+  if (!given_name.empty()) return base;
+  const std::filesystem::path& folder = weights.source()->folder();
+  const hub_model known =
+      hub_model_in(folder).value_or(hub_model{weakly_canonical(absolute(folder)), ""});
+  return {known.name, known.revision, base.quantization};
 }
 
 /// Adds a tensor that is made only when its turn comes.
@@ -151,12 +165,71 @@ inline dtype type_in_config(const nlohmann::json& config) {
   return name == "bfloat16" ? dtype::bf16 : (name == "float16" ? dtype::f16 : dtype::f32);
 }
 
+inline constexpr const char* generation_config_file = "generation_config.json";
+
+/// Adds the companions that a folder has. Files of two tokenizers would contradict each other, so a
+/// vocabulary takes away all that belongs to the earlier one.
+inline void overlay(companion_contents& companions, const std::filesystem::path& folder) {
+  if (folder.empty()) return;
+  const auto has = [&](const char* name) { return exists(folder / name); };
+  if (has("tokenizer.json") || has("tokenizer.model") || has("vocab.json")) {
+    std::erase_if(companions, [](const auto& file) {
+      return file.first != generation_config_file && !file.first.ends_with("processor_config.json");
+    });
+  }
+  for (const char* name : companion_files) {
+    if (!has(name)) continue;
+    const input_file file(folder / name);
+    companions[name] = file.read(0, file.size());
+  }
+}
+
+/// Returns the share of the adapter's update that rounding to `stored` has kept.
+inline double write_merged(const std::filesystem::path& folder, const model_weights& base,
+                           const peft_adapter& adapter, dtype stored) {
+  const model_ends ends(base, base.resolve({.adapter = &adapter}));
+  device& place = device_for<cpu<0>>();
+  const auto base_values = [&](const std::string& name) {
+    return load_erased(base, name, place, dtype::f32, true).values(dtype::f32);
+  };
+  kept_update kept(stored);
+  safetensors_writer writer;
+  for (const char* end : {embedding_name, head_name}) {
+    add_later(writer, end, ends.extents, stored, [&, end] {
+      array values = ends.read(place, dtype::f32, end).values(dtype::f32);
+      if (ends.in_adapter(end) == nullptr || stored == dtype::f32) return values;
+      const array before = base_values(ends.in_model(end));
+      const i64 count = smaller(before.elements(), values.elements());
+      kept.add(kept_update::sample_of(before, count), kept_update::sample_of(values, count));
+      return values;
+    });
+    if (ends.tied) break;
+  }
+  adapter_merger merger(adapter, base.config().experts);
+  for (const auto& entry : base.tensor_shapes()) {
+    if (entry.first == embedding_name || entry.first == head_name) continue;
+    add_later(writer, entry.first, entry.second, stored, [&, name = entry.first] {
+      array values = base_values(name);
+      const auto before = kept_update::sample_of(values, values.elements());
+      merger.add_to(values, name);
+      kept.add(before, kept_update::sample_of(values, values.elements()));
+      return values;
+    });
+  }
+  nlohmann::json config = base.config_json();
+  set_text_setting(config, "tie_word_embeddings", ends.tied);
+  set_text_setting(config, "vocab_size", ends.extents[0]);
+  write_checkpoint(folder, std::move(writer), std::move(config), stored,
+                   read_companions(base, adapter.folder()));
+  return kept.share();
+}
+
 }  // namespace detail
 
 BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
                                     const parameter_list& parameters, const lora_options& options,
                                     const std::string& base_model) {
-  detail::write_adapter(folder, {}, parameters, options, base_model);
+  detail::write_adapter(folder, {}, parameters, options, {base_model});
 }
 
 BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
@@ -184,7 +257,8 @@ BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
       });
     }
   }
-  write_adapter(folder, std::move(writer), matrices, resolved.lora.value(), base_model);
+  write_adapter(folder, std::move(writer), matrices, resolved.lora.value(),
+                base_of(weights, base_model));
 }
 
 BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
@@ -193,13 +267,36 @@ BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
   save_checkpoint(folder, parameters, start, read_companions(start));
 }
 
-BERTH_OUT_OF_LINE companion_contents read_companions(const model_weights& start) {
+BERTH_OUT_OF_LINE companion_contents read_companions(const model_weights& start,
+                                                     const std::filesystem::path& adapter,
+                                                     const std::filesystem::path& tokenizer) {
+  using namespace detail;
   companion_contents companions;
-  for (const char* name : companion_files) {
-    if (!start.source() || !exists(start.source()->folder() / name)) continue;
-    const detail::input_file file(start.source()->folder() / name);
-    companions[name] = file.read(0, file.size());
+  if (start.source()) overlay(companions, start.source()->folder());
+  overlay(companions, adapter);
+  // The settings for sampling stay those of the model, whichever tokenizer made the rows.
+  auto settings = companions.extract(generation_config_file);
+  overlay(companions, tokenizer);
+  if (settings) companions[generation_config_file] = std::move(settings.mapped());
+
+  std::vector<std::int32_t> stops;
+  if (!adapter.empty() || exists(tokenizer))
+    stops = generation_config(start, adapter).stop_tokens();
+  if (exists(tokenizer)) {
+    for (const std::int32_t id : generation_config(start, tokenizer).stop_tokens()) {
+      if (std::ranges::count(stops, id) == 0) stops.push_back(id);
+    }
   }
+  if (stops.empty() || (!companions.contains(generation_config_file) &&
+                        stops == generation_config(start, {}).stop_tokens()))
+    return companions;
+  std::string& text = companions.try_emplace(generation_config_file, "{}").first->second;
+  nlohmann::json config = parse_json(text, generation_config_file);
+  const nlohmann::json& before = member(config, "eos_token_id");
+  if (before == nlohmann::json(stops) || (stops.size() == 1 && before == stops[0]))
+    return companions;
+  config["eos_token_id"] = stops;
+  text = config.dump(2) + "\n";
   return companions;
 }
 
@@ -220,35 +317,18 @@ BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
                    access::of(parameters[0]).value.type, companions);
 }
 
-BERTH_OUT_OF_LINE void merge_adapter(const std::filesystem::path& folder, const model_weights& base,
-                                     const peft_adapter& adapter, std::optional<dtype> type) {
+BERTH_OUT_OF_LINE dtype merge_adapter(const std::filesystem::path& folder,
+                                      const model_weights& base, const peft_adapter& adapter,
+                                      std::optional<dtype> type) {
   using namespace detail;
   std::error_code missing;
   require(!base.source() || !equivalent(folder, base.source()->folder(), missing),
           "merge_adapter: ", folder, " is the base model's own folder; choose another");
   const dtype stored = type.value_or(type_in_config(base.config_json()));
   require(is_floating(stored), "merge_adapter: a model cannot be stored as ", stored);
-  const model_ends ends(base, base.resolve({.adapter = &adapter}));
-  device& place = device_for<cpu<0>>();
-  safetensors_writer writer;
-  for (const char* end : {embedding_name, head_name}) {
-    add_later(writer, end, ends.extents, stored,
-              [&, end] { return ends.read(place, dtype::f32, end).values(dtype::f32); });
-    if (ends.tied) break;
-  }
-  adapter_merger merger(adapter, base.config().experts);
-  for (const auto& entry : base.tensor_shapes()) {
-    if (entry.first == embedding_name || entry.first == head_name) continue;
-    add_later(writer, entry.first, entry.second, stored, [&, name = entry.first] {
-      array values = load_erased(base, name, place, dtype::f32, false).plain.value;
-      merger.add_to(values, name);
-      return values;
-    });
-  }
-  nlohmann::json config = base.config_json();
-  set_text_setting(config, "tie_word_embeddings", ends.tied);
-  set_text_setting(config, "vocab_size", ends.extents[0]);
-  write_checkpoint(folder, std::move(writer), std::move(config), stored, read_companions(base));
+  if (write_merged(folder, base, adapter, stored) >= 0.9 || type) return stored;
+  write_merged(folder, base, adapter, dtype::f32);
+  return dtype::f32;
 }
 
 }  // namespace berth

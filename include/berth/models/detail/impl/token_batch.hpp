@@ -19,7 +19,7 @@ BERTH_OUT_OF_LINE packed_rows::packed_rows(std::span<const token_row> rows,
     require(row.ids.size() == row.labels.size(), "pack_rows: row ", r, " has ", row.ids.size(),
             " ids, but ", row.labels.size(), " labels");
     i64 free = 0;
-    for (const auto& [own, load, name] : row.images) {
+    for (const auto& [own, load, name, file] : row.images) {
       require(own.rows > 0 && own.columns > 0 &&
                   own.first_token >= std::exchange(free, own.end()) &&
                   own.end() <= std::ssize(row.ids) && load,

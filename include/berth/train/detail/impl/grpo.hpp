@@ -8,17 +8,19 @@
 namespace berth {
 namespace detail {
 
-inline void check_prompt_rows(const token_dataset& rows) {
+inline void check_prompt_rows(const token_dataset& rows, const decoder_config& model,
+                              const generation_options& options) {
   for (std::size_t i = 0; i < rows.size(); ++i) {
     if (!rows[i].document_starts.empty())
       fail<file_error>(rows.origin(i), ": the row packs several documents, but a prompt is one");
     if (!rows[i].images.empty())
       fail<file_error>(rows.origin(i), ": the prompt has images, but GRPO samples only from text");
+    const std::string problem = problem_with_prompt(std::ssize(rows[i].ids), model, options);
+    if (!problem.empty()) fail<file_error>(rows.origin(i), ": ", problem);
   }
 }
 
-inline grpo_options checked_grpo(grpo_options grpo, const decoder_options& resolved,
-                                 const training_options& options) {
+inline grpo_options checked_grpo(grpo_options grpo, const training_options& options) {
   const generation_options& drawn = grpo.generation;
   check_generation(drawn);
   require(drawn.samples >= 2 && drawn.sampling.temperature > 0 && drawn.new_tokens >= 1,
@@ -29,9 +31,6 @@ inline grpo_options checked_grpo(grpo_options grpo, const decoder_options& resol
           "banned tokens or min_new_tokens; take only stop_tokens_of from the model");
   require(grpo.beta >= 0 && std::isfinite(grpo.beta), "GRPO's beta is ", grpo.beta,
           ", but must be at least 0");
-  require(grpo.beta == 0 || (resolved.lora && resolved.lora->modules_to_save.empty()),
-          "GRPO's reference policy is the model without its adapters, so beta must be 0 when whole "
-          "weights are trained");
   require(options.batch.rows_an_example == 1 && options.mean == mean_over::tokens,
           "grpo_job: an example is one prompt, and the loss is the mean over all new tokens");
   return grpo;
@@ -46,6 +45,7 @@ inline training_options with_notes(training_options options, const grpo_options&
            drawn.sampling.top_p, ", seed ", drawn.seed, ", stop tokens ",
            nlohmann::json(drawn.stop_tokens).dump(), ")");
   options.settings["beta"] = text(grpo.beta);
+  options.keep_reference = grpo.beta != 0;
   return options;
 }
 
@@ -55,12 +55,13 @@ BERTH_OUT_OF_LINE grpo_job::grpo_job(const model_weights& weights, const decoder
                                      token_dataset prompts, grpo_options grpo,
                                      training_options options,
                                      std::optional<token_dataset> evaluation)
-    : grpo_(detail::checked_grpo(std::move(grpo), weights.resolve(model), options)),
+    : grpo_(detail::checked_grpo(std::move(grpo), options)),
       job_(weights, model, std::move(prompts), detail::with_notes(std::move(options), grpo_),
            std::move(evaluation)) {
   const detail::job_state& job = detail::access::of(job_);
-  detail::check_prompt_rows(job.data);
-  if (job.evaluation) detail::check_prompt_rows(*job.evaluation);
+  detail::check_prompt_rows(job.data, weights.config(), grpo_.generation);
+  if (job.evaluation)
+    detail::check_prompt_rows(*job.evaluation, weights.config(), grpo_.generation);
 }
 
 BERTH_OUT_OF_LINE const decoder_options& grpo_job::plan_on(

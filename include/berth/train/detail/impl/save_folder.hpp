@@ -181,8 +181,10 @@ BERTH_OUT_OF_LINE void save_folder::set_aside(std::vector<std::filesystem::path>
         names.push_back(file.filename());
     }
   }
+  if (exists(path_ / "adapter_config.json") && !exists(path_ / "config.json"))
+    names.insert(names.end(), companion_files.begin(), companion_files.end());
   names.insert(names.end(), {"adapter_config.json", "adapter_model.safetensors",
-                             training_state_file, detail::previous_folder});
+                             training_state_file, detail::reference_file, detail::previous_folder});
   const fs::path earlier = detail::first_free(path_ / "earlier-");
   for (const fs::path& name : names) {
     if (!exists(path_ / name)) continue;

@@ -12,8 +12,15 @@ namespace detail {
 
 BERTH_OUT_OF_LINE const decoder_options& plan_job(job_state& job,
                                                   const std::vector<device*>& places, dtype type,
-                                                  const model_cost& costs) {
+                                                  model_cost costs) {
   const training_options& options = job.options;
+  if (job.copies_reference) {
+    const auto add_copy = [](part_cost& part) { part.weights += part.gradients; };
+    std::ranges::for_each(costs.blocks, add_copy);
+    add_copy(costs.embedding);
+    add_copy(costs.head);
+    if (costs.tower) add_copy(*costs.tower);
+  }
   job.type = type;
   if (job.resumed) {
     job.say(compare_notes(*job.resumed,
@@ -30,29 +37,44 @@ BERTH_OUT_OF_LINE const decoder_options& plan_job(job_state& job,
   return job.model;
 }
 
+/// Before any save is restored into the parameters.
+inline std::optional<reference_policy> reference_for(const job_state& job,
+                                                     const parameter_list& parameters) {
+  if (!job.options.keep_reference) return {};
+  if (!job.copies_reference) return reference_policy();
+  if (!job.resumed) return reference_policy(parameters);
+  const safetensors_file saved(job.options.out / reference_file);
+  return reference_policy(parameters, &saved);
+}
+
 BERTH_OUT_OF_LINE int run_job(job_state& job, const parameter_list& parameters, dtype type,
                               const job_task& task) {
   require(!job.places.empty() && job.places[0] == task.home && job.type == type,
           "training_job: there is no plan for a model in ", type, " that starts on ",
           task.home->name(), "; call plan with its devices and its type");
   require(!job.begun, "training_job: it has run already; make another, with resume");
+  job.check_contents();
   std::string all =
       text(job.schedule.total_steps, " ", job.resumed_on_trial, " ", job.previous.has_value(), " ",
-           job.saving(), " ", job.options.shard_optimizer, " ", job.options.keep_best);
+           job.saving(), " ", job.options.shard_optimizer, " ", job.options.keep_best, " ",
+           job.falls_back);
   for (const auto& [key, value] : job.notes_after(job.first_step)) all += " " + value;
   require(all_ranks_have(*task.home, all),
           "the ranks differ in their data, model, save, settings or compute type; every rank must "
           "see the same files");
   const scoped_value bounds(attention_bounds::current(), job.attention);
+  const scoped_value reference(job.reference, reference_for(job, parameters));
   if (!job.options.only_evaluate) return job_loop(job, parameters, task).run();
 
   step_log log(job);
-  const double mean = task.evaluate();
+  const double mean = task.evaluate().value_or(NAN);
   job.say("evaluation ", task.measure(), ": ", fixed(mean, 4), "\n");
   log.write({{"step", 0}, {"eval_" + task.measure(), mean}});
   ranks_of(*task.home).barrier(*task.home);
   if (!std::isfinite(mean))
-    throw not_finite("the evaluation loss is not finite; check the weights");
+    throw not_finite(
+        text("the evaluation loss is not finite; check the weights",
+             type == dtype::f16 ? ", or use bf16 or f32, as they may overflow f16" : ""));
   return 0;
 }
 
@@ -64,6 +86,12 @@ BERTH_OUT_OF_LINE training_job::training_job(const model_weights& weights,
                                              std::optional<token_dataset> evaluation)
     : state_(std::make_shared<detail::job_state>(weights, model, std::move(data),
                                                  std::move(options), std::move(evaluation))) {}
+
+BERTH_OUT_OF_LINE void training_job::with_reference(const std::function<void()>& work) const {
+  const auto& reference = state_->reference;
+  if (!reference) detail::fail("with_reference: the job must be running, and have keep_reference");
+  reference->during(work);
+}
 
 BERTH_OUT_OF_LINE const token_dataset& training_job::data() const { return state_->data; }
 
