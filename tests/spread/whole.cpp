@@ -104,6 +104,13 @@ DEVICE_TEST("dropout gives a distributed tensor the mask of the whole") {
         on_each([](const auto& own) { return dropout(own, 0.5F, 7); }, shard<D, Other>(x, 2));
       },
       {"same mask", "on the sharded tensor"});
+  const auto adapted = []<class On>(const tensor<float, On>& own) {
+    const lora<On> adapter{ones<float, On>({2, 4}), ones<float, On>({3, 2}), 1, 0.5F};
+    return linear<float, On>{ones<float, On>({3, 4}), {}, adapter}(own,
+                                                                   zeros<std::int64_t, On>({5}));
+  };
+  check_usage_error([&] { sum_of_each(adapted, shard<D, Other>(ones<float, D>({5, 8}), 1)); },
+                    {"adapter's dropout", "same mask"});
 }
 
 TEST_CASE("on_each refuses a result that only has the shape of a part") {

@@ -40,6 +40,10 @@ BERTH_OUT_OF_LINE variable linear_variable(const variable& input, const linear_d
   projection::node_inputs origins{input.origin, up != nullptr ? up->origin : nullptr};
   linear_backward pass{{{data}, extents, input.value.type, keys, false, origins}, {}, {}, {}};
   const array x = as_rows(input.value);
+  shard_watch* const watch = shard_watch::current();
+  require(watch == nullptr || !pass.layer.adapters().drops() || watch->axis_of(x) != -1,
+          "linear: the adapter's dropout would give every part of a sharded input the same mask; "
+          "call dropout on the sharded tensor, and give the layer no keys");
   const array y = allocate(x.place(), x.type, {x.extents[0], pass.layer.outputs()});
   if (up != nullptr) {
     require(up->value.extents == extents, "linear: the gate has shape ", extents,
@@ -51,7 +55,7 @@ BERTH_OUT_OF_LINE variable linear_variable(const variable& input, const linear_d
     pass.layer.forward({y}, x);
     if (pass.layer.needs_input()) pass.x = x;
   }
-  if (shard_watch* watch = shard_watch::current())
+  if (watch != nullptr)
     watch->note_product(y, x, data.weight.packed ? array{} : transposed(data.weight.plain.value));
   return record("linear", reshaped(y, appended(leading(extents), {y.extents[1]})),
                 std::move(origins), std::move(pass));

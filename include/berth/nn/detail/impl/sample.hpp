@@ -5,6 +5,7 @@
 #include <berth/detail/backend/launch.hpp>
 #include <berth/detail/backend/map.hpp>
 #include <berth/nn/detail/penalties.hpp>
+#include <berth/nn/sample.hpp>
 
 namespace berth::detail {
 
