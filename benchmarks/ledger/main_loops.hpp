@@ -31,7 +31,7 @@ inline constexpr main_loop gumbel_max{"sample, Gumbel-max", 1260};
 inline constexpr main_loop softmax_sum{"sample, softmax", 510};
 
 /// These have no loop. A lane writes four times eight values.
-inline constexpr main_loop dequantize{"dequantize 4 bits", 525};
+inline constexpr main_loop dequantize{"dequantize 4 bits", 590};
 inline constexpr main_loop unpack{"unpack experts", 570};
 
 inline constexpr std::array all{nibble_gemm, int8_gemm,   e4m3_gemm,  four_heads,

@@ -158,9 +158,9 @@ TEST_CASE("a config file's ~ is the home folder, and flags drop the settings tha
   const auto finetune = [&](const words& more) {
     const outcome result =
         running_program(words{"env", "HOME=" + run.path().string(),
-                              BERTH_EXAMPLES_BUILD_DIR "/finetune", "--config=~/run.toml",
-                              "--model", fixtures() / "models/qwen2", "--data",
-                              run.folder / "data.jsonl", "--devices", "cpu:0"} +
+                              fs::path(BERTH_EXAMPLES_BUILD_DIR) / "finetune",
+                              "--config=~/run.toml", "--model", fixtures() / "models/qwen2",
+                              "--data", run.folder / "data.jsonl", "--devices", "cpu:0"} +
                         more)
             .wait();
     REQUIRE_MESSAGE(result.code == 0, result.error);

@@ -52,8 +52,8 @@ TEST_CASE("evaluating, merging and generating quantize the base as the adapter's
         doctest::Approx(plain));
 
   write_prompts(run.path() / "prompts", 0, 2);
-  const words generate{BERTH_EXAMPLES_BUILD_DIR "/generate", "--data", run.path() / "prompts",
-                       "--new-tokens", "3"};
+  const words generate{fs::path(BERTH_EXAMPLES_BUILD_DIR) / "generate", "--data",
+                       run.path() / "prompts", "--new-tokens", "3"};
   const std::string want = output_of(generate + both + words{"--quantize", "nf4"});
   CHECK(output_of(generate + words{"--model", run.out()}) == want);
   CHECK(output_of(generate + both + words{"--quantize", "off"}) != want);
