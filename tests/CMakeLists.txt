@@ -104,7 +104,11 @@ target_link_libraries(berth_test_objects PUBLIC berth_test_options $<TARGET_NAME
 
 add_executable(berth_tests)
 target_link_libraries(berth_tests PRIVATE berth_test_objects berth_test_main
-  $<TARGET_NAME_IF_EXISTS:berth_onednn> $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_cudnn>)
+  $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_cudnn>)
+# ThreadSanitizer cannot see the atomics of a library that was built without it.
+if(TARGET berth_onednn AND NOT BERTH_SANITIZE STREQUAL "thread")
+  target_link_libraries(berth_tests PRIVATE berth_onednn)
+endif()
 
 list(TRANSFORM sources REPLACE "/.*" "" OUTPUT_VARIABLE folders)
 list(REMOVE_DUPLICATES folders)
