@@ -73,12 +73,15 @@ def time_berth(program: str, case: Case) -> Seconds:
     flags = ["--model", case.folder / "model", "--data", data, "--devices", case.device]
     flags += ["--dtype", case.dtype, "--batch", case.batch, "--ignore-eos", "--verbose"]
     flags += ["--quantize", "nf4"] * (case.weights == "nf4")
+    # The steps' time is a difference of two runs, so it must be large beside the prefill's noise.
+    # The added steps have longer contexts, which counts against berth.
+    steps = max(case.steps, case.prompt // 4)
     # Its last words are "N tokens in S s".
     prefill, whole = (
         float(run(program, *flags, "--new-tokens", tokens).stderr.split()[-2])
-        for tokens in (1, case.steps + 1)
+        for tokens in (1, steps + 1)
     )
-    return prefill, whole - prefill
+    return prefill, (whole - prefill) * case.steps / steps
 
 
 def compile_decoding(model: Any) -> None:
