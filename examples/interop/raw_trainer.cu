@@ -2,11 +2,7 @@
 // loss from berth. From the repository's root:
 //
 //   nvcc -std=c++20 -O2 -arch=sm_75 -I include examples/interop/raw_trainer.cu -lcublas -o trainer
-#include <berth/backend/cuda/parts/epilogue.cuh>
-#include <berth/backend/cuda/parts/loss.cuh>
-#include <berth/backend/cuda/parts/runtime.cuh>
-#include <berth/backend/cuda/parts/select.cuh>
-#include <berth/backend/cuda/parts/tensor.cuh>
+#include <berth/cuda/loss.cuh>
 #include <berth/loss/linear_cross_entropy.hpp>
 #include <berth/tensor/create.hpp>
 

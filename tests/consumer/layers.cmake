@@ -1,8 +1,8 @@
-# A folder includes only from the folders before it, and impl/ is wired up as docs/architecture.md says.
+# A folder includes only from the folders before it, and the .inl files are wired up as docs/architecture.md says.
 cmake_minimum_required(VERSION 3.25)
 
 set(root ${SOURCE}/include/berth)
-set(order base detail backend tensor ops loss quant io nn optim parallel models train interop)
+set(order base detail cuda tensor ops loss quant io nn optim parallel models train interop prebuilt)
 file(GLOB_RECURSE headers RELATIVE ${root} ${root}/*)
 list(FILTER headers INCLUDE REGEX /)
 foreach(header IN LISTS headers)
@@ -23,20 +23,24 @@ foreach(header IN LISTS headers)
   list(TRANSFORM includes_${header} REPLACE "<berth/" "")
 endforeach()
 
-file(READ ${root}/prebuilt.hpp prebuilt)
-list(FILTER headers INCLUDE REGEX /impl/)
+set(prebuilt "")
+file(GLOB units RELATIVE ${root} ${root}/prebuilt/*)
+foreach(unit IN LISTS units)
+  list(APPEND prebuilt ${includes_${unit}})
+endforeach()
+list(FILTER headers INCLUDE REGEX "detail/.*\\.inl$")
 foreach(definitions IN LISTS headers)
-  # Either header of the same name may declare what it defines: the one in detail/, or the public one.
-  string(REPLACE /impl/ / header ${definitions})
+  # Either header of the same name may declare what it defines: the one beside it, or the public one.
+  string(REPLACE .inl .hpp header ${definitions})
   if(NOT EXISTS ${root}/${header} OR NOT definitions IN_LIST includes_${header})
-    string(REPLACE /detail/impl/ / header ${definitions})
+    string(REPLACE /detail/ / header ${header})
   endif()
   file(READ ${root}/${header} text)
   if(NOT text MATCHES "\n#ifndef BERTH_PREBUILT\n#include <berth/${definitions}>\n#endif\n$")
     message(SEND_ERROR "${header} must end by including ${definitions} unless BERTH_PREBUILT is defined")
   endif()
-  if(NOT prebuilt MATCHES "<berth/${definitions}>")
-    message(SEND_ERROR "prebuilt.hpp must include ${definitions}")
+  if(NOT definitions IN_LIST prebuilt)
+    message(SEND_ERROR "a unit in prebuilt/ must include ${definitions}")
   endif()
 
   # Otherwise a file that starts with another header on the cycle would not compile.

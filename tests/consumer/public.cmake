@@ -3,12 +3,8 @@
 cmake_minimum_required(VERSION 3.25)
 
 set(root ${SOURCE}/include/berth)
-# These only include others: to gather them, or to keep a released path.
-set(forwarding berth.hpp cuda.cuh onednn.hpp prebuilt.hpp base/config.hpp io/json_name.hpp
-  backend/device.hpp backend/cuda/cudnn.cuh)
-foreach(part epilogue layers loss operations quant runtime select tensor)
-  list(APPEND forwarding backend/cuda/parts/${part}.cuh)
-endforeach()
+# These only include others.
+set(forwarding berth.hpp cuda.cuh onednn.hpp prebuilt.hpp cuda/cudnn.cuh cuda/loss.cuh)
 
 # Sets `opening` to what the header `text` declares first: public, detail or nothing.
 function(read_opening text)
@@ -39,7 +35,7 @@ expect_opening(detail "namespace berth {\ntemplate <>\nstruct detail::rule<int> 
 expect_opening(nothing "namespace berth {\n}  // namespace berth\n")
 
 file(GLOB_RECURSE headers RELATIVE ${root} ${root}/*)
-list(FILTER headers EXCLUDE REGEX "(^|/)detail/")
+list(FILTER headers EXCLUDE REGEX "(^|/)(detail|prebuilt)/")
 foreach(header IN LISTS headers)
   file(READ ${root}/${header} text)
   read_opening("${text}")

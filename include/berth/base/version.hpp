@@ -4,6 +4,6 @@
 
 // NOLINTBEGIN(modernize-macro-to-enum)
 #define BERTH_VERSION_MAJOR 0
-#define BERTH_VERSION_MINOR 1
+#define BERTH_VERSION_MINOR 2
 #define BERTH_VERSION_PATCH 0
 // NOLINTEND(modernize-macro-to-enum)

@@ -106,5 +106,5 @@ class peft_adapter {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/io/detail/impl/adapter.hpp>
+#include <berth/io/detail/adapter.inl>
 #endif

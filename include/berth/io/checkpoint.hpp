@@ -103,5 +103,5 @@ class checkpoint {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/io/detail/impl/checkpoint.hpp>
+#include <berth/io/detail/checkpoint.inl>
 #endif

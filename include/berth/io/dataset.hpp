@@ -136,5 +136,5 @@ std::vector<std::size_t> shuffled_order(std::size_t count, std::uint64_t seed);
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/io/detail/impl/dataset.hpp>
+#include <berth/io/detail/dataset.inl>
 #endif

@@ -28,5 +28,5 @@ opened_model open_model(const model_request& request);
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/io/detail/impl/open_model.hpp>
+#include <berth/io/detail/open_model.inl>
 #endif

@@ -118,5 +118,5 @@ class safetensors_writer {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/io/detail/impl/safetensors.hpp>
+#include <berth/io/detail/safetensors.inl>
 #endif

@@ -42,5 +42,5 @@ void cross_entropy_into(const Z&, const Y&, const Buffers&, const Options& = {})
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/loss/detail/impl/cross_entropy.hpp>
+#include <berth/loss/detail/cross_entropy.inl>
 #endif

@@ -59,5 +59,5 @@ void token_log_probs(const X&, const W&, const Y&, const Options& = {}) = delete
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/loss/detail/impl/linear_cross_entropy.hpp>
+#include <berth/loss/detail/linear_cross_entropy.inl>
 #endif

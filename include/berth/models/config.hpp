@@ -114,5 +114,5 @@ class config_reader {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/detail/impl/config.hpp>
+#include <berth/models/detail/config.inl>
 #endif

@@ -28,5 +28,5 @@ model_cost decoder_costs(const model_weights& weights, const decoder_options& op
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/detail/impl/costs.hpp>
+#include <berth/models/detail/costs.inl>
 #endif

@@ -64,5 +64,5 @@ model_cost generation_costs(const model_weights& weights, const decoder_options&
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/detail/impl/generate.hpp>
+#include <berth/models/detail/generate.inl>
 #endif

@@ -44,5 +44,5 @@ llama_config parse_llama_config(const nlohmann::json& contents,
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/detail/impl/llama_config.hpp>
+#include <berth/models/detail/llama_config.inl>
 #endif

@@ -22,5 +22,5 @@ class llama_weights : public decoder_weights<llama_family> {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/detail/impl/llama_weights.hpp>
+#include <berth/models/detail/llama_weights.inl>
 #endif

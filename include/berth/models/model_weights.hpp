@@ -109,5 +109,5 @@ class model_weights {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/detail/impl/model_weights.hpp>
+#include <berth/models/detail/model_weights.inl>
 #endif

@@ -65,5 +65,5 @@ dtype merge_adapter(const std::filesystem::path& folder, const model_weights& ba
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/detail/impl/save.hpp>
+#include <berth/models/detail/save.inl>
 #endif

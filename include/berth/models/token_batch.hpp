@@ -49,5 +49,5 @@ std::vector<std::vector<std::size_t>> deal_rows(std::span<const token_row> rows,
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/detail/impl/token_batch.hpp>
+#include <berth/models/detail/token_batch.inl>
 #endif

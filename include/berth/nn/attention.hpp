@@ -56,5 +56,5 @@ void causal_attention(const Q&, const K&, const V&, const std::vector<std::int64
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/attention.hpp>
+#include <berth/nn/detail/attention.inl>
 #endif

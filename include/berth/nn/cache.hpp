@@ -90,5 +90,5 @@ void cached_attention(const Q&, const K&, const V&, const Cache&,
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/cache.hpp>
+#include <berth/nn/detail/cache.inl>
 #endif

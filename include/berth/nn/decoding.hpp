@@ -24,5 +24,5 @@ class [[nodiscard]] decoding {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/decoding.hpp>
+#include <berth/nn/detail/decoding.inl>
 #endif

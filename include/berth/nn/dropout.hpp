@@ -20,5 +20,5 @@ void dropout(const X&, const Rest&...) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/dropout.hpp>
+#include <berth/nn/detail/dropout.inl>
 #endif

@@ -37,5 +37,5 @@ struct embedding {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/embedding.hpp>
+#include <berth/nn/detail/embedding.inl>
 #endif

@@ -125,5 +125,5 @@ struct experts_sublayer {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/experts.hpp>
+#include <berth/nn/detail/experts.inl>
 #endif

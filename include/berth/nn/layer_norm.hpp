@@ -46,5 +46,5 @@ struct layer_norm {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/layer_norm.hpp>
+#include <berth/nn/detail/layer_norm.inl>
 #endif

@@ -125,5 +125,5 @@ struct detail::tensor_members<linear<T, D>> {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/linear.hpp>
+#include <berth/nn/detail/linear.inl>
 #endif

@@ -45,5 +45,5 @@ void save_model(const std::filesystem::path& folder, const Model& model,
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/model_file.hpp>
+#include <berth/nn/detail/model_file.inl>
 #endif

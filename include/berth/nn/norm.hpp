@@ -42,5 +42,5 @@ struct rms_norm {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/norm.hpp>
+#include <berth/nn/detail/norm.inl>
 #endif

@@ -54,5 +54,5 @@ using parameter_list = std::vector<parameter>;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/parameter.hpp>
+#include <berth/nn/detail/parameter.inl>
 #endif

@@ -26,5 +26,5 @@ parameter_list parameters(const Model& model, const std::string& prefix = {},
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/parameters.hpp>
+#include <berth/nn/detail/parameters.inl>
 #endif

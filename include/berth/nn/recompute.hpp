@@ -26,5 +26,5 @@ void recompute(const Part&, const X&) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/recompute.hpp>
+#include <berth/nn/detail/recompute.inl>
 #endif

@@ -43,5 +43,5 @@ void rope(const A&...) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/rope.hpp>
+#include <berth/nn/detail/rope.inl>
 #endif

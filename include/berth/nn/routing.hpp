@@ -70,5 +70,5 @@ class router_watch {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/routing.hpp>
+#include <berth/nn/detail/routing.inl>
 #endif

@@ -37,5 +37,5 @@ void sample_tokens(const Logits&, const Keys&, const sampling_options&) = delete
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/sample.hpp>
+#include <berth/nn/detail/sample.inl>
 #endif

@@ -105,5 +105,5 @@ struct transformer_block {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/nn/detail/impl/sublayer.hpp>
+#include <berth/nn/detail/sublayer.inl>
 #endif

@@ -16,5 +16,5 @@ tensor<detail::sum_type<T>, D> cumsum(const tensor<T, D>& x, detail::one_axis ax
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/detail/impl/cumsum.hpp>
+#include <berth/ops/detail/cumsum.inl>
 #endif

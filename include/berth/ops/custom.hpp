@@ -51,5 +51,5 @@ void custom_op(Forward, Backward, const Inputs&...) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/detail/impl/custom.hpp>
+#include <berth/ops/detail/custom.inl>
 #endif

@@ -149,5 +149,5 @@ void pow(const X&, const Rest&...) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/detail/impl/functions.hpp>
+#include <berth/ops/detail/functions.inl>
 #endif

@@ -57,5 +57,5 @@ void one_hot(const I&, std::int64_t) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/detail/impl/index.hpp>
+#include <berth/ops/detail/index.inl>
 #endif

@@ -134,5 +134,5 @@ tensor<T, D> pad(const tensor<T, D>& x, detail::one_axis axis, std::int64_t befo
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/detail/impl/layout.hpp>
+#include <berth/ops/detail/layout.inl>
 #endif

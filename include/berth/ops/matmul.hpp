@@ -28,5 +28,5 @@ void matmul_transposed(const A&...) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/detail/impl/matmul.hpp>
+#include <berth/ops/detail/matmul.inl>
 #endif

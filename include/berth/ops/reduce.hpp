@@ -107,5 +107,5 @@ void log_softmax(const X&, const Rest&...) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/detail/impl/reduce.hpp>
+#include <berth/ops/detail/reduce.inl>
 #endif

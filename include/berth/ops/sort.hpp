@@ -33,5 +33,5 @@ ranking<T, D> topk(const tensor<T, D>& x, std::int64_t k, detail::one_axis axis 
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/detail/impl/sort.hpp>
+#include <berth/ops/detail/sort.inl>
 #endif

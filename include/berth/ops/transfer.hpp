@@ -44,5 +44,5 @@ detail::rebound<Model, To> transfer_trainable(const Model& model) {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/detail/impl/transfer.hpp>
+#include <berth/ops/detail/transfer.inl>
 #endif

@@ -51,5 +51,5 @@ class adamw : public detail::optimizer {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/optim/detail/impl/adamw.hpp>
+#include <berth/optim/detail/adamw.inl>
 #endif

@@ -45,5 +45,5 @@ class sgd : public detail::optimizer {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/optim/detail/impl/sgd.hpp>
+#include <berth/optim/detail/sgd.inl>
 #endif

@@ -94,5 +94,5 @@ class training_state {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/optim/detail/impl/training_state.hpp>
+#include <berth/optim/detail/training_state.inl>
 #endif

@@ -87,5 +87,5 @@ class communicator {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/parallel/detail/impl/communicator.hpp>
+#include <berth/parallel/detail/communicator.inl>
 #endif

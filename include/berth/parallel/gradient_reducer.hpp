@@ -82,5 +82,5 @@ class gradient_reducer {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/parallel/detail/impl/gradient_reducer.hpp>
+#include <berth/parallel/detail/gradient_reducer.inl>
 #endif

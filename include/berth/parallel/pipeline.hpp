@@ -87,5 +87,5 @@ void make_pipeline(const boost::hana::tuple<Stages...>&) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/parallel/detail/impl/pipeline.hpp>
+#include <berth/parallel/detail/pipeline.inl>
 #endif

@@ -117,5 +117,5 @@ std::string to_string(const split_plan& plan);
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/parallel/detail/impl/plan.hpp>
+#include <berth/parallel/detail/plan.inl>
 #endif

@@ -166,5 +166,5 @@ void linear_cross_entropy_into(const vocabulary_shards<D>&, const X&, const W&, 
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/parallel/detail/impl/split_loss.hpp>
+#include <berth/parallel/detail/split_loss.inl>
 #endif

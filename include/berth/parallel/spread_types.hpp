@@ -194,5 +194,5 @@ class sharded_weight {
 #undef BERTH_SPREAD_TYPE
 
 #ifndef BERTH_PREBUILT
-#include <berth/parallel/detail/impl/spread_types.hpp>
+#include <berth/parallel/detail/spread_types.inl>
 #endif

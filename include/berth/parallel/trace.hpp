@@ -51,5 +51,5 @@ class trace {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/parallel/detail/impl/trace.hpp>
+#include <berth/parallel/detail/trace.inl>
 #endif

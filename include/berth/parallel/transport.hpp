@@ -25,5 +25,5 @@ void abandon_ranks() noexcept;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/parallel/detail/impl/transport.hpp>
+#include <berth/parallel/detail/transport.inl>
 #endif

@@ -44,5 +44,5 @@ tensor<float, D> token_log_probs(const tensor<T, D>& hidden, const Head& head,
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/quant/detail/impl/loss.hpp>
+#include <berth/quant/detail/loss.inl>
 #endif

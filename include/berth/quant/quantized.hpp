@@ -83,5 +83,5 @@ struct detail::transfer_rule<quantized<D>> {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/quant/detail/impl/quantized.hpp>
+#include <berth/quant/detail/quantized.inl>
 #endif

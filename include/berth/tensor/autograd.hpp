@@ -81,5 +81,5 @@ void backward(const X&) = delete;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/tensor/detail/impl/autograd.hpp>
+#include <berth/tensor/detail/autograd.inl>
 #endif

@@ -113,5 +113,5 @@ void use_stream(std::optional<CUstream_st*> stream = std::nullopt) {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/tensor/detail/impl/binding.hpp>
+#include <berth/tensor/detail/binding.inl>
 #endif

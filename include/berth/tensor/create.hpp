@@ -99,5 +99,5 @@ tensor<T, D> wrap(T* data, const shape& extents) {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/tensor/detail/impl/create.hpp>
+#include <berth/tensor/detail/create.inl>
 #endif

@@ -39,5 +39,5 @@ std::ostream& operator<<(std::ostream& out, const tensor<T, D>& x) {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/tensor/detail/impl/host.hpp>
+#include <berth/tensor/detail/host.inl>
 #endif

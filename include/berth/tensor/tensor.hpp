@@ -89,5 +89,5 @@ concept Tensor = detail::is_tensor<std::remove_cvref_t<X>>;
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/tensor/detail/impl/tensor.hpp>
+#include <berth/tensor/detail/tensor.inl>
 #endif

@@ -55,5 +55,5 @@ class epoch_batches {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/train/detail/impl/batches.hpp>
+#include <berth/train/detail/batches.inl>
 #endif

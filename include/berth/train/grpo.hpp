@@ -48,5 +48,5 @@ class grpo_job {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/train/detail/impl/grpo.hpp>
+#include <berth/train/detail/grpo.inl>
 #endif

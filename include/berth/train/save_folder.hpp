@@ -75,5 +75,5 @@ class save_folder {
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/train/detail/impl/save_folder.hpp>
+#include <berth/train/detail/save_folder.inl>
 #endif

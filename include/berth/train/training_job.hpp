@@ -90,5 +90,5 @@ std::optional<decoder_options> saved_model_options(const std::filesystem::path& 
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/train/detail/impl/training_job.hpp>
+#include <berth/train/detail/training_job.inl>
 #endif

@@ -47,7 +47,7 @@
 // program is made, whatever the order of the files, and once for each file that includes it.
 #define BERTH_REGISTRATION __attribute__((constructor(101))) inline
 
-// Starts the definitions in the impl/ folders. With BERTH_PREBUILT only the file that includes
+// Starts the definitions in the .inl files. With BERTH_PREBUILT only the file that includes
 // berth/prebuilt.hpp reads them, and must emit them although it calls none.
 #ifdef BERTH_PREBUILT
 #define BERTH_OUT_OF_LINE [[gnu::weak]]

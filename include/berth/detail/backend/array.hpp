@@ -82,5 +82,5 @@ std::optional<array> viewed(array x, const shape& extents);
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT
-#include <berth/detail/backend/impl/array.hpp>
+#include <berth/detail/backend/array.inl>
 #endif

@@ -17,5 +17,5 @@ array moved_to(device& target, const array& x);
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT
-#include <berth/detail/backend/impl/copy.hpp>
+#include <berth/detail/backend/copy.inl>
 #endif

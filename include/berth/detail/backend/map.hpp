@@ -53,5 +53,5 @@ array as_rows(const array& x);
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT
-#include <berth/detail/backend/impl/map.hpp>
+#include <berth/detail/backend/map.inl>
 #endif

@@ -1,5 +1,5 @@
 // The losses with a vocabulary in shards, on this process's devices or over ranks. The functions
-// are defined in impl/split.hpp.
+// are defined in split.inl.
 #pragma once
 
 #include <berth/loss/detail/erased.hpp>
@@ -38,5 +38,5 @@ void split_loss_buffers(const vocabulary_split& split, const std::vector<loss_sh
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT
-#include <berth/loss/detail/impl/split.hpp>
+#include <berth/loss/detail/split.inl>
 #endif

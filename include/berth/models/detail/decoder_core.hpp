@@ -88,5 +88,5 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/detail/impl/decoder_core.hpp>
+#include <berth/models/detail/decoder_core.inl>
 #endif

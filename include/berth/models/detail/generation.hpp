@@ -1,4 +1,4 @@
-// Generation with its types erased. The functions are defined in impl/generate.hpp.
+// Generation with its types erased. The functions are defined in generate.inl.
 #pragma once
 
 #include <berth/models/detail/decoder_core.hpp>

@@ -174,5 +174,5 @@ inline bool trains_whole(const lora_options& options, const std::string& weight)
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/detail/impl/layer_source.hpp>
+#include <berth/models/detail/layer_source.inl>
 #endif

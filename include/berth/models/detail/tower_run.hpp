@@ -48,5 +48,5 @@ tensor<std::int32_t, stand_in> three_axis_positions(const any_tokens& batch);
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT
-#include <berth/models/detail/impl/tower_run.hpp>
+#include <berth/models/detail/tower_run.inl>
 #endif

@@ -28,10 +28,10 @@ class attention_cache {
   virtual i64 calls() const = 0;  ///< of `take`
 };
 
-/// Defined in impl/cache.hpp.
+/// Defined in cache.inl.
 std::shared_ptr<attention_cache> make_cache(device& place, const cache_plan& plan);
 
-/// Defined in impl/attention.hpp. `cache` may be null.
+/// Defined in attention.inl. `cache` may be null.
 variable attend_with_cache(const variable& q, const variable& k, const variable& v,
                            attention_cache* cache, attention_options options);
 

@@ -1,5 +1,5 @@
-// Routers and experts with their types erased. The functions are defined in impl/routing.hpp and
-// impl/experts.hpp.
+// Routers and experts with their types erased. The functions are defined in routing.inl and
+// experts.inl.
 #pragma once
 
 #include <berth/nn/detail/layer_data.hpp>

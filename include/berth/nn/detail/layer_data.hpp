@@ -20,7 +20,7 @@ class dispatch;
 using rows_product = void(const array& y, bool accumulate, const array& x,
                           std::span<const weight_data> weights, const dispatch* experts);
 
-/// Defined in impl/decoding.hpp. With more than a few rows it calls BLAS.
+/// Defined in decoding.inl. With more than a few rows it calls BLAS.
 rows_product multiply_few_rows;
 
 /// Set while `decoding`. As it is a pointer, a program that only trains compiles none of its

@@ -156,7 +156,7 @@ std::vector<model_slot> slots_of(Model& model, const std::string& prefix) {
   return std::move(finder.found);
 }
 
-// These two are defined in impl/model_file.hpp.
+// These two are defined in model_file.inl.
 
 load_report load_slots(const std::vector<model_slot>& slots, const checkpoint& source,
                        const model_file_options& options);

@@ -1,5 +1,5 @@
 // The walk that lists the trainable tensors of a model. The plain functions are defined in
-// impl/parameters.hpp.
+// parameters.inl.
 #pragma once
 
 #include <berth/nn/detail/members.hpp>

@@ -1,4 +1,4 @@
-// Sampling under a repetition penalty and bans. The function is defined in impl/sample.hpp.
+// Sampling under a repetition penalty and bans. The function is defined in sample.inl.
 #pragma once
 
 #include <berth/nn/detail/erased.hpp>

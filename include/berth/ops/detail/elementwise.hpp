@@ -84,5 +84,5 @@ tensor<T, D>& updated(tensor<T, D>& x, Value value) {
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT
-#include <berth/ops/detail/impl/elementwise.hpp>
+#include <berth/ops/detail/elementwise.inl>
 #endif

@@ -1,4 +1,4 @@
-// How `transfer` moves a single tensor. The plain functions are defined in impl/transfer.hpp.
+// How `transfer` moves a single tensor. The plain functions are defined in transfer.inl.
 #pragma once
 
 #include <berth/ops/detail/rebuild.hpp>

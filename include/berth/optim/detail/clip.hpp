@@ -11,5 +11,5 @@ array clip_gradients(device& home, const parameter_list& parameters, float max_n
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT
-#include <berth/optim/detail/impl/clip.hpp>
+#include <berth/optim/detail/clip.inl>
 #endif

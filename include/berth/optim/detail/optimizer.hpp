@@ -78,5 +78,5 @@ class optimizer {
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT
-#include <berth/optim/detail/impl/optimizer.hpp>
+#include <berth/optim/detail/optimizer.inl>
 #endif

@@ -1,6 +1,6 @@
 // What carries collectives between ranks, as plain C++ sees it. berth/parallel/mpi.hpp and nccl.cuh
 // register themselves when the program starts, so nothing here needs their headers. The plain
-// functions are defined in impl/transport.hpp.
+// functions are defined in transport.inl.
 #pragma once
 
 #include <berth/base/launcher.hpp>

@@ -1,5 +1,5 @@
 // From spread operands to the shards of a loss, and back. The plain functions are defined in
-// impl/split_loss.hpp.
+// split_loss.inl.
 #pragma once
 
 #include <berth/loss/detail/split.hpp>

@@ -1,5 +1,5 @@
 // Tensors spread over devices, with their types erased. The functions are defined in
-// impl/spread_types.hpp.
+// spread_types.inl.
 #pragma once
 
 #include <berth/ops/detail/forms.hpp>

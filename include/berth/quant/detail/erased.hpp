@@ -7,7 +7,7 @@
 
 namespace berth::detail {
 
-// These two are defined in impl/quantized.hpp.
+// These two are defined in quantized.inl.
 shared_quantized quantize_array(const array& x, quant_format format);
 variable quantized_product(const variable& x, const shared_quantized& q);
 
@@ -26,7 +26,7 @@ struct weight_data {
 };
 
 /// [count, out, in], without a gradient. Each matrix is asked for once, when its turn comes.
-/// Defined in impl/quantized.hpp.
+/// Defined in quantized.inl.
 weight_data stacked_weights(i64 count, const std::function<weight_data(i64)>& matrix_at,
                             const std::function<std::string(i64)>& name_of);
 

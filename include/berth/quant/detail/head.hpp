@@ -1,4 +1,4 @@
-// A plain or quantized weight as the fused loss's head. The functions are defined in impl/loss.hpp.
+// A plain or quantized weight as the fused loss's head. The functions are defined in loss.inl.
 #pragma once
 
 #include <berth/loss/detail/erased.hpp>

@@ -99,5 +99,5 @@ shared_quantized quantized_from(device& place, const quant_layout& layout, i64 p
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT
-#include <berth/quant/detail/impl/matrix.hpp>
+#include <berth/quant/detail/matrix.inl>
 #endif

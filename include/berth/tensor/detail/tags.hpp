@@ -1,5 +1,5 @@
 // From tags to their devices, and from a list of devices to tags. The plain functions are defined
-// in impl/binding.hpp.
+// in binding.inl.
 #pragma once
 
 #include <berth/detail/backend/gpu_device.hpp>

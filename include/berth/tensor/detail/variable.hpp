@@ -108,5 +108,5 @@ struct gradient_buffer {
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT
-#include <berth/tensor/detail/impl/variable.hpp>
+#include <berth/tensor/detail/variable.inl>
 #endif

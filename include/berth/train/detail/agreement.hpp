@@ -15,5 +15,5 @@ std::vector<plan_device> agree_on_devices(const std::vector<device*>& places,
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT
-#include <berth/train/detail/impl/agreement.hpp>
+#include <berth/train/detail/agreement.inl>
 #endif

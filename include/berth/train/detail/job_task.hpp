@@ -1,4 +1,4 @@
-// What differs between kinds of jobs. The functions are defined in impl/training_job.hpp.
+// What differs between kinds of jobs. The functions are defined in training_job.inl.
 #pragma once
 
 #include <berth/parallel/plan.hpp>

@@ -65,5 +65,5 @@ class stepper {
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT
-#include <berth/train/detail/impl/stepper.hpp>
+#include <berth/train/detail/stepper.inl>
 #endif

@@ -72,7 +72,7 @@ template <std::same_as<f16> To>
 }
 
 #ifdef BERTH_PREBUILT
-// These loops need vectors. They come from impl/map.hpp alone, or the linker might keep the copy of
+// These loops need vectors. They come from map.inl alone, or the linker might keep the copy of
 // a file that was compiled with less optimization.
 extern template void read_elements(float*, view, i64, i64);
 extern template void write_elements(view, const float*, i64, i64);

@@ -1,0 +1,29 @@
+// A unit of the prebuilt library: tensors, operations and optimizers.
+#pragma once
+
+#include <berth/detail/backend/array.inl>
+#include <berth/detail/backend/copy.inl>
+#include <berth/detail/backend/map.inl>
+#include <berth/ops/detail/cumsum.inl>
+#include <berth/ops/detail/custom.inl>
+#include <berth/ops/detail/elementwise.inl>
+#include <berth/ops/detail/functions.inl>
+#include <berth/ops/detail/index.inl>
+#include <berth/ops/detail/layout.inl>
+#include <berth/ops/detail/matmul.inl>
+#include <berth/ops/detail/reduce.inl>
+#include <berth/ops/detail/sort.inl>
+#include <berth/ops/detail/transfer.inl>
+#include <berth/optim/detail/adamw.inl>
+#include <berth/optim/detail/clip.inl>
+#include <berth/optim/detail/optimizer.inl>
+#include <berth/optim/detail/sgd.inl>
+#include <berth/quant/detail/loss.inl>
+#include <berth/quant/detail/matrix.inl>
+#include <berth/quant/detail/quantized.inl>
+#include <berth/tensor/detail/autograd.inl>
+#include <berth/tensor/detail/binding.inl>
+#include <berth/tensor/detail/create.inl>
+#include <berth/tensor/detail/host.inl>
+#include <berth/tensor/detail/tensor.inl>
+#include <berth/tensor/detail/variable.inl>

@@ -1,0 +1,31 @@
+// A unit of the prebuilt library: files, models and training, which launch no kernel themselves.
+#pragma once
+
+#include <berth/io/detail/adapter.inl>
+#include <berth/io/detail/checkpoint.inl>
+#include <berth/io/detail/dataset.inl>
+#include <berth/io/detail/open_model.inl>
+#include <berth/io/detail/safetensors.inl>
+#include <berth/models/detail/config.inl>
+#include <berth/models/detail/costs.inl>
+#include <berth/models/detail/decoder_core.inl>
+#include <berth/models/detail/layer_source.inl>
+#include <berth/models/detail/llama_config.inl>
+#include <berth/models/detail/llama_weights.inl>
+#include <berth/models/detail/model_weights.inl>
+#include <berth/models/detail/save.inl>
+#include <berth/models/detail/token_batch.inl>
+#include <berth/models/detail/tower_run.inl>
+#include <berth/nn/detail/model_file.inl>
+#include <berth/optim/detail/training_state.inl>
+#include <berth/parallel/detail/communicator.inl>
+#include <berth/parallel/detail/gradient_reducer.inl>
+#include <berth/parallel/detail/pipeline.inl>
+#include <berth/parallel/detail/plan.inl>
+#include <berth/parallel/detail/trace.inl>
+#include <berth/parallel/detail/transport.inl>
+#include <berth/train/detail/agreement.inl>
+#include <berth/train/detail/batches.inl>
+#include <berth/train/detail/save_folder.inl>
+#include <berth/train/detail/stepper.inl>
+#include <berth/train/detail/training_job.inl>

@@ -1,0 +1,7 @@
+// A unit of the prebuilt library: host code that fine-tuning does not need.
+#pragma once
+
+#include <berth/models/detail/generate.inl>
+#include <berth/parallel/detail/split_loss.inl>
+#include <berth/parallel/detail/spread_types.inl>
+#include <berth/train/detail/grpo.inl>
