@@ -4,7 +4,7 @@ import random
 import tracemalloc
 
 import pytest
-from preparation import windows
+from berth.preparation import windows
 from support import BOS_MODEL, END, MODEL, tokenizer_of
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 

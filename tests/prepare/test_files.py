@@ -10,7 +10,7 @@ import os
 import pyarrow
 import pyarrow.parquet
 import pytest
-from preparation import files
+from berth.preparation import files
 from support import END, FIXTURES, chat, lines, text
 
 CHATS = [chat("Café?\u2028", "Oui ☕\r\n你好"), chat("[1], {2}", 'a "b"\n')]

@@ -177,7 +177,7 @@ THOUGHTS = chat("q", "<think>one</think>a", "Q", "<think>two</think>A")
         (chatml("{{ m.content[:20] }}"), chat("x" * 30, "A"), "message 1 (user)"),
         (chatml("{{ m.content.split('</think>')[-1] }}"), chat("q", "<think>t</think>a"), '"t"'),
         (THINKING, THOUGHTS, '"one" from message 2'),
-        (chatml(), chat("q", assistant("a", reasoning_content="t")), "the thought of message 2"),
+        (chatml(), chat("q", assistant("a", reasoning_content="t")), "the reasoning of message 2"),
         (chatml(), chat("q", "a", tools=[TOOL]), 'the tool "tide"'),
         (chatml(before=TOOLS), calling("{}"), "a tool call of message 2"),
     ],

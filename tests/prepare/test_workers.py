@@ -8,17 +8,17 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from preparation import workers
+from berth.preparation import workers
 from support import MODEL, chat, lines
 
-EXAMPLES = Path(workers.__file__).parents[1]
+EXAMPLES = Path(workers.__file__).parents[3]
 
 
 @pytest.fixture
 def use_workers(monkeypatch):
     def use(number):
         monkeypatch.setattr(workers, "worker_count", lambda: number)
-        monkeypatch.setattr(workers, "TRIAL_SECONDS", 0)
+        monkeypatch.setattr(workers, "SERIAL_SECONDS", 0)
 
     return use
 
@@ -66,13 +66,13 @@ def test_a_killed_worker_is_an_error(use_workers):
 
 def test_workers_end_with_a_killed_parent():
     program = (
-        "import os; from preparation import workers as w\n"
-        "w.worker_count, w.TRIAL_SECONDS = lambda: 3, 0\n"
+        "import os; from berth.preparation import workers as w\n"
+        "w.worker_count, w.SERIAL_SECONDS = lambda: 3, 0\n"
         "for n in w.parallel_map(abs, iter(range(99))): n == 9 and os.kill(os.getpid(), 9)"
     )
     # A worker that lived on would hold the pipes open.
     command = [sys.executable, "-c", program]
-    ended = subprocess.run(command, cwd=EXAMPLES, capture_output=True, timeout=60)
+    ended = subprocess.run(command, cwd=EXAMPLES / "python", capture_output=True, timeout=60)
     assert ended.returncode == -signal.SIGKILL
 
 

@@ -8,10 +8,11 @@ from decimal import Decimal
 from itertools import takewhile
 from typing import Any
 
+from .image_sources import Source, placed, sources_of
 from .messages import (
     IMAGE,
+    ImageRef,
     Message,
-    Shown,
     function_of,
     is_answer,
     list_of,
@@ -21,7 +22,6 @@ from .messages import (
     text_of,
     wrapped,
 )
-from .placement import Source, placed, sources_of
 from .report import Report, excerpt, refuse
 from .unread import check_messages, check_unread, names_a_part
 
@@ -33,9 +33,10 @@ SHAPES: dict[str, list[tuple[str, ...]]] = {
     "alpaca": [("instruction",), ("output", "response")],
     "completion": [("prompt",), ("completion", "response")],
     "text": [("text",)],
+    "question": [("question",), ("answer",)],
 }
 COLUMNS = {key for groups in SHAPES.values() for group in groups for key in group}
-COLUMNS |= {"input", "context", "question", "answer", "system", "history", "tools"}
+COLUMNS |= {"input", "context", "system", "history", "tools"}
 COLUMNS |= {"group", "reward", "image", "images"}
 # A value with so many spaces is a text, and not a label.
 PROSE = 8
@@ -48,8 +49,8 @@ class Chat:
     answers: list[int]  # the messages to learn
     tools: list[dict[str, Any]] | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
-    is_begun: bool = False  # a prompt's last message is the start of its answer
-    images: list[Shown] = field(default_factory=list)  # in the order of their marks
+    continues_answer: bool = False  # transformers' continue_final_message
+    images: list[ImageRef] = field(default_factory=list)  # in the order of their placeholders
 
 
 @dataclass
@@ -95,38 +96,38 @@ def is_chat(value: Any) -> bool:
 
 
 def shared_length(first: Any, second: Any) -> int:
-    """How far two sequences are equal."""
+    """The length of the common prefix."""
     return sum(1 for _ in takewhile(lambda two: two[0] == two[1], zip(first, second, strict=False)))
 
 
 class Record:
-    """Reading a key removes it, so what remains are the extra keys."""
+    """An input record. Reading a key removes it, so what remains are the extra keys."""
 
-    def __init__(self, values: Any, reading: "Reading") -> None:
+    def __init__(self, values: Any, options: "ReadOptions") -> None:
         if not isinstance(values, dict):
             refuse(f'expected an object such as {{"messages": [...]}}, not {excerpt(values)}')
         self.values = {
             key if known_name(key) in values else known_name(key): value
             for key, value in as_json(values).items()
         }
-        named = {*reading.metadata, *map(known_name, reading.metadata)}
+        named = {*options.metadata, *map(known_name, options.metadata)}
         self.unread = {key: self.values.pop(key) for key in list(self.values) if key in named}
-        self.metadata = reading.metadata
+        self.metadata = options.metadata
         self.repeated: dict[str, Any] = {}  # keys that should only repeat what was read
-        self.takes_images = reading.takes_images
+        self.takes_images = options.takes_images
         self.images: list[Source] = []
-        if reading.takes_images:
+        if options.takes_images:
             if self.has("video", "videos"):
                 refuse("the record has a video, and video is not read")
             for key in ("images", "image"):
                 self.images += sources_of(self.take(key), key)
-        self.as_chat = reading.as_chat or bool(self.images)
+        self.as_chat = options.as_chat or bool(self.images)
 
     def has(self, *keys: str) -> bool:
         return any(is_filled(self.values.get(key)) for key in keys)
 
     def shapes(self) -> list[str]:
-        """Those that fit. Tables give every record all columns, so filled keys count first."""
+        """The shapes that fit. Tables give every record all columns, so filled keys count first."""
         present = [name for name in SHAPES if self.fits(name)]
         filled = {name: [self.has(*keys) for keys in SHAPES[name]] for name in present}
         whole = [name for name in present if all(filled[name])]
@@ -149,7 +150,7 @@ class Record:
         return text_of(self.take(*keys), keys[0])
 
     def plain_text(self, key: str) -> str:
-        """One that goes through no template."""
+        """The text of a key that goes through no chat template."""
         if self.images:
             refuse(f'the record has images, which need a chat; a "{key}" has no place for them')
         return self.text(key)
@@ -184,7 +185,7 @@ class Record:
         return [*messages, {"role": "user", "content": "\n\n".join(filter(str.strip, texts))}]
 
     def chats(self, prompt: list[Message], *endings: list[Message]) -> list[Chat | Text]:
-        """One for each ending. The prompt's own answers are not learnt."""
+        """A chat for each ending. The prompt's own answers are not learnt."""
         opening = [*prompt, *endings[0]][:1]
         if not any(message["role"] == "system" for message in opening) and self.has("system"):
             prompt = [{"role": "system", "content": self.text("system")}, *prompt]
@@ -254,8 +255,8 @@ class Record:
             return self.pair()
         if shape == "completion":
             return self.completion()
-        if shape == "alpaca":
-            answer = self.turns("assistant", "output", "response")
+        if shape in ("alpaca", "question"):
+            answer = self.turns("assistant", *SHAPES[shape][1])
             return self.chats([], self.instruction() + answer)
         keys = SHAPES[shape][0]
         return self.chats([], messages_of(self.take(*keys), keys[0]))
@@ -288,18 +289,17 @@ def plain_pair(prompt: str, chosen: str, rejected: str) -> list[Chat | Text]:
 
 
 @dataclass
-class Reading:
-    """How records are to be read."""
-
+class ReadOptions:
     shape: str | None = None
     as_chat: bool = False
     has_template: bool = True
     takes_images: bool = False
     metadata: list[str] = field(default_factory=list)  # keys that are kept, and not read
+    keeps_records: bool = False  # a prompt's row gets its whole record, for reward functions
 
 
-def example_of(values: Any, reading: Reading, report: Report) -> Example:
-    record, shape = Record(values, reading), reading.shape
+def example_of(values: Any, options: ReadOptions, report: Report) -> Example:
+    record, shape = Record(values, options), options.shape
     fits = record.shapes()
     if shape is None and fits:
         shape = fits[0]
@@ -307,7 +307,7 @@ def example_of(values: Any, reading: Reading, report: Report) -> Example:
             # Messages without an answer are the pair's prompt.
             messages = messages_of(record.values["messages"], "messages")
             shape = shape if messages and messages[-1]["role"] == "assistant" else "pair"
-        elif shape in ("sharegpt", "alpaca") and "text" in fits and not reading.has_template:
+        elif shape in ("sharegpt", "alpaca") and "text" in fits and not options.has_template:
             shape = "text"
         if others := [name for name in fits if name != shape]:
             report.note(f"read as {shape}; --shape {others[0]} reads its other keys", repeats=1)
@@ -325,7 +325,7 @@ def example_of(values: Any, reading: Reading, report: Report) -> Example:
                 f' records, or give --metadata "{key}" if it means something else'
             )
     # --shape says that the other shapes' keys are not wanted.
-    unwanted = [key for name in fits for keys in SHAPES[name] for key in keys if reading.shape]
+    unwanted = [key for name in fits for keys in SHAPES[name] for key in keys if options.shape]
     extra = record.extra(sides, unwanted)
     for key, value in record.values.items():
         if isinstance(value, str) and value.count(" ") >= PROSE and not names_a_part(key):

@@ -19,7 +19,7 @@ PARTS = re.compile(
     r"s?(_text|_?(path|url|file)s?|_?\d+|_[a-e])?"
 )
 # These may hold the whole example once more, in another format.
-RENDITIONS = ("text", "prompt", "messages", "conversations", "conversation")
+WHOLE_EXAMPLE_KEYS = ("text", "prompt", "messages", "conversations", "conversation")
 
 
 @lru_cache(maxsize=1024)
@@ -53,7 +53,7 @@ def is_redundant(key: str, value: Any, read: list[str]) -> bool:
         return True
     rendition = "".join(texts)
     lines = (squeezed(line) for text in read for line in text.splitlines())
-    return key in RENDITIONS and all(line in rendition for line in lines)
+    return key in WHOLE_EXAMPLE_KEYS and all(line in rendition for line in lines)
 
 
 def check_unread(values: dict[str, Any], read: list[str], owner: str = "") -> None:

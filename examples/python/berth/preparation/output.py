@@ -11,17 +11,17 @@ from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
-from .companions import check_folder, replacing_folder, write_manifest
-from .replacing import is_stream, replacing
+from .atomic import atomic_file, is_stream
 from .report import refuse, say
-from .rows import Unit
+from .rows import RowGroup
+from .tokenizer_folder import atomic_folder, check_folder, write_manifest
 
-# Subjects are hashed into this many bins, and evaluation gets the first few. Counting the rows of
+# Split keys are hashed into this many bins, and evaluation gets the first few. Counting the rows of
 # each bin gives the share that was asked for, in memory that does not grow with the file.
 BINS = 1 << 16
 # The first line of the rows, and of the decoded texts, that an earlier run wrote.
-OWN_ROWS = re.compile(rb'{"input_ids": \[')
-OWN_TEXTS = re.compile(rb'{"text": ".*"stopped": (true|false)')
+EARLIER_ROWS = re.compile(rb'{"input_ids": \[')
+EARLIER_TEXTS = re.compile(rb'{"text": ".*"stopped": (true|false)')
 
 
 @dataclass
@@ -30,12 +30,12 @@ class Split:
     share: float
     seed: int
 
-    def bin_of(self, unit: Unit) -> int:
-        digest = hashlib.sha256(f"{self.seed} {unit.subject}".encode()).digest()
+    def bin_of(self, group: RowGroup) -> int:
+        digest = hashlib.sha256(f"{self.seed} {group.split_key}".encode()).digest()
         return int.from_bytes(digest[:8], "big") % BINS
 
     def bins_to_take(self, counts: list[int]) -> int:
-        """As many as come nearest to the share, and leave rows on both sides."""
+        """The number of bins that comes nearest to the share, and leaves rows on both sides."""
         total = sum(counts)
         choices = [
             (abs(rows - self.share * total), bins)
@@ -75,7 +75,7 @@ def check_outputs(outputs: list[Path], inputs: dict[Path, str], is_decoded: bool
                 refuse(f"{output} is {what}; name another file to write")
         if is_stream(output):
             continue
-        if not is_replaceable(output, OWN_TEXTS if is_decoded else OWN_ROWS):
+        if not is_replaceable(output, EARLIER_TEXTS if is_decoded else EARLIER_ROWS):
             way = "name another file to write, or remove it"
             if index:
                 way += "; for your own evaluation set, run prepare.py on it without --eval"
@@ -86,7 +86,7 @@ def check_outputs(outputs: list[Path], inputs: dict[Path, str], is_decoded: bool
 
 
 def moved(text: str, start: Path, to: Path) -> str:
-    """A row of the file `start` for the file `to`, since its images' paths start from its file."""
+    """Rewrites a row's relative image paths for a move from the file `start` to `to`."""
     row = json.loads(text)
     if "images" not in row:
         return text
@@ -95,7 +95,10 @@ def moved(text: str, start: Path, to: Path) -> str:
 
 
 def write(
-    units: Iterable[Unit], path: Path, split: Split | None, save_companions: Callable[[Path], None]
+    groups: Iterable[RowGroup],
+    path: Path,
+    split: Split | None,
+    save_tokenizer_folder: Callable[[Path], None],
 ) -> None:
     paths = [path, split.path] if split else [path]
     for one in paths:
@@ -106,18 +109,18 @@ def write(
         folder = None if is_stream(path) else path.resolve().parent
         spool = stack.enter_context(tempfile.TemporaryFile("w+", dir=folder))
         counts = [0] * BINS
-        for unit in units:
-            index = split.bin_of(unit) if split else 0
-            counts[index] += len(unit.rows)
-            for row in unit.rows:
+        for group in groups:
+            index = split.bin_of(group) if split else 0
+            counts[index] += len(group.rows)
+            for row in group.rows:
                 spool.write(f"{index} {len(row['input_ids'])} {json.dumps(row)}\n")
         taken = split.bins_to_take(counts) if split else 0
         for one in paths:
             if not is_stream(one):
-                companions = stack.enter_context(replacing_folder(one))
-                save_companions(companions)
-                write_manifest(companions)
-        files = [stack.enter_context(replacing(one)) for one in paths]
+                tokenizer_folder = stack.enter_context(atomic_folder(one))
+                save_tokenizer_folder(tokenizer_folder)
+                write_manifest(tokenizer_folder)
+        files = [stack.enter_context(atomic_file(one)) for one in paths]
         rows, tokens = [0, 0], [0, 0]
         spool.seek(0)
         for line in spool:

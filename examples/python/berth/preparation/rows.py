@@ -1,4 +1,4 @@
-"""Makes finetune's rows of an example."""
+"""Turns an example into token rows: one sequence each, with its labels."""
 
 import json
 import re
@@ -9,15 +9,15 @@ from enum import Enum, auto
 from itertools import chain, groupby
 from typing import Any
 
+from .images import ImageStore
 from .messages import IMAGE
-from .pictures import Pictures
 from .report import Notes, excerpt, refuse, say
 from .shapes import Chat, Example, Text, has_answer, shared_length
 from .tokens import IGNORED, Encoder, Tokens
 
 Row = dict[str, Any]
 
-# The trainer would apply these to the new tokens, which they were not made for.
+# Keys that belong to an earlier tokenization. The trainer would apply them to the new tokens.
 RESERVED = (
     "input_ids",
     "labels",
@@ -28,7 +28,7 @@ RESERVED = (
     "seq_lengths",
     "images",
 )
-# The run of an image's token, which is shown once, with its count.
+# A run of image tokens, which --show prints once, with its count.
 REPEATED = re.compile(r"(<\|image_pad\|>)\1+")
 # The tokens in each row of a text file, unless --length says otherwise.
 DOCUMENT_LENGTH = 1024
@@ -41,24 +41,32 @@ class Form(Enum):
 
 
 @dataclass
-class Unit:
-    """Rows that stay together, as do all units with the same subject."""
+class RowGroup:
+    """Rows that the train/eval split keeps together, as it does all groups with one split key."""
 
     rows: list[Row]
-    subject: str
+    split_key: str
     form: Form
     is_pair: bool = False  # its rows have yet to get their "pair", which counts through the file
 
 
-def subject_of(side: Chat | Text) -> str:
-    """What was asked, so that evaluation holds no question that training has too."""
+def split_key_of(side: Chat | Text) -> str:
+    """The prompt, so that no prompt leaks from the training set into the evaluation set."""
     if isinstance(side, Text):
         return side.prompt or side.text
     asked = [message for message in side.messages if message["role"] != "assistant"]
     return json.dumps([message.get("content") for message in asked])
 
 
-def is_learnable(row: Row) -> bool:
+def is_json(value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except TypeError:
+        return False
+    return True
+
+
+def has_labels(row: Row) -> bool:
     """A row's first token is never predicted."""
     return any(label != IGNORED for label in row["labels"][1:])
 
@@ -72,29 +80,31 @@ class RowMaker:
         length: int | None,
         context: int | None,
         row_per_answer: bool,
-        pictures: Pictures | None,
+        image_store: ImageStore | None,
     ) -> None:
-        self.encoder, self.report, self.pictures = encoder, encoder.report, pictures
+        self.encoder, self.report, self.image_store = encoder, encoder.report, image_store
         self.length, self.context, self.row_per_answer = length, context, row_per_answer
 
-    def units(self, example: Example) -> Iterator[Unit]:
+    def groups(self, example: Example) -> Iterator[RowGroup]:
         extra = {key: value for key, value in example.extra.items() if self.is_kept(key, value)}
         side = example.sides[0]
         form = Form.CHAT
         if isinstance(side, Text):
             form = Form.TEXT if side.prompt is None else Form.STRINGS
         rows = self.rows(example.sides)
-        for unit in [[row] for row in rows] if form is Form.TEXT else [rows] * bool(rows):
+        for members in [[row] for row in rows] if form is Form.TEXT else [rows] * bool(rows):
             if extra.get("group", "") != "":
-                subject = f"group {extra['group']}"
+                split_key = f"group {extra['group']}"
             else:
-                subject = str(unit[0]["input_ids"]) if form is Form.TEXT else subject_of(side)
-                subject += "".join(unit[-1].get("images", []))
-            merged = [row | {k: v for k, v in extra.items() if k not in row} for row in unit]
-            yield Unit(merged, subject, form, len(example.sides) == 2)
+                split_key = (
+                    str(members[0]["input_ids"]) if form is Form.TEXT else split_key_of(side)
+                )
+                split_key += "".join(members[-1].get("images", []))
+            merged = [row | {k: v for k, v in extra.items() if k not in row} for row in members]
+            yield RowGroup(merged, split_key, form, len(example.sides) == 2)
 
-    def document(self, parts: Iterator[str], place: str) -> Iterator[Unit]:
-        """Of a text file."""
+    def document(self, parts: Iterator[str], place: str) -> Iterator[RowGroup]:
+        """The rows of a text file."""
         self.report.notes = Notes(place)
         start = []
         for part in parts:
@@ -102,14 +112,14 @@ class RowMaker:
             if part.strip():
                 length = self.length or min(DOCUMENT_LENGTH, self.context or DOCUMENT_LENGTH)
                 for row in self.pieces(chain(start, parts), length):
-                    yield Unit([row], str(row["input_ids"]), Form.TEXT)
+                    yield RowGroup([row], str(row["input_ids"]), Form.TEXT)
 
     def pieces(self, parts: Iterable[str], length: int) -> Iterator[Row]:
         """A document's rows. Neighbours share a token, as a row's first one is never predicted."""
         ids: list[int] = []
         for more in self.encoder.document(parts):
-            if self.pictures is not None:
-                self.pictures.counts(more, [])
+            if self.image_store is not None:
+                self.image_store.counts(more, [])
             ids += more
             start = 0
             while len(ids) - start > length:
@@ -122,14 +132,9 @@ class RowMaker:
             self.report.note("left out: it is a single token")
 
     def is_kept(self, key: str, value: Any) -> bool:
-        if key in RESERVED:
-            reason = "the trainer would read it"
-        else:
-            try:
-                json.dumps(value)
-                return True
-            except TypeError:
-                reason = "it holds bytes"
+        if key not in RESERVED and is_json(value):
+            return True
+        reason = "the trainer would read it" if key in RESERVED else "it holds bytes"
         self.report.note(f"the key {excerpt(key)} is not kept, as {reason}", repeats=1)
         return False
 
@@ -174,10 +179,10 @@ class RowMaker:
         if isinstance(sides[0], Text):
             # A token may span the prompt's end on one side only. Both must be scored from the
             # same token on, or their likelihoods are not of the same thing.
-            starts = [(tokens.learnt or []).count(False) for tokens in both]
+            starts = [(tokens.loss_mask or []).count(False) for tokens in both]
             start = min(*starts, shared_length(chosen.ids, rejected.ids))
             for tokens in both:
-                tokens.learnt = [index >= start for index in range(len(tokens.ids))]
+                tokens.loss_mask = [index >= start for index in range(len(tokens.ids))]
         rows = self.fitted(both)
         for row, is_chosen in zip(rows, (True, False), strict=False):
             row.update(pair=None, chosen=is_chosen)
@@ -198,46 +203,46 @@ class RowMaker:
         )
 
     def expanded(self, tokens: Tokens, side: Chat | Text) -> Tokens:
-        """With as many tokens for each image as it needs. Those are never learnt."""
-        if self.pictures is None:
+        """Repeats each image token once for each merged patch. Image tokens get no label."""
+        if self.image_store is None:
             return tokens
-        pictures = []
+        images = []
         if isinstance(side, Chat):
-            marks = sum(message.get("content", "").count(IMAGE) for message in side.messages)
-            pictures = [self.pictures.open(source) for source in side.images[:marks]]
-        counts = self.pictures.counts(tokens.ids, pictures)
+            placeholders = sum(message.get("content", "").count(IMAGE) for message in side.messages)
+            images = [self.image_store.open(source) for source in side.images[:placeholders]]
+        counts = self.image_store.counts(tokens.ids, images)
         places = [index for index, count in enumerate(counts) for _ in range(count)]
-        ids, learnt = [tokens.ids[index] for index in places], tokens.learnt
-        if learnt is not None:
-            learnt = [learnt[i] and tokens.ids[i] != self.pictures.token for i in places]
-        return Tokens(ids, learnt, pictures)
+        ids, loss_mask = [tokens.ids[index] for index in places], tokens.loss_mask
+        if loss_mask is not None:
+            loss_mask = [loss_mask[i] and tokens.ids[i] != self.image_store.token for i in places]
+        return Tokens(ids, loss_mask, images)
 
     def image_files(self, tokens: Tokens, count: int) -> Row:
         """Writes the first `count` images, and returns the row's key for them, if any."""
-        if self.pictures is None or not count:
+        if self.image_store is None or not count:
             return {}
-        return {"images": [self.pictures.write(one) for one in tokens.pictures[:count]]}
+        return {"images": [self.image_store.write(one) for one in tokens.images[:count]]}
 
     def fitted(self, sides: list[Tokens]) -> list[Row]:
-        """A row for each side, or none at all."""
-        rows, shown, most = [], [], self.length or sys.maxsize
+        """Truncates to `length`. Returns a row for each side, or none if a side has no label."""
+        rows, image_counts, most = [], [], self.length or sys.maxsize
         for tokens in sides:
-            self.check_context(min(len(tokens.ids), most), bool(tokens.pictures))
+            self.check_context(min(len(tokens.ids), most), bool(tokens.images))
             length, count = most, 0
-            if self.pictures is not None:
-                length, count = self.pictures.fit(tokens.ids, tokens.pictures, length)
-            shown.append(count)
+            if self.image_store is not None:
+                length, count = self.image_store.fit(tokens.ids, tokens.images, length)
+            image_counts.append(count)
             ids = tokens.ids[:length]
-            flags = zip(ids, tokens.learnt or [], strict=False)
+            flags = zip(ids, tokens.loss_mask or [], strict=False)
             rows.append({"input_ids": ids, "labels": [t if on else IGNORED for t, on in flags]})
         long = sum(len(tokens.ids) > most for tokens in sides)
-        if all(map(is_learnable, rows)) and rows[1:] != rows[:1]:
+        if all(map(has_labels, rows)) and rows[1:] != rows[:1]:
             self.report.notes.cut += long
-            kept = zip(rows, sides, shown, strict=True)
+            kept = zip(rows, sides, image_counts, strict=True)
             return [row | self.image_files(tokens, count) for row, tokens, count in kept]
         self.report.notes.dropped += bool(long)
         within = f" within --length {self.length}" if long else ""
-        if long and sides[0].pictures:
+        if long and sides[0].images:
             within += "; --max-pixels makes images smaller"
         self.report.note(f"left out: there is nothing to learn{within}")
         return []
@@ -251,7 +256,7 @@ def show(row: Row, place: str, tokenizer: Any, mark: str) -> None:
     )
     say(f"{place}: {len(ids)} tokens{side}")
     labelled = zip(ids, row.get("labels") or ids, strict=True)
-    for is_learnt, span in groupby(labelled, key=lambda two: two[1] != IGNORED):
+    for has_loss, span in groupby(labelled, key=lambda two: two[1] != IGNORED):
         text = tokenizer.decode([token for token, _ in span], clean_up_tokenization_spaces=False)
         text = REPEATED.sub(lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", text)
-        say(f"  {mark if is_learnt else 'ignored'} {text!r}")
+        say(f"  {mark if has_loss else 'ignored'} {text!r}")

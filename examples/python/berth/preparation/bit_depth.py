@@ -8,7 +8,7 @@ from PIL import Image
 # TIFF's tags.
 PHOTOMETRIC, BITS, SAMPLE_FORMAT = 262, 258, 339
 # A range of which an image uses less than this share would leave it under 16 greys.
-LEAST_SHARE = 1 / 16
+MIN_RANGE_SHARE = 1 / 16
 
 
 def range_of(mode: str, low: float, high: float) -> tuple[float, float]:
@@ -16,7 +16,7 @@ def range_of(mode: str, low: float, high: float) -> tuple[float, float]:
     the values, or else the image's own darkest and brightest."""
     whites = {"F": (1, 255, 65535), "I": (255, 65535, 2**31 - 1, 2**32 - 1)}.get(mode, (65535,))
     white = next((white for white in whites if low >= 0 and high <= white), None)
-    if white is not None and (high >= white * LEAST_SHARE or low == high):
+    if white is not None and (high >= white * MIN_RANGE_SHARE or low == high):
         return 0, white
     return (low, high) if low < high else (min(low, 0), max(high, 0))
 

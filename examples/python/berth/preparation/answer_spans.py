@@ -1,9 +1,9 @@
-"""Finds the answers in a rendered chat, and notices what the template has dropped.
+"""Finds the assistant's spans in a rendered chat, and any content that the template drops.
 
 A template may trim, escape or move a text, and may word a turn differently once another follows.
 So neither searching for an answer nor rendering the chat up to it says where it is. Instead the
-chat is rendered a second time with a numbered mark at both ends of every text. A mark that does
-not come out was dropped, and the others are fixed points in every rendering of the chat's start.
+chat is rendered a second time with a numbered sentinel at both ends of every text. A sentinel
+that is missing shows dropped content. The others are fixed points in the rendering of any prefix.
 """
 
 import copy
@@ -16,7 +16,7 @@ from itertools import product
 
 from jinja2 import TemplateError
 
-from .messages import THOUGHTS, parsed
+from .messages import REASONING_KEYS, parsed
 from .report import excerpt, refuse
 from .shapes import Chat, shared_length
 
@@ -24,14 +24,14 @@ from .shapes import Chat, shared_length
 Render = Callable[[Chat, bool], str]
 
 # Plain ASCII, which no escaping changes.
-MARK = re.compile(r"~b7q\d+q7b~")
-# Templates take texts apart at tags such as </think> and [THINK], so marks stay clear of them.
+SENTINEL = re.compile(r"~b7q\d+q7b~")
+# Templates take texts apart at tags such as </think> and [THINK], so sentinels avoid those.
 TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]"
 
 
-def spellings(chat: Chat) -> Iterator[Chat]:
+def tool_call_variants(chat: Chat) -> Iterator[Chat]:
     """Templates differ in how they want a tool call: its arguments as an object or as JSON, and
-    its missing content absent or empty. The first spelling is the one that transformers documents.
+    its missing content absent or empty. The first variant is the one that transformers documents.
     """
     if not any("tool_calls" in message for message in chat.messages):
         yield chat
@@ -53,41 +53,41 @@ def spellings(chat: Chat) -> Iterator[Chat]:
 
 
 def rendered(chat: Chat, render: Render) -> tuple[Chat, str]:
-    """The first spelling that the template takes, and its text."""
+    """The first variant that the template takes, and its text."""
     errors = []
-    for spelling in spellings(chat):
+    for variant in tool_call_variants(chat):
         try:
-            text = render(spelling, False)
+            text = render(variant, False)
         except (TemplateError, TypeError) as error:
             errors.append(error)
             continue
-        calls = [call for message in spelling.messages for call in message.get("tool_calls", [])]
+        calls = [call for message in variant.messages for call in message.get("tool_calls", [])]
         given = [call.get("function", call)["arguments"] for call in calls]
         # A template that expects JSON would print an object in Python's notation.
         if not any(one and isinstance(one, dict) and str(one) in text for one in given):
-            return spelling, text
+            return variant, text
     # The first error may only be about the absent content, and the last about the strings.
     raise errors[:2][-1] if errors else TemplateError("it does not write arguments as JSON")
 
 
-class Marks:
-    """A copy of a chat with marks in it."""
+class Sentinels:
+    """A copy of a chat with a sentinel at both ends of every text."""
 
     def __init__(self, chat: Chat) -> None:
         self.count = 0
-        self.needed: dict[str, str] = {}  # what each mark that must come out stands for
+        self.needed: dict[str, str] = {}  # describes each sentinel that must be rendered
         messages = [dict(message) for message in chat.messages]
         self.chat = replace(chat, messages=messages, tools=copy.deepcopy(chat.tools))
         for turn, message in enumerate(self.chat.messages):
             name = f"message {turn + 1} ({message['role']})"
-            # Templates leave the thoughts out of earlier answers, as they do when the model runs.
+            # Templates drop the reasoning of earlier answers, as they do at inference.
             past = message["role"] == "assistant" and turn not in chat.answers
-            thoughts = [key for key in THOUGHTS if isinstance(message.get(key), str)]
-            if thoughts:
-                thought = self.around(
-                    message[thoughts[0]], None if past else f"the thought of {name}"
+            reasoning_keys = [key for key in REASONING_KEYS if isinstance(message.get(key), str)]
+            if reasoning_keys:
+                reasoning = self.around(
+                    message[reasoning_keys[0]], None if past else f"the reasoning of {name}"
                 )
-                message.update(dict.fromkeys(thoughts, thought))
+                message.update(dict.fromkeys(reasoning_keys, reasoning))
             if "content" in message:
                 message["content"] = self.around(message["content"], name, only_end=past)
             if "tool_calls" in message:
@@ -107,7 +107,7 @@ class Marks:
         return mark
 
     def around(self, text: str, name: str | None, only_end: bool = False) -> str:
-        """Marks stand inside the white space, so that trimming works as it does without them."""
+        """Sentinels go inside the white space, so that trimming works as it does without them."""
         pieces = re.split(f"({TAG})", text)
         if not "".join(pieces[::2]).strip():
             pieces = [text]
@@ -121,7 +121,7 @@ class Marks:
         return "".join(pieces)
 
 
-class Syntax:
+class TemplateSyntax:
     """The tokens with which a template frames the turns."""
 
     def __init__(self, special: Iterable[str], end: str | None) -> None:
@@ -135,54 +135,56 @@ class Syntax:
 class Rendering:
     """A chat's text, and where its answers are."""
 
-    def __init__(self, chat: Chat, render: Render, syntax: Syntax) -> None:
+    def __init__(self, chat: Chat, render: Render, syntax: TemplateSyntax) -> None:
         self.render, self.syntax = render, syntax
         self.chat, self.text = rendered(chat, render)
-        self.marks = Marks(self.chat)
-        self.marked = render(self.marks.chat, False)
+        self.sentinels = Sentinels(self.chat)
+        self.marked = render(self.sentinels.chat, False)
         self.ends: dict[str, list[int]] = {}
-        for found in MARK.finditer(self.marked):
+        for found in SENTINEL.finditer(self.marked):
             self.ends.setdefault(found[0], []).append(found.end())
 
     def dropped(self) -> str | None:
-        """The first thing that the text lacks, in words."""
+        """Describes the first content that the template has dropped."""
         return next(
-            (what for mark, what in self.marks.needed.items() if mark not in self.ends), None
+            (what for mark, what in self.sentinels.needed.items() if mark not in self.ends), None
         )
 
     def span(self, turn: int) -> tuple[int, int]:
         """From the end of the generation prompt to the end of the token that closes the answer."""
         return self.unmarked(self.start(turn)), self.unmarked(self.end(turn))
 
-    def after_last_mark(self, count: int, prompt: bool) -> tuple[int, str, str]:
-        """Renders the first `count` messages, and takes their last mark. Returns its end in the
-        whole chat, what follows it in these messages, and what follows it in the whole chat, up to
-        the next mark."""
-        chat = self.marks.chat
+    def after_last_sentinel(self, count: int, prompt: bool) -> tuple[int, str, str]:
+        """Renders the first `count` messages, and finds their last sentinel.
+
+        Returns its end in the whole chat, what follows it in these messages, and what follows it in
+        the whole chat, up to the next sentinel.
+        """
+        chat = self.sentinels.chat
         part = self.marked
         if prompt or count < len(chat.messages):
             part = self.render(replace(chat, messages=chat.messages[:count]), prompt)
         position, tail = 0, part
-        for mark in reversed(MARK.findall(part)):
+        for mark in reversed(SENTINEL.findall(part)):
             if ends := self.ends.get(mark):
                 position = ends[min(part.count(mark), len(ends)) - 1]
                 tail = part.rpartition(mark)[2]
                 break
-        following = MARK.search(self.marked, position)
+        following = SENTINEL.search(self.marked, position)
         return position, tail, self.marked[position : following.start() if following else None]
 
     def start(self, turn: int) -> int:
-        position, prompt, actual = self.after_last_mark(turn, prompt=True)
+        position, prompt, actual = self.after_last_sentinel(turn, prompt=True)
         if actual.startswith(prompt):
             return position + len(prompt)
-        # The prompt has more than the answer's header, such as the opening of a thought.
+        # The prompt has more than the answer's header, such as the opening of a reasoning block.
         units = self.syntax.units.findall(actual)
         matcher = SequenceMatcher(None, self.syntax.units.findall(prompt), units, autojunk=False)
         header = matcher.find_longest_match()
         return position + len("".join(units[: header.b + header.size]))
 
     def end(self, turn: int) -> int:
-        position, closing, actual = self.after_last_mark(turn + 1, prompt=False)
+        position, closing, actual = self.after_last_sentinel(turn + 1, prompt=False)
         if self.syntax.end and self.syntax.end in closing:
             # Some templates go on to open another answer, asked or not.
             closing = "".join(closing.rpartition(self.syntax.end)[:2])
@@ -198,12 +200,12 @@ class Rendering:
         return position + len(shared)
 
     def unmarked(self, position: int) -> int:
-        """The place in the text for a place in the marked text."""
-        before = MARK.sub("", self.marked[:position])
+        """Maps an offset in the text with sentinels to one in the plain text."""
+        before = SENTINEL.sub("", self.marked[:position])
         if self.text.startswith(before):
             return len(before)
-        # The marks have changed what the template made of an earlier message.
-        after = MARK.sub("", self.marked[position:])
+        # The sentinels have changed what the template made of an earlier message.
+        after = SENTINEL.sub("", self.marked[position:])
         if not self.text.endswith(after):
             refuse(
                 "the chat template changes the messages so much that the answers cannot be found"

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .atomic import temporary_name
 from .model import settings_of
-from .replacing import draft_name
 from .report import refuse
 
 # Lists the folder's files, so that no other file is ever removed with them.
@@ -37,18 +37,18 @@ def check_folder(rows: Path, others: dict[Path, str]) -> None:
 
 
 @contextmanager
-def replacing_folder(rows: Path) -> Iterator[Path]:
-    """A new folder. It becomes the one beside `rows`, unless an error comes first."""
+def atomic_folder(rows: Path) -> Iterator[Path]:
+    """Yields a temporary folder, which replaces the one beside `rows` if the block succeeds."""
     folder = folder_beside(rows)
-    draft, old = draft_name(folder), draft_name(folder)
+    temporary, old = temporary_name(folder), temporary_name(folder)
     try:
-        draft.mkdir()
-        yield draft
+        temporary.mkdir()
+        yield temporary
         if folder.exists():
             folder.rename(old)
-        draft.rename(folder)
+        temporary.rename(folder)
     finally:
-        for path in (draft, old):
+        for path in (temporary, old):
             shutil.rmtree(path, ignore_errors=True)
 
 

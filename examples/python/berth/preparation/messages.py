@@ -18,7 +18,7 @@ OTHER_ROLES = {
     "function": "tool",
     "observation": "tool",
 }
-THOUGHTS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 TEXT_PARTS = ("text", "input_text", "output_text")
 IMAGE_PARTS = ("image", "image_url", "input_image")
 # The keys with which qwen_vl_utils sizes one image.
@@ -27,11 +27,11 @@ SIZES = ("resized_height", "resized_width", "min_pixels", "max_pixels")
 FLAGS = {"weight": 0, "loss": 0, "loss_scale": 0, "training": 0, "train": 0, "mask": 1, "masked": 1}
 # axolotl's keys for learning only some characters of an answer.
 DETAILS = ("train_detail", "training_detail")
-# An image's place in a message's text. Under this key the message also lists each such image.
+# The placeholder of an image in a message's text, and the key that lists the message's images.
 IMAGE = "<b7q-image>"
 
 
-class Shown(NamedTuple):
+class ImageRef(NamedTuple):
     """An image of a message."""
 
     source: Any = None  # None if it stands elsewhere in the record
@@ -56,7 +56,7 @@ def list_of(value: Any, name: str) -> list[Any]:
 
 
 def object_of(value: Any, name: str) -> dict[str, Any]:
-    """Without its null members."""
+    """A JSON object, without its null members."""
     value = parsed(value, name)
     if not isinstance(value, dict):
         refuse(f'"{name}" has {excerpt(value)} where an object should be')
@@ -64,15 +64,15 @@ def object_of(value: Any, name: str) -> dict[str, Any]:
 
 
 def text_of(value: Any, name: str) -> str:
-    """A whole number has one spelling. Nothing says whether 4.0 was typed as 4 or as 4.00."""
+    """Takes strings and integers. A float is refused: 4.0 may have been typed as 4 or as 4.00."""
     if value is None or type(value) in (str, int):
         return "" if value is None else str(value)
     refuse(f'"{name}" must be a string, not {excerpt(value)}')
 
 
-def is_learnt(values: dict[str, Any]) -> bool:
-    """By the flags of a message, or of a part of one."""
-    learnt = True
+def has_loss(values: dict[str, Any]) -> bool:
+    """Whether the flags of a message, or of a content part, leave it in the loss."""
+    loss_mask = True
     for key, value in values.items():
         if key in DETAILS and value:
             refuse(f'"{key}" is not read: an answer is learnt whole or not at all')
@@ -81,8 +81,8 @@ def is_learnt(values: dict[str, Any]) -> bool:
                 refuse(
                     f'a message\'s "{key}" must be 0 or 1, or false or true, not {excerpt(value)}'
                 )
-            learnt &= value != FLAGS[key]
-    return learnt
+            loss_mask &= value != FLAGS[key]
+    return loss_mask
 
 
 def sizes_of(part: dict[str, Any]) -> tuple[tuple[str, int], ...]:
@@ -95,20 +95,22 @@ def sizes_of(part: dict[str, Any]) -> tuple[tuple[str, int], ...]:
     return tuple((key, int(size)) for key, size in sizes.items())
 
 
-def part_of(part: dict[str, Any], role: str, images: list[Shown]) -> str:
-    """Its text. An image gives its mark, and is added to `images`."""
-    if role == "assistant" and not is_learnt(part):
+def part_of(part: dict[str, Any], role: str, images: list[ImageRef]) -> str:
+    """A content part's text. An image gives a placeholder, and is appended to `images`."""
+    if role == "assistant" and not has_loss(part):
         refuse(f"an answer is learnt whole or not at all, but has the part {excerpt(part)}")
     if part["type"] not in IMAGE_PARTS:
         if "text" not in part:
             refuse(f'the content part {excerpt(part)} has no "text"')
         return text_of(part["text"], "text")
     keys = ("image", "image_url", "path", "url")
-    images.append(Shown(next((part[key] for key in keys if part.get(key)), None), sizes_of(part)))
+    images.append(
+        ImageRef(next((part[key] for key in keys if part.get(key)), None), sizes_of(part))
+    )
     return IMAGE
 
 
-def content_of(value: Any, role: str, images: list[Shown]) -> str:
+def content_of(value: Any, role: str, images: list[ImageRef]) -> str:
     parts = value if isinstance(value, list) else [value]
     kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
     if all(kind in (*TEXT_PARTS, *IMAGE_PARTS) for kind in kinds):
@@ -159,15 +161,15 @@ def message_of(value: Any, name: str) -> Message:
     if calls:
         message["tool_calls"] = [call_of(call) for call in calls]
     if content is not None:
-        images: list[Shown] = []
+        images: list[ImageRef] = []
         message["content"] = content_of(content, role, images)
         if message["content"].count(IMAGE) != len(images):
-            refuse(f"a message spells {IMAGE}, which is the mark of an image here")
+            refuse(f"a message spells {IMAGE}, which is the placeholder of an image here")
         if images:
             message[IMAGE] = images
     elif not calls:
         # Its text may stand under a name that is not read.
-        if message.keys() - {"name", "tool_call_id", *FLAGS, *THOUGHTS}:
+        if message.keys() - {"name", "tool_call_id", *FLAGS, *REASONING_KEYS}:
             refuse(f'{excerpt(value)} needs a "content"')
         message["content"] = ""
     return {"role": role, **message}
@@ -178,7 +180,7 @@ def messages_of(value: Any, name: str) -> list[Message]:
 
 
 def is_answer(message: Message) -> bool:
-    """Whether it is the assistant's, is meant to be learnt, and says anything."""
-    texts = [message.get(key) for key in ("content", *THOUGHTS)]
+    """Whether a message gets labels: it is the assistant's, not masked, and not blank."""
+    texts = [message.get(key) for key in ("content", *REASONING_KEYS)]
     said = "tool_calls" in message or any(str(text or "").strip() for text in texts)
-    return message["role"] == "assistant" and is_learnt(message) and said
+    return message["role"] == "assistant" and has_loss(message) and said

@@ -1,4 +1,4 @@
-"""Files that are replaced whole or not at all."""
+"""Atomic file replacement: write a temporary file, then rename it."""
 
 import os
 import shutil
@@ -14,29 +14,29 @@ def is_stream(path: Path) -> bool:
     return inherited or (path.exists() and not path.is_file())
 
 
-def draft_name(path: Path) -> Path:
+def temporary_name(path: Path) -> Path:
     return path.with_name(f".prepare-{os.urandom(8).hex()}")
 
 
 @contextmanager
-def draft_of(path: Path) -> Iterator[Path]:
-    """A new name beside `path`. What is written there replaces it, unless an error comes first."""
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, which is renamed to `path` if the block succeeds."""
     path = path.resolve()
-    draft = draft_name(path)
+    temporary = temporary_name(path)
     try:
-        yield draft
+        yield temporary
         if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
+            shutil.copymode(path, temporary)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[TextIO]:
+def atomic_file(path: Path) -> Iterator[TextIO]:
     if is_stream(path):
         with path.open("a", encoding="utf-8") as file:
             yield file
         return
-    with draft_of(path) as draft, draft.open("x", encoding="utf-8") as file:
+    with atomic_path(path) as temporary, temporary.open("x", encoding="utf-8") as file:
         yield file

@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import re
+import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,10 +17,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from .answers import Rendering, Syntax
-from .model import settings_of, tokenizer_source
-from .pictures import Picture
-from .placement import with_parts
+from .answer_spans import Rendering, TemplateSyntax
+from .image_sources import with_parts
+from .images import ResizedImage
+from .model import TOKENIZER_FILES, Model, settings_of, tokenizer_source
 from .report import Report, refuse
 from .shapes import Chat, Text
 from .windows import windowed
@@ -30,8 +31,13 @@ IGNORED = -100
 @dataclass
 class Tokens:
     ids: list[int]
-    learnt: list[bool] | None  # a prompt has no mask
-    pictures: list[Picture] = field(default_factory=list)
+    loss_mask: list[bool] | None  # a prompt has no mask
+    images: list[ResizedImage] = field(default_factory=list)
+
+
+def hide_pytorch() -> None:
+    """Where PyTorch is installed, transformers would take seconds to import it, for nothing."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
@@ -49,7 +55,7 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any:
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         refuse(f"{name} has no tokenizer.json, or another file with a vocabulary")
     if not getattr(tokenizer, "is_fast", False):
-        refuse(f"{type(tokenizer).__name__} does not say where tokens lie; give a tokenizer.json")
+        refuse(f"{type(tokenizer).__name__} gives no token offsets; give a tokenizer.json")
     return tokenizer
 
 
@@ -82,10 +88,16 @@ def use_template(tokenizer: Any, source: str) -> None:
         refuse(f"--chat-template {source} holds no template")
 
 
-def use_processor_template(tokenizer: Any, model: Path) -> None:
-    """A model with a tower may keep the template that knows images apart from its tokenizer."""
-    if (file := model / "chat_template.json").exists():
-        tokenizer.chat_template = settings_of(file).get("chat_template")
+def tokenizer_for(model: Model, template: str | None) -> Any:
+    """The model's tokenizer, with the chat template that --chat-template names, if any."""
+    tokenizer = load_tokenizer(*model.tokenizer)
+    # A vision-language model may keep the template that knows images with its processor.
+    processors = model.holder(*TOKENIZER_FILES) / "chat_template.json"
+    if model.takes_images() and processors.exists():
+        tokenizer.chat_template = settings_of(processors).get("chat_template")
+    if template:
+        use_template(tokenizer, template)
+    return tokenizer
 
 
 def overlapping(offsets: list[tuple[int, int]], start: int, end: int) -> range:
@@ -106,7 +118,7 @@ class Encoder:
         allow_dropped: bool,
         ends: list[int],
     ) -> None:
-        """`ends` are the stop tokens of the model's own settings."""
+        """`ends` is `eos_token_id` of the model's generation config."""
         self.ends = ends
         self.tokenizer, self.report, self.allow_dropped = tokenizer, report, allow_dropped
         if special_as_text:
@@ -114,7 +126,7 @@ class Encoder:
         self.special_as_text = special_as_text
         self.added = tokenizer.added_tokens_decoder
         special = [token.content for token in self.added.values() if token.special]
-        self.syntax = Syntax(special, tokenizer.eos_token)
+        self.syntax = TemplateSyntax(special, tokenizer.eos_token)
         self.parameters = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
 
     def split(self, text: str, **how: Any) -> Any:
@@ -123,7 +135,7 @@ class Encoder:
         return self.tokenizer(text, verbose=False, **how)
 
     def prompt(self, asked: Chat | Text, answer: str) -> tuple[list[int], list[int]]:
-        """What the model is to go on from, and the answer's tokens after it, if there is one."""
+        """The prompt's ids, and those of the reference answer, which may be empty."""
         if isinstance(asked, Chat):
             return self.chat_prompt(asked, answer)
         text, end = asked.prompt or "", self.tokenizer.eos_token_id
@@ -131,11 +143,14 @@ class Encoder:
         start = self.bare(text) if answer or ids[-1:] == [end] else []
         if ids[-1:] == [end] and start[-1:] != [end]:
             ids = ids[:-1]  # the tokenizer has added it
-        return self.begun_once(ids), self.following(text, start, answer)
+        return self.with_one_bos(ids), self.following(text, start, answer)
 
     def chat_prompt(self, chat: Chat, answer: str) -> tuple[list[int], list[int]]:
-        """It ends with the opening of its next answer."""
-        how = {"add_generation_prompt": not chat.is_begun, "continue_final_message": chat.is_begun}
+        """The prompt ends with the template's generation prompt."""
+        how = {
+            "add_generation_prompt": not chat.continues_answer,
+            "continue_final_message": chat.continues_answer,
+        }
         with self.templating(chat):
             rendering = Rendering(chat, self.render, self.syntax)
             self.check_dropped(rendering)
@@ -143,7 +158,7 @@ class Encoder:
             ids = start = self.bare(text)
             if getattr(self.tokenizer, "sanitize_control_tokens", False):
                 ids = list(self.apply_template(rendering.chat, return_dict=False, **how))
-        if answer and not chat.is_begun and (said := self.as_answered(chat, answer)):
+        if answer and not chat.continues_answer and (said := self.as_answered(chat, answer)):
             answer = self.stop_pattern.split(said, maxsplit=1)[0]
         return ids, self.following(text, start, answer)
 
@@ -200,14 +215,14 @@ class Encoder:
             refuse(f"the chat template fails: {error}")
 
     def text(self, text: Text) -> Tokens:
-        """A prompt and its answer, with one first token and one end-of-text token."""
+        """A prompt and its answer, with one BOS token and one EOS token."""
         prompt = text.prompt or ""
         tokens = self.split(prompt + text.text, return_offsets_mapping=bool(prompt))
         ends = [end for _, end in tokens.get("offset_mapping", [])]
         first = next((index for index, end in enumerate(ends) if end > len(prompt)), len(ends))
-        ids = self.begun_once(tokens["input_ids"])
+        ids = self.with_one_bos(tokens["input_ids"])
         first -= len(tokens["input_ids"]) - len(ids)
-        ids = self.ended_once(ids)
+        ids = self.with_one_eos(ids)
         if ids[-1:] == [self.tokenizer.eos_token_id]:
             first = min(first, len(ids) - 1)
         return Tokens(ids, [index >= first for index in range(len(ids))])
@@ -215,17 +230,17 @@ class Encoder:
     def document(self, parts: Iterable[str]) -> Iterator[list[int]]:
         """The same ids for a text without a prompt, a piece at a time."""
         pieces = windowed(parts, lambda text: self.split(text)["input_ids"])
-        last = self.begun_once(next(pieces))
+        last = self.with_one_bos(next(pieces))
         for piece in pieces:
             yield last
             last = piece
-        yield self.ended_once(last)
+        yield self.with_one_eos(last)
 
-    def begun_once(self, ids: list[int]) -> list[int]:
+    def with_one_bos(self, ids: list[int]) -> list[int]:
         """A text may spell out a token that the tokenizer adds too."""
         return ids[1:] if ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
 
-    def ended_once(self, ids: list[int]) -> list[int]:
+    def with_one_eos(self, ids: list[int]) -> list[int]:
         end = self.tokenizer.eos_token_id
         if ids[-2:] == [end, end]:
             return ids[:-1]
@@ -266,12 +281,12 @@ class Encoder:
             return
         way = "give another --chat-template, or --allow-dropped"
         if len(rendering.chat.answers) > 1:
-            way += "; --row-per-answer keeps the thoughts of earlier answers"
+            way += "; --row-per-answer keeps the reasoning of earlier answers"
         refuse(f"the chat template drops {dropped}; {way}")
 
     def label(self, rendering: Rendering, length: int) -> Tokens:
         chat = rendering.chat
-        # The template writes the first token itself, if the model has one.
+        # The template writes the BOS token itself, if the model has one.
         tokens = self.tokenizer(
             rendering.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
@@ -286,38 +301,38 @@ class Encoder:
                     break
             return inside
 
-        learnt = mask(chat.answers)
+        loss_mask = mask(chat.answers)
         template = self.tokenizer.get_chat_template(None, chat.tools)
         if re.search(r"{%[-+]?\s*generation\s*[-+]?%}", template):
             tagged = self.apply_template(chat, return_dict=True, return_assistant_tokens_mask=True)
             spoken = [turn for turn, one in enumerate(chat.messages) if one["role"] == "assistant"]
             others = mask([turn for turn in spoken if turn and turn not in chat.answers])
-            learnt = within_tags(tagged["assistant_masks"], learnt, others)
-        if not self.added.keys() & compress(ids, learnt):
+            loss_mask = within_tags(tagged["assistant_masks"], loss_mask, others)
+        if not self.added.keys() & compress(ids, loss_mask):
             note = "no special token closes the answer, so the model will not learn to stop"
             self.report.note(note, repeats=1)
-        return Tokens(ids, learnt)
+        return Tokens(ids, loss_mask)
 
 
 def within_tags(tagged: list[int], wanted: list[bool], others: list[bool]) -> list[bool]:
     """Generation tags say exactly what to learn of an answer, but not which answers to learn."""
-    learnt: list[bool] = []
+    loss_mask: list[bool] = []
     for is_tagged, group in groupby(range(len(tagged)), key=tagged.__getitem__):
         run = list(group)
         whole = any(wanted[i] for i in run) and not any(others[i] for i in run)
-        learnt += [bool(is_tagged) and (whole or wanted[i]) for i in run]
-    return learnt
+        loss_mask += [bool(is_tagged) and (whole or wanted[i]) for i in run]
+    return loss_mask
 
 
 def relabelled(tokens: Tokens, ids: list[int]) -> Tokens:
     """Carries the labels over to `ids`, in which some special tokens are spelt out."""
-    if ids == tokens.ids or tokens.learnt is None:
+    if ids == tokens.ids or tokens.loss_mask is None:
         return tokens
-    learnt: list[bool] = []
+    loss_mask: list[bool] = []
     matcher = SequenceMatcher(None, tokens.ids, ids, autojunk=False)
     for change, start, end, new_start, new_end in matcher.get_opcodes():
-        old = tokens.learnt[start:end]
+        old = tokens.loss_mask[start:end]
         if change != "equal":
-            old = [any(old or tokens.learnt[start : start + 1])] * (new_end - new_start)
-        learnt += old
-    return Tokens(ids, learnt)
+            old = [any(old or tokens.loss_mask[start : start + 1])] * (new_end - new_start)
+        loss_mask += old
+    return Tokens(ids, loss_mask)

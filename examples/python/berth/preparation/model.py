@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
 from .report import refuse
 
+MODEL_FILES = ("*.json", "*.jinja", "*.safetensors", "tokenizer.model")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
@@ -23,14 +22,16 @@ def settings_of(file: Path) -> dict[str, Any]:
     return settings
 
 
-def fetch(name: str, revision: str | None = None) -> Path:
+def fetch(name: str, revision: str | None = None, patterns: tuple[str, ...] = MODEL_FILES) -> Path:
+    """A folder as it is, or else these files of a model on the hub."""
     if Path(name).is_dir():
         return Path(name)
+    from huggingface_hub import snapshot_download  # slow to import
+
     try:
-        patterns = ["*.json", "*.jinja", "*.safetensors"]
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
             )
         )
     except Exception as error:  # the types depend on the hub's HTTP client
@@ -63,6 +64,7 @@ def tokenizer_source(name: str, folder: Path) -> tuple[str, str | None]:
 class Model:
     folder: Path  # a checkpoint or an adapter
     base: Path  # the checkpoint
+    tokenizer: tuple[str, str | None]  # its name and revision
 
     def holder(self, *files: str) -> Path:
         """The adapter's folder if it has one of these files, and else the checkpoint's."""
@@ -102,11 +104,16 @@ class Model:
         return settings | {"eos_token_id": [end for end in ends if end is not None]}
 
 
-def open_model(name: str) -> Model:
-    """Downloads what is not a folder, an adapter's base too."""
+def open_model(name: str, adapter: str | None = None) -> Model:
+    """Downloads what is not a folder, an adapter's base too. `adapter` replaces any in `name`."""
     folder = fetch(name)
     base = base_of(folder)
     try:
-        return Model(folder, fetch(*base) if base else folder)
+        model = Model(folder, fetch(*base) if base else folder, tokenizer_source(name, folder))
     except ValueError as error:
         refuse(f"{name} is an adapter, and its base model {error}")
+    if adapter:
+        model.folder = fetch(adapter)
+        if model.holder(*TOKENIZER_FILES) == model.folder:
+            model.tokenizer = adapter, None
+    return model

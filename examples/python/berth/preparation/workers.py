@@ -17,10 +17,10 @@ Result = TypeVar("Result")
 
 # The first items stay in this process for so long. That spares a short file the workers' start,
 # and sizes the chunks by time, so that those of long documents stay small in memory.
-TRIAL_SECONDS = 0.2
-CHUNKS_PER_TRIAL = 4
+SERIAL_SECONDS = 0.2
+CHUNKS_PER_SERIAL_RUN = 4
 # This process reads and writes for all workers, and cannot keep more of them busy.
-MOST_WORKERS = 8
+MAX_WORKERS = 8
 
 inherited: Callable[[Any], Any]  # a worker's function, which is too large to send
 
@@ -28,7 +28,7 @@ inherited: Callable[[Any], Any]  # a worker's function, which is too large to se
 def worker_count() -> int:
     if not hasattr(os, "sched_getaffinity"):  # only Linux forks safely
         return 1
-    return min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+    return min(len(os.sched_getaffinity(0)), MAX_WORKERS)
 
 
 def start_worker(function: Callable[[Any], Any]) -> None:
@@ -56,7 +56,7 @@ def parallel_map(function: Callable[[Item], Result], items: Iterator[Item]) -> I
         result = function(item)
         count, seconds = count + 1, seconds + time.perf_counter() - begin
         yield result
-        if workers > 1 and seconds >= TRIAL_SECONDS:
+        if workers > 1 and seconds >= SERIAL_SECONDS:
             break
     else:
         return
@@ -67,7 +67,9 @@ def parallel_map(function: Callable[[Item], Result], items: Iterator[Item]) -> I
         yield from map(function, items)
         return
     try:
-        yield from map_on(pool, function, items, max(count // CHUNKS_PER_TRIAL, 1), 2 * workers)
+        yield from map_on(
+            pool, function, items, max(count // CHUNKS_PER_SERIAL_RUN, 1), 2 * workers
+        )
     except BrokenExecutor:
         refuse("a worker process was killed, perhaps for lack of memory")
     finally:

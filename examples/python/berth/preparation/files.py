@@ -1,4 +1,4 @@
-"""Reads a file's records one at a time: JSON, JSON Lines, CSV, Parquet or text, perhaps gzipped."""
+"""Reads a file's records one at a time: JSON, JSON Lines, CSV, Parquet, Arrow or text."""
 
 import csv
 import gzip
@@ -6,20 +6,17 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import pyarrow
-import pyarrow.parquet
-
+from .model import settings_of
 from .report import excerpt, refuse, say
 from .shapes import COLUMNS, known_name
 
-FORMATS = ("json", "csv", "text")
 DELIMITERS = ",;\t|"
 UNREAD = (".xlsx", ".xls", ".ods", ".arrow", ".feather", ".zip", ".tar", ".zst", ".bz2", ".xz")
 # The lines that tell a file's format.
@@ -47,6 +44,9 @@ def unzipping(path: Path) -> Iterator[None]:
 
 
 def read_records(path: Path, form: str | None, encoding: str | None) -> Records:
+    if path.is_dir():
+        yield from read_saved_dataset(path)
+        return
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in UNREAD:
         refuse(f"{path}: {suffix} files are not read; give JSON, CSV, Parquet or text, or its gzip")
@@ -202,7 +202,8 @@ def read_table(path: Path, lines: Iterator[str]) -> Records:
     if not known:
         refuse(
             f"{path}:1: the table's header {excerpt(''.join(head[:1]).strip())} has no column such"
-            " as text, instruction, prompt or messages; if it is a document, give --format text"
+            " as text, instruction, prompt, question or messages; if it is a document, give"
+            " --format text"
         )
     if "".join(head[:skipped]).strip():
         say(f"{path}:{skipped + 1}: this is the header, and what stands above it is left out")
@@ -244,20 +245,55 @@ def read_table(path: Path, lines: Iterator[str]) -> Records:
         yield place, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
+def arrow_records(path: Path, batches: Iterable[Any]) -> Records:
+    rows = chain.from_iterable(batch.to_pylist(maps_as_pydicts="strict") for batch in batches)
+    for number, row in enumerate(rows, 1):
+        yield f"{path}: row {number}", {key: without_nulls(cell) for key, cell in row.items()}
+
+
 def read_parquet(path: Path, stream: Any) -> Records:
+    import pyarrow.parquet  # slow to import, and only these formats need it
+
     try:
         # Without a buffer size, a whole row group is read at once, and that may be the whole file.
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        batches = file.iter_batches(batch_size=64, use_threads=False)
-        rows = chain.from_iterable(batch.to_pylist(maps_as_pydicts="strict") for batch in batches)
-        for number, row in enumerate(rows, 1):
-            yield f"{path}: row {number}", {key: without_nulls(cell) for key, cell in row.items()}
+        yield from arrow_records(path, file.iter_batches(batch_size=64, use_threads=False))
     except (pyarrow.ArrowException, OSError, KeyError, UnicodeDecodeError) as error:
         refuse(f"{path}: this cannot be read as Parquet: {error}")
 
 
+def saved_shards(folder: Path) -> list[Path]:
+    """The Arrow files that datasets' `save_to_disk` has written. Of several splits, "train"."""
+    if splits := settings_of(folder / "dataset_dict.json").get("splits"):
+        if len(splits) > 1 and "train" not in splits:
+            refuse(f'{folder} has no split "train"; name one, such as {folder / splits[0]}')
+        folder = folder / (splits[0] if len(splits) == 1 else "train")
+    shards = settings_of(folder / "state.json").get("_data_files")
+    if not isinstance(shards, list):
+        refuse(f"{folder} is a folder, but not one that datasets' save_to_disk wrote; name a file")
+    return [folder / shard["filename"] for shard in shards]
+
+
+def read_saved_dataset(folder: Path) -> Records:
+    import pyarrow.ipc
+
+    shards = saved_shards(folder)
+
+    def batches() -> Iterator[Any]:
+        for shard in shards:
+            try:
+                with pyarrow.ipc.open_stream(str(shard)) as reader:
+                    yield from reader
+            except (pyarrow.ArrowException, OSError) as error:
+                refuse(f"{shard}: this cannot be read as Arrow: {error}")
+
+    if shards and shards[0].parent != folder:
+        say(f"{folder}: reading the split {excerpt(shards[0].parent.name)}")
+    yield from arrow_records(folder, batches())
+
+
 def without_nulls(value: Any) -> Any:
-    """Parquet gives a struct the members of every other in its column, as nulls."""
+    """Arrow gives a struct the members of every other in its column, as nulls."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
