@@ -141,7 +141,7 @@ void given_logits(const settings& chosen, const problem& p) {
   };
   const auto copy = [&] {
     auto& place = detail::device_for<D>();
-    place.copy(detail::lane::compute, logits.mutable_data(), place, source.data(),
+    place.copy(detail::stream_kind::compute, logits.mutable_data(), place, source.data(),
                access::of(source).value.bytes());
   };
   measure<D>(chosen, p,

@@ -37,9 +37,9 @@ timing time_once(const candidate& entry) {
   double seconds = 0;
   if constexpr (sizeof...(Rest) == 0) {
     auto& place = detail::device_for<First>();
-    const auto start = place.record(detail::lane::compute, true);
+    const auto start = place.record(detail::stream_kind::compute, true);
     entry.run();
-    const auto end = place.record(detail::lane::compute, true);
+    const auto end = place.record(detail::stream_kind::compute, true);
     drain();
     seconds = end->seconds() - start->seconds();
   } else {

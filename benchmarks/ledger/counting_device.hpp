@@ -18,7 +18,7 @@ inline double bytes_of(i64 elements, berth::dtype type) {
 }
 
 class counting_device final : public berth::detail::gpu_device {
-  using lane = berth::detail::lane;
+  using stream_kind = berth::detail::stream_kind;
   using event = berth::detail::event;
 
  public:
@@ -50,7 +50,8 @@ class counting_device final : public berth::detail::gpu_device {
   }
   void close_range() { ranges_.pop_back(); }
 
-  void count(kind which, const std::string& name, const work& launch, lane stream = lane::compute) {
+  void count(kind which, const std::string& name, const work& launch,
+             stream_kind stream = stream_kind::compute) {
     launches.launch(stream, launch.seconds());
     for (const std::string_view range : ranges_) {
       if (range == "attention") which = kind::attention;
@@ -76,7 +77,7 @@ class counting_device final : public berth::detail::gpu_device {
     count(kind::elementwise, "upload", {.bytes = static_cast<double>(bytes)});
   }
 
-  void copy(lane stream, void*, device& source, const void*, std::size_t bytes) override {
+  void copy(stream_kind stream, void*, device& source, const void*, std::size_t bytes) override {
     if (&source != this) received_bytes += static_cast<double>(bytes);
     count(kind::elementwise, "copy", {.bytes = 2 * static_cast<double>(bytes)}, stream);
   }
@@ -88,23 +89,25 @@ class counting_device final : public berth::detail::gpu_device {
   }
 
   using device::record;
-  event record(lane stream, bool) override {
+  event record(stream_kind stream, bool) override {
     return std::make_shared<passed>(this, stream, launches.end_of(stream));
   }
-  void wait(lane stream, const event& point) override { launches.wait(stream, point->seconds()); }
+  void wait(stream_kind stream, const event& point) override {
+    launches.wait(stream, point->seconds());
+  }
   std::size_t capacity() const override { return std::size_t{80} << 30; }
   std::size_t available() override { return capacity() - memory().in_use; }
 
-  CUstream_st* stream(lane) override { return nullptr; }
+  CUstream_st* stream(stream_kind) override { return nullptr; }
   void use_stream(std::optional<CUstream_st*>) override {}
   void order(const char*, CUstream_st*, CUstream_st*) override {}
-  void with_card(const std::function<void()>& call) override { call(); }
+  void with_gpu(const std::function<void()>& call) override { call(); }
   int capability() const override { return capability_; }
   std::string identity() const override { return "the ledger"; }
 
  private:
   struct passed final : berth::detail::event_state {
-    passed(counting_device* card, lane stream, double when)
+    passed(counting_device* card, stream_kind stream, double when)
         : event_state(&card->streams_[static_cast<std::size_t>(stream)]), owner(card), time(when) {}
     void wait() const override { ++owner->host_waits; }
     double seconds() const override { return time; }
@@ -114,7 +117,7 @@ class counting_device final : public berth::detail::gpu_device {
   };
 
   /// Aligned as CUDA's are, and never read or written.
-  void* acquire(std::size_t bytes, lane) override {
+  void* acquire(std::size_t bytes, stream_kind) override {
     const std::uintptr_t address = std::exchange(next_, next_ + (bytes + 255) / 256 * 256);
     return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
   }
@@ -124,7 +127,7 @@ class counting_device final : public berth::detail::gpu_device {
 
   int capability_ = 90;
   bool decoding_ = false;
-  std::array<char, berth::detail::lane_count> streams_{};  ///< their addresses name them
+  std::array<char, berth::detail::stream_count> streams_{};  ///< their addresses name them
   account account_;
   std::vector<std::string_view> ranges_;
   std::vector<berth::detail::fault> faults_{fault_record_count};

@@ -12,7 +12,7 @@
 namespace ledger {
 
 class launch_queue {
-  using stream = berth::detail::lane;
+  using stream = berth::detail::stream_kind;
 
  public:
   /// NVIDIA does not document it.
@@ -42,7 +42,7 @@ class launch_queue {
  private:
   static std::size_t index(stream target) { return static_cast<std::size_t>(target); }
 
-  std::array<double, berth::detail::lane_count> ends_{};
+  std::array<double, berth::detail::stream_count> ends_{};
   /// The end times of the launches that may still be queued, earliest first.
   std::priority_queue<double, std::vector<double>, std::greater<>> unfinished_;
 };

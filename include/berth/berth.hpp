@@ -6,7 +6,7 @@
 // clang-format off
 #include <berth/tensor/tensor.hpp>
 #include <berth/ops/matmul.hpp>
-#include <berth/parallel/detail/spread_twins.hpp>
+#include <berth/parallel/detail/spread_misuse.hpp>
 // clang-format on
 
 #include <berth/base/version.hpp>

@@ -15,7 +15,7 @@ using namespace testing;
 namespace {
 
 constexpr std::size_t mib = 1 << 20;
-constexpr auto compute = detail::lane::compute;
+constexpr auto compute = detail::stream_kind::compute;
 
 /// As the system tells it.
 std::size_t resident_bytes(char* data, std::size_t bytes) {
@@ -87,7 +87,7 @@ TEST_CASE("blocks of any size, dropped in any order, keep their contents") {
       pool.give(old.data(), old.size(), {});
     }
     const std::size_t size = 1 + (random() % (16 * mib) >> random() % 12);
-    live[slot] = {pool.take(size, round % 5 == 0 ? detail::lane::copy : compute).data, size};
+    live[slot] = {pool.take(size, round % 5 == 0 ? detail::stream_kind::copy : compute).data, size};
     queue.wait(queue.latest());
     for (std::size_t at = 0; at < size; at += 1 << 14) live[slot][at] = mark;
     live[slot].back() = mark;

@@ -20,11 +20,11 @@ class noting_device final : public device {
   std::vector<kernel_key> launched;
 
   using device::record;
-  event record(lane, bool) override { return std::make_shared<passed>(this); }
-  void wait(lane, const event&) override {}
+  event record(stream_kind, bool) override { return std::make_shared<passed>(this); }
+  void wait(stream_kind, const event&) override {}
   void upload(void*, std::size_t, const byte_source&) override {}
   void download(void*, const void*, std::size_t) override {}
-  void copy(lane, void*, device&, const void*, std::size_t) override {}
+  void copy(stream_kind, void*, device&, const void*, std::size_t) override {}
   void gemm(const gemm_call&) override {}
   std::size_t capacity() const override { return 1 << 30; }
   std::size_t available() override { return capacity(); }
@@ -37,7 +37,7 @@ class noting_device final : public device {
   };
 
   std::span<fault> fault_records() override { return faults_; }
-  void* acquire(std::size_t, lane) override { return this; }
+  void* acquire(std::size_t, stream_kind) override { return this; }
   void release(void*, std::size_t, std::span<const event>) noexcept override {}
   void drain() override {}
 

@@ -60,7 +60,7 @@ inline void gradients(const linear<float, gpu<1>>& model, const single& loss, ad
 inline void simulated() {
   bind_devices("cuda:1");
   const auto x = ones<float, gpu<0>>({4});
-  CHECK(simulator::cards_with_context() == std::vector{1});
+  CHECK(simulator::gpus_with_context() == std::vector{1});
 }
 
 inline void planning(const decoder_weights<any_family>& weights) {

@@ -187,7 +187,7 @@ TEST_CASE("a stage's input arrives while its device is busy") {
   const auto model = pipeline<floats<home>>{}
                          .then([&](const floats<home>& x) {
                            sent.push_back(transfer<cpu<1>>(x + 1.0F));
-                           copied = detail::device_for<cpu<1>>().record(detail::lane::copy);
+                           copied = detail::device_for<cpu<1>>().record(detail::stream_kind::copy);
                            return sent.back();
                          })
                          .then([](const floats<cpu<1>>& x) { return sum(x); });

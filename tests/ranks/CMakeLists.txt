@@ -11,7 +11,7 @@ endif()
 # adoption.cpp includes mpi.hpp, so the workers need no berth::mpi.
 add_library(berth_rank_objects OBJECT worker.cpp adoption.cpp)
 target_link_libraries(berth_rank_objects PUBLIC berth_test_options berth::prebuilt MPI::MPI_CXX)
-add_executable(berth_rank_worker real_cards.cpp)
+add_executable(berth_rank_worker real_gpus.cpp)
 target_link_libraries(berth_rank_worker PRIVATE
   berth_rank_objects $<TARGET_NAME_IF_EXISTS:berth_cuda> $<TARGET_NAME_IF_EXISTS:berth_nccl>)
 
@@ -73,11 +73,11 @@ if(TARGET berth_simulator)
   target_link_libraries(berth_rank_worker_simulated PRIVATE
     berth_rank_objects berth_simulated_nccl berth_simulator)
   berth_rank_program(BERTH_SIMULATED_WORKER berth_rank_worker_simulated)
-  # The same meetings twice: over loopback, and through a router where namespaces can be made.
-  target_sources(berth_rank_tests PRIVATE meeting.cpp routed.cpp)
-  berth_add_test(ranks.meeting berth_rank_tests "--source-file=*/meeting.cpp")
+  # The same rendezvouss twice: over loopback, and through a router where namespaces can be made.
+  target_sources(berth_rank_tests PRIVATE rendezvous.cpp routed.cpp)
+  berth_add_test(ranks.rendezvous berth_rank_tests "--source-file=*/rendezvous.cpp")
   berth_add_test(ranks.routed ${CMAKE_CURRENT_SOURCE_DIR}/network.sh
-    $<TARGET_FILE:berth_rank_tests> "--source-file=*/meeting.cpp,*/routed.cpp")
+    $<TARGET_FILE:berth_rank_tests> "--source-file=*/rendezvous.cpp,*/routed.cpp")
   if(TARGET finetune)
     add_executable(finetune_simulated_ranks $<TARGET_OBJECTS:finetune>)
     target_link_libraries(finetune_simulated_ranks PRIVATE

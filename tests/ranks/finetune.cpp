@@ -271,7 +271,7 @@ TEST_CASE("finetune's rank 3 touches only its own cards") {
 #ifdef BERTH_TORCHRUN
 TEST_CASE("two NCCL ranks under torchrun reproduce a fixture run" * doctest::test_suite("gpu")) {
   fixture_run("llama-tied")
-      .check(text(on_real_cards(2, berth::gpu_count()), shell_word(BERTH_TORCHRUN),
+      .check(text(on_real_gpus(2, berth::gpu_count()), shell_word(BERTH_TORCHRUN),
                   " --nproc-per-node 2 --master-addr 127.0.0.1 --no-python ",
                   shell_word(BERTH_FINETUNE), " --devices cuda:0"));
 }

@@ -68,7 +68,7 @@ inline std::string pretending(int ranks, const std::string& variables) {
 }
 
 /// Two ranks share a card over loopback if the machine has only one.
-inline std::string on_real_cards(int cards_wanted, int cards) {
+inline std::string on_real_gpus(int cards_wanted, int cards) {
   if (cards >= cards_wanted) return "NCCL_SOCKET_IFNAME=lo ";
   MESSAGE("the ranks share a card, as there are only ", cards);
   return "BERTH_ALLOW_SHARED_CARDS=1 CUDA_VISIBLE_DEVICES=0 NCCL_SOCKET_IFNAME=lo "

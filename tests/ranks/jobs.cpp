@@ -198,7 +198,7 @@ TEST_CASE("a collective on a card has a deadline") {
 #ifdef BERTH_HAS_NCCL
 TEST_CASE("collectives and the reducer are exact over real NCCL" * doctest::test_suite("gpu")) {
   const int cards = berth::gpu_count();
-  job(text(on_real_cards(2, cards), mpirun(2), shell_word(BERTH_WORKER), " all ",
+  job(text(on_real_gpus(2, cards), mpirun(2), shell_word(BERTH_WORKER), " all ",
            cards >= 4 ? "cuda:0,cuda:1" : "cuda:0,cuda:0"))
       .check_passed(2);
 }

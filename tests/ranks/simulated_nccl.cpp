@@ -27,7 +27,7 @@ struct ncclComm {
   ncclComm(const ncclUniqueId& id, int own_rank, int ranks, bool blocks_host)
       : rank(own_rank), size(ranks), blocking(blocks_host), peers(id, rank, size) {}
 
-  int card = current_card;
+  int card = current_gpu;
   int rank, size;
   bool blocking;
   simulated_nccl::links peers;
@@ -317,7 +317,7 @@ namespace {
 /// Runs last, so it covers every thread and the shutdown.
 [[gnu::destructor]] void print_cards() {
   std::string cards;
-  for (const int card : cards_with_context()) cards += text(" ", card);
+  for (const int card : gpus_with_context()) cards += text(" ", card);
   std::printf("rank %d touched cards%s.\n", berth::read_launcher().rank, cards.c_str());
 }
 

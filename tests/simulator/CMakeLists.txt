@@ -38,7 +38,7 @@ add_executable(berth_tests_emulated)
 target_link_libraries(berth_tests_emulated PRIVATE berth_test_objects berth_test_main berth_simulator)
 berth_add_test(gpu_emulated berth_tests_emulated --gpu)
 
-# Runs berth_tests_emulated with the remaining arguments, on the `cards` of simulator::present_cards.
+# Runs berth_tests_emulated with the remaining arguments, on the `cards` of simulator::present_gpus.
 function(berth_add_emulated name cards)
   berth_add_test(${name} berth_tests_emulated --gpu ${ARGN})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT BERTH_SIMULATOR_CARDS=${cards})

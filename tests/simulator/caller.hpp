@@ -6,7 +6,7 @@
 
 namespace testing {
 
-inline int current_card() {
+inline int current_gpu() {
   int card = -1;
   REQUIRE(cudaGetDevice(&card) == cudaSuccess);
   return card;

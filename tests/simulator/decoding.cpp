@@ -187,10 +187,10 @@ void check_experts() {
       CHECK(relative_error(experts_on<float, host>(coding, dtype::bf16, tokens, true), want) <
             1e-5);
       for (const bool decodes : {false, true}) {
-        const auto products = simulator::blas_products().f32;
+        const auto products = simulator::blas_gemms().f32;
         CHECK(relative_error(experts_on<float, card>(coding, dtype::bf16, tokens, decodes), want) <
               1e-5);
-        CHECK((simulator::blas_products().f32 == products) == decodes);
+        CHECK((simulator::blas_gemms().f32 == products) == decodes);
       }
     }
   }
@@ -215,7 +215,7 @@ void check_sampling() {
 }
 
 void check_all_on(const char* cards) {
-  simulator::present_cards(cards);
+  simulator::present_gpus(cards);
   check_few_rows();
   check_attention();
   check_experts();

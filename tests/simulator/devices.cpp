@@ -21,7 +21,7 @@
 
 using namespace berth;
 using testing::check_mentions;
-using testing::current_card;
+using testing::current_gpu;
 using testing::message_of;
 using testing::stream_on;
 
@@ -66,7 +66,7 @@ void check_round_of_cards() {
   CHECK(simulator::host_waits() == waits);
   CHECK(to_vector(result) == std::vector<float>{8, 9, 10});
   CHECK(simulator::host_waits() > waits);
-  CHECK(simulator::cards_with_context().size() == 8);
+  CHECK(simulator::gpus_with_context().size() == 8);
 }
 
 template <class Work>
@@ -102,12 +102,12 @@ TEST_CASE("binding cuda:1 touches no other card from any thread") {
   bind_devices("cuda:1,cuda:1");
   float on_host = 0;
   wrap<cpu<0>>(&on_host, {1});
-  CHECK(simulator::cards_with_context().empty());
+  CHECK(simulator::gpus_with_context().empty());
   CHECK(small_step<gpu<0>, gpu<1>>() == small_step_result);
   auto made_here = ones<float, gpu<0>>({3});
   std::thread([&] { made_here = {}; }).join();
   std::thread([] { CHECK(small_step<gpu<1>, gpu<0>>() == small_step_result); }).join();
-  CHECK(simulator::cards_with_context() == std::vector{1});
+  CHECK(simulator::gpus_with_context() == std::vector{1});
 }
 
 TEST_CASE("a rank touches only its own cards") {
@@ -116,17 +116,17 @@ TEST_CASE("a rank touches only its own cards") {
   set_variable("LOCAL_RANK", "3");
   set_variable("LOCAL_WORLD_SIZE", "4");
   CHECK(small_step<gpu<0>, gpu<1>>() == small_step_result);
-  CHECK(simulator::cards_with_context() == std::vector{3, 7});
+  CHECK(simulator::gpus_with_context() == std::vector{3, 7});
 }
 
 TEST_CASE("the caller's current card is restored") {
   REQUIRE(cudaSetDevice(5) == cudaSuccess);
   CHECK(small_step<gpu<0>, gpu<1>>() == small_step_result);
-  enqueue<gpu<1>>([](cudaStream_t) { CHECK(current_card() == 1); });
-  CHECK(current_card() == 5);
+  enqueue<gpu<1>>([](cudaStream_t) { CHECK(current_gpu() == 1); });
+  CHECK(current_gpu() == 5);
   const auto failing = [] { enqueue<gpu<1>>([](cudaStream_t) { cudaSetDevice(99); }); };
   check_mentions(message_of<device_error>(failing), {"gpu<1> (cuda:1)", "cudaErrorInvalidDevice"});
-  CHECK(current_card() == 5);
+  CHECK(current_gpu() == 5);
 }
 
 TEST_CASE("without the guard the check fails") {
@@ -152,20 +152,21 @@ TEST_CASE("transfers forced through the host do not wait") {
 }
 
 TEST_CASE("copies through the host on two queues keep apart") {
-  using detail::lane;
+  using detail::stream_kind;
   simulator::remove_link(0, 1);
   auto& source = detail::device_for<gpu<0>>();
   auto& target = detail::device_for<gpu<1>>();
   const auto into = zeros<float, gpu<1>>({2});
   synchronize<gpu<1>>();
   const auto early = full<float, gpu<0>>({1}, 1);
-  target.wait(lane::collective, source.record());
+  target.wait(stream_kind::collective, source.record());
   const auto late = full<float, gpu<0>>({1}, 2);
-  target.wait(lane::copy, source.record());
-  target.copy(lane::copy, into.mutable_data(), source, late.data(), sizeof(float));
-  target.copy(lane::collective, into.mutable_data() + 1, source, early.data(), sizeof(float));
+  target.wait(stream_kind::copy, source.record());
+  target.copy(stream_kind::copy, into.mutable_data(), source, late.data(), sizeof(float));
+  target.copy(stream_kind::collective, into.mutable_data() + 1, source, early.data(),
+              sizeof(float));
   // The second copy is wanted first. It must neither overtake the first nor start it too soon.
-  target.record(lane::collective)->wait();
+  target.record(stream_kind::collective)->wait();
   synchronize<gpu<1>>();
   CHECK(to_vector(into) == std::vector<float>{2, 1});
 }
@@ -352,7 +353,7 @@ TEST_CASE("dropping a transfer's source does not hold up its device") {
 TEST_CASE("timed events are on the host's clock") {
   auto& place = detail::device_for<gpu<4>>();
   const double before = detail::steady_seconds();
-  const auto point = place.record(detail::lane::compute, true);
+  const auto point = place.record(detail::stream_kind::compute, true);
   const double after = detail::steady_seconds();
   std::this_thread::sleep_for(std::chrono::seconds(1));
   CHECK(point->seconds() > before - 0.001);

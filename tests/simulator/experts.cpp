@@ -41,16 +41,16 @@ TEST_CASE("experts over 8 cards make no wrong-card call and no wait and no more 
       adamw optimizer(run.parameters);
       to_scalar(run.step(optimizer, {{9}}));  // the first tests the links, which waits
       const router_watch routers(0.01F);
-      const long waits = simulator::host_waits(), before = simulator::blas_products().bf16;
+      const long waits = simulator::host_waits(), before = simulator::blas_gemms().bf16;
       const auto loss = run.step(optimizer, {{60, 9}, {30}, {7}});
       CHECK(simulator::host_waits() == waits);
-      products.push_back(simulator::blas_products().bf16 - before);
+      products.push_back(simulator::blas_gemms().bf16 - before);
       to_scalar(loss);
     }
     CHECK(products[0] == products[1]);
   }
   CHECK(simulator::take_violations().empty());
-  CHECK(simulator::cards_with_context().size() == 8);
+  CHECK(simulator::gpus_with_context().size() == 8);
 }
 
 TEST_CASE("experts take an odd number of blocks") {
@@ -61,7 +61,7 @@ TEST_CASE("experts take an odd number of blocks") {
 }
 
 TEST_CASE("experts on sm_75 take f16 and bf16 also where cuBLAS has no bf16") {
-  simulator::present_cards("75");
+  simulator::present_gpus("75");
   simulator::refuse_bf16();
   const auto weights = sparse_weights(4, 1, {});
   const auto want = step_of<float, cpu<0>>(weights);

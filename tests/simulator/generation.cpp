@@ -37,7 +37,7 @@ TEST_CASE("decoding over 8 cards makes no wrong-card call and does not wait for 
     CHECK(simulator::peer_copies() >= copies + 8L * 7 * 22);  // a group for each card
   }
   CHECK(simulator::take_violations().empty());
-  CHECK(simulator::cards_with_context().size() == 8);
+  CHECK(simulator::gpus_with_context().size() == 8);
 }
 
 TEST_CASE("8 cards generate what one does") {

@@ -149,7 +149,7 @@ void check_stopped(launcher mutant, const std::string& reason) {
 }  // namespace
 
 TEST_CASE("the Hopper kernel agrees with float64 in every element of ragged slabs") {
-  simulator::present_cards("90a");
+  simulator::present_gpus("90a");
   for (const slab& size : {
            slab{.rows = 1, .columns = 1, .depth = 1},
            {.rows = 256, .columns = 256, .depth = 64},
@@ -177,20 +177,20 @@ TEST_CASE("the Hopper kernel agrees with float64 in every element of ragged slab
 }
 
 TEST_CASE("without code for sm_90a the portable kernel stands in") {
-  simulator::present_cards("90");
+  simulator::present_gpus("90");
   const slab_case operands({.rows = 9, .columns = 300, .depth = 24});
   CHECK(largest_share(operands.computed(as_registered).e, operands.expected().e) < e_tolerance);
   CHECK(simulator::wgmma_products() == 0);
 }
 
 TEST_CASE("a wrong swizzle in the Hopper kernel gives wrong values") {
-  simulator::present_cards("90a");
+  simulator::present_gpus("90a");
   check_wrong_values(mutant::operand_swizzle::launch);
   check_wrong_values(mutant::result_swizzle::launch);
 }
 
 TEST_CASE("a missing wait in the Hopper kernel is reported") {
-  simulator::present_cards("90a");
+  simulator::present_gpus("90a");
   check_stopped(mutant::no_wait_for_loads::launch,
                 "a product in shared memory that a load is still");
   check_stopped(mutant::no_wait_for_room::launch, "whose phase has all its arrivals");
@@ -202,7 +202,7 @@ TEST_CASE("a missing wait in the Hopper kernel is reported") {
 }
 
 TEST_CASE("a missing fence or a wrong count in the Hopper kernel is reported") {
-  simulator::present_cards("90a");
+  simulator::present_gpus("90a");
   check_stopped(mutant::no_proxy_fence::launch, "proxy fence");
   check_stopped(mutant::no_accumulator_fence::launch, "without a fence");
   check_stopped(mutant::no_multicast::launch, "never comes");

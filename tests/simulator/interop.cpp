@@ -28,7 +28,7 @@
 
 using namespace berth;
 using testing::check_mentions;
-using testing::current_card;
+using testing::current_gpu;
 using testing::message_of;
 using testing::stream_on;
 
@@ -136,7 +136,7 @@ TEST_CASE("a Thrust policy has its device's card and stream and pool") {
   const long waits = simulator::host_waits();
   const auto count = with_thrust<gpu<1>>([&](const auto& given) {
     auto policy = given;
-    CHECK(current_card() == 1);
+    CHECK(current_gpu() == 1);
     CHECK(thrust::cuda_cub::stream(policy) == stream_of<gpu<1>>());
     CHECK(thrust::cuda_cub::synchronize_optional(policy) == cudaSuccess);
     const auto scratch = thrust::get_temporary_buffer<int>(policy, 100);
@@ -149,7 +149,7 @@ TEST_CASE("a Thrust policy has its device's card and stream and pool") {
     return policy.end(x) - policy.begin(x);
   });
   CHECK(count == 6);
-  CHECK(current_card() == 0);
+  CHECK(current_gpu() == 0);
   CHECK(simulator::host_waits() == waits);
 }
 
@@ -174,7 +174,7 @@ TEST_CASE("the example's own kernels differentiate on a second card") {
   }
   CHECK(testing::relative_error(testing::doubles(to_vector(y)), values) < 1e-6);
   CHECK(testing::relative_error(testing::doubles(to_vector(x.grad())), gradients) < 1e-6);
-  CHECK(simulator::cards_with_context() == std::vector{1});
+  CHECK(simulator::gpus_with_context() == std::vector{1});
 }
 
 // CMake does not list a case under this name of the macro, and adds it only if there is dlpack.h.

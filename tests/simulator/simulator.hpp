@@ -11,7 +11,7 @@ inline constexpr int cards = 8;
 
 /// Makes every card an sm_75, sm_80, sm_90 or sm_90a: "75", "80", "90" or "90a". Call it before any
 /// is used. The default is $BERTH_SIMULATOR_CARDS, or else "90", which has no code for `wgmma`.
-void present_cards(const std::string& name);
+void present_gpus(const std::string& name);
 
 /// Whether the cards are "90a".
 bool has_wgmma();
@@ -23,7 +23,7 @@ long wgmma_products();
 struct product_counts {
   long f32 = 0, bf16 = 0, f16 = 0;
 };
-product_counts blas_products();
+product_counts blas_gemms();
 
 /// Before sm_80, cuBLAS refuses all bf16 operands from now on, not only those with a float result.
 void refuse_bf16();
@@ -33,7 +33,7 @@ void refuse_bf16();
 void remove_memory_pools();
 
 /// The cards on which any thread has created a context, in ascending order.
-std::vector<int> cards_with_context();
+std::vector<int> gpus_with_context();
 
 /// How often the host has waited for a card so far.
 long host_waits();

@@ -7,7 +7,7 @@ using namespace testing;
 using namespace testing::losses;
 
 TEST_CASE("the loss fixtures hold on 3 sm_90a cards") {
-  simulator::present_cards("90a");
+  simulator::present_gpus("90a");
   check_fixtures(split_calls<bf16, gpu<0>, gpu<1>, gpu<2>>(), true);
 }
 
@@ -29,5 +29,5 @@ TEST_CASE("a loss over 8 cards makes no host wait") {
   pass(loss_path::row_pass);
   pass(loss_path::epilogue);
   CHECK(simulator::host_waits() == waits);
-  CHECK(simulator::cards_with_context().size() == 8);
+  CHECK(simulator::gpus_with_context().size() == 8);
 }

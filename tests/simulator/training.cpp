@@ -41,7 +41,7 @@ TEST_CASE("a step on 8 stages makes no wrong-card call and no host wait") {
     }
   }
   CHECK(simulator::take_violations().empty());
-  CHECK(simulator::cards_with_context().size() == 8);
+  CHECK(simulator::gpus_with_context().size() == 8);
 }
 
 TEST_CASE("8 cards train as one does across a corrupt link") {
@@ -78,7 +78,7 @@ TEST_CASE("training on cuda:1 never touches card 0") {
     to_scalar(run.step(optimizer, {{4}, {2}}));
     std::thread([&] { to_scalar(run.step(optimizer, {{4}, {2}})); }).join();
   }
-  CHECK(simulator::cards_with_context() == std::vector{1});
+  CHECK(simulator::gpus_with_context() == std::vector{1});
 }
 
 TEST_CASE("a failed allocation at any point of a step leaks nothing") {

@@ -45,7 +45,7 @@ std::vector<double> losses_of(const char* name, std::size_t steps) {
 }  // namespace
 
 TEST_CASE("Qwen2.5-VL in NF4 and f16 on two sm_75 cards has the losses of float32") {
-  simulator::present_cards("75");
+  simulator::present_gpus("75");
   for (const char* name : {"qwen2.5-vl", "qwen2.5-vl-vision"}) {
     const auto want = losses_of<float, cpu<0>>(name, 3);
     const auto got = losses_of<f16, gpu<0>, gpu<1>>(name, 3);
@@ -53,5 +53,5 @@ TEST_CASE("Qwen2.5-VL in NF4 and f16 on two sm_75 cards has the losses of float3
     for (std::size_t i = 0; i < want.size(); ++i) CHECK(std::abs(got[i] / want[i] - 1) < 2e-3);
   }
   CHECK(simulator::take_violations().empty());
-  CHECK(simulator::cards_with_context().size() == 2);
+  CHECK(simulator::gpus_with_context().size() == 2);
 }

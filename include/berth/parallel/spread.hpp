@@ -294,4 +294,4 @@ X operator-(const X& x) {
 
 }  // namespace berth
 
-#include <berth/parallel/detail/spread_twins.hpp>
+#include <berth/parallel/detail/spread_misuse.hpp>

@@ -87,7 +87,7 @@ void enqueue(std::function<void()> work) {
 template <Gpu D, std::invocable<CUstream_st*> Launch>
 void enqueue(Launch launch) {
   auto& card = detail::card_of<D>();
-  card.with_card([&] { launch(card.stream(detail::lane::compute)); });
+  card.with_gpu([&] { launch(card.stream(detail::stream_kind::compute)); });
   detail::lineage::current().launched();
 }
 
@@ -100,7 +100,7 @@ int compute_capability() {
 /// The `cudaStream_t` on which `D` computes.
 template <Gpu D>
 CUstream_st* stream_of() {
-  return detail::card_of<D>().stream(detail::lane::compute);
+  return detail::card_of<D>().stream(detail::stream_kind::compute);
 }
 
 /// Makes `D` compute on the caller's `cudaStream_t`, after the work queued so far. Call it with no

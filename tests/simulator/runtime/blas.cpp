@@ -2,7 +2,7 @@
 #include <cublas_v2.h>
 
 #include <set>
-#include <simulator/runtime/blas_product.hpp>
+#include <simulator/runtime/blas_gemm.hpp>
 #include <simulator/runtime/machine.hpp>
 
 using namespace simulator;
@@ -57,7 +57,7 @@ const char* cublasGetStatusName(cublasStatus_t status) {
 cublasStatus_t cublasCreate(cublasHandle_t* handle) {
   return blas_call(__func__, [&] {
     count_allocation();
-    *handle = add(sessions(), std::make_shared<session>(session{current_card}));
+    *handle = add(sessions(), std::make_shared<session>(session{current_gpu}));
   });
 }
 
@@ -87,10 +87,10 @@ cublasStatus_t cublasGemmStridedBatchedEx(
     cublasComputeType_t compute, cublasGemmAlgo_t /*algorithm*/) {
   return blas_call(__func__, [&] {
     stream& queue = own_stream(own_session(handle).stream);
-    const blas_product first{matrix("A", a_type, m, k, a_leading, a_form).at(a_data),
-                             matrix("B", b_type, k, n, b_leading, b_form).at(b_data),
-                             matrix("C", c_type, m, n, c_leading, CUBLAS_OP_N).at(c_data),
-                             number_at(alpha), number_at(beta)};
+    const blas_gemm first{matrix("A", a_type, m, k, a_leading, a_form).at(a_data),
+                          matrix("B", b_type, k, n, b_leading, b_form).at(b_data),
+                          matrix("C", c_type, m, n, c_leading, CUBLAS_OP_N).at(c_data),
+                          number_at(alpha), number_at(beta)};
     first.admit(batches, compute);
     expect(batches == 1 || c_stride != 0, "the batch's results overlap");
     task products{.touched = {first.a.checked_memory(batches, a_stride),
@@ -99,8 +99,8 @@ cublasStatus_t cublasGemmStridedBatchedEx(
     if (state().runs_kernels) {
       products.work = [=] {
         for (i64 i = 0; i < batches; ++i) {
-          blas_product{first.a.at(a_data, i * a_stride), first.b.at(b_data, i * b_stride),
-                       first.c.at(c_data, i * c_stride), first.alpha, first.beta}
+          blas_gemm{first.a.at(a_data, i * a_stride), first.b.at(b_data, i * b_stride),
+                    first.c.at(c_data, i * c_stride), first.alpha, first.beta}
               .run();
         }
       };
@@ -118,27 +118,27 @@ cublasStatus_t cublasGemmBatchedEx(cublasHandle_t handle, cublasOperation_t a_fo
                                    cublasGemmAlgo_t /*algorithm*/) {
   return blas_call(__func__, [&] {
     stream& queue = own_stream(own_session(handle).stream);
-    const blas_product form{
+    const blas_gemm form{
         matrix("A", a_type, m, k, a_leading, a_form), matrix("B", b_type, k, n, b_leading, b_form),
         matrix("C", c_type, m, n, c_leading, CUBLAS_OP_N), number_at(alpha), number_at(beta)};
     form.admit(batches, compute);
     const auto list = [&](const void* const* first) {
       expect(reinterpret_cast<std::uintptr_t>(first) % 16 == 0,
              "a list of pointers is not aligned to 16 bytes");
-      return memory_on(current_card, static_cast<const void*>(first),
+      return memory_on(current_gpu, static_cast<const void*>(first),
                        static_cast<std::size_t>(batches) * sizeof(void*));
     };
     task products{.touched = {list(a_list), list(b_list), list(c_list)}};
     if (!state().runs_kernels) return queue.push(std::move(products));
     blocks live;
     for (const auto& [address, memory] : state().memory) {
-      if (memory->card == current_card && !memory->returned) live.push_back(memory);
+      if (memory->card == current_gpu && !memory->returned) live.push_back(memory);
     }
     products.work = [=] {
       if (std::ssize(std::set(c_list, c_list + batches)) < batches) report("two results are one");
       for (int i = 0; i < batches; ++i) {
-        const blas_product one{form.a.at(a_list[i]), form.b.at(b_list[i]), form.c.at(c_list[i]),
-                               form.alpha, form.beta};
+        const blas_gemm one{form.a.at(a_list[i]), form.b.at(b_list[i]), form.c.at(c_list[i]),
+                            form.alpha, form.beta};
         if (may_use(one.a, k, live) && may_use(one.b, k, live) && may_use(one.c, k, live))
           one.run();
       }

@@ -8,7 +8,7 @@ namespace {
 /// The dynamic shared memory that a kernel may have on the current card.
 int& allowed_shared_bytes(const void* kernel) {
   static berth::detail::immortal<std::map<std::pair<int, const void*>, int>> allowed;
-  return allowed.value.try_emplace({current_card, kernel}, 48 << 10).first->second;
+  return allowed.value.try_emplace({current_gpu, kernel}, 48 << 10).first->second;
 }
 
 void queue(cudaStream_t on, std::function<void()> work, const std::vector<const void*>& words) {
@@ -16,7 +16,7 @@ void queue(cudaStream_t on, std::function<void()> work, const std::vector<const 
   for (const void* word : words) {
     const auto memory = block_at(word);
     if (memory)
-      next.touched.push_back(memory_on(memory->card == host ? host : current_card, word, 0));
+      next.touched.push_back(memory_on(memory->card == host ? host : current_gpu, word, 0));
   }
   if (state().runs_kernels) next.work = std::move(work);
   own_stream(on).push(std::move(next));

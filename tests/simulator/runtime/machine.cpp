@@ -7,7 +7,7 @@
 
 namespace simulator {
 
-thread_local constinit int current_card = 0;
+thread_local constinit int current_gpu = 0;
 thread_local constinit cudaError_t last_error = cudaSuccess;
 
 namespace {
@@ -16,8 +16,8 @@ namespace {
 void write_counts() {
   const std::string path(berth::detail::environment("BERTH_SIMULATOR_COUNTS"));
   if (path.empty()) return;
-  const product_counts products = blas_products();
-  std::ofstream(path) << text(R"({"cards":)", cards_with_context().size(), R"(,"peer_copies":)",
+  const product_counts products = blas_gemms();
+  std::ofstream(path) << text(R"({"cards":)", gpus_with_context().size(), R"(,"peer_copies":)",
                               peer_copies(), R"(,"wgmma_products":)", wgmma_products(),
                               R"(,"mma_products":)", state().mma_products, R"(,"f32_products":)",
                               products.f32, R"(,"bf16_products":)", products.bf16,
@@ -128,8 +128,8 @@ void wait_for_card(int card) {
 
 stream& any_stream(cudaStream_t handle) {
   if (handle != nullptr) return find(state().streams, handle, "stream");
-  auto& fallback = state().default_streams[static_cast<std::size_t>(current_card)];
-  if (!fallback) fallback = std::make_shared<stream>(current_card);
+  auto& fallback = state().default_streams[static_cast<std::size_t>(current_gpu)];
+  if (!fallback) fallback = std::make_shared<stream>(current_gpu);
   return *fallback;
 }
 
@@ -144,11 +144,11 @@ void count_allocation() {
   if (past_first >= 0 && past_first < state().failures) throw refusal{cudaErrorMemoryAllocation};
 }
 
-std::vector<int> cards_with_context() {
+std::vector<int> gpus_with_context() {
   return locked([](machine& m) { return std::vector(m.contexts.begin(), m.contexts.end()); });
 }
 
-void present_cards(const std::string& name) {
+void present_gpus(const std::string& name) {
   locked([&](machine& m) {
     if (!m.contexts.empty()) report("the cards cannot change once one is in use");
     m.model = card_model::named(name);
@@ -163,8 +163,8 @@ long wgmma_products() {
   return locked([](machine& m) { return m.wgmma_products; });
 }
 
-product_counts blas_products() {
-  return locked([](machine& m) { return m.blas_products; });
+product_counts blas_gemms() {
+  return locked([](machine& m) { return m.blas_gemms; });
 }
 
 void refuse_bf16() {

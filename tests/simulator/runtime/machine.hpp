@@ -29,7 +29,7 @@ struct card_model {
   int resident_threads = 2048;                        ///< on a multiprocessor
   bool has_wgmma = false;                             ///< the code is for sm_90a
 
-  /// From the names that `present_cards` takes.
+  /// From the names that `present_gpus` takes.
   static card_model named(std::string_view name);
 };
 
@@ -109,7 +109,7 @@ struct machine {
   std::vector<std::string> violations;
   card_model model = card_model::named(berth::detail::environment("BERTH_SIMULATOR_CARDS"));
   long host_waits = 0, allocations = 0, peer_copies = 0, wgmma_products = 0, mma_products = 0;
-  product_counts blas_products{};
+  product_counts blas_gemms{};
   long first_failure = 0, failures = 0;
   bool ignores_set_device = false, refuses_bf16 = false, has_pools = true;
   bool runs_kernels = berth::detail::environment_number("BERTH_SIMULATOR_KERNELS", 1) != 0;
@@ -127,7 +127,7 @@ struct machine {
 
 machine& state();
 
-extern thread_local constinit int current_card;
+extern thread_local constinit int current_gpu;
 extern thread_local constinit cudaError_t last_error;
 
 /// Ends a call with a status.
@@ -163,13 +163,13 @@ cudaError_t query(const char* call, Body body) {
 template <class Body>
 cudaError_t on_card(const char* call, Body body) {
   return query(call, [&] {
-    state().contexts.insert(current_card);
+    state().contexts.insert(current_gpu);
     body();
   });
 }
 
 inline void expect_current(const char* what, int card) {
-  expect(card == current_card, "the ", what, " belongs to card ", card, ", but card ", current_card,
+  expect(card == current_gpu, "the ", what, " belongs to card ", card, ", but card ", current_gpu,
          " is current");
 }
 

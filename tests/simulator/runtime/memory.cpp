@@ -49,7 +49,7 @@ void end_use(block& memory) {
 
 void free_now(int card, void* address) {
   if (address == nullptr) return;
-  wait_for_card(current_card);
+  wait_for_card(current_gpu);
   end_use(*take_back(card, address));
 }
 
@@ -62,7 +62,7 @@ void copy(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind, st
   expect(kind != cudaMemcpyDefault && kind != cudaMemcpyHostToHost, "that kind is not simulated");
   const auto side = [&](const void* address, bool on_host) -> std::shared_ptr<block> {
     if (on_host && !block_at(address)) return nullptr;
-    return memory_on(on_host ? host : current_card, address, bytes);
+    return memory_on(on_host ? host : current_gpu, address, bytes);
   };
   const auto target = side(to, kind == cudaMemcpyDeviceToHost);
   const auto source = side(from, kind == cudaMemcpyHostToDevice);
@@ -119,14 +119,14 @@ using namespace simulator;
 // NOLINTBEGIN(readability-identifier-naming)
 cudaError_t cudaMalloc(void** address, std::size_t bytes) {
   return on_card(__func__, [&] {
-    const auto memory = allocate(current_card, bytes);
+    const auto memory = allocate(current_gpu, bytes);
     begin_use(*memory);
     *address = memory->data;
   });
 }
 
 cudaError_t cudaFree(void* address) {
-  return on_card(__func__, [&] { free_now(current_card, address); });
+  return on_card(__func__, [&] { free_now(current_gpu, address); });
 }
 
 cudaError_t cudaHostAlloc(void** address, std::size_t bytes, unsigned /*flags*/) {
@@ -144,7 +144,7 @@ cudaError_t cudaFreeHost(void* address) {
 cudaError_t cudaMemGetInfo(std::size_t* unclaimed, std::size_t* total) {
   return on_card(__func__, [&] {
     *total = card_bytes;
-    *unclaimed = card_bytes - used_bytes(current_card);
+    *unclaimed = card_bytes - used_bytes(current_gpu);
   });
 }
 
@@ -152,7 +152,7 @@ cudaError_t cudaMemPoolCreate(cudaMemPool_t* handle, const cudaMemPoolProps* pro
   return on_card(__func__, [&] {
     expect_pools();
     expect_current("pool", properties->location.id);
-    *handle = add(state().pools, std::make_shared<pool>(pool{current_card}));
+    *handle = add(state().pools, std::make_shared<pool>(pool{current_gpu}));
   });
 }
 
@@ -193,7 +193,7 @@ cudaError_t cudaMallocFromPoolAsync(void** address, std::size_t bytes, cudaMemPo
   return on_card(__func__, [&] {
     own_pool(from);
     stream& queue = own_stream(on);
-    const auto memory = allocate(current_card, bytes);
+    const auto memory = allocate(current_gpu, bytes);
     memory->source = state().pools.at(from);
     queue.push({.work = [memory] { begin_use(*memory); }});
     *address = memory->data;
@@ -205,14 +205,14 @@ cudaError_t cudaFreeAsync(void* address, cudaStream_t on) {
     expect_pools();
     stream& queue = own_stream(on);
     queue.push(
-        {.work = [memory = take_back(current_card, address)] { end_use(*memory); }, .eager = true});
+        {.work = [memory = take_back(current_gpu, address)] { end_use(*memory); }, .eager = true});
   });
 }
 
 cudaError_t cudaMemsetAsync(void* to, int value, std::size_t bytes, cudaStream_t on) {
   return on_card(__func__, [&] {
     own_stream(on).push({.work = [=] { std::memset(to, value, bytes); },
-                         .touched = {memory_on(current_card, to, bytes)}});
+                         .touched = {memory_on(current_gpu, to, bytes)}});
   });
 }
 
@@ -230,10 +230,10 @@ cudaError_t cudaDeviceCanAccessPeer(int* possible, int card, int peer) {
 cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned /*flags*/) {
   return on_card(__func__, [&] {
     require_card(peer);
-    expect(peer != current_card && !state().missing_links.contains({current_card, peer}), "card ",
-           current_card, " has no link to card ", peer);
+    expect(peer != current_gpu && !state().missing_links.contains({current_gpu, peer}), "card ",
+           current_gpu, " has no link to card ", peer);
     state().contexts.insert(peer);
-    if (!state().peers.emplace(current_card, peer).second)
+    if (!state().peers.emplace(current_gpu, peer).second)
       throw refusal{cudaErrorPeerAccessAlreadyEnabled};
   });
 }

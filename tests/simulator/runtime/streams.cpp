@@ -80,14 +80,14 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaGetDevice(int* card) {
-  return query(__func__, [&] { *card = current_card; });
+  return query(__func__, [&] { *card = current_gpu; });
 }
 
 cudaError_t cudaSetDevice(int card) {
   return query(__func__, [&] {
     require_card(card);
-    if (!state().ignores_set_device) current_card = card;
-    state().contexts.insert(current_card);
+    if (!state().ignores_set_device) current_gpu = card;
+    state().contexts.insert(current_gpu);
   });
 }
 
@@ -116,12 +116,12 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int card) {
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  return on_card(__func__, [] { wait_for_card(current_card); });
+  return on_card(__func__, [] { wait_for_card(current_gpu); });
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* handle, unsigned /*flags*/) {
   return on_card(__func__,
-                 [&] { *handle = add(state().streams, std::make_shared<stream>(current_card)); });
+                 [&] { *handle = add(state().streams, std::make_shared<stream>(current_gpu)); });
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t handle) {
@@ -148,7 +148,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t until, unsigned
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* handle, unsigned flags) {
   return on_card(__func__, [&] {
-    const event fresh{current_card, (flags & cudaEventDisableTiming) == 0};
+    const event fresh{current_gpu, (flags & cudaEventDisableTiming) == 0};
     *handle = add(state().events, std::make_shared<event>(fresh));
   });
 }

@@ -127,7 +127,7 @@ CUresult encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, cuuint32_
     const u32 box_row = box[0] * element_bytes;
     expect(box_row % piece_bytes == 0 && (span == piece_bytes || box_row == span),
            "a box's row of ", box_row, " bytes does not fit the swizzle");
-    memory_on(current_card, data, (extents[1] - 1) * strides[0] + extents[0] * element_bytes);
+    memory_on(current_gpu, data, (extents[1] - 1) * strides[0] + extents[0] * element_bytes);
     const tiled_matrix matrix{.mark = encoded,
                               .data = static_cast<char*>(data),
                               .columns = static_cast<long>(extents[0]),

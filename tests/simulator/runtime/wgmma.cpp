@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <simulator/runtime/host_product.hpp>
+#include <simulator/runtime/host_gemm.hpp>
 #include <simulator/runtime/in_flight.hpp>
 #include <utility>
 

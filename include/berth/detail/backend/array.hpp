@@ -51,7 +51,8 @@ struct array {
 };
 
 /// An uninitialised dense array.
-array allocate(device& place, dtype type, const shape& extents, lane first_user = lane::compute);
+array allocate(device& place, dtype type, const shape& extents,
+               stream_kind first_user = stream_kind::compute);
 
 inline array allocate_like(const array& model) {
   return allocate(model.place(), model.type, model.extents);

@@ -20,7 +20,7 @@ BERTH_OUT_OF_LINE view array::write() const {
 
 BERTH_OUT_OF_LINE view array::read_unchecked() const {
   if (!memory) return {};
-  memory_watch::note_read(memory, extents);
+  memory_watch::record_read(memory, extents);
   return view{memory->for_reading(), type} + offset;
 }
 
@@ -39,7 +39,8 @@ BERTH_OUT_OF_LINE bool array::dense() const {
   return true;
 }
 
-BERTH_OUT_OF_LINE array allocate(device& place, dtype type, const shape& extents, lane first_user) {
+BERTH_OUT_OF_LINE array allocate(device& place, dtype type, const shape& extents,
+                                 stream_kind first_user) {
   array out;
   out.type = type;
   out.extents = extents;

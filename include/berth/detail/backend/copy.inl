@@ -23,20 +23,20 @@ inline void send(const array& to, const array& from) {
   const void* data = from.read().data;
   source.check_operands("transfer");
   try {
-    target.wait(lane::copy, source.record());
-    target.copy(lane::copy, (view{to.memory->address(), to.type} + to.offset).data, source, data,
-                to.bytes());
+    target.wait(stream_kind::copy, source.record());
+    target.copy(stream_kind::copy, (view{to.memory->address(), to.type} + to.offset).data, source,
+                data, to.bytes());
   } catch (...) {
     // `to` may have been allocated on the copy queue, and must not be freed before that.
-    to.memory->written_until(target.record(lane::copy));
+    to.memory->written_until(target.record(stream_kind::copy));
     throw;
   }
-  const event done = target.record(lane::copy);
+  const event done = target.record(stream_kind::copy);
   to.memory->written_until(done);
   from.memory->read_until(done);
   // Callers use their own memory in the compute queue's order, without asking berth first.
-  if (to.memory->borrowed()) target.wait(lane::compute, done);
-  if (from.memory->borrowed()) source.wait(lane::compute, done);
+  if (to.memory->borrowed()) target.wait(stream_kind::compute, done);
+  if (from.memory->borrowed()) source.wait(stream_kind::compute, done);
 }
 
 /// A stream cannot wait for a worker thread without risking deadlock, so the host waits instead.
@@ -78,7 +78,7 @@ BERTH_OUT_OF_LINE void copy_into(const array& to, const array& from) {
     return send_through_host(to, as_dense(from));
   to.write();
   to.place().check_operands("transfer");
-  to.place().wait(lane::copy, to.place().record());
+  to.place().wait(stream_kind::copy, to.place().record());
   send(to, as_dense(from));
 }
 
@@ -90,7 +90,7 @@ BERTH_OUT_OF_LINE array moved_to(device& target, const array& x) {
     return out;
   }
   const array source = as_dense(x);
-  array out = allocate(target, x.type, x.extents, lane::copy);
+  array out = allocate(target, x.type, x.extents, stream_kind::copy);
   target.receive_from(x.place());
   send(out, source);
   return out;

@@ -25,8 +25,8 @@ inline double steady_seconds() {
 }
 
 /// A device's in-order queues.
-enum class lane : std::uint8_t { compute, copy, collective };
-inline constexpr std::size_t lane_count = 3;
+enum class stream_kind : std::uint8_t { compute, copy, collective };
+inline constexpr std::size_t stream_count = 3;
 
 /// A point in one queue.
 class event_state {
@@ -115,7 +115,7 @@ class device : public std::enable_shared_from_this<device> {
   }
 
   /// Memory that work queued on `first_user` from now on may use. Throws `out_of_memory`.
-  allocation allocate(std::size_t bytes, lane first_user) {
+  allocation allocate(std::size_t bytes, stream_kind first_user) {
     require_own_process();
     const std::scoped_lock lock(memory_mutex_);
     const bool allowed = bytes <= memory_.limit && memory_.in_use <= memory_.limit - bytes;
@@ -138,7 +138,7 @@ class device : public std::enable_shared_from_this<device> {
     const std::scoped_lock lock(memory_mutex_);
     memory_.in_use -= block.bytes;
     if (!block.source) return release(block.data, block.bytes, users);
-    for (const event& user : users) wait(lane::compute, user);
+    for (const event& user : users) wait(stream_kind::compute, user);
     block.source->give(block.data, block.bytes);
   }
 
@@ -223,11 +223,11 @@ class device : public std::enable_shared_from_this<device> {
     }
   }
 
-  virtual event record(lane queue, bool timed) = 0;
-  event record(lane queue = lane::compute) { return record(queue, false); }
+  virtual event record(stream_kind queue, bool timed) = 0;
+  event record(stream_kind queue = stream_kind::compute) { return record(queue, false); }
 
   /// Holds `queue` until `point`, which belongs to a device of the same back end. The host goes on.
-  virtual void wait(lane queue, const event& point) = 0;
+  virtual void wait(stream_kind queue, const event& point) = 0;
 
   /// Queues a write of host bytes. `source` is called before this returns.
   virtual void upload(void* to, std::size_t bytes, const byte_source& source) = 0;
@@ -236,7 +236,8 @@ class device : public std::enable_shared_from_this<device> {
   virtual void download(void* to, const void* from, std::size_t bytes) = 0;
 
   /// Queues a copy from this device or another of the same back end.
-  virtual void copy(lane queue, void* to, device& source, const void* from, std::size_t bytes) = 0;
+  virtual void copy(stream_kind queue, void* to, device& source, const void* from,
+                    std::size_t bytes) = 0;
 
   virtual void gemm(const gemm_call& call) = 0;
 
@@ -253,7 +254,8 @@ class device : public std::enable_shared_from_this<device> {
   /// That many records, which this device's kernels can reach.
   virtual std::span<fault> fault_records() = 0;
 
-  virtual void* acquire(std::size_t bytes, lane first_user) = 0;  ///< null if there is no room
+  virtual void* acquire(std::size_t bytes,
+                        stream_kind first_user) = 0;  ///< null if there is no room
   virtual void release(void* data, std::size_t bytes, std::span<const event> users) noexcept = 0;
   virtual void drain() = 0;
 
@@ -267,10 +269,10 @@ class device : public std::enable_shared_from_this<device> {
     return std::unique_lock(memory_mutex_);
   }
 
-  void* take_from_source(std::size_t bytes, lane first_user, std::string& why) {
+  void* take_from_source(std::size_t bytes, stream_kind first_user, std::string& why) {
     void* data = source_->take(bytes, why);
     try {
-      if (data != nullptr && first_user != lane::compute) wait(first_user, record());
+      if (data != nullptr && first_user != stream_kind::compute) wait(first_user, record());
     } catch (...) {
       source_->give(data, bytes);
       throw;

@@ -17,7 +17,7 @@ class gpu_device : public device {
 
   gpu_device* as_gpu() final { return this; }
 
-  virtual CUstream_st* stream(lane queue) = 0;
+  virtual CUstream_st* stream(stream_kind queue) = 0;
 
   /// Compute moves to `stream`, in order after what was queued. Nothing means berth's own stream.
   virtual void use_stream(std::optional<CUstream_st*> stream) = 0;
@@ -26,7 +26,7 @@ class gpu_device : public device {
   virtual void order(const char* operation, CUstream_st* earlier, CUstream_st* later) = 0;
 
   /// Calls `work` with this card current, and throws if it leaves a CUDA error.
-  virtual void with_card(const std::function<void()>& work) = 0;
+  virtual void with_gpu(const std::function<void()>& work) = 0;
 
   /// The compute capability as 10 * major + minor.
   virtual int capability() const = 0;

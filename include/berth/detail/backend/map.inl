@@ -84,7 +84,7 @@ BERTH_OUT_OF_LINE void assign(const array& to, const array& from) {
   } else if (to.elements() > 0) {
     const view source = from.read(), target = to.write();
     to.place().check_operands("copy");
-    to.place().copy(lane::compute, target.data, to.place(), source.data, to.bytes());
+    to.place().copy(stream_kind::compute, target.data, to.place(), source.data, to.bytes());
     lineage::current().launched();
   }
 }

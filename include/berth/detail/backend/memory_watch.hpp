@@ -28,7 +28,7 @@ class memory_watch {
  public:
   memory_reads take() { return std::move(reads_); }
 
-  static void note_read(const std::shared_ptr<storage>& memory, const shape& extents) {
+  static void record_read(const std::shared_ptr<storage>& memory, const shape& extents) {
     for (memory_watch* each = innermost(); each != nullptr; each = each->scope_.before()) {
       if (memory->serial() < each->start_)
         each->reads_.try_emplace(memory->serial(), memory_read{memory, memory->version(), extents});

@@ -12,7 +12,7 @@ namespace berth::detail {
 /// queue leaves an event here, and only the next user that conflicts with it waits.
 class storage {
  public:
-  storage(device& owner, std::size_t bytes, lane first_user)
+  storage(device& owner, std::size_t bytes, stream_kind first_user)
       : owner_(&owner),
         shared_owner_(owner.weak_from_this().lock()),
         block_(owner.allocate(std::max<std::size_t>(bytes, 1), first_user)) {}
@@ -31,7 +31,7 @@ class storage {
         owner_->deallocate(block_, readers_);
         return;
       }
-      for (const event& user : readers_) owner_->wait(lane::compute, user);
+      for (const event& user : readers_) owner_->wait(stream_kind::compute, user);
       // Host memory is freed in no queue's order, and may go as soon as the last tensor has.
       if (owner_->backend().host_memory) owner_->record()->wait();
       if (hand_back_) hand_back_();
@@ -77,7 +77,7 @@ class storage {
     owner_->require_own_process();
     const std::scoped_lock lock(mutex_);
     if (stamp_) lineage::current().inherit(*stamp_);
-    if (writer_) owner_->wait(lane::compute, writer_);
+    if (writer_) owner_->wait(stream_kind::compute, writer_);
     writer_ = nullptr;
     made_in_.check_read();
     return block_.data;
@@ -99,7 +99,7 @@ class storage {
   void* after_all_copies() {
     for_reading();
     const std::scoped_lock lock(mutex_);
-    for (const event& reader : readers_) owner_->wait(lane::compute, reader);
+    for (const event& reader : readers_) owner_->wait(stream_kind::compute, reader);
     readers_.clear();
     return block_.data;
   }

@@ -60,9 +60,9 @@ inline array import_dlpack(device& place, dtype type, const DLTensor& from, CUst
     return out;
   }
   if (gpu_device* card = place.as_gpu()) {
-    card->order("from_dlpack", stream, card->stream(lane::compute));
+    card->order("from_dlpack", stream, card->stream(stream_kind::compute));
     release = [card, stream, last = std::move(release)] {
-      card->order("from_dlpack", card->stream(lane::compute), stream);
+      card->order("from_dlpack", card->stream(stream_kind::compute), stream);
       last();
     };
   }
@@ -99,7 +99,7 @@ struct dlpack_export {
     gpu_device* card = self->held.place().as_gpu();
     if (card == nullptr) return;
     try {
-      card->order("to_dlpack", self->stream, card->stream(lane::compute));
+      card->order("to_dlpack", self->stream, card->stream(stream_kind::compute));
     } catch (...) {  // NOLINT(bugprone-empty-catch): a failed card reports at its next wait
     }
   }
@@ -110,7 +110,7 @@ Managed* export_dlpack(const array& x, CUstream_st* stream) {
   device& place = x.place();
   const view first = view{x.memory->after_all_copies(), x.type} + x.offset;
   if (gpu_device* card = place.as_gpu()) {
-    card->order("to_dlpack", card->stream(lane::compute), stream);
+    card->order("to_dlpack", card->stream(stream_kind::compute), stream);
   } else {
     place.record()->wait();
     place.throw_faults_of_thread();

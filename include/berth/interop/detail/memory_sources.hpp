@@ -42,10 +42,10 @@ class card_source final : public memory_source {
   card_source(gpu_device& card, allocator_calls calls) : card_(&card), calls_(std::move(calls)) {}
 
   void* take(std::size_t bytes, std::string& why) override {
-    CUstream_st* stream = card_->stream(lane::compute);
+    CUstream_st* stream = card_->stream(stream_kind::compute);
     void* data = nullptr;
     try {
-      card_->with_card([&] { data = ask_allocator(calls_, bytes, stream, why); });
+      card_->with_gpu([&] { data = ask_allocator(calls_, bytes, stream, why); });
     } catch (const out_of_memory&) {  // NOLINT(bugprone-empty-catch)
       // A failed cudaMalloc leaves its error behind, even if the allocator then found room.
     }
@@ -53,7 +53,7 @@ class card_source final : public memory_source {
   }
 
   void give(void* data, std::size_t bytes) override {
-    card_->with_card([&] { calls_.deallocate(data, bytes, card_->stream(lane::compute)); });
+    card_->with_gpu([&] { calls_.deallocate(data, bytes, card_->stream(stream_kind::compute)); });
   }
 
  private:
@@ -82,7 +82,7 @@ class host_source final : public memory_source, public std::enable_shared_from_t
     const std::pair key{bytes, ++releases_};
     leaving_.emplace(key, data);
     lock.unlock();
-    place_->enqueue_at_once(lane::compute, [self = shared_from_this(), key] {
+    place_->enqueue_at_once(stream_kind::compute, [self = shared_from_this(), key] {
       const std::scoped_lock held(self->mutex_);
       if (const auto block = self->leaving_.extract(key))
         self->calls_.deallocate(block.mapped(), key.first, nullptr);

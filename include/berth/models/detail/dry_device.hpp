@@ -40,10 +40,12 @@ class dry_device : protected dry_record, public device {
   }
 
   using device::record;
-  event record(lane /*queue*/, bool /*timed*/) override { return std::make_shared<passed>(this); }
-  void wait(lane /*queue*/, const event& /*point*/) override {}
+  event record(stream_kind /*queue*/, bool /*timed*/) override {
+    return std::make_shared<passed>(this);
+  }
+  void wait(stream_kind /*queue*/, const event& /*point*/) override {}
   void upload(void* /*to*/, std::size_t /*bytes*/, const byte_source& /*source*/) override {}
-  void copy(lane /*queue*/, void* /*to*/, device& /*source*/, const void* /*from*/,
+  void copy(stream_kind /*queue*/, void* /*to*/, device& /*source*/, const void* /*from*/,
             std::size_t /*bytes*/) override {}
   std::size_t capacity() const override { return std::numeric_limits<std::size_t>::max(); }
   std::size_t available() override { return capacity(); }
@@ -62,7 +64,7 @@ class dry_device : protected dry_record, public device {
   };
 
   /// Aligned, and never read or written.
-  void* acquire(std::size_t /*bytes*/, lane /*first_user*/) override {
+  void* acquire(std::size_t /*bytes*/, stream_kind /*first_user*/) override {
     return reinterpret_cast<void*>(std::uintptr_t{1} << 20);  // NOLINT(performance-no-int-to-ptr)
   }
   void release(void* /*data*/, std::size_t /*bytes*/,

@@ -31,7 +31,7 @@ BERTH_OUT_OF_LINE array rank_group::run(collective call, const array& x) const {
   out.memory->written_until(done);
   source.memory->read_until(done);
   // Callers use their own memory in the compute queue's order, without asking berth first.
-  if (source.memory->borrowed()) x.place().wait(lane::compute, done);
+  if (source.memory->borrowed()) x.place().wait(stream_kind::compute, done);
   return out;
 }
 

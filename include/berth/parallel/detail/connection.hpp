@@ -66,9 +66,9 @@ class connection {
   /// Queues `call` behind the compute queue's work so far, and returns its end.
   event start(collective call) {
     place_->check_operands("collective");
-    place_->wait(lane::collective, place_->record());
+    place_->wait(stream_kind::collective, place_->record());
     queue(std::move(call));
-    return place_->record(lane::collective);
+    return place_->record(stream_kind::collective);
   }
 
   /// Set while a reducer is between its first pass and `finish`. How many buckets have left by

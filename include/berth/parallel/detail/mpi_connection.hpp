@@ -64,15 +64,16 @@ class mpi_connection final : public connection {
   static constexpr i64 most_elements = i64{1} << 27;  ///< MPI counts in int
 
   void queue(collective call) override {
-    static_cast<cpu_device&>(place()).enqueue(lane::collective, [this, call = std::move(call)] {
-      try {
-        const countdown limit(call.deadline);
-        meet(collective_header(call), limit);
-        exchange(call, limit);
-      } catch (const std::exception& error) {
-        end_rank(rank(), call.kind, " on ", place().name(), ": ", std::string(error.what()));
-      }
-    });
+    static_cast<cpu_device&>(place()).enqueue(
+        stream_kind::collective, [this, call = std::move(call)] {
+          try {
+            const countdown limit(call.deadline);
+            meet(collective_header(call), limit);
+            exchange(call, limit);
+          } catch (const std::exception& error) {
+            end_rank(rank(), call.kind, " on ", place().name(), ": ", std::string(error.what()));
+          }
+        });
   }
 
   static bool finished(MPI_Request& request) {

@@ -35,7 +35,7 @@ inline ncclResult_t nccl_outcome(ncclComm_t comm, ncclResult_t status) {
 
 /// Calls `work` with the card current.
 template <class Work>
-void call_nccl(const cuda_card& card, const char* what, Work work) {
+void call_nccl(const cuda_gpu& card, const char* what, Work work) {
   ncclResult_t status = ncclSuccess;
   card.call(what, [&] {
     status = work();
@@ -100,7 +100,8 @@ class nccl_connection final : public connection {
   }
 
   void queue(collective call) override {
-    const stream_ref stream{card_, static_cast<cuda_device&>(place()).stream(lane::collective)};
+    const stream_ref stream{card_,
+                            static_cast<cuda_device&>(place()).stream(stream_kind::collective)};
     flight next{call.kind, call.deadline, marker(*card_), marker(*card_)};
     next.ready.place(stream);
     // Watched from before the call, as NCCL blocks the host while it connects a new route.
@@ -160,7 +161,7 @@ class nccl_connection final : public connection {
     return status;
   }
 
-  const cuda_card* card_;
+  const cuda_gpu* card_;
   ncclComm_t comm_;
   std::mutex* turn_;
   std::mutex mutex_;  ///< guards `pending_`

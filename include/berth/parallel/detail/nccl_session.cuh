@@ -3,9 +3,9 @@
 
 #include <berth/detail/backend/copy.hpp>
 #include <berth/parallel/communicator.hpp>
-#include <berth/parallel/detail/card_claims.hpp>
-#include <berth/parallel/detail/meeting_host.hpp>
+#include <berth/parallel/detail/gpu_claims.hpp>
 #include <berth/parallel/detail/nccl_connection.cuh>
+#include <berth/parallel/detail/rendezvous_server.hpp>
 
 #include <cmath>
 #include <deque>
@@ -96,7 +96,7 @@ class nccl_session {
       call_nccl(place.card(), "ncclGetUniqueId", [&] { return ncclGetUniqueId(&met.id); });
     }
     const std::string id(met.id.internal, sizeof met.id.internal);
-    const std::string claim = card_claims::claim(place.identity(), place.name());
+    const std::string claim = gpu_claims::claim(place.identity(), place.name());
     std::string all;  // rank 0's id, and then each rank's claim
     if (over_mpi || first_ != nullptr) {
       const watchdog limit(launch.rank, text("connecting ", place.name()), deadline);
@@ -107,7 +107,7 @@ class nccl_session {
       all = gather(id).substr(0, id.size());
       all += gather(claim);
     } else {
-      all = gather_at(find_meeting_point(launch, named_), launch,
+      all = gather_at(find_rendezvous_address(launch, named_), launch,
                       launch.rank == 0 ? id + claim : claim, deadline);
     }
     require<device_error>(
@@ -141,9 +141,9 @@ class nccl_session {
       fail<device_error>(
           "communicator: ", reason, "; rank ", launch.rank, "'s card is ", place.identity(),
           options.allow_shared_cards ? "; unset NCCL_HOSTID, so that each rank gets its own"
-                                     : card_claims::advice);
+                                     : gpu_claims::advice);
     }
-    owned_.emplace_back(comm, destroy_on_card<ncclCommDestroy>{place.id().index});
+    owned_.emplace_back(comm, destroy_on_gpu<ncclCommDestroy>{place.id().index});
     const bool blocking = environment("NCCL_COMM_BLOCKING") != "0";
     return keep(place, launch.rank, launch.size, comm, blocking ? nullptr : &turn_on(comm));
   }
@@ -215,7 +215,7 @@ class nccl_session {
   std::vector<owned<ncclComm_t, ncclCommDestroy>> owned_;
   int rank_ = 0;
   double deadline_ = HUGE_VAL;
-  card_claims claims_;
+  gpu_claims claims_;
   std::optional<watchdog> watching_;
 };
 

@@ -119,7 +119,7 @@ class pipeline_run {
     device& place = *places_[step.stage];
     if (options_.trace != nullptr && step.first) {
       await_inputs(current, step.backward, place);
-      current.pass_begin = place.record(lane::compute, /*timed=*/true);
+      current.pass_begin = place.record(stream_kind::compute, /*timed=*/true);
     }
     const std::size_t index = starts_[step.stage] + step.step;
     if (!step.backward)
@@ -132,7 +132,8 @@ class pipeline_run {
     options_.trace->runs_.back().push_back(
         {&place,
          text(step.backward ? "backward " : "forward ", step.micro_batch, ", stage ", step.stage),
-         std::exchange(current.pass_begin, nullptr), place.record(lane::compute, /*timed=*/true)});
+         std::exchange(current.pass_begin, nullptr),
+         place.record(stream_kind::compute, /*timed=*/true)});
   }
 
   /// The pieces of a step share its nodes' numbers evenly.

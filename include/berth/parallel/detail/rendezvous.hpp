@@ -110,13 +110,13 @@ inline bool on_one_machine(const launch_info& launch, std::string_view host = {}
          (host.starts_with("127.") && host.find_first_not_of("0123456789.") == host.npos);
 }
 
-struct meeting_point {
+struct rendezvous_address {
   std::string host;          ///< rank 0's
   std::vector<int> ports;    ///< rank 0 listens on the first that is free
   std::string job;           ///< ranks meet only if this is the same
   bool one_machine = false;  ///< rank 0 listens on loopback only
 
-  friend std::string to_string(const meeting_point& point) {
+  friend std::string to_string(const rendezvous_address& point) {
     std::string out = text(point.host, point.ports.size() == 1 ? ", port" : ", ports");
     for (const int port : point.ports) out += text(" ", port);
     return out;
@@ -124,8 +124,8 @@ struct meeting_point {
 };
 
 /// `named` overrides the launcher's address. Throws if neither gives rank 0's host.
-inline meeting_point find_meeting_point(const launch_info& launch,
-                                        const std::optional<host_and_port>& named) {
+inline rendezvous_address find_rendezvous_address(const launch_info& launch,
+                                                  const std::optional<host_and_port>& named) {
   const std::string host = host_of_rank_0(launch, named);
   require<device_error>(!host.empty(), "communicator: rank ", launch.rank,
                         " does not know where rank 0 is; set MASTER_ADDR to its host",

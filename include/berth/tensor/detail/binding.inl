@@ -67,7 +67,7 @@ BERTH_OUT_OF_LINE void enqueue_on_cpu(device& place, std::function<void()> work)
       check->fail_with(std::current_exception());
     }
   };
-  static_cast<cpu_device&>(place).enqueue(lane::compute, std::move(checked));
+  static_cast<cpu_device&>(place).enqueue(stream_kind::compute, std::move(checked));
   lineage::current().launched();
 }
 

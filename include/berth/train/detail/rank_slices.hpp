@@ -77,7 +77,7 @@ inline void share_slices(const parameter_list& parameters) {
         done = ranks.link->start(std::move(call));
       }
       // Weights may be views of one matrix, which kernels read through another of its views.
-      group.place->wait(lane::compute, done);
+      group.place->wait(stream_kind::compute, done);
     }
   }
 }

@@ -30,10 +30,12 @@ class cpu_device final : public device {
   }
   void set_threads(int threads) { chosen_threads_ = threads; }
 
-  void enqueue(lane queue, std::function<void()> task) { queue_of(queue).push(std::move(task)); }
+  void enqueue(stream_kind queue, std::function<void()> task) {
+    queue_of(queue).push(std::move(task));
+  }
 
   /// See `work_queue::push_at_once`.
-  void enqueue_at_once(lane queue, std::function<void()> task) {
+  void enqueue_at_once(stream_kind queue, std::function<void()> task) {
     queue_of(queue).push_at_once(std::move(task));
   }
 
@@ -44,7 +46,7 @@ class cpu_device final : public device {
     const int width = threads();
     const i64 size = larger(divide_up(1 << 14, larger<i64>(cost, 1)),
                             divide_up(count, i64{width} * ranges_per_thread));
-    enqueue(lane::compute, [this, count, size, width, body = std::move(body)] {
+    enqueue(stream_kind::compute, [this, count, size, width, body = std::move(body)] {
       helpers_.run(width, divide_up(count, size),
                    [&](i64 part, int) { body(part * size, smaller(count, (part + 1) * size)); });
     });
@@ -53,7 +55,7 @@ class cpu_device final : public device {
   bool owns(const void* address) const { return !inherited() && pool_.contains(address); }
 
   using device::record;
-  event record(lane queue, bool timed) override {
+  event record(stream_kind queue, bool timed) override {
     work_queue& target = queue_of(queue);
     if (!timed) return std::make_shared<cpu_event>(target, target.latest());
     auto time = std::make_shared<double>();
@@ -61,14 +63,14 @@ class cpu_device final : public device {
                                        time);
   }
 
-  void wait(lane queue, const event& point) override {
+  void wait(stream_kind queue, const event& point) override {
     if (point->queue() == &queue_of(queue) || static_cast<const cpu_event&>(*point).passed())
       return;
     enqueue_at_once(queue, [point] { point->wait(); });
   }
 
   void upload(void* to, std::size_t bytes, const byte_source& source) override {
-    work_queue& compute = queue_of(lane::compute);
+    work_queue& compute = queue_of(stream_kind::compute);
     // Staging doubles a tensor for a moment, so a large one waits its turn instead.
     if (staged_ + bytes > most_staged)
       compute.wait(compute.latest());
@@ -82,20 +84,21 @@ class cpu_device final : public device {
     std::memcpy(to, from, bytes);
   }
 
-  void copy(lane queue, void* to, device& /*source*/, const void* from,
+  void copy(stream_kind queue, void* to, device& /*source*/, const void* from,
             std::size_t bytes) override {
     const auto part = [to, from](i64 first, i64 last) {
       std::memcpy(static_cast<char*>(to) + first, static_cast<const char*>(from) + first,
                   static_cast<std::size_t>(last - first));
     };
-    if (queue == lane::compute && bytes > (1 << 20))
+    if (queue == stream_kind::compute && bytes > (1 << 20))
       enqueue_ranges(static_cast<i64>(bytes), 1, part);
     else
       enqueue(queue, [part, bytes] { part(0, static_cast<i64>(bytes)); });
   }
 
   void gemm(const gemm_call& call) override {
-    enqueue(lane::compute, [this, call, width = threads()] { gemm_(call, helpers_, width); });
+    enqueue(stream_kind::compute,
+            [this, call, width = threads()] { gemm_(call, helpers_, width); });
   }
 
   std::size_t capacity() const override { return capacity_; }
@@ -114,7 +117,7 @@ class cpu_device final : public device {
  private:
   static constexpr std::size_t most_staged = std::size_t{32} << 20;
 
-  work_queue& queue_of(lane queue) {
+  work_queue& queue_of(stream_kind queue) {
     require_own_process();
     return queues_[static_cast<std::size_t>(queue)];
   }
@@ -125,16 +128,16 @@ class cpu_device final : public device {
     std::vector<char> staging(bytes);
     source(staging.data(), 0, bytes);
     staged_ += bytes;
-    enqueue(lane::compute, [this, to, staging = std::move(staging)] {
+    enqueue(stream_kind::compute, [this, to, staging = std::move(staging)] {
       std::memcpy(to, staging.data(), staging.size());
       staged_ -= staging.size();
     });
   }
 
-  void* acquire(std::size_t bytes, lane first_user) override {
+  void* acquire(std::size_t bytes, stream_kind first_user) override {
     const auto block = pool_.take(bytes, first_user);
-    if (first_user != lane::compute)
-      wait(first_user, std::make_shared<cpu_event>(queue_of(lane::compute), block.ticket));
+    if (first_user != stream_kind::compute)
+      wait(first_user, std::make_shared<cpu_event>(queue_of(stream_kind::compute), block.ticket));
     return block.data;
   }
 
@@ -154,7 +157,7 @@ class cpu_device final : public device {
   std::vector<fault> faults_{fault_record_count};
   thread_pool helpers_;
   host_gemm gemm_{backend()};
-  std::array<work_queue, lane_count> queues_;
+  std::array<work_queue, stream_count> queues_;
   host_pool pool_{queues_[0]};
 };
 

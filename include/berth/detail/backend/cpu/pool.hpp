@@ -19,13 +19,13 @@ class host_pool {
   explicit host_pool(work_queue& compute) : compute_(&compute) {}
 
   /// The block has no data if the system has no room. Another queue must wait for its ticket.
-  block take(std::size_t bytes, lane first_user) {
+  block take(std::size_t bytes, stream_kind first_user) {
     const std::scoped_lock lock(mutex_);
     if (exact) return take_exactly(bytes);
     if (bytes > std::size_t{1} << 62) return {};
     const std::size_t size = (bytes + alignment - 1) / alignment * alignment;
     host_arena& arena =
-        first_user != lane::compute ? arriving_ : (size < 1 << 16 ? small_ : large_);
+        first_user != stream_kind::compute ? arriving_ : (size < 1 << 16 ? small_ : large_);
     const std::size_t most_used = std::max(most_used_, used_ + size);
     const std::size_t allowance = most_used + most_used / 10 + 3 * host_arena::page;
 

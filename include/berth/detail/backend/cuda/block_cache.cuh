@@ -11,7 +11,7 @@ namespace berth::detail {
 /// cudaFree waits for the GPU, so freed blocks are kept for later requests of about their size.
 class block_cache {
  public:
-  explicit block_cache(const cuda_card& card) : card_(&card) {}
+  explicit block_cache(const cuda_gpu& card) : card_(&card) {}
 
   /// As `cudaMallocAsync`.
   cudaError_t take(void** data, std::size_t bytes, stream_ref stream) {
@@ -66,7 +66,7 @@ class block_cache {
     cudaStream_t freed_on = nullptr;
   };
 
-  const cuda_card* card_;
+  const cuda_gpu* card_;
   mutable std::mutex mutex_;
   std::unordered_map<void*, block> used_;
   std::multimap<std::size_t, block> free_;  ///< by size

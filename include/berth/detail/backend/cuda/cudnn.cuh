@@ -3,8 +3,8 @@
 #pragma once
 
 #include <berth/base/launcher.hpp>
-#include <berth/detail/backend/cuda/card.cuh>
 #include <berth/detail/backend/cuda/cudnn_support.hpp>
+#include <berth/detail/backend/cuda/guard.cuh>
 #include <berth/detail/backend/gpu_device.hpp>
 #include <berth/detail/backend/records.hpp>
 
@@ -26,9 +26,9 @@ class cudnn_handle {
   template <class Work>
   void call(const char* what, Work work) {
     const std::scoped_lock lock(mutex_);
-    cudaStream_t stream = target_->stream(lane::compute);
+    cudaStream_t stream = target_->stream(stream_kind::compute);
     std::string failure;
-    target_->with_card([&] {
+    target_->with_gpu([&] {
       try {
         cudnnHandle_t fresh = nullptr;
         if (!handle_) check(cudnnCreate(&fresh));

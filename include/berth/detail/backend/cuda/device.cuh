@@ -27,16 +27,16 @@ class cuda_device final : public gpu_device {
   }
 
   /// For calls of CUDA and its libraries: `card().call("name", [&] { return ...; })`.
-  const cuda_card& card() const { return card_; }
+  const cuda_gpu& card() const { return card_; }
   const cudaDeviceProp& properties() const { return properties_; }
 
-  cudaStream_t stream(lane queue) override { return stream_of(queue).handle; }
+  cudaStream_t stream(stream_kind queue) override { return stream_of(queue).handle; }
 
   void use_stream(std::optional<cudaStream_t> chosen) override {
     if (chosen) require_own("use_stream", *chosen);
-    const stream_ref before = stream_of(lane::compute);
+    const stream_ref before = stream_of(stream_kind::compute);
     const std::scoped_lock lock(streams_mutex_);
-    order_streams(before, {&card_, chosen ? *chosen : own_stream(slot_of(lane::compute))});
+    order_streams(before, {&card_, chosen ? *chosen : own_stream(slot_of(stream_kind::compute))});
     callers_stream_ = chosen;
   }
 
@@ -46,7 +46,7 @@ class cuda_device final : public gpu_device {
     if (earlier != later) order_streams({&card_, earlier}, {&card_, later});
   }
 
-  void with_card(const std::function<void()>& work) override {
+  void with_gpu(const std::function<void()>& work) override {
     require_own_process();
     card_.call("a CUDA call", [&] {
       work();
@@ -100,11 +100,11 @@ class cuda_device final : public gpu_device {
   }
 
   using device::record;
-  event record(lane queue, bool timed) override {
+  event record(stream_kind queue, bool timed) override {
     return std::make_shared<cuda_event>(&streams_[slot_of(queue)], stream_of(queue), timed, clock_);
   }
 
-  void wait(lane queue, const event& point) override {
+  void wait(stream_kind queue, const event& point) override {
     if (point->queue() != &streams_[slot_of(queue)])
       cuda_event::point_of(point).hold(stream_of(queue));
   }
@@ -112,17 +112,18 @@ class cuda_device final : public gpu_device {
   void upload(void* to, std::size_t bytes, const byte_source& source) override {
     const profiler_range range("upload");
     (bytes <= mebibyte ? small_uploads_ : large_uploads_)
-        .upload(stream_of(lane::compute), to, bytes, source);
+        .upload(stream_of(stream_kind::compute), to, bytes, source);
   }
 
   void download(void* to, const void* from, std::size_t bytes) override {
     const profiler_range range("download");
-    const stream_ref compute = stream_of(lane::compute);
+    const stream_ref compute = stream_of(stream_kind::compute);
     compute.copy(to, from, bytes, cudaMemcpyDeviceToHost);
     compute.synchronize();
   }
 
-  void copy(lane queue, void* to, device& source, const void* from, std::size_t bytes) override {
+  void copy(stream_kind queue, void* to, device& source, const void* from,
+            std::size_t bytes) override {
     const profiler_range range(&source == this ? "copy" : "transfer");
     if (source.id() == id())
       return stream_of(queue).copy(to, from, bytes, cudaMemcpyDeviceToDevice);
@@ -131,7 +132,7 @@ class cuda_device final : public gpu_device {
 
   void gemm(const gemm_call& call) override {
     const profiler_range range("gemm");
-    const stream_ref compute = stream_of(lane::compute);
+    const stream_ref compute = stream_of(stream_kind::compute);
     if (call.a.data.type != dtype::bf16 || capability_ >= 80) return gemm_(compute, call);
     // Before sm_80 cuBLAS has no bf16 product with a float result, and some cards have none at all.
     if (call.c.data.type == dtype::f32 || !gemm_.attempt(compute, call))
@@ -152,14 +153,14 @@ class cuda_device final : public gpu_device {
  private:
   static constexpr std::size_t mebibyte = std::size_t{1} << 20;
   /// After the lanes' streams comes one that only frees memory.
-  static constexpr std::size_t release_slot = lane_count;
+  static constexpr std::size_t release_slot = stream_count;
 
   struct kernel_facts {
     int capability = -1;
     std::size_t shared_bytes = 0;
   };
 
-  static std::size_t slot_of(lane queue) { return static_cast<std::size_t>(queue); }
+  static std::size_t slot_of(stream_kind queue) { return static_cast<std::size_t>(queue); }
 
   std::span<fault> fault_records() override {
     return {reinterpret_cast<fault*>(faults_.get()), fault_record_count};
@@ -174,10 +175,10 @@ class cuda_device final : public gpu_device {
   stream_ref stream_at(std::size_t slot) {
     require_own_process();
     const std::scoped_lock lock(streams_mutex_);
-    const bool callers = slot == slot_of(lane::compute) && callers_stream_;
+    const bool callers = slot == slot_of(stream_kind::compute) && callers_stream_;
     return {&card_, callers ? *callers_stream_ : own_stream(slot)};
   }
-  stream_ref stream_of(lane queue) { return stream_at(slot_of(queue)); }
+  stream_ref stream_of(stream_kind queue) { return stream_at(slot_of(queue)); }
 
   void require_own([[maybe_unused]] const char* operation,
                    [[maybe_unused]] cudaStream_t stream) const {
@@ -196,13 +197,13 @@ class cuda_device final : public gpu_device {
         .first->second;
   }
 
-  void* acquire(std::size_t bytes, lane first_user) override {
+  void* acquire(std::size_t bytes, stream_kind first_user) override {
     return bytes > capacity() ? nullptr : pool_.take(bytes, stream_of(first_user));
   }
 
   void release(void* data, std::size_t /*bytes*/, std::span<const event> users) noexcept override {
     try {
-      const stream_ref compute = stream_of(lane::compute);
+      const stream_ref compute = stream_of(stream_kind::compute);
       if (users.empty()) return pool_.give(data, compute);
       // If the compute stream waited for the users, a copy would hold up the next kernel.
       const stream_ref side = stream_at(release_slot);
@@ -222,7 +223,7 @@ class cuda_device final : public gpu_device {
     }
   }
 
-  cuda_card card_;
+  cuda_gpu card_;
   cudaDeviceProp properties_{};
   int capability_ = 0;
   pinned_memory faults_ = make_pinned(card_, fault_record_count * sizeof(fault));
@@ -234,7 +235,7 @@ class cuda_device final : public gpu_device {
   staging_ring large_uploads_{8 * mebibyte, 4};
 
   std::mutex streams_mutex_, links_mutex_, kernels_mutex_;
-  std::array<owned_stream, lane_count + 1> streams_;
+  std::array<owned_stream, stream_count + 1> streams_;
   std::optional<cudaStream_t> callers_stream_;
   std::map<const cuda_device*, peer_link> links_;  ///< by source
   std::unordered_map<const void*, kernel_facts> kernels_;

@@ -30,7 +30,7 @@ class cuda_gemm {
   }
 
   cublasStatus_t queue(stream_ref stream, const gemm_call& call) {
-    const cuda_card& card = *stream.card;
+    const cuda_gpu& card = *stream.card;
     const std::scoped_lock lock(mutex_);
     if (!handle_) open(card);
     if (stream_ != stream.handle) {
@@ -78,7 +78,7 @@ class cuda_gemm {
 
   /// Throws only for a card that cannot be made current, or has no memory left.
   template <class Work>
-  static cublasStatus_t status_of(const cuda_card& card, const char* what, Work work) {
+  static cublasStatus_t status_of(const cuda_gpu& card, const char* what, Work work) {
     cublasStatus_t status = CUBLAS_STATUS_SUCCESS;
     card.call(what, [&] {
       status = work();
@@ -88,17 +88,17 @@ class cuda_gemm {
     return status;
   }
 
-  static void check(const cuda_card& card, const char* what, cublasStatus_t status) {
+  static void check(const cuda_gpu& card, const char* what, cublasStatus_t status) {
     if (status != CUBLAS_STATUS_SUCCESS)
       fail<device_error>(what, " failed on ", card.name(), ": ", cublasGetStatusName(status));
   }
 
   template <class Work>
-  static void run(const cuda_card& card, const char* what, Work work) {
+  static void run(const cuda_gpu& card, const char* what, Work work) {
     check(card, what, status_of(card, what, work));
   }
 
-  void open(const cuda_card& card) {
+  void open(const cuda_gpu& card) {
     cublasHandle_t handle = nullptr;
     run(card, "cublasCreate", [&] { return cublasCreate(&handle); });
     decltype(handle_) fresh(handle, {card.index()});

@@ -31,7 +31,7 @@ void launch_kernel(cuda_device& target, void (*kernel)(Parameters...), launch_sh
   config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
   config.blockDim = dim3(static_cast<unsigned>(shape.threads));
   config.dynamicSmemBytes = shape.shared_bytes;
-  config.stream = target.stream(lane::compute);
+  config.stream = target.stream(stream_kind::compute);
   config.attrs = &cluster;
   config.numAttrs = shape.cluster > 0 ? 1 : 0;
   const cudaError_t status =

@@ -13,7 +13,7 @@
 namespace berth::detail {
 
 struct link_end {
-  const cuda_card* card;
+  const cuda_gpu* card;
   cuda_pool* pool;
 };
 

@@ -15,7 +15,7 @@ namespace berth::detail {
 /// CUDA's memory pool, or a `block_cache` on a GPU that has none.
 class cuda_pool {
  public:
-  explicit cuda_pool(const cuda_card& card) : card_(&card), blocks_(card) {
+  explicit cuda_pool(const cuda_gpu& card) : card_(&card), blocks_(card) {
     int supported = 0;
     card.call("cudaDeviceGetAttribute", [&] {
       return cudaDeviceGetAttribute(&supported, cudaDevAttrMemoryPoolsSupported, card.index());
@@ -116,7 +116,7 @@ class cuda_pool {
     }
   }
 
-  const cuda_card* card_;
+  const cuda_gpu* card_;
   owned<cudaMemPool_t, cudaMemPoolDestroy> pool_;
   block_cache blocks_;  ///< used if there is no `pool_`
 };

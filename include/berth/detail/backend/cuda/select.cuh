@@ -18,7 +18,7 @@ inline void launch_select_tokens(cuda_device& target, const select_tokens_kernel
   std::size_t bytes = 0;
   const auto select = [&](void* scratch) {
     int* count = found.write().as<int>();
-    cudaStream_t stream = target.stream(lane::compute);
+    cudaStream_t stream = target.stream(stream_kind::compute);
     target.card().call("cub::DeviceSelect::If", [&] {
       return cub::DeviceSelect::If(scratch, bytes, job.candidates, job.selection, count,
                                    static_cast<int>(job.tokens), is_token{}, stream);

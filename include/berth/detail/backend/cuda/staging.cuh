@@ -37,7 +37,7 @@ class staging_ring {
     marker copied;
   };
 
-  void advance(const cuda_card& card) {
+  void advance(const cuda_gpu& card) {
     const bool reusable = !buffers_.empty() && buffers_.front().copied.passed();
     if (!reusable && buffers_.size() < most_buffers_) {
       buffers_.push_back({make_pinned(card, buffer_bytes_), marker(card)});

@@ -1,7 +1,7 @@
 // Streams and events, each tied to its card.
 #pragma once
 
-#include <berth/detail/backend/cuda/card.cuh>
+#include <berth/detail/backend/cuda/guard.cuh>
 #include <berth/detail/backend/device.hpp>
 
 #include <chrono>
@@ -11,7 +11,7 @@ namespace berth::detail {
 
 /// A stream that somebody else owns.
 struct stream_ref {
-  const cuda_card* card;
+  const cuda_gpu* card;
   cudaStream_t handle;
 
   void copy(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind) const {
@@ -26,7 +26,7 @@ struct stream_ref {
 /// A point in a stream. It can be moved on; a wait is for where it was when the wait was queued.
 class marker {
  public:
-  explicit marker(const cuda_card& card, bool timed = false) : card_(&card) {
+  explicit marker(const cuda_gpu& card, bool timed = false) : card_(&card) {
     cudaEvent_t handle = nullptr;
     card.call("cudaEventCreate", [&] {
       return cudaEventCreateWithFlags(&handle, timed ? cudaEventDefault : cudaEventDisableTiming);
@@ -65,7 +65,7 @@ class marker {
   }
 
  private:
-  const cuda_card* card_;
+  const cuda_gpu* card_;
   owned_event event_;
 };
 
@@ -79,7 +79,7 @@ inline void order_streams(stream_ref earlier, stream_ref later) {
 /// Maps a card's timed markers onto the host's steady clock.
 class card_clock {
  public:
-  explicit card_clock(const cuda_card& card) : card_(&card) {}
+  explicit card_clock(const cuda_gpu& card) : card_(&card) {}
 
   double seconds_at(const marker& point) {
     const std::scoped_lock lock(mutex_);
@@ -96,7 +96,7 @@ class card_clock {
   }
 
  private:
-  const cuda_card* card_;
+  const cuda_gpu* card_;
   std::mutex mutex_;
   std::optional<marker> anchor_;
   double anchor_seconds_ = 0;

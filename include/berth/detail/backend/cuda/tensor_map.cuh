@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/base/detail/view.hpp>
-#include <berth/detail/backend/cuda/card.cuh>
+#include <berth/detail/backend/cuda/guard.cuh>
 
 namespace berth::detail::hopper {
 
@@ -15,7 +15,7 @@ inline auto* tensor_map_encoder() {
 
 /// For bf16 whose rows are aligned to 16 bytes. A box has 64 columns, and lies in shared memory
 /// with the 128-byte swizzle.
-inline CUtensorMap tensor_map(const cuda_card& card, const matrix_view& x, i64 rows, i64 columns,
+inline CUtensorMap tensor_map(const cuda_gpu& card, const matrix_view& x, i64 rows, i64 columns,
                               cuuint32_t box_rows) {
   CUtensorMap map{};
   const cuuint64_t size[] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};

@@ -11,8 +11,8 @@ namespace berth::detail {
 
 BERTH_REGISTRATION void register_runtime() {
   backend& cuda = backend_of(device_kind::gpu);
-  cuda.count = count_cards;
-  cuda.holder_of = card_holding;
+  cuda.count = count_gpus;
+  cuda.holder_of = gpu_holding;
   cuda.open = [](const device_request& request) -> std::unique_ptr<device> {
     return std::make_unique<cuda_device>(request.id.index, request.ordinal);
   };

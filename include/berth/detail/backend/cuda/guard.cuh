@@ -34,7 +34,7 @@ inline bool has_context(int card) noexcept {
   return state != nullptr && state(card, &flags, &active) == CUDA_SUCCESS && active != 0;
 }
 
-inline int count_cards(std::string& why) {
+inline int count_gpus(std::string& why) {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status == cudaSuccess && count > 0) return count;
@@ -46,7 +46,7 @@ inline int count_cards(std::string& why) {
 }
 
 /// Asks the driver, because the runtime's query may put a context on the current card.
-inline std::optional<int> card_holding(const void* address) {
+inline std::optional<int> gpu_holding(const void* address) {
   static const auto query =
       driver_function<decltype(cuPointerGetAttributes)>("cuPointerGetAttributes");
   unsigned kind = 0;
@@ -61,18 +61,18 @@ inline std::optional<int> card_holding(const void* address) {
 }
 
 /// Makes a card current for a scope.
-class card_guard {
+class gpu_guard {
  public:
-  explicit card_guard(int card) noexcept : status_(cudaGetDevice(&previous_)) {
+  explicit gpu_guard(int card) noexcept : status_(cudaGetDevice(&previous_)) {
     if (status_ != cudaSuccess || previous_ == card) return;
     status_ = cudaSetDevice(card);
     switched_ = status_ == cudaSuccess;
   }
-  card_guard(const card_guard&) = delete;
-  card_guard& operator=(const card_guard&) = delete;
+  gpu_guard(const gpu_guard&) = delete;
+  gpu_guard& operator=(const gpu_guard&) = delete;
 
   // Every thread starts on card 0, and going back to a card creates a context there.
-  ~card_guard() {
+  ~gpu_guard() {
     if (switched_ && has_context(previous_)) cudaSetDevice(previous_);
   }
 
@@ -85,9 +85,9 @@ class card_guard {
 };
 
 /// A card, under the name of the device that uses it.
-class cuda_card {
+class cuda_gpu {
  public:
-  cuda_card(int index, std::string name) : index_(index), name_(std::move(name)) {}
+  cuda_gpu(int index, std::string name) : index_(index), name_(std::move(name)) {}
 
   int index() const { return index_; }
   const std::string& name() const { return name_; }
@@ -95,7 +95,7 @@ class cuda_card {
   /// Calls `work` with this card current, and returns its status. No CUDA error stays behind.
   template <class Work>
   cudaError_t attempt(Work work) const {
-    const card_guard guard(index_);
+    const gpu_guard guard(index_);
     const cudaError_t status = guard.status() == cudaSuccess ? work() : guard.status();
     if (status != cudaSuccess) cudaGetLastError();
     return status;
@@ -122,25 +122,25 @@ class cuda_card {
 
 /// Ignores failure, which is usual while the process exits.
 template <auto Destroy>
-struct destroy_on_card {
+struct destroy_on_gpu {
   int card = 0;
 
   template <class Handle>
   void operator()(Handle handle) const noexcept {
-    const card_guard guard(card);
+    const gpu_guard guard(card);
     if (guard.status() != cudaSuccess || static_cast<int>(Destroy(handle)) != 0) cudaGetLastError();
   }
 };
 
 template <class Handle, auto Destroy>
-using owned = std::unique_ptr<std::remove_pointer_t<Handle>, destroy_on_card<Destroy>>;
+using owned = std::unique_ptr<std::remove_pointer_t<Handle>, destroy_on_gpu<Destroy>>;
 
 using owned_stream = owned<cudaStream_t, cudaStreamDestroy>;
 using owned_event = owned<cudaEvent_t, cudaEventDestroy>;
 using pinned_memory = owned<char*, cudaFreeHost>;
 
 /// A stream that does not synchronize with the default stream.
-inline owned_stream make_stream(const cuda_card& card) {
+inline owned_stream make_stream(const cuda_gpu& card) {
   cudaStream_t stream = nullptr;
   card.call("cudaStreamCreate",
             [&] { return cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking); });
@@ -148,7 +148,7 @@ inline owned_stream make_stream(const cuda_card& card) {
 }
 
 /// Host memory that every card reaches, at the host's own address.
-inline pinned_memory make_pinned(const cuda_card& card, std::size_t bytes) {
+inline pinned_memory make_pinned(const cuda_gpu& card, std::size_t bytes) {
   void* data = nullptr;
   card.call("cudaHostAlloc (pinned host memory)", [&] {
     return cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped);

@@ -1,17 +1,17 @@
 // How a rank finds its own job's rank 0, and waits there for the others.
 #pragma once
 
-#include <berth/parallel/detail/meeting_line.hpp>
 #include <berth/parallel/detail/rendezvous.hpp>
+#include <berth/parallel/detail/rendezvous_channel.hpp>
 #include <berth/parallel/detail/watchdog.hpp>
 
 #include <algorithm>
 
 namespace berth::detail {
 
-class meeting_guest {
+class rendezvous_client {
  public:
-  meeting_guest(meeting_point point, int rank, const countdown& limit)
+  rendezvous_client(rendezvous_address point, int rank, const countdown& limit)
       : point_(std::move(point)), rank_(rank), limit_(limit) {}
 
   /// Every rank's bytes, in order. Calls again and again until the deadline, which ends the
@@ -53,23 +53,23 @@ class meeting_guest {
   static constexpr double seconds_for_greeting = 2;
 
   /// Calls all of the host's addresses and ports side by side.
-  std::optional<meeting_line> find_first_rank() {
+  std::optional<rendezvous_channel> find_first_rank() {
     const host_addresses addresses = look_up();
     obstacle_ = addresses.problem;
-    std::vector<meeting_line> lines;
+    std::vector<rendezvous_channel> lines;
     for (const int port : point_.ports) {
       for (const socket_address& address : addresses.all)
-        lines.push_back(meeting_line::call(address.with_port(port), longest_note));
+        lines.push_back(rendezvous_channel::call(address.with_port(port), longest_note));
     }
     std::string other_job;
     for (const countdown patience(seconds_for_greeting); !patience.expired();) {
-      std::vector<meeting_line*> pending;
-      for (meeting_line& line : lines) {
+      std::vector<rendezvous_channel*> pending;
+      for (rendezvous_channel& line : lines) {
         if (line.open()) pending.push_back(&line);
       }
       if (pending.empty()) break;
       await_lines(pending);
-      for (meeting_line* line : pending) {
+      for (rendezvous_channel* line : pending) {
         const auto note = line->receive();
         if (!note) continue;
         if (note->kind == note_kind::greeting && note->body == point_.job) return std::move(*line);
@@ -90,7 +90,7 @@ class meeting_guest {
     return look_up_host(point_.host);
   }
 
-  meeting_point point_;
+  rendezvous_address point_;
   int rank_;
   countdown limit_;
   std::string obstacle_;  ///< what the latest attempt met

@@ -65,31 +65,31 @@ void check_against_cpu() {
 }  // namespace
 
 TEST_CASE("an sm_75 card multiplies bf16 into float") {
-  simulator::present_cards("75");
+  simulator::present_gpus("75");
   CHECK(compute_capability<gpu<1>>() == 75);
   check_against_cpu<float>();
-  CHECK(simulator::blas_products().bf16 == 0);
+  CHECK(simulator::blas_gemms().bf16 == 0);
   // What cuBLAS takes is not widened.
-  const long widened = simulator::blas_products().f32;
+  const long widened = simulator::blas_gemms().f32;
   check_against_cpu<bf16>();
-  CHECK(simulator::blas_products().f32 == widened);
+  CHECK(simulator::blas_gemms().f32 == widened);
 }
 
 TEST_CASE("bf16 products work where cuBLAS refuses them all") {
-  simulator::present_cards("75");
+  simulator::present_gpus("75");
   simulator::refuse_bf16();
   check_against_cpu<bf16>();
-  CHECK(simulator::blas_products().bf16 == 0);
+  CHECK(simulator::blas_gemms().bf16 == 0);
 }
 
 TEST_CASE("an sm_80 card widens nothing") {
-  simulator::present_cards("80");
+  simulator::present_gpus("80");
   product_on<float, gpu<0>>({.batch = 1, .m = 5, .n = 7, .k = 9});
-  CHECK(simulator::blas_products().f32 == 0);
+  CHECK(simulator::blas_gemms().f32 == 0);
 }
 
 TEST_CASE("a widened product takes bounded memory and does not wait") {
-  simulator::present_cards("75");
+  simulator::present_gpus("75");
   simulator::refuse_bf16();
   simulator::run_kernels(false);
   const auto x = empty<bf16, gpu<0>>({2, 4100, 4100});

@@ -1,5 +1,5 @@
 // How ranks on GPUs meet without MPI: when some are late, and among strangers and other jobs.
-#include <berth/parallel/detail/meeting_host.hpp>
+#include <berth/parallel/detail/rendezvous_server.hpp>
 
 #include <poll.h>
 
@@ -188,7 +188,7 @@ TEST_CASE("stray and silent callers do not hold the ranks up") {
 TEST_CASE("many ranks get all bytes in order and a caller with a wrong note gets no seat") {
   using namespace berth::detail;
   constexpr int size = 40;
-  const meeting_point point{.host = first_host(), .ports = {free_port()}, .job = "many"};
+  const rendezvous_address point{.host = first_host(), .ports = {free_port()}, .job = "many"};
   // Together they are more than a socket takes at once.
   const auto bytes_of = [](int rank) { return std::string(50'000, static_cast<char>(rank)); };
   std::vector<std::future<std::string>> results;
@@ -201,7 +201,7 @@ TEST_CASE("many ranks get all bytes in order and a caller with a wrong note gets
   call(point.ports[0]);
   const socket_address address = look_up_host(point.host).all.at(0).with_port(point.ports[0]);
   for (const char* wrong : {"more\n1\n", "many\n40\n", "many\n-1\n", "many\n1", ""}) {
-    meeting_line line = meeting_line::call(address, 100);
+    rendezvous_channel line = rendezvous_channel::call(address, 100);
     line.send(note_kind::arrival, wrong);
     for (const countdown limit(5); line.open() && !limit.expired();) await_lines({&line});
     CHECK_MESSAGE(!line.open(), std::string(wrong));
@@ -229,8 +229,8 @@ TEST_CASE("rank 0 listens on loopback only if all ranks are on its machine") {
   using namespace berth::detail;
   const auto listens_at = [](const berth::launch_info& launch, const char* host) {
     const int port = free_port();
-    const meeting_point point = find_meeting_point(launch, host_and_port{host, port});
-    const meeting_host first(point, launch.size, countdown(5));
+    const rendezvous_address point = find_rendezvous_address(launch, host_and_port{host, port});
+    const rendezvous_server first(point, launch.size, countdown(5));
     std::string address;  // in the kernel's hexadecimal
     for (const char* table : {"/proc/net/tcp", "/proc/net/tcp6"}) {
       std::ifstream lines(table);

@@ -18,21 +18,21 @@ enum class note_kind : std::uint8_t {
   overdue,   ///< from rank 0: who had not come by its deadline
 };
 
-struct meeting_note {
+struct rendezvous_message {
   note_kind kind;
   std::string body;
 };
 
 /// Nothing here waits but `await_lines`, so one thread serves many lines, and a silent one holds
 /// up no other. A note is a signature, a kind, four bytes of length and the body.
-class meeting_line {
+class rendezvous_channel {
  public:
   /// A note of more than `longest` bytes closes the line.
-  meeting_line(descriptor socket, std::size_t longest)
+  rendezvous_channel(descriptor socket, std::size_t longest)
       : socket_(std::move(socket)), longest_(longest) {}
 
-  static meeting_line call(const socket_address& address, std::size_t longest) {
-    meeting_line line(open_socket(address.any.sa_family), longest);
+  static rendezvous_channel call(const socket_address& address, std::size_t longest) {
+    rendezvous_channel line(open_socket(address.any.sa_family), longest);
     if (!line.open() ||
         (::connect(line.socket_.get(), &address.any, address.size()) != 0 && errno != EINPROGRESS))
       line.close(system_reason(errno));
@@ -58,7 +58,7 @@ class meeting_line {
   }
 
   /// The next note, if all of it has come. It may have come before the line was closed.
-  std::optional<meeting_note> receive() {
+  std::optional<rendezvous_message> receive() {
     if (incoming_.size() < header_bytes) return {};
     std::size_t length = 0;
     for (std::size_t i = signature.size() + 1; i < header_bytes; ++i)
@@ -68,8 +68,8 @@ class meeting_line {
       return {};
     }
     if (incoming_.size() < header_bytes + length) return {};
-    meeting_note note{.kind = static_cast<note_kind>(incoming_[signature.size()]),
-                      .body = incoming_.substr(header_bytes, length)};
+    rendezvous_message note{.kind = static_cast<note_kind>(incoming_[signature.size()]),
+                            .body = incoming_.substr(header_bytes, length)};
     incoming_.erase(0, header_bytes + length);
     return note;
   }
@@ -107,10 +107,10 @@ class meeting_line {
 
 /// Waits briefly for anything to happen, and advances the lines on which it has. Returns whether
 /// `listener` has a caller.
-inline bool await_lines(const std::vector<meeting_line*>& lines, int listener = -1) {
+inline bool await_lines(const std::vector<rendezvous_channel*>& lines, int listener = -1) {
   std::vector<pollfd> watched;
   watched.reserve(lines.size() + 1);
-  for (const meeting_line* line : lines) watched.push_back(line->interest());
+  for (const rendezvous_channel* line : lines) watched.push_back(line->interest());
   watched.push_back({.fd = listener, .events = POLLIN, .revents = 0});
   constexpr int milliseconds = 50;
   if (::poll(watched.data(), watched.size(), milliseconds) < 0 && errno != EINTR)

@@ -10,7 +10,7 @@
 namespace berth::detail {
 
 /// Which rank uses which card, over all of the ranks' devices so far.
-class card_claims {
+class gpu_claims {
  public:
   /// Bytes of a claim.
   static constexpr std::size_t size = 128;

@@ -6,7 +6,7 @@
 #include <cublas_v2.h>
 
 #include <algorithm>
-#include <simulator/runtime/host_product.hpp>
+#include <simulator/runtime/host_gemm.hpp>
 #include <simulator/runtime/machine.hpp>
 
 namespace simulator {
@@ -49,7 +49,7 @@ struct matrix {
   std::shared_ptr<block> checked_memory(i64 batches, i64 stride) const {
     expect(aligned_to(berth::detail::size_of(data.type)), name, " is not aligned");
     const i64 last = (batches - 1) * stride;
-    return memory_on(current_card, (data + std::min<i64>(last, 0)).data, bytes(std::abs(last)));
+    return memory_on(current_gpu, (data + std::min<i64>(last, 0)).data, bytes(std::abs(last)));
   }
 
   /// A part of it, in the same orientation.
@@ -73,7 +73,7 @@ struct matrix {
 };
 
 /// c = alpha a b + beta c
-struct blas_product {
+struct blas_gemm {
   matrix a, b, c;
   float alpha, beta;
 
@@ -88,7 +88,7 @@ struct blas_product {
     if (type == dtype::bf16 && state().model.capability < 80 &&
         (c.data.type == dtype::f32 || state().refuses_bf16))
       throw refusal{cudaErrorNotSupported};
-    product_counts& counts = state().blas_products;
+    product_counts& counts = state().blas_gemms;
     ++(type == dtype::f32 ? counts.f32 : (type == dtype::bf16 ? counts.bf16 : counts.f16));
   }
 

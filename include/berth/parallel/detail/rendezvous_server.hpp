@@ -1,16 +1,16 @@
 // How rank 0 receives the other ranks of its job, and nobody else.
 #pragma once
 
-#include <berth/parallel/detail/meeting_guest.hpp>
+#include <berth/parallel/detail/rendezvous_client.hpp>
 
 namespace berth::detail {
 
-class meeting_host {
+class rendezvous_server {
  public:
   /// Takes the first of the point's ports that is free.
-  meeting_host(meeting_point point, int ranks, const countdown& limit)
+  rendezvous_server(rendezvous_address point, int ranks, const countdown& limit)
       : point_(std::move(point)), limit_(limit), seats_(static_cast<std::size_t>(ranks)) {
-    meeting_point taken{.host = loopback_host, .ports = {}, .job = point_.job};
+    rendezvous_address taken{.host = loopback_host, .ports = {}, .job = point_.job};
     int error = 0;
     for (const int port : point_.ports) {
       listening_port attempt = listen_on(port, point_.one_machine);
@@ -24,7 +24,7 @@ class meeting_host {
     }
     // If the owner of a port is a rank 0 with the same name, either of the two might get the
     // other's ranks. Arriving there as rank 0 stops both.
-    if (!taken.ports.empty()) meeting_guest(taken, 0, limit).visit("");
+    if (!taken.ports.empty()) rendezvous_client(taken, 0, limit).visit("");
     require<device_error>(error == 0, "communicator: rank 0 cannot listen at ", point_, ": ",
                           system_reason(error), "; NCCL_COMM_ID=host:port names another port");
   }
@@ -47,12 +47,12 @@ class meeting_host {
   static constexpr std::size_t longest_note = std::size_t{1} << 16;
 
   struct visitor {
-    meeting_line line;
+    rendezvous_channel line;
     std::optional<std::size_t> rank{};  ///< a stranger has none
   };
 
   void serve() {
-    std::vector<meeting_line*> lines;
+    std::vector<rendezvous_channel*> lines;
     lines.reserve(visitors_.size());
     for (visitor& each : visitors_) lines.push_back(&each.line);
     const bool called = await_lines(lines, listener_.get());
@@ -70,7 +70,7 @@ class meeting_host {
   void let_in() {
     descriptor socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (socket.get() >= 0) {
-      visitors_.push_back({.line = meeting_line(std::move(socket), longest_note)});
+      visitors_.push_back({.line = rendezvous_channel(std::move(socket), longest_note)});
       visitors_.back().line.send(note_kind::greeting, point_.job);
     } else if (errno == EMFILE || errno == ENFILE) {
       // Silent strangers do no harm until they use up the open files. The oldest makes room.
@@ -83,7 +83,7 @@ class meeting_host {
     }
   }
 
-  void seat(visitor& caller, const meeting_note& note) {
+  void seat(visitor& caller, const rendezvous_message& note) {
     const std::string name = point_.job + "\n";
     const std::size_t end = note.body.find('\n', name.size());
     const bool ours = !caller.rank && note.kind == note_kind::arrival &&
@@ -118,7 +118,7 @@ class meeting_host {
     listener_ = descriptor(-1);
     for (visitor& each : visitors_) {
       if (!each.rank) continue;
-      meeting_line line = std::move(each.line);
+      rendezvous_channel line = std::move(each.line);
       line.send(kind, body);
       const countdown patience(limit_.seconds());
       while (line.sending() && !patience.expired()) await_lines({&line});
@@ -126,7 +126,7 @@ class meeting_host {
     }
   }
 
-  meeting_point point_;
+  rendezvous_address point_;
   countdown limit_;
   descriptor listener_{-1};
   std::vector<visitor> visitors_;                  ///< the oldest first
@@ -135,11 +135,11 @@ class meeting_host {
 
 /// Every rank's bytes, in order, over TCP. They may differ in length. It waits for all ranks, and
 /// ends the process at the deadline.
-inline std::string gather_at(const meeting_point& point, const launch_info& launch,
+inline std::string gather_at(const rendezvous_address& point, const launch_info& launch,
                              std::string_view mine, double deadline) {
   const countdown limit(deadline);
-  return launch.rank == 0 ? meeting_host(point, launch.size, limit).gather(mine)
-                          : meeting_guest(point, launch.rank, limit).attend(mine);
+  return launch.rank == 0 ? rendezvous_server(point, launch.size, limit).gather(mine)
+                          : rendezvous_client(point, launch.rank, limit).attend(mine);
 }
 
 }  // namespace berth::detail
