@@ -37,8 +37,8 @@ DEVICE_TEST("an erased value becomes a typed one only on its own device") {
   refused([&] { access::typed<quantized<D>>(access::of(quantize(x, quant_format::nf4))); });
   refused([&] { access::typed<sharded<float, D, Other>>(access::of(shard<Other, D>(x, 0))); });
   refused([&] {
-    const detail::standing_in scope(detail::device_for<D>());
-    detail::retagged<detail::stand_in>(x);
+    const detail::erased_device_scope scope(detail::device_for<D>());
+    detail::retagged<detail::erased_device>(x);
   });
 }
 

@@ -39,8 +39,8 @@ struct spread_arguments {
 }  // namespace misuse
 
 // The static_assert lets nvcc's front end check the same, without a program to run.
-#define COMPILES(...) COMPILES_AS(DOCTEST_ANONYMOUS(Spread), true, __VA_ARGS__)
-#define REFUSED(...) COMPILES_AS(DOCTEST_ANONYMOUS(Spread), false, __VA_ARGS__)
+#define COMPILES(...) COMPILES_AS(DOCTEST_ANONYMOUS(Distributed), true, __VA_ARGS__)
+#define REFUSED(...) COMPILES_AS(DOCTEST_ANONYMOUS(Distributed), false, __VA_ARGS__)
 #define COMPILES_AS(Takes, wanted, ...)                                        \
   template <class A, class B>                                                  \
   concept Takes = requires(misuse::spread_arguments<A, B> a) { __VA_ARGS__; }; \

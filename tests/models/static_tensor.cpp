@@ -12,7 +12,7 @@ using namespace testing;
 namespace {
 
 /// Stands for the static variable, so that a test can start again.
-tensor<float, detail::stand_in> kept_gain;
+tensor<float, detail::erased_device> kept_gain;
 
 struct keeping_family {
   static constexpr std::array model_types{"keeping"};

@@ -80,7 +80,7 @@ TEST_CASE("a GPU runs the tower's MLP at a padded width") {
   for (const auto format : {std::optional<quant_format>{}, {quant_format::nf4}}) {
     const seeing_weights weights(seeing_json(), 1, format);
     noting_device place(device_kind::gpu);
-    const standing_in scope(place);
+    const erased_device_scope scope(place);
     const tower_run tower(layers_from(weights, place, dtype::bf16, weights.resolve({})),
                           *access::of(weights), false);
     const i64 side = weights.config().images.value().side;

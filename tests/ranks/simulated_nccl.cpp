@@ -5,7 +5,7 @@
 // 22809.
 #include <cuda_runtime.h>
 // The shim comes first.
-#include <berth/base/detail/dtypes.hpp>
+#include <berth/base/element.hpp>
 
 #include <atomic>
 #include <cstring>

@@ -18,8 +18,8 @@ std::vector<double> values(const tensor<T, D>& x) {
 }
 
 /// Both functions of a [5, 4] tensor give the same, and the same gradient.
-template <class D, class Spread, class Plain>
-void check_same(Spread spread, Plain plain, const shape& extents = {5, 4}) {
+template <class D, class Distributed, class Plain>
+void check_same(Distributed spread, Plain plain, const shape& extents = {5, 4}) {
   std::vector<std::vector<double>> found;
   const auto run = [&](auto f) {
     const auto x = trainable(random_normal<float, D>(extents, 1));

@@ -46,7 +46,7 @@ class pretend {
 // NOLINTEND(concurrency-mt-unsafe)
 
 /// What `gpu<ordinal>` becomes in a new process that binds `list`, if that is not empty.
-std::string card_of(int ordinal, std::string_view list = "") {
+std::string gpu_of(int ordinal, std::string_view list = "") {
   return message_of([&] {
     detail::registry fresh;
     if (!list.empty()) fresh.bind(parse_devices(list));
@@ -81,11 +81,11 @@ TEST_CASE("a device list is read as people write it") {
 
 TEST_CASE("alone, gpu<N> is card N unless a list says otherwise") {
   const pretend machine({}, 4);
-  CHECK(card_of(2) == "card 2");
-  CHECK(card_of(0, "cuda:1") == "card 1");
-  CHECK(card_of(1, "cuda:0,cuda:0") == "card 0");
-  check_mentions(card_of(1, "cuda:3"), {"gpu<1>", "not bound"});
-  check_mentions(card_of(7), {"gpu<7> (cuda:7)", "not there", "4 cards"});
+  CHECK(gpu_of(2) == "card 2");
+  CHECK(gpu_of(0, "cuda:1") == "card 1");
+  CHECK(gpu_of(1, "cuda:0,cuda:0") == "card 0");
+  check_mentions(gpu_of(1, "cuda:3"), {"gpu<1>", "not bound"});
+  check_mentions(gpu_of(7), {"gpu<7> (cuda:7)", "not there", "4 cards"});
   CHECK(parse_devices("auto").size() == 4);
 }
 
@@ -94,11 +94,11 @@ TEST_CASE("under each launcher, ranks take cards that do not collide") {
     const pretend machine(launcher, 8);
     CHECK(read_launcher().rank == 5);
     CHECK(read_launcher().size == 8);
-    CHECK(card_of(0) == "card 1");
-    CHECK(card_of(1) == "card 5");
-    CHECK(card_of(0, "cuda:1") == "card 5");
+    CHECK(gpu_of(0) == "card 1");
+    CHECK(gpu_of(1) == "card 5");
+    CHECK(gpu_of(0, "cuda:1") == "card 5");
     CHECK(parse_devices("auto").size() == 2);
-    check_mentions(card_of(2), {"cuda:9", "local rank 1 of 4"});
+    check_mentions(gpu_of(2), {"cuda:9", "local rank 1 of 4"});
   }
 }
 
@@ -106,27 +106,27 @@ TEST_CASE("without LOCAL_WORLD_SIZE, ranks on several machines still get their o
   for (const variables& told : {variables{{"LOCAL_RANK", "1"}}, variables{}}) {
     const pretend job({{"RANK", "5"}, {"WORLD_SIZE", "8"}});
     const pretend machine(told, 4);
-    CHECK(card_of(0) == "card 1");
+    CHECK(gpu_of(0) == "card 1");
     CHECK(parse_devices("auto").size() == 1);
     const pretend hidden({}, 1);
-    CHECK(card_of(0) == "card 0");
+    CHECK(gpu_of(0) == "card 0");
   }
   for (const variables& launcher : {mpirun, srun}) {
     const pretend script({{"RANK", "5"}, {"WORLD_SIZE", "8"}});
     const pretend machine(launcher, 8);
     CHECK(read_launcher().launcher == launcher_kind::torchrun);
-    CHECK(card_of(1) == "card 5");
+    CHECK(gpu_of(1) == "card 5");
   }
 }
 
 TEST_CASE("a task that sees only its own cards counts them from 0") {
   {
     const pretend machine(srun, 2);
-    CHECK(card_of(1) == "card 1");
+    CHECK(gpu_of(1) == "card 1");
   }
   const pretend job(srun);
   const pretend machine({{"SLURM_GPUS_PER_TASK", "4"}}, 4);
-  CHECK(card_of(0) == "card 0");
+  CHECK(gpu_of(0) == "card 0");
 }
 
 TEST_CASE("the innermost launcher counts, and a batch script is no launcher") {

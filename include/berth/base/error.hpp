@@ -1,6 +1,7 @@
 // The exceptions that berth throws.
 #pragma once
 
+#include <berth/base/detail/config.hpp>
 #include <berth/base/detail/require.hpp>
 
 #include <array>
@@ -49,4 +50,12 @@ inline std::string format_bytes(std::size_t bytes) {
   return digits.data();
 }
 
+namespace detail {
+
+/// In a job, every rank throws it at the same step.
+struct BERTH_SHARED not_finite : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace detail
 }  // namespace berth

@@ -1,7 +1,7 @@
 // The two 16-bit floating-point types. They have the layout of CUDA's, and need no CUDA header.
 #pragma once
 
-#include <berth/base/detail/bits.hpp>
+#include <berth/base/detail/config.hpp>
 
 namespace berth {
 

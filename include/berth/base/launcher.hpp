@@ -63,4 +63,38 @@ inline launch_info read_launcher() {
   return info;
 }
 
+namespace detail {
+
+/// Whether the job has more ranks than this process sees cards, and nobody says how many of them
+/// are on this machine. Each rank then starts at the card of its local rank.
+inline bool assigns_gpus_round_robin(const launch_info& info, int visible) {
+  return !info.local_size_known && visible < info.local_size && visible > 0;
+}
+
+/// Whether the scheduler hides the other ranks' cards from this process.
+inline bool sees_only_own_gpus(const launch_info& info, int visible) {
+  if (visible < info.local_size) return true;
+  if (info.launcher != launcher_kind::slurm) return false;
+  const auto mentions = [](const char* name, std::string_view part) {
+    return environment(name).find(part) != std::string_view::npos;
+  };
+  if (mentions("SLURM_GPU_BIND", "none") || mentions("SLURM_TRES_BIND", "gpu:none")) return false;
+  return !environment("SLURM_GPUS_PER_TASK").empty() || mentions("SLURM_TRES_PER_TASK", "gpu") ||
+         mentions("SLURM_GPU_BIND", "per_task") || mentions("SLURM_TRES_BIND", "per_task");
+}
+
+/// The card that `cuda:index` means to this rank, of the `visible` ones.
+inline int gpu_index_for(const launch_info& info, int index, int visible) {
+  if (assigns_gpus_round_robin(info, visible) && index < visible)
+    return (info.local_rank % visible + index) % visible;
+  return sees_only_own_gpus(info, visible) ? index : info.local_rank + index * info.local_size;
+}
+
+/// How many of the `visible` cards this rank may take without meeting another.
+inline int gpus_per_rank(const launch_info& info, int visible) {
+  if (assigns_gpus_round_robin(info, visible)) return 1;
+  return sees_only_own_gpus(info, visible) ? visible : visible / info.local_size;
+}
+
+}  // namespace detail
 }  // namespace berth

@@ -51,7 +51,7 @@ class thrust_policy : public detail::thrust_base<D> {
  private:
   template <class T, class X>
   static iterator<T> first(const X& x) {
-    detail::use_listener::tell(detail::access::of(x).origin);
+    detail::tensor_use_hook::notify(detail::access::of(x).origin);
     void* data = detail::thrust_elements(detail::access::of(x).value, !std::is_const_v<T>);
     return iterator<T>(static_cast<T*>(data));
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/io/detail/declarations.hpp>
-#include <berth/io/detail/json_name.hpp>
+#include <berth/io/detail/json_fwd.hpp>
 #include <berth/quant/weight.hpp>
 
 #include <filesystem>

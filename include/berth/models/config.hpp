@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/base/error.hpp>
-#include <berth/io/detail/json_name.hpp>
+#include <berth/io/detail/json_fwd.hpp>
 #include <berth/io/image.hpp>
 
 #include <filesystem>

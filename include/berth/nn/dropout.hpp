@@ -14,7 +14,7 @@ tensor<T, D> dropout(const tensor<T, D>& x, float probability, std::uint64_t see
 }
 
 template <class X, class... Rest, class Fix = detail::floating_advice<X>>
-  requires(!detail::Spread<X> || !Floating<typename X::value_type>)
+  requires(!detail::Distributed<X> || !Floating<typename X::value_type>)
 void dropout(const X&, const Rest&...) = delete;
 
 }  // namespace berth

@@ -2,7 +2,7 @@
 // wider one, and a floating-point type beats an integer one.
 #pragma once
 
-#include <berth/ops/detail/spread_operands.hpp>
+#include <berth/ops/detail/distributed_operands.hpp>
 
 namespace berth {
 
@@ -81,16 +81,16 @@ A& operator/=(A& a, const B& b) {
 }
 
 template <class A, class B, class Fix = detail::device_advice<A, B>>
-  requires(!detail::SpreadTerms<A, B>)
+  requires(!detail::DistributedTerms<A, B>)
 void operator+(const A&, const B&) = delete;
 template <class A, class B, class Fix = detail::device_advice<A, B>>
-  requires(!detail::SpreadTerms<A, B>)
+  requires(!detail::DistributedTerms<A, B>)
 void operator-(const A&, const B&) = delete;
 template <class A, class B, class Fix = detail::device_advice<A, B>>
-  requires(!detail::SpreadFactors<A, B>)
+  requires(!detail::DistributedFactors<A, B>)
 void operator*(const A&, const B&) = delete;
 template <class A, class B, class Fix = detail::device_advice<A, B>>
-  requires(!detail::SpreadQuotient<A, B>)
+  requires(!detail::DistributedQuotient<A, B>)
 void operator/(const A&, const B&) = delete;
 template <class A, class B, class Fix = detail::device_advice<A, B>>
 void minimum(const A&, const B&) = delete;

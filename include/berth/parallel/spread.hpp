@@ -240,54 +240,54 @@ std::vector<sharded<T, D...>> split(const sharded<T, D...>& x, detail::one_axis 
 // sum is added to another, and is scaled by a number or by a replicated tensor.
 
 template <class A, class B>
-  requires detail::SpreadTerms<A, B>
+  requires detail::DistributedTerms<A, B>
 auto operator+(const A& a, const B& b) {
   return detail::combined(std::plus<>(), a, b);
 }
 
 template <class A, class B>
-  requires detail::SpreadTerms<A, B>
+  requires detail::DistributedTerms<A, B>
 auto operator-(const A& a, const B& b) {
   return detail::combined(std::minus<>(), a, b);
 }
 
 template <class A, class B>
-  requires detail::SpreadFactors<A, B>
+  requires detail::DistributedFactors<A, B>
 auto operator*(const A& a, const B& b) {
   return detail::combined(std::multiplies<>(), a, b);
 }
 
 template <class A, class B>
-  requires detail::SpreadQuotient<A, B>
+  requires detail::DistributedQuotient<A, B>
 auto operator/(const A& a, const B& b) {
   return detail::combined(std::divides<>(), a, b);
 }
 
-template <detail::Spread A, class B>
-  requires detail::SpreadTerms<A, B>
+template <detail::Distributed A, class B>
+  requires detail::DistributedTerms<A, B>
 A& operator+=(A& a, const B& b) {
   return detail::updated_spread(a, a + b);
 }
 
-template <detail::Spread A, class B>
-  requires detail::SpreadTerms<A, B>
+template <detail::Distributed A, class B>
+  requires detail::DistributedTerms<A, B>
 A& operator-=(A& a, const B& b) {
   return detail::updated_spread(a, a - b);
 }
 
-template <detail::Spread A, class B>
-  requires detail::SpreadFactors<A, B>
+template <detail::Distributed A, class B>
+  requires detail::DistributedFactors<A, B>
 A& operator*=(A& a, const B& b) {
   return detail::updated_spread(a, a * b);
 }
 
-template <detail::Spread A, class B>
-  requires detail::SpreadQuotient<A, B>
+template <detail::Distributed A, class B>
+  requires detail::DistributedQuotient<A, B>
 A& operator/=(A& a, const B& b) {
   return detail::updated_spread(a, a / b);
 }
 
-template <detail::Spread X>
+template <detail::Distributed X>
 X operator-(const X& x) {
   return x * -1;
 }

@@ -11,15 +11,15 @@
 
 // Each of these types takes only itself, and never stands in for a plain tensor.
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name
-#define BERTH_SPREAD_TYPE(name)                                             \
-  static_assert(detail::DistinctDevices<D...>, "list each device once");    \
-  using value_type = T;                                                     \
-  using devices = device_list<D...>;                                        \
-  name() = default;                                                         \
-  template <class Other, class Fix = detail::placement_advice<name, Other>> \
-    requires(detail::Spread<Other> || Tensor<Other>)                        \
-  name(const Other&) = delete;                                              \
-  template <class U, class Other, class Fix = detail::spread_advice<name>>  \
+#define BERTH_SPREAD_TYPE(name)                                                 \
+  static_assert(detail::DistinctDevices<D...>, "list each device once");        \
+  using value_type = T;                                                         \
+  using devices = device_list<D...>;                                            \
+  name() = default;                                                             \
+  template <class Other, class Fix = detail::placement_advice<name, Other>>     \
+    requires(detail::Distributed<Other> || Tensor<Other>)                       \
+  name(const Other&) = delete;                                                  \
+  template <class U, class Other, class Fix = detail::distributed_advice<name>> \
   operator tensor<U, Other>() const = delete
 // NOLINTEND(bugprone-macro-parentheses)
 

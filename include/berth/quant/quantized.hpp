@@ -68,7 +68,7 @@ tensor<T, D> dequantize(const quantized<D>& q) {
 template <Floating T, Device D>
 tensor<T, D> matmul_transposed(const tensor<T, D>& x, const quantized<D>& q) {
   return detail::access::make<T, D>(
-      detail::quantized_product(detail::access::of(x), detail::access::of(q)));
+      detail::quantized_matmul(detail::access::of(x), detail::access::of(q)));
 }
 
 template <class D>

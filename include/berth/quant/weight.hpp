@@ -78,7 +78,7 @@ class weight {
 template <Floating T, Device D>
 tensor<T, D> matmul_transposed(const tensor<T, D>& x, const weight<T, D>& w) {
   return detail::access::make<T, D>(
-      detail::weight_product(detail::access::of(x), detail::access::of(w)));
+      detail::weight_matmul(detail::access::of(x), detail::access::of(w)));
 }
 
 /// The frozen [matrices, out, in] that `experts` take. All are plain, all have 4 bits, or all 8.

@@ -86,7 +86,7 @@ void enqueue(std::function<void()> work) {
 /// Calls `launch(stream)` now, with `D`'s card current, for the caller's own kernels.
 template <Gpu D, std::invocable<CUstream_st*> Launch>
 void enqueue(Launch launch) {
-  auto& card = detail::card_of<D>();
+  auto& card = detail::gpu_of<D>();
   card.with_gpu([&] { launch(card.stream(detail::stream_kind::compute)); });
   detail::lineage::current().launched();
 }
@@ -94,20 +94,20 @@ void enqueue(Launch launch) {
 /// 10 * major + minor: 75 for a T4, 90 for an H100.
 template <Gpu D>
 int compute_capability() {
-  return detail::card_of<D>().capability();
+  return detail::gpu_of<D>().capability();
 }
 
 /// The `cudaStream_t` on which `D` computes.
 template <Gpu D>
 CUstream_st* stream_of() {
-  return detail::card_of<D>().stream(detail::stream_kind::compute);
+  return detail::gpu_of<D>().stream(detail::stream_kind::compute);
 }
 
 /// Makes `D` compute on the caller's `cudaStream_t`, after the work queued so far. Call it with no
 /// argument to go back to berth's own stream, before the caller's is destroyed.
 template <Gpu D>
 void use_stream(std::optional<CUstream_st*> stream = std::nullopt) {
-  detail::card_of<D>().use_stream(stream);
+  detail::gpu_of<D>().use_stream(stream);
 }
 
 }  // namespace berth

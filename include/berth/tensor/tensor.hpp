@@ -75,7 +75,7 @@ class tensor {
   const detail::array& array() const { return detail::access::of(*this).value; }
 
   const detail::array& used() const {
-    detail::use_listener::tell(data_.origin);
+    detail::tensor_use_hook::notify(data_.origin);
     return array();
   }
 

@@ -1,5 +1,5 @@
 // Two tensors are spread over the same cards in another order.
-// advice: device_lists_differ_so_call_join_on_and_spread_again
+// advice: device_lists_differ_so_call_join_on_and_redistribute
 #include <berth/ops/functions.hpp>
 #include <berth/parallel/spread.hpp>
 

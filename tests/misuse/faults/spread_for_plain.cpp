@@ -1,5 +1,5 @@
 // A sharded tensor is given where a plain one is expected.
-// advice: a_spread_tensor_does_not_fit_so_call_join_on_or_on_each
+// advice: a_distributed_tensor_does_not_fit_so_call_join_on_or_on_each
 #include <berth/ops/functions.hpp>
 #include <berth/parallel/spread.hpp>
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
+#include <utility>
 
 #ifdef __CUDACC__
 #define BERTH_HOST_DEVICE __host__ __device__
@@ -85,6 +87,42 @@ union immortal {
   immortal() : value() {}
   ~immortal() {}  // NOLINT(modernize-use-equals-default): a defaulted one would be deleted
   T value;
+};
+
+template <class To, class From>
+BERTH_HOST_DEVICE To same_bits(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof to);
+  return to;
+}
+
+/// `condition ? yes : no` without a branch, which would stop the host's vectoriser.
+template <class V>
+BERTH_HOST_DEVICE V pick(bool condition, V yes, V no) {
+#ifndef __CUDA_ARCH__
+  if constexpr (sizeof(V) == sizeof(u32)) {
+    const u32 mask = 0U - static_cast<u32>(condition);
+    return same_bits<V>((same_bits<u32>(yes) & mask) | (same_bits<u32>(no) & ~mask));
+  }
+#endif
+  return condition ? yes : no;
+}
+
+template <class T>
+class scoped_value {
+ public:
+  scoped_value(T& target, T value)
+      : target_(&target), before_(std::exchange(target, std::move(value))) {}
+  scoped_value(const scoped_value&) = delete;
+  scoped_value& operator=(const scoped_value&) = delete;
+  ~scoped_value() { *target_ = before_; }
+
+  T before() const { return before_; }
+
+ private:
+  T* target_;
+  T before_;
 };
 
 }  // namespace berth::detail

@@ -1,7 +1,7 @@
 // What a kernel sees of a tensor: an address and an element type.
 #pragma once
 
-#include <berth/base/detail/dtypes.hpp>
+#include <berth/base/element.hpp>
 
 #include <type_traits>
 

@@ -2,7 +2,7 @@
 // wherever back ends differ.
 #pragma once
 
-#include <berth/base/detail/device_names.hpp>
+#include <berth/base/device.hpp>
 #include <berth/detail/backend/tuning.hpp>
 
 #include <atomic>

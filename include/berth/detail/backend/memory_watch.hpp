@@ -1,7 +1,7 @@
 // Noticing which memory a caller's function reads besides what it makes itself.
 #pragma once
 
-#include <berth/base/detail/scoped_value.hpp>
+#include <berth/base/detail/config.hpp>
 #include <berth/base/shape.hpp>
 #include <berth/detail/backend/storage.hpp>
 

@@ -2,7 +2,7 @@
 // them, because it decides the last bit.
 #pragma once
 
-#include <berth/base/detail/dtypes.hpp>
+#include <berth/base/element.hpp>
 #include <berth/detail/math/pack.hpp>
 #include <berth/detail/math/scalar.hpp>
 

@@ -4,8 +4,8 @@
 #include <berth/detail/math/random.hpp>
 #include <berth/io/dataset.hpp>
 #include <berth/io/detail/lines.hpp>
-#include <berth/io/detail/row.hpp>
-#include <berth/io/detail/row_images.hpp>
+#include <berth/io/detail/sequence_images.hpp>
+#include <berth/io/detail/sequence_parser.hpp>
 
 #include <numeric>
 
@@ -50,7 +50,7 @@ BERTH_OUT_OF_LINE token_dataset::token_dataset(const std::filesystem::path& path
   for (std::string line; lines.next(line);) {
     if (trimmed(line).empty()) continue;
     const std::string where = lines.where();
-    parsed_row parsed = parse_row(line, where, ignored_label, options.images);
+    parsed_sequence parsed = parse_sequence(line, where, ignored_label, options.images);
     std::vector<row_image> images;
     if (options.images)
       images = image_finder(path, *options.images, options.image_files)

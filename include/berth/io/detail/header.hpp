@@ -1,7 +1,7 @@
 // Parsing and checking the header of a safetensors file.
 #pragma once
 
-#include <berth/base/detail/dtypes.hpp>
+#include <berth/base/element.hpp>
 #include <berth/io/detail/json.hpp>
 #include <berth/io/header.hpp>
 

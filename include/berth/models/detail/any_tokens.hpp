@@ -2,11 +2,11 @@
 #pragma once
 
 #include <berth/models/token_batch.hpp>
-#include <berth/tensor/detail/stand_in.hpp>
+#include <berth/tensor/detail/erased_device.hpp>
 
 namespace berth::detail {
 
-using any_tokens = token_batch<stand_in>;
+using any_tokens = token_batch<erased_device>;
 
 /// The batch's `token_batch`, as constant as the batch is.
 template <class Batch>
@@ -19,12 +19,12 @@ auto& tokens_in(Batch& batch) {
 
 template <class D>
 [[gnu::noinline]] any_tokens erase_tokens(const token_batch<D>& batch) {
-  return {retagged<stand_in>(batch.ids),
-          retagged<stand_in>(batch.targets),
-          retagged<stand_in>(batch.positions),
-          retagged<stand_in>(batch.dropout_keys),
-          retagged<stand_in>(batch.n_items),
-          retagged<stand_in>(batch.loss_scale),
+  return {retagged<erased_device>(batch.ids),
+          retagged<erased_device>(batch.targets),
+          retagged<erased_device>(batch.positions),
+          retagged<erased_device>(batch.dropout_keys),
+          retagged<erased_device>(batch.n_items),
+          retagged<erased_device>(batch.loss_scale),
           batch.lengths,
           batch.counted,
           batch.images};

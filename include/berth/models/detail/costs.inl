@@ -45,7 +45,7 @@ class decoder_estimate : part_sizes {
     planning_device& place = *dry;
     part_cost out;
     const auto run = load<block_run>(place, out, index, index + 1);
-    const sequence_context<stand_in> context = run->context_for(tokens_on(place));
+    const sequence_context<erased_device> context = run->context_for(tokens_on(place));
     const router_watch routers(1);
     measure(out, place, run->parameters, work_.tokens, [&] {
       variable x = make_leaf(states_on(place, work_.tokens));

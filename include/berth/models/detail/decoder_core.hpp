@@ -28,12 +28,12 @@ struct block_run : std::enable_shared_from_this<block_run> {
   block_run(layer_source source, const configured_family& family, i64 first, i64 end,
             bool recompute);
 
-  sequence_context<stand_in> context_for(const any_tokens& batch) const;
+  sequence_context<erased_device> context_for(const any_tokens& batch) const;
 
-  variable operator()(variable x, const sequence_context<stand_in>& context) const;
+  variable operator()(variable x, const sequence_context<erased_device>& context) const;
   /// One of the blocks.
   variable block(std::size_t index, const variable& x,
-                 const sequence_context<stand_in>& context) const;
+                 const sequence_context<erased_device>& context) const;
 
   device* place;
   i64 first_block;
@@ -44,7 +44,7 @@ struct block_run : std::enable_shared_from_this<block_run> {
   std::vector<double> block_costs;
 
   struct rope_table {
-    tensor<float, stand_in> frequencies;
+    tensor<float, erased_device> frequencies;
     float scale = 1;
     std::vector<i64> sections{};
   };

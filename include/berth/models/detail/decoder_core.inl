@@ -33,18 +33,19 @@ BERTH_OUT_OF_LINE block_run::block_run(layer_source source, const configured_fam
   }
   parameters = std::move(source.parameters);
   cost = source.cost;
-  const standing_in scope(source.place());
+  const erased_device_scope scope(source.place());
   const auto table = [](const rope_settings& settings) {
-    return rope_table{from_vector<float, stand_in>(settings.frequencies), settings.scale,
+    return rope_table{from_vector<float, erased_device>(settings.frequencies), settings.scale,
                       settings.sections};
   };
   rope = table(family.config().rope);
   if (const auto& own = family.config().window_rope) window_rope = table(*own);
 }
 
-BERTH_OUT_OF_LINE sequence_context<stand_in> block_run::context_for(const any_tokens& batch) const {
+BERTH_OUT_OF_LINE sequence_context<erased_device> block_run::context_for(
+    const any_tokens& batch) const {
   const auto table = [&](const rope_table& from) {
-    if (!from.frequencies.has_value()) return tensor<float, stand_in>{};
+    if (!from.frequencies.has_value()) return tensor<float, erased_device>{};
     auto made = batch.images.empty() || from.sections.empty()
                     ? rotary_table(batch.positions, from.frequencies)
                     : rotary_table(three_axis_positions(batch), from.frequencies, from.sections);
@@ -58,11 +59,12 @@ BERTH_OUT_OF_LINE sequence_context<stand_in> block_run::context_for(const any_to
 /// A block as `recomputed` calls it: once for its result, and then for its graph alone.
 class repeated_block {
  public:
-  repeated_block(std::shared_ptr<const block_function> block, sequence_context<stand_in> context)
+  repeated_block(std::shared_ptr<const block_function> block,
+                 sequence_context<erased_device> context)
       : block_(std::move(block)), context_(std::move(context)) {}
 
   variable operator()(const variable& x) const {
-    const standing_in scope(x.value.place());
+    const erased_device_scope scope(x.value.place());
     if (*final_layer_) {
       const last_product skipping(*final_layer_);
       if (variable graph = (*block_)(x, context_); skipping.harmless_to(graph)) return graph;
@@ -75,20 +77,20 @@ class repeated_block {
 
  private:
   std::shared_ptr<const block_function> block_;
-  sequence_context<stand_in> context_;
+  sequence_context<erased_device> context_;
   /// What the first call has found, shared among copies.
   std::shared_ptr<std::optional<int>> final_layer_ = std::make_shared<std::optional<int>>();
 };
 
-BERTH_OUT_OF_LINE variable block_run::operator()(variable x,
-                                                 const sequence_context<stand_in>& context) const {
+BERTH_OUT_OF_LINE variable
+block_run::operator()(variable x, const sequence_context<erased_device>& context) const {
   for (std::size_t i = 0; i < blocks.size(); ++i) x = block(i, x, context);
   return x;
 }
 
 BERTH_OUT_OF_LINE variable block_run::block(std::size_t index, const variable& x,
-                                            const sequence_context<stand_in>& context) const {
-  const standing_in scope(x.value.place());
+                                            const sequence_context<erased_device>& context) const {
+  const erased_device_scope scope(x.value.place());
   const block_function& own = blocks[index];
   return recomputes ? recomputed(repeated_block({shared_from_this(), &own}, context), x)
                     : own(x, context);
@@ -221,7 +223,7 @@ inline void append_blocks(stage_list& list, const std::shared_ptr<const block_ru
   const stage_site without_batch{site.place, nullptr};
   for (std::size_t i = 0; i < run->blocks.size(); ++i) {
     const auto step = [run, i](const stage_result& input, const void*) {
-      const auto* context = static_cast<const sequence_context<stand_in>*>(input.whole.get());
+      const auto* context = static_cast<const sequence_context<erased_device>*>(input.whole.get());
       stage_result result(run->block(i, input.tensors[0], *context));
       result.whole = input.whole;
       return result;

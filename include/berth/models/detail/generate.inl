@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/detail/backend/range.hpp>
-#include <berth/io/detail/row_images.hpp>
+#include <berth/io/detail/sequence_images.hpp>
 #include <berth/models/detail/generation_config.hpp>
 #include <berth/models/detail/generation_estimate.hpp>
 #include <berth/models/generate.hpp>

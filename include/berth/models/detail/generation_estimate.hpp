@@ -66,7 +66,7 @@ class generation_estimate : part_sizes {
     part_cost out;
     const auto run = load<block_run>(place, out, index, index + 1);
     out.time = static_cast<double>(out.weights);
-    const standing_in scope(place);
+    const erased_device_scope scope(place);
     const decoding fast;
     const scoped_value adapted(adapters_on(), true);
     // What a pass over rows of these lengths needs for a while, beyond its input.
@@ -75,7 +75,7 @@ class generation_estimate : part_sizes {
       any_tokens batch{};
       access::raw(batch.positions) = allocate(place, dtype::i32, {tokens});
       batch.lengths = std::move(lengths);
-      const sequence_context<stand_in> context = run->context_for(batch);
+      const sequence_context<erased_device> context = run->context_for(batch);
       const variable x = allocate(place, type_, {tokens, config_.hidden});
       const std::size_t idle = place.memory().in_use;
       place.reset_peak();
@@ -83,7 +83,7 @@ class generation_estimate : part_sizes {
       return place.memory().peak - idle;
     };
     const auto filled = [&](const cache_plan& plan) {
-      cache_list caches{key_value_cache<stand_in>(plan)};
+      cache_list caches{key_value_cache<erased_device>(plan)};
       scratch_of(plan.prompts, caches);
       return caches;
     };

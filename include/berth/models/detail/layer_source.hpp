@@ -6,7 +6,7 @@
 #include <berth/models/options.hpp>
 #include <berth/nn/experts.hpp>
 #include <berth/nn/parameters.hpp>
-#include <berth/tensor/detail/stand_in.hpp>
+#include <berth/tensor/detail/erased_device.hpp>
 
 #include <map>
 
@@ -106,9 +106,11 @@ class layer_source {
 void join_group(layer_group& group, bool pads_outputs, bool pads_inputs);
 
 /// A block with its types erased.
-using block_function = std::function<variable(const variable&, const sequence_context<stand_in>&)>;
+using block_function =
+    std::function<variable(const variable&, const sequence_context<erased_device>&)>;
 
-using tower_function = std::function<variable(const variable&, const image_context<stand_in>&)>;
+using tower_function =
+    std::function<variable(const variable&, const image_context<erased_device>&)>;
 
 /// A family, with one model's configuration.
 class configured_family {
@@ -117,13 +119,13 @@ class configured_family {
   virtual const decoder_config& config() const = 0;
 
   block_function make_block(layer_source& source, i64 index) const {
-    const standing_in scope(source.place());
+    const erased_device_scope scope(source.place());
     return make_typed_block(source, static_cast<int>(index));
   }
 
   /// Only if the configuration has `images`.
   tower_function make_tower(layer_source& source) const {
-    const standing_in scope(source.place());
+    const erased_device_scope scope(source.place());
     return make_typed_tower(source);
   }
 

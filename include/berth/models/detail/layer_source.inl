@@ -69,16 +69,17 @@ BERTH_OUT_OF_LINE experts_data layer_source::experts(const std::string& module, 
 
 BERTH_OUT_OF_LINE adapter_data layer_source::adapter_for(const std::string& module,
                                                          const shape& extents) {
-  const standing_in scope(*place_);
+  const erased_device_scope scope(*place_);
   const lora_options chosen = options_of(options_.lora.value(), module);
   const u64 seed = seed_for(options_.seed, module);
   const auto [a, b] = [&] {
     if (options_.adapter != nullptr) {
-      const auto stored = options_.adapter->load<stand_in>(module);
+      const auto stored = options_.adapter->load<erased_device>(module);
       return std::pair(trainable(stored.first), trainable(stored.second));
     }
     const i64 ranks = (extents.rank() == 3 ? extents[0] : 1) * chosen.rank;
-    const auto fresh = make_lora<stand_in>({extents[-2], extents[-1]}, ranks, chosen.scale(), seed);
+    const auto fresh =
+        make_lora<erased_device>({extents[-2], extents[-1]}, ranks, chosen.scale(), seed);
     return std::pair(fresh.a, fresh.b);
   }();
   parameters.emplace_back(module + ".adapter.a", a);

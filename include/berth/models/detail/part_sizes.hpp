@@ -33,7 +33,7 @@ class part_sizes {
 
   /// AdamW's two moments, its master copy, and the tensor's share of the kernels' tables.
   part_cost trained(i64 count, dtype type) const {
-    const i64 own = smaller(count, elements_a_rank(count, shards_));
+    const i64 own = smaller(count, elements_per_rank(count, shards_));
     return {.gradients = size(4 * count),
             .optimizer = size((type == dtype::f32 ? 8 : 12) * own +
                               8 * divide_up(count, parameter_pieces::piece)) +

@@ -68,7 +68,8 @@ inline adapter_base base_of(const model_weights& weights, const std::string& giv
 inline void add_later(safetensors_writer& writer, const std::string& name, const shape& extents,
                       dtype type, const std::function<array()>& make) {
   const auto add = [&]<class T>(T) {
-    writer.add(name, extents, [=] { return access::make<T, stand_in>(as_type(make(), type)); });
+    writer.add(name, extents,
+               [=] { return access::make<T, erased_device>(as_type(make(), type)); });
   };
   if (type == dtype::f32) add(float{});
   if (type == dtype::bf16) add(bf16{});

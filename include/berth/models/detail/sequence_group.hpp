@@ -5,7 +5,7 @@
 // stopped.
 #pragma once
 
-#include <berth/base/detail/not_finite.hpp>
+#include <berth/base/error.hpp>
 #include <berth/detail/backend/copy.hpp>
 #include <berth/detail/math/random.hpp>
 #include <berth/models/detail/generation.hpp>
@@ -17,12 +17,12 @@
 
 namespace berth::detail {
 
-using cache_list = std::vector<key_value_cache<stand_in>>;
+using cache_list = std::vector<key_value_cache<erased_device>>;
 
 /// `caches` has one for each block of the run.
-inline variable through_caches(const block_run& run, variable x, sequence_context<stand_in> context,
-                               const cache_list& caches) {
-  const standing_in scope(*run.place);
+inline variable through_caches(const block_run& run, variable x,
+                               sequence_context<erased_device> context, const cache_list& caches) {
+  const erased_device_scope scope(*run.place);
   for (std::size_t i = 0; i < run.blocks.size(); ++i) {
     context.cache = caches[i];
     const i64 before = access::of(caches[i])->calls();
@@ -57,7 +57,7 @@ class sequence_group {
       }
     }
     for (const auto& run : model.runs) {
-      const standing_in scope(*run->place);
+      const erased_device_scope scope(*run->place);
       cache_list& caches = caches_.emplace_back();
       for (std::size_t i = 0; i < run->blocks.size(); ++i) caches.emplace_back(plan);
     }
@@ -101,7 +101,7 @@ class sequence_group {
     variable x = model_->embed(std::exchange(ids_, {}));
     for (std::size_t d = 0; d < caches_.size(); ++d) {
       const block_run& run = *model_->runs[d];
-      sequence_context<stand_in> context = contexts_[d];
+      sequence_context<erased_device> context = contexts_[d];
       context.lengths.assign(live_.size(), 1);
       for (auto* table : {&context.rotary, &context.window_rotary}) {
         if (table->has_value()) access::raw(*table) = part_for(token, access::of(*table).value);
@@ -187,9 +187,9 @@ class sequence_group {
     penalties_.end = widest(past);
   }
 
-  static sequence_context<stand_in> context_at(const block_run& run,
-                                               const std::vector<std::int32_t>& positions,
-                                               any_tokens batch) {
+  static sequence_context<erased_device> context_at(const block_run& run,
+                                                    const std::vector<std::int32_t>& positions,
+                                                    any_tokens batch) {
     access::raw(batch.positions) =
         upload(*run.place, dtype::i32, {positions.size()}, positions.data());
     return run.context_for(batch);
@@ -246,7 +246,7 @@ class sequence_group {
 
   // The burst.
   i64 first_ = 0;
-  std::vector<sequence_context<stand_in>> contexts_;  ///< of each device, for all its tokens
+  std::vector<sequence_context<erased_device>> contexts_;  ///< of each device, for all its tokens
   array keys_;
   sampled_arrays chosen_;
   array ids_;     ///< the latest tokens, on the first device

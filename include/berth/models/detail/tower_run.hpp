@@ -29,7 +29,7 @@ class tower_run {
   bool recomputes_;
   double cost_ = 0;  ///< multiply-adds an image token
   tower_function tower_;
-  tensor<float, stand_in> gain_, offset_;  ///< of each channel
+  tensor<float, erased_device> gain_, offset_;  ///< of each channel
 };
 
 /// `text` with the rows of the images' tokens replaced by `features`.
@@ -43,7 +43,7 @@ inline i64 positions_saved_by(const image_place& place) {
 
 /// [3, tokens]: each token's time, row and column. For text they are equal. An image's tokens share
 /// one time, and count their rows and columns from it.
-tensor<std::int32_t, stand_in> three_axis_positions(const any_tokens& batch);
+tensor<std::int32_t, erased_device> three_axis_positions(const any_tokens& batch);
 
 }  // namespace berth::detail
 

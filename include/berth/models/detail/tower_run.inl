@@ -27,9 +27,9 @@ BERTH_OUT_OF_LINE tower_run::tower_run(layer_source source, const configured_fam
     gain.push_back(1 / (255 * settings.deviation[c]));
     offset.push_back(-settings.mean[c] / settings.deviation[c]);
   }
-  const standing_in scope(*place_);
-  gain_ = from_vector<float, stand_in>(gain);
-  offset_ = from_vector<float, stand_in>(offset);
+  const erased_device_scope scope(*place_);
+  gain_ = from_vector<float, erased_device>(gain);
+  offset_ = from_vector<float, erased_device>(offset);
 }
 
 BERTH_OUT_OF_LINE pass_costs tower_run::costs_for(const any_tokens& batch) const {
@@ -43,7 +43,7 @@ BERTH_OUT_OF_LINE pass_costs tower_run::costs_for(const any_tokens& batch) const
 
 BERTH_OUT_OF_LINE array tower_run::pixels_of(std::span<const packed_image> images,
                                              i64 tokens) const {
-  auto pixels = empty<float, stand_in>({tokens, side_, side_, 3});
+  auto pixels = empty<float, erased_device>({tokens, side_, side_, 3});
   i64 first = 0;
   for (const auto& [own, given] : images) {
     require(given->size == image_size{own.rows * side_, own.columns * side_},
@@ -62,9 +62,9 @@ BERTH_OUT_OF_LINE array tower_run::pixels_of(std::span<const packed_image> image
 }
 
 BERTH_OUT_OF_LINE variable tower_run::operator()(const any_tokens& batch) const {
-  const standing_in scope(*place_);
+  const erased_device_scope scope(*place_);
   const recording_scope learning(recording() && !parameters.empty());
-  image_context<stand_in> context{{}, {}, recomputes_ && recording()};
+  image_context<erased_device> context{{}, {}, recomputes_ && recording()};
   std::vector<std::int32_t> in_batch;
   for (const packed_image& each : batch.images) {
     context.images.push_back({std::ssize(in_batch), each.place.rows, each.place.columns});
@@ -73,7 +73,7 @@ BERTH_OUT_OF_LINE variable tower_run::operator()(const any_tokens& batch) const 
   }
   if (recording() && batch.dropout_keys.has_value()) {
     context.dropout_keys =
-        index_select(batch.dropout_keys, 0, from_vector<std::int32_t, stand_in>(in_batch));
+        index_select(batch.dropout_keys, 0, from_vector<std::int32_t, erased_device>(in_batch));
   }
   variable features = tower_(pixels_of(batch.images, std::ssize(in_batch)), context);
   const shape wanted{std::ssize(in_batch), hidden_};
@@ -95,7 +95,8 @@ BERTH_OUT_OF_LINE variable with_images(const variable& text, const variable& fea
                         upload(text.value.place(), dtype::i32, {rows.size()}, rows.data()), -1);
 }
 
-BERTH_OUT_OF_LINE tensor<std::int32_t, stand_in> three_axis_positions(const any_tokens& batch) {
+BERTH_OUT_OF_LINE tensor<std::int32_t, erased_device> three_axis_positions(
+    const any_tokens& batch) {
   const i64 tokens = batch.positions.shape().elements();
   std::vector<std::int32_t> shifts(static_cast<std::size_t>(3 * tokens));
   auto next = batch.images.begin();
@@ -120,8 +121,8 @@ BERTH_OUT_OF_LINE tensor<std::int32_t, stand_in> three_axis_positions(const any_
       saved += positions_saved_by(own);
     }
   }
-  const standing_in scope(access::of(batch.positions).value.place());
-  return batch.positions + from_vector<std::int32_t, stand_in>(shifts, {3, tokens});
+  const erased_device_scope scope(access::of(batch.positions).value.place());
+  return batch.positions + from_vector<std::int32_t, erased_device>(shifts, {3, tokens});
 }
 
 }  // namespace berth::detail

@@ -16,13 +16,13 @@ template <class T, class Part>
 auto erase_part(Part part) {
   return [part = std::move(part)](const variable& x, const auto& context) {
     const recording_scope forward(recording());  // its `+=` never writes a parameter
-    return access::take<T, stand_in>(part(access::make<T, stand_in>(x), context));
+    return access::take<T, erased_device>(part(access::make<T, erased_device>(x), context));
   };
 }
 
 template <class Family>
 concept HasTower =
-    requires(const typename Family::config& config, layer_loader<float, stand_in>& load) {
+    requires(const typename Family::config& config, layer_loader<float, erased_device>& load) {
       Family::make_tower(config, load);
     };
 
@@ -56,7 +56,7 @@ class typed_family final : public configured_family {
   template <class Erased, class Make>
   static Erased with_loader(layer_source& source, const std::string& prefix, const Make& make) {
     const auto in = [&]<class T>(T) -> Erased {
-      auto load = access::typed<layer_loader<T, stand_in>>(&source, prefix);
+      auto load = access::typed<layer_loader<T, erased_device>>(&source, prefix);
       return erase_part<T>(make(load));
     };
     if (source.type() == dtype::bf16) return in(bf16{});

@@ -2,19 +2,20 @@
 #pragma once
 
 #include <berth/models/objective.hpp>
-#include <berth/tensor/detail/stand_in.hpp>
+#include <berth/tensor/detail/erased_device.hpp>
 
 namespace berth::detail {
 
 /// Returns `loss(hidden, head)` for a `tensor` and an `output_head` on the head's device. Throws if
 /// `hidden` is on another.
 template <class Loss>
-tensor<float, stand_in> with_typed_head(const variable& hidden, const weight_data& head,
-                                        float softcap, const Loss& loss) {
-  const standing_in scope(head.place());
-  const auto in = [&]<class T>(T) -> tensor<float, stand_in> {
-    return loss(access::make<T, stand_in>(hidden),
-                output_head<T, stand_in>{access::typed<weight<T, stand_in>>(head), softcap});
+tensor<float, erased_device> with_typed_head(const variable& hidden, const weight_data& head,
+                                             float softcap, const Loss& loss) {
+  const erased_device_scope scope(head.place());
+  const auto in = [&]<class T>(T) -> tensor<float, erased_device> {
+    return loss(
+        access::make<T, erased_device>(hidden),
+        output_head<T, erased_device>{access::typed<weight<T, erased_device>>(head), softcap});
   };
   if (hidden.value.type == dtype::bf16) return in(bf16{});
   return hidden.value.type == dtype::f16 ? in(f16{}) : in(float{});

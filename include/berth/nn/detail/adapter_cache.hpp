@@ -1,7 +1,7 @@
 // Adapters in the form that GEMMs take, kept while decoding so that no token prepares them again.
 #pragma once
 
-#include <berth/base/detail/scoped_value.hpp>
+#include <berth/base/detail/config.hpp>
 #include <berth/detail/backend/array.hpp>
 
 #include <algorithm>

@@ -8,7 +8,7 @@
 #include <berth/detail/backend/multiply.hpp>
 #include <berth/nn/detail/dispatch.hpp>
 #include <berth/nn/detail/layer_data.hpp>
-#include <berth/quant/detail/erased.hpp>
+#include <berth/quant/quantized.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
 namespace berth::detail {

@@ -2,7 +2,7 @@
 // from a feed-forward layer, the layer can leave out its last and largest product.
 #pragma once
 
-#include <berth/base/detail/scoped_value.hpp>
+#include <berth/base/detail/config.hpp>
 #include <berth/tensor/detail/variable.hpp>
 
 namespace berth::detail {

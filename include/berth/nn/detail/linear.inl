@@ -56,7 +56,7 @@ BERTH_OUT_OF_LINE variable linear_variable(const variable& input, const linear_d
     if (pass.layer.needs_input()) pass.x = x;
   }
   if (watch != nullptr)
-    watch->note_product(y, x, data.weight.packed ? array{} : transposed(data.weight.plain.value));
+    watch->record_gemm(y, x, data.weight.packed ? array{} : transposed(data.weight.plain.value));
   return record("linear", reshaped(y, appended(leading(extents), {y.extents[1]})),
                 std::move(origins), std::move(pass));
 }

@@ -1,7 +1,7 @@
 // The places in a model where a tensor is, or could be loaded, with their types erased.
 #pragma once
 
-#include <berth/io/detail/json_name.hpp>
+#include <berth/io/detail/json_fwd.hpp>
 #include <berth/nn/linear.hpp>
 #include <berth/nn/parameters.hpp>
 
@@ -78,7 +78,7 @@ struct slot_finder : walker {
   void take(const std::string& /*path*/, X& /*cache*/) {}
 
   template <class X>
-    requires Resident<std::remove_cv_t<X>> && Spread<std::remove_cv_t<X>>
+    requires Resident<std::remove_cv_t<X>> && Distributed<std::remove_cv_t<X>>
   void take(const std::string& path, X& x) {
     model_slot& slot = found.emplace_back();
     slot.path = path;

@@ -60,7 +60,7 @@ BERTH_OUT_OF_LINE variable recomputed(const std::function<variable(const variabl
                                       const variable& x) {
   const last_product apart;  // the part's layers are not among those of a block around it
   if (!recording()) return part(x);
-  use_listener::tell(x.origin);
+  tensor_use_hook::notify(x.origin);
   // The part's uses of its argument are not captures, so that gets a node of its own.
   watched_call first = call_watched([&] {
     const recording_scope off(false);
@@ -73,7 +73,7 @@ BERTH_OUT_OF_LINE variable recomputed(const std::function<variable(const variabl
   recompute_backward pass{
       .part = part, .x = x.value, .adapted = adapters_on(), .memory = std::move(first.memory)};
   origin->inputs = {x.origin};
-  note_uses(origin->uses, origin->inputs);
+  register_uses(origin->uses, origin->inputs);
   for (const auto& [order, used] : first.nodes) {
     pass.captured.push_back(order);
     if (used->leaf) {

@@ -84,7 +84,7 @@ BERTH_OUT_OF_LINE variable elementwise(const char* name, formula which, dtype ty
   map_into(y, which, a.get(), b.get(), c.get());
   if (shard_watch* watch = shard_watch::current()) {
     for (const term* input : {&a, &b, &c}) {
-      if (input->data != nullptr) watch->note_map(y, input->data->value);
+      if (input->data != nullptr) watch->record_map(y, input->data->value);
     }
   }
   if (!a.origin() && !b.origin() && !c.origin()) return y;

@@ -13,7 +13,7 @@ inline variable product(const variable& a, const variable& b, bool flipped) {
   const auto oriented = [flipped](const array& x) { return flipped ? transposed(x) : x; };
   const array y = multiply(a.value, oriented(b.value));
   if (shard_watch* watch = shard_watch::current())
-    watch->note_product(y, a.value, oriented(b.value));
+    watch->record_gemm(y, a.value, oriented(b.value));
   return record("matmul", y, {a.origin, b.origin},
                 [oriented, left = saved(b.tracked() ? a.value : array{}),
                  right = saved(a.tracked() ? b.value : array{})](const array& gradient,

@@ -82,7 +82,7 @@ BERTH_OUT_OF_LINE variable reduce_variable(const char* name, const variable& x, 
           " has nothing to choose from");
   const float divisor = average ? static_cast<float>(length) : 1;
   const array y = reduce_over(x.value, which, chosen, type, divisor);
-  if (shard_watch* watch = shard_watch::current()) watch->note_reduction(y, x.value);
+  if (shard_watch* watch = shard_watch::current()) watch->record_reduction(y, x.value);
 
   const bool chooses = which != reducer::sum;
   const variable kept = record(

@@ -58,10 +58,10 @@ class optimizer {
 
   /// A master copy takes each element that has been written to its 16-bit weight from outside. The
   /// others keep their low bits.
-  void adopt_written_weights() const;
+  void sync_master_weights() const;
 
   /// All writes so far have left each weight as its master copy rounds.
-  void note_weights_unchanged();
+  void mark_weights_synced();
 
   /// `weight.NAME` is the master copy where there is one. A parameter whose name is taken gets
   /// `#2`, `#3` and so on after it.

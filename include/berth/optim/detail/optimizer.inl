@@ -54,10 +54,10 @@ BERTH_OUT_OF_LINE optimizer::optimizer(const char* name, parameter_list paramete
                     .second_moment = moment(1)};
     }
   }
-  note_weights_unchanged();
+  mark_weights_synced();
 }
 
-BERTH_OUT_OF_LINE void optimizer::adopt_written_weights() const {
+BERTH_OUT_OF_LINE void optimizer::sync_master_weights() const {
   for (std::size_t i = 0; i < states_.size(); ++i) {
     const array& master = states_[i].master;
     const array& weight = access::of(parameters_[i]).value;
@@ -71,7 +71,7 @@ BERTH_OUT_OF_LINE void optimizer::adopt_written_weights() const {
   }
 }
 
-BERTH_OUT_OF_LINE void optimizer::note_weights_unchanged() {
+BERTH_OUT_OF_LINE void optimizer::mark_weights_synced() {
   for (std::size_t i = 0; i < states_.size(); ++i)
     states_[i].weight_version = access::of(parameters_[i]).value.memory->version();
 }
@@ -95,7 +95,7 @@ BERTH_OUT_OF_LINE std::vector<device_step> optimizer::prepare_step(const array& 
                                                                    bool vectors_apart) {
   require(!condition || condition.elements() == 1, name_, ": the condition has shape ",
           condition.extents, ", not one element");
-  adopt_written_weights();
+  sync_master_weights();
   const auto describe = [&](std::size_t i, array& gradient) {
     return parameter_entry{.gradient = gradient.read(),
                            .weight = access::of(parameters_[i]).value.write(),
@@ -118,12 +118,12 @@ BERTH_OUT_OF_LINE std::vector<device_step> optimizer::prepare_step(const array& 
                    .condition = std::move(local),
                    .steps = steps_.empty() ? array{} : steps_[all.size()]});
   }
-  note_weights_unchanged();
+  mark_weights_synced();
   return all;
 }
 
 BERTH_OUT_OF_LINE std::vector<state_entry> optimizer::erased() const {
-  adopt_written_weights();
+  sync_master_weights();
   std::set<std::string> taken;
   std::map<const node*, std::vector<std::string>> names;
   // The parts of a sharded parameter follow each other, and have the names of the first.

@@ -1,7 +1,7 @@
 // Calling a function with each device's parts of spread tensors.
 #pragma once
 
-#include <berth/ops/detail/spread_operands.hpp>
+#include <berth/ops/detail/distributed_operands.hpp>
 #include <berth/parallel/spread_types.hpp>
 
 #include <functional>
@@ -41,7 +41,7 @@ struct part_results {
 /// A number is the same for every device.
 template <class D, class X>
 auto part_or_number(const X& x) {
-  if constexpr (Spread<X>)
+  if constexpr (Distributed<X>)
     return access::part<D>(x);
   else
     return x;
@@ -138,7 +138,7 @@ auto combined(F f, const X&... x) {
 }
 
 /// Compound assignment: `updated` for distributed tensors.
-template <Spread X, class Value>
+template <Distributed X, class Value>
 X& updated_spread(X& x, const Value& value) {
   if constexpr (!is_partial<X> && std::is_same_v<X, Value>) {
     const auto first = access::part<typename list_head<typename X::devices>::type>(x);

@@ -20,7 +20,7 @@ BERTH_OUT_OF_LINE gradient_reducer::gradient_reducer(const parameter_list& param
 BERTH_OUT_OF_LINE void gradient_reducer::overlap(const std::function<void()>& backward_pass) {
   if (buckets_.empty()) return backward_pass();
   mark_reducing(true);
-  const detail::leaf_listener listener([this](const detail::node& leaf) {
+  const detail::grad_ready_hook listener([this](const detail::node& leaf) {
     const auto found = waiting_.find(&leaf);
     if (found == waiting_.end() || std::exchange(found->second.complete, true)) return;
     ++buckets_[found->second.bucket].complete;

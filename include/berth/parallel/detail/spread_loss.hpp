@@ -6,8 +6,8 @@
 #include <berth/parallel/detail/each_part.hpp>
 #include <berth/parallel/detail/erased.hpp>
 #include <berth/parallel/detail/spread_options.hpp>
-#include <berth/quant/detail/head.hpp>
-#include <berth/tensor/detail/stand_in.hpp>
+#include <berth/quant/loss.hpp>
+#include <berth/tensor/detail/erased_device.hpp>
 
 namespace berth::detail {
 
@@ -101,17 +101,17 @@ class spread_loss {
     const std::size_t i = shards_.size();
     const options_type& from = options_;
     loss_settings own(name,
-                      loss_options<stand_in>{.reduction = from.reduction,
-                                             .ignore_index = from.ignore_index,
-                                             .shift = from.shift,
-                                             .label_smoothing = from.label_smoothing,
-                                             .z_loss = from.z_loss,
-                                             .logit_scale = from.logit_scale,
-                                             .softcap = from.softcap,
-                                             .counted_rows = from.counted_rows,
-                                             .workspace_bytes = from.workspace_bytes,
-                                             .accumulate_into_grad = from.accumulate_into_grad,
-                                             .path = from.path});
+                      loss_options<erased_device>{.reduction = from.reduction,
+                                                  .ignore_index = from.ignore_index,
+                                                  .shift = from.shift,
+                                                  .label_smoothing = from.label_smoothing,
+                                                  .z_loss = from.z_loss,
+                                                  .logit_scale = from.logit_scale,
+                                                  .softcap = from.softcap,
+                                                  .counted_rows = from.counted_rows,
+                                                  .workspace_bytes = from.workspace_bytes,
+                                                  .accumulate_into_grad = from.accumulate_into_grad,
+                                                  .path = from.path});
     own.n_items = {from.n_items.host, part_or_none(from.n_items.stored, i)};
     own.loss_scale = {from.loss_scale.host, part_or_none(from.loss_scale.stored, i)};
     own.class_weight = part_or_none(from.class_weight.parts, i);

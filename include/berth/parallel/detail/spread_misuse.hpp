@@ -6,13 +6,13 @@
 
 namespace berth {
 
-template <class F, class... X, class Fix = detail::spread_advice<F, X...>>
+template <class F, class... X, class Fix = detail::distributed_advice<F, X...>>
   requires(!detail::WholeOnOneList<X...> && !std::is_integral_v<F>)
 void on_each(F, const X&...) = delete;
-template <class F, class... X, class Fix = detail::spread_advice<X...>>
+template <class F, class... X, class Fix = detail::distributed_advice<X...>>
   requires(!detail::WholeOnOneList<X...>)
 void on_each(int, F, const X&...) = delete;
-template <class F, class... X, class Fix = detail::spread_advice<X...>>
+template <class F, class... X, class Fix = detail::distributed_advice<X...>>
   requires(!detail::WholeOnOneList<X...>)
 void sum_of_each(F, const X&...) = delete;
 template <class F, class... X,
@@ -20,36 +20,37 @@ template <class F, class... X,
   requires(detail::WholeOnOneList<X...> && !detail::AnySharded<X...>)
 void sum_of_each(F, const X&...) = delete;
 
-template <Device To, detail::Spread X, class Fix = detail::spread_advice<X>>
+template <Device To, detail::Distributed X, class Fix = detail::distributed_advice<X>>
 void sum_on(const X&) = delete;
-template <Device To, detail::Spread X, class Fix = detail::spread_advice<X>>
+template <Device To, detail::Distributed X, class Fix = detail::distributed_advice<X>>
 void join_on(const X&) = delete;
-template <Device D, class T, class... All, class Fix = detail::spread_advice<partial<T, All...>>>
+template <Device D, class T, class... All,
+          class Fix = detail::distributed_advice<partial<T, All...>>>
 void part_on(const partial<T, All...>&) = delete;
-template <Element To, detail::Spread X, class Fix = detail::spread_advice<X>>
+template <Element To, detail::Distributed X, class Fix = detail::distributed_advice<X>>
 void cast(const X&) = delete;
 template <Device To, template <class...> class Kind, class T, class... D,
-          class Fix = detail::spread_advice<Kind<T, D...>>>
-  requires detail::Spread<Kind<T, D...>>
+          class Fix = detail::distributed_advice<Kind<T, D...>>>
+  requires detail::Distributed<Kind<T, D...>>
 void transfer(const Kind<T, D...>&) = delete;
 
-template <Device... To, detail::Spread X, class... Rest,
-          class Fix = detail::spread_advice<X, replicated<float, To...>>>
+template <Device... To, detail::Distributed X, class... Rest,
+          class Fix = detail::distributed_advice<X, replicated<float, To...>>>
   requires(sizeof...(To) > 0 && !std::same_as<device_list<To...>, typename X::devices>)
 void shard(const X&, const Rest&...) = delete;
-template <Device... To, detail::Spread X,
-          class Fix = detail::spread_advice<X, replicated<float, To...>>>
+template <Device... To, detail::Distributed X,
+          class Fix = detail::distributed_advice<X, replicated<float, To...>>>
   requires(sizeof...(To) > 0 && !std::same_as<device_list<To...>, typename X::devices>)
 void replicate(const X&) = delete;
-template <detail::Spread X, class... Rest, class Fix = detail::spread_advice<X>>
+template <detail::Distributed X, class... Rest, class Fix = detail::distributed_advice<X>>
 void concatenate(const std::vector<X>&, const Rest&...) = delete;
-template <detail::Spread X, class... Rest, class Fix = detail::spread_advice<X>>
+template <detail::Distributed X, class... Rest, class Fix = detail::distributed_advice<X>>
 void stack(const std::vector<X>&, const Rest&...) = delete;
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name
-#define BERTH_PLAIN_PAIR(name)                                         \
-  template <class A, class B, class Fix = detail::spread_advice<A, B>> \
-    requires(detail::Spread<A> || detail::Spread<B>)                   \
+#define BERTH_PLAIN_PAIR(name)                                              \
+  template <class A, class B, class Fix = detail::distributed_advice<A, B>> \
+    requires(detail::Distributed<A> || detail::Distributed<B>)              \
   void name(const A&, const B&) = delete
 // NOLINTEND(bugprone-macro-parentheses)
 BERTH_PLAIN_PAIR(operator<);
@@ -64,10 +65,10 @@ BERTH_PLAIN_PAIR(transfer);
 
 // The second form takes a braced list, such as a shape.
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name
-#define BERTH_PLAIN_ONLY(name)                                                     \
-  template <detail::Spread X, class... Rest, class Fix = detail::spread_advice<X>> \
-  void name(const X&, const Rest&...) = delete;                                    \
-  template <detail::Spread X, class... Rest, class Fix = detail::spread_advice<X>> \
+#define BERTH_PLAIN_ONLY(name)                                                               \
+  template <detail::Distributed X, class... Rest, class Fix = detail::distributed_advice<X>> \
+  void name(const X&, const Rest&...) = delete;                                              \
+  template <detail::Distributed X, class... Rest, class Fix = detail::distributed_advice<X>> \
   void name(const X&, std::initializer_list<std::int64_t>, const Rest&...) = delete
 // NOLINTEND(bugprone-macro-parentheses)
 BERTH_PLAIN_ONLY(abs);
@@ -101,7 +102,7 @@ BERTH_PLAIN_ONLY(unsqueeze);
 BERTH_PLAIN_ONLY(until);
 #undef BERTH_PLAIN_ONLY
 
-template <detail::Spread X, class... Rest, class Fix = detail::spread_advice<X>>
+template <detail::Distributed X, class... Rest, class Fix = detail::distributed_advice<X>>
   requires(!detail::is_sharded<X>)
 void split(const X&, const Rest&...) = delete;
 

@@ -15,7 +15,7 @@ struct scalar_option<device_list<D...>> {
   template <class T>
   scalar_option(const replicated<T, D...>& value) : stored(access::of(value).parts()) {}
   template <class X, class Fix = placement_advice<replicated<element_of<X>, D...>, X>>
-    requires(Spread<X> || Tensor<X>)
+    requires(Distributed<X> || Tensor<X>)
   scalar_option(const X&) = delete;
 
   std::optional<double> host;
@@ -29,7 +29,7 @@ struct tensor_option<device_list<D...>> {
   tensor_option(const replicated<T, D...>& value)
       : parts(value.has_value() ? access::of(value).parts() : variables{}) {}
   template <class X, class Fix = placement_advice<replicated<float, D...>, X>>
-    requires(Spread<X> || Tensor<X>)
+    requires(Distributed<X> || Tensor<X>)
   tensor_option(const X&) = delete;
 
   variables parts;
@@ -42,7 +42,7 @@ struct sharded_option {
   sharded_option(const sharded<T, D...>& value)
       : parts(value.has_value() ? access::of(value).parts : variables{}) {}
   template <class X, class Fix = placement_advice<sharded<float, D...>, X>>
-    requires(Spread<X> || Tensor<X>)
+    requires(Distributed<X> || Tensor<X>)
   sharded_option(const X&) = delete;
 
   variables parts;
@@ -57,7 +57,7 @@ struct output_option<T, device_list<D...>> {
   output_option() = default;
   output_option(replicated<T, D...>& value) : target(&value) {}
   template <class X, class Fix = placement_advice<replicated<T, D...>, X>>
-    requires(Spread<X> || Tensor<X>)
+    requires(Distributed<X> || Tensor<X>)
   output_option(const X&) = delete;
 
   replicated<T, D...>* target = nullptr;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <berth/ops/detail/forms.hpp>
-#include <berth/quant/detail/erased.hpp>
+#include <berth/quant/quantized.hpp>
 #include <berth/tensor/detail/region.hpp>
 
 namespace berth::detail {
@@ -145,11 +145,11 @@ variable call_on_shard(const std::function<variable()>& f, std::size_t index,
 shards cut_as_before(variables results, int axis_from_end, const std::vector<i64>& sizes);
 
 /// Makes the walks through structs stop at a spread tensor.
-template <Spread X>
+template <Distributed X>
 struct transfer_rule<X> {
   template <Device To>
   static rebound<X, To> apply(const X& /*x*/) {
-    static_assert(!Spread<X>,
+    static_assert(!Distributed<X>,
                   "transfer cannot move a spread tensor in a struct; call join_on or sum_on on it");
     std::terminate();
   }

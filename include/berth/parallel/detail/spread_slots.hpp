@@ -7,7 +7,7 @@
 namespace berth::detail {
 
 template <template <class...> class Kind, class T, class... D>
-  requires Spread<Kind<T, D...>>
+  requires Distributed<Kind<T, D...>>
 struct spread_slot_rule<Kind<T, D...>> {
   using type = Kind<T, D...>;
   static_assert(!is_partial<type>,

@@ -440,7 +440,7 @@ BERTH_OUT_OF_LINE variable call_on_shard(const std::function<variable()>& f, std
   }
   variable result = f();
   if (!keeps_axis) return result;
-  require(!watch.is_term(result.value),
+  require(!watch.is_partial_sum(result.value),
           "on_each: the function contracts or reduces the sharded axis, so its results are the "
           "terms of a sum; add them up with sum_of_each, or name the result's axis with "
           "on_each(axis, ...)");

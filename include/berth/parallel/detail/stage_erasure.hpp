@@ -18,7 +18,7 @@ struct tensor_gatherer : walker {
 
   template <class X>
   void take(const std::string& path, const X& x) {
-    static_assert(!Spread<X>,
+    static_assert(!Distributed<X>,
                   "a stage is on one device, so call join_on or sum_on on what it returns");
     if constexpr (Tensor<X>) {
       found.push_back(access::raw(x));

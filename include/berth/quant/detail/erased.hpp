@@ -9,7 +9,7 @@ namespace berth::detail {
 
 // These two are defined in quantized.inl.
 shared_quantized quantize_array(const array& x, quant_format format);
-variable quantized_product(const variable& x, const shared_quantized& q);
+variable quantized_matmul(const variable& x, const shared_quantized& q);
 
 /// A weight with its types erased. It has one of the two parts.
 struct weight_data {
@@ -30,8 +30,8 @@ struct weight_data {
 weight_data stacked_weights(i64 count, const std::function<weight_data(i64)>& matrix_at,
                             const std::function<std::string(i64)>& name_of);
 
-[[gnu::noinline]] inline variable weight_product(const variable& x, const weight_data& w) {
-  return w.packed ? quantized_product(x, w.packed)
+[[gnu::noinline]] inline variable weight_matmul(const variable& x, const weight_data& w) {
+  return w.packed ? quantized_matmul(x, w.packed)
                   : matmul_variables("matmul_transposed", x, w.plain, /*flipped=*/true);
 }
 

@@ -40,7 +40,7 @@ BERTH_OUT_OF_LINE weight_data stacked_weights(i64 count,
   return {plain, plain ? nullptr : stack_of(std::move(packed))};
 }
 
-BERTH_OUT_OF_LINE variable quantized_product(const variable& x, const shared_quantized& q) {
+BERTH_OUT_OF_LINE variable quantized_matmul(const variable& x, const shared_quantized& q) {
   const shape& left = x.value.extents;
   require(left.rank() >= 1 && q->extents.rank() == 2 && left[-1] == q->extents[1],
           "matmul_transposed: the shapes ", left, " and ", q->extents, " do not fit");
@@ -53,7 +53,7 @@ BERTH_OUT_OF_LINE variable quantized_product(const variable& x, const shared_qua
                const gradient_buffer to = inputs.buffer(0);
                multiply_into(to.data, gradient, values, 1, to.beta());
              });
-  if (shard_watch* watch = shard_watch::current()) watch->note_product(out.value, rows.value, {});
+  if (shard_watch* watch = shard_watch::current()) watch->record_gemm(out.value, rows.value, {});
   return reshape_variable(out, appended(leading(left), {q->extents[0]}));
 }
 

@@ -59,8 +59,8 @@ struct access {
   }
 
   /// A spread tensor's part on `D`.
-  template <class D, class Spread>
-  static auto part(const Spread& x) {
+  template <class D, class Distributed>
+  static auto part(const Distributed& x) {
     return x.template part<D>();
   }
 

@@ -3,7 +3,7 @@
 
 #include <berth/base/device.hpp>
 #include <berth/base/element.hpp>
-#include <berth/tensor/detail/spread_advice.hpp>
+#include <berth/tensor/detail/distributed_advice.hpp>
 #include <berth/tensor/misuse.hpp>
 
 #include <type_traits>
@@ -55,8 +55,8 @@ template <class... A>
 using common_device = typename first_device<device_of<A>...>::type;
 
 template <class... A>
-struct misplacement : std::conditional_t<(Spread<std::remove_cvref_t<A>> || ...),
-                                         spread_mismatch<std::remove_cvref_t<A>...>,
+struct misplacement : std::conditional_t<(Distributed<std::remove_cvref_t<A>> || ...),
+                                         distributed_mismatch<std::remove_cvref_t<A>...>,
                                          first_mismatch<common_device<A...>, device_of<A>...>> {};
 
 /// Exists only if two of the types are on different devices, or one is spread over several. It is

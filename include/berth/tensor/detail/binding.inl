@@ -20,7 +20,7 @@ BERTH_OUT_OF_LINE std::vector<device_id> parse_devices(std::string_view list) {
   }
   const int visible = gpu_count();
   const launch_info launch = read_launcher();
-  const int share = detail::share_of_cards(launch, visible);
+  const int share = detail::gpus_per_rank(launch, visible);
   for (int index = 0; index < std::min(share, 8); ++index)
     devices.push_back({device_kind::gpu, index});
   if (devices.empty()) devices.push_back({device_kind::cpu, 0});

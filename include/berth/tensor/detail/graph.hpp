@@ -22,7 +22,7 @@ class leaf_use {
   leaf_use& operator=(leaf_use&&) = delete;
   ~leaf_use();
 
-  /// That function has run. If it was the leaf's last, this thread's `leaf_listener` is told.
+  /// That function has run. If it was the leaf's last, this thread's `grad_ready_hook` is told.
   void complete();
 
  private:
@@ -88,23 +88,23 @@ BERTH_SHARED inline node::~node() {
 }
 
 /// While one exists, it hears of each leaf whose last use this thread has back-propagated.
-class leaf_listener {
+class grad_ready_hook {
  public:
-  explicit leaf_listener(std::function<void(const node&)> hear) : hear_(std::move(hear)) {}
+  explicit grad_ready_hook(std::function<void(const node&)> hear) : hear_(std::move(hear)) {}
 
-  static void tell(const node& leaf) {
-    for (const leaf_listener* each = innermost(); each != nullptr; each = each->scope_.before())
+  static void notify(const node& leaf) {
+    for (const grad_ready_hook* each = innermost(); each != nullptr; each = each->scope_.before())
       each->hear_(leaf);
   }
 
  private:
-  BERTH_SHARED static const leaf_listener*& innermost() {
-    thread_local const leaf_listener* listener = nullptr;
+  BERTH_SHARED static const grad_ready_hook*& innermost() {
+    thread_local const grad_ready_hook* listener = nullptr;
     return listener;
   }
 
   std::function<void(const node&)> hear_;
-  scoped_value<const leaf_listener*> scope_{innermost(), this};
+  scoped_value<const grad_ready_hook*> scope_{innermost(), this};
 };
 
 inline leaf_use::leaf_use(std::shared_ptr<node> leaf) : leaf_(std::move(leaf)) { ++leaf_->users; }
@@ -113,11 +113,11 @@ inline leaf_use::~leaf_use() {
 }
 inline void leaf_use::complete() {
   const auto leaf = std::exchange(leaf_, nullptr);
-  if (--leaf->users == 0) leaf_listener::tell(*leaf);
+  if (--leaf->users == 0) grad_ready_hook::notify(*leaf);
 }
 
-inline void note_uses(std::vector<leaf_use>& uses,
-                      const std::vector<std::shared_ptr<node>>& inputs) {
+inline void register_uses(std::vector<leaf_use>& uses,
+                          const std::vector<std::shared_ptr<node>>& inputs) {
   for (const auto& input : inputs) {
     if (input && input->leaf) uses.emplace_back(input);
   }

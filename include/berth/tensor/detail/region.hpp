@@ -17,7 +17,7 @@ struct region {
 };
 
 /// The most that a rank has of an array that is cut flat. Large slices start aligned.
-inline i64 elements_a_rank(i64 count, i64 ranks) {
+inline i64 elements_per_rank(i64 count, i64 ranks) {
   const i64 each = divide_up(count, ranks);
   return each < 1024 ? each : round_up(each, 8);
 }

@@ -1,7 +1,6 @@
 // The process's table from tags to devices. A device opens when its tag is first used.
 #pragma once
 
-#include <berth/base/detail/card_share.hpp>
 #include <berth/base/launcher.hpp>
 #include <berth/detail/backend/cpu/device.hpp>
 #include <berth/detail/backend/records.hpp>
@@ -107,7 +106,7 @@ class registry {
     std::string why;
     const int visible = count(why);
     const launch_info launch = read_launcher();
-    const device_id id{named.kind, card_for(launch, named.index, visible)};
+    const device_id id{named.kind, gpu_index_for(launch, named.index, visible)};
     if (visible > 0) why = text("this process sees ", visible, visible == 1 ? " card" : " cards");
     if (visible > 0 && launch.size > 1)
       why += text(", and is local rank ", launch.local_rank, " of ", launch.local_size);

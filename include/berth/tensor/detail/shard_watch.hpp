@@ -5,7 +5,7 @@
 // Of any other result nothing is known.
 #pragma once
 
-#include <berth/base/detail/scoped_value.hpp>
+#include <berth/base/detail/config.hpp>
 #include <berth/detail/backend/array.hpp>
 
 #include <map>
@@ -41,21 +41,21 @@ class shard_watch {
   }
 
   /// Whether `x` comes from contracting or reducing the sharded axis.
-  bool is_term(const array& x) const {
+  bool is_partial_sum(const array& x) const {
     const auto found = known_.find(x.memory->serial());
     return found != known_.end() && found->second.extent == term.extent;
   }
 
   /// For each operand of an element-wise operation.
-  void note_map(const array& y, const array& x) {
+  void record_map(const array& y, const array& x) {
     if (const auto axis = axis_of(x); axis && y.extents[*axis] == x.extents[*axis])
       mark(y, *axis);
-    else if (is_term(x) && x.extents == y.extents)
+    else if (is_partial_sum(x) && x.extents == y.extents)
       known_.try_emplace(y.memory->serial(), term);
   }
 
   /// y = a b. A quantized `b` is absent.
-  void note_product(const array& y, const array& a, const array& b) {
+  void record_gemm(const array& y, const array& a, const array& b) {
     const auto left = axis_of(a), right = axis_of(b);
     if (left == -1 || right == -2)
       known_[y.memory->serial()] = term;
@@ -64,7 +64,7 @@ class shard_watch {
   }
 
   /// `y` still has all axes of `x`.
-  void note_reduction(const array& y, const array& x) {
+  void record_reduction(const array& y, const array& x) {
     const auto axis = axis_of(x);
     if (!axis) return;
     if (y.extents[*axis] == x.extents[*axis])

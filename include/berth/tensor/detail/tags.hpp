@@ -25,7 +25,7 @@ device& device_for() {
 
 template <Device D>
   requires(D::kind == device_kind::gpu)
-gpu_device& card_of() {
+gpu_device& gpu_of() {
   return static_cast<gpu_device&>(device_for<D>());
 }
 

@@ -49,10 +49,10 @@ BERTH_OUT_OF_LINE variable record(const char* name, array result,
                                   backward_function backward) {
   const bool needed =
       std::any_of(inputs.begin(), inputs.end(), [](const auto& input) { return input != nullptr; });
-  for (const auto& input : inputs) use_listener::tell(input);
+  for (const auto& input : inputs) tensor_use_hook::notify(input);
   if (!needed || !recording() || !is_floating(result.type)) return result;
   auto origin = std::make_shared<node>(name, result);
-  note_uses(origin->uses, inputs);
+  register_uses(origin->uses, inputs);
   origin->inputs = std::move(inputs);
   origin->backward = std::move(backward);
   return {std::move(result), std::move(origin)};

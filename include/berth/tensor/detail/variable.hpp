@@ -1,7 +1,7 @@
 // What the typed layer sees of the autograd graph: erased tensors, and whether they are recorded.
 #pragma once
 
-#include <berth/base/detail/scoped_value.hpp>
+#include <berth/base/detail/config.hpp>
 #include <berth/detail/backend/array.hpp>
 
 #include <functional>
@@ -34,27 +34,27 @@ struct recording_scope : scoped_value<grad_mode> {
 };
 
 /// While one exists, it hears of each tensor that needs a gradient and that this thread computes
-/// with, whether operations are recorded or not. It shares no template with `leaf_listener`, since
-/// -fvisibility=hidden would give each shared library its own copy of a template's state.
-class use_listener {
+/// with, whether operations are recorded or not. It shares no template with `grad_ready_hook`,
+/// since -fvisibility=hidden would give each shared library its own copy of a template's state.
+class tensor_use_hook {
  public:
-  explicit use_listener(std::function<void(const std::shared_ptr<node>&)> hear)
+  explicit tensor_use_hook(std::function<void(const std::shared_ptr<node>&)> hear)
       : hear_(std::move(hear)) {}
 
-  static void tell(const std::shared_ptr<node>& origin) {
+  static void notify(const std::shared_ptr<node>& origin) {
     if (!origin) return;
-    for (const use_listener* each = innermost(); each != nullptr; each = each->scope_.before())
+    for (const tensor_use_hook* each = innermost(); each != nullptr; each = each->scope_.before())
       each->hear_(origin);
   }
 
  private:
-  BERTH_SHARED static const use_listener*& innermost() {
-    thread_local const use_listener* listener = nullptr;
+  BERTH_SHARED static const tensor_use_hook*& innermost() {
+    thread_local const tensor_use_hook* listener = nullptr;
     return listener;
   }
 
   std::function<void(const std::shared_ptr<node>&)> hear_;
-  scoped_value<const use_listener*> scope_{innermost(), this};
+  scoped_value<const tensor_use_hook*> scope_{innermost(), this};
 };
 
 /// A tensor with its types erased.
@@ -77,7 +77,7 @@ struct variable {
 
   /// Whether an operation on it is recorded now.
   bool tracked() const {
-    use_listener::tell(origin);
+    tensor_use_hook::notify(origin);
     return origin != nullptr && recording();
   }
 };

@@ -16,12 +16,12 @@ struct watched_call {
 
 inline watched_call call_watched(const std::function<variable()>& function) {
   watched_call call;
-  const use_listener listener([&](const std::shared_ptr<node>& origin) {
+  const tensor_use_hook listener([&](const std::shared_ptr<node>& origin) {
     if (origin->order < call.start) call.nodes.try_emplace(origin->order, origin);
   });
   memory_watch watch;
   call.result = function();
-  use_listener::tell(call.result.origin);  // it may be a captured tensor itself
+  tensor_use_hook::notify(call.result.origin);  // it may be a captured tensor itself
   call.memory = watch.take();
   return call;
 }

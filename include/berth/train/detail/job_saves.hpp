@@ -1,7 +1,7 @@
 // When a run's weights are saved, where, and what becomes of a save from which a step fails.
 #pragma once
 
-#include <berth/base/detail/not_finite.hpp>
+#include <berth/base/error.hpp>
 #include <berth/train/detail/job_state.hpp>
 #include <berth/train/detail/stepper.hpp>
 #include <berth/train/detail/stop_signals.hpp>

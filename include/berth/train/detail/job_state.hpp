@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/detail/backend/attention.hpp>
-#include <berth/io/detail/row_images.hpp>
+#include <berth/io/detail/sequence_images.hpp>
 #include <berth/io/same_file.hpp>
 #include <berth/models/save.hpp>
 #include <berth/train/detail/content_hashes.hpp>

@@ -45,7 +45,8 @@ class policy_passes {
     for (const rollout& each : rollouts) batches.push_back(&each);
 
     if (reference && beta_ != 0) reference->during([&] { score(rollouts, batches); });
-    const auto scale = access::make<float, stand_in>(transferred(head_site_.place(), loss_scale));
+    const auto scale =
+        access::make<float, erased_device>(transferred(head_site_.place(), loss_scale));
     const auto loss = [&](const variable& x, const rollout& batch) {
       // The policy that has sampled the tokens is this very one, so no ratio is ever clipped.
       const auto own = log_probs(x, batch);
@@ -102,21 +103,21 @@ class policy_passes {
   }
 
   /// At the temperature at which the tokens were drawn.
-  tensor<float, stand_in> log_probs(const variable& x, const rollout& batch) const {
-    const loss_options<stand_in> options{.logit_scale = 1 / temperature_,
-                                         .counted_rows = batch.tokens.counted};
+  tensor<float, erased_device> log_probs(const variable& x, const rollout& batch) const {
+    const loss_options<erased_device> options{.logit_scale = 1 / temperature_,
+                                              .counted_rows = batch.tokens.counted};
     return with_typed_head(
         model_->final_norm(x), model_->head, model_->family->config().logit_softcap,
         [&](const auto& hidden, const auto& head) {
-          return token_log_probs(hidden, head, access::make<std::int32_t, stand_in>(batch.targets),
-                                 options);
+          return token_log_probs(hidden, head,
+                                 access::make<std::int32_t, erased_device>(batch.targets), options);
         });
   }
 
   stage_list ending_in(last_step step) const {
     const auto call = [](const void* own, const stage_result& input, const void* batch) {
       const variable& x = input.tensors[0];
-      const standing_in scope(x.value.place());
+      const erased_device_scope scope(x.value.place());
       return stage_result(
           (*static_cast<const last_step*>(own))(x, *static_cast<const rollout*>(batch)));
     };

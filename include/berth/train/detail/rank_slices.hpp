@@ -9,7 +9,7 @@
 namespace berth::detail {
 
 inline region slice_for(const shape& whole, int rank, int ranks) {
-  const i64 count = whole.elements(), each = elements_a_rank(count, ranks);
+  const i64 count = whole.elements(), each = elements_per_rank(count, ranks);
   const i64 first = smaller(rank * each, count);
   return {whole, region::flat, first, smaller(each, count - first)};
 }
@@ -88,7 +88,7 @@ inline array gathered_slices(const state_entry& entry) {
   device& place = entry.values.place();
   const rank_group ranks = ranks_of(place);
   const array padded =
-      filled(place, entry.values.type, {elements_a_rank(own.whole.elements(), ranks.size())}, 0);
+      filled(place, entry.values.type, {elements_per_rank(own.whole.elements(), ranks.size())}, 0);
   assign(sliced(padded, 0, 0, own.count), reshaped(entry.values, {own.count}));
   const array all = ranks.run({.kind = collective_kind::all_gather}, padded);
   return reshaped(slice_of(all, {own.whole, region::flat, 0, own.whole.elements()}), own.whole);

@@ -9,8 +9,8 @@ namespace berth::detail {
 struct rollout {
   any_tokens tokens;
   array targets;
-  tensor<float, stand_in> advantages;  ///< of each token, and 0 within a prompt
-  tensor<float, stand_in> reference;   ///< its log-probability; absent if beta is 0
+  tensor<float, erased_device> advantages;  ///< of each token, and 0 within a prompt
+  tensor<float, erased_device> reference;   ///< its log-probability; absent if beta is 0
 };
 
 }  // namespace berth::detail

@@ -4,7 +4,7 @@
 #include <berth/optim/training_state.hpp>
 #include <berth/parallel/gradient_reducer.hpp>
 #include <berth/parallel/stage.hpp>
-#include <berth/tensor/detail/stand_in.hpp>
+#include <berth/tensor/detail/erased_device.hpp>
 #include <berth/train/step_options.hpp>
 
 namespace berth::detail {
@@ -59,7 +59,7 @@ class stepper {
   bool sharded_;
   gradient_reducer reducer_;
   adamw optimizer_;
-  loss_scaler<stand_in> scaler_;
+  loss_scaler<erased_device> scaler_;
 };
 
 }  // namespace berth::detail

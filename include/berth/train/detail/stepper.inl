@@ -21,8 +21,8 @@ BERTH_OUT_OF_LINE stepper::stepper(device& home, const parameter_list& parameter
       reducer_(parameters),
       optimizer_(sharded_ ? own_slices(parameters, ranks_) : parameters, options.optimizer),
       scaler_([&] {
-        const standing_in scope(home);
-        return loss_scaler<stand_in>{};
+        const erased_device_scope scope(home);
+        return loss_scaler<erased_device>{};
       }()) {
   require(options.clip >= 0, "training_step: clip is ", options.clip,
           ", not a norm, or 0 for no clipping");
@@ -35,7 +35,7 @@ BERTH_OUT_OF_LINE void stepper::zero_grad() {
 BERTH_OUT_OF_LINE step_result stepper::step(const passes& run, trace* record, bool update,
                                             const parameter_list& idle) {
   zero_grad();
-  const auto scale = options_.scale_loss ? scaler_.scale : tensor<float, stand_in>{};
+  const auto scale = options_.scale_loss ? scaler_.scale : tensor<float, erased_device>{};
   const array own_loss = run(access::raw(scale).value,
                              {.trace = record, .around_final_backward = [&](const auto& pass) {
                                 reducer_.overlap(pass);
@@ -43,10 +43,10 @@ BERTH_OUT_OF_LINE step_result stepper::step(const passes& run, trace* record, bo
   reducer_.finish();
   for (const parameter& each : idle) forget_gradient(access::of(each));
 
-  const standing_in scope(*home_);
-  const auto loss = access::make<float, stand_in>(ranks_.run({}, own_loss));
-  const auto norm =
-      clip_grad_norm<stand_in>(parameters_, options_.clip > 0 ? options_.clip : INFINITY, scale);
+  const erased_device_scope scope(*home_);
+  const auto loss = access::make<float, erased_device>(ranks_.run({}, own_loss));
+  const auto norm = clip_grad_norm<erased_device>(
+      parameters_, options_.clip > 0 ? options_.clip : INFINITY, scale);
   if (update) {
     const auto finite = isfinite(norm + loss);
     if (sharded_) lend_gradients(parameters_, optimizer_.parameters());
@@ -54,7 +54,7 @@ BERTH_OUT_OF_LINE step_result stepper::step(const passes& run, trace* record, bo
     if (sharded_) {
       optimizer_.zero_grad();
       share_slices(parameters_);
-      optimizer_.note_weights_unchanged();
+      optimizer_.mark_weights_synced();
     }
     if (options_.scale_loss) scaler_.update(finite);
   }
@@ -125,7 +125,7 @@ BERTH_OUT_OF_LINE void stepper::save(const std::filesystem::path& file,
 }
 
 BERTH_OUT_OF_LINE void stepper::restore(const training_state& state) {
-  const standing_in scope(*home_);
+  const erased_device_scope scope(*home_);
   state.restore(optimizer_, scaler_);
   if (sharded_) share_slices(parameters_);
 }

@@ -1,7 +1,7 @@
 // Making one rank's failure that of all.
 #pragma once
 
-#include <berth/base/detail/not_finite.hpp>
+#include <berth/base/error.hpp>
 #include <berth/train/detail/job_task.hpp>
 #include <berth/train/detail/ranks.hpp>
 #include <berth/train/detail/stop_signals.hpp>

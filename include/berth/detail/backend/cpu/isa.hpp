@@ -2,8 +2,8 @@
 // users need no -march flag.
 #pragma once
 
-#include <berth/base/detail/dtypes.hpp>
 #include <berth/base/detail/environment.hpp>
+#include <berth/base/element.hpp>
 
 #include <cstdint>
 #include <type_traits>

@@ -20,9 +20,9 @@ namespace detail {
 
 // Never defined: they are there to be read in an error message.
 template <class One, class Other>
-struct device_lists_differ_so_call_join_on_and_spread_again;
+struct device_lists_differ_so_call_join_on_and_redistribute;
 struct a_partial_sum_is_incomplete_so_call_sum_on_or_replicate;
-struct a_spread_tensor_does_not_fit_so_call_join_on_or_on_each;
+struct a_distributed_tensor_does_not_fit_so_call_join_on_or_on_each;
 struct each_replica_would_count_so_call_on_each_and_as_partial;
 template <class Wanted>
 struct another_placement_is_needed_so_call_shard_or_replicate;
@@ -45,14 +45,14 @@ template <class T, class... D>
 inline constexpr bool is_partial<partial<T, D...>> = true;
 
 template <class X>
-concept Spread = is_sharded<X> || is_replicated<X> || is_partial<X>;
+concept Distributed = is_sharded<X> || is_replicated<X> || is_partial<X>;
 
 template <class X>
 struct find_list {
   using type = void;
 };
 template <template <class...> class Template, class T, class... D>
-  requires Spread<Template<T, D...>>
+  requires Distributed<Template<T, D...>>
 struct find_list<Template<T, D...>> {
   using type = device_list<D...>;
 };
@@ -76,18 +76,19 @@ struct list_mismatch<Otherwise, First, Second, Rest...>
               std::is_void_v<Second> || std::is_same_v<First, Second>,
               list_mismatch<Otherwise, First, Rest...>,
               std::type_identity<
-                  device_lists_differ_so_call_join_on_and_spread_again<First, Second>>>> {};
+                  device_lists_differ_so_call_join_on_and_redistribute<First, Second>>>> {};
 
 /// For arguments that no true overload takes, of which some are spread.
 template <class... A>
-struct spread_mismatch
-    : list_mismatch<std::conditional_t<(is_partial<A> || ...),
-                                       a_partial_sum_is_incomplete_so_call_sum_on_or_replicate,
-                                       a_spread_tensor_does_not_fit_so_call_join_on_or_on_each>,
-                    list_of<A>...> {};
+struct distributed_mismatch
+    : list_mismatch<
+          std::conditional_t<(is_partial<A> || ...),
+                             a_partial_sum_is_incomplete_so_call_sum_on_or_replicate,
+                             a_distributed_tensor_does_not_fit_so_call_join_on_or_on_each>,
+          list_of<A>...> {};
 
 template <class... A>
-using spread_advice = typename spread_mismatch<A...>::type;
+using distributed_advice = typename distributed_mismatch<A...>::type;
 
 /// For a `Given` in the place of the spread tensor `Wanted`.
 template <class Wanted, class Given>

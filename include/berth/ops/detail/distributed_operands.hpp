@@ -17,13 +17,13 @@ concept Alike = (Whole<A> && Number<B>) || (Number<A> && Whole<B>) ||
                 (Whole<A> && Whole<B> && is_sharded<A> == is_sharded<B> && OnOneList<A, B>);
 
 template <class A, class B>
-concept SpreadTerms = Alike<A, B> || (is_partial<A> && is_partial<B> && OnOneList<A, B>);
+concept DistributedTerms = Alike<A, B> || (is_partial<A> && is_partial<B> && OnOneList<A, B>);
 
 template <class A, class B>
-concept SpreadQuotient =
+concept DistributedQuotient =
     Alike<A, B> || (is_partial<A> && (Number<B> || (is_replicated<B> && OnOneList<A, B>)));
 
 template <class A, class B>
-concept SpreadFactors = SpreadQuotient<A, B> || SpreadQuotient<B, A>;
+concept DistributedFactors = DistributedQuotient<A, B> || DistributedQuotient<B, A>;
 
 }  // namespace berth::detail

@@ -11,7 +11,7 @@
 namespace berth::detail {
 
 /// Enough for a million tokens with every list that a row can have.
-inline constexpr i64 max_row_values = 10'000'000;
+inline constexpr i64 max_sequence_values = 10'000'000;
 
 /// Data frames write whole numbers as 7.0, and masks as true and false.
 inline std::optional<std::int32_t> int32_in(const nlohmann::json& item, bool takes_truth) {
@@ -24,15 +24,15 @@ inline std::optional<std::int32_t> int32_in(const nlohmann::json& item, bool tak
 }
 
 /// Hands out the lists of a row's object, so that what is left are its extra keys.
-class row_fields {
+class sequence_fields {
  public:
   using list = std::vector<std::int32_t>;
 
-  row_fields(const std::string& line, std::string where) : where_(std::move(where)) {
+  sequence_fields(const std::string& line, std::string where) : where_(std::move(where)) {
     require<file_error>(!trimmed(line).starts_with('['), where_,
                         ": this is a JSON list; write one object a line (JSON Lines)");
     try {
-      left_ = parse_json(line, where_, max_row_values);
+      left_ = parse_json(line, where_, max_sequence_values);
     } catch (const file_error& error) {
       // The parser's own line number is always 1, which would mislead.
       std::string message = error.what();
@@ -110,16 +110,17 @@ class row_fields {
   nlohmann::json left_;
 };
 
-struct parsed_row {  // NOLINT(bugprone-exception-escape): as nlohmann::json itself
+struct parsed_sequence {  // NOLINT(bugprone-exception-escape): as nlohmann::json itself
   std::vector<std::int32_t> ids, labels, document_starts;
   nlohmann::json images;  ///< null unless the model takes images
   std::string extras;
 };
 
 /// Applies a row's masks as TRL's collator does. `where` starts an error's message.
-inline parsed_row parse_row(const std::string& line, const std::string& where, std::int32_t ignored,
-                            const std::optional<image_settings>& model) {
-  row_fields fields(line, where);
+inline parsed_sequence parse_sequence(const std::string& line, const std::string& where,
+                                      std::int32_t ignored,
+                                      const std::optional<image_settings>& model) {
+  sequence_fields fields(line, where);
   const auto ids = fields.take("input_ids");
   require<file_error>(ids.has_value(), where, ": input_ids is missing; tokenize the text first");
   const std::size_t tokens = ids->size();
@@ -137,7 +138,7 @@ inline parsed_row parse_row(const std::string& line, const std::string& where, s
   const auto attended = fields.take_mask("attention_mask", tokens);
   const auto positions = fields.take_positions(tokens);
 
-  parsed_row row;
+  parsed_sequence row;
   if (model) {
     for (const char* key : {"video", "videos"})
       require<file_error>(inactive(fields.take_value(key)), where, ": the row has ", key,
