@@ -1,7 +1,7 @@
 // A process's peak resident memory against the plan, when it trains on CPU devices and no two steps
 // have the same size. Each case runs in a process of its own.
 //   memory [--case NAME] [--steps N]
-#include <berth/models/llama_plan.hpp>
+#include <berth/models/costs.hpp>
 
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -26,7 +26,7 @@ constexpr std::size_t longest_row = 512;
 struct memory_case {
   const char* name;
   void (*run)(const memory_case&, int steps);
-  llama_options options;
+  decoder_options options;
   std::size_t micro_batches;
 };
 
@@ -52,8 +52,8 @@ std::vector<micro_batch> rows_of_step(int step, std::size_t parts) {
   return batches;
 }
 
-llama_workload workload_of(dtype type, std::size_t parts, int steps) {
-  llama_workload most{.type = type, .micro_batches = parts};
+decoder_workload workload_of(dtype type, std::size_t parts, int steps) {
+  decoder_workload most{.type = type, .micro_batches = parts};
   for (int step = 0; step < steps; ++step) {
     for (const micro_batch& rows : rows_of_step(step, parts)) {
       std::int64_t tokens = 0;
@@ -69,13 +69,14 @@ llama_workload workload_of(dtype type, std::size_t parts, int steps) {
 
 template <class T, class... Devices>
 void train(const memory_case& chosen, int steps) {
-  const llama_weights weights(benchmark::llama_shape(vocabulary, 256, 768, 8, 4, 2, false), 1);
-  llama_options options = chosen.options;
+  const decoder_weights<llama_family> weights(
+      benchmark::llama_shape(vocabulary, 256, 768, 8, 4, 2, false), 1);
+  decoder_options options = chosen.options;
   const split_plan plan = plan_split(
-      llama_costs(weights, options, workload_of(dtype_of<T>, chosen.micro_batches, steps)),
+      decoder_costs(weights, options, workload_of(dtype_of<T>, chosen.micro_batches, steps)),
       std::vector<plan_device>(sizeof...(Devices)));
   options.blocks = plan.blocks();
-  const llama<T, Devices...> model(weights, options);
+  const decoder<llama_family, T, Devices...> model(weights, options);
   const auto passes = model.make_pipeline();
   adamw optimizer(model.parameters());
 

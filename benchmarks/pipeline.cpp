@@ -1,7 +1,8 @@
 // How busy a pipeline keeps its devices.
 //   pipeline overlap   a Llama on two one-core CPU devices, against the same without overlap
 //   pipeline stages    8 devices with stages of fixed duration, against the schedule's ideal
-#include <berth/models/llama.hpp>
+#include <berth/models/decoder.hpp>
+#include <berth/models/families/llama.hpp>
 #include <berth/ops/custom.hpp>
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/clip.hpp>
@@ -24,12 +25,12 @@ void overlap() {
   constexpr std::size_t length = 256;
   set_threads<cpu<0>>(1);
   set_threads<cpu<1>>(1);
-  const llama_weights weights(nlohmann::json::parse(R"({
+  const decoder_weights<llama_family> weights(nlohmann::json::parse(R"({
     "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 256,
     "hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 4,
     "num_attention_heads": 6, "num_key_value_heads": 2})"),
-                              1);
-  const llama<float, cpu<0>, cpu<1>> model(weights, {.full = true});
+                                              1);
+  const decoder<llama_family, float, cpu<0>, cpu<1>> model(weights, {.full = true});
   const auto stages = model.make_pipeline();
   adamw optimizer(model.parameters());
   std::vector<std::int32_t> ids(length);

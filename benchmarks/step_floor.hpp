@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/detail/backend/multiply.hpp>
-#include <berth/models/llama_config.hpp>
+#include <berth/models/config.hpp>
 #include <berth/tensor/create.hpp>
 
 namespace benchmark {
@@ -14,14 +14,23 @@ class step_floor {
 
  public:
   /// The rows have one length.
-  step_floor(berth::detail::device& place, berth::dtype type, const berth::llama_config& config,
+  step_floor(berth::detail::device& place, berth::dtype type, const berth::decoder_config& config,
              const std::vector<i64>& lengths)
       : place_(&place), type_(type), blocks_(config.blocks) {
     const i64 length = lengths[0];
     const i64 tokens = std::ssize(lengths) * length;
-    for (const auto& [name, extents] : config.linear_shapes()) {
-      const i64 out = extents[0], in = extents[1];
-      const bool reads_block_input = name.starts_with("self_attn") && !name.ends_with("o_proj");
+    const i64 hidden = config.hidden, width = config.intermediate;
+    const i64 queries = config.heads * config.head_size;
+    const i64 keys = config.key_value_heads * config.head_size;
+    // q, k and v, then o, gate, up and down.
+    for (const auto& [in, out] : {std::pair{hidden, queries},
+                                  {hidden, keys},
+                                  {hidden, keys},
+                                  {queries, hidden},
+                                  {hidden, width},
+                                  {hidden, width},
+                                  {width, hidden}}) {
+      const bool reads_block_input = layers_.size() < 3;
       layer& made = layers_.emplace_back(product(1, tokens, in, out), reads_block_input);
       if (place.id().kind != berth::device_kind::cpu) continue;
       made.a = product(1, tokens, in, rank);

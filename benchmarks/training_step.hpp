@@ -3,7 +3,8 @@
 #pragma once
 
 #include <berth/detail/math/random.hpp>
-#include <berth/models/llama.hpp>
+#include <berth/models/decoder.hpp>
+#include <berth/models/families/llama.hpp>
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/clip.hpp>
 
@@ -74,7 +75,7 @@ class training_step {
     }
   }
 
-  const berth::llama_config& config() const { return model_.config(); }
+  const berth::decoder_config& config() const { return model_.config(); }
 
   /// Queues one step, and returns its loss.
   berth::tensor<float, D> operator()() {
@@ -86,7 +87,7 @@ class training_step {
   }
 
  private:
-  berth::llama<T, D> model_;
+  berth::decoder<berth::llama_family, T, D> model_;
   berth::pipeline<berth::token_batch<D>, berth::tensor<float, D>> passes_ = model_.make_pipeline();
   berth::adamw optimizer_{model_.parameters()};
   std::vector<std::int32_t> ids_;

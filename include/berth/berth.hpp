@@ -58,5 +58,6 @@
 #include <berth/tensor/host.hpp>
 
 // Last, for the same reason.
-#include <berth/models/llama.hpp>
-#include <berth/models/llama_save.hpp>
+#include <berth/models/decoder.hpp>
+#include <berth/models/families/llama.hpp>
+#include <berth/models/save.hpp>

@@ -21,7 +21,8 @@ DEVICE_TEST("next_token_loss may be scaled, or only read") {
   const auto hidden = random_normal<float, D>({4, 8}, 1);
   const auto head = trainable(random_normal<float, D>({6, 8}, 2));
   const auto loss = [&] {
-    return next_token_loss{}(hidden, weight<float, D>(head), four_tokens<D>());
+    return next_token_loss{}(hidden, output_head<float, D>{weight<float, D>(head)},
+                             four_tokens<D>());
   };
   CHECK(to_scalar(loss()) > 0);
   CHECK(values_of(head.grad()) == std::vector<double>(48, 0));
@@ -29,7 +30,8 @@ DEVICE_TEST("next_token_loss may be scaled, or only read") {
 }
 
 DEVICE_TEST("only a pipeline that ends in next_token_loss does without the head's second buffer") {
-  const llama<float, D> model(checkpoint(fixtures() / "models/llama-bf16"), {.full = true});
+  const decoder<llama_family, float, D> model(checkpoint(fixtures() / "models/llama-bf16"),
+                                              {.full = true});
   const parameter head = model.parameters().back();
   const std::vector batches{four_tokens<D>()};
   const auto twice = [&](const auto& steps) {

@@ -1,8 +1,11 @@
 // A block's two fused nodes, against the same block written with one operation at a time.
-#include <berth/models/llama_block.hpp>
 #include <berth/nn/detail/joined_weights.hpp>
 #include <berth/nn/detail/last_product.hpp>
 #include <berth/nn/parameters.hpp>
+#include <berth/nn/rope.hpp>
+#include <berth/nn/sublayer.hpp>
+#include <berth/ops/arithmetic.hpp>
+#include <berth/ops/functions.hpp>
 #include <berth/ops/matmul.hpp>
 #include <berth/ops/reduce.hpp>
 #include <berth/tensor/host.hpp>
@@ -284,20 +287,13 @@ DEVICE_TEST("a block uses the layers that it has now, whatever they were joined 
   CHECK(worst_error(changed(true), changed(false)) < 3e-6);
 }
 
-DEVICE_TEST("a block is a model like any other, and llama_block computes the same") {
+DEVICE_TEST("a block is a model like any other") {
   const made_block<float, D> made({.name = "", .head_norms = true});
   const auto want = values_of(made.block(made.x, made.context));
   CHECK(parameters(made.block).size() == 14);
   const auto moved = transfer<Other>(made.block);
   const auto y = moved(transfer<Other>(made.x), transfer<Other>(made.context));
   CHECK(relative_error(values_of(y), want) < 1e-6);
-  const auto& [a, f] = made.block;
-  const llama_block<float, D> named{
-      a.norm,
-      {a.inputs[0], a.inputs[1], a.inputs[2], a.output, a.query_norm, a.key_norm},
-      f.norm,
-      {f.inputs[0], f.inputs[1], f.output}};
-  CHECK(values_of(named(made.x, made.context)) == want);
 }
 
 TEST_CASE("a block whose layers do not fit each other is refused") {

@@ -14,6 +14,10 @@ namespace {
 
 json json_in(const std::filesystem::path& path) { return json::parse(std::ifstream(path)); }
 
+decoder_config parsed(const json& config) {
+  return decoder_weights<llama_family>(config, 1).config();
+}
+
 /// A copy of a fixture's folder, with `changes` merged into one of its JSON files.
 struct edited_copy : scratch_folder {
   edited_copy(const std::string& fixture, const char* file, const json& changes) {
@@ -36,9 +40,9 @@ DEVICE_TEST("a split model's first step has the loss and gradient norm of transf
     const auto folder = fixtures() / "train" / run;
     const json expected = json_in(folder / "expected.json");
     std::optional<peft_adapter> adapter;
-    llama_options options{.full = expected["adapter"].is_null(), .recompute = run == "qwen3"};
+    decoder_options options{.full = expected["adapter"].is_null(), .recompute = run == "qwen3"};
     if (!options.full) options.adapter = &adapter.emplace(folder / "adapter");
-    const llama<float, D, Other> model(
+    const decoder<llama_family, float, D, Other> model(
         checkpoint(fixtures() / expected["model"].get<std::string>()), options);
 
     const token_dataset data(folder / "data.jsonl");
@@ -58,16 +62,18 @@ DEVICE_TEST("a split model's first step has the loss and gradient norm of transf
 }
 
 TEST_CASE("each stage holds its own blocks, and a bad split is refused") {
-  const llama_weights weights = checkpoint(fixtures() / "models/llama-bf16");
-  const llama<float, cpu<0>, cpu<1>> model(
+  const decoder_weights<llama_family> weights = checkpoint(fixtures() / "models/llama-bf16");
+  const decoder<llama_family, float, cpu<0>, cpu<1>> model(
       weights, {.blocks = {1, 3}, .lora = lora_options{.targets = {"q_proj"}}});
-  const auto& second = boost::hana::at_c<1>(model.stages());
+  const auto second = boost::hana::at_c<1>(model.stages());
   CHECK((second.first_block() == 1 && second.blocks() == 3 && model.parameters().size() == 8));
   CHECK(second.parameters()[0].name() == "model.layers.1.self_attn.q_proj.adapter.a");
   CHECK(second.parameters()[0].as<float, cpu<1>>().shape() == shape{16, 64});
 
-  const auto refusal = [](const llama_weights& source, const llama_options& options) {
-    return message_of<usage_error>([&] { llama<float, cpu<0>, cpu<1>>(source, options); });
+  const auto refusal = [](const decoder_weights<llama_family>& source,
+                          const decoder_options& options) {
+    return message_of<usage_error>(
+        [&] { decoder<llama_family, float, cpu<0>, cpu<1>>(source, options); });
   };
   check_mentions(refusal(weights, {.blocks = {1, 2}}), {"3 blocks", "4 blocks"});
   check_mentions(refusal(weights, {.lora = lora_options{.targets = {"q_proj", "lm_head"}}}),
@@ -79,7 +85,7 @@ TEST_CASE("each stage holds its own blocks, and a bad split is refused") {
 TEST_CASE("what berth does not implement in a model is refused by name") {
   const auto open = [](const char* model, const char* changes) {
     const edited_copy copy(std::string("models/") + model, "config.json", json::parse(changes));
-    return message_of<file_error>([&] { llama_weights{checkpoint(copy.path())}; });
+    return message_of<file_error>([&] { decoder_weights<llama_family>{checkpoint(copy.path())}; });
   };
   const std::vector<std::pair<const char*, const char*>> refused{
       {R"({"model_type":"gemma2"})", "gemma2"},
@@ -115,7 +121,7 @@ TEST_CASE("a stored head that differs from the embedding is used, although the m
     writer.add("lm_head.weight", tied.load<bf16, cpu<0>>("model.embed_tokens.weight") * factor);
     writer.save(folder.path() / "model.safetensors");
     std::ofstream(folder.path() / "config.json") << tied.config();
-    const llama_weights weights = checkpoint(folder.path());
+    const decoder_weights<llama_family> weights = checkpoint(folder.path());
     CHECK(weights.config().tied == (factor == 1));
     CHECK(weights.config_json()["tie_word_embeddings"] == (factor == 1));
   }
@@ -123,12 +129,12 @@ TEST_CASE("a stored head that differs from the embedding is used, although the m
 
 TEST_CASE("both spellings of the RoPE settings give the same frequencies") {
   json config = json_in(fixtures() / "models/llama-tied/config.json");
-  const std::vector<float> old_style = parse_llama_config(config).frequencies;
+  const std::vector<float> old_style = parsed(config).rope.frequencies;
   config["rope_parameters"] = config["rope_scaling"];
   config["rope_parameters"]["rope_theta"] = config["rope_theta"];
   config.erase("rope_scaling");
   config.erase("rope_theta");
-  CHECK(parse_llama_config(config).frequencies == old_style);
+  CHECK(parsed(config).rope.frequencies == old_style);
   CHECK(old_style.front() == 1);
   CHECK(old_style.back() / std::pow(500, -14.0 / 16) == doctest::Approx(1.0 / 8));
 }
@@ -138,8 +144,8 @@ TEST_CASE("what berth does not implement in an adapter is refused by name") {
     const edited_copy copy("train/llama-bf16/adapter", "adapter_config.json", json::parse(changes));
     return message_of([&] {
       const peft_adapter adapter(copy.path());
-      const llama<float, cpu<0>, cpu<1>> loaded(checkpoint(fixtures() / "models" / model),
-                                                {.adapter = &adapter});
+      const decoder<llama_family, float, cpu<0>, cpu<1>> loaded(
+          checkpoint(fixtures() / "models" / model), {.adapter = &adapter});
     });
   };
   for (const char* changes :
@@ -158,10 +164,11 @@ TEST_CASE("what berth does not implement in an adapter is refused by name") {
 
 TEST_CASE("an adapter that is given the options of another rank is saved with their scale") {
   const peft_adapter start(fixtures() / "train/llama-bf16/adapter");
-  const llama_weights weights = checkpoint(fixtures() / "models/llama-bf16");
+  const decoder_weights<llama_family> weights = checkpoint(fixtures() / "models/llama-bf16");
   for (const bool stabilized : {false, true}) {
     const lora_options given{.rank = 16, .alpha = 8, .rank_stabilized = stabilized};
-    const llama<float, cpu<0>, cpu<1>> model(weights, {.lora = given, .adapter = &start});
+    const decoder<llama_family, float, cpu<0>, cpu<1>> model(weights,
+                                                             {.lora = given, .adapter = &start});
     const scratch_folder folder;
     save_adapter(folder.path(), model.parameters(), given, "base");
     const lora_options saved = peft_adapter(folder.path()).options();
@@ -173,9 +180,9 @@ TEST_CASE("an adapter that is given the options of another rank is saved with th
 TEST_CASE("a configuration that is built in C++ reads as it does from a file") {
   json config = json_in(fixtures() / "models/llama-tied/config.json");
   config["pad_token_id"] = 3;
-  CHECK(parse_llama_config(config).padding_id == 3);
+  CHECK(parsed(config).padding_id == 3);
   config["pad_token_id"] = -1;
-  CHECK(parse_llama_config(config).padding_id == config["vocab_size"].get<int>() - 1);
+  CHECK(parsed(config).padding_id == config["vocab_size"].get<int>() - 1);
 }
 
 TEST_CASE("rows are packed without padding, and dealt out evenly") {

@@ -56,7 +56,7 @@ TEST_CASE("a trained embedding and head are planned, saved, read again and merge
       {"qwen2", {}, false, {}}};
   for (const auto& [name, modules, tying, whole] : cases) {
     INFO(std::string(name), ", ", modules.size(), " modules, tying ", tying);
-    const llama_weights weights = checkpoint(fixtures() / "models" / name);
+    const decoder_weights<llama_family> weights = checkpoint(fixtures() / "models" / name);
     const decoder_options options{
         .lora = lora_options{.rank = 2, .modules_to_save = modules, .ensure_weight_tying = tying}};
     check_estimate<float, cpu<0>, cpu<1>>(name, weights, options, {{40, 24}, {64}}, 1.3);
@@ -84,7 +84,7 @@ TEST_CASE("a trained embedding and head are planned, saved, read again and merge
 }
 
 TEST_CASE("an adapter's frozen embedding and head may be larger, and are saved along with it") {
-  const llama_weights weights = checkpoint(fixtures() / "models/llama-bf16");
+  const decoder_weights<llama_family> weights = checkpoint(fixtures() / "models/llama-bf16");
   const shape larger{weights.config().vocabulary + 3, weights.config().hidden};
   const extended_adapter folder(
       {{"model.embed_tokens.weight", larger}, {"lm_head.weight", larger}});
@@ -101,11 +101,11 @@ TEST_CASE("an adapter's frozen embedding and head may be larger, and are saved a
   const peft_adapter saved(out.path());
   CHECK(loss_of(model(weights, {.adapter = &saved})) == loss_of(resized));
   merge_adapter(merged.path(), weights, saved);
-  CHECK(llama_weights(checkpoint(merged.path())).config().vocabulary == larger[0]);
+  CHECK(decoder_weights<llama_family>(checkpoint(merged.path())).config().vocabulary == larger[0]);
 }
 
 TEST_CASE("a whole weight that berth cannot use is refused by name") {
-  const llama_weights weights = checkpoint(fixtures() / "models/llama-bf16");
+  const decoder_weights<llama_family> weights = checkpoint(fixtures() / "models/llama-bf16");
   const auto refused = [&](const std::map<std::string, shape>& more, const names& words) {
     const peft_adapter adapter(extended_adapter(more).path());
     check_usage_error([&] { model(weights, {.adapter = &adapter}); }, words);
@@ -119,6 +119,8 @@ TEST_CASE("a whole weight that berth cannot use is refused by name") {
   const scratch_folder copy;
   std::filesystem::copy(fixtures() / "models/llama-bf16", copy.path());
   check_usage_error(
-      [&] { merge_adapter(copy.path(), llama_weights(checkpoint(copy.path())), plain); },
+      [&] {
+        merge_adapter(copy.path(), decoder_weights<llama_family>(checkpoint(copy.path())), plain);
+      },
       {"own folder"});
 }

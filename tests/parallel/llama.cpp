@@ -5,7 +5,8 @@ using namespace berth;
 using namespace testing;
 
 TEST_CASE("a split Llama has the loss and gradients of a whole one") {
-  using loader = llama_run<cpu<0>> (*)(const llama_weights&, const llama_options&);
+  using loader =
+      llama_run<cpu<0>> (*)(const decoder_weights<llama_family>&, const decoder_options&);
   const loader whole = &load_llama<float, cpu<0>>;
   const loader three = &load_llama<float, cpu<0>, cpu<1>, cpu<2>>;
   const std::vector<std::pair<loader, std::vector<std::int64_t>>> splits{
@@ -20,10 +21,10 @@ TEST_CASE("a split Llama has the loss and gradients of a whole one") {
   const auto uneven = made_up_batches<cpu<0>>({{9, 2}, {1}, {17}, {3, 4, 5}, {2}});
   const auto single = made_up_batches<cpu<0>>({{9, 2, 1, 17, 3, 4, 5, 2}});
   for (const bool tied : {false, true}) {
-    const llama_weights weights(llama_json(1, {{"tie_word_embeddings", tied}}), 7);
-    for (llama_options options :
-         {llama_options{.full = true},
-          llama_options{.lora = lora_options{.rank = 2, .dropout = 0.25}}}) {
+    const decoder_weights<llama_family> weights(llama_json(1, {{"tie_word_embeddings", tied}}), 7);
+    for (decoder_options options :
+         {decoder_options{.full = true},
+          decoder_options{.lora = lora_options{.rank = 2, .dropout = 0.25}}}) {
       const auto plain = whole(weights, options);
       const double loss = to_scalar(plain.pipeline.train(single));
       for (const auto& [load, blocks] : splits) {
@@ -49,13 +50,13 @@ TEST_CASE("a split Llama has the loss and gradients of a whole one") {
 
 TEST_CASE("a Llama's planned memory is never below its peak, and not far above") {
   const row_lengths lengths(5, {80, 48});
-  const llama_options adapted{.lora = lora_options{.rank = 4}};
-  const auto on_three = [&](const char* name, const llama_weights& weights,
-                            const llama_options& options) {
+  const decoder_options adapted{.lora = lora_options{.rank = 4}};
+  const auto on_three = [&](const char* name, const decoder_weights<llama_family>& weights,
+                            const decoder_options& options) {
     check_estimate<float, cpu<0>, cpu<1>, cpu<2>>(name, weights, options, lengths, 1.3);
   };
-  const llama_weights untied(llama_json(4), 1);
-  const llama_weights tied(llama_json(4, {{"tie_word_embeddings", true}}), 1);
+  const decoder_weights<llama_family> untied(llama_json(4), 1);
+  const decoder_weights<llama_family> tied(llama_json(4, {{"tie_word_embeddings", true}}), 1);
   on_three("adapter", untied, adapted);
   on_three("full", untied, {.full = true});
   on_three("tied and full", tied, {.full = true});
@@ -67,13 +68,14 @@ TEST_CASE("a Llama's planned memory is never below its peak, and not far above")
   check_estimate<float, cpu<0>>("one long row, recomputed", tied, {.full = true, .recompute = true},
                                 {{500}}, 1.3);
   for (const char* name : {"qwen2", "qwen3", "nf4-double", "int8", "fp8-block"}) {
-    const llama_weights stored(checkpoint(fixtures() / "models" / name));
+    const decoder_weights<llama_family> stored(checkpoint(fixtures() / "models" / name));
     check_estimate<float, cpu<0>>(name, stored, adapted, {{40, 24}, {64}}, 1.3);
     check_estimate<float, cpu<0>, cpu<1>>(name, stored, {.lora = adapted.lora, .recompute = true},
                                           {{2}}, 1.3);
   }
   check_estimate<float, cpu<0>>(
       "quantized while loading",
-      llama_weights(checkpoint(fixtures() / "models/llama-bf16", {.quantize = quant_format::int8})),
+      decoder_weights<llama_family>(
+          checkpoint(fixtures() / "models/llama-bf16", {.quantize = quant_format::int8})),
       adapted, {{2}}, 1.3);
 }

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <berth/detail/math/random.hpp>
-#include <berth/models/llama.hpp>
-#include <berth/models/llama_plan.hpp>
+#include <berth/models/costs.hpp>
+#include <berth/models/decoder.hpp>
+#include <berth/models/families/llama.hpp>
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/clip.hpp>
 #include <berth/optim/loss_scaler.hpp>
@@ -90,18 +91,18 @@ struct llama_run {
 };
 
 template <class T, class First, class... Rest>
-llama_run<First> load_llama(const berth::llama_weights& weights,
-                            const berth::llama_options& options) {
-  const berth::llama<T, First, Rest...> model(weights, options);
+llama_run<First> load_llama(const berth::decoder_weights<berth::llama_family>& weights,
+                            const berth::decoder_options& options) {
+  const berth::decoder<berth::llama_family, T, First, Rest...> model(weights, options);
   return {model.make_pipeline(), model.parameters()};
 }
 
 /// Plans a model, then loads and trains it, and checks each device's peak against its plan.
 template <class T, class First, class... Rest, class Family>
 void check_estimate(const std::string& name, const berth::decoder_weights<Family>& weights,
-                    berth::llama_options options, const row_lengths& lengths, double most_above) {
+                    berth::decoder_options options, const row_lengths& lengths, double most_above) {
   using namespace berth;
-  llama_workload work{dtype_of<T>, First::kind, lengths.size()};
+  decoder_workload work{dtype_of<T>, First::kind, lengths.size()};
   for (const auto& batch : made_up_batches<First>(lengths, weights.config().images)) {
     work.tokens = std::max(work.tokens, batch.ids.size());
     work.counted = std::max(work.counted, batch.counted);

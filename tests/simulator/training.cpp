@@ -13,10 +13,11 @@ constexpr auto on_two = &load_llama<bf16, gpu<0>, gpu<1>>;
 constexpr auto on_eight =
     &load_llama<bf16, gpu<0>, gpu<1>, gpu<2>, gpu<3>, gpu<4>, gpu<5>, gpu<6>, gpu<7>>;
 
-const llama_options adapted{.lora = lora_options{.rank = 2}};
-const llama_options everything{.full = true};
+const decoder_options adapted{.lora = lora_options{.rank = 2}};
+const decoder_options everything{.full = true};
 
-llama_weights tiny(bool tied, int blocks = 8, std::optional<quant_format> format = {}) {
+decoder_weights<llama_family> tiny(bool tied, int blocks = 8,
+                                   std::optional<quant_format> format = {}) {
   return {llama_json(1, {{"tie_word_embeddings", tied}, {"num_hidden_layers", blocks}}), 1, format};
 }
 
@@ -26,7 +27,7 @@ TEST_CASE("a step on 8 stages makes no wrong-card call and no host wait") {
   simulator::run_kernels(false);
   const row_lengths lengths(12, {5, 3});
   for (const bool tied : {false, true}) {
-    for (const llama_options& options : {adapted, everything}) {
+    for (const decoder_options& options : {adapted, everything}) {
       const auto run = on_eight(
           tiny(tied, 8, options.full ? std::nullopt : std::optional(quant_format::nf4)), options);
       adamw optimizer(run.parameters);
@@ -84,7 +85,7 @@ TEST_CASE("training on cuda:1 never touches card 0") {
 TEST_CASE("a failed allocation at any point of a step leaks nothing") {
   simulator::run_kernels(false);
   const row_lengths lengths{{4}, {3}};
-  for (llama_options options : {adapted, everything}) {
+  for (decoder_options options : {adapted, everything}) {
     options.recompute = options.full;
     const auto run = on_two(tiny(true, 2), options);
     adamw optimizer(run.parameters);
@@ -117,8 +118,8 @@ TEST_CASE("planned memory is never below the peak on cards") {
   const row_lengths lengths(4, {700, 324});
   for (const bool tied : {false, true}) {
     const auto config = llama_json(16, {{"tie_word_embeddings", tied}, {"vocab_size", 8000}});
-    const auto on_both = [&](const char* name, const llama_weights& weights,
-                             const llama_options& options) {
+    const auto on_both = [&](const char* name, const decoder_weights<llama_family>& weights,
+                             const decoder_options& options) {
       check_estimate<bf16, gpu<0>, gpu<1>>(name, weights, options, lengths, 1.3);
     };
     on_both("adapter", {config, 1}, {.lora = lora_options{}});

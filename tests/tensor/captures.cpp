@@ -133,12 +133,12 @@ TEST_CASE("enqueue hands its work the tensors' pointers, in order with berth's o
 }
 
 DEVICE_TEST("the margins that adapters write beside a frozen weight do not count as a change") {
-  const llama<float, D> model(checkpoint(fixtures() / "models/llama-bf16"),
-                              {.lora = lora_options{}, .recompute = true});
+  const decoder<llama_family, float, D> model(checkpoint(fixtures() / "models/llama-bf16"),
+                                              {.lora = lora_options{}, .recompute = true});
   const std::vector<std::int32_t> ids{5, 1, 4};
   const auto batch = pack_rows<D>(std::vector<token_row>{{ids, ids}});
   const auto x = trainable(random_normal<float, D>({3, model.config().hidden}, 1));
-  const auto& blocks = boost::hana::at_c<0>(model.stages());
+  const auto blocks = boost::hana::at_c<0>(model.stages());
   const auto plain = [&] {
     const without_adapters off;
     return sum(blocks(x, batch));

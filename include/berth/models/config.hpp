@@ -111,6 +111,14 @@ class config_reader {
   std::filesystem::path path_;
 };
 
+namespace detail {
+
+/// A multimodal model may keep a key of its decoder in `text_config`. The outer key wins.
+const nlohmann::json& text_setting(const nlohmann::json& config, const char* key);
+/// Sets the key at both levels.
+void set_text_setting(nlohmann::json& config, const char* key, const nlohmann::json& value);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -2,12 +2,39 @@
 #pragma once
 
 #include <berth/models/decoder_weights.hpp>
-#include <berth/models/detail/objective_step.hpp>
+#include <berth/models/detail/decoder_core.hpp>
+#include <berth/models/objective.hpp>
 
 namespace berth {
 
 template <class T, class D>
 class decoder_stage;
+
+namespace detail {
+
+/// The head is on `D`, and the result goes to `Home`.
+template <class T, class D, class Home, class Objective>
+struct objective_step {
+  std::shared_ptr<const decoder_core> core;
+  Objective objective;
+  double cost = core->head_cost();
+
+  template <class Batch>
+  tensor<float, Home> operator()(const tensor<T, D>& x, const Batch& batch) const {
+    const output_head<T, D> head{access::typed<weight<T, D>>(core->head),
+                                 core->family->config().logit_softcap};
+    return transfer<Home>(
+        objective(access::make<T, D>(core->final_norm(access::of(x))), head, batch));
+  }
+};
+
+/// A `token_batch<D>`, or a struct with one as its member `tokens`.
+template <class Batch, class D>
+concept TokensOn =
+    std::derived_from<std::remove_cvref_t<decltype(tokens_in(std::declval<const Batch&>()))>,
+                      token_batch<D>>;
+
+}  // namespace detail
 
 /// The embedding and any tower are on the first device, the blocks follow in the devices' order,
 /// and the head is on the last. A tied head is on the first: the hidden states travel back to it,

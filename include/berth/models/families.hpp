@@ -1,4 +1,4 @@
-// The built-in families, for a program that learns which one it needs from config.json.
+// The built-in families and the registered ones, for a program that picks one by config.json.
 #pragma once
 
 #include <berth/models/decoder.hpp>
@@ -12,7 +12,31 @@
 
 namespace berth {
 
-/// To add your own, use `one_of<any_family, yours>`.
-using any_family = one_of<llama_family, mistral, gemma2, gemma3, phi3, qwen3_moe, qwen2_5_vl>;
+/// Whichever built-in or registered family has the `model_type` of config.json.
+struct any_family {
+  using config = decoder_config;
+};
+
+namespace detail {
+
+void register_families(const family_list& families);
+
+/// Out of line, so that the built-in families' blocks are compiled once, in the prebuilt library.
+void add_families(family_list& list, std::type_identity<any_family> family);
+
+}  // namespace detail
+
+/// Adds `Family` to `any_family`, in preference to a built-in family of the same `model_type`.
+/// Returns true, so that it can initialise a global of a source file that is linked into a program.
+/// It is not thread-safe.
+template <class Family>
+bool register_family() {
+  detail::register_families(detail::entries_of<Family>());
+  return true;
+}
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/models/detail/families.inl>
+#endif

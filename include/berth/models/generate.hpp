@@ -2,7 +2,8 @@
 #pragma once
 
 #include <berth/models/decoder.hpp>
-#include <berth/models/detail/generation.hpp>
+#include <berth/models/generation_options.hpp>
+#include <berth/parallel/plan.hpp>
 
 namespace berth {
 
@@ -17,7 +18,7 @@ template <class Family, class T, class... D>
 std::vector<completion> generate(const decoder<Family, T, D...>& model, const prompt_list& prompts,
                                  const generation_options& options = {},
                                  std::span<const std::uint64_t> keys = {}) {
-  return detail::generate_with(*detail::access::of(model), detail::rows_of(prompts), options, keys);
+  return generate_with(*detail::access::of(model), prompts, options, keys);
 }
 
 /// The same for rows, which may have images. Their labels are not used.
@@ -26,7 +27,7 @@ std::vector<completion> generate(const decoder<Family, T, D...>& model,
                                  const std::same_as<std::vector<token_row>> auto& prompts,
                                  const generation_options& options = {},
                                  std::span<const std::uint64_t> keys = {}) {
-  return detail::generate_with(*detail::access::of(model), prompts, options, keys);
+  return generate_with(*detail::access::of(model), prompts, options, keys);
 }
 
 /// `eos_token_id` of the generation_config.json in `folder`, which is an adapter's. Without that
@@ -61,6 +62,18 @@ struct generation_workload {
 model_cost generation_costs(const model_weights& weights, const decoder_options& model,
                             const generation_options& options, const generation_workload& work);
 
+namespace detail {
+
+void check_generation(const generation_options& options);
+
+std::vector<token_row> rows_of(const prompt_list& prompts);
+
+std::vector<completion> generate_with(const decoder_core& model, std::span<const token_row> prompts,
+                                      const generation_options& options, std::span<const u64> keys);
+std::vector<completion> generate_with(const decoder_core& model, const prompt_list& prompts,
+                                      const generation_options& options, std::span<const u64> keys);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

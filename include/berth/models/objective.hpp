@@ -1,7 +1,10 @@
 // A decoder's head, and the losses that end its pipeline.
 #pragma once
 
-#include <berth/models/detail/next_token.hpp>
+#include <berth/models/token_batch.hpp>
+#include <berth/quant/loss.hpp>
+
+#include <cmath>
 
 namespace berth {
 
@@ -11,6 +14,28 @@ struct output_head {
   weight<T, D> matrix;  ///< [vocabulary, hidden]
   float softcap = 0;    ///< unless it is 0, a logit z becomes softcap * tanh(z / softcap)
 };
+
+namespace detail {
+
+template <class D>
+loss_options<D> options_for(const token_batch<D>& batch) {
+  loss_options<D> options{.counted_rows = batch.counted};
+  if (batch.n_items.has_value()) options.n_items = batch.n_items;
+  if (batch.loss_scale.has_value()) options.loss_scale = batch.loss_scale;
+  return options;
+}
+
+/// The loss scales before it caps, and s * c * tanh(z / c) = (s * c) * tanh(s * z / (s * c)).
+template <class D>
+loss_options<D> capped(loss_options<D> options, float softcap) {
+  if (softcap == 0) return options;
+  require(options.softcap == 0, "output_head: the model caps its logits at ", softcap,
+          " already, so give no softcap; to use another, pass head.matrix");
+  options.softcap = softcap * std::abs(options.logit_scale);
+  return options;
+}
+
+}  // namespace detail
 
 /// `linear_cross_entropy` with the head's softcap. `logit_scale` applies to the capped logits, as a
 /// temperature does.
@@ -37,12 +62,24 @@ struct next_token_loss {
                               const token_batch<D>& batch) const {
     return linear_cross_entropy(hidden, head, batch.targets, detail::options_for(batch));
   }
-
-  template <class T, class D>
-  tensor<float, D> operator()(const tensor<T, D>& hidden, const weight<T, D>& head,
-                              const token_batch<D>& batch) const {
-    return linear_cross_entropy(hidden, head, batch.targets, detail::options_for(batch));
-  }
 };
 
+namespace detail {
+
+/// Returns `loss(hidden, head)` for a `tensor` and an `output_head` on the head's device. Throws if
+/// `hidden` is on another.
+template <class Loss>
+tensor<float, erased_device> with_typed_head(const variable& hidden, const weight_data& head,
+                                             float softcap, const Loss& loss) {
+  const erased_device_scope scope(head.place());
+  const auto in = [&]<class T>(T) -> tensor<float, erased_device> {
+    return loss(
+        access::make<T, erased_device>(hidden),
+        output_head<T, erased_device>{access::typed<weight<T, erased_device>>(head), softcap});
+  };
+  if (hidden.value.type == dtype::bf16) return in(bf16{});
+  return hidden.value.type == dtype::f16 ? in(f16{}) : in(float{});
+}
+
+}  // namespace detail
 }  // namespace berth

@@ -2,11 +2,17 @@
 #pragma once
 
 #include <berth/io/dataset.hpp>
-#include <berth/models/detail/packed_rows.hpp>
 #include <berth/ops/transfer.hpp>
 #include <berth/tensor/create.hpp>
+#include <berth/tensor/detail/erased_device.hpp>
 
 namespace berth {
+
+/// An image of a `token_batch`.
+struct packed_image {
+  image_place place;  ///< in the batch
+  std::shared_ptr<const image> pixels;
+};
 
 /// What `pack_rows` makes. The first four tensors have one element a token.
 template <class D>
@@ -21,8 +27,26 @@ struct token_batch {
       (std::vector<std::int64_t>, lengths),
       (std::int64_t, counted));  ///< the targets that are not ignored
 
-  std::vector<detail::packed_image> images{};  ///< on the host, until a tower takes them
+  std::vector<packed_image> images{};  ///< on the host, until a tower takes them
 };
+
+namespace detail {
+
+/// The host side of `pack_rows`.
+struct packed_rows {
+  std::vector<std::int32_t> ids, targets, positions;
+  std::vector<i64> keys, lengths;
+  i64 counted = 0;
+  std::vector<packed_image> images;
+
+  packed_rows(std::span<const token_row> rows, std::span<const u64> seeds);
+};
+
+/// `deal_rows` for sequences of these lengths.
+std::vector<std::vector<std::size_t>> deal_sizes(std::span<const std::size_t> sizes,
+                                                 std::size_t parts);
+
+}  // namespace detail
 
 /// Copies the rows to `D`. With a seed for each row, adapters drop out, and a row's masks are the
 /// same whatever it is packed with. Loads the rows' images. Does not wait for the device.
@@ -46,6 +70,33 @@ token_batch<D> pack_rows(std::span<const token_row> rows,
 /// empty.
 std::vector<std::vector<std::size_t>> deal_rows(std::span<const token_row> rows, std::size_t parts);
 
+namespace detail {
+
+using any_tokens = token_batch<erased_device>;
+
+/// The batch's `token_batch`, as constant as the batch is.
+template <class Batch>
+auto& tokens_in(Batch& batch) {
+  if constexpr (requires { batch.tokens; })
+    return batch.tokens;
+  else
+    return batch;
+}
+
+template <class D>
+[[gnu::noinline]] any_tokens erase_tokens(const token_batch<D>& batch) {
+  return {retagged<erased_device>(batch.ids),
+          retagged<erased_device>(batch.targets),
+          retagged<erased_device>(batch.positions),
+          retagged<erased_device>(batch.dropout_keys),
+          retagged<erased_device>(batch.n_items),
+          retagged<erased_device>(batch.loss_scale),
+          batch.lengths,
+          batch.counted,
+          batch.images};
+}
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

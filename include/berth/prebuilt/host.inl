@@ -9,9 +9,8 @@
 #include <berth/models/detail/config.inl>
 #include <berth/models/detail/costs.inl>
 #include <berth/models/detail/decoder_core.inl>
+#include <berth/models/detail/families.inl>
 #include <berth/models/detail/layer_source.inl>
-#include <berth/models/detail/llama_config.inl>
-#include <berth/models/detail/llama_weights.inl>
 #include <berth/models/detail/model_weights.inl>
 #include <berth/models/detail/save.inl>
 #include <berth/models/detail/token_batch.inl>

@@ -1,7 +1,7 @@
 // One step of training, over all devices and ranks.
 #pragma once
 
-#include <berth/models/detail/any_tokens.hpp>
+#include <berth/models/token_batch.hpp>
 #include <berth/parallel/pipeline.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/train/detail/stepper.hpp>

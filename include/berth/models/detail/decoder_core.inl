@@ -3,7 +3,7 @@
 
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/detail/model_ends.hpp>
-#include <berth/models/detail/typed_head.hpp>
+#include <berth/models/objective.hpp>
 #include <berth/nn/detail/last_product.hpp>
 #include <berth/nn/embedding.hpp>
 #include <berth/nn/recompute.hpp>

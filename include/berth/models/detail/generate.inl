@@ -98,7 +98,7 @@ BERTH_OUT_OF_LINE std::vector<completion> generate_with(const decoder_core& mode
   const decoding scope;
   const auto samples = static_cast<std::size_t>(options.samples);
   const std::size_t devices = model.runs.size();
-  const std::size_t most = devices * static_cast<std::size_t>(prompts_a_group(options));
+  const std::size_t most = devices * static_cast<std::size_t>(prompts_per_group(options));
   std::vector<completion> results(prompts.size() * samples);
   for (std::size_t start = 0; start < prompts.size(); start += most) {
     const std::size_t count = std::min(most, prompts.size() - start);
@@ -113,6 +113,20 @@ BERTH_OUT_OF_LINE std::vector<completion> generate_with(const decoder_core& mode
     finish_groups(groups, options, model.tied && devices > 1);
   }
   return results;
+}
+
+BERTH_OUT_OF_LINE std::vector<token_row> rows_of(const prompt_list& prompts) {
+  std::vector<token_row> rows;
+  rows.reserve(prompts.size());
+  for (const auto& ids : prompts) rows.push_back({ids, ids});
+  return rows;
+}
+
+BERTH_OUT_OF_LINE std::vector<completion> generate_with(const decoder_core& model,
+                                                        const prompt_list& prompts,
+                                                        const generation_options& options,
+                                                        std::span<const u64> keys) {
+  return generate_with(model, rows_of(prompts), options, keys);
 }
 
 }  // namespace detail

@@ -1,7 +1,7 @@
 // Reading generation_config.json as transformers does.
 #pragma once
 
-#include <berth/models/detail/text_config.hpp>
+#include <berth/io/detail/json.hpp>
 #include <berth/models/generation_options.hpp>
 #include <berth/models/model_weights.hpp>
 

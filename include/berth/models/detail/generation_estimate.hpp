@@ -22,7 +22,7 @@ class generation_estimate : part_sizes {
     const auto longest = [&](i64 count) {
       return std::vector(prompts.begin(), prompts.begin() + smaller(count, std::ssize(prompts)));
     };
-    const i64 own = prompts_a_group(options);
+    const i64 own = prompts_per_group(options);
     all_ = {longest(own * devices), options.samples, larger<i64>(options.new_tokens - 1, 0)};
     // Two steps are measured.
     group_ = {longest(own), options.samples, larger<i64>(all_.steps, 2)};

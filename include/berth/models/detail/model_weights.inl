@@ -2,7 +2,6 @@
 #pragma once
 
 #include <berth/io/detail/json.hpp>
-#include <berth/models/detail/text_config.hpp>
 #include <berth/models/model_weights.hpp>
 
 #include <set>

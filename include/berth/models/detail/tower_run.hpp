@@ -1,8 +1,8 @@
 // A vision tower on its device, and what images change for the blocks after it.
 #pragma once
 
-#include <berth/models/detail/any_tokens.hpp>
 #include <berth/models/detail/layer_source.hpp>
+#include <berth/models/token_batch.hpp>
 #include <berth/parallel/detail/pass_costs.hpp>
 
 namespace berth::detail {

@@ -67,22 +67,20 @@ class typed_family final : public configured_family {
 };
 
 template <class Family>
-struct family_entries {
-  static void add_to(family_list& list) {
-    for (const char* type : Family::model_types)
-      list.push_back({type, &typed_family<Family>::configure, HasTower<Family>});
-  }
-};
+void add_families(family_list& list, std::type_identity<Family> /*family*/) {
+  for (const char* type : Family::model_types)
+    list.push_back({type, &typed_family<Family>::configure, HasTower<Family>});
+}
 
 template <class... Families>
-struct family_entries<one_of<Families...>> {
-  static void add_to(family_list& list) { (family_entries<Families>::add_to(list), ...); }
-};
+void add_families(family_list& list, std::type_identity<one_of<Families...>> /*families*/) {
+  (add_families(list, std::type_identity<Families>{}), ...);
+}
 
 template <class Family>
 family_list entries_of() {
   family_list list;
-  family_entries<Family>::add_to(list);
+  add_families(list, std::type_identity<Family>{});
   return list;
 }
 

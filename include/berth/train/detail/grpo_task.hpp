@@ -1,7 +1,7 @@
 // Sampling a step's completions, and having them rewarded.
 #pragma once
 
-#include <berth/models/detail/generation.hpp>
+#include <berth/models/generate.hpp>
 #include <berth/train/detail/job_state.hpp>
 #include <berth/train/detail/policy_passes.hpp>
 #include <berth/train/detail/together.hpp>

@@ -1,7 +1,7 @@
 // A job's pipeline with its batch and its device erased.
 #pragma once
 
-#include <berth/models/detail/any_tokens.hpp>
+#include <berth/models/token_batch.hpp>
 #include <berth/parallel/pipeline.hpp>
 #include <berth/train/detail/job_task.hpp>
 

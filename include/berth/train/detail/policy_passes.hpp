@@ -1,7 +1,7 @@
 // The passes in which a policy learns from its own completions.
 #pragma once
 
-#include <berth/models/detail/typed_head.hpp>
+#include <berth/models/objective.hpp>
 #include <berth/ops/reduce.hpp>
 #include <berth/train/detail/reference_policy.hpp>
 #include <berth/train/detail/rollout.hpp>
