@@ -20,6 +20,10 @@ struct operands {
 
 }  // namespace misuse
 
+template <class Keep>
+concept KeepsAxis = requires(misuse::operands<cpu<0>> a, Keep keep) { sum(a.x, 0, keep); };
+static_assert(KeepsAxis<bool> && !KeepsAxis<int> && !KeepsAxis<std::size_t> && !KeepsAxis<double>);
+
 // The static_asserts let nvcc's front end check the same, without a program to run.
 // The expression compiles if `axis` is an integer, and not if it is `keep_axis`.
 #define NEEDS_AXIS(...) NEEDS_AXIS_AS(DOCTEST_ANONYMOUS(TakesAxis), __VA_ARGS__)

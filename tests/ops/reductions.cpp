@@ -80,8 +80,7 @@ DEVICE_TEST("a list of axes is dropped unless kept, and an empty one means all")
   CHECK(values_of(amin(x, {-1, 0})) == numbers{0, 4, 8});
   CHECK(mean(x, {0, 2}).shape() == shape{3});
   CHECK(sum(x, {}, keep_axis).shape() == shape{1, 1, 1});
-  CHECK(sum(x, std::optional(1), true).shape() == shape{2, 1, 4});
-  CHECK(sum(x, std::nullopt).shape() == shape{});
+  CHECK(sum(x, 1, true).shape() == shape{2, 1, 4});
   CHECK(argmax(x).shape() == shape{2, 3});
   CHECK(values_of(sum(ones<float, D>({0, 2, 3}), {0, 2})) == numbers{0, 0});
   check_usage_error([&] { sum(x, {2, -1}); }, {"sum", "axis 2", "twice"});

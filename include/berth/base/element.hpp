@@ -54,5 +54,16 @@ BERTH_HOST_DEVICE constexpr i64 size_of(dtype type) {
   return type == dtype::i64 ? 8 : 1;
 }
 
+/// What a caller writes for a value of type `T`: plain floats stand for bf16 and f16.
+template <class T>
+using literal = std::conditional_t<Floating<T>, float, T>;
+
+/// The result types of sums and means.
+template <class T>
+using sum_type = std::conditional_t<Floating<T>, T, i64>;
+
+template <class T>
+using mean_type = std::conditional_t<Floating<T>, T, float>;
+
 }  // namespace detail
 }  // namespace berth

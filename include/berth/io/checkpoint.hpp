@@ -1,7 +1,6 @@
 // Loads a Hugging Face checkpoint, each tensor straight onto the device that uses it.
 #pragma once
 
-#include <berth/io/detail/declarations.hpp>
 #include <berth/io/detail/json_fwd.hpp>
 #include <berth/quant/weight.hpp>
 
@@ -17,6 +16,10 @@ struct load_options {
   /// is loaded again counts once.
   std::function<void(std::size_t done, std::size_t total)> progress{};
 };
+
+namespace detail {
+struct checkpoint_state;
+}  // namespace detail
 
 /// A folder with config.json and safetensors files, plain or quantized. Tensors go by their plain
 /// names, such as "model.layers.0.mlp.up_proj.weight". Several threads may load at once. Copies

@@ -1,7 +1,6 @@
 // Reads and writes single safetensors files.
 #pragma once
 
-#include <berth/io/detail/declarations.hpp>
 #include <berth/tensor/detail/region.hpp>
 #include <berth/tensor/tensor.hpp>
 
@@ -9,6 +8,62 @@
 #include <map>
 
 namespace berth {
+
+/// Collects tensors from any devices, and streams them into a file.
+class safetensors_writer {
+ public:
+  void set_metadata(const std::string& key, std::string value);
+
+  /// Keeps a reference: `save` writes the values that the tensor has by then.
+  template <Element T, Device D>
+  void add(const std::string& name, const tensor<T, D>& values) {
+    add_array(name, detail::access::of(values).value);
+  }
+
+  /// A tensor that `save` gets from `make()` when its turn comes, and then drops.
+  template <std::invocable Make>
+  void add(const std::string& name, const shape& extents, Make make) {
+    add_item(name, {dtype_of<typename std::invoke_result_t<Make>::value_type>, extents,
+                    [make = std::move(make)] { return detail::access::of(make()).value; }});
+  }
+
+  /// Waits for the tensors. If it throws, a file that was at `path` is still whole.
+  void save(const std::filesystem::path& path) const;
+
+ private:
+  friend void add_erased(safetensors_writer& writer, const std::string& name,
+                         const detail::array& values) {
+    writer.add_array(name, values);
+  }
+
+  friend void add_erased(safetensors_writer& writer, const std::string& name, dtype type,
+                         const shape& extents, std::function<detail::array()> make) {
+    writer.add_item(name, {type, extents, std::move(make)});
+  }
+
+  struct item {
+    dtype type;
+    shape extents;
+    std::function<detail::array()> make;
+  };
+
+  static std::string quoted(std::string_view raw);
+
+  void add_array(const std::string& name, const detail::array& values);
+
+  void add_item(const std::string& name, item next);
+
+  /// Wide types first, so that every tensor is aligned for readers that map the file.
+  void in_file_order(const std::function<void(const std::string&, const item&)>& visit) const;
+
+  std::map<std::string, item> items_;
+  std::map<std::string, std::string> metadata_;
+};
+
+namespace detail {
+struct stored_tensor;
+struct tensor_file;
+}  // namespace detail
 
 /// An open safetensors file. Several threads may load from it at once. Copies share it.
 class safetensors_file {
@@ -64,57 +119,13 @@ class safetensors_file {
   std::shared_ptr<const detail::tensor_file> source_;
 };
 
-/// Collects tensors from any devices, and streams them into a file.
-class safetensors_writer {
- public:
-  void set_metadata(const std::string& key, std::string value);
+namespace detail {
 
-  /// Keeps a reference: `save` writes the values that the tensor has by then.
-  template <Element T, Device D>
-  void add(const std::string& name, const tensor<T, D>& values) {
-    add_array(name, detail::access::of(values).value);
-  }
+/// Adds a sharded tensor. `save` joins its parts on the host, so no GPU needs room for all of it.
+void add_joined(safetensors_writer& writer, const std::string& name,
+                const std::vector<array>& parts, const shape& whole, int axis);
 
-  /// A tensor that `save` gets from `make()` when its turn comes, and then drops.
-  template <std::invocable Make>
-  void add(const std::string& name, const shape& extents, Make make) {
-    add_item(name, {dtype_of<typename std::invoke_result_t<Make>::value_type>, extents,
-                    [make = std::move(make)] { return detail::access::of(make()).value; }});
-  }
-
-  /// Waits for the tensors. If it throws, a file that was at `path` is still whole.
-  void save(const std::filesystem::path& path) const;
-
- private:
-  friend void add_erased(safetensors_writer& writer, const std::string& name,
-                         const detail::array& values) {
-    writer.add_array(name, values);
-  }
-
-  friend void add_erased(safetensors_writer& writer, const std::string& name, dtype type,
-                         const shape& extents, std::function<detail::array()> make) {
-    writer.add_item(name, {type, extents, std::move(make)});
-  }
-
-  struct item {
-    dtype type;
-    shape extents;
-    std::function<detail::array()> make;
-  };
-
-  static std::string quoted(std::string_view raw);
-
-  void add_array(const std::string& name, const detail::array& values);
-
-  void add_item(const std::string& name, item next);
-
-  /// Wide types first, so that every tensor is aligned for readers that map the file.
-  void in_file_order(const std::function<void(const std::string&, const item&)>& visit) const;
-
-  std::map<std::string, item> items_;
-  std::map<std::string, std::string> metadata_;
-};
-
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -1,7 +1,7 @@
 // The cross-entropy of given logits.
 #pragma once
 
-#include <berth/loss/detail/erased.hpp>
+#include <berth/loss/detail/settings.hpp>
 #include <berth/loss/options.hpp>
 
 namespace berth {
@@ -14,7 +14,7 @@ template <Floating T, Index L, Device D>
 tensor<float, D> cross_entropy(tensor<T, D> logits, const tensor<L, D>& labels,
                                const loss_options<D>& options = {}) {
   using detail::access;
-  return access::make<float, D>(detail::cross_entropy_variable(
+  return access::make<float, D>(cross_entropy_variable(
       access::take(std::move(logits)), access::of(labels).value, {"cross_entropy", options}));
 }
 
@@ -23,9 +23,8 @@ template <Floating T, Index L, Device D>
 void cross_entropy_into(const tensor<T, D>& logits, const tensor<L, D>& labels,
                         const loss_buffers<T, D>& buffers, const loss_options<D>& options = {}) {
   using detail::access;
-  detail::cross_entropy_buffers(access::of(logits).value, access::of(labels).value,
-                                buffers.loss.data, detail::gradients_in(buffers),
-                                {"cross_entropy_into", options});
+  cross_entropy_buffers(access::of(logits).value, access::of(labels).value, buffers.loss.data,
+                        detail::gradients_in(buffers), {"cross_entropy_into", options});
 }
 
 // A braced list deduces nothing, so each twin names the types that it would have meant.
@@ -39,6 +38,15 @@ template <class Z, class Y,
           class Fix = detail::loss_advice<Z, Y, Buffers, Options>>
 void cross_entropy_into(const Z&, const Y&, const Buffers&, const Options& = {}) = delete;
 
+namespace detail {
+
+variable cross_entropy_variable(variable logits, const array& labels,
+                                const loss_settings& settings);
+
+void cross_entropy_buffers(const array& logits, const array& labels, const array& loss,
+                           const loss_gradients& buffers, const loss_settings& settings);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -1,7 +1,7 @@
 // The cross-entropy of a linear head, whose logits never exist all at once.
 #pragma once
 
-#include <berth/loss/detail/erased.hpp>
+#include <berth/loss/detail/settings.hpp>
 #include <berth/loss/options.hpp>
 
 namespace berth {
@@ -13,9 +13,9 @@ tensor<float, D> linear_cross_entropy(const tensor<T, D>& hidden, const tensor<T
                                       const tensor<L, D>& labels,
                                       const loss_options<D>& options = {}) {
   using detail::access;
-  return access::make<float, D>(detail::fused_loss(access::of(hidden), access::of(weight),
-                                                   access::of(labels).value,
-                                                   {"linear_cross_entropy", options}));
+  return access::make<float, D>(fused_loss(access::of(hidden), access::of(weight),
+                                           access::of(labels).value,
+                                           {"linear_cross_entropy", options}));
 }
 
 /// The same without a graph: writes the loss and its gradients into `buffers`.
@@ -24,9 +24,9 @@ void linear_cross_entropy_into(const tensor<T, D>& hidden, const tensor<T, D>& w
                                const tensor<L, D>& labels, const loss_buffers<T, D>& buffers,
                                const loss_options<D>& options = {}) {
   using detail::access;
-  detail::fused_loss_buffers(access::of(hidden).value, access::of(weight), access::of(labels).value,
-                             buffers.loss.data, detail::gradients_in(buffers),
-                             {"linear_cross_entropy_into", options});
+  fused_loss_buffers(access::of(hidden).value, access::of(weight), access::of(labels).value,
+                     buffers.loss.data, detail::gradients_in(buffers),
+                     {"linear_cross_entropy_into", options});
 }
 
 /// Each label's log-probability under the head, and 0 where it is ignored: differentiable, in the
@@ -36,9 +36,9 @@ template <Floating T, Index L, Device D>
 tensor<float, D> token_log_probs(const tensor<T, D>& hidden, const tensor<T, D>& weight,
                                  const tensor<L, D>& labels, const loss_options<D>& options = {}) {
   using detail::access;
-  return access::make<float, D>(detail::log_probabilities(access::of(hidden), access::of(weight),
-                                                          access::of(labels).value,
-                                                          {"token_log_probs", options}));
+  return access::make<float, D>(log_probabilities(access::of(hidden), access::of(weight),
+                                                  access::of(labels).value,
+                                                  {"token_log_probs", options}));
 }
 
 template <class X, class W, class Y, class Options = loss_options<detail::device_of<X>>,
@@ -56,6 +56,19 @@ template <class X, class W, class Y, class Options = loss_options<detail::device
           class Fix = detail::head_loss_advice<X, W, Y, Options>>
 void token_log_probs(const X&, const W&, const Y&, const Options& = {}) = delete;
 
+namespace detail {
+
+variable fused_loss(const variable& hidden, const head_source& head, const array& labels,
+                    const loss_settings& settings);
+
+void fused_loss_buffers(const array& hidden, const head_source& head, const array& labels,
+                        const array& loss, const loss_gradients& buffers,
+                        const loss_settings& settings);
+
+variable log_probabilities(const variable& hidden, const head_source& head, const array& labels,
+                           loss_settings settings);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -2,7 +2,7 @@
 // wider one, and a floating-point type beats an integer one.
 #pragma once
 
-#include <berth/ops/detail/distributed_operands.hpp>
+#include <berth/ops/detail/elementwise.hpp>
 
 namespace berth {
 

@@ -10,9 +10,14 @@ template <Element T, Device D>
 tensor<detail::sum_type<T>, D> cumsum(const tensor<T, D>& x, detail::one_axis axis = -1) {
   using result = detail::sum_type<T>;
   return detail::access::make<result, D>(
-      detail::cumsum_variable(detail::access::of(x), axis.number(), dtype_of<result>));
+      cumsum_variable(detail::access::of(x), axis.number(), dtype_of<result>));
 }
 
+namespace detail {
+
+variable cumsum_variable(const variable& x, int axis, dtype type);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

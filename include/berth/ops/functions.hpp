@@ -2,7 +2,6 @@
 #pragma once
 
 #include <berth/ops/detail/elementwise.hpp>
-#include <berth/ops/detail/erased.hpp>
 
 #include <limits>
 
@@ -67,13 +66,13 @@ tensor<T, D> rsqrt(const tensor<T, D>& x) {
 /// Of an angle in radians.
 template <Floating T, Device D>
 tensor<T, D> sin(const tensor<T, D>& x) {
-  return detail::access::make<T, D>(detail::sine_variable(detail::access::of(x), /*cosine=*/false));
+  return detail::access::make<T, D>(sine_variable(detail::access::of(x), /*cosine=*/false));
 }
 
 /// Of an angle in radians.
 template <Floating T, Device D>
 tensor<T, D> cos(const tensor<T, D>& x) {
-  return detail::access::make<T, D>(detail::sine_variable(detail::access::of(x), /*cosine=*/true));
+  return detail::access::make<T, D>(sine_variable(detail::access::of(x), /*cosine=*/true));
 }
 
 template <Floating T, Device D>
@@ -146,6 +145,11 @@ void gelu_tanh(const X&) = delete;
 template <class X, class... Rest, class Fix = detail::floating_advice<X>>
 void pow(const X&, const Rest&...) = delete;
 
+namespace detail {
+
+variable sine_variable(const variable& x, bool cosine);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -2,7 +2,7 @@
 // negative or too large throws at the next wait.
 #pragma once
 
-#include <berth/ops/detail/erased.hpp>
+#include <berth/ops/detail/axes.hpp>
 #include <berth/tensor/tensor.hpp>
 
 namespace berth {
@@ -12,8 +12,7 @@ namespace berth {
 template <Element T, Index I, Device D>
 tensor<T, D> gather(const tensor<T, D>& x, detail::one_axis axis, const tensor<I, D>& index) {
   using detail::access;
-  return access::make<T, D>(
-      detail::gather_variable(access::of(x), axis.number(), access::of(index).value));
+  return access::make<T, D>(gather_variable(access::of(x), axis.number(), access::of(index).value));
 }
 
 /// For axis 1, y[i][j][k] = x[i][index[j]][k]. `index` has one axis.
@@ -21,7 +20,7 @@ template <Element T, Index I, Device D>
 tensor<T, D> index_select(const tensor<T, D>& x, detail::one_axis axis, const tensor<I, D>& index) {
   using detail::access;
   return access::make<T, D>(
-      detail::index_select_variable(access::of(x), axis.number(), access::of(index).value));
+      index_select_variable(access::of(x), axis.number(), access::of(index).value));
 }
 
 /// A copy of `x` in which, for axis 1, y[i][index[j]][k] += source[i][j][k]. `index` has one axis.
@@ -30,15 +29,15 @@ template <Element T, Index I, Device D>
 tensor<T, D> index_add(const tensor<T, D>& x, detail::one_axis axis, const tensor<I, D>& index,
                        const tensor<T, D>& source) {
   using detail::access;
-  return access::make<T, D>(detail::index_add_variable(
-      access::of(x), axis.number(), access::of(index).value, access::of(source)));
+  return access::make<T, D>(index_add_variable(access::of(x), axis.number(),
+                                               access::of(index).value, access::of(source)));
 }
 
 /// [...] to [..., classes]: 1 at each index, and 0 elsewhere.
 template <Element T = std::int64_t, Index I, Device D>
 tensor<T, D> one_hot(const tensor<I, D>& index, std::int64_t classes) {
   using detail::access;
-  return access::make<T, D>(detail::one_hot_array(access::of(index).value, classes, dtype_of<T>));
+  return access::make<T, D>(one_hot_array(access::of(index).value, classes, dtype_of<T>));
 }
 
 template <Tensor X, Tensor I, class Fix = detail::advice<X, I>>
@@ -54,6 +53,21 @@ template <class T = void, Tensor I,
           class Fix = detail::advice_unless<Index<detail::element_of<I>>, I>>
 void one_hot(const I&, std::int64_t) = delete;
 
+namespace detail {
+
+variable gather_variable(const variable& x, int axis, const array& index);
+
+variable index_select_variable(const variable& x, int axis, const array& index);
+
+variable index_add_variable(const variable& x, int axis, const array& index,
+                            const variable& source);
+
+array one_hot_array(const array& index, i64 classes, dtype type);
+
+/// `x` at the dense `index`, which is not checked: a list for all lines, or one index an element.
+variable taken(const char* name, const variable& x, int axis, const array& index);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -1,7 +1,8 @@
 // Other arrangements of a tensor's elements. Where strides can express one, it shares them.
 #pragma once
 
-#include <berth/ops/detail/erased.hpp>
+#include <berth/detail/backend/map.hpp>
+#include <berth/ops/detail/axes.hpp>
 #include <berth/tensor/tensor.hpp>
 
 #include <initializer_list>
@@ -12,15 +13,14 @@ namespace berth {
 /// One extent may be -1, and is then worked out.
 template <Element T, Device D>
 tensor<T, D> reshape(const tensor<T, D>& x, const shape& extents) {
-  return detail::access::make<T, D>(detail::reshape_variable(detail::access::of(x), extents));
+  return detail::access::make<T, D>(reshape_variable(detail::access::of(x), extents));
 }
 
 /// The entries of `axis` from `first` up to, but without, `last`. Negative values count from the
 /// end.
 template <Element T, Device D>
 tensor<T, D> slice(const tensor<T, D>& x, int axis, std::int64_t first, std::int64_t last) {
-  return detail::access::make<T, D>(
-      detail::slice_variable(detail::access::of(x), axis, first, last));
+  return detail::access::make<T, D>(slice_variable(detail::access::of(x), axis, first, last));
 }
 
 /// Consecutive slices of `axis` with these `sizes`, which add up to its extent.
@@ -29,7 +29,7 @@ std::vector<tensor<T, D>> split(const tensor<T, D>& x, detail::one_axis axis,
                                 const std::vector<std::int64_t>& sizes) {
   std::vector<tensor<T, D>> parts;
   parts.reserve(sizes.size());
-  for (detail::variable& part : detail::split_variable(detail::access::of(x), axis.number(), sizes))
+  for (detail::variable& part : split_variable(detail::access::of(x), axis.number(), sizes))
     parts.push_back(detail::access::make<T, D>(std::move(part)));
   return parts;
 }
@@ -44,45 +44,44 @@ std::vector<tensor<T, D>> split(const tensor<T, D>& x, detail::one_axis axis,
 /// `parts` slices of one size. Throws unless that divides the axis.
 template <Element T, Device D>
 std::vector<tensor<T, D>> split(const tensor<T, D>& x, detail::one_axis axis, std::int64_t parts) {
-  return split(x, axis, detail::equal_parts(x.shape(), axis.number(), parts));
+  return split(x, axis, equal_parts(detail::access::of(x).value, axis.number(), parts));
 }
 
 /// Swaps two axes, by default the last two.
 template <Element T, Device D>
 tensor<T, D> transpose(const tensor<T, D>& x, int first = -2, int second = -1) {
-  return detail::access::make<T, D>(
-      detail::transpose_variable(detail::access::of(x), first, second));
+  return detail::access::make<T, D>(transpose_variable(detail::access::of(x), first, second));
 }
 
 /// Axis i of the result is axis `order[i]` of `x`.
 template <Element T, Device D>
 tensor<T, D> permute(const tensor<T, D>& x, const std::vector<int>& order) {
-  return detail::access::make<T, D>(detail::permute_variable(detail::access::of(x), order));
+  return detail::access::make<T, D>(permute_variable(detail::access::of(x), order));
 }
 
 /// Drops `axes`, and throws unless their extent is 1. By default drops all that have that extent.
 template <Element T, Device D>
 tensor<T, D> squeeze(const tensor<T, D>& x, const detail::some_axes& axes = {}) {
-  return detail::access::make<T, D>(detail::squeeze_variable(detail::access::of(x), axes));
+  return detail::access::make<T, D>(squeeze_variable(detail::access::of(x), axes));
 }
 
 /// Adds an axis of extent 1, which is `axis` of the result.
 template <Element T, Device D>
 tensor<T, D> unsqueeze(const tensor<T, D>& x, detail::one_axis axis) {
   return detail::access::make<T, D>(
-      detail::unsqueeze_variable("unsqueeze", detail::access::of(x), axis.number()));
+      unsqueeze_variable("unsqueeze", detail::access::of(x), axis.number()));
 }
 
 /// Broadcasts `x` to `extents`, without a copy.
 template <Element T, Device D>
 tensor<T, D> expand(const tensor<T, D>& x, const shape& extents) {
-  return detail::access::make<T, D>(detail::expand_variable(detail::access::of(x), extents));
+  return detail::access::make<T, D>(expand_variable(detail::access::of(x), extents));
 }
 
 /// A contiguous copy that shares nothing with `x`.
 template <Element T, Device D>
 tensor<T, D> clone(const tensor<T, D>& x) {
-  return detail::access::make<T, D>(detail::copy_variable(detail::access::of(x)));
+  return detail::access::make<T, D>(copy_variable(detail::access::of(x)));
 }
 
 /// `x` itself if it is in row-major order without gaps, otherwise a copy that is.
@@ -94,8 +93,7 @@ tensor<T, D> contiguous(const tensor<T, D>& x) {
 /// Joins tensors whose shapes differ only along `axis`.
 template <Element T, Device D>
 tensor<T, D> concatenate(const std::vector<tensor<T, D>>& parts, int axis = 0) {
-  return detail::access::make<T, D>(
-      detail::concatenate_variables(detail::variables_of(parts), axis));
+  return detail::access::make<T, D>(concatenate_variables(detail::variables_of(parts), axis));
 }
 
 /// The same for two parts.
@@ -110,8 +108,7 @@ void concatenate(const A&...) = delete;
 /// Joins tensors of one shape along a new axis, which is `axis` of the result.
 template <Element T, Device D>
 tensor<T, D> stack(const std::vector<tensor<T, D>>& parts, detail::one_axis axis = 0) {
-  return detail::access::make<T, D>(
-      detail::stack_variables(detail::variables_of(parts), axis.number()));
+  return detail::access::make<T, D>(stack_variables(detail::variables_of(parts), axis.number()));
 }
 
 /// The same for two parts.
@@ -126,11 +123,41 @@ void stack(const A&, const B&, detail::one_axis = 0) = delete;
 /// A copy of `x` with `before` entries of `value` at the start of `axis`, and `after` at its end.
 template <Element T, Device D>
 tensor<T, D> pad(const tensor<T, D>& x, detail::one_axis axis, std::int64_t before,
-                 std::int64_t after, std::conditional_t<Floating<T>, float, T> value = {}) {
+                 std::int64_t after, detail::literal<T> value = {}) {
   return detail::access::make<T, D>(
-      detail::pad_variable(detail::access::of(x), axis.number(), before, after, value));
+      pad_variable(detail::access::of(x), axis.number(), before, after, value));
 }
 
+namespace detail {
+
+variable reshape_variable(const variable& x, shape extents);
+
+variable slice_variable(const variable& x, int axis, i64 first, i64 last);
+
+variable transpose_variable(const variable& x, int first, int second);
+
+variable expand_variable(const variable& x, const shape& extents);
+
+variable concatenate_variables(const std::vector<variable>& parts, int axis);
+
+variable copy_variable(const variable& x);
+
+std::vector<variable> split_variable(const variable& x, int axis, const std::vector<i64>& sizes);
+
+/// The sizes of `parts` equal parts of `axis`.
+std::vector<i64> equal_parts(const array& x, int axis, i64 parts);
+
+variable permute_variable(const variable& x, const std::vector<int>& order);
+
+variable squeeze_variable(const variable& x, const some_axes& which);
+
+variable unsqueeze_variable(const char* name, const variable& x, int axis);
+
+variable stack_variables(std::vector<variable> parts, int axis);
+
+variable pad_variable(const variable& x, int axis, i64 before, i64 after, const operand& value);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -2,9 +2,9 @@
 // float or int64, in a fixed order.
 #pragma once
 
+#include <berth/detail/backend/reducer.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/compare.hpp>
-#include <berth/ops/detail/erased.hpp>
 #include <berth/ops/functions.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/tensor/autograd.hpp>
@@ -26,36 +26,42 @@ struct variance_options {
 template <Element T, Device D>
 auto sum(const tensor<T, D>& x, const detail::some_axes& axes = {},
          detail::keep_flag keep = false) {
-  return detail::reduced<detail::sum_type<T>>("sum", x, detail::reducer::sum, axes, keep);
+  using R = detail::sum_type<T>;
+  return detail::access::make<R, D>(
+      reduce_variable("sum", detail::access::of(x), detail::reducer::sum, dtype_of<R>, axes, keep));
 }
 
 /// Integers and bools average to float.
 template <Element T, Device D>
 auto mean(const tensor<T, D>& x, const detail::some_axes& axes = {},
           detail::keep_flag keep = false) {
-  return detail::reduced<detail::mean_type<T>>("mean", x, detail::reducer::sum, axes, keep,
-                                               /*average=*/true);
+  using R = detail::mean_type<T>;
+  return detail::access::make<R, D>(reduce_variable("mean", detail::access::of(x),
+                                                    detail::reducer::sum, dtype_of<R>, axes, keep,
+                                                    /*average=*/true));
 }
 
 /// The largest element. A NaN wins, and ties share the gradient.
 template <Element T, Device D>
 tensor<T, D> amax(const tensor<T, D>& x, const detail::some_axes& axes = {},
                   detail::keep_flag keep = false) {
-  return detail::reduced<T>("amax", x, detail::reducer::maximum, axes, keep);
+  return detail::access::make<T, D>(reduce_variable(
+      "amax", detail::access::of(x), detail::reducer::maximum, dtype_of<T>, axes, keep));
 }
 
 /// The smallest element, likewise.
 template <Element T, Device D>
 tensor<T, D> amin(const tensor<T, D>& x, const detail::some_axes& axes = {},
                   detail::keep_flag keep = false) {
-  return detail::reduced<T>("amin", x, detail::reducer::minimum, axes, keep);
+  return detail::access::make<T, D>(reduce_variable(
+      "amin", detail::access::of(x), detail::reducer::minimum, dtype_of<T>, axes, keep));
 }
 
 /// log(sum(exp(x))), without overflow. Of no elements, or only -infinity, it is -infinity.
 template <Floating T, Device D>
 tensor<T, D> logsumexp(const tensor<T, D>& x, const detail::some_axes& axes = {},
                        detail::keep_flag keep = false) {
-  return detail::access::make<T, D>(detail::logsumexp_variable(detail::access::of(x), axes, keep));
+  return detail::access::make<T, D>(logsumexp_variable(detail::access::of(x), axes, keep));
 }
 
 /// As PyTorch's `var`: by default with Bessel's correction, so that of one element it is NaN.
@@ -63,7 +69,7 @@ template <Floating T, Device D>
 tensor<T, D> variance(const tensor<T, D>& x, const detail::some_axes& axes,
                       std::same_as<bool> auto keep, const variance_options& options = {}) {
   return detail::access::make<T, D>(
-      detail::variance_variable(detail::access::of(x), axes, keep, options.correction));
+      variance_variable(detail::access::of(x), axes, keep, options.correction));
 }
 
 /// The same without keeping the axes.
@@ -78,7 +84,7 @@ tensor<T, D> variance(const tensor<T, D>& x, const detail::some_axes& axes = {},
 template <Element T, Device D>
 tensor<std::int64_t, D> argmax(const tensor<T, D>& x, detail::one_axis axis = -1) {
   return detail::access::make<std::int64_t, D>(
-      detail::first_largest(detail::access::of(x).value, axis.number()));
+      first_largest(detail::access::of(x).value, axis.number()));
 }
 
 /// x - log(sum(exp(x))) along `axis`, in float and without overflow.
@@ -104,6 +110,19 @@ void softmax(const X&, const Rest&...) = delete;
 template <class X, class... Rest, class Fix = detail::floating_advice<X>>
 void log_softmax(const X&, const Rest&...) = delete;
 
+namespace detail {
+
+variable reduce_variable(const char* name, const variable& x, reducer which, dtype type,
+                         const some_axes& along, keep_flag keep, bool average = false);
+
+variable logsumexp_variable(const variable& x, const some_axes& along, keep_flag keep);
+
+variable variance_variable(const variable& x, const some_axes& along, keep_flag keep,
+                           int correction);
+
+array first_largest(const array& x, int axis);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -19,7 +19,7 @@ struct ranking {
 template <Element T, Device D>
 ranking<T, D> sort(const tensor<T, D>& x, detail::one_axis axis = -1,
                    sort_order order = sort_order::ascending) {
-  return detail::ranked("sort", x, axis.number(), std::nullopt, order);
+  return ranked("sort", x, axis, std::nullopt, order);
 }
 
 /// The first `k` of what `sort` gives in that order: by default the largest, the very largest
@@ -27,9 +27,25 @@ ranking<T, D> sort(const tensor<T, D>& x, detail::one_axis axis = -1,
 template <Element T, Device D>
 ranking<T, D> topk(const tensor<T, D>& x, std::int64_t k, detail::one_axis axis = -1,
                    sort_order order = sort_order::descending) {
-  return detail::ranked("topk", x, axis.number(), k, order);
+  return ranked("topk", x, axis, k, order);
 }
 
+namespace detail {
+
+/// The positions along `axis` of the first `count` elements in that order, or of all.
+array sorted_positions(const char* name, const array& x, int axis, std::optional<i64> count,
+                       sort_order order);
+
+template <class T, class D>
+ranking<T, D> ranked(const char* name, const tensor<T, D>& x, one_axis along,
+                     std::optional<i64> count, sort_order order) {
+  const int axis = axis_of(name, x.shape(), along.number());
+  const array positions = sorted_positions(name, access::of(x).value, axis, count, order);
+  return {access::make<T, D>(taken(name, access::of(x), axis, positions)),
+          access::make<i64, D>(positions)};
+}
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -1,7 +1,7 @@
 // The only way from one device to another.
 #pragma once
 
-#include <berth/ops/detail/moving.hpp>
+#include <berth/ops/detail/rebuild.hpp>
 #include <berth/tensor/tensor.hpp>
 
 #include <optional>
@@ -24,12 +24,36 @@ detail::rebound<X, To> transfer(const X& x) {
 /// Overwrites `into`, which has the same shape and is on any device. Not differentiable.
 template <Element T, Device From, Device To>
 void transfer(const tensor<T, From>& x, const tensor<T, To>& into) {
-  detail::transfer_into(detail::access::of(x), detail::access::of(into));
+  transfer_into(detail::access::of(x), detail::access::of(into));
 }
 
 template <class T, class From, class U, class To,
           class Fix = detail::conversion_advice<U, To, T, To>>
 void transfer(const tensor<T, From>&, const tensor<U, To>&) = delete;
+
+namespace detail {
+
+/// While one exists, this thread's transfers copy also within a device, make new leaves instead of
+/// nodes, and move a tensor only once.
+class moving_leaves {
+ public:
+  BERTH_SHARED static moving_leaves*& current() {
+    thread_local moving_leaves* innermost = nullptr;
+    return innermost;
+  }
+
+  variable moved(device& target, const variable& x);
+
+ private:
+  struct move {
+    variable from, to;
+  };
+
+  std::vector<move> moves_;
+  scoped_value<moving_leaves*> scope_{current(), this};
+};
+
+}  // namespace detail
 
 /// A copy of `model` on the device `To`, also if it is there already. Each trainable tensor becomes
 /// a new leaf, with the gradient that it has so far, and tied tensors stay tied. An optimizer of
@@ -41,6 +65,24 @@ detail::rebound<Model, To> transfer_trainable(const Model& model) {
   return transfer<To>(model);
 }
 
+namespace detail {
+
+variable transferred(device& target, const variable& x);
+
+void transfer_into(const variable& from, const variable& to);
+
+/// Whether two handles are tied: the same elements, and the same gradient if they have one.
+bool is_same_tensor(const variable& a, const variable& b);
+
+template <class T, class D>
+struct transfer_rule<tensor<T, D>> {
+  template <Device To>
+  static tensor<T, To> apply(const tensor<T, D>& x) {
+    return access::make<T, To>(transferred(device_for<To>(), access::raw(x)));
+  }
+};
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

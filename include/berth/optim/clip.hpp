@@ -1,7 +1,7 @@
 // Clipping gradients by their norm over all devices.
 #pragma once
 
-#include <berth/optim/detail/clip.hpp>
+#include <berth/nn/parameters.hpp>
 
 namespace berth {
 
@@ -12,8 +12,18 @@ template <Device D>
 tensor<float, D> clip_grad_norm(const parameter_list& parameters, float max_norm,
                                 const std::type_identity_t<tensor<float, D>>& loss_scale = {}) {
   using detail::access;
-  return access::make<float, D>(detail::clip_gradients(detail::device_for<D>(), parameters,
-                                                       max_norm, access::raw(loss_scale).value));
+  return access::make<float, D>(
+      clip_gradients(detail::device_for<D>(), parameters, max_norm, access::raw(loss_scale).value));
 }
 
+namespace detail {
+
+array clip_gradients(device& home, const parameter_list& parameters, float max_norm,
+                     const array& scale);
+
+}  // namespace detail
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/optim/detail/clip.inl>
+#endif

@@ -2,8 +2,8 @@
 // it, and not kept in between.
 #pragma once
 
+#include <berth/loss/detail/settings.hpp>
 #include <berth/loss/linear_cross_entropy.hpp>
-#include <berth/quant/detail/head.hpp>
 #include <berth/quant/weight.hpp>
 
 namespace berth {
@@ -15,7 +15,7 @@ tensor<float, D> linear_cross_entropy(const tensor<T, D>& hidden, const Head& he
                                       const loss_options<D>& options = {}) {
   using detail::access;
   return access::make<float, D>(
-      detail::fused_loss(access::of(hidden), detail::head_from(access::of(head), dtype_of<T>),
+      detail::fused_loss(access::of(hidden), head_from(access::of(head), dtype_of<T>),
                          access::of(labels).value, {"linear_cross_entropy", options}));
 }
 
@@ -25,8 +25,7 @@ void linear_cross_entropy_into(const tensor<T, D>& hidden, const Head& head,
                                const tensor<L, D>& labels, const loss_buffers<T, D>& buffers,
                                const loss_options<D>& options = {}) {
   using detail::access;
-  detail::fused_loss_buffers(access::of(hidden).value,
-                             detail::head_from(access::of(head), dtype_of<T>),
+  detail::fused_loss_buffers(access::of(hidden).value, head_from(access::of(head), dtype_of<T>),
                              access::of(labels).value, buffers.loss.data,
                              detail::gradients_in(buffers), {"linear_cross_entropy_into", options});
 }
@@ -36,11 +35,18 @@ template <Floating T, Index L, Device D, detail::HeadFor<T, D> Head>
 tensor<float, D> token_log_probs(const tensor<T, D>& hidden, const Head& head,
                                  const tensor<L, D>& labels, const loss_options<D>& options = {}) {
   using detail::access;
-  return access::make<float, D>(detail::log_probabilities(
-      access::of(hidden), detail::head_from(access::of(head), dtype_of<T>),
-      access::of(labels).value, {"token_log_probs", options}));
+  return access::make<float, D>(
+      detail::log_probabilities(access::of(hidden), head_from(access::of(head), dtype_of<T>),
+                                access::of(labels).value, {"token_log_probs", options}));
 }
 
+namespace detail {
+
+head_source head_from(const shared_quantized& q, dtype type);
+
+head_source head_from(const weight_data& w, dtype type);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

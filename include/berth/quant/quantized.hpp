@@ -1,10 +1,11 @@
 // A frozen matrix in 4 or 8 bits, with all of its parts on one device.
 #pragma once
 
+#include <berth/detail/backend/map.hpp>
 #include <berth/ops/matmul.hpp>
 #include <berth/ops/transfer.hpp>
 #include <berth/quant/data.hpp>
-#include <berth/quant/detail/erased.hpp>
+#include <berth/quant/detail/matrix.hpp>
 
 namespace berth {
 
@@ -53,8 +54,7 @@ class quantized {
 /// finite. With `nf4_double` all values share the scales' mean, and the call waits for it.
 template <Floating T, Device D>
 quantized<D> quantize(const tensor<T, D>& x, quant_format format) {
-  return detail::access::typed<quantized<D>>(
-      detail::quantize_array(detail::access::of(x).value, format));
+  return detail::access::typed<quantized<D>>(quantize_array(detail::access::of(x).value, format));
 }
 
 /// The values that the tool which wrote `q` would give, converted to `T`.
@@ -67,8 +67,7 @@ tensor<T, D> dequantize(const quantized<D>& q) {
 /// the gradient of `x`; it is not kept in between.
 template <Floating T, Device D>
 tensor<T, D> matmul_transposed(const tensor<T, D>& x, const quantized<D>& q) {
-  return detail::access::make<T, D>(
-      detail::quantized_matmul(detail::access::of(x), detail::access::of(q)));
+  return detail::access::make<T, D>(quantized_matmul(detail::access::of(x), detail::access::of(q)));
 }
 
 template <class D>
@@ -80,6 +79,35 @@ struct detail::transfer_rule<quantized<D>> {
   }
 };
 
+namespace detail {
+
+shared_quantized quantize_array(const array& x, quant_format format);
+variable quantized_matmul(const variable& x, const shared_quantized& q);
+
+/// A weight with its types erased. It has one of the two parts.
+struct weight_data {
+  variable plain;
+  shared_quantized packed;
+
+  shape extents() const { return packed ? packed->extents : plain.value.extents; }
+  device& place() const { return packed ? packed->place() : plain.value.place(); }
+
+  /// The plain array itself if it has that type, otherwise a new one.
+  array values(dtype type) const {
+    return packed ? dequantized(*packed, type) : as_type(plain.value, type);
+  }
+};
+
+/// [count, out, in], without a gradient. Each matrix is asked for once, when its turn comes.
+weight_data stacked_weights(i64 count, const std::function<weight_data(i64)>& matrix_at,
+                            const std::function<std::string(i64)>& name_of);
+
+[[gnu::noinline]] inline variable weight_matmul(const variable& x, const weight_data& w) {
+  return w.packed ? quantized_matmul(x, w.packed)
+                  : matmul_variables("matmul_transposed", x, w.plain, /*flipped=*/true);
+}
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

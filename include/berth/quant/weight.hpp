@@ -101,4 +101,11 @@ struct detail::transfer_rule<weight<T, D>> {
   }
 };
 
+namespace detail {
+
+/// A `weight` or a `quantized` that takes hidden states of `T` on `D`.
+template <class Head, class T, class D>
+concept HeadFor = std::same_as<Head, weight<T, D>> || std::same_as<Head, quantized<D>>;
+
+}  // namespace detail
 }  // namespace berth

@@ -47,13 +47,13 @@ boundary<T, D> until(const tensor<T, D>& x) {
 /// and frees the graph. Does not wait.
 template <Floating T, Device D>
 void backward(const tensor<T, D>& loss) {
-  detail::start_backward(detail::access::of(loss), {});
+  start_backward(detail::access::of(loss), {});
 }
 
 /// The same, starting from the given `gradient` of `y`.
 template <Floating T, Floating G, Device D>
 void backward(const tensor<T, D>& y, const tensor<G, D>& gradient) {
-  detail::start_backward(detail::access::of(y), detail::access::of(gradient).value);
+  start_backward(detail::access::of(y), detail::access::of(gradient).value);
 }
 
 /// The same, but returns the gradient that reaches the boundary instead of passing it on. The graph
@@ -63,14 +63,14 @@ tensor<U, Other> backward(const tensor<T, D>& y, const tensor<G, D>& gradient,
                           const boundary<U, Other>& stop) {
   using detail::access;
   return access::make<U, Other>(
-      detail::start_backward(access::of(y), access::of(gradient).value, access::of(stop.at)));
+      start_backward(access::of(y), access::of(gradient).value, access::of(stop.at)));
 }
 
 /// The same from a one-element `loss`.
 template <Floating T, Device D, class U, class Other>
 tensor<U, Other> backward(const tensor<T, D>& loss, const boundary<U, Other>& stop) {
   using detail::access;
-  return access::make<U, Other>(detail::start_backward(access::of(loss), {}, access::of(stop.at)));
+  return access::make<U, Other>(start_backward(access::of(loss), {}, access::of(stop.at)));
 }
 
 template <Tensor Y, Tensor G, class... Rest, class Fix = detail::device_advice<Y, G>>
@@ -78,6 +78,11 @@ void backward(const Y&, const G&, const Rest&...) = delete;
 template <class X, class Fix = detail::floating_advice<X>>
 void backward(const X&) = delete;
 
+namespace detail {
+
+array start_backward(const variable& root, array gradient, const variable& stop = {});
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

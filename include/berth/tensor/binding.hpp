@@ -73,14 +73,14 @@ concept Gpu = Device<D> && D::kind == device_kind::gpu;
 template <Cpu D>
 void set_threads(int threads) {
   detail::require(threads >= 0, "set_threads: ", threads, " is negative");
-  detail::set_cpu_threads(detail::device_for<D>(), threads);
+  set_cpu_threads(detail::device_for<D>(), threads);
 }
 
 /// Queues the caller's own work on a CPU device. What it throws surfaces at the next wait.
 /// `work` runs later, and must not call berth. For work on tensors, see tensor/enqueue.hpp.
 template <Cpu D>
 void enqueue(std::function<void()> work) {
-  detail::enqueue_on_cpu(detail::device_for<D>(), std::move(work));
+  enqueue_on_cpu(detail::device_for<D>(), std::move(work));
 }
 
 /// Calls `launch(stream)` now, with `D`'s card current, for the caller's own kernels.
@@ -110,6 +110,13 @@ void use_stream(std::optional<CUstream_st*> stream = std::nullopt) {
   detail::gpu_of<D>().use_stream(stream);
 }
 
+namespace detail {
+
+void set_cpu_threads(device& place, int threads);
+
+void enqueue_on_cpu(device& place, std::function<void()> work);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

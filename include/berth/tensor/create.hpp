@@ -36,24 +36,23 @@ tensor<T, D> ones(const shape& extents) {
 /// 0, 1, ..., count - 1.
 template <Element T, Device D>
 tensor<T, D> arange(std::int64_t count) {
-  return detail::access::make<T, D>(
-      detail::counting_array(detail::device_for<D>(), dtype_of<T>, count));
+  return detail::access::make<T, D>(counting_array(detail::device_for<D>(), dtype_of<T>, count));
 }
 
 /// Normally distributed. The same seed gives the same values, to rounding, on every device.
 template <Floating T, Device D>
 tensor<T, D> random_normal(const shape& extents, std::uint64_t seed, float mean = 0,
                            float deviation = 1) {
-  return detail::access::make<T, D>(detail::random_array(
-      detail::device_for<D>(), dtype_of<T>, extents, seed, /*normal=*/true, mean, deviation));
+  return detail::access::make<T, D>(random_array(detail::device_for<D>(), dtype_of<T>, extents,
+                                                 seed, /*normal=*/true, mean, deviation));
 }
 
 /// Uniform between `low` and `high`.
 template <Floating T, Device D>
 tensor<T, D> random_uniform(const shape& extents, std::uint64_t seed, float low = 0,
                             float high = 1) {
-  return detail::access::make<T, D>(detail::random_array(
-      detail::device_for<D>(), dtype_of<T>, extents, seed, /*normal=*/false, low, high - low));
+  return detail::access::make<T, D>(random_array(detail::device_for<D>(), dtype_of<T>, extents,
+                                                 seed, /*normal=*/false, low, high - low));
 }
 
 /// A copy of host values in row-major order, converted to `T`. Does not wait.
@@ -86,7 +85,7 @@ tensor<T, D> from_vector(const std::vector<Value>& values) {
 template <Device D, Element T>
 tensor<T, D> wrap(T* data, const shape& extents, const shape& strides) {
   return detail::access::make<T, D>(
-      detail::borrow("wrap", detail::device_for<D>(), dtype_of<T>, data, extents, strides));
+      borrow("wrap", detail::device_for<D>(), dtype_of<T>, data, extents, strides));
 }
 
 /// The same for dense memory in row-major order.
@@ -96,6 +95,17 @@ tensor<T, D> wrap(T* data, const shape& extents) {
   return wrap<D>(data, extents, detail::dense_strides(extents));
 }
 
+namespace detail {
+
+array random_array(device& place, dtype type, const shape& extents, u64 seed, bool normal,
+                   float base, float scale);
+
+array counting_array(device& place, dtype type, i64 count);
+
+array borrow(const char* operation, device& place, dtype type, void* data, const shape& extents,
+             const shape& strides);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -25,7 +25,7 @@ std::vector<T> to_vector(const tensor<T, D>& x) {
 template <Element T, Device D>
 T to_scalar(const tensor<T, D>& x) {
   T value{};
-  detail::download_scalar(&value, detail::access::of(x).value);
+  download_scalar(&value, detail::access::of(x).value);
   return value;
 }
 
@@ -33,9 +33,20 @@ T to_scalar(const tensor<T, D>& x) {
 /// abridged.
 template <Element T, Device D>
 std::ostream& operator<<(std::ostream& out, const tensor<T, D>& x) {
-  return out << detail::printed(detail::access::raw(x).value, out);
+  return out << printed(detail::access::raw(x).value, out);
 }
 
+namespace detail {
+
+void download_scalar(void* to, const array& x);
+
+/// Floats have the precision and the notation of `format`.
+std::string printed(const array& x, const std::ios_base& format);
+
+/// Only the elements, of the array that `parts` make up along `cut`.
+std::string printed_elements(const std::vector<array>& parts, int cut, const std::ios_base& format);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

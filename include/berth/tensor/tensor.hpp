@@ -4,7 +4,6 @@
 #include <berth/tensor/binding.hpp>
 #include <berth/tensor/detail/access.hpp>
 #include <berth/tensor/detail/advice.hpp>
-#include <berth/tensor/detail/erased.hpp>
 
 #include <vector>
 
@@ -59,11 +58,11 @@ class tensor {
   /// What `backward` has accumulated for this leaf, or zeros. What is written to it is the
   /// leaf's gradient. Throws for any other tensor.
   tensor<float, D> grad() const {
-    return detail::access::make<float, D>(detail::writable_gradient(detail::access::of(*this)));
+    return detail::access::make<float, D>(writable_gradient(detail::access::of(*this)));
   }
 
   /// Forgets the accumulated gradient.
-  void zero_grad() const { detail::forget_gradient(data_); }
+  void zero_grad() const { forget_gradient(detail::access::raw(*this)); }
 
  private:
   friend struct detail::access;
@@ -86,6 +85,22 @@ class tensor {
 template <class X>
 concept Tensor = detail::is_tensor<std::remove_cvref_t<X>>;
 
+namespace detail {
+
+array gradient_of(const variable& x);
+
+/// The same, but the leaf keeps the zeros, which become its gradient if they are written.
+array writable_gradient(const variable& x);
+
+void forget_gradient(const variable& x);
+
+/// `result`, with a node if any input is tracked.
+variable record(const char* name, array result, std::vector<std::shared_ptr<node>> inputs,
+                backward_function backward);
+
+variable make_leaf(const array& value);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

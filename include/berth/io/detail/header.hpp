@@ -2,12 +2,13 @@
 #pragma once
 
 #include <berth/base/element.hpp>
+#include <berth/base/shape.hpp>
 #include <berth/io/detail/json.hpp>
-#include <berth/io/header.hpp>
 
 #include <bit>
 #include <map>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 namespace berth::detail {
@@ -16,6 +17,14 @@ static_assert(std::endian::native == std::endian::little, "safetensors data is l
 
 inline constexpr std::size_t max_header_bytes = 100'000'000;
 inline constexpr i64 max_tensors = 500'000;
+
+/// A tensor in a safetensors file.
+struct safetensors_entry {
+  std::string_view dtype;  ///< as the file spells it: "BF16", "F8_E4M3"
+  berth::shape shape;
+  std::size_t offset = 0;  ///< from the start of the data
+  std::size_t bytes = 0;
+};
 
 struct stored_type {
   std::string_view name;

@@ -2,7 +2,7 @@
 // are defined in split.inl.
 #pragma once
 
-#include <berth/loss/detail/erased.hpp>
+#include <berth/loss/detail/settings.hpp>
 
 namespace berth::detail {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <berth/detail/backend/copy.hpp>
-#include <berth/io/detail/joined.hpp>
 #include <berth/io/detail/json.hpp>
+#include <berth/io/safetensors.hpp>
 #include <berth/nn/model_file.hpp>
 #include <berth/tensor/detail/graph.hpp>
 

@@ -6,14 +6,14 @@
 #include <berth/base/detail/shapes.hpp>
 
 #include <initializer_list>
-#include <optional>
 #include <type_traits>
 #include <vector>
 
 namespace berth::detail {
 
-/// Never defined: it is there to be read in an error message.
+// Never defined: their names appear in compiler errors.
 struct keep_axis_is_not_an_axis_so_name_the_axis_first;
+struct this_argument_is_keep_axis_so_put_several_axes_in_braces;
 
 template <class N>
 concept AxisNumber =
@@ -45,7 +45,6 @@ struct axis_set {
 class some_axes {
  public:
   some_axes() = default;
-  some_axes(std::nullopt_t /*all*/) {}
   some_axes(std::vector<int> numbers) : numbers_(std::move(numbers)) {}
 
   some_axes(std::initializer_list<one_axis> list) {
@@ -54,11 +53,6 @@ class some_axes {
 
   template <AxisNumber N>
   some_axes(N number) : numbers_{static_cast<int>(number)} {}
-
-  template <AxisNumber N>
-  some_axes(const std::optional<N>& number) {
-    if (number) numbers_.push_back(static_cast<int>(*number));
-  }
 
   template <std::same_as<bool> Flag, class Fix = keep_axis_is_not_an_axis_so_name_the_axis_first>
   some_axes(Flag) = delete;
@@ -90,12 +84,9 @@ class keep_flag {
     requires(!std::is_arithmetic_v<Flag> || std::same_as<Flag, bool>)
   keep_flag(const Flag& keep) : keep_(keep) {}
 
-  // Only a warning, since released programs may pass 0 or 1 for a bool.
-  template <std::integral N>
-    requires(!std::same_as<N, bool>)
-  [[deprecated("this argument is keep_axis; several axes go in braces, as in sum(x, {0, 1})")]]
-  keep_flag(N keep)
-      : keep_(keep != 0) {}
+  template <class N, class Fix = this_argument_is_keep_axis_so_put_several_axes_in_braces>
+    requires(std::is_arithmetic_v<N> && !std::same_as<N, bool>)
+  keep_flag(N) = delete;
 
   explicit operator bool() const { return keep_; }
 

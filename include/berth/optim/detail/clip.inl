@@ -3,7 +3,7 @@
 
 #include <berth/detail/backend/copy.hpp>
 #include <berth/detail/backend/reduce.hpp>
-#include <berth/optim/detail/clip.hpp>
+#include <berth/optim/clip.hpp>
 #include <berth/optim/detail/table.hpp>
 
 namespace berth::detail {

@@ -3,7 +3,7 @@
 
 #include <berth/detail/backend/map.hpp>
 #include <berth/io/detail/file.hpp>
-#include <berth/io/detail/joined.hpp>
+#include <berth/io/safetensors.hpp>
 #include <berth/optim/training_state.hpp>
 #include <berth/tensor/detail/graph.hpp>
 

@@ -1,7 +1,7 @@
 // Calling a function with each device's parts of spread tensors.
 #pragma once
 
-#include <berth/ops/detail/distributed_operands.hpp>
+#include <berth/ops/detail/elementwise.hpp>
 #include <berth/parallel/spread_types.hpp>
 
 #include <functional>

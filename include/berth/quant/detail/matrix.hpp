@@ -96,6 +96,9 @@ inline quant_layout fresh_layout(quant_format format, const shape& extents) {
 shared_quantized quantized_from(device& place, const quant_layout& layout, i64 piece,
                                 const std::function<array(i64, i64)>& rows_at);
 
+/// About so many elements of a plain weight are in memory while it is quantized.
+inline constexpr i64 quantized_piece = 1 << 20;
+
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT

@@ -1,9 +1,9 @@
 // How the typed layer reaches the erased data inside tensors and weights.
 #pragma once
 
+#include <berth/tensor/detail/advice.hpp>
 #include <berth/tensor/detail/tags.hpp>
 #include <berth/tensor/detail/variable.hpp>
-#include <berth/tensor/misuse.hpp>
 
 namespace berth::detail {
 
@@ -66,5 +66,13 @@ struct access {
 
   static const variable& checked(const variable& x);
 };
+
+template <class T, class D>
+std::vector<variable> variables_of(const std::vector<tensor<T, D>>& parts) {
+  std::vector<variable> erased;
+  erased.reserve(parts.size());
+  for (const auto& part : parts) erased.push_back(access::of(part));
+  return erased;
+}
 
 }  // namespace berth::detail

@@ -32,10 +32,6 @@ gpu_device& gpu_of() {
 /// Binds a list of 1 to `most` devices of one kind, and returns them.
 std::vector<device_id> bind_one_kind(std::string_view list, std::size_t most);
 
-void set_cpu_threads(device& place, int threads);
-
-void enqueue_on_cpu(device& place, std::function<void()> work);
-
 template <template <int> class Tag, int Most, int... Ordinals, class Visitor>
 decltype(auto) visit_tags(std::size_t count, Visitor& visitor) {
   constexpr int have = sizeof...(Ordinals);

@@ -75,16 +75,6 @@ loss_gradients gradients_in(const loss_buffers<T, D>& buffers) {
           buffers.upstream.data.value};
 }
 
-// cross_entropy.hpp
-
-variable cross_entropy_variable(variable logits, const array& labels,
-                                const loss_settings& settings);
-
-void cross_entropy_buffers(const array& logits, const array& labels, const array& loss,
-                           const loss_gradients& buffers, const loss_settings& settings);
-
-// linear_cross_entropy.hpp
-
 /// A head's matrix. One that is not stored as such is made for each pass, and not kept.
 struct head_source {
   head_source(const variable& plain);
@@ -95,15 +85,5 @@ struct head_source {
   std::shared_ptr<node> origin;
   std::function<array()> values;
 };
-
-variable fused_loss(const variable& hidden, const head_source& head, const array& labels,
-                    const loss_settings& settings);
-
-void fused_loss_buffers(const array& hidden, const head_source& head, const array& labels,
-                        const array& loss, const loss_gradients& buffers,
-                        const loss_settings& settings);
-
-variable log_probabilities(const variable& hidden, const head_source& head, const array& labels,
-                           loss_settings settings);
 
 }  // namespace berth::detail
