@@ -368,7 +368,7 @@ TEST_CASE("the sample fingerprint tells models apart, however their files are la
     return checkpoint(folder.path()).sample_fingerprint();
   };
   const std::uint64_t expected = fingerprint(config, tensors);
-  CHECK(expected == 6119488848689565154ULL);  // saves record it
+  CHECK(expected == 6119488848689565154ULL);  // checkpoints record it
 
   const scratch_folder sharded;
   write_file(sharded.path() / "config.json", R"({"more":{"x":[true,"y",null]},"n":1e1})");

@@ -23,7 +23,7 @@ const std::string second_row = R"({"input_ids":[4,5]})";
 
 }  // namespace
 
-TEST_CASE("a dataset has its rows, with the ids as default labels") {
+TEST_CASE("a dataset has its sequences, with the ids as default labels") {
   const token_dataset rows = read_rows(first_row + "\n" + second_row + "\n");
   REQUIRE(rows.size() == 2);
   CHECK(std::ranges::equal(rows[0].ids, std::vector{1, 2, 3}));
@@ -37,7 +37,7 @@ TEST_CASE("a dataset has its rows, with the ids as default labels") {
       (cut.tokens() == 4 && cut.cut_rows() == 1 && cut.cut_tokens() == 1 && cut[0].counted() == 0));
 }
 
-TEST_CASE("files as people save them give the same rows") {
+TEST_CASE("files as people save them give the same sequences") {
   const std::uint64_t clean = read_rows(first_row + "\n" + second_row + "\n").fingerprint();
   const std::vector<std::string> files{
       first_row + "\n" + second_row,
@@ -55,7 +55,7 @@ TEST_CASE("files as people save them give the same rows") {
   }
 }
 
-TEST_CASE("a bad row is refused with its line number") {
+TEST_CASE("a bad sequence is refused with its line number") {
   const std::vector<std::pair<std::string, std::string>> faults{
       {R"({"input_ids":[1,10]})", "token id 10 at position 1 is outside the vocabulary of 10"},
       {R"({"input_ids":[1,2],"labels":[1,-1]})", "label -1 at position 1"},
@@ -82,12 +82,12 @@ TEST_CASE("a bad row is refused with its line number") {
         message_of<file_error>([&] { read_rows(first_row + "\r\n\r\n" + fault.first + "\n"); }),
         {"rows.jsonl, line 3", fault.second});
   }
-  check_mentions(message_of<file_error>([] { read_rows("\n"); }), {"no rows"});
+  check_mentions(message_of<file_error>([] { read_rows("\n"); }), {"no sequences"});
   check_mentions(message_of<file_error>([] { read_rows("\xFF\xFE{"); }), {"UTF-16"});
   check_mentions(message_of<file_error>([] { token_dataset{fixtures()}; }), {"directory"});
 }
 
-TEST_CASE("a dataset keeps each row's other keys, and names the line of a bad one") {
+TEST_CASE("a dataset keeps each sequence's other keys, and names the line of a bad one") {
   token_dataset rows =
       read_rows(R"({"input_ids":[1],"group":"007","reward":-0.5,"more":[1]})"
                 "\n\n" +
@@ -114,7 +114,7 @@ TEST_CASE("only tokens that every mask marks count") {
   CHECK(std::ranges::equal(rows[0].labels, std::vector{-100, -100, -100, -100, 9}));
 }
 
-TEST_CASE("a packed row knows its documents, and learns nothing across their ends") {
+TEST_CASE("a packed sequence knows its documents, and learns nothing across their ends") {
   const std::string ids = R"({"input_ids":[1,2,3,4,5],)";
   const std::string packed = ids + R"("position_ids":[0,1,0,1,0]})";
   const token_dataset rows = read_rows(packed + "\n" + second_row);
@@ -136,7 +136,7 @@ TEST_CASE("a packed row knows its documents, and learns nothing across their end
                  {"document start 2"});
 }
 
-TEST_CASE("a row of a million tokens is read and cut, and an endless line is refused") {
+TEST_CASE("a sequence of a million tokens is read and cut, and an endless line is refused") {
   std::string row = R"({"input_ids":[1)";
   for (int i = 0; i < 1'000'000; ++i) row += ",2";
   const token_dataset rows = read_rows(row + "]}", {.max_length = 8});

@@ -1,4 +1,4 @@
-// PNG files, and the rows that name them.
+// PNG files, and the sequences that name them.
 #include <berth/io/dataset.hpp>
 #include <berth/io/png.hpp>
 
@@ -82,7 +82,7 @@ TEST_CASE("a PNG file's compressed text is not inflated") {
   CHECK(opened.read().rgb == pixel);
 }
 
-TEST_CASE("a row's images get its runs of image tokens, and are read when they are needed") {
+TEST_CASE("a sequence's images get its runs of image tokens, and are read when they are needed") {
   const pictured_rows files;
   const token_dataset rows = files.open(two_images);
   CHECK(rows[0].images.empty());
@@ -102,7 +102,7 @@ TEST_CASE("a row's images get its runs of image tokens, and are read when they a
   check_mentions(failure(), {"line 3", "square.png", "has changed its size"});
 }
 
-TEST_CASE("an image that its header shows to be unfit is refused with the row's line") {
+TEST_CASE("an image that its header shows to be unfit is refused with the sequence's line") {
   const pictured_rows files;
   write_png(files.path() / "odd.png", 3, 2);
   write_png(files.path() / "huge.png", 4098, 4096, PNG_FORMAT_GRAY, {0});

@@ -20,7 +20,7 @@ std::size_t peak_of(const std::function<void()>& work) {
   return memory_usage<D>().peak - before;
 }
 
-/// Checks that the next wait reports a fault with these words, and then reads the loss.
+/// Checks that the next synchronization reports a fault with these words, and then reads the loss.
 template <class D>
 bool is_nan_after_fault(const tensor<float, D>& loss, const std::vector<std::string>& words) {
   check_mentions(message_of([] { synchronize<D>(); }), words);

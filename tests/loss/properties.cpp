@@ -100,7 +100,7 @@ double tolerance_of(dtype type) {
 }
 
 /// Skips the test if not.
-bool has_real_card(std::size_t gib) {
+bool has_real_gpu(std::size_t gib) {
   if (!is_simulated() && detail::device_for<gpu<0>>().available() >> 30 >= gib) return true;
   skip(detail::text("this needs a real GPU with ", gib, " GiB free"));
   return false;
@@ -109,9 +109,9 @@ bool has_real_card(std::size_t gib) {
 bool has_tensor_core_epilogue() {
   const auto x = empty<bf16, gpu<0>>({8, 8});
   const detail::matrix_view rows{detail::access::of(x).value.read_unchecked(), 8};
-  detail::device& card = detail::device_for<gpu<0>>();
-  return card.backend().takes_epilogue(card,
-                                       {.hidden = rows, .weight = rows, .depth = 8, .scale = 1});
+  detail::device& place = detail::device_for<gpu<0>>();
+  return place.backend().takes_epilogue(place,
+                                        {.hidden = rows, .weight = rows, .depth = 8, .scale = 1});
 }
 
 /// bf16 against the same values in float, whose own error is a thousand times smaller.
@@ -369,14 +369,14 @@ TEST_CASE("the epilogue is right on ragged shapes of several tiles" * doctest::t
 }
 
 CONDITIONAL_GPU_TEST("more than 2^31 logits are addressed rightly") {
-  if (has_real_card(6)) check_last_rows<gpu<0>>(16'404, 131'071);
+  if (has_real_gpu(6)) check_last_rows<gpu<0>>(16'404, 131'071);
 }
 
 CONDITIONAL_GPU_TEST("the row pass holds its bounds at real shapes") {
-  if (has_real_card(24)) check_real_shapes(loss_path::row_pass, 3e-3);
+  if (has_real_gpu(24)) check_real_shapes(loss_path::row_pass, 3e-3);
 }
 
 CONDITIONAL_GPU_TEST("the epilogue holds its bounds at real shapes") {
-  if (!has_tensor_core_epilogue()) return skip("this needs code for sm_90a, and such a card");
-  if (has_real_card(24)) check_real_shapes(loss_path::automatic, 2e-3);
+  if (!has_tensor_core_epilogue()) return skip("this needs code for sm_90a, and such a GPU");
+  if (has_real_gpu(24)) check_real_shapes(loss_path::automatic, 2e-3);
 }

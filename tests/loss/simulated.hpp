@@ -17,7 +17,7 @@ inline bool is_simulated() { return &simulator::host_waits != nullptr; }
 /// The portable kernel gives the same results as Hopper's, so only a count tells which one ran.
 class wgmma_watch {
  public:
-  /// On simulated sm_90a cards, checks that Hopper's kernel has run since the watch was made.
+  /// On simulated sm_90a GPUs, checks that Hopper's kernel has run since the watch was made.
   void check_that_it_ran() const {
     if (is_simulated() && simulator::has_wgmma()) CHECK(simulator::wgmma_products() > before_);
   }

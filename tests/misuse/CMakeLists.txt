@@ -1,4 +1,4 @@
-# Runs the real compilers on each file in faults/, and on its corrected twin.
+# Runs the real compilers on each file in faults/, and on its corrected version.
 set(host ${CMAKE_CXX_COMPILER} -std=c++20 ${berth_include_flags} -fsyntax-only)
 set(nvcc ${CMAKE_CUDA_COMPILER} -std=c++20 ${berth_include_flags} -x cu --ptx)
 if(CMAKE_CUDA_HOST_COMPILER)
@@ -38,7 +38,7 @@ if(TARGET berth_cuda)
   endforeach()
 endif()
 
-# The corrected twins, in one file.
+# The corrected versions, in one file.
 list(TRANSFORM faults REPLACE "(.+)" "#include \"\\1\"  // NOLINT(bugprone-suspicious-include)\n")
 string(JOIN "" twins "#define CORRECTED\n" ${faults})
 file(CONFIGURE OUTPUT corrected.cpp CONTENT "${twins}" @ONLY)

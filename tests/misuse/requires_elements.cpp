@@ -5,10 +5,10 @@ using namespace berth;
 
 namespace misused_elements {
 
-using card = gpu<1>;
-using floats = tensor<float, card>;
-using halves = tensor<bf16, card>;
-using integers = tensor<std::int64_t, card>;
+using gpu1 = gpu<1>;
+using floats = tensor<float, gpu1>;
+using halves = tensor<bf16, gpu1>;
+using integers = tensor<std::int64_t, gpu1>;
 
 template <class X>
 concept Assigns = requires(floats value) { std::declval<X>() = value; };
@@ -32,14 +32,14 @@ template <class D, class In, class Out>
 concept Enqueues =
     requires(tensor<float, In> x, tensor<int, Out> y) { enqueue<D>(any_kernel(), x, writes(y)); };
 
-static_assert(Enqueues<card, card, card> && Enqueues<cpu<0>, cpu<0>, cpu<0>>);
-static_assert(!Enqueues<card, gpu<0>, card> && !Enqueues<card, card, gpu<0>> &&
-              !Enqueues<card, cpu<1>, cpu<1>> && !Enqueues<cpu<0>, cpu<1>, cpu<0>> &&
-              !Enqueues<cpu<0>, cpu<0>, cpu<1>> && !Enqueues<cpu<1>, card, card>);
+static_assert(Enqueues<gpu1, gpu1, gpu1> && Enqueues<cpu<0>, cpu<0>, cpu<0>>);
+static_assert(!Enqueues<gpu1, gpu<0>, gpu1> && !Enqueues<gpu1, gpu1, gpu<0>> &&
+              !Enqueues<gpu1, cpu<1>, cpu<1>> && !Enqueues<cpu<0>, cpu<1>, cpu<0>> &&
+              !Enqueues<cpu<0>, cpu<0>, cpu<1>> && !Enqueues<cpu<1>, gpu1, gpu1>);
 
-// The twins must not take a call whose types may differ.
+// The deleted overloads must not take a call whose types may differ.
 template <class H, class F, class I>
-concept Mixes = requires(H half, F single, I ids, linear<bf16, card> layer) {
+concept Mixes = requires(H half, F single, I ids, linear<bf16, gpu1> layer) {
   half + single;
   single -= half;
   maximum(half, single) < half;
@@ -58,11 +58,11 @@ template <class Advice, class... A>
 concept Advises = std::same_as<detail::advice<A...>, Advice>;
 
 static_assert(Advises<detail::element_types_differ_so_call_cast<bf16, float>, halves,
-                      weight<float, card>, int>);
+                      weight<float, gpu1>, int>);
 static_assert(
     Advises<detail::wrong_element_type_so_call_cast<float, std::int64_t>, floats, integers>);
-static_assert(Advises<detail::wrong_element_type_so_call_cast<bf16>, halves, card>);
+static_assert(Advises<detail::wrong_element_type_so_call_cast<bf16>, halves, gpu1>);
 static_assert(
-    Advises<devices_differ_so_call_transfer<card, gpu<0>>, halves, tensor<float, gpu<0>>>);
+    Advises<devices_differ_so_call_transfer<gpu1, gpu<0>>, halves, tensor<float, gpu<0>>>);
 
 }  // namespace misused_elements

@@ -1,4 +1,4 @@
-// The operations that work along axes: layout, reductions and matrix products.
+// The operations that work along axes: layout, reductions and GEMMs.
 #include <limits>
 #include <numeric>
 
@@ -18,7 +18,7 @@ plain folded(const plain& x, int axis, double (*fold)(const numbers&)) {
   const int64_t inner = (axis < 1 ? extents[1] : 1) * (axis < 2 ? extents[2] : 1);
   return tabulate(extents, [&](int64_t at) {
     return fold(tabulate({length}, [&](int64_t i) {
-                  return x.spread(x.extents, (at / inner * length + i) * inner + at % inner);
+                  return x.broadcast_at(x.extents, (at / inner * length + i) * inner + at % inner);
                 }).values);
   });
 }
@@ -43,7 +43,8 @@ plain product(const plain& a, const plain& b, const shape& result) {
   return tabulate(result, [&](int64_t at) {
     double sum = 0;
     for (int64_t i = 0; i < k; ++i)
-      sum += a.spread(left, at / n * k + i) * b.spread(right, (at / n / m * k + i) * n + at % n);
+      sum += a.broadcast_at(left, at / n * k + i) *
+             b.broadcast_at(right, (at / n / m * k + i) * n + at % n);
     return sum;
   });
 }
@@ -70,7 +71,7 @@ DEVICE_TEST("reductions and softmax along each axis agree with doubles") {
             [&](P a, P) {
               const plain norms = folded(a, axis, log_sum_exp);
               return tabulate(extents, [&](int64_t at) {
-                const double value = a.spread(extents, at) - norms.spread(extents, at);
+                const double value = a.broadcast_at(extents, at) - norms.broadcast_at(extents, at);
                 return logarithm ? value : std::exp(value);
               });
             },
@@ -123,7 +124,7 @@ DEVICE_TEST("softmax takes large and masked logits") {
   CHECK(largest_error(values_of(log_softmax(x)), {-std::log(2), -std::log(2), -HUGE_VAL}) < 1e-6);
 }
 
-DEVICE_TEST("matrix products and their gradients agree with doubles") {
+DEVICE_TEST("GEMMs and their gradients agree with doubles") {
   struct sizes {
     shape a, b, b_as_matrix, full, result;
   };
@@ -153,7 +154,7 @@ DEVICE_TEST("matrix products and their gradients agree with doubles") {
   });
 }
 
-DEVICE_TEST("a product that spans several tiles and threads is rounded once") {
+DEVICE_TEST("a GEMM that spans several tiles and threads is rounded once") {
   if constexpr (Cpu<D>) set_threads<D>(3);
   for_floating_types([]<class T>(T) {
     for (const auto& [m, k, n] : {std::array{790, 401, 5}, {5, 401, 790}, {70, 300, 90}}) {

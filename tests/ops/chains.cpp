@@ -189,15 +189,15 @@ DEVICE_TEST("random chains of operations give on two devices what they give on o
   std::set<std::string> used;
   for (std::uint64_t seed = 0; seed < 40; ++seed) {
     const random_chain<D, D> alone(seed);
-    const random_chain<D, Other> spread(seed);
+    const random_chain<D, Other> across_devices(seed);
     std::string steps;
-    for (const std::string& name : spread.names()) steps += "\n  " + name;
+    for (const std::string& name : across_devices.names()) steps += "\n  " + name;
     INFO("seed ", seed, steps);
-    used.insert(spread.names().begin(), spread.names().end());
+    used.insert(across_devices.names().begin(), across_devices.names().end());
     // Not the same bits: a transfer makes a view dense, and groups the sums of gradients anew.
-    CHECK(relative_error(spread.values(), alone.values()) < 1e-6);
+    CHECK(relative_error(across_devices.values(), alone.values()) < 1e-6);
     const std::vector<double> gradients = alone.gradients();
-    CHECK(relative_error(spread.gradients(), gradients) < 1e-5);
+    CHECK(relative_error(across_devices.gradients(), gradients) < 1e-5);
     CHECK(largest_error(gradients, std::vector<double>(gradients.size())) > 0.1);
   }
   CHECK(used.size() == chain_steps<D>().size());

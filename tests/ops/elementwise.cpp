@@ -22,8 +22,9 @@ struct formula_case {
   void check(const shape& a_shape, const shape& b_shape, const shape& result) const {
     INFO(name);
     const auto expected = [&](const plain& a, const plain& b) {
-      return tabulate(
-          result, [&](int64_t at) { return plainly(a.spread(result, at), b.spread(result, at)); });
+      return tabulate(result, [&](int64_t at) {
+        return plainly(a.broadcast_at(result, at), b.broadcast_at(result, at));
+      });
     };
     check_operation<T, D>(op, expected, a_shape, b_shape, low);
   }

@@ -137,7 +137,7 @@ DEVICE_TEST("one_hot marks each index in a new last axis") {
   check_usage_error([&] { one_hot(index, 0); }, {"one_hot", "0 classes"});
 }
 
-DEVICE_TEST("an index outside its axis throws at the next wait, and touches no memory") {
+DEVICE_TEST("an index outside its axis throws at the next synchronization, and touches no memory") {
   const auto x = ones<float, D>({3});
   const auto reported = [](const std::function<tensor<float, D>()>& work) {
     const tensor<float, D> y = work();

@@ -23,8 +23,8 @@ DEVICE_TEST("layer_norm and its three gradients agree with the formula") {
       };
       const auto wide = cast<float>(x);
       const auto centred = wide - mean(wide, -1, keep_axis);
-      const auto spread = sqrt(mean(centred * centred, -1, keep_axis) + 0.25F);
-      const auto want = results(cast<T>(centred / spread * norm.weight + norm.bias));
+      const auto deviation = sqrt(mean(centred * centred, -1, keep_axis) + 0.25F);
+      const auto want = results(cast<T>(centred / deviation * norm.weight + norm.bias));
       for (const layout how : layouts) {
         const auto got = results(norm(laid_out(x, how)));
         for (std::size_t i = 0; i < got.size(); ++i) {

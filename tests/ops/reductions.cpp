@@ -17,7 +17,7 @@ plain folded_to(const plain& x, const shape& kept, folder fold) {
   const plain places = tabulate(kept, [](int64_t at) { return static_cast<double>(at); });
   std::vector<numbers> groups(places.values.size());
   for (int64_t at = 0; const double value : x.values)
-    groups[static_cast<std::size_t>(places.spread(x.extents, at++))].push_back(value);
+    groups[static_cast<std::size_t>(places.broadcast_at(x.extents, at++))].push_back(value);
   return tabulate(kept, [&](int64_t at) { return fold(groups[static_cast<std::size_t>(at)]); });
 }
 

@@ -18,7 +18,7 @@ struct plain {
   numbers values;
 
   /// The element that broadcasting puts at position `at` of the shape `wide`.
-  double spread(const berth::shape& wide, std::int64_t at) const {
+  double broadcast_at(const berth::shape& wide, std::int64_t at) const {
     std::int64_t index = 0;
     std::int64_t step = 1;
     for (int axis = -1; axis >= -extents.rank(); --axis) {

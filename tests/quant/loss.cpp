@@ -51,14 +51,14 @@ DEVICE_TEST("a quantized head gives the losses and gradients of its dequantized 
     const auto head = quantize(random_normal<float, D>({300, 72}, 3, 0, 0.1F), format);
     const auto plain = dequantize<float>(head);
     const auto x = trainable(hidden);
-    const auto twin = trainable(hidden);
+    const auto copy = trainable(hidden);
 
     const std::size_t before = memory_usage<D>().in_use;
     const auto loss = linear_cross_entropy(x, head, labels);
     const auto scores = token_log_probs(x, weight<float, D>(head), labels);
     CHECK(memory_usage<D>().in_use - before < head.bytes());  // no dequantized matrix is kept
-    const auto want_loss = linear_cross_entropy(twin, plain, labels);
-    const auto want_scores = token_log_probs(twin, plain, labels);
+    const auto want_loss = linear_cross_entropy(copy, plain, labels);
+    const auto want_scores = token_log_probs(copy, plain, labels);
     CHECK(same(loss, want_loss));
     CHECK(same(scores, want_scores));
 
@@ -68,11 +68,11 @@ DEVICE_TEST("a quantized head gives the losses and gradients of its dequantized 
     const auto gradient = empty<float, D>(hidden.shape());
     linear_cross_entropy_into(hidden, head, labels, {.loss = value, .d_input = gradient});
     CHECK(same(value, want_loss));
-    CHECK(same(gradient, twin.grad()));
+    CHECK(same(gradient, copy.grad()));
 
     backward(scores, upstream);
     backward(want_scores, upstream);
-    CHECK(same(x.grad(), twin.grad()));
+    CHECK(same(x.grad(), copy.grad()));
   }
 }
 
@@ -80,9 +80,9 @@ DEVICE_TEST("a plain weight as the head gets its gradient") {
   const auto labels = from_vector<std::int32_t, D>({3, 9});
   const auto hidden = random_normal<float, D>({2, 8}, 1);
   const weight<float, D> head = trainable(random_normal<float, D>({10, 8}, 2));
-  const auto twin = trainable(detach(head.plain()));
+  const auto copy = trainable(detach(head.plain()));
   backward(linear_cross_entropy(hidden, head, labels));
-  backward(linear_cross_entropy(hidden, twin, labels));
-  CHECK(to_vector(head.plain().grad()) == to_vector(twin.grad()));
-  CHECK(to_vector(twin.grad())[0] != 0);
+  backward(linear_cross_entropy(hidden, copy, labels));
+  CHECK(to_vector(head.plain().grad()) == to_vector(copy.grad()));
+  CHECK(to_vector(copy.grad())[0] != 0);
 }

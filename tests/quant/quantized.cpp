@@ -150,19 +150,19 @@ DEVICE_TEST(
   for (const quant_format format : formats) {
     const auto q = quantize(plain, format);
     const auto x = trainable(random_normal<float, D>({2, 3, 200}, 3));
-    const auto twin = trainable(detach(x));
+    const auto copy = trainable(detach(x));
     const std::size_t before = memory_usage<D>().in_use;
     const auto y = matmul_transposed(x, q);
     CHECK(memory_usage<D>().in_use - before == sizeof(float) * 2 * 3 * 96);
     backward(y, upstream);
     backward(matmul_transposed(x, weight<float, D>(q)), upstream);
     for (int pass = 0; pass < 2; ++pass) {
-      const auto want = matmul_transposed(twin, weight<float, D>(dequantize<float>(q)));
+      const auto want = matmul_transposed(copy, weight<float, D>(dequantize<float>(q)));
       CHECK(y.shape() == want.shape());
       CHECK(relative_error(values_of(y), values_of(want)) < 1e-6);
       backward(want, upstream);
     }
-    CHECK(relative_error(values_of(x.grad()), values_of(twin.grad())) < 1e-6);
+    CHECK(relative_error(values_of(x.grad()), values_of(copy.grad())) < 1e-6);
     const auto narrow = random_normal<bf16, D>({200}, 4);
     CHECK(values_of(matmul_transposed(narrow, q)) ==
           values_of(matmul_transposed(narrow, dequantize<bf16>(q))));

@@ -127,7 +127,7 @@ TEST_CASE("the caller's allocator is used on its card and in stream order") {
   alignas(16) static char host[16];
   use_allocator<gpu<1>>(
       {[](std::size_t, cudaStream_t) { return host; }, [](void*, std::size_t, cudaStream_t) {}});
-  check_mentions(message_of<usage_error>([] { ones<float, gpu<1>>({4}); }), {"not on that card"});
+  check_mentions(message_of<usage_error>([] { ones<float, gpu<1>>({4}); }), {"not on that GPU"});
 }
 
 TEST_CASE("a Thrust policy has its device's card and stream and pool") {

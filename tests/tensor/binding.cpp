@@ -1,4 +1,4 @@
-// Which card a tag means: device lists, launchers and binding.
+// Which GPU a tag means: device lists, launchers and binding.
 #include <berth/tensor/binding.hpp>
 #include <berth/tensor/detail/registry.hpp>
 
@@ -15,20 +15,20 @@ using variables = std::map<std::string, std::string>;
 
 detail::backend& cuda() { return detail::backend_of(device_kind::gpu); }
 
-/// Sets environment variables and the number of visible cards, until the end of the scope.
+/// Sets environment variables and the number of visible GPUs, until the end of the scope.
 // NOLINTBEGIN(concurrency-mt-unsafe): only the main thread reads the environment
 class pretend {
  public:
-  explicit pretend(variables values, int cards = 0) : values_(std::move(values)) {
+  explicit pretend(variables values, int gpus = 0) : values_(std::move(values)) {
     for (const auto& [name, value] : values_) setenv(name.c_str(), value.c_str(), 1);
-    visible = cards;
+    visible = gpus;
     cuda().count = [](std::string& why) {
       why = "there is no driver";
       return visible;
     };
-    // Opening a card only tells which one was chosen.
+    // Opening a GPU only tells which one was chosen.
     cuda().open = [](const detail::device_request& request) -> std::unique_ptr<detail::device> {
-      throw std::runtime_error("card " + std::to_string(request.id.index));
+      throw std::runtime_error("GPU " + std::to_string(request.id.index));
     };
   }
   pretend(const pretend&) = delete;
@@ -79,54 +79,54 @@ TEST_CASE("a device list is read as people write it") {
   check_mentions(message_of<device_error>([] { parse_devices("cpu:64"); }), {"cpu:64"});
 }
 
-TEST_CASE("alone, gpu<N> is card N unless a list says otherwise") {
+TEST_CASE("alone, gpu<N> is GPU N unless a list says otherwise") {
   const pretend machine({}, 4);
-  CHECK(gpu_of(2) == "card 2");
-  CHECK(gpu_of(0, "cuda:1") == "card 1");
-  CHECK(gpu_of(1, "cuda:0,cuda:0") == "card 0");
+  CHECK(gpu_of(2) == "GPU 2");
+  CHECK(gpu_of(0, "cuda:1") == "GPU 1");
+  CHECK(gpu_of(1, "cuda:0,cuda:0") == "GPU 0");
   check_mentions(gpu_of(1, "cuda:3"), {"gpu<1>", "not bound"});
-  check_mentions(gpu_of(7), {"gpu<7> (cuda:7)", "not there", "4 cards"});
+  check_mentions(gpu_of(7), {"gpu<7> (cuda:7)", "not there", "4 GPUs"});
   CHECK(parse_devices("auto").size() == 4);
 }
 
-TEST_CASE("under each launcher, ranks take cards that do not collide") {
+TEST_CASE("under each launcher, ranks take GPUs that do not collide") {
   for (const variables& launcher : {torchrun, mpirun, srun}) {
     const pretend machine(launcher, 8);
     CHECK(read_launcher().rank == 5);
     CHECK(read_launcher().size == 8);
-    CHECK(gpu_of(0) == "card 1");
-    CHECK(gpu_of(1) == "card 5");
-    CHECK(gpu_of(0, "cuda:1") == "card 5");
+    CHECK(gpu_of(0) == "GPU 1");
+    CHECK(gpu_of(1) == "GPU 5");
+    CHECK(gpu_of(0, "cuda:1") == "GPU 5");
     CHECK(parse_devices("auto").size() == 2);
     check_mentions(gpu_of(2), {"cuda:9", "local rank 1 of 4"});
   }
 }
 
-TEST_CASE("without LOCAL_WORLD_SIZE, ranks on several machines still get their own cards") {
+TEST_CASE("without LOCAL_WORLD_SIZE, ranks on several machines still get their own GPUs") {
   for (const variables& told : {variables{{"LOCAL_RANK", "1"}}, variables{}}) {
     const pretend job({{"RANK", "5"}, {"WORLD_SIZE", "8"}});
     const pretend machine(told, 4);
-    CHECK(gpu_of(0) == "card 1");
+    CHECK(gpu_of(0) == "GPU 1");
     CHECK(parse_devices("auto").size() == 1);
     const pretend hidden({}, 1);
-    CHECK(gpu_of(0) == "card 0");
+    CHECK(gpu_of(0) == "GPU 0");
   }
   for (const variables& launcher : {mpirun, srun}) {
     const pretend script({{"RANK", "5"}, {"WORLD_SIZE", "8"}});
     const pretend machine(launcher, 8);
     CHECK(read_launcher().launcher == launcher_kind::torchrun);
-    CHECK(gpu_of(1) == "card 5");
+    CHECK(gpu_of(1) == "GPU 5");
   }
 }
 
-TEST_CASE("a task that sees only its own cards counts them from 0") {
+TEST_CASE("a task that sees only its own GPUs counts them from 0") {
   {
     const pretend machine(srun, 2);
-    CHECK(gpu_of(1) == "card 1");
+    CHECK(gpu_of(1) == "GPU 1");
   }
   const pretend job(srun);
   const pretend machine({{"SLURM_GPUS_PER_TASK", "4"}}, 4);
-  CHECK(gpu_of(0) == "card 0");
+  CHECK(gpu_of(0) == "GPU 0");
 }
 
 TEST_CASE("the innermost launcher counts, and a batch script is no launcher") {

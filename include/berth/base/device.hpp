@@ -1,4 +1,4 @@
-// Device tags, and devices as people name them.
+// Device tags, and the names of devices such as `cuda:1`.
 #pragma once
 
 #include <berth/base/detail/text.hpp>
@@ -17,7 +17,7 @@ enum class device_kind : std::uint8_t { cpu, gpu };
 /// Tags run from 0 to one below this.
 inline constexpr int max_devices = 64;
 
-/// The process's N-th CPU device: worker threads with a share of the cores.
+/// The process's N-th CPU device: a thread pool with a share of the cores.
 template <int N>
 struct cpu {
   static constexpr device_kind kind = device_kind::cpu;

@@ -44,17 +44,17 @@ namespace detail {
 
 BERTH_HOST_DEVICE constexpr bool is_floating(dtype type) { return type <= dtype::f16; }
 
-/// The type in which elements of this one are added up.
+/// The accumulator type for sums of `type`.
 constexpr dtype summed_in(dtype type) { return is_floating(type) ? dtype::f32 : dtype::i64; }
 
-/// Bytes an element.
+/// Bytes per element.
 BERTH_HOST_DEVICE constexpr i64 size_of(dtype type) {
   if (type == dtype::f32 || type == dtype::i32) return 4;
   if (type == dtype::bf16 || type == dtype::f16) return 2;
   return type == dtype::i64 ? 8 : 1;
 }
 
-/// What a caller writes for a value of type `T`: plain floats stand for bf16 and f16.
+/// The type of a host literal for elements of `T`: float for bf16 and f16.
 template <class T>
 using literal = std::conditional_t<Floating<T>, float, T>;
 

@@ -52,7 +52,7 @@ inline std::string format_bytes(std::size_t bytes) {
 
 namespace detail {
 
-/// In a job, every rank throws it at the same step.
+/// A model's outputs or weights are NaN or infinite. In a job, all ranks throw it at the same step.
 struct BERTH_SHARED not_finite : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

@@ -1,4 +1,4 @@
-// What torchrun, mpirun and srun tell a process about its place among the ranks.
+// A process's rank, world size and GPUs, from the environment of torchrun, mpirun or srun.
 #pragma once
 
 #include <berth/base/detail/environment.hpp>
@@ -9,14 +9,14 @@ namespace berth {
 /// What started this process.
 enum class launcher_kind : std::uint8_t { none, torchrun, open_mpi, slurm };
 
-/// A process's place in a job. Alone, it is rank 0 of 1.
+/// Rank and world size. Without a launcher, a process is rank 0 of 1.
 struct launch_info {
   launcher_kind launcher = launcher_kind::none;
   int rank = 0;
   int size = 1;
   int local_rank = 0;  ///< among the ranks of this machine
   int local_size = 1;
-  bool local_size_known = true;  ///< if the launcher does not tell, `local_size` is `size`
+  bool local_size_known = true;  ///< if the launcher does not give it, `local_size` is `size`
 };
 
 /// Reads the launcher's environment variables. Throws if they contradict each other.
@@ -65,13 +65,13 @@ inline launch_info read_launcher() {
 
 namespace detail {
 
-/// Whether the job has more ranks than this process sees cards, and nobody says how many of them
-/// are on this machine. Each rank then starts at the card of its local rank.
+/// Whether local ranks take GPUs round-robin: the launcher gives no local world size, and the job
+/// has more ranks than this process sees GPUs.
 inline bool assigns_gpus_round_robin(const launch_info& info, int visible) {
   return !info.local_size_known && visible < info.local_size && visible > 0;
 }
 
-/// Whether the scheduler hides the other ranks' cards from this process.
+/// Whether the scheduler hides the other ranks' GPUs from this process.
 inline bool sees_only_own_gpus(const launch_info& info, int visible) {
   if (visible < info.local_size) return true;
   if (info.launcher != launcher_kind::slurm) return false;
@@ -83,14 +83,14 @@ inline bool sees_only_own_gpus(const launch_info& info, int visible) {
          mentions("SLURM_GPU_BIND", "per_task") || mentions("SLURM_TRES_BIND", "per_task");
 }
 
-/// The card that `cuda:index` means to this rank, of the `visible` ones.
+/// The CUDA ordinal that `cuda:index` means to this rank, among the `visible` GPUs.
 inline int gpu_index_for(const launch_info& info, int index, int visible) {
   if (assigns_gpus_round_robin(info, visible) && index < visible)
     return (info.local_rank % visible + index) % visible;
   return sees_only_own_gpus(info, visible) ? index : info.local_rank + index * info.local_size;
 }
 
-/// How many of the `visible` cards this rank may take without meeting another.
+/// How many of the `visible` GPUs this rank can use without sharing one with another rank.
 inline int gpus_per_rank(const launch_info& info, int visible) {
   if (assigns_gpus_round_robin(info, visible)) return 1;
   return sees_only_own_gpus(info, visible) ? visible : visible / info.local_size;

@@ -1,5 +1,4 @@
-// The one place that states berth's version: CMake reads it from here. Macros, so `#if` can test
-// it.
+// berth's version, as macros for `#if`. CMake reads it from here.
 #pragma once
 
 // NOLINTBEGIN(modernize-macro-to-enum)

@@ -6,7 +6,7 @@
 
 namespace berth {
 
-/// On a GPU, both are called with the card current and get the stream that it computes on: memory
+/// On a GPU, both are called with that device current and get its compute stream: memory
 /// is used and freed in that stream's order. On a CPU device the stream is null, and `deallocate`
 /// runs on a worker thread once the block's last use is over. They must not call berth.
 struct allocator {
@@ -25,8 +25,7 @@ void use_allocator(allocator calls) {
   device& place = device_for<D>();
   allocator_calls own{std::move(calls.allocate), std::move(calls.deallocate)};
   if constexpr (Gpu<D>)
-    place.use_source(
-        std::make_shared<card_source>(static_cast<gpu_device&>(place), std::move(own)));
+    place.use_source(std::make_shared<gpu_source>(static_cast<gpu_device&>(place), std::move(own)));
   else
     place.use_source(
         std::make_shared<host_source>(static_cast<cpu_device&>(place), std::move(own)));

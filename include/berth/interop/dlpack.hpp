@@ -1,8 +1,8 @@
 // Tensors to and from other libraries, without a copy. Needs dlpack.h, version 0.6 or later; with
 // 1.x there are versioned tensors too.
 //
-// `stream` is where the other library works on a GPU tensor, by default the legacy default stream.
-// It must outlive the loan. CPU devices ignore it, and the host waits instead.
+// `stream` is the other library's stream for a GPU tensor, by default the legacy default stream. It
+// must outlive the shared tensor. CPU devices ignore it, and the host waits instead.
 #pragma once
 
 #include <berth/interop/detail/dlpack_arrays.hpp>
@@ -10,9 +10,8 @@
 
 namespace berth {
 
-/// Takes `managed` over: its deleter runs after the last view of the result is gone. If this
-/// throws, as it does for another device or element type than `D` and `T`, the caller still owns
-/// it.
+/// Takes ownership of `managed`: its deleter runs after the last view of the result is gone. If
+/// this throws, as for a device or element type other than `D` and `T`, the caller still owns it.
 template <Element T, Device D>
 tensor<T, D> from_dlpack(DLManagedTensor* managed, CUstream_st* stream = nullptr) {
   return detail::access::make<T, D>(

@@ -11,7 +11,7 @@ namespace berth {
 /// GPU. They start off, unless the environment has BERTH_NVTX=1.
 inline void enable_nvtx(bool enabled = true) { detail::profiler.enabled = enabled; }
 
-/// Names this thread's work for a scope.
+/// A scoped NVTX range on this thread.
 class nvtx_range {
  public:
   [[nodiscard]] explicit nvtx_range(const char* name) : range_(name) {}

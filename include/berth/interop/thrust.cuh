@@ -57,7 +57,7 @@ class thrust_policy : public detail::thrust_base<D> {
   }
 };
 
-/// Returns `work(policy)`; the policy is valid only in there. On a GPU, the card is current
+/// Returns `work(policy)`; the policy is valid only in there. A GPU is the current device
 /// throughout and algorithms are queued on `D`'s stream: only those that need a value on the host
 /// wait. On a CPU device, they run on this thread after the queued work.
 template <Device D, std::invocable<const thrust_policy<D>&> Work>

@@ -18,7 +18,7 @@ struct lora_options {
   double dropout = 0;
   /// Modules by their full name or its last parts, as in PEFT.
   std::vector<std::string> targets = all_projections();
-  bool rank_stabilized = false;  ///< divide by the rank's square root instead
+  bool rank_stabilized = false;  ///< rsLoRA: divide alpha by the rank's square root
   /// Modules that are trained and saved whole, such as "embed_tokens" and "lm_head".
   std::vector<std::string> modules_to_save{};
   /// Where a model ties its head to the embedding, and either is in `modules_to_save`: both stay
@@ -100,7 +100,7 @@ class peft_adapter {
 
   std::vector<std::string> unknown_keys_;
   std::map<std::string, std::string> saved_;  ///< from the model's name to the file's
-  lora_options experts_;  ///< only its targets, which tell the modules of experts apart
+  lora_options experts_;  ///< only its targets, which identify the experts' modules
   lora_options options_;
   safetensors_file file_;
   std::vector<std::string> modules_;
@@ -115,9 +115,9 @@ std::string peft_key(std::string_view module, char matrix);
 /// needs one for each of `modules_to_save`, and under `ensure_weight_tying` for the head too.
 std::string peft_key(std::string_view tensor);
 
-/// In a model with a tower, transformers has "model.language_model." and "model.visual." in memory,
-/// and so have peft's files. The hub's checkpoints, and adapters from before transformers 4.52,
-/// have "model." and "visual.". These two give a name in either spelling.
+/// Convert between the two spellings of a vision-language model's names. transformers' modules and
+/// peft's files use "model.language_model." and "model.visual.". The hub's checkpoints, and
+/// adapters from before transformers 4.52, use "model." and "visual.".
 std::string hub_name(const std::string& name);
 std::string memory_name(const std::string& name);
 
@@ -125,17 +125,17 @@ std::string memory_name(const std::string& name);
 /// NAME ends in "experts". This gives NAME for those, and nothing for any other module.
 std::string experts_of(const std::string& module);
 
-/// 0 if the targets do not cover the module, and otherwise its rank over that of the options. That
-/// is 2 for the experts' gate_up_proj if gate_proj and up_proj are targets.
+/// The module's rank as a multiple of `options.rank`, or 0 if it is no target. It is 2 for the
+/// experts' gate_up_proj if gate_proj and up_proj are targets.
 int rank_factor(const lora_options& options, const std::string& module);
 
 /// The options with the rank and alpha of that module.
 lora_options options_of(lora_options options, const std::string& module);
 
-/// What peft's keys call a module of an adapter that has all these.
+/// The name of `module` in peft's keys, given `all` modules of the adapter.
 std::string stored_module(const std::string& module, const std::vector<std::string>& all);
 
-/// The same scale, stated for matrices of this rank.
+/// The options for another rank, with alpha adjusted to keep the scale.
 lora_options with_rank(lora_options options, i64 rank);
 
 /// In the metadata of adapter_model.safetensors, since PEFT warns of unknown keys in its config.

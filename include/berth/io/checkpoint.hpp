@@ -56,11 +56,10 @@ class checkpoint {
   std::uint64_t fingerprint(std::string_view name) const;
 
   /// A hash of config.json's contents, and of every tensor's name, type, shape and up to 3 KiB of
-  /// its bytes. It is the same in every release, and however the tensors are spread over files.
+  /// its bytes. It is the same in every release, and however the tensors are split over files.
   std::uint64_t sample_fingerprint() const;
 
-  /// Reads all stored bytes, and gives them to `visit` in pieces of 256 KiB, a tensor after
-  /// another. It stops once that returns false.
+  /// Calls `visit` with the bytes of each tensor, in pieces of 256 KiB, until it returns false.
   void scan(
       const std::function<bool(std::string_view tensor, std::string_view piece)>& visit) const;
 
@@ -84,7 +83,7 @@ class checkpoint {
     return {source.read_values(place, type, name), nullptr};
   }
 
-  /// A part for each device, along an axis that is not negative.
+  /// Loads a shard for each device. `axis` is not negative.
   friend std::vector<detail::weight_data> load_parts(
       const checkpoint& source, std::string_view name, const std::vector<detail::device*>& places,
       dtype type, int axis, const std::vector<std::int64_t>& sizes, bool as_weight) {

@@ -16,11 +16,11 @@ namespace berth {
 /// The label of a token that is not to be predicted.
 inline constexpr std::int32_t ignored_label = -100;
 
-/// One sequence. Labels are unshifted: `labels[t]` is predicted from the tokens before t.
+/// One training sequence. Labels are unshifted: `labels[t]` is predicted from the tokens before t.
 struct token_row {
   std::span<const std::int32_t> ids, labels;
-  /// For a row that packs several documents: the index of each one's first token, from the second
-  /// document on, rising. A token attends only to its own document.
+  /// For a packed sequence: the ascending start of each document after the first. No token attends
+  /// across documents.
   std::span<const std::int32_t> document_starts{};
   std::span<const row_image> images{};  ///< in the order of their tokens
 
@@ -46,14 +46,14 @@ struct token_row {
 struct dataset_options {
   std::int64_t vocabulary =
       std::numeric_limits<std::int32_t>::max();  ///< ids and labels must be below it
-  std::int64_t max_length = 0;                   ///< longer rows are cut; 0 for no limit
-  /// The model's `config().images`. With them, a row's `images` are files relative to the data
+  std::int64_t max_length = 0;                   ///< longer sequences are cut; 0 for no limit
+  /// The model's `config().images`. With them, a sequence's `images` are files relative to the data
   /// file, which `image_files` reads. Without them, that key is one of the extras.
   std::optional<image_settings> images{};
   const image_reader* image_files = nullptr;
 };
 
-/// Rows of token ids, at 8 bytes a token. Of an image it reads only the header.
+/// Tokenized sequences, at 8 bytes per token. It reads only the headers of images.
 class token_dataset {
  public:
   explicit token_dataset(dataset_options options = {}) : options_(options) {
@@ -61,13 +61,13 @@ class token_dataset {
                     " is negative");
   }
 
-  /// Reads a JSON object a line, with `input_ids` and optional `labels`, `attention_mask`,
+  /// Reads a JSON object per line, with `input_ids` and optional `labels`, `attention_mask`,
   /// `completion_mask`, `assistant_masks`, `position_ids` and `seq_lengths`. Any other keys are the
-  /// row's `extras`. Throws a `file_error` that names the first bad line, or one past 64 MiB.
+  /// sequence's `extras`. Throws a `file_error` that names the first bad line, or one past 64 MiB.
   explicit token_dataset(const std::filesystem::path& path, dataset_options options = {});
 
-  /// Copies a row. Throws if it is empty, has a value outside the vocabulary, or if its images do
-  /// not fit its tokens.
+  /// Copies a sequence. Throws if it is empty, has a value outside the vocabulary, or if its images
+  /// do not fit its tokens.
   void add(token_row row);
 
   std::size_t size() const { return ends_.size(); }
@@ -76,11 +76,11 @@ class token_dataset {
   /// Valid until the next `add`.
   token_row operator[](std::size_t row) const;
 
-  /// The row's other keys, such as `group` or `reward`, as a JSON object, which may be empty. They
-  /// are kept as text and parsed by each call. Include <nlohmann/json.hpp> to look into it.
+  /// The sequence's other keys, such as `group` or `reward`, as a JSON object, which may be empty.
+  /// They are kept as text and parsed by each call. Include <nlohmann/json.hpp> to look into it.
   nlohmann::json extras(std::size_t row) const;
 
-  /// Whether the row has that extra key, with a value other than null.
+  /// Whether the sequence has that extra key, with a value other than null.
   bool has(std::size_t row, const std::string& key) const;
 
   /// The value of an extra key. Throws a `file_error` that names the line and the key if it is
@@ -90,11 +90,11 @@ class token_dataset {
   /// The same for a name such as a group's: a string as it is, or a number's digits.
   std::string name(std::size_t row, const std::string& key) const;
 
-  /// For your own messages: "FILE, line N", or "row N" for a row from `add`.
+  /// For your own messages: "FILE, line N", or "row N" for a sequence from `add`.
   std::string origin(std::size_t row) const;
 
-  /// FILE.tokenizer, where prepare.py leaves the tokenizer that made a file's rows. It need not
-  /// exist, and is empty for rows that come from no file.
+  /// FILE.tokenizer, where prepare.py leaves the tokenizer that made a file's sequences. It need
+  /// not exist, and is empty for sequences that come from no file.
   static std::filesystem::path tokenizer_folder_of(const std::string& file) {
     return file.empty() ? "" : file + ".tokenizer";
   }
@@ -104,13 +104,14 @@ class token_dataset {
   std::int64_t cut_rows() const { return cut_rows_; }
   std::int64_t cut_tokens() const { return cut_tokens_; }
 
-  /// A hash of the rows without their extras, which does not depend on how their file was written.
+  /// A hash of the sequences without their extras, which does not depend on how their file was
+  /// written.
   std::uint64_t fingerprint() const;
 
  private:
-  /// A value that only some rows have. Lists of these are in the order of the rows.
+  /// A value that only some sequences have. Lists of these are in the order of the sequences.
   template <class T>
-  using of_some_rows = std::vector<std::pair<std::size_t, T>>;
+  using sparse_column = std::vector<std::pair<std::size_t, T>>;
 
   void require_row(std::size_t row) const;
 
@@ -121,10 +122,10 @@ class token_dataset {
   dataset_options options_;
   std::vector<std::int32_t> ids_, labels_;
   std::vector<std::size_t> ends_;
-  of_some_rows<std::vector<std::int32_t>> document_starts_;
-  of_some_rows<std::vector<row_image>> images_;
-  of_some_rows<std::string> extras_;
-  of_some_rows<std::size_t> lines_;  ///< of the first row, and of those that follow blank lines
+  sparse_column<std::vector<std::int32_t>> document_starts_;
+  sparse_column<std::vector<row_image>> images_;
+  sparse_column<std::string> extras_;
+  sparse_column<std::size_t> lines_;  ///< where counting resumes: first line, after blank lines
   std::string path_;
   std::size_t rows_from_file_ = 0;
   std::int64_t cut_rows_ = 0, cut_tokens_ = 0;

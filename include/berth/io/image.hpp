@@ -1,4 +1,4 @@
-// Images, and their places among the tokens of a row.
+// Images, and their positions in a sequence.
 #pragma once
 
 #include <array>
@@ -34,16 +34,16 @@ struct image_reader {
 
 /// How a model takes images. Each token stands for a square of pixels.
 struct image_settings {
-  std::int64_t token = 0;                     ///< the id that holds an image's place
+  std::int64_t token = 0;                     ///< the id of the placeholder token
   std::optional<std::int64_t> video_token{};  ///< is refused
   std::int64_t side = 1;                      ///< of a token's square
   /// The model gets (value / 255 - mean) / deviation of each channel.
   std::array<float, 3> mean{0, 0, 0}, deviation{1, 1, 1};
-  /// The rows that the tower's blocks get for a token. Only estimates of time use it.
+  /// Patches per image token in the vision encoder. Only the planner's estimates use it.
   std::int64_t patches = 1;
 };
 
-/// The consecutive tokens that stand for an image. They run through it row by row.
+/// The consecutive placeholder tokens of an image, in row-major order.
 struct image_place {
   std::int64_t first_token = 0;
   std::int64_t rows = 0, columns = 0;

@@ -6,14 +6,14 @@
 
 namespace berth {
 
-/// What a program's `--model`, `--adapter` and `--quantize` say.
+/// The model and adapter to open, and how to quantize the base.
 struct model_request {
   /// A checkpoint's folder, an adapter's folder, or the name of a model in the hub's local cache.
   std::string model;
   std::string adapter{};   ///< replaces any adapter that `model` brings
   std::string quantize{};  ///< a format's name, "off", or empty for what the adapter has recorded
   std::function<void(std::size_t done, std::size_t total)> progress{};  ///< as in `load_options`
-  std::string default_quantize = "off";  ///< where neither `quantize` nor an adapter tells
+  std::string default_quantize = "off";  ///< if neither `quantize` nor the adapter sets one
 };
 
 struct opened_model {

@@ -20,7 +20,7 @@ class safetensors_writer {
     add_array(name, detail::access::of(values).value);
   }
 
-  /// A tensor that `save` gets from `make()` when its turn comes, and then drops.
+  /// A lazy tensor: `save` calls `make()`, writes the result and frees it.
   template <std::invocable Make>
   void add(const std::string& name, const shape& extents, Make make) {
     add_item(name, {dtype_of<typename std::invoke_result_t<Make>::value_type>, extents,

@@ -1,4 +1,4 @@
-// The cross-entropy of given logits.
+// Cross-entropy of materialized logits.
 #pragma once
 
 #include <berth/loss/detail/settings.hpp>
@@ -9,7 +9,8 @@ namespace berth {
 /// The cross-entropy of `logits` [..., vocabulary] against `labels` [...]: a scalar, or one value a
 /// token. If no label counts, the loss and its gradient are 0. Logits that are moved in and have no
 /// other owner are overwritten with their gradient, so the loss takes no memory of its own.
-/// Does not wait: a label outside the vocabulary makes the loss NaN, and throws at the next wait.
+/// Does not wait: a label outside the vocabulary makes the loss NaN, and throws at the next
+/// synchronization.
 template <Floating T, Index L, Device D>
 tensor<float, D> cross_entropy(tensor<T, D> logits, const tensor<L, D>& labels,
                                const loss_options<D>& options = {}) {
@@ -27,7 +28,7 @@ void cross_entropy_into(const tensor<T, D>& logits, const tensor<L, D>& labels,
                         detail::gradients_in(buffers), {"cross_entropy_into", options});
 }
 
-// A braced list deduces nothing, so each twin names the types that it would have meant.
+// A braced list deduces no type, so each deleted overload has defaults for those parameters.
 template <class Z, class Y, class Options = loss_options<detail::device_of<Z>>,
           class Fix = detail::loss_advice<Z, Y, Options>>
 void cross_entropy(const Z&, const Y&, const Options& = {}) = delete;

@@ -1,4 +1,4 @@
-// The cross-entropy of a linear head, whose logits never exist all at once.
+// Fused linear cross-entropy: the LM head and the loss, without materializing the logits.
 #pragma once
 
 #include <berth/loss/detail/settings.hpp>

@@ -7,10 +7,10 @@
 
 namespace berth {
 
-/// What becomes of the tokens' losses.
+/// How the per-token losses are reduced.
 enum class reduction : std::uint8_t { mean, sum, none };
 
-/// How the fused loss is computed. `automatic` takes the epilogue where the card and options allow.
+/// How the fused loss is computed. `automatic` takes the epilogue where the GPU and options allow.
 enum class loss_path : std::uint8_t { automatic, row_pass, epilogue };
 
 /// For designated initializers, which C++ wants in this order. Tensors are on the loss's device.
@@ -21,8 +21,8 @@ struct loss_options {
   std::int64_t ignore_index = -100;
   /// Scores position t against the label at t + 1 of the labels' last axis, and ignores the last.
   bool shift = false;
-  /// The mean's divisor, such as the counted tokens of all micro-batches: a host integer or a
-  /// one-element tensor.
+  /// The mean's divisor, such as the counted tokens of all micro-batches under gradient
+  /// accumulation: a host integer or a one-element tensor.
   detail::scalar_option<D> n_items{};
   float label_smoothing = 0;
   detail::tensor_option<D> class_weight{};  ///< [vocabulary]
@@ -34,15 +34,15 @@ struct loss_options {
   /// Multiplies the gradients before they are rounded, but not the loss: a number or a tensor.
   detail::scalar_option<D> loss_scale{};
 
-  // Name a tensor variable to have it assigned. None of these is differentiable.
+  // Optional outputs: the tensor that you pass is assigned. None is differentiable.
   detail::output_option<float, D> lse{};            ///< log-sum-exp of every row, ignored or not
   detail::output_option<std::int64_t, D> argmax{};  ///< of every row; the lowest index of a tie
   detail::output_option<float, D> accuracy{};       ///< over the counted tokens
 
   // The rest concerns the fused loss only.
 
-  /// At least the number of labels that count, after the shift. With it the others cost no GEMM
-  /// work.
+  /// An upper bound on the labels that are not ignored, after the shift. With it, ignored tokens
+  /// cost no GEMM work.
   std::optional<std::int64_t> counted_rows{};
   /// The most bytes for logits and other scratch; 0 lets berth choose.
   std::size_t workspace_bytes = 0;
@@ -57,7 +57,7 @@ template <class T, class D>
 struct loss_buffers {
   /// One element, or the labels' shape without a reduction.
   detail::buffer_option<float, D> loss{};
-  /// The gradient by the logits, or by the hidden states. It may be the logits themselves.
+  /// The gradient of the logits or of the hidden states. It may alias the logits.
   detail::buffer_option<T, D> d_input{};
   detail::buffer_option<float, D> d_weight{};  ///< the fused loss only
   detail::buffer_option<float, D> d_bias{};

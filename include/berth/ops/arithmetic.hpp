@@ -34,14 +34,14 @@ auto operator/(const A& a, const B& b) {
   return detail::apply_formula<T>("divide", detail::formula::divide, a, b);
 }
 
-/// A NaN wins, and a tie shares the gradient.
+/// Propagates NaN. A tie splits the gradient.
 template <class A, class B>
   requires detail::Operands<A, B>
 auto minimum(const A& a, const B& b) {
   return detail::apply_formula<detail::result_of<A, B>>("minimum", detail::formula::minimum, a, b);
 }
 
-/// A NaN wins, and a tie shares the gradient.
+/// Propagates NaN. A tie splits the gradient.
 template <class A, class B>
   requires detail::Operands<A, B>
 auto maximum(const A& a, const B& b) {
@@ -53,9 +53,8 @@ auto operator-(const tensor<T, D>& x) {
   return x * -1;
 }
 
-/// These four give `a` a new value, and other copies of it keep the old one. But under `no_grad`
-/// they write a trainable tensor in place, if its shape stays: it remains what its optimizer
-/// trains.
+/// Compound assignment rebinds `a`, so other handles keep the old value. Under `no_grad` it instead
+/// updates a trainable tensor in place, if the shape is unchanged, so its optimizer still holds it.
 template <Tensor A, class B>
   requires detail::Operands<A, B>
 A& operator+=(A& a, const B& b) {

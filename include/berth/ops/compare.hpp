@@ -1,4 +1,4 @@
-// Comparisons, which give tensors of bool, and the choice that they drive.
+// Element-wise comparisons, logical operators and `where`.
 #pragma once
 
 #include <berth/ops/detail/elementwise.hpp>

@@ -1,4 +1,4 @@
-// Running sums.
+// Cumulative sums (inclusive scan).
 #pragma once
 
 #include <berth/ops/reduce.hpp>

@@ -1,4 +1,4 @@
-// Differentiable operations of the caller's own.
+// Custom autograd functions, as PyTorch's `autograd.Function`.
 #pragma once
 
 #include <berth/detail/backend/map.hpp>

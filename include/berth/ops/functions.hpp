@@ -1,4 +1,4 @@
-// Functions of each element, and activations.
+// Element-wise functions and activations.
 #pragma once
 
 #include <berth/ops/detail/elementwise.hpp>
@@ -63,13 +63,13 @@ tensor<T, D> rsqrt(const tensor<T, D>& x) {
   return detail::apply_formula<T>("rsqrt", detail::formula::rsqrt, x);
 }
 
-/// Of an angle in radians.
+/// `x` is in radians.
 template <Floating T, Device D>
 tensor<T, D> sin(const tensor<T, D>& x) {
   return detail::access::make<T, D>(sine_variable(detail::access::of(x), /*cosine=*/false));
 }
 
-/// Of an angle in radians.
+/// `x` is in radians.
 template <Floating T, Device D>
 tensor<T, D> cos(const tensor<T, D>& x) {
   return detail::access::make<T, D>(sine_variable(detail::access::of(x), /*cosine=*/true));
@@ -96,19 +96,19 @@ tensor<T, D> silu(const tensor<T, D>& x) {
   return detail::apply_formula<T>("silu", detail::formula::silu, x);
 }
 
-/// The exact form, with the error function.
+/// GELU in its exact form, with erf.
 template <Floating T, Device D>
 tensor<T, D> gelu(const tensor<T, D>& x) {
   return detail::apply_formula<T>("gelu", detail::formula::gelu, x);
 }
 
-/// The approximation with tanh, which GPT-2 and Gemma were trained with.
+/// GELU's tanh approximation, which GPT-2 and Gemma were trained with.
 template <Floating T, Device D>
 tensor<T, D> gelu_tanh(const tensor<T, D>& x) {
   return detail::apply_formula<T>("gelu_tanh", detail::formula::gelu_tanh, x);
 }
 
-/// silu(gate) * up, in one pass.
+/// SwiGLU: silu(gate) * up, in one kernel.
 template <Floating T, Device D>
 tensor<T, D> swiglu(const tensor<T, D>& gate, const tensor<T, D>& up) {
   return detail::apply_formula<T>("swiglu", detail::formula::swiglu, gate, up);

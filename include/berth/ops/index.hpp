@@ -1,5 +1,5 @@
-// Operations that take positions from a tensor. Nothing waits to check them: an index that is
-// negative or too large throws at the next wait.
+// Gather, scatter-add and one-hot. Indices are checked on the device: one that is negative or too
+// large throws at the next synchronization.
 #pragma once
 
 #include <berth/ops/detail/axes.hpp>
@@ -64,7 +64,8 @@ variable index_add_variable(const variable& x, int axis, const array& index,
 
 array one_hot_array(const array& index, i64 classes, dtype type);
 
-/// `x` at the dense `index`, which is not checked: a list for all lines, or one index an element.
+/// Gathers from `x` without checking `index`, which is dense: one list for all slices, or one index
+/// per output element.
 variable taken(const char* name, const variable& x, int axis, const array& index);
 
 }  // namespace detail

@@ -1,4 +1,4 @@
-// Other arrangements of a tensor's elements. Where strides can express one, it shares them.
+// Reshaping, slicing and joining. The result is a view wherever strides can express it.
 #pragma once
 
 #include <berth/detail/backend/map.hpp>
@@ -10,14 +10,13 @@
 
 namespace berth {
 
-/// One extent may be -1, and is then worked out.
+/// One extent may be -1, and is then inferred.
 template <Element T, Device D>
 tensor<T, D> reshape(const tensor<T, D>& x, const shape& extents) {
   return detail::access::make<T, D>(reshape_variable(detail::access::of(x), extents));
 }
 
-/// The entries of `axis` from `first` up to, but without, `last`. Negative values count from the
-/// end.
+/// The range [first, last) of `axis`. Negative values count from the end.
 template <Element T, Device D>
 tensor<T, D> slice(const tensor<T, D>& x, int axis, std::int64_t first, std::int64_t last) {
   return detail::access::make<T, D>(slice_variable(detail::access::of(x), axis, first, last));

@@ -1,4 +1,4 @@
-// Matrix products.
+// Matrix multiplication (GEMM).
 #pragma once
 
 #include <berth/ops/layout.hpp>

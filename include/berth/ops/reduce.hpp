@@ -18,7 +18,7 @@ namespace berth {
 inline constexpr bool keep_axis = true;
 
 struct variance_options {
-  /// The squares' sum is divided by their number less this: 1 is Bessel's, 0 gives their mean.
+  /// The sum of squares is divided by N - correction. 1 is Bessel's correction.
   int correction = 1;
 };
 
@@ -41,7 +41,7 @@ auto mean(const tensor<T, D>& x, const detail::some_axes& axes = {},
                                                     /*average=*/true));
 }
 
-/// The largest element. A NaN wins, and ties share the gradient.
+/// The largest element. Propagates NaN, and ties split the gradient.
 template <Element T, Device D>
 tensor<T, D> amax(const tensor<T, D>& x, const detail::some_axes& axes = {},
                   detail::keep_flag keep = false) {

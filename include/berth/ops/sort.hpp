@@ -1,4 +1,4 @@
-// Sorting along an axis. Equal elements keep their order, and a NaN counts as largest.
+// Stable sort and top-k along an axis. A NaN counts as largest.
 #pragma once
 
 #include <berth/ops/index.hpp>
@@ -15,15 +15,14 @@ struct ranking {
   BOOST_HANA_DEFINE_STRUCT(ranking, (tensor<T, D>, values), (tensor<std::int64_t, D>, indices));
 };
 
-/// Every line of `x` along `axis` in order.
+/// Sorts `x` along `axis`.
 template <Element T, Device D>
 ranking<T, D> sort(const tensor<T, D>& x, detail::one_axis axis = -1,
                    sort_order order = sort_order::ascending) {
   return ranked("sort", x, axis, std::nullopt, order);
 }
 
-/// The first `k` of what `sort` gives in that order: by default the largest, the very largest
-/// first.
+/// The first `k` elements in that order: by default the largest, descending.
 template <Element T, Device D>
 ranking<T, D> topk(const tensor<T, D>& x, std::int64_t k, detail::one_axis axis = -1,
                    sort_order order = sort_order::descending) {

@@ -33,8 +33,8 @@ void transfer(const tensor<T, From>&, const tensor<U, To>&) = delete;
 
 namespace detail {
 
-/// While one exists, this thread's transfers copy also within a device, make new leaves instead of
-/// nodes, and move a tensor only once.
+/// The scope of `transfer_trainable`. In it, this thread's transfers always copy, make new leaves
+/// instead of nodes, and copy tied tensors once.
 class moving_leaves {
  public:
   BERTH_SHARED static moving_leaves*& current() {

@@ -13,13 +13,13 @@ struct adamw_options {
   double epsilon = 1e-8;
   double weight_decay = 0.01;
   /// Exempts parameters of fewer than two axes from the decay. Those are the norms and the biases,
-  /// which transformers' Trainer exempts. They take a second kernel a device.
+  /// which transformers' Trainer exempts. They take a second kernel per device.
   bool decay_only_matrices = false;
 };
 
-/// Its state is in float, beside each parameter. A bf16 or f16 parameter gets a float master copy,
-/// so small updates add up. A step is one kernel a device, and never waits. It also has
-/// `parameters()` and `zero_grad()`.
+/// Fused AdamW. Its state is in float, on each parameter's device. A bf16 or f16 parameter gets a
+/// float master copy, so small updates add up. A step is one kernel per device, and never waits. It
+/// also has `parameters()` and `zero_grad()`.
 class adamw : public detail::optimizer {
  public:
   /// A weight that is listed twice is stepped once.

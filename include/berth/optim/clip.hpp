@@ -1,4 +1,4 @@
-// Clipping gradients by their norm over all devices.
+// Gradient clipping by the global norm over all devices.
 #pragma once
 
 #include <berth/nn/parameters.hpp>

@@ -1,4 +1,4 @@
-// The learning rate over a run.
+// Learning-rate schedules.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,7 @@ namespace berth {
 /// How the learning rate falls after the warm-up.
 enum class decay : std::uint8_t { constant, linear, cosine };
 
-/// As transformers has it: up from 0 over the warm-up, then down to 0 after the last step.
+/// As in transformers: a linear warm-up from 0, then a decay that reaches 0 after the last step.
 struct rate_schedule {
   double peak = 1e-3;
   std::int64_t warmup_steps = 0;

@@ -13,9 +13,9 @@ struct sgd_options {
   bool nesterov = false;    ///< needs a momentum
 };
 
-/// `torch.optim.SGD` without dampening. Its momentum is in float, beside each parameter. A bf16 or
-/// f16 parameter gets a float master copy, so small updates add up. A step is one kernel a device,
-/// and never waits. As `adamw`, it has `parameters()` and `zero_grad()`.
+/// `torch.optim.SGD` without dampening. Its momentum is in float, on each parameter's device. A
+/// bf16 or f16 parameter gets a float master copy, so small updates add up. A step is one kernel
+/// per device, and never waits. It also has `parameters()` and `zero_grad()`.
 class sgd : public detail::optimizer {
  public:
   /// A weight that is listed twice is stepped once.

@@ -1,6 +1,7 @@
-// A run's trained weights and optimizer state, in one file that does not depend on the split.
+// A training checkpoint: trained weights and optimizer state, in one file that does not depend on
+// the devices or the sharding.
 //
-// Format 1 is a safetensors file. Its metadata has `berth_format` and the caller's notes. For each
+// Format 1 is a safetensors file. Its metadata has `berth_format` and the caller's keys. For each
 // parameter it has `weight.NAME` in float, and the optimizer's `first_moment.NAME` and
 // `second_moment.NAME`, or `momentum.NAME`. `steps` counts AdamW's updates. `loss_scale` and
 // `good_steps` are the loss scaler's, if there is one. The second parameter of one name is
@@ -16,7 +17,7 @@
 
 namespace berth {
 
-/// A saved state, open for reading; `save` writes one.
+/// A training checkpoint, open for reading; `save` writes one. Its `notes` are string metadata.
 class training_state {
  public:
   using notes_type = std::map<std::string, std::string>;
@@ -44,17 +45,17 @@ class training_state {
 
   bool has_loss_scaler() const { return file_.contains("loss_scale"); }
 
-  /// Throws if the save has no such note.
+  /// The metadata under `key`. Throws if there is none.
   const std::string& note(const std::string& key) const;
 
   /// Overwrites the optimizer's parameters and state, wherever they now are. Throws, before it
-  /// changes anything, unless the save has exactly these parameters.
+  /// changes anything, unless the checkpoint has exactly these parameters.
   void restore(detail::optimizer& optimizer) const {
     require_match(optimizer);
     read_into(optimizer);
   }
 
-  /// The same, and the loss scaler too. Throws if the save has none.
+  /// The same, and the loss scaler too. Throws if the checkpoint has none.
   template <Device D>
   void restore(detail::optimizer& optimizer, loss_scaler<D>& scaler) const {
     require_match(optimizer);
@@ -68,13 +69,13 @@ class training_state {
  private:
   friend class detail::stepper;
 
-  /// Gives the whole of an entry, by its index, whose other parts are on other ranks.
+  /// All-gathers the entry of that index, which is sharded over ranks (ZeRO-1).
   using rank_gather = std::function<detail::array(std::size_t)>;
 
   static constexpr int version = 1;
   static constexpr const char* version_key = "berth_format";
 
-  /// The name under which the file has `entry`, or the one that it lacks.
+  /// The name of `entry` in the file, or the name to report as missing.
   std::string stored_as(const detail::state_entry& entry) const;
 
   /// The scaler's arrays may be absent.

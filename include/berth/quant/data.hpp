@@ -8,8 +8,8 @@
 
 namespace berth {
 
-/// bitsandbytes' two 4-bit codes and its int8, and FP8 E4M3. Quantizing to `nf4_double` gives an
-/// NF4 matrix whose scales are quantized too, as QLoRA's are: 4.13 bits a value instead of 4.5.
+/// bitsandbytes' NF4, FP4 and int8, and FP8 E4M3. `nf4_double` is NF4 with QLoRA's double
+/// quantization of the scales: 4.13 bits per value instead of 4.5.
 enum class quant_format : std::uint8_t { nf4, fp4, int8, fp8, nf4_double };
 
 constexpr const char* to_string(quant_format format) {

@@ -63,7 +63,7 @@ tensor<T, D> dequantize(const quantized<D>& q) {
   return detail::access::make<T, D>(detail::dequantized(*detail::access::of(q), dtype_of<T>));
 }
 
-/// [..., in] times the transpose of `q`. The matrix is dequantized for the product, and again for
+/// [..., in] times the transpose of `q`. The matrix is dequantized for the GEMM, and again for
 /// the gradient of `x`; it is not kept in between.
 template <Floating T, Device D>
 tensor<T, D> matmul_transposed(const tensor<T, D>& x, const quantized<D>& q) {
@@ -84,7 +84,7 @@ namespace detail {
 shared_quantized quantize_array(const array& x, quant_format format);
 variable quantized_matmul(const variable& x, const shared_quantized& q);
 
-/// A weight with its types erased. It has one of the two parts.
+/// A weight with its types erased. It is either `plain` or `packed`.
 struct weight_data {
   variable plain;
   shared_quantized packed;
@@ -98,7 +98,7 @@ struct weight_data {
   }
 };
 
-/// [count, out, in], without a gradient. Each matrix is asked for once, when its turn comes.
+/// Stacks matrices into a frozen [count, out, in]. Calls `matrix_at` once for each, in order.
 weight_data stacked_weights(i64 count, const std::function<weight_data(i64)>& matrix_at,
                             const std::function<std::string(i64)>& name_of);
 

@@ -1,4 +1,4 @@
-// Reverse-mode differentiation, across devices.
+// Autograd: reverse-mode automatic differentiation, across devices.
 #pragma once
 
 #include <berth/tensor/tensor.hpp>
@@ -21,8 +21,8 @@ tensor<T, D> detach(const tensor<T, D>& x) {
   return detail::access::make<T, D>(detail::access::of(x).value);
 }
 
-/// While one exists, this thread records no operation and saves nothing for `backward`. `+=`,
-/// `-=`, `*=` and `/=` then change a trainable tensor in place.
+/// Scope guard that disables autograd on this thread, as `torch.no_grad`. Inside it, `+=`, `-=`,
+/// `*=` and `/=` update a trainable tensor in place.
 class [[nodiscard]] no_grad {
  public:
   [[nodiscard]] no_grad() : off_(detail::grad_mode::update) {}

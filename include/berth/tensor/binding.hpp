@@ -1,4 +1,4 @@
-// Which device a tag means, and what a program can ask of a device.
+// Binding tags to devices, and each device's stream, memory and threads.
 #pragma once
 
 #include <berth/base/launcher.hpp>
@@ -11,12 +11,12 @@
 
 namespace berth {
 
-/// The number of cards that this process can see: 0 without a driver or without CUDA in the
+/// The number of GPUs that this process can see: 0 without a driver or without CUDA in the
 /// program.
 int gpu_count();
 
 /// Reads a list such as "cuda:0,cuda:1". "auto" is this rank's share of the GPUs, up to 8, or else
-/// one CPU device. Under a launcher, `cuda:N` is the rank's own N-th card.
+/// one CPU device. Under a launcher, `cuda:N` is the rank's own N-th GPU.
 std::vector<device_id> parse_devices(std::string_view list);
 
 /// Binds `gpu<0>`, `gpu<1>`, ... to the list's GPUs in order, and `cpu<N>` likewise. Throws if a
@@ -33,13 +33,14 @@ decltype(auto) with_devices(std::string_view list, Visitor visitor) {
   return detail::visit_tags<cpu, Most, 0>(devices.size(), visitor);
 }
 
-/// The tag and what it is bound to, such as "gpu<0> (cuda:1)". Counts as a use.
+/// The tag and what it is bound to, such as "gpu<0> (cuda:1)". Opens the device, which fixes the
+/// binding.
 template <Device D>
 std::string device_name() {
   return detail::device_for<D>().name();
 }
 
-/// Waits for all work queued on `D`, and throws any error that the work has met.
+/// Waits for all work queued on `D`, and throws any asynchronous error from it.
 template <Device D>
 void synchronize() {
   detail::device_for<D>().synchronize();
@@ -76,18 +77,19 @@ void set_threads(int threads) {
   set_cpu_threads(detail::device_for<D>(), threads);
 }
 
-/// Queues the caller's own work on a CPU device. What it throws surfaces at the next wait.
-/// `work` runs later, and must not call berth. For work on tensors, see tensor/enqueue.hpp.
+/// Queues the caller's own work on a CPU device. What it throws surfaces at the next
+/// synchronization. `work` runs later, and must not call berth. For work on tensors, see
+/// tensor/enqueue.hpp.
 template <Cpu D>
 void enqueue(std::function<void()> work) {
   enqueue_on_cpu(detail::device_for<D>(), std::move(work));
 }
 
-/// Calls `launch(stream)` now, with `D`'s card current, for the caller's own kernels.
+/// Calls `launch(stream)` now, with `D`'s GPU current, for the caller's own kernels.
 template <Gpu D, std::invocable<CUstream_st*> Launch>
 void enqueue(Launch launch) {
-  auto& card = detail::gpu_of<D>();
-  card.with_gpu([&] { launch(card.stream(detail::stream_kind::compute)); });
+  auto& cuda = detail::gpu_of<D>();
+  cuda.with_gpu([&] { launch(cuda.stream(detail::stream_kind::compute)); });
   detail::lineage::current().launched();
 }
 

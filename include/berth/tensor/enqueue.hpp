@@ -23,7 +23,7 @@ void enqueue(Work work, const First& first, const Rest&... rest) {
   enqueue<D>([work = std::move(work), pointers]() mutable { std::apply(work, pointers); });
 }
 
-/// The same on a GPU: calls `launch(stream, pointers...)` now, with `D`'s card current.
+/// The same on a GPU: calls `launch(stream, pointers...)` now, with `D`'s GPU current.
 template <Gpu D, class Launch, detail::KernelArgument<D> First, detail::KernelArgument<D>... Rest>
 void enqueue(Launch launch, const First& first, const Rest&... rest) {
   const std::tuple pointers{detail::kernel_pointer(first), detail::kernel_pointer(rest)...};

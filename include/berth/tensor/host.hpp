@@ -1,4 +1,4 @@
-// Reading a tensor on the host. Everything here waits, and throws what queued work has met.
+// Reading a tensor on the host. Each function synchronizes, and throws any asynchronous error.
 #pragma once
 
 #include <berth/detail/backend/copy.hpp>
@@ -40,10 +40,10 @@ namespace detail {
 
 void download_scalar(void* to, const array& x);
 
-/// Floats have the precision and the notation of `format`.
+/// The type, shape, device and elements of `x`, with the precision and notation of `format`.
 std::string printed(const array& x, const std::ios_base& format);
 
-/// Only the elements, of the array that `parts` make up along `cut`.
+/// Only the elements, of the concatenation of `parts` along the axis `cut`.
 std::string printed_elements(const std::vector<array>& parts, int cut, const std::ios_base& format);
 
 }  // namespace detail

@@ -27,7 +27,7 @@ class tensor {
   tensor(const tensor&) = default;
   tensor(tensor&&) = default;
 
-  /// Makes this variable refer to other elements, and writes none.
+  /// Rebinds this handle. No element is written.
   tensor& operator=(const tensor&) & = default;
   tensor& operator=(tensor&&) & = default;
 
@@ -61,13 +61,13 @@ class tensor {
     return detail::access::make<float, D>(writable_gradient(detail::access::of(*this)));
   }
 
-  /// Forgets the accumulated gradient.
+  /// Frees the accumulated gradient.
   void zero_grad() const { forget_gradient(detail::access::raw(*this)); }
 
  private:
   friend struct detail::access;
 
-  // The key is deduced, so that a caller's `{}` cannot stand for it.
+  // The passkey is deduced, so that a caller cannot pass `{}` for it.
   template <std::same_as<detail::access> Key, class Erased>
   tensor(Key /*key*/, Erased&& data) noexcept : data_(std::forward<Erased>(data)) {}
 
@@ -89,12 +89,12 @@ namespace detail {
 
 array gradient_of(const variable& x);
 
-/// The same, but the leaf keeps the zeros, which become its gradient if they are written.
+/// Like `gradient_of`, but the leaf keeps the zeros, which become its gradient if they are written.
 array writable_gradient(const variable& x);
 
 void forget_gradient(const variable& x);
 
-/// `result`, with a node if any input is tracked.
+/// Returns `result`, with an autograd node if any input needs a gradient.
 variable record(const char* name, array result, std::vector<std::shared_ptr<node>> inputs,
                 backward_function backward);
 

@@ -1,4 +1,4 @@
-// A host tensor is added to one on a card.
+// A host tensor is added to one on a GPU.
 // devices: gpu<0> cpu<0>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/transfer.hpp>

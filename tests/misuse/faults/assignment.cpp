@@ -1,4 +1,4 @@
-// A tensor is assigned to a variable on another card.
+// A tensor is assigned to a variable on another GPU.
 // devices: gpu<0> gpu<1>
 #include <berth/ops/transfer.hpp>
 

@@ -1,4 +1,4 @@
-// Attention on the second card is given the cache of the first.
+// Attention on the second GPU is given the cache of the first.
 // devices: gpu<1> gpu<0>
 #include <berth/nn/cache.hpp>
 

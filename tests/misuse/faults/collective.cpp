@@ -1,4 +1,4 @@
-// The token count is on another card than the communicator.
+// The token count is on another GPU than the communicator.
 // devices: gpu<0> gpu<1>
 #include <berth/ops/transfer.hpp>
 #include <berth/parallel/communicator.hpp>

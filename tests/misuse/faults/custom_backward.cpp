@@ -1,4 +1,4 @@
-// A custom backward returns its gradient on another card than its input's.
+// A custom backward returns its gradient on another GPU than its input's.
 // devices: gpu<0> gpu<1>
 #include <berth/ops/custom.hpp>
 #include <berth/ops/transfer.hpp>

@@ -1,4 +1,4 @@
-// Two tensors are spread over the same cards in another order.
+// Two tensors are distributed over the same GPUs in another order.
 // advice: device_lists_differ_so_call_join_on_and_redistribute
 #include <berth/ops/functions.hpp>
 #include <berth/parallel/spread.hpp>

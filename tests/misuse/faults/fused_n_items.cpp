@@ -1,4 +1,4 @@
-// The token count is on the first card, and the fused loss on the last.
+// The token count is on the first GPU, and the fused loss on the last.
 // devices: gpu<7> gpu<0>
 #include <berth/loss/linear_cross_entropy.hpp>
 #include <berth/ops/transfer.hpp>

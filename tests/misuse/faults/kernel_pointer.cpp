@@ -1,4 +1,4 @@
-// One's own kernel is queued on another card than its tensor is on.
+// One's own kernel is queued on another GPU than its tensor is on.
 // devices: gpu<1> gpu<0>
 #include <berth/ops/transfer.hpp>
 #include <berth/tensor/enqueue.hpp>

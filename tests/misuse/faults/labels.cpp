@@ -1,4 +1,4 @@
-// The labels are on another card than the logits.
+// The labels are on another GPU than the logits.
 // devices: gpu<1> gpu<0>
 #include <berth/loss/cross_entropy.hpp>
 #include <berth/ops/transfer.hpp>

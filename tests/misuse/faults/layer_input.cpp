@@ -1,4 +1,4 @@
-// An input on the first card is fed to a layer on the second.
+// An input on the first GPU is fed to a layer on the second.
 // devices: gpu<0> gpu<1>
 #include <berth/nn/linear.hpp>
 

@@ -1,4 +1,4 @@
-// A quantized weight is used on another card.
+// A quantized weight is used on another GPU.
 // devices: gpu<1> gpu<0>
 #include <berth/ops/transfer.hpp>
 #include <berth/quant/quantized.hpp>

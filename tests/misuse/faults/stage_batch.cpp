@@ -1,4 +1,4 @@
-// A pipeline's loss takes its targets on the first card, though it runs on the second.
+// A pipeline's loss takes its targets on the first GPU, though it runs on the second.
 // devices: gpu<1> gpu<0>
 #include <berth/parallel/pipeline.hpp>
 

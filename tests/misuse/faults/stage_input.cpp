@@ -1,4 +1,4 @@
-// A pipeline's second stage takes its input on another card than the first one leaves it on.
+// A pipeline's second stage takes its input on another GPU than the first one leaves it on.
 // devices: gpu<0> gpu<1>
 #include <berth/parallel/pipeline.hpp>
 

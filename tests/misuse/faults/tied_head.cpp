@@ -1,4 +1,4 @@
-// The hidden states are on another card than the head.
+// The hidden states are on another GPU than the head.
 // devices: gpu<1> gpu<0>
 #include <berth/loss/linear_cross_entropy.hpp>
 #include <berth/ops/transfer.hpp>

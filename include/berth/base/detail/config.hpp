@@ -1,4 +1,4 @@
-// What every header needs: annotations that must be macros, and helpers for host and device alike.
+// Macros and small utilities for host and device code.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@
 #define BERTH_HOST_DEVICE
 #endif
 
-// Before a host-and-device template that host code also calls with host-only functions.
+// Lets a host-and-device template call host-only functions when it runs on the host.
 #ifdef __NVCC__
 #define BERTH_ANY_CALLABLE _Pragma("nv_exec_check_disable")
 #else
@@ -26,7 +26,7 @@
 #define BERTH_NO_UNROLL
 #endif
 
-// For the parts of a loop that must stay in registers on the host too. The loops are short.
+// Forced inlining and unrolling, for short loops whose values must stay in registers on a CPU too.
 #define BERTH_INLINE [[gnu::always_inline]] BERTH_HOST_DEVICE inline
 #if defined(__CUDACC__)
 #define BERTH_UNROLL_ALWAYS BERTH_UNROLL
@@ -42,15 +42,15 @@
 #endif
 #endif
 
-// Marks state that must be single in a process, also under -fvisibility=hidden.
+// Marks state that all shared libraries of a process share, also under -fvisibility=hidden.
 #define BERTH_SHARED __attribute__((visibility("default")))
 
-// Starts a function by which an optional part registers itself. It runs before any global of the
-// program is made, whatever the order of the files, and once for each file that includes it.
+// Marks the function with which an optional component registers itself. It runs before the
+// program's static initializers, once for each translation unit that includes it.
 #define BERTH_REGISTRATION __attribute__((constructor(101))) inline
 
-// Starts the definitions in the .inl files. With BERTH_PREBUILT only the file that includes
-// berth/prebuilt.hpp reads them, and must emit them although it calls none.
+// Marks the definitions in .inl files. With BERTH_PREBUILT only the prebuilt library compiles them,
+// and must emit them although it calls none.
 #ifdef BERTH_PREBUILT
 #define BERTH_OUT_OF_LINE [[gnu::weak]]
 #else

@@ -22,7 +22,7 @@ inline int environment_number(const char* name, int otherwise) {
   return number;
 }
 
-/// The entry for `node` in a list such as "2(x3),1".
+/// The number of tasks on `node`, from a Slurm list such as "2(x3),1".
 inline int slurm_tasks_on(std::string_view list, int node) {
   for (const auto entry : comma_separated(list)) {
     const auto open = entry.find("(x");

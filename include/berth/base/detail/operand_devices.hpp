@@ -1,7 +1,7 @@
-// The devices of the operands of the work that a thread is about to queue.
+// Run-time check that the operands of a launch are on its device.
 //
-// A kernel holds bare pointers. So an array notes its device here when it hands one out, and the
-// launch, GEMM, copy or collective that follows compares the notes with its own device.
+// Kernels take raw pointers. So an array records its device here when it hands one out, and the
+// next launch, GEMM, copy or collective on this thread compares the record with its own device.
 #pragma once
 
 #include <berth/base/detail/config.hpp>
@@ -15,17 +15,17 @@ struct operand_devices {
   const device* other = nullptr;  ///< any that differs from the first
 
   BERTH_SHARED static operand_devices& current() {
-    thread_local operand_devices noted;
-    return noted;
+    thread_local operand_devices seen;
+    return seen;
   }
 
   static void note(const device& place) {
-    operand_devices& noted = current();
-    if (noted.first == nullptr) noted.first = &place;
-    if (noted.first != &place) noted.other = &place;
+    operand_devices& seen = current();
+    if (seen.first == nullptr) seen.first = &place;
+    if (seen.first != &place) seen.other = &place;
   }
 
-  /// The work is queued, or an error has ended it.
+  /// Called after a launch, and when an error cancels one.
   static void clear() { current() = {}; }
 };
 

@@ -1,5 +1,4 @@
-// Building messages, and throwing them. Code includes berth/base/error.hpp, which has the
-// exceptions.
+// Formatting and throwing errors. Include berth/base/error.hpp, which has the exception types.
 #pragma once
 
 #include <berth/base/detail/operand_devices.hpp>
@@ -17,8 +16,7 @@ struct BERTH_SHARED usage_error;
 
 namespace detail {
 
-/// A piece of a message. It becomes text only when the message is built, so a check that passes
-/// costs nothing.
+/// A message argument. It is formatted only on failure, so a check that passes costs nothing.
 class word {
  public:
   template <class T>

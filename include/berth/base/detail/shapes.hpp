@@ -12,7 +12,7 @@ inline int axis_of(const char* operation, const shape& extents, int axis) {
   return axis < 0 ? axis + extents.rank() : axis;
 }
 
-/// The axes from `first` up to, but without, `last`.
+/// The extents of the axes [first, last).
 inline shape axes(const shape& extents, int first, int last) {
   shape out;
   for (int axis = first; axis < last; ++axis) out.push_back(extents[axis]);

@@ -1,4 +1,4 @@
-// Reading text that people typed.
+// Parsing lists and numbers.
 #pragma once
 
 #include <charconv>

@@ -28,14 +28,14 @@ inline void check_dlpack_device(const device& place, DLDevice where) {
   const bool host = kind == kDLCPU || kind == kDLCUDAHost;
   require(host || kind == kDLCUDA || kind == kDLCUDAManaged, "from_dlpack: device type ", kind,
           " is neither a CPU nor CUDA");
-  // Managed memory names no card, so only its address tells.
-  const bool same_card = kind == kDLCUDAManaged || where.device_id == place.id().index;
-  require(place.backend().host_memory ? host : !host && same_card, "from_dlpack: the tensor is ",
+  // Managed memory has no reliable device id, so `borrow` checks its address instead.
+  const bool same_gpu = kind == kDLCUDAManaged || where.device_id == place.id().index;
+  require(place.backend().host_memory ? host : !host && same_gpu, "from_dlpack: the tensor is ",
           host ? "in host memory" : text("on cuda:", where.device_id), ", not on ", place.name(),
           "; take it where it is and call transfer");
 }
 
-/// `release` is called when the loan ends, but not if this throws.
+/// `release` is called once berth is done with the memory, but not if this throws.
 inline array import_dlpack(device& place, dtype type, const DLTensor& from, CUstream_st* stream,
                            bool read_only, std::function<void()> release) {
   check_dlpack_device(place, from.device);
@@ -59,10 +59,10 @@ inline array import_dlpack(device& place, dtype type, const DLTensor& from, CUst
     release();
     return out;
   }
-  if (gpu_device* card = place.as_gpu()) {
-    card->order("from_dlpack", stream, card->stream(stream_kind::compute));
-    release = [card, stream, last = std::move(release)] {
-      card->order("from_dlpack", card->stream(stream_kind::compute), stream);
+  if (gpu_device* cuda = place.as_gpu()) {
+    cuda->order("from_dlpack", stream, cuda->stream(stream_kind::compute));
+    release = [cuda, stream, last = std::move(release)] {
+      cuda->order("from_dlpack", cuda->stream(stream_kind::compute), stream);
       last();
     };
   }
@@ -96,11 +96,11 @@ struct dlpack_export {
 
   static void release(Managed* done) noexcept {
     const std::unique_ptr<dlpack_export> self(static_cast<dlpack_export*>(done->manager_ctx));
-    gpu_device* card = self->held.place().as_gpu();
-    if (card == nullptr) return;
+    gpu_device* cuda = self->held.place().as_gpu();
+    if (cuda == nullptr) return;
     try {
-      card->order("to_dlpack", self->stream, card->stream(stream_kind::compute));
-    } catch (...) {  // NOLINT(bugprone-empty-catch): a failed card reports at its next wait
+      cuda->order("to_dlpack", self->stream, cuda->stream(stream_kind::compute));
+    } catch (...) {  // NOLINT(bugprone-empty-catch): a failed GPU reports at its next wait
     }
   }
 };
@@ -109,8 +109,8 @@ template <class Managed>
 Managed* export_dlpack(const array& x, CUstream_st* stream) {
   device& place = x.place();
   const view first = view{x.memory->after_all_copies(), x.type} + x.offset;
-  if (gpu_device* card = place.as_gpu()) {
-    card->order("to_dlpack", card->stream(stream_kind::compute), stream);
+  if (gpu_device* cuda = place.as_gpu()) {
+    cuda->order("to_dlpack", cuda->stream(stream_kind::compute), stream);
   } else {
     place.record()->wait();
     place.throw_faults_of_thread();

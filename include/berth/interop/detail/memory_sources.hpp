@@ -26,7 +26,7 @@ inline void* ask_allocator(const allocator_calls& calls, std::size_t bytes, CUst
   }
 }
 
-/// Gives back a block that `place` cannot use, and throws.
+/// Returns `data`. Frees it and throws if it is misaligned or on another device.
 inline void* checked_block(memory_source& source, device& place, void* data, std::size_t bytes) {
   if (data == nullptr) return nullptr;
   const bool aligned = reinterpret_cast<std::uintptr_t>(data) % 16 == 0;
@@ -34,35 +34,35 @@ inline void* checked_block(memory_source& source, device& place, void* data, std
   if (aligned && (holder_of == nullptr || holder_of(data) == place.id().index)) return data;
   source.give(data, bytes);
   fail("use_allocator: the allocator of ", place.name(), " returned memory that is not ",
-       aligned ? "on that card" : "aligned to 16 bytes");
+       aligned ? "on that GPU" : "aligned to 16 bytes");
 }
 
-class card_source final : public memory_source {
+class gpu_source final : public memory_source {
  public:
-  card_source(gpu_device& card, allocator_calls calls) : card_(&card), calls_(std::move(calls)) {}
+  gpu_source(gpu_device& cuda, allocator_calls calls) : gpu_(&cuda), calls_(std::move(calls)) {}
 
   void* take(std::size_t bytes, std::string& why) override {
-    CUstream_st* stream = card_->stream(stream_kind::compute);
+    CUstream_st* stream = gpu_->stream(stream_kind::compute);
     void* data = nullptr;
     try {
-      card_->with_gpu([&] { data = ask_allocator(calls_, bytes, stream, why); });
+      gpu_->with_gpu([&] { data = ask_allocator(calls_, bytes, stream, why); });
     } catch (const out_of_memory&) {  // NOLINT(bugprone-empty-catch)
       // A failed cudaMalloc leaves its error behind, even if the allocator then found room.
     }
-    return checked_block(*this, *card_, data, bytes);
+    return checked_block(*this, *gpu_, data, bytes);
   }
 
   void give(void* data, std::size_t bytes) override {
-    card_->with_gpu([&] { calls_.deallocate(data, bytes, card_->stream(stream_kind::compute)); });
+    gpu_->with_gpu([&] { calls_.deallocate(data, bytes, gpu_->stream(stream_kind::compute)); });
   }
 
  private:
-  gpu_device* card_;
+  gpu_device* gpu_;
   allocator_calls calls_;
 };
 
-/// A block goes back when the queue reaches its release. Until then a request of the same size gets
-/// it again, so a host that runs ahead does not take fresh memory for every step.
+/// Frees in stream order. Until then, a request of the same size reuses the block, so a host that
+/// runs ahead does not allocate for every step.
 class host_source final : public memory_source, public std::enable_shared_from_this<host_source> {
  public:
   host_source(cpu_device& place, allocator_calls calls)

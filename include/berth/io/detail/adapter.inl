@@ -127,7 +127,7 @@ BERTH_OUT_OF_LINE peft_adapter::peft_adapter(const std::filesystem::path& folder
       file_(detail::adapter_weights_in(folder)) {
   for (const std::string& key : file_.names()) sort_key(key);
   name_experts();
-  // PEFT passes over the names of modules that a model lacks, such as "score".
+  // PEFT ignores the names of modules that a model lacks, such as "score".
   std::erase_if(options_.modules_to_save, [&](const std::string& module) {
     const bool stored = std::any_of(saved_.begin(), saved_.end(), [&](const auto& entry) {
       return ("." + entry.first).find("." + detail::hub_name(module) + ".") != std::string::npos;
@@ -146,7 +146,7 @@ BERTH_OUT_OF_LINE std::string peft_adapter::base_quantization() const {
     return file.metadata().contains(key) ? file.metadata().at(key) : "";
   };
   std::string own = recorded(file_, detail::base_quantization_key);
-  // The first releases recorded it only in the training state.
+  // Older checkpoints have it only in the training state, under this key.
   const std::filesystem::path state = folder() / "training_state.safetensors";
   return own.empty() && exists(state) ? recorded(safetensors_file(state), "--quantize") : own;
 }
@@ -206,8 +206,8 @@ BERTH_OUT_OF_LINE void peft_adapter::sort_key(const std::string& key) {
                  printable(peft_key(module, each)), " is missing");
     return;
   }
-  // After a resize, PEFT also stores both halves of a saved module's wrapper. Neither is computed
-  // with: the trained weight has a key without such a part.
+  // After a resize, PEFT also stores both halves of a saved module's wrapper. They are unused: the
+  // trained weight has a plain key.
   if (has(".original_module.") || has(".modules_to_save.")) return;
   constexpr std::string_view wrapped = ".base_layer";
   if (const auto at = name.find(wrapped); at != std::string::npos) name.erase(at, wrapped.size());

@@ -22,7 +22,7 @@ struct catalog_entry {
 };
 using catalog = std::map<std::string_view, catalog_entry>;
 
-/// Takes each weight's parts out of the stored tensors, so that what is left over can be refused.
+/// Assigns the stored tensors to weights, and refuses any scale that is left over.
 class cataloguer {
  public:
   cataloguer(std::map<std::string_view, stored_tensor> stored, quant_config config)
@@ -71,7 +71,7 @@ class cataloguer {
     return node ? node.mapped() : stored_tensor{};
   }
 
-  /// A part that must be there, with `count` floats or bytes.
+  /// A required part, with `count` floats or bytes.
   stored_tensor take(const catalog_entry& entry, const std::string& name, i64 count,
                      bool floating) {
     stored_tensor part = take(name);

@@ -66,7 +66,7 @@ struct checkpoint_state {
   }
 };
 
-/// A few rows at a time, so the plain matrix never has to fit.
+/// Quantizes a few rows at a time, so the plain matrix never has to fit on the device.
 inline shared_quantized quantized_while_read(device& place, const quant_layout& layout,
                                              const stored_tensor& from,
                                              const read_listener& listener) {
@@ -83,7 +83,7 @@ BERTH_OUT_OF_LINE checkpoint::checkpoint(const std::filesystem::path& folder, lo
   state_->options = std::move(options);
   state_->folder = detail::model_folder(folder);
   const auto path = state_->folder / "config.json";
-  // A foreign format is the more useful thing to report, and it may show in either place.
+  // Without a config, first report an unsupported weight format: that error is more useful.
   if (!detail::is_present(path)) detail::open_weights(state_->shards, state_->folder, {});
   state_->config = detail::read_json_file(path);
   auto settings = detail::parse_quant_config(state_->config, path);
@@ -191,8 +191,8 @@ BERTH_OUT_OF_LINE std::vector<detail::weight_data> checkpoint::read_parts(
   const auto layout = as_weight ? state_->layout_of(entry) : entry.layout;
   require(!layout || is_floating(type), "load: ", name,
           " is quantized, so load it as f32, bf16 or f16, not as ", type);
-  i64 step = layout ? cutting_step(name, *layout, axis) : 1;
-  // By default a layer's outputs are cut where the inputs of the next one must be.
+  i64 step = layout ? shard_alignment(name, *layout, axis) : 1;
+  // By default, shard outputs at block boundaries too, so that they match the next layer's inputs.
   if (sizes.empty() && layout && layout->four_bit() && layout->extents[axis] % layout->block == 0)
     step = layout->block;
   const auto regions = regions_of(name, entry.extents(), axis, places.size(), sizes, step);

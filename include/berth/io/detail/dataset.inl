@@ -1,4 +1,4 @@
-// Keeping and checking the rows of a dataset.
+// Storing and validating a dataset's sequences.
 #pragma once
 
 #include <berth/detail/math/random.hpp>
@@ -12,7 +12,8 @@
 namespace berth {
 namespace detail {
 
-/// The entry of `row` in a list of pairs that is sorted by row, or else the last one before it.
+/// The entry of `row` in a list of pairs that is sorted by sequence, or else the last one before
+/// it.
 template <class T>
 const std::pair<std::size_t, T>* entry_up_to(const std::vector<std::pair<std::size_t, T>>& list,
                                              std::size_t row) {
@@ -64,12 +65,12 @@ BERTH_OUT_OF_LINE token_dataset::token_dataset(const std::filesystem::path& path
     if (!parsed.extras.empty()) extras_.emplace_back(size(), std::move(parsed.extras));
     add_checked(row);
   }
-  require_of(path, size() > 0, "the file has no rows");
+  require_of(path, size() > 0, "the file has no sequences");
   rows_from_file_ = size();
 }
 
 BERTH_OUT_OF_LINE void token_dataset::require_row(std::size_t row) const {
-  detail::require<std::out_of_range>(row < size(), "token_dataset: there is no row ", row,
+  detail::require<std::out_of_range>(row < size(), "token_dataset: there is no sequence ", row,
                                      " among ", size());
 }
 
@@ -161,7 +162,7 @@ BERTH_OUT_OF_LINE std::uint64_t token_dataset::fingerprint() const {
 
 BERTH_OUT_OF_LINE std::string token_dataset::problem_with(token_row row) const {
   using detail::text;
-  if (row.ids.empty()) return "the row has no tokens";
+  if (row.ids.empty()) return "the sequence has no tokens";
   if (row.labels.size() != row.ids.size())
     return text("there are ", row.ids.size(), " input_ids, but ", row.labels.size(), " labels");
   if (std::string problem = detail::problem_with_images(row.ids, row.images, options_.images);
@@ -169,12 +170,12 @@ BERTH_OUT_OF_LINE std::string token_dataset::problem_with(token_row row) const {
     return problem;
   if (options_.max_length > 0 &&
       row.cut_to(static_cast<std::size_t>(options_.max_length)).ids.empty())
-    return text("the row starts with an image that is longer than the limit of ",
+    return text("the sequence starts with an image that is longer than the limit of ",
                 options_.max_length, " tokens");
   std::int32_t previous = 0;
   for (const std::int32_t start : row.document_starts) {
     if (start <= std::exchange(previous, start) || start >= std::ssize(row.ids))
-      return text("the document start ", start, " is out of order or outside the row");
+      return text("the document start ", start, " is out of order or outside the sequence");
     if (row.cut_to(static_cast<std::size_t>(start)).ids.size() < static_cast<std::size_t>(start))
       return text("a document starts at ", start, ", which is inside an image");
   }

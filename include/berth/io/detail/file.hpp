@@ -1,4 +1,4 @@
-// Files that are read at offsets, and files that appear whole or not at all.
+// Reading files at offsets, and writing them atomically.
 #pragma once
 
 #include <berth/base/error.hpp>
@@ -15,7 +15,7 @@
 
 namespace berth::detail {
 
-/// Text from a file, made fit for a message of one line.
+/// Truncates text from a file and replaces control characters, for a one-line message.
 inline std::string printable(std::string_view raw) {
   std::string out(raw.substr(0, 200));
   for (char& letter : out) {
@@ -102,7 +102,7 @@ class input_file {
   }
 
  private:
-  // A write sets the time before it sets the bytes, so a check after reading misses none.
+  // A write updates mtime before the data, so a check after reading cannot miss one.
   void require_unchanged() const {
     struct stat now{};
     require_call(::fstat(file_.get(), &now) == 0, "read", path_);
@@ -165,7 +165,7 @@ class output_file {
     require_call(::fsync(file_.get()) == 0 && ::rename(temporary_.c_str(), path_.c_str()) == 0,
                  "write", path_);
     temporary_.clear();
-    // Makes the new name last too, on the file systems that can.
+    // Syncs the directory, so that the rename is durable where the file system allows.
     const auto folder = path_.has_parent_path() ? path_.parent_path() : ".";
     const descriptor listing(::open(folder.c_str(), O_RDONLY | O_CLOEXEC));
     if (listing.get() >= 0) ::fsync(listing.get());

@@ -1,4 +1,4 @@
-// Hashes of a checkpoint's parts. Saves record them, so no release may change their values.
+// Hashes of a model's files. Training checkpoints record them, so their values must never change.
 #pragma once
 
 #include <berth/detail/math/random.hpp>

@@ -12,7 +12,8 @@ inline bool is_present(const std::filesystem::path& path) {
   return ::lstat(path.c_str(), &status) == 0;
 }
 
-/// Whether a name from a file stays inside its folder. Links may lead anywhere: a cache's do.
+/// Whether a relative path stays inside its folder. Symlinks are allowed: the hub's cache uses
+/// them.
 inline bool stays_inside(std::string_view name) {
   return !name.empty() && name[0] != '/' && name.find('\0') == std::string_view::npos &&
          text("/", name, "/").find("/../") == std::string::npos;
@@ -122,8 +123,8 @@ inline void open_weights(open_shards& shards, const std::filesystem::path& folde
     }
   }
   for (const nlohmann::json& shard : map) shards.open(folder, string_in(shard));
-  // To transformers the index is only a list of files. So a tensor may be in another of them, and
-  // those that a model can do without may be in none.
+  // transformers uses the index only as a list of files. So a tensor may be in another shard, and
+  // optional tensors may be missing.
   for (auto item = map.begin(); item != map.end(); ++item) {
     const std::string& tensor = item.key();
     if (shards.tensors.contains(tensor) || tensor == "lm_head.weight" ||

@@ -163,7 +163,7 @@ inline file_header parse_header(std::string_view source, std::size_t data_bytes,
   return header;
 }
 
-/// The header's length, from a file's first bytes. Names other kinds of file.
+/// The header's length, from a file's first bytes. Throws for other formats, and names them.
 inline std::size_t header_length(std::string_view start, std::size_t file_bytes,
                                  const std::filesystem::path& path) {
   u64 length = 0;

@@ -13,7 +13,7 @@ struct hub_model {
   std::string name, revision;
 };
 
-/// Nothing unless the folder is a snapshot in a cache.
+/// The model whose cached snapshot is `folder`, if it is one.
 inline std::optional<hub_model> hub_model_in(const std::filesystem::path& folder) {
   std::error_code missing;
   const std::filesystem::path snapshot = canonical(folder, missing);
@@ -25,7 +25,7 @@ inline std::optional<hub_model> hub_model_in(const std::filesystem::path& folder
   return hub_model{name, snapshot.filename()};
 }
 
-/// As huggingface_hub chooses it.
+/// The cache's folder, as huggingface_hub chooses it.
 inline std::filesystem::path hub_cache() {
   for (const auto& [variable, below] : {std::pair("HF_HUB_CACHE", ""),
                                         {"HUGGINGFACE_HUB_CACHE", ""},

@@ -1,4 +1,4 @@
-// JSON from files that nobody has checked.
+// Parsing untrusted JSON, with limits on size and depth.
 #pragma once
 
 #include <berth/io/detail/file.hpp>

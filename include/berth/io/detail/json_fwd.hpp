@@ -1,5 +1,5 @@
-// Declares `nlohmann::json`. Defining it takes a compiler a second, so with BERTH_PREBUILT only
-// code that looks into a value includes io/detail/json.hpp.
+// Declares `nlohmann::json`. The full header takes a second to compile, so with BERTH_PREBUILT only
+// code that inspects a value includes it, through io/detail/json.hpp.
 #pragma once
 
 #if defined(BERTH_PREBUILT) && __has_include(<nlohmann/json_fwd.hpp>)

@@ -31,8 +31,9 @@ class line_reader {
       const std::string_view to_feed = unread_.substr(0, unread_.find('\n'));
       const std::string_view piece = to_feed.substr(0, to_feed.find('\r'));
       if (line.size() + piece.size() > max_line_bytes) {
-        fail<file_error>(where(), ": the line is longer than ", format_bytes(max_line_bytes),
-                         ", which is the limit; write one JSON object a line, and split long rows");
+        fail<file_error>(
+            where(), ": the line is longer than ", format_bytes(max_line_bytes),
+            ", which is the limit; write one JSON object a line, and split long sequences");
       }
       line += piece;
       unread_.remove_prefix(piece.size());
@@ -43,7 +44,7 @@ class line_reader {
     return ended || !line.empty();
   }
 
-  /// Of the line that was read last, counted from 1.
+  /// The number of the last line that was read, from 1.
   std::size_t number() const { return number_; }
   std::string where() const { return text(path_, ", line ", number_); }
 

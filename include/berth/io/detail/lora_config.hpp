@@ -39,7 +39,8 @@ inline std::optional<bool> implements_lora_setting(const nlohmann::json& config,
   const std::string_view word = string_in(value);
   if (key == "bias") return inactive(value) || word == "none";
   if (key == "task_type") return inactive(value) || word == "CAUSAL_LM";
-  // Loading repeats the other initialisations, which change the base model or what is trained.
+  // PEFT reruns the other initializations on loading, and they change the base model or the
+  // training.
   if (key == "init_lora_weights")
     return !value.is_string() || is_among(word, {"", "gaussian", "eva", "orthogonal", "nora"});
   if (key == "rank_pattern" || key == "alpha_pattern") {
@@ -65,7 +66,7 @@ inline std::optional<bool> implements_lora_setting(const nlohmann::json& config,
   const bool read = is_among(
       key, {"peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "target_modules",
             "exclude_modules", "layers_to_transform", "modules_to_save", "ensure_weight_tying"});
-  // Notes, and settings for an initialisation or for layers that are not plain linear ones.
+  // Metadata, and settings for initialization or for layers other than plain linear ones.
   const bool without_effect =
       is_among(key, {"peft_version", "base_model_name_or_path", "revision", "inference_mode",
                      "auto_mapping", "runtime_config", "layers_pattern", "fan_in_fan_out",

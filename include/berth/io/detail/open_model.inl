@@ -14,8 +14,8 @@ inline bool holds_only_adapter(const std::filesystem::path& folder) {
            read_json_file(folder / "config.json").contains("transformers_weights"));
 }
 
-/// A relative path counts from the working directory, as in transformers, and else from the folder
-/// that the adapter's lies in.
+/// The folder of an adapter's base model. A relative path is tried from the working directory, as
+/// in transformers, and then from the adapter's parent folder.
 inline std::filesystem::path base_folder_of(const std::filesystem::path& adapter) {
   const nlohmann::json config = read_json_file(adapter / "adapter_config.json");
   const hub_model base{std::string(string_in(member(config, "base_model_name_or_path"))),

@@ -69,16 +69,16 @@ class png_file {
     png_infop info = nullptr;
   };
 
-  /// libpng reports an error by a jump, so `calls` must have nothing to destroy.
+  /// libpng reports errors by longjmp, so `calls` must have no locals with destructors.
   template <class Calls>
   void guarded(const Calls& calls) {
     if (setjmp(png_jmpbuf(state_.png)) == 0) return calls();  // NOLINT(*-avoid-setjmp-longjmp)
     if (read_error_) std::rethrow_exception(read_error_);
-    fail<file_error>(file_.path(), ": this is no PNG file, or a damaged one: ", complaint_);
+    fail<file_error>(file_.path(), ": this is no PNG file, or a damaged one: ", error_message_);
   }
 
   static void on_error(png_structp png, png_const_charp message) {
-    static_cast<png_file*>(png_get_error_ptr(png))->complaint_ = message;
+    static_cast<png_file*>(png_get_error_ptr(png))->error_message_ = message;
     png_longjmp(png, 1);
   }
 
@@ -95,7 +95,7 @@ class png_file {
 
   input_file file_;
   std::size_t offset_ = 0;
-  std::string complaint_;
+  std::string error_message_;
   std::exception_ptr read_error_;
   library_state state_;
   image_size size_;

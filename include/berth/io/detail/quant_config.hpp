@@ -11,7 +11,7 @@ namespace berth::detail {
 /// The rows and columns that share an FP8 scale; 0 for all of them.
 using tile_size = std::array<i64, 2>;
 
-/// What config.json adds to the keys.
+/// The quantization settings of config.json.
 struct quant_config {
   std::string method;
   std::vector<tile_size> tiles;  ///< empty if it does not say
@@ -38,7 +38,7 @@ inline std::vector<tile_size> compressed_tensors_tiles(const nlohmann::json& set
       string_in(member(member(settings, "sparsity_config"), "format"));
   require_of(path, sparsity.empty() || sparsity == "dense",
              "berth does not read the sparsity_config's format '", printable(sparsity), "'");
-  // Without groups, only activations or the attention's cache are quantized.
+  // Without groups, only activations or the KV cache are quantized.
   const std::string_view format = string_in(member(settings, "format"));
   const bool plain =
       member(settings, "config_groups").empty() && (format.empty() || format == "dense");

@@ -1,4 +1,4 @@
-// Reading one region of a matrix that is stored quantized.
+// Reading one shard of a matrix that is stored quantized.
 #pragma once
 
 #include <berth/detail/backend/map.hpp>
@@ -8,8 +8,8 @@
 
 namespace berth::detail {
 
-/// A matrix can be cut at multiples of this without dividing the values that share a scale.
-inline i64 cutting_step(std::string_view name, const quant_layout& layout, int axis) {
+/// Shards must start at multiples of this, so that no quantization block is split.
+inline i64 shard_alignment(std::string_view name, const quant_layout& layout, int axis) {
   const i64 columns = layout.extents[1];
   if (!layout.four_bit()) {
     const i64 tile = axis == 0 ? layout.tile_rows : layout.tile_columns;
@@ -28,7 +28,7 @@ std::vector<T> on_the_host(const stored_tensor& from) {
   return values;
 }
 
-/// Every scale as a float. A part cannot keep scales that are quantized in groups across parts.
+/// All scales as floats. Shards undo double quantization, since its groups cross their boundaries.
 inline std::vector<float> plain_scales(const catalog_entry& entry) {
   const quant_layout& layout = *entry.layout;
   if (!layout.nested()) return on_the_host<float>(entry.scales);
@@ -43,7 +43,8 @@ inline std::vector<float> plain_scales(const catalog_entry& entry) {
   return scales;
 }
 
-/// It has the very values of the whole. `own` starts at a multiple of the `cutting_step`.
+/// Reads the shard `own`, whose values equal those of the whole matrix exactly. It starts at a
+/// multiple of `shard_alignment`.
 inline shared_quantized read_quantized_part(device& place, const catalog_entry& entry,
                                             const region& own, const std::vector<float>& scales,
                                             const read_listener& listener) {

@@ -26,15 +26,15 @@ struct tensor_file {
   file_header header;
 };
 
-/// Is told the number of a file's bytes that were just read.
+/// Progress callback, which gets the number of bytes just read.
 using read_listener = std::function<void(std::size_t)>;
 
 /// A tensor in a file that is open.
 struct stored_tensor : safetensors_entry {
   const tensor_file* source = nullptr;
   std::string_view name;
-  std::size_t run = 0,
-              gap = 0;  ///< of a `cut` one: `gap` bytes of others follow each `run` of its own
+  /// For a strided shard: `run` bytes are read, then `gap` bytes are skipped, and so on.
+  std::size_t run = 0, gap = 0;
 
   explicit operator bool() const { return source != nullptr; }
   std::string label() const { return text(source->file.path(), ": ", printable(name)); }
@@ -67,7 +67,7 @@ struct stored_tensor : safetensors_entry {
     return part;
   }
 
-  /// A region of a tensor that is not cut yet, and has as many elements as the region's whole.
+  /// A shard of this tensor, which must be unsharded and have as many elements as `own.whole`.
   stored_tensor cut(const region& own) const {
     stored_tensor part = *this;
     part.shape = own.axis == region::flat ? berth::shape{own.whole.elements()} : own.whole;

@@ -1,4 +1,4 @@
-// Finding the images that a data file's row names, and checking them against its tokens.
+// Finding a sequence's images, and checking them against its placeholder tokens.
 #pragma once
 
 #include <berth/io/detail/json.hpp>
@@ -14,13 +14,14 @@ inline i64 next_image_token(std::span<const std::int32_t> ids, i64 from, i64 tok
   return std::find(ids.begin() + smaller(from, std::ssize(ids)), ids.end(), token) - ids.begin();
 }
 
-/// Empty if each run of image tokens is exactly one of the images, in their order.
+/// An error message, or nothing if each run of image tokens matches one image, in order.
 inline std::string problem_with_images(std::span<const std::int32_t> ids,
                                        std::span<const row_image> images,
                                        const std::optional<image_settings>& model) {
-  if (!model) return images.empty() ? "" : "the row has images, but the model takes none";
+  if (!model) return images.empty() ? "" : "the sequence has images, but the model takes none";
   if (model->video_token && std::ranges::count(ids, *model->video_token) > 0)
-    return text("the row has the video token ", *model->video_token, ", but berth takes no video");
+    return text("the sequence has the video token ", *model->video_token,
+                ", but berth takes no video");
   i64 at = next_image_token(ids, 0, model->token);
   for (std::size_t i = 0; i < images.size(); ++i) {
     const image_place& place = images[i].place;
@@ -32,7 +33,7 @@ inline std::string problem_with_images(std::span<const std::int32_t> ids,
     if (end - at != place.tokens()) {
       return text("image ", which, " has ", place.columns * model->side, " x ",
                   place.rows * model->side, " pixels, so it needs ", place.tokens(),
-                  " image tokens, but the row has ", end - at, " for it");
+                  " image tokens, but the sequence has ", end - at, " for it");
     }
     if (place.first_token != at)
       return text("the tokens of image ", which, " start at ", at, ", not at ", place.first_token);
@@ -41,7 +42,7 @@ inline std::string problem_with_images(std::span<const std::int32_t> ids,
   }
   if (at == std::ssize(ids)) return {};
   return text("the image token ", model->token, " at position ", at,
-              " belongs to no image; the row has ", images.size(),
+              " belongs to no image; the sequence has ", images.size(),
               images.size() == 1 ? " image" : " images");
 }
 
@@ -62,9 +63,10 @@ class image_finder {
       const std::string name(string_in(entry));
       require<file_error>(!name.empty() && name.find('\0') == std::string::npos, where,
                           ": images has ", printable(entry.dump()), ", not a path");
-      require<file_error>(files_ != nullptr, where,
-                          ": the row has images, but this program has no reader for them; build it "
-                          "with libpng (libpng-dev)");
+      require<file_error>(
+          files_ != nullptr, where,
+          ": the sequence has images, but this program has no reader for them; build it "
+          "with libpng (libpng-dev)");
       const i64 from = images.empty() ? 0 : images.back().place.end();
       images.push_back(open(folder_ / name, next_image_token(ids, from, model_.token), where));
     }
@@ -73,21 +75,21 @@ class image_finder {
 
  private:
   template <class Read>
-  static auto naming_row(const std::string& where, const Read& read) try {
+  static auto with_location(const std::string& where, const Read& read) try {
     return read();
   } catch (const file_error& error) {
     throw file_error(where + ": " + error.what());
   }
 
   row_image open(const std::filesystem::path& path, i64 first, const std::string& where) const {
-    const image_size size = naming_row(where, [&] { return files_->size(path); });
+    const image_size size = with_location(where, [&] { return files_->size(path); });
     require<file_error>(size.height % model_.side == 0 && size.width % model_.side == 0, where,
                         ": ", path, " has ", size.width, " x ", size.height,
                         " pixels, but the model needs multiples of ", model_.side,
                         "; examples/prepare.py resizes images");
     // A string takes less memory than a path, which also keeps each of its parts.
     const auto load = [read = files_->read, file = path.native(), size, where] {
-      auto pixels = std::make_shared<const image>(naming_row(where, [&] { return read(file); }));
+      auto pixels = std::make_shared<const image>(with_location(where, [&] { return read(file); }));
       require<file_error>(pixels->size == size, where, ": ", file,
                           " has changed its size since the data was opened");
       return pixels;

@@ -1,4 +1,4 @@
-// What the keys of a data file's row mean.
+// Parsing one sequence of a JSON Lines data file.
 #pragma once
 
 #include <berth/base/detail/text.hpp>
@@ -10,12 +10,12 @@
 
 namespace berth::detail {
 
-/// Enough for a million tokens with every list that a row can have.
+/// Enough for a million tokens with every list that a sequence can have.
 inline constexpr i64 max_sequence_values = 10'000'000;
 
 /// Data frames write whole numbers as 7.0, and masks as true and false.
-inline std::optional<std::int32_t> int32_in(const nlohmann::json& item, bool takes_truth) {
-  if (takes_truth && item.is_boolean()) return item.get<bool>() ? 1 : 0;
+inline std::optional<std::int32_t> int32_in(const nlohmann::json& item, bool allows_bool) {
+  if (allows_bool && item.is_boolean()) return item.get<bool>() ? 1 : 0;
   if (!item.is_number()) return std::nullopt;
   const auto value = item.get<double>();
   if (value != std::floor(value) || std::abs(value) > std::numeric_limits<std::int32_t>::max())
@@ -23,7 +23,7 @@ inline std::optional<std::int32_t> int32_in(const nlohmann::json& item, bool tak
   return static_cast<std::int32_t>(value);
 }
 
-/// Hands out the lists of a row's object, so that what is left are its extra keys.
+/// Extracts the known fields of a line. The remaining keys are its extras.
 class sequence_fields {
  public:
   using list = std::vector<std::int32_t>;
@@ -51,14 +51,14 @@ class sequence_fields {
   }
 
   /// Nothing if the key is absent or null.
-  std::optional<list> take(const char* key, bool takes_truth = false) {
+  std::optional<list> take(const char* key, bool allows_bool = false) {
     const nlohmann::json items = take_value(key);
     if (items.is_null()) return std::nullopt;
     require<file_error>(items.is_array(), where_, ": ", key, " is not a list");
     list values;
     values.reserve(items.size());
     for (const nlohmann::json& item : items.get_ref<const nlohmann::json::array_t&>()) {
-      const auto value = int32_in(item, takes_truth);
+      const auto value = int32_in(item, allows_bool);
       if (!value) {
         fail<file_error>(where_, ": ", key, " has ", printable(item.dump()), " at position ",
                          values.size(), ", not a 32-bit integer");
@@ -68,9 +68,9 @@ class sequence_fields {
     return values;
   }
 
-  /// One value a token; empty if the key is absent.
-  list take_for_tokens(const char* key, std::size_t tokens, bool takes_truth = false) {
-    auto values = take(key, takes_truth);
+  /// One value per token; empty if the key is absent.
+  list take_for_tokens(const char* key, std::size_t tokens, bool allows_bool = false) {
+    auto values = take(key, allows_bool);
     if (!values) return {};
     require<file_error>(values->size() == tokens, where_, ": there are ", tokens,
                         " input_ids, but ", values->size(), " ", key, " values");
@@ -102,7 +102,7 @@ class sequence_fields {
     return positions;
   }
 
-  /// The text of an object with the keys that nobody took; empty if there are none.
+  /// The remaining keys as JSON text; empty if there are none.
   std::string rest() const { return left_.empty() ? "" : left_.dump(); }
 
  private:
@@ -116,7 +116,7 @@ struct parsed_sequence {  // NOLINT(bugprone-exception-escape): as nlohmann::jso
   std::string extras;
 };
 
-/// Applies a row's masks as TRL's collator does. `where` starts an error's message.
+/// Applies a sequence's masks as TRL's collator does. `where` starts an error's message.
 inline parsed_sequence parse_sequence(const std::string& line, const std::string& where,
                                       std::int32_t ignored,
                                       const std::optional<image_settings>& model) {
@@ -127,7 +127,8 @@ inline parsed_sequence parse_sequence(const std::string& line, const std::string
   auto labels = fields.take_for_tokens("labels", tokens);
   if (labels.empty()) {
     labels = *ids;
-    if (model) std::ranges::replace(labels, model->token, ignored);  // no text foretells an image
+    if (model)
+      std::ranges::replace(labels, model->token, ignored);  // image tokens are not predicted
   }
   for (const char* key : {"completion_mask", "assistant_masks"}) {
     const auto counts = fields.take_mask(key, tokens);
@@ -141,7 +142,7 @@ inline parsed_sequence parse_sequence(const std::string& line, const std::string
   parsed_sequence row;
   if (model) {
     for (const char* key : {"video", "videos"})
-      require<file_error>(inactive(fields.take_value(key)), where, ": the row has ", key,
+      require<file_error>(inactive(fields.take_value(key)), where, ": the sequence has ", key,
                           ", but berth takes no video");
     row.images = fields.take_value("images");
   }

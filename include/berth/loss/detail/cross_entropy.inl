@@ -1,4 +1,4 @@
-// The cross-entropy of variables, and its gradient.
+// Cross-entropy of materialized logits: forward and backward.
 #pragma once
 
 #include <berth/loss/cross_entropy.hpp>
@@ -49,8 +49,8 @@ BERTH_OUT_OF_LINE variable cross_entropy_variable(variable logits, const array& 
        early, with_bias](const array& upstream, gradient_sink& inputs) mutable {
         if (!early) gradients = logit_gradients(tokens, kept.take(), with_bias, upstream);
         const array factor = early ? upstream : array{};
-        if (inputs.wants(0)) pass_on(inputs, 0, std::move(gradients.first), factor);
-        pass_on(inputs, 1, std::move(gradients.second), factor);
+        if (inputs.wants(0)) add_scaled_gradient(inputs, 0, std::move(gradients.first), factor);
+        add_scaled_gradient(inputs, 1, std::move(gradients.second), factor);
       });
 }
 

@@ -1,4 +1,4 @@
-// One pass of the fused loss over all its rows, chunk by chunk, on either path.
+// The chunk loop of the fused linear cross-entropy, by the row pass or the GEMM epilogue.
 #pragma once
 
 #include <berth/loss/detail/tokens.hpp>
@@ -37,12 +37,12 @@ inline fused_problem problem_of(const loss_tokens& tokens, const array& hidden, 
           .d_weight = static_cast<bool>(to.weight.data)};
 }
 
-/// The steps on a chunk. A whole head takes them at once, and a shard hears from the others in
-/// between.
+/// The stages of one chunk. An unsharded head runs them back to back; with vocabulary parallelism,
+/// the shards exchange statistics in between.
 class fused_chunks {
  public:
-  /// `hidden` and `to.input` are [tokens, depth], with dense rows, as is `weight`. All scratch
-  /// comes first, so that running out of memory leaves the caller's buffers as they were.
+  /// `hidden` and `to.input` are [tokens, depth]. They and `weight` have dense rows. All scratch is
+  /// allocated here, so that running out of memory leaves the caller's buffers unchanged.
   fused_chunks(const loss_tokens& tokens, array hidden, array weight, loss_gradients to,
                bool epilogue, chunk_plan plan)
       : tokens_(&tokens),
@@ -59,13 +59,13 @@ class fused_chunks {
     if (problem_.epilogue ? problem_.d_weight : problem_.compacted && problem_.d_hidden)
       spare_ = hidden_rows(hidden_.type);
     if (problem_.epilogue) {
-      if (problem_.d_hidden) product_ = hidden_rows(dtype::f32);
-      numbers_ =
+      if (problem_.d_hidden) d_hidden_sums_ = hidden_rows(dtype::f32);
+      row_stats_ =
           allocate(*place_, dtype::f32, {rows * epilogue_lines(problem_, plan_.columns).count});
     }
   }
 
-  /// Writes the zeros that no chunk will.
+  /// Zeroes the gradients that no chunk overwrites.
   void begin() {
     if (problem_.compacted || problem_.vocabulary == 0) clear(to_.input);
     if (problem_.rows == 0) {
@@ -93,8 +93,8 @@ class fused_chunks {
 
   bool differentiates() const { return to_.input.data || to_.weight.data || to_.bias.data; }
 
-  /// From the gradient of the logits to those of the operands.
-  void back_from(const array& z) const {
+  /// Computes dX, dW and the bias's gradient from `z`, the gradient of the logits.
+  void backward_from(const array& z) const {
     const i64 rows = x_.extents[0];
     if (to_.input.data && problem_.compacted) {
       multiply_into(top(spare_, rows), z, weight_);
@@ -116,7 +116,7 @@ class fused_chunks {
 
   epilogue_chunk lay_out(i64 first_class) const {
     const i64 rows = x_.extents[0];
-    const view numbers = numbers_.write();
+    const view numbers = row_stats_.write();
     const epilogue_lines lines(problem_, plan_.columns);
     const auto line = [&](i64 index) { return numbers + index * rows; };
     return {.hidden = x_.read_rows(),
@@ -130,15 +130,15 @@ class fused_chunks {
             .sums = line(epilogue_lines::sums).as<float>(),
             .peaks = line(lines.peaks).as<float>(),
             .e = logits_.write_rows(),
-            .product = product_.write_rows(),
+            .product = d_hidden_sums_.write_rows(),
             .redo = line(epilogue_lines::redo).as<int>(),
             .first_class = first_class,
             .classes = problem_.vocabulary};
   }
 
-  /// As `find_labels` has left them, in the scratch.
+  /// The labels' logits, which `find_labels` has written to the scratch.
   array label_logits() const {
-    return sliced(numbers_, 0, epilogue_lines::label_logits * x_.extents[0], x_.extents[0]);
+    return sliced(row_stats_, 0, epilogue_lines::label_logits * x_.extents[0], x_.extents[0]);
   }
 
   void find_labels(const epilogue_chunk& chunk) const {
@@ -161,8 +161,8 @@ class fused_chunks {
              exp_gemm_kernel{
                  .chunk = chunk, .first_column = column, .columns = columns, .only_to_redo = true});
       const array e = sliced(top(logits_, rows), 1, 0, columns);
-      if (product_)
-        multiply_into(top(product_, rows), e, sliced(weight_, 0, column, columns), 1,
+      if (d_hidden_sums_)
+        multiply_into(top(d_hidden_sums_, rows), e, sliced(weight_, 0, column, columns), 1,
                       column == 0 ? 0 : 1);
     }
   }
@@ -213,7 +213,7 @@ class fused_chunks {
   loss_gradients to_;
   fused_problem problem_;
   chunk_plan plan_;
-  array logits_, gathered_, product_, numbers_;
+  array logits_, gathered_, d_hidden_sums_, row_stats_;
   array spare_;  ///< the epilogue's scaled hidden states, or the row pass's compacted dX
   i64 first_ = 0;
   array x_;  ///< the current chunk's hidden states
@@ -240,7 +240,7 @@ inline void run_fused_pass(const loss_settings& settings, const loss_tokens& tok
       const array z = steps.logits();
       launch(place,
              tokens.pass(z, first, {steps.differentiates() ? z : array{}}, steps.upstream()));
-      steps.back_from(z);
+      steps.backward_from(z);
     }
   }
 }

@@ -1,4 +1,4 @@
-// When the fused loss computes its gradients: in the forward pass, or in the backward pass.
+// The fused loss's autograd nodes, which compute the gradients in forward or recompute in backward.
 #pragma once
 
 #include <berth/loss/detail/tokens.hpp>
@@ -13,7 +13,8 @@ inline void check_head(const loss_settings& settings, const array& hidden, const
           " do not fit a weight of shape ", head, ", which is [vocabulary, hidden]");
 }
 
-/// A token's dX scales with its own upstream gradient, but dW mixes those of all tokens.
+/// Whether the forward pass can compute the gradients. With per-token losses, dX can be scaled
+/// afterwards, but dW sums over tokens and so needs the upstream gradients first.
 inline bool differentiates_early(const variable& hidden, const head_source& head,
                                  const loss_settings& settings) {
   const bool mixes_tokens = head.origin || settings.bias.origin;
@@ -22,7 +23,8 @@ inline bool differentiates_early(const variable& hidden, const head_source& head
          !(settings.reduce == reduction::none && mixes_tokens);
 }
 
-/// The gradients in the forward pass, while each chunk of logits exists; backward only scales them.
+/// Gradients computed in the forward pass, while each chunk of logits exists. Backward only scales
+/// them.
 class early_gradients {
  public:
   /// `rows` are the hidden states.
@@ -43,7 +45,7 @@ class early_gradients {
 
   const loss_gradients& buffers() const { return to_; }
 
-  /// After the pass.
+  /// Records the node. Call it after the pass has filled `buffers()`.
   variable node_of(const char* name, array loss) && {
     if (direct_) origins_[1]->gradient = std::exchange(to_.weight.data, {});
     return record(name, std::move(loss), std::move(origins_),
@@ -54,9 +56,9 @@ class early_gradients {
                       launch(place, expect_one_kernel{.operation = name,
                                                       .value = reading<float>(upstream),
                                                       .faults = place.faults()});
-                    pass_on(inputs, 0, std::move(to.input.data), upstream);
-                    pass_on(inputs, 1, std::move(to.weight.data), upstream);
-                    pass_on(inputs, 2, std::move(to.bias.data), upstream);
+                    add_scaled_gradient(inputs, 0, std::move(to.input.data), upstream);
+                    add_scaled_gradient(inputs, 1, std::move(to.weight.data), upstream);
+                    add_scaled_gradient(inputs, 2, std::move(to.bias.data), upstream);
                   });
   }
 
@@ -67,7 +69,7 @@ class early_gradients {
 };
 
 /// A node whose backward function computes the logits again, with `pass(rows, weight, gradients)`.
-inline variable late_node(
+inline variable recomputing_node(
     const variable& hidden, const array& rows, const head_source& head,
     const loss_settings& settings, const array& loss,
     std::function<void(const array&, const array&, const loss_gradients&)> pass) {
@@ -89,13 +91,13 @@ inline variable late_node(
                   const array weight = as_rows(values());
                   loss_gradients to{buffer(0), buffer(1), buffer(2), upstream};
                   pass(x, weight, to);
-                  pass_on(inputs, 0, std::move(to.input.data), {});
-                  if (!direct[1]) pass_on(inputs, 1, to.weight.data, {});
-                  if (!direct[2]) pass_on(inputs, 2, to.bias.data, {});
+                  add_scaled_gradient(inputs, 0, std::move(to.input.data), {});
+                  if (!direct[1]) add_scaled_gradient(inputs, 1, to.weight.data, {});
+                  if (!direct[2]) add_scaled_gradient(inputs, 2, to.bias.data, {});
                 });
 }
 
-/// The settings of the loss whose negative is a log-probability.
+/// Settings for the per-token negative log-likelihood. Throws for options that would change it.
 inline loss_settings for_log_probabilities(loss_settings settings) {
   require(settings.reduce != reduction::sum && !settings.n_items && settings.smoothing == 0 &&
               !settings.class_weight && !settings.token_weight && settings.z_loss == 0,

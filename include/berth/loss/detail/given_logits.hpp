@@ -1,4 +1,4 @@
-// What the losses of given logits share, whole or split.
+// Shared by the plain and the vocabulary-parallel cross-entropy of materialized logits.
 #pragma once
 
 #include <berth/loss/detail/tokens.hpp>
@@ -12,11 +12,11 @@ inline void check_given_logits(const loss_settings& settings, const array& logit
           ": only the fused loss has the epilogue path");
 }
 
-/// Has `pass(gradient, upstream)` write the logits' gradient, and makes the bias's of that.
+/// Calls `pass(gradient, upstream)` to write the logits' gradient, and sums that into the bias's.
 inline void pass_over_logits(
     const array& rows, const loss_gradients& to,
     const std::function<void(const gradient_buffer&, const array&)>& pass) {
-  // The bias needs this pass's gradient by itself.
+  // The bias needs this pass's gradient alone, without what has accumulated before.
   const bool apart = to.bias.data && (!to.input.data || to.input.accumulate);
   const gradient_buffer gradient = apart ? gradient_buffer{allocate_like(rows)} : to.input;
   pass(gradient, as_dense(to.upstream, dtype::f32));
@@ -24,8 +24,7 @@ inline void pass_over_logits(
   if (apart && to.input.data) map_into(to.input.data, formula::add, to.input.data, gradient.data);
 }
 
-/// Room for the gradients by the logits and the bias. The first is `rows` if nothing else owns
-/// them.
+/// Buffers for the gradients of the logits and the bias. Reuses `rows` if it has no other owner.
 inline loss_gradients gradients_over(const array& rows, bool with_bias, const array& upstream) {
   return {.input = {rows.exclusive() ? rows : allocate_like(rows)},
           .bias = {with_bias ? allocate(rows.place(), dtype::f32, {rows.extents[1]}) : array{}},

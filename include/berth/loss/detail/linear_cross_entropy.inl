@@ -1,4 +1,4 @@
-// The fused loss with a whole head.
+// The fused loss with an unsharded head.
 #pragma once
 
 #include <berth/loss/detail/fused.hpp>
@@ -30,7 +30,7 @@ BERTH_OUT_OF_LINE variable fused_loss(const variable& hidden, const head_source&
   }
   run_fused_pass(settings, tokens, rows, as_rows(head.values()), {});
   const array loss = tokens.finish(settings);
-  return late_node(
+  return recomputing_node(
       hidden, rows, head, settings, loss,
       [tokens, settings](const array& x, const array& weight, const loss_gradients& to) {
         run_fused_pass(settings, tokens, x, weight, to);

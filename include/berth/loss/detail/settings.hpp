@@ -1,12 +1,11 @@
-// The losses' options and functions, with element types and devices erased. Each function is
-// defined in the impl/ file of the public header that is named above it.
+// The losses' arguments, with element types and devices erased.
 #pragma once
 
 #include <berth/loss/options.hpp>
 
 namespace berth::detail {
 
-/// For a loss's twin. The arguments are its input, its labels, and then the rest.
+/// The advice of a loss's deleted overload. The arguments are the input, the labels and the rest.
 template <class X, class Y, class... Rest>
 using loss_advice = advice_unless<!is_tensor<X> || !is_tensor<Y> ||
                                       (Floating<element_of<X>> && Index<element_of<Y>>),
@@ -64,7 +63,7 @@ struct loss_settings {
 /// The gradients that one pass of a loss writes. Those that are absent cost nothing.
 struct loss_gradients {
   gradient_buffer input{}, weight{}, bias{};
-  array upstream{};  ///< one element or one a token; absent for ones
+  array upstream{};  ///< one element, or one per token; absent for ones
 };
 
 template <class T, class D>
@@ -75,7 +74,7 @@ loss_gradients gradients_in(const loss_buffers<T, D>& buffers) {
           buffers.upstream.data.value};
 }
 
-/// A head's matrix. One that is not stored as such is made for each pass, and not kept.
+/// The LM head's weight. A quantized one is dequantized by `values` for each pass, and not kept.
 struct head_source {
   head_source(const variable& plain);
   head_source(const shape& size, std::function<array()> make)

@@ -1,5 +1,4 @@
-// The losses with a vocabulary in shards, on this process's devices or over ranks. The functions
-// are defined in split.inl.
+// Vocabulary-parallel losses, over this process's devices or over ranks.
 #pragma once
 
 #include <berth/loss/detail/settings.hpp>
@@ -9,7 +8,7 @@ namespace berth::detail {
 /// One device's operands. The labels and the class weights are those of the whole vocabulary.
 struct loss_shard {
   variable input;                   ///< its logits, or the hidden states
-  std::optional<head_source> head;  ///< none for given logits
+  std::optional<head_source> head;  ///< none if `input` is the logits
   array labels;
   loss_settings settings;
   // Without a graph.
@@ -19,14 +18,14 @@ struct loss_shard {
 
 struct vocabulary_split {
   std::vector<i64> sizes;  ///< of all shards
-  std::size_t first_here;  ///< the index of this process's first
-  /// From a dense array on each shard here to all shards' arrays, one after another, on each of
-  /// them.
+  std::size_t first_here;  ///< the index of this process's first shard
+  /// All-gather: takes a dense array from each local shard, and gives each the concatenation over
+  /// all shards.
   std::function<std::vector<array>(const std::vector<array>&)> gather;
 };
 
-/// The whole loss on each shard. Its backward function gives that shard's gradients, of which that
-/// of the hidden states is one term of a sum, and needs nothing from the others.
+/// Returns the full loss on each shard. Backward needs no communication, and gives the shard's own
+/// gradients; that of the hidden states is a partial sum.
 std::vector<variable> split_loss(const vocabulary_split& split,
                                  const std::vector<loss_shard>& shards);
 

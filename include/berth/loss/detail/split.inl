@@ -1,4 +1,4 @@
-// Running a loss on its shards, and recording it.
+// Forward and backward of the vocabulary-parallel losses.
 #pragma once
 
 #include <berth/detail/backend/kernels/rows.hpp>
@@ -12,7 +12,7 @@
 
 namespace berth::detail {
 
-/// Each rank has checked its own size against its list, so equal lists are right. Does not wait.
+/// Checks that all ranks were given the same shard sizes, by comparing hashes. Does not wait.
 inline void check_sizes_of_ranks(const vocabulary_split& split, const loss_shard& own) {
   device& place = own.input.value.place();
   u64 hash = 0;
@@ -89,8 +89,9 @@ inline std::vector<variable> split_given_logits(const vocabulary_split& split,
                               array logits = kept.take();
                               loss_gradients to = gradients_over(logits, inputs.wants(1), upstream);
                               differentiate_given_logits(own, std::exchange(logits, {}), to);
-                              if (inputs.wants(0)) pass_on(inputs, 0, std::move(to.input.data), {});
-                              pass_on(inputs, 1, std::move(to.bias.data), {});
+                              if (inputs.wants(0))
+                                add_scaled_gradient(inputs, 0, std::move(to.input.data), {});
+                              add_scaled_gradient(inputs, 1, std::move(to.bias.data), {});
                             }));
   }
   return losses;
@@ -138,8 +139,8 @@ inline std::vector<variable> split_fused(const vocabulary_split& split,
           .run(nullptr);
     };
     losses.push_back(early[i] ? std::move(*early[i]).node_of(settings.operation, loss)
-                              : late_node(shards[i].input, operands[i].hidden, *shards[i].head,
-                                          settings, loss, again));
+                              : recomputing_node(shards[i].input, operands[i].hidden,
+                                                 *shards[i].head, settings, loss, again));
   }
   return losses;
 }

@@ -1,4 +1,4 @@
-// One pass of the fused loss over shards of the head, which take each chunk of rows together.
+// The vocabulary-parallel fused loss. All shards process each chunk of rows in lockstep.
 #pragma once
 
 #include <berth/detail/backend/kernels/split_loss.hpp>
@@ -7,7 +7,8 @@
 
 namespace berth::detail {
 
-/// Copies share the rows' summaries, so a backward function needs no second exchange.
+/// A shard's tokens, with the softmax statistics of each row merged over all shards. Copies share
+/// those, so backward needs no second all-gather.
 class shard_tokens : public loss_tokens {
  public:
   shard_tokens(loss_tokens tokens, device& place, i64 first_class, i64 classes)
@@ -20,7 +21,7 @@ class shard_tokens : public loss_tokens {
   i64 first_class() const { return first_class_; }
   i64 classes() const { return classes_; }
 
-  /// From `first_row` on, once they are merged.
+  /// The merged statistics, from `first_row` on.
   const shard_summary* whole(i64 first_row) const {
     return reading<shard_summary>(whole_) + first_row;
   }
@@ -32,7 +33,7 @@ class shard_tokens : public loss_tokens {
     return out;
   }
 
-  /// `all` has every shard's summaries of so many rows.
+  /// Merges `all`, which has every shard's statistics for `count` rows.
   void merge(const array& all, i64 first_row, i64 count, bool epilogue) const {
     if (count == 0) return;
     launch(place(), merge_shards_kernel{{count},
@@ -70,7 +71,7 @@ struct fused_operands {
   loss_gradients to;
 };
 
-/// It is asked of fresh arrays, so that all shards get one answer however theirs lie.
+/// Decides on freshly allocated arrays, so that all shards agree whatever their alignment.
 inline bool shards_take_epilogue(const loss_settings& settings, const loss_tokens& tokens,
                                  const array& hidden) {
   const array fresh = allocate(hidden.place(), hidden.type, {1, hidden.extents[1]});
@@ -81,7 +82,7 @@ class split_pass {
  public:
   using exchange = std::function<std::vector<array>(const std::vector<array>&)>;
 
-  /// `largest` are the most classes of any shard, so that all cut the rows alike.
+  /// `largest` is the largest shard's vocabulary size, so that all shards choose the same chunks.
   split_pass(const loss_settings& settings, std::vector<fused_operands> shards, i64 largest,
              bool epilogue)
       : shards_(std::move(shards)), epilogue_(epilogue) {
@@ -104,7 +105,7 @@ class split_pass {
     }
   }
 
-  /// Without `gather`, an earlier pass has merged the rows' summaries.
+  /// Without `gather`, reuses the statistics that the forward pass has merged.
   void run(const exchange& gather) {
     const profiler_range range("loss");
     for (fused_chunks& each : steps_) each.begin();
@@ -139,7 +140,7 @@ class split_pass {
     on_each([&](const shard_tokens& tokens, const fused_chunks& steps, std::size_t i) {
       if (!steps.differentiates() || tokens.classes() == 0) return;
       tokens.differentiate(logits[i], first_, {logits[i]}, steps.upstream());
-      steps.back_from(logits[i]);
+      steps.backward_from(logits[i]);
     });
   }
 

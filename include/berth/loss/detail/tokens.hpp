@@ -1,4 +1,4 @@
-// The part of a loss that concerns labels and not logits, shared by both losses.
+// Argument checks, label preparation and the final reduction, shared by all losses.
 #pragma once
 
 #include <limits>
@@ -15,7 +15,7 @@
 
 namespace berth::detail {
 
-/// `own_classes` are fewer than the vocabulary where that is split.
+/// `own_classes` is this shard's part of the vocabulary, or all of it.
 inline void check_settings(const loss_settings& settings, const shape& input, const shape& labels,
                            i64 vocabulary, i64 own_classes) {
   const char* name = settings.operation;
@@ -98,11 +98,11 @@ T* writing(const array& x) {
   return x.write().as<T>();
 }
 
-/// A batch's targets, weights and results. Making one queues the work on the labels.
+/// A batch's targets, weights and per-token results. The constructor launches the label kernels.
 class loss_tokens {
  public:
-  /// With `may_compact`, only the counted tokens get rows, if the settings allow that. A shard of
-  /// the vocabulary gives the number of its `own_classes`.
+  /// With `may_compact`, ignored tokens get no row of logits, if the settings allow that. A
+  /// vocabulary shard passes its size as `own_classes`.
   loss_tokens(const loss_settings& settings, const shape& input, const array& labels,
               i64 vocabulary, bool may_compact, std::optional<i64> own_classes = {})
       : place_(&labels.place()),
@@ -167,7 +167,7 @@ class loss_tokens {
   bool per_token() const { return per_token_; }
   const logit_transform& transform() const { return transform_; }
 
-  /// Whether something is wanted that needs each logit on its own.
+  /// Whether an option needs the individual logits, which rules out the epilogue path.
   bool needs_logits() const {
     return *bias_ || lse_ || argmax_ || constants_.smoothing != 0 || transform_.softcap != 0;
   }
@@ -202,8 +202,8 @@ class loss_tokens {
             .rows = logits.extents[0]};
   }
 
-  /// After the last row: hands out the outputs, and returns the loss, which is `into` if that is
-  /// given. Later passes compute gradients only.
+  /// Reduces the per-token losses, assigns the optional outputs, and returns the loss, in `into` if
+  /// that is given. Later passes compute only gradients.
   array finish(const loss_settings& settings, gradient_buffer into = {}) {
     const array losses = std::exchange(losses_, {});
     if (!into.data)
@@ -241,22 +241,22 @@ class loss_tokens {
   array targets_, selection_, totals_, losses_, lse_, argmax_;
 };
 
-/// Whether a loss may round its gradient before `backward` has told its own. In f16 an unscaled
-/// gradient underflows, and no later factor brings it back.
+/// Whether the gradient may be rounded to `type` before the upstream gradient is known. In f16 an
+/// unscaled gradient underflows, and no later factor restores it.
 inline bool may_round_early(const loss_settings& settings, dtype type) {
   return type != dtype::f16 || (settings.loss_scale && settings.reduce != reduction::none);
 }
 
-/// Multiplies a dense gradient by `upstream`, which is absent or has one element or one a row, and
-/// hands it on.
-inline void pass_on(gradient_sink& inputs, std::size_t input, array gradient,
-                    const array& upstream) {
+/// Scales a dense gradient by `upstream` (absent, a scalar or one value per row), and adds it to
+/// the gradient of `input`.
+inline void add_scaled_gradient(gradient_sink& inputs, std::size_t input, array gradient,
+                                const array& upstream) {
   if (!gradient) return;
   const array factors = as_dense(upstream);
   const bool by_row = factors.elements() != 1;
   const i64 elements = gradient.elements();
   if (factors && elements > 0) {
-    // Few enough rows that a GPU finds a factor of 1 in a single wave of blocks.
+    // Few enough blocks that a GPU skips a factor of 1 in a single wave.
     const i64 columns = by_row ? gradient.extents[-1] : round_up(divide_up(elements, 1024), 2048);
     launch(gradient.place(), scale_rows_kernel{.data = gradient.write(),
                                                .elements = elements,

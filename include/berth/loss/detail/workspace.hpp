@@ -1,4 +1,4 @@
-// How the fused loss cuts the logits into pieces that fit its workspace.
+// Chooses the fused loss's chunk size, so that its scratch fits the workspace.
 #pragma once
 
 #include <berth/base/error.hpp>
@@ -23,13 +23,13 @@ struct chunk_plan {
   i64 stride() const { return round_up(columns, 64); }
 };
 
-/// The epilogue keeps a few 4-byte numbers for each row, in one array of [numbers, rows]. These are
-/// the lines at which the members of `epilogue_chunk` start.
+/// Layout of the epilogue's per-row statistics: one [lines, rows] array of 4-byte values. Each
+/// member is the first line of the `epilogue_chunk` member of that name.
 struct epilogue_lines {
   static constexpr i64 labels = 0, label_logits = 1, offsets = 2, redo = 3, sums = 4;
   i64 peaks, count;
 
-  /// For slabs of so many `columns`.
+  /// `columns` is the width of a vocabulary slab.
   epilogue_lines(const fused_problem& problem, i64 columns)
       : peaks(sums + divide_up(problem.vocabulary, epilogue_tile)),
         count(peaks + divide_up(columns, epilogue_tile)) {}
@@ -53,8 +53,8 @@ inline i64 even_pieces(i64 whole, i64 most, i64 step) {
   return round_up(divide_up(whole, divide_up(whole, most / step * step)), step);
 }
 
-/// Chunks are as tall as `tuning` asks, or shorter if their scratch would pass `budget_bytes`. A
-/// budget of 0 means no limit.
+/// Chunks have the rows that `tuning` asks for, or fewer if their scratch would exceed
+/// `budget_bytes`. A budget of 0 means no limit.
 inline chunk_plan plan_chunks(const char* operation, const fused_problem& problem,
                               const backend_tuning& tuning, std::size_t budget_bytes) {
   const i64 budget = budget_bytes == 0
@@ -66,7 +66,7 @@ inline chunk_plan plan_chunks(const char* operation, const fused_problem& proble
     rows = problem.type == dtype::f32 ? most.trained_f32_rows : most.trained_rows;
   rows = larger<i64>(1, smaller(rows, problem.rows));
 
-  // Only dW needs whole rows of E. Without it, narrow slabs cost less than short chunks.
+  // Only dW needs whole rows of exponentials. Without it, narrower slabs cost less than fewer rows.
   i64 columns = problem.vocabulary;
   if (problem.epilogue && !problem.d_weight && rows * row_bytes(problem, columns) > budget) {
     const i64 each_tile = epilogue_tile * size_of(problem.type) + 4;

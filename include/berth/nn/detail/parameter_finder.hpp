@@ -96,7 +96,7 @@ concept KnownLayer = requires(const X& x) { tensor_members<X>::each(x, member_li
 
 template <bool Late>
 struct parameter_finder : walker {
-  static constexpr bool complains_late = Late;
+  static constexpr bool defers_errors = Late;
 
   template <class X>
   static constexpr bool takes =

@@ -1,7 +1,7 @@
-// Reaching the members of an aggregate that does not declare them to Hana.
+// Reflection for aggregates that are not Hana structs.
 //
-// A probe converts to the types that its filter accepts. Which lists of probes initialise an
-// aggregate tells how many elements it has, and which of them pass a filter.
+// A probe converts to any type that its filter accepts. Trying to brace-initialize an aggregate
+// from probes reveals how many members it has, and which of them pass a filter.
 #pragma once
 
 #include <berth/ops/detail/type_parts.hpp>
@@ -27,7 +27,7 @@ struct probe {
   }
 };
 
-/// A probe that refuses such a base goes on to its members, as the braces around them are optional.
+/// A non-empty aggregate base. By brace elision, a probe that rejects it goes on to its members.
 template <class T, class X>
 concept OpenBase = std::is_base_of_v<T, X> && std::is_aggregate_v<T> && !std::is_empty_v<T>;
 
@@ -52,7 +52,7 @@ struct closed_base {
   static constexpr bool accepts = ClosedBase<T, X>;
 };
 
-/// Only what can be made from anything, such as `std::any`, takes this one.
+/// Matches only members that are constructible from anything, such as `std::any`.
 struct no_element {
   template <class T>
   static constexpr bool accepts = false;
@@ -108,7 +108,8 @@ constexpr bool takes_braces_between(std::index_sequence<Before...> /*before*/,
   return requires { X{any_probe<X, Before>{}..., {}, any_probe<X, After>{}...}; };
 }
 
-/// Empty braces fill a whole array, which leaves too few elements for the probes after them.
+/// Whether the member at `At` is a C array: `{}` then consumes all its elements, which leaves too
+/// few for the remaining probes.
 template <class X, std::size_t At>
 concept ArrayAt =
     takes_braces_between<X>(std::make_index_sequence<At>{}, std::index_sequence<>{}) &&

@@ -1,6 +1,5 @@
-// The types of the parameters that name axes. A bool converts to an int and an int to a bool, so
-// with plain types `sum(x, keep_axis)` would sum along axis 1, and `sum(x, 0, 1)` along axis 0
-// only.
+// Parameter types for axes. Since bool and int convert to each other, plain types would let `sum(x,
+// keep_axis)` sum along axis 1, and `sum(x, 0, 1)` along axis 0 only.
 #pragma once
 
 #include <berth/base/detail/shapes.hpp>
@@ -34,14 +33,14 @@ class one_axis {
   int number_;
 };
 
-/// Whether each axis of a shape is among some chosen ones.
+/// A set of axes, as a bit mask.
 struct axis_set {
   bool has(int axis) const { return (bits >> axis & 1U) != 0; }
 
   unsigned bits = 0;
 };
 
-/// One axis, or a list of them. No axis stands for all.
+/// One axis, or a list of them. An empty list means all axes.
 class some_axes {
  public:
   some_axes() = default;
@@ -59,7 +58,7 @@ class some_axes {
 
   bool all() const { return numbers_.empty(); }
 
-  /// Throws if `extents` lacks one of them, or one is named twice.
+  /// The axes as a set. Throws if one is out of range for `extents`, or repeated.
   axis_set in(const char* operation, const shape& extents) const {
     axis_set chosen{all() ? (1U << extents.rank()) - 1 : 0U};
     for (const int number : numbers_) {

@@ -1,4 +1,4 @@
-// Whether a type holds tensors, found out while compiling.
+// Compile-time test of whether a type holds tensors.
 #pragma once
 
 #include <berth/ops/detail/forms.hpp>
@@ -28,13 +28,13 @@ template <class X>
 concept HidesNothing = hides_no_tensor<X> ||
                        OneOf<X, checkpoint, peft_adapter, safetensors_file, token_dataset, trace>;
 
-/// In rising order: a type has the highest of its parts'.
+/// What a type holds. A composite has the maximum over its members.
 enum class content : std::uint8_t { host_data, unknown, tensors };
 
 template <class X, class... Outer>
 constexpr content find_content();
 
-/// `Outer` are the classes on the way to `X`, which end the search in a recursive type.
+/// `Outer` lists the enclosing classes, so that the search ends in a recursive type.
 template <class X, class... Outer>
 inline constexpr content content_of = find_content<std::remove_cvref_t<X>, Outer...>();
 
@@ -70,7 +70,7 @@ constexpr int listed_holding(type_list<Listed...> /*listed*/) {
   return (0 + ... + int{content_of<Listed, Outer...> >= Least});
 }
 
-/// What an aggregate has besides the members of the types `Listed`.
+/// The content of an aggregate's members other than those of the types `Listed`.
 template <class X, class Listed, class... Outer>
 constexpr content content_besides() {
   constexpr int suspects = elements_holding<content::unknown, X, Outer...>();
@@ -86,10 +86,10 @@ constexpr content content_besides() {
   }
 }
 
-/// What a Hana struct has outside its macro.
+/// The content of the members that a Hana struct does not list in its macro.
 template <class X, class... Outer>
 constexpr content unlisted_content() {
-  // Whatever leads to a tensor takes at least a pointer. Most structs need no more than this test.
+  // A member that holds a tensor is at least pointer-sized, which settles most structs.
   if constexpr (sizeof(X) < listed_end<X>(listed_types<X>{}) + sizeof(void*))
     return content::host_data;
   else if constexpr (element_count<X> > 0 && passing<X, closed_base<X>> == 0)
@@ -98,7 +98,7 @@ constexpr content unlisted_content() {
     return HidesNothing<X> ? content::host_data : content::unknown;
 }
 
-/// Behind a pointer there may be a derived class, with members that its base does not show.
+/// A polymorphic pointee, whose dynamic type may have members that berth cannot see.
 template <class X>
 concept MayBeDerived = Complete<X> && std::is_polymorphic_v<X> && !std::is_final_v<X> &&
                        !is_standard<X> && !ListsParameters<X> && !HidesNothing<X>;
@@ -139,7 +139,7 @@ constexpr content class_content() {
   } else if constexpr (Range<X>) {
     return std::max(content::unknown, content_of<item_of<X>, X, Outer...>);
   } else {
-    // A class that owned a tensor would have to release it.
+    // A class that owns a tensor cannot be trivially destructible.
     return std::is_trivially_destructible_v<X> ? content::host_data : content::unknown;
   }
 }

@@ -1,4 +1,4 @@
-// Running sums of variables. Their gradient is the running sum from the other end.
+// The scan behind `cumsum`. Its gradient is the reversed scan.
 #pragma once
 
 #include <berth/detail/backend/kernels/scan.hpp>

@@ -1,4 +1,4 @@
-// A custom operation's node, and the checks of what its two functions use and return.
+// A custom op's autograd node, with checks of what its functions capture and return.
 #pragma once
 
 #include <berth/ops/custom.hpp>
@@ -26,8 +26,8 @@ struct custom_node {
     }
   }
 
-  /// A captured tensor may change after the forward pass, unless the backward function reads it
-  /// too.
+  /// Calls `backward`. Throws if both functions read a captured tensor that was overwritten in
+  /// between.
   std::vector<array> checked_backward(const array& gradient,
                                       const std::vector<array>& values) const {
     memory_watch watch;

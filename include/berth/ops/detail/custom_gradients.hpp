@@ -38,7 +38,7 @@ concept GradientsStray = requires {
   typename custom_advice<custom_gradients<Forward, Backward, Inputs...>, Inputs...>::type;
 };
 
-/// From the result's gradient and the inputs' values to the inputs' gradients.
+/// Maps the result's gradient and the inputs' values to the inputs' gradients.
 using custom_backward = std::function<std::vector<array>(const array&, const std::vector<array>&)>;
 
 variable custom_variable(const std::function<variable()>& forward, custom_backward backward,

@@ -60,7 +60,7 @@ struct term {
   operand number;
 };
 
-/// `which` over broadcast operands, recorded for autograd. At least one is a tensor.
+/// Applies `which` to broadcast operands, and records it for autograd. At least one is a tensor.
 variable elementwise(const char* name, formula which, dtype type, const term& a, const term& b = {},
                      const term& c = {});
 
@@ -71,7 +71,7 @@ tensor<T, common_device<A...>> apply_formula(const char* name, formula which,
   return access::make<T, common_device<A...>>(elementwise(name, which, dtype_of<T>, operands...));
 }
 
-/// Whether compound assignment writes the elements of `x`, whose new value has this shape.
+/// Whether compound assignment updates `x` in place, given the shape of its new value.
 bool updates_in_place(const variable& x, const shape& extents);
 
 template <class T, class D, class Value>
@@ -80,6 +80,8 @@ tensor<T, D>& updated(tensor<T, D>& x, Value value) {
   assign(access::of(x).value, access::of(value).value);
   return x;
 }
+
+// The distributed operands that parallel/ has operators for, which the deleted overloads exclude.
 
 template <class A, class B>
 concept OnOneList = std::same_as<list_of<A>, list_of<B>>;

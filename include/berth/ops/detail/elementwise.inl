@@ -8,7 +8,7 @@
 
 namespace berth::detail {
 
-/// A term that a derivative needs.
+/// An operand that is saved for backward.
 class saved_term {
  public:
   saved_term(const term& from, bool needed)
@@ -89,7 +89,7 @@ BERTH_OUT_OF_LINE variable elementwise(const char* name, formula which, dtype ty
   }
   if (!a.origin() && !b.origin() && !c.origin()) return y;
 
-  // Save no more than the derivatives that are asked for need.
+  // Save only what the requested gradients need.
   const bool by_result = which == formula::exp || which == formula::sqrt ||
                          which == formula::rsqrt || which == formula::tanh ||
                          which == formula::sigmoid || which == formula::relu;
@@ -105,7 +105,8 @@ BERTH_OUT_OF_LINE variable elementwise(const char* name, formula which, dtype ty
        result = saved(by_result ? y : array{})](const array& gradient, gradient_sink& inputs) {
         for (std::size_t i = 0; i < 3; ++i) {
           if (!inputs.wants(i)) continue;
-          // A gradient that is then summed would overflow f16 term by term.
+          // Widen a gradient that is summed over broadcast axes, since its terms could overflow
+          // f16.
           const bool widen = inputs.extents(i) != gradient.extents && which != formula::add;
           const array g = widen ? as_type(gradient, dtype::f32) : gradient;
           inputs.add(

@@ -1,4 +1,4 @@
-// The kinds of type that berth looks into.
+// Concepts for the types that berth traverses: Hana structs, containers, tuples and pointers.
 #pragma once
 
 #include <berth/ops/detail/aggregate.hpp>
@@ -24,8 +24,8 @@ class parameter;
 
 namespace berth::detail {
 
-/// How a value that lives on a device travels. Each kind of such value specialises this, with
-/// `template <Device To> static auto apply(const X&)`.
+/// Customization point of `transfer`. Each device-resident type specializes it, with `template
+/// <Device To> static auto apply(const X&)`.
 template <class X>
 struct transfer_rule {
   using absent = void;
@@ -62,8 +62,8 @@ Class* declaring_class(Member Class::* member);
 template <class X, class Base>
 concept LargerThanStandard = is_standard<Base> && sizeof(X) > sizeof(Base);
 
-/// Derived from a standard container or optional, with members of its own. The bytes in a JSON
-/// value are such a class, and are known to be host data.
+/// A class that derives from a standard container or optional and adds members. nlohmann's binary
+/// values do so too, but are known to be host data.
 template <class X>
 concept ExtendsStandard =
     !is_standard<X> && (!type_name<X>().starts_with("nlohmann::")) &&
@@ -86,7 +86,7 @@ concept Pointer = (std::is_pointer_v<X> && requires(X x) { *x; }) || SmartPointe
 template <class X>
 concept ReferenceWrapper = std::is_same_v<X, std::reference_wrapper<typename X::type>>;
 
-/// What a pointer or an optional leads to.
+/// The type that a pointer or an optional dereferences to.
 template <class X>
 using target_of = std::remove_cvref_t<decltype(*std::declval<const X&>())>;
 

@@ -1,4 +1,4 @@
-// The functions of each element that have a kernel of their own.
+// Sine and cosine, which have a kernel of their own.
 #pragma once
 
 #include <berth/detail/backend/kernels/sine.hpp>

@@ -1,4 +1,4 @@
-// Indexing variables. Reading at positions and adding at them are each other's gradient.
+// Gather and scatter-add, each of which is the other's gradient.
 #pragma once
 
 #include <berth/ops/detail/positions.hpp>

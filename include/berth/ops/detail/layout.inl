@@ -1,4 +1,4 @@
-// Rearranging variables, and their gradients.
+// Layout operations and their gradients.
 #pragma once
 
 #include <berth/detail/backend/reduce.hpp>

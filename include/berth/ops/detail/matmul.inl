@@ -1,4 +1,4 @@
-// Products of variables, and their gradients.
+// GEMMs with broadcasting, and their gradients.
 #pragma once
 
 #include <berth/detail/backend/multiply.hpp>
@@ -9,7 +9,7 @@
 namespace berth::detail {
 
 /// [m, k] by [k, n], or with one batch axis on both. With `flipped`, b is [n, k].
-inline variable product(const variable& a, const variable& b, bool flipped) {
+inline variable recorded_gemm(const variable& a, const variable& b, bool flipped) {
   const auto oriented = [flipped](const array& x) { return flipped ? transposed(x) : x; };
   const array y = multiply(a.value, oriented(b.value));
   if (shard_watch* watch = shard_watch::current())
@@ -44,9 +44,10 @@ BERTH_OUT_OF_LINE variable matmul_variables(const char* name, const variable& a,
                             leading(left));
   const i64 n = right[flipped ? -2 : -1];
   if (right.rank() == 2) {
-    if (left.rank() == 2) return product(a, b, flipped);
-    return reshape_variable(product(reshape_variable(a, {leading(left).elements(), k}), b, flipped),
-                            appended(leading(left), {n}));
+    if (left.rank() == 2) return recorded_gemm(a, b, flipped);
+    return reshape_variable(
+        recorded_gemm(reshape_variable(a, {leading(left).elements(), k}), b, flipped),
+        appended(leading(left), {n}));
   }
   const bool row = left.rank() == 1;
   const i64 m = row ? 1 : left[-2];
@@ -56,8 +57,9 @@ BERTH_OUT_OF_LINE variable matmul_variables(const char* name, const variable& a,
     return reshape_variable(expand_variable(x, appended(batch, {rows, columns})),
                             {batch.elements(), rows, columns});
   };
-  return reshape_variable(product(stacked(a, m, k), stacked(b, right[-2], right[-1]), flipped),
-                          appended(batch, row ? shape{n} : shape{m, n}));
+  return reshape_variable(
+      recorded_gemm(stacked(a, m, k), stacked(b, right[-2], right[-1]), flipped),
+      appended(batch, row ? shape{n} : shape{m, n}));
 }
 
 }  // namespace berth::detail

@@ -1,4 +1,4 @@
-// Sorting arrays, and reading and adding at the positions that an array of indices gives.
+// Sort, gather and scatter-add on arrays.
 #pragma once
 
 #include <berth/detail/backend/kernels/index.hpp>
@@ -72,8 +72,8 @@ inline void check_positions(const char* operation, const array& index, i64 avail
   launch(place, check);
 }
 
-// In the next two, `index` is dense. With one axis it serves every line along `axis`. Otherwise it
-// has the shape of what is read or added.
+// For `take_at` and `add_at`, `index` is dense. It is one list for all slices along `axis`, or else
+// has the shape of the output or of `source`.
 
 /// The elements of `x` at `index` along `axis`.
 inline array take_at(const array& x, int axis, const array& index) {
@@ -118,7 +118,8 @@ inline void add_at(const array& to, int axis, const array& index, const array& s
                         .inner = sizes[2],
                         .shared = shared};
   };
-  // Sorting pays where an index moves a long row, or where a GPU would walk a long axis alone.
+  // Sorting the indices pays if each moves a long row, or if one GPU thread would loop over a long
+  // axis.
   const i64 sort_from = place.tuning().scatter.sort_from;
   if ((shared && sizes[2] >= 64) || (sort_from > 0 && count >= sort_from)) {
     const array lines =

@@ -1,7 +1,7 @@
-// Building a value anew, with each of its tensors on another device.
+// Rebuilds a struct or container with its tensors on another device.
 //
-// The type to build leads the way. Its members say what the parts must become, which also serves
-// for a nested class, whose name has no device to replace.
+// The recursion follows the target type, whose members give the type of each part. That also works
+// for nested classes, which have no device among their template arguments.
 #pragma once
 
 #include <berth/ops/detail/contents.hpp>
@@ -51,13 +51,14 @@ constexpr bool takes_values(type_list<Members...> /*members*/) {
   return requires { X{std::declval<Members>()...}; };
 }
 
-/// Made from the members that it lists, in their order.
+/// A Hana struct that is constructible from its listed members, in order.
 template <class X>
 concept BuiltFromListed = HanaStruct<X> && (DefinedByMacro<X> || !std::is_aggregate_v<X>) &&
                           lists_all<X>(listed_types<X>{}) && takes_values<X>(listed_types<X>{});
 
-/// A reference member would be left referring to a temporary. Like a const one it makes a struct
-/// unassignable, but only a const one can be left out of its braces.
+/// An aggregate that can be rebuilt member by member. A reference member would dangle. Both
+/// reference and const members prevent assignment, but only a const one can be omitted from the
+/// braces.
 template <class X>
 concept BuiltFromBound = Bindable<X> && (std::is_move_assignable_v<X> || BracesTake<X>) &&
                          takes_values<X>(bound_types<X>{});
@@ -154,7 +155,7 @@ Target rebuilt(const X& x) {
     return rebuilt_variant<Target, To, Owner>(x);
   } else if constexpr (BuiltFromBound<X>) {
     return with_members(x, [&x](const auto&... members) {
-      // A reference with a default passes for a const member until here.
+      // A reference member with a default initializer looks like a const member at compile time.
       if (!(lies_within(members, x) && ...))
         fail("transfer: ", type_name<X>(),
              " has a reference as a member; hold it by value or by a pointer");

@@ -1,4 +1,4 @@
-// Reducing variables, and their gradients.
+// Reductions and their gradients.
 #pragma once
 
 #include <berth/detail/backend/kernels/logsumexp.hpp>
@@ -30,7 +30,7 @@ inline array reduce_over(array x, reducer which, axis_set chosen, dtype type, fl
   return x;
 }
 
-/// `y` has kept the `chosen` axes. This drops them unless they are wanted.
+/// Drops the reduced axes of `y`, unless `keep` is set.
 inline variable with_axes(const variable& y, axis_set chosen, keep_flag keep) {
   return keep ? y : reshape_variable(y, without(y.value.extents, chosen));
 }
@@ -51,7 +51,7 @@ struct exp_sums {
 inline exp_sums sum_exponentials(const array& x, axis_set chosen) {
   device& place = x.place();
   const i64 length = reduced_count(x.extents, chosen);
-  // Rows take one kernel, unless they are so long that a team for each would leave the device idle.
+  // Trailing axes take one fused kernel, unless a block per row would leave the device idle.
   const int first = x.rank() - std::popcount(chosen.bits);
   if (chosen.bits == (1U << x.rank()) - (1U << first) && length <= 16384) {
     shape kept = x.extents;

@@ -1,4 +1,4 @@
-// Moving variables, and their gradients back.
+// Differentiable copies between devices.
 #pragma once
 
 #include <berth/detail/backend/copy.hpp>

@@ -1,4 +1,4 @@
-// What a type's name tells: its template arguments, the devices among them, and its namespace.
+// Type traits for a type's template arguments, the device tags among them, and its name.
 #pragma once
 
 #include <berth/tensor/detail/advice.hpp>
@@ -10,8 +10,8 @@ namespace berth::detail {
 template <class... Types>
 struct type_list {};
 
-/// `types` are the template arguments that are types, and `with` puts others in their places. C++
-/// cannot match types and values in any order, so the usual orders are spelled out.
+/// `types` lists the type arguments of `X`, and `with` rebinds them. C++ cannot match type and
+/// value parameters in arbitrary order, so the common orders are specialized.
 template <class X>
 struct template_parts {
   using types = type_list<>;
@@ -100,7 +100,7 @@ struct rebind<const X, To, true> : std::add_const<typename rebind_parts<X, To>::
 template <class X, class To>
 using rebound = typename rebind<X, To>::type;
 
-/// As the compiler spells it.
+/// The name of `X`, as the compiler spells it.
 template <class X>
 constexpr auto type_name() {
   const std::string_view signature = __PRETTY_FUNCTION__;  // "... X = name]"

@@ -46,7 +46,7 @@ class visiting {
   visiting& operator=(const visiting&) = delete;
   ~visiting() { stack_->pop_back(); }
 
-  /// Whether it was there already, as when a pointer leads back to an owner.
+  /// Whether the object was already on the stack, as in a cycle of pointers.
   bool again() const { return again_; }
 
  private:
@@ -55,17 +55,17 @@ class visiting {
 };
 
 struct walker {
-  /// Whether a member that Hana has no name for is refused. Otherwise its position is its name.
+  /// Whether members without a Hana name are refused. Otherwise they are named by position.
   static constexpr bool needs_names = false;
-  /// Whether refusals and warnings wait until run time, in code that may never be reached.
-  static constexpr bool complains_late = false;
+  /// Whether errors and warnings are deferred to run time, for code that may never run.
+  static constexpr bool defers_errors = false;
 
   std::vector<object_id> inside;
 };
 
 template <class Visitor, class X>
 void refuse_hidden_tensors() {
-  if constexpr (Visitor::complains_late) {
+  if constexpr (Visitor::defers_errors) {
     fail("parameters: berth cannot reach all tensors in ", type_name<X>(),
          "; declare them with BOOST_HANA_DEFINE_STRUCT, and make a base that has any a member");
   } else {
@@ -77,7 +77,7 @@ void refuse_hidden_tensors() {
 
 template <class Visitor, class X>
 void warn_of_hidden_tensors() {
-  if constexpr (Visitor::complains_late) {
+  if constexpr (Visitor::defers_errors) {
     [[maybe_unused]] static const int once =
         std::fputs(text("berth: parameters cannot tell whether ", type_name<X>(),
                         " hides a tensor; if it does not, specialise berth::hides_no_tensor\n")
@@ -155,7 +155,7 @@ void walk_range(Visitor& visitor, const std::string& path, X& x) {
   }
 }
 
-/// An aggregate with `begin` is taken for its items only if it has nothing else to walk.
+/// An aggregate with `begin` is traversed as a range only if no other member may hold a tensor.
 template <class X>
 concept OnlyItems =
     Container<X> ||

@@ -1,4 +1,4 @@
-// Summing the squares on each device, and scaling there.
+// Each device sums its squared gradients, and scales them by the global factor.
 #pragma once
 
 #include <berth/detail/backend/copy.hpp>

@@ -1,4 +1,4 @@
-// What the optimizers share: parameters, the state beside each, and its names in a save.
+// The optimizers' base class: parameters, their state, and its names in a checkpoint.
 #pragma once
 
 #include <berth/nn/parameters.hpp>
@@ -12,13 +12,13 @@ struct device_step;
 struct leaf_part;
 class stepper;
 
-/// One array of an optimizer, as a training state sees it.
+/// One named array of an optimizer's state dict.
 struct state_entry {
   /// A weight that is listed twice has a name for each listing. It is saved under the first.
   std::vector<std::string> names;
   array values;
-  bool saved = true;  ///< false for what an earlier entry of these names gives, or a copy of it
-  std::shared_ptr<const leaf_part> part{};  ///< if the values are only part of what is saved
+  bool saved = true;  ///< false if an earlier entry of the same name holds these values
+  std::shared_ptr<const leaf_part> part{};  ///< set if the values are a shard
 };
 
 class optimizer {
@@ -29,20 +29,20 @@ class optimizer {
   /// The list as it was given.
   const parameter_list& parameters() const { return parameters_; }
 
-  /// Forgets all gradients, and frees their memory.
+  /// Frees all gradients.
   void zero_grad();
 
  protected:
-  /// Each parameter gets an array of zeros for each of up to two `moments`, which name them.
+  /// `moments` names up to two zero-initialized state arrays per parameter.
   optimizer(const char* name, parameter_list parameters, std::vector<const char*> moments);
   optimizer(optimizer&&) = default;
   optimizer& operator=(optimizer&&) = default;
   [[gnu::noinline]] ~optimizer() = default;
 
-  /// Does all that can run out of memory, so that a step updates every device or none.
+  /// Makes all allocations of a step up front, so that it updates every device or none.
   std::vector<device_step> prepare_step(const array& condition, bool vectors_apart = false);
 
-  /// From now on each device has a count of the steps, since a skipped step is decided there.
+  /// Gives each device a step counter, since a device decides by itself whether to skip a step.
   void count_steps();
 
   double checked_rate(double rate) const;
@@ -56,11 +56,11 @@ class optimizer {
     u64 weight_version = 0;  ///< of the weight's memory, when it last agreed with the master copy
   };
 
-  /// A master copy takes each element that has been written to its 16-bit weight from outside. The
-  /// others keep their low bits.
+  /// Copies outside writes to 16-bit weights into their master copies. Unchanged elements keep
+  /// their full precision.
   void sync_master_weights() const;
 
-  /// All writes so far have left each weight as its master copy rounds.
+  /// Records that each weight now equals its rounded master copy.
   void mark_weights_synced();
 
   /// `weight.NAME` is the master copy where there is one. A parameter whose name is taken gets

@@ -1,4 +1,4 @@
-// Parameters grouped by device, so that one launch serves all of a device's.
+// Multi-tensor apply: parameters grouped by device, so that one launch covers each group.
 #pragma once
 
 #include <berth/detail/backend/kernels/optimizer.hpp>
@@ -10,7 +10,7 @@
 
 namespace berth::detail {
 
-/// In the order in which the devices first appear. A weight that is listed again is left out.
+/// Groups the parameters by device, in order of first appearance. Skips repeats of a tied weight.
 inline std::vector<device_parameters> group_by_device(const parameter_list& parameters) {
   std::vector<device_parameters> groups;
   std::unordered_set<const node*> seen;
@@ -48,7 +48,7 @@ class parameter_table {
 
   i64 piece_count() const { return pieces_.pieces; }
 
-  /// For a kernel that is about to be queued.
+  /// The kernel's argument. Call it just before the launch.
   parameter_pieces pieces() const {
     return {memory_.read().as<parameter_entry>(), pieces_.parameters, pieces_.pieces};
   }

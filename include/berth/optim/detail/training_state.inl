@@ -73,19 +73,19 @@ BERTH_OUT_OF_LINE void training_state::require_match(const detail::optimizer& op
     const std::string name = stored_as(entry);
     const shape& extents = entry.part ? entry.part->whole : entry.values.extents;
     require_of(file_.path(), file_.contains(name) && file_.shape_of(name) == extents,
-               "the save has no ", name, " of shape ", extents,
+               "the checkpoint has no ", name, " of shape ", extents,
                "; is it from another model or optimizer?");
     known.insert(entry.names.begin(), entry.names.end());
   }
   for (const std::string& name : file_.names()) {
-    require_of(file_.path(), known.contains(name), "the save has ", printable(name),
+    require_of(file_.path(), known.contains(name), "the checkpoint has ", printable(name),
                ", which this run does not train; is it from another model or optimizer?");
   }
 }
 
 BERTH_OUT_OF_LINE void training_state::require_scaler() const {
   detail::require_of(file_.path(), has_loss_scaler(),
-                     "the save has no loss scaler; restore the optimizer alone");
+                     "the checkpoint has no loss scaler; restore the optimizer alone");
 }
 
 BERTH_OUT_OF_LINE void training_state::read_into(detail::optimizer& optimizer) const {

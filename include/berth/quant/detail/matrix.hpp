@@ -9,7 +9,7 @@
 
 namespace berth::detail {
 
-/// How a matrix is coded: all that is known before its data is read.
+/// A quantized matrix's format and block sizes, which are known before its data is read.
 struct quant_layout {
   quant_format format = quant_format::nf4;
   shape extents;
@@ -22,7 +22,7 @@ struct quant_layout {
 
   bool four_bit() const { return format <= quant_format::fp4; }
   bool nested() const { return outer_block > 0; }
-  /// Whether one loop of a kernel reads both.
+  /// Whether both have the same encoding, so that one kernel loop can decode them.
   bool coded_like(const quant_layout& other) const {
     return format == other.format && rounding == other.rounding && block == other.block &&
            outer_block == other.outer_block && tile_rows == other.tile_rows &&
@@ -42,14 +42,14 @@ struct quant_layout {
   }
 };
 
-/// Never changed once it is made, so copies share it. Parts that a format lacks are absent.
+/// The arrays of a quantized matrix. Immutable, so copies share it. Unused parts are absent.
 struct quantized_data : quant_layout {
   array codes;         ///< u8
   array scales;        ///< f32, or u8 under double quantization
   array levels;        ///< f32 [16]
   array scale_levels;  ///< f32 [256]
   array outer_scales;  ///< f32
-  /// If there are any, this is their stack, and `codes` has what a kernel sees of each.
+  /// For a stack of experts: its matrices. `codes` then holds a kernel descriptor for each.
   std::vector<std::shared_ptr<const quantized_data>> matrices;
   bool uniform = true;  ///< all those matrices are `coded_like` the first
 
@@ -64,28 +64,28 @@ struct quantized_data : quant_layout {
     return sum;
   }
 
-  // For a kernel that is about to be queued: the first at 4 bits, the second at 8.
+  // Kernel descriptors, for 4-bit and for 8-bit formats. Call them just before the launch.
   nibble_codes read_nibbles() const;
   byte_codes read_bytes() const;
 };
 using shared_quantized = std::shared_ptr<const quantized_data>;
 
-/// [matrices, out, in], from at least one. They have one shape and one number of bits.
+/// Stacks one or more matrices of the same shape and bit width into [matrices, out, in].
 shared_quantized stack_of(std::vector<shared_quantized> matrices);
 
 /// Writes the values to `out`, which is [out, in] with dense rows.
 void dequantize_into(const array& out, const quantized_data& q);
 
-/// A new array of them.
+/// Dequantizes into a new array.
 array dequantized(const quantized_data& q, dtype type);
 
 /// `q` on `target`: itself if it is there already.
 shared_quantized moved_to(device& target, const shared_quantized& q);
 
-/// The tables of bitsandbytes. NF4's are quantiles of the normal distribution.
+/// The 4-bit codebooks of bitsandbytes. NF4's levels are quantiles of the normal distribution.
 std::array<float, 16> levels_of(quant_format format);
 
-/// How berth quantizes: a scale for each 64 values at 4 bits, and for each row at 8.
+/// The layout that berth quantizes to: a scale per 64 values at 4 bits, and per row at 8.
 inline quant_layout fresh_layout(quant_format format, const shape& extents) {
   require(extents.rank() == 2, "quantize: the shape ", extents, " is not a matrix [out, in]");
   if (format == quant_format::nf4_double) return {.extents = extents, .outer_block = 256};
@@ -96,7 +96,7 @@ inline quant_layout fresh_layout(quant_format format, const shape& extents) {
 shared_quantized quantized_from(device& place, const quant_layout& layout, i64 piece,
                                 const std::function<array(i64, i64)>& rows_at);
 
-/// About so many elements of a plain weight are in memory while it is quantized.
+/// About how many elements of a plain weight are in memory at a time while it is quantized.
 inline constexpr i64 quantized_piece = 1 << 20;
 
 }  // namespace berth::detail

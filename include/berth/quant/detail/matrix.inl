@@ -54,7 +54,7 @@ BERTH_OUT_OF_LINE void dequantize_into(const array& out, const quantized_data& q
   const grid size{q.extents[0], q.extents[1]};
   if (!q.four_bit())
     return launch(q.place(), dequantize_8bit_kernel{out.write_rows(), size, q.read_bytes()});
-  // As one long row, packs stay in step with the blocks whatever the rows' length.
+  // Flattened, the vector loads stay aligned with the quantization blocks for any row length.
   const bool flat = out.dense();
   launch(q.place(),
          dequantize_4bit_kernel{.out = {out.write(), flat ? out.elements() : out.strides[0]},
@@ -134,7 +134,7 @@ inline std::array<float, 256> scale_levels() {
   return levels;
 }
 
-/// Replaces float scales by codes for their distances from their mean. Waits for that mean.
+/// Double quantization: subtracts the scales' mean, and codes them in 8 bits. Waits for the mean.
 inline void quantize_scales(quantized_data& q) {
   device& place = q.place();
   const i64 count = q.scale_count();

@@ -1,4 +1,4 @@
-// Quantizing an array, and the product with a quantized matrix.
+// Quantizing, stacking, and the GEMM with a quantized matrix.
 #pragma once
 
 #include <berth/detail/backend/multiply.hpp>

@@ -17,7 +17,7 @@ device* expected_device() {
 void require_device(const array& x, device* (*expected)());
 void require_device(const variable& x, device* (*expected)());
 
-/// The way between typed and erased tensors.
+/// Converts between typed and erased tensors.
 struct access {
   /// Throws for a tensor that is default-constructed or moved from.
   template <class T, class D>
@@ -48,7 +48,7 @@ struct access {
     return {access{}, std::forward<Erased>(data)};
   }
 
-  /// The same two ways for weights, which have a private `erased()` and a constructor from that.
+  /// The same conversions for weights, which have a private `erased()` and a constructor from it.
   template <class Typed>
   static auto of(const Typed& x) -> decltype(x.erased()) {
     return x.erased();
@@ -58,7 +58,7 @@ struct access {
     return Typed(std::move(data)...);
   }
 
-  /// A spread tensor's part on `D`.
+  /// A distributed tensor's part on `D`.
   template <class D, class Distributed>
   static auto part(const Distributed& x) {
     return x.template part<D>();

@@ -1,7 +1,7 @@
-// How a wrong device or element type fails to compile.
+// Compile-time errors for a wrong device or element type.
 //
-// Every function on several tensors has a deleted twin that the compiler chooses if no true
-// overload fits:
+// Every function on several tensors has a deleted overload, which the compiler picks if no other
+// fits:
 //
 //   template <class... A, class Fix = detail::advice<A...>>
 //   void matmul(const A&...) = delete;
@@ -77,8 +77,8 @@ struct misplacement : std::conditional_t<(Distributed<std::remove_cvref_t<A>> ||
                                          distributed_mismatch<std::remove_cvref_t<A>...>,
                                          first_mismatch<common_device<A...>, device_of<A>...>> {};
 
-/// Exists only if two of the types are on different devices, or one is spread over several. It is
-/// for the twin of a function that takes any mixture of element types.
+/// Valid only if two arguments are on different devices, or one is distributed. For the deleted
+/// overload of a function that takes any mix of element types.
 template <class... A>
 using device_advice = typename misplacement<A...>::type;
 
@@ -133,13 +133,13 @@ constexpr auto find_advice() {
 template <bool Fit, class... A>
 struct advice_for : decltype(find_advice<Fit, A...>()) {};
 
-/// Exists if devices differ, if floating-point types differ, or if the element types do not `Fit`.
+/// Valid if devices differ, if floating-point types differ, or if the element types do not `Fit`.
 template <bool Fit, class... A>
 using advice_unless = typename advice_for<Fit, A...>::type;
 
-/// Whether the arguments are several tensors, or tensors and then their layer's tag. Such a call
-/// converts nothing, so a true overload that fits it beats the twin. If none does, and the devices
-/// agree, only the element types are left to be wrong.
+/// Whether the arguments are two or more tensors, optionally followed by a device tag. Such a call
+/// needs no conversion, so a matching overload beats the deleted one. If none matches and the
+/// devices agree, the element types must be wrong.
 template <class... A>
 inline constexpr bool only_tensors = false;
 template <class First, class Second, class... Rest>
@@ -147,7 +147,7 @@ inline constexpr bool only_tensors<First, Second, Rest...> =
     is_tensor<First> &&
     (sizeof...(Rest) == 0 ? is_tensor<Second> || Device<Second> : only_tensors<Second, Rest...>);
 
-/// For the twin of a function whose true overloads name `tensor<T, D>` in their parameters.
+/// For the deleted overload of a function whose parameters name `tensor<T, D>`.
 template <class... A>
 using advice = typename advice_for<!only_tensors<A...>, A...>::type;
 

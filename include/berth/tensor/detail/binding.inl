@@ -1,4 +1,4 @@
-// Reading device lists, and asking the registry.
+// Parsing device lists, and opening devices through the registry.
 #pragma once
 
 #include <berth/tensor/binding.hpp>

@@ -1,4 +1,4 @@
-// What the twins know of tensors that are spread over devices, which parallel/ defines.
+// Compile-time errors for distributed tensors, which parallel/ defines.
 #pragma once
 
 #include <type_traits>
@@ -18,7 +18,7 @@ class partial;
 
 namespace detail {
 
-// Never defined: they are there to be read in an error message.
+// Never defined: their names appear in compiler errors.
 template <class One, class Other>
 struct device_lists_differ_so_call_join_on_and_redistribute;
 struct a_partial_sum_is_incomplete_so_call_sum_on_or_replicate;
@@ -61,11 +61,11 @@ struct find_list<Options<device_list<D...>>> {
   using type = device_list<D...>;
 };
 
-/// The `device_list` of a spread tensor or of options for such, or void.
+/// The `device_list` of a distributed tensor or of a loss's options, or void.
 template <class X>
 using list_of = typename find_list<X>::type;
 
-/// `Otherwise`, unless two of the lists differ. Those that are void do not count.
+/// The advice for two device lists that differ, or else `Otherwise`. A void list is ignored.
 template <class Otherwise, class... Lists>
 struct list_mismatch : std::type_identity<Otherwise> {};
 template <class Otherwise, class First, class Second, class... Rest>
@@ -78,7 +78,7 @@ struct list_mismatch<Otherwise, First, Second, Rest...>
               std::type_identity<
                   device_lists_differ_so_call_join_on_and_redistribute<First, Second>>>> {};
 
-/// For arguments that no true overload takes, of which some are spread.
+/// The advice for arguments that no overload takes, of which some are distributed.
 template <class... A>
 struct distributed_mismatch
     : list_mismatch<
@@ -90,7 +90,7 @@ struct distributed_mismatch
 template <class... A>
 using distributed_advice = typename distributed_mismatch<A...>::type;
 
-/// For a `Given` in the place of the spread tensor `Wanted`.
+/// The advice for passing a `Given` where the distributed tensor `Wanted` is needed.
 template <class Wanted, class Given>
 using placement_advice = typename list_mismatch<
     std::conditional_t<is_partial<Given>, a_partial_sum_is_incomplete_so_call_sum_on_or_replicate,

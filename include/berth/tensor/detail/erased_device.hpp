@@ -1,9 +1,8 @@
-// Compiling typed code once for all ordinals.
+// A type-erased device tag, so that single-device code is compiled once for all devices.
 //
-// Code that lives on a single device is the same for every tag. Written for the tag
-// `erased_device`, it is still checked to use one device, and is instantiated once. A thin typed
-// wrapper owns it, and says which device that is. Each of its tensors is checked against that at
-// run time. The tag never reaches a user.
+// Code that is instantiated for `erased_device` still cannot mix devices. A thin typed wrapper sets
+// the real device with `erased_device_scope`, and each tensor is checked against it at run time.
+// Users never see the tag.
 #pragma once
 
 #include <berth/tensor/tensor.hpp>
@@ -15,8 +14,8 @@ struct erased_device {};
 template <>
 inline constexpr bool is_tag<erased_device> = true;
 
-/// Says on which device `erased_device` makes new tensors, for this thread, until the end of the
-/// scope. Operations on existing tensors need none.
+/// Sets the device on which this thread creates `erased_device` tensors. Operations on existing
+/// tensors need no scope.
 struct erased_device_scope : scoped_value<device*> {
   explicit erased_device_scope(device& place) : scoped_value(current(), &place) {}
 

@@ -14,7 +14,7 @@
 
 namespace berth::detail {
 
-/// Stands for a backward function that has yet to add to a leaf's gradient.
+/// A pending contribution to a leaf's gradient, counted in `node::users`.
 class leaf_use {
  public:
   explicit leaf_use(std::shared_ptr<node> leaf);
@@ -22,19 +22,20 @@ class leaf_use {
   leaf_use& operator=(leaf_use&&) = delete;
   ~leaf_use();
 
-  /// That function has run. If it was the leaf's last, this thread's `grad_ready_hook` is told.
+  /// Marks the contribution as made. The leaf's last one calls this thread's `grad_ready_hook`s.
   void complete();
 
  private:
   std::shared_ptr<node> leaf_;
 };
 
-/// Says that a leaf is one part of a parameter, which is saved whole.
+/// Marks a leaf as a shard of a parameter, which a checkpoint stores whole.
 struct leaf_part : region {
   u64 parameter;  ///< the same for all its parts
 };
 
-/// How a tensor that needs a gradient came about. A leaf came from nothing, and keeps its gradient.
+/// An autograd node: the operation that made a tensor. A leaf has no inputs, and accumulates its
+/// gradient.
 struct node {
   node(const char* operation, const array& result)
       : name(operation), place(&result.place()), type(result.type), extents(result.extents) {}
@@ -43,8 +44,8 @@ struct node {
 
   ~node();
 
-  /// Zeros that `grad()` has handed out count only once they are written. So reading a gradient
-  /// does not make an optimizer decay an unused parameter.
+  /// Zeros returned by `grad()` count as a gradient only once they are written. Otherwise reading a
+  /// gradient would make the optimizer decay an unused parameter.
   bool has_gradient() const {
     return gradient && blank != std::pair(gradient.memory->serial(), gradient.memory->version());
   }
@@ -65,8 +66,8 @@ struct node {
   std::atomic<int> users = 0;  ///< a leaf's outstanding uses
 };
 
-/// A long chain would overflow the stack if each node destroyed the one before it, whether it holds
-/// that as an input or in its backward function. So only a thread's outermost destructor frees.
+/// Frees the graph iteratively, since recursion through inputs and backward closures would overflow
+/// the stack on a long chain. Nested destructors hand their members to the thread's outermost one.
 BERTH_SHARED inline node::~node() {
   struct remains {
     std::vector<std::shared_ptr<node>> inputs;
@@ -87,14 +88,15 @@ BERTH_SHARED inline node::~node() {
   }
 }
 
-/// While one exists, it hears of each leaf whose last use this thread has back-propagated.
+/// Scoped hook, called on this thread when a parameter's gradient is complete.
 class grad_ready_hook {
  public:
-  explicit grad_ready_hook(std::function<void(const node&)> hear) : hear_(std::move(hear)) {}
+  explicit grad_ready_hook(std::function<void(const node&)> callback)
+      : callback_(std::move(callback)) {}
 
   static void notify(const node& leaf) {
     for (const grad_ready_hook* each = innermost(); each != nullptr; each = each->scope_.before())
-      each->hear_(leaf);
+      each->callback_(leaf);
   }
 
  private:
@@ -103,7 +105,7 @@ class grad_ready_hook {
     return listener;
   }
 
-  std::function<void(const node&)> hear_;
+  std::function<void(const node&)> callback_;
   scoped_value<const grad_ready_hook*> scope_{innermost(), this};
 };
 
@@ -123,7 +125,7 @@ inline void register_uses(std::vector<leaf_use>& uses,
   }
 }
 
-/// Makes `slot` an array that may be written, keeping what it holds.
+/// Makes `slot` writable: allocates it, or copies it if it is shared or of the wrong type.
 inline gradient_buffer writable(array& slot, const node& owner) {
   const dtype type = owner.leaf ? dtype::f32 : owner.type;
   const bool accumulate = static_cast<bool>(slot);
@@ -134,7 +136,7 @@ inline gradient_buffer writable(array& slot, const node& owner) {
   return {slot, accumulate};
 }
 
-/// Gradients that have reached a node whose own backward has not run yet, latest node first.
+/// Gradients accumulated for nodes whose backward has not run yet, newest node first.
 using pending_gradients = std::map<u64, std::pair<std::shared_ptr<node>, array>, std::greater<>>;
 
 /// Where a backward function puts the gradients of its inputs.
@@ -165,7 +167,7 @@ class gradient_sink {
   /// A dense array in the input's shape, for kernels that can add in place.
   gradient_buffer buffer(std::size_t input) { return writable(slot(input), *(*inputs_)[input]); }
 
-  /// The same in float, for a sum of many gradients.
+  /// The same in float, for accumulating many gradients.
   gradient_buffer float_buffer(std::size_t input) {
     array& sum = slot(input);
     const node& owner = *(*inputs_)[input];
@@ -193,9 +195,8 @@ inline void add_pending(pending_gradients& pending, const std::shared_ptr<node>&
   gradient_sink(owners, pending, boundary).add(0, std::move(gradient));
 }
 
-/// Runs the backward functions of the `pending` nodes and of those that they reach, down to the
-/// order `oldest`; older ones stay pending. Returns what reaches `boundary`, and goes no further
-/// there.
+/// Runs backward from the `pending` nodes. Nodes with an order below `oldest` stay pending. Stops
+/// at `boundary`, and returns the gradient that reaches it.
 [[gnu::noinline]] inline array propagate_pending(pending_gradients& pending, const node* boundary,
                                                  u64 oldest = 0) {
   const recording_scope off(false);
@@ -218,8 +219,8 @@ inline void add_pending(pending_gradients& pending, const std::shared_ptr<node>&
   return arrived;
 }
 
-/// Back-propagates `gradient` from `root`. Returns what reaches `boundary`, and goes no further
-/// there.
+/// Back-propagates `gradient` from `root`. Stops at `boundary`, and returns the gradient that
+/// reaches it.
 [[gnu::noinline]] inline array propagate(const std::shared_ptr<node>& root, array gradient,
                                          const node* boundary = nullptr) {
   pending_gradients pending;

@@ -12,7 +12,7 @@ BERTH_OUT_OF_LINE void download_scalar(void* to, const array& x) {
   download(to, x);
 }
 
-/// Index `at` along `axis` of the array that `parts` make up along `cut`.
+/// The slice `at` along `axis` of the concatenation of `parts` along the axis `cut`.
 inline std::vector<array> sliced_parts(std::vector<array> parts, int cut, int axis, i64 at) {
   if (axis != cut) {
     for (array& each : parts) each = sliced(each, axis, at, 1);

@@ -1,4 +1,4 @@
-// Which part of a larger tensor an array is.
+// The position of a shard within the whole tensor.
 #pragma once
 
 #include <berth/base/detail/shapes.hpp>
@@ -7,7 +7,7 @@
 
 namespace berth::detail {
 
-/// The `count` slices of `whole` from `first` on.
+/// The indices [first, first + count) along `axis` of a tensor of the shape `whole`.
 struct region {
   static constexpr int flat = -1;  ///< as an axis: the elements in row-major order
 
@@ -16,14 +16,13 @@ struct region {
   i64 first = 0, count = 0;
 };
 
-/// The most that a rank has of an array that is cut flat. Large slices start aligned.
+/// The largest shard of a flattened array that is split over ranks. Large shards start aligned.
 inline i64 elements_per_rank(i64 count, i64 ranks) {
   const i64 each = divide_up(count, ranks);
   return each < 1024 ? each : round_up(each, 8);
 }
 
-/// Cuts an axis into `sizes`. Without any, into parts that are as even as multiples of `step`
-/// allow.
+/// Splits an axis into `sizes`, or without them into near-equal multiples of `step`.
 inline std::vector<region> regions_of(std::string_view name, const shape& whole, int axis,
                                       std::size_t parts, const std::vector<i64>& sizes,
                                       i64 step = 1) {

@@ -22,7 +22,7 @@ class registry {
     return single.value;
   }
 
-  /// The devices of each kind go to that kind's tags, from 0 on. Changes nothing if it throws.
+  /// Binds the devices of each kind to that kind's tags, from 0 on. Changes nothing if it throws.
   void bind(const std::vector<device_id>& devices) {
     const std::scoped_lock lock(mutex_);
     std::array<std::vector<int>, device_kind_count> chosen;
@@ -63,7 +63,7 @@ class registry {
     return made;
   }
 
-  /// Completes the CPUs' record. Only a program that names a CPU tag calls this, and needs BLAS.
+  /// Enables the CPU back end. Only programs that use a CPU tag call this, so only they link BLAS.
   void enable_cpus() {
     const std::scoped_lock lock(mutex_);
     backend& record = backend_of(device_kind::cpu);
@@ -92,7 +92,7 @@ class registry {
   int index_of_tag(device_kind kind, int ordinal) {
     const std::vector<int>& bound = table(kind).bound;
     if (ordinal < std::ssize(bound)) return bound[static_cast<std::size_t>(ordinal)];
-    // A default beside a chosen list could be a card that the program has been told to keep off.
+    // No default once a list is bound: it could pick a GPU that the user has excluded.
     require<device_error>(bound.empty() || backend_of(kind).count == nullptr,
                           tag_name(kind, ordinal), " is not bound: bind_devices was given ",
                           bound.size(), " GPUs");
@@ -107,7 +107,7 @@ class registry {
     const int visible = count(why);
     const launch_info launch = read_launcher();
     const device_id id{named.kind, gpu_index_for(launch, named.index, visible)};
-    if (visible > 0) why = text("this process sees ", visible, visible == 1 ? " card" : " cards");
+    if (visible > 0) why = text("this process sees ", visible, visible == 1 ? " GPU" : " GPUs");
     if (visible > 0 && launch.size > 1)
       why += text(", and is local rank ", launch.local_rank, " of ", launch.local_size);
     require<device_error>(id.index < visible, tag_name(id.kind, ordinal), " (", id,

@@ -1,8 +1,8 @@
-// Follows the sharded axis through the function that `on_each` calls with one device's parts.
+// Sharding propagation: tracks the sharded axis through the function that `on_each` calls.
 //
-// Shapes alone cannot tell a result that is still sharded from a term of a sum whose last extent
-// happens to be the part's size. Views, element-wise operations, GEMMs and reductions are followed.
-// Of any other result nothing is known.
+// Shapes alone cannot distinguish a sharded result from a partial sum whose last extent happens to
+// equal the shard's size. Views, element-wise operations, GEMMs and reductions are tracked; other
+// results are unknown.
 #pragma once
 
 #include <berth/base/detail/config.hpp>
@@ -15,7 +15,7 @@ namespace berth::detail {
 
 class shard_watch {
  public:
-  /// Null outside such a function.
+  /// Null outside `on_each`.
   BERTH_SHARED static shard_watch*& current() {
     thread_local shard_watch* innermost = nullptr;
     return innermost;
@@ -43,7 +43,7 @@ class shard_watch {
   /// Whether `x` comes from contracting or reducing the sharded axis.
   bool is_partial_sum(const array& x) const {
     const auto found = known_.find(x.memory->serial());
-    return found != known_.end() && found->second.extent == term.extent;
+    return found != known_.end() && found->second.extent == partial_sum.extent;
   }
 
   /// For each operand of an element-wise operation.
@@ -51,14 +51,14 @@ class shard_watch {
     if (const auto axis = axis_of(x); axis && y.extents[*axis] == x.extents[*axis])
       mark(y, *axis);
     else if (is_partial_sum(x) && x.extents == y.extents)
-      known_.try_emplace(y.memory->serial(), term);
+      known_.try_emplace(y.memory->serial(), partial_sum);
   }
 
   /// y = a b. A quantized `b` is absent.
   void record_gemm(const array& y, const array& a, const array& b) {
     const auto left = axis_of(a), right = axis_of(b);
     if (left == -1 || right == -2)
-      known_[y.memory->serial()] = term;
+      known_[y.memory->serial()] = partial_sum;
     else if (left || right)
       mark(y, left ? *left : *right);
   }
@@ -70,14 +70,14 @@ class shard_watch {
     if (y.extents[*axis] == x.extents[*axis])
       mark(y, *axis);
     else
-      known_[y.memory->serial()] = term;
+      known_[y.memory->serial()] = partial_sum;
   }
 
  private:
   struct cut {
     i64 extent, stride;
   };
-  static constexpr cut term{-1, 0};
+  static constexpr cut partial_sum{-1, 0};
 
   std::map<u64, cut> known_;  ///< by the storage's serial number
   scoped_value<shard_watch*> scope_{current(), this};

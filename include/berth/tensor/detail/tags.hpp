@@ -1,5 +1,4 @@
-// From tags to their devices, and from a list of devices to tags. The plain functions are defined
-// in binding.inl.
+// Maps tags to devices, and run-time device lists to tags. binding.inl has the definitions.
 #pragma once
 
 #include <berth/detail/backend/gpu_device.hpp>
@@ -14,7 +13,7 @@ device& cpu_numbered(int ordinal);
 
 device& gpu_numbered(int ordinal);
 
-/// Where a tag's ordinal is erased.
+/// The device that the tag `D` is bound to. Opens it on first use.
 template <Device D>
 device& device_for() {
   if constexpr (D::kind == device_kind::cpu)

@@ -1,4 +1,4 @@
-// A tensor's place in the autograd graph.
+// Checking tensors, reading their gradients, and recording autograd nodes.
 #pragma once
 
 #include <berth/tensor/detail/graph.hpp>

@@ -1,4 +1,4 @@
-// What the typed layer sees of the autograd graph: erased tensors, and whether they are recorded.
+// Type-erased tensors, the grad mode, and tensors saved for backward.
 #pragma once
 
 #include <berth/base/detail/config.hpp>
@@ -16,8 +16,8 @@ struct node;
 /// Takes the gradient of an operation's result, in that result's type and shape.
 using backward_function = std::function<void(array gradient, gradient_sink& inputs)>;
 
-/// `skip` is for berth's own passes without a graph. They run a model's forward code, whose `+=`
-/// must mean what it means in training. `update` is the caller's `no_grad`.
+/// `skip` is for berth's own passes without a graph, such as inference, where `+=` must rebind as
+/// it does in training. `update` is the caller's `no_grad`, where `+=` writes parameters in place.
 enum class grad_mode : std::uint8_t { record, skip, update };
 
 BERTH_SHARED inline grad_mode& current_grad_mode() {
@@ -33,18 +33,18 @@ struct recording_scope : scoped_value<grad_mode> {
   explicit recording_scope(bool on) : recording_scope(on ? grad_mode::record : grad_mode::skip) {}
 };
 
-/// While one exists, it hears of each tensor that needs a gradient and that this thread computes
-/// with, whether operations are recorded or not. It shares no template with `grad_ready_hook`,
-/// since -fvisibility=hidden would give each shared library its own copy of a template's state.
+/// Scoped hook, called whenever this thread uses a tensor that needs a gradient, in any grad mode.
+/// It shares no template with `grad_ready_hook`, since -fvisibility=hidden would give each shared
+/// library its own copy of a template's state.
 class tensor_use_hook {
  public:
-  explicit tensor_use_hook(std::function<void(const std::shared_ptr<node>&)> hear)
-      : hear_(std::move(hear)) {}
+  explicit tensor_use_hook(std::function<void(const std::shared_ptr<node>&)> callback)
+      : callback_(std::move(callback)) {}
 
   static void notify(const std::shared_ptr<node>& origin) {
     if (!origin) return;
     for (const tensor_use_hook* each = innermost(); each != nullptr; each = each->scope_.before())
-      each->hear_(origin);
+      each->callback_(origin);
   }
 
  private:
@@ -53,7 +53,7 @@ class tensor_use_hook {
     return listener;
   }
 
-  std::function<void(const std::shared_ptr<node>&)> hear_;
+  std::function<void(const std::shared_ptr<node>&)> callback_;
   scoped_value<const tensor_use_hook*> scope_{innermost(), this};
 };
 
@@ -75,21 +75,21 @@ struct variable {
 
   explicit operator bool() const { return static_cast<bool>(value); }
 
-  /// Whether an operation on it is recorded now.
+  /// Whether autograd records an operation on this variable now.
   bool tracked() const {
     tensor_use_hook::notify(origin);
     return origin != nullptr && recording();
   }
 };
 
-/// An array that a backward function needs, and that must not change until then.
+/// An array saved for backward. Reading it throws if it has been overwritten since.
 class saved {
  public:
   saved(array value = {});
 
   const array& operator*() const;
 
-  /// Gives up this owner, so that the array may be overwritten if it was the last.
+  /// Releases this reference, so that the array can be reused in place if it has no other.
   array take() { return std::move(const_cast<array&>(**this)); }
 
  private:

@@ -1,4 +1,4 @@
-// Noticing which tensors a caller's function uses besides those that it makes.
+// Detects the tensors that a user's function captures.
 #pragma once
 
 #include <berth/detail/backend/memory_watch.hpp>
@@ -6,11 +6,11 @@
 
 namespace berth::detail {
 
-/// A call of a function, with all that it used of what existed before.
+/// A function's result, with the earlier nodes and memory that the call used.
 struct watched_call {
   u64 start = next_moment();  ///< the nodes that it made have higher orders
   variable result;
-  std::map<u64, std::shared_ptr<node>> nodes;  ///< of what needs a gradient, by their order
+  std::map<u64, std::shared_ptr<node>> nodes;  ///< of captures that need a gradient, by order
   memory_reads memory;
 };
 

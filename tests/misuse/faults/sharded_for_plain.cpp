@@ -5,7 +5,7 @@
 
 using namespace berth;
 
-void spread_for_plain(const sharded<float, gpu<0>, gpu<1>>& x) {
+void sharded_for_plain(const sharded<float, gpu<0>, gpu<1>>& x) {
 #ifdef CORRECTED
   abs(join_on<gpu<0>>(x));
 #else

@@ -1,4 +1,4 @@
-// What spread tensors take part in, and what they do not.
+// What distributed tensors take part in, and what they do not.
 #include <berth/berth.hpp>
 
 #include <doctest/doctest.h>
@@ -15,7 +15,7 @@ struct first_argument {
 };
 
 template <class A, class B>
-struct spread_arguments {
+struct distributed_arguments {
   partial<float, A, B> p;
   replicated<float, A, B> r;
   sharded<float, A, B> s;
@@ -41,12 +41,12 @@ struct spread_arguments {
 // The static_assert lets nvcc's front end check the same, without a program to run.
 #define COMPILES(...) COMPILES_AS(DOCTEST_ANONYMOUS(Distributed), true, __VA_ARGS__)
 #define REFUSED(...) COMPILES_AS(DOCTEST_ANONYMOUS(Distributed), false, __VA_ARGS__)
-#define COMPILES_AS(Takes, wanted, ...)                                        \
-  template <class A, class B>                                                  \
-  concept Takes = requires(misuse::spread_arguments<A, B> a) { __VA_ARGS__; }; \
-  TEST_CASE("spread tensors in " #__VA_ARGS__) {                               \
-    static_assert(Takes<gpu<0>, gpu<1>> == (wanted), #__VA_ARGS__);            \
-    CHECK(Takes<cpu<0>, cpu<1>> == (wanted));                                  \
+#define COMPILES_AS(Takes, wanted, ...)                                             \
+  template <class A, class B>                                                       \
+  concept Takes = requires(misuse::distributed_arguments<A, B> a) { __VA_ARGS__; }; \
+  TEST_CASE("distributed tensors in " #__VA_ARGS__) {                               \
+    static_assert(Takes<gpu<0>, gpu<1>> == (wanted), #__VA_ARGS__);                 \
+    CHECK(Takes<cpu<0>, cpu<1>> == (wanted));                                       \
   }
 
 // NOLINTBEGIN(readability-identifier-naming): the concepts' names are generated
