@@ -47,7 +47,7 @@ class counting_attention final : public berth::detail::attention_library {
       // Both passes over 4 rows of 2048 tokens, with 32 heads.
       const double measured = plan_.kind.head_size <= 64 ? 0.79e-3 : 1.23e-3;
       const auto scores =
-          static_cast<double>(data.q.extents[0] * plan_.row.keys * plan_.kind.heads);
+          static_cast<double>(data.q.extents[0] * plan_.length.keys * plan_.kind.heads);
       work call{.tensor_flops = products * scores * static_cast<double>(plan_.kind.head_size),
                 .least_seconds = measured * products / 7 * scores / (4.0 * 2048 * 2048 * 32)};
       for (const auto* x : {&data.q, &data.k, &data.v, &data.out, &data.statistics, &data.d_out,

@@ -118,7 +118,7 @@ inline work cost(const dropped_product_kernel& k) {
 }
 
 /// The lengths are on the device, so the padding counts as if it were real on both sides.
-inline work cost(const pad_rows_kernel& k) {
+inline work cost(const pad_sequences_kernel& k) {
   work out;
   for (const auto& each : k.operands)
     out.bytes += traffic(k.extent().rows * each.span, each.packed, each.padded);
@@ -331,7 +331,7 @@ inline void count_kernels(backend& record) {
   count_as<kind::elementwise, map_kernel<float>, map_kernel<i64>, random_kernel,
            reduce_rows_kernel<float>, rms_norm_kernel, rms_norm_backward_kernel,
            rotary_table_kernel, rope_kernel, swiglu_kernel, swiglu_backward_kernel, dropout_kernel,
-           pad_rows_kernel, attention_softmax_kernel, quantize_kernel, quantize_scales_kernel,
+           pad_sequences_kernel, attention_softmax_kernel, quantize_kernel, quantize_scales_kernel,
            check_indices_kernel, gather_rows_kernel, gradient_squares_kernel,
            scale_gradients_kernel, adamw_kernel>(record);
   count_as<kind::base, few_rows_kernel>(record);

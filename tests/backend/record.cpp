@@ -2,7 +2,7 @@
 #include <berth/detail/backend/copy.hpp>
 #include <berth/detail/backend/kernels/map.hpp>
 #include <berth/detail/backend/records.hpp>
-#include <berth/nn/detail/margins.hpp>
+#include <berth/nn/detail/lora_padding.hpp>
 #include <berth/tensor/binding.hpp>
 
 #include "support/test.hpp"
@@ -56,7 +56,7 @@ TEST_CASE("a device's record gets its launches, and decides its tuning") {
   for (const auto& [like, stride] : {std::pair{device_kind::cpu, 16}, {device_kind::gpu, 64}}) {
     const backend own = noting_record(like);
     noting_device place(own);
-    const array x = allocate_with_margin(place, dtype::f32, 3, 5, 2);
+    const array x = allocate_padded(place, dtype::f32, 3, 5, 2);
     CHECK(x.strides[0] == stride);
     map_into(x, formula::copy, 0.0F);
     CHECK(place.launched == std::vector{key_of<map_kernel<float>>()});

@@ -1,6 +1,6 @@
 // A block's two fused nodes, against the same block written with one operation at a time.
-#include <berth/nn/detail/joined_weights.hpp>
-#include <berth/nn/detail/last_product.hpp>
+#include <berth/nn/detail/final_gemm.hpp>
+#include <berth/nn/detail/lora_padding.hpp>
 #include <berth/nn/parameters.hpp>
 #include <berth/nn/rope.hpp>
 #include <berth/nn/sublayer.hpp>
@@ -176,7 +176,7 @@ std::vector<std::vector<double>> step_by_step(const variant& v) {
 
 template <class T, class D>
 tensor<T, D> graph_of(const made_block<T, D>& made) {
-  const detail::last_product skipping(1);
+  const detail::final_gemm skipping(1);
   return made.block(made.x, made.context);
 }
 

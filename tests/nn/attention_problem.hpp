@@ -31,8 +31,8 @@ struct problem {
   i64 tokens() const { return std::accumulate(lengths.begin(), lengths.end(), i64{0}); }
   i64 keys() const { return std::accumulate(key_lengths.begin(), key_lengths.end(), i64{0}); }
 
-  detail::attention_rows rows() const {
-    detail::attention_rows all(lengths.size());
+  detail::sequence_lengths rows() const {
+    detail::sequence_lengths all(lengths.size());
     for (std::size_t i = 0; i < all.size(); ++i) all[i] = {lengths[i], key_lengths[i]};
     return all;
   }

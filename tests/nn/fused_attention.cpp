@@ -35,8 +35,8 @@ struct model_library final : detail::attention_library {
             &data.query_starts, &data.key_starts, &data.result_starts, &data.statistics,
             &data.statistic_starts, &data.query_lengths, &data.key_lengths})
         CHECK(reinterpret_cast<std::uintptr_t>(x->read().data) % 16 == 0);
-      CHECK(plan.kind.one_tile == (plan.kind.ragged && plan.row.queries == 128));
-      CHECK((plan.row.queries % 128 == 0 && plan.row.keys % 128 == 0));
+      CHECK(plan.kind.one_tile == (plan.kind.ragged && plan.length.queries == 128));
+      CHECK((plan.length.queries % 128 == 0 && plan.length.keys % 128 == 0));
       CHECK(data.statistics.extents == shape{plan.all.queries, plan.kind.heads});
       CHECK((data.q.extents[0] <= plan.all.queries && data.k.extents[0] <= plan.all.keys));
     }
@@ -45,21 +45,22 @@ struct model_library final : detail::attention_library {
     /// queries and one of keys, so that it meets nothing.
     detail::blocked_attention pass(const detail::attention_arrays& data) const {
       check_layout(data);
-      detail::attention_rows rows;
+      detail::sequence_lengths rows;
       numbers queries{0}, keys{0};
-      for (std::size_t i = 0; i < static_cast<std::size_t>(plan.rows); ++i) {
-        detail::token_counts row = plan.row;
+      for (std::size_t i = 0; i < static_cast<std::size_t>(plan.sequences); ++i) {
+        detail::token_counts row = plan.length;
         if (plan.kind.masked) {
           row = {static_cast<i64>(values_of(data.query_lengths).at(i)),
                  static_cast<i64>(values_of(data.key_lengths).at(i))};
         }
-        CHECK((row.queries >= 1 && row.queries <= plan.row.queries));
-        CHECK((row.keys >= (plan.kind.rule.causal ? row.queries : 1) && row.keys <= plan.row.keys));
+        CHECK((row.queries >= 1 && row.queries <= plan.length.queries));
+        CHECK((row.keys >= (plan.kind.rule.causal ? row.queries : 1) &&
+               row.keys <= plan.length.keys));
         CHECK((plan.kind.crossed || row.keys == row.queries));
         rows.push_back(row);
         if (!plan.kind.ragged)
           rows.insert(rows.end(),
-                      {{plan.row.queries - row.queries, 0}, {0, plan.row.keys - row.keys}});
+                      {{plan.length.queries - row.queries, 0}, {0, plan.length.keys - row.keys}});
         queries.push_back(queries.back() + static_cast<double>(row.queries));
         keys.push_back(keys.back() + static_cast<double>(row.keys));
       }
@@ -121,7 +122,7 @@ struct model_library final : detail::attention_library {
   }
   std::unique_ptr<detail::attention_kernel> build(const detail::attention_plan& plan) override {
     state->built.push_back(plan);
-    detail::require<device_error>(plan.row.queries <= state->longest, "it is too long");
+    detail::require<device_error>(plan.length.queries <= state->longest, "it is too long");
     return std::make_unique<kernel>(*state, plan);
   }
 
@@ -180,7 +181,7 @@ TEST_CASE("within a job's bounds there is one ragged plan for each power of two 
   auto& place = detail::device_for<cpu<0>>();
   model_library::behaviour state;
   detail::attention_engine engine(place, std::make_unique<model_library>(state));
-  const detail::scoped_value bounds(detail::attention_bounds::current(), {300, 600});
+  const detail::scoped_value bounds(detail::pass_context::current().attention, {300, 600});
   for (const std::vector<i64>& lengths : std::vector<std::vector<i64>>{
            {130}, {300}, {129, 3}, {260, 270, 5}, {5, 9, 140}, {1, 140, 150, 2, 3, 4, 131}})
     check(place, dtype::f16, {2, 1, 8, lengths}, &engine);

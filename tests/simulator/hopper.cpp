@@ -34,7 +34,7 @@ constexpr slab several_tiles{.rows = 300, .columns = 600, .depth = 328};
 constexpr float untouched = -7;
 
 /// Rows of `depth` values, with NaN between them.
-std::vector<float> padded_rows(i64 rows, i64 depth, i64 stride, u64 seed, float deviation) {
+std::vector<float> padded_batch(i64 rows, i64 depth, i64 stride, u64 seed, float deviation) {
   std::vector<float> values;
   for (i64 i = 0; i < rows * stride; ++i) {
     const float drawn = deviation * normal_from(random_bits(seed, static_cast<u64>(i)));
@@ -122,9 +122,9 @@ class slab_case {
   slab size_;
   i64 end_ = size_.first_column + size_.columns;
   i64 stride_ = round_up(size_.depth, 8) + 8, e_stride_ = round_up(size_.columns, 8) + 8;
-  std::vector<float> x_ = padded_rows(size_.rows, size_.depth, stride_, 1, 1);
+  std::vector<float> x_ = padded_batch(size_.rows, size_.depth, stride_, 1, 1);
   std::vector<float> w_ =
-      padded_rows(end_, size_.depth, stride_, 2, 3 / std::sqrt(static_cast<float>(size_.depth)));
+      padded_batch(end_, size_.depth, stride_, 2, 3 / std::sqrt(static_cast<float>(size_.depth)));
   std::vector<int> labels_;
   std::vector<float> offsets_;
 };

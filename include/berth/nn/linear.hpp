@@ -38,11 +38,26 @@ struct lora {
 /// While one exists, this thread's linear layers leave their adapters out.
 class [[nodiscard]] without_adapters {
  public:
-  [[nodiscard]] without_adapters() : off_(detail::adapters_on(), false) {}
+  [[nodiscard]] without_adapters() : off_(detail::pass_context::current().adapters, false) {}
 
  private:
   detail::scoped_value<bool> off_;
 };
+
+/// What a layer may ask of the forward pass that it runs in.
+struct pass_info {
+  bool trains;      ///< a graph is recorded, now or when this part is recomputed
+  bool decodes;     ///< under `decoding`
+  bool adapters;    ///< not under `without_adapters`
+  bool last_stage;  ///< of a pipeline
+};
+
+/// The pass that this thread is queueing.
+inline pass_info this_pass() {
+  const detail::pass_context& pass = detail::pass_context::current();
+  return {detail::recording() || pass.run == detail::checkpoint_run::first,
+          pass.decoding != nullptr, pass.adapters, pass.last_stage};
+}
 
 /// x W' + bias, and the adapter's term if there is one.
 template <class T, class D>

@@ -26,11 +26,15 @@ tensor<float, D> rotary_table(const tensor<I, D>& positions, const tensor<float,
       access::of(positions).value, access::of(frequencies).value, sections));
 }
 
-/// Turns element i of each head of `x` [..., tokens, heads, d] with element i + d / 2.
+/// Applies RoPE to the first `rotary_size` elements of each head of `x` [..., tokens, heads, d], by
+/// default to all d. Element i pairs with element i + rotary_size / 2. The table has that width;
+/// for a rotary size of 0 it is not read.
 template <Floating T, Device D>
-tensor<T, D> rope(const tensor<T, D>& x, const tensor<float, D>& table) {
+tensor<T, D> rope(const tensor<T, D>& x, const tensor<float, D>& table,
+                  std::optional<std::int64_t> rotary_size = {}) {
   using detail::access;
-  return access::make<T, D>(detail::rope_variable(access::of(x), access::of(table).value));
+  const detail::variable& angles = rotary_size == 0 ? access::raw(table) : access::of(table);
+  return access::make<T, D>(rope_variable(access::of(x), angles.value, rotary_size));
 }
 
 template <class... A, class Fix = detail::advice<A...>>

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <berth/nn/detail/expert_data.hpp>
-#include <berth/nn/detail/router_tally.hpp>
 
 #include <boost/hana/define_struct.hpp>
 
@@ -56,7 +55,7 @@ class router_watch {
   /// The backward passes also take the gradient of `loss_weight` times the sum, over layers and
   /// rows, of a row's auxiliary loss times its length. It is scaled by the batch's `loss_scale`.
   [[nodiscard]] explicit router_watch(float loss_weight = 0)
-      : tally_(std::make_shared<detail::router_tally>(detail::router_tally{loss_weight})) {}
+      : tally_(std::make_shared<detail::router_tally>(loss_weight)) {}
 
   /// Layers come in the order in which their routers' weights were made. `sum` may add up each list
   /// of numbers over several ranks, which must call this together. Waits.
@@ -64,7 +63,8 @@ class router_watch {
 
  private:
   std::shared_ptr<detail::router_tally> tally_;
-  detail::scoped_value<detail::router_scope> scope_{detail::router_scope::current(), {tally_}};
+  detail::scoped_value<detail::router_tally*> scope_{detail::pass_context::current().routers,
+                                                     tally_.get()};
 };
 
 }  // namespace berth

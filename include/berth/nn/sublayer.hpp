@@ -36,6 +36,7 @@ struct attention_sublayer {
   std::optional<float> scale{};
   float softcap = 0;
   bool causal = true;
+  std::optional<std::int64_t> head_size{}, rotary_size{};
 
   /// [tokens, hidden] to the same.
   tensor<T, D> operator()(const tensor<T, D>& x, const sequence_context<D>& context) const {
@@ -45,13 +46,15 @@ struct attention_sublayer {
         access::of(x), detail::erase_sublayer(*this),
         {.q_norm = detail::erase_norm(query_norm, norm_offset),
          .k_norm = detail::erase_norm(key_norm, norm_offset),
-         .rotary = access::of(own_table ? context.window_rotary : context.rotary).value,
+         .rotary = access::raw(own_table ? context.window_rotary : context.rotary).value,
          .options = {.causal = causal,
                      .window = window,
                      .scale = scale,
                      .softcap = softcap,
                      .lengths = context.lengths},
-         .cache = access::of(context.cache)},
+         .cache = access::of(context.cache),
+         .head_size = head_size,
+         .rotary_size = rotary_size},
         access::raw(context.dropout_keys).value));
   }
 

@@ -67,6 +67,9 @@ array allocate_records(device& place, i64 count) {
   return allocate(place, dtype::u8, {count * static_cast<i64>(sizeof(Record))});
 }
 
+/// An uninitialised [rows, columns], with `stride` elements from one row to the next.
+array allocate_strided(device& place, dtype type, i64 rows, i64 columns, i64 stride);
+
 /// Throws if two elements of `x` may share an address, as they do after broadcasting.
 void require_distinct_elements(const char* operation, const array& x);
 

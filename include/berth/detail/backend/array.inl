@@ -49,6 +49,11 @@ BERTH_OUT_OF_LINE array allocate(device& place, dtype type, const shape& extents
   return out;
 }
 
+BERTH_OUT_OF_LINE array allocate_strided(device& place, dtype type, i64 rows, i64 columns,
+                                         i64 stride) {
+  return sliced(allocate(place, type, {rows, stride}), 1, 0, columns);
+}
+
 BERTH_OUT_OF_LINE array upload(device& place, dtype type, const shape& extents, const void* from) {
   array out = allocate(place, type, extents);
   if (out.bytes() == 0) return out;

@@ -59,22 +59,10 @@ struct attention_kind {
 /// What a kernel is built for. No row is empty, and no causal one has fewer keys than queries.
 struct attention_plan {
   attention_kind kind;
-  i64 rows = 0;
-  token_counts row, all;  ///< of a row and of all rows; if ragged, upper bounds
+  i64 sequences = 0;
+  token_counts length, all;  ///< of a row and of all rows; if ragged, upper bounds
 
   auto operator<=>(const attention_plan&) const = default;
-};
-
-/// The most that a job's calls of causal attention have. Ragged plans are built for these bounds,
-/// and so serve all its micro-batches.
-struct attention_bounds {
-  i64 longest = 0, tokens = 0;
-
-  /// Those of the job that this thread runs, or zeros.
-  BERTH_SHARED static attention_bounds& current() {
-    thread_local attention_bounds bounds;
-    return bounds;
-  }
 };
 
 /// Both passes are queued on the compute queue.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/detail/backend/device.hpp>
-#include <berth/detail/backend/micro_batch_stamp.hpp>
+#include <berth/detail/backend/pass.hpp>
 
 #include <atomic>
 
@@ -63,15 +63,6 @@ class storage {
   /// Set while this is a replicated tensor's copy that follows the first one; see `replicas`.
   std::atomic<bool> follower = false;
 
-  /// Set where the memory is one matrix of several layers' weights; see `join_weights`.
-  struct joined_matrix {
-    i64 rows = 0, columns = 0, margin = 0;
-    i64 zero_rows = 0, zero_columns = 0;  ///< after each layer's; `rows` and `columns` count them
-
-    bool operator==(const joined_matrix&) const = default;
-  };
-  joined_matrix joined;
-
   /// The address, for work that is about to be queued on the compute queue.
   void* for_reading() {
     owner_->require_own_process();
@@ -79,7 +70,7 @@ class storage {
     if (stamp_) lineage::current().inherit(*stamp_);
     if (writer_) owner_->wait(stream_kind::compute, writer_);
     writer_ = nullptr;
-    made_in_.check_read();
+    made_in_.check_read_by(pass_context::current().micro_batch);
     return block_.data;
   }
 
@@ -122,7 +113,7 @@ class storage {
   }
 
  private:
-  micro_batch_stamp made_in_ = micro_batch_stamp::current();
+  micro_batch_stamp made_in_ = pass_context::current().micro_batch;
   device* owner_;
   std::shared_ptr<device> shared_owner_;  ///< a dry run's device, which a tensor may outlive
   allocation block_;

@@ -81,7 +81,7 @@ class decoder_estimate : part_sizes {
     for (const parameter& each : parameters)
       out += trained(each.shape().elements(), access::of(each).value.type);
     const recording_scope on(true);
-    const scoped_value adapted(adapters_on(), true);
+    const scoped_value adapted(pass_context::current().adapters, true);
     const auto in_use = [&] { return place.memory().in_use; };
     // Returns the bytes that are in use between forward and backward, without the result.
     const auto pass = [&] {

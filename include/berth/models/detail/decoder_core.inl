@@ -4,11 +4,10 @@
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/detail/model_ends.hpp>
 #include <berth/models/objective.hpp>
-#include <berth/nn/detail/last_product.hpp>
+#include <berth/nn/detail/final_gemm.hpp>
 #include <berth/nn/embedding.hpp>
 #include <berth/nn/recompute.hpp>
 #include <berth/nn/rope.hpp>
-#include <berth/parallel/detail/last_stage.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
 #include <numeric>
@@ -66,10 +65,10 @@ class repeated_block {
   variable operator()(const variable& x) const {
     const erased_device_scope scope(x.value.place());
     if (*final_layer_) {
-      const last_product skipping(*final_layer_);
+      const final_gemm skipping(*final_layer_);
       if (variable graph = (*block_)(x, context_); skipping.harmless_to(graph)) return graph;
     }
-    const last_product watch;
+    const final_gemm watch;
     variable y = (*block_)(x, context_);
     *final_layer_ = watch.maker_of(y);
     return y;
@@ -176,7 +175,7 @@ BERTH_OUT_OF_LINE variable decoder_core::embed(const any_tokens& batch) const {
 }
 
 BERTH_OUT_OF_LINE variable decoder_core::final_norm(const variable& x) const {
-  require(adapters_on() || !adapts_ends_,
+  require(pass_context::current().adapters || !adapts_ends_,
           "without_adapters: modules_to_save has replaced the embedding or the head, so the base "
           "model is gone; load it as a second decoder");
   return rms_norm_variable(x, norm_);
@@ -251,7 +250,8 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_next_token_loss(
     const variable& x = input.tensors[0];
     const any_tokens& batch = *static_cast<const any_tokens*>(tokens);
     auto options = options_for(batch);
-    options.accumulate_into_grad = in_last_stage();  // the pipeline then starts from this very loss
+    options.accumulate_into_grad =
+        pass_context::current().last_stage;  // the pipeline then starts from this very loss
     const auto loss =
         with_typed_head(core->final_norm(x), core->head, core->family->config().logit_softcap,
                         [&](const auto& hidden, const auto& matrix) {

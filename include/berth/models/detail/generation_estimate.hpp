@@ -68,7 +68,7 @@ class generation_estimate : part_sizes {
     out.time = static_cast<double>(out.weights);
     const erased_device_scope scope(place);
     const decoding fast;
-    const scoped_value adapted(adapters_on(), true);
+    const scoped_value adapted(pass_context::current().adapters, true);
     // What a pass over rows of these lengths needs for a while, beyond its input.
     const auto scratch_of = [&](std::vector<i64> lengths, const cache_list& caches) {
       const i64 tokens = sum_of(lengths);
@@ -101,7 +101,7 @@ class generation_estimate : part_sizes {
     std::iota(kept.begin(), kept.end(), 0);
     own[0].keep(kept);
     out.scratch = std::max(out.scratch, scratch_of(ones(std::ssize(kept)), own));
-    out.cache += adapter_cache::bytes();
+    out.cache += pass_context::current().decoding->bytes();
     return out;
   }
 
@@ -113,10 +113,10 @@ class generation_estimate : part_sizes {
     const auto run = load<tower_run>(place, out);
     if (tokens == 0) return out;
     const decoding fast;
-    const scoped_value adapted(adapters_on(), true);
+    const scoped_value adapted(pass_context::current().adapters, true);
     const any_tokens batch = images_on(place, tokens, largest);
     for (int pass = 0; pass < 2; ++pass) (*run)(batch);  // the first finds the longest row
-    out.cache = adapter_cache::bytes();
+    out.cache = pass_context::current().decoding->bytes();
     out.scratch = std::max({out.scratch, place.memory().peak - out.weights - out.cache,
                             elements(5 * tokens_ * config_.hidden) + size(4 * tokens_)});
     return out;

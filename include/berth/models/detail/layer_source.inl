@@ -5,7 +5,7 @@
 #include <berth/io/detail/json.hpp>
 #include <berth/models/detail/dry_device.hpp>
 #include <berth/models/detail/layer_source.hpp>
-#include <berth/nn/detail/joined_weights.hpp>
+#include <berth/nn/detail/lora_padding.hpp>
 
 #include <set>
 

@@ -35,7 +35,7 @@ class planning_device final : public dry_device {
 
     void forward(const attention_arrays& data) override {
       kept_ = take(flash() ? flash_attention::most_kept(data)
-                           : data.q.extents[0] * i64{sizeof(row_span)} +
+                           : data.q.extents[0] * i64{sizeof(sequence_span)} +
                                  (fused(data) ? fused_attention::most_kept(data) : 0));
       count(data, 2);
     }

@@ -11,19 +11,16 @@
 #include <berth/detail/backend/kernels/adapters.hpp>
 #include <berth/detail/backend/launch.hpp>
 #include <berth/detail/backend/multiply.hpp>
-#include <berth/nn/detail/adapter_cache.hpp>
-#include <berth/nn/detail/layer_data.hpp>
+#include <berth/nn/detail/decoding_state.hpp>
+#include <berth/nn/detail/lora_padding.hpp>
 #include <berth/nn/dropout.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
 namespace berth::detail {
 
-/// The rows of the stacked A. cuBLAS's fast kernels need a multiple of 8.
-inline i64 stacked_depth(i64 ranks) { return round_up(ranks, 8); }
-
 /// Adds `left * right * alpha` to the gradient of a node's input, if that needs one.
-inline void add_product(gradient_sink& inputs, std::size_t input, const array& left,
-                        const array& right, float alpha = 1) {
+inline void add_gemm(gradient_sink& inputs, std::size_t input, const array& left,
+                     const array& right, float alpha = 1) {
   if (!inputs.wants(input)) return;
   const gradient_buffer sum = inputs.buffer(input);
   multiply_into(sum.data, left, right, alpha, sum.beta());
@@ -78,15 +75,15 @@ class stacked_adapters {
     launch(place, kernel);
   }
 
-  /// Takes `a()` and `b()` from the `adapter_cache`, which stacks them if it has to.
-  void stack_cached(device& place, dtype type, const shape& weight) {
-    adapter_cache::key key("stacked adapters");
+  /// Takes `a()` and `b()` from the cache, and stacks them only if they are not there.
+  void stack_cached(decoding_state& cache, device& place, dtype type, const shape& weight) {
+    adapter_key key("stacked adapters");
     key.add(type).add(weight[0]).add(weight[1]);
     for (const part& own : parts_)
       key.add(own.a).add(own.b).add(own.scale).add(own.place.first_output);
-    const adapter_cache::arrays both = adapter_cache::get(key, [&] {
+    const std::vector<array> both = decoding_state::cached(&cache, key, [&] {
       stack(place, type, weight, {}, {});
-      return adapter_cache::arrays{a_, b_};
+      return std::vector{a_, b_};
     });
     a_ = both[0];
     b_ = both[1];
@@ -155,8 +152,8 @@ class stacked_adapters {
                    const std::vector<array>& dropped) const {
     if (drops_ || parts_.size() == 1) {
       for (std::size_t i = 0; i < parts_.size(); ++i) {
-        add_product(inputs, parts_[i].input, transposed(parts_[i].ranks_of(d_reduced, 1)),
-                    sliced(drops_ ? dropped[i] : x, 1, 0, inputs_));
+        add_gemm(inputs, parts_[i].input, transposed(parts_[i].ranks_of(d_reduced, 1)),
+                 sliced(drops_ ? dropped[i] : x, 1, 0, inputs_));
       }
       return;
     }
@@ -167,9 +164,9 @@ class stacked_adapters {
 
   void b_gradients(gradient_sink& inputs, const array& dy, const array& reduced) const {
     for (const part& own : parts_) {
-      add_product(inputs, own.input + 1,
-                  transposed(sliced(dy, 1, own.place.first_output, own.place.outputs)),
-                  own.ranks_of(reduced, 1), own.scale);
+      add_gemm(inputs, own.input + 1,
+               transposed(sliced(dy, 1, own.place.first_output, own.place.outputs)),
+               own.ranks_of(reduced, 1), own.scale);
     }
   }
 

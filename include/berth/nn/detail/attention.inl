@@ -10,8 +10,9 @@ namespace berth::detail {
 BERTH_OUT_OF_LINE variable attend(const variable& q, const variable& k, const variable& v,
                                   const attention_options& options) {
   const char* name = "scaled_dot_product_attention";
-  const attention_rows rows = checked_rows(name, q.value.extents, k.value.extents, v.value.extents,
-                                           options.lengths, &options.key_lengths);
+  const sequence_lengths rows =
+      checked_rows(name, q.value.extents, k.value.extents, v.value.extents, options.lengths,
+                   &options.key_lengths);
   const attention_rule rule = checked_rule(name, options, q.value.extents[-1]);
   return attention_node(name, {q, k, v}, rows, rule, attention_engine::of(q.value.place()));
 }
@@ -19,7 +20,7 @@ BERTH_OUT_OF_LINE variable attend(const variable& q, const variable& k, const va
 BERTH_OUT_OF_LINE variable attend_causally(const variable& q, const variable& k, const variable& v,
                                            const std::vector<i64>& lengths) {
   const char* name = "causal_attention";
-  const attention_rows rows =
+  const sequence_lengths rows =
       checked_rows(name, q.value.extents, k.value.extents, v.value.extents, lengths);
   return attention_node(name, {q, k, v}, rows, {.scale = usual_scale(q.value.extents[-1])},
                         attention_engine::of(q.value.place()));
@@ -32,7 +33,7 @@ BERTH_OUT_OF_LINE variable attend_with_cache(const variable& q, const variable& 
   require(q.value.rank() == 3, name, ": q has shape ", q.value.extents, ", not [tokens, heads, d]");
   require(options.key_lengths.empty(), name, ": the cache knows the keys, so give no key_lengths");
   options.causal = true;
-  const attention_rows rows =
+  const sequence_lengths rows =
       checked_rows(name, q.value.extents, k.value.extents, v.value.extents, options.lengths);
   const attention_rule rule = checked_rule(name, options, q.value.extents[-1]);
   if (cache != nullptr) {

@@ -33,7 +33,7 @@ class attention_engine {
   /// For the q, k, v and out of `data`, or nothing if the blocked path has to do it. The backward
   /// pass is built and tried only if this thread records a graph. The first use of a kind waits for
   /// the device, as does its first recorded use.
-  std::optional<fused_attention> prepare(const attention_arrays& data, attention_rows rows,
+  std::optional<fused_attention> prepare(const attention_arrays& data, sequence_lengths rows,
                                          const attention_rule& rule) {
     const std::scoped_lock lock(mutex_);
     std::erase(rows, token_counts{});
@@ -46,7 +46,7 @@ class attention_engine {
     }
     for (const attention_kind& kind : kinds_for(data, rows, rule)) {
       if (!library_->takes(kind) || !trusts(kind, recording())) continue;
-      if (auto found = with_kernels(kind, rows, recording(), attention_bounds::current()))
+      if (auto found = with_kernels(kind, rows, recording(), pass_context::current().attention))
         return found;
     }
     return std::nullopt;
@@ -63,7 +63,7 @@ class attention_engine {
 
   /// The ways to do it, from the one with the fewest copies.
   static std::vector<attention_kind> kinds_for(const attention_arrays& data,
-                                               const attention_rows& rows,
+                                               const sequence_lengths& rows,
                                                const attention_rule& rule) {
     const i64 size = data.q.extents[2];
     const i64 queries = data.q.extents[1] * size;
@@ -117,7 +117,7 @@ class attention_engine {
   }
 
   std::optional<fused_attention> with_kernels(const attention_kind& kind,
-                                              const attention_rows& rows, bool backward,
+                                              const sequence_lengths& rows, bool backward,
                                               attention_bounds bounds) {
     fused_attention pass(*place_, kind, rows, bounds);
     const bool found =
@@ -160,7 +160,7 @@ class attention_engine {
     if (kind.rule.window > 0) kind.rule.window = 100;  // so that it hides keys of these short rows
     std::vector<i64> lengths{256, 256};
     if (kind.masked) lengths = {kind.one_tile ? 30 : 130, 1, 77, kind.one_tile ? 128 : 192};
-    attention_rows rows;
+    sequence_lengths rows;
     for (const i64 length : lengths)
       rows.push_back({length, length + (!kind.crossed ? 0 : (kind.masked ? 45 : 128))});
     const token_counts tokens = sum_of(rows);

@@ -9,7 +9,7 @@ namespace berth::detail {
 
 /// q, k and v are [..., tokens, heads, d], and fit `rows`. `engine` is optional.
 inline variable attention_node(const char* name, const std::array<variable, 3>& given,
-                               const attention_rows& rows, const attention_rule& rule,
+                               const sequence_lengths& rows, const attention_rule& rule,
                                attention_engine* engine) {
   const auto packed = [](const variable& x) {
     return reshape_variable(x, around(x.value.extents, x.value.rank() - 2));

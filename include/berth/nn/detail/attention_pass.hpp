@@ -27,9 +27,9 @@ inline std::vector<i64> checked_lengths(const char* operation, const char* what,
 }
 
 /// Checks q, k and v. Without `key_lengths`, there must be a key for each query.
-inline attention_rows checked_rows(const char* operation, const shape& q, const shape& k,
-                                   const shape& v, const std::vector<i64>& lengths,
-                                   const std::vector<i64>* key_lengths = nullptr) {
+inline sequence_lengths checked_rows(const char* operation, const shape& q, const shape& k,
+                                     const shape& v, const std::vector<i64>& lengths,
+                                     const std::vector<i64>* key_lengths = nullptr) {
   const int rank = q.rank();
   const int alike = key_lengths != nullptr ? rank - 3 : rank - 2;
   require(rank >= 3 && k == v && k.rank() == rank && axes(k, 0, alike) == axes(q, 0, alike) &&
@@ -41,7 +41,7 @@ inline attention_rows checked_rows(const char* operation, const shape& q, const 
   const auto keys = same ? queries : checked_lengths(operation, "key_lengths", k, *key_lengths);
   require(keys.size() == queries.size(), operation, ": there are ", queries.size(),
           " rows of queries, but ", keys.size(), " of keys; give as many lengths as key_lengths");
-  attention_rows rows(keys.size());
+  sequence_lengths rows(keys.size());
   for (std::size_t i = 0; i < rows.size(); ++i) rows[i] = {queries[i], keys[i]};
   return rows;
 }
@@ -65,7 +65,7 @@ attention_rule checked_rule(const char* operation, const Options& options, i64 h
 class attention_pass {
  public:
   /// `data` has q, k, v and out. `engine` is optional.
-  attention_pass(const attention_arrays& data, const attention_rows& rows, attention_rule rule,
+  attention_pass(const attention_arrays& data, const sequence_lengths& rows, attention_rule rule,
                  attention_engine* engine) {
     if (data.q.elements() == 0) return;
     const profiler_range range("attention");

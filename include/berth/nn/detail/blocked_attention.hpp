@@ -5,7 +5,7 @@
 
 #include <berth/detail/backend/attention.hpp>
 #include <berth/detail/backend/multiply.hpp>
-#include <berth/nn/detail/padded_rows.hpp>
+#include <berth/nn/detail/padded_batch.hpp>
 
 namespace berth::detail {
 
@@ -31,7 +31,7 @@ class blocked_attention {
     return data.dq ? forward + size * queries + 8 * keys + score_bytes : forward;
   }
 
-  blocked_attention(device& place, const attention_rows& rows, const attention_rule& rule)
+  blocked_attention(device& place, const sequence_lengths& rows, const attention_rule& rule)
       : rule_(rule), block_(place.tuning().attention.block) {
     const attention_tuning& most = place.tuning().attention;
     const token_counts all = sum_of(rows);
@@ -40,11 +40,11 @@ class blocked_attention {
       return std::min({all.queries / 2 / length.queries, all.keys / 2 / length.keys,
                        most.scores / (smaller(block_, length.queries) * length.keys)});
     };
-    batches_ = padded_rows::share_out(place, rows, {padded_length, most_rows, most.waste});
+    batches_ = padded_batch::share_out(place, rows, {padded_length, most_rows, most.waste});
   }
 
   void forward(const attention_arrays& data) const {
-    for (const padded_rows& rows : batches_) {
+    for (const padded_batch& rows : batches_) {
       const batch own(rows, data, rule_, block_);
       const array out = allocate_like(own.q);
       const score_buffers p = own.scratch();
@@ -59,7 +59,7 @@ class blocked_attention {
 
   /// The scores are computed again, and `data.out` is not needed.
   void backward(const attention_arrays& data) const {
-    for (const padded_rows& rows : batches_) {
+    for (const padded_batch& rows : batches_) {
       const batch own(rows, data, rule_, block_);
       const array dy = allocate_like(own.q);
       const array dq = allocate_like(own.q);
@@ -107,7 +107,7 @@ class blocked_attention {
 
   /// The operands of some rows. The heads that share keys become rows of one GEMM.
   struct batch {
-    const padded_rows& rows;
+    const padded_batch& rows;
     const attention_arrays& data;
     const attention_rule& rule;
     std::vector<block> blocks;  ///< the last queries first, as they see the most keys
@@ -116,7 +116,7 @@ class blocked_attention {
     array q = operand(rows.length().queries * group);
     array k = operand(rows.length().keys), v = operand(rows.length().keys);
 
-    batch(const padded_rows& own, const attention_arrays& all, const attention_rule& given,
+    batch(const padded_batch& own, const attention_arrays& all, const attention_rule& given,
           i64 size)
         : rows(own), data(all), rule(given) {
       const auto shift = [](token_counts row) { return row.keys - row.queries; };
@@ -135,7 +135,7 @@ class blocked_attention {
                       {key_heads * rows.count(), height, data.q.extents[2]});
     }
 
-    void pad(std::vector<padded_rows::pair> arrays) const {
+    void pad(std::vector<padded_batch::pair> arrays) const {
       arrays.insert(arrays.end(), {{data.q, q},
                                    {.packed = data.k, .padded = k, .by_key = true},
                                    {.packed = data.v, .padded = v, .by_key = true}});
@@ -180,7 +180,7 @@ class blocked_attention {
 
   attention_rule rule_;
   i64 block_;
-  std::vector<padded_rows> batches_;
+  std::vector<padded_batch> batches_;
 };
 
 }  // namespace berth::detail

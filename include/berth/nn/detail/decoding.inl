@@ -7,7 +7,8 @@
 #include <berth/nn/decoding.hpp>
 #include <berth/nn/detail/dispatch.hpp>
 
-namespace berth::detail {
+namespace berth {
+namespace detail {
 
 inline weight_coding coding_of(const weight_data& w) {
   if (!w.packed) return weight_coding::plain;
@@ -50,9 +51,9 @@ inline void launch_few_rows(const array& y, bool accumulate, const array& x,
   launch(y.place(), job);
 }
 
-BERTH_OUT_OF_LINE void multiply_few_rows(const array& y, bool accumulate, const array& x,
-                                         std::span<const weight_data> weights,
-                                         const dispatch* experts) {
+/// With more than a few rows, this calls BLAS.
+inline void multiply_few_rows(const array& y, bool accumulate, const array& x,
+                              std::span<const weight_data> weights, const dispatch* experts) {
   if (y.elements() == 0) return;
   if (experts != nullptr) return launch_few_rows(y, accumulate, x, weights, experts);
   const decoding_tuning& limits = x.place().tuning().decoding;
@@ -79,4 +80,8 @@ BERTH_OUT_OF_LINE void multiply_few_rows(const array& y, bool accumulate, const 
   }
 }
 
-}  // namespace berth::detail
+}  // namespace detail
+
+BERTH_OUT_OF_LINE decoding::decoding() : state_(&detail::multiply_few_rows) {}
+
+}  // namespace berth

@@ -6,7 +6,6 @@
 #include <berth/detail/backend/kernels/rows.hpp>
 #include <berth/detail/backend/launch.hpp>
 #include <berth/detail/backend/map.hpp>
-#include <berth/nn/detail/margins.hpp>
 
 #include <bit>
 

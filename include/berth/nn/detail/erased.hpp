@@ -68,7 +68,7 @@ array rotary_array(const array& given, const array& frequencies);
 array sectioned_rotary_array(const array& positions, const array& frequencies,
                              const std::vector<i64>& sections);
 
-variable rope_variable(const variable& x, const array& given);
+variable rope_variable(const variable& x, const array& given, std::optional<i64> rotary_size);
 
 // sample.hpp
 

@@ -4,7 +4,23 @@
 
 #include <berth/nn/detail/layer_data.hpp>
 
+#include <map>
+
 namespace berth::detail {
+
+/// What the routers report to a `router_watch`. A recomputed part shares it, as it may outlive
+/// that.
+struct router_tally : std::enable_shared_from_this<router_tally> {
+  struct layer {
+    array sums;  ///< [figures, experts], as `balance_kernel` has them
+    i64 tokens = 0;
+  };
+
+  explicit router_tally(float weight) : loss_weight(weight) {}
+
+  float loss_weight;
+  std::map<u64, layer> layers;  ///< by the age of the router's weight
+};
 
 struct routing_data {
   array chosen;

@@ -3,8 +3,7 @@
 // e + experts, ... of B, whose rows are the outputs of all stacks.
 #pragma once
 
-#include <berth/nn/detail/adapter_cache.hpp>
-#include <berth/nn/detail/grouped_products.hpp>
+#include <berth/nn/detail/grouped_gemm.hpp>
 #include <berth/nn/detail/layer_data.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
@@ -14,14 +13,14 @@ class expert_projection {
  public:
   /// Appends the stacks' origins, and then those of A and B.
   expert_projection(const std::vector<weight_data>& stacks, const adapter_data& given,
-                    std::vector<std::shared_ptr<node>>& origins)
-      : extents_(stacks[0].extents()), input_(origins.size()) {
+                    const pass_context& pass, node_inputs& origins)
+      : extents_(stacks[0].extents()), input_(origins.size()), decoding_(decoding_state::of(pass)) {
     for (const weight_data& each : stacks) {
       stacks_.emplace_back(as_dense(each.plain.value), each.packed);
       origins.push_back(each.plain.origin);
       needs_input_ = each.plain.tracked() || needs_input_;
     }
-    const adapter_data adapter = adapters_on() ? given : adapter_data{};
+    const adapter_data adapter = pass.adapters ? given : adapter_data{};
     origins.insert(origins.end(), {adapter.a.origin, adapter.b.origin});
     if (!adapter.a) return;
     const shape &down = adapter.a.value.extents, &up = adapter.b.value.extents;
@@ -41,7 +40,7 @@ class expert_projection {
   bool needs_input() const { return needs_input_; }
 
   /// Each stack's result. With `only_graph`, nothing but what the backward pass needs.
-  std::vector<array> forward(const grouped_products& products, const array& x,
+  std::vector<array> forward(const grouped_gemm& products, const array& x,
                              bool only_graph = false) {
     if (rank_ > 0) {
       reduced_ = products.rows().allocate_rows(x.type, depth());
@@ -59,7 +58,7 @@ class expert_projection {
   }
 
   /// `dy` stays in use until both `input_gradient`, if wanted, and `parameter_gradients` are done.
-  void start_backward(const grouped_products& products, std::vector<array> dy) {
+  void start_backward(const grouped_gemm& products, std::vector<array> dy) {
     dy_ = std::move(dy);
     if (rank_ == 0) return;
     const array b = stacked_b(reduced_.type);
@@ -68,7 +67,7 @@ class expert_projection {
       products.multiply({d_reduced_, i > 0}, dy_[i], {outputs_of(b, i), nullptr}, true);
   }
 
-  array input_gradient(const grouped_products& products) const {
+  array input_gradient(const grouped_gemm& products) const {
     array dx = products.rows().allocate_rows(dy_[0].type, extents_[2]);
     if (rank_ > 0) products.multiply({dx}, d_reduced_, {stacked_a(dx.type), nullptr}, true);
     for (std::size_t i = 0; i < dy_.size(); ++i)
@@ -76,7 +75,7 @@ class expert_projection {
     return dx;
   }
 
-  void parameter_gradients(const grouped_products& products, gradient_sink& inputs,
+  void parameter_gradients(const grouped_gemm& products, gradient_sink& inputs,
                            const array& x) const {
     for (std::size_t i = 0; i < dy_.size(); ++i) {
       if (inputs.wants(input_ + i))
@@ -124,21 +123,23 @@ class expert_projection {
 
   /// `values` times `scale`, with zeros up to `depth()` along `axis`.
   array deepened(const array& values, int axis, dtype type, float scale) const {
-    adapter_cache::key key("expert adapter");
-    return adapter_cache::get(key.add(values).add(i64{axis}).add(type).add(scale), [&] {
-      shape extents = values.extents;
-      extents[axis] = depth();
-      const array out = allocate(place(), type, extents);
-      map_into(sliced(out, axis, 0, rank_), formula::multiply, values, scale);
-      map_into(sliced(out, axis, rank_, depth() - rank_), formula::copy, 0.0F);
-      return adapter_cache::arrays{out};
-    })[0];
+    adapter_key key("expert adapter");
+    return decoding_state::cached(
+        decoding_, key.add(values).add(i64{axis}).add(type).add(scale), [&] {
+          shape extents = values.extents;
+          extents[axis] = depth();
+          const array out = allocate(place(), type, extents);
+          map_into(sliced(out, axis, 0, rank_), formula::multiply, values, scale);
+          map_into(sliced(out, axis, rank_, depth() - rank_), formula::copy, 0.0F);
+          return std::vector{out};
+        })[0];
   }
   array stacked_a(dtype type) const { return deepened(a_by_expert(*a_), 1, type, 1); }
   array stacked_b(dtype type) const { return deepened(b_by_expert(*b_), 2, type, scale_); }
 
   shape extents_;
   std::size_t input_;
+  decoding_state* decoding_;
   std::vector<std::pair<saved, shared_quantized>> stacks_;
   saved a_, b_;
   i64 rank_ = 0;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/nn/detail/experts_node.hpp>
-#include <berth/nn/detail/last_product.hpp>
+#include <berth/nn/detail/final_gemm.hpp>
 #include <berth/nn/experts.hpp>
 
 namespace berth::detail {
@@ -33,7 +33,7 @@ BERTH_OUT_OF_LINE variable experts_half(const variable& x, const norm_data& norm
   const variable normed = norm.weight ? rms_norm_variable(x, norm) : x;
   const routing_data routes = routes_of(normed, layer);
   const weight_data& router = layer.router.weight;
-  return last_product::offer([&](bool only_graph) {
+  return final_gemm::offer([&](bool only_graph) {
     return watched(experts_node::run(normed, routes, layer.experts, 0, x, only_graph), routes,
                    router.packed ? router.packed->codes : router.plain.value, lengths, loss_scale);
   });

@@ -13,11 +13,12 @@ class experts_node {
                       i64 first_expert, const variable& added, bool only_graph) {
     check(x.value.extents, routes, layers);
     const dtype type = x.value.type;
+    const pass_context& pass = pass_context::current();
     std::vector origins{x.origin, routes.weights.origin, added.origin};
     experts_node self{{dispatch(as_dense(routes.chosen), first_expert, layers.gate.extents()[0]),
-                       layers.scratch_bytes},
-                      {{layers.gate, layers.up}, layers.gate_up_adapter, origins},
-                      {{layers.down}, layers.down_adapter, origins}};
+                       layers.scratch_bytes, pass},
+                      {{layers.gate, layers.up}, layers.gate_up_adapter, pass, origins},
+                      {{layers.down}, layers.down_adapter, pass, origins}};
     self.type_ = x.value.place().takes_addresses(type) ? type : dtype::f32;
     self.weights_ = as_dense(routes.weights.value);
     const array input = as_rows(x.value);
@@ -53,7 +54,7 @@ class experts_node {
  private:
   enum : std::uint8_t { of_x, of_weights, of_added };
 
-  experts_node(grouped_products products, expert_projection inner, expert_projection outer)
+  experts_node(grouped_gemm products, expert_projection inner, expert_projection outer)
       : products_(std::move(products)), inner_(std::move(inner)), outer_(std::move(outer)) {}
 
   static void check(const shape& x, const routing_data& routes, const experts_data& layers) {
@@ -86,7 +87,7 @@ class experts_node {
     return outer_.forward(products_, product, only_graph);
   }
 
-  grouped_products products_;
+  grouped_gemm products_;
   expert_projection inner_, outer_;
   dtype type_ = dtype::f32;  ///< of all rows
   saved x_, weights_;

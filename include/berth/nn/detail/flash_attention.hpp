@@ -4,7 +4,7 @@
 
 #include <berth/detail/backend/attention.hpp>
 #include <berth/detail/backend/cpu/flash_kernels.hpp>
-#include <berth/nn/detail/padded_rows.hpp>
+#include <berth/nn/detail/padded_batch.hpp>
 
 namespace berth::detail {
 
@@ -21,7 +21,7 @@ class flash_attention final : public attention_kernel {
     return data.dq ? 4 * terms_shape(data, splits_for(longest, data.k.extents[1])).elements() : 0;
   }
 
-  flash_attention(const attention_arrays& data, const attention_rows& rows,
+  flash_attention(const attention_arrays& data, const sequence_lengths& rows,
                   const attention_rule& rule)
       : rule_(rule) {
     const i64 key_heads = data.k.extents[1], group = data.q.extents[1] / key_heads;

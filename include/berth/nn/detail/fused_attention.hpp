@@ -2,8 +2,7 @@
 #pragma once
 
 #include <berth/detail/backend/attention.hpp>
-#include <berth/nn/detail/margins.hpp>
-#include <berth/nn/detail/padded_rows.hpp>
+#include <berth/nn/detail/padded_batch.hpp>
 
 #include <bit>
 
@@ -18,7 +17,7 @@ class fused_attention {
   }
 
   /// Whether a kernel that is not ragged takes these rows where they lie.
-  static bool are_whole(const attention_rows& rows) {
+  static bool are_whole(const sequence_lengths& rows) {
     return std::ranges::all_of(rows, [&](token_counts row) {
       return row == token_counts{padded_length(rows[0].queries), padded_length(rows[0].keys)};
     });
@@ -45,7 +44,7 @@ class fused_attention {
   }
 
   /// Rows that need padding need a `kind` without gaps.
-  fused_attention(device& place, const attention_kind& kind, const attention_rows& rows,
+  fused_attention(device& place, const attention_kind& kind, const sequence_lengths& rows,
                   attention_bounds bounds)
       // A vision tower's attention is not causal, and the bounds are those of the decoder.
       : kind_(kind), bounds_(kind.rule.causal && !kind.crossed ? bounds : attention_bounds{}) {
@@ -59,7 +58,7 @@ class fused_attention {
     const padding_rule rule{padded_length, [all](token_counts length) {
                               return smaller(all.queries / length.queries, all.keys / length.keys);
                             }};
-    for (const padded_rows& padded : padded_rows::share_out(place, rows, rule))
+    for (const padded_batch& padded : padded_batch::share_out(place, rows, rule))
       batches_.push_back({padded, cut(padded.rows(), padded.length())});
   }
 
@@ -102,13 +101,13 @@ class fused_attention {
   struct piece {
     attention_plan plan;
     token_counts first, tokens;  ///< in the arrays that the kernel gets
-    attention_rows rows;
+    sequence_lengths rows;
     attention_kernel* kernel = nullptr;
     attention_arrays kept{};
   };
 
   struct batch {
-    std::optional<padded_rows> padded;  ///< nothing for rows that stay where they are
+    std::optional<padded_batch> padded;  ///< nothing for rows that stay where they are
     std::vector<piece> pieces;
   };
 
@@ -124,12 +123,12 @@ class fused_attention {
 
   /// A kernel is compiled for each plan, so sizes are rounded up. The number of rows cannot be, as
   /// cuDNN before 9.25 takes no empty row; it is split into powers of two.
-  std::vector<piece> cut(const attention_rows& all, token_counts length) const {
+  std::vector<piece> cut(const sequence_lengths& all, token_counts length) const {
     std::vector<piece> pieces;
     token_counts first;
     for (auto row = all.begin(); row != all.end();) {
       const i64 count = power_below(smaller<i64>(all.end() - row, 256));
-      const attention_rows rows(row, row + count);
+      const sequence_lengths rows(row, row + count);
       const token_counts tokens =
           kind_.ragged ? sum_of(rows) : token_counts{count * length.queries, count * length.keys};
       const attention_plan plan = kind_.ragged ? ragged_plan(count, length, tokens)
@@ -193,9 +192,9 @@ class fused_attention {
   }
 
   /// Gives `laid_out` these arrays as the kernels take them, and returns those that are new ones.
-  std::vector<padded_rows::pair> lay_out(const batch& each, const arrays& given,
-                                         const members& list, arrays& laid_out) const {
-    std::vector<padded_rows::pair> copies;
+  std::vector<padded_batch::pair> lay_out(const batch& each, const arrays& given,
+                                          const members& list, arrays& laid_out) const {
+    std::vector<padded_batch::pair> copies;
     for (const auto which : list) {
       const array& own = given.*which;
       laid_out.*which = own;
@@ -214,19 +213,19 @@ class fused_attention {
 
   static void describe_lengths(piece& at, device& place) {
     const std::size_t rows = at.rows.size();
-    const i64 room = round_up(at.plan.rows, 4);  // each list starts at a multiple of 16 bytes
+    const i64 room = round_up(at.plan.sequences, 4);  // each list starts at a multiple of 16 bytes
     std::vector<std::int32_t> lengths(2 * static_cast<std::size_t>(room));
     for (std::size_t i = 0; i < rows; ++i) {
       lengths[i] = static_cast<std::int32_t>(at.rows[i].queries);
       lengths[lengths.size() / 2 + i] = static_cast<std::int32_t>(at.rows[i].keys);
     }
     const array all = upload(place, dtype::i32, {2 * room}, lengths.data());
-    at.kept.query_lengths = sliced(all, 0, 0, at.plan.rows);
-    at.kept.key_lengths = sliced(all, 0, room, at.plan.rows);
+    at.kept.query_lengths = sliced(all, 0, 0, at.plan.sequences);
+    at.kept.key_lengths = sliced(all, 0, room, at.plan.sequences);
   }
 
   void describe_starts(piece& at, device& place) const {
-    const i64 count = at.plan.rows + 1;
+    const i64 count = at.plan.sequences + 1;
     const i64 room = round_up(count, 2);
     const std::array lists{std::pair{&arrays::query_starts, kind_.strides.query},
                            std::pair{&arrays::key_starts, kind_.strides.key},

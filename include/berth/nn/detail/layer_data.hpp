@@ -3,32 +3,17 @@
 
 #include <berth/quant/weight.hpp>
 
-#include <span>
 #include <vector>
 
 namespace berth::detail {
 
-BERTH_SHARED inline bool& adapters_on() {
-  thread_local bool on = true;
-  return on;
-}
+using node_inputs = std::vector<std::shared_ptr<node>>;
 
-class dispatch;
-
-/// y = x W', or y += that, where the weights' outputs lie side by side in y. With `experts`, there
-/// is one weight, a uniform quantized stack, and each expert's rows are multiplied with its matrix.
-using rows_product = void(const array& y, bool accumulate, const array& x,
-                          std::span<const weight_data> weights, const dispatch* experts);
-
-/// Defined in decoding.inl. With more than a few rows it calls BLAS.
-rows_product multiply_few_rows;
-
-/// Set while `decoding`. As it is a pointer, a program that only trains compiles none of its
-/// kernels.
-BERTH_SHARED inline rows_product*& few_rows_product() {
-  thread_local rows_product* product = nullptr;
-  return product;
-}
+/// What one call of a layer hands down to its parts.
+struct layer_pass {
+  array dropout_keys{};  ///< one for each token; without them no adapter drops out
+  pass_context context = pass_context::current();
+};
 
 struct adapter_data {
   variable a{}, b{};  ///< absent if the layer has no adapter
@@ -48,6 +33,8 @@ using layer_group = std::vector<linear_data>;
 /// Zeros after the outputs of each layer of a group, or after the inputs of a single layer.
 struct zero_padding {
   i64 outputs = 0, inputs = 0;
+
+  bool operator==(const zero_padding&) const = default;
 };
 
 /// The zeros that make a gated MLP of this width fast on `place`.

@@ -15,11 +15,7 @@ struct linear_backward {
   void operator()(const array& gradient, gradient_sink& inputs) {
     layer.start_backward(as_rows(gradient));
     if (*gate) return through_gate(inputs);
-    if (inputs.wants(0)) {
-      const gradient_buffer dx = inputs.buffer(0);
-      layer.input_gradient({as_rows(dx.data), dx.accumulate});
-    }
-    layer.parameter_gradients(inputs, *x);
+    layer.backward(inputs, 0, *x);
   }
 
   void through_gate(gradient_sink& inputs) {
@@ -37,8 +33,8 @@ struct linear_backward {
 BERTH_OUT_OF_LINE variable linear_variable(const variable& input, const linear_data& data,
                                            const array& keys, const variable* up) {
   const shape& extents = input.value.extents;
-  projection::node_inputs origins{input.origin, up != nullptr ? up->origin : nullptr};
-  linear_backward pass{{{data}, extents, input.value.type, keys, false, origins}, {}, {}, {}};
+  node_inputs origins{input.origin, up != nullptr ? up->origin : nullptr};
+  linear_backward pass{{{data}, extents, input.value.type, {keys}, origins}, {}, {}, {}};
   const array x = as_rows(input.value);
   shard_watch* const watch = shard_watch::current();
   require(watch == nullptr || !pass.layer.adapters().drops() || watch->axis_of(x) != -1,

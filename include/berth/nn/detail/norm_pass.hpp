@@ -84,12 +84,16 @@ class norm_pass {
   std::size_t input_;
 };
 
-inline void check_rotary_table(const shape& x, const shape& table) {
+/// With a `size` of 0, any table will do, as it is not read.
+inline void check_rotary_table(const shape& x, const shape& table, i64 size) {
   const int rank = x.rank();
-  require(table.rank() >= 1 && rank > table.rank() && x[-1] % 2 == 0 &&
-              table == appended(axes(x, rank - 1 - table.rank(), rank - 2), {x[-1]}),
-          "rope: a table of shape ", table, " does not fit ", x,
-          ", which is [..., tokens, heads, even head size]");
+  require(rank >= 2 && size >= 0 && size <= x[-1] && size % 2 == 0, "rope: a rotary size of ", size,
+          " does not fit ", x,
+          ", which is [..., tokens, heads, head size]; it must be even, and "
+          "at most the head size");
+  require(size == 0 || (table.rank() >= 1 && rank > table.rank() &&
+                        table == appended(axes(x, rank - 1 - table.rank(), rank - 2), {size})),
+          "rope: a table of shape ", table, " does not fit ", x, " with a rotary size of ", size);
 }
 
 /// `table` is dense. A `direction` of -1 turns back, which is also the gradient. y may be x.
@@ -98,9 +102,10 @@ inline void turn_into(const array& y, const array& x, const array& table, float 
                                 .table = table.read().as<float>(),
                                 .y = y.write_rows(),
                                 .heads = heads_in(x),
+                                .head_size = x.extents[-1],
                                 .table_rows = leading(table.extents).elements(),
                                 .direction = direction,
-                                .size = {x.extents[0] * heads_in(x), x.extents[-1] / 2, 2}});
+                                .size = {x.extents[0] * heads_in(x), table.extents[-1] / 2, 2}});
 }
 
 }  // namespace berth::detail

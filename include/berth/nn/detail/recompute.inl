@@ -1,8 +1,8 @@
 // The node that runs a part again.
 #pragma once
 
-#include <berth/nn/detail/last_product.hpp>
-#include <berth/nn/detail/router_tally.hpp>
+#include <berth/nn/detail/expert_data.hpp>
+#include <berth/nn/detail/final_gemm.hpp>
 #include <berth/nn/recompute.hpp>
 #include <berth/tensor/detail/watched_call.hpp>
 
@@ -13,11 +13,12 @@ namespace berth::detail {
 struct recompute_backward {
   std::function<variable(const variable&)> part;
   saved x;
-  bool adapted;
   std::map<u64, std::size_t> input_of{};  ///< by a node's order
   std::vector<u64> captured{};            ///< the orders of what it used, leaves too
   memory_reads memory{};
-  router_scope routers{router_scope::current().tally, router_scope::run::second};
+  pass_context first = pass_context::current();  ///< its pointers may dangle by the second run
+  std::shared_ptr<router_tally> routers =
+      first.routers != nullptr ? first.routers->shared_from_this() : nullptr;
 
   void operator()(array gradient, gradient_sink& inputs) const {
     for (const auto& [serial, read] : memory) {
@@ -34,8 +35,13 @@ struct recompute_backward {
     watched_call again = call_watched([&] {
       start = inputs.wants(0) ? make_leaf(*x) : variable(*x);
       const recording_scope on(true);
-      const scoped_value as_before(adapters_on(), adapted);
-      const scoped_value watched(router_scope::current(), routers);
+      pass_context& now = pass_context::current();
+      const scoped_value as_before(now, {.adapters = first.adapters,
+                                         .last_stage = now.last_stage,
+                                         .run = checkpoint_run::second,
+                                         .micro_batch = now.micro_batch,
+                                         .attention = first.attention,
+                                         .routers = routers.get()});
       return part(start);
     });
     for (const u64 order : captured) {
@@ -58,20 +64,19 @@ struct recompute_backward {
 
 BERTH_OUT_OF_LINE variable recomputed(const std::function<variable(const variable&)>& part,
                                       const variable& x) {
-  const last_product apart;  // the part's layers are not among those of a block around it
+  const final_gemm apart;  // the part's layers are not among those of a block around it
   if (!recording()) return part(x);
   tensor_use_hook::notify(x.origin);
   // The part's uses of its argument are not captures, so that gets a node of its own.
   watched_call first = call_watched([&] {
     const recording_scope off(false);
-    router_scope::run& run = router_scope::current().under_way;
-    const scoped_value watched(run, std::max(run, router_scope::run::first));
+    checkpoint_run& run = pass_context::current().run;
+    const scoped_value watched(run, std::max(run, checkpoint_run::first));
     return part({x.value, x.origin ? std::make_shared<node>("recompute", x.value) : nullptr});
   });
   // The part's own parameters need a backward pass even if its input does not.
   auto origin = std::make_shared<node>("recompute", first.result.value);
-  recompute_backward pass{
-      .part = part, .x = x.value, .adapted = adapters_on(), .memory = std::move(first.memory)};
+  recompute_backward pass{.part = part, .x = x.value, .memory = std::move(first.memory)};
   origin->inputs = {x.origin};
   register_uses(origin->uses, origin->inputs);
   for (const auto& [order, used] : first.nodes) {

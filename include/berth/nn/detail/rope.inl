@@ -47,13 +47,19 @@ BERTH_OUT_OF_LINE array sectioned_rotary_array(const array& positions, const arr
 
 inline array turned(const array& given, const array& table, float direction) {
   const shape by_token = around(given.extents, given.rank() - 2);
-  array y = allocate_like(given);
-  turn_into(reshaped(y, by_token), reshaped(as_dense(given), by_token), table, direction);
+  const bool partial = table.extents[-1] < given.extents[-1];
+  array y = partial ? copied(given, given.type) : allocate_like(given);
+  turn_into(reshaped(y, by_token), reshaped(partial ? y : as_dense(given), by_token), table,
+            direction);
   return y;
 }
 
-BERTH_OUT_OF_LINE variable rope_variable(const variable& x, const array& given) {
-  check_rotary_table(x.value.extents, given.extents);
+BERTH_OUT_OF_LINE variable rope_variable(const variable& x, const array& given,
+                                         std::optional<i64> rotary_size) {
+  const shape& extents = x.value.extents;
+  check_rotary_table(extents, given.extents,
+                     rotary_size.value_or(extents.rank() > 0 ? extents[-1] : 0));
+  if (rotary_size == 0 || extents[-1] == 0) return x;
   const array table = as_dense(given);
   return record("rope", turned(x.value, table, 1), {x.origin},
                 [kept = saved(table)](const array& gradient, gradient_sink& inputs) {

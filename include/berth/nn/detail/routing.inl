@@ -87,10 +87,11 @@ BERTH_OUT_OF_LINE balance_data balance_of(const routing_data& routes,
 
 BERTH_OUT_OF_LINE variable watched(variable y, const routing_data& routes, const array& router,
                                    const std::vector<i64>& lengths, const array& loss_scale) {
-  using run = router_scope::run;
-  const auto& [tally, under_way] = router_scope::current();
-  if (!tally) return y;
-  const bool counts = under_way == run::first || (under_way == run::only && recording());
+  const pass_context& pass = pass_context::current();
+  router_tally* tally = pass.routers;
+  if (tally == nullptr) return y;
+  const bool counts =
+      pass.run == checkpoint_run::first || (pass.run == checkpoint_run::none && recording());
   const bool learns = tally->loss_weight != 0 && routes.probabilities.tracked();
   if (!counts && !learns) return y;
   const balance_data found =

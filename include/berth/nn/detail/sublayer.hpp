@@ -23,6 +23,7 @@ struct attention_settings {
   array rotary;              ///< [tokens, head size]
   attention_options options;
   attention_cache* cache = nullptr;
+  std::optional<i64> head_size, rotary_size;
 };
 
 template <class Norm>

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <berth/nn/detail/attention_pass.hpp>
+#include <berth/nn/detail/final_gemm.hpp>
 #include <berth/nn/detail/gated_pass.hpp>
-#include <berth/nn/detail/last_product.hpp>
 #include <berth/nn/detail/norm_pass.hpp>
 #include <berth/nn/sublayer.hpp>
 
@@ -24,12 +24,12 @@ class sublayer_node {
                       const array& keys, bool only_graph, Make make, i64 padding = 0) {
     const shape& extents = x.value.extents;
     require(extents.rank() == 2, name, ": the input has shape ", extents, ", not [tokens, hidden]");
-    projection::node_inputs origins{x.origin};
+    node_inputs origins{x.origin};
     norm_pass norm(layers.norm, extents, origins);
-    projection inner(layers.inner, extents, x.value.type, keys, true, origins,
-                     {.outputs = padding});
-    projection outer({layers.outer}, {extents[0], width}, x.value.type, keys, true, origins,
-                     {.inputs = padding});
+    projection inner(layers.inner, extents, x.value.type, {keys}, origins,
+                     {true, true, {.outputs = padding}});
+    projection outer({layers.outer}, {extents[0], width}, x.value.type, {keys}, origins,
+                     {true, true, {.inputs = padding}});
     require(outer.outputs() == extents[1], name, ": its result has ", outer.outputs(),
             " columns, and cannot be added to an input of shape ", extents);
     Middle middle = make(origins);
@@ -42,10 +42,10 @@ class sublayer_node {
 
   void operator()(array dy, gradient_sink& inputs) {
     // Once the gradient has memory of its own, that serves every earlier block, margin and all.
-    const i64 margin = output_norm_ ? 0 : outer_.margin();
+    const i64 margin = output_norm_ ? 0 : outer_.padding();
     bool own = is_spare(dy, margin);
     if (!own && margin > 0) {
-      const array given = std::exchange(dy, with_outer_margin(dy));
+      const array given = std::exchange(dy, with_outer_padding(dy));
       assign(dy, given);
       own = true;
     }
@@ -70,13 +70,13 @@ class sublayer_node {
         outer_(std::move(outer)),
         middle_(std::move(middle)) {}
 
-  array with_outer_margin(const array& like) const {
-    return allocate_with_margin(like.place(), like.type, like.extents[0], like.extents[1],
-                                outer_.margin());
+  array with_outer_padding(const array& like) const {
+    return allocate_padded(like.place(), like.type, like.extents[0], like.extents[1],
+                           outer_.padding());
   }
 
   array through_output_norm(const array& dy, gradient_sink& inputs) {
-    array d_branch = with_outer_margin(dy);
+    array d_branch = with_outer_padding(dy);
     output_norm_->backward(inputs, d_branch, dy);
     return d_branch;
   }
@@ -88,8 +88,8 @@ class sublayer_node {
     norm_.forward(
         normed_, x,
         {.copy = output_norm_ ? array{} : y, .dropped = inner_.adapters().describe(dropped)});
-    array wide = allocate_with_margin(x.place(), x.type, rows, inner_.outputs(),
-                                      larger(inner_.margin(), outer_.margin()));
+    array wide = allocate_padded(x.place(), x.type, rows, inner_.outputs(),
+                                 larger(inner_.padding(), outer_.padding()));
     inner_.forward({wide}, normed_, std::move(dropped));
     if (!inner_.needs_input()) normed_ = {};
     if (!output_norm_)
@@ -143,10 +143,11 @@ class attention_middle {
  public:
   /// `queries` is the width of q.
   attention_middle(const layer_group& inner, i64 queries, const attention_settings& settings,
-                   i64 tokens, projection::node_inputs& origins)
+                   i64 tokens, node_inputs& origins)
       : rotary_(as_dense(settings.rotary)), cache_(settings.cache) {
     const array& rotary = settings.rotary;
-    size_ = rotary.rank() > 0 ? rotary.extents[-1] : 0;
+    size_ = settings.head_size.value_or(rotary.rank() > 0 ? rotary.extents[-1] : 0);
+    rotary_size_ = settings.rotary_size.value_or(size_);
     const i64 rest = inner[0].weight.extents()[0] - queries;
     require(inner.size() == 3 || (rest > 0 && rest % 2 == 0), "attention: the ", queries + rest,
             " outputs of its input layer are not ", queries, " queries and as many keys as values");
@@ -160,7 +161,7 @@ class attention_middle {
     }
     heads_ = extents[0][1];
     key_heads_ = extents[1][1];
-    check_rotary_table(extents[0], rotary.extents);
+    check_rotary_table(extents[0], rotary.extents, rotary_size_);
     rows_ = checked_rows("attention", extents[0], extents[1], extents[2], settings.options.lengths);
     rule_ = checked_rule("attention", settings.options, size_);
     if (settings.q_norm.weight) q_norm_.emplace(settings.q_norm, extents[0], origins);
@@ -215,13 +216,13 @@ class attention_middle {
 
   void turn(const array& wide, float direction) const {
     const array queries_and_keys = heads_of(wide, 0, heads_ + key_heads_);
-    turn_into(queries_and_keys, queries_and_keys, *rotary_, direction);
+    if (rotary_size_ > 0) turn_into(queries_and_keys, queries_and_keys, *rotary_, direction);
   }
 
   saved rotary_;
   attention_cache* cache_;
-  i64 size_ = 0, heads_ = 0, key_heads_ = 0;
-  attention_rows rows_;
+  i64 size_ = 0, rotary_size_ = 0, heads_ = 0, key_heads_ = 0;
+  sequence_lengths rows_;
   attention_rule rule_;
   std::optional<norm_pass> q_norm_, k_norm_;
   std::optional<attention_pass> pass_;
@@ -236,7 +237,7 @@ BERTH_OUT_OF_LINE variable attention_half(const variable& x, const sublayer_data
   const i64 width =
       inner.size() == 1 ? layers.outer.weight.extents()[1] : inner[0].weight.extents()[0];
   return sublayer_node<attention_middle>::run(
-      "attention", x, layers, width, keys, false, [&](projection::node_inputs& origins) {
+      "attention", x, layers, width, keys, false, [&](node_inputs& origins) {
         return attention_middle(inner, width, settings, x.value.extents[0], origins);
       });
 }
@@ -246,7 +247,7 @@ inline i64 padding_for(const sublayer_data& layers, const shape& input) {
   const i64 zeros = width_padding(layers.outer.weight.place(), layers.inner[0].weight.extents()[0]);
   if (zeros == 0 || layers.inner.size() != 2 || input.rank() != 2) return 0;
   const auto takes = [&](const layer_group& group, zero_padding own) {
-    return takes_padding(group, own) && !projection::takes_few_rows(group, input[0]);
+    return projection::takes_zeros(group, own, input[0], pass_context::current());
   };
   return takes(layers.inner, {.outputs = zeros}) && takes({layers.outer}, {.inputs = zeros}) ? zeros
                                                                                              : 0;
@@ -266,11 +267,10 @@ BERTH_OUT_OF_LINE variable feed_forward_half(const variable& x, const sublayer_d
   const auto run = [&](bool only_graph) {
     return sublayer_node<gated_middle>::run(
         "feed-forward", x, layers, inner.size() == 1 ? gate[0] / 2 : gate[0], keys, only_graph,
-        [&](projection::node_inputs&) { return gated_middle(curve); },
-        padding_for(layers, x.value.extents));
+        [&](node_inputs&) { return gated_middle(curve); }, padding_for(layers, x.value.extents));
   };
   // A norm's backward pass needs the product itself.
-  return layers.output_norm.weight ? run(false) : last_product::offer(run);
+  return layers.output_norm.weight ? run(false) : final_gemm::offer(run);
 }
 
 }  // namespace berth::detail

@@ -6,7 +6,6 @@
 #pragma once
 
 #include <berth/ops/transfer.hpp>
-#include <berth/parallel/detail/last_stage.hpp>
 #include <berth/parallel/detail/schedule.hpp>
 #include <berth/parallel/stage.hpp>
 #include <berth/tensor/detail/graph.hpp>
@@ -162,9 +161,9 @@ class pipeline_run {
   }
 
   void forward(flight& current, const submission& step, std::size_t index) {
-    const scoped_value stamp(micro_batch_stamp::current(), {id_, step.micro_batch});
+    const scoped_value stamp(pass_context::current().micro_batch, {id_, step.micro_batch});
     const bool ends = index + 1 == stages_->size();
-    const scoped_value last(in_last_stage(), ends);
+    const scoped_value last(pass_context::current().last_stage, ends);
     const u64 first_node = next_moment();
     const erased_stage& next = (*stages_)[index];
     current.result = next.call(next.stage.get(), current.result,

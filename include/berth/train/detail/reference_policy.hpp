@@ -28,7 +28,7 @@ class reference_policy {
   /// The trained values wait in the room of the gradients, of which there are none at that time.
   void during(const std::function<void()>& work) const {
     if (parameters_.empty()) {
-      const scoped_value off(adapters_on(), false);
+      const scoped_value off(pass_context::current().adapters, false);
       return work();
     }
     std::vector<array> trained;

@@ -62,7 +62,7 @@ BERTH_OUT_OF_LINE int run_job(job_state& job, const parameter_list& parameters, 
   require(all_ranks_have(*task.home, all),
           "the ranks differ in their data, model, save, settings or compute type; every rank must "
           "see the same files");
-  const scoped_value bounds(attention_bounds::current(), job.attention);
+  const scoped_value bounds(pass_context::current().attention, job.attention);
   const scoped_value reference(job.reference, reference_for(job, parameters));
   if (!job.options.only_evaluate) return job_loop(job, parameters, task).run();
 

@@ -8,7 +8,7 @@ namespace berth::detail {
 
 /// A sequence, and where its tasks start among those of one KV head.
 struct flash_sequence {
-  row_span span;
+  sequence_span span;
   i64 first_block;  ///< forward, a task is a block of columns
   i64 first_split;  ///< backward, a task takes every `splits`-th block, and has its own dk and dv
   i64 splits;
@@ -26,7 +26,7 @@ struct flash_problem {
   /// One block of a sequence's columns, for one KV head.
   struct block {
     const flash_problem& all;
-    row_span span;
+    sequence_span span;
     i64 key_head, first_column;
 
     i64 columns() const {

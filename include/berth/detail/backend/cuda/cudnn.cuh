@@ -117,9 +117,10 @@ class cudnn_pass {
     const i64 length = row[0], heads = row[1], size = row[2];
     attributes form;
     form.set_data_type(type)
-        .set_dim({plan_.rows, heads, length, size})
+        .set_dim({plan_.sequences, heads, length, size})
         .set_stride({length * stride, size, stride, 1});
-    if (plan_.kind.ragged) form.set_ragged_offset(list(starts, plan_.rows + 1, element::INT64));
+    if (plan_.kind.ragged)
+      form.set_ragged_offset(list(starts, plan_.sequences + 1, element::INT64));
     return form;
   }
 
@@ -135,8 +136,8 @@ class cudnn_pass {
     if (kind.rule.window > 0) options.set_sliding_window_length(static_cast<int>(kind.rule.window));
     if (kind.masked) {
       options.set_padding_mask(true)
-          .set_seq_len_q(list(&arrays::query_lengths, plan_.rows, element::INT32))
-          .set_seq_len_kv(list(&arrays::key_lengths, plan_.rows, element::INT32));
+          .set_seq_len_q(list(&arrays::query_lengths, plan_.sequences, element::INT32))
+          .set_seq_len_kv(list(&arrays::key_lengths, plan_.sequences, element::INT32));
     }
     return options;
   }
@@ -147,9 +148,9 @@ class cudnn_pass {
     graph_.set_io_data_type(type)
         .set_intermediate_data_type(element::FLOAT)
         .set_compute_data_type(element::FLOAT);
-    const i64 length = plan_.row.queries;
+    const i64 length = plan_.length.queries;
     const shape by_query{length, kind.heads, kind.head_size};
-    const shape by_key{plan_.row.keys, kind.key_heads, kind.head_size};
+    const shape by_key{plan_.length.keys, kind.key_heads, kind.head_size};
     const attributes queries = per_token(type, by_query, kind.strides.query, &arrays::query_starts);
     const attributes results =
         per_token(type, by_query, kind.strides.result, &arrays::result_starts);

@@ -8,13 +8,13 @@
 namespace berth::detail {
 
 /// One row's tokens among all that lie end to end.
-struct row_span {
+struct sequence_span {
   token_counts first, length;
 };
 
 /// Copies some rows of several arrays to [groups, rows, length, span], with zeros after each row's
 /// end, or copies them back. A token's values are `groups` runs of `span`.
-struct pad_rows_kernel {
+struct pad_sequences_kernel {
   BERTH_SHARED static constexpr const char* name = "pad rows";
   static constexpr bool by_row = false;
   static constexpr int most_operands = 5;
@@ -26,7 +26,7 @@ struct pad_rows_kernel {
   };
 
   operand operands[most_operands];
-  const row_span* spans = nullptr;
+  const sequence_span* spans = nullptr;
   i64 rows = 0, length = 0, groups = 1, widest = 0;
   bool by_key = false, back = false;
 
@@ -47,7 +47,7 @@ struct pad_rows_kernel {
     const i64 group = item - slot * groups;
     const i64 row = slot / length;
     const i64 position = slot - row * length;
-    const row_span& own = spans[row];
+    const sequence_span& own = spans[row];
     const bool real = position < (by_key ? own.length.keys : own.length.queries);
     if (back && !real) return;
     const i64 token = real ? (by_key ? own.first.keys : own.first.queries) + position : 0;
@@ -73,7 +73,7 @@ struct attention_softmax_kernel {
   matrix_view d_probabilities{};  ///< float
   matrix_view d_scores{};
   attention_rule rule{};
-  const row_span* spans = nullptr;
+  const sequence_span* spans = nullptr;
   i64 rows = 0;
   token_counts first{};  ///< the block's first query and key
   i64 queries = 0, group = 0;

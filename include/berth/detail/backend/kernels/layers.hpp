@@ -169,7 +169,7 @@ struct rope_kernel {
   matrix_view x;
   float* table;
   matrix_view y;
-  i64 heads, table_rows;
+  i64 heads, head_size, table_rows;
   float direction;
   grid size;
 
@@ -177,14 +177,15 @@ struct rope_kernel {
 
   template <class F>
   BERTH_HOST_DEVICE void list_operands(F f) {
-    list_rows(f, x, y);
+    f(x.first, x.stride | head_size);
+    f(y.first, y.stride | head_size);
   }
 
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
     const i64 half = size.columns;
     const i64 count = half - column;
-    const head_row own(row, heads, 2 * half);
+    const head_row own(row, heads, head_size);
     const i64 table_row = own.token < table_rows ? own.token : own.token % table_rows;
     const view angles{table + (2 * table_row * half + column), dtype::f32};
     const auto low = team.load(own.in(x, column), count);

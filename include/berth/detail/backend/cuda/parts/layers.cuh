@@ -12,7 +12,7 @@ namespace berth::detail {
 BERTH_REGISTRATION void register_layer_kernels() {
   register_kernels<rms_norm_kernel, rms_norm_backward_kernel, rotary_table_kernel, rope_kernel,
                    swiglu_kernel, swiglu_backward_kernel, dropout_kernel, stack_adapters_kernel,
-                   dropped_product_kernel, pad_rows_kernel, attention_softmax_kernel,
+                   dropped_product_kernel, pad_sequences_kernel, attention_softmax_kernel,
                    gradient_squares_kernel, scale_gradients_kernel, adamw_kernel, sgd_kernel>();
 }
 

@@ -6,6 +6,7 @@
 
 #include <berth/detail/backend/kernels/experts.hpp>
 #include <berth/detail/backend/multiply.hpp>
+#include <berth/nn/detail/decoding_state.hpp>
 #include <berth/nn/detail/dispatch.hpp>
 #include <berth/nn/detail/layer_data.hpp>
 #include <berth/quant/quantized.hpp>
@@ -13,11 +14,12 @@
 
 namespace berth::detail {
 
-class grouped_products {
+class grouped_gemm {
  public:
   /// A `scratch_bytes` of 0 stands for the device's default.
-  grouped_products(dispatch rows, std::size_t scratch_bytes)
+  grouped_gemm(dispatch rows, std::size_t scratch_bytes, const pass_context& pass)
       : rows_(std::move(rows)),
+        decoding_(decoding_state::of(pass)),
         padded_(rows_.place().tuning().experts.most_block_rows > 0),
         scratch_bytes_(static_cast<i64>(std::min<std::size_t>(
             scratch_bytes > 0 ? scratch_bytes : rows_.place().tuning().experts.scratch_bytes,
@@ -31,7 +33,7 @@ class grouped_products {
     if (!w.packed && w.plain.value.type == x.type)
       return multiply_stack(y, x, w.plain.value, back, -1);
     if (!back && reads_codes(w))
-      return few_rows_product()(y.data, y.accumulate, x, {&w, 1}, &rows_);
+      return decoding_->multiply(y.data, y.accumulate, x, {&w, 1}, &rows_);
     // The result is cut by columns, so that no sum is rounded twice. Blocks cannot be told apart by
     // slot on the host, so with them a part has those columns of all slots.
     const i64 depth = x.extents[1], width = y.data.extents[1];
@@ -77,7 +79,7 @@ class grouped_products {
 
   /// Whether the kernel for few rows multiplies with the codes, so that nothing is dequantized.
   bool reads_codes(const weight_data& w) const {
-    return few_rows_product() != nullptr && !recording() && w.packed && w.packed->uniform &&
+    return decoding_ != nullptr && w.packed && w.packed->uniform &&
            rows_.tokens() <= rows_.place().tuning().decoding.quantized_rows;
   }
 
@@ -179,6 +181,7 @@ class grouped_products {
   }
 
   dispatch rows_;
+  decoding_state* decoding_;
   bool padded_;
   i64 scratch_bytes_;
 };

@@ -12,7 +12,7 @@
 namespace berth::detail {
 
 /// The queries and the keys of each row. Rows lie end to end.
-using attention_rows = std::vector<token_counts>;
+using sequence_lengths = std::vector<token_counts>;
 
 inline token_counts sum_of(std::span<const token_counts> rows) {
   token_counts sum;
@@ -41,7 +41,7 @@ struct padding_rule {
   i64 most_waste = 0;  ///< tokens of further padding that one more batch's launches are worth
 };
 
-class padded_rows {
+class padded_batch {
  public:
   /// An array [tokens, heads, d] in which only the first axis may have gaps, and its counterpart.
   /// That is dense, and has the elements of [groups, rows, length, heads / groups, d].
@@ -51,19 +51,20 @@ class padded_rows {
   };
 
   /// Each row that has a query or a key is in one of the results, the longest in the first.
-  static std::vector<padded_rows> share_out(device& place, const attention_rows& rows,
-                                            const padding_rule& rule) {
-    std::vector<row_span> spans;
+  static std::vector<padded_batch> share_out(device& place, const sequence_lengths& rows,
+                                             const padding_rule& rule) {
+    std::vector<sequence_span> spans;
     token_counts first;
     for (const token_counts row : rows) {
       if (row != token_counts{}) spans.push_back({first, row});
       first = {first.queries + row.queries, first.keys + row.keys};
     }
-    std::ranges::sort(spans, {}, [](const row_span& row) {
+    std::ranges::sort(spans, {}, [](const sequence_span& row) {
       return std::tuple(-row.length.keys, -row.length.queries, row.first);
     });
-    const array table = upload(place, dtype::u8, {spans.size() * sizeof(row_span)}, spans.data());
-    std::vector<padded_rows> all;
+    const array table =
+        upload(place, dtype::u8, {spans.size() * sizeof(sequence_span)}, spans.data());
+    std::vector<padded_batch> all;
     i64 needed = 0;  // the queries and keys of the last batch's rows, each padded by itself
     for (std::size_t i = 0; i < spans.size(); ++i) {
       const token_counts own{rule.padded(larger<i64>(spans[i].length.queries, 1)),
@@ -73,7 +74,7 @@ class padded_rows {
       needed += own.queries + own.keys;
       if (all.empty() || count > rule.most_rows(length) ||
           count * (length.queries + length.keys) - needed > 2 * rule.most_waste) {
-        all.push_back(padded_rows(table, i));
+        all.push_back(padded_batch(table, i));
         length = own;
         needed = own.queries + own.keys;
       }
@@ -85,10 +86,10 @@ class padded_rows {
     return all;
   }
 
-  const attention_rows& rows() const { return rows_; }  ///< their real lengths
+  const sequence_lengths& rows() const { return rows_; }  ///< their real lengths
   i64 count() const { return std::ssize(rows_); }
   token_counts length() const { return length_; }
-  const row_span* spans() const { return table_.read().as<row_span>() + first_row_; }
+  const sequence_span* spans() const { return table_.read().as<sequence_span>() + first_row_; }
 
   /// Padding is 0.
   void pad(const std::vector<pair>& arrays, i64 groups) const {
@@ -99,12 +100,12 @@ class padded_rows {
   }
 
  private:
-  padded_rows(array table, std::size_t first_row)
+  padded_batch(array table, std::size_t first_row)
       : table_(std::move(table)), first_row_(first_row) {}
 
   void copy(const std::vector<pair>& arrays, i64 groups, bool back) const {
     for (const bool by_key : {false, true}) {
-      pad_rows_kernel kernel;
+      pad_sequences_kernel kernel;
       kernel.spans = spans();
       kernel.by_key = by_key;
       kernel.rows = count();
@@ -125,7 +126,7 @@ class padded_rows {
 
   array table_;  ///< of the spans of all rows
   std::size_t first_row_;
-  attention_rows rows_;
+  sequence_lengths rows_;
   token_counts length_;
   bool aligned_ = true;  ///< queries and keys are the same tokens, so one launch copies both
 };

@@ -8,15 +8,15 @@
 namespace berth::detail {
 
 /// While one exists, it numbers this thread's layers that offer to leave out their product.
-class last_product {
+class final_gemm {
  public:
   /// The layer of that number is told to leave it out.
-  explicit last_product(std::optional<int> skipped = {}) : skipped_(skipped) {}
+  explicit final_gemm(std::optional<int> skipped = {}) : skipped_(skipped) {}
 
   /// Returns `run(only_graph)`.
   template <class Run>
   static variable offer(Run run) {
-    last_product* watch = innermost();
+    final_gemm* watch = pass_context::current().skippable;
     if (watch == nullptr) return run(false);
     const bool skips = ++watch->offers_ == watch->skipped_;
     variable result = run(skips);
@@ -36,16 +36,11 @@ class last_product {
   }
 
  private:
-  BERTH_SHARED static last_product*& innermost() {
-    thread_local last_product* watch = nullptr;
-    return watch;
-  }
-
   std::optional<int> skipped_;
   int offers_ = 0;
   std::weak_ptr<storage> latest_;
   std::weak_ptr<node> hollow_;
-  scoped_value<last_product*> scope_{innermost(), this};
+  scoped_value<final_gemm*> scope_{pass_context::current().skippable, this};
 };
 
 }  // namespace berth::detail
