@@ -1,5 +1,5 @@
 // Trains a transformer's block and its tied head, with every matrix sharded over two devices.
-// docs/spread.md explains.
+// docs/distributed.md explains.
 #include <berth/berth.hpp>
 
 #include <iostream>

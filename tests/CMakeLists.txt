@@ -154,6 +154,9 @@ function(berth_add_python_test name file)
   endif()
 endfunction()
 
+berth_add_python_test(docs.links docs/test_links.py)
+berth_mark_quick(docs.links)
+
 if(TARGET benchmark_ledger)
   berth_add_python_test(ledger ledger/test_targets.py $<TARGET_FILE:benchmark_ledger>)
   berth_mark_quick(ledger benchmark_ledger)

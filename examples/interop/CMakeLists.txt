@@ -1,4 +1,4 @@
-# berth in other people's programs. See docs/interop.md.
+# berth in other people's programs. See docs/devices.md.
 
 if(BERTH_DLPACK_INCLUDE)
   add_library(torch_loss MODULE torch_loss.cpp)

@@ -1,4 +1,4 @@
-// The snippets of docs/operations.md and docs/layers.md.
+// The snippets of docs/tensors.md and docs/layers.md.
 #include <berth/berth.hpp>
 
 #include "support/gradient.hpp"

@@ -1,4 +1,4 @@
-# Runs the examples of docs/interop.md. Those that need a GPU report as skipped without one.
+# Runs the examples of docs/devices.md. Those that need a GPU report as skipped without one.
 
 function(berth_add_example_test name)
   add_test(NAME examples.${name} COMMAND ${ARGN})

@@ -54,7 +54,7 @@ def test_quantizing_has_no_more_error_than_the_peer(
         print(f"{kind} {name}: error / peer's {error / peer_error:.9f}, {same:.4%} equal")
         # A value midway between two levels may go either way, and differ by float rounding.
         assert 0 < error <= peer_error * (1 + 1e-7)
-        if kind != "fp8":  # docs/quantization.md promises these, and for FP8 only the error
+        if kind != "fp8":  # docs/models.md promises these, and for FP8 only the error
             assert same >= (0.9998 if kind == "int8" else 1)
 
 

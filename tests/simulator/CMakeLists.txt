@@ -1,4 +1,4 @@
-# The CUDA back end on a simulated runtime, with its kernels emulated. See docs/simulator.md.
+# The CUDA back end on a simulated runtime, with its kernels emulated. See docs/testing.md.
 
 if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" OR CUDAToolkit_VERSION VERSION_LESS 12.8)
   foreach(name gpu_emulated gpu_emulated_sm75 gpu_emulated_hopper simulator)

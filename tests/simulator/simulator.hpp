@@ -1,4 +1,4 @@
-// What a test can ask of the simulated CUDA runtime. See docs/simulator.md.
+// What a test can ask of the simulated CUDA runtime. See docs/testing.md.
 #pragma once
 
 #include <cstddef>

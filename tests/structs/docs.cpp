@@ -1,4 +1,4 @@
-// The snippets of docs/own-models.md, and that of docs/splitting.md on a stage's results.
+// The snippets of docs/own-models.md, and that of docs/pipeline.md on a stage's results.
 #include <berth/berth.hpp>
 
 #include <nlohmann/json.hpp>
