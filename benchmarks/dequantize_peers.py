@@ -1,4 +1,4 @@
-"""Times berth and bitsandbytes in turns, dequantizing double-quantized NF4 to bf16.
+"""Times berth and bitsandbytes alternately, dequantizing double-quantized NF4 to bf16.
 
 python benchmarks/dequantize_peers.py BUILD/benchmarks/dequantize [--device cuda:0]
 """

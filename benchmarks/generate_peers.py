@@ -1,4 +1,4 @@
-"""Times generation by berth's program, transformers and llama.cpp in one run, taking turns.
+"""Times generation by berth's program, transformers and llama.cpp in one run, alternately.
 
     python benchmarks/generate_peers.py BUILD/examples/generate [--device cuda:0] [--compile]
 
@@ -41,7 +41,7 @@ CONFIG: dict[str, Any] = {
     "tie_word_embeddings": True,
 }
 GGUF_TYPES = {"f32": "F32", "bf16": "BF16", "nf4": "Q4_0"}
-Seconds = tuple[float, float]  # of the prefill, and of the steps after it
+Seconds = tuple[float, float]  # of the prefill, and of decoding
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,10 @@ def time_berth(program: str, case: Case) -> Seconds:
     flags = ["--model", case.folder / "model", "--data", data, "--devices", case.device]
     flags += ["--dtype", case.dtype, "--batch", case.batch, "--ignore-eos", "--verbose"]
     flags += ["--quantize", "nf4"] * (case.weights == "nf4")
-    # The steps' time is a difference of two runs, so it must be large beside the prefill's noise.
+    # Decoding time is the difference of two runs, so it must be large beside the prefill's noise.
     # The added steps have longer contexts, which counts against berth.
     steps = max(case.steps, case.prompt // 4)
-    # Its last words are "N tokens in S s".
+    # Its output ends with "N tokens in S s".
     prefill, whole = (
         float(run(program, *flags, "--new-tokens", tokens).stderr.split()[-2])
         for tokens in (1, steps + 1)
@@ -85,7 +85,7 @@ def time_berth(program: str, case: Case) -> Seconds:
 
 
 def compile_decoding(model: Any) -> None:
-    """With a static cache, every step after the prompt's has the same shapes."""
+    """With a static cache, every decoding step has the same shapes."""
     eager, compiled = model.forward, torch.compile(model.forward, dynamic=False)
     model.generation_config.update(cache_implementation="static", disable_compile=True)
     model.forward = wraps(eager)(
@@ -217,7 +217,7 @@ def main() -> int:
     measures: dict[str, Callable[[Case], Seconds]] = {
         "berth": partial(time_berth, args.program),
         "transformers": time_transformers,
-        # Either kind of attention may be its faster one.
+        # llama.cpp may be faster with or without flash attention.
         "llama.cpp": partial(time_llama_cpp, more=["-fa", "off"]),
         "llama.cpp, flash": partial(time_llama_cpp, more=["-fa", "on"]),
     }

@@ -1,4 +1,4 @@
-"""Times berth's losses and the installed peers in one run, all taking turns.
+"""Times berth's losses and the installed peers in one run, alternately.
 
     python benchmarks/loss_peers.py BUILD/benchmarks/losses [--device cuda:0] [--plot FILE.svg]
 
@@ -145,7 +145,7 @@ def peer_timers(case: Case, device: torch.device) -> dict[str, Timer]:
 def take_turns(
     own: dict[str, Timer], others: dict[str, Timer], rounds: int, parent: Connection
 ) -> dict[str, list[Sample]]:
-    """The samples of those that ran to the end. `parent` hears which peer is running, if any."""
+    """The samples of the candidates that finished. `parent` is told which peer is running."""
     samples: dict[str, list[Sample]] = {name: [] for name in own | others}
     # Two rounds warm up. berth goes first, and so has its memory before a peer can take it all.
     for _ in range(rounds + 2):
@@ -237,7 +237,7 @@ def supervise(options: argparse.Namespace, case: Case) -> dict[str, float] | Non
         child.start()
         writer.close()
         last: str | dict[str, float] = ""
-        # The end of the pipe does not tell: the peers' compilers may outlive the child.
+        # EOF on the pipe is no signal: the peers' compilers may outlive the child.
         while child.is_alive() or reader.poll():
             try:
                 last = reader.recv() if reader.poll(0.1) else last

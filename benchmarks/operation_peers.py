@@ -1,4 +1,4 @@
-"""Times berth's single operations and PyTorch's in turns, and prints a Markdown table.
+"""Times berth's single operations and PyTorch's alternately, and prints a Markdown table.
 
 python benchmarks/operation_peers.py BUILD/benchmarks/operations [--device cuda:0] [--only WORDS]
 """
@@ -20,7 +20,7 @@ from torch.nn import functional
 
 @functools.lru_cache(maxsize=1)
 def sgd_over(*values: torch.Tensor) -> torch.optim.SGD:
-    """An optimizer whose weights have gradients, which stay."""
+    """An optimizer whose weights keep their gradients between steps."""
     weights = [torch.nn.Parameter(x.detach()) for x in values]
     for weight in weights:
         weight.grad = weight.detach().clone()

@@ -1,4 +1,4 @@
-"""Times the programs that users run beside TRL, peft and datasets, on the CPU, taking turns.
+"""Times the programs that users run beside TRL, peft and datasets, on the CPU, alternately.
 
     python benchmarks/programs.py BUILD/examples [--only WORDS] [--rounds N] [--dtype f32]
 

@@ -1,10 +1,10 @@
-"""Times whole training steps of berth and of transformers + peft in one run, taking turns.
+"""Times whole training steps of berth and of transformers + peft in one run, alternately.
 
     python benchmarks/step_peers.py BUILD/benchmarks/step [--device cuda:0] [--only WORDS]
         [--finetune BUILD/examples/finetune]
 
 The cases come from the program. Each candidate is a process that takes a step for each line that
-it reads. On the CPU they all stay loaded. Two 8B models do not fit one card, so there a turn is a
+it reads. On the CPU they all stay loaded. Two 8B models do not fit one GPU, so there a turn is a
 fresh process that warms up and takes several steps. With --finetune, berth's steps are those of
 that program, by its own log.
 """
@@ -42,7 +42,7 @@ def quantize(model: Any, device: torch.device) -> None:
     for parent in list(model.modules()):
         for name, plain in list(parent.named_children()):
             if name in PROJECTIONS:
-                # On "meta", or it would draw billions of random weights on the host.
+                # On "meta", or it would sample billions of random weights on the host.
                 sizes = plain.in_features, plain.out_features
                 layer = layers.Linear4bit(
                     *sizes, False, torch.bfloat16, quant_type="nf4", device="meta"
@@ -99,9 +99,9 @@ def take_steps(name: str, case: Case, device: torch.device, answers: TextIO) -> 
 
 
 def serve_peer(name: str, case: Case, device: str) -> None:
-    """An answer that is a text says why there are no more."""
+    """A reply that is a string is the reason why the server stopped."""
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what the libraries print is no answer
+    os.dup2(2, 1)  # keeps the libraries' output out of the replies
     try:
         take_steps(name, case, peers.torch_device(device), answers)
     except Exception as error:  # noqa: BLE001 (a peer can fail in any way)

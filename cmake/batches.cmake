@@ -1,4 +1,4 @@
-# Most of a test file's compile time goes to the library's inline code, which files can share.
+# Unity builds. Most of a test file's compile time goes to the library's inline code, which files can share.
 #
 # Sets `result` to `count` generated files that include the remaining arguments, or to those
 # themselves if `count` is 0. Each file gets a namespace, so that its names stay its own, and

@@ -55,7 +55,7 @@ install_missing() {
     apt-get install -qq --no-install-recommends "${missing[@]}" >&2 </dev/null
 }
 
-# python_environment NAME PIP_ARGUMENTS...: makes sure of the virtual environment $builds/NAME.
+# python_environment NAME PIP_ARGUMENTS...: creates or updates the virtual environment $builds/NAME.
 python_environment() {
   local folder=$builds/$1
   shift
@@ -79,7 +79,7 @@ install_build_tools() {
   fi
 }
 
-# Only its headers are used, so any Python's wheel will do. A build works without them.
+# cuDNN's front end. Only its headers are used, so any Python's wheel will do. It is optional.
 install_cudnn_frontend() (
   [[ -z ${BERTH_NO_INSTALL:-} ]] &&
     python_environment cudnn nvidia-cudnn-frontend==1.18.0 --no-deps --retries 1 \
@@ -125,30 +125,30 @@ configure() {
 nvcc_path() { command -v "${CUDACXX:-nvcc}" || command -v /usr/local/cuda/bin/nvcc; }
 has_nvcc() { nvcc_path >/dev/null; }
 
-# architecture_for MAJOR MINOR: the best code that this nvcc makes for a card of that capability.
+# architecture_for MAJOR MINOR: this nvcc's best target for that compute capability.
 architecture_for() {
   local major=$1 minor=$2 known number
   if ((major * 10 + minor < 75)); then
-    say "a card of compute capability $major.$minor is left out, as berth needs 7.5 or later"
+    say "a GPU of compute capability $major.$minor is left out, as berth needs 7.5 or later"
     return
   fi
   # The loss's fastest kernel uses wgmma, which only sm_90a has.
   [[ $major.$minor != 9.0 ]] || { echo 90a-real && return; }
   known=$("$(nvcc_path)" --list-gpu-code 2>/dev/null) || { echo "$major$minor-real" && return; }
-  # Machine code also runs on the later cards of its generation.
+  # Machine code also runs on the later GPUs of its generation.
   for number in "$major$minor" "${major}0"; do
     if grep -qx "sm_$number" <<<"$known"; then echo "$number-real" && return; fi
   done
   for ((number = major * 10; number > 80; number -= 10)); do
     if grep -qx "sm_$number" <<<"$known"; then break; fi
   done
-  say "this nvcc is too old for a card of compute capability $major.$minor, so the driver compiles" \
+  say "this nvcc is too old for a GPU of compute capability $major.$minor, so the driver compiles" \
     "sm_$number's PTX when a program first starts; a newer CUDA toolkit gives native code"
   echo "$number-virtual"
 }
 
-# Those of berth's CUDA architectures that this machine's cards need, as a CMake list.
-card_architectures() {
+# Those of berth's CUDA architectures that this machine's GPUs need, as a CMake list.
+gpu_architectures() {
   [[ ${CUDA_VISIBLE_DEVICES-all} != "" ]] || return 0
   local major minor
   { nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null || true; } |
@@ -156,9 +156,9 @@ card_architectures() {
     while read -r major minor; do architecture_for "$major" "$minor"; done | sort -uV | paste -sd ';'
 }
 
-wanted_architectures() { echo "${BERTH_CUDA_ARCHITECTURES:-$(card_architectures)}"; }
+wanted_architectures() { echo "${BERTH_CUDA_ARCHITECTURES:-$(gpu_architectures)}"; }
 
-# build_examples TARGET: into $builds/examples, with CUDA code only for the cards that are here.
+# build_examples TARGET: into $builds/examples, with CUDA code only for the GPUs that are here.
 build_examples() {
   local folder=$builds/examples flags=(-DBERTH_CUDA=OFF) parts="for CPUs, as no GPU was found"
   local architectures

@@ -16,14 +16,14 @@ if(NOT CUDAToolkit_FOUND)
 endif()
 
 # Machine code for each generation that this nvcc knows, and PTX for the others. That PTX is sm_90's
-# or later, since the one-read loss needs clusters; sm_120's would not run on sm_110.
+# or later, since the single-read loss needs clusters; sm_120's would not run on sm_110.
 block()
   set(newest "100;120-real")
   if(CUDAToolkit_VERSION VERSION_LESS 12.8)
     set(newest 90-virtual)
   endif()
   set(BERTH_CUDA_ARCHITECTURES "75-real;80-real;90a-real;${newest}" CACHE STRING
-      "The cards that berth::cuda is for, written as in CMAKE_CUDA_ARCHITECTURES")
+      "The GPUs that berth::cuda is for, written as in CMAKE_CUDA_ARCHITECTURES")
 endblock()
 
 # CMake 3.25.1 does not know that nvcc has C++20.

@@ -20,7 +20,7 @@ berth_compile_header(berth_cudnn_part cuda/cudnn.cpp detail/backend/cuda/cudnn.c
 target_include_directories(berth_cudnn_part SYSTEM PRIVATE
   ${BERTH_CUDNN_INCLUDE} ${BERTH_CUDNN_FRONTEND_INCLUDE})
 target_link_libraries(berth_cudnn_part PUBLIC ${BERTH_CUDNN_LIBRARY} CUDA::cudart_static)
-# It only describes and queues work, and the front end is slow to optimize.
+# The cuDNN part only builds and launches graphs, and the front end is slow to optimize.
 target_compile_options(berth_cudnn_part PRIVATE -O0)
 # A program links berth::cuda as well.
 berth_publish_objects(cudnn berth_cudnn_part)

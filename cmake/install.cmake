@@ -1,4 +1,4 @@
-# The package is headers and CMake files: a user's build compiles the optional parts, for their cards.
+# The package is headers and CMake files: a user's build compiles the optional parts, for their GPUs.
 
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)

@@ -11,7 +11,7 @@ function(berth_add_prebuilt library)
     set(file ${berth_parts_dir}/prebuilt/${unit}.cpp)
     file(CONFIGURE OUTPUT ${file} CONTENT "#include <berth/prebuilt/${unit}.inl>\n")
     target_sources(${library} PRIVATE ${file})
-    # These have no kernel, and little that an optimizer could speed up.
+    # These units have no kernel, and little that an optimizer could speed up.
     if(unit MATCHES "host$" AND CMAKE_CXX_FLAGS_RELEASE MATCHES "-O[23]")
       set_source_files_properties(${file} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
     endif()

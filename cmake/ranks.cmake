@@ -10,7 +10,7 @@ if("mpi" IN_LIST berth_wanted AND NOT TARGET berth_mpi)
     target_link_libraries(berth_mpi_part PUBLIC MPI::MPI_CXX)
     berth_publish_objects(mpi berth_mpi_part)
   else()
-    message(STATUS "berth: MPI was not found, so there are no ranks on CPUs")
+    message(STATUS "berth: MPI was not found, so CPU jobs cannot have several ranks")
   endif()
 endif()
 
@@ -20,12 +20,12 @@ if("nccl" IN_LIST berth_wanted AND TARGET berth_cuda AND NOT TARGET berth_nccl)
   find_library(BERTH_NCCL NAMES nccl libnccl.so.2
     HINTS ${CUDAToolkit_LIBRARY_DIR} ${CUDAToolkit_BIN_DIR}/.. ENV NCCL_HOME PATH_SUFFIXES lib)
   if(BERTH_NCCL_INCLUDE AND BERTH_NCCL)
-    # It has no kernels, so the host compiler takes it. A program links berth::cuda as well.
+    # The NCCL part has no kernels, so the host compiler builds it. A program links berth::cuda as well.
     berth_compile_header(berth_nccl_part ranks/nccl.cpp parallel/nccl.cuh)
     target_link_libraries(berth_nccl_part PUBLIC ${BERTH_NCCL} CUDA::cudart_static CUDA::cublas)
     target_include_directories(berth_nccl_part SYSTEM PUBLIC ${BERTH_NCCL_INCLUDE})
     berth_publish_objects(nccl berth_nccl_part)
   else()
-    message(STATUS "berth: NCCL was not found, so there are no ranks on GPUs; NCCL_HOME can name it")
+    message(STATUS "berth: NCCL was not found, so GPU jobs cannot have several ranks; NCCL_HOME can name it")
   endif()
 endif()

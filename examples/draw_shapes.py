@@ -31,7 +31,7 @@ WIDTH, PATCH, BLOCKS = 48, 4, 2
 
 
 def tensor_shapes() -> dict[str, tuple[int, ...]]:
-    """Under the names that the hub's checkpoints have."""
+    """The shapes, by the names that the hub's checkpoints have."""
     shapes: dict[str, tuple[int, ...]] = {
         "model.embed_tokens.weight": (len(WORDS), WIDTH),
         "lm_head.weight": (len(WORDS), WIDTH),

@@ -24,7 +24,7 @@ if(BERTH_SANITIZE)
   endif()
 endif()
 
-# Also where all else is unoptimized, so that the tests run vectorised kernels.
+# Optimized even in an unoptimized build, so that the tests run vectorized kernels.
 if(TARGET berth_prebuilt AND CMAKE_CXX_FLAGS_RELEASE STREQUAL "-O0")
   set(kernel_level -O2)
   set(host_level -O1)
@@ -65,7 +65,7 @@ function(berth_add_test name program)
   add_test(NAME ${name} COMMAND ${program} ${ARGN})
   set_tests_properties(${name} PROPERTIES
     FAIL_REGULAR_EXPRESSION "test cases: +0 " SKIP_RETURN_CODE 77 TIMEOUT 900)
-  # The CPU suite, the programs, and the GPU suite on a card and on the simulator.
+  # The CPU suite, the programs, and the GPU suite on a GPU and on the simulator.
   if((program MATCHES "^berth_(program_)?tests$" AND NOT name MATCHES "^programs.(good_saves|saving)$")
      OR name MATCHES "^gpu_emulated(_hopper)?$")
     berth_mark_quick(${name} ${program})
@@ -123,7 +123,7 @@ if(BERTH_SANITIZE)
   return()
 endif()
 
-# `--reference` compiles this itself. Here it meets the warnings and clang-tidy.
+# `--reference` compiles this itself. This target subjects it to the warnings and clang-tidy.
 add_library(berth_reference_programs OBJECT reference/programs/operations.cpp)
 target_link_libraries(berth_reference_programs PRIVATE berth_test_options $<TARGET_NAME_IF_EXISTS:berth_prebuilt>)
 
@@ -138,7 +138,7 @@ berth_test_cpu_loops(avx2 BERTH_CPU_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2)
 berth_test_cpu_loops(avx512 BERTH_CPU_ISA=avx512 ONEDNN_MAX_CPU_ISA=AVX512_CORE)
 
 berth_add_test(gpu berth_tests --gpu)
-include(loss/real_cards.cmake)
+include(loss/real_gpus.cmake)
 add_test(NAME docs.snippets COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}
   -P ${CMAKE_CURRENT_SOURCE_DIR}/docs/snippets.cmake)
 berth_mark_quick(docs.snippets)

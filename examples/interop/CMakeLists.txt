@@ -12,11 +12,11 @@ if(NOT TARGET berth_cuda)
   return()
 endif()
 
-# A build for one card gets native code. Otherwise the oldest card's code and PTX serve them all,
+# A build for one GPU gets native code. Otherwise the oldest GPU's code and PTX serve them all,
 # since these files are slow to compile.
 set(architecture ${BERTH_CUDA_CODE})
-list(LENGTH BERTH_CUDA_ARCHITECTURES cards)
-if(cards GREATER 1)
+list(LENGTH BERTH_CUDA_ARCHITECTURES count)
+if(count GREATER 1)
   set(architecture -arch=sm_75)
 endif()
 

@@ -1,4 +1,4 @@
-# berth as other projects meet it: packaged, and header by header.
+# berth as other projects use it: packaged, and header by header.
 
 string(REGEX REPLACE "-O[123]" -O0 CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")  # quicker
 

@@ -1,4 +1,4 @@
-# What `tests/run --hardware` needs to rehearse without a card, and the tests of that command.
+# What `tests/run --hardware` needs for a dry run without a GPU, and the tests of that command.
 
 foreach(name architectures command)
   berth_add_python_test(hardware.${name} test_${name}.py)

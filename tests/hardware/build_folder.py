@@ -18,7 +18,7 @@ class Build:
 
     @property
     def preset(self) -> str:
-        """A rehearsal times nothing, so it shares the tests' unoptimized build."""
+        """A dry run times nothing, so it shares the tests' unoptimized build."""
         return "tests" if self.simulated else "hardware"
 
     @property
@@ -34,7 +34,7 @@ class Build:
         ]
 
     def cudnn_frontend(self) -> Path:
-        """One that is installed, or else where the commands that use the network put it."""
+        """An installed front end, or else the folder into which tests/run downloads it."""
         return installed_cudnn_frontend() or self.builds / "cudnn/frontend"
 
     def build_command(self, targets: list[str]) -> list[str]:

@@ -17,10 +17,10 @@ MISSING = "not found"
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     name: str
     capability: str
-    gib: float | None  # a card that shares the host's memory gives none
+    gib: float | None  # a GPU that shares the host's memory gives none
     driver: str
 
     def __str__(self) -> str:
@@ -28,11 +28,11 @@ class Card:
         return f"{self.name} (compute capability {self.capability}{memory})"
 
 
-def cards() -> list[Card]:
+def gpus() -> list[Gpu]:
     query = "--query-gpu=name,compute_cap,memory.total,driver_version"
     lines = answer("nvidia-smi", query, "--format=csv,noheader,nounits")
     return [
-        Card(name, capability, int(mib) / 1024 if mib.isdigit() else None, driver)
+        Gpu(name, capability, int(mib) / 1024 if mib.isdigit() else None, driver)
         for name, capability, mib, driver in re.findall(r"(.+), (\S+), (.+), (\S+)", lines)
     ]
 
@@ -66,7 +66,7 @@ def library_version(folder: str, header: str, macro: str) -> str:
 
 
 def commit() -> str:
-    """A copy without .git is still told from another by the digest."""
+    """The digest identifies a copy that has no .git."""
     digest = hashlib.sha256()
     for header in sorted(each for each in (ROOT / "include").rglob("*") if each.is_file()):
         digest.update(header.read_bytes())
@@ -77,7 +77,7 @@ def commit() -> str:
     return f"{name or 'unknown'}; digest of include/ {digest.hexdigest()[:8]}"
 
 
-def facts(present: list[Card], cache: dict[str, str]) -> dict[str, str]:
+def facts(present: list[Gpu], cache: dict[str, str]) -> dict[str, str]:
     """`cache` is CMake's, so that these are the versions that were built with."""
 
     def version(variable: str) -> str:
@@ -89,7 +89,7 @@ def facts(present: list[Card], cache: dict[str, str]) -> dict[str, str]:
     cuda = re.search(r"release \S+ V(\S+)", version("CMAKE_CUDA_COMPILER"))
     peers = installed_peers()
     return {
-        "card": "; ".join(map(str, present)) or "none",
+        "GPU": "; ".join(map(str, present)) or "none",
         "driver": present[0].driver if present else "none",
         "CUDA": cuda[1] if cuda else MISSING,
         "built for": cache.get("BERTH_CUDA_ARCHITECTURES", "nothing"),

@@ -1,4 +1,4 @@
-"""Builds berth for this machine's cards, tests and times it there, and writes a Markdown report.
+"""Builds berth for this machine's GPUs, tests and times it there, and writes a Markdown report.
 
 It installs nothing, needs no network, and goes on after a failure. A stage that is run alone builds
 what it needs, and replaces only its own part of the report. The exit code is 1 if a check failed,
@@ -67,7 +67,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         help=f"{', '.join(STAGES)}; or a part before the dot. By default all",
     )
     parser.add_argument("--report", type=Path, metavar="FILE", help="by default in build/hardware")
-    parser.add_argument("--simulated", action="store_true", help="rehearse on the CUDA simulator")
+    parser.add_argument("--simulated", action="store_true", help="a dry run on the CUDA simulator")
     parser.add_argument(
         "--limit",
         type=float,
@@ -104,7 +104,7 @@ def configure(stage: Stage) -> Result:
 def run_stages(options: argparse.Namespace, build: Build, report: Report) -> list[Result]:
     stage = Stage(build, options.limit)  # the first stage's time includes configuring
     configured = configure(stage)
-    facts = machine.facts([] if build.simulated else machine.cards(), build.cache())
+    facts = machine.facts([] if build.simulated else machine.gpus(), build.cache())
     if configured.verdict != PASSED:
         say(f"configuring failed: {configured.note}\n{configured.output}".rstrip())
         report.save(options.stages[0], Record(now(), facts, [configured]))
@@ -118,11 +118,11 @@ def run_stages(options: argparse.Namespace, build: Build, report: Report) -> lis
 
 
 def main(builds: str, architectures: str, jobs: str, *arguments: str) -> int:
-    """tests/run gives the first three. With no architectures, it has found no card."""
+    """tests/run gives the first three. With no architectures, it has found no GPU."""
     options = parse(list(arguments))
     if not architectures and not options.simulated:
-        say("nvidia-smi shows no card that berth can use, so nothing was run")
-        say("tests/run --hardware --simulated rehearses without one")
+        say("nvidia-smi shows no GPU that berth can use, so nothing was run")
+        say("tests/run --hardware --simulated does a dry run without one")
         return 1
     build = Build(Path(builds), architectures or "90a-real", int(jobs), options.simulated)
     default = Path(builds, "hardware", "simulated.md" if build.simulated else "report.md")

@@ -11,8 +11,8 @@ from results import FAILED, PASSED, SKIPPED, Result
 
 FIRST_LINES, LAST_LINES, LONGEST_LINE = 100, 60, 400
 SIMULATED = (
-    "**Simulated: no GPU took part.** This rehearses the command on the CUDA simulator."
-    " It says nothing about a card, and gives no measured time."
+    "**Simulated: no GPU took part.** This is a dry run of the command on the CUDA simulator."
+    " It says nothing about a GPU, and gives no measured time."
 )
 TIMING = re.compile(r"\bms\b|tokens/s|as fast")
 

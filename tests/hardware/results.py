@@ -25,7 +25,7 @@ class Result:
 Verdict = tuple[str, str]  # one of the three above, and a note
 Judge = Callable[[Outcome], Verdict]
 
-# How a test that goes on, and a peer script, say what they leave out.
+# The lines in which a test or a peer script reports a part that it skipped.
 LEFT_OUT = re.compile(r"MESSAGE: skipped: (.+)|^  (\S.*? (?:not run|failed): .+)", re.MULTILINE)
 
 

@@ -13,9 +13,9 @@ from build_folder import Build
 from report import Record, Report
 from results import FAILED, PASSED, SKIPPED, Judge, Result, by_status, left_out
 
-# A stage's time is counted as on this many cores. With fewer, a build may take that much longer.
+# The time limit assumes this many cores. With fewer, a build may take proportionally longer.
 CORES = 16
-# What a check that hangs leaves for each one after it, up to half of what remains.
+# Time reserved for each later check if one hangs, up to half of what remains.
 RESERVE_SECONDS = 20
 # What CTest prints around a test's own output.
 CTEST_CHATTER = re.compile(
@@ -98,7 +98,7 @@ def run_stage(name: str, plan: Plan, stage: Stage, report: Report, facts: dict[s
         steps = list(plan(stage))
     except (OSError, ValueError, KeyError) as error:  # a program's listing was not as expected
         steps = [Result("choosing the checks", FAILED, repr(error))]
-    # A build that works proves nothing about the card, so only the stage "build" counts it.
+    # A build that works proves nothing about the GPU, so only the stage "build" counts it.
     steps[:0] = [each for each in stage.builds if each.verdict != PASSED or name == "build"]
     record.results = [
         step if isinstance(step, Result) else Result(step.name, FAILED, unfinished)

@@ -105,7 +105,7 @@ def without_the_tool(outcome: Outcome) -> Verdict:
     verdict, note = by_doctest(outcome)
     if verdict != PASSED:
         return verdict, note
-    return SKIPPED, f"compute-sanitizer needs a card; without it, {note}"
+    return SKIPPED, f"compute-sanitizer needs a GPU; without it, {note}"
 
 
 def sanitizer(tool: str, stage: Stage) -> Steps:

@@ -1,4 +1,4 @@
-"""Which code the commands build for the cards that nvidia-smi shows."""
+"""Which code the commands build for the GPUs that nvidia-smi shows."""
 
 import os
 import subprocess
@@ -15,7 +15,7 @@ def chosen(codes: str, *capabilities: str, **variables: str) -> tuple[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         fakes.nvidia_smi(Path(folder), *capabilities)
         fakes.nvcc(Path(folder), codes)
-        command = 'set -euo pipefail; source "$0"; card_architectures'
+        command = 'set -euo pipefail; source "$0"; gpu_architectures'
         result = subprocess.run(
             ["bash", "-c", command, fakes.ROOT / "cmake/common.sh"],
             env={"PATH": f"{folder}:{os.environ['PATH']}", **variables},
@@ -27,39 +27,39 @@ def chosen(codes: str, *capabilities: str, **variables: str) -> tuple[str, str]:
 
 
 class Architectures(unittest.TestCase):
-    def test_each_card_gets_its_own_machine_code(self) -> None:
-        for card in ["7.5", "8.0", "8.6", "8.9", "10.0", "10.3", "11.0", "12.0", "12.1"]:
-            with self.subTest(card):
-                self.assertEqual(chosen(CUDA_13_0, card), (card.replace(".", "") + "-real", ""))
+    def test_each_gpu_gets_its_own_machine_code(self) -> None:
+        for gpu in ["7.5", "8.0", "8.6", "8.9", "10.0", "10.3", "11.0", "12.0", "12.1"]:
+            with self.subTest(gpu):
+                self.assertEqual(chosen(CUDA_13_0, gpu), (gpu.replace(".", "") + "-real", ""))
 
     def test_hopper_gets_the_code_that_has_wgmma(self) -> None:
         self.assertEqual(chosen(CUDA_13_0, "9.0"), ("90a-real", ""))
 
-    def test_a_card_that_nvcc_does_not_know_runs_the_first_code_of_its_generation(self) -> None:
+    def test_a_gpu_that_nvcc_does_not_know_runs_the_first_code_of_its_generation(self) -> None:
         self.assertEqual(chosen(CUDA_12_8, "10.3"), ("100-real", ""))
         self.assertEqual(chosen(CUDA_12_8, "12.1"), ("120-real", ""))
 
     def test_an_unknown_generation_gets_the_newest_ptx_that_it_runs_and_a_warning(self) -> None:
-        for codes, card, wanted in [
+        for codes, gpu, wanted in [
             (CUDA_12_4, "12.0", "90-virtual"),
             (CUDA_12_8, "11.0", "100-virtual"),
             (CUDA_13_0, "14.0", "120-virtual"),
         ]:
-            with self.subTest(card):
-                architectures, warning = chosen(codes, card)
+            with self.subTest(gpu):
+                architectures, warning = chosen(codes, gpu)
                 self.assertEqual(architectures, wanted)
-                self.assertIn(f"nvcc is too old for a card of compute capability {card}", warning)
+                self.assertIn(f"nvcc is too old for a GPU of compute capability {gpu}", warning)
 
-    def test_mixed_cards_get_each_code_once(self) -> None:
+    def test_mixed_gpus_get_each_code_once(self) -> None:
         architectures, _ = chosen(CUDA_13_0, "12.0", "8.6", "9.0", "12.0")
         self.assertEqual(architectures, "86-real;90a-real;120-real")
 
-    def test_a_card_that_is_too_old_is_named_and_left_out(self) -> None:
+    def test_a_gpu_that_is_too_old_is_named_and_left_out(self) -> None:
         architectures, warning = chosen(CUDA_13_0, "6.1", "8.9")
         self.assertEqual(architectures, "89-real")
         self.assertIn("6.1", warning)
 
-    def test_there_are_none_without_a_visible_card(self) -> None:
+    def test_there_are_none_without_a_visible_gpu(self) -> None:
         self.assertEqual(chosen(CUDA_13_0), ("", ""))
         self.assertEqual(chosen(CUDA_13_0, "[N/A]"), ("", ""))
         self.assertEqual(chosen(CUDA_13_0, "9.0", CUDA_VISIBLE_DEVICES=""), ("", ""))

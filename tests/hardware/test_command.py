@@ -1,4 +1,4 @@
-"""`tests/run --hardware` as a user runs it, with stand-ins for the card and the programs."""
+"""`tests/run --hardware` as a user runs it, with mocks of the GPU and the programs."""
 
 import shutil
 import tempfile
@@ -7,7 +7,7 @@ import unittest
 from pathlib import Path
 
 import fakes
-from stand_in import StandIn
+from mock_checkout import MockCheckout
 
 # The sleeper has a session of its own, as a launcher's ranks do, and ignores SIGTERM.
 HANG = """
@@ -27,7 +27,7 @@ class Command(unittest.TestCase):
     def setUp(self) -> None:
         folder = Path(tempfile.mkdtemp())
         self.addCleanup(shutil.rmtree, folder)
-        self.machine = StandIn(folder)
+        self.machine = MockCheckout(folder)
 
     def run_expecting(self, code: int, *arguments: str, mischief: str = "") -> str:
         status, said = self.machine.run(*arguments, mischief=mischief)
@@ -50,7 +50,7 @@ class Command(unittest.TestCase):
         self.run_expecting(0)
         text = self.check_report(
             r"19 of 19 stages",
-            r"\| card \| Fake \\\| card \(compute capability 9.0, 80 GiB\) \|",
+            r"\| GPU \| Fake \\\| GPU \(compute capability 9.0, 80 GiB\) \|",
             r"\| driver \| 580.1 \|\n\| CUDA \| 13.0.88 \|\n\| built for \| 90a-real \|",
             r"\| cuDNN \| 9.14.0 \|\n\| cuDNN's front end \| not found \|\n\| NCCL \| 2.28.0 \|",
             r"\| compiler \| fake-c\+\+ 13.3 \|",
@@ -71,12 +71,12 @@ class Command(unittest.TestCase):
         self.assertNotRegex(text, r"failed|\| loss \||\| ranks \| passed|Simulated")
         self.assertNotIn(str(self.machine.root), text)
 
-    def test_without_a_card_it_says_so_and_builds_nothing(self) -> None:
+    def test_without_a_gpu_it_says_so_and_builds_nothing(self) -> None:
         fakes.nvidia_smi(self.machine.tools)
-        self.assertIn("no card", self.run_expecting(1))
+        self.assertIn("no GPU", self.run_expecting(1))
         self.assertFalse((self.machine.root / "build").exists())
 
-    def test_a_card_that_cuda_cannot_use_is_a_failure(self) -> None:
+    def test_a_gpu_that_cuda_cannot_use_is_a_failure(self) -> None:
         self.run_expecting(1, "suite", mischief="[[ $name != tests ]] || exit 77")
         self.check_report(r"\*\*failed\*\* \|.*CUDA finds no GPU")
 
@@ -160,7 +160,7 @@ class Command(unittest.TestCase):
             r"dequantizing, beside its peers \| skipped.*\n.*bnb failed: a fault",
         )
 
-    def test_a_step_that_does_not_fit_the_card_is_skipped(self) -> None:
+    def test_a_step_that_does_not_fit_the_gpu_is_skipped(self) -> None:
         fakes.nvidia_smi(self.machine.tools, "8.9", mib=24564)
         self.run_expecting(0, "step.1b", "step.8b")
         self.check_report(r"Llama 1b \| passed", r"Llama 8b \| skipped.*needs 44.0 GiB of 24.0")
@@ -173,12 +173,12 @@ class Command(unittest.TestCase):
             r"\| ranks \| 1 passed",
             r"\| weights \| 1 failed",
             r"\| suite \| not run",
-            r"## weights\n\n\*\*This stage ran earlier, with\*\* card: .*9.0.*built for: 90a-real",
+            r"## weights\n\n\*\*This stage ran earlier, with\*\* GPU: .*9.0.*built for: 90a-real",
         )
         self.run_expecting(0, "weights")
         self.assertNotRegex(self.check_report(r"\| ranks \| 1 passed"), "failed|ran earlier")
 
-    def test_a_rehearsal_is_marked_and_gives_no_time(self) -> None:
+    def test_a_dry_run_is_marked_and_gives_no_time(self) -> None:
         fakes.nvidia_smi(self.machine.tools)
         self.machine.report = self.machine.report.with_name("simulated.md")
         self.run_expecting(0, "--simulated", "sanitizer.memcheck", "weights", "step.1b")

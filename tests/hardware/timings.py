@@ -26,7 +26,7 @@ BENCHMARKS = [
     "operations",
 ]
 LEDGER = "benchmark_ledger"
-CARD = "cuda:0"
+DEVICE = "cuda:0"
 
 
 def timed(stage: Stage, program: str, name: str, *flags: str, judge: Judge = by_status) -> Check:
@@ -42,12 +42,12 @@ def beside_peers(
     """The script runs that benchmark, or the `example` if there is one."""
     name += ", beside its peers"
     if stage.build.simulated:
-        return Result(name, SKIPPED, "PyTorch cannot use a simulated card")
+        return Result(name, SKIPPED, "PyTorch cannot use a simulated GPU")
     if "torch" not in machine.installed_peers():
         why = f"{sys.executable} has no PyTorch; BERTH_PYTHON can name another interpreter"
         return Result(name, SKIPPED, why)
     command = [sys.executable, str(machine.ROOT / "benchmarks" / script)]
-    command += [example or stage.build.benchmark(program), "--device", CARD, *flags]
+    command += [example or stage.build.benchmark(program), "--device", DEVICE, *flags]
     return Check(name, command, by_peers, is_benchmark=True)
 
 
@@ -63,11 +63,13 @@ def losses(words: str, stage: Stage) -> Steps:
         yield not_built("losses", target)
         return
     small = ["--shrink", "128", "--rounds", "1"] if stage.build.simulated else []
-    cases = json_lines(stage.build.benchmark("losses"), "--list", "--device", CARD, "--only", words)
+    cases = json_lines(
+        stage.build.benchmark("losses"), "--list", "--device", DEVICE, "--only", words
+    )
     titles = [case["title"] for case in cases]
     # berth's own figures come first, so that no peer can use up their time.
     for title in titles:
-        yield timed(stage, "losses", title, "--device", CARD, "--only", title, *small)
+        yield timed(stage, "losses", title, "--device", DEVICE, "--only", title, *small)
     for title in titles:
         yield beside_peers(stage, "loss_peers.py", "losses", title, "--only", title)
 
@@ -77,12 +79,12 @@ def weights(stage: Stage) -> Steps:
     stage.make(dequantize, load)
     simulated = stage.build.simulated
     if stage.built[dequantize]:
-        yield timed(stage, "dequantize", "dequantizing", CARD, *["32"] * simulated)
+        yield timed(stage, "dequantize", "dequantizing", DEVICE, *["32"] * simulated)
         yield beside_peers(stage, "dequantize_peers.py", "dequantize", "dequantizing")
     else:
         yield not_built("dequantizing", dequantize)
     if stage.built[load]:
-        yield timed(stage, "load", "loading", CARD, *["1"] * simulated)
+        yield timed(stage, "load", "loading", DEVICE, *["1"] * simulated)
     else:
         yield not_built("loading", load)
 
@@ -92,16 +94,16 @@ def decoding(stage: Stage) -> Steps:
         yield not_built("decoding kernels", target)
         return
     small = ["--shrink", "64", "--rounds", "1"] if stage.build.simulated else []
-    yield timed(stage, "decoding", "decoding kernels", "--device", CARD, *small)
+    yield timed(stage, "decoding", "decoding kernels", "--device", DEVICE, *small)
 
 
 def one_program(name: str, program: str, script: str, brief: str, stage: Stage) -> Steps:
-    """`brief` has the flags that keep a rehearsal short."""
+    """`brief` has the flags that keep a dry run short."""
     if not stage.make(target := stage.build.benchmark_target(program)):
         yield not_built(name, target)
         return
     flags = [*brief.split(), "--rounds", "1"] if stage.build.simulated else []
-    yield timed(stage, program, name, "--device", CARD, *flags)
+    yield timed(stage, program, name, "--device", DEVICE, *flags)
     yield beside_peers(stage, script, program, name)
 
 
@@ -115,7 +117,7 @@ def generation(stage: Stage) -> Steps:
         yield not_built(name, target)
         return
     flags = ["--only", "nf4", "--rounds", "1"] if stage.build.simulated else []
-    yield timed(stage, "generate", name, "--device", CARD, *flags)
+    yield timed(stage, "generate", name, "--device", DEVICE, *flags)
     example = str(stage.build.folder / "examples/generate")
     peers = beside_peers(stage, "generate_peers.py", "generate", name, example=example)
     yield (
@@ -140,11 +142,11 @@ def beside_the_ledger(case: str, entry: Line | None, simulated: bool, outcome: O
     return PASSED, f"{note}; the ledger calculates {entry['ms']:.1f} ms for an H100 ({counted})"
 
 
-def card_gib(stage: Stage) -> float:
+def gpu_gib(stage: Stage) -> float:
     if stage.build.simulated:
         return machine.free_host_gib()
-    # Which card CUDA calls 0 is not known here, so a case is tried if it fits any.
-    return max((card.gib or float("inf") for card in machine.cards()), default=float("inf"))
+    # Which GPU CUDA calls 0 is not known here, so a case is tried if it fits any.
+    return max((gpu.gib or float("inf") for gpu in machine.gpus()), default=float("inf"))
 
 
 def step(case: str, stage: Stage) -> Steps:
@@ -157,7 +159,7 @@ def step(case: str, stage: Stage) -> Steps:
     if not stage.built[target]:
         yield not_built(case, target)
         return
-    listed = json_lines(stage.build.benchmark("step"), "--list", "--device", CARD)
+    listed = json_lines(stage.build.benchmark("step"), "--list", "--device", DEVICE)
     title = {each["case"]: each["title"] for each in listed}[case]
     entry = None
     if stage.built[LEDGER]:
@@ -168,11 +170,11 @@ def step(case: str, stage: Stage) -> Steps:
         except (ValueError, KeyError) as error:
             yield Result("the ledger", FAILED, repr(error))
     # CUDA's context and the libraries' workspaces take about a gibibyte more.
-    if entry and entry["peak_gib"] + 1 > (there := card_gib(stage)):
+    if entry and entry["peak_gib"] + 1 > (there := gpu_gib(stage)):
         yield Result(title, SKIPPED, f"it needs {entry['peak_gib'] + 1:.1f} GiB of {there:.1f}")
         return
     judge = partial(beside_the_ledger, case, entry, stage.build.simulated)
     rounds = "1" if stage.build.simulated else "9"
-    flags = ["--device", CARD, "--case", case, "--rounds", rounds]
+    flags = ["--device", DEVICE, "--case", case, "--rounds", rounds]
     yield timed(stage, "step", title, *flags, judge=judge)
     yield beside_peers(stage, "step_peers.py", "step", title, "--case", case)

@@ -46,7 +46,7 @@ def system(content):
 
 
 def chat(*turns, **more):
-    """Strings are the user's and the assistant's by turns."""
+    """Strings are the user's and the assistant's in turn."""
     made = [(user, assistant)[i % 2](t) if isinstance(t, str) else t for i, t in enumerate(turns)]
     return {"messages": made, **more}
 
@@ -78,7 +78,7 @@ def transformers_ids(record, model=MODEL, **how):
 
 
 class Prepare:
-    """Takes records, a file's text or bytes, or a path. Gives the rows, and keeps what was said."""
+    """Takes records, a file's text or bytes, or a path. Returns the rows; keeps the messages."""
 
     def __init__(self, folder, capsys):
         self.folder, self.capsys = folder, capsys

@@ -1,4 +1,4 @@
-"""The tokenizer goes with the rows, and comes back from an adapter."""
+"""The tokenizer is saved beside the token file, and is read back from an adapter."""
 
 import json
 import shutil

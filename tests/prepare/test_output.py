@@ -35,7 +35,7 @@ def test_a_long_text_is_split_and_every_token_predicted_once(prepare):
     assert {row["id"] for row in rows} == {1}
 
 
-def test_by_default_no_row_is_cut_or_dropped(prepare):
+def test_by_default_no_sequence_is_truncated_or_dropped(prepare):
     long = "x" * 1500
     rows = prepare([chat("Q", long), chat(long, "A")])
     assert [learnt(row) for row in rows] == [[long + END], ["A" + END]]
@@ -53,7 +53,7 @@ def test_by_default_no_row_is_cut_or_dropped(prepare):
         {"max_position_embeddings": 6, "rope_scaling": {"type": "yarn", "factor": 4.0}},
     ],
 )
-def test_a_row_beyond_the_context_is_refused_unless_it_is_to_be_cut(config, prepare, tmp_path):
+def test_a_sequence_beyond_the_context_is_refused_without_length(config, prepare, tmp_path):
     model, records = (
         model_with(tmp_path / "model", **config),
         [QA, chat("Q", "AB"), chat("Q", "ABC")],
@@ -71,14 +71,14 @@ def test_a_row_beyond_the_context_is_refused_unless_it_is_to_be_cut(config, prep
     assert [len(row["input_ids"]) for row in prepare([{"text": "x" * 29}], model=model)] == [24, 7]
 
 
-def test_a_long_chat_is_cut_or_dropped_and_that_is_said(prepare):
+def test_a_long_chat_is_truncated_or_dropped_with_a_note(prepare):
     [row] = prepare([chat("Hi", "x" * 99), chat("x" * 99, "Hi")], "--length", 25)
     assert (len(row["input_ids"]), learnt(row)) == (25, ["xxxx"])
     assert "cut 1 chats short and dropped 1" in prepare.said
     assert "in.jsonl:2: left out" in prepare.said
 
 
-def test_a_cut_chat_has_the_labels_of_the_whole_one(prepare):
+def test_a_truncated_chat_has_the_labels_of_the_whole_one(prepare):
     record = chat(*"abcdefgh")
     [whole] = prepare([record])
     for length in (21, 22, 44, 45, 66):

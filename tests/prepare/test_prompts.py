@@ -121,7 +121,7 @@ def test_an_answer_that_is_no_text_is_kept_for_a_reward_command(prepare):
     assert not any("answer_ids" in row for row in rows)
 
 
-def test_no_prompt_is_cut_or_left_out(prepare):
+def test_no_prompt_is_truncated_or_skipped(prepare):
     error = prepare.error([chat("Q"), chat("Q" * 99)], "--prompts", "--length", 50)
     assert "in.jsonl:2" in error
     assert "--length 50" in error

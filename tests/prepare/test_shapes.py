@@ -39,7 +39,7 @@ def test_a_record_is_read_as_what_it_means(record, meaning, prepare):
     assert prepare([record]) == prepare([meaning])
 
 
-def test_a_prompts_own_answers_are_not_learnt(prepare):
+def test_a_prompts_own_answers_are_not_labelled(prepare):
     [row] = prepare([{"prompt": chat("q", "a", "Q")["messages"], "completion": [assistant("A")]}])
     assert row["input_ids"] == prepare([chat("q", "a", "Q", "A")])[0]["input_ids"]
     assert learnt(row) == [f"A{END}"]
@@ -52,7 +52,7 @@ def test_strings_are_joined_without_a_template_unless_one_is_asked_for(prepare):
     assert prepare([record], "--as-chat") == prepare([chat("2+2=", " 4")])
 
 
-def test_a_text_has_one_first_and_one_last_token(prepare):
+def test_a_text_has_one_bos_and_one_eos_token(prepare):
     rows = prepare([{"text": "ab"}, {"text": "<s>ab</s>"}], model=BOS_MODEL)
     assert [text(row, BOS_MODEL) for row in rows] == ["<s>ab</s>"] * 2
     [row] = prepare([{"prompt": "<s>a", "completion": "b</s>"}], model=BOS_MODEL)
@@ -232,7 +232,7 @@ YES, NO = [assistant("Yes")], [assistant("No")]
         {"chosen": json.dumps(HISTORY + YES), "rejected": json.dumps(HISTORY + NO)},
     ],
 )
-def test_a_pair_is_two_rows_that_learn_only_their_endings(record, prepare):
+def test_a_pair_is_two_sequences_with_labels_only_on_the_answers(record, prepare):
     rows = prepare([record | {"id": 7}] * 2)
     assert [(row["pair"], row["id"]) for row in rows] == [(0, 7), (0, 7), (1, 7), (1, 7)]
     assert [json.dumps(row["chosen"]) for row in rows] == ["true", "false"] * 2

@@ -27,7 +27,7 @@ def chatml(body="{{ m.content }}", end=END + "\n", prompt="", before=""):
     )
 
 
-# Only the last answer keeps its thought.
+# Only the last answer keeps its reasoning.
 THINKING = chatml("{{ m.content if loop.last else m.content.split('</think>')[-1] }}")
 # The system message goes into the last question.
 MOVING = (
@@ -109,7 +109,7 @@ def test_generation_tags_decide_what_is_labelled(prepare):
     assert learnt(row) == [f"A:yes{END}\n"]
 
 
-def test_a_chat_has_one_first_token(prepare):
+def test_a_chat_has_one_bos_token(prepare):
     assert text(prepare([chat("a", "b")], model=BOS_MODEL)[0], BOS_MODEL) == "<s>Q:a A:b</s>"
 
 
@@ -191,7 +191,7 @@ def test_content_that_the_template_drops_is_an_error(template, record, lost, pre
     assert "drops" in prepare.said
 
 
-def test_a_row_for_each_answer_keeps_every_thought(prepare):
+def test_a_row_for_each_answer_keeps_all_reasoning(prepare):
     rows = prepare([THOUGHTS], "--row-per-answer", template=THINKING)
     assert [learnt(row) for row in rows] == [
         [f"<think>one</think>a{END}"],

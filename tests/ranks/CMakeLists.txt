@@ -73,7 +73,7 @@ if(TARGET berth_simulator)
   target_link_libraries(berth_rank_worker_simulated PRIVATE
     berth_rank_objects berth_simulated_nccl berth_simulator)
   berth_rank_program(BERTH_SIMULATED_WORKER berth_rank_worker_simulated)
-  # The same rendezvouss twice: over loopback, and through a router where namespaces can be made.
+  # The same rendezvous twice: over loopback, and through a router where namespaces can be made.
   target_sources(berth_rank_tests PRIVATE rendezvous.cpp routed.cpp)
   berth_add_test(ranks.rendezvous berth_rank_tests "--source-file=*/rendezvous.cpp")
   berth_add_test(ranks.routed ${CMAKE_CURRENT_SOURCE_DIR}/network.sh

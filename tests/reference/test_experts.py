@@ -80,7 +80,7 @@ def test_an_adapter_that_peft_writes_has_its_gradient(finetune, tmp_path, settin
     assert_first_step(finetune, MODEL, model, "--adapter", tmp_path / "adapter")
 
 
-def test_the_routers_loss_is_that_of_transformers_for_each_row_and_layer(finetune):
+def test_the_routers_loss_is_that_of_transformers_for_each_sequence_and_layer(finetune):
     from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
     model, rows = load(MODEL), rows_in(DATA)[:8]

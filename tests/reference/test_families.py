@@ -1,4 +1,4 @@
-"""Each family against transformers and peft: its spellings, defaults, ignored keys and saves."""
+"""Each family against transformers and peft: its spellings, defaults, ignored keys and files."""
 
 import json
 import shutil

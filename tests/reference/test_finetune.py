@@ -24,7 +24,7 @@ def rows_in(path):
 
 
 def log_probs(model, row):
-    """Those of the row's counted tokens."""
+    """The log-probabilities of a sequence's labelled tokens."""
     targets = torch.tensor(row["labels"][1:])
     logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1]
     return -F.cross_entropy(logits, targets, reduction="none")[targets != -100]

@@ -1,4 +1,4 @@
-"""Whole jobs on simulated cards, against the CPU in float32 and against the fixtures."""
+"""Whole jobs on simulated GPUs, against the CPU in float32 and against the fixtures."""
 
 import json
 import os
@@ -31,7 +31,7 @@ def test_a_real_model_learns_through_the_hopper_kernel(
     def losses(program, devices, dtype, **variables):
         log = tmp_path / f"{dtype}.jsonl"
         job = ["--model", smollm, "--quantize", "nf4", "--data", data, "--log", log]
-        # Every step takes all the rows, so the losses of two steps can be compared.
+        # Every step takes all sequences, so the losses of two steps can be compared.
         schedule = ["--batch", ROWS, "--micro-batches", 2, "--steps", STEPS, "--lr", 1e-3]
         place = ["--devices", devices, "--split", "balanced", "--dtype", dtype]
         run(program, *job, *schedule, *place, **variables)
@@ -45,22 +45,22 @@ def test_a_real_model_learns_through_the_hopper_kernel(
         BERTH_SIMULATOR_CARDS="90a",
         BERTH_SIMULATOR_COUNTS=counts,
     )
-    print(f"losses on simulated cards {got}, on the CPU {want}")
+    print(f"losses on simulated GPUs {got}, on the CPU {want}")
     assert got[0] == pytest.approx(want[0], rel=0.02)
     assert got[2] < got[1] < got[0]
     assert got[0] - got[2] == pytest.approx(want[0] - want[2], rel=0.1)
 
     seen = json.loads(counts.read_text())
     assert seen["cards"] == 2
-    assert seen["peer_copies"] >= 2 * 2 * STEPS, "each micro-batch crosses the cards both ways"
-    # A wgmma covers 256 words by 16 of the depth, and four warpgroups share up to 256 rows.
+    assert seen["peer_copies"] >= 2 * 2 * STEPS, "each micro-batch crosses the GPUs both ways"
+    # A wgmma covers N = 256 by K = 16, and four warpgroups share up to 256 rows.
     config = json.loads((smollm / "config.json").read_text())
     each_loss = 4 * (config["vocab_size"] // 256) * (config["hidden_size"] // 16)
     assert seen["wgmma_products"] >= 2 * STEPS * each_loss, "every loss is the Hopper kernel's"
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "qwen3-moe-fp8", "qwen3-moe-full"])
-def test_a_run_with_experts_holds_on_two_cards(simulated_finetune, tmp_path, name):
+def test_a_run_with_experts_holds_on_two_gpus(simulated_finetune, tmp_path, name):
     fixtures = ROOT / "tests" / "fixtures"
     folder, log = fixtures / "train" / name, tmp_path / "log.jsonl"
     expected = json.loads((folder / "expected.json").read_text())

@@ -20,7 +20,7 @@ list(TRANSFORM parts REPLACE "(.+)" "#include \"\\1\"\n")
 string(JOIN "" parts "#include <cuda_runtime.h>\n" ${parts})
 set(source ${CMAKE_CURRENT_BINARY_DIR}/parts/all.cpp)
 file(CONFIGURE OUTPUT ${source} CONTENT "${parts}" @ONLY)
-# A card faults on a vector access that is not aligned, and the host would not.
+# A GPU faults on a vector access that is not aligned, and the host would not.
 set_source_files_properties(${source} PROPERTIES
   COMPILE_OPTIONS "-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
 list(APPEND sources ${source})
@@ -38,21 +38,21 @@ add_executable(berth_tests_emulated)
 target_link_libraries(berth_tests_emulated PRIVATE berth_test_objects berth_test_main berth_simulator)
 berth_add_test(gpu_emulated berth_tests_emulated --gpu)
 
-# Runs berth_tests_emulated with the remaining arguments, on the `cards` of simulator::present_gpus.
-function(berth_add_emulated name cards)
+# Runs berth_tests_emulated with the remaining arguments, on the `architecture` of simulator::present_gpus.
+function(berth_add_emulated name architecture)
   berth_add_test(${name} berth_tests_emulated --gpu ${ARGN})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT BERTH_SIMULATOR_CARDS=${cards})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT BERTH_SIMULATOR_CARDS=${architecture})
 endfunction()
 
 berth_add_emulated(gpu_emulated_sm75 75 "--source-file=*/tests/loss/*")
 berth_add_emulated(gpu_emulated_hopper 90a "--source-file=*/tests/loss/*")
-foreach(cards 75 90 90a)
-  berth_add_emulated(gpu_emulated.no_waits_on_sm${cards} ${cards} --no-skip "--test-case=no loss waits*")
+foreach(architecture 75 90 90a)
+  berth_add_emulated(gpu_emulated.no_waits_on_sm${architecture} ${architecture} --no-skip "--test-case=no loss waits*")
 endforeach()
 add_test(NAME simulator.a_test_that_cannot_run_exits_as_skipped COMMAND sh -c [["$@"; test $? = 77]] sh
   $<TARGET_FILE:berth_tests_emulated> --gpu --no-skip "--test-case=more than 2^31 logits*")
 
-# The examples' own objects, on simulated cards.
+# The examples' own objects, on simulated GPUs.
 foreach(program finetune generate grpo)
   if(TARGET ${program})
     add_executable(${program}_simulated $<TARGET_OBJECTS:${program}>)

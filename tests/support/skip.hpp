@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <string>
 
-// A test of the suite "gpu" that not every card can run. CTest has one verdict for a process, so
+// A test of the suite "gpu" that not every GPU can run. CTest has one verdict for a process, so
 // it is left out of the suite's run, and is registered by itself with --no-skip.
 // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a literal
 #define CONDITIONAL_GPU_TEST(name) TEST_CASE(name* doctest::test_suite("gpu") * doctest::skip())

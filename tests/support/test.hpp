@@ -17,7 +17,7 @@
 #include "skip.hpp"
 
 // A test whose body runs in the suite "cpu" and again in the suite "gpu". In it, `D` and `Other`
-// are two devices of that kind. With a single card, both GPU tags are bound to it.
+// are two devices of that kind. With a single GPU, both GPU tags are bound to it.
 // The two names differ because doctest keeps only one of the cases with the same name and line.
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names
 #define DEVICE_TEST(name) DEVICE_TEST_AS(name, DOCTEST_ANONYMOUS(device_test_))

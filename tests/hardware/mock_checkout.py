@@ -1,4 +1,4 @@
-"""A checkout with the real command, and scripts for its programs, on a machine with a fake card.
+"""A checkout with the real command, and scripts for its programs, on a machine with a fake GPU.
 
 CMake, Ninja and CTest are real. A test sets $MISCHIEF to shell code that every script runs first,
 with its own name in $name and its arguments in $*.
@@ -14,7 +14,7 @@ import fakes
 
 PROJECT = """
 cmake_minimum_required(VERSION 3.25)
-project(stand_in NONE)
+project(mock NONE)
 enable_testing()
 set(CMAKE_CUDA_COMPILER ${CMAKE_SOURCE_DIR}/bin/nvcc CACHE FILEPATH "")
 set(CMAKE_CXX_COMPILER ${CMAKE_SOURCE_DIR}/bin/c++ CACHE FILEPATH "")
@@ -69,7 +69,7 @@ SANITIZER = """
     "$@" && echo '========= ERROR SUMMARY: 0 errors'"""
 
 
-class StandIn:
+class MockCheckout:
     def __init__(self, root: Path) -> None:
         self.root, self.tools = root, root / "bin"
         self.report = root / "build/hardware/report.md"
@@ -88,7 +88,7 @@ class StandIn:
         macros = "#define {0}_MAJOR {1}\n#define {0}_MINOR {2}\n#define {0}_PATCH{3} 0\n"
         (root / "vendor/nccl.h").write_text(macros.format("NCCL", 2, 28, ""))
         (root / "vendor/cudnn_version.h").write_text(macros.format("CUDNN", 9, 14, "LEVEL"))
-        # Only these tools are on the PATH, so neither a real card nor an installer is reached.
+        # Only these tools are on the PATH, so neither a real GPU nor an installer is reached.
         needed = (
             "bash cmake ctest dirname env grep ninja nproc paste realpath sed setsid sleep sort"
         )

@@ -1,4 +1,4 @@
-# The loss tests that need more than any GPU. Each has a run of its own, to be skipped by itself.
+# The loss tests that need a large GPU. Each has its own process, so that it can be skipped alone.
 berth_add_test(gpu.more_than_2_31_logits berth_tests
   --gpu --no-skip "--test-case=more than 2^31 logits*")
 berth_add_test(gpu.row_pass_at_real_shapes berth_tests

@@ -1,4 +1,5 @@
-// The snippets of docs/distributed.md. They are compiled and not run: tests/spread tests what they do.
+// The snippets of docs/distributed.md. They are compiled and not run: tests/spread tests what they
+// do.
 #include <berth/berth.hpp>
 
 using namespace berth;
