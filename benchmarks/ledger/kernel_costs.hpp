@@ -39,9 +39,7 @@ double traffic(i64 elements, const Operands&... operands) {
 
 inline i64 all(grid size) { return size.rows * size.columns; }
 inline double words(i64 count) { return bytes_of(count, dtype::f32); }
-inline double entries(i64 rows, const sorted_runs& runs) {
-  return static_cast<double>(rows * runs.count * runs.kept) * sizeof(sort_entry);
-}
+inline double entries(i64 count) { return static_cast<double>(count) * sizeof(sort_entry); }
 
 inline constexpr i64 warp_lanes = 32;
 
@@ -189,9 +187,17 @@ inline work cost(const gather_kernel& k) { return {traffic(all(k.extent()), k.x,
 inline work cost(const scatter_sorted_kernel& k) {
   return {traffic(all(k.extent()), k.plan.from, k.plan.to, k.plan.to)};
 }
-inline work cost(const sort_segments_kernel& k) { return {entries(k.rows, k.out)}; }
-inline work cost(const merge_runs_kernel& k) {
-  return {entries(k.rows, k.in) + entries(k.rows, k.out)};
+inline work cost(const sort_keys_kernel& k) { return {entries(all(k.in.size))}; }
+inline work cost(const segment_top_k_kernel& k) {
+  return {entries(k.in.size.rows * k.entries_per_row())};
+}
+/// CUB's merge sort passes over the entries once to sort its tiles, and once for each doubling.
+inline work cost(const sort_rows_kernel& k) {
+  constexpr i64 tile = 1024;
+  const auto merges = std::bit_width(static_cast<u64>(divide_up(all(k.size), tile) - 1));
+  work out{2 * static_cast<double>(1 + merges) * entries(all(k.size))};
+  out.blocks = divide_up(all(k.size), tile);
+  return out;
 }
 inline work cost(const gather_rows_kernel& k) { return {traffic(all(k.size), k.from, k.to)}; }
 inline work cost(const scatter_add_rows_kernel& k) {
@@ -338,7 +344,7 @@ inline void count_kernels(backend& record) {
   count_as<kind::attention, cache_store_kernel, cache_attention_kernel, merge_splits_kernel>(
       record);
   count_as<kind::elementwise, sample_kernel, find_suspects_kernel, gather_kernel,
-           scatter_sorted_kernel, sort_segments_kernel, merge_runs_kernel>(record);
+           scatter_sorted_kernel, sort_keys_kernel, segment_top_k_kernel, sort_rows_kernel>(record);
   count_as<kind::elementwise, reduce_columns_kernel<float>, route_kernel, route_backward_kernel,
            balance_kernel, dispatch_kernel, dispatch_offsets_kernel, combine_kernel,
            expert_addresses_kernel, expert_gate_kernel, expert_gate_backward_kernel>(record);

@@ -119,7 +119,8 @@ DEVICE_TEST("cumsum and its gradient agree with doubles along each axis") {
 
 DEVICE_TEST("cumsum carries across the spans of a long axis, in both directions") {
   // Small whole numbers, so that every sum is exact.
-  for (const shape& extents : {shape{2, Gpu<D> ? 4200 : 270000, 1}, shape{2, 8300, 3}}) {
+  for (const shape& extents :
+       {shape{2, Gpu<D> ? 4203 : 270000, 1}, shape{3, 301, 1}, shape{2, 8300, 3}}) {
     const auto whole = cast<int64_t>(random_uniform<float, D>(extents, 1, -9, 9));
     const numbers values = values_of(whole);
     CHECK((values_of(cumsum(whole, 1)) == running_sums_of(values, extents, 1)));

@@ -26,7 +26,7 @@ BERTH_OUT_OF_LINE view array::read_unchecked() const {
 
 BERTH_OUT_OF_LINE view array::write_unchecked() const {
   if (!memory) return {};
-  memory_watch::note_write(*memory);
+  memory_watch::record_write(*memory);
   return view{memory->for_writing(), type} + offset;
 }
 

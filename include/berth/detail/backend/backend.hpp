@@ -1,5 +1,5 @@
-// A back end is one record. Every device refers to its own, and shared code asks that record
-// wherever back ends differ.
+// The `backend` record: function pointers and tuning for one kind of device. Shared code consults a
+// device's record instead of testing for CPU or GPU.
 #pragma once
 
 #include <berth/base/device.hpp>
@@ -27,20 +27,20 @@ class device;
 struct exp_gemm_query;
 struct gemm_call;
 
-/// Stands for a kernel's type without RTTI.
+/// Identifies a kernel's type without RTTI.
 using kernel_key = const void*;
 
-/// The address of the kernel's own `name`, which is `BERTH_SHARED` and so one in a process. That of
-/// a variable template would not be: -fvisibility=hidden hides it along with its argument.
+/// The key is the address of the kernel's `name`, which `BERTH_SHARED` makes unique in a process. A
+/// variable template would not do: -fvisibility=hidden hides it along with its argument.
 template <class Kernel>
 kernel_key key_of() {
   return static_cast<kernel_key>(&Kernel::name);
 }
 
-/// Queues the kernel that `kernel` points to, whose type the function knows.
+/// Queues `*kernel`. Each launcher handles one kernel type.
 using kernel_launcher = void (*)(device& target, const void* kernel);
 
-/// What `launch` hands to a back end. `kernel` is valid only during the call.
+/// A type-erased launch. `kernel` is valid only during the call.
 struct kernel_call {
   kernel_key key;
   const char* name;  ///< for profilers and errors
@@ -49,19 +49,19 @@ struct kernel_call {
   kernel_launcher host_loop = nullptr;
 };
 
-/// What a tag is about to be bound to.
+/// The device to open for a tag.
 struct device_request {
   device_id id;
   int ordinal;
-  const std::atomic<int>* siblings;  ///< the process's devices of this kind, now and later
+  const std::atomic<int>* siblings;  ///< live count of the process's devices of this kind
 };
 
-/// What carries collectives between the devices of several ranks.
+/// The library that runs collectives between ranks: MPI or NCCL.
 struct rank_transport {
   /// Null until the optional part that has it registers itself.
   connection& (*connect)(device&, const launch_info&, const rank_options&) = nullptr;
-  const char* part = "a transport";        ///< names that part, and tells how to get it
-  const char* refuses_torchrun = nullptr;  ///< why, if it does
+  const char* part = "a transport";        ///< for errors: the part, and how to link it
+  const char* refuses_torchrun = nullptr;  ///< the reason, if torchrun cannot start it
 };
 
 struct backend {
@@ -70,8 +70,8 @@ struct backend {
   bool host_memory = false;
   int dlpack_device = 0;  ///< a `DLDeviceType`
 
-  /// The devices that this process can see; if there are none, `why` tells the reason. Null if
-  /// devices are made on demand, so that every index is there.
+  /// Counts the visible devices, and sets `why` if there are none. Null if devices are made on
+  /// demand, so that every index is valid.
   int (*count)(std::string& why) = nullptr;
   std::unique_ptr<device> (*open)(const device_request&) = nullptr;
   /// The index of the device whose memory holds `address`, if any. Optional.
@@ -79,7 +79,7 @@ struct backend {
 
   /// Queues a kernel on the compute queue.
   void (*launch)(device&, const kernel_call&) = nullptr;
-  /// For a `launch` that is `run_listed`.
+  /// The table that `run_listed` uses.
   std::unordered_map<kernel_key, kernel_launcher> launchers{};
 
   /// A library that multiplies one tile of a CPU device's GEMM on the calling thread, or returns
@@ -88,10 +88,10 @@ struct backend {
   /// Whether the device has a fast kernel for the fused loss's epilogue path that takes these
   /// operands. Optional.
   bool (*takes_epilogue)(device&, const exp_gemm_query&) = nullptr;
-  /// Fused attention, or null for a device that the library does not take. Optional. What it gives
-  /// is kept until the process ends, and the device must last as long.
+  /// Opens the fused attention library, or returns null for an unsupported device. Optional. The
+  /// result is kept until the process ends, so the device must last as long.
   std::unique_ptr<attention_library> (*open_attention)(device&) = nullptr;
-  /// Takes the place of every path of attention, for one forward and backward pass. Optional.
+  /// Overrides all attention paths for one forward and backward pass. Optional.
   std::shared_ptr<attention_kernel> (*own_attention)(const attention_arrays&, const attention_rule&,
                                                      i64 longest_row) = nullptr;
 

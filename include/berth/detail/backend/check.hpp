@@ -1,4 +1,4 @@
-// Queued work that may turn out to have had bad input, and a device's list of such work.
+// Asynchronous input checks: a kernel records bad input, and the host reports it at its next wait.
 #pragma once
 
 #include <berth/detail/backend/fault.hpp>
@@ -16,15 +16,14 @@ namespace berth::detail {
 
 class device;
 
-/// A number that is higher than all before it, on any thread.
+/// The next value of a process-wide logical clock.
 BERTH_SHARED inline u64 next_moment() {
   static std::atomic<u64> count = 0;
   return ++count;
 }
 
-/// The outcome of one operation that only its device can judge. It is open while its thread may
-/// still queue work that reports to it, then closed, and settled once that work is known to be
-/// done.
+/// The result of one operation's input check on the device. It is open while its thread may still
+/// queue work that reports to it, then closed, and settled once that work has finished.
 class queued_check {
  public:
   queued_check(const device& place, fault& record, u64 thread)
@@ -38,7 +37,7 @@ class queued_check {
   void reopen() { closed_at_ = never; }
   bool closed_before(u64 moment) const { return closed_at_ < moment; }
 
-  /// For the caller's own work, which throws where a kernel fills the record. The first stays.
+  /// Records the exception of a user's queued host function. Only the first is kept.
   void fail_with(std::exception_ptr error) {
     const std::scoped_lock lock(mutex_);
     if (!error_) error_ = std::move(error);
@@ -50,7 +49,7 @@ class queued_check {
     return error_ || !message_.empty() || (record_ != nullptr && record_->is_raised());
   }
 
-  /// Gives back its record, which is clear again.
+  /// Takes the result out of the fault record, and returns the cleared record for reuse.
   fault* settle() {
     const std::scoped_lock lock(mutex_);
     message_ = record_->message();
@@ -59,29 +58,29 @@ class queued_check {
     return std::exchange(record_, nullptr);
   }
 
-  /// Its device is going away, with the record.
-  void withdraw() {
+  /// Detaches the check from a device that is being destroyed.
+  void detach() {
     const std::scoped_lock lock(mutex_);
     record_ = nullptr;
     passed_ = true;
   }
 
-  /// Whether `thread` may yet have to hear of it.
+  /// Whether the check may still have to be reported to `thread`.
   bool concerns(u64 thread) const {
     if (passed_) return false;
     const std::scoped_lock lock(mutex_);
-    return std::find(told_.begin(), told_.end(), thread) == told_.end();
+    return std::find(reported_to_.begin(), reported_to_.end(), thread) == reported_to_.end();
   }
 
   bool reported() const {
     const std::scoped_lock lock(mutex_);
-    return !told_.empty();
+    return !reported_to_.empty();
   }
 
-  /// What a failed check has to say. `thread` does not hear it again.
+  /// The exception of a failed check. Marks it as reported to `thread`.
   std::exception_ptr report_to(u64 thread, const std::string& device_name) {
     const std::scoped_lock lock(mutex_);
-    told_.push_back(thread);
+    reported_to_.push_back(thread);
     if (error_) return error_;
     return std::make_exception_ptr(usage_error(
         text(record_ != nullptr ? record_->message() : message_, ", on ", device_name)));
@@ -98,7 +97,7 @@ class queued_check {
   fault* record_;
   std::string message_;
   std::exception_ptr error_;
-  std::vector<u64> told_;
+  std::vector<u64> reported_to_;
 };
 
 using check_list = std::vector<std::shared_ptr<queued_check>>;
@@ -108,14 +107,15 @@ class device_checks {
  public:
   /// A thread's lineage may hold a check for longer than a short-lived device lasts.
   ~device_checks() {
-    for (const auto& each : unsettled_) each->withdraw();
+    for (const auto& each : unsettled_) each->detach();
   }
 
-  /// Null if all `records`, which are the same at each call, are in use.
+  /// Opens a check, or returns null if all `records` are in use. Every call passes the same
+  /// records.
   std::shared_ptr<queued_check> open(const device& place, std::span<fault> records, u64 thread) {
     const std::scoped_lock lock(mutex_);
-    // Nothing settles on a device that no thread waits for, so there operations come to share one.
-    if (unsettled_.size() >= most_apart) {
+    // Checks settle only at a host wait. If none comes, operations share a check.
+    if (unsettled_.size() >= max_separate) {
       const auto own = std::find_if(unsettled_.rbegin(), unsettled_.rend(),
                                     [&](const auto& each) { return each->thread() == thread; });
       if (own != unsettled_.rend() && !(*own)->failed()) {
@@ -130,7 +130,7 @@ class device_checks {
     return unsettled_.back();
   }
 
-  /// The compute queue has done all that was queued before `moment`.
+  /// Settles the checks closed before `moment`, up to which the compute stream has finished.
   void settle(u64 moment) {
     const std::scoped_lock lock(mutex_);
     for (auto& each : unsettled_) {
@@ -143,7 +143,7 @@ class device_checks {
     std::erase_if(failed_, [](const auto& each) { return each->reported(); });
   }
 
-  /// The failed checks of which no thread has heard.
+  /// The failed checks that have not been reported to any thread.
   check_list unreported() const {
     const std::scoped_lock lock(mutex_);
     check_list found;
@@ -156,7 +156,7 @@ class device_checks {
   }
 
  private:
-  static constexpr std::size_t most_apart = 64;
+  static constexpr std::size_t max_separate = 64;
 
   mutable std::mutex mutex_;
   check_list unsettled_, failed_;

@@ -5,7 +5,7 @@
 
 namespace berth::detail {
 
-/// Reads all of `x` in row-major order. Waits, and throws what the device has to report.
+/// Copies `x` to the host in row-major order. Waits, and throws the device's pending faults.
 void download(void* to, const array& x);
 
 /// Copies into an existing array of the same type and shape, on any device.

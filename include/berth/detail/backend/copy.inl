@@ -1,4 +1,4 @@
-// How copies are ordered between queues.
+// Copies between devices, and the events that order them across streams.
 #pragma once
 
 #include <berth/detail/backend/copy.hpp>
@@ -16,7 +16,8 @@ BERTH_OUT_OF_LINE void download(void* to, const array& x) {
   place.throw_faults_of_thread();
 }
 
-/// Both arrays are dense, and the destination's copy queue may already write to `to`.
+/// Copies on the destination's copy stream, which must be free to write `to`. Both arrays are
+/// dense.
 inline void send(const array& to, const array& from) {
   device& source = from.place();
   device& target = to.place();
@@ -27,14 +28,14 @@ inline void send(const array& to, const array& from) {
     target.copy(stream_kind::copy, (view{to.memory->address(), to.type} + to.offset).data, source,
                 data, to.bytes());
   } catch (...) {
-    // `to` may have been allocated on the copy queue, and must not be freed before that.
+    // `to` may have been allocated on the copy stream, and must not be freed before that.
     to.memory->written_until(target.record(stream_kind::copy));
     throw;
   }
   const event done = target.record(stream_kind::copy);
   to.memory->written_until(done);
   from.memory->read_until(done);
-  // Callers use their own memory in the compute queue's order, without asking berth first.
+  // Borrowed memory is used by its owner in compute-stream order, so that stream must wait.
   if (to.memory->borrowed()) target.wait(stream_kind::compute, done);
   if (from.memory->borrowed()) source.wait(stream_kind::compute, done);
 }
@@ -70,9 +71,9 @@ BERTH_OUT_OF_LINE void copy_into(const array& to, const array& from) {
   }
   to.place().receive_from(from.place());
   if (!to.dense()) {
-    const array landing = allocate_like(to);
-    copy_into(landing, from);
-    return assign(to, landing);
+    const array staging = allocate_like(to);
+    copy_into(staging, from);
+    return assign(to, staging);
   }
   if (&to.place().backend() != &from.place().backend())
     return send_through_host(to, as_dense(from));

@@ -24,11 +24,11 @@ inline double steady_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-/// A device's in-order queues.
+/// A device's streams. On a CPU each is an in-order work queue.
 enum class stream_kind : std::uint8_t { compute, copy, collective };
 inline constexpr std::size_t stream_count = 3;
 
-/// A point in one queue.
+/// An event: a point in one stream.
 class event_state {
  public:
   explicit event_state(const void* queue) : queue_(queue) {}
@@ -51,12 +51,12 @@ using event = std::shared_ptr<const event_state>;
 /// Fills `to` with `bytes` bytes of some source, starting at `offset`.
 using byte_source = std::function<void(void* to, std::size_t offset, std::size_t bytes)>;
 
-/// Stands in for a device's own pool. Both calls are in the order of the compute queue.
+/// An allocator that replaces a device's own pool. Both calls are ordered on the compute stream.
 class memory_source {
  public:
   virtual ~memory_source() = default;
 
-  /// Null if there is no room, and then `why` may tell more.
+  /// Returns null if memory is exhausted, and may then set `why`.
   virtual void* take(std::size_t bytes, std::string& why) = 0;
   virtual void give(void* data, std::size_t bytes) = 0;
 };
@@ -69,7 +69,7 @@ struct allocation {
 
 class gpu_device;
 
-/// What one tag is bound to: queues, memory, copies and GEMM. Kernels go through `launch`.
+/// The device behind a tag: streams, memory, copies and GEMM. Kernels go through `launch`.
 class device : public std::enable_shared_from_this<device> {
  public:
   /// `record` outlives the device.
@@ -92,18 +92,18 @@ class device : public std::enable_shared_from_this<device> {
   /// Whether this process is a child of `fork`, and its parent had used the device.
   bool inherited() const { return process_.inherited(); }
 
-  /// Comes before any lock or wait, which in such a child could last for ever.
+  /// Throws in such a child. Call it before any lock or wait, which could deadlock there.
   void require_own_process() const {
     require(process_.claim(), name_,
             " was in use before fork, and a child process cannot use it; fork before the first "
             "tensor is made, or exec in the child");
   }
 
-  /// Comes just before work is queued here. Throws unless all pointers that this thread has taken
-  /// from arrays since its last such call are this device's.
+  /// Call just before queuing work. Throws if a pointer that this thread has taken from an array
+  /// since the last such call belongs to another device.
   void check_operands(const char* operation) const {
-    const operand_devices noted = std::exchange(operand_devices::current(), {});
-    const device* stray = noted.first == this ? noted.other : noted.first;
+    const operand_devices seen = std::exchange(operand_devices::current(), {});
+    const device* stray = seen.first == this ? seen.other : seen.first;
     if (stray != nullptr) refuse_stray(operation, *stray);
   }
 
@@ -114,7 +114,8 @@ class device : public std::enable_shared_from_this<device> {
          "member, not in a static variable");
   }
 
-  /// Memory that work queued on `first_user` from now on may use. Throws `out_of_memory`.
+  /// Stream-ordered allocation, for work queued on `first_user` from now on. Throws
+  /// `out_of_memory`.
   allocation allocate(std::size_t bytes, stream_kind first_user) {
     require_own_process();
     const std::scoped_lock lock(memory_mutex_);
@@ -133,7 +134,7 @@ class device : public std::enable_shared_from_this<device> {
     return {data, bytes, source_};
   }
 
-  /// The memory is reused only after the compute queue's work so far, and after `users`.
+  /// The memory is reused only after the compute stream's work so far, and after `users`.
   void deallocate(const allocation& block, std::span<const event> users) {
     const std::scoped_lock lock(memory_mutex_);
     memory_.in_use -= block.bytes;
@@ -163,14 +164,14 @@ class device : public std::enable_shared_from_this<device> {
     memory_.limit = bytes;
   }
 
-  /// Waits for all queues, then throws what went wrong here or on a device that sent data here.
+  /// Waits for all streams, then throws the faults of this device and of those that sent it data.
   void synchronize() {
     require_own_process();
     wait_by([&] { drain(); });
     throw_faults();
   }
 
-  /// Calls `wait`, which waits at least for the compute queue's work so far.
+  /// Calls `wait`, which must wait for the compute stream, and settles the finished checks.
   template <class Wait>
   void wait_by(Wait wait) {
     lineage::current().close_check();
@@ -185,13 +186,13 @@ class device : public std::enable_shared_from_this<device> {
     lineage::current().prune();
   }
 
-  /// The same, and also any other fault of which no thread has heard.
+  /// Like `throw_faults_of_thread`, but also throws any fault not yet reported to a thread.
   void throw_faults() {
     for (device* source : sources()) source->throw_own_fault(source->checks_.unreported());
     lineage::current().prune();
   }
 
-  /// Starts the check of the work that this thread queues next on the compute queue.
+  /// Starts the check of the work that this thread queues next on the compute stream.
   std::shared_ptr<queued_check> open_check() {
     require_own_process();
     lineage& own = lineage::current();
@@ -207,8 +208,8 @@ class device : public std::enable_shared_from_this<device> {
     return check;
   }
 
-  /// Where the kernels that this thread launches next report bad input. It serves until the thread
-  /// asks again, queues work of its own or waits.
+  /// The fault record for the kernels that this thread launches next. It is valid until the thread
+  /// calls this again, queues a host function or waits.
   fault* faults() { return open_check()->record(); }
 
   /// From now on, a wait here also reports the faults of `source` and of its sources.
@@ -226,13 +227,13 @@ class device : public std::enable_shared_from_this<device> {
   virtual event record(stream_kind queue, bool timed) = 0;
   event record(stream_kind queue = stream_kind::compute) { return record(queue, false); }
 
-  /// Holds `queue` until `point`, which belongs to a device of the same back end. The host goes on.
+  /// Makes `queue` wait for `point`, an event of the same back end. The host does not block.
   virtual void wait(stream_kind queue, const event& point) = 0;
 
   /// Queues a write of host bytes. `source` is called before this returns.
   virtual void upload(void* to, std::size_t bytes, const byte_source& source) = 0;
 
-  /// Reads bytes to the host, after the compute queue's work so far. Waits.
+  /// Reads bytes to the host, after the compute stream's work so far. Waits.
   virtual void download(void* to, const void* from, std::size_t bytes) = 0;
 
   /// Queues a copy from this device or another of the same back end.
@@ -244,14 +245,14 @@ class device : public std::enable_shared_from_this<device> {
   /// Whether `gemm` takes `addresses` of operands of this type. It always does for floats.
   virtual bool takes_addresses(dtype /*type*/) const { return true; }
 
-  /// Bytes that this device has in all, and those that tensors could still get.
+  /// The device's total bytes, and the bytes still available to tensors.
   virtual std::size_t capacity() const = 0;
   virtual std::size_t available() = 0;
 
  protected:
   static constexpr std::size_t fault_record_count = 4096;
 
-  /// That many records, which this device's kernels can reach.
+  /// `fault_record_count` records that this device's kernels can write.
   virtual std::span<fault> fault_records() = 0;
 
   virtual void* acquire(std::size_t bytes,
@@ -263,7 +264,7 @@ class device : public std::enable_shared_from_this<device> {
   virtual void rethrow() {}
 
  private:
-  /// Unlike work, asking about memory does not tie the device to this process.
+  /// Unlike queuing work, querying memory does not claim the device for this process.
   std::unique_lock<std::mutex> lock_memory() const {
     if (inherited()) require_own_process();
     return std::unique_lock(memory_mutex_);
@@ -285,7 +286,7 @@ class device : public std::enable_shared_from_this<device> {
     return sources_;
   }
 
-  /// Throws the first fault. Those after it mostly follow from it, and count as heard.
+  /// Throws the first fault. Later ones mostly follow from it, and are marked as reported.
   void throw_own_fault(check_list checks) {
     rethrow();
     lineage& own = lineage::current();

@@ -20,7 +20,7 @@ enum class problem : std::uint8_t {
 /// The record of one `queued_check`, in memory that both host and device can reach. The first fault
 /// stays until the host has waited for it. Only one thread of one kernel writes at a time.
 struct fault {
-  const char* operation = nullptr;  ///< a host string, which kernels only pass on
+  const char* operation = nullptr;  ///< a host string, never read by kernels
   problem what{};
   i64 values[3] = {};
   int raised = 0;

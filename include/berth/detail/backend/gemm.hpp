@@ -1,4 +1,4 @@
-// A matrix product, as both back ends take it.
+// The arguments of a GEMM, for all back ends.
 #pragma once
 
 #include <berth/base/detail/view.hpp>
@@ -27,16 +27,18 @@ struct gemm_call {
   i64 m = 0, n = 0, k = 0, batch = 1;
   float alpha = 1, beta = 0;
 
-  /// If set, the operands of each product start at addresses that a kernel has written: all a's,
-  /// all b's, and then all c's. Each is a multiple of 16 if k is one of 8, and of 4 if k is even.
+  /// For a pointer-array batched GEMM: addresses that a kernel has written, first of all a's, then
+  /// b's, then c's. They are 16-byte aligned if k is a multiple of 8, and 4-byte aligned if k is
+  /// even.
   void* const* addresses = nullptr;
-  /// With `addresses`, for a back end whose experts need no padding: each product's own m, or k,
-  /// which may be 0. The call's then only estimates their sum. With its own k, c is float.
+  /// Makes it a grouped GEMM, on a back end that does not pad experts: each GEMM's own m or k,
+  /// which may be 0. The call's m or k then only estimates their sum. With a k of its own, c is
+  /// float.
   const i64* sizes = nullptr;
   bool sizes_are_depths = false;
 
-  /// From one list of `addresses` to the next. Without `sizes` each starts at a multiple of 16
-  /// bytes, or cuBLAS may refuse the call.
+  /// The distance between the three lists in `addresses`. Without `sizes` each list is 16-byte
+  /// aligned, or cuBLAS may refuse the call.
   static i64 list_stride(i64 batch, bool has_sizes) {
     return has_sizes ? batch : round_up(batch, 2);
   }

@@ -1,4 +1,4 @@
-// What a GPU offers beyond any device, in terms that need no CUDA header.
+// The interface that GPUs add to `device`. It needs no CUDA header.
 #pragma once
 
 #include <berth/detail/backend/device.hpp>
@@ -19,19 +19,20 @@ class gpu_device : public device {
 
   virtual CUstream_st* stream(stream_kind queue) = 0;
 
-  /// Compute moves to `stream`, in order after what was queued. Nothing means berth's own stream.
+  /// Makes `stream` the compute stream, ordered after the work so far. Nullopt restores berth's
+  /// own.
   virtual void use_stream(std::optional<CUstream_st*> stream) = 0;
 
-  /// Holds `later` until the work that `earlier` has now is done. Throws for another card's stream.
+  /// Makes `later` wait for the work now in `earlier`. Throws for another GPU's stream.
   virtual void order(const char* operation, CUstream_st* earlier, CUstream_st* later) = 0;
 
-  /// Calls `work` with this card current, and throws if it leaves a CUDA error.
+  /// Calls `work` with this GPU current, and throws if it leaves a CUDA error.
   virtual void with_gpu(const std::function<void()>& work) = 0;
 
   /// The compute capability as 10 * major + minor.
   virtual int capability() const = 0;
 
-  /// Names the card among all cards of all machines.
+  /// The GPU's UUID.
   virtual std::string identity() const = 0;
 };
 

@@ -1,4 +1,4 @@
-// What a kernel is.
+// The kernel interface.
 //
 // A kernel is a plain struct of views and numbers, written once for both back ends. It has no
 // base class, so that GCC lets a launch name its fields without a warning. Its members are
@@ -40,7 +40,7 @@ struct grid {
   i64 depth = 1;
 };
 
-/// For a kernel's `list_operands`.
+/// Passes matrices to the callback of `list_operands`.
 template <class F, class... Rows>
 BERTH_HOST_DEVICE void list_rows(F f, Rows&... rows) {
   (f(rows.first, rows.stride), ...);
@@ -62,19 +62,5 @@ inline constexpr int max_threads_of = 256;
 template <class Kernel>
   requires requires { Kernel::max_threads; }
 inline constexpr int max_threads_of<Kernel> = Kernel::max_threads;
-
-/// The call operator takes `(team, row, column)`, once for each pack.
-struct pack_kernel {
-  static constexpr bool by_row = false;
-  static constexpr int host_width = 64;
-  static constexpr int max_threads = 256;
-};
-
-/// The call operator takes `(team, row)`, and the team's threads share that row.
-struct row_kernel {
-  static constexpr bool by_row = true;
-  static constexpr int host_width = 64;
-  static constexpr int max_threads = 256;
-};
 
 }  // namespace berth::detail

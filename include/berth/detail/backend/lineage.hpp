@@ -1,16 +1,16 @@
-// Which checks a thread's results rest on, so that a fault reaches whoever reads one of them.
+// Tracks which input checks a result depends on, so that a fault reaches any thread that reads it.
 //
 // A thread depends on the checks that it has queued, and on those of the memory that it has read.
-// What it writes depends on all of these. That is more than the operands' checks alone, but it
-// needs nothing of an operation except that it takes its pointers from the arrays.
+// What it writes depends on all of them. This overestimates, but asks nothing of an operation
+// except that it takes its pointers from arrays.
 #pragma once
 
 #include <berth/detail/backend/check.hpp>
 
 namespace berth::detail {
 
-/// What the memory that one launch writes depends on. A launch takes its pointers and opens its
-/// check in any order, so the writer keeps this up to date until the launch is queued.
+/// The checks on which one launch's outputs depend. A launch takes its pointers and opens its check
+/// in any order, so the writer updates the stamp until the launch is queued.
 struct write_stamp {
   explicit write_stamp(u64 writer, std::shared_ptr<const check_list> first)
       : thread(writer), checks(std::move(first)) {}
@@ -22,9 +22,10 @@ struct write_stamp {
 
 class lineage {
  public:
-  /// This thread's.
+  /// The calling thread's lineage.
   BERTH_SHARED static lineage& current() {
-    // A plain pointer, since static destructors may use tensors after those of the thread have run.
+    // A raw pointer, since static destructors may use tensors after thread-local destructors have
+    // run.
     thread_local lineage* own = nullptr;
     struct at_thread_exit {
       ~at_thread_exit() {
@@ -42,19 +43,19 @@ class lineage {
   u64 thread() const { return thread_; }
   const check_list& checks() const { return *checks_; }
 
-  /// For memory that the next launch writes.
+  /// The stamp for memory that the next launch writes.
   const std::shared_ptr<write_stamp>& stamp() {
     if (!stamp_) stamp_ = std::make_shared<write_stamp>(thread_, checks_);
     return stamp_;
   }
 
-  /// The work that writes the stamped memory is queued, and later checks do not bear on it.
+  /// Ends the current stamp: its launch is queued, so later checks do not affect it.
   void launched() {
     stamp_ = nullptr;
     operand_devices::clear();
   }
 
-  /// This thread reads memory that has `written` as its stamp.
+  /// Takes on the checks of memory that this thread reads.
   void inherit(write_stamp& written) {
     if (written.thread == thread_) return;
     std::unique_lock lock(written.mutex);
@@ -74,14 +75,14 @@ class lineage {
     if (open_) std::exchange(open_, nullptr)->close();
   }
 
-  /// Leaves out the checks that have passed, and those of which this thread has heard.
+  /// Drops the checks that have passed or have been reported to this thread.
   void prune() {
     launched();
-    if (!checks_->empty()) checks_ = std::make_shared<const check_list>(still_of_concern());
+    if (!checks_->empty()) checks_ = std::make_shared<const check_list>(pending());
   }
 
  private:
-  check_list still_of_concern() const {
+  check_list pending() const {
     check_list kept = *checks_;
     std::erase_if(kept, [&](const auto& each) { return !each->concerns(thread_); });
     return kept;
@@ -89,7 +90,7 @@ class lineage {
 
   void depend_on(const std::shared_ptr<queued_check>& check) {
     if (std::find(checks_->begin(), checks_->end(), check) != checks_->end()) return;
-    check_list more = still_of_concern();
+    check_list more = pending();
     more.push_back(check);
     checks_ = std::make_shared<const check_list>(std::move(more));
     if (!stamp_) return;

@@ -1,4 +1,4 @@
-// How element-wise work becomes a launch.
+// Definitions of the element-wise array functions.
 #pragma once
 
 #include <berth/detail/backend/kernels/map.hpp>
@@ -29,7 +29,7 @@ void launch_map(const array& out, formula which, const std::array<operand, 3>& i
   }
   kernel.operands[0].data = out.write();
 
-  // Neighbouring axes that every operand walks evenly become one. The first run is the columns.
+  // Coalesce adjacent axes that are contiguous in every operand. The first run is the columns.
   kernel.size = {1, 1};
   kernel.operands[0].column_stride = 1;
   int run = -1;

@@ -1,4 +1,4 @@
-// Noticing which memory a caller's function reads besides what it makes itself.
+// Records the existing memory that a user's function reads, to detect later writes to it.
 #pragma once
 
 #include <berth/base/detail/config.hpp>
@@ -23,7 +23,7 @@ struct memory_read {
 /// By the storage's serial number.
 using memory_reads = std::map<u64, memory_read>;
 
-/// While one exists, it lists the older memory that this thread reads.
+/// Scoped record of this thread's reads of memory that was allocated before the scope.
 class memory_watch {
  public:
   memory_reads take() { return std::move(reads_); }
@@ -35,8 +35,8 @@ class memory_watch {
     }
   }
 
-  /// Older memory that a watched function writes is its workspace, which each of its calls changes.
-  static void note_write(storage& memory) {
+  /// Marks older memory that a watched function writes as scratch, since each call changes it.
+  static void record_write(storage& memory) {
     if (innermost() != nullptr && memory.serial() < innermost()->start_) memory.mark_scratch();
   }
 

@@ -1,4 +1,4 @@
-// Matrix products of arrays.
+// GEMM on arrays.
 #pragma once
 
 #include <berth/detail/backend/map.hpp>
@@ -14,7 +14,7 @@ inline void launch_gemm(device& target, const gemm_call& call) {
   lineage::current().launched();
 }
 
-/// How BLAS would take the last two axes of `x`, if it can.
+/// The BLAS layout of the last two axes of `x`, if they have one.
 inline std::optional<gemm_operand> blas_layout(const array& x) {
   const i64 batch_stride = x.rank() == 3 ? x.strides[0] : 0;
   for (const bool flipped : {false, true}) {

@@ -1,4 +1,4 @@
-// Telling a child of `fork` from the process that started a device.
+// Detects the use of a device after `fork`.
 #pragma once
 
 #include <berth/base/detail/config.hpp>
@@ -22,7 +22,7 @@ BERTH_SHARED inline unsigned process_generation() {
 /// process's threads, and the locks that they held stay locked.
 class process_claim {
  public:
-  /// False if another process came first.
+  /// Returns false if another process has claimed it.
   bool claim() {
     if (owner_.load(std::memory_order_relaxed) == 0) owner_ = process_generation();
     return !inherited();

@@ -1,6 +1,6 @@
-// The back end behind each kind of tag. These records start as plain C++ knows them. The optional
-// parts (CUDA, cuDNN, oneDNN, MPI, NCCL) fill in the rest before the program's globals are made, so
-// code that only names a GPU compiles and links without CUDA.
+// The back end behind each kind of tag. The records start with what needs no optional library. The
+// optional parts (CUDA, cuDNN, oneDNN, MPI, NCCL) fill in the rest before the program's globals are
+// made, so code that only names a GPU compiles and links without CUDA.
 #pragma once
 
 #include <berth/detail/backend/device.hpp>
@@ -10,7 +10,7 @@
 
 namespace berth::detail {
 
-/// The `launch` of a back end whose kernels are compiled apart, and listed in its `launchers`.
+/// The `launch` of a back end whose kernels are compiled separately and registered in `launchers`.
 inline void run_listed(device& target, const kernel_call& call) {
   const auto& launchers = target.backend().launchers;
   const auto found = launchers.find(call.key);
@@ -21,7 +21,7 @@ inline void run_listed(device& target, const kernel_call& call) {
   found->second(target, call.kernel);
 }
 
-/// For code that runs only on such a back end, and so needs no loop for CPUs.
+/// Launches a registered kernel without instantiating its CPU loop.
 template <class Kernel>
 void launch_listed(device& target, const Kernel& kernel) {
   run_listed(target, {key_of<Kernel>(), Kernel::name, &kernel});
@@ -55,7 +55,7 @@ inline backend cuda_record() {
               .part = "NCCL (link berth::nccl, or include <berth/parallel/nccl.cuh> in one file)"}};
 }
 
-/// A program may put a record of its own here, before it first uses a tag of that kind.
+/// The record for a kind of device. A program may replace it before it first uses such a tag.
 BERTH_SHARED inline backend& backend_of(device_kind kind) {
   struct by_kind {
     std::array<backend, device_kind_count> records{cpu_record(), cuda_record()};

@@ -15,7 +15,7 @@ array reduce_as(array x, reducer which, i64 outer, i64 length, i64 inner, dtype 
   const V highest = limits::has_infinity ? limits::infinity() : limits::max();
   const V lowest = limits::has_infinity ? -limits::infinity() : limits::min();
   const V identity = which == reducer::sum ? 0 : (which == reducer::minimum ? highest : lowest);
-  // Short spans give a GPU enough threads, and keep rounding errors from piling up.
+  // Short spans give a GPU enough threads, and keep rounding errors from accumulating.
   const i64 longest = inner == 1 ? 16384 : 128;
   while (true) {
     const i64 parts = larger<i64>(1, divide_up(length, longest));

@@ -1,4 +1,4 @@
-// Which keys a query sees, and how its scores are made.
+// Attention masks (causal, sliding window) and score options.
 #pragma once
 
 #include <berth/base/detail/config.hpp>
@@ -7,7 +7,7 @@
 
 namespace berth::detail {
 
-/// Of one row, or of several together.
+/// Queries and keys of one sequence, or their totals over several.
 struct token_counts {
   i64 queries = 0, keys = 0;
 
@@ -25,8 +25,8 @@ struct attention_rule {
   float scale = 1;
   float softcap = 0;  ///< 0 for none
 
-  /// What a query sees of so many keys, if it stands at the key `position`. A row's last query
-  /// stands at its last key.
+  /// The keys, out of `keys`, that the query at `position` attends to. A sequence's last query is
+  /// aligned with its last key.
   BERTH_HOST_DEVICE key_range seen_from(i64 position, i64 keys) const {
     const i64 ahead = causal ? 1 : window;
     return {window == 0 ? 0 : larger<i64>(0, position - window + 1),

@@ -6,7 +6,7 @@
 
 namespace berth::detail {
 
-/// Value i is levels[nibble i] * the scale of its block. Blocks run on from one row into the next.
+/// Value i is levels[nibble i] * the scale of its block. A block may span rows.
 struct nibble_codes {
   dtype rounding;  ///< values pass through this type
   const u8* codes;
@@ -60,7 +60,7 @@ struct byte_codes {
     return generate<Width>([=](int lane) { return lane < count ? from[lane] : u8{0}; });
   }
 
-  /// Before the rounding.
+  /// Dequantized values, before they are rounded to `rounding`.
   template <int Width>
   BERTH_HOST_DEVICE pack<float, Width> values(const pack<u8, Width>& bytes,
                                               const pack<float, Width>& factors) const {
@@ -69,7 +69,7 @@ struct byte_codes {
   }
 };
 
-/// One value of a matrix with so many columns.
+/// One value of a matrix with `columns` columns.
 BERTH_HOST_DEVICE inline float value_in(const nibble_codes& from, i64 columns, i64 row,
                                         i64 column) {
   const i64 at = row * columns + column;
@@ -85,7 +85,7 @@ BERTH_HOST_DEVICE inline float value_in(const byte_codes& from, i64 columns, i64
 
 constexpr bool is_power_of_two(i64 size) { return size > 0 && (size & (size - 1)) == 0; }
 
-/// Whether each aligned `run` of values has one scale, which shifts can find. `run` is a power of
+/// Whether each aligned `run` of values has one scale, whose index is a shift. `run` is a power of
 /// two.
 inline bool scales_cover(const nibble_codes& from, i64 run) {
   return from.block >= run && is_power_of_two(from.block) && is_power_of_two(from.outer_block);

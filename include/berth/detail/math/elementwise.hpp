@@ -63,7 +63,7 @@ struct add_wrapping {
   }
 };
 
-// As in PyTorch, a NaN wins.
+// As in PyTorch, NaN propagates.
 template <class V>
 BERTH_HOST_DEVICE V minimum_of(V a, V b) {
   return pick(a != a, a, pick(a < b, a, b));
@@ -77,12 +77,13 @@ BERTH_HOST_DEVICE inline float gated_by_silu(float gate, float up) {
   return gate * logistic(gate) * up;
 }
 
-/// The activation x * share(x), where share(x) = logistic(linear * x + cubic * x^3). By default
-/// that is SiLU.
+/// The activation x * share(x), where share(x) = sigmoid(linear * x + cubic * x^3): SiLU by
+/// default.
 struct gate_curve {
   float linear = 1, cubic = 0;
 
-  /// Its share, (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3))) / 2, does not cancel in this form.
+  /// GELU's tanh approximation. As a sigmoid, (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3))) / 2
+  /// does not cancel.
   BERTH_HOST_DEVICE static gate_curve gelu_tanh() { return {1.59576912F, 0.07135482F}; }
 
   BERTH_HOST_DEVICE float share(float x) const { return logistic(x * (linear + cubic * x * x)); }

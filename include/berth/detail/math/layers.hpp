@@ -9,12 +9,12 @@ BERTH_HOST_DEVICE inline float inverse_rms(float sum_of_squares, i64 count, floa
   return 1 / sqrtf(sum_of_squares / static_cast<float>(count) + epsilon);
 }
 
-/// One coordinate of a pair turned by an angle. The other takes `-sine`.
+/// RoPE: one coordinate of a rotated pair. The other takes `-sine`.
 BERTH_HOST_DEVICE inline float rotated(float own, float partner, float cosine, float sine) {
   return own * cosine - partner * sine;
 }
 
-/// 0 with the given probability, otherwise what keeps the mean at 1.
+/// Inverted dropout: 0 with the given probability, otherwise 1 / (1 - probability).
 BERTH_HOST_DEVICE inline float dropout_factor(u64 seed, i64 column, float probability) {
   return pick(uniform_from(random_bits(seed, static_cast<u64>(column))) < probability, 0.0F,
               1 / (1 - probability));
@@ -33,7 +33,7 @@ struct adamw_formula {
     return moment + rest2 * (gradient * gradient - moment);
   }
 
-  /// The function from a weight and its new moments to the new weight, at step 1, 2, ...
+  /// Returns the bias-corrected update (weight, new moments) -> new weight, for step 1, 2, ...
   BERTH_HOST_DEVICE auto update(float step) const {
     const float size = rate / -expm1f(step * log_beta1);
     const float correction = 1 / sqrtf(-expm1f(step * log_beta2));

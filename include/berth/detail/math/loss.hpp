@@ -28,7 +28,7 @@ struct logit_transform {
         raw);
   }
 
-  /// Takes gradients by the final logits `z` back to the raw ones.
+  /// Back-propagates the gradient of the final logits `z` to the raw ones.
   template <int Width>
   BERTH_HOST_DEVICE pack<float, Width> chain(const pack<float, Width>& gradient,
                                              const pack<float, Width>& z) const {
@@ -43,11 +43,11 @@ struct logit_transform {
   }
 };
 
-/// What the loss needs to know of some of a row's final logits.
+/// Online-softmax statistics of part of a row's final logits.
 struct row_summary {
   float max = lowest_logit;
-  float sum = 0;   ///< of exp(z - max)
-  float tilt = 0;  ///< of class weight * (z - the label's z), for label smoothing
+  float sum = 0;            ///< of exp(z - max)
+  float smoothing_sum = 0;  ///< of class weight * (z - the label's z), for label smoothing
   int argmax = 0;
 };
 
@@ -57,20 +57,20 @@ struct merge_summaries {
     const int argmax =
         a.max == b.max ? smaller(a.argmax, b.argmax) : (a.max > b.max ? a.argmax : b.argmax);
     return {max, a.sum * fast_exponential(a.max - max) + b.sum * fast_exponential(b.max - max),
-            a.tilt + b.tilt, argmax};
+            a.smoothing_sum + b.smoothing_sum, argmax};
   }
 };
 
-/// What one shard of the vocabulary tells the others of a row, or what all have told. On the
-/// epilogue path, `max` is the offset, and `sum` leaves the label out.
+/// A row's statistics for one vocabulary shard, or merged over all. On the epilogue path, `max` is
+/// the offset, and `sum` excludes the label.
 struct shard_summary : row_summary {
   float label_logit = 0;  ///< 0 from a shard without the label
-  float weight = 0;       ///< of a shard's classes; its `tilt` is measured from its own `max`
+  float weight = 0;  ///< of a shard's classes; its `smoothing_sum` is measured from its own `max`
 };
 
 /// On the epilogue path: -log p[label], if the other logits' sum of exp(z - offset) is `others`,
 /// and the offset lies `moved` above the label's logit.
-BERTH_HOST_DEVICE inline float surprise_from(float others, float moved) {
+BERTH_HOST_DEVICE inline float nll_from(float others, float moved) {
   return moved == 0 ? log1pf(others) : moved + logf(exponential(-moved) + others);
 }
 
@@ -79,10 +79,11 @@ BERTH_HOST_DEVICE float exponential_sum(const pack<float, Width>& z, float max) 
   return total(each([max](float x) { return fast_exponential(x - max); }, z));
 }
 
-/// Differences from the label's logit keep their digits under a large common offset.
+/// The label-smoothing sum. Subtracting the label's logit avoids cancellation under a large offset.
 template <int Width>
-BERTH_HOST_DEVICE float tilt_of(const pack<float, Width>& z,
-                                const pack<float, Width>& class_weights, float label_logit) {
+BERTH_HOST_DEVICE float smoothing_sum_of(const pack<float, Width>& z,
+                                         const pack<float, Width>& class_weights,
+                                         float label_logit) {
   const float anchor = is_finite(label_logit) ? label_logit : 0;
   return total(each([anchor](float x, float w) { return pick(w == 0, 0.0F, w * (x - anchor)); }, z,
                     class_weights));
@@ -90,7 +91,7 @@ BERTH_HOST_DEVICE float tilt_of(const pack<float, Width>& z,
 
 /// The gradient by final logit j is `probability * p[j] - label * (j is the label) - uniform *
 /// class weight[j]`.
-struct row_slope {
+struct row_gradient {
   float probability = 0, label = 0, uniform = 0;
   float excess = 0;  ///< probability - label, without cancellation
 };
@@ -99,7 +100,7 @@ struct row_slope {
 template <int Width>
 BERTH_HOST_DEVICE pack<float, Width> softmax_gradient(const pack<float, Width>& z, int label_lane,
                                                       const row_summary& row,
-                                                      const row_slope& slope) {
+                                                      const row_gradient& slope) {
   const float max = row.max;
   const float factor = slope.probability / row.sum;
   const float label = slope.label;
@@ -108,7 +109,7 @@ BERTH_HOST_DEVICE pack<float, Width> softmax_gradient(const pack<float, Width>& 
   });
 }
 
-/// What a whole batch contributes to each row's formula.
+/// Batch-wide terms of each token's loss.
 struct loss_totals {
   float entropy_factor;  ///< 1 / divisor of the cross-entropy term, or 0 if nothing counts
   float z_factor;        ///< the same for the z-loss term
@@ -118,29 +119,29 @@ struct loss_totals {
 
 /// One counted token's loss, as a function of its logits.
 struct token_formula {
-  float label_weight;   ///< of -log p[label]
-  float spread_weight;  ///< of the sum over j of class weight[j] * -log p[j]
-  float z_weight;       ///< of lse^2
+  float label_weight;    ///< of -log p[label]
+  float uniform_weight;  ///< of the sum over j of class weight[j] * -log p[j]
+  float z_weight;        ///< of lse^2
   float class_total;
 
   BERTH_HOST_DEVICE token_formula(const loss_totals& totals, float token_weight, float class_weight,
                                   float smoothing, float z_loss, i64 vocabulary)
       : label_weight(token_weight * totals.entropy_factor * (1 - smoothing) * class_weight),
-        spread_weight(token_weight * totals.entropy_factor * smoothing /
-                      static_cast<float>(vocabulary)),
+        uniform_weight(token_weight * totals.entropy_factor * smoothing /
+                       static_cast<float>(vocabulary)),
         z_weight(token_weight * totals.z_factor * z_loss),
         class_total(totals.class_total) {}
 
-  /// `surprise` is -log p[label].
-  BERTH_HOST_DEVICE float loss(float surprise, float lse, float tilt) const {
-    float value = label_weight * surprise;
-    if (spread_weight != 0) value += spread_weight * (class_total * surprise - tilt);
+  /// `nll` is -log p[label].
+  BERTH_HOST_DEVICE float loss(float nll, float lse, float smoothing_sum) const {
+    float value = label_weight * nll;
+    if (uniform_weight != 0) value += uniform_weight * (class_total * nll - smoothing_sum);
     return z_weight != 0 ? value + z_weight * lse * lse : value;
   }
 
-  BERTH_HOST_DEVICE row_slope slope(float upstream, float lse) const {
-    const float excess = upstream * (spread_weight * class_total + 2 * z_weight * lse);
-    return {upstream * label_weight + excess, upstream * label_weight, upstream * spread_weight,
+  BERTH_HOST_DEVICE row_gradient slope(float upstream, float lse) const {
+    const float excess = upstream * (uniform_weight * class_total + 2 * z_weight * lse);
+    return {upstream * label_weight + excess, upstream * label_weight, upstream * uniform_weight,
             excess};
   }
 };

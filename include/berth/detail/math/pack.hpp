@@ -35,14 +35,14 @@ BERTH_HOST_DEVICE auto each(F f, const pack<V, Width>& first, const Rest&... res
   return out;
 }
 
-/// Combines the lanes pairwise, which vectorises and also rounds better than a running total.
+/// Combines the lanes pairwise, which vectorizes and also rounds better than a running total.
 template <class V, int Width, class F>
 BERTH_HOST_DEVICE V fold(const pack<V, Width>& values, F f) {
   if constexpr (Width == 1) {
     return values[0];
 #ifndef __CUDA_ARCH__
   } else if constexpr (Width == 16 && std::is_same_v<V, float> && requires { F::takes_vectors; }) {
-    // The same steps in the narrowest vectors, where the vectoriser would go on lane by lane.
+    // The same steps in the narrowest vectors, where the vectorizer would go on lane by lane.
     using four = float __attribute__((vector_size(16)));
     four parts[4];
     __builtin_memcpy(parts, values.lanes, sizeof parts);

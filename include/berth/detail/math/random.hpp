@@ -1,5 +1,5 @@
 // Counter-based random numbers: element i depends on the seed and on i alone, so every device and
-// every split of the work draws the same values.
+// every split of the work generates the same values.
 #pragma once
 
 #include <berth/detail/math/scalar.hpp>

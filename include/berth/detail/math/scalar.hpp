@@ -1,5 +1,5 @@
 // Elementary functions for host and device. The host's versions have no branch and no call, so
-// loops over them vectorise.
+// loops over them vectorize.
 #pragma once
 
 #include <berth/base/half.hpp>
@@ -34,7 +34,7 @@ BERTH_HOST_DEVICE inline float exponential(float x) {
 #endif
 }
 
-/// For softmax and its kin. It is 2^(x log2 e), so its error grows with |x| as that product's does.
+/// A faster exp, for softmax. It computes 2^(x log2 e), so its error grows with |x|.
 BERTH_HOST_DEVICE inline float fast_exponential(float x) {
 #ifdef __CUDA_ARCH__
   float power;  // __expf spends three more instructions on subnormal results

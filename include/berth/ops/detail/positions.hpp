@@ -1,6 +1,7 @@
 // Sort, gather and scatter-add on arrays.
 #pragma once
 
+#include <berth/detail/backend/cpu/sort.hpp>
 #include <berth/detail/backend/kernels/index.hpp>
 #include <berth/detail/backend/kernels/rows.hpp>
 #include <berth/detail/backend/launch.hpp>
@@ -8,43 +9,27 @@
 
 namespace berth::detail {
 
-/// The first `wanted` of each sorted row of `x` [rows, length], as `sort_entry`s in an int64 array
-/// [rows, wanted, 2]. `wanted` is from 1 to the length.
+/// The first `wanted` of each sorted row of `x` [rows, length], as `sort_entry`s in an int32 array
+/// [rows, wanted, 4]. `wanted` is from 1 to the length.
 inline array sorted_entries(const array& x, i64 wanted, bool descending) {
   device& place = x.place();
-  const i64 rows = x.extents[0];
-  const i64 length = x.extents[1];
+  const i64 rows = x.extents[0], length = x.extents[1];
+  require(larger(rows, length) <= INT32_MAX, "sort: ", rows, " rows of ", length,
+          " elements are too many; each of the two must be below 2^31");
   const sort_tuning& tuning = place.tuning().sort;
-  const bool selective = wanted <= tuning.few && wanted * tuning.few_one_in <= length;
-  const i64 segment = selective ? tuning.selecting_segment : tuning.segment;
-  const auto make_room = [&](sorted_runs& runs) {
-    array entries = allocate(place, dtype::i64, {rows, runs.row_size(), 2});
-    runs.entries = entries.write().as<sort_entry>();
-    return entries;
-  };
-  const bool by_radix = !selective && tuning.radix_from > 0 && length >= tuning.radix_from;
-  sorted_runs runs = by_radix ? sorted_runs::plan(length, smaller<i64>(1 << 18, length), length)
-                              : sorted_runs::plan(length, smaller(segment, length), wanted);
-  array entries = make_room(runs);
-  if (by_radix) {
-    sorted_runs spare = runs;
-    const array scratch = make_room(spare);
-    launch(place, radix_segments_kernel{.x = x.read_rows(),
-                                        .out = runs,
-                                        .spare = spare,
-                                        .rows = rows,
-                                        .descending = descending});
-  } else {
-    launch(place, sort_segments_kernel{
-                      .x = x.read_rows(), .out = runs, .rows = rows, .descending = descending});
-  }
-  while (runs.count > 1) {
-    sorted_runs merged = sorted_runs::plan(length, 2 * runs.covered, wanted);
-    array next = make_room(merged);
-    launch(place, merge_runs_kernel{.in = runs, .out = merged, .rows = rows});
-    entries = std::move(next);
-    runs = merged;
-  }
+  const bool selective =
+      length <= 16 || (wanted <= tuning.max_k && wanted * tuning.min_ratio <= length);
+  segment_top_k_kernel best{
+      {x.read_rows(), {rows, length}, descending ? -1 : 0}, tuning.segment, wanted};
+  const i64 count = selective ? best.entries_per_row() : length;
+  const array entries = allocate(place, dtype::i32, {rows, count, 4});
+  best.out = entries.write().as<sort_entry>();
+  if (selective)
+    launch(place, best);
+  else
+    launch(place, sort_keys_kernel{best.in, best.out});
+  if (!selective || best.segments() > 1)
+    launch(place, sort_rows_kernel{entries.write().as<sort_entry>(), {rows, count}});
   return sliced(entries, 1, 0, wanted);
 }
 

@@ -19,7 +19,7 @@ BERTH_OUT_OF_LINE array sorted_positions(const char* name, const array& x, int a
   const array entries =
       sorted_entries(as_rows(transposed(x, axis, -1)), wanted, order == sort_order::descending);
   const array lines = transposed(positions, axis, -1);
-  assign(lines, reshaped(sliced(entries, 2, 1, 1), lines.extents));
+  assign(lines, reshaped(sliced(entries, 2, 2, 1), lines.extents));
   return positions;
 }
 

@@ -35,10 +35,7 @@ BERTH_OUT_OF_LINE void adamw::step_if(const detail::array& condition) {
   for (const device_step& each : prepare_step(condition, options_.decay_only_matrices)) {
     map_into(each.steps, formula::add, each.steps, condition ? operand(each.condition) : 1);
     const auto update = [&](const parameter_table& table, const adamw_formula& by) {
-      launch(*each.place, adamw_kernel{{},
-                                       table.pieces(),
-                                       by,
-                                       each.steps.read().as<i64>(),
+      launch(*each.place, adamw_kernel{table.pieces(), by, each.steps.read().as<i64>(),
                                        each.condition.read().as<bool>()});
     };
     update(each.table, rule);

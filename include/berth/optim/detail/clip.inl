@@ -23,9 +23,8 @@ BERTH_OUT_OF_LINE array clip_gradients(device& home, const parameter_list& param
     });
     const array squares = allocate(*group.place, dtype::f32, {table.piece_count()});
     const array local_scale = moved_to(*group.place, scale);
-    launch(*group.place,
-           gradient_squares_kernel{
-               {}, table.pieces(), local_scale.read().as<float>(), squares.write().as<float>()});
+    launch(*group.place, gradient_squares_kernel{table.pieces(), local_scale.read().as<float>(),
+                                                 squares.write().as<float>()});
     sums.push_back(moved_to(home, sum_to(squares, {})));
   }
   const array squares = filled(home, dtype::f32, {}, 0.0F);
@@ -38,8 +37,7 @@ BERTH_OUT_OF_LINE array clip_gradients(device& home, const parameter_list& param
   if (scale) map_into(factor, formula::divide, factor, reshaped(scale, {}));
   for (std::size_t i = 0; i < groups.size(); ++i) {
     const array local = moved_to(*groups[i].place, factor);
-    launch(*groups[i].place,
-           scale_gradients_kernel{{}, tables[i].pieces(), local.read().as<float>()});
+    launch(*groups[i].place, scale_gradients_kernel{tables[i].pieces(), local.read().as<float>()});
   }
   return norm;
 }

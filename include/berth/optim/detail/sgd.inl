@@ -31,7 +31,7 @@ BERTH_OUT_OF_LINE void sgd::step_if(const detail::array& condition) {
                                  .of_velocity = options_.nesterov ? momentum : 1.0F};
   for (const detail::device_step& each : prepare_step(condition)) {
     launch(*each.place,
-           detail::sgd_kernel{{}, each.table.pieces(), rule, each.condition.read().as<bool>()});
+           detail::sgd_kernel{each.table.pieces(), rule, each.condition.read().as<bool>()});
   }
 }
 

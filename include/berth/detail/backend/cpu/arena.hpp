@@ -1,5 +1,5 @@
-// Address space that is cut into blocks of any size. Free neighbours join again, so memory that one
-// step has touched serves the next, whatever the sizes of its tensors.
+// A best-fit allocator over reserved address space. Free ranges coalesce, so pages that one step
+// has touched serve the next, whatever the sizes of its tensors.
 #pragma once
 
 #include <berth/base/detail/config.hpp>
@@ -16,7 +16,7 @@
 
 namespace berth::detail {
 
-/// Only keeps the books: its owner locks it, and orders the work on its blocks.
+/// Does only bookkeeping. The owner locks it, and orders the work on its blocks.
 class host_arena {
  public:
   /// The unit in which memory is counted as resident, and goes back to the system.
@@ -45,7 +45,7 @@ class host_arena {
     return page * static_cast<std::size_t>(std::count(pages.begin(), pages.end(), 0));
   }
 
-  /// Takes what `find` has found.
+  /// Allocates `size` bytes at an address that `find` returned.
   block take(char* data, std::size_t size) {
     resident_ += growth(data, size);
     std::ranges::fill(pages_of(data, size), 1);
@@ -66,12 +66,12 @@ class host_arena {
     add(data, {size, ticket});
   }
 
-  /// Counts free pages as gone until `resident` has fallen by `bytes` or none is left. It calls
-  /// `drop(address)` for each, which has it go and returns the ticket of that.
+  /// Releases free pages until `resident` has fallen by `bytes` or none is left. `drop(address)`
+  /// queues the release of one page, and returns that task's ticket.
   template <class Drop>
   void trim(std::size_t bytes, Drop drop) {
     const std::size_t goal = resident_ - std::min(resident_, bytes);
-    // The ends of the largest ranges are the last that `find` comes to.
+    // Start at the ends of the largest ranges, which best fit reuses last.
     for (auto each = by_size_.rbegin(); each != by_size_.rend() && each->first >= page; ++each) {
       const auto [size, data] = *each;
       const std::size_t lead = distance_to_page(data);
@@ -84,7 +84,7 @@ class host_arena {
     }
   }
 
-  /// Gives up the segments without a block. No work on them may be queued.
+  /// Unmaps the segments that hold no block. No work on them may be queued.
   void unmap_unused() {
     std::erase_if(segments_, [this](const auto& entry) {
       const auto& [start, part] = entry;
@@ -114,7 +114,7 @@ class host_arena {
   };
   struct segment {
     void* mapping;
-    std::vector<char> touched;  ///< a flag a page
+    std::vector<char> touched;  ///< one flag per page
   };
   using free_ranges = std::map<char*, range>;
 

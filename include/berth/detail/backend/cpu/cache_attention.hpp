@@ -1,5 +1,5 @@
-// The CPU's loop of `cache_attention_kernel`. A unit reads its keys once and then its values once,
-// for all query heads of the group.
+// Decode attention over the KV cache on a CPU. A unit reads its keys once and then its values once,
+// for all query heads of a GQA group.
 #pragma once
 
 #include <berth/detail/backend/cpu/dot_gemm.hpp>
@@ -49,7 +49,7 @@ class cache_attention_unit {
 
  private:
   static constexpr int run = dot_gemm<T>::padding;
-  /// The values that are widened at a time.
+  /// Rows of V that are converted to float at a time.
   static constexpr i64 value_block = 16;
   using floats = pack<float, run>;
 
@@ -73,7 +73,7 @@ class cache_attention_unit {
     }
   }
 
-  /// Turns one head's scores into the terms of its softmax.
+  /// Replaces one head's scores by the numerators of their softmax.
   BERTH_SIMD void exponentiate(float* scores, partial_attention<run>& found) const {
     const cpu_team<run> team;
     const float scale = job_.rule.scale;
@@ -116,7 +116,7 @@ class cache_attention_unit {
     }
   }
 
-  /// So many rows of values as floats, with padding.
+  /// `count` rows of V as padded floats.
   BERTH_SIMD const float* widened(view from, i64 count) const {
     if (size_ == depth_ && from.type == dtype::f32) return from.as<float>();
     if (size_ == depth_) read_elements(values_, from, count * size_, 1);

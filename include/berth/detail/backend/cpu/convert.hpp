@@ -13,7 +13,7 @@ namespace berth::detail {
 
 template <class To, class From>
 void convert_run(To* __restrict to, const From* __restrict from, i64 count) {
-  // Runs of a fixed size that cannot alias have no tail, so they vectorise at -O2.
+  // Runs of a fixed size that cannot alias have no tail, so they vectorize at -O2.
   constexpr int width = 32;
   i64 at = 0;
   for (; at + width <= count; at += width) {
@@ -72,8 +72,8 @@ template <std::same_as<f16> To>
 }
 
 #ifdef BERTH_PREBUILT
-// These loops need vectors. They come from map.inl alone, or the linker might keep the copy of
-// a file that was compiled with less optimization.
+// These loops must be vectorized, so only map.inl instantiates them. Otherwise the linker might
+// keep a copy that was compiled with less optimization.
 extern template void read_elements(float*, view, i64, i64);
 extern template void write_elements(view, const float*, i64, i64);
 extern template const float* first_beyond<f16>(const float*, i64);

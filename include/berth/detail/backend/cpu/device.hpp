@@ -18,15 +18,15 @@ class cpu_device final : public device {
   /// The cores are divided among the request's siblings.
   explicit cpu_device(const device_request& request)
       : device(backend_of(device_kind::cpu), request.id, request.ordinal),
-        sharers_(request.siblings) {
-    // Linux hands out more than it has, and kills the process when that is touched.
+        siblings_(request.siblings) {
+    // Linux overcommits memory, and kills the process when it touches too much.
     set_limit(capacity_);
     host_isa();
   }
 
   int threads() const {
     const int chosen = chosen_threads_;
-    return chosen > 0 ? chosen : larger(1, cores_ / *sharers_);
+    return chosen > 0 ? chosen : larger(1, cores_ / *siblings_);
   }
   void set_threads(int threads) { chosen_threads_ = threads; }
 
@@ -47,7 +47,7 @@ class cpu_device final : public device {
     const i64 size = larger(divide_up(1 << 14, larger<i64>(cost, 1)),
                             divide_up(count, i64{width} * ranges_per_thread));
     enqueue(stream_kind::compute, [this, count, size, width, body = std::move(body)] {
-      helpers_.run(width, divide_up(count, size),
+      workers_.run(width, divide_up(count, size),
                    [&](i64 part, int) { body(part * size, smaller(count, (part + 1) * size)); });
     });
   }
@@ -71,8 +71,8 @@ class cpu_device final : public device {
 
   void upload(void* to, std::size_t bytes, const byte_source& source) override {
     work_queue& compute = queue_of(stream_kind::compute);
-    // Staging doubles a tensor for a moment, so a large one waits its turn instead.
-    if (staged_ + bytes > most_staged)
+    // Staging needs a second copy of the tensor, so a large upload waits for the queue instead.
+    if (staged_ + bytes > max_staged)
       compute.wait(compute.latest());
     else if (!compute.passed(compute.latest()))
       return stage(to, bytes, source);
@@ -98,14 +98,14 @@ class cpu_device final : public device {
 
   void gemm(const gemm_call& call) override {
     enqueue(stream_kind::compute,
-            [this, call, width = threads()] { gemm_(call, helpers_, width); });
+            [this, call, width = threads()] { gemm_(call, workers_, width); });
   }
 
   std::size_t capacity() const override { return capacity_; }
   std::size_t available() override {
     const memory_stats now = memory();
     const std::size_t share = std::min(
-        now.limit, capacity_ / static_cast<std::size_t>(*sharers_ * read_launcher().local_size));
+        now.limit, capacity_ / static_cast<std::size_t>(*siblings_ * read_launcher().local_size));
     return share - std::min(share, now.in_use);
   }
 
@@ -115,7 +115,7 @@ class cpu_device final : public device {
   }
 
  private:
-  static constexpr std::size_t most_staged = std::size_t{32} << 20;
+  static constexpr std::size_t max_staged = std::size_t{32} << 20;
 
   work_queue& queue_of(stream_kind queue) {
     require_own_process();
@@ -149,13 +149,13 @@ class cpu_device final : public device {
     for (work_queue& queue : queues_) queue.rethrow();
   }
 
-  const std::atomic<int>* sharers_;
+  const std::atomic<int>* siblings_;
   int cores_ = usable_cores();
   std::size_t capacity_ = usable_memory();
   std::atomic<int> chosen_threads_ = environment_number("BERTH_CPU_THREADS", 0);
   std::atomic<std::size_t> staged_ = 0;
   std::vector<fault> faults_{fault_record_count};
-  thread_pool helpers_;
+  thread_pool workers_;
   host_gemm gemm_{backend()};
   std::array<work_queue, stream_count> queues_;
   host_pool pool_{queues_[0]};

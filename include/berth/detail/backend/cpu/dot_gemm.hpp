@@ -1,5 +1,5 @@
-// The GEMM of a few rows with a matrix that is read once from memory, as it is stored. Each result
-// is a dot product whose terms are added in one order, whatever rows are beside it.
+// Skinny GEMM, which reads the weight once in its stored format. Each dot product is summed in a
+// fixed order, so a row's result does not depend on the batch.
 #pragma once
 
 #include <berth/detail/backend/cpu/nibble_table.hpp>
@@ -13,7 +13,7 @@
 #ifndef __CUDA_ARCH__
 namespace berth::detail {
 
-/// [outputs, inputs], in the one form that is not null.
+/// A weight of [outputs, inputs]. Exactly one of the three formats is set.
 struct stored_matrix {
   i64 outputs, inputs;
   matrix_view plain{};
@@ -30,7 +30,7 @@ struct stored_matrix {
     return (nibbles != nullptr ? nibbles->codes : bytes->codes) + output * row_bytes();
   }
 
-  /// Writes a row's values, whatever their form.
+  /// Writes one row, dequantized if necessary.
   [[gnu::noinline]] void expand(view to, i64 output) const {
     with_host_isa<widest_loops>([&](auto /*isa*/) {
       const cpu_team<64> team;
@@ -90,7 +90,7 @@ struct nibble_reader {
 };
 #endif
 
-/// Asks for bytes at the pace of a loop, so that memory and arithmetic are busy at the same time.
+/// Prefetches in step with a loop, so that memory traffic overlaps arithmetic.
 struct prefetcher {
   const u8* first;
   i64 per_column;  ///< in 1/256 of a byte
@@ -112,7 +112,7 @@ struct dot_gemm {
   i64 x_stride, rows;
   const stored_matrix& w;
   i64 first, count;
-  float* c;  ///< its rows have room for whole tiles
+  float* c;  ///< its rows have scratch for whole tiles
   i64 c_stride;
 
   /// One copy of the loops for each instruction set, however many callers there are.
@@ -136,13 +136,13 @@ struct dot_gemm {
     const bool whole_runs = w.plain && depth() == w.inputs;
     [[maybe_unused]] const bool whole_blocks =
         w.nibbles != nullptr && w.inputs % 64 == 0 && scales_cover(*w.nibbles, 64);
-    T* const room =
+    T* const scratch =
         reinterpret_cast<T*>(thread_scratch<dot_gemm>(dot_outputs * depth() * i64{sizeof(T)}));
     const auto expanded =
-        generate<dot_outputs>([&](int o) -> const T* { return room + o * depth(); });
+        generate<dot_outputs>([&](int o) -> const T* { return scratch + o * depth(); });
 
     for (i64 at = 0; at < count; at += dot_outputs) {
-      // A tile that juts out repeats the last row.
+      // A partial tile repeats the last row.
       const auto own =
           generate<dot_outputs>([&](int o) { return first + smaller(at + o, count - 1); });
       const auto stored = [&]<class V>(V /*type*/) {
@@ -155,7 +155,8 @@ struct dot_gemm {
       if (ready) reader.rows = stored(T{});
       if constexpr (std::is_same_v<T, float>) {
         if (whole_runs && w.plain.first.type == dtype::bf16) {
-          if (multiply_or_expand<Isa>(plain_reader<Isa, T, bf16>{stored(bf16{})}, at, room, next))
+          if (multiply_or_expand<Isa>(plain_reader<Isa, T, bf16>{stored(bf16{})}, at, scratch,
+                                      next))
             continue;
           ready = true;
         }
@@ -164,15 +165,15 @@ struct dot_gemm {
       if constexpr (Isa >= cpu_isa::avx2) {
         if (whole_blocks) {
           const auto firsts = each([&](i64 o) { return o * w.inputs; }, own);
-          if (multiply_or_expand<Isa>(nibble_reader<Isa, T>{*w.nibbles, firsts}, at, room, next))
+          if (multiply_or_expand<Isa>(nibble_reader<Isa, T>{*w.nibbles, firsts}, at, scratch, next))
             continue;
           ready = true;
         }
       }
 #endif
       for (int o = 0; o < dot_outputs && !ready; ++o) {
-        w.expand({room + o * depth(), dtype_of<T>}, own[o]);
-        std::fill(room + o * depth() + w.inputs, room + (o + 1) * depth(), T(0));
+        w.expand({scratch + o * depth(), dtype_of<T>}, own[o]);
+        std::fill(scratch + o * depth() + w.inputs, scratch + (o + 1) * depth(), T(0));
       }
       if (rows == 1) multiply<Isa, 1>(reader, 0, at, next);
       for (i64 row = 0; rows > 1 && row < rows; row += tile_rows<Isa>)
@@ -180,10 +181,11 @@ struct dot_gemm {
     }
   }
 
-  /// A single row takes the values straight from registers. For more, they are decoded once into
-  /// `room`, and the result is false.
+  /// Multiplies a single row straight from registers. With more rows it decodes the weights into
+  /// `scratch` instead, and returns false.
   template <cpu_isa Isa, class Reader>
-  BERTH_SIMD bool multiply_or_expand(const Reader& given, i64 at, T* room, prefetcher& next) const {
+  BERTH_SIMD bool multiply_or_expand(const Reader& given, i64 at, T* scratch,
+                                     prefetcher& next) const {
     Reader reader = given;
     if (rows == 1) multiply<Isa, 1>(reader, 0, at, next);
     if (rows == 1) return true;
@@ -196,7 +198,7 @@ struct dot_gemm {
         for (int v = 0; v < Reader::vectors; ++v) {
           typename simd<Isa>::words values;
           reader.get(values, o, column + v * per_vector<Isa>);
-          store_vector(room + o * columns + column + v * per_vector<Isa>, values);
+          store_vector(scratch + o * columns + column + v * per_vector<Isa>, values);
         }
       }
     }

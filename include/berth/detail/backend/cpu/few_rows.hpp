@@ -1,4 +1,4 @@
-// The CPU's loop of `few_rows_kernel`.
+// The CPU's loop for `few_rows_kernel`, the skinny GEMM of decoding.
 #pragma once
 
 #include <berth/detail/backend/cpu/dot_gemm.hpp>
@@ -6,7 +6,7 @@
 
 namespace berth::detail {
 
-/// The work is shared out in strips of so many outputs, numbered by group and then by weight.
+/// Outputs in a strip, the unit of work. Strips are numbered by group and then by weight.
 inline constexpr i64 few_rows_strip = 16;
 
 #ifndef __CUDA_ARCH__
@@ -53,9 +53,9 @@ class few_rows_strips {
   }
 
   void load(const row_group& group) {
-    std::byte* room = thread_scratch<few_rows_strips>(
+    std::byte* scratch = thread_scratch<few_rows_strips>(
         group.rows * (width * i64{sizeof(float)} + depth_ * i64{sizeof(T)}));
-    sums_ = reinterpret_cast<float*>(room);
+    sums_ = reinterpret_cast<float*>(scratch);
     const view first = job_.x.row(group.first);
     const bool in_place = first.type == dtype_of<T> && depth_ == job_.inputs;
     T* const copy = reinterpret_cast<T*>(sums_ + group.rows * width);
@@ -102,7 +102,7 @@ inline void run_on_cpu<few_rows_kernel>(device& target, const void* erased) {
     if (multiplies_bf16(job)) return few_rows_strips<bf16>(job).run(first, last);
     few_rows_strips<float>(job).run(first, last);
   };
-  // Prefetching starts anew in each range, so there are few.
+  // Prefetching restarts in each range, so use few ranges.
   static_cast<cpu_device&>(target).enqueue_ranges(job.groups() * job.tiles(few_rows_strip),
                                                   few_rows_strip * job.rows * job.inputs, strips,
                                                   /*ranges_per_thread=*/job.slots > 0 ? 8 : 2);

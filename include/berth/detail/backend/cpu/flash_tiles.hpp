@@ -165,7 +165,7 @@ class flash_tiles {
 
  private:
   static constexpr bool paired = std::is_same_v<T, bf16>;
-  /// Columns come in runs of a fixed size, over which loops vectorise.
+  /// Columns come in runs of a fixed size, over which loops vectorize.
   static constexpr int run = 32;
   using floats = pack<float, run>;
 

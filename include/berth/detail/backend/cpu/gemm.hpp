@@ -28,8 +28,8 @@ class host_gemm {
     if (&blas_set_threads != nullptr) blas_set_threads(1);
   }
 
-  void operator()(const gemm_call& call, thread_pool& helpers, int threads) {
-    if (call.addresses != nullptr) return run_addressed(call, helpers, threads);
+  void operator()(const gemm_call& call, thread_pool& workers, int threads) {
+    if (call.addresses != nullptr) return run_grouped(call, workers, threads);
     const double work =
         static_cast<double>(call.m * call.n) * static_cast<double>(call.k * call.batch);
     if (work < 1e6) threads = 1;
@@ -49,7 +49,7 @@ class host_gemm {
 
     const i64 each_batch = tiles();
     across = divide_up(call.n, tile_n);
-    helpers.run(threads, each_batch * call.batch, [&](i64 part, int /*worker*/) {
+    workers.run(threads, each_batch * call.batch, [&](i64 part, int /*worker*/) {
       const i64 batch = part / each_batch;
       const i64 row = part % each_batch / across * tile_m;
       const i64 column = part % across * tile_n;
@@ -58,9 +58,9 @@ class host_gemm {
   }
 
  private:
-  /// The most rows and columns of a 16-bit tile, whose sums need a float copy.
+  /// The largest side of a 16-bit tile, which needs a float accumulator.
   static constexpr i64 panel = 768;
-  /// Of a pass over widened operands, and over those that a library takes as they are.
+  /// The K of one pass: with operands converted to float, and with those that a library takes.
   static constexpr i64 widened_depth = 384, library_depth = 4096;
 
   static gemm_call tile_of(const gemm_call& call, i64 batch, i64 row, i64 column, i64 rows,
@@ -74,8 +74,8 @@ class host_gemm {
     return tile;
   }
 
-  /// A thread takes whole products, unless one is so large a share that all have to help.
-  void run_addressed(const gemm_call& call, thread_pool& helpers, int threads) {
+  /// Grouped GEMM. Each thread takes whole GEMMs, but a large one is tiled over all threads.
+  void run_grouped(const gemm_call& call, thread_pool& workers, int threads) {
     const i64 total = std::accumulate(call.sizes, call.sizes + call.batch, i64{0});
     std::vector<gemm_call> small;
     for (i64 i = 0; i < call.batch; ++i) {
@@ -85,11 +85,11 @@ class host_gemm {
       one.c.data.data = call.addresses[2 * call.batch + i];
       (call.sizes_are_depths ? one.k : one.m) = call.sizes[i];
       if (call.sizes[i] * 4 * threads > total)
-        (*this)(one, helpers, threads);
+        (*this)(one, workers, threads);
       else if (one.m > 0)
         small.push_back(one);
     }
-    helpers.run(threads, std::ssize(small), [&](i64 part, int /*worker*/) {
+    workers.run(threads, std::ssize(small), [&](i64 part, int /*worker*/) {
       run_alone(small[static_cast<std::size_t>(part)]);
     });
   }
@@ -133,8 +133,8 @@ class host_gemm {
            narrow(call.c.stride));
   }
 
-  /// Takes 16-bit operands a part of the depth at a time, so that they stay in the cache. They are
-  /// widened unless a library takes them, and the result is rounded once.
+  /// Multiplies 16-bit operands in slices of K that stay in the cache. They are converted to float
+  /// unless a library takes them, and the result is rounded once.
   void multiply_in_passes(const gemm_call& call) const {
     auto* sums = reinterpret_cast<float*>(
         thread_scratch<host_gemm>(i64{sizeof(float)} * panel * (panel + 2 * widened_depth)));

@@ -39,7 +39,7 @@ inline cpu_isa isa_of_processor() {
 #endif
 }
 
-/// What `BERTH_CPU_ISA` allows.
+/// The widest instruction set that `BERTH_CPU_ISA` allows.
 inline cpu_isa isa_limit() {
   const std::string_view name = environment("BERTH_CPU_ISA");
   if (name.empty() || name == "avx512_bf16") return cpu_isa::avx512_bf16;
@@ -61,7 +61,7 @@ inline bool multiplies_bf16(dtype type) {
   return type == dtype::bf16 && host_isa() == cpu_isa::avx512_bf16;
 }
 
-/// A third copy of every loop would lengthen each file of a header-only build.
+/// A header-only build omits AVX-512: a third copy of every loop would slow each file's compile.
 #ifdef BERTH_PREBUILT
 constexpr cpu_isa widest_loops = cpu_isa::avx512;
 #else
@@ -79,7 +79,7 @@ BERTH_AVX512 [[gnu::flatten, gnu::noinline]] void run_with_avx512(const Body& bo
 }
 
 /// Calls `body(isa_constant)`, inlined into a function for the widest instruction set that the
-/// processor has, up to `Widest`. The caller knows that it has `Narrowest`.
+/// processor has, up to `Widest`. The caller guarantees `Narrowest`.
 template <cpu_isa Widest, cpu_isa Narrowest = cpu_isa::baseline, class Body>
 void with_host_isa(const Body& body) {
   if constexpr (Narrowest >= cpu_isa::avx512) {

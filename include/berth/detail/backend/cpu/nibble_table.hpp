@@ -1,4 +1,4 @@
-// Looking up 4-bit codes in registers, which no vectoriser finds by itself.
+// Table lookup of 4-bit codes in vector registers, which compilers do not vectorize themselves.
 #pragma once
 
 #include <berth/detail/backend/cpu/simd.hpp>

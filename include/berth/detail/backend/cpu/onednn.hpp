@@ -14,8 +14,8 @@
 
 namespace berth::detail {
 
-/// One thread's use of oneDNN. A device spreads a GEMM's tiles over its own threads, so that each
-/// device keeps to its share of the cores.
+/// One thread's oneDNN state. A device distributes a GEMM's tiles over its own thread pool, so that
+/// it keeps to its share of the cores.
 class onednn_gemm {
  public:
   /// The back end's `multiply_tile`.
@@ -46,11 +46,11 @@ class onednn_gemm {
   };
   using plan_key = std::tuple<i64, i64, i64, i64, i64, i64, bool, bool, dtype, u32, u32>;
 
-  /// A step has a few dozen shapes, and the next has others if its tokens are not as many.
-  static constexpr std::size_t most_plans = 128;
+  /// Bounds the cache. A step has a few dozen shapes, which change with its token count.
+  static constexpr std::size_t max_plans = 128;
 
-  /// OpenMP has a thread count for each thread. The function is looked up as oneDNN's own calls
-  /// are, since linking a runtime here might choose another than oneDNN's.
+  /// Makes OpenMP single-threaded for this thread. The function is looked up dynamically, since a
+  /// runtime linked here might not be the one that oneDNN uses.
   onednn_gemm() {
     if (void* set_threads = dlsym(RTLD_DEFAULT, "omp_set_num_threads"))
       reinterpret_cast<void (*)(int)>(set_threads)(1);
@@ -111,7 +111,7 @@ class onednn_gemm {
                        call.a.transposed, call.b.transposed, call.c.data.type,
                        same_bits<u32>(call.alpha), same_bits<u32>(call.beta));
     if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
-    if (plans_.size() == most_plans) plans_.clear();
+    if (plans_.size() == max_plans) plans_.clear();
     return plans_.emplace(key, make_plan(call)).first->second;
   }
 

@@ -1,9 +1,9 @@
-// Host memory in queue order. A block that the host has dropped is handed out again at once,
-// because the compute queue runs its old users before its new ones.
+// A stream-ordered allocator of host memory. A freed block is reused at once, because the compute
+// queue runs its old users before its new ones.
 #pragma once
 
 #include <berth/detail/backend/cpu/arena.hpp>
-#include <berth/detail/backend/cpu/event.hpp>
+#include <berth/detail/backend/cpu/queue.hpp>
 
 #include <array>
 #include <cstdlib>
@@ -11,23 +11,23 @@
 
 namespace berth::detail {
 
-/// Keeps about a tenth more resident than its blocks have ever taken together.
+/// Resident memory stays within about 10% of the peak of allocated bytes.
 class host_pool {
  public:
   using block = host_arena::block;
 
   explicit host_pool(work_queue& compute) : compute_(&compute) {}
 
-  /// The block has no data if the system has no room. Another queue must wait for its ticket.
+  /// `data` is null if memory is exhausted. Queues other than compute must wait for the ticket.
   block take(std::size_t bytes, stream_kind first_user) {
     const std::scoped_lock lock(mutex_);
     if (exact) return take_exactly(bytes);
     if (bytes > std::size_t{1} << 62) return {};
     const std::size_t size = (bytes + alignment - 1) / alignment * alignment;
     host_arena& arena =
-        first_user != stream_kind::compute ? arriving_ : (size < 1 << 16 ? small_ : large_);
-    const std::size_t most_used = std::max(most_used_, used_ + size);
-    const std::size_t allowance = most_used + most_used / 10 + 3 * host_arena::page;
+        first_user != stream_kind::compute ? incoming_ : (size < 1 << 16 ? small_ : large_);
+    const std::size_t peak = std::max(peak_, used_ + size);
+    const std::size_t allowance = peak + peak / 10 + 3 * host_arena::page;
 
     while (!in_copy_.empty() && in_copy_.front().copied()) reclaim_oldest();
     char* data = find(arena, size);
@@ -41,7 +41,7 @@ class host_pool {
     const block taken = arena.take(data, size);
     if (growth > 0) trim_to(allowance);
     used_ += size;
-    most_used_ = most_used;
+    peak_ = peak;
     return taken;
   }
 
@@ -62,7 +62,7 @@ class host_pool {
   bool contains(const void* address) const {
     const std::scoped_lock lock(mutex_);
     if (!exact)
-      return large_.contains(address) || small_.contains(address) || arriving_.contains(address);
+      return large_.contains(address) || small_.contains(address) || incoming_.contains(address);
     const auto next = exact_ends_.upper_bound(address);
     return next != exact_ends_.begin() && std::less<>{}(address, std::prev(next)->second);
   }
@@ -103,9 +103,9 @@ class host_pool {
     });
   }
 
-  std::array<host_arena*, 3> arenas() { return {&large_, &arriving_, &small_}; }
+  std::array<host_arena*, 3> arenas() { return {&large_, &incoming_, &small_}; }
   std::size_t resident() const {
-    return large_.resident() + small_.resident() + arriving_.resident();
+    return large_.resident() + small_.resident() + incoming_.resident();
   }
 
   char* find(host_arena& arena, std::size_t size) {
@@ -133,7 +133,7 @@ class host_pool {
     in_copy_.pop_front();
   }
 
-  /// Pages go in the queue's order: after their old users, and before any new one.
+  /// Releases pages in queue order: after their old users, and before any new one.
   void trim_to(std::size_t allowance) {
     for (host_arena* arena : arenas()) {
       if (resident() <= allowance) return;
@@ -145,12 +145,12 @@ class host_pool {
 
   work_queue* compute_;
   mutable std::mutex mutex_;
-  // Small blocks would split the ranges that large ones need. And a copy from another device waits
-  // for its range's last user, which among the other blocks is nearly always the latest task.
+  // Three arenas. Small blocks would fragment the large ones' ranges. An incoming copy waits for
+  // its range's last user, which in the other arenas is nearly always the latest task.
   host_arena large_{std::size_t{1} << 30, true}, small_{std::size_t{16} << 20, false},
-      arriving_{std::size_t{256} << 20, true};
+      incoming_{std::size_t{256} << 20, true};
   std::deque<dropped> in_copy_;
-  std::size_t used_ = 0, most_used_ = 0;
+  std::size_t used_ = 0, peak_ = 0;
   std::map<const void*, const void*> exact_ends_;
 };
 

@@ -1,7 +1,7 @@
 // An in-order queue of host work: the CPU's counterpart of a CUDA stream.
 #pragma once
 
-#include <berth/base/error.hpp>
+#include <berth/detail/backend/device.hpp>
 
 #include <condition_variable>
 #include <deque>
@@ -32,12 +32,12 @@ class work_queue {
   u64 push(std::function<void()> task) {
     std::unique_lock lock(mutex_);
     // Only the worker can make room, so a task that queues more must not wait for any.
-    if (pushed_ - finished_ >= most_pending && std::this_thread::get_id() != worker_.get_id())
-      wait_locked(lock, pushed_ - most_pending / 2);
+    if (pushed_ - finished_ >= max_pending && std::this_thread::get_id() != worker_.get_id())
+      wait_locked(lock, pushed_ - max_pending / 2);
     return append(lock, std::move(task));
   }
 
-  /// Never blocks. It is for callers that hold a lock which a task takes when it drops a tensor.
+  /// Never blocks. For callers that hold a lock which a task takes when it frees a tensor.
   u64 push_at_once(std::function<void()> task) {
     std::unique_lock lock(mutex_);
     return append(lock, std::move(task));
@@ -68,7 +68,7 @@ class work_queue {
   }
 
  private:
-  static constexpr u64 most_pending = 1 << 14;
+  static constexpr u64 max_pending = 1 << 14;
   static constexpr u64 never = ~u64{0};
 
   u64 append(std::unique_lock<std::mutex>& lock, std::function<void()> task) {
@@ -119,6 +119,26 @@ class work_queue {
   bool closing_ = false;
   std::exception_ptr error_;
   std::thread worker_;
+};
+
+/// A point in a `work_queue`.
+class cpu_event final : public event_state {
+ public:
+  cpu_event(work_queue& queue, u64 ticket, std::shared_ptr<double> time = nullptr)
+      : event_state(&queue), queue_(&queue), ticket_(ticket), time_(std::move(time)) {}
+
+  bool passed() const { return queue_->passed(ticket_); }
+  void wait() const override { queue_->wait(ticket_); }
+
+  double seconds() const override {
+    wait();
+    return *time_;
+  }
+
+ private:
+  work_queue* queue_;
+  u64 ticket_;
+  std::shared_ptr<double> time_;
 };
 
 }  // namespace berth::detail

@@ -1,5 +1,5 @@
-// The CPU's loop of `row_pass_kernel`. The exponential is most of its time, so the usual case keeps
-// a row's powers in the thread's cache, and takes each only once.
+// The CPU's loop for `row_pass_kernel`. Exponentials dominate its time, so the common case computes
+// each once and keeps them in the thread's cache.
 #pragma once
 
 #include <berth/detail/backend/cpu/scratch.hpp>
@@ -25,19 +25,20 @@ struct cached_row_pass {
         table.argmax != nullptr || !job.transform.identity()) {
       return job(team, row);
     }
-    auto* powers = reinterpret_cast<floats*>(
+    auto* exps = reinterpret_cast<floats*>(
         thread_scratch<cached_row_pass>(round_up(table.vocabulary, run) * i64{sizeof(float)}));
-    const row_summary summary = summarise(row, powers);
+    const row_summary summary = summarize(row, exps);
     table.describe(token, summary);
-    const row_slope slope = table.conclude(token, table.terms_of(token, target),
-                                           job.label_logit(row, target), summary, /*writes=*/true);
+    const row_gradient slope =
+        table.conclude(token, table.terms_of(token, target), job.label_logit(row, target), summary,
+                       /*writes=*/true);
     const float factor = slope.probability / summary.sum;
     const view out = job.gradient.row(row);
     const i64 rounded = multiplies_bf16(out.type) ? table.vocabulary / run * run : 0;
-    if (rounded > 0) scale_to_bf16(out.as<bf16>(), powers, rounded / run, factor);
+    if (rounded > 0) scale_to_bf16(out.as<bf16>(), exps, rounded / run, factor);
     for (i64 at = rounded; at < table.vocabulary; at += run)
-      lanes.store(out + at, table.vocabulary - at, scaled(powers[at / run], factor));
-    out.set_number(target, powers[target / run][target % run] * factor - slope.label);
+      lanes.store(out + at, table.vocabulary - at, scaled(exps[at / run], factor));
+    out.set_number(target, exps[target / run][target % run] * factor - slope.label);
   }
 
  private:
@@ -45,7 +46,7 @@ struct cached_row_pass {
   using floats = pack<float, run>;
   static constexpr cpu_team<run> lanes{};
 
-  /// The processor's own rounding takes subnormal gradients for 0, as its GEMMs do.
+  /// The hardware conversion flushes subnormal gradients to zero, as the bf16 GEMMs do.
   BERTH_AVX512 static void scale_to_bf16(bf16* to, const floats* from, i64 runs, float factor) {
     for (const floats* end = from + runs; from < end; ++from, to += run) {
       const floats values = scaled(*from, factor);
@@ -53,7 +54,7 @@ struct cached_row_pass {
     }
   }
 
-  row_summary summarise(i64 row, floats* powers) const {
+  row_summary summarize(i64 row, floats* exps) const {
     const i64 size = job.table.vocabulary;
     const view own = job.logits.row(row);
     row_summary summary;
@@ -69,7 +70,7 @@ struct cached_row_pass {
       const floats p = each([max](float z) { return fast_exponential(z - max); },
                             lanes.load(own + at, size - at, -infinity));
       sum = each(add_values{}, sum, p);
-      for (int lane = 0; lane < run; ++lane) powers[at / run][lane] = p[lane];
+      for (int lane = 0; lane < run; ++lane) exps[at / run][lane] = p[lane];
     }
     summary.sum = total(sum);
     return summary;

@@ -8,8 +8,8 @@
 
 namespace berth::detail {
 
-/// At least so many bytes, aligned to a cache line and of any content. They are the calling
-/// thread's until it asks again with the same `User`, and are freed when it ends.
+/// At least `bytes` of uninitialized, cache-aligned memory. It is valid until this thread asks
+/// again with the same `User`, and is freed when the thread ends.
 template <class User>
 std::byte* thread_scratch(i64 bytes) {
   struct alignas(64) line {

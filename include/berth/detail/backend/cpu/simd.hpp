@@ -1,7 +1,7 @@
-// Vector registers by name, for the loops whose sums must stay in registers. Other loops are left
-// to the vectoriser. Vectors are passed only by reference, since their calling convention depends
-// on the instruction set; and single instructions are inline assembly, since <immintrin.h> would
-// slow every user's build.
+// Explicit SIMD types, for loops whose accumulators must stay in registers. Other loops are left to
+// the vectorizer. Vectors are passed only by reference, since their calling convention depends on
+// the instruction set. Single instructions are inline assembly, since <immintrin.h> would slow
+// every user's build.
 #pragma once
 
 #include <berth/detail/backend/cpu/isa.hpp>
@@ -9,7 +9,7 @@
 
 #include <cstring>
 
-// For what must become part of its caller, and so be compiled for the caller's instruction set.
+// Forces inlining, so that a function is compiled for its caller's instruction set.
 #define BERTH_SIMD [[gnu::always_inline]] inline
 
 #ifndef __CUDA_ARCH__
@@ -52,7 +52,7 @@ BERTH_SIMD void store_vector(void* to, const Vector& from) {
   std::memcpy(to, &from, sizeof from);
 }
 
-// One for each instruction set: in a function without it, GCC would fill the lanes one by one.
+// One overload per instruction set: without the target attribute, GCC fills the lanes one by one.
 inline void broadcast(simd<cpu_isa::baseline>::words& to, u32 word) {
   to = simd<cpu_isa::baseline>::words{} + word;
 }
@@ -61,7 +61,7 @@ BERTH_AVX2 inline void broadcast(simd<cpu_isa::avx2>::words& to, u32 word) {
 }
 BERTH_AVX512 inline void broadcast(words16& to, u32 word) { to = words16{} + word; }
 
-/// A vector of floats from as many bf16.
+/// Loads bf16 values as a vector of floats.
 inline void load_widened(simd<cpu_isa::baseline>::words& to, const bf16* from) {
   to = simd<cpu_isa::baseline>::words{from[0].bits, from[1].bits, from[2].bits, from[3].bits} << 16;
 }
@@ -110,7 +110,7 @@ BERTH_AVX512 inline void load_widened(words16& to, const bf16* from) {
   to = bits << 16;
 }
 
-// These two need `cpu_isa::avx512_bf16`, and take subnormal numbers for 0.
+// These two need `cpu_isa::avx512_bf16`, and flush subnormals to zero.
 
 /// Adds to each lane the two products of its pairs of bf16.
 BERTH_AVX512 inline void add_bf16_products(floats16& sums, const words16& a, const words16& b) {
@@ -149,8 +149,8 @@ BERTH_SIMD void round_run(bf16* to, const float* from) {
   store_vector(to, rounded);
 }
 
-/// Writes the lower 16 and the upper 16 of 32 values by turns.
-BERTH_SIMD void store_by_turns(bf16* to, const words16& halves) {
+/// Stores 32 values with the lower and upper 16 interleaved.
+BERTH_SIMD void store_interleaved(bf16* to, const words16& halves) {
   const words16 counting{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   words16 mixed;
   look_up_halves(mixed, halves, counting * 0x10001 + 0x100000);
@@ -162,18 +162,18 @@ BERTH_SIMD void interleave(bf16* to, const bf16* from, i64 distance) {
   simd<cpu_isa::avx2>::words low, high;
   load_vector(low, from);
   load_vector(high, from + distance);
-  store_by_turns(
+  store_interleaved(
       to, __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15));
 }
 
-/// The same from floats.
+/// Like `interleave`, but rounds floats to bf16.
 BERTH_SIMD void round_interleaved(bf16* to, const float* from, i64 distance) {
   floats16 low, high;
   load_vector(low, from);
   load_vector(high, from + distance);
   words16 rounded;
   round_to_bf16(rounded, low, high);
-  store_by_turns(to, rounded);
+  store_interleaved(to, rounded);
 }
 
 /// The elements in a 32-bit lane. A loop multiplies floats, or pairs of bf16.

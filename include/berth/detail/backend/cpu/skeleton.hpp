@@ -6,7 +6,7 @@
 
 namespace berth::detail {
 
-/// One thread. Its members are host-and-device only because the kernels that call them are.
+/// A team of one CPU thread. Its members are host-and-device only because the kernels are.
 template <int Width>
 struct cpu_team {
   static constexpr int width = Width;
@@ -28,17 +28,11 @@ struct cpu_team {
 #else
     pack<V, Width> out;
     if (count < Width) out = generate<Width>([fill](int) { return fill; });
-    // GCC would inline the copy of a longer pack as `rep movs`, which is slower than the call.
-    if (Width <= 64 && count >= Width && stride == 1 && from.type == dtype_of<V>) {
-      const V* typed = from.as<V>();
-      for (int lane = 0; lane < Width; ++lane) out[lane] = typed[lane];
-    } else if (std::is_same_v<V, float> && count >= Width && stride == 1 &&
-               from.type == dtype::bf16) {
-      const bf16* typed = from.as<bf16>();
+    const auto copy = [&](const auto* typed) {
       for (int lane = 0; lane < Width; ++lane) out[lane] = convert<V>(typed[lane]);
-    } else {
+    };
+    if (!copy_inline<V>(from, count, stride, copy))
       read_elements(out.lanes, from, smaller<i64>(count, Width), stride);
-    }
     return out;
 #endif
   }
@@ -56,17 +50,27 @@ struct cpu_team {
   BERTH_HOST_DEVICE void store(view to, i64 count, const pack<V, Width>& values,
                                i64 stride = 1) const {
 #ifndef __CUDA_ARCH__
-    if (Width <= 64 && count >= Width && stride == 1 && to.type == dtype_of<V>) {
-      V* typed = to.as<V>();
-      for (int lane = 0; lane < Width; ++lane) typed[lane] = values[lane];
-    } else if (std::is_same_v<V, float> && count >= Width && stride == 1 &&
-               to.type == dtype::bf16) {
-      bf16* typed = to.as<bf16>();
-      for (int lane = 0; lane < Width; ++lane) typed[lane] = convert<bf16>(values[lane]);
-    } else {
+    const auto copy = [&]<class Stored>(Stored* typed) {
+      for (int lane = 0; lane < Width; ++lane) typed[lane] = convert<Stored>(values[lane]);
+    };
+    if (!copy_inline<V>(to, count, stride, copy))
       write_elements(to, values.lanes, smaller<i64>(count, Width), stride);
-    }
 #endif
+  }
+
+ private:
+  /// Calls `copy` with the typed pointer if `x` is a whole, dense pack of `V` or of bf16.
+  template <class V, class Copy>
+  [[gnu::always_inline]] static bool copy_inline(view x, i64 count, i64 stride, const Copy& copy) {
+    if (count < Width || stride != 1) return false;
+    // GCC would inline the plain copy of a longer pack as `rep movs`, which is slower than a call.
+    if (Width <= 64 && x.type == dtype_of<V>)
+      copy(x.as<V>());
+    else if (std::is_same_v<V, float> && x.type == dtype::bf16)
+      copy(x.as<bf16>());
+    else
+      return false;
+    return true;
   }
 };
 

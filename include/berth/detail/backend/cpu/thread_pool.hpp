@@ -1,4 +1,4 @@
-// The threads that help a CPU device's compute queue with one task at a time.
+// The thread pool of a CPU device. It runs one parallel loop at a time, for the compute queue.
 #pragma once
 
 #include <berth/base/detail/config.hpp>
@@ -26,7 +26,7 @@ class thread_pool {
     closing_ = true;
     ++generation_;
     posted_.wake();
-    for (auto& helper : helpers_) helper.join();
+    for (auto& thread : workers_) thread.join();
   }
 
   /// Calls `body(part, worker)` for every part, on up to `threads` threads of which the caller is
@@ -37,14 +37,14 @@ class thread_pool {
       for (i64 part = 0; part < parts; ++part) body(part, 0);
       return;
     }
-    for (int worker = static_cast<int>(helpers_.size()) + 1; worker < threads; ++worker)
-      helpers_.emplace_back([this, worker] { help(worker); });
+    for (int worker = static_cast<int>(workers_.size()) + 1; worker < threads; ++worker)
+      workers_.emplace_back([this, worker] { serve(worker); });
     job current{&body, parts, threads};
     job_ = &current;
     ++generation_;
     posted_.wake();
     current.work(0);
-    // A helper that has not woken yet finds no job, so nobody waits for it.
+    // A worker that has not woken yet finds no job, so nobody waits for it.
     job_ = nullptr;
     left_.wait([this] { return active_ == 0; });
     if (current.error) std::rethrow_exception(current.error);
@@ -89,7 +89,8 @@ class thread_pool {
       --sleepers_;
     }
 
-    /// After the change. A waiter counts itself before it tests, so one of the two sees the other.
+    /// Call after changing the condition. A waiter counts itself before testing, so no wakeup is
+    /// lost.
     void wake() {
       if (sleepers_ == 0) return;
       const std::scoped_lock lock(mutex_);
@@ -102,12 +103,12 @@ class thread_pool {
     std::atomic<int> sleepers_{0};
   };
 
-  void help(int worker) {
+  void serve(int worker) {
     for (u64 seen = 0;;) {
       posted_.wait([&] { return generation_ != seen; });
       seen = generation_;
       if (closing_) return;
-      // Counted first, so that a job which this thread can still see waits for it.
+      // Count this thread before reading `job_`, so that `run` waits while the job is in use.
       ++active_;
       if (job* current = job_; current != nullptr && worker < current->threads)
         current->work(worker);
@@ -120,7 +121,7 @@ class thread_pool {
   std::atomic<u64> generation_{0};
   std::atomic<int> active_{0};
   std::atomic<bool> closing_{false};
-  std::vector<std::thread> helpers_;
+  std::vector<std::thread> workers_;
 };
 
 }  // namespace berth::detail

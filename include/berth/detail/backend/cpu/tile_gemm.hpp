@@ -1,5 +1,5 @@
-// The GEMM of operands that a thread has laid out in its own cache. It packs nothing and calls
-// nothing, so it runs near the peak at sizes where a library's set-up would take most of the time.
+// A GEMM microkernel for operands already laid out in a thread's cache. It does no packing, so it
+// runs near peak at sizes where a library's setup would dominate.
 #pragma once
 
 #include <berth/detail/backend/cpu/simd.hpp>
@@ -36,7 +36,7 @@ struct tile_gemm {
     constexpr i64 lanes = simd<Isa>::lanes;
     const tile_gemm own = *this;  // a local copy cannot alias c
     for (i64 first = 0; first < own.rows; first += Rows) {
-      // A block that juts out repeats the last row, and stores nothing for it.
+      // A partial block repeats the last row, and stores nothing for the repeats.
       const u32* left[Rows];
       float* to[Rows];
       typename simd<Isa>::floats sums[Rows][Vectors];

@@ -44,6 +44,20 @@ void launch_kernel(cuda_device& target, void (*kernel)(Parameters...), launch_sh
                       status);
 }
 
+/// Calls a device-wide algorithm of CUB on the compute stream, as `run(scratch, bytes, stream)`:
+/// once to ask for `bytes`, and once with that much scratch memory from the device's pool.
+template <class Run>
+void call_cub(cuda_device& target, const char* name, Run run) {
+  cudaStream_t stream = target.stream(stream_kind::compute);
+  std::size_t bytes = 0;
+  target.card().call(name, [&] { return run(nullptr, bytes, stream); });
+  const allocation scratch = target.allocate(bytes, stream_kind::compute);
+  const cudaError_t status =
+      target.card().attempt([&] { return run(scratch.data, bytes, stream); });
+  target.deallocate(scratch, {});
+  target.card().check(name, status);
+}
+
 /// Whether the card has `capability`, and the code of `kernel` that it would run was compiled with
 /// `__CUDA_ARCH__` at least ten times that. A new card may be running an old card's PTX.
 template <class... Parameters>

@@ -101,8 +101,8 @@ __device__ row_summary merge_warp(row_summary mine) {
   BERTH_UNROLL
   for (int distance = warp_size / 2; distance > 0; distance /= 2) {
     const auto across = [distance](float value) { return __shfl_xor_sync(~0U, value, distance); };
-    mine = merge_summaries{}(mine,
-                             {across(mine.max), across(mine.sum), General ? across(mine.tilt) : 0});
+    mine = merge_summaries{}(
+        mine, {across(mine.max), across(mine.sum), General ? across(mine.smoothing_sum) : 0});
   }
   return mine;
 }
@@ -118,13 +118,13 @@ __device__ row_summary merge_cluster(row_summary mine) {
         lane < count ? row_summary{parts[lane].x, parts[lane].y, parts[lane].z} : row_summary{});
   };
   mine = merge_warp<General>(mine);
-  if (lane == 0) of_warp[threadIdx.x / warp_size] = {mine.max, mine.sum, mine.tilt, 0};
+  if (lane == 0) of_warp[threadIdx.x / warp_size] = {mine.max, mine.sum, mine.smoothing_sum, 0};
   cluster.sync();  // also: every block has started, so its shared memory may be written
   if (threadIdx.x < warp_size) {
     mine = merge_first(blockDim.x / warp_size, of_warp);
     if (lane < cluster.num_blocks()) {
       *cluster.map_shared_rank(&of_block[cluster.block_rank()], static_cast<int>(lane)) = {
-          mine.max, mine.sum, mine.tilt, 0};
+          mine.max, mine.sum, mine.smoothing_sum, 0};
     }
   }
   cluster.sync();
@@ -175,11 +175,11 @@ __global__ void __launch_bounds__(most_warps* warp_size, resident_warps / most_w
       const auto inside = generate<width<T>>([&](int j) {
         return static_cast<u32>(first + k * step<T> + j) < static_cast<u32>(columns) ? 1.0F : 0.0F;
       });
-      summary.tilt += tilt_of(z, inside, label);
+      summary.smoothing_sum += smoothing_sum_of(z, inside, label);
     }
   }
   summary = merge_cluster<General>(summary);
-  const row_slope slope = job.table.conclude(token, terms, label, summary, thread == 0);
+  const row_gradient slope = job.table.conclude(token, terms, label, summary, thread == 0);
   if (!job.gradient) return;
 
   T* out = gradient();

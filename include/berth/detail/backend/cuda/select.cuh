@@ -15,17 +15,11 @@ struct is_token {
 
 inline void launch_select_tokens(cuda_device& target, const select_tokens_kernel& job) {
   const array found = allocate(target, dtype::i32, {});
-  std::size_t bytes = 0;
-  const auto select = [&](void* scratch) {
-    int* count = found.write().as<int>();
-    cudaStream_t stream = target.stream(stream_kind::compute);
-    target.card().call("cub::DeviceSelect::If", [&] {
-      return cub::DeviceSelect::If(scratch, bytes, job.candidates, job.selection, count,
-                                   static_cast<int>(job.tokens), is_token{}, stream);
-    });
-  };
-  select(nullptr);  // only sets `bytes`
-  select(allocate(target, dtype::u8, {static_cast<i64>(bytes)}).write().data);
+  int* count = found.write().as<int>();
+  call_cub(target, "cub::DeviceSelect::If", [&](void* scratch, std::size_t& bytes, auto stream) {
+    return cub::DeviceSelect::If(scratch, bytes, job.candidates, job.selection, count,
+                                 static_cast<int>(job.tokens), is_token{}, stream);
+  });
 }
 
 }  // namespace berth::detail

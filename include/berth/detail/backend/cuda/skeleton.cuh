@@ -7,7 +7,7 @@
 namespace berth::detail {
 
 /// Blocks that must fit on a multiprocessor, which sets the register budget. At 0 ptxas chooses,
-/// and may spill to fit one more block. A part specialises this for a kernel where it does.
+/// and may spill to fit one more block. A part specializes this for a kernel where it does.
 template <class Kernel>
 inline constexpr int resident_blocks = Kernel::by_row ? larger(1, 512 / max_threads_of<Kernel>) : 0;
 

@@ -1,24 +1,25 @@
-// The kernels that sort tokens by expert, and bring their results back. A choice is one of a
-// token's experts, and gets a row. None uses an atomic, so two runs give the same bits.
+// MoE dispatch and combine. A choice is one (token, expert) pair, and gets one row. No kernel uses
+// atomics, so results are deterministic.
 #pragma once
 
 #include <berth/detail/backend/kernels/routing.hpp>
 
 namespace berth::detail {
 
-/// Where the rows lie. Each expert's are adjacent, in the tokens' order, and start at a multiple of
-/// `block`. The experts that have any get the slots, in their order. -1 stands for none.
+/// The layout of dispatched rows. Each expert's rows are adjacent, in token order, and start at a
+/// multiple of `block`. The experts that have rows get consecutive slots. -1 means none.
 struct dispatch_table {
   i64 experts, block;
-  int* row_of;     ///< of each choice
-  int* choice_in;  ///< each row
-  int* token_in;   ///< each row
+  int* row_of;     ///< by choice
+  int* choice_in;  ///< by row
+  int* token_in;   ///< by row
   int* first_row;  ///< [experts + 1]
-  int* slot_of;    ///< each expert
-  int* expert_in;  ///< each slot
+  int* slot_of;    ///< by expert
+  int* expert_in;  ///< by slot
 };
 
-/// A thread looks for one expert in one run of choices: first to count, and then to place them.
+/// A counting sort by expert. A thread scans one run of choices for one expert: the first launch
+/// counts them, and the second places them.
 struct dispatch_kernel {
   BERTH_SHARED static constexpr const char* name = "dispatch";
   static constexpr bool by_row = false;
@@ -27,7 +28,7 @@ struct dispatch_kernel {
   dispatch_table table;
   const int* chosen;
   i64 choices, active, first_expert;
-  int* counts;  ///< [runs, experts]; for placing, those of all earlier runs
+  int* counts;  ///< when placing, the sums over earlier runs
   bool places;
 
   BERTH_HOST_DEVICE grid extent() const {
@@ -51,7 +52,7 @@ struct dispatch_kernel {
   }
 };
 
-/// From the runs' counts to each expert's first row and slot.
+/// Turns the runs' counts into each expert's first row and slot.
 struct dispatch_offsets_kernel {
   BERTH_SHARED static constexpr const char* name = "dispatch offsets";
   static constexpr bool by_row = true;
@@ -91,7 +92,7 @@ struct combine_kernel {
   static constexpr bool by_row = false;
   matrix_view rows, added, y;  ///< `added` is optional
   const int* row_of;
-  grid size;  ///< its depth is a token's choices
+  grid size;  ///< its depth is the choices per token
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
 

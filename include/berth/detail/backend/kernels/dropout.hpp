@@ -1,4 +1,4 @@
-// Dropout's masks, and the kernels that do nothing but apply them.
+// Dropout masks, and the standalone dropout kernel.
 #pragma once
 
 #include <berth/detail/backend/kernel.hpp>
@@ -15,7 +15,7 @@ BERTH_HOST_DEVICE T sibling(const T (&all)[most_siblings], int index) {
   return index == 0 ? all[0] : (index == 1 ? all[1] : all[2]);
 }
 
-/// A row's mask depends on its key and on `salt`, not on where the row stands.
+/// A row's mask depends on its key and on `salt`, not on the row's position in the batch.
 struct dropout_rule {
   float probability = 0;
   u64 salt = 0;

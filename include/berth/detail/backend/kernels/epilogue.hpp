@@ -1,4 +1,5 @@
-// The epilogue path of the fused loss, which never passes over the logits.
+// The epilogue path of the fused loss: exp is fused into the logits' GEMM, so no kernel reads
+// logits.
 //
 // With t the label's logit, the first GEMM stores E = exp(z - offset), where offset = t and the
 // label's own column is 0. With S the sum of a row of E:
@@ -24,7 +25,7 @@ struct epilogue_chunk {
   matrix_view hidden, weight;
   i64 rows, depth;
   float scale;
-  int* labels;               ///< [rows]: the label's row of the weight, if it has that
+  int* labels;               ///< [rows]: the label's row of the weight, or `nothing`
   float* label_logits;       ///< [rows]
   float* offsets;            ///< [rows]; +inf for a row that does not count, which makes its E zero
   float* sums;               ///< [tiles of the vocabulary, rows]
@@ -34,7 +35,7 @@ struct epilogue_chunk {
   int* redo;                 ///< 1 + the first column of the latest slab that overflowed
   i64 first_class, classes;  ///< of the weight's rows, which may be a shard of the vocabulary
 
-  /// Of E, over all slabs.
+  /// The sum of a row of E, over all slabs.
   template <class Team>
   BERTH_HOST_DEVICE float sum_of_row(const Team& team, i64 row) const {
     float sum = 0;
@@ -74,8 +75,8 @@ struct label_logits_kernel {
   }
 };
 
-/// Fills E, the sums and the peaks for one slab. On sm_90 a tensor-core kernel stands in for this
-/// body, which is slow and runs only where a test forces the path.
+/// Computes E, the sums and the peaks for one slab. On sm_90 a tensor-core kernel replaces this
+/// slow body, which runs only where a test forces the path.
 struct exp_gemm_kernel {
   BERTH_SHARED static constexpr const char* name = "exp gemm";
   static constexpr bool by_row = true;
@@ -119,7 +120,7 @@ struct exp_gemm_kernel {
   }
 };
 
-/// The operands about which `backend::takes_epilogue` is asked.
+/// The argument of `backend::takes_epilogue`.
 struct exp_gemm_query {
   matrix_view hidden, weight;
   i64 depth;
@@ -127,7 +128,7 @@ struct exp_gemm_query {
 };
 
 /// After a slab's first GEMM: moves the offset of each row that overflowed, rescales what earlier
-/// slabs gathered for it, and asks for the slab to be redone.
+/// slabs accumulated for it, and asks for the slab to be redone.
 struct overflow_guard_kernel {
   BERTH_SHARED static constexpr const char* name = "overflow guard";
   static constexpr bool by_row = true;
@@ -204,13 +205,14 @@ struct finish_epilogue_kernel {
     const float offset = whole != nullptr ? whole[row].max : chunk.offsets[row];
     const float moved = offset - chunk.label_logits[row];
     const float own = exponential(-moved);
-    const float surprise = surprise_from(others, moved);
-    // Another shard's row has overflowed, and this one's E must follow it.
-    const float lag = offset == chunk.offsets[row] ? 1 : exponential(chunk.offsets[row] - offset);
-    if (lag != 1 && scaled_hidden) scale_e(team, row, lag);
-    const row_slope slope =
-        table.conclude(token, table.terms_of(token, target), surprise,
-                       chunk.label_logits[row] + surprise, 0, team.leader() && whole == nullptr);
+    const float nll = nll_from(others, moved);
+    // If the row overflowed on another shard, this shard's E is rescaled to the new offset.
+    const float rescale =
+        offset == chunk.offsets[row] ? 1 : exponential(chunk.offsets[row] - offset);
+    if (rescale != 1 && scaled_hidden) scale_e(team, row, rescale);
+    const row_gradient slope =
+        table.conclude(token, table.terms_of(token, target), nll, chunk.label_logits[row] + nll, 0,
+                       team.leader() && whole == nullptr);
 
     // The gradient by logit j is `factor * E[j]`, and `at_label` for the label's. A z-loss can
     // cancel the factor, which must not vanish while dW's label column is expressed through it.
@@ -227,7 +229,7 @@ struct finish_epilogue_kernel {
                    scaled(team.load(chunk.hidden.row(row) + at, count), factor));
       if (!d_hidden) continue;
       auto g =
-          each([=](float product, float w) { return factor * (lag * product) + at_label * w; },
+          each([=](float product, float w) { return factor * (rescale * product) + at_label * w; },
                team.load(chunk.product.row(row) + at, count),
                team.load(chunk.weight.row(larger(column, 0)) + at, column != nothing ? count : 0));
       if (accumulate) g = each(add_values{}, g, team.load(d_hidden.row(token) + at, count));

@@ -1,4 +1,4 @@
-// The kernels around the experts' GEMMs. dispatch.hpp says how their rows lie.
+// The kernels around the experts' GEMMs. dispatch.hpp describes the layout of their rows.
 #pragma once
 
 #include <berth/detail/backend/gemm.hpp>
@@ -14,7 +14,7 @@ struct expert_addresses_kernel {
   static constexpr bool by_row = false;
   static constexpr int host_width = 1;
 
-  /// Either rows, or a stack of matrices.
+  /// An operand: either dispatched rows, or a stack of expert matrices.
   struct walk {
     view first;
     i64 row_stride = 0, matrix_stride = 0;
@@ -23,33 +23,33 @@ struct expert_addresses_kernel {
   dispatch_table table;
   walk a, b, c;
   i64 products;
-  i64 first_slot;  ///< whose matrix is the stack's first, or -1 if that has every expert's
+  i64 first_slot;  ///< the slot of the stack's first matrix; -1 if it holds all experts
   void** addresses;
-  i64* sizes;  ///< if null, a product takes a block, and otherwise all rows of an expert
+  i64* sizes;  ///< if null, one GEMM per block of rows; otherwise one per expert
   i64 list_stride = gemm_call::list_stride(products, sizes != nullptr);
 
   BERTH_HOST_DEVICE grid extent() const { return {products, 1, 16}; }
 
   template <class Team>
-  BERTH_HOST_DEVICE void operator()(const Team& /*team*/, i64 product, i64 /*column*/) const {
-    i64 row = product * table.block, matrix = product;
+  BERTH_HOST_DEVICE void operator()(const Team& /*team*/, i64 gemm, i64 /*column*/) const {
+    i64 row = gemm * table.block, matrix = gemm;
     if (sizes == nullptr) {
       matrix = expert_at(row);
       if (first_slot >= 0) matrix = larger(table.slot_of[matrix], 0);
     } else {
-      const i64 expert = first_slot >= 0 ? table.expert_in[first_slot + product] : product;
+      const i64 expert = first_slot >= 0 ? table.expert_in[first_slot + gemm] : gemm;
       row = expert < 0 ? 0 : table.first_row[expert];
-      sizes[product] = expert < 0 ? 0 : table.first_row[expert + 1] - row;
+      sizes[gemm] = expert < 0 ? 0 : table.first_row[expert + 1] - row;
     }
     const auto at = [&](const walk& x) {
       return (x.first + (row * x.row_stride + matrix * x.matrix_stride)).data;
     };
-    addresses[product] = at(a);
-    addresses[list_stride + product] = at(b);
-    addresses[2 * list_stride + product] = at(c);
+    addresses[gemm] = at(a);
+    addresses[list_stride + gemm] = at(b);
+    addresses[2 * list_stride + gemm] = at(c);
   }
 
-  /// The last one for a row beyond all, whose results nothing reads.
+  /// The expert that owns `row`. Unused rows get the last expert, and their results are never read.
   BERTH_HOST_DEVICE i64 expert_at(i64 row) const {
     i64 low = 0;
     for (i64 high = table.experts; high - low > 1;) {
@@ -60,8 +60,8 @@ struct expert_addresses_kernel {
   }
 };
 
-/// Writes the same window of the matrices of some slots, one below the other. They come from one of
-/// three kinds of stack.
+/// Copies or dequantizes one window of each slot's expert matrix into `out`, stacked vertically.
+/// The source is 4-bit, 8-bit or plain.
 struct unpack_experts_kernel {
   BERTH_SHARED static constexpr const char* name = "unpack experts";
   static constexpr bool by_row = false;
@@ -73,7 +73,8 @@ struct unpack_experts_kernel {
   i64 slots = 0, top = 0, left = 0;
   grid window{};
   matrix_view out{};
-  /// If all matrices are coded alike, one of these is the first's, by which the host picks a loop.
+  /// If all matrices have one format, one of these describes the first, so the host can pick a
+  /// kernel.
   nibble_codes like_nibbles{};
   byte_codes like_bytes{};
 
@@ -95,7 +96,7 @@ struct unpack_experts_kernel {
   }
 };
 
-/// Adds up the terms that each expert's blocks give to its matrix's gradient.
+/// Sums the partial weight gradients of each expert's blocks.
 struct sum_blocks_kernel {
   BERTH_SHARED static constexpr const char* name = "sum blocks";
   static constexpr bool by_row = false;
@@ -126,8 +127,8 @@ struct sum_blocks_kernel {
   }
 };
 
-/// y = silu(gate) * up * the weight of the row's choice. Weighting before the last product spares
-/// the backward pass that product's result. A row without a choice gets zeros.
+/// y = silu(gate) * up * the routing weight. Weighting before the down projection means that
+/// backward does not need that GEMM's result. Padding rows get zeros.
 struct expert_gate_kernel {
   BERTH_SHARED static constexpr const char* name = "expert gate";
   static constexpr bool by_row = false;
@@ -156,7 +157,7 @@ struct expert_gate_kernel {
   }
 };
 
-/// The gradients of the gate and `up` take their places, and y that of its own gradient.
+/// Overwrites gate and up with their gradients. `y` enters as dy, and leaves as the recomputed y.
 struct expert_gate_backward_kernel {
   BERTH_SHARED static constexpr const char* name = "expert gate backward";
   static constexpr bool by_row = true;
@@ -185,16 +186,16 @@ struct expert_gate_backward_kernel {
                            : generate<Team::width>([](int) { return 0.0F; });
       };
       const auto x = load(gate), factor = load(up), upstream = load(y);
-      const auto share = each([](float value) { return logistic(value); }, x);
-      const auto opened = each(multiply_values{}, x, share);
-      const auto product = each(multiply_values{}, opened, factor);
+      const auto sigmoid = each([](float value) { return logistic(value); }, x);
+      const auto activated = each(multiply_values{}, x, sigmoid);
+      const auto product = each(multiply_values{}, activated, factor);
       const auto weighted = scaled(upstream, weight);
       slope += dot(upstream, product);
       team.store(
           gate.row(row) + at, rest,
           each([](float g, float u, float v, float s) { return g * u * gate_curve{}.slope(v, s); },
-               weighted, factor, x, share));
-      team.store(up.row(row) + at, rest, each(multiply_values{}, weighted, opened));
+               weighted, factor, x, sigmoid));
+      team.store(up.row(row) + at, rest, each(multiply_values{}, weighted, activated));
       team.store(y.row(row) + at, rest, scaled(product, weight));
     }
     slope = team.reduce(slope, add_values{});

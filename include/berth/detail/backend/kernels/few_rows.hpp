@@ -1,5 +1,5 @@
-// The GEMM of a few rows with weights that are read as they are stored, and never dequantized to
-// memory. This is the job; each back end has a loop of its own.
+// The skinny GEMM of decoding, which reads weights in their stored format and never dequantizes to
+// memory. This file has the arguments; each back end has its own loop.
 #pragma once
 
 #include <berth/detail/backend/kernels/dispatch.hpp>
@@ -15,7 +15,7 @@ struct few_rows_weight {
   matrix_view plain{};
   nibble_codes nibbles{};
   byte_codes bytes{};
-  /// With experts, the codes of each, in the device's memory. All are coded like those above.
+  /// With experts: a device array of each one's codes, all in the format of those above.
   const void* stack = nullptr;
 
   BERTH_HOST_DEVICE const nibble_codes& nibbles_of(i64 expert) const {
@@ -61,7 +61,7 @@ struct few_rows_kernel {
             experts.first_row[expert + 1] - experts.first_row[expert]};
   }
 
-  /// The tiles of so many outputs that cover the weights, if each weight starts a new one.
+  /// The number of tiles of `outputs` that cover the weights. Each weight starts a new tile.
   BERTH_HOST_DEVICE i64 tiles(i64 outputs) const {
     i64 all = 0;
     for (int i = 0; i < count; ++i) all += divide_up(weights[i].outputs, outputs);

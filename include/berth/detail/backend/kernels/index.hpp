@@ -1,4 +1,4 @@
-// Kernels that read or add at positions along one axis, which a tensor of indices gives.
+// Gather, scatter-add and one-hot along one axis.
 #pragma once
 
 #include <berth/detail/backend/kernels/sort.hpp>
@@ -15,8 +15,9 @@ BERTH_HOST_DEVICE void with_indices(view index, F f) {
     f(index.as<std::int32_t>());
 }
 
-/// For each span of `index`, the place of its first value outside [0, available), or else of its
-/// first value. `check_indices_kernel`, which is a single team, then need only look at those.
+/// The first stage of a bounds check. For each span of `index` it finds the first value outside [0,
+/// available), or else the span's start. The single team of `check_indices_kernel` reads only
+/// those.
 struct find_suspects_kernel {
   BERTH_SHARED static constexpr const char* name = "find suspect indices";
   static constexpr bool by_row = true;
@@ -33,11 +34,11 @@ struct find_suspects_kernel {
     const i64 step = team.step() / Team::width;
     i64 at = part * span + team.first() / Team::width;
     with_indices(index, [&](const auto* typed) {
-      // A negative index is huge without its sign.
+      // As unsigned, a negative index is out of range too.
       const auto outside = [&](i64 i) {
         return static_cast<u64>(i64{typed[i]}) >= static_cast<u64>(available);
       };
-      // The usual answer comes from a loop without an exit, which vectorises.
+      // Count first, in a loop that vectorizes: usually all are valid.
       i64 found = 0;
       for (i64 i = at; i < end; i += step) found += outside(i);
       if (found == 0) at = end;
@@ -105,7 +106,7 @@ struct gather_kernel {
 
   template <unsigned Bytes>
   BERTH_HOST_DEVICE void copy(view to, view from, view positions, i64 count) const {
-    // Copies of the members, which the stores below might otherwise be taken to change.
+    // Local copies, since the compiler must assume that the stores below alias the members.
     const auto limit = static_cast<u64>(available);
     const i64 along = step;
     const i64 across = in_x.column;
@@ -121,9 +122,9 @@ struct gather_kernel {
   }
 };
 
-/// `from` [outer, count, inner] is to be added to `to` [outer, length, inner], both dense. An index
-/// outside the length adds nothing. Indices may repeat: both kernels below give each element of
-/// `to` to one thread, which adds in the order of `from`. So they give the same bits, on every run.
+/// Scatter-add of `from` [outer, count, inner] into `to` [outer, length, inner], both dense. An
+/// index outside the length adds nothing. Indices may repeat: both kernels below give each element
+/// of `to` to one thread, which adds in the order of `from`, so results are deterministic.
 struct scatter_plan {
   view to, from;
   i64 outer, length, count, inner;
@@ -174,7 +175,7 @@ struct scatter_in_order_kernel {
   }
 };
 
-/// The indices are sorted, and a thread that finds the first of some equal ones adds for them all.
+/// Scatter-add by sorted indices. The thread at the start of a run of equal indices adds the run.
 struct scatter_sorted_kernel {
   BERTH_SHARED static constexpr const char* name = "scatter-add sorted";
   static constexpr bool by_row = false;

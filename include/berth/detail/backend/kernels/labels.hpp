@@ -7,7 +7,7 @@
 
 namespace berth::detail {
 
-/// A token's target when it does not count, and a padding row's token.
+/// The target of an ignored token, and the token of a padding row.
 inline constexpr int nothing = -1;
 
 /// Shifts and checks the labels, and works out the divisors.
@@ -20,8 +20,8 @@ struct prepare_labels_kernel {
   i64 tokens = 0, vocabulary = 0, ignore_index = 0;
   i64 shifted_length = 0;  ///< of a sequence, or 0 without a shift
   bool average = false;
-  view n_items{};           ///< on the device, or
-  float host_n_items = -1;  ///< on the host, or negative to count
+  view n_items{};           ///< the divisor, if it is on the device
+  float host_n_items = -1;  ///< or on the host; negative to count the labels
   const float* class_weight = nullptr;
   bool smoothing = false;
   i64 most_counted = 0;
@@ -95,11 +95,11 @@ struct prepare_labels_kernel {
     } else {
       return;
     }
-    totals->entropy_factor = not_a_number;  // nothing computed from bad input looks like a result
+    totals->entropy_factor = not_a_number;  // so that bad input gives NaN
   }
 };
 
-/// Moves the candidates that are not `nothing` to the front of `selection`. A GPU does it with CUB.
+/// Stream compaction of the candidates that are not `nothing`. On a GPU it is CUB's DeviceSelect.
 struct select_tokens_kernel {
   BERTH_SHARED static constexpr const char* name = "select tokens";
   static constexpr bool by_row = true;
@@ -117,7 +117,7 @@ struct select_tokens_kernel {
   }
 };
 
-/// Adds up the tokens' losses, and counts the right predictions.
+/// Adds up the tokens' losses, and counts the correct predictions.
 struct total_loss_kernel {
   BERTH_SHARED static constexpr const char* name = "total loss";
   static constexpr bool by_row = true;
@@ -133,7 +133,7 @@ struct total_loss_kernel {
 
   struct tally {
     double loss = 0;
-    int right = 0;
+    int correct = 0;
   };
 
   BERTH_HOST_DEVICE grid extent() const { return {1, tokens}; }
@@ -145,20 +145,20 @@ struct total_loss_kernel {
       mine.loss += total(team.load(losses + at, tokens - at));
       for (i64 token = at; accuracy != nullptr && token < smaller(at + Team::width, tokens);
            ++token) {
-        mine.right += targets[token] != nothing && targets[token] == argmax[token] ? 1 : 0;
+        mine.correct += targets[token] != nothing && targets[token] == argmax[token] ? 1 : 0;
       }
     }
     const tally all = team.reduce(mine, [](const tally& a, const tally& b) {
-      return tally{a.loss + b.loss, a.right + b.right};
+      return tally{a.loss + b.loss, a.correct + b.correct};
     });
     if (!team.leader()) return;
     if (loss != nullptr) *loss = static_cast<float>(all.loss) + (accumulate ? *loss : 0);
     if (accuracy != nullptr)
-      *accuracy = static_cast<float>(all.right) / larger(totals->counted, 1.0F);
+      *accuracy = static_cast<float>(all.correct) / larger(totals->counted, 1.0F);
   }
 };
 
-/// Reports a loss that has written its gradient ahead of time, and is then scaled.
+/// Raises a fault if a loss that has already accumulated its gradient is scaled before backward.
 struct expect_one_kernel {
   BERTH_SHARED static constexpr const char* name = "expect one";
   static constexpr bool by_row = true;

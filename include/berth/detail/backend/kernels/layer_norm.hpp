@@ -7,21 +7,21 @@
 
 namespace berth::detail {
 
-/// What the forward pass finds out about a row, and leaves for the backward pass.
+/// A row's statistics, saved for the backward pass.
 struct row_statistics {
   float mean;
   float scale;  ///< 1 / sqrt(variance + epsilon)
 
   BERTH_HOST_DEVICE float normalized(float value) const { return (value - mean) * scale; }
 
-  /// An input's gradient, from its `normalized` value and that one's gradient `up`. `shift` is the
-  /// row's mean of `up`, and `along` that of their products.
+  /// dx, from the normalized `value` and its gradient `up`. `shift` is the row's mean of `up`, and
+  /// `along` its mean of `up * value`.
   BERTH_HOST_DEVICE float gradient(float up, float value, float shift, float along) const {
     return scale * (up - shift - value * along);
   }
 };
 
-/// term(0) + ... + term(count - 1), by one thread and in an order that vectorises.
+/// term(0) + ... + term(count - 1), by one thread and in an order that vectorizes.
 template <class Term>
 BERTH_HOST_DEVICE float sum_of_terms(i64 count, Term term) {
   constexpr int width = 32;
@@ -100,7 +100,7 @@ struct layer_norm_backward_kernel {
   view weight;
   const row_statistics* statistics;
   grid size;
-  bool accumulate;  ///< dx holds a gradient that has reached x by another way
+  bool accumulate;  ///< add to dx instead of overwriting it
 
   struct sums {
     float plain = 0, alignment = 0;
@@ -175,7 +175,7 @@ struct layer_norm_parameters_kernel {
   static constexpr int host_width = 256;
   static constexpr i64 span = 16;
   matrix_view x, dy;
-  matrix_view weight_terms, bias_terms;  ///< a row a span
+  matrix_view weight_terms, bias_terms;  ///< one row per span
   const row_statistics* statistics;
   i64 rows, columns;
 

@@ -21,7 +21,7 @@ struct exp_sums_kernel {
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
     const i64 n = size.columns;
     const auto fetch = [&](i64 at) { return team.load(x + (row * n + at), n - at, -infinity); };
-    // A NaN need not win here, since it spoils the sum anyway.
+    // The maximum may skip a NaN, since the sum propagates it.
     float top = -infinity;
     for (i64 at = team.first(); at < n; at += team.step())
       top = larger(top, fold(fetch(at), larger_value{}));

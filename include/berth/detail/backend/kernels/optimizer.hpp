@@ -1,4 +1,4 @@
-// Kernels over all of a device's parameters at once.
+// Multi-tensor optimizer kernels: one launch covers all of a device's parameters.
 #pragma once
 
 #include <berth/detail/backend/kernel.hpp>
@@ -40,8 +40,9 @@ struct parameter_pieces {
 };
 
 /// squares[piece] = the sum of (gradient / scale)^2
-struct gradient_squares_kernel : row_kernel {
+struct gradient_squares_kernel {
   BERTH_SHARED static constexpr const char* name = "gradient squares";
+  static constexpr bool by_row = true;
   parameter_pieces table;
   const float* scale;  ///< optional
   float* squares;
@@ -61,8 +62,9 @@ struct gradient_squares_kernel : row_kernel {
   }
 };
 
-struct scale_gradients_kernel : row_kernel {
+struct scale_gradients_kernel {
   BERTH_SHARED static constexpr const char* name = "scale gradients";
+  static constexpr bool by_row = true;
   parameter_pieces table;
   const float* factor;
 
@@ -78,11 +80,12 @@ struct scale_gradients_kernel : row_kernel {
   }
 };
 
-struct adamw_kernel : row_kernel {
+struct adamw_kernel {
   BERTH_SHARED static constexpr const char* name = "adamw";
+  static constexpr bool by_row = true;
   parameter_pieces table;
   adamw_formula formula;
-  const i64* steps;       ///< this one included
+  const i64* steps;       ///< the step count, this step included
   const bool* condition;  ///< optional
 
   BERTH_HOST_DEVICE grid extent() const { return table.extent(); }
@@ -123,8 +126,9 @@ struct sgd_formula {
 };
 
 /// An entry's first moment is its momentum, and is absent if the formula has none.
-struct sgd_kernel : row_kernel {
+struct sgd_kernel {
   BERTH_SHARED static constexpr const char* name = "sgd";
+  static constexpr bool by_row = true;
   parameter_pieces table;
   sgd_formula formula;
   const bool* condition;  ///< optional
@@ -137,7 +141,8 @@ struct sgd_kernel : row_kernel {
     const sgd_formula rule = formula;
     table.visit(team, row, [&](const parameter_entry& entry, i64 at, i64 count) {
       // With so little arithmetic, a CPU would spend most of its time copying packs.
-      if (Team::width == host_width && count >= host_width && entry.first_moment && !entry.master) {
+      if (Team::width == default_host_width && count >= default_host_width && entry.first_moment &&
+          !entry.master) {
         step_in_place(rule, entry.weight.as<float>() + at, entry.first_moment.as<float>() + at,
                       entry.gradient.as<float>() + at);
         return;
@@ -158,7 +163,7 @@ struct sgd_kernel : row_kernel {
   BERTH_HOST_DEVICE static void step_in_place(sgd_formula rule, float* __restrict weights,
                                               float* __restrict velocities,
                                               const float* __restrict gradients) {
-    for (int lane = 0; lane < host_width; ++lane) {
+    for (int lane = 0; lane < default_host_width; ++lane) {
       velocities[lane] = rule.velocity(weights[lane], gradients[lane], velocities[lane]);
       weights[lane] = rule.stepped(weights[lane], gradients[lane], velocities[lane]);
     }

@@ -24,8 +24,9 @@ struct penalize_kernel {
   sample_kernel model;  ///< only for the logits
   token_history history;
   float penalty;
-  i64 ngram;  ///< no run of so many tokens comes twice; 0 for no limit
-  /// [bans, ban_width], padded with -1 on the left. Each row's last token cannot follow its others.
+  i64 ngram;  ///< no-repeat n-gram size, or 0
+  /// [bans, ban_width], padded with -1 on the left. A row's last token is banned after its other
+  /// tokens.
   const std::int32_t* banned;
   i64 bans, ban_width;
   matrix_view scores;   ///< float32
@@ -48,19 +49,19 @@ struct penalize_kernel {
             each([c = model.softcap](float v) { return c * hyperbolic_tangent(v / c); }, values);
       team.store(scores.row(row) + at, vocabulary - at, values);
     }
-    const float top = model.likeliest(team, own).merit;
+    const float top = model.argmax(team, own).score;
 
     share(team, penalty == 1 ? 0 : history.end, [&](i64 at) {
       if (past[at] < 0) return;
       const float logit = model.capped(own.as<float>()[past[at]]);
       out[past[at]] = logit < 0 ? logit * penalty : logit / penalty;
     });
-    const float sum = model.mass(team, own, top);
+    const float sum = model.exp_sum(team, own, top);
     if (team.leader()) log_sum_exps[row] = model.capped(top) + logf(sum);
 
-    share(team, bans, [&](i64 ban) { forbid(banned + ban * ban_width, ban_width, past, out); });
+    share(team, bans, [&](i64 ban) { ban_after(banned + ban * ban_width, ban_width, past, out); });
     share(team, ngram == 0 ? 0 : history.end - ngram + 1, [&](i64 at) {
-      if (past[at] >= 0) forbid(past + at, ngram, past, out);
+      if (past[at] >= 0) ban_after(past + at, ngram, past, out);
     });
   }
 
@@ -71,8 +72,8 @@ struct penalize_kernel {
   }
 
   /// Bans the last token of `run` if the sequence ends in the others.
-  BERTH_HOST_DEVICE void forbid(const std::int32_t* run, i64 length, const std::int32_t* past,
-                                float* out) const {
+  BERTH_HOST_DEVICE void ban_after(const std::int32_t* run, i64 length, const std::int32_t* past,
+                                   float* out) const {
     BERTH_NO_UNROLL
     for (i64 back = 1; back < length && run[length - 1 - back] >= 0; ++back) {
       if (back > history.end || past[history.end - back] != run[length - 1 - back]) return;
@@ -82,7 +83,7 @@ struct penalize_kernel {
 };
 
 /// Appends the sampled tokens to the history, and replaces their log-probabilities by the model's.
-/// One that is not finite stays, as it tells that no token could be sampled.
+/// A value that is not finite is kept, as it signals that no token could be sampled.
 struct record_tokens_kernel {
   BERTH_SHARED static constexpr const char* name = "record_tokens";
   static constexpr bool by_row = false;

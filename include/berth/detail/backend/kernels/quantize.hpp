@@ -1,4 +1,4 @@
-// Kernels that turn quantized codes into values, and values into codes.
+// Quantization and dequantization kernels.
 #pragma once
 
 #include <berth/detail/backend/cpu/nibble_table.hpp>
@@ -62,7 +62,8 @@ struct dequantize_8bit_kernel {
            out.row(row) + column);
   }
 
-  /// Writes a pack of the `count` values from `at` on, which is that row and column.
+  /// Writes a pack of the `count` values from `at` on, where `at` is the flat index of `row` and
+  /// `column`.
   template <class Team>
   BERTH_HOST_DEVICE static void expand(const Team& team, const byte_codes& from, i64 row,
                                        i64 column, i64 at, i64 count, view to) {
@@ -140,8 +141,8 @@ struct quantize_kernel {
   }
 };
 
-/// Double quantization: gives each `group` of scales an outer scale, and each scale the code of the
-/// level nearest to (scale - offset) / that.
+/// Double quantization: each `group` of scales gets an outer scale, and each scale the code of the
+/// level nearest to (scale - offset) / outer scale.
 struct quantize_scales_kernel {
   BERTH_SHARED static constexpr const char* name = "quantize scales";
   static constexpr bool by_row = true;

@@ -6,13 +6,13 @@
 
 namespace berth::detail {
 
-/// Adds to a word that only one thread uses, and returns what it held.
+/// A fetch-and-add that is not atomic, for a team of one thread.
 struct plain_add {
   BERTH_HOST_DEVICE u32 operator()(u32& sum, u32 term) const { return (sum += term) - term; }
 };
 
-/// A team shares it, and `Add` is atomic where that team has several threads. The threads call
-/// `clear` and `add`, or `set` for each bin; then `close`; then `total` and `select`.
+/// A histogram shared by a team. `Add` must be atomic if the team has several threads. All threads
+/// call `clear` and `add` (or `set` for each bin), then `close`, then `total` and `select`.
 template <class Add>
 class radix_histogram {
  public:
@@ -59,8 +59,8 @@ class radix_histogram {
     return sum;
   }
 
-  /// The highest bin from which on the weights reach `goal`, which is from 1 to the total. It takes
-  /// the weight of the bins above that one off the goal.
+  /// The bin at which the cumulative weight from the top reaches `goal`, which is in [1, total].
+  /// Subtracts the weight of the higher bins from `goal`.
   BERTH_HOST_DEVICE u32 select(u64& goal) const {
     u32 group = groups - 1;
     for (; group > 0 && of_group_[group] < goal; --group) goal -= of_group_[group];

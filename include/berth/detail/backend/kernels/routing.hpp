@@ -1,4 +1,4 @@
-// The kernels of a router: its choice of experts, and how evenly it chooses.
+// MoE router kernels: top-k gating and the load-balancing loss.
 #pragma once
 
 #include <berth/detail/backend/kernel.hpp>
@@ -18,7 +18,7 @@ struct routing_sizes {
   bool renormalize;
 };
 
-/// A softmax over each token's logits, and its largest few. The lower index wins a tie.
+/// Softmax and top-k of each token's router logits. The lower index wins a tie.
 struct route_kernel {
   BERTH_SHARED static constexpr const char* name = "route";
   static constexpr bool by_row = true;
@@ -48,7 +48,7 @@ struct route_kernel {
     for (i64 rank = 0; rank < size.active; ++rank) {
       candidate best{-infinity, static_cast<int>(size.experts)};
       each_number(team, 0, size.experts, [&](i64 expert) {
-        // A NaN counts as largest: the experts are then still real ones, and the weights NaN.
+        // NaN ranks highest, so the chosen experts stay valid and their weights become NaN.
         const float logit = row.number(expert);
         const candidate own{logit == logit ? logit : float{infinity}, static_cast<int>(expert)};
         if (last.beats(own) && own.beats(best)) best = own;
@@ -97,17 +97,17 @@ struct route_backward_kernel {
     const i64 first = token * size.active, end = first + size.active;
     for (i64 at = first; at < end; ++at) mean += weights[at] * upstream[at];
     each_number(team, 0, size.experts, [&](i64 expert) {
-      float slope = size.renormalize ? 0 : -probabilities[row + expert] * mean;
+      float gradient = size.renormalize ? 0 : -probabilities[row + expert] * mean;
       for (i64 at = first; at < end; ++at) {
-        if (chosen[at] == expert) slope = weights[at] * (upstream[at] - mean);
+        if (chosen[at] == expert) gradient = weights[at] * (upstream[at] - mean);
       }
-      d_logits[row + expert] = slope;
+      d_logits[row + expert] = gradient;
     });
   }
 };
 
-/// For each row of a batch and each expert: the tokens that chose it, the sum of its probabilities,
-/// and its term of the row's auxiliary loss times the row's length.
+/// Load-balancing statistics for each sequence and expert: the tokens that chose it, the sum of its
+/// probabilities, and its term of the auxiliary loss times the sequence's length.
 struct balance_kernel {
   BERTH_SHARED static constexpr const char* name = "balance";
   static constexpr bool by_row = true;
@@ -118,7 +118,7 @@ struct balance_kernel {
   const int* chosen;
   const float* probabilities;
   float* sums;    ///< [rows, figures, experts]
-  float* slopes;  ///< optional: of the terms' sum by each probability
+  float* slopes;  ///< optional: the gradient of the summed terms by each probability
 
   BERTH_HOST_DEVICE grid extent() const {
     return {rows * size.experts, divide_up(size.tokens, larger<i64>(rows, 1)), size.active};
@@ -136,16 +136,16 @@ struct balance_kernel {
     });
     count = team.reduce(count, add_values{});
     sum = team.reduce(sum, add_values{});
-    const float slope =
+    const float gradient =
         static_cast<float>(size.experts) * count / static_cast<float>(larger<i64>(end - first, 1));
     if (slopes != nullptr)
       each_number(team, first, end,
-                  [&](i64 token) { slopes[token * size.experts + expert] = slope; });
+                  [&](i64 token) { slopes[token * size.experts + expert] = gradient; });
     if (!team.leader()) return;
     float* own = sums + row * figures * size.experts + expert;
     own[of_tokens * size.experts] = count;
     own[of_probability * size.experts] = sum;
-    own[of_loss * size.experts] = slope * sum;
+    own[of_loss * size.experts] = gradient * sum;
   }
 };
 

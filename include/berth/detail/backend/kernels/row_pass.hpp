@@ -1,4 +1,4 @@
-// The row pass: from rows of logits to their losses and gradients.
+// The row pass: cross-entropy and its gradient from materialized rows of logits.
 #pragma once
 
 #include <berth/detail/backend/kernels/labels.hpp>
@@ -44,18 +44,19 @@ struct token_table {
   }
 
   /// Stores a counted token's loss if `writes`, and returns its gradient's coefficients.
-  BERTH_HOST_DEVICE row_slope conclude(i64 token, const token_terms& terms, float surprise,
-                                       float log_sum, float tilt, bool writes) const {
-    if (writes && losses != nullptr) losses[token] = terms.formula.loss(surprise, log_sum, tilt);
+  BERTH_HOST_DEVICE row_gradient conclude(i64 token, const token_terms& terms, float nll,
+                                          float log_sum, float smoothing_sum, bool writes) const {
+    if (writes && losses != nullptr)
+      losses[token] = terms.formula.loss(nll, log_sum, smoothing_sum);
     return terms.formula.slope(terms.upstream, log_sum);
   }
 
-  /// The same from the summary of a whole row.
-  BERTH_HOST_DEVICE row_slope conclude(i64 token, const token_terms& terms, float label_logit,
-                                       const row_summary& row, bool writes) const {
+  /// Like the above, from the summary of a whole row.
+  BERTH_HOST_DEVICE row_gradient conclude(i64 token, const token_terms& terms, float label_logit,
+                                          const row_summary& row, bool writes) const {
     const float log_sum = logf(row.sum);
-    return conclude(token, terms, (row.max - label_logit) + log_sum, row.max + log_sum, row.tilt,
-                    writes);
+    return conclude(token, terms, (row.max - label_logit) + log_sum, row.max + log_sum,
+                    row.smoothing_sum, writes);
   }
 
   /// Stores the outputs that ignored tokens have too.
@@ -65,7 +66,7 @@ struct token_table {
   }
 };
 
-/// Reads each row twice: once for its summary, once for its gradient. It takes every option.
+/// Reads each row twice: once for its summary, once for its gradient. It supports every option.
 struct row_pass_kernel {
   BERTH_SHARED static constexpr const char* name = "row pass";
   static constexpr bool by_row = true;
@@ -92,13 +93,13 @@ struct row_pass_kernel {
     const i64 token = table.token_of(first_row + row);
     const int target = table.target_of(token);
     row_summary summary;
-    row_slope slope;
+    row_gradient slope;
     if (target != nothing || table.describes_all) {
       // The gradient may overwrite the logits in place, and the thread that owns the label's column
       // starts on that as soon as it leaves `reduce`. So every thread reads this logit before
       // `reduce`, whose barrier lets none through until all have arrived.
       const float label = label_logit(row, target);
-      summary = team.reduce(summarise(team, row, label), merge_summaries{});
+      summary = team.reduce(summarize(team, row, label), merge_summaries{});
       if (team.leader()) table.describe(token, summary);
       if (target != nothing)
         slope = table.conclude(token, table.terms_of(token, target), label, summary, team.leader());
@@ -109,7 +110,8 @@ struct row_pass_kernel {
   /// `column` is the label's, and need not lie in the row.
   template <class Team>
   BERTH_HOST_DEVICE void write_gradient(const Team& team, i64 row, bool counts, int column,
-                                        const row_summary& summary, const row_slope& slope) const {
+                                        const row_summary& summary,
+                                        const row_gradient& slope) const {
     if (!gradient || (!counts && accumulate)) return;
     // Backwards, because the end of the row is still in cache.
     for (i64 at = team.first() + (table.vocabulary - 1) / team.step() * team.step(); at >= 0;
@@ -150,7 +152,7 @@ struct row_pass_kernel {
   }
 
   template <class Team>
-  BERTH_HOST_DEVICE row_summary summarise(const Team& team, i64 row, float label) const {
+  BERTH_HOST_DEVICE row_summary summarize(const Team& team, i64 row, float label) const {
     row_summary mine;
     for (i64 at = team.first(); at < table.vocabulary; at += team.step()) {
       const auto z = final_logits(team, row, at);
@@ -165,7 +167,8 @@ struct row_pass_kernel {
         }
       }
       mine.sum += exponential_sum(z, mine.max);
-      if (table.smoothing != 0) mine.tilt += tilt_of(z, class_weights(team, at), label);
+      if (table.smoothing != 0)
+        mine.smoothing_sum += smoothing_sum_of(z, class_weights(team, at), label);
     }
     return mine;
   }

@@ -28,8 +28,8 @@ struct gather_rows_kernel {
 };
 
 /// to[index[row]] += from[row], where the index is a row of `to`. Indices may repeat: each team
-/// owns the rows of one residue and adds in order, so there are no atomics and two runs give the
-/// same bits.
+/// owns the rows of one residue modulo `teams` and adds in order, so there are no atomics and
+/// results are deterministic.
 struct scatter_add_rows_kernel {
   BERTH_SHARED static constexpr const char* name = "scatter-add rows";
   static constexpr bool by_row = true;

@@ -1,9 +1,8 @@
-// Choosing a token from each row of logits.
+// The sampler: greedy, temperature, top-k and top-p.
 //
-// Sampling is Gumbel-max, as a race: token i arrives after an exponentially distributed time with
-// the rate of its probability, and the first one wins. That time depends only on the row's key and
-// on i. So no order of summing matters, and rounding changes the winner only where two arrive
-// almost together.
+// It uses Gumbel-max in its exponential form: the token is the argmax of p[i] / e[i], with e[i] ~
+// Exp(1). The noise depends only on the row's key, the step and i. So the order of summation does
+// not matter, and rounding changes the token only in a near tie.
 #pragma once
 
 #include <berth/detail/backend/kernels/radix_histogram.hpp>
@@ -17,11 +16,11 @@ struct sample_kernel {
   static constexpr int max_threads = summary_threads;
   matrix_view logits;
   i64 rows, vocabulary;
-  i64 sharing;  ///< so many adjacent rows have one row of logits
+  i64 sharing;  ///< this many adjacent rows share one row of logits
   const i64* keys;
   u64 step;
   float softcap;
-  float sharpness;  ///< 1 / temperature, or 0 for the likeliest token
+  float sharpness;  ///< 1 / temperature, or 0 for greedy decoding
   i64 top_k;        ///< 0 for all
   float top_p;
   std::int32_t* tokens;
@@ -32,13 +31,13 @@ struct sample_kernel {
   static constexpr float whole_weight = 0x1p38F;
 
   struct candidate {
-    float merit;
+    float score;
     i64 token;
   };
 
   struct better {
     BERTH_HOST_DEVICE candidate operator()(candidate a, candidate b) const {
-      return b.merit > a.merit || (b.merit == a.merit && b.token < a.token) ? b : a;
+      return b.score > a.score || (b.score == a.score && b.token < a.token) ? b : a;
     }
   };
 
@@ -53,18 +52,18 @@ struct sample_kernel {
   template <class Team, class Histogram>
   BERTH_HOST_DEVICE void sample(const Team& team, i64 row, Histogram& histogram) const {
     const view own = logits.row(row / sharing);
-    const candidate best = likeliest(team, own);
+    const candidate best = argmax(team, own);
     i64 token = best.token;
-    if (sharpness > 0 && is_finite(best.merit)) {
+    if (sharpness > 0 && is_finite(best.score)) {
       float least = lowest;
-      if (top_k > 0) least = cut(team, own, least, best.merit, 0, histogram);
-      if (top_p < 1) least = cut(team, own, least, best.merit, sharpness, histogram);
-      token = race(team, own, least, best, random_bits(static_cast<u64>(keys[row]), step));
+      if (top_k > 0) least = cutoff(team, own, least, best.score, 0, histogram);
+      if (top_p < 1) least = cutoff(team, own, least, best.score, sharpness, histogram);
+      token = gumbel_max(team, own, least, best, random_bits(static_cast<u64>(keys[row]), step));
     }
-    const float sum = mass(team, own, best.merit);
+    const float sum = exp_sum(team, own, best.score);
     if (!team.leader()) return;
     tokens[row] = static_cast<std::int32_t>(token);
-    log_probs[row] = capped(own.number(token)) - capped(best.merit) - logf(sum);
+    log_probs[row] = capped(own.number(token)) - capped(best.score) - logf(sum);
   }
 
   BERTH_HOST_DEVICE float capped(float logit) const {
@@ -75,22 +74,22 @@ struct sample_kernel {
   template <int Width>
   BERTH_HOST_DEVICE pack<float, Width> weights(const pack<float, Width>& values, float least,
                                                float top, float rate) const {
-    auto bent = values;
+    auto softcapped = values;
     if (softcap != 0)
-      bent = each([c = softcap](float v) { return c * hyperbolic_tangent(v / c); }, values);
+      softcapped = each([c = softcap](float v) { return c * hyperbolic_tangent(v / c); }, values);
     return each(
         [floor = larger(least, float{lowest}), peak = capped(top), rate](float v, float z) {
           return pick(v < floor, 0.0F, exponential((z - peak) * rate));
         },
-        values, bent);
+        values, softcapped);
   }
 
   template <class Team>
-  BERTH_HOST_DEVICE candidate likeliest(const Team& team, view own) const {
+  BERTH_HOST_DEVICE candidate argmax(const Team& team, view own) const {
     candidate best{-infinity, 0};
     for (i64 at = team.first(); at < vocabulary; at += team.step()) {
       const auto values = team.load(own + at, vocabulary - at, -infinity);
-      if (fold(values, larger_value{}) <= best.merit) continue;
+      if (fold(values, larger_value{}) <= best.score) continue;
       BERTH_UNROLL
       for (int lane = 0; lane < Team::width; ++lane)
         best = better{}(best, {values[lane], at + lane});
@@ -98,16 +97,16 @@ struct sample_kernel {
     return team.reduce(best, better{});
   }
 
-  /// The softmax's denominator, before any temperature or cut.
+  /// The softmax's denominator, without temperature, top-k or top-p.
   template <class Team>
-  BERTH_HOST_DEVICE float mass(const Team& team, view own, float top) const {
+  BERTH_HOST_DEVICE float exp_sum(const Team& team, view own, float top) const {
     float sum = 0;
     for (i64 at = team.first(); at < vocabulary; at += team.step())
       sum += total(weights(team.load(own + at, vocabulary - at, -infinity), -infinity, top, 1));
     return team.reduce(sum, add_values{});
   }
 
-  /// Unsigned integers in the order of the floats.
+  /// Maps floats to unsigned integers in the same order.
   BERTH_HOST_DEVICE static u32 rank_of(float value) {
     const auto bits = same_bits<u32>(value);
     return bits ^ ((0 - (bits >> 31)) | 1U << 31);
@@ -116,12 +115,12 @@ struct sample_kernel {
     return same_bits<float>(rank >> 31 == 0 ? ~rank : rank ^ 1U << 31);
   }
 
-  /// The highest logit from `least` on at which the `weights` from the top reach a goal, or `least`
-  /// if they never do. At a `rate` of 0 all are 1, and the goal is `top_k`. Otherwise it is `top_p`
-  /// of their sum. A radix select finds that logit's bits in three passes.
+  /// The cutoff logit for top-k (`rate` 0, so all weights are 1) or top-p. It is the highest logit,
+  /// not below `least`, at which the cumulative weight from the top reaches `top_k`, or `top_p` of
+  /// the total; or `least` if there is none. A radix select finds its bits in three passes.
   template <class Team, class Histogram>
-  BERTH_HOST_DEVICE float cut(const Team& team, view own, float least, float top, float rate,
-                              Histogram& histogram) const {
+  BERTH_HOST_DEVICE float cutoff(const Team& team, view own, float least, float top, float rate,
+                                 Histogram& histogram) const {
     u32 found = 0;  // the digits so far, above `open` zeros
     u64 goal = 0;
     BERTH_NO_UNROLL
@@ -155,20 +154,20 @@ struct sample_kernel {
   }
 
   template <class Team>
-  BERTH_HOST_DEVICE i64 race(const Team& team, view own, float least, candidate best,
-                             u64 stream) const {
-    candidate first{0, best.token};  // its merit is 1 / its time
+  BERTH_HOST_DEVICE i64 gumbel_max(const Team& team, view own, float least, candidate best,
+                                   u64 stream) const {
+    candidate first{0, best.token};  // its score is p / e
     for (i64 at = team.first(); at < vocabulary; at += team.step()) {
       const auto values = team.load(own + at, vocabulary - at, -infinity);
       if (fold(values, larger_value{}) < least) continue;
-      const auto rates = weights(values, least, best.merit, sharpness);
+      const auto rates = weights(values, least, best.score, sharpness);
       BERTH_UNROLL
       for (int lane = 0; lane < Team::width; ++lane) {
-        // An unlikely token wins only with a tiny u, so u keeps all its small digits.
+        // An unlikely token wins only with a tiny u, so u needs full precision near 0.
         const u64 bits = random_bits(stream, static_cast<u64>(at + lane));
         const float u = static_cast<float>(static_cast<i64>(bits >> 1 | 1)) * 0x1p-63F;
-        // The time is at least u / rate, which spares most logarithms.
-        if (rates[lane] > first.merit * u)
+        // e >= u, so this test skips most logarithms.
+        if (rates[lane] > first.score * u)
           first = better{}(first, {rates[lane] / -log1pf(-smaller(u, 0x1.fffffep-1F)), at + lane});
       }
     }

@@ -1,5 +1,5 @@
-// The kernel of sin and cos. As formulas of the map kernel, their code for large angles would weigh
-// on every element-wise operation.
+// The kernel of sin and cos. It is apart from the map kernel, where the code for large angles would
+// slow every element-wise operation.
 #pragma once
 
 #include <berth/detail/backend/kernel.hpp>

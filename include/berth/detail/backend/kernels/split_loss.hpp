@@ -1,12 +1,12 @@
-// The kernels of a loss whose vocabulary is split. Each shard sums its own logits up, the shards
-// swap those summaries, and each then knows enough for the loss and for its own gradient.
+// The kernels of the vocabulary-parallel loss. Each shard summarizes its own logits, the summaries
+// are all-gathered, and each shard then computes the loss and its own gradient.
 #pragma once
 
 #include <berth/detail/backend/kernels/epilogue.hpp>
 
 namespace berth::detail {
 
-/// `own` is the row pass as if the shard were the whole vocabulary, but with the whole's targets.
+/// `own` is a row pass over the shard's logits, whose targets index the whole vocabulary.
 struct shard_rows {
   row_pass_kernel own;
   int first_class;
@@ -29,20 +29,20 @@ struct summarise_shard_kernel : shard_rows {
     const i64 classes = own.table.vocabulary;
     shard_summary found;
     if (target != nothing || own.table.describes_all) {
-      found = {team.reduce(own.summarise(team, row, 0), merge_summaries{})};
+      found = {team.reduce(own.summarize(team, row, 0), merge_summaries{})};
       found.argmax += first_class;
       if (target >= first_class && target - first_class < classes)
         found.label_logit = own.label_logit(row, target - first_class);
     }
     if (target != nothing && own.table.smoothing != 0) {
-      // The label's logit is not known yet, and differences from the largest keep their digits too.
-      float tilt = 0, weight = 0;
+      // The label's logit is not known yet, so subtract the maximum to avoid cancellation.
+      float smoothing_sum = 0, weight = 0;
       for (i64 at = team.first(); at < classes; at += team.step()) {
         const auto weights = own.class_weights(team, at);
-        tilt += tilt_of(own.final_logits(team, row, at), weights, found.max);
+        smoothing_sum += smoothing_sum_of(own.final_logits(team, row, at), weights, found.max);
         weight += total(weights);
       }
-      found.tilt = team.reduce(tilt, add_values{});
+      found.smoothing_sum = team.reduce(smoothing_sum, add_values{});
       found.weight = team.reduce(weight, add_values{});
     }
     if (team.leader()) out[row] = found;
@@ -62,14 +62,14 @@ struct shard_gradient_kernel : shard_rows {
     const i64 token = table.token_of(own.first_row + row);
     const int target = table.target_of(token);
     const shard_summary all = whole[row];
-    row_slope slope;
+    row_gradient slope;
     if (target != nothing)
       slope = table.conclude(token, table.terms_of(token, target), all.label_logit, all, false);
     own.write_gradient(team, row, target != nothing, larger(target - first_class, -1), all, slope);
   }
 };
 
-/// A team takes so many rows, a thread at a time.
+/// A team takes `span` rows, and each thread whole rows.
 struct row_by_thread {
   static constexpr bool by_row = true;
   static constexpr i64 span = 128;
@@ -91,9 +91,9 @@ struct share_offsets_kernel : row_by_thread {
   epilogue_chunk chunk;
   token_table table;
   i64 first_row;
-  const float* logits;  ///< [shards, rows], with 0 from those without the label; or else
+  const float* logits;  ///< [shards, rows], 0 from shards without the label; optional
   i64 shards;
-  const shard_summary* whole;  ///< from an earlier pass
+  const shard_summary* whole;  ///< from an earlier pass, if `logits` is null
 
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 item) const {
@@ -125,7 +125,7 @@ struct summarise_epilogue_kernel {
   }
 };
 
-/// From all shards' summaries to the whole row's, and to its token's loss.
+/// Merges the shards' summaries of each row, and computes its token's loss.
 struct merge_shards_kernel : row_by_thread {
   BERTH_SHARED static constexpr const char* name = "merge shards";
   token_table table;
@@ -144,9 +144,9 @@ struct merge_shards_kernel : row_by_thread {
       if (target != nothing || table.describes_all) table.describe(token, all);
       if (target == nothing) return;
       const token_terms terms = table.terms_of(token, target);
-      const float surprise = surprise_from(all.sum, all.max - all.label_logit);
+      const float nll = nll_from(all.sum, all.max - all.label_logit);
       if (epilogue)
-        table.conclude(token, terms, surprise, all.label_logit + surprise, 0, true);
+        table.conclude(token, terms, nll, all.label_logit + nll, 0, true);
       else
         table.conclude(token, terms, all.label_logit, all, true);
     });
@@ -161,7 +161,8 @@ struct merge_shards_kernel : row_by_thread {
     }
     for (i64 shard = 0; shard < shards; ++shard) {
       const shard_summary& part = parts[shard * rows + row];
-      if (part.weight != 0) all.tilt += part.weight * (part.max - (is_finite(label) ? label : 0));
+      if (part.weight != 0)
+        all.smoothing_sum += part.weight * (part.max - (is_finite(label) ? label : 0));
     }
     return {all, label};
   }
