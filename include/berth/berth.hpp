@@ -6,7 +6,7 @@
 // clang-format off
 #include <berth/tensor/tensor.hpp>
 #include <berth/ops/matmul.hpp>
-#include <berth/parallel/detail/spread_twins.hpp>
+#include <berth/parallel/detail/spread_misuse.hpp>
 // clang-format on
 
 #include <berth/base/version.hpp>
@@ -58,5 +58,6 @@
 #include <berth/tensor/host.hpp>
 
 // Last, for the same reason.
-#include <berth/models/llama.hpp>
-#include <berth/models/llama_save.hpp>
+#include <berth/models/decoder.hpp>
+#include <berth/models/families/llama.hpp>
+#include <berth/models/save.hpp>

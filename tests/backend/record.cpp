@@ -2,7 +2,7 @@
 #include <berth/detail/backend/copy.hpp>
 #include <berth/detail/backend/kernels/map.hpp>
 #include <berth/detail/backend/records.hpp>
-#include <berth/nn/detail/margins.hpp>
+#include <berth/nn/detail/lora_padding.hpp>
 #include <berth/tensor/binding.hpp>
 
 #include "support/test.hpp"
@@ -20,11 +20,11 @@ class noting_device final : public device {
   std::vector<kernel_key> launched;
 
   using device::record;
-  event record(lane, bool) override { return std::make_shared<passed>(this); }
-  void wait(lane, const event&) override {}
+  event record(stream_kind, bool) override { return std::make_shared<passed>(this); }
+  void wait(stream_kind, const event&) override {}
   void upload(void*, std::size_t, const byte_source&) override {}
   void download(void*, const void*, std::size_t) override {}
-  void copy(lane, void*, device&, const void*, std::size_t) override {}
+  void copy(stream_kind, void*, device&, const void*, std::size_t) override {}
   void gemm(const gemm_call&) override {}
   std::size_t capacity() const override { return 1 << 30; }
   std::size_t available() override { return capacity(); }
@@ -37,7 +37,7 @@ class noting_device final : public device {
   };
 
   std::span<fault> fault_records() override { return faults_; }
-  void* acquire(std::size_t, lane) override { return this; }
+  void* acquire(std::size_t, stream_kind) override { return this; }
   void release(void*, std::size_t, std::span<const event>) noexcept override {}
   void drain() override {}
 
@@ -56,7 +56,7 @@ TEST_CASE("a device's record gets its launches, and decides its tuning") {
   for (const auto& [like, stride] : {std::pair{device_kind::cpu, 16}, {device_kind::gpu, 64}}) {
     const backend own = noting_record(like);
     noting_device place(own);
-    const array x = allocate_with_margin(place, dtype::f32, 3, 5, 2);
+    const array x = allocate_padded(place, dtype::f32, 3, 5, 2);
     CHECK(x.strides[0] == stride);
     map_into(x, formula::copy, 0.0F);
     CHECK(place.launched == std::vector{key_of<map_kernel<float>>()});

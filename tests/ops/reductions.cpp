@@ -17,7 +17,7 @@ plain folded_to(const plain& x, const shape& kept, folder fold) {
   const plain places = tabulate(kept, [](int64_t at) { return static_cast<double>(at); });
   std::vector<numbers> groups(places.values.size());
   for (int64_t at = 0; const double value : x.values)
-    groups[static_cast<std::size_t>(places.spread(x.extents, at++))].push_back(value);
+    groups[static_cast<std::size_t>(places.broadcast_at(x.extents, at++))].push_back(value);
   return tabulate(kept, [&](int64_t at) { return fold(groups[static_cast<std::size_t>(at)]); });
 }
 
@@ -80,8 +80,7 @@ DEVICE_TEST("a list of axes is dropped unless kept, and an empty one means all")
   CHECK(values_of(amin(x, {-1, 0})) == numbers{0, 4, 8});
   CHECK(mean(x, {0, 2}).shape() == shape{3});
   CHECK(sum(x, {}, keep_axis).shape() == shape{1, 1, 1});
-  CHECK(sum(x, std::optional(1), true).shape() == shape{2, 1, 4});
-  CHECK(sum(x, std::nullopt).shape() == shape{});
+  CHECK(sum(x, 1, true).shape() == shape{2, 1, 4});
   CHECK(argmax(x).shape() == shape{2, 3});
   CHECK(values_of(sum(ones<float, D>({0, 2, 3}), {0, 2})) == numbers{0, 0});
   check_usage_error([&] { sum(x, {2, -1}); }, {"sum", "axis 2", "twice"});
@@ -120,7 +119,8 @@ DEVICE_TEST("cumsum and its gradient agree with doubles along each axis") {
 
 DEVICE_TEST("cumsum carries across the spans of a long axis, in both directions") {
   // Small whole numbers, so that every sum is exact.
-  for (const shape& extents : {shape{2, Gpu<D> ? 4200 : 270000, 1}, shape{2, 8300, 3}}) {
+  for (const shape& extents :
+       {shape{2, Gpu<D> ? 4203 : 270000, 1}, shape{3, 301, 1}, shape{2, 8300, 3}}) {
     const auto whole = cast<int64_t>(random_uniform<float, D>(extents, 1, -9, 9));
     const numbers values = values_of(whole);
     CHECK((values_of(cumsum(whole, 1)) == running_sums_of(values, extents, 1)));

@@ -1,4 +1,4 @@
-// Device tags, and devices as people name them.
+// Device tags, and the names of devices such as `cuda:1`.
 #pragma once
 
 #include <berth/base/detail/text.hpp>
@@ -17,7 +17,7 @@ enum class device_kind : std::uint8_t { cpu, gpu };
 /// Tags run from 0 to one below this.
 inline constexpr int max_devices = 64;
 
-/// The process's N-th CPU device: worker threads with a share of the cores.
+/// The process's N-th CPU device: a thread pool with a share of the cores.
 template <int N>
 struct cpu {
   static constexpr device_kind kind = device_kind::cpu;
@@ -64,4 +64,24 @@ struct memory_stats {
   std::size_t limit = std::numeric_limits<std::size_t>::max();
 };
 
+namespace detail {
+
+inline constexpr std::size_t device_kind_count = 2;
+
+inline std::string tag_name(device_kind kind, int ordinal) {
+  return text(kind == device_kind::cpu ? "cpu<" : "gpu<", ordinal, ">");
+}
+
+inline device_id parse_device(std::string_view name) {
+  const auto colon = name.find(':');
+  const auto kind = name.substr(0, colon);
+  const int index = colon == std::string_view::npos ? 0 : natural_number(name.substr(colon + 1));
+  require((kind == "cpu" || kind == "cuda") && index >= 0, "devices: '", name,
+          "' is not a device; write cpu:N or cuda:N, separated by commas");
+  require<device_error>(index < max_devices, "devices: there is no ", name,
+                        "; the highest number is ", max_devices - 1);
+  return {kind == "cpu" ? device_kind::cpu : device_kind::gpu, index};
+}
+
+}  // namespace detail
 }  // namespace berth

@@ -51,13 +51,13 @@ class thrust_policy : public detail::thrust_base<D> {
  private:
   template <class T, class X>
   static iterator<T> first(const X& x) {
-    detail::use_listener::tell(detail::access::of(x).origin);
+    detail::tensor_use_hook::notify(detail::access::of(x).origin);
     void* data = detail::thrust_elements(detail::access::of(x).value, !std::is_const_v<T>);
     return iterator<T>(static_cast<T*>(data));
   }
 };
 
-/// Returns `work(policy)`; the policy is valid only in there. On a GPU, the card is current
+/// Returns `work(policy)`; the policy is valid only in there. A GPU is the current device
 /// throughout and algorithms are queued on `D`'s stream: only those that need a value on the host
 /// wait. On a CPU device, they run on this thread after the queued work.
 template <Device D, std::invocable<const thrust_policy<D>&> Work>

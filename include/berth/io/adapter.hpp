@@ -1,10 +1,13 @@
 // LoRA adapters in PEFT's format.
 #pragma once
 
-#include <berth/io/detail/peft.hpp>
+#include <berth/base/detail/config.hpp>
 #include <berth/io/safetensors.hpp>
 
 #include <cmath>
+#include <string>
+#include <string_view>
+#include <vector>
 
 namespace berth {
 
@@ -15,7 +18,7 @@ struct lora_options {
   double dropout = 0;
   /// Modules by their full name or its last parts, as in PEFT.
   std::vector<std::string> targets = all_projections();
-  bool rank_stabilized = false;  ///< divide by the rank's square root instead
+  bool rank_stabilized = false;  ///< rsLoRA: divide alpha by the rank's square root
   /// Modules that are trained and saved whole, such as "embed_tokens" and "lm_head".
   std::vector<std::string> modules_to_save{};
   /// Where a model ties its head to the embedding, and either is in `modules_to_save`: both stay
@@ -97,12 +100,57 @@ class peft_adapter {
 
   std::vector<std::string> unknown_keys_;
   std::map<std::string, std::string> saved_;  ///< from the model's name to the file's
-  lora_options experts_;  ///< only its targets, which tell the modules of experts apart
+  lora_options experts_;  ///< only its targets, which identify the experts' modules
   lora_options options_;
   safetensors_file file_;
   std::vector<std::string> modules_;
 };
 
+namespace detail {
+
+/// The key of matrix 'A' or 'B' of a module.
+std::string peft_key(std::string_view module, char matrix);
+
+/// The key of a tensor that is saved whole, from the model's name such as "lm_head.weight". PEFT
+/// needs one for each of `modules_to_save`, and under `ensure_weight_tying` for the head too.
+std::string peft_key(std::string_view tensor);
+
+/// Convert between the two spellings of a vision-language model's names. transformers' modules and
+/// peft's files use "model.language_model." and "model.visual.". The hub's checkpoints, and
+/// adapters from before transformers 4.52, use "model." and "visual.".
+std::string hub_name(const std::string& name);
+std::string memory_name(const std::string& name);
+
+/// peft adapts all experts of a layer as two modules, NAME.gate_up_proj and NAME.down_proj, where
+/// NAME ends in "experts". This gives NAME for those, and nothing for any other module.
+std::string experts_of(const std::string& module);
+
+/// The module's rank as a multiple of `options.rank`, or 0 if it is no target. It is 2 for the
+/// experts' gate_up_proj if gate_proj and up_proj are targets.
+int rank_factor(const lora_options& options, const std::string& module);
+
+/// The options with the rank and alpha of that module.
+lora_options options_of(lora_options options, const std::string& module);
+
+/// The name of `module` in peft's keys, given `all` modules of the adapter.
+std::string stored_module(const std::string& module, const std::vector<std::string>& all);
+
+/// The options for another rank, with alpha adjusted to keep the scale.
+lora_options with_rank(lora_options options, i64 rank);
+
+/// In the metadata of adapter_model.safetensors, since PEFT warns of unknown keys in its config.
+inline constexpr const char* base_quantization_key = "berth_base_quantization";
+
+/// What an adapter records of the model that it was trained on. Only the name is required.
+struct adapter_base {
+  std::string name, revision{}, quantization{};
+};
+
+/// The text of adapter_config.json. PEFT has defaults for the rest.
+std::string lora_config_text(const lora_options& options, const std::vector<std::string>& modules,
+                             const adapter_base& base);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

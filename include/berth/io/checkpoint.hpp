@@ -1,8 +1,7 @@
 // Loads a Hugging Face checkpoint, each tensor straight onto the device that uses it.
 #pragma once
 
-#include <berth/io/detail/declarations.hpp>
-#include <berth/io/detail/json_name.hpp>
+#include <berth/io/detail/json_fwd.hpp>
 #include <berth/quant/weight.hpp>
 
 #include <filesystem>
@@ -17,6 +16,10 @@ struct load_options {
   /// is loaded again counts once.
   std::function<void(std::size_t done, std::size_t total)> progress{};
 };
+
+namespace detail {
+struct checkpoint_state;
+}  // namespace detail
 
 /// A folder with config.json and safetensors files, plain or quantized. Tensors go by their plain
 /// names, such as "model.layers.0.mlp.up_proj.weight". Several threads may load at once. Copies
@@ -53,11 +56,10 @@ class checkpoint {
   std::uint64_t fingerprint(std::string_view name) const;
 
   /// A hash of config.json's contents, and of every tensor's name, type, shape and up to 3 KiB of
-  /// its bytes. It is the same in every release, and however the tensors are spread over files.
+  /// its bytes. It is the same in every release, and however the tensors are split over files.
   std::uint64_t sample_fingerprint() const;
 
-  /// Reads all stored bytes, and gives them to `visit` in pieces of 256 KiB, a tensor after
-  /// another. It stops once that returns false.
+  /// Calls `visit` with the bytes of each tensor, in pieces of 256 KiB, until it returns false.
   void scan(
       const std::function<bool(std::string_view tensor, std::string_view piece)>& visit) const;
 
@@ -81,7 +83,7 @@ class checkpoint {
     return {source.read_values(place, type, name), nullptr};
   }
 
-  /// A part for each device, along an axis that is not negative.
+  /// Loads a shard for each device. `axis` is not negative.
   friend std::vector<detail::weight_data> load_parts(
       const checkpoint& source, std::string_view name, const std::vector<detail::device*>& places,
       dtype type, int axis, const std::vector<std::int64_t>& sizes, bool as_weight) {

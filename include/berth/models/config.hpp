@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/base/error.hpp>
-#include <berth/io/detail/json_name.hpp>
+#include <berth/io/detail/json_fwd.hpp>
 #include <berth/io/image.hpp>
 
 #include <filesystem>
@@ -111,6 +111,14 @@ class config_reader {
   std::filesystem::path path_;
 };
 
+namespace detail {
+
+/// A multimodal model may keep a key of its decoder in `text_config`. The outer key wins.
+const nlohmann::json& text_setting(const nlohmann::json& config, const char* key);
+/// Sets the key at both levels.
+void set_text_setting(nlohmann::json& config, const char* key, const nlohmann::json& value);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -1,8 +1,7 @@
-// Functions of each element, and activations.
+// Element-wise functions and activations.
 #pragma once
 
 #include <berth/ops/detail/elementwise.hpp>
-#include <berth/ops/detail/erased.hpp>
 
 #include <limits>
 
@@ -64,16 +63,16 @@ tensor<T, D> rsqrt(const tensor<T, D>& x) {
   return detail::apply_formula<T>("rsqrt", detail::formula::rsqrt, x);
 }
 
-/// Of an angle in radians.
+/// `x` is in radians.
 template <Floating T, Device D>
 tensor<T, D> sin(const tensor<T, D>& x) {
-  return detail::access::make<T, D>(detail::sine_variable(detail::access::of(x), /*cosine=*/false));
+  return detail::access::make<T, D>(sine_variable(detail::access::of(x), /*cosine=*/false));
 }
 
-/// Of an angle in radians.
+/// `x` is in radians.
 template <Floating T, Device D>
 tensor<T, D> cos(const tensor<T, D>& x) {
-  return detail::access::make<T, D>(detail::sine_variable(detail::access::of(x), /*cosine=*/true));
+  return detail::access::make<T, D>(sine_variable(detail::access::of(x), /*cosine=*/true));
 }
 
 template <Floating T, Device D>
@@ -97,19 +96,19 @@ tensor<T, D> silu(const tensor<T, D>& x) {
   return detail::apply_formula<T>("silu", detail::formula::silu, x);
 }
 
-/// The exact form, with the error function.
+/// GELU in its exact form, with erf.
 template <Floating T, Device D>
 tensor<T, D> gelu(const tensor<T, D>& x) {
   return detail::apply_formula<T>("gelu", detail::formula::gelu, x);
 }
 
-/// The approximation with tanh, which GPT-2 and Gemma were trained with.
+/// GELU's tanh approximation, which GPT-2 and Gemma were trained with.
 template <Floating T, Device D>
 tensor<T, D> gelu_tanh(const tensor<T, D>& x) {
   return detail::apply_formula<T>("gelu_tanh", detail::formula::gelu_tanh, x);
 }
 
-/// silu(gate) * up, in one pass.
+/// SwiGLU: silu(gate) * up, in one kernel.
 template <Floating T, Device D>
 tensor<T, D> swiglu(const tensor<T, D>& gate, const tensor<T, D>& up) {
   return detail::apply_formula<T>("swiglu", detail::formula::swiglu, gate, up);
@@ -146,6 +145,11 @@ void gelu_tanh(const X&) = delete;
 template <class X, class... Rest, class Fix = detail::floating_advice<X>>
 void pow(const X&, const Rest&...) = delete;
 
+namespace detail {
+
+variable sine_variable(const variable& x, bool cosine);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

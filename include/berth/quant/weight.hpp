@@ -78,7 +78,7 @@ class weight {
 template <Floating T, Device D>
 tensor<T, D> matmul_transposed(const tensor<T, D>& x, const weight<T, D>& w) {
   return detail::access::make<T, D>(
-      detail::weight_product(detail::access::of(x), detail::access::of(w)));
+      detail::weight_matmul(detail::access::of(x), detail::access::of(w)));
 }
 
 /// The frozen [matrices, out, in] that `experts` take. All are plain, all have 4 bits, or all 8.
@@ -101,4 +101,11 @@ struct detail::transfer_rule<weight<T, D>> {
   }
 };
 
+namespace detail {
+
+/// A `weight` or a `quantized` that takes hidden states of `T` on `D`.
+template <class Head, class T, class D>
+concept HeadFor = std::same_as<Head, weight<T, D>> || std::same_as<Head, quantized<D>>;
+
+}  // namespace detail
 }  // namespace berth

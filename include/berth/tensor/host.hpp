@@ -1,4 +1,4 @@
-// Reading a tensor on the host. Everything here waits, and throws what queued work has met.
+// Reading a tensor on the host. Each function synchronizes, and throws any asynchronous error.
 #pragma once
 
 #include <berth/detail/backend/copy.hpp>
@@ -25,7 +25,7 @@ std::vector<T> to_vector(const tensor<T, D>& x) {
 template <Element T, Device D>
 T to_scalar(const tensor<T, D>& x) {
   T value{};
-  detail::download_scalar(&value, detail::access::of(x).value);
+  download_scalar(&value, detail::access::of(x).value);
   return value;
 }
 
@@ -33,9 +33,20 @@ T to_scalar(const tensor<T, D>& x) {
 /// abridged.
 template <Element T, Device D>
 std::ostream& operator<<(std::ostream& out, const tensor<T, D>& x) {
-  return out << detail::printed(detail::access::raw(x).value, out);
+  return out << printed(detail::access::raw(x).value, out);
 }
 
+namespace detail {
+
+void download_scalar(void* to, const array& x);
+
+/// The type, shape, device and elements of `x`, with the precision and notation of `format`.
+std::string printed(const array& x, const std::ios_base& format);
+
+/// Only the elements, of the concatenation of `parts` along the axis `cut`.
+std::string printed_elements(const std::vector<array>& parts, int cut, const std::ios_base& format);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -4,7 +4,6 @@
 #include <berth/tensor/binding.hpp>
 #include <berth/tensor/detail/access.hpp>
 #include <berth/tensor/detail/advice.hpp>
-#include <berth/tensor/detail/erased.hpp>
 
 #include <vector>
 
@@ -28,7 +27,7 @@ class tensor {
   tensor(const tensor&) = default;
   tensor(tensor&&) = default;
 
-  /// Makes this variable refer to other elements, and writes none.
+  /// Rebinds this handle. No element is written.
   tensor& operator=(const tensor&) & = default;
   tensor& operator=(tensor&&) & = default;
 
@@ -59,23 +58,23 @@ class tensor {
   /// What `backward` has accumulated for this leaf, or zeros. What is written to it is the
   /// leaf's gradient. Throws for any other tensor.
   tensor<float, D> grad() const {
-    return detail::access::make<float, D>(detail::writable_gradient(detail::access::of(*this)));
+    return detail::access::make<float, D>(writable_gradient(detail::access::of(*this)));
   }
 
-  /// Forgets the accumulated gradient.
-  void zero_grad() const { detail::forget_gradient(data_); }
+  /// Frees the accumulated gradient.
+  void zero_grad() const { forget_gradient(detail::access::raw(*this)); }
 
  private:
   friend struct detail::access;
 
-  // The key is deduced, so that a caller's `{}` cannot stand for it.
+  // The passkey is deduced, so that a caller cannot pass `{}` for it.
   template <std::same_as<detail::access> Key, class Erased>
   tensor(Key /*key*/, Erased&& data) noexcept : data_(std::forward<Erased>(data)) {}
 
   const detail::array& array() const { return detail::access::of(*this).value; }
 
   const detail::array& used() const {
-    detail::use_listener::tell(data_.origin);
+    detail::tensor_use_hook::notify(data_.origin);
     return array();
   }
 
@@ -86,6 +85,22 @@ class tensor {
 template <class X>
 concept Tensor = detail::is_tensor<std::remove_cvref_t<X>>;
 
+namespace detail {
+
+array gradient_of(const variable& x);
+
+/// Like `gradient_of`, but the leaf keeps the zeros, which become its gradient if they are written.
+array writable_gradient(const variable& x);
+
+void forget_gradient(const variable& x);
+
+/// Returns `result`, with an autograd node if any input needs a gradient.
+variable record(const char* name, array result, std::vector<std::shared_ptr<node>> inputs,
+                backward_function backward);
+
+variable make_leaf(const array& value);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

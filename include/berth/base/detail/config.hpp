@@ -1,7 +1,9 @@
-// What every header needs: annotations that must be macros, and helpers for host and device alike.
+// Macros and small utilities for host and device code.
 #pragma once
 
 #include <cstdint>
+#include <cstring>
+#include <utility>
 
 #ifdef __CUDACC__
 #define BERTH_HOST_DEVICE __host__ __device__
@@ -9,7 +11,7 @@
 #define BERTH_HOST_DEVICE
 #endif
 
-// Before a host-and-device template that host code also calls with host-only functions.
+// Lets a host-and-device template call host-only functions when it runs on the host.
 #ifdef __NVCC__
 #define BERTH_ANY_CALLABLE _Pragma("nv_exec_check_disable")
 #else
@@ -24,7 +26,7 @@
 #define BERTH_NO_UNROLL
 #endif
 
-// For the parts of a loop that must stay in registers on the host too. The loops are short.
+// Forced inlining and unrolling, for short loops whose values must stay in registers on a CPU too.
 #define BERTH_INLINE [[gnu::always_inline]] BERTH_HOST_DEVICE inline
 #if defined(__CUDACC__)
 #define BERTH_UNROLL_ALWAYS BERTH_UNROLL
@@ -40,15 +42,15 @@
 #endif
 #endif
 
-// Marks state that must be single in a process, also under -fvisibility=hidden.
+// Marks state that all shared libraries of a process share, also under -fvisibility=hidden.
 #define BERTH_SHARED __attribute__((visibility("default")))
 
-// Starts a function by which an optional part registers itself. It runs before any global of the
-// program is made, whatever the order of the files, and once for each file that includes it.
+// Marks the function with which an optional component registers itself. It runs before the
+// program's static initializers, once for each translation unit that includes it.
 #define BERTH_REGISTRATION __attribute__((constructor(101))) inline
 
-// Starts the definitions in the .inl files. With BERTH_PREBUILT only the file that includes
-// berth/prebuilt.hpp reads them, and must emit them although it calls none.
+// Marks the definitions in .inl files. With BERTH_PREBUILT only the prebuilt library compiles them,
+// and must emit them although it calls none.
 #ifdef BERTH_PREBUILT
 #define BERTH_OUT_OF_LINE [[gnu::weak]]
 #else
@@ -85,6 +87,42 @@ union immortal {
   immortal() : value() {}
   ~immortal() {}  // NOLINT(modernize-use-equals-default): a defaulted one would be deleted
   T value;
+};
+
+template <class To, class From>
+BERTH_HOST_DEVICE To same_bits(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof to);
+  return to;
+}
+
+/// `condition ? yes : no` without a branch, which would stop the host's vectoriser.
+template <class V>
+BERTH_HOST_DEVICE V pick(bool condition, V yes, V no) {
+#ifndef __CUDA_ARCH__
+  if constexpr (sizeof(V) == sizeof(u32)) {
+    const u32 mask = 0U - static_cast<u32>(condition);
+    return same_bits<V>((same_bits<u32>(yes) & mask) | (same_bits<u32>(no) & ~mask));
+  }
+#endif
+  return condition ? yes : no;
+}
+
+template <class T>
+class scoped_value {
+ public:
+  scoped_value(T& target, T value)
+      : target_(&target), before_(std::exchange(target, std::move(value))) {}
+  scoped_value(const scoped_value&) = delete;
+  scoped_value& operator=(const scoped_value&) = delete;
+  ~scoped_value() { *target_ = before_; }
+
+  T before() const { return before_; }
+
+ private:
+  T* target_;
+  T before_;
 };
 
 }  // namespace berth::detail

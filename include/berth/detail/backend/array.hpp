@@ -51,7 +51,8 @@ struct array {
 };
 
 /// An uninitialised dense array.
-array allocate(device& place, dtype type, const shape& extents, lane first_user = lane::compute);
+array allocate(device& place, dtype type, const shape& extents,
+               stream_kind first_user = stream_kind::compute);
 
 inline array allocate_like(const array& model) {
   return allocate(model.place(), model.type, model.extents);
@@ -65,6 +66,9 @@ template <class Record>
 array allocate_records(device& place, i64 count) {
   return allocate(place, dtype::u8, {count * static_cast<i64>(sizeof(Record))});
 }
+
+/// An uninitialised [rows, columns], with `stride` elements from one row to the next.
+array allocate_strided(device& place, dtype type, i64 rows, i64 columns, i64 stride);
 
 /// Throws if two elements of `x` may share an address, as they do after broadcasting.
 void require_distinct_elements(const char* operation, const array& x);

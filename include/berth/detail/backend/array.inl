@@ -20,13 +20,13 @@ BERTH_OUT_OF_LINE view array::write() const {
 
 BERTH_OUT_OF_LINE view array::read_unchecked() const {
   if (!memory) return {};
-  memory_watch::note_read(memory, extents);
+  memory_watch::record_read(memory, extents);
   return view{memory->for_reading(), type} + offset;
 }
 
 BERTH_OUT_OF_LINE view array::write_unchecked() const {
   if (!memory) return {};
-  memory_watch::note_write(*memory);
+  memory_watch::record_write(*memory);
   return view{memory->for_writing(), type} + offset;
 }
 
@@ -39,13 +39,19 @@ BERTH_OUT_OF_LINE bool array::dense() const {
   return true;
 }
 
-BERTH_OUT_OF_LINE array allocate(device& place, dtype type, const shape& extents, lane first_user) {
+BERTH_OUT_OF_LINE array allocate(device& place, dtype type, const shape& extents,
+                                 stream_kind first_user) {
   array out;
   out.type = type;
   out.extents = extents;
   out.memory = std::make_shared<storage>(place, out.bytes(), first_user);
   out.strides = dense_strides(extents);
   return out;
+}
+
+BERTH_OUT_OF_LINE array allocate_strided(device& place, dtype type, i64 rows, i64 columns,
+                                         i64 stride) {
+  return sliced(allocate(place, type, {rows, stride}), 1, 0, columns);
 }
 
 BERTH_OUT_OF_LINE array upload(device& place, dtype type, const shape& extents, const void* from) {

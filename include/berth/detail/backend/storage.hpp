@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/detail/backend/device.hpp>
-#include <berth/detail/backend/micro_batch_stamp.hpp>
+#include <berth/detail/backend/pass.hpp>
 
 #include <atomic>
 
@@ -12,7 +12,7 @@ namespace berth::detail {
 /// queue leaves an event here, and only the next user that conflicts with it waits.
 class storage {
  public:
-  storage(device& owner, std::size_t bytes, lane first_user)
+  storage(device& owner, std::size_t bytes, stream_kind first_user)
       : owner_(&owner),
         shared_owner_(owner.weak_from_this().lock()),
         block_(owner.allocate(std::max<std::size_t>(bytes, 1), first_user)) {}
@@ -31,7 +31,7 @@ class storage {
         owner_->deallocate(block_, readers_);
         return;
       }
-      for (const event& user : readers_) owner_->wait(lane::compute, user);
+      for (const event& user : readers_) owner_->wait(stream_kind::compute, user);
       // Host memory is freed in no queue's order, and may go as soon as the last tensor has.
       if (owner_->backend().host_memory) owner_->record()->wait();
       if (hand_back_) hand_back_();
@@ -63,23 +63,14 @@ class storage {
   /// Set while this is a replicated tensor's copy that follows the first one; see `replicas`.
   std::atomic<bool> follower = false;
 
-  /// Set where the memory is one matrix of several layers' weights; see `join_weights`.
-  struct joined_matrix {
-    i64 rows = 0, columns = 0, margin = 0;
-    i64 zero_rows = 0, zero_columns = 0;  ///< after each layer's; `rows` and `columns` count them
-
-    bool operator==(const joined_matrix&) const = default;
-  };
-  joined_matrix joined;
-
   /// The address, for work that is about to be queued on the compute queue.
   void* for_reading() {
     owner_->require_own_process();
     const std::scoped_lock lock(mutex_);
     if (stamp_) lineage::current().inherit(*stamp_);
-    if (writer_) owner_->wait(lane::compute, writer_);
+    if (writer_) owner_->wait(stream_kind::compute, writer_);
     writer_ = nullptr;
-    made_in_.check_read();
+    made_in_.check_read_by(pass_context::current().micro_batch);
     return block_.data;
   }
 
@@ -99,7 +90,7 @@ class storage {
   void* after_all_copies() {
     for_reading();
     const std::scoped_lock lock(mutex_);
-    for (const event& reader : readers_) owner_->wait(lane::compute, reader);
+    for (const event& reader : readers_) owner_->wait(stream_kind::compute, reader);
     readers_.clear();
     return block_.data;
   }
@@ -122,7 +113,7 @@ class storage {
   }
 
  private:
-  micro_batch_stamp made_in_ = micro_batch_stamp::current();
+  micro_batch_stamp made_in_ = pass_context::current().micro_batch;
   device* owner_;
   std::shared_ptr<device> shared_owner_;  ///< a dry run's device, which a tensor may outlive
   allocation block_;

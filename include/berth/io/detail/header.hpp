@@ -1,13 +1,14 @@
 // Parsing and checking the header of a safetensors file.
 #pragma once
 
-#include <berth/base/detail/dtypes.hpp>
+#include <berth/base/element.hpp>
+#include <berth/base/shape.hpp>
 #include <berth/io/detail/json.hpp>
-#include <berth/io/header.hpp>
 
 #include <bit>
 #include <map>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 namespace berth::detail {
@@ -16,6 +17,14 @@ static_assert(std::endian::native == std::endian::little, "safetensors data is l
 
 inline constexpr std::size_t max_header_bytes = 100'000'000;
 inline constexpr i64 max_tensors = 500'000;
+
+/// A tensor in a safetensors file.
+struct safetensors_entry {
+  std::string_view dtype;  ///< as the file spells it: "BF16", "F8_E4M3"
+  berth::shape shape;
+  std::size_t offset = 0;  ///< from the start of the data
+  std::size_t bytes = 0;
+};
 
 struct stored_type {
   std::string_view name;
@@ -154,7 +163,7 @@ inline file_header parse_header(std::string_view source, std::size_t data_bytes,
   return header;
 }
 
-/// The header's length, from a file's first bytes. Names other kinds of file.
+/// The header's length, from a file's first bytes. Throws for other formats, and names them.
 inline std::size_t header_length(std::string_view start, std::size_t file_bytes,
                                  const std::filesystem::path& path) {
   u64 length = 0;

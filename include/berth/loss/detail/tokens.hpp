@@ -1,15 +1,92 @@
-// The part of a loss that concerns labels and not logits, shared by both losses.
+// Argument checks, label preparation and the final reduction, shared by all losses.
 #pragma once
 
+#include <limits>
+
+#include <berth/detail/backend/array.hpp>
+#include <berth/detail/backend/copy.hpp>
 #include <berth/detail/backend/cpu/row_pass.hpp>
 #include <berth/detail/backend/kernels/rows.hpp>
 #include <berth/detail/backend/launch.hpp>
 #include <berth/detail/backend/multiply.hpp>
-#include <berth/loss/detail/checks.hpp>
-#include <berth/loss/detail/erased.hpp>
+#include <berth/detail/math/scalar.hpp>
+#include <berth/loss/detail/settings.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
 namespace berth::detail {
+
+/// `own_classes` is this shard's part of the vocabulary, or all of it.
+inline void check_settings(const loss_settings& settings, const shape& input, const shape& labels,
+                           i64 vocabulary, i64 own_classes) {
+  const char* name = settings.operation;
+  require(labels == leading(input), name, ": the input has shape ", input, ", so the labels need ",
+          leading(input), ", not ", labels);
+  constexpr i64 most = std::numeric_limits<int>::max() - (1 << 16);
+  require(vocabulary >= 1 && vocabulary <= most, name, ": a vocabulary of ", vocabulary,
+          " is not between 1 and ", most);
+  require(labels.elements() <= most, name, ": ", labels.elements(), " tokens are more than ", most,
+          "; split the batch");
+  require(settings.smoothing >= 0 && settings.smoothing <= 1, name, ": label_smoothing ",
+          settings.smoothing, " is not between 0 and 1");
+  require(settings.softcap >= 0 && is_finite(settings.softcap), name, ": softcap ",
+          settings.softcap, " is negative or not finite; 0 means none");
+  require(settings.z_loss >= 0 && is_finite(settings.z_loss), name, ": z_loss ", settings.z_loss,
+          " is negative or not finite");
+  require(is_finite(settings.logit_scale), name, ": logit_scale ", settings.logit_scale,
+          " is not finite");
+  require(settings.counted_rows.value_or(0) >= 0, name, ": counted_rows ",
+          settings.counted_rows.value_or(0), " is negative");
+  require(!settings.n_items || settings.reduce == reduction::mean, name,
+          ": n_items divides a mean, and this reduction is not one");
+  const auto check_shape = [name](const char* option, const variable& x, const shape& extents) {
+    require(!x || x.value.extents == extents, name, ": ", option, " has shape ", x.value.extents,
+            ", not ", extents);
+  };
+  const auto check_constant = [name](const char* option, const variable& x) {
+    require(!x.tracked(), name, ": ", option, " gets no gradient; detach it");
+  };
+  check_shape("class_weight", settings.class_weight, {vocabulary});
+  check_constant("class_weight", settings.class_weight);
+  check_shape("token_weight", settings.token_weight, labels);
+  check_constant("token_weight", settings.token_weight);
+  check_shape("bias", settings.bias, {own_classes});
+  const auto check_scalar = [&](const char* option, const scalar_value& x) {
+    require(x.host.value_or(0) >= 0, name, ": ", option, " ", x.host.value_or(0),
+            " is negative or not a number");
+    require(!x.stored || x.stored.value.elements() == 1, name, ": ", option, " has shape ",
+            x.stored.value.extents, ", not one element");
+    check_constant(option, x.stored);
+  };
+  check_scalar("n_items", settings.n_items);
+  check_scalar("loss_scale", settings.loss_scale);
+}
+
+/// Checks the caller's buffers, and returns them with the input's gradient as rows.
+inline loss_gradients checked_buffers(const loss_settings& settings, loss_gradients buffers,
+                                      const array& loss, const shape& input, const shape& weight) {
+  const char* name = settings.operation;
+  const auto check = [name](const char* buffer, const array& x, const shape& extents) {
+    require(!x || x.extents == extents || (extents.rank() == 0 && x.elements() == 1), name, ": ",
+            buffer, " has shape ", x.extents, ", not ", extents);
+  };
+  const shape result = settings.reduce == reduction::none ? leading(input) : shape{};
+  check("loss", loss, result);
+  check("upstream", buffers.upstream, result);
+  check("d_input", buffers.input.data, input);
+  check("d_weight", buffers.weight.data, weight);
+  require(!buffers.bias.data || settings.bias, name, ": d_bias is given, but no bias");
+  check("d_bias", buffers.bias.data, settings.bias.value.extents);
+  for (const array& written : {loss, buffers.input.data, buffers.weight.data, buffers.bias.data})
+    require_distinct_elements(name, written);
+  if (buffers.input.data) {
+    const auto rows = viewed(buffers.input.data, {leading(input).elements(), input[-1]});
+    require(rows && (rows->strides[1] == 1 || input[-1] <= 1), name,
+            ": d_input needs dense, evenly spaced rows, not the strides ",
+            buffers.input.data.strides);
+    buffers.input.data = *rows;
+  }
+  return buffers;
+}
 
 template <class T>
 T* reading(const array& x) {
@@ -21,11 +98,11 @@ T* writing(const array& x) {
   return x.write().as<T>();
 }
 
-/// A batch's targets, weights and results. Making one queues the work on the labels.
+/// A batch's targets, weights and per-token results. The constructor launches the label kernels.
 class loss_tokens {
  public:
-  /// With `may_compact`, only the counted tokens get rows, if the settings allow that. A shard of
-  /// the vocabulary gives the number of its `own_classes`.
+  /// With `may_compact`, ignored tokens get no row of logits, if the settings allow that. A
+  /// vocabulary shard passes its size as `own_classes`.
   loss_tokens(const loss_settings& settings, const shape& input, const array& labels,
               i64 vocabulary, bool may_compact, std::optional<i64> own_classes = {})
       : place_(&labels.place()),
@@ -90,7 +167,7 @@ class loss_tokens {
   bool per_token() const { return per_token_; }
   const logit_transform& transform() const { return transform_; }
 
-  /// Whether something is wanted that needs each logit on its own.
+  /// Whether an option needs the individual logits, which rules out the epilogue path.
   bool needs_logits() const {
     return *bias_ || lse_ || argmax_ || constants_.smoothing != 0 || transform_.softcap != 0;
   }
@@ -125,8 +202,8 @@ class loss_tokens {
             .rows = logits.extents[0]};
   }
 
-  /// After the last row: hands out the outputs, and returns the loss, which is `into` if that is
-  /// given. Later passes compute gradients only.
+  /// Reduces the per-token losses, assigns the optional outputs, and returns the loss, in `into` if
+  /// that is given. Later passes compute only gradients.
   array finish(const loss_settings& settings, gradient_buffer into = {}) {
     const array losses = std::exchange(losses_, {});
     if (!into.data)
@@ -164,22 +241,22 @@ class loss_tokens {
   array targets_, selection_, totals_, losses_, lse_, argmax_;
 };
 
-/// Whether a loss may round its gradient before `backward` has told its own. In f16 an unscaled
-/// gradient underflows, and no later factor brings it back.
+/// Whether the gradient may be rounded to `type` before the upstream gradient is known. In f16 an
+/// unscaled gradient underflows, and no later factor restores it.
 inline bool may_round_early(const loss_settings& settings, dtype type) {
   return type != dtype::f16 || (settings.loss_scale && settings.reduce != reduction::none);
 }
 
-/// Multiplies a dense gradient by `upstream`, which is absent or has one element or one a row, and
-/// hands it on.
-inline void pass_on(gradient_sink& inputs, std::size_t input, array gradient,
-                    const array& upstream) {
+/// Scales a dense gradient by `upstream` (absent, a scalar or one value per row), and adds it to
+/// the gradient of `input`.
+inline void add_scaled_gradient(gradient_sink& inputs, std::size_t input, array gradient,
+                                const array& upstream) {
   if (!gradient) return;
   const array factors = as_dense(upstream);
   const bool by_row = factors.elements() != 1;
   const i64 elements = gradient.elements();
   if (factors && elements > 0) {
-    // Few enough rows that a GPU finds a factor of 1 in a single wave of blocks.
+    // Few enough blocks that a GPU skips a factor of 1 in a single wave.
     const i64 columns = by_row ? gradient.extents[-1] : round_up(divide_up(elements, 1024), 2048);
     launch(gradient.place(), scale_rows_kernel{.data = gradient.write(),
                                                .elements = elements,

@@ -45,7 +45,7 @@ class decoder_estimate : part_sizes {
     planning_device& place = *dry;
     part_cost out;
     const auto run = load<block_run>(place, out, index, index + 1);
-    const sequence_context<stand_in> context = run->context_for(tokens_on(place));
+    const sequence_context<erased_device> context = run->context_for(tokens_on(place));
     const router_watch routers(1);
     measure(out, place, run->parameters, work_.tokens, [&] {
       variable x = make_leaf(states_on(place, work_.tokens));
@@ -81,7 +81,7 @@ class decoder_estimate : part_sizes {
     for (const parameter& each : parameters)
       out += trained(each.shape().elements(), access::of(each).value.type);
     const recording_scope on(true);
-    const scoped_value adapted(adapters_on(), true);
+    const scoped_value adapted(pass_context::current().adapters, true);
     const auto in_use = [&] { return place.memory().in_use; };
     // Returns the bytes that are in use between forward and backward, without the result.
     const auto pass = [&] {

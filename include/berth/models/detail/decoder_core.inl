@@ -3,12 +3,11 @@
 
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/detail/model_ends.hpp>
-#include <berth/models/detail/typed_head.hpp>
-#include <berth/nn/detail/last_product.hpp>
+#include <berth/models/objective.hpp>
+#include <berth/nn/detail/final_gemm.hpp>
 #include <berth/nn/embedding.hpp>
 #include <berth/nn/recompute.hpp>
 #include <berth/nn/rope.hpp>
-#include <berth/parallel/detail/last_stage.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
 #include <numeric>
@@ -33,18 +32,19 @@ BERTH_OUT_OF_LINE block_run::block_run(layer_source source, const configured_fam
   }
   parameters = std::move(source.parameters);
   cost = source.cost;
-  const standing_in scope(source.place());
+  const erased_device_scope scope(source.place());
   const auto table = [](const rope_settings& settings) {
-    return rope_table{from_vector<float, stand_in>(settings.frequencies), settings.scale,
+    return rope_table{from_vector<float, erased_device>(settings.frequencies), settings.scale,
                       settings.sections};
   };
   rope = table(family.config().rope);
   if (const auto& own = family.config().window_rope) window_rope = table(*own);
 }
 
-BERTH_OUT_OF_LINE sequence_context<stand_in> block_run::context_for(const any_tokens& batch) const {
+BERTH_OUT_OF_LINE sequence_context<erased_device> block_run::context_for(
+    const any_tokens& batch) const {
   const auto table = [&](const rope_table& from) {
-    if (!from.frequencies.has_value()) return tensor<float, stand_in>{};
+    if (!from.frequencies.has_value()) return tensor<float, erased_device>{};
     auto made = batch.images.empty() || from.sections.empty()
                     ? rotary_table(batch.positions, from.frequencies)
                     : rotary_table(three_axis_positions(batch), from.frequencies, from.sections);
@@ -58,16 +58,17 @@ BERTH_OUT_OF_LINE sequence_context<stand_in> block_run::context_for(const any_to
 /// A block as `recomputed` calls it: once for its result, and then for its graph alone.
 class repeated_block {
  public:
-  repeated_block(std::shared_ptr<const block_function> block, sequence_context<stand_in> context)
+  repeated_block(std::shared_ptr<const block_function> block,
+                 sequence_context<erased_device> context)
       : block_(std::move(block)), context_(std::move(context)) {}
 
   variable operator()(const variable& x) const {
-    const standing_in scope(x.value.place());
+    const erased_device_scope scope(x.value.place());
     if (*final_layer_) {
-      const last_product skipping(*final_layer_);
+      const final_gemm skipping(*final_layer_);
       if (variable graph = (*block_)(x, context_); skipping.harmless_to(graph)) return graph;
     }
-    const last_product watch;
+    const final_gemm watch;
     variable y = (*block_)(x, context_);
     *final_layer_ = watch.maker_of(y);
     return y;
@@ -75,20 +76,20 @@ class repeated_block {
 
  private:
   std::shared_ptr<const block_function> block_;
-  sequence_context<stand_in> context_;
+  sequence_context<erased_device> context_;
   /// What the first call has found, shared among copies.
   std::shared_ptr<std::optional<int>> final_layer_ = std::make_shared<std::optional<int>>();
 };
 
-BERTH_OUT_OF_LINE variable block_run::operator()(variable x,
-                                                 const sequence_context<stand_in>& context) const {
+BERTH_OUT_OF_LINE variable
+block_run::operator()(variable x, const sequence_context<erased_device>& context) const {
   for (std::size_t i = 0; i < blocks.size(); ++i) x = block(i, x, context);
   return x;
 }
 
 BERTH_OUT_OF_LINE variable block_run::block(std::size_t index, const variable& x,
-                                            const sequence_context<stand_in>& context) const {
-  const standing_in scope(x.value.place());
+                                            const sequence_context<erased_device>& context) const {
+  const erased_device_scope scope(x.value.place());
   const block_function& own = blocks[index];
   return recomputes ? recomputed(repeated_block({shared_from_this(), &own}, context), x)
                     : own(x, context);
@@ -174,7 +175,7 @@ BERTH_OUT_OF_LINE variable decoder_core::embed(const any_tokens& batch) const {
 }
 
 BERTH_OUT_OF_LINE variable decoder_core::final_norm(const variable& x) const {
-  require(adapters_on() || !adapts_ends_,
+  require(pass_context::current().adapters || !adapts_ends_,
           "without_adapters: modules_to_save has replaced the embedding or the head, so the base "
           "model is gone; load it as a second decoder");
   return rms_norm_variable(x, norm_);
@@ -221,7 +222,7 @@ inline void append_blocks(stage_list& list, const std::shared_ptr<const block_ru
   const stage_site without_batch{site.place, nullptr};
   for (std::size_t i = 0; i < run->blocks.size(); ++i) {
     const auto step = [run, i](const stage_result& input, const void*) {
-      const auto* context = static_cast<const sequence_context<stand_in>*>(input.whole.get());
+      const auto* context = static_cast<const sequence_context<erased_device>*>(input.whole.get());
       stage_result result(run->block(i, input.tensors[0], *context));
       result.whole = input.whole;
       return result;
@@ -249,7 +250,8 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_next_token_loss(
     const variable& x = input.tensors[0];
     const any_tokens& batch = *static_cast<const any_tokens*>(tokens);
     auto options = options_for(batch);
-    options.accumulate_into_grad = in_last_stage();  // the pipeline then starts from this very loss
+    options.accumulate_into_grad =
+        pass_context::current().last_stage;  // the pipeline then starts from this very loss
     const auto loss =
         with_typed_head(core->final_norm(x), core->head, core->family->config().logit_softcap,
                         [&](const auto& hidden, const auto& matrix) {

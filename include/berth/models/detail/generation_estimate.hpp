@@ -22,7 +22,7 @@ class generation_estimate : part_sizes {
     const auto longest = [&](i64 count) {
       return std::vector(prompts.begin(), prompts.begin() + smaller(count, std::ssize(prompts)));
     };
-    const i64 own = prompts_a_group(options);
+    const i64 own = prompts_per_group(options);
     all_ = {longest(own * devices), options.samples, larger<i64>(options.new_tokens - 1, 0)};
     // Two steps are measured.
     group_ = {longest(own), options.samples, larger<i64>(all_.steps, 2)};
@@ -66,16 +66,16 @@ class generation_estimate : part_sizes {
     part_cost out;
     const auto run = load<block_run>(place, out, index, index + 1);
     out.time = static_cast<double>(out.weights);
-    const standing_in scope(place);
+    const erased_device_scope scope(place);
     const decoding fast;
-    const scoped_value adapted(adapters_on(), true);
+    const scoped_value adapted(pass_context::current().adapters, true);
     // What a pass over rows of these lengths needs for a while, beyond its input.
     const auto scratch_of = [&](std::vector<i64> lengths, const cache_list& caches) {
       const i64 tokens = sum_of(lengths);
       any_tokens batch{};
       access::raw(batch.positions) = allocate(place, dtype::i32, {tokens});
       batch.lengths = std::move(lengths);
-      const sequence_context<stand_in> context = run->context_for(batch);
+      const sequence_context<erased_device> context = run->context_for(batch);
       const variable x = allocate(place, type_, {tokens, config_.hidden});
       const std::size_t idle = place.memory().in_use;
       place.reset_peak();
@@ -83,7 +83,7 @@ class generation_estimate : part_sizes {
       return place.memory().peak - idle;
     };
     const auto filled = [&](const cache_plan& plan) {
-      cache_list caches{key_value_cache<stand_in>(plan)};
+      cache_list caches{key_value_cache<erased_device>(plan)};
       scratch_of(plan.prompts, caches);
       return caches;
     };
@@ -101,7 +101,7 @@ class generation_estimate : part_sizes {
     std::iota(kept.begin(), kept.end(), 0);
     own[0].keep(kept);
     out.scratch = std::max(out.scratch, scratch_of(ones(std::ssize(kept)), own));
-    out.cache += adapter_cache::bytes();
+    out.cache += pass_context::current().decoding->bytes();
     return out;
   }
 
@@ -113,10 +113,10 @@ class generation_estimate : part_sizes {
     const auto run = load<tower_run>(place, out);
     if (tokens == 0) return out;
     const decoding fast;
-    const scoped_value adapted(adapters_on(), true);
+    const scoped_value adapted(pass_context::current().adapters, true);
     const any_tokens batch = images_on(place, tokens, largest);
     for (int pass = 0; pass < 2; ++pass) (*run)(batch);  // the first finds the longest row
-    out.cache = adapter_cache::bytes();
+    out.cache = pass_context::current().decoding->bytes();
     out.scratch = std::max({out.scratch, place.memory().peak - out.weights - out.cache,
                             elements(5 * tokens_ * config_.hidden) + size(4 * tokens_)});
     return out;

@@ -5,24 +5,69 @@
 // stopped.
 #pragma once
 
-#include <berth/base/detail/not_finite.hpp>
+#include <berth/base/error.hpp>
 #include <berth/detail/backend/copy.hpp>
 #include <berth/detail/math/random.hpp>
-#include <berth/models/detail/generation.hpp>
-#include <berth/models/detail/generation_penalties.hpp>
+#include <berth/models/detail/decoder_core.hpp>
+#include <berth/models/generation_options.hpp>
 #include <berth/nn/decoding.hpp>
+#include <berth/nn/detail/penalties.hpp>
 
 #include <cmath>
 #include <numeric>
 
 namespace berth::detail {
 
-using cache_list = std::vector<key_value_cache<stand_in>>;
+/// The most tokens that are queued before the host looks at them.
+inline constexpr i64 longest_burst = 32;
+
+inline i64 prompts_per_group(const generation_options& options) {
+  return larger<i64>(options.batch / options.samples, 1);
+}
+
+/// The most new tokens after a prompt of this length, in a `context` that is 0 if unknown.
+inline i64 room_after(i64 prompt, const generation_options& options, i64 context) {
+  i64 room = options.new_tokens;
+  for (const i64 limit : {options.max_length, context}) {
+    if (limit > 0) room = smaller(room, larger<i64>(limit - prompt, 0));
+  }
+  return room;
+}
+
+/// The length of the longest of `runs`, and at least 1.
+inline i64 widest(const prompt_list& runs) {
+  i64 width = 1;
+  for (const auto& run : runs) width = larger(width, std::ssize(run));
+  return width;
+}
+
+/// A row for each run, padded with -1 on the left, and with `room` more columns on the right.
+inline array upload_runs(device& place, const prompt_list& runs, i64 room) {
+  const i64 width = widest(runs);
+  std::vector<std::int32_t> table(runs.size() * static_cast<std::size_t>(width + room), -1);
+  auto row = table.begin();
+  for (const auto& run : runs) {
+    std::ranges::copy_backward(run, row + width);
+    row += width + room;
+  }
+  return upload(place, dtype::i32, {std::ssize(runs), width + room}, table.data());
+}
+
+/// The banned runs, followed by the stop tokens if those are banned at the start.
+inline prompt_list runs_to_ban(const generation_options& options, i64 vocabulary) {
+  prompt_list runs = options.banned;
+  for (const std::int32_t stop : options.stop_tokens) {
+    if (options.min_new_tokens > 0 && stop >= 0 && stop < vocabulary) runs.push_back({stop});
+  }
+  return runs;
+}
+
+using cache_list = std::vector<key_value_cache<erased_device>>;
 
 /// `caches` has one for each block of the run.
-inline variable through_caches(const block_run& run, variable x, sequence_context<stand_in> context,
-                               const cache_list& caches) {
-  const standing_in scope(*run.place);
+inline variable through_caches(const block_run& run, variable x,
+                               sequence_context<erased_device> context, const cache_list& caches) {
+  const erased_device_scope scope(*run.place);
   for (std::size_t i = 0; i < run.blocks.size(); ++i) {
     context.cache = caches[i];
     const i64 before = access::of(caches[i])->calls();
@@ -57,7 +102,7 @@ class sequence_group {
       }
     }
     for (const auto& run : model.runs) {
-      const standing_in scope(*run->place);
+      const erased_device_scope scope(*run->place);
       cache_list& caches = caches_.emplace_back();
       for (std::size_t i = 0; i < run->blocks.size(); ++i) caches.emplace_back(plan);
     }
@@ -101,7 +146,7 @@ class sequence_group {
     variable x = model_->embed(std::exchange(ids_, {}));
     for (std::size_t d = 0; d < caches_.size(); ++d) {
       const block_run& run = *model_->runs[d];
-      sequence_context<stand_in> context = contexts_[d];
+      sequence_context<erased_device> context = contexts_[d];
       context.lengths.assign(live_.size(), 1);
       for (auto* table : {&context.rotary, &context.window_rotary}) {
         if (table->has_value()) access::raw(*table) = part_for(token, access::of(*table).value);
@@ -187,9 +232,9 @@ class sequence_group {
     penalties_.end = widest(past);
   }
 
-  static sequence_context<stand_in> context_at(const block_run& run,
-                                               const std::vector<std::int32_t>& positions,
-                                               any_tokens batch) {
+  static sequence_context<erased_device> context_at(const block_run& run,
+                                                    const std::vector<std::int32_t>& positions,
+                                                    any_tokens batch) {
     access::raw(batch.positions) =
         upload(*run.place, dtype::i32, {positions.size()}, positions.data());
     return run.context_for(batch);
@@ -246,7 +291,7 @@ class sequence_group {
 
   // The burst.
   i64 first_ = 0;
-  std::vector<sequence_context<stand_in>> contexts_;  ///< of each device, for all its tokens
+  std::vector<sequence_context<erased_device>> contexts_;  ///< of each device, for all its tokens
   array keys_;
   sampled_arrays chosen_;
   array ids_;     ///< the latest tokens, on the first device

@@ -16,13 +16,13 @@ template <class T, class Part>
 auto erase_part(Part part) {
   return [part = std::move(part)](const variable& x, const auto& context) {
     const recording_scope forward(recording());  // its `+=` never writes a parameter
-    return access::take<T, stand_in>(part(access::make<T, stand_in>(x), context));
+    return access::take<T, erased_device>(part(access::make<T, erased_device>(x), context));
   };
 }
 
 template <class Family>
 concept HasTower =
-    requires(const typename Family::config& config, layer_loader<float, stand_in>& load) {
+    requires(const typename Family::config& config, layer_loader<float, erased_device>& load) {
       Family::make_tower(config, load);
     };
 
@@ -56,7 +56,7 @@ class typed_family final : public configured_family {
   template <class Erased, class Make>
   static Erased with_loader(layer_source& source, const std::string& prefix, const Make& make) {
     const auto in = [&]<class T>(T) -> Erased {
-      auto load = access::typed<layer_loader<T, stand_in>>(&source, prefix);
+      auto load = access::typed<layer_loader<T, erased_device>>(&source, prefix);
       return erase_part<T>(make(load));
     };
     if (source.type() == dtype::bf16) return in(bf16{});
@@ -67,22 +67,20 @@ class typed_family final : public configured_family {
 };
 
 template <class Family>
-struct family_entries {
-  static void add_to(family_list& list) {
-    for (const char* type : Family::model_types)
-      list.push_back({type, &typed_family<Family>::configure, HasTower<Family>});
-  }
-};
+void add_families(family_list& list, std::type_identity<Family> /*family*/) {
+  for (const char* type : Family::model_types)
+    list.push_back({type, &typed_family<Family>::configure, HasTower<Family>});
+}
 
 template <class... Families>
-struct family_entries<one_of<Families...>> {
-  static void add_to(family_list& list) { (family_entries<Families>::add_to(list), ...); }
-};
+void add_families(family_list& list, std::type_identity<one_of<Families...>> /*families*/) {
+  (add_families(list, std::type_identity<Families>{}), ...);
+}
 
 template <class Family>
 family_list entries_of() {
   family_list list;
-  family_entries<Family>::add_to(list);
+  add_families(list, std::type_identity<Family>{});
   return list;
 }
 

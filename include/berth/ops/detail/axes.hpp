@@ -1,19 +1,18 @@
-// The types of the parameters that name axes. A bool converts to an int and an int to a bool, so
-// with plain types `sum(x, keep_axis)` would sum along axis 1, and `sum(x, 0, 1)` along axis 0
-// only.
+// Parameter types for axes. Since bool and int convert to each other, plain types would let `sum(x,
+// keep_axis)` sum along axis 1, and `sum(x, 0, 1)` along axis 0 only.
 #pragma once
 
 #include <berth/base/detail/shapes.hpp>
 
 #include <initializer_list>
-#include <optional>
 #include <type_traits>
 #include <vector>
 
 namespace berth::detail {
 
-/// Never defined: it is there to be read in an error message.
+// Never defined: their names appear in compiler errors.
 struct keep_axis_is_not_an_axis_so_name_the_axis_first;
+struct this_argument_is_keep_axis_so_put_several_axes_in_braces;
 
 template <class N>
 concept AxisNumber =
@@ -34,18 +33,17 @@ class one_axis {
   int number_;
 };
 
-/// Whether each axis of a shape is among some chosen ones.
+/// A set of axes, as a bit mask.
 struct axis_set {
   bool has(int axis) const { return (bits >> axis & 1U) != 0; }
 
   unsigned bits = 0;
 };
 
-/// One axis, or a list of them. No axis stands for all.
+/// One axis, or a list of them. An empty list means all axes.
 class some_axes {
  public:
   some_axes() = default;
-  some_axes(std::nullopt_t /*all*/) {}
   some_axes(std::vector<int> numbers) : numbers_(std::move(numbers)) {}
 
   some_axes(std::initializer_list<one_axis> list) {
@@ -55,17 +53,12 @@ class some_axes {
   template <AxisNumber N>
   some_axes(N number) : numbers_{static_cast<int>(number)} {}
 
-  template <AxisNumber N>
-  some_axes(const std::optional<N>& number) {
-    if (number) numbers_.push_back(static_cast<int>(*number));
-  }
-
   template <std::same_as<bool> Flag, class Fix = keep_axis_is_not_an_axis_so_name_the_axis_first>
   some_axes(Flag) = delete;
 
   bool all() const { return numbers_.empty(); }
 
-  /// Throws if `extents` lacks one of them, or one is named twice.
+  /// The axes as a set. Throws if one is out of range for `extents`, or repeated.
   axis_set in(const char* operation, const shape& extents) const {
     axis_set chosen{all() ? (1U << extents.rank()) - 1 : 0U};
     for (const int number : numbers_) {
@@ -90,12 +83,9 @@ class keep_flag {
     requires(!std::is_arithmetic_v<Flag> || std::same_as<Flag, bool>)
   keep_flag(const Flag& keep) : keep_(keep) {}
 
-  // Only a warning, since released programs may pass 0 or 1 for a bool.
-  template <std::integral N>
-    requires(!std::same_as<N, bool>)
-  [[deprecated("this argument is keep_axis; several axes go in braces, as in sum(x, {0, 1})")]]
-  keep_flag(N keep)
-      : keep_(keep != 0) {}
+  template <class N, class Fix = this_argument_is_keep_axis_so_put_several_axes_in_braces>
+    requires(std::is_arithmetic_v<N> && !std::same_as<N, bool>)
+  keep_flag(N) = delete;
 
   explicit operator bool() const { return keep_; }
 

@@ -6,7 +6,6 @@
 #pragma once
 
 #include <berth/ops/transfer.hpp>
-#include <berth/parallel/detail/last_stage.hpp>
 #include <berth/parallel/detail/schedule.hpp>
 #include <berth/parallel/stage.hpp>
 #include <berth/tensor/detail/graph.hpp>
@@ -119,7 +118,7 @@ class pipeline_run {
     device& place = *places_[step.stage];
     if (options_.trace != nullptr && step.first) {
       await_inputs(current, step.backward, place);
-      current.pass_begin = place.record(lane::compute, /*timed=*/true);
+      current.pass_begin = place.record(stream_kind::compute, /*timed=*/true);
     }
     const std::size_t index = starts_[step.stage] + step.step;
     if (!step.backward)
@@ -132,7 +131,8 @@ class pipeline_run {
     options_.trace->runs_.back().push_back(
         {&place,
          text(step.backward ? "backward " : "forward ", step.micro_batch, ", stage ", step.stage),
-         std::exchange(current.pass_begin, nullptr), place.record(lane::compute, /*timed=*/true)});
+         std::exchange(current.pass_begin, nullptr),
+         place.record(stream_kind::compute, /*timed=*/true)});
   }
 
   /// The pieces of a step share its nodes' numbers evenly.
@@ -161,9 +161,9 @@ class pipeline_run {
   }
 
   void forward(flight& current, const submission& step, std::size_t index) {
-    const scoped_value stamp(micro_batch_stamp::current(), {id_, step.micro_batch});
+    const scoped_value stamp(pass_context::current().micro_batch, {id_, step.micro_batch});
     const bool ends = index + 1 == stages_->size();
-    const scoped_value last(in_last_stage(), ends);
+    const scoped_value last(pass_context::current().last_stage, ends);
     const u64 first_node = next_moment();
     const erased_stage& next = (*stages_)[index];
     current.result = next.call(next.stage.get(), current.result,

@@ -1,9 +1,9 @@
 // How the typed layer reaches the erased data inside tensors and weights.
 #pragma once
 
+#include <berth/tensor/detail/advice.hpp>
 #include <berth/tensor/detail/tags.hpp>
 #include <berth/tensor/detail/variable.hpp>
-#include <berth/tensor/misuse.hpp>
 
 namespace berth::detail {
 
@@ -17,7 +17,7 @@ device* expected_device() {
 void require_device(const array& x, device* (*expected)());
 void require_device(const variable& x, device* (*expected)());
 
-/// The way between typed and erased tensors.
+/// Converts between typed and erased tensors.
 struct access {
   /// Throws for a tensor that is default-constructed or moved from.
   template <class T, class D>
@@ -48,7 +48,7 @@ struct access {
     return {access{}, std::forward<Erased>(data)};
   }
 
-  /// The same two ways for weights, which have a private `erased()` and a constructor from that.
+  /// The same conversions for weights, which have a private `erased()` and a constructor from it.
   template <class Typed>
   static auto of(const Typed& x) -> decltype(x.erased()) {
     return x.erased();
@@ -58,13 +58,21 @@ struct access {
     return Typed(std::move(data)...);
   }
 
-  /// A spread tensor's part on `D`.
-  template <class D, class Spread>
-  static auto part(const Spread& x) {
+  /// A distributed tensor's part on `D`.
+  template <class D, class Distributed>
+  static auto part(const Distributed& x) {
     return x.template part<D>();
   }
 
   static const variable& checked(const variable& x);
 };
+
+template <class T, class D>
+std::vector<variable> variables_of(const std::vector<tensor<T, D>>& parts) {
+  std::vector<variable> erased;
+  erased.reserve(parts.size());
+  for (const auto& part : parts) erased.push_back(access::of(part));
+  return erased;
+}
 
 }  // namespace berth::detail

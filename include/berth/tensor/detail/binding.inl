@@ -1,4 +1,4 @@
-// Reading device lists, and asking the registry.
+// Parsing device lists, and opening devices through the registry.
 #pragma once
 
 #include <berth/tensor/binding.hpp>
@@ -20,7 +20,7 @@ BERTH_OUT_OF_LINE std::vector<device_id> parse_devices(std::string_view list) {
   }
   const int visible = gpu_count();
   const launch_info launch = read_launcher();
-  const int share = detail::share_of_cards(launch, visible);
+  const int share = detail::gpus_per_rank(launch, visible);
   for (int index = 0; index < std::min(share, 8); ++index)
     devices.push_back({device_kind::gpu, index});
   if (devices.empty()) devices.push_back({device_kind::cpu, 0});
@@ -67,7 +67,7 @@ BERTH_OUT_OF_LINE void enqueue_on_cpu(device& place, std::function<void()> work)
       check->fail_with(std::current_exception());
     }
   };
-  static_cast<cpu_device&>(place).enqueue(lane::compute, std::move(checked));
+  static_cast<cpu_device&>(place).enqueue(stream_kind::compute, std::move(checked));
   lineage::current().launched();
 }
 

@@ -1,5 +1,4 @@
-// From tags to their devices, and from a list of devices to tags. The plain functions are defined
-// in binding.inl.
+// Maps tags to devices, and run-time device lists to tags. binding.inl has the definitions.
 #pragma once
 
 #include <berth/detail/backend/gpu_device.hpp>
@@ -14,7 +13,7 @@ device& cpu_numbered(int ordinal);
 
 device& gpu_numbered(int ordinal);
 
-/// Where a tag's ordinal is erased.
+/// The device that the tag `D` is bound to. Opens it on first use.
 template <Device D>
 device& device_for() {
   if constexpr (D::kind == device_kind::cpu)
@@ -25,16 +24,12 @@ device& device_for() {
 
 template <Device D>
   requires(D::kind == device_kind::gpu)
-gpu_device& card_of() {
+gpu_device& gpu_of() {
   return static_cast<gpu_device&>(device_for<D>());
 }
 
 /// Binds a list of 1 to `most` devices of one kind, and returns them.
 std::vector<device_id> bind_one_kind(std::string_view list, std::size_t most);
-
-void set_cpu_threads(device& place, int threads);
-
-void enqueue_on_cpu(device& place, std::function<void()> work);
 
 template <template <int> class Tag, int Most, int... Ordinals, class Visitor>
 decltype(auto) visit_tags(std::size_t count, Visitor& visitor) {

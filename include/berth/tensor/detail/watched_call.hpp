@@ -1,4 +1,4 @@
-// Noticing which tensors a caller's function uses besides those that it makes.
+// Detects the tensors that a user's function captures.
 #pragma once
 
 #include <berth/detail/backend/memory_watch.hpp>
@@ -6,22 +6,22 @@
 
 namespace berth::detail {
 
-/// A call of a function, with all that it used of what existed before.
+/// A function's result, with the earlier nodes and memory that the call used.
 struct watched_call {
   u64 start = next_moment();  ///< the nodes that it made have higher orders
   variable result;
-  std::map<u64, std::shared_ptr<node>> nodes;  ///< of what needs a gradient, by their order
+  std::map<u64, std::shared_ptr<node>> nodes;  ///< of captures that need a gradient, by order
   memory_reads memory;
 };
 
 inline watched_call call_watched(const std::function<variable()>& function) {
   watched_call call;
-  const use_listener listener([&](const std::shared_ptr<node>& origin) {
+  const tensor_use_hook listener([&](const std::shared_ptr<node>& origin) {
     if (origin->order < call.start) call.nodes.try_emplace(origin->order, origin);
   });
   memory_watch watch;
   call.result = function();
-  use_listener::tell(call.result.origin);  // it may be a captured tensor itself
+  tensor_use_hook::notify(call.result.origin);  // it may be a captured tensor itself
   call.memory = watch.take();
   return call;
 }
