@@ -1,4 +1,4 @@
-// What shows only with many threads, many tensors or several processes.
+// Faults and queues under load: many threads, many tensors or several processes.
 #include <berth/berth.hpp>
 #include <berth/detail/backend/cpu/queue.hpp>
 
@@ -74,7 +74,7 @@ DEVICE_TEST("each of several faults reaches its own reader") {
   check_usage_error([&] { to_vector(first); }, {"id 77"});
 }
 
-DEVICE_TEST("a fault is found among more checks than a device keeps apart") {
+DEVICE_TEST("a fault is found among more checks than a device tracks separately") {
   for (int i = 0; i < 100; ++i) look_up<D>(2);
   const auto bad = look_up<D>(99);
   check_mentions(message_on_another_thread([&] { to_vector(bad); }), {"id 99"});

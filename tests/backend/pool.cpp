@@ -17,7 +17,7 @@ namespace {
 constexpr std::size_t mib = 1 << 20;
 constexpr auto compute = detail::stream_kind::compute;
 
-/// As the system tells it.
+/// Resident memory, as the operating system reports it.
 std::size_t resident_bytes(char* data, std::size_t bytes) {
   const auto page = static_cast<std::size_t>(getpagesize());
   std::vector<unsigned char> flags(bytes / page);
@@ -28,7 +28,7 @@ std::size_t resident_bytes(char* data, std::size_t bytes) {
 
 }  // namespace
 
-TEST_CASE("the pool's dropped blocks serve blocks of other sizes") {
+TEST_CASE("the pool's freed blocks serve blocks of other sizes") {
   detail::work_queue queue;
   detail::host_pool pool(queue);
   std::vector<char*> blocks(8);
@@ -40,7 +40,7 @@ TEST_CASE("the pool's dropped blocks serve blocks of other sizes") {
   CHECK((pool.contains(blocks[7] + 1) && !pool.contains(&queue)));
 }
 
-TEST_CASE("the pool hands back the pages of a gap that is too small to use") {
+TEST_CASE("the pool releases the pages of a gap that is too small to use") {
   detail::work_queue queue;
   detail::host_pool pool(queue);
   char* gap = pool.take(32 * mib, compute).data;
@@ -72,7 +72,7 @@ TEST_CASE("the pool leaves a block to its copy while there is room, and then wai
   queue.wait(again.ticket);
 }
 
-TEST_CASE("blocks of any size, dropped in any order, keep their contents") {
+TEST_CASE("blocks of any size, freed in any order, keep their contents") {
   detail::work_queue queue;
   detail::host_pool pool(queue);
   std::mt19937 random(1);
@@ -93,7 +93,7 @@ TEST_CASE("blocks of any size, dropped in any order, keep their contents") {
     live[slot].back() = mark;
   }
   CHECK(spoiled == 0);
-  CHECK(queue.latest() > 0);  // pages did go back in between
+  CHECK(queue.latest() > 0);  // pages were released in between
   CHECK(pool.take(std::size_t{1} << 60, compute).data == nullptr);
 }
 #endif

@@ -76,7 +76,7 @@ DEVICE_TEST("a host that runs ahead does not raise the peak") {
 }
 
 #ifndef BERTH_ADDRESS_SANITIZER  // which turns the pool off
-TEST_CASE("a dropped block is handed out again before its work has run") {
+TEST_CASE("a freed block is reused before its work has run") {
   const stall<cpu<0>> device;
   const float* first = ones<float, cpu<0>>({123'456}).data();
   CHECK(ones<float, cpu<0>>({123'456}).data() == first);

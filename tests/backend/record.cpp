@@ -12,7 +12,7 @@ using namespace berth::detail;
 
 namespace {
 
-/// Computes nothing, and notes the kernels that it is given.
+/// Computes nothing, and records the kernels that it is given.
 class noting_device final : public device {
  public:
   explicit noting_device(const detail::backend& own) : device(own, {device_kind::gpu, 0}, 0) {}

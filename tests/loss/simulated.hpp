@@ -7,7 +7,7 @@
 namespace simulator {
 [[gnu::weak]] long host_waits();
 [[gnu::weak]] bool has_wgmma();
-[[gnu::weak]] long wgmma_products();
+[[gnu::weak]] long wgmma_count();
 }  // namespace simulator
 
 namespace testing {
@@ -19,11 +19,11 @@ class wgmma_watch {
  public:
   /// On simulated sm_90a GPUs, checks that Hopper's kernel has run since the watch was made.
   void check_that_it_ran() const {
-    if (is_simulated() && simulator::has_wgmma()) CHECK(simulator::wgmma_products() > before_);
+    if (is_simulated() && simulator::has_wgmma()) CHECK(simulator::wgmma_count() > before_);
   }
 
  private:
-  long before_ = is_simulated() ? simulator::wgmma_products() : 0;
+  long before_ = is_simulated() ? simulator::wgmma_count() : 0;
 };
 
 }  // namespace testing

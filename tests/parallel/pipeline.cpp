@@ -204,7 +204,7 @@ TEST_CASE("a stage's input arrives while its device is busy") {
   CHECK(status == std::future_status::ready);
 }
 
-TEST_CASE("the host turns to another device between neighbouring stages") {
+TEST_CASE("the host switches to another device between neighbouring stages") {
   std::string calls;
   const auto note = [&](char name) {
     return [&calls, name]<class D>(const floats<D>& x) {

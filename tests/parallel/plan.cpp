@@ -1,4 +1,4 @@
-// The schedule and the planner, on made-up costs.
+// The 1F1B schedule and the planner, on synthetic costs.
 #include <berth/parallel/detail/schedule.hpp>
 #include <berth/parallel/plan.hpp>
 
@@ -40,9 +40,9 @@ std::vector<plan_device> limited(const std::vector<std::size_t>& limits) {
 
 }  // namespace
 
-TEST_CASE("each stage goes one forward, one backward") {
+TEST_CASE("each stage runs 1F1B") {
   std::vector<std::string> orders(3);
-  for (const auto& pass : detail::schedule(stages_on(3), 5, true))
+  for (const auto& pass : detail::schedule_1f1b(stages_on(3), 5, true))
     orders[pass.stage] += detail::text(pass.backward ? "B" : "F", pass.micro_batch);
   CHECK(orders == std::vector<std::string>{"F0F1F2B0F3B1F4B2B3B4", "F0F1B0F2B1F3B2F4B3B4",
                                            "F0B0F1B1F2B2F3B3F4B4"});
@@ -60,7 +60,8 @@ TEST_CASE("a schedule has every pass once, after those it needs, and bounds what
     std::vector<std::size_t> backwards(count);
     std::map<const void*, double> free_at;
     bool fine = true;
-    for (const auto& [s, part, backward, start, end] : detail::schedule(stages, parts, train)) {
+    for (const auto& [s, part, backward, start, end] :
+         detail::schedule_1f1b(stages, parts, train)) {
       const std::size_t arrived = backward ? (s + 1 == count ? forwards[s] : backwards[s + 1])
                                            : (s == 0 ? parts : forwards[s - 1]);
       fine = part == (backward ? backwards : forwards)[s]++ && fine && part < arrived &&
@@ -82,7 +83,8 @@ TEST_CASE("a tied head does not stall the schedule") {
         // What the same work takes with the head in its place at the end.
         const double untied = 3 * (static_cast<double>(parts) * std::max(1.0, head) +
                                    static_cast<double>(devices - 1));
-        CHECK(detail::schedule(stages_on(devices, head), parts, true).back().end <= untied + 1e-9);
+        CHECK(detail::schedule_1f1b(stages_on(devices, head), parts, true).back().end <=
+              untied + 1e-9);
       }
     }
   }
@@ -92,7 +94,7 @@ TEST_CASE("a light tied head goes before the first stage's long passes") {
   auto stages = stages_on(2, 0.1);
   stages[0].costs = {1.6, 1.1};  // with a frozen vision tower
   const double busiest = 8 * 3.0, fill_and_drain = 2 * 1.6 + 1.1;
-  CHECK(detail::schedule(stages, 8, true).back().end <= busiest + fill_and_drain);
+  CHECK(detail::schedule_1f1b(stages, 8, true).back().end <= busiest + fill_and_drain);
 }
 
 TEST_CASE("steps are submitted after those they need, and one pass at a time on a device") {
@@ -117,7 +119,7 @@ TEST_CASE("steps are submitted after those they need, and one pass at a time on 
     std::vector<std::vector<place>> ways(6);
     std::map<const void*, bool> in_pass;
     bool fine = true;
-    for (const auto& each : detail::submissions(detail::schedule(stages, 6, true), steps)) {
+    for (const auto& each : detail::submissions(detail::schedule_1f1b(stages, 6, true), steps)) {
       ways[each.micro_batch].emplace_back(each.stage, each.backward, each.step, each.pieces_left);
       fine = each.first != std::exchange(in_pass[stages[each.stage].place], !each.last) && fine;
     }

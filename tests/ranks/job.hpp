@@ -67,10 +67,10 @@ inline std::string pretending(int ranks, const std::string& variables) {
               " \"$@\"' sh ");
 }
 
-/// Two ranks share a card over loopback if the machine has only one.
-inline std::string on_real_gpus(int cards_wanted, int cards) {
-  if (cards >= cards_wanted) return "NCCL_SOCKET_IFNAME=lo ";
-  MESSAGE("the ranks share a card, as there are only ", cards);
+/// Two ranks share a GPU over loopback if the machine has only one.
+inline std::string on_real_gpus(int gpus_wanted, int gpus) {
+  if (gpus >= gpus_wanted) return "NCCL_SOCKET_IFNAME=lo ";
+  MESSAGE("the ranks share a GPU, as there are only ", gpus);
   return "BERTH_ALLOW_SHARED_CARDS=1 CUDA_VISIBLE_DEVICES=0 NCCL_SOCKET_IFNAME=lo "
          "NCCL_IB_DISABLE=1 ";
 }

@@ -17,7 +17,7 @@ std::string on_cpus(const char* scenario) {
 
 }  // namespace
 
-TEST_CASE("alone, collectives and the reducer change nothing") {
+TEST_CASE("with one rank, collectives and the reducer change nothing") {
   job(on_cpus("all")).check_passed(1);
 }
 
@@ -116,7 +116,7 @@ std::string torchrun(int ranks, const std::string& more = "LOCAL_RANK=$R") {
 
 }  // namespace
 
-TEST_CASE("over NCCL each of four ranks touches only its own two cards") {
+TEST_CASE("over NCCL each of four ranks touches only its own two GPUs") {
   const job four(mpirun(4) + simulated("all"));
   four.check_passed(4);
   check_mentions(four.output, {"rank 0 touched cards 0 4.", "rank 3 touched cards 3 7."});
@@ -145,8 +145,8 @@ TEST_CASE("NCCL ranks find each other with what srun gives") {
   check_mentions(two.output, {"rank 1 touched cards 1 3."});
 }
 
-TEST_CASE("where Slurm hides the other ranks' cards the error has the way out") {
-  // The simulator hides no card, so each rank names its own.
+TEST_CASE("where Slurm hides the other ranks' GPUs the error has the way out") {
+  // The simulator hides no GPU, so each rank names its own.
   job(srun("SLURM_GPUS_PER_TASK=1") + simulated_on("cuda:$SLURM_LOCALID,cuda:7"))
       .check_failed({"invalid device ordinal", "--gpus-per-node"});
 }
@@ -155,27 +155,27 @@ TEST_CASE("berth's own communicators may be non-blocking") {
   job("NCCL_COMM_BLOCKING=0 " + mpirun(2) + simulated("all")).check_passed(2);
 }
 
-TEST_CASE("two ranks on one card are named unless that is allowed") {
+TEST_CASE("two ranks on one GPU are named unless that is allowed") {
   const std::string same = "OMPI_COMM_WORLD_LOCAL_RANK=0";
   job(pretending(2, same) + simulated("all"))
       .check_failed(
-          {"rank 0's gpu<0> (cuda:0) and rank 1's gpu<0> (cuda:0) are the same card, GPU-"});
-  // NCCL cannot see this one: the cards are in different communicators.
+          {"rank 0's gpu<0> (cuda:0) and rank 1's gpu<0> (cuda:0) are the same GPU, GPU-"});
+  // NCCL cannot see this one: the GPUs are in different communicators.
   job(torchrun(2, "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1") +
       simulated_on("cuda:$RANK,cuda:$((RANK + 1))"))
-      .check_failed({"rank 1's gpu<0> (cuda:1) and rank 0's gpu<1> (cuda:1) are the same card"});
+      .check_failed({"rank 1's gpu<0> (cuda:1) and rank 0's gpu<1> (cuda:1) are the same GPU"});
   job(pretending(2, same + " BERTH_ALLOW_SHARED_CARDS=1") + simulated("all")).check_passed(2);
 }
 
-TEST_CASE("a shared card is explained however NCCL words it") {
+TEST_CASE("a shared GPU is explained however NCCL words it") {
   for (const char* version : {"22809", "23000"}) {
     const std::string same = text("LOCAL_RANK=0 BERTH_SIMULATED_NCCL=", version);
     job(torchrun(2, same) + simulated("all"))
-        .check_failed({"rank 0's gpu<0> (cuda:0) and rank 1's gpu<0> (cuda:0)", "same card, GPU-",
+        .check_failed({"rank 0's gpu<0> (cuda:0) and rank 1's gpu<0> (cuda:0)", "same GPU, GPU-",
                        "BERTH_ALLOW_SHARED_CARDS"});
     // berth allows this, so NCCL is the one to refuse.
     job(torchrun(2, same + " BERTH_ALLOW_SHARED_CARDS=1 NCCL_HOSTID=one") + simulated("all"))
-        .check_failed({"card is GPU-", "unset NCCL_HOSTID"});
+        .check_failed({"GPU is GPU-", "unset NCCL_HOSTID"});
   }
 }
 
@@ -189,7 +189,7 @@ TEST_CASE("older NCCL gets two ranks of one process only without direct access")
   with("BERTH_SIMULATED_NCCL=22809").check_passed(1);
 }
 
-TEST_CASE("a collective on a card has a deadline") {
+TEST_CASE("a collective on a GPU has a deadline") {
   job("BERTH_DEADLINE=3 " + mpirun(2) + simulated("stopped"))
       .check_failed({"rank 0 ends", "on gpu<0> (cuda:0)", "deadline of 3 s"});
 }
@@ -197,9 +197,9 @@ TEST_CASE("a collective on a card has a deadline") {
 
 #ifdef BERTH_HAS_NCCL
 TEST_CASE("collectives and the reducer are exact over real NCCL" * doctest::test_suite("gpu")) {
-  const int cards = berth::gpu_count();
-  job(text(on_real_gpus(2, cards), mpirun(2), shell_word(BERTH_WORKER), " all ",
-           cards >= 4 ? "cuda:0,cuda:1" : "cuda:0,cuda:0"))
+  const int gpus = berth::gpu_count();
+  job(text(on_real_gpus(2, gpus), mpirun(2), shell_word(BERTH_WORKER), " all ",
+           gpus >= 4 ? "cuda:0,cuda:1" : "cuda:0,cuda:0"))
       .check_passed(2);
 }
 #endif

@@ -12,20 +12,20 @@ using namespace berth;
 
 namespace {
 
-/// Calls `work` with the first card current.
+/// Calls `work` with the first GPU current.
 template <class Work>
-void on_first_card(Work work) {
+void on_first_gpu(Work work) {
   enqueue<gpu<0>>([&](cudaStream_t) { work(); });
 }
 
 ncclComm_t callers_communicator(const communicator<gpu<0>>& ranks, bool blocking) {
   ncclUniqueId id{};
-  if (ranks.rank() == 0) on_first_card([&] { EXPECT(ncclGetUniqueId(&id) == ncclSuccess); });
+  if (ranks.rank() == 0) on_first_gpu([&] { EXPECT(ncclGetUniqueId(&id) == ncclSuccess); });
   std::vector<std::uint8_t> bytes(std::begin(id.internal), std::end(id.internal));
   bytes = to_vector(ranks.broadcast(from_vector<std::uint8_t, gpu<0>>(bytes)));
   std::memcpy(id.internal, bytes.data(), sizeof id.internal);
   ncclComm_t comm = nullptr;
-  on_first_card([&] {
+  on_first_gpu([&] {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = blocking ? 1 : 0;
     ncclResult_t status = ncclCommInitRankConfig(&comm, ranks.size(), id, ranks.rank(), &config);
@@ -53,13 +53,13 @@ void check_adoption(gpu<0> /*tag*/) {
         again.all_reduce(adopted.all_reduce(adopted.all_reduce(ones<std::int32_t, gpu<0>>({}))));
     EXPECT(to_vector(sum)[0] == size * size * size);
     synchronize<gpu<0>>();
-    on_first_card([&] { ncclCommDestroy(comm); });
+    on_first_gpu([&] { ncclCommDestroy(comm); });
   }
 }
 
 void adopt_two_ranks() {
   ncclUniqueId id{};
-  on_first_card([&] { EXPECT(ncclGetUniqueId(&id) == ncclSuccess); });
+  on_first_gpu([&] { EXPECT(ncclGetUniqueId(&id) == ncclSuccess); });
   const auto join = [&]<class D>(D /*tag*/, int rank) {
     ncclComm_t comm = nullptr;
     enqueue<D>([&](cudaStream_t) { EXPECT(ncclCommInitRank(&comm, 2, id, rank) == ncclSuccess); });

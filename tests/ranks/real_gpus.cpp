@@ -1,4 +1,4 @@
-// In place of the simulated NCCL, for a worker on real cards or none.
+// In place of the simulated NCCL, for a worker on real GPUs or none.
 #include <ranks/worker.hpp>
 
 #ifndef BERTH_HAS_NCCL

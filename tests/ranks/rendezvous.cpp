@@ -1,4 +1,4 @@
-// How ranks on GPUs meet without MPI: when some are late, and among strangers and other jobs.
+// The TCP rendezvous of ranks on GPUs: with late ranks, stray clients and other jobs.
 #include <berth/parallel/detail/rendezvous_server.hpp>
 
 #include <poll.h>
@@ -168,24 +168,24 @@ TEST_CASE("a rank that finds only another job names it and does not disturb it")
   first.check_passed();
 }
 
-TEST_CASE("stray and silent callers do not hold the ranks up") {
+TEST_CASE("stray and silent clients do not hold the ranks up") {
   const int port = free_port();
   const plan all{.variables = by_hand(port) + named_port(port) + "BERTH_DEADLINE=8"};
-  // There are more callers than rank 0 may have open files.
+  // There are more clients than rank 0 may have open files.
   const started_rank first(all, 0, "ulimit -n 64;");
   call(port);
-  std::vector<test_socket> callers;
+  std::vector<test_socket> clients;
   for (const std::string& words :
        {std::string("GET / HTTP/1.1\r\n\r\n"), std::string("b"), std::string(5000, '\xFF')}) {
-    callers.push_back(call(port));
-    CHECK(send(callers.back().get(), words.data(), words.size(), MSG_NOSIGNAL) > 0);
+    clients.push_back(call(port));
+    CHECK(send(clients.back().get(), words.data(), words.size(), MSG_NOSIGNAL) > 0);
   }
-  while (callers.size() < 100) callers.push_back(call(port));
+  while (clients.size() < 100) clients.push_back(call(port));
   started_rank(all, 1).check_passed();
   first.check_passed();
 }
 
-TEST_CASE("many ranks get all bytes in order and a caller with a wrong note gets no seat") {
+TEST_CASE("many ranks get all bytes in order and a client with a wrong message gets no slot") {
   using namespace berth::detail;
   constexpr int size = 40;
   const rendezvous_address point{.host = first_host(), .ports = {free_port()}, .job = "many"};
@@ -201,10 +201,10 @@ TEST_CASE("many ranks get all bytes in order and a caller with a wrong note gets
   call(point.ports[0]);
   const socket_address address = look_up_host(point.host).all.at(0).with_port(point.ports[0]);
   for (const char* wrong : {"more\n1\n", "many\n40\n", "many\n-1\n", "many\n1", ""}) {
-    rendezvous_channel line = rendezvous_channel::call(address, 100);
-    line.send(note_kind::arrival, wrong);
-    for (const countdown limit(5); line.open() && !limit.expired();) await_lines({&line});
-    CHECK_MESSAGE(!line.open(), std::string(wrong));
+    rendezvous_channel channel = rendezvous_channel::call(address, 100);
+    channel.send(message_kind::arrival, wrong);
+    for (const countdown limit(5); channel.open() && !limit.expired();) await_channels({&channel});
+    CHECK_MESSAGE(!channel.open(), std::string(wrong));
   }
   std::string all = bytes_of(0);
   for (int rank = 1; rank < size; ++rank) {
@@ -233,9 +233,9 @@ TEST_CASE("rank 0 listens on loopback only if all ranks are on its machine") {
     const rendezvous_server first(point, launch.size, countdown(5));
     std::string address;  // in the kernel's hexadecimal
     for (const char* table : {"/proc/net/tcp", "/proc/net/tcp6"}) {
-      std::ifstream lines(table);
+      std::ifstream channels(table);
       for (std::string slot, own, peer, state, rest;
-           getline(lines >> slot >> own >> peer >> state, rest);) {
+           getline(channels >> slot >> own >> peer >> state, rest);) {
         if (state == "0A" && std::stoi(own.substr(own.find(':') + 1), nullptr, 16) == port)
           address += own.substr(0, own.find(':'));
       }

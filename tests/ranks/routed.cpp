@@ -3,7 +3,8 @@
 
 using namespace testing;
 
-TEST_CASE("ranks meet through a router at an IPv4 or IPv6 address" * doctest::skip(!routed())) {
+TEST_CASE("ranks rendezvous through a router at an IPv4 or IPv6 address" *
+          doctest::skip(!routed())) {
   for (const char* host : {"10.1.0.2", "fd01::2", "[fd01::2]"}) {
     check_meets({.variables = by_hand(29500, host), .size = 3});
   }
@@ -11,7 +12,8 @@ TEST_CASE("ranks meet through a router at an IPv4 or IPv6 address" * doctest::sk
     check_meets({.variables = text("RANK=$R WORLD_SIZE=$N NCCL_COMM_ID=", address)});
 }
 
-TEST_CASE("ranks meet at a name that rank 0's host resolves otherwise" * doctest::skip(!routed())) {
+TEST_CASE("ranks rendezvous at a name that rank 0's host resolves otherwise" *
+          doctest::skip(!routed())) {
   // There, node0 is 127.0.1.1, and node0-v6 is unknown.
   check_meets({.variables = by_hand(29500, "node0")});
   check_meets({.variables = by_hand(29500, "node0-v6")});

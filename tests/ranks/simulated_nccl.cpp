@@ -1,6 +1,6 @@
 // The part of NCCL that berth uses, on the simulated runtime, between real processes.
 // A process runs its collectives in the order of their calls, whatever their communicators, so
-// ranks that disagree on that order hang here, as they can on real cards.
+// ranks that disagree on that order hang here, as they can on real GPUs.
 // BERTH_SIMULATED_NCCL is the version that it reports, and whose messages it gives, by default
 // 22809.
 #include <cuda_runtime.h>
@@ -27,7 +27,7 @@ struct ncclComm {
   ncclComm(const ncclUniqueId& id, int own_rank, int ranks, bool blocks_host)
       : rank(own_rank), size(ranks), blocking(blocks_host), peers(id, rank, size) {}
 
-  int card = current_gpu;
+  int gpu = current_gpu;
   int rank, size;
   bool blocking;
   simulated_nccl::links peers;
@@ -59,13 +59,13 @@ int version() { return berth::detail::environment_number("BERTH_SIMULATED_NCCL",
 
 template <class Body>
 ncclResult_t nccl_call(const char* call, Body body) try {
-  return on_card(call, body) == cudaSuccess ? ncclSuccess : ncclInvalidArgument;
+  return on_gpu(call, body) == cudaSuccess ? ncclSuccess : ncclInvalidArgument;
 } catch (const failure& failed) {
   nccl().last_error = failed.warning;
   return failed.status;
 }
 
-/// Frees the machine while a call waits for other ranks, so that a watchdog can look at it.
+/// Unlocks the simulator while a call waits for other ranks, so that a watchdog can use it.
 struct machine_released {
   machine_released() { state().mutex.unlock(); }
   machine_released(const machine_released&) = delete;
@@ -150,15 +150,15 @@ ncclResult_t post(const char* call, const void* from, void* to, std::size_t coun
                   ncclDataType_t type, int copies, ncclComm_t comm, cudaStream_t on,
                   Deliver deliver) {
   const auto queue_it = [=] {
-    expect_current("communicator", comm->card);
+    expect_current("communicator", comm->gpu);
     stream& queue = own_stream(on);
     const std::size_t bytes =
         count * static_cast<std::size_t>(berth::detail::size_of(type_of(type)));
     if (bytes == 0) return;
     const auto work = [=] { deliver(gather_or_hang(comm, from, bytes)); };
     queue.push({.work = work,
-                .touched = {memory_on(comm->card, from, bytes),
-                            memory_on(comm->card, to,
+                .touched = {memory_on(comm->gpu, from, bytes),
+                            memory_on(comm->gpu, to,
                                       copies > 0 ? bytes * static_cast<std::size_t>(copies)
                                                  : bytes / static_cast<std::size_t>(-copies))},
                 .after = nccl().latest});
@@ -173,24 +173,24 @@ ncclResult_t post(const char* call, const void* from, void* to, std::size_t coun
   });
 }
 
-/// Refuses ranks that share a card, and ranks on one machine that cannot see each other's.
-void check_cards(const ncclComm& comm) {
-  struct seat {
-    std::size_t host, card;
+/// Refuses ranks that share a GPU, and ranks on one machine that cannot see each other's.
+void check_gpus(const ncclComm& comm) {
+  struct rank_info {
+    std::size_t host, gpu;
   };
-  const seat mine{std::hash<std::string_view>()(environment("NCCL_HOSTID")),
-                  static_cast<std::size_t>(comm.card)};
+  const rank_info mine{std::hash<std::string_view>()(environment("NCCL_HOSTID")),
+                       static_cast<std::size_t>(comm.gpu)};
   const auto bytes = comm.peers.gather(&mine, sizeof mine);
-  const auto* seats = reinterpret_cast<const seat*>(bytes.data());
+  const auto* rank_infos = reinterpret_cast<const rank_info*>(bytes.data());
   for (int other = 0; other < comm.size; ++other) {
-    if (other == comm.rank || seats[other].host != mine.host) continue;
+    if (other == comm.rank || rank_infos[other].host != mine.host) continue;
     if (!environment("SLURM_GPUS_PER_TASK").empty())
       throw failure{ncclUnhandledCudaError, "Cuda failure 101 'invalid device ordinal'"};
-    if (seats[other].card != mine.card) continue;
+    if (rank_infos[other].gpu != mine.gpu) continue;
     if (version() >= 23000)
       throw failure{ncclInvalidUsage, "Multiple Ranks are using the same GPU/Partition."};
     throw failure{ncclInvalidUsage, text("Duplicate GPU detected : rank ", comm.rank, " and rank ",
-                                         other, " both on CUDA device ", comm.card)};
+                                         other, " both on CUDA device ", comm.gpu)};
   }
 }
 
@@ -199,7 +199,7 @@ ncclResult_t join(ncclComm_t* comm, int size, const ncclUniqueId& id, int rank, 
     std::list<ncclComm> own;  // another thread may be joining too
     {
       const machine_released meanwhile;
-      check_cards(own.emplace_back(id, rank, size, blocking));
+      check_gpus(own.emplace_back(id, rank, size, blocking));
     }
     *comm = &own.back();
     nccl().comms.splice(nccl().comms.end(), own);
@@ -227,7 +227,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  return nccl_call(__func__, [&] { expect_current("communicator", comm->card); });
+  return nccl_call(__func__, [&] { expect_current("communicator", comm->gpu); });
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
@@ -294,9 +294,7 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* found) {
   return *found = progress_of(comm), ncclSuccess;
 }
-ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* card) {
-  return *card = comm->card, ready(comm);
-}
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* gpu) { return *gpu = comm->gpu, ready(comm); }
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
   return *rank = comm->rank, ready(comm);
 }
@@ -315,10 +313,10 @@ long waits_so_far() { return simulator::host_waits(); }
 namespace {
 
 /// Runs last, so it covers every thread and the shutdown.
-[[gnu::destructor]] void print_cards() {
-  std::string cards;
-  for (const int card : gpus_with_context()) cards += text(" ", card);
-  std::printf("rank %d touched cards%s.\n", berth::read_launcher().rank, cards.c_str());
+[[gnu::destructor]] void print_gpus() {
+  std::string gpus;
+  for (const int gpu : gpus_with_context()) gpus += text(" ", gpu);
+  std::printf("rank %d touched cards%s.\n", berth::read_launcher().rank, gpus.c_str());
 }
 
 }  // namespace

@@ -56,7 +56,7 @@ def test_a_real_model_learns_through_the_hopper_kernel(
     # A wgmma covers N = 256 by K = 16, and four warpgroups share up to 256 rows.
     config = json.loads((smollm / "config.json").read_text())
     each_loss = 4 * (config["vocab_size"] // 256) * (config["hidden_size"] // 16)
-    assert seen["wgmma_products"] >= 2 * STEPS * each_loss, "every loss is the Hopper kernel's"
+    assert seen["wgmma_count"] >= 2 * STEPS * each_loss, "every loss is the Hopper kernel's"
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "qwen3-moe-fp8", "qwen3-moe-full"])

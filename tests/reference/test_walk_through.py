@@ -56,7 +56,7 @@ def test_two_simulated_gpus_give_the_answers(trained, simulated_finetune, smollm
     )
     seen = json.loads(counts.read_text())
     assert seen["cards"] == 2
-    assert seen["mma_products"] > 0, "the NF4 weights go through the decoding GEMM"
+    assert seen["mma_count"] > 0, "the NF4 weights go through the decoding GEMM"
 
 
 def test_peft_gives_the_answers(trained, smollm):

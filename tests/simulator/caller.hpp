@@ -7,14 +7,14 @@
 namespace testing {
 
 inline int current_gpu() {
-  int card = -1;
-  REQUIRE(cudaGetDevice(&card) == cudaSuccess);
-  return card;
+  int gpu = -1;
+  REQUIRE(cudaGetDevice(&gpu) == cudaSuccess);
+  return gpu;
 }
 
-inline cudaStream_t stream_on(int card) {
+inline cudaStream_t stream_on(int gpu) {
   cudaStream_t stream = nullptr;
-  REQUIRE(cudaSetDevice(card) == cudaSuccess);
+  REQUIRE(cudaSetDevice(gpu) == cudaSuccess);
   REQUIRE(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) == cudaSuccess);
   return stream;
 }

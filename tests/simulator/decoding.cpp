@@ -15,7 +15,7 @@ using detail::quant_layout;
 namespace {
 
 using host = cpu<0>;
-using card = gpu<0>;
+using test_gpu = gpu<0>;
 
 /// Values that every floating-point type holds, or nearly so.
 template <class T>
@@ -89,7 +89,7 @@ void check_few_rows(std::int64_t rows, std::int64_t inputs,
     for (const std::int64_t count : outputs)
       weights.push_back(made_up(layouts({count, inputs}, rounding)[coding], weights.size()));
     const auto x = noise<T>({rows, inputs}, 9);
-    CHECK(relative_error(few_rows_on<card>(x, weights), few_rows_on<host>(x, weights)) < 1e-6);
+    CHECK(relative_error(few_rows_on<test_gpu>(x, weights), few_rows_on<host>(x, weights)) < 1e-6);
   }
 }
 
@@ -138,7 +138,7 @@ std::vector<double> attention_on(const attention_shape& own) {
 template <class T>
 void check_attention(const attention_shape& own, double tolerance) {
   INFO(own.heads, " heads of ", own.size);
-  CHECK(relative_error(attention_on<T, card>(own), attention_on<float, host>(own)) < tolerance);
+  CHECK(relative_error(attention_on<T, test_gpu>(own), attention_on<float, host>(own)) < tolerance);
 }
 
 void check_attention() {
@@ -188,16 +188,16 @@ void check_experts() {
             1e-5);
       for (const bool decodes : {false, true}) {
         const auto products = simulator::blas_gemms().f32;
-        CHECK(relative_error(experts_on<float, card>(coding, dtype::bf16, tokens, decodes), want) <
-              1e-5);
+        CHECK(relative_error(experts_on<float, test_gpu>(coding, dtype::bf16, tokens, decodes),
+                             want) < 1e-5);
         CHECK((simulator::blas_gemms().f32 == products) == decodes);
       }
     }
   }
   for (const bool decodes : {false, true}) {
-    CHECK(relative_error(experts_on<bf16, card>(0, dtype::bf16, 5, decodes),
+    CHECK(relative_error(experts_on<bf16, test_gpu>(0, dtype::bf16, 5, decodes),
                          experts_on<float, host>(0, dtype::bf16, 5, false)) < 1e-2);
-    CHECK(relative_error(experts_on<f16, card>(1, dtype::f16, 5, decodes),
+    CHECK(relative_error(experts_on<f16, test_gpu>(1, dtype::f16, 5, decodes),
                          experts_on<float, host>(1, dtype::f16, 5, false)) < 2e-3);
   }
 }
@@ -208,14 +208,14 @@ void check_sampling() {
   for (const sampling_options options :
        {sampling_options{}, {1, 40}, {0.8F, 0, 0.9F}, {2, 3000, 0.5F}}) {
     const auto want = sample_tokens(logits, keys, options);
-    const auto got = sample_tokens(transfer<card>(logits), transfer<card>(keys), options);
+    const auto got = sample_tokens(transfer<test_gpu>(logits), transfer<test_gpu>(keys), options);
     CHECK(to_vector(got.tokens) == to_vector(want.tokens));
     CHECK(largest_error(values_of(got.log_probs), values_of(want.log_probs)) < 1e-5);
   }
 }
 
-void check_all_on(const char* cards) {
-  simulator::present_gpus(cards);
+void check_all_on(const char* architecture) {
+  simulator::present_gpus(architecture);
   check_few_rows();
   check_attention();
   check_experts();
@@ -228,13 +228,13 @@ TEST_CASE("the decoding kernels give the results of a CPU on sm_90") { check_all
 
 TEST_CASE("the decoding kernels give the results of a CPU on sm_75") { check_all_on("75"); }
 
-TEST_CASE("few rows take a weight's values as dequantizing to their type gives them") {
+TEST_CASE("the skinny GEMM sees the same weights as dequantizing gives") {
   const auto x = noise<bf16>({3, 64}, 1);
   for (const dtype rounding : {dtype::f32, dtype::f16}) {
     for (const quant_layout& layout : layouts({20, 64}, rounding)) {
       const auto q = made_up(layout, 2);
       const auto want = 1 + matmul_transposed(cast<float>(x), cast<float>(dequantize<bf16>(q)));
-      CHECK(relative_error(few_rows_on<card>(x, {q}), values_of(want)) < 1e-6);
+      CHECK(relative_error(few_rows_on<test_gpu>(x, {q}), values_of(want)) < 1e-6);
     }
   }
 }
@@ -247,6 +247,6 @@ TEST_CASE("a NaN among FP8 codes spoils only its own output") {
       *access::of(made_up(layouts({3, 32}, dtype::f32)[3], 1)));
   data->codes = access::of(from_vector<std::uint8_t, host>(codes)).value;
   const auto q = access::typed<quantized<host>>(detail::shared_quantized(data));
-  const auto got = few_rows_on<card>(noise<bf16>({1, 32}, 1), {q});
+  const auto got = few_rows_on<test_gpu>(noise<bf16>({1, 32}, 1), {q});
   CHECK((std::isnan(got[0]) && std::isfinite(got[1]) && std::isnan(got[2])));
 }

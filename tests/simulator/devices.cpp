@@ -1,4 +1,4 @@
-// The CUDA back end's use of cards, streams and memory. Each case runs in a process of its own.
+// The CUDA back end's use of GPUs, streams and memory. Each case runs in a process of its own.
 #include <berth/detail/backend/cpu/device.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/matmul.hpp>
@@ -40,7 +40,7 @@ std::vector<float> counting(std::size_t count) {
 /// More than two staging buffers, and no multiple of one.
 constexpr std::size_t many = 5'000'003;
 
-/// Uploads, kernels, products and a transfer, forward and back. It returns {4, 4, 6, 6}.
+/// Uploads, kernels, GEMMs and a transfer, forward and back. It returns {4, 4, 6, 6}.
 template <class First, class Second>
 std::vector<float> small_step() {
   const auto weight = trainable(ones<float, First>({2, 2}));
@@ -51,18 +51,18 @@ std::vector<float> small_step() {
 const std::vector<float> small_step_result{4, 4, 6, 6};
 
 template <int N = 0>
-tensor<float, gpu<0>> around_the_cards(const tensor<float, gpu<N>>& x) {
-  if constexpr (N == simulator::cards - 1)
+tensor<float, gpu<0>> around_the_gpus(const tensor<float, gpu<N>>& x) {
+  if constexpr (N == simulator::gpus - 1)
     return transfer<gpu<0>>(x + 1.0F);
   else
-    return around_the_cards<N + 1>(transfer<gpu<N + 1>>(x + 1.0F));
+    return around_the_gpus<N + 1>(transfer<gpu<N + 1>>(x + 1.0F));
 }
 
-/// The first round tests the links, which waits. The second must not.
-void check_round_of_cards() {
-  around_the_cards(zeros<float, gpu<0>>({1}));
+/// The first round waits, to test the peer links. The second must not.
+void check_round_of_gpus() {
+  around_the_gpus(zeros<float, gpu<0>>({1}));
   const long waits = simulator::host_waits();
-  const auto result = around_the_cards(from_vector<float, gpu<0>>({0, 1, 2}));
+  const auto result = around_the_gpus(from_vector<float, gpu<0>>({0, 1, 2}));
   CHECK(simulator::host_waits() == waits);
   CHECK(to_vector(result) == std::vector<float>{8, 9, 10});
   CHECK(simulator::host_waits() > waits);
@@ -89,16 +89,16 @@ bool arrives(const std::vector<float>& values) {
   return to_vector(transfer<To>(from_vector<float, From>(values))) == values;
 }
 
-float* floats_on(int card, std::size_t count) {
+float* floats_on(int gpu_index, std::size_t count) {
   float* data = nullptr;
-  REQUIRE(cudaSetDevice(card) == cudaSuccess);
+  REQUIRE(cudaSetDevice(gpu_index) == cudaSuccess);
   REQUIRE(cudaMalloc(&data, count * sizeof(float)) == cudaSuccess);
   return data;
 }
 
 }  // namespace
 
-TEST_CASE("binding cuda:1 touches no other card from any thread") {
+TEST_CASE("binding cuda:1 touches no other GPU from any thread") {
   bind_devices("cuda:1,cuda:1");
   float on_host = 0;
   wrap<cpu<0>>(&on_host, {1});
@@ -110,7 +110,7 @@ TEST_CASE("binding cuda:1 touches no other card from any thread") {
   CHECK(simulator::gpus_with_context() == std::vector{1});
 }
 
-TEST_CASE("a rank touches only its own cards") {
+TEST_CASE("a rank touches only its own GPUs") {
   set_variable("RANK", "3");
   set_variable("WORLD_SIZE", "4");
   set_variable("LOCAL_RANK", "3");
@@ -119,7 +119,7 @@ TEST_CASE("a rank touches only its own cards") {
   CHECK(simulator::gpus_with_context() == std::vector{3, 7});
 }
 
-TEST_CASE("the caller's current card is restored") {
+TEST_CASE("the caller's current GPU is restored") {
   REQUIRE(cudaSetDevice(5) == cudaSuccess);
   CHECK(small_step<gpu<0>, gpu<1>>() == small_step_result);
   enqueue<gpu<1>>([](cudaStream_t) { CHECK(current_gpu() == 1); });
@@ -136,22 +136,22 @@ TEST_CASE("without the guard the check fails") {
   check_mentions(message_of<device_error>(small_step<gpu<0>, gpu<1>>), {"gpu<1> (cuda:1)"});
   const auto violations = simulator::take_violations();
   REQUIRE(!violations.empty());
-  check_mentions(violations[0], {"belongs to card 1", "card 0 is current"});
+  check_mentions(violations[0], {"belongs to GPU 1", "GPU 0 is current"});
 }
 
-TEST_CASE("direct transfers between 8 cards do not wait") {
-  check_round_of_cards();
+TEST_CASE("direct transfers between 8 GPUs do not wait") {
+  check_round_of_gpus();
   CHECK(simulator::peer_copies() == 3 * 8);
 }
 
 TEST_CASE("transfers forced through the host do not wait") {
   set_variable("BERTH_PEER_COPIES", "0");
-  check_round_of_cards();
+  check_round_of_gpus();
   CHECK(arrives<gpu<2>, gpu<5>>(counting(many)));
   CHECK(simulator::peer_copies() == 0);
 }
 
-TEST_CASE("copies through the host on two queues keep apart") {
+TEST_CASE("copies through the host on two streams do not interfere") {
   using detail::stream_kind;
   simulator::remove_link(0, 1);
   auto& source = detail::device_for<gpu<0>>();
@@ -171,7 +171,7 @@ TEST_CASE("copies through the host on two queues keep apart") {
   CHECK(to_vector(into) == std::vector<float>{2, 1});
 }
 
-TEST_CASE("cards without a link copy through the host silently") {
+TEST_CASE("GPUs without a link copy through the host silently") {
   simulator::remove_link(0, 1);
   CHECK(standard_error_of([] { CHECK(arrives<gpu<0>, gpu<1>>(counting(9))); }).empty());
   CHECK(simulator::peer_copies() == 0);
@@ -257,7 +257,7 @@ TEST_CASE("a failed allocation at any point leaks nothing") {
   step();
 }
 
-TEST_CASE("an allocation is tried again after the card has caught up") {
+TEST_CASE("an allocation is tried again after the GPU has caught up") {
   synchronize<gpu<0>>();
   const long waits = simulator::host_waits();
   simulator::fail_allocations(0, 1);
@@ -266,7 +266,7 @@ TEST_CASE("an allocation is tried again after the card has caught up") {
   CHECK(to_vector(x) == std::vector<float>{1, 1});
 }
 
-TEST_CASE("cards without memory pools reuse their blocks in stream order") {
+TEST_CASE("GPUs without memory pools reuse their blocks in stream order") {
   simulator::remove_memory_pools();
   CHECK(small_step<gpu<0>, gpu<1>>() == small_step_result);
   // Each block is freed while a copy has yet to read it, and the next request has its size.
@@ -283,15 +283,15 @@ TEST_CASE("cards without memory pools reuse their blocks in stream order") {
   CHECK(simulator::allocations() <= allocations + 1);
   CHECK(to_vector(x) == std::vector(5000, 21.0F));
 
-  // When the card is full, the cached blocks make room.
+  // When the GPU is full, the cached blocks make room.
   const std::size_t blocks = simulator::live_resources().device_blocks;
   simulator::fail_allocations(0, 1);
   CHECK(to_scalar(sum(ones<float, gpu<0>>({90000}))) == 90000);
   CHECK(simulator::live_resources().device_blocks < blocks);
-  check_round_of_cards();
+  check_round_of_gpus();
 }
 
-TEST_CASE("a pointer of another card is refused") {
+TEST_CASE("a pointer of another GPU is refused") {
   float* data = floats_on(3, 4);
   float on_host = 0;
   check_mentions(message_of<usage_error>([&] { wrap<gpu<2>>(data, {4}); }), {"cuda:3", "gpu<2>"});

@@ -1,4 +1,4 @@
-// Experts on simulated cards. Each case runs in a process of its own.
+// Experts on simulated GPUs. Each case runs in a process of its own.
 #include <berth/berth.hpp>
 #include <berth/models/families/qwen3_moe.hpp>
 
@@ -30,7 +30,8 @@ std::vector<double> step_of(const decoder_weights<qwen3_moe>& weights) {
 
 }  // namespace
 
-TEST_CASE("experts over 8 cards make no wrong-card call and no wait and no more calls for more") {
+TEST_CASE(
+    "experts over 8 GPUs make no wrong-GPU call and no wait and no more calls for more experts") {
   simulator::run_kernels(false);
   for (const quant_format format : {quant_format::nf4, quant_format::fp8}) {
     std::vector<long> products;

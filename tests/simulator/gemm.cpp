@@ -1,4 +1,4 @@
-// Matrix products on cards whose cuBLAS refuses bf16.
+// GEMMs on GPUs whose cuBLAS refuses bf16.
 #include <berth/detail/backend/multiply.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/tensor/binding.hpp>
@@ -13,7 +13,7 @@ using detail::i64;
 
 namespace {
 
-struct product_shape {
+struct gemm_shape {
   i64 batch, m, n, k;
   bool flip_a = false, flip_b = false;
   float beta = 0;
@@ -35,7 +35,7 @@ detail::array operand(tensor<T, D>& whole, i64 batch, i64 rows, i64 columns, boo
 
 /// The product of bf16 operands, with the elements around it.
 template <class Result, class D>
-std::vector<double> product_on(const product_shape& size) {
+std::vector<double> gemm_on(const gemm_shape& size) {
   tensor<bf16, D> a, b;
   tensor<Result, D> c;
   detail::multiply_into(operand(c, size.batch, size.m, size.n, false),
@@ -47,8 +47,8 @@ std::vector<double> product_on(const product_shape& size) {
 /// The shapes pass a panel's edge in each extent.
 template <class Result>
 void check_against_cpu() {
-  for (const product_shape& size : {
-           product_shape{.batch = 1, .m = 5, .n = 7, .k = 9},
+  for (const gemm_shape& size : {
+           gemm_shape{.batch = 1, .m = 5, .n = 7, .k = 9},
            {.batch = 3, .m = 5, .n = 7, .k = 9, .flip_a = true, .beta = 2},
            {.batch = 2, .m = 2051, .n = 3, .k = 4, .flip_a = true, .flip_b = true, .beta = 1},
            {.batch = 2, .m = 3, .n = 2051, .k = 4, .flip_b = true},
@@ -57,14 +57,14 @@ void check_against_cpu() {
            {.batch = 300, .m = 2, .n = 3, .k = 2048},
        }) {
     INFO(size.batch, " of ", size.m, " x ", size.k, " x ", size.n);
-    const bool same = product_on<Result, gpu<1>>(size) == product_on<Result, cpu<0>>(size);
+    const bool same = gemm_on<Result, gpu<1>>(size) == gemm_on<Result, cpu<0>>(size);
     CHECK(same);
   }
 }
 
 }  // namespace
 
-TEST_CASE("an sm_75 card multiplies bf16 into float") {
+TEST_CASE("an sm_75 GPU multiplies bf16 into float") {
   simulator::present_gpus("75");
   CHECK(compute_capability<gpu<1>>() == 75);
   check_against_cpu<float>();
@@ -75,20 +75,20 @@ TEST_CASE("an sm_75 card multiplies bf16 into float") {
   CHECK(simulator::blas_gemms().f32 == widened);
 }
 
-TEST_CASE("bf16 products work where cuBLAS refuses them all") {
+TEST_CASE("bf16 GEMMs work where cuBLAS refuses them all") {
   simulator::present_gpus("75");
   simulator::refuse_bf16();
   check_against_cpu<bf16>();
   CHECK(simulator::blas_gemms().bf16 == 0);
 }
 
-TEST_CASE("an sm_80 card widens nothing") {
+TEST_CASE("an sm_80 GPU widens nothing") {
   simulator::present_gpus("80");
-  product_on<float, gpu<0>>({.batch = 1, .m = 5, .n = 7, .k = 9});
+  gemm_on<float, gpu<0>>({.batch = 1, .m = 5, .n = 7, .k = 9});
   CHECK(simulator::blas_gemms().f32 == 0);
 }
 
-TEST_CASE("a widened product takes bounded memory and does not wait") {
+TEST_CASE("a widened GEMM takes bounded memory and does not wait") {
   simulator::present_gpus("75");
   simulator::refuse_bf16();
   simulator::run_kernels(false);

@@ -1,4 +1,4 @@
-// Generation on simulated cards. Each case runs in a process of its own.
+// Generation on simulated GPUs. Each case runs in a process of its own.
 #include <generation/scoring.hpp>
 #include <parallel/llama_run.hpp>
 #include <simulator/simulator.hpp>
@@ -18,7 +18,7 @@ decoder_weights<llama_family> tiny(bool tied) {
 
 }  // namespace
 
-TEST_CASE("decoding over 8 cards makes no wrong-card call and does not wait for each token") {
+TEST_CASE("decoding over 8 GPUs makes no wrong-GPU call and does not wait for each token") {
   simulator::run_kernels(false);
   const prompt_list prompts = made_up_prompts({3, 5, 1, 4, 2, 6, 3, 3});
   for (const bool tied : {false, true}) {
@@ -34,13 +34,13 @@ TEST_CASE("decoding over 8 cards makes no wrong-card call and does not wait for 
     waits_for(2);  // the first tests the links, which waits
     const long copies = simulator::peer_copies();
     CHECK(waits_for(20) == waits_for(2));
-    CHECK(simulator::peer_copies() >= copies + 8L * 7 * 22);  // a group for each card
+    CHECK(simulator::peer_copies() >= copies + 8L * 7 * 22);  // a group for each GPU
   }
   CHECK(simulator::take_violations().empty());
   CHECK(simulator::gpus_with_context().size() == 8);
 }
 
-TEST_CASE("8 cards generate what one does") {
+TEST_CASE("8 GPUs generate what one does") {
   const prompt_list prompts = made_up_prompts({3, 1, 2});
   const generation_options options{.new_tokens = 3, .sampling = {1}, .batch = 1};
   const auto want = generate(decoder<llama_family, bf16, gpu<0>>(tiny(true)), prompts, options);

@@ -43,7 +43,7 @@ std::vector<float> padded_batch(i64 rows, i64 depth, i64 stride, u64 seed, float
   return values;
 }
 
-/// The largest share by which a value is off.
+/// The largest relative error.
 double largest_share(const std::vector<double>& got, const std::vector<double>& want) {
   std::vector<double> ratios = got;
   for (std::size_t i = 0; i < got.size(); ++i) ratios[i] = got[i] == want[i] ? 1 : got[i] / want[i];
@@ -67,14 +67,16 @@ class slab_case {
   }
 
   kernel_results computed(launcher launch) const {
-    using card = gpu<1>;
-    const auto x = from_vector<bf16, card>(x_);
-    const auto w = from_vector<bf16, card>(w_);
-    const auto labels = from_vector<int, card>(labels_);
-    const auto offsets = from_vector<float, card>(offsets_);
-    const auto e = full<bf16, card>({size_.rows, e_stride_}, untouched);
-    const auto sums = full<float, card>({divide_up(end_, epilogue_tile), size_.rows}, untouched);
-    const auto peaks = empty<float, card>({divide_up(size_.columns, epilogue_tile), size_.rows});
+    using test_gpu = gpu<1>;
+    const auto x = from_vector<bf16, test_gpu>(x_);
+    const auto w = from_vector<bf16, test_gpu>(w_);
+    const auto labels = from_vector<int, test_gpu>(labels_);
+    const auto offsets = from_vector<float, test_gpu>(offsets_);
+    const auto e = full<bf16, test_gpu>({size_.rows, e_stride_}, untouched);
+    const auto sums =
+        full<float, test_gpu>({divide_up(end_, epilogue_tile), size_.rows}, untouched);
+    const auto peaks =
+        empty<float, test_gpu>({divide_up(size_.columns, epilogue_tile), size_.rows});
     epilogue_chunk chunk{};
     chunk.hidden = {{x.mutable_data(), dtype::bf16}, stride_};
     chunk.weight = {{w.mutable_data(), dtype::bf16}, stride_};
@@ -86,7 +88,7 @@ class slab_case {
     chunk.sums = sums.mutable_data();
     chunk.peaks = peaks.mutable_data();
     chunk.e = {{e.mutable_data(), dtype::bf16}, e_stride_};
-    REQUIRE(launch(static_cast<cuda_device&>(device_for<card>()),
+    REQUIRE(launch(static_cast<cuda_device&>(device_for<test_gpu>()),
                    {chunk, size_.first_column, size_.columns, false}));
     return {doubles(to_vector(e)), doubles(to_vector(sums)), doubles(to_vector(peaks))};
   }
@@ -163,24 +165,24 @@ TEST_CASE("the Hopper kernel agrees with float64 in every element of ragged slab
        }) {
     INFO(size.rows, " x ", size.depth, " x ", size.columns);
     const slab_case operands(size);
-    const long before = simulator::wgmma_products();
+    const long before = simulator::wgmma_count();
     const kernel_results got = operands.computed(as_registered);
     const kernel_results want = operands.expected();
-    // Four warpgroups share a pair of tiles, and a step of 64 is four products.
-    CHECK(simulator::wgmma_products() - before == 16 * divide_up(size.rows, 256) *
-                                                      divide_up(size.columns, 256) *
-                                                      divide_up(size.depth, 64));
+    // Four warpgroups share a pair of tiles, and a step of 64 is four wgmmas.
+    CHECK(simulator::wgmma_count() - before == 16 * divide_up(size.rows, 256) *
+                                                   divide_up(size.columns, 256) *
+                                                   divide_up(size.depth, 64));
     CHECK(largest_share(got.e, want.e) < e_tolerance);
     CHECK(largest_share(got.sums, want.sums) < 2e-5);
     CHECK(testing::largest_error(got.peaks, want.peaks) < 2e-5);
   }
 }
 
-TEST_CASE("without code for sm_90a the portable kernel stands in") {
+TEST_CASE("without code for sm_90a the portable kernel runs") {
   simulator::present_gpus("90");
   const slab_case operands({.rows = 9, .columns = 300, .depth = 24});
   CHECK(largest_share(operands.computed(as_registered).e, operands.expected().e) < e_tolerance);
-  CHECK(simulator::wgmma_products() == 0);
+  CHECK(simulator::wgmma_count() == 0);
 }
 
 TEST_CASE("a wrong swizzle in the Hopper kernel gives wrong values") {

@@ -1,4 +1,4 @@
-// Allocators, Thrust, DLPack, NVTX and users' kernels on simulated cards.
+// Allocators, Thrust, DLPack, NVTX and users' kernels on simulated GPUs.
 #include <berth/interop/allocator.hpp>
 #include <berth/interop/nvtx.hpp>
 #include <berth/interop/thrust.cuh>
@@ -34,12 +34,12 @@ using testing::stream_on;
 
 namespace {
 
-/// A stream-ordered pool of the caller's, which the simulator faults on the wrong card or order.
-allocator pool_on(int card, int& live) {
+/// A stream-ordered pool of the caller's, which the simulator faults on the wrong GPU or order.
+allocator pool_on(int gpu_index, int& live) {
   cudaMemPoolProps properties{};
-  properties.location.id = card;
+  properties.location.id = gpu_index;
   cudaMemPool_t pool = nullptr;
-  REQUIRE(cudaSetDevice(card) == cudaSuccess);
+  REQUIRE(cudaSetDevice(gpu_index) == cudaSuccess);
   REQUIRE(cudaMemPoolCreate(&pool, &properties) == cudaSuccess);
   REQUIRE(cudaSetDevice(0) == cudaSuccess);
   return {[pool, &live](std::size_t bytes, cudaStream_t stream) {
@@ -100,7 +100,7 @@ TEST_CASE("NVTX ranges reach a profiler only while they are on") {
   CHECK(ranges == "open()");
 }
 
-TEST_CASE("the caller's allocator is used on its card and in stream order") {
+TEST_CASE("the caller's allocator is used on its GPU and in stream order") {
   int live = 0;
   use_allocator<gpu<1>>(pool_on(1, live));
   const auto round = [] {
@@ -130,7 +130,7 @@ TEST_CASE("the caller's allocator is used on its card and in stream order") {
   check_mentions(message_of<usage_error>([] { ones<float, gpu<1>>({4}); }), {"not on that GPU"});
 }
 
-TEST_CASE("a Thrust policy has its device's card and stream and pool") {
+TEST_CASE("a Thrust policy has its device's GPU and stream and pool") {
   const auto other = ones<float, gpu<0>>({1});
   const auto x = ones<float, gpu<1>>({2, 3});
   const long waits = simulator::host_waits();
@@ -163,7 +163,7 @@ TEST_CASE("Thrust runs on a CPU device after its queued work") {
   CHECK(to_vector(x) == std::vector<float>{1, 2, 3, 4, 5});
 }
 
-TEST_CASE("the example's own kernels differentiate on a second card") {
+TEST_CASE("the example's own kernels differentiate on a second GPU") {
   const auto x = trainable(random_normal<float, gpu<1>>({3, 100}, 1, 0, 5));
   const auto y = transpose(softplus(transpose(x)));
   backward(sum(y * 3.0F));

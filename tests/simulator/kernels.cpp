@@ -1,4 +1,4 @@
-// The CUDA skeletons, and that the emulation notices what a card would.
+// The CUDA skeletons, and that the emulation notices what a GPU would.
 #include <berth/detail/backend/cuda/skeleton.cuh>
 #include <berth/detail/backend/launch.hpp>
 #include <berth/tensor/binding.hpp>
@@ -16,7 +16,7 @@ using namespace berth::detail;
 namespace {
 
 template <class D = gpu<0>>
-cuda_device& card_device() {
+cuda_device& test_device() {
   return static_cast<cuda_device&>(device_for<D>());
 }
 
@@ -89,7 +89,7 @@ TEST_CASE("a team reduces in order and gives every thread the result") {
        {std::pair{0, 32}, {1, 0}, {257, 64}, {700, 96}, {8192, 1024}, {8200, 544}}) {
     auto out = zeros<int, gpu<0>>({2, 1024});
     const joining_kernel kernel{.out = out.mutable_data(), .columns = columns};
-    launch_listed(card_device(), kernel);
+    launch_listed(test_device(), kernel);
     std::vector<int> want(2048);
     for (const int row : {0, 1024}) std::fill_n(want.begin() + row, threads, 2 * threads - 1);
     CHECK(to_vector(out) == want);
@@ -98,7 +98,7 @@ TEST_CASE("a team reduces in order and gives every thread the result") {
 
 TEST_CASE("the blocks of a cluster share memory") {
   auto out = zeros<int, gpu<1>>({12});
-  auto& target = card_device<gpu<1>>();
+  auto& target = test_device<gpu<1>>();
   REQUIRE(compiled_for(target, rotate_in_cluster, 90));
   CHECK(!compiled_for(target, rotate_in_cluster, 100));
   launch_kernel(target, rotate_in_cluster, {6, 2, 100'000, 3}, out.mutable_data(), true);
@@ -110,30 +110,30 @@ TEST_CASE("the blocks of a cluster share memory") {
 
 TEST_CASE("the environment can lower the capability") {
   REQUIRE(setenv("BERTH_CUDA_CAPABILITY", "75", 1) == 0);  // NOLINT(concurrency-mt-unsafe)
-  CHECK(card_device().capability() == 75);
-  CHECK(compiled_for(card_device(), part_ways, 75));
-  CHECK(!compiled_for(card_device(), part_ways, 80));
+  CHECK(test_device().capability() == 75);
+  CHECK(compiled_for(test_device(), part_ways, 75));
+  CHECK(!compiled_for(test_device(), part_ways, 80));
 }
 
 TEST_CASE("a kernel's faults are noticed") {
   auto out = empty<int, gpu<0>>({4});
   const view target{out.mutable_data(), dtype::i32};
   CHECK(to_vector(out) == std::vector(4, -1));
-  launch_kernel(card_device(), part_ways, {1, 32});
+  launch_kernel(test_device(), part_ways, {1, 32});
   CHECK_THROWS_AS(synchronize<gpu<0>>(), device_error);
   check_violation("different barriers");
-  launch_kernel(card_device(), write_at, {}, target, 4);
+  launch_kernel(test_device(), write_at, {}, target, 4);
   out = {};
   CHECK_THROWS_AS(synchronize<gpu<0>>(), device_error);
   check_violation("outside this block");
 }
 
-TEST_CASE("another card's pointer inside a kernel's argument is noticed") {
+TEST_CASE("another GPU's pointer inside a kernel's argument is noticed") {
 #if __has_builtin(__builtin_clear_padding)
   auto out = empty<int, gpu<0>>({4});
   const view target{out.mutable_data(), dtype::i32};
-  CHECK_THROWS_AS(launch_kernel(card_device<gpu<1>>(), write_at, {}, target, 0), device_error);
-  check_violation("belongs to card 0");
+  CHECK_THROWS_AS(launch_kernel(test_device<gpu<1>>(), write_at, {}, target, 0), device_error);
+  check_violation("belongs to GPU 0");
 #else
   testing::skip("this compiler cannot clear a struct's padding, so structs are not searched");
 #endif

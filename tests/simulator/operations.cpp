@@ -1,4 +1,4 @@
-// The operations that route tokens and sample them leave their decisions on the card.
+// The operations that route tokens and sample them leave their decisions on the GPU.
 #include <berth/nn/layer_norm.hpp>
 #include <berth/ops/cumsum.hpp>
 #include <berth/ops/sort.hpp>

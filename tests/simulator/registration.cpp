@@ -13,7 +13,7 @@ using namespace berth::detail;
 namespace {
 
 // This file is linked before the back end's, so its globals are made before theirs.
-const int cards_before_main = gpu_count();
+const int gpus_before_main = gpu_count();
 const bool kernels_before_main =
     backend_of(device_kind::gpu).launchers.contains(key_of<iota_kernel>());
 
@@ -33,7 +33,7 @@ struct namesake_kernel {
 }  // namespace
 
 TEST_CASE("a global of the program sees the GPUs") {
-  CHECK(cards_before_main == 8);
+  CHECK(gpus_before_main == 8);
   CHECK(kernels_before_main);
 }
 

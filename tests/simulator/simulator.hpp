@@ -7,35 +7,35 @@
 
 namespace simulator {
 
-inline constexpr int cards = 8;
+inline constexpr int gpus = 8;
 
-/// Makes every card an sm_75, sm_80, sm_90 or sm_90a: "75", "80", "90" or "90a". Call it before any
+/// Makes every GPU an sm_75, sm_80, sm_90 or sm_90a: "75", "80", "90" or "90a". Call it before any
 /// is used. The default is $BERTH_SIMULATOR_CARDS, or else "90", which has no code for `wgmma`.
 void present_gpus(const std::string& name);
 
-/// Whether the cards are "90a".
+/// Whether the GPUs are "90a".
 bool has_wgmma();
 
 /// The `wgmma` instructions that warpgroups have completed so far.
-long wgmma_products();
+long wgmma_count();
 
-/// The calls of a cuBLAS product that have been accepted so far, by the operands' type.
-struct product_counts {
+/// The calls of a cuBLAS GEMM that have been accepted so far, by the operands' type.
+struct gemm_counts {
   long f32 = 0, bf16 = 0, f16 = 0;
 };
-product_counts blas_gemms();
+gemm_counts blas_gemms();
 
 /// Before sm_80, cuBLAS refuses all bf16 operands from now on, not only those with a float result.
 void refuse_bf16();
 
-/// The cards have no stream-ordered allocator, as fractional vGPUs have none. Call it before any is
+/// The GPUs have no stream-ordered allocator, as fractional vGPUs have none. Call it before any is
 /// used.
 void remove_memory_pools();
 
-/// The cards on which any thread has created a context, in ascending order.
+/// The GPUs on which any thread has created a context, in ascending order.
 std::vector<int> gpus_with_context();
 
-/// How often the host has waited for a card so far.
+/// How often the host has waited for a GPU so far.
 long host_waits();
 
 /// The broken rules since the last call. A process that ends with some untaken exits with 1.
@@ -52,8 +52,8 @@ struct resources {
 };
 resources live_resources();
 
-/// The most device memory that the host has held on `card` at once.
-std::size_t peak_bytes(int card);
+/// The most device memory that the host has held on `gpu` at once.
+std::size_t peak_bytes(int gpu);
 
 /// Requests so far for device memory, pinned memory and cuBLAS handles.
 long allocations();
@@ -61,19 +61,19 @@ long allocations();
 /// After `successes` more of those, the next `failures` fail. berth retries once.
 void fail_allocations(long successes, long failures = 2);
 
-/// Direct copies from card `from` to card `to` report success and damage one bit.
+/// Direct copies from GPU `from` to GPU `to` report success and damage one bit.
 void corrupt_link(int from, int to);
 
-/// Neither card can reach the other's memory.
+/// Neither GPU can reach the other's memory.
 void remove_link(int first, int second);
 
-/// Direct copies between cards so far.
+/// Direct copies between GPUs so far.
 long peer_copies();
 
 /// `cudaSetDevice` does nothing, which is how a library without a guard behaves.
 void ignore_set_device(bool ignore);
 
-/// If not, launches and products are checked but compute nothing, and fresh memory holds zeros.
+/// If not, launches and GEMMs are checked but compute nothing, and fresh memory holds zeros.
 /// BERTH_SIMULATOR_KERNELS=0 in the environment starts a program that way.
 void run_kernels(bool run);
 

@@ -1,4 +1,4 @@
-// The split losses on simulated cards. Each case runs in a process of its own.
+// The split losses on simulated GPUs. Each case runs in a process of its own.
 #include <simulator/simulator.hpp>
 #include <spread/split_calls.hpp>
 
@@ -6,17 +6,17 @@ using namespace berth;
 using namespace testing;
 using namespace testing::losses;
 
-TEST_CASE("the loss fixtures hold on 3 sm_90a cards") {
+TEST_CASE("the loss fixtures hold on 3 sm_90a GPUs") {
   simulator::present_gpus("90a");
   check_fixtures(split_calls<bf16, gpu<0>, gpu<1>, gpu<2>>(), true);
 }
 
-TEST_CASE("the loss fixtures hold on 8 cards") {
+TEST_CASE("the loss fixtures hold on 8 GPUs") {
   check_fixtures(on_eight<float, gpu>(), true);
   check_edges<gpu<0>>(on_eight<float, gpu>(), 3);
 }
 
-TEST_CASE("a loss over 8 cards makes no host wait") {
+TEST_CASE("a loss over 8 GPUs makes no host wait") {
   simulator::run_kernels(false);
   const auto hidden = trainable(zeros<float, gpu<0>>({9, 8})),
              head = trainable(zeros<float, gpu<0>>({100, 8}));

@@ -1,4 +1,4 @@
-// Whole training steps of a Llama on simulated cards. Each case runs in a process of its own.
+// Whole training steps of a Llama on simulated GPUs. Each case runs in a process of its own.
 #include <parallel/llama_run.hpp>
 #include <simulator/simulator.hpp>
 #include <thread>
@@ -23,7 +23,7 @@ decoder_weights<llama_family> tiny(bool tied, int blocks = 8,
 
 }  // namespace
 
-TEST_CASE("a step on 8 stages makes no wrong-card call and no host wait") {
+TEST_CASE("a step on 8 stages makes no wrong-GPU call and no host wait") {
   simulator::run_kernels(false);
   const row_lengths lengths(12, {5, 3});
   for (const bool tied : {false, true}) {
@@ -45,7 +45,7 @@ TEST_CASE("a step on 8 stages makes no wrong-card call and no host wait") {
   CHECK(simulator::gpus_with_context().size() == 8);
 }
 
-TEST_CASE("8 cards train as one does across a corrupt link") {
+TEST_CASE("8 GPUs train as one does across a corrupt link") {
   simulator::corrupt_link(3, 4);
   const auto losses = [](const llama_run<gpu<0>>& run) {
     adamw optimizer(run.parameters, {.learning_rate = 0.01});
@@ -68,7 +68,7 @@ TEST_CASE("a step on 8 stages fails without the device guard") {
   CHECK_FALSE(simulator::take_violations().empty());
 }
 
-TEST_CASE("training on cuda:1 never touches card 0") {
+TEST_CASE("training on cuda:1 never touches GPU 0") {
   simulator::run_kernels(false);
   bind_devices("cuda:1,cuda:1");
   const auto devices = plan_devices<gpu<0>, gpu<1>>();
@@ -113,7 +113,7 @@ TEST_CASE("a failed allocation at any point of a step leaks nothing") {
   }
 }
 
-TEST_CASE("planned memory is never below the peak on cards") {
+TEST_CASE("planned memory is never below the peak on GPUs") {
   simulator::run_kernels(false);
   const row_lengths lengths(4, {700, 324});
   for (const bool tied : {false, true}) {

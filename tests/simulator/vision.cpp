@@ -44,7 +44,7 @@ std::vector<double> losses_of(const char* name, std::size_t steps) {
 
 }  // namespace
 
-TEST_CASE("Qwen2.5-VL in NF4 and f16 on two sm_75 cards has the losses of float32") {
+TEST_CASE("Qwen2.5-VL in NF4 and f16 on two sm_75 GPUs has the losses of float32") {
   simulator::present_gpus("75");
   for (const char* name : {"qwen2.5-vl", "qwen2.5-vl-vision"}) {
     const auto want = losses_of<float, cpu<0>>(name, 3);

@@ -1,4 +1,5 @@
-// Spread tensors and parallel layers against plain ones: values, gradients, parameters and files.
+// Distributed tensors and parallel layers against plain ones: values, gradients, parameters and
+// files.
 #include <berth/berth.hpp>
 
 #include <nlohmann/json.hpp>
@@ -260,7 +261,8 @@ TEST_CASE("a replicated tensor shares no memory, so its copies stay equal") {
   }
 }
 
-TEST_CASE("load_model cuts quantized layers so that they fit, and their parameters can be saved") {
+TEST_CASE(
+    "load_model shards quantized layers so that they fit, and their parameters can be saved") {
   using A = cpu<0>;
   using B = cpu<1>;
   const scratch_folder folder;

@@ -1,5 +1,5 @@
-// The collectives of a `communicator`, with gradients. The backward pass of each is a collective
-// too, so it must run on every rank, and in the same order.
+// Differentiable collectives of a `communicator`. Each one's backward pass is a collective too, so
+// it must run on every rank, and in the same order.
 //
 // In the first five, the objective is the sum of all ranks' losses, as in torch.distributed.nn.
 #pragma once
@@ -50,8 +50,7 @@ tensor<T, D> broadcast(const communicator<D>& ranks, const tensor<T, D>& x, int 
                                  collective{.kind = collective_kind::all_reduce}, access::of(x)));
 }
 
-// These two are for tensor parallelism, where every rank computes the same loss, and it counts
-// once.
+// Megatron's f and g, for tensor parallelism. Every rank computes the same loss, which counts once.
 
 /// `x` itself, whose gradient is summed over the ranks: it goes before a column-parallel layer.
 template <Floating T, Device D>

@@ -1,17 +1,16 @@
 // Collectives between the ranks of a job, typed by device.
 #pragma once
 
-#include <berth/parallel/detail/erased.hpp>
 #include <berth/parallel/transport.hpp>
+#include <berth/tensor/detail/variable.hpp>
 #include <berth/tensor/tensor.hpp>
 
 namespace berth {
 
-/// Joins the device `D` of every rank. All ranks make their communicators, and call the
-/// collectives, in the same order and with the same shapes. A collective is queued beside `D`'s
-/// compute, and only what uses its result waits for it. No gradient flows through one:
-/// collectives.hpp has those forms. In a process that is alone, the result shares its elements with
-/// the argument.
+/// A process group of the device `D` of every rank. All ranks make their communicators, and call
+/// the collectives, in the same order and with the same shapes. A collective runs on its own
+/// stream, and only work that uses its result waits for it. For differentiable forms see
+/// collectives.hpp. With a single rank, the result shares its elements with the argument.
 template <Device D>
 class communicator {
  public:

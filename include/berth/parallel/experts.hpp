@@ -1,4 +1,4 @@
-// A layer's experts, sharded over devices.
+// Expert parallelism: a layer's experts, sharded over devices.
 #pragma once
 
 #include <berth/nn/experts.hpp>
@@ -13,7 +13,7 @@ template <class T, class... D>
 struct sharded_experts {
   BOOST_HANA_DEFINE_STRUCT(sharded_experts, (std::tuple<experts<T, D>...>, parts));
 
-  /// As `experts`. Each device's term is what its own experts add, and `sum_on` brings them back.
+  /// Like `experts`. Each device's term is the sum over its own experts; `sum_on` adds the terms.
   partial<T, D...> operator()(const replicated<T, D...>& x,
                               const replicated<std::int32_t, D...>& chosen,
                               const replicated<float, D...>& weights) const {

@@ -1,4 +1,4 @@
-// Data parallelism: summing gradients over the ranks while the backward pass goes on.
+// Data parallelism (DDP): a bucketed all-reduce of gradients that overlaps the backward pass.
 #pragma once
 
 #include <berth/nn/parameters.hpp>
@@ -10,8 +10,8 @@
 namespace berth {
 
 /// Sums the gradients of `parameters`, which may be on several devices, over all ranks. They are
-/// reduced in place, in buckets that leave in one order on every rank: from the end of the list
-/// to its start. So a list in the model's order overlaps best. Alone, it does nothing.
+/// reduced in place, in buckets that are sent in one order on every rank: from the end of the list
+/// to its start. So a list in the model's order overlaps best. With a single rank it does nothing.
 class gradient_reducer {
  public:
   static constexpr std::size_t default_bucket_bytes = std::size_t{16} << 20;
@@ -44,14 +44,14 @@ class gradient_reducer {
 
   std::size_t buckets() const { return buckets_.size(); }
 
-  /// How many buckets have left since the last `finish`.
+  /// How many buckets have been sent since the last `finish`.
   std::size_t buckets_started() const { return sent_; }
 
  private:
   struct member {
     std::string name;
     std::shared_ptr<detail::node> leaf;
-    detail::array travelling{};  ///< taken from the leaf, so that a late gradient shows there
+    detail::array in_flight{};  ///< moved out of the leaf, to detect a late gradient
   };
   struct bucket {
     detail::rank_group group;

@@ -1,5 +1,6 @@
-// Layers whose weights are sharded over devices. A column-parallel layer, something that works on
-// each part, and a row-parallel layer need only one sum over the devices, at their end.
+// Tensor parallelism: layers whose weights are sharded over devices. A column-parallel layer,
+// something that works on each part, and a row-parallel layer need only one all-reduce, at their
+// end.
 #pragma once
 
 #include <berth/nn/embedding.hpp>
@@ -16,7 +17,7 @@ struct column_parallel_linear {
                            (sharded<T, D...>, bias));          ///< [out], or without a value
   static constexpr int weight_axis = 0;
 
-  /// The result is cut along its last axis.
+  /// The result is sharded along its last axis.
   sharded<T, D...> operator()(const replicated<T, D...>& x) const {
     using detail::access;
     detail::require(
@@ -39,7 +40,7 @@ struct row_parallel_linear {
                             bias));  ///< [out], or without a value
   static constexpr int weight_axis = 1;
 
-  /// `x` is cut along its last axis, as the weight is.
+  /// `x` is sharded along its last axis, as the weight is.
   partial<T, D...> operator()(const sharded<T, D...>& x) const {
     detail::require(weight.axis() == weight_axis,
                     "row_parallel_linear: shard the weight along axis 1");
@@ -59,7 +60,8 @@ struct row_parallel_linear {
   void operator()(const X&) const = delete;
 };
 
-/// An `embedding` whose table is cut along the vocabulary. It can be the head of a split loss too.
+/// An `embedding` whose table is sharded along the vocabulary. It can be the head of a split loss
+/// too.
 template <class T, class... D>
 struct vocab_parallel_embedding {
   BOOST_HANA_DEFINE_STRUCT(vocab_parallel_embedding, (sharded<T, D...>, weight),

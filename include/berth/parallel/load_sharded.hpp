@@ -17,9 +17,8 @@ sharded<T, D...> load_sharded(const checkpoint& source, std::string_view name, i
       axis));
 }
 
-/// A layer's matrix, which is quantized where `load_weight` would give it so. Such a one is cut
-/// only between blocks that share a scale: the default sizes allow for that, and others that do not
-/// throw.
+/// A layer's matrix, quantized if `load_weight` would return it so. A quantized one is split only
+/// between quantization blocks: the default sizes respect that, and sizes that do not throw.
 template <Floating T, Device... D>
 sharded_weight<T, D...> load_sharded_weight(const checkpoint& source, std::string_view name,
                                             int axis, const std::vector<std::int64_t>& sizes = {}) {

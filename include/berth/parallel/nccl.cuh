@@ -6,7 +6,7 @@
 
 namespace berth {
 
-/// A communicator over the caller's `comm`, which is on `D`'s card. The caller still owns it, and
+/// A communicator over the caller's `comm`, which is on `D`'s GPU. The caller still owns it, and
 /// may destroy it after `synchronize<D>()`. A non-blocking one must have finished starting, and
 /// the caller's own calls on it also come only after `synchronize<D>()`. Before NCCL 2.28, two
 /// ranks in one process need NCCL_P2P_DIRECT_DISABLE=1; without it, adopting the second throws.

@@ -1,11 +1,21 @@
-// A model split into stages, whose devices work on different micro-batches at the same time.
+// Pipeline parallelism: a model split into stages, which run micro-batches on the 1F1B schedule.
 #pragma once
 
 #include <berth/ops/transfer.hpp>
 #include <berth/parallel/detail/stage_erasure.hpp>
-#include <berth/parallel/stage.hpp>
+#include <berth/parallel/trace.hpp>
+#include <functional>
 
 namespace berth {
+
+/// Options of a pipeline's run.
+struct pipeline_options {
+  berth::trace* trace = nullptr;
+  /// A hook around each stage's backward pass of the last micro-batch; it must call `pass`.
+  /// Gradients are final after those passes, so their all-reduce can start. `pass` also submits the
+  /// work that other devices do meanwhile.
+  std::function<void(const std::function<void()>& pass)> around_final_backward{};
+};
 
 /// Stages that lead from a `Batch`, a struct of one micro-batch's tensors, to an `Output`.
 ///
@@ -28,9 +38,9 @@ class pipeline {
   template <class Stage, class Fix = typename detail::stage_chain<Batch, Output, Stage>::type>
   void then(const Stage&) const = delete;
 
-  /// Runs forward and backward, adds to the parameters' gradients, and returns the sum of the
-  /// micro-batches' losses. At most as many micro-batches as there are stages are under way at a
-  /// time. Does not wait.
+  /// Runs forward and backward in 1F1B order, accumulates the parameters' gradients, and returns
+  /// the sum of the micro-batches' losses. No more micro-batches than stages are in flight. Does
+  /// not wait.
   auto train(const std::vector<Batch>& micro_batches, const pipeline_options& options = {}) const {
     static_assert(Tensor<Output>, "to train, the last stage adds its losses into one tensor");
     using D = detail::home_of<Output>;

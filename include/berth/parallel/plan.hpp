@@ -1,7 +1,6 @@
-// Which of a model's blocks go on which device of a pipeline.
+// The planner: partitions a model's blocks over the devices of a pipeline.
 #pragma once
 
-#include <berth/parallel/detail/erased.hpp>
 #include <berth/tensor/binding.hpp>
 
 #include <optional>
@@ -15,10 +14,10 @@ struct part_cost {
   std::size_t activations = 0;  ///< kept for each micro-batch until its backward pass
   std::size_t scratch = 0;      ///< needed only while this part runs
   double time = 0;              ///< forward and backward, in any unit
-  /// Kept while the model generates. A model that also trains has its activations there in turn.
+  /// The KV cache. A model that also trains uses the same memory for its activations.
   std::size_t cache = 0;
 
-  /// Both parts on one device, where they run in turn.
+  /// The cost of both parts on one device, where they run one after the other.
   part_cost& operator+=(const part_cost& other) {
     weights += other.weights;
     gradients += other.gradients;
@@ -41,7 +40,7 @@ struct model_cost {
   std::vector<part_cost> blocks{};
   part_cost head{};            ///< on the last device
   bool tied = false;           ///< the head is on the first device instead
-  part_cost each_device{};     ///< whatever else sits on it
+  part_cost each_device{};     ///< anything else that each device holds
   std::size_t boundary = 0;    ///< the bytes that one stage hands to the next
   std::size_t side_bytes = 0;  ///< a micro-batch's side tensors, on each device for a whole step
   std::size_t micro_batches = 1;
@@ -99,8 +98,14 @@ struct split_plan {
   }
 };
 
-/// The devices with what each has available now. Tags on one card, and CPU devices, get even
-/// shares. `limits` has one value for all or one for each, and counts up to what is there.
+namespace detail {
+std::vector<plan_device> plan_devices_of(const std::vector<device*>& places,
+                                         const std::vector<std::size_t>& limits);
+}
+
+/// The devices with what each has available now. Tags on one GPU, and CPU devices, get even
+/// shares. `limits` has one value for all or one for each, and is capped at the memory that is
+/// there.
 template <Device... D>
 std::vector<plan_device> plan_devices(const std::vector<std::size_t>& limits = {}) {
   return detail::plan_devices_of({&detail::device_for<D>()...}, limits);

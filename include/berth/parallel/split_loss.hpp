@@ -1,5 +1,5 @@
-// The losses with logits or a head that are sharded by vocabulary. Only a few numbers a row cross
-// between the shards, and nothing waits. The options are those of the plain losses.
+// Vocabulary-parallel losses: the logits or the head are sharded by vocabulary. Only a few numbers
+// per row cross between the shards, and nothing waits. The options are those of the plain losses.
 #pragma once
 
 #include <berth/parallel/communicator.hpp>
@@ -11,8 +11,8 @@ namespace berth {
 
 // On the devices of one process.
 
-/// `logits` are cut along their last axis. Those that have no other owner by then are overwritten
-/// with their gradient.
+/// `logits` are sharded along their last axis. Those that have no other owner by then are
+/// overwritten with their gradient.
 template <Floating T, Index L, Device... D>
 partial<float, D...> cross_entropy(const sharded<T, D...>& logits,
                                    const replicated<L, D...>& labels,
@@ -20,7 +20,7 @@ partial<float, D...> cross_entropy(const sharded<T, D...>& logits,
   return detail::spread_loss<D...>("cross_entropy", logits, labels, options).loss();
 }
 
-/// `head` is a `sharded` or a `sharded_weight`, cut along axis 0.
+/// `head` is a `sharded` or a `sharded_weight`, sharded along axis 0.
 template <Floating T, Index L, Device... D, detail::ShardedHead<T, D...> Head>
 partial<float, D...> linear_cross_entropy(const replicated<T, D...>& hidden, const Head& head,
                                           const replicated<L, D...>& labels,
@@ -69,7 +69,7 @@ void linear_cross_entropy_into(const replicated<T, D...>& hidden, const Head& he
 // Over ranks. Each gives its own shard of the logits, the head and the bias, and the same other
 // arguments. Each gets the whole loss, and its own shard's gradients of that one loss.
 
-/// The ranks hold the vocabulary in their order. Their cards are of one kind.
+/// A vocabulary sharded over ranks, in rank order. Their GPUs are of one model.
 template <class D>
 struct vocabulary_shards {
   communicator<D> ranks;

@@ -1,5 +1,5 @@
-// Making spread tensors, converting between them, and computing with them. All is differentiable,
-// and nothing waits.
+// Making distributed tensors, converting between them, and computing with them. Everything is
+// differentiable, and nothing waits.
 #pragma once
 
 #include <berth/nn/dropout.hpp>
@@ -12,13 +12,13 @@
 
 namespace berth {
 
-/// Cuts `x` along `axis` into parts of these sizes, by default as even as can be.
+/// Shards `x` along `axis` into parts of these sizes, by default as even as possible.
 template <Device... To, Element T, Device From>
 sharded<T, To...> shard(const tensor<T, From>& x, int axis,
                         const std::vector<std::int64_t>& sizes = {}) {
   using namespace detail;
   return access::typed<sharded<T, To...>>(
-      cut_from(places_of<To...>(), variables(sizeof...(To), access::of(x)), axis, sizes));
+      shard_from(places_of<To...>(), variables(sizeof...(To), access::of(x)), axis, sizes));
 }
 
 /// Each device keeps a part of its own copy.
@@ -27,10 +27,10 @@ sharded<T, D...> shard(const replicated<T, D...>& x, int axis,
                        const std::vector<std::int64_t>& sizes = {}) {
   using namespace detail;
   return access::typed<sharded<T, D...>>(
-      cut_from(places_of<D...>(), access::of(x).parts(), axis, sizes));
+      shard_from(places_of<D...>(), access::of(x).parts(), axis, sizes));
 }
 
-/// Each device adds up its part of the sum.
+/// A reduce-scatter: each device adds up its part of the sum.
 template <Device... D, Element T>
 sharded<T, D...> shard(const partial<T, D...>& x, int axis,
                        const std::vector<std::int64_t>& sizes = {}) {
@@ -38,12 +38,12 @@ sharded<T, D...> shard(const partial<T, D...>& x, int axis,
       detail::shards_of_sum(detail::access::of(x), axis, sizes));
 }
 
-/// Another axis, or other sizes. No device gets the whole.
+/// Reshards along another axis or into other sizes. No device holds the whole.
 template <Device... D, Element T>
 sharded<T, D...> shard(const sharded<T, D...>& x, int axis,
                        const std::vector<std::int64_t>& sizes = {}) {
   return detail::access::typed<sharded<T, D...>>(
-      detail::cut_again(detail::access::of(x), axis, sizes));
+      detail::reshard(detail::access::of(x), axis, sizes));
 }
 
 template <Device... To, Element T, Device From>
@@ -111,15 +111,15 @@ auto part_on(const X& x) {
 
 /// Calls `f` with each device's parts of the arguments. If all are replicated, so is the result,
 /// and `f` must give the same on every device. Otherwise it is sharded as they are, with axes
-/// counted from the end. Throws if they are cut differently, or if `f` changes, moves or contracts
-/// that axis.
+/// counted from the end. Throws if they are sharded differently, or if `f` changes, moves or
+/// contracts that axis.
 template <class F, class X, class... More>
   requires detail::WholeOnOneList<X, More...>
 auto on_each(F f, const X& x, const More&... more) {
   return detail::combined(std::move(f), x, more...);
 }
 
-/// The same where the results are the parts of a tensor along `axis`.
+/// Like the above, where the results are the shards of a tensor along `axis`.
 template <class F, class X, class... More>
   requires detail::WholeOnOneList<X, More...>
 auto on_each(int axis, F f, const X& x, const More&... more) {
@@ -129,8 +129,8 @@ auto on_each(int axis, F f, const X& x, const More&... more) {
       detail::shards(results.parts, axis));
 }
 
-/// The same where they are the terms of a sum, as those of a product along the sharded axis are.
-/// At least one argument is sharded.
+/// Like `on_each`, where the results are the terms of a sum, as in a GEMM that contracts the
+/// sharded axis. At least one argument is sharded.
 template <class F, class X, class... More>
   requires detail::WholeOnOneList<X, More...> && detail::AnySharded<X, More...>
 auto sum_of_each(F f, const X& x, const More&... more) {
@@ -147,7 +147,7 @@ sharded<T, D...> trainable(const sharded<T, D...>& x) {
 }
 
 /// One parameter on the first device, which gets the gradients of all copies. The others are
-/// renewed when they are next used after it has changed.
+/// refreshed when they are next used after it has changed.
 template <Floating T, Device... D>
 replicated<T, D...> trainable(const replicated<T, D...>& x) {
   return detail::access::typed<replicated<T, D...>>(
@@ -170,7 +170,7 @@ partial<T, D...> detach(const partial<T, D...>& x) {
   return as_partial(detach(detail::access::part<D>(x))...);
 }
 
-/// Overwrites `into`, which has the same shape and keeps its own cut. Not differentiable.
+/// Overwrites `into`, which has the same shape and keeps its own sharding. Not differentiable.
 template <Element T, Device From, Device... D>
 void transfer(const tensor<T, From>& x, const sharded<T, D...>& into) {
   detail::write_shards(detail::access::of(x), detail::access::of(into));
@@ -192,7 +192,7 @@ void transfer(const replicated<T, D...>& x, const replicated<T, D...>& into) {
   transfer(join_on<detail::first_of<D...>>(x), into);
 }
 
-/// With the mask that the whole tensor gets on one device, however it is cut.
+/// With the mask that the whole tensor gets on one device, however it is sharded.
 template <Floating T, Device... D>
 sharded<T, D...> dropout(const sharded<T, D...>& x, float probability, std::uint64_t seed) {
   return detail::access::typed<sharded<T, D...>>(
@@ -211,7 +211,7 @@ partial<T, D...> dropout(const partial<T, D...>& x, float probability, std::uint
 }
 
 /// Consecutive slices of the whole with these `sizes`, such as the gate and `up` of a fused matrix
-/// or of its output. Slices of the sharded axis are each cut evenly over all devices again.
+/// or of its output. Slices of the sharded axis are each resharded evenly over all devices.
 template <Element T, Device... D>
 std::vector<sharded<T, D...>> split(const sharded<T, D...>& x, detail::one_axis axis,
                                     const std::vector<std::int64_t>& sizes) {

@@ -1,15 +1,16 @@
-// Tensors that are spread over several devices of one process. spread.hpp makes and converts them.
+// Distributed tensors, which span several devices of one process. spread.hpp makes and converts
+// them.
 //
 // Each prints as the whole tensor, which waits. Operands on different lists of devices do not mix,
 // even if the lists differ only in order.
 #pragma once
 
-#include <berth/parallel/detail/spread_parts.hpp>
+#include <berth/parallel/detail/replicas.hpp>
 #include <berth/quant/weight.hpp>
 
 #include <ostream>
 
-// Each of these types takes only itself, and never stands in for a plain tensor.
+// Each of these types takes only itself, and never converts to a plain tensor.
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name
 #define BERTH_SPREAD_TYPE(name)                                                 \
   static_assert(detail::DistinctDevices<D...>, "list each device once");        \
@@ -25,11 +26,20 @@
 
 namespace berth {
 
-/// Names the devices of spread tensors, as in `loss_options<device_list<gpu<0>, gpu<1>>>`.
+/// Names the devices of distributed tensors, as in `loss_options<device_list<gpu<0>, gpu<1>>>`.
 template <class... D>
 struct device_list {};
 
-/// A tensor cut along one axis, with a part on each device. Parts may be uneven or empty.
+namespace detail {
+// Each gives a heading, and then the elements of the whole.
+std::string printed_shards(const shards& x, const std::ios_base& format);
+std::string printed_replicas(const replicas& x, const std::ios_base& format);
+std::string printed_terms(const variables& terms, const std::ios_base& format);
+std::string printed_weights(const std::vector<weight_data>& parts, int axis,
+                            const std::ios_base& format);
+}  // namespace detail
+
+/// A tensor sharded along one axis, with a part on each device. Parts may be uneven or empty.
 template <class T, class... D>
 class sharded {
  public:
@@ -41,9 +51,8 @@ class sharded {
   bool has_value() const { return !data_.parts.empty(); }
   int axis() const { return data_.axis; }
   berth::shape shape() const { return data_.whole(); }  ///< of the whole
-  std::vector<std::int64_t> sizes() const {
-    return data_.sizes();
-  }  ///< of the parts along the axis
+  /// The parts' sizes along the axis.
+  std::vector<std::int64_t> sizes() const { return data_.sizes(); }
 
   /// What `backward` has accumulated for trainable parts.
   sharded<float, D...> grad() const { return {axis(), part<D>().grad()...}; }

@@ -1,7 +1,7 @@
-// When each device worked on what.
+// A timeline of a pipeline's passes on each device.
 #pragma once
 
-#include <berth/parallel/detail/erased.hpp>
+#include <berth/detail/backend/device.hpp>
 
 #include <filesystem>
 #include <string>
@@ -15,8 +15,12 @@ struct device_share {
   double busy = 0;  ///< from 0 to 1
 };
 
-/// Collects the passes of the pipeline runs that are given it. Times are taken in the devices' own
-/// queues, so collecting does not wait; reading does.
+namespace detail {
+class pipeline_run;
+}
+
+/// Collects the passes of the pipeline runs that are given it. Times come from events in the
+/// devices' streams, so collecting does not wait; reading does.
 class trace {
  public:
   /// Without `keep_passes` it keeps only the totals, so that its memory does not grow.
@@ -29,7 +33,7 @@ class trace {
   /// Writes a file for chrome://tracing or Perfetto, with a row for each device.
   void save(const std::filesystem::path& path);
 
-  /// Waits for the runs so far, and lets go of their events. A long job calls it after each step.
+  /// Waits for the runs so far, and frees their events. A long job calls it after each step.
   void settle();
 
  private:

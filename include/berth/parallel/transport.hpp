@@ -14,12 +14,12 @@ struct rank_options {
   /// Seconds that start-up, and each collective, may wait for the other ranks. After that the
   /// process ends with a message. By default `BERTH_DEADLINE`, or 600.
   double deadline = detail::default_deadline();
-  /// Lets ranks share a card, slowly, for tests. By default `BERTH_ALLOW_SHARED_CARDS`.
+  /// Lets ranks share a GPU, slowly, for tests. By default `BERTH_ALLOW_SHARED_CARDS`.
   bool allow_shared_cards = detail::environment_number("BERTH_ALLOW_SHARED_CARDS", 0) != 0;
 };
 
 /// Call this after reporting an error that the other ranks may not have met. It ends this process
-/// with status 1, and with it the job. A process that is alone just goes on.
+/// with status 1, and with it the job. With a single rank it returns.
 void abandon_ranks() noexcept;
 
 }  // namespace berth

@@ -21,6 +21,7 @@
 #include <berth/parallel/detail/gradient_reducer.inl>
 #include <berth/parallel/detail/pipeline.inl>
 #include <berth/parallel/detail/plan.inl>
+#include <berth/parallel/detail/schedule.inl>
 #include <berth/parallel/detail/trace.inl>
 #include <berth/parallel/detail/transport.inl>
 #include <berth/train/detail/agreement.inl>

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <berth/models/detail/generate.inl>
+#include <berth/parallel/detail/each_part.inl>
+#include <berth/parallel/detail/replicas.inl>
 #include <berth/parallel/detail/split_loss.inl>
+#include <berth/parallel/detail/spread_parts.inl>
 #include <berth/parallel/detail/spread_types.inl>
 #include <berth/train/detail/grpo.inl>

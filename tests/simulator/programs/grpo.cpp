@@ -50,8 +50,8 @@ grpo_result run_grpo(const std::string& device, const std::string& cards, const 
 TEST_CASE("grpo computes in f16 before sm_80, and takes the CPU's steps") {
   const grpo_result want = run_grpo("cpu:0", "75");
   const grpo_result got = run_grpo("cuda:0", "75");
-  CHECK(got.counts.at("f16_products").get<long>() > 0);
-  CHECK(got.counts.at("bf16_products").get<long>() == 0);
+  CHECK(got.counts.at("f16_gemms").get<long>() > 0);
+  CHECK(got.counts.at("bf16_gemms").get<long>() == 0);
   REQUIRE(want.losses.size() == 2);
   CHECK(relative_error(got.losses, want.losses) < 0.02);
   CHECK(relative_error(got.norms, want.norms) < 0.02);
@@ -60,15 +60,15 @@ TEST_CASE("grpo computes in f16 before sm_80, and takes the CPU's steps") {
 TEST_CASE("grpo tries a step again when its f16 gradients overflow") {
   const words steep{"--beta", "1e4"};
   const grpo_result got = run_grpo("cuda:0", "75", steep);
-  CHECK(got.counts.at("f16_products").get<long>() >
-        run_grpo("cuda:0", "75").counts.at("f16_products").get<long>());
+  CHECK(got.counts.at("f16_gemms").get<long>() >
+        run_grpo("cuda:0", "75").counts.at("f16_gemms").get<long>());
   CHECK(relative_error(got.norms, run_grpo("cpu:0", "75", steep).norms) < 0.02);
 }
 
 TEST_CASE("grpo computes in bf16 from sm_80 on") {
   const grpo_result got = run_grpo("cuda:0", "80");
-  CHECK(got.counts.at("bf16_products").get<long>() > 0);
-  CHECK(got.counts.at("f16_products").get<long>() == 0);
+  CHECK(got.counts.at("bf16_gemms").get<long>() > 0);
+  CHECK(got.counts.at("f16_gemms").get<long>() == 0);
   CHECK(relative_error(got.norms, run_grpo("cpu:0", "80").norms) < 0.1);
 }
 
@@ -109,6 +109,6 @@ TEST_CASE("grpo samples and steps in f16 on two sm_75 cards, as the CPU does") {
   CHECK(want.at(0) > 0);
   CHECK(relative_error(first_step("cuda:0,cuda:1"), want) < 0.02);
   const auto products = nlohmann::json::parse(contents_of(counts));
-  CHECK(products.at("f16_products").get<long>() > 0);
-  CHECK(products.at("bf16_products").get<long>() == 0);
+  CHECK(products.at("f16_gemms").get<long>() > 0);
+  CHECK(products.at("bf16_gemms").get<long>() == 0);
 }

@@ -1,4 +1,4 @@
-// mbarrier, after the PTX manual. Its state is kept beside the shared memory, where a card's is
+// mbarrier, after the PTX manual. Its state is kept beside the shared memory, where a GPU's is
 // opaque.
 #include <simulator/runtime/in_flight.hpp>
 

@@ -10,7 +10,7 @@ using namespace simulator;
 namespace {
 
 struct session {
-  int card;
+  int gpu;
   cudaStream_t stream = nullptr;
 };
 
@@ -25,7 +25,7 @@ session& own_session(cublasHandle_t handle) {
 
 template <class Body>
 cublasStatus_t blas_call(const char* call, Body body) {
-  const cudaError_t status = on_card(call, body);
+  const cudaError_t status = on_gpu(call, body);
   if (status == cudaErrorMemoryAllocation) return CUBLAS_STATUS_ALLOC_FAILED;
   if (status == cudaErrorNotSupported) return CUBLAS_STATUS_NOT_SUPPORTED;
   return status == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
@@ -33,7 +33,7 @@ cublasStatus_t blas_call(const char* call, Body body) {
 
 float number_at(const void* address) { return *static_cast<const float*>(address); }
 
-/// A product whose addresses are read when it runs. `live` is what the card had at the call.
+/// A GEMM whose addresses are read when it runs. `live` is what the GPU had at the call.
 bool may_use(const matrix& x, int depth, const blocks& live) {
   const bool aligned = x.aligned_to(depth % 8 == 0 ? 16 : (depth % 2 == 0 ? 4 : 2));
   const auto start = reinterpret_cast<std::uintptr_t>(x.data.data);
@@ -42,7 +42,7 @@ bool may_use(const matrix& x, int depth, const blocks& live) {
     return memory->usable && start >= first && start + x.bytes() <= first + memory->bytes;
   });
   if (!aligned) report(text(x.name, " is not aligned as cuBLAS needs for a depth of ", depth));
-  if (!inside) report(text(x.name, " does not lie in memory of this card"));
+  if (!inside) report(text(x.name, " does not lie in memory of this GPU"));
   return aligned && inside;
 }
 
@@ -132,7 +132,7 @@ cublasStatus_t cublasGemmBatchedEx(cublasHandle_t handle, cublasOperation_t a_fo
     if (!state().runs_kernels) return queue.push(std::move(products));
     blocks live;
     for (const auto& [address, memory] : state().memory) {
-      if (memory->card == current_gpu && !memory->returned) live.push_back(memory);
+      if (memory->gpu == current_gpu && !memory->returned) live.push_back(memory);
     }
     products.work = [=] {
       if (std::ssize(std::set(c_list, c_list + batches)) < batches) report("two results are one");

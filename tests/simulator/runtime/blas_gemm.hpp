@@ -1,4 +1,4 @@
-// One of cuBLAS's products: what it refuses, and what it computes. Matrices are column-major.
+// One cuBLAS GEMM: what it refuses, and what it computes. Matrices are column-major.
 #pragma once
 
 #include <berth/base/detail/view.hpp>
@@ -88,7 +88,7 @@ struct blas_gemm {
     if (type == dtype::bf16 && state().model.capability < 80 &&
         (c.data.type == dtype::f32 || state().refuses_bf16))
       throw refusal{cudaErrorNotSupported};
-    product_counts& counts = state().blas_gemms;
+    gemm_counts& counts = state().blas_gemms;
     ++(type == dtype::f32 ? counts.f32 : (type == dtype::bf16 ? counts.bf16 : counts.f16));
   }
 

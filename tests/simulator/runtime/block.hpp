@@ -143,7 +143,7 @@ class block_run {
       threadIdx.x = index_ % 2 == 0 ? started_ : shape_.threads - 1 - started_;
       ++started_;
       (*body_)();
-      // As on a card, no barrier waits for a thread that has ended.
+      // As on a GPU, no barrier waits for a thread that has ended.
       warp_state& warp = warps_[threadIdx.x / warp_size];
       warp.live &= ~lane_bit();
       for (unsigned rest = warp.waiting; rest != 0; rest &= (rest - 1) & warp.waiting)

@@ -1,4 +1,4 @@
-// Stacks that take turns on one host thread. swapcontext would make a system call at every switch.
+// Fibers on one host thread. swapcontext would make a system call at every switch.
 #pragma once
 
 #include <sys/mman.h>

@@ -33,7 +33,7 @@ namespace berth::detail {
 namespace simulator {
 namespace {
 
-/// One place in a cluster. Only one of them runs at a time.
+/// The host thread of one block of a cluster. Only one of them runs at a time.
 struct cluster_rank {
   block_run block;
   unsigned char* shared_base = nullptr;
@@ -70,7 +70,7 @@ cluster_rank& rank_at(unsigned rank) {
   return ranks.value.at(rank);
 }
 
-/// Makes the blocks of one cluster take turns. False if they break a rule.
+/// Runs a cluster's blocks round-robin. False if they break a rule.
 bool run_cluster(unsigned first, unsigned size) {
   const auto all = [size](bool (block_run::*holds)() const) {
     for (unsigned rank = 0; rank < size; ++rank) {

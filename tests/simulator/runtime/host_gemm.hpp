@@ -1,4 +1,4 @@
-// The arithmetic of every simulated product: CBLAS in double.
+// The arithmetic of every simulated GEMM: CBLAS in double.
 #pragma once
 
 #include <vector>

@@ -41,7 +41,7 @@ void check_conflicts(const shared_range& range, bool writes, const char* operati
   }
   if (!writes) return;
   for (const auto& [where, group] : in_flight().warpgroups) {
-    for (std::size_t i = group.finished_products; i < group.products.size(); ++i) {
+    for (std::size_t i = group.finished_wgmmas; i < group.products.size(); ++i) {
       for (const shared_range& operand : group.products[i].operands) {
         insist(!operand.overlaps(range), "starts ", operation,
                " in shared memory that a product is still reading");
@@ -72,7 +72,7 @@ bool finish_in_flight() {
   if (!running()) return true;
   if (!running()->loads.empty()) return left_behind("a load is still writing its shared memory");
   for (const auto& [where, group] : running()->warpgroups) {
-    if (group.finished_products < group.products.size())
+    if (group.finished_wgmmas < group.products.size())
       return left_behind("a product is still reading its shared memory");
   }
   for (const auto& [thread, queue] : running()->stores) {

@@ -17,7 +17,7 @@ namespace simulator {
 using berth::detail::u32;
 using berth::detail::u64;
 
-/// The shared address of dynamic shared memory. A card keeps the first KiB for itself.
+/// The shared address of dynamic shared memory. A GPU keeps the first KiB for itself.
 inline constexpr u32 first_shared_address = 1024;
 
 /// Shared addresses in one block of the cluster.
@@ -106,20 +106,20 @@ struct warpgroup {
     bool fenced = false;
   };
   struct group {
-    std::size_t end;  ///< of its products
+    std::size_t end;  ///< of its wgmmas
     unsigned commits = 0;
   };
 
   std::array<member, size> members{};
   std::vector<product> products;
   std::vector<group> groups;
-  std::size_t finished_products = 0, finished_groups = 0;
+  std::size_t finished_wgmmas = 0, finished_groups = 0;
   sleepers waiting;
 };
 
 struct register_pool {
   int spare = 0;
-  unsigned donors = 0;                ///< threads that have given some up
+  unsigned donors = 0;                ///< threads that have released registers
   std::map<unsigned, int> resized{};  ///< registers by thread
   sleepers waiting{};
 };
@@ -133,7 +133,7 @@ struct cluster_state {
   std::map<unsigned, register_pool> registers;
 };
 
-/// Ends the grid unless the cards are sm_90a.
+/// Ends the grid unless the GPUs are sm_90a.
 cluster_state& in_flight();
 
 /// Ends the grid if an unfinished operation writes `range`, or reads it while this one `writes`.

@@ -18,7 +18,7 @@ namespace simulator {
 inline constexpr std::size_t most_shared_bytes = std::size_t{227} << 10;
 
 /// Queues `thread` once for every thread of the grid. `words` are the arguments' bytes: those that
-/// point into CUDA's memory must point to the current card's.
+/// point into CUDA's memory must point to the current GPU's.
 cudaError_t queue_kernel(const cudaLaunchConfig_t& config, const void* kernel,
                          std::function<void()> thread, const std::vector<const void*>& words);
 

@@ -16,12 +16,12 @@ namespace {
 void write_counts() {
   const std::string path(berth::detail::environment("BERTH_SIMULATOR_COUNTS"));
   if (path.empty()) return;
-  const product_counts products = blas_gemms();
+  const gemm_counts products = blas_gemms();
   std::ofstream(path) << text(R"({"cards":)", gpus_with_context().size(), R"(,"peer_copies":)",
-                              peer_copies(), R"(,"wgmma_products":)", wgmma_products(),
-                              R"(,"mma_products":)", state().mma_products, R"(,"f32_products":)",
-                              products.f32, R"(,"bf16_products":)", products.bf16,
-                              R"(,"f16_products":)", products.f16, "}\n");
+                              peer_copies(), R"(,"wgmma_count":)", wgmma_count(),
+                              R"(,"mma_count":)", state().mma_count, R"(,"f32_gemms":)",
+                              products.f32, R"(,"bf16_gemms":)", products.bf16, R"(,"f16_gemms":)",
+                              products.f16, "}\n");
 }
 
 /// A destructor cannot throw, so its faults would otherwise go unseen.
@@ -74,12 +74,12 @@ machine& state() {
   return single.value;
 }
 
-card_model card_model::named(std::string_view name) {
+gpu_model gpu_model::named(std::string_view name) {
   if (name.empty() || name == "90") return {};
   if (name == "90a") return {.has_wgmma = true};
   if (name == "80") return {.capability = 80, .shared_bytes = 163 << 10};
   if (name == "75") return {.capability = 75, .shared_bytes = 64 << 10, .resident_threads = 1024};
-  std::fprintf(stderr, "simulator: the cards can be 75, 80, 90 or 90a, not '%s'\n",
+  std::fprintf(stderr, "simulator: the GPUs can be 75, 80, 90 or 90a, not '%s'\n",
                std::string(name).c_str());
   std::_Exit(1);
 }
@@ -118,10 +118,10 @@ void wait_for(const std::vector<point>& points) {
   if (state().violations.size() > before) throw refusal{cudaErrorLaunchFailure};
 }
 
-void wait_for_card(int card) {
+void wait_for_gpu(int gpu) {
   std::vector<point> ends;
   for (const auto& queue : state().busy) {
-    if (queue->card == card) ends.push_back(queue->end());
+    if (queue->gpu == gpu) ends.push_back(queue->end());
   }
   wait_for(ends);
 }
@@ -135,7 +135,7 @@ stream& any_stream(cudaStream_t handle) {
 
 stream& own_stream(cudaStream_t handle) {
   stream& found = any_stream(handle);
-  expect_current("stream", found.card);
+  expect_current("stream", found.gpu);
   return found;
 }
 
@@ -150,8 +150,8 @@ std::vector<int> gpus_with_context() {
 
 void present_gpus(const std::string& name) {
   locked([&](machine& m) {
-    if (!m.contexts.empty()) report("the cards cannot change once one is in use");
-    m.model = card_model::named(name);
+    if (!m.contexts.empty()) report("the GPUs cannot change once one is in use");
+    m.model = gpu_model::named(name);
   });
 }
 
@@ -159,11 +159,11 @@ bool has_wgmma() {
   return locked([](machine& m) { return m.model.has_wgmma; });
 }
 
-long wgmma_products() {
-  return locked([](machine& m) { return m.wgmma_products; });
+long wgmma_count() {
+  return locked([](machine& m) { return m.wgmma_count; });
 }
 
-product_counts blas_gemms() {
+gemm_counts blas_gemms() {
   return locked([](machine& m) { return m.blas_gemms; });
 }
 
@@ -187,14 +187,14 @@ resources live_resources() {
   return locked([](machine& m) {
     resources live{.streams = m.streams.size(), .events = m.events.size()};
     for (const auto& [address, memory] : m.memory) {
-      if (!memory->returned) ++(memory->card == host ? live.pinned_blocks : live.device_blocks);
+      if (!memory->returned) ++(memory->gpu == host ? live.pinned_blocks : live.device_blocks);
     }
     return live;
   });
 }
 
-std::size_t peak_bytes(int card) {
-  return locked([&](machine& m) { return m.peak_bytes.at(static_cast<std::size_t>(card)); });
+std::size_t peak_bytes(int gpu) {
+  return locked([&](machine& m) { return m.peak_bytes.at(static_cast<std::size_t>(gpu)); });
 }
 
 long allocations() {

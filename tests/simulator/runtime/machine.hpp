@@ -19,25 +19,25 @@ namespace simulator {
 
 using berth::detail::text;
 
-inline constexpr std::size_t card_bytes = std::size_t{16} << 30;
+inline constexpr std::size_t gpu_bytes = std::size_t{16} << 30;
 inline constexpr int host = -1;
 
-/// What all the cards are, and what code the program has for them.
-struct card_model {
+/// What all the GPUs are, and what code the program has for them.
+struct gpu_model {
   int capability = 90;
   std::size_t shared_bytes = std::size_t{227} << 10;  ///< the most that a block can ask for
   int resident_threads = 2048;                        ///< on a multiprocessor
   bool has_wgmma = false;                             ///< the code is for sm_90a
 
   /// From the names that `present_gpus` takes.
-  static card_model named(std::string_view name);
+  static gpu_model named(std::string_view name);
 };
 
 /// Every kernel has what ptxas allows a block of 384 threads.
 inline constexpr int registers_a_thread = 168;
 
 struct pool {
-  int card;
+  int gpu;
   bool opened_to_peers = false;
   int peer_copies_since = 0;  ///< into the pool, since it was opened
 };
@@ -52,7 +52,7 @@ struct block {
   /// Whether the bytes on both sides are as they were.
   bool margins_intact() const;
 
-  int card;  ///< or `host`
+  int gpu;  ///< or `host`
   std::size_t bytes;
   char* data;
   std::shared_ptr<pool> source{};
@@ -80,18 +80,18 @@ struct task {
 };
 
 struct stream : std::enable_shared_from_this<stream> {
-  explicit stream(int owner) : card(owner) {}
+  explicit stream(int owner) : gpu(owner) {}
 
   void push(task next);
   point end() { return {shared_from_this(), done + pending.size()}; }
 
-  int card;
+  int gpu;
   std::deque<task> pending;
   std::size_t done = 0;
 };
 
 struct event {
-  int card;
+  int gpu;
   bool timed;
   point at{};
   std::shared_ptr<double> seconds{};
@@ -107,9 +107,9 @@ struct machine {
   const char* call = "";
   std::set<int> contexts;
   std::vector<std::string> violations;
-  card_model model = card_model::named(berth::detail::environment("BERTH_SIMULATOR_CARDS"));
-  long host_waits = 0, allocations = 0, peer_copies = 0, wgmma_products = 0, mma_products = 0;
-  product_counts blas_gemms{};
+  gpu_model model = gpu_model::named(berth::detail::environment("BERTH_SIMULATOR_CARDS"));
+  long host_waits = 0, allocations = 0, peer_copies = 0, wgmma_count = 0, mma_count = 0;
+  gemm_counts blas_gemms{};
   long first_failure = 0, failures = 0;
   bool ignores_set_device = false, refuses_bf16 = false, has_pools = true;
   bool runs_kernels = berth::detail::environment_number("BERTH_SIMULATOR_KERNELS", 1) != 0;
@@ -118,10 +118,10 @@ struct machine {
   table<cudaStream_t, stream> streams;
   table<cudaEvent_t, event> events;
   table<cudaMemPool_t, pool> pools;
-  std::array<std::shared_ptr<stream>, cards> default_streams;
+  std::array<std::shared_ptr<stream>, gpus> default_streams;
   std::set<std::shared_ptr<stream>> busy;
   std::map<const void*, std::shared_ptr<block>> memory;
-  std::array<std::size_t, cards> used_bytes{}, peak_bytes{};
+  std::array<std::size_t, gpus> used_bytes{}, peak_bytes{};
   std::set<std::pair<int, int>> peers, corrupt_links, missing_links;
 };
 
@@ -159,22 +159,22 @@ cudaError_t query(const char* call, Body body) {
   return cudaSuccess;
 }
 
-/// Runs the body of a call that creates a context on the current card.
+/// Runs the body of a call that creates a context on the current GPU.
 template <class Body>
-cudaError_t on_card(const char* call, Body body) {
+cudaError_t on_gpu(const char* call, Body body) {
   return query(call, [&] {
     state().contexts.insert(current_gpu);
     body();
   });
 }
 
-inline void expect_current(const char* what, int card) {
-  expect(card == current_gpu, "the ", what, " belongs to card ", card, ", but card ", current_gpu,
+inline void expect_current(const char* what, int gpu) {
+  expect(gpu == current_gpu, "the ", what, " belongs to GPU ", gpu, ", but GPU ", current_gpu,
          " is current");
 }
 
-inline void require_card(int card) {
-  if (card < 0 || card >= cards) throw refusal{cudaErrorInvalidDevice};
+inline void require_gpu(int gpu) {
+  if (gpu < 0 || gpu >= gpus) throw refusal{cudaErrorInvalidDevice};
 }
 
 template <class Handle, class Object>
@@ -192,11 +192,11 @@ Object& find(const table<Handle, Object>& handles, Handle handle, const char* wh
   return *found->second;
 }
 
-/// The same, and it must belong to the current card.
+/// The same, and it must belong to the current GPU.
 template <class Handle, class Object>
 Object& find_own(const table<Handle, Object>& handles, Handle handle, const char* what) {
   Object& object = find(handles, handle, what);
-  expect_current(what, object.card);
+  expect_current(what, object.gpu);
   return object;
 }
 
@@ -206,8 +206,8 @@ stream& own_stream(cudaStream_t handle);
 /// The block that holds `address`, or null for pageable memory.
 std::shared_ptr<block> block_at(const void* address);
 
-/// The block of `card` that holds all these bytes.
-std::shared_ptr<block> memory_on(int card, const void* address, std::size_t bytes);
+/// The block of `gpu` that holds all these bytes.
+std::shared_ptr<block> memory_on(int gpu, const void* address, std::size_t bytes);
 
 /// Counts a request for memory, and refuses it if a test has asked for that.
 void count_allocation();
@@ -217,6 +217,6 @@ void run_until(const point& until);
 
 /// The same, as a wait of the host. It fails if the work breaks a rule.
 void wait_for(const std::vector<point>& points);
-void wait_for_card(int card);
+void wait_for_gpu(int gpu);
 
 }  // namespace simulator

@@ -11,17 +11,16 @@ constexpr std::size_t margin = 256;
 constexpr char unset = '\xFF';  // NaN in every floating-point type
 
 pool& own_pool(cudaMemPool_t handle) { return find_own(state().pools, handle, "pool"); }
-void expect_pools() { expect(state().has_pools, "the card has no memory pools"); }
-std::size_t& used_bytes(int card) { return state().used_bytes[static_cast<std::size_t>(card)]; }
+void expect_pools() { expect(state().has_pools, "the GPU has no memory pools"); }
+std::size_t& used_bytes(int gpu) { return state().used_bytes[static_cast<std::size_t>(gpu)]; }
 
-std::shared_ptr<block> allocate(int card, std::size_t bytes) {
+std::shared_ptr<block> allocate(int gpu, std::size_t bytes) {
   count_allocation();
-  if (card != host && bytes > card_bytes - used_bytes(card))
-    throw refusal{cudaErrorMemoryAllocation};
-  auto memory = std::make_shared<block>(card, bytes);
-  if (card != host) {
-    std::size_t& peak = state().peak_bytes[static_cast<std::size_t>(card)];
-    peak = std::max(peak, used_bytes(card) += bytes);
+  if (gpu != host && bytes > gpu_bytes - used_bytes(gpu)) throw refusal{cudaErrorMemoryAllocation};
+  auto memory = std::make_shared<block>(gpu, bytes);
+  if (gpu != host) {
+    std::size_t& peak = state().peak_bytes[static_cast<std::size_t>(gpu)];
+    peak = std::max(peak, used_bytes(gpu) += bytes);
   }
   return state().memory[memory->data] = memory;
 }
@@ -31,11 +30,11 @@ void begin_use(block& memory) {
   memory.usable = true;
 }
 
-std::shared_ptr<block> take_back(int card, void* address) {
-  auto memory = memory_on(card, address, 0);
+std::shared_ptr<block> take_back(int gpu, void* address) {
+  auto memory = memory_on(gpu, address, 0);
   expect(memory->data == address, "the pointer is not the start of an allocation");
   memory->returned = true;
-  if (card != host) used_bytes(card) -= memory->bytes;
+  if (gpu != host) used_bytes(gpu) -= memory->bytes;
   return memory;
 }
 
@@ -47,10 +46,10 @@ void end_use(block& memory) {
   state().memory.erase(memory.data);
 }
 
-void free_now(int card, void* address) {
+void free_now(int gpu, void* address) {
   if (address == nullptr) return;
-  wait_for_card(current_gpu);
-  end_use(*take_back(card, address));
+  wait_for_gpu(current_gpu);
+  end_use(*take_back(gpu, address));
 }
 
 void queue_copy(stream& queue, void* to, const void* from, std::size_t bytes, blocks touched) {
@@ -74,7 +73,7 @@ void copy(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind, st
 
 }  // namespace
 
-block::block(int owner, std::size_t size) : card(owner), bytes(size) {
+block::block(int owner, std::size_t size) : gpu(owner), bytes(size) {
   void* start = nullptr;
   if (posix_memalign(&start, margin, bytes + 2 * margin) != 0)
     throw refusal{cudaErrorMemoryAllocation};
@@ -99,12 +98,12 @@ std::shared_ptr<block> block_at(const void* address) {
   return std::less<const void*>{}(address, memory->data + memory->bytes) ? memory : nullptr;
 }
 
-std::shared_ptr<block> memory_on(int card, const void* address, std::size_t bytes) {
+std::shared_ptr<block> memory_on(int gpu, const void* address, std::size_t bytes) {
   auto memory = block_at(address);
   expect(memory != nullptr, "the pointer is not CUDA's memory");
-  const auto name = [](int place) { return place == host ? "the host" : text("card ", place); };
-  if (memory->card != card)
-    expect(false, "the pointer belongs to ", name(memory->card), ", not to ", name(card));
+  const auto name = [](int place) { return place == host ? "the host" : text("GPU ", place); };
+  if (memory->gpu != gpu)
+    expect(false, "the pointer belongs to ", name(memory->gpu), ", not to ", name(gpu));
   expect(!memory->returned, "the memory has been freed");
   const auto offset = static_cast<std::size_t>(static_cast<const char*>(address) - memory->data);
   expect(bytes <= memory->bytes - offset, bytes, " bytes at ", offset, " overrun a block of ",
@@ -118,7 +117,7 @@ using namespace simulator;
 
 // NOLINTBEGIN(readability-identifier-naming)
 cudaError_t cudaMalloc(void** address, std::size_t bytes) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     const auto memory = allocate(current_gpu, bytes);
     begin_use(*memory);
     *address = memory->data;
@@ -126,11 +125,11 @@ cudaError_t cudaMalloc(void** address, std::size_t bytes) {
 }
 
 cudaError_t cudaFree(void* address) {
-  return on_card(__func__, [&] { free_now(current_gpu, address); });
+  return on_gpu(__func__, [&] { free_now(current_gpu, address); });
 }
 
 cudaError_t cudaHostAlloc(void** address, std::size_t bytes, unsigned /*flags*/) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     const auto memory = allocate(host, bytes);
     begin_use(*memory);
     *address = memory->data;
@@ -138,18 +137,18 @@ cudaError_t cudaHostAlloc(void** address, std::size_t bytes, unsigned /*flags*/)
 }
 
 cudaError_t cudaFreeHost(void* address) {
-  return on_card(__func__, [&] { free_now(host, address); });
+  return on_gpu(__func__, [&] { free_now(host, address); });
 }
 
 cudaError_t cudaMemGetInfo(std::size_t* unclaimed, std::size_t* total) {
-  return on_card(__func__, [&] {
-    *total = card_bytes;
-    *unclaimed = card_bytes - used_bytes(current_gpu);
+  return on_gpu(__func__, [&] {
+    *total = gpu_bytes;
+    *unclaimed = gpu_bytes - used_bytes(current_gpu);
   });
 }
 
 cudaError_t cudaMemPoolCreate(cudaMemPool_t* handle, const cudaMemPoolProps* properties) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     expect_pools();
     expect_current("pool", properties->location.id);
     *handle = add(state().pools, std::make_shared<pool>(pool{current_gpu}));
@@ -157,7 +156,7 @@ cudaError_t cudaMemPoolCreate(cudaMemPool_t* handle, const cudaMemPoolProps* pro
 }
 
 cudaError_t cudaMemPoolDestroy(cudaMemPool_t handle) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     own_pool(handle);
     state().pools.erase(handle);
   });
@@ -165,15 +164,15 @@ cudaError_t cudaMemPoolDestroy(cudaMemPool_t handle) {
 
 // A simulated pool keeps no free memory, so it has nothing to set, trim or count.
 cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t handle, cudaMemPoolAttr, void*) {
-  return on_card(__func__, [&] { own_pool(handle); });
+  return on_gpu(__func__, [&] { own_pool(handle); });
 }
 
 cudaError_t cudaMemPoolTrimTo(cudaMemPool_t handle, std::size_t) {
-  return on_card(__func__, [&] { own_pool(handle); });
+  return on_gpu(__func__, [&] { own_pool(handle); });
 }
 
 cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t handle, cudaMemPoolAttr, void* value) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     own_pool(handle);
     *static_cast<std::uint64_t*>(value) = 0;
   });
@@ -181,16 +180,16 @@ cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t handle, cudaMemPoolAttr, void*
 
 cudaError_t cudaMemPoolSetAccess(cudaMemPool_t handle, const cudaMemAccessDesc* users,
                                  std::size_t count) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     pool& target = own_pool(handle);
     for (std::size_t i = 0; i < count; ++i)
-      target.opened_to_peers = target.opened_to_peers || users[i].location.id != target.card;
+      target.opened_to_peers = target.opened_to_peers || users[i].location.id != target.gpu;
   });
 }
 
 cudaError_t cudaMallocFromPoolAsync(void** address, std::size_t bytes, cudaMemPool_t from,
                                     cudaStream_t on) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     own_pool(from);
     stream& queue = own_stream(on);
     const auto memory = allocate(current_gpu, bytes);
@@ -201,7 +200,7 @@ cudaError_t cudaMallocFromPoolAsync(void** address, std::size_t bytes, cudaMemPo
 }
 
 cudaError_t cudaFreeAsync(void* address, cudaStream_t on) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     expect_pools();
     stream& queue = own_stream(on);
     queue.push(
@@ -210,7 +209,7 @@ cudaError_t cudaFreeAsync(void* address, cudaStream_t on) {
 }
 
 cudaError_t cudaMemsetAsync(void* to, int value, std::size_t bytes, cudaStream_t on) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     own_stream(on).push({.work = [=] { std::memset(to, value, bytes); },
                          .touched = {memory_on(current_gpu, to, bytes)}});
   });
@@ -218,35 +217,35 @@ cudaError_t cudaMemsetAsync(void* to, int value, std::size_t bytes, cudaStream_t
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t on) {
-  return on_card(__func__, [&] { copy(to, from, bytes, kind, own_stream(on)); });
+  return on_gpu(__func__, [&] { copy(to, from, bytes, kind, own_stream(on)); });
 }
 
-cudaError_t cudaDeviceCanAccessPeer(int* possible, int card, int peer) {
+cudaError_t cudaDeviceCanAccessPeer(int* possible, int gpu, int peer) {
   return query(__func__, [&] {
-    *possible = card != peer && !state().missing_links.contains({card, peer}) ? 1 : 0;
+    *possible = gpu != peer && !state().missing_links.contains({gpu, peer}) ? 1 : 0;
   });
 }
 
 cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned /*flags*/) {
-  return on_card(__func__, [&] {
-    require_card(peer);
-    expect(peer != current_gpu && !state().missing_links.contains({current_gpu, peer}), "card ",
-           current_gpu, " has no link to card ", peer);
+  return on_gpu(__func__, [&] {
+    require_gpu(peer);
+    expect(peer != current_gpu && !state().missing_links.contains({current_gpu, peer}), "GPU ",
+           current_gpu, " has no link to GPU ", peer);
     state().contexts.insert(peer);
     if (!state().peers.emplace(current_gpu, peer).second)
       throw refusal{cudaErrorPeerAccessAlreadyEnabled};
   });
 }
 
-cudaError_t cudaMemcpyPeerAsync(void* to, int to_card, const void* from, int from_card,
+cudaError_t cudaMemcpyPeerAsync(void* to, int to_gpu, const void* from, int from_gpu,
                                 std::size_t bytes, cudaStream_t on) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     stream& queue = own_stream(on);
-    const auto target = memory_on(to_card, to, bytes);
-    const auto source = memory_on(from_card, from, bytes);
+    const auto target = memory_on(to_gpu, to, bytes);
+    const auto source = memory_on(from_gpu, from, bytes);
     // The real driver would go through the host without a word, at a fraction of the speed.
-    expect(state().peers.contains({to_card, from_card}), "card ", to_card,
-           " has not been given access to card ", from_card);
+    expect(state().peers.contains({to_gpu, from_gpu}), "GPU ", to_gpu,
+           " has not been given access to GPU ", from_gpu);
     ++state().peer_copies;
     // NVIDIA's bug 6098762: after cudaMemPoolSetAccess, a copy into the pool may succeed and leave
     // zeros. Here the first two arrive, so that a test of the link does not show it.
@@ -255,7 +254,7 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int to_card, const void* from, int fro
       queue.push({.work = [=] { std::memset(to, 0, bytes); }, .touched = {target, source}});
     else
       queue_copy(queue, to, from, bytes, {target, source});
-    if (state().corrupt_links.contains({from_card, to_card}))
+    if (state().corrupt_links.contains({from_gpu, to_gpu}))
       queue.push({.work = [=] { static_cast<char*>(to)[bytes / 2] ^= 0x40; }, .touched = {target}});
   });
 }

@@ -34,7 +34,7 @@ void multiply(pack<float, 4>& d, pack<u32, 4> a, pack<u32, 2> b) {
   for (unsigned i = 0; i < 2; ++i) spread(b.lanes[i], own.b[g], i);
   __syncwarp();
   pool.turn[warp] = 1 - turn;
-  if (g == 0 && t == 0) ++state().mma_products;
+  if (g == 0 && t == 0) ++state().mma_count;
   for (unsigned i = 0; i < 4; ++i) {
     double sum = d.lanes[i];
     for (int k = 0; k < 16; ++k) sum += double{own.a[g + i / 2 * 8][k]} * own.b[2 * t + i % 2][k];

@@ -1,4 +1,4 @@
-// The runtime's calls for cards, streams and events, and the driver functions that berth uses.
+// The runtime's calls for GPUs, streams and events, and the driver functions that berth uses.
 #include <cuda.h>
 
 #include <chrono>
@@ -12,8 +12,8 @@ using namespace simulator;
 
 namespace {
 
-CUresult context_state(CUdevice card, unsigned* flags, int* active) {
-  query("cuDevicePrimaryCtxGetState", [&] { *active = state().contexts.contains(card) ? 1 : 0; });
+CUresult context_state(CUdevice gpu, unsigned* flags, int* active) {
+  query("cuDevicePrimaryCtxGetState", [&] { *active = state().contexts.contains(gpu) ? 1 : 0; });
   *flags = 0;
   return CUDA_SUCCESS;
 }
@@ -26,10 +26,10 @@ CUresult pointer_attributes(unsigned count, CUpointer_attribute* names, void** v
     for (unsigned i = 0; i < count; ++i) {
       int& value = *static_cast<int*>(values[i]);
       if (names[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
-        value = memory ? std::max(memory->card, 0) : CU_DEVICE_INVALID;
+        value = memory ? std::max(memory->gpu, 0) : CU_DEVICE_INVALID;
       } else {
         expect(names[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE, "that attribute is not simulated");
-        value = !memory ? 0 : memory->card == host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+        value = !memory ? 0 : memory->gpu == host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
       }
     }
   });
@@ -76,30 +76,30 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, u
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  return query(__func__, [&] { *count = cards; });
+  return query(__func__, [&] { *count = gpus; });
 }
 
-cudaError_t cudaGetDevice(int* card) {
-  return query(__func__, [&] { *card = current_gpu; });
+cudaError_t cudaGetDevice(int* gpu) {
+  return query(__func__, [&] { *gpu = current_gpu; });
 }
 
-cudaError_t cudaSetDevice(int card) {
+cudaError_t cudaSetDevice(int gpu) {
   return query(__func__, [&] {
-    require_card(card);
-    if (!state().ignores_set_device) current_gpu = card;
+    require_gpu(gpu);
+    if (!state().ignores_set_device) current_gpu = gpu;
     state().contexts.insert(current_gpu);
   });
 }
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int card) {
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
   return query(__func__, [&] {
-    require_card(card);
+    require_gpu(gpu);
     *properties = {};
-    std::snprintf(properties->name, sizeof properties->name, "simulated card");
-    properties->uuid.bytes[15] = static_cast<char>(card + 1);
+    std::snprintf(properties->name, sizeof properties->name, "simulated GPU");
+    properties->uuid.bytes[15] = static_cast<char>(gpu + 1);
     properties->major = state().model.capability / 10;
     properties->minor = state().model.capability % 10;
-    properties->totalGlobalMem = card_bytes;
+    properties->totalGlobalMem = gpu_bytes;
     properties->multiProcessorCount = 4;
     properties->maxThreadsPerMultiProcessor = state().model.resident_threads;
     properties->sharedMemPerBlockOptin = state().model.shared_bytes;
@@ -107,61 +107,61 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int card) {
   });
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int card) {
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int gpu) {
   return query(__func__, [&] {
-    require_card(card);
+    require_gpu(gpu);
     expect(which == cudaDevAttrMemoryPoolsSupported, "that attribute is not simulated");
     *value = state().has_pools ? 1 : 0;
   });
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  return on_card(__func__, [] { wait_for_card(current_gpu); });
+  return on_gpu(__func__, [] { wait_for_gpu(current_gpu); });
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* handle, unsigned /*flags*/) {
-  return on_card(__func__,
-                 [&] { *handle = add(state().streams, std::make_shared<stream>(current_gpu)); });
+  return on_gpu(__func__,
+                [&] { *handle = add(state().streams, std::make_shared<stream>(current_gpu)); });
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t handle) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     own_stream(handle);
     state().streams.erase(handle);
   });
 }
 
-cudaError_t cudaStreamGetDevice(cudaStream_t handle, int* card) {
-  return on_card(__func__, [&] { *card = any_stream(handle).card; });
+cudaError_t cudaStreamGetDevice(cudaStream_t handle, int* gpu) {
+  return on_gpu(__func__, [&] { *gpu = any_stream(handle).gpu; });
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
-  return on_card(__func__, [&] { wait_for({own_stream(handle).end()}); });
+  return on_gpu(__func__, [&] { wait_for({own_stream(handle).end()}); });
 }
 
-// The event may be another card's: that is how cards are ordered.
+// The event may be another GPU's: that is how GPUs are ordered.
 cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t until, unsigned /*flags*/) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     own_stream(handle).push({.after = find(state().events, until, "event").at, .eager = true});
   });
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* handle, unsigned flags) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     const event fresh{current_gpu, (flags & cudaEventDisableTiming) == 0};
     *handle = add(state().events, std::make_shared<event>(fresh));
   });
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t handle) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     own_event(handle);
     state().events.erase(handle);
   });
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t on) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     event& target = own_event(handle);
     stream& queue = own_stream(on);
     if (target.timed) {
@@ -178,7 +178,7 @@ cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t on) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t handle) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     event& target = own_event(handle);
     // A loop that polls is a wait too, and has to end.
     if (!target.at.passed() && ++target.queries == 1000) wait_for({target.at});
@@ -187,11 +187,11 @@ cudaError_t cudaEventQuery(cudaEvent_t handle) {
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
-  return on_card(__func__, [&] { wait_for({own_event(handle).at}); });
+  return on_gpu(__func__, [&] { wait_for({own_event(handle).at}); });
 }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
-  return on_card(__func__, [&] {
+  return on_gpu(__func__, [&] {
     *milliseconds = static_cast<float>(1000 * (seconds_of(end) - seconds_of(start)));
   });
 }

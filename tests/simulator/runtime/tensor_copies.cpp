@@ -109,7 +109,7 @@ CUresult encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, cuuint32_
                            CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                            CUtensorMapL2promotion /*promotion*/, CUtensorMapFloatOOBfill fill) {
   const cudaError_t status = query("cuTensorMapEncodeTiled", [&] {
-    expect(state().model.capability >= 90, "this card has no tensor maps");
+    expect(state().model.capability >= 90, "this GPU has no tensor maps");
     expect(type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 && rank == 2 && steps[0] == 1 &&
                steps[1] == 1 && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
                fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,

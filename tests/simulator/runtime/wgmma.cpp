@@ -1,4 +1,4 @@
-// wgmma and setmaxnreg, after the PTX manual. A group of products reads its operands and writes its
+// wgmma and setmaxnreg, after the PTX manual. A group of wgmmas reads its operands and writes its
 // accumulators at the first wait that covers it.
 #include <berth/base/half.hpp>
 
@@ -81,15 +81,15 @@ void each_accumulator(const warpgroup& team, std::vector<double>& sums, Visit vi
 
 void finish_group(warpgroup& team) {
   const std::size_t end = team.groups[team.finished_groups++].end;
-  if (team.finished_products == end) return;
+  if (team.finished_wgmmas == end) return;
   std::vector<double> sums(std::size_t{tile_rows} * tile_columns);
   each_accumulator(team, sums, [](float held, double& sum) { sum = held; });
-  for (; team.finished_products < end; ++team.finished_products) {
-    const product& next = team.products[team.finished_products];
+  for (; team.finished_wgmmas < end; ++team.finished_wgmmas) {
+    const product& next = team.products[team.finished_wgmmas];
     if (!next.accumulate) std::ranges::fill(sums, 0);
     add_product(sums, {operand_layout(next.a).read(tile_rows), tile_rows, tile_depth, true},
                 {operand_layout(next.b).read(tile_columns), tile_depth, tile_columns, false});
-    ++state().wgmma_products;
+    ++state().wgmma_count;
   }
   each_accumulator(team, sums, [](float& held, double sum) { held = static_cast<float>(sum); });
 }
@@ -98,7 +98,7 @@ void await_groups(std::size_t pending) {
   warpgroup& team = own_warpgroup();
   const warpgroup::member& self = self_in(team);
   while (team.finished_groups + pending < self.groups) {
-    // A product belongs to the whole warpgroup, so it cannot finish before all have issued it.
+    // A wgmma belongs to the whole warpgroup, so it cannot finish before all have issued it.
     if (team.groups[team.finished_groups].commits == warpgroup::size)
       finish_group(team);
     else
@@ -130,7 +130,7 @@ void multiply(float (&d)[128], u64 a, u64 b, int accumulate) {
   warpgroup& team = own_warpgroup();
   warpgroup::member& self = self_in(team);
   insist(self.fenced, "starts a product without a fence for its accumulators");
-  insist(self.accumulators == d || self.products == team.finished_products,
+  insist(self.accumulators == d || self.products == team.finished_wgmmas,
          "has products under way in two sets of accumulators, which is not simulated");
   self.accumulators = d;
   if (self.products == team.products.size()) {
@@ -144,7 +144,7 @@ void multiply(float (&d)[128], u64 a, u64 b, int accumulate) {
          "starts another product than the rest of its warpgroup");
 }
 
-void commit_products() {
+void commit_wgmma() {
   warpgroup& team = own_warpgroup();
   warpgroup::member& self = self_in(team);
   if (self.groups == team.groups.size()) team.groups.push_back({.end = self.products});
@@ -154,12 +154,12 @@ void commit_products() {
 }
 
 template <int Pending>
-void await_products() {
+void await_wgmma() {
   await_groups(Pending);
 }
-template void await_products<0>();
-template void await_products<1>();
-template void await_products<2>();
+template void await_wgmma<0>();
+template void await_wgmma<1>();
+template void await_wgmma<2>();
 
 void await_accumulators(float (& /*d*/)[128]) {
   await_groups(0);

@@ -3,7 +3,7 @@
 
 #include <berth/models/detail/layer_source.hpp>
 #include <berth/models/token_batch.hpp>
-#include <berth/parallel/detail/pass_costs.hpp>
+#include <berth/parallel/detail/schedule.hpp>
 
 namespace berth::detail {
 

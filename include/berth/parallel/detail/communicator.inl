@@ -30,7 +30,7 @@ BERTH_OUT_OF_LINE array rank_group::run(collective call, const array& x) const {
   const event done = link->start(std::move(call));
   out.memory->written_until(done);
   source.memory->read_until(done);
-  // Callers use their own memory in the compute queue's order, without asking berth first.
+  // Borrowed memory is used by its owner in compute-stream order, so that stream must wait.
   if (source.memory->borrowed()) x.place().wait(stream_kind::compute, done);
   return out;
 }

@@ -1,6 +1,6 @@
-// What carries collectives between ranks, as plain C++ sees it. berth/parallel/mpi.hpp and nccl.cuh
-// register themselves when the program starts, so nothing here needs their headers. The plain
-// functions are defined in transport.inl.
+// The interface of a transport for collectives. berth/parallel/mpi.hpp and nccl.cuh register
+// themselves at start-up, so nothing here needs their headers. The free functions are defined in
+// transport.inl.
 #pragma once
 
 #include <berth/base/launcher.hpp>
@@ -16,6 +16,8 @@ enum class collective_op : std::uint8_t;
 struct rank_options;
 
 namespace detail {
+
+struct variable;
 
 double default_deadline();
 
@@ -40,7 +42,7 @@ struct collective {
   struct block {
     const void* from;
     void* to;   ///< may be `from`
-    i64 count;  ///< where one side has a piece for each rank, that of one piece
+    i64 count;  ///< of one rank's piece, where a side has a piece per rank
   };
 
   collective_kind kind = collective_kind::all_reduce;
@@ -63,7 +65,7 @@ class connection {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  /// Queues `call` behind the compute queue's work so far, and returns its end.
+  /// Queues `call` after the compute stream's work so far, and returns the event of its end.
   event start(collective call) {
     place_->check_operands("collective");
     place_->wait(stream_kind::collective, place_->record());
@@ -71,8 +73,8 @@ class connection {
     return place_->record(stream_kind::collective);
   }
 
-  /// Set while a reducer is between its first pass and `finish`. How many buckets have left by
-  /// then differs between ranks, so no other collective has a place in the common order.
+  /// Set while a reducer is between its first pass and `finish`. Ranks may differ in how many
+  /// buckets they have sent, so any other collective would be out of order.
   std::atomic<bool> reducing = false;
 
  private:
@@ -82,12 +84,29 @@ class connection {
   int rank_, size_;
 };
 
+/// A communicator with its device erased.
+struct rank_group {
+  connection* link = nullptr;  ///< null with a single rank
+  double deadline = 0;
+
+  int rank() const { return link != nullptr ? link->rank() : 0; }
+  int size() const { return link != nullptr ? link->size() : 1; }
+
+  array run(collective call, const array& x) const;
+
+  /// The result of `forward`, whose gradient goes through `backward`. Either may be left out.
+  variable recorded(const std::optional<collective>& forward,
+                    const std::optional<collective>& backward, const variable& x) const;
+
+  void barrier(device& place) const;
+};
+
 /// What the transports of a process share. Each back end's record has its own `connect`.
 struct rank_transports {
-  /// Every rank's bytes, in order, through MPI. All give the same number. Waits.
+  /// An all-gather of equally long strings through MPI. Waits.
   std::string (*gather_on_host)(const std::string& mine, const launch_info&,
                                 double deadline) = nullptr;
-  /// Has the launcher end the other ranks.
+  /// Makes the launcher end the other ranks.
   std::atomic<void (*)()> abort_job = nullptr;
   std::atomic<bool> connected = false;
 
@@ -102,7 +121,7 @@ BERTH_SHARED inline rank_transports& transports() {
 
 void check(const rank_options& options);
 
-/// The connection of a device, made on first use. It is null for a process that is alone.
+/// The connection of a device, made on first use. It is null with a single rank.
 connection* connection_of(device& place, const rank_options& options);
 
 /// Ends the process without destructors, which would wait for collectives that never finish.

@@ -1,4 +1,4 @@
-// Calling a function with each device's parts of spread tensors.
+// Calling a function with each device's parts of distributed tensors.
 #pragma once
 
 #include <berth/ops/detail/elementwise.hpp>
@@ -54,6 +54,24 @@ inline variables plain_parts(const std::vector<weight_data>& parts) {
   return all;
 }
 
+/// Throws unless the arguments of `on_each` are sharded alike, with their axes counted from the
+/// end.
+void require_same_sharding(const std::vector<std::pair<int, std::vector<i64>>>& cuts);
+
+/// A sharded argument of `on_each` or `sum_of_each`.
+struct sharded_argument {
+  variables parts;  ///< absent ones stand for those of a quantized weight
+  int axis_from_end;
+};
+
+/// Calls `f` for the device at `index`. With `keeps_axis`, throws if the result is known not to be
+/// a part along the arguments' axis.
+variable call_on_shard(const std::function<variable()>& f, std::size_t index,
+                       const std::vector<sharded_argument>& arguments, bool keeps_axis);
+
+/// The results of `on_each`, which must still have the `sizes` of its arguments.
+shards sharded_as_before(variables results, int axis_from_end, const std::vector<i64>& sizes);
+
 /// The arguments of `on_each` or `sum_of_each`, by their kind.
 struct spread_arguments {
   std::vector<sharded_argument> cut;
@@ -75,8 +93,8 @@ struct spread_arguments {
   }
 };
 
-/// What the results for each device make up.
-enum class result_kind : std::uint8_t { copies, same_cut, other };
+/// How the devices' results combine.
+enum class result_kind : std::uint8_t { copies, same_sharding, other };
 
 template <class... D, class F, class... X>
 auto results_of(device_list<D...> /*list*/, result_kind kind, F& f, const X&... x) {
@@ -94,29 +112,30 @@ auto results_of(device_list<D...> /*list*/, result_kind kind, F& f, const X&... 
     results.parts.push_back(kind == result_kind::copies
                                 ? call()
                                 : call_on_shard(call, results.parts.size(), arguments.cut,
-                                                kind == result_kind::same_cut));
+                                                kind == result_kind::same_sharding));
   }
   return results;
 }
 
-/// Of those that are sharded: the axis from the end, and the sizes.
+/// The axis, counted from the end, and the sizes of each sharded argument.
 template <class... X>
-std::vector<std::pair<int, std::vector<i64>>> cuts_of(const X&... x) {
-  std::vector<std::pair<int, std::vector<i64>>> cuts;
+std::vector<std::pair<int, std::vector<i64>>> shardings_of(const X&... x) {
+  std::vector<std::pair<int, std::vector<i64>>> shardings;
   const auto add = [&]<class One>(const One& one) {
-    if constexpr (is_sharded<One>) cuts.emplace_back(one.axis() - one.shape().rank(), one.sizes());
+    if constexpr (is_sharded<One>)
+      shardings.emplace_back(one.axis() - one.shape().rank(), one.sizes());
   };
   (add(x), ...);
-  return cuts;
+  return shardings;
 }
 
 /// The result is a sum if an operand is, otherwise sharded if one is, and otherwise replicated.
 template <class List, class F, class... X>
 auto combined_on(List list, F f, const X&... x) {
-  const auto cuts = cuts_of(x...);
-  require_same_cut(cuts);
+  const auto shardings = shardings_of(x...);
+  require_same_sharding(shardings);
   constexpr result_kind kind = (is_partial<X> || ...)   ? result_kind::other
-                               : (is_sharded<X> || ...) ? result_kind::same_cut
+                               : (is_sharded<X> || ...) ? result_kind::same_sharding
                                                         : result_kind::copies;
   [[maybe_unused]] const u64 start = next_moment();
   auto results = results_of(list, kind, f, x...);
@@ -125,7 +144,7 @@ auto combined_on(List list, F f, const X&... x) {
     return access::typed<typename kinds::template as<partial>>(results.parts);
   } else if constexpr ((is_sharded<X> || ...)) {
     return access::typed<typename kinds::template as<sharded>>(
-        cut_as_before(results.parts, cuts[0].first, cuts[0].second));
+        sharded_as_before(results.parts, shardings[0].first, shardings[0].second));
   } else {
     return access::typed<typename kinds::template as<replicated>>(
         replicas::returned(results.parts, spread_arguments(x...).copied, start));
@@ -151,3 +170,7 @@ X& updated_spread(X& x, const Value& value) {
 }
 
 }  // namespace berth::detail
+
+#ifndef BERTH_PREBUILT
+#include <berth/parallel/detail/each_part.inl>
+#endif

@@ -1,4 +1,4 @@
-// The check that each rank has cards of its own.
+// Detects two ranks on one GPU.
 #pragma once
 
 #include <berth/base/error.hpp>
@@ -9,7 +9,7 @@
 
 namespace berth::detail {
 
-/// Which rank uses which card, over all of the ranks' devices so far.
+/// Which rank uses which GPU, over all of the ranks' devices so far.
 class gpu_claims {
  public:
   /// Bytes of a claim.
@@ -21,7 +21,7 @@ class gpu_claims {
     return out;
   }
 
-  /// Takes a claim from each rank, in order. Throws if two ranks have one card.
+  /// Takes a claim from each rank, in order. Throws if two ranks have one GPU.
   void add(std::string_view claims) {
     for (int rank = 0; !claims.empty(); ++rank, claims.remove_prefix(size)) {
       const auto one = claims.substr(0, std::min(size, claims.find('\0')));
@@ -30,15 +30,14 @@ class gpu_claims {
       for (const entry& known : entries_) {
         require<device_error>(known.rank == rank || known.identity != next.identity,
                               "communicator: rank ", known.rank, "'s ", known.name, " and rank ",
-                              rank, "'s ", next.name, " are the same card, ", next.identity,
-                              advice);
+                              rank, "'s ", next.name, " are the same GPU, ", next.identity, advice);
       }
       entries_.push_back(next);
     }
   }
 
   static constexpr const char* advice =
-      "; start no more ranks than there are cards, or set BERTH_ALLOW_SHARED_CARDS=1 for a test";
+      "; start no more ranks than there are GPUs, or set BERTH_ALLOW_SHARED_CARDS=1 for a test";
 
  private:
   struct entry {

@@ -1,4 +1,4 @@
-// Filling buckets, and sending them as their gradients are complete.
+// Gradient bucketing, and the all-reduce of each bucket once its gradients are complete.
 #pragma once
 
 #include <berth/parallel/gradient_reducer.hpp>
@@ -35,7 +35,7 @@ BERTH_OUT_OF_LINE void gradient_reducer::finish() {
   refuse_late_gradients();
   while (sent_ < buckets_.size()) send_next();
   for (bucket& each : buckets_) {
-    for (member& one : each.members) one.leaf->gradient = std::exchange(one.travelling, {});
+    for (member& one : each.members) one.leaf->gradient = std::exchange(one.in_flight, {});
     each.complete = 0;
   }
   for (auto& entry : waiting_) entry.second.complete = false;
@@ -46,7 +46,7 @@ BERTH_OUT_OF_LINE void gradient_reducer::finish() {
 BERTH_OUT_OF_LINE void gradient_reducer::fill_buckets(const parameter_list& parameters,
                                                       const std::vector<detail::rank_group>& groups,
                                                       std::size_t bucket_bytes) {
-  // A parameter that is listed twice counts where it comes first, as its gradient ends there.
+  // A tied parameter counts at its first place in the list, where its gradient is completed.
   std::vector<member> distinct;
   for (const parameter& each : parameters) {
     const auto& leaf = detail::access::of(each).origin;
@@ -80,8 +80,8 @@ BERTH_OUT_OF_LINE void gradient_reducer::send_next() {
   }
   const detail::event done = next.group.link->start(std::move(call));
   for (member& one : next.members) {
-    one.travelling = std::exchange(one.leaf->gradient, {});
-    one.travelling.memory->written_until(done);
+    one.in_flight = std::exchange(one.leaf->gradient, {});
+    one.in_flight.memory->written_until(done);
   }
   ++sent_;
 }

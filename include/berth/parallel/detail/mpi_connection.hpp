@@ -18,7 +18,7 @@ inline void check_mpi(const char* call, int status) {
   fail<device_error>(call, " failed: ", std::string(reason.data()));
 }
 
-/// What a rank is about to do. MPI itself hangs or mixes data up if the ranks disagree.
+/// Describes a collective, for the ranks to compare. MPI hangs or corrupts data if they disagree.
 struct collective_header {
   i64 kind = 0, type = 0, op = 0, root = 0, elements = 0;
   u64 layout = 0;  ///< a hash of the blocks' sizes
@@ -56,19 +56,20 @@ class mpi_connection final : public connection {
   mpi_connection(device& target, int own_rank, int ranks, MPI_Comm own, double deadline)
       : connection(target, own_rank, ranks), comm_(own), exit_deadline_(deadline) {}
 
-  /// Tells the other ranks that nothing more comes, so that one that expects more need not wait.
+  /// Tells the other ranks that this one exits, so that one that expects a collective fails at
+  /// once.
   event leave() { return start({.kind = collective_kind::leave, .deadline = exit_deadline_}); }
 
  private:
   using requests = std::vector<MPI_Request>;
-  static constexpr i64 most_elements = i64{1} << 27;  ///< MPI counts in int
+  static constexpr i64 max_elements = i64{1} << 27;  ///< MPI counts in int
 
   void queue(collective call) override {
     static_cast<cpu_device&>(place()).enqueue(
         stream_kind::collective, [this, call = std::move(call)] {
           try {
             const countdown limit(call.deadline);
-            meet(collective_header(call), limit);
+            compare_headers(collective_header(call), limit);
             exchange(call, limit);
           } catch (const std::exception& error) {
             end_rank(rank(), call.kind, " on ", place().name(), ": ", std::string(error.what()));
@@ -82,8 +83,9 @@ class mpi_connection final : public connection {
     return done != 0;
   }
 
-  /// Waits for the others without taking a core from compute, and learns who is missing.
-  void meet(const collective_header& mine, const countdown& limit) {
+  /// Exchanges and compares headers. It sleeps, to leave the core to compute, and names missing
+  /// ranks.
+  void compare_headers(const collective_header& mine, const countdown& limit) {
     // Members, because MPI may still use them if this throws.
     headers_.assign(static_cast<std::size_t>(size()), mine);
     requests sends(headers_.size(), MPI_REQUEST_NULL);
@@ -180,8 +182,8 @@ class mpi_connection final : public connection {
     }
     requests pending;
     for (int root = 0; root < size(); ++root) {
-      for (i64 first = 0; first < data.count; first += most_elements) {
-        const int part = static_cast<int>(std::min(most_elements, data.count - first));
+      for (i64 first = 0; first < data.count; first += max_elements) {
+        const int part = static_cast<int>(std::min(max_elements, data.count - first));
         check_mpi("MPI_Ireduce",
                   MPI_Ireduce((from + (root * data.count + first)).data, (to + first).data, part,
                               mpi_type(to.type), mpi_op(op), root, comm_, &pending.emplace_back()));
@@ -194,8 +196,8 @@ class mpi_connection final : public connection {
   /// Piece r of `from` goes to rank r, and piece r of `to` comes from it.
   void post_pieces(const char* from, char* to, std::size_t bytes, requests& pending) {
     for (int other = 0; other < size(); ++other) {
-      for (std::size_t first = 0; first < bytes; first += most_elements) {
-        const int part = static_cast<int>(std::min<std::size_t>(most_elements, bytes - first));
+      for (std::size_t first = 0; first < bytes; first += max_elements) {
+        const int part = static_cast<int>(std::min<std::size_t>(max_elements, bytes - first));
         const std::size_t at = static_cast<std::size_t>(other) * bytes + first;
         check_mpi("MPI_Irecv",
                   MPI_Irecv(to + at, part, MPI_BYTE, other, 1, comm_, &pending.emplace_back()));
@@ -206,8 +208,8 @@ class mpi_connection final : public connection {
   }
 
   void post_reduce(view data, i64 count, collective_op op, requests& pending) {
-    for (i64 first = 0; first < count; first += most_elements) {
-      const int part = static_cast<int>(std::min(most_elements, count - first));
+    for (i64 first = 0; first < count; first += max_elements) {
+      const int part = static_cast<int>(std::min(max_elements, count - first));
       check_mpi("MPI_Iallreduce",
                 MPI_Iallreduce(MPI_IN_PLACE, (data + first).data, part, mpi_type(data.type),
                                mpi_op(op), comm_, &pending.emplace_back()));
@@ -216,8 +218,8 @@ class mpi_connection final : public connection {
 
   void post_broadcast(const void* from, char* to, std::size_t bytes, int root, requests& pending) {
     if (root == rank() && to != from) std::memcpy(to, from, bytes);
-    for (std::size_t first = 0; first < bytes; first += most_elements) {
-      const int part = static_cast<int>(std::min<std::size_t>(most_elements, bytes - first));
+    for (std::size_t first = 0; first < bytes; first += max_elements) {
+      const int part = static_cast<int>(std::min<std::size_t>(max_elements, bytes - first));
       check_mpi("MPI_Ibcast",
                 MPI_Ibcast(to + first, part, MPI_BYTE, root, comm_, &pending.emplace_back()));
     }

@@ -1,4 +1,4 @@
-// Starting and ending MPI, which this file makes the transport of CPU devices.
+// Initializes and finalizes MPI, and registers it as the transport of CPU devices.
 #pragma once
 
 #include <berth/parallel/detail/mpi_connection.hpp>
@@ -18,7 +18,8 @@ class mpi_session {
     return single.value;
   }
 
-  /// The same, if MPI's world is the launcher's. Otherwise each process might train by itself.
+  /// Like `started`, but throws unless MPI's world is the launcher's: each process might train
+  /// alone.
   static mpi_session& for_job(const launch_info& launch, double deadline) {
     mpi_session& session = started(launch, deadline);
     const auto [rank, size] = position(MPI_COMM_WORLD);
@@ -41,7 +42,7 @@ class mpi_session {
 
   static std::string gather(const std::string& mine, const launch_info& launch, double deadline) {
     for_job(launch, deadline);
-    const watchdog limit(launch.rank, "meeting the other ranks", deadline);
+    const watchdog limit(launch.rank, "the rendezvous of the ranks", deadline);
     std::string all(mine.size() * static_cast<std::size_t>(launch.size), '\0');
     const int bytes = static_cast<int>(mine.size());
     check_mpi("MPI_Allgather", MPI_Allgather(mine.data(), bytes, MPI_BYTE, all.data(), bytes,
@@ -85,9 +86,9 @@ class mpi_session {
               MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key, nullptr));
     check_mpi("MPI_Comm_set_attr", MPI_Comm_set_attr(MPI_COMM_SELF, key, this));
     transports().abort_job = [] {
-      const countdown patience(5);
-      const watchdog limit([patience] {
-        if (patience.expired()) std::_Exit(1);
+      const countdown timeout(5);
+      const watchdog limit([timeout] {
+        if (timeout.expired()) std::_Exit(1);
       });
       MPI_Abort(MPI_COMM_WORLD, 1);
     };

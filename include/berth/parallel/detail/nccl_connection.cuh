@@ -1,4 +1,4 @@
-// One card's collectives over an NCCL communicator, and the check on their progress.
+// One GPU's collectives over an NCCL communicator, and the check on their progress.
 #pragma once
 
 #include <berth/detail/backend/cuda/device.cuh>
@@ -12,13 +12,13 @@ namespace berth::detail {
 
 inline std::string nccl_reason(ncclResult_t status) {
   const std::string last = ncclGetLastError(nullptr);
-  const bool hidden_card = last.find("invalid device ordinal") != std::string::npos &&
-                           !environment("SLURM_JOB_ID").empty();
+  const bool hidden_gpu = last.find("invalid device ordinal") != std::string::npos &&
+                          !environment("SLURM_JOB_ID").empty();
   return text(std::string(ncclGetErrorString(status)),
               last.empty() ? "" : text(" (", trimmed(last), ")"),
-              hidden_card ? "; NCCL must see the cards of the machine's other ranks, so give srun "
-                            "--gpus-per-node, not --gpus-per-task"
-                          : "");
+              hidden_gpu ? "; NCCL must see the GPUs of the machine's other ranks, so give srun "
+                           "--gpus-per-node, not --gpus-per-task"
+                         : "");
 }
 
 inline ncclResult_t nccl_state(ncclComm_t comm) {
@@ -27,38 +27,42 @@ inline ncclResult_t nccl_state(ncclComm_t comm) {
   return status != ncclSuccess ? status : found;
 }
 
-/// The outcome of a call that has returned `status`. A non-blocking communicator gives it later.
+/// The final status of a call that returned `status`. Polls a non-blocking communicator for it.
 inline ncclResult_t nccl_outcome(ncclComm_t comm, ncclResult_t status) {
   for (; status == ncclInProgress; status = nccl_state(comm)) std::this_thread::yield();
   return status;
 }
 
-/// Calls `work` with the card current.
+/// Calls `work` with the GPU current.
 template <class Work>
-void call_nccl(const cuda_gpu& card, const char* what, Work work) {
+void call_nccl(const cuda_gpu& gpu, const char* what, Work work) {
   ncclResult_t status = ncclSuccess;
-  card.call(what, [&] {
+  gpu.call(what, [&] {
     status = work();
     return cudaSuccess;
   });
   if (status != ncclSuccess)
-    fail<device_error>(what, " failed on ", card.name(), ": ", nccl_reason(status));
+    fail<device_error>(what, " failed on ", gpu.name(), ": ", nccl_reason(status));
 }
 
 class nccl_connection final : public connection {
  public:
-  /// If `comm` may be non-blocking, every call on it is made under `turn`: asking for its state
-  /// frees a finished group, and NCCL has no lock of its own for that. For a blocking one `turn` is
-  /// null, so that a failure is seen even while the host is stuck in NCCL.
-  nccl_connection(cuda_device& target, int own_rank, int ranks, ncclComm_t comm, std::mutex* turn)
-      : connection(target, own_rank, ranks), card_(&target.card()), comm_(comm), turn_(turn) {}
+  /// If `comm` may be non-blocking, every call on it holds `comm_mutex`: querying its state frees a
+  /// finished group, and NCCL has no lock for that. For a blocking one it is null, so that a
+  /// failure is seen even while the host is stuck in NCCL.
+  nccl_connection(cuda_device& target, int own_rank, int ranks, ncclComm_t comm,
+                  std::mutex* comm_mutex)
+      : connection(target, own_rank, ranks),
+        gpu_(&target.gpu()),
+        comm_(comm),
+        comm_mutex_(comm_mutex) {}
 
   /// Ends the process if the oldest collective has failed or is overdue. Returns whether any is
   /// left.
   bool check_progress() {
     const std::scoped_lock lock(mutex_);
     while (!pending_.empty()) {
-      flight& oldest = pending_.front();
+      pending_call& oldest = pending_.front();
       try {
         if (!passed(oldest)) return true;
       } catch (const std::exception& error) {
@@ -70,18 +74,18 @@ class nccl_connection final : public connection {
   }
 
  private:
-  struct flight {
+  struct pending_call {
     collective_kind kind;
     double deadline;
     marker ready, done;
     bool queued = false;
-    std::optional<countdown> limit{};  ///< from when this rank had nothing else to wait for
+    std::optional<countdown> limit{};  ///< runs from when this rank is ready
   };
 
-  bool passed(flight& oldest) {
+  bool passed(pending_call& oldest) {
     if (oldest.queued) {
       if (oldest.done.passed()) return true;
-      call_nccl(*card_, "NCCL", [&] { return failure(); });
+      call_nccl(*gpu_, "NCCL", [&] { return failure(); });
     }
     if (!oldest.limit && oldest.ready.passed()) oldest.limit.emplace(oldest.deadline);
     if (oldest.limit && oldest.limit->expired())
@@ -89,27 +93,27 @@ class nccl_connection final : public connection {
     return false;
   }
 
-  /// The communicator's error, if it has one. It never waits for the host, whose deadline the
-  /// caller keeps. While the host has the turn, it sees a failure itself.
+  /// The communicator's error, if any. It never waits for the mutex, since the caller enforces the
+  /// deadline. A thread that holds the mutex sees a failure itself.
   ncclResult_t failure() const {
-    const auto lock = turn_ != nullptr ? std::unique_lock(*turn_, std::try_to_lock)
-                                       : std::unique_lock<std::mutex>();
-    if (turn_ != nullptr && !lock) return ncclSuccess;
+    const auto lock = comm_mutex_ != nullptr ? std::unique_lock(*comm_mutex_, std::try_to_lock)
+                                             : std::unique_lock<std::mutex>();
+    if (comm_mutex_ != nullptr && !lock) return ncclSuccess;
     const ncclResult_t status = nccl_state(comm_);
     return status == ncclInProgress ? ncclSuccess : status;
   }
 
   void queue(collective call) override {
-    const stream_ref stream{card_,
+    const stream_ref stream{gpu_,
                             static_cast<cuda_device&>(place()).stream(stream_kind::collective)};
-    flight next{call.kind, call.deadline, marker(*card_), marker(*card_)};
+    pending_call next{call.kind, call.deadline, marker(*gpu_), marker(*gpu_)};
     next.ready.place(stream);
     // Watched from before the call, as NCCL blocks the host while it connects a new route.
     std::unique_lock lock(mutex_);
-    flight& watched = pending_.emplace_back(std::move(next));
+    pending_call& watched = pending_.emplace_back(std::move(next));
     lock.unlock();
     try {
-      call_nccl(*card_, "NCCL", [&] { return post_group(call, stream.handle); });
+      call_nccl(*gpu_, "NCCL", [&] { return post_group(call, stream.handle); });
       watched.done.place(stream);
     } catch (const std::exception& error) {
       end_rank(rank(), call.kind, " on ", place().name(), ": ", std::string(error.what()));
@@ -120,7 +124,8 @@ class nccl_connection final : public connection {
 
   /// NCCL fuses a group's reductions, so a bucket needs no packing.
   ncclResult_t post_group(const collective& call, cudaStream_t stream) const {
-    const auto lock = turn_ != nullptr ? std::unique_lock(*turn_) : std::unique_lock<std::mutex>();
+    const auto lock =
+        comm_mutex_ != nullptr ? std::unique_lock(*comm_mutex_) : std::unique_lock<std::mutex>();
     ncclResult_t status = ncclGroupStart();
     for (const collective::block& each : call.blocks) {
       if (status == ncclSuccess) status = post(call, each, stream);
@@ -161,11 +166,11 @@ class nccl_connection final : public connection {
     return status;
   }
 
-  const cuda_gpu* card_;
+  const cuda_gpu* gpu_;
   ncclComm_t comm_;
-  std::mutex* turn_;
+  std::mutex* comm_mutex_;
   std::mutex mutex_;  ///< guards `pending_`
-  std::deque<flight> pending_;
+  std::deque<pending_call> pending_;
 };
 
 }  // namespace berth::detail

@@ -1,4 +1,4 @@
-// The search for a split, and its table.
+// The search for a pipeline partition, and its printed table.
 #pragma once
 
 #include <berth/detail/backend/device.hpp>
@@ -70,14 +70,14 @@ class split_planner {
  private:
   bool has_head(std::size_t d) const { return d == (model_->tied ? 0 : devices_->size() - 1); }
 
-  /// What device `d` bears with 0, 1, 2, ... blocks from `first` on.
+  /// The load of device `d` with 0, 1, 2, ... blocks from `first` on.
   std::vector<part_cost> loads(std::size_t d, std::size_t first) const {
     const bool split = devices_->size() > 1;
     const bool returns = split && model_->tied;  // the head is then a stage of its own
     const std::size_t parts = model_->micro_batches;
     const std::size_t in_flight =
-        std::min(parts, most_in_flight(d, devices_->size() + (returns ? 1 : 0)));
-    // Inputs and gradients can arrive before their turn.
+        std::min(parts, max_in_flight(d, devices_->size() + (returns ? 1 : 0)));
+    // Inputs and gradients can arrive before the stage is ready for them.
     const std::size_t waiting =
         split ? std::min(parts, in_flight + (returns && d == 0 ? 2 : 1)) : 0;
     part_cost sum = model_->each_device;

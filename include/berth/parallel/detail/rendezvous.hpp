@@ -1,4 +1,4 @@
-// Where the ranks of a job on GPUs meet, and what tells that job from others.
+// The rendezvous address of a job on GPUs, and the job's identity.
 #pragma once
 
 #include <berth/base/launcher.hpp>
@@ -38,7 +38,7 @@ struct host_and_port {
   int port;
 };
 
-/// What NCCL_COMM_ID says, if it is set.
+/// The host and port in NCCL_COMM_ID, if it is set.
 inline std::optional<host_and_port> read_comm_id() {
   const auto value = environment("NCCL_COMM_ID");
   if (value.empty()) return {};
@@ -64,8 +64,8 @@ inline std::string job_identity(const launch_info& launch) {
   const auto run = environment("TORCHELASTIC_RUN_ID");
   if (launch.launcher == launcher_kind::torchrun && !run.empty() && run != "none")
     return shown("TORCHELASTIC_RUN_ID");
-  // A launcher's name counts if it started all ranks, even if a script then set torchrun's
-  // variables. Otherwise the job may span several of that launcher's.
+  // Use a launcher's job id if it started all ranks, even if a script then set torchrun's
+  // variables. Otherwise the job may span several launches.
   if (const int size = environment_number("OMPI_COMM_WORLD_SIZE", 0); size > 0)
     return size == launch.size ? shown("PMIX_NAMESPACE") : "";
   if (environment_number("SLURM_STEP_NUM_TASKS", 0) == launch.size)
@@ -73,8 +73,8 @@ inline std::string job_identity(const launch_info& launch) {
   return {};
 }
 
-/// A few ports that follow from `name`. They lie above Linux's ephemeral ports, and so far from the
-/// ones that people give their jobs.
+/// A few ports derived from a hash of `name`. They lie above Linux's ephemeral ports, and so far
+/// from those that users give their jobs.
 inline std::vector<int> ports_for(std::string_view name, int master_port) {
   constexpr int first_port = 61000;
   constexpr std::size_t count = 4;
@@ -84,8 +84,8 @@ inline std::vector<int> ports_for(std::string_view name, int master_port) {
   const auto mix = [&](unsigned char byte) { hash = (hash ^ byte) * 0x100000001B3; };
   for (const char letter : name) mix(static_cast<unsigned char>(letter));
   std::vector<int> ports;
-  for (unsigned char draw = 0; ports.size() < count; ++draw) {
-    mix(draw);
+  for (unsigned char attempt = 0; ports.size() < count; ++attempt) {
+    mix(attempt);
     const int port = first_port + static_cast<int>(hash % (last_port + 1 - first_port));
     if (std::abs(port - master_port) > neighbourhood) ports.push_back(port);
   }
@@ -113,7 +113,7 @@ inline bool on_one_machine(const launch_info& launch, std::string_view host = {}
 struct rendezvous_address {
   std::string host;          ///< rank 0's
   std::vector<int> ports;    ///< rank 0 listens on the first that is free
-  std::string job;           ///< ranks meet only if this is the same
+  std::string job;           ///< must be the same in all ranks
   bool one_machine = false;  ///< rank 0 listens on loopback only
 
   friend std::string to_string(const rendezvous_address& point) {

@@ -1,4 +1,4 @@
-// A connection between two ranks that are meeting, and the notes that they pass over it.
+// The TCP connection over which ranks exchange the NCCL unique id, and its messages.
 #pragma once
 
 #include <berth/parallel/detail/socket.hpp>
@@ -9,34 +9,34 @@
 
 namespace berth::detail {
 
-/// Rank 0 speaks first, so a caller sends nothing to a port that turns out to be another's.
-enum class note_kind : std::uint8_t {
+/// The server sends first, so a client sends nothing to a port that belongs to another program.
+enum class message_kind : std::uint8_t {
   greeting,  ///< from rank 0: the job's name
-  arrival,   ///< to rank 0: the job's name, the caller's rank and its bytes
+  arrival,   ///< to rank 0: the job's name, the client's rank and its bytes
   result,    ///< from rank 0: every rank's bytes
-  conflict,  ///< from rank 0: why the ranks cannot be trusted to be one job
-  overdue,   ///< from rank 0: who had not come by its deadline
+  conflict,  ///< why the ranks may not be of one job
+  overdue,   ///< the ranks that missed its deadline
 };
 
 struct rendezvous_message {
-  note_kind kind;
+  message_kind kind;
   std::string body;
 };
 
-/// Nothing here waits but `await_lines`, so one thread serves many lines, and a silent one holds
-/// up no other. A note is a signature, a kind, four bytes of length and the body.
+/// A non-blocking connection. Only `await_channels` waits, so one thread serves many, and a silent
+/// one delays no other. A message is a signature, a kind, a 4-byte length and the body.
 class rendezvous_channel {
  public:
-  /// A note of more than `longest` bytes closes the line.
+  /// A message of more than `longest` bytes closes the channel.
   rendezvous_channel(descriptor socket, std::size_t longest)
       : socket_(std::move(socket)), longest_(longest) {}
 
   static rendezvous_channel call(const socket_address& address, std::size_t longest) {
-    rendezvous_channel line(open_socket(address.any.sa_family), longest);
-    if (!line.open() ||
-        (::connect(line.socket_.get(), &address.any, address.size()) != 0 && errno != EINPROGRESS))
-      line.close(system_reason(errno));
-    return line;
+    rendezvous_channel channel(open_socket(address.any.sa_family), longest);
+    if (!channel.open() || (::connect(channel.socket_.get(), &address.any, address.size()) != 0 &&
+                            errno != EINPROGRESS))
+      channel.close(system_reason(errno));
+    return channel;
   }
 
   bool open() const { return socket_.get() >= 0; }
@@ -49,7 +49,7 @@ class rendezvous_channel {
     problem_ = std::move(why);
   }
 
-  void send(note_kind kind, std::string_view body) {
+  void send(message_kind kind, std::string_view body) {
     outgoing_ += signature;
     outgoing_ += static_cast<char>(kind);
     for (int shift = 24; shift >= 0; shift -= 8)
@@ -57,7 +57,7 @@ class rendezvous_channel {
     outgoing_ += body;
   }
 
-  /// The next note, if all of it has come. It may have come before the line was closed.
+  /// The next message, if all of it has come. It may have come before the channel was closed.
   std::optional<rendezvous_message> receive() {
     if (incoming_.size() < header_bytes) return {};
     std::size_t length = 0;
@@ -68,10 +68,10 @@ class rendezvous_channel {
       return {};
     }
     if (incoming_.size() < header_bytes + length) return {};
-    rendezvous_message note{.kind = static_cast<note_kind>(incoming_[signature.size()]),
-                            .body = incoming_.substr(header_bytes, length)};
+    rendezvous_message message{.kind = static_cast<message_kind>(incoming_[signature.size()]),
+                               .body = incoming_.substr(header_bytes, length)};
     incoming_.erase(0, header_bytes + length);
-    return note;
+    return message;
   }
 
   pollfd interest() const {
@@ -79,7 +79,7 @@ class rendezvous_channel {
     return {.fd = socket_.get(), .events = static_cast<short>(events), .revents = 0};
   }
 
-  /// Moves the bytes that can be moved now.
+  /// Sends and receives what it can without blocking.
   void advance() {
     std::array<char, 16384> piece{};
     const ssize_t got = ::recv(socket_.get(), piece.data(), piece.size(), 0);
@@ -105,18 +105,18 @@ class rendezvous_channel {
   std::string incoming_, outgoing_, problem_;
 };
 
-/// Waits briefly for anything to happen, and advances the lines on which it has. Returns whether
-/// `listener` has a caller.
-inline bool await_lines(const std::vector<rendezvous_channel*>& lines, int listener = -1) {
+/// Polls briefly, and advances the channels that are ready. Returns whether `listener` has a
+/// connection to accept.
+inline bool await_channels(const std::vector<rendezvous_channel*>& channels, int listener = -1) {
   std::vector<pollfd> watched;
-  watched.reserve(lines.size() + 1);
-  for (const rendezvous_channel* line : lines) watched.push_back(line->interest());
+  watched.reserve(channels.size() + 1);
+  for (const rendezvous_channel* channel : channels) watched.push_back(channel->interest());
   watched.push_back({.fd = listener, .events = POLLIN, .revents = 0});
   constexpr int milliseconds = 50;
   if (::poll(watched.data(), watched.size(), milliseconds) < 0 && errno != EINTR)
     fail<device_error>("communicator: cannot wait for the other ranks: ", system_reason(errno));
-  for (std::size_t i = 0; i < lines.size(); ++i) {
-    if (watched[i].revents != 0) lines[i]->advance();
+  for (std::size_t i = 0; i < channels.size(); ++i) {
+    if (watched[i].revents != 0) channels[i]->advance();
   }
   return watched.back().revents != 0;
 }

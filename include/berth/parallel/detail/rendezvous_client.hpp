@@ -1,4 +1,4 @@
-// How a rank finds its own job's rank 0, and waits there for the others.
+// The rendezvous client: connects to its own job's rank 0, and waits for all ranks' data.
 #pragma once
 
 #include <berth/parallel/detail/rendezvous.hpp>
@@ -14,75 +14,78 @@ class rendezvous_client {
   rendezvous_client(rendezvous_address point, int rank, const countdown& limit)
       : point_(std::move(point)), rank_(rank), limit_(limit) {}
 
-  /// Every rank's bytes, in order. Calls again and again until the deadline, which ends the
-  /// process.
-  std::string attend(std::string_view mine) {
+  /// All-gathers `mine`. Retries until the deadline, which ends the process.
+  std::string gather(std::string_view mine) {
     while (true) {
-      if (auto all = visit(mine)) return *std::move(all);
+      if (auto all = try_gather(mine)) return *std::move(all);
       if (limit_.expired()) {
-        end_rank(rank_, "rank 0 did not answer at ", point_, " (", obstacle_, "; this job is ",
+        end_rank(rank_, "rank 0 did not answer at ", point_, " (", last_failure_, "; this job is ",
                  point_.job, ") ", limit_);
       }
-      // Soon while a job is starting, and then once a second.
+      // Back off from 10 ms to 1 s.
       std::this_thread::sleep_for(
           std::chrono::duration<double>(std::clamp(limit_.elapsed() / 8, 0.01, 1.0)));
     }
   }
 
-  /// One attempt. It gives nothing if this job's rank 0 is not there, or goes away.
-  std::optional<std::string> visit(std::string_view mine) {
-    auto line = find_first_rank();
-    if (!line) return {};
-    line->send(note_kind::arrival, text(point_.job, "\n", rank_, "\n", mine));
-    while (line->open()) {
+  /// One attempt. Returns nothing if this job's rank 0 is not there, or disconnects.
+  std::optional<std::string> try_gather(std::string_view mine) {
+    auto channel = connect_to_server();
+    if (!channel) return {};
+    channel->send(message_kind::arrival, text(point_.job, "\n", rank_, "\n", mine));
+    while (channel->open()) {
       if (limit_.expired()) end_rank(rank_, "rank 0 is waiting too, but not all came ", limit_);
-      await_lines({&*line});
-      auto note = line->receive();
-      if (!note) continue;
-      if (note->kind == note_kind::result) return std::move(note->body);
-      if (note->kind == note_kind::overdue) end_rank(rank_, "rank 0 has given up: ", note->body);
-      fail<device_error>("communicator: ", note->body);
+      await_channels({&*channel});
+      auto message = channel->receive();
+      if (!message) continue;
+      if (message->kind == message_kind::result) return std::move(message->body);
+      if (message->kind == message_kind::overdue)
+        end_rank(rank_, "rank 0 has given up: ", message->body);
+      fail<device_error>("communicator: ", message->body);
     }
-    obstacle_ = "it was there, and has gone";
+    last_failure_ = "it was there, and has gone";
     return {};
   }
 
  private:
-  static constexpr std::size_t longest_note = std::size_t{1} << 28;
-  /// Rank 0 greets at once. A firewall, or a server that waits to be spoken to, never does.
+  static constexpr std::size_t max_message_bytes = std::size_t{1} << 28;
+  /// Rank 0 greets at once. A firewall, or a server that expects a request first, never does.
   static constexpr double seconds_for_greeting = 2;
 
-  /// Calls all of the host's addresses and ports side by side.
-  std::optional<rendezvous_channel> find_first_rank() {
+  /// Connects to all of the host's addresses and ports in parallel.
+  std::optional<rendezvous_channel> connect_to_server() {
     const host_addresses addresses = look_up();
-    obstacle_ = addresses.problem;
-    std::vector<rendezvous_channel> lines;
+    last_failure_ = addresses.problem;
+    std::vector<rendezvous_channel> channels;
     for (const int port : point_.ports) {
       for (const socket_address& address : addresses.all)
-        lines.push_back(rendezvous_channel::call(address.with_port(port), longest_note));
+        channels.push_back(rendezvous_channel::call(address.with_port(port), max_message_bytes));
     }
     std::string other_job;
-    for (const countdown patience(seconds_for_greeting); !patience.expired();) {
+    for (const countdown timeout(seconds_for_greeting); !timeout.expired();) {
       std::vector<rendezvous_channel*> pending;
-      for (rendezvous_channel& line : lines) {
-        if (line.open()) pending.push_back(&line);
+      for (rendezvous_channel& channel : channels) {
+        if (channel.open()) pending.push_back(&channel);
       }
       if (pending.empty()) break;
-      await_lines(pending);
-      for (rendezvous_channel* line : pending) {
-        const auto note = line->receive();
-        if (!note) continue;
-        if (note->kind == note_kind::greeting && note->body == point_.job) return std::move(*line);
-        other_job = text("another job is there: ", printable(note->body));
-        line->close(other_job);
+      await_channels(pending);
+      for (rendezvous_channel* channel : pending) {
+        const auto message = channel->receive();
+        if (!message) continue;
+        if (message->kind == message_kind::greeting && message->body == point_.job)
+          return std::move(*channel);
+        other_job = text("another job is there: ", printable(message->body));
+        channel->close(other_job);
       }
     }
-    if (!lines.empty()) obstacle_ = lines[0].open() ? "there is no reply" : lines[0].problem();
-    if (!other_job.empty()) obstacle_ = other_job;
+    if (!channels.empty())
+      last_failure_ = channels[0].open() ? "there is no reply" : channels[0].problem();
+    if (!other_job.empty()) last_failure_ = other_job;
     return {};
   }
 
-  /// The name service cannot be interrupted. A name may also appear only when its host has started.
+  /// A DNS lookup cannot be interrupted, hence the watchdog. A name may appear only once its host
+  /// is up.
   host_addresses look_up() const {
     const watchdog slow([this] {
       if (limit_.expired()) end_rank(rank_, point_.host, " could not be looked up ", limit_);
@@ -93,7 +96,7 @@ class rendezvous_client {
   rendezvous_address point_;
   int rank_;
   countdown limit_;
-  std::string obstacle_;  ///< what the latest attempt met
+  std::string last_failure_;  ///< why the latest attempt failed
 };
 
 }  // namespace berth::detail

@@ -1,4 +1,4 @@
-// How rank 0 receives the other ranks of its job, and nobody else.
+// The rendezvous server: rank 0 accepts the other ranks of its job, and nobody else.
 #pragma once
 
 #include <berth/parallel/detail/rendezvous_client.hpp>
@@ -7,9 +7,9 @@ namespace berth::detail {
 
 class rendezvous_server {
  public:
-  /// Takes the first of the point's ports that is free.
+  /// Listens on the first free port of the address.
   rendezvous_server(rendezvous_address point, int ranks, const countdown& limit)
-      : point_(std::move(point)), limit_(limit), seats_(static_cast<std::size_t>(ranks)) {
+      : point_(std::move(point)), limit_(limit), slots_(static_cast<std::size_t>(ranks)) {
     rendezvous_address taken{.host = loopback_host, .ports = {}, .job = point_.job};
     int error = 0;
     for (const int port : point_.ports) {
@@ -22,124 +22,124 @@ class rendezvous_server {
       }
       taken.ports.push_back(port);
     }
-    // If the owner of a port is a rank 0 with the same name, either of the two might get the
-    // other's ranks. Arriving there as rank 0 stops both.
-    if (!taken.ports.empty()) rendezvous_client(taken, 0, limit).visit("");
+    // If a busy port belongs to a rank 0 with the same job name, either server might get the
+    // other's ranks. Connecting to it as rank 0 makes both fail.
+    if (!taken.ports.empty()) rendezvous_client(taken, 0, limit).try_gather("");
     require<device_error>(error == 0, "communicator: rank 0 cannot listen at ", point_, ": ",
                           system_reason(error), "; NCCL_COMM_ID=host:port names another port");
   }
 
-  /// Every rank's bytes, in order, once each rank has been sent them. The deadline ends the
-  /// process.
+  /// All-gathers `mine`, and returns once every rank has the result. The deadline ends the process.
   std::string gather(std::string_view mine) {
-    seats_[0] = mine;
-    while (std::find(seats_.begin(), seats_.end(), std::nullopt) != seats_.end()) {
+    slots_[0] = mine;
+    while (std::find(slots_.begin(), slots_.end(), std::nullopt) != slots_.end()) {
       if (limit_.expired()) give_up();
       serve();
     }
     std::string all;
-    for (const auto& bytes : seats_) all += *bytes;
-    tell_ranks(note_kind::result, all);
+    for (const auto& bytes : slots_) all += *bytes;
+    send_to_ranks(message_kind::result, all);
     return all;
   }
 
  private:
-  static constexpr std::size_t longest_note = std::size_t{1} << 16;
+  static constexpr std::size_t max_message_bytes = std::size_t{1} << 16;
 
-  struct visitor {
-    rendezvous_channel line;
-    std::optional<std::size_t> rank{};  ///< a stranger has none
+  struct client {
+    rendezvous_channel channel;
+    std::optional<std::size_t> rank{};  ///< unset until it has identified itself
   };
 
   void serve() {
-    std::vector<rendezvous_channel*> lines;
-    lines.reserve(visitors_.size());
-    for (visitor& each : visitors_) lines.push_back(&each.line);
-    const bool called = await_lines(lines, listener_.get());
-    // First, so that a rank that has been started again finds its seat free.
-    std::erase_if(visitors_, [&](const visitor& each) {
-      if (!each.line.open() && each.rank) seats_[*each.rank].reset();
-      return !each.line.open();
+    std::vector<rendezvous_channel*> channels;
+    channels.reserve(clients_.size());
+    for (client& each : clients_) channels.push_back(&each.channel);
+    const bool connecting = await_channels(channels, listener_.get());
+    // Drop closed connections first, so that a restarted rank finds its slot free.
+    std::erase_if(clients_, [&](const client& each) {
+      if (!each.channel.open() && each.rank) slots_[*each.rank].reset();
+      return !each.channel.open();
     });
-    for (visitor& each : visitors_) {
-      if (const auto note = each.line.receive()) seat(each, *note);
+    for (client& each : clients_) {
+      if (const auto message = each.channel.receive()) register_rank(each, *message);
     }
-    if (called) let_in();
+    if (connecting) accept_client();
   }
 
-  void let_in() {
+  void accept_client() {
     descriptor socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (socket.get() >= 0) {
-      visitors_.push_back({.line = rendezvous_channel(std::move(socket), longest_note)});
-      visitors_.back().line.send(note_kind::greeting, point_.job);
+      clients_.push_back({.channel = rendezvous_channel(std::move(socket), max_message_bytes)});
+      clients_.back().channel.send(message_kind::greeting, point_.job);
     } else if (errno == EMFILE || errno == ENFILE) {
-      // Silent strangers do no harm until they use up the open files. The oldest makes room.
-      const auto stranger = std::ranges::find(
-          visitors_, false, [](const visitor& each) { return each.rank.has_value(); });
-      require<device_error>(stranger != visitors_.end(), "communicator: rank 0 needs an open file ",
-                            "for each of ", seats_.size(),
+      // Out of file descriptors: drop the oldest connection that has not identified itself.
+      const auto unknown = std::ranges::find(
+          clients_, false, [](const client& each) { return each.rank.has_value(); });
+      require<device_error>(unknown != clients_.end(), "communicator: rank 0 needs an open file ",
+                            "for each of ", slots_.size(),
                             " ranks; raise the limit with ulimit -n");
-      visitors_.erase(stranger);
+      clients_.erase(unknown);
     }
   }
 
-  void seat(visitor& caller, const rendezvous_message& note) {
+  void register_rank(client& from, const rendezvous_message& message) {
     const std::string name = point_.job + "\n";
-    const std::size_t end = note.body.find('\n', name.size());
-    const bool ours = !caller.rank && note.kind == note_kind::arrival &&
-                      note.body.starts_with(name) && end != std::string::npos;
-    const int rank = ours ? natural_number(note.body.substr(name.size(), end - name.size())) : -1;
-    if (rank < 0 || std::cmp_greater_equal(rank, seats_.size()))
-      return caller.line.close("it is no rank of this job");
-    caller.rank = static_cast<std::size_t>(rank);
-    if (seats_[*caller.rank]) {
+    const std::size_t end = message.body.find('\n', name.size());
+    const bool ours = !from.rank && message.kind == message_kind::arrival &&
+                      message.body.starts_with(name) && end != std::string::npos;
+    const int rank =
+        ours ? natural_number(message.body.substr(name.size(), end - name.size())) : -1;
+    if (rank < 0 || std::cmp_greater_equal(rank, slots_.size()))
+      return from.channel.close("it is no rank of this job");
+    from.rank = static_cast<std::size_t>(rank);
+    if (slots_[*from.rank]) {
       const std::string reason =
           text("two processes are rank ", rank, " of ", point_.job, " at ", point_,
                "; if they are of two jobs, give each job its own BERTH_JOB_ID");
-      tell_ranks(note_kind::conflict, reason);
+      send_to_ranks(message_kind::conflict, reason);
       fail<device_error>("communicator: ", reason);
     }
-    seats_[*caller.rank] = note.body.substr(end + 1);
+    slots_[*from.rank] = message.body.substr(end + 1);
   }
 
   [[noreturn]] void give_up() {
     std::string missing;
-    for (std::size_t rank = 0; rank < seats_.size(); ++rank) {
-      if (!seats_[rank]) missing += text(missing.empty() ? "rank " : ", rank ", rank);
+    for (std::size_t rank = 0; rank < slots_.size(); ++rank) {
+      if (!slots_[rank]) missing += text(missing.empty() ? "rank " : ", rank ", rank);
     }
     const std::string reason =
         text(missing, " did not arrive at ", point_, " (this job is ", point_.job, ") ", limit_);
-    tell_ranks(note_kind::overdue, reason);
+    send_to_ranks(message_kind::overdue, reason);
     end_rank(0, reason);
   }
 
-  /// One after the other, so that there is only one copy of a long note.
-  void tell_ranks(note_kind kind, std::string_view body) {
+  /// Sends to one rank at a time, so that there is only one copy of a long message.
+  void send_to_ranks(message_kind kind, std::string_view body) {
     listener_ = descriptor(-1);
-    for (visitor& each : visitors_) {
+    for (client& each : clients_) {
       if (!each.rank) continue;
-      rendezvous_channel line = std::move(each.line);
-      line.send(kind, body);
-      const countdown patience(limit_.seconds());
-      while (line.sending() && !patience.expired()) await_lines({&line});
-      if (line.sending()) end_rank(0, "rank ", *each.rank, " did not take its answer ", patience);
+      rendezvous_channel channel = std::move(each.channel);
+      channel.send(kind, body);
+      const countdown timeout(limit_.seconds());
+      while (channel.sending() && !timeout.expired()) await_channels({&channel});
+      if (channel.sending()) end_rank(0, "rank ", *each.rank, " did not take its answer ", timeout);
     }
   }
 
   rendezvous_address point_;
   countdown limit_;
   descriptor listener_{-1};
-  std::vector<visitor> visitors_;                  ///< the oldest first
-  std::vector<std::optional<std::string>> seats_;  ///< the bytes of the ranks that are here
+  std::vector<client> clients_;                    ///< the oldest first
+  std::vector<std::optional<std::string>> slots_;  ///< the bytes of the ranks that have arrived
 };
 
-/// Every rank's bytes, in order, over TCP. They may differ in length. It waits for all ranks, and
-/// ends the process at the deadline.
+/// An all-gather of strings of any length over TCP. It waits for all ranks, and ends the process at
+/// the deadline.
 inline std::string gather_at(const rendezvous_address& point, const launch_info& launch,
                              std::string_view mine, double deadline) {
   const countdown limit(deadline);
   return launch.rank == 0 ? rendezvous_server(point, launch.size, limit).gather(mine)
-                          : rendezvous_client(point, launch.rank, limit).attend(mine);
+                          : rendezvous_client(point, launch.rank, limit).gather(mine);
 }
 
 }  // namespace berth::detail

@@ -1,15 +1,24 @@
-// The order in which a pipeline's devices work through the micro-batches.
+// The 1F1B pipeline schedule, and the order in which the host submits its work.
 #pragma once
 
 #include <berth/base/detail/config.hpp>
-#include <berth/parallel/detail/pass_costs.hpp>
 
-#include <algorithm>
-#include <map>
-#include <utility>
 #include <vector>
 
 namespace berth::detail {
+
+/// The estimated times of a stage's forward and backward pass, in any unit that all stages share.
+struct pass_costs {
+  double forward = 0, backward = 2 * forward;
+
+  double of(bool backward_pass) const { return backward_pass ? backward : forward; }
+
+  pass_costs& operator+=(const pass_costs& other) {
+    forward += other.forward;
+    backward += other.backward;
+    return *this;
+  }
+};
 
 struct stage_estimate {
   const void* place;  ///< stages with the same value share a device
@@ -22,56 +31,10 @@ struct scheduled_pass {
   double start, end;
 };
 
-/// How many micro-batches a stage may have between their forward and backward passes.
-inline std::size_t most_in_flight(std::size_t stage, std::size_t stages) { return stages - stage; }
+/// 1F1B's limit on the micro-batches that a stage has between their forward and backward passes.
+inline std::size_t max_in_flight(std::size_t stage, std::size_t stages) { return stages - stage; }
 
-/// Plays a step through with the estimated costs. Of the passes that can start soonest, that of the
-/// earliest stage goes first, or with `later_first` that of the latest.
-inline std::vector<scheduled_pass> play_schedule(const std::vector<stage_estimate>& stages,
-                                                 std::size_t micro_batches, bool with_backward,
-                                                 bool later_first) {
-  const std::size_t count = stages.size();
-  std::vector<std::vector<double>> forward_ends(count);
-  std::vector<std::vector<double>> backward_ends(count);
-  std::map<const void*, double> free_at;
-  std::vector<scheduled_pass> order;
-  std::vector<scheduled_pass> ready;
-  while (true) {
-    ready.clear();
-    for (std::size_t s = 0; s < count; ++s) {
-      const auto offer = [&](std::size_t micro_batch, bool backward, double input_at) {
-        const double start = std::max(input_at, free_at[stages[s].place]);
-        ready.push_back({s, micro_batch, backward, start, start + stages[s].costs.of(backward)});
-      };
-      const std::size_t next = forward_ends[s].size();
-      const std::size_t oldest = backward_ends[s].size();
-      // Without backward passes, a micro-batch is in flight until it leaves the last stage.
-      const auto& left = with_backward ? backward_ends[s] : forward_ends.back();
-      const std::size_t room = most_in_flight(s, count) + (with_backward ? 0 : 1);
-      if (next < (s == 0 ? micro_batches : forward_ends[s - 1].size()) &&
-          next - left.size() < room) {
-        const double input_at = s == 0 ? 0 : forward_ends[s - 1][next];
-        offer(next, false, next < room ? input_at : std::max(input_at, left[next - room]));
-      }
-      const bool full = next == micro_batches || next - oldest == room;
-      const auto& after = s + 1 == count ? forward_ends[s] : backward_ends[s + 1];
-      if (with_backward && full && oldest < after.size()) offer(oldest, true, after[oldest]);
-    }
-    if (ready.empty()) break;
-    const scheduled_pass& first =
-        *std::min_element(ready.begin(), ready.end(), [&](const auto& a, const auto& b) {
-          if (a.start != b.start) return a.start < b.start;
-          return later_first ? a.stage > b.stage : a.stage < b.stage;
-        });
-    (first.backward ? backward_ends : forward_ends)[first.stage].push_back(first.end);
-    free_at[stages[first.stage].place] = first.end;
-    const auto ends_sooner = [](const auto& a, const auto& b) { return a.end < b.end; };
-    order.insert(std::upper_bound(order.begin(), order.end(), first, ends_sooner), first);
-  }
-  return order;
-}
-
-/// 1F1B: each stage runs forward passes up to `most_in_flight`, and then one backward, one forward.
+/// 1F1B: each stage runs forward passes up to `max_in_flight`, and then one backward, one forward.
 /// A stage that took a backward pass early would later leave its successors without work.
 ///
 /// Stages that share a device are interleaved in whichever way ends sooner. A light tied head
@@ -80,21 +43,16 @@ inline std::vector<scheduled_pass> play_schedule(const std::vector<stage_estimat
 ///
 /// The passes are in the order of their ends. That keeps each device's own order, puts each pass
 /// after those it needs, and queues the copies into a device as their data becomes ready.
-inline std::vector<scheduled_pass> schedule(const std::vector<stage_estimate>& stages,
-                                            std::size_t micro_batches, bool with_backward) {
-  auto earlier_first = play_schedule(stages, micro_batches, with_backward, false);
-  auto later_first = play_schedule(stages, micro_batches, with_backward, true);
-  if (!later_first.empty() && later_first.back().end < earlier_first.back().end) return later_first;
-  return earlier_first;
-}
+std::vector<scheduled_pass> schedule_1f1b(const std::vector<stage_estimate>& stages,
+                                          std::size_t micro_batches, bool with_backward);
 
-/// A part of a stage, such as a block, after which the host can turn to another device.
+/// A part of a stage, such as a block, after which the host can switch to another device.
 struct step_estimate {
   pass_costs costs;
-  std::size_t backward_pieces = 1;  ///< of equal cost, after each of which it can do so too
+  std::size_t backward_pieces = 1;  ///< of equal cost; the host can switch after each
 };
 
-/// What the host submits in one go: a step of a pass, or a piece of that.
+/// What the host submits at once: a step of a pass, or a piece of that.
 struct submission {
   std::size_t stage, micro_batch;
   bool backward;
@@ -109,29 +67,11 @@ struct submission {
 /// time would leave the other GPUs without work. The steps of all devices are merged by their
 /// estimated times instead. A step counts at its midpoint, so it may be twice as long as the queue.
 /// A pass's last one counts at its end, which keeps the copies in the schedule's order.
-inline std::vector<submission> submissions(const std::vector<scheduled_pass>& passes,
-                                           const std::vector<std::vector<step_estimate>>& steps) {
-  std::multimap<double, submission> by_time;  // ties keep the schedule's order
-  for (const scheduled_pass& pass : passes) {
-    const std::vector<step_estimate>& own = steps[pass.stage];
-    double start = pass.start;
-    bool first = true;
-    for (std::size_t i = 0; i < own.size(); ++i) {
-      const std::size_t step = pass.backward ? own.size() - 1 - i : i;
-      const std::size_t pieces = pass.backward ? own[step].backward_pieces : 1;
-      const double length = own[step].costs.of(pass.backward) / static_cast<double>(pieces);
-      for (std::size_t left = pieces; left-- > 0; start += length) {
-        const bool last = i + 1 == own.size() && left == 0;
-        by_time.emplace(last ? pass.end : std::min(start + length / 2, pass.end),
-                        submission{pass.stage, pass.micro_batch, pass.backward, step, left,
-                                   std::exchange(first, false), last});
-      }
-    }
-  }
-  std::vector<submission> order;
-  order.reserve(by_time.size());
-  for (const auto& entry : by_time) order.push_back(entry.second);
-  return order;
-}
+std::vector<submission> submissions(const std::vector<scheduled_pass>& passes,
+                                    const std::vector<std::vector<step_estimate>>& steps);
 
 }  // namespace berth::detail
+
+#ifndef BERTH_PREBUILT
+#include <berth/parallel/detail/schedule.inl>
+#endif

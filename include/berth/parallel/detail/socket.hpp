@@ -28,7 +28,7 @@ inline std::span<const std::byte> host_bytes(const sockaddr* address) {
 
 struct socket_address {
   union {
-    sockaddr_in6 v6{};  ///< the larger one, so that all starts as zeros
+    sockaddr_in6 v6{};  ///< the larger one, so that all bytes start as zeros
     sockaddr_in v4;
     sockaddr any;
   };
@@ -48,7 +48,7 @@ struct host_addresses {
   std::string problem{};  ///< why there are none
 };
 
-/// Waits for the name service, unless `host` is a number.
+/// Resolves `host`, which blocks unless it is numeric.
 inline host_addresses look_up_host(const std::string& host) {
   addrinfo wanted{};
   wanted.ai_socktype = SOCK_STREAM;
@@ -64,9 +64,9 @@ inline host_addresses look_up_host(const std::string& host) {
   return found;
 }
 
-inline bool in_subnet_of(const ifaddrs& card, const socket_address& address) {
-  const auto own = host_bytes(card.ifa_addr);
-  const auto mask = host_bytes(card.ifa_netmask);
+inline bool in_subnet_of(const ifaddrs& nic, const socket_address& address) {
+  const auto own = host_bytes(nic.ifa_addr);
+  const auto mask = host_bytes(nic.ifa_netmask);
   const auto other = host_bytes(&address.any);
   if (own.size() != other.size() || mask.size() != other.size()) return false;
   for (std::size_t i = 0; i < other.size(); ++i) {
@@ -74,7 +74,7 @@ inline bool in_subnet_of(const ifaddrs& card, const socket_address& address) {
   }
   // Every interface is in the one link-local subnet, so such an address says which it means.
   const bool scoped = address.any.sa_family == AF_INET6 && address.v6.sin6_scope_id != 0;
-  return !scoped || address.v6.sin6_scope_id == ::if_nametoindex(card.ifa_name);
+  return !scoped || address.v6.sin6_scope_id == ::if_nametoindex(nic.ifa_name);
 }
 
 /// The name of an interface other than loopback in whose subnet `host` lies, or nothing.
@@ -91,14 +91,14 @@ inline std::string interface_beside(const std::string& host) {
   return {};
 }
 
-/// A TCP socket whose calls never wait, and which child programs do not inherit.
+/// A non-blocking TCP socket that child programs do not inherit.
 inline descriptor open_socket(int family) {
   return descriptor(::socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
 }
 
 struct listening_port {
   descriptor socket;
-  int error = 0;  ///< `errno`, if the port was not to be had
+  int error = 0;  ///< `errno`, if listening failed
 };
 
 /// Listens on 127.0.0.1, or else on all addresses of this machine. For other machines no single
@@ -117,7 +117,7 @@ inline listening_port listen_on(int port, bool loopback_only) {
     made = open_socket(AF_INET);
   }
   address = address.with_port(port);
-  // The closed connections of an earlier job linger for a minute. A listener is still refused.
+  // SO_REUSEADDR, as an earlier job's connections stay in TIME_WAIT. A port in use still fails.
   const int on = 1;
   const bool listens =
       made.get() >= 0 && ::setsockopt(made.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&

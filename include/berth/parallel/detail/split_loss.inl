@@ -1,4 +1,4 @@
-// How the shards of a loss hear from each other.
+// The all-gathers and all-reduces of the vocabulary-parallel losses.
 #pragma once
 
 #include <berth/detail/backend/copy.hpp>
@@ -62,7 +62,7 @@ BERTH_OUT_OF_LINE void loss_over_ranks_into(const rank_group& ranks, const std::
                                             bool sums, loss_shard own) {
   const gradient_buffer d_hidden = own.buffers.input;
   sums = sums && own.head && d_hidden.data && ranks.size() > 1;
-  // What is there already must not be summed again.
+  // The buffer's earlier contents must not be all-reduced.
   if (sums && d_hidden.accumulate) {
     require_distinct_elements(own.settings.operation, d_hidden.data);
     own.buffers.input.data =

@@ -3,8 +3,8 @@
 #pragma once
 
 #include <berth/loss/detail/split.hpp>
+#include <berth/parallel/communicator.hpp>
 #include <berth/parallel/detail/each_part.hpp>
-#include <berth/parallel/detail/erased.hpp>
 #include <berth/parallel/detail/spread_options.hpp>
 #include <berth/quant/loss.hpp>
 #include <berth/tensor/detail/erased_device.hpp>
@@ -40,7 +40,7 @@ concept ShardedHead =
 template <class Head, class T, class D>
 concept AnyHeadFor = HeadFor<Head, T, D> || std::same_as<Head, tensor<T, D>>;
 
-/// One call. It hands out the options' outputs when it is done.
+/// One call of a vocabulary-parallel loss. It fills the options' outputs at the end.
 template <class... D>
 class spread_loss {
  public:
@@ -70,8 +70,8 @@ class spread_loss {
   spread_loss& operator=(const spread_loss&) = delete;
   ~spread_loss() = default;
 
-  partial<float, D...> loss() { return concluded(split_loss(split_, shards_)); }
-  partial<float, D...> log_probs() { return concluded(split_log_probabilities(split_, shards_)); }
+  partial<float, D...> loss() { return finish(split_loss(split_, shards_)); }
+  partial<float, D...> log_probs() { return finish(split_log_probabilities(split_, shards_)); }
 
   template <class Buffers>
   void write(const Buffers& to) {
@@ -87,7 +87,7 @@ class spread_loss {
       shards_[i].buffers = {buffer(inputs), buffer(weights), buffer(biases), buffer(upstream).data};
     }
     split_here_into(split_, shards_);
-    hand_out();
+    write_outputs();
   }
 
  private:
@@ -123,7 +123,7 @@ class spread_loss {
     shards_.push_back({std::move(input), std::move(head), labels.part(i).value, std::move(own)});
   }
 
-  void hand_out() const {
+  void write_outputs() const {
     const auto give = []<class T>(replicated<T, D...>* target, const variables& parts) {
       if (target != nullptr) *target = as_replicated<T, D...>(parts);
     };
@@ -132,8 +132,8 @@ class spread_loss {
     give(options_.accuracy.target, accuracy_);
   }
 
-  partial<float, D...> concluded(variables losses) const {
-    hand_out();
+  partial<float, D...> finish(variables losses) const {
+    write_outputs();
     return access::typed<partial<float, D...>>(as_terms(std::move(losses)));
   }
 

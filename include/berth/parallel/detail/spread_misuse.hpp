@@ -1,5 +1,5 @@
-// Deleted twins that name the fix when a spread tensor is misused. Functions of several tensors,
-// and those that take only some element types, have a twin of their own.
+// Deleted overloads that name the fix when a distributed tensor is misused. Functions of several
+// tensors, and those that take only some element types, have their own.
 #pragma once
 
 #include <berth/parallel/detail/each_part.hpp>

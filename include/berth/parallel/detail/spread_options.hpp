@@ -1,4 +1,4 @@
-// The optional arguments of a loss on spread tensors.
+// The optional arguments of a loss on distributed tensors.
 #pragma once
 
 #include <berth/loss/options.hpp>

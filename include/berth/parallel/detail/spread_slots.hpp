@@ -1,4 +1,4 @@
-// How `load_model` and `save_model` see spread tensors.
+// How `load_model` and `save_model` see distributed tensors.
 #pragma once
 
 #include <berth/nn/detail/model_slots.hpp>

@@ -1,11 +1,67 @@
-// Between a pipeline's typed stages and their erased form.
+// A pipeline's stages with their types erased, and the conversions from and to typed ones.
 #pragma once
 
 #include <berth/ops/detail/walk.hpp>
-#include <berth/parallel/detail/erased.hpp>
+#include <berth/parallel/detail/schedule.hpp>
 #include <berth/parallel/detail/stage_types.hpp>
 
+namespace berth {
+struct pipeline_options;
+}
+
 namespace berth::detail {
+
+using erased_value = std::shared_ptr<const void>;
+
+/// With a plain function as its deleter, all types share one instantiation of the shared pointer.
+template <class T>
+erased_value erase_value(T value) {
+  const void* owned = std::make_unique<T>(std::move(value)).release();
+  return {owned, +[](const void* erased) { delete static_cast<const T*>(erased); }};
+}
+
+/// A stage's output.
+struct stage_result {
+  stage_result() = default;
+  [[gnu::noinline]] explicit stage_result(const variable& only) : tensors{only} {}
+  stage_result(stage_result&&) noexcept = default;
+  stage_result& operator=(stage_result&&) noexcept = default;
+  [[gnu::noinline]] ~stage_result() = default;
+
+  std::vector<variable> tensors;
+  erased_value whole;  ///< a struct that was returned, or what the next step needs besides
+};
+
+/// Plain functions, since `std::function` would cost dozens of instantiations for every stage.
+struct erased_stage {
+  device& (*place)();
+  double cost;
+  erased_value stage;
+  /// Moves the batch to the stage; null if it needs no move.
+  erased_value (*fetch)(const void* batch);
+  stage_result (*call)(const void* stage, const stage_result& input, const void* batch);
+  /// Takes the place of `cost` where that depends on the batch, which it gets as `call` does.
+  pass_costs (*costs_for)(const void* stage, const void* batch) = nullptr;
+  std::size_t backward_pieces = 1;  ///< see `step_estimate`
+};
+
+/// Out of line, so that typed code stays small.
+struct stage_list {
+  stage_list() = default;
+  [[gnu::noinline]] stage_list(const stage_list&) = default;
+  stage_list(const stage_list& earlier, erased_stage last);
+  stage_list& operator=(const stage_list&) = default;
+  [[gnu::noinline]] ~stage_list() = default;
+
+  /// Each micro-batch's result.
+  std::vector<stage_result> run(const std::vector<const void*>& batches,
+                                const pipeline_options& options, bool train) const;
+
+  std::vector<erased_stage> stages;
+};
+
+/// Sums the losses after the run: waiting for each as it came would stall the schedule.
+array total_of(device& place, const std::vector<stage_result>& losses);
 
 template <class Batch, class D>
 erased_value fetch_batch(const void* batch) {

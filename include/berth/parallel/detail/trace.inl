@@ -1,4 +1,4 @@
-// Adding up a trace's passes, and writing them.
+// A trace's totals, and its Chrome trace file.
 #pragma once
 
 #include <berth/io/detail/file.hpp>

@@ -1,4 +1,4 @@
-// Deadlines for calls that block inside MPI or NCCL, and for work that is queued on a card.
+// Deadlines for calls that block inside MPI or NCCL, and for work that is queued on a GPU.
 #pragma once
 
 #include <berth/parallel/transport.hpp>
@@ -9,7 +9,7 @@
 
 namespace berth::detail {
 
-/// A collective that has failed leaves no result to go on with, and cannot be called back.
+/// Prints the reason and ends the job: a failed collective cannot be cancelled or recovered from.
 template <class... Words>
 [[noreturn]] void end_rank(int rank, const Words&... words) {
   std::fputs(text("berth: rank ", rank, " ends: ", words..., "\n").c_str(), stderr);

@@ -3,7 +3,7 @@
 
 #include <berth/optim/training_state.hpp>
 #include <berth/parallel/gradient_reducer.hpp>
-#include <berth/parallel/stage.hpp>
+#include <berth/parallel/pipeline.hpp>
 #include <berth/tensor/detail/erased_device.hpp>
 #include <berth/train/step_options.hpp>
 

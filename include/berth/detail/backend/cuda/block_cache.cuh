@@ -11,9 +11,9 @@ namespace berth::detail {
 /// cudaFree waits for the GPU, so freed blocks are kept for later requests of about their size.
 class block_cache {
  public:
-  explicit block_cache(const cuda_gpu& card) : card_(&card) {}
+  explicit block_cache(const cuda_gpu& gpu) : gpu_(&gpu) {}
 
-  /// As `cudaMallocAsync`.
+  /// Like `cudaMallocAsync`.
   cudaError_t take(void** data, std::size_t bytes, stream_ref stream) {
     bytes = (bytes + granule - 1) / granule * granule;
     const std::scoped_lock lock(mutex_);
@@ -27,14 +27,14 @@ class block_cache {
       used_.emplace(*data, std::move(free_.extract(found).mapped()));
       return cudaSuccess;
     }
-    marker freed(*card_);
-    const cudaError_t status = card_->attempt([&] { return cudaMalloc(data, bytes); });
+    marker freed(*gpu_);
+    const cudaError_t status = gpu_->attempt([&] { return cudaMalloc(data, bytes); });
     if (status == cudaSuccess)
-      used_.emplace(*data, block{{*data, {card_->index()}}, bytes, std::move(freed)});
+      used_.emplace(*data, block{{*data, {gpu_->index()}}, bytes, std::move(freed)});
     return status;
   }
 
-  /// As `cudaFreeAsync`.
+  /// Like `cudaFreeAsync`.
   void give(void* data, stream_ref stream) {
     const std::scoped_lock lock(mutex_);
     block own = std::move(used_.extract(data).mapped());
@@ -66,7 +66,7 @@ class block_cache {
     cudaStream_t freed_on = nullptr;
   };
 
-  const cuda_gpu* card_;
+  const cuda_gpu* gpu_;
   mutable std::mutex mutex_;
   std::unordered_map<void*, block> used_;
   std::multimap<std::size_t, block> free_;  ///< by size

@@ -1,5 +1,5 @@
-// Split-KV decoding attention, in the manner of FlashInfer. A block reads its keys and values once
-// for all the query heads that share them. The lanes lie along the head, with q in registers, and
+// Split-KV decode attention, in the manner of FlashInfer. A block reads its part of the KV cache
+// once for all query heads of a GQA group. The lanes lie along the head, with q in registers, and
 // each group of lanes keeps an online softmax over its own keys.
 #pragma once
 
@@ -11,7 +11,7 @@ namespace berth::detail::split_kv {
 using plan = cache_attention_plan;
 using partial = partial_attention<cuda_team::width>;
 
-/// Eight values as they lie in the cache.
+/// Eight values in the KV cache's own type.
 template <class T>
 struct stored_pack {
   static constexpr int accesses = sizeof(T) / 2;
@@ -35,8 +35,8 @@ struct heads_state {
   pack<pack<float, 8>, Heads> q;  ///< scaled
   pack<partial, Heads> found;
 
-  /// Takes `count` keys in adjacent slots. The pointers are to the thread's columns of the first.
-  /// Every thread of the block makes the same trips, as the shuffles need.
+  /// Attends to `count` keys in adjacent slots. The pointers are to the thread's columns of the
+  /// first. Every thread of the block runs the same iterations, as the shuffles require.
   __device__ void attend(const cache_attention_kernel& job, int lanes, const T* keys,
                          const T* values, int count) {
     const int groups = plan::threads / lanes, own = static_cast<int>(threadIdx.x) / lanes;
@@ -106,12 +106,13 @@ struct heads_state {
 
 template <class T, int Heads>
 __global__ void __launch_bounds__(plan::threads, Heads == 4 && sizeof(T) == 2 ? 3 : 2)
-    kernel(const __grid_constant__ cache_attention_kernel job, const __grid_constant__ plan cut) {
-  const auto own = job.unit_at(static_cast<int>(blockIdx.x) / cut.passes);
-  const i64 d = job.cache.size, skipped = i64{static_cast<int>(blockIdx.x) % cut.passes} * Heads;
+    kernel(const __grid_constant__ cache_attention_kernel job,
+           const __grid_constant__ plan config) {
+  const auto own = job.unit_at(static_cast<int>(blockIdx.x) / config.passes);
+  const i64 d = job.cache.size, skipped = i64{static_cast<int>(blockIdx.x) % config.passes} * Heads;
   const i64 first_head = own.key_head * job.group() + skipped;
   const auto heads = static_cast<int>(smaller<i64>(job.group() - skipped, Heads));
-  const int lane = static_cast<int>(threadIdx.x) % cut.lanes;
+  const int lane = static_cast<int>(threadIdx.x) % config.lanes;
   const i64 column = 8 * i64{lane};
 
   // A lane beyond the head's size has zeros for q, and repeats the last columns of the cache.
@@ -131,7 +132,7 @@ __global__ void __launch_bounds__(plan::threads, Heads == 4 && sizeof(T) == 2 ? 
   for (key_range rest = own.keys; rest.first < rest.end;) {
     const slot_run run = sequence.run_of(rest);
     const T* keys = job.cache.at(own.key_head, run.first).template as<T>() + smaller(column, d - 8);
-    state.attend(job, cut.lanes, keys, keys + job.cache.key_heads * job.cache.slots * d,
+    state.attend(job, config.lanes, keys, keys + job.cache.key_heads * job.cache.slots * d,
                  static_cast<int>(run.count));
     rest.first += run.count;
   }
@@ -143,18 +144,18 @@ __global__ void __launch_bounds__(plan::threads, Heads == 4 && sizeof(T) == 2 ? 
   __syncthreads();
   if (column >= d) return;
   BERTH_NO_UNROLL
-  for (int h = static_cast<int>(threadIdx.x) / cut.lanes; h < heads;
-       h += plan::threads / cut.lanes) {
+  for (int h = static_cast<int>(threadIdx.x) / config.lanes; h < heads;
+       h += plan::threads / config.lanes) {
     partial merged;
     BERTH_NO_UNROLL
-    for (int at = lane; at < plan::threads; at += cut.lanes)
+    for (int at = lane; at < plan::threads; at += config.lanes)
       merged.merge(all[h * plan::threads + at]);
     job.store(cuda_team{}, own, first_head + h, column, merged);
   }
 }
 
-/// For the head sizes that `kernel` does not take. A team takes a unit, and a thread a pack of one
-/// query head's columns, for which it computes whole scores.
+/// The fallback for head sizes that `kernel` does not support. A team takes a unit, and a thread
+/// one pack of one query head's columns, for which it computes whole scores.
 struct any_size {
   static constexpr bool by_row = true;
   static constexpr int max_threads = 128;
@@ -200,17 +201,18 @@ auto kernel_for(int heads) {
 }
 
 inline void launch(cuda_device& target, const cache_attention_kernel& job) {
-  if (!plan::takes(job)) return run_on_card(target, any_size{job});
-  const plan cut = plan::of(job);
+  if (!plan::takes(job)) return run_on_gpu(target, any_size{job});
+  const plan config = plan::of(job);
   const dtype type = job.cache.first.type;
-  const auto chosen = type == dtype::bf16  ? kernel_for<bf16>(cut.heads)
-                      : type == dtype::f16 ? kernel_for<f16>(cut.heads)
+  const auto chosen = type == dtype::bf16  ? kernel_for<bf16>(config.heads)
+                      : type == dtype::f16 ? kernel_for<f16>(config.heads)
                                            : kernel<float, 4>;
-  const auto shared = sizeof(partial) * plan::threads * static_cast<std::size_t>(cut.heads);
-  launch_kernel(target, chosen, {job.extent().rows * cut.passes, plan::threads, shared}, job, cut);
+  const auto shared = sizeof(partial) * plan::threads * static_cast<std::size_t>(config.heads);
+  launch_kernel(target, chosen, {job.extent().rows * config.passes, plan::threads, shared}, job,
+                config);
 }
 
-/// A template only so that several files may hold it.
+/// Merges the splits. It is a template because a kernel cannot be inline.
 template <class Job>
 __global__ void __launch_bounds__(merge_splits_plan::threads)
     merge(const __grid_constant__ Job job, int lanes) {
@@ -230,9 +232,9 @@ __global__ void __launch_bounds__(merge_splits_plan::threads)
 }
 
 inline void launch_merge(cuda_device& target, const merge_splits_kernel& job) {
-  const auto cut = merge_splits_plan::of(job);
-  launch_kernel(target, merge<merge_splits_kernel>, {cut.blocks, merge_splits_plan::threads}, job,
-                cut.lanes);
+  const auto config = merge_splits_plan::of(job);
+  launch_kernel(target, merge<merge_splits_kernel>, {config.blocks, merge_splits_plan::threads},
+                job, config.lanes);
 }
 
 }  // namespace berth::detail::split_kv

@@ -31,8 +31,8 @@ struct cluster_team {
     __syncthreads();
   }
 
-  /// That shared variable in the block `other`. It may be read only between two calls of `sync`:
-  /// before, that block may not have started, and afterwards it may have ended.
+  /// The address of `shared` in block `other`. Read it only between two calls of `sync`: outside
+  /// them that block may not be running.
   template <class T>
   __device__ const T* in_block([[maybe_unused]] int other, T* shared) const {
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900

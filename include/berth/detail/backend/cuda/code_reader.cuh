@@ -1,9 +1,9 @@
 // Reads quantized codes eight values at a time, in few instructions. The values are those of
 // math/codes.hpp, bit for bit.
 //
-// A reader takes a matrix for which `readable_in_runs` holds. Places in it count packs of eight
-// values. All threads of a block make the reader, and pass a barrier before they call `values`.
-// Loading is apart from decoding, so that a kernel can keep loads in flight.
+// A reader needs a matrix for which `readable_in_runs` holds. Positions count packs of eight
+// values. All threads of a block construct the reader, and pass a barrier before they call
+// `values`. Loading is separate from decoding, so that a kernel can keep loads in flight.
 #pragma once
 
 #include <berth/detail/backend/cuda/typed_team.cuh>
@@ -11,7 +11,7 @@
 
 namespace berth::detail {
 
-/// `rounded_to` for a type that is known when compiling, in a fraction of its cycles.
+/// `rounded_to` for a type known at compile time, which takes far fewer cycles.
 template <class T>
 __device__ pack<float, 8> rounded_as(const pack<float, 8>& values) {
   return each([](T value) { return static_cast<float>(value); },
@@ -70,7 +70,7 @@ class code_reader {
     return Coding == weight_coding::int8 ? stored : 256 * stored;
   }
 
-  /// Before the rounding.
+  /// Dequantized values, before they are rounded.
   __device__ pack<float, 8> values(uint2 codes, float scale) const {
     return generate<8>([&](int lane) {
       const u32 word = lane < 4 ? codes.x : codes.y;
@@ -86,8 +86,8 @@ class code_reader {
     return same_bits<float>(bits) - (0x1p23F + 128);
   }
 
-  /// A 256th of the value: that is what its bits mean in f16, subnormals included. Two codes are
-  /// moved there at once. Only the NaN code carries into the exponent's top bit.
+  /// Returns the value / 256, which is what its bits mean in f16, subnormals included. Two codes
+  /// are converted at once. Only the NaN code carries into the exponent's top bit.
   __device__ static float e4m3_in(u32 word, int byte) {
     const u32 pair = __byte_perm(word, 0, byte < 2 ? 0x1404U : 0x3424U);
     const u32 sizes = pair >> 1 & 0x3F803F80U;
@@ -147,9 +147,9 @@ class code_reader<weight_coding::nibbles> {
     return nested_scale(__ldg(from_.scale_levels + stored.code), stored.factor, from_.offset);
   }
 
-  /// Before the rounding.
+  /// Dequantized values, before they are rounded.
   __device__ pack<float, 8> values(u32 codes, float scale) const {
-    // Each byte of these is the lowest of a level's address, so one permutation makes that address.
+    // Each byte here is the low byte of a level's address, so one permute builds that address.
     const u32 even = codes >> 2 & 0x3C3C3C3CU, odd = codes << 2 & 0x3C3C3C3CU;
     return generate<8>([&](int lane) {
       const u32 level =

@@ -21,7 +21,7 @@ class cudnn_handle {
  public:
   explicit cudnn_handle(gpu_device& target) : target_(&target) {}
 
-  /// Calls `work(handle)` with the card current and the handle on the compute stream. `work`
+  /// Calls `work(handle)` with the GPU current and the handle on the compute stream. `work`
   /// returns the front end's status.
   template <class Work>
   void call(const char* what, Work work) {
@@ -55,7 +55,7 @@ class cudnn_handle {
   owned<cudnnHandle_t, cudnnDestroy> handle_;
 };
 
-/// One pass for one plan, and which of a call's arrays each of its tensors stands for.
+/// The cuDNN graph of one plan's forward or backward pass, and the arrays that its tensors bind to.
 class cudnn_pass {
  public:
   cudnn_pass(cudnn_handle& handle, const attention_plan& plan, bool backward)
@@ -112,7 +112,7 @@ class cudnn_pass {
         attributes().set_dim({count, 1, 1, 1}).set_stride({1, 1, 1, 1}).set_data_type(type));
   }
 
-  /// cuDNN's axes are [row, head, token, size], and memory has them as [row, token, head, size].
+  /// cuDNN's axes are [batch, head, token, size], and memory has [batch, token, head, size].
   attributes per_token(element type, const shape& row, i64 stride, member starts) {
     const i64 length = row[0], heads = row[1], size = row[2];
     attributes form;
@@ -132,7 +132,7 @@ class cudnn_pass {
       options.set_causal_mask_bottom_right(kind.rule.causal);
     else
       options.set_causal_mask(kind.rule.causal);
-    // As berth's, cuDNN's window counts the query's own position.
+    // Like berth's, cuDNN's window counts the query's own position.
     if (kind.rule.window > 0) options.set_sliding_window_length(static_cast<int>(kind.rule.window));
     if (kind.masked) {
       options.set_padding_mask(true)
@@ -156,7 +156,7 @@ class cudnn_pass {
         per_token(type, by_query, kind.strides.result, &arrays::result_starts);
     const attributes keys = per_token(type, by_key, kind.strides.key, &arrays::key_starts);
     const attributes values = per_token(type, by_key, kind.strides.key, &arrays::key_starts);
-    // Ragged statistics must lie token by token, and others head by head.
+    // Ragged log-sum-exps are token-major, and padded ones head-major.
     attributes statistics =
         per_token(element::FLOAT, {length, kind.heads, 1}, kind.heads, &arrays::statistic_starts);
     if (!kind.ragged) statistics.set_stride({kind.heads * length, length, 1, 1});
@@ -172,7 +172,7 @@ class cudnn_pass {
       return;
     }
     auto options = with_rule(cudnn_frontend::graph::SDPA_backward_attributes());
-    // Without these, the workspace is that of all rows at the longest length.
+    // Without these, the workspace is that of all sequences at the longest length.
     if (kind.ragged)
       options.set_max_total_seq_len_q(plan_.all.queries).set_max_total_seq_len_kv(plan_.all.keys);
     const auto out = input(&arrays::out, results);

@@ -1,4 +1,4 @@
-// Which attention berth asks of which cuDNN. It is plain C++, so that it is tested without a card.
+// Which attention each cuDNN version supports. It is plain C++, so it is tested without a GPU.
 #pragma once
 
 #include <berth/detail/backend/attention.hpp>
@@ -16,13 +16,14 @@ inline bool cudnn_takes(std::size_t version, int capability, const attention_kin
   const attention_rule& rule = kind.rule;
   if (rule.softcap != 0 || !(rule.scale > 0) || (rule.window > 0 && !rule.causal)) return false;
   if (rule.window > 0 && version < 90200) return false;
-  // The front end refuses some masks that end at the last key, up to 9.9.
+  // The front end refuses some bottom-right causal masks, up to 9.9.
   if (rule.causal && kind.crossed && version < 91000) return false;
   if (!kind.ragged)
     return kind.head_size % 8 == 0 && kind.head_size <= (generation == 9 ? 256 : 128);
   // The versions and the largest head are those of PyTorch's varlen_attn. Before 9.18, Hopper's
-  // backward pass may read its workspace uninitialised, which a trial need not show. On other cards
-  // and for other head sizes that pass is missing, or needs the workspace of padded rows.
+  // backward pass may read its workspace uninitialised, which a trial run may not reveal. On other
+  // GPUs and for other head sizes that pass is missing, or needs the workspace of padded
+  // sequences.
   return version >= (kind.one_tile ? 92400 : 91800) && (generation == 9 || generation == 10) &&
          kind.head_size % 16 == 0 && kind.head_size <= 128;
 }

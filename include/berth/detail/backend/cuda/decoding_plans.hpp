@@ -1,5 +1,4 @@
-// How the decoding kernels cut their work into blocks. It needs no CUDA, so the ledger reads it
-// too.
+// Launch configurations of the decoding kernels. They need no CUDA, so the ledger uses them too.
 #pragma once
 
 #include <berth/detail/backend/kernels/cache.hpp>
@@ -12,10 +11,10 @@
 
 namespace berth::detail {
 
-/// A plan cuts the work until it has so many blocks: about one for each multiprocessor of an H100.
+/// The number of blocks that a plan aims for: about one per SM of an H100.
 inline constexpr i64 filling_blocks = 128;
-/// The largest cluster that every GPU with clusters takes.
-inline constexpr int most_in_cluster = 8;
+/// The portable maximum of a cluster's size.
+inline constexpr int max_cluster_size = 8;
 
 /// Whether `code_reader` can index a matrix of that size, in runs of `run` values.
 template <class Codes>
@@ -54,8 +53,8 @@ struct few_rows_plan {
     return all;
   }
 
-  /// The widest tiles that fill the GPU, since each tile reads all of x. The rows play no part, so
-  /// a row's sums do not depend on the batch.
+  /// The widest tiles that fill the GPU, since each tile reads all of x. The number of rows plays
+  /// no part, so a row's sums do not depend on the batch.
   static few_rows_plan of(const few_rows_kernel& job, bool has_clusters) {
     few_rows_plan plan;
     plan.steps = static_cast<int>(divide_up(job.inputs, 4 * i64{lane_columns(job.coding)}));
@@ -63,7 +62,7 @@ struct few_rows_plan {
       const int along = warps / plan.across;
       plan.tiles = static_cast<int>(job.tiles(i64{plan.across} * warp_outputs));
       const i64 tiles = job.groups() * plan.tiles;
-      const i64 most = has_clusters ? larger(1, smaller(most_in_cluster, plan.steps / along)) : 1;
+      const i64 most = has_clusters ? larger(1, smaller(max_cluster_size, plan.steps / along)) : 1;
       const i64 parts = smaller(most, divide_up(filling_blocks, tiles));
       plan.block_steps = static_cast<int>(divide_up(plan.steps, parts));
       plan.cluster = static_cast<int>(divide_up(plan.steps, plan.block_steps));
@@ -87,7 +86,7 @@ struct cache_attention_plan {
   }
 
   static cache_attention_plan of(const cache_attention_kernel& job) {
-    // Eight heads beside keys in float would not fit the registers.
+    // Eight heads with float keys would not fit in registers.
     const int heads = job.group() > 4 && job.cache.first.type != dtype::f32 ? 8 : 4;
     return {static_cast<int>(std::bit_ceil(static_cast<u64>(job.cache.size / 8))), heads,
             static_cast<int>(divide_up(job.group(), heads))};
@@ -112,13 +111,13 @@ struct merge_splits_plan {
 
 /// A cluster takes a row of logits. Its size does not depend on the batch, so no sum's order does.
 struct sample_plan {
-  int cluster, most_threads;
+  int cluster, max_threads;
 
   static sample_plan of(const sample_kernel& job, bool has_clusters) {
     constexpr i64 block_logits = 8192;
-    const i64 parts = smaller<i64>(divide_up(job.vocabulary, block_logits), most_in_cluster);
+    const i64 parts = smaller<i64>(divide_up(job.vocabulary, block_logits), max_cluster_size);
     if (!has_clusters || parts == 1) return {1, sample_kernel::max_threads};
-    // Two such blocks fit a multiprocessor, so a cluster need not wait for eight free ones.
+    // Two such blocks fit an SM, so a cluster need not wait for eight free ones.
     return {static_cast<int>(parts), sample_kernel::max_threads / 2};
   }
 };

@@ -9,7 +9,7 @@
 namespace berth::detail {
 
 inline constexpr int nibble_threads = 256;
-inline constexpr int nibble_words = 4;  ///< a thread; each is eight values
+inline constexpr int nibble_words = 4;  ///< per thread; each is eight values
 
 /// Word `w` is in block `w >> block_shift`, and block `b` in outer block `b >> outer_shift`. The 16
 /// levels sit in 16 banks of shared memory, so look-ups never conflict. With `Halves`, a row may
@@ -62,7 +62,7 @@ auto dequantize_words_for(bool nested, bool halves) {
   return nested ? dequantize_words<T, true> : dequantize_words<T, false>;
 }
 
-/// Returns false for the sizes that only the generic kernel takes.
+/// Returns false to leave unsupported sizes to the generic kernel.
 inline bool launch_dequantize_4bit(cuda_device& target, const dequantize_4bit_kernel& job) {
   const auto block = static_cast<u64>(job.from.block);
   const auto outer_block = static_cast<u64>(job.from.outer_block);

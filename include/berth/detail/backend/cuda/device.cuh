@@ -1,4 +1,4 @@
-// A GPU device: streams, a memory pool, copies and cuBLAS on one card.
+// A GPU device: streams, a memory pool, copies and cuBLAS on one GPU.
 #pragma once
 
 #include <berth/detail/backend/cuda/gemm.cuh>
@@ -17,17 +17,17 @@ class cuda_device final : public gpu_device {
  public:
   cuda_device(int index, int ordinal)
       : gpu_device(backend_of(device_kind::gpu), {device_kind::gpu, index}, ordinal),
-        card_(index, name()) {
-    card_.call("cudaGetDeviceProperties",
-               [&] { return cudaGetDeviceProperties(&properties_, index); });
+        gpu_(index, name()) {
+    gpu_.call("cudaGetDeviceProperties",
+              [&] { return cudaGetDeviceProperties(&properties_, index); });
     const int real = 10 * properties_.major + properties_.minor;
     capability_ = std::min(real, environment_number("BERTH_CUDA_CAPABILITY", real));
     std::uninitialized_value_construct_n(reinterpret_cast<fault*>(faults_.get()),
                                          fault_record_count);
   }
 
-  /// For calls of CUDA and its libraries: `card().call("name", [&] { return ...; })`.
-  const cuda_gpu& card() const { return card_; }
+  /// For calls of CUDA and its libraries: `gpu().call("name", [&] { return ...; })`.
+  const cuda_gpu& gpu() const { return gpu_; }
   const cudaDeviceProp& properties() const { return properties_; }
 
   cudaStream_t stream(stream_kind queue) override { return stream_of(queue).handle; }
@@ -36,19 +36,19 @@ class cuda_device final : public gpu_device {
     if (chosen) require_own("use_stream", *chosen);
     const stream_ref before = stream_of(stream_kind::compute);
     const std::scoped_lock lock(streams_mutex_);
-    order_streams(before, {&card_, chosen ? *chosen : own_stream(slot_of(stream_kind::compute))});
+    order_streams(before, {&gpu_, chosen ? *chosen : own_stream(slot_of(stream_kind::compute))});
     callers_stream_ = chosen;
   }
 
   void order(const char* operation, cudaStream_t earlier, cudaStream_t later) override {
     require_own(operation, earlier);
     require_own(operation, later);
-    if (earlier != later) order_streams({&card_, earlier}, {&card_, later});
+    if (earlier != later) order_streams({&gpu_, earlier}, {&gpu_, later});
   }
 
   void with_gpu(const std::function<void()>& work) override {
     require_own_process();
-    card_.call("a CUDA call", [&] {
+    gpu_.call("a CUDA call", [&] {
       work();
       return cudaGetLastError();
     });
@@ -57,28 +57,28 @@ class cuda_device final : public gpu_device {
   int capability() const override { return capability_; }
 
   /// The capability that `kernel` was compiled for, or this device's if that is lower. It is 0 if
-  /// the program has no code of that kernel for this card.
+  /// the program has no code of that kernel for this GPU.
   int capability_of(const void* kernel) {
     const std::scoped_lock lock(kernels_mutex_);
     int& compiled = kernels_[kernel].capability;
     if (compiled < 0) {
       cudaFuncAttributes found{};
       const cudaError_t status =
-          card_.attempt([&] { return cudaFuncGetAttributes(&found, kernel); });
+          gpu_.attempt([&] { return cudaFuncGetAttributes(&found, kernel); });
       if (status != cudaErrorNoKernelImageForDevice && status != cudaErrorInvalidDeviceFunction)
-        card_.check("cudaFuncGetAttributes", status);
+        gpu_.check("cudaFuncGetAttributes", status);
       compiled = status == cudaSuccess ? found.ptxVersion : 0;
     }
     return std::min(compiled, capability_);
   }
 
-  /// A kernel has to ask, on each card, for more than 48 KiB of shared memory in all.
+  /// Opts a kernel in to more than 48 KiB of shared memory, which must be done on each GPU.
   void allow_shared_bytes(const void* kernel, std::size_t bytes) {
     const std::scoped_lock lock(kernels_mutex_);
     std::size_t& allowed = kernels_[kernel].shared_bytes;
     if (bytes <= allowed) return;
-    card_.call("cudaFuncSetAttribute", [&] {
-      // Another tag on this card may have asked for more.
+    gpu_.call("cudaFuncSetAttribute", [&] {
+      // Another tag on this GPU may have asked for more.
       cudaFuncAttributes found{};
       const cudaError_t status = cudaFuncGetAttributes(&found, kernel);
       if (status != cudaSuccess) return status;
@@ -134,7 +134,7 @@ class cuda_device final : public gpu_device {
     const profiler_range range("gemm");
     const stream_ref compute = stream_of(stream_kind::compute);
     if (call.a.data.type != dtype::bf16 || capability_ >= 80) return gemm_(compute, call);
-    // Before sm_80 cuBLAS has no bf16 product with a float result, and some cards have none at all.
+    // Before sm_80 cuBLAS has no bf16 GEMM with a float result, and some GPUs have none at all.
     if (call.c.data.type == dtype::f32 || !gemm_.attempt(compute, call))
       widened_gemm(*this, gemm_, pool_, compute, call).run();
   }
@@ -152,7 +152,7 @@ class cuda_device final : public gpu_device {
 
  private:
   static constexpr std::size_t mebibyte = std::size_t{1} << 20;
-  /// After the lanes' streams comes one that only frees memory.
+  /// One more stream, which only frees memory.
   static constexpr std::size_t release_slot = stream_count;
 
   struct kernel_facts {
@@ -168,7 +168,7 @@ class cuda_device final : public gpu_device {
 
   /// The caller holds `streams_mutex_`.
   cudaStream_t own_stream(std::size_t slot) {
-    if (!streams_[slot]) streams_[slot] = make_stream(card_);
+    if (!streams_[slot]) streams_[slot] = make_stream(gpu_);
     return streams_[slot].get();
   }
 
@@ -176,7 +176,7 @@ class cuda_device final : public gpu_device {
     require_own_process();
     const std::scoped_lock lock(streams_mutex_);
     const bool callers = slot == slot_of(stream_kind::compute) && callers_stream_;
-    return {&card_, callers ? *callers_stream_ : own_stream(slot)};
+    return {&gpu_, callers ? *callers_stream_ : own_stream(slot)};
   }
   stream_ref stream_of(stream_kind queue) { return stream_at(slot_of(queue)); }
 
@@ -184,16 +184,16 @@ class cuda_device final : public gpu_device {
                    [[maybe_unused]] cudaStream_t stream) const {
 #if CUDART_VERSION >= 12080
     int owner = 0;
-    card_.call("cudaStreamGetDevice", [&] { return cudaStreamGetDevice(stream, &owner); });
-    require(owner == card_.index(), operation, ": the stream is on cuda:", owner, ", not on ",
-            name(), "; create it with that card current");
+    gpu_.call("cudaStreamGetDevice", [&] { return cudaStreamGetDevice(stream, &owner); });
+    require(owner == gpu_.index(), operation, ": the stream is on cuda:", owner, ", not on ",
+            name(), "; create it with that GPU current");
 #endif
   }
 
   peer_link& link_from(cuda_device& source) {
     const std::scoped_lock lock(links_mutex_);
     return links_
-        .try_emplace(&source, link_end{&source.card_, &source.pool_}, link_end{&card_, &pool_})
+        .try_emplace(&source, link_end{&source.gpu_, &source.pool_}, link_end{&gpu_, &pool_})
         .first->second;
   }
 
@@ -210,7 +210,7 @@ class cuda_device final : public gpu_device {
       order_streams(compute, side);
       for (const event& user : users) cuda_event::point_of(user).hold(side);
       pool_.give(data, side);
-    } catch (...) {  // NOLINT(bugprone-empty-catch): a failed card reports at its next wait
+    } catch (...) {  // NOLINT(bugprone-empty-catch): a failed GPU reports at its next wait
     }
   }
 
@@ -223,14 +223,14 @@ class cuda_device final : public gpu_device {
     }
   }
 
-  cuda_gpu card_;
+  cuda_gpu gpu_;
   cudaDeviceProp properties_{};
   int capability_ = 0;
-  pinned_memory faults_ = make_pinned(card_, fault_record_count * sizeof(fault));
-  cuda_pool pool_{card_};
-  card_clock clock_{card_};
+  pinned_memory faults_ = make_pinned(gpu_, fault_record_count * sizeof(fault));
+  cuda_pool pool_{gpu_};
+  gpu_clock clock_{gpu_};
   cuda_gemm gemm_;
-  // Apart, so that a batch never waits for room behind a checkpoint's tensor.
+  // Two rings, so that a batch's upload never waits behind a checkpoint's tensor.
   staging_ring small_uploads_{2 * mebibyte, 256};
   staging_ring large_uploads_{8 * mebibyte, 4};
 

@@ -1,7 +1,7 @@
 // `exp_gemm_kernel` on Hopper's tensor cores: E = exp(scale X W' - offset) in bf16, with each
-// tile's row sums and peaks, from one GEMM's epilogue. Of the cards, only sm_90a has the body.
+// tile's row sums and peaks, from one GEMM's epilogue. Only sm_90a has the kernel's body.
 //
-// Tiles may hang over every edge: TMA reads zeros there, and writes nothing.
+// Tiles may cross any edge of a matrix: TMA reads zeros there, and writes nothing.
 #pragma once
 
 #include <berth/detail/backend/cuda/hopper.cuh>
@@ -17,7 +17,7 @@ namespace berth::detail::exp_gemm {
 inline constexpr int tile_m = 128, tile_n = epilogue_tile, tile_k = 64, stages = 4;
 /// Pairs of row tiles that sweep the vocabulary together, so that X stays in L2.
 inline constexpr int band = 8;
-/// A producer warpgroup and two consumers, which share out their registers as 40, 232 and 232.
+/// A producer warpgroup and two consumers, with 40, 232 and 232 registers per thread.
 inline constexpr int threads = 384, registers = 168;
 
 struct alignas(1024) shared_memory {
@@ -62,7 +62,7 @@ struct schedule {
   }
 };
 
-/// One thread. Each block loads its own X, and half of W's tile for both blocks.
+/// The producer, one thread. Each block loads its own X, and multicasts half of W's tile.
 __device__ __forceinline__ void produce(const arguments& a, const schedule& plan,
                                         shared_memory& s) {
   u32 count = 0;
@@ -80,7 +80,7 @@ __device__ __forceinline__ void produce(const arguments& a, const schedule& plan
   }
 }
 
-/// Eight warps, with 16 rows of the tile each.
+/// The consumers: eight warps, with 16 rows of the tile each.
 __device__ __forceinline__ void consume(const arguments& a, const schedule& plan,
                                         shared_memory& s) {
   const epilogue_chunk& chunk = a.job.chunk;
@@ -116,8 +116,8 @@ __device__ __forceinline__ void consume(const arguments& a, const schedule& plan
         const auto ahead = static_cast<u32>(2 * j);  // a descriptor counts in 16 bytes
         hopper::multiply(d, x + ahead, w + ahead, k + j > 0);
       }
-      hopper::commit_products();
-      hopper::await_products<1>();
+      hopper::commit_wgmma();
+      hopper::await_wgmma<1>();
       if (k > 0) release(count - 1);
     }
     hopper::await_accumulators(d);
@@ -205,18 +205,18 @@ __global__ void __launch_bounds__(threads, 1)
 #endif
 }
 
-/// CUDA does not tell sm_90a's code from sm_90's, but the register count tells the body from the
-/// empty kernel. With fewer registers, as under -maxrregcount, the consumers would wait for ever.
+/// Whether the kernel has its body. CUDA reports sm_90a's code as sm_90, but the register count
+/// tells them apart. With fewer registers, as under -maxrregcount, the consumers would deadlock.
 inline bool runs_on(cuda_device& target) {
   if (!compiled_for(target, kernel<arguments>, 90)) return false;
   cudaFuncAttributes found{};
-  target.card().call("cudaFuncGetAttributes", [&] {
+  target.gpu().call("cudaFuncGetAttributes", [&] {
     return cudaFuncGetAttributes(&found, reinterpret_cast<const void*>(kernel<arguments>));
   });
   return found.numRegs == registers && hopper::tensor_map_encoder() != nullptr;
 }
 
-/// The scale is positive, so that a masked -inf stays one.
+/// The scale must be positive, so that a masked -inf stays -inf.
 inline bool takes(const matrix_view& hidden, const matrix_view& weight, i64 depth, float scale) {
   const auto fits = [depth](const matrix_view& x) {
     return x.first.type == dtype::bf16 && x.stride % 8 == 0 && x.stride >= depth &&
@@ -230,16 +230,16 @@ inline bool answer(device& target, const exp_gemm_query& query) {
          runs_on(static_cast<cuda_device&>(target));
 }
 
-/// Returns false for what only the portable kernel takes.
+/// Returns false to leave unsupported operands to the portable kernel.
 inline bool launch(cuda_device& target, const exp_gemm_kernel& job) {
   const epilogue_chunk& chunk = job.chunk;
   if (!takes(chunk.hidden, chunk.weight, chunk.depth, chunk.scale) || !runs_on(target))
     return false;
   using hopper::tensor_map;
   const matrix_view slab{chunk.weight.row(job.first_column), chunk.weight.stride};
-  const arguments a{tensor_map(target.card(), chunk.hidden, chunk.rows, chunk.depth, tile_m),
-                    tensor_map(target.card(), slab, job.columns, chunk.depth, tile_n / 2),
-                    tensor_map(target.card(), chunk.e, chunk.rows, job.columns, 16),
+  const arguments a{tensor_map(target.gpu(), chunk.hidden, chunk.rows, chunk.depth, tile_m),
+                    tensor_map(target.gpu(), slab, job.columns, chunk.depth, tile_n / 2),
+                    tensor_map(target.gpu(), chunk.e, chunk.rows, job.columns, 16),
                     job,
                     static_cast<int>(chunk.rows),
                     static_cast<int>(job.columns),

@@ -1,9 +1,9 @@
-// The GEMM of a few rows with quantized weights. Codes go from memory to registers in 16-byte
-// loads, a step ahead of their use, and are dequantized there. x waits in shared memory.
-// `few_rows_plan` says how the work is cut.
+// Skinny GEMM with quantized weights. Codes go from memory to registers in 16-byte loads, a step
+// ahead of their use, and are dequantized there. x is staged in shared memory. `few_rows_plan` has
+// the tiling.
 //
-// A sum may take its terms in any order. So a lane's adjacent codes serve as whichever columns the
-// tensor cores expect of that lane, x is read to match, and no weight is repacked.
+// The order of a dot product's terms is free. So a lane's adjacent codes serve as whichever columns
+// the tensor cores expect of that lane, x is permuted to match, and no weight is repacked.
 #pragma once
 
 #include <berth/detail/backend/cuda/cluster.cuh>
@@ -18,8 +18,7 @@ using plan = few_rows_plan;
 
 inline constexpr int threads = plan::warps * warp_size;
 inline constexpr int chunk_packs = plan::chunk / 8;
-/// The floats between two rows of a block's partial sums. The padding spreads a warp over the
-/// banks.
+/// The floats between two rows of a block's partial sums. The padding avoids bank conflicts.
 inline constexpr int sums_stride = plan::warps * plan::warp_outputs + 4;
 
 /// The four lanes of a quad share their outputs: the quad's index in the warp, and those 8, 16 and
@@ -27,7 +26,8 @@ inline constexpr int sums_stride = plan::warps * plan::warp_outputs + 4;
 __device__ inline int quad() { return static_cast<int>(threadIdx.x % warp_size / 4); }
 __device__ inline int lane_in_quad() { return static_cast<int>(threadIdx.x % 4); }
 
-/// A lane's sums, on the tensor cores. The weights are rounded to `T`, as a dequantized matrix is.
+/// A lane's accumulators, on the tensor cores. The weights are rounded to `T`, as a dequantized
+/// matrix is.
 template <class T>
 struct tensor_core_sums {
   using element = T;
@@ -58,7 +58,7 @@ struct tensor_core_sums {
     }
   }
 
-  /// To the warp's 32 columns of the partial sums.
+  /// Writes the accumulators to the warp's 32 columns of the partial sums.
   __device__ void write(float* to) const {
     BERTH_UNROLL
     for (int tile = 0; tile < 4; ++tile) {
@@ -73,7 +73,7 @@ struct tensor_core_sums {
   pack<pack<float, 4>, 4> tiles{};  ///< of 16 outputs by 8 rows
 };
 
-/// The same in float, for x that the tensor cores do not take.
+/// A lane's accumulators on the CUDA cores, for x that the tensor cores do not take.
 struct float_sums {
   using element = float;
   static constexpr int most_rows = plan::float_rows;
@@ -195,18 +195,18 @@ __device__ void stage(const few_rows_kernel& job, i64 first_row, int rows, int f
 }
 
 /// Adds up the partial sums of all warps of the cluster, in a fixed order, and stores them.
-__device__ inline void finish(const few_rows_kernel& job, const plan& cut,
+__device__ inline void finish(const few_rows_kernel& job, const plan& config,
                               const few_rows_kernel::tile& tile, i64 first_row, int rows) {
-  const int width = cut.across * plan::warp_outputs;
-  const cluster_team team{cut.cluster};
+  const int width = config.across * plan::warp_outputs;
+  const cluster_team team{config.cluster};
   const int output = static_cast<int>(threadIdx.x) % width, rows_at_once = threads / width;
   if (tile.first_output + output >= job.weights[tile.weight].outputs) return;
   BERTH_NO_UNROLL
   for (int row = team.rank() * rows_at_once + static_cast<int>(threadIdx.x) / width; row < rows;
-       row += cut.cluster * rows_at_once) {
+       row += config.cluster * rows_at_once) {
     float sum = 0;
     BERTH_NO_UNROLL
-    for (int part = 0; part < cut.cluster; ++part) {
+    for (int part = 0; part < config.cluster; ++part) {
       const float* own = team.in_block(part, dynamic_shared<float>()) + i64{row} * sums_stride;
       BERTH_NO_UNROLL
       for (int at = output; at < plan::warps * plan::warp_outputs; at += width) sum += own[at];
@@ -217,24 +217,24 @@ __device__ inline void finish(const few_rows_kernel& job, const plan& cut,
 
 template <weight_coding Coding, class Sums, bool Rounds>
 __global__ void __launch_bounds__(threads, 2)
-    kernel(const __grid_constant__ few_rows_kernel job, const __grid_constant__ plan cut) {
+    kernel(const __grid_constant__ few_rows_kernel job, const __grid_constant__ plan config) {
   using rows_type = weight_rows<Coding, Rounds>;
   constexpr int step_packs = rows_type::step_packs, chunk_steps = chunk_packs / step_packs;
-  const int item = static_cast<int>(blockIdx.x) / cut.cluster;
-  const row_group group = job.group_at(item / cut.tiles);
+  const int item = static_cast<int>(blockIdx.x) / config.cluster;
+  const row_group group = job.group_at(item / config.tiles);
   if (group.rows == 0) return;  // the whole cluster leaves, so no barrier waits for it
-  const auto tile = job.tile_at(item % cut.tiles, i64{cut.across} * plan::warp_outputs);
-  const int warp = static_cast<int>(threadIdx.x / warp_size), along = plan::warps / cut.across;
+  const auto tile = job.tile_at(item % config.tiles, i64{config.across} * plan::warp_outputs);
+  const int warp = static_cast<int>(threadIdx.x / warp_size), along = plan::warps / config.across;
   const rows_type weight(job.weights[tile.weight], group.expert, job.inputs,
-                         tile.first_output + i64{warp % cut.across} * plan::warp_outputs);
-  const cluster_team team{cut.cluster};
-  const int first = team.rank() * cut.block_steps;
-  const int end = smaller(first + cut.block_steps, cut.steps);
+                         tile.first_output + i64{warp % config.across} * plan::warp_outputs);
+  const cluster_team team{config.cluster};
+  const int first = team.rank() * config.block_steps;
+  const int end = smaller(first + config.block_steps, config.steps);
 
   for (i64 done = 0; done < group.rows; done += Sums::most_rows) {
     const auto rows = static_cast<int>(smaller<i64>(group.rows - done, Sums::most_rows));
     Sums sums;
-    int step = first + warp / cut.across;
+    int step = first + warp / config.across;
     auto next = weight.load(step);
     for (int start = first; start < end; start += chunk_steps) {
       const int stop = smaller(start + chunk_steps, end);
@@ -252,12 +252,12 @@ __global__ void __launch_bounds__(threads, 2)
     }
     sums.write(dynamic_shared<float>() + i64{warp} * plan::warp_outputs);
     team.sync();
-    finish(job, cut, tile, group.first + done, rows);
+    finish(job, config, tile, group.first + done, rows);
     team.sync();  // no block ends or goes on while another reads its sums
   }
 }
 
-/// For the sizes that `kernel` does not take: a team for each output, a value at a time.
+/// The fallback for sizes that `kernel` does not support: a team per output, one value at a time.
 struct any_size {
   static constexpr bool by_row = true;
   static constexpr int max_threads = 128;
@@ -296,13 +296,13 @@ template <weight_coding Coding, class Sums, bool Rounds>
 bool launch_as(cuda_device& target, const few_rows_kernel& job, int capability) {
   const auto chosen = kernel<Coding, Sums, Rounds>;
   if (capability > 0 && !compiled_for(target, chosen, capability)) return false;
-  const plan cut = plan::of(job, compiled_for(target, chosen, 90));
+  const plan config = plan::of(job, compiled_for(target, chosen, 90));
   constexpr std::size_t staged = sizeof(typename Sums::staged_pack) * Sums::staged_stride;
   static_assert(staged >= sizeof(float) * sums_stride);
   launch_kernel(
       target, chosen,
-      {cut.blocks, threads, Sums::most_rows * staged, cluster_team::launch_size(cut.cluster)}, job,
-      cut);
+      {config.blocks, threads, Sums::most_rows * staged, cluster_team::launch_size(config.cluster)},
+      job, config);
   return true;
 }
 
@@ -331,7 +331,7 @@ void launch_coded(cuda_device& target, const few_rows_kernel& job) {
 
 inline void launch(cuda_device& target, const few_rows_kernel& job) {
   require(job.coding != weight_coding::plain, "few rows: on a GPU, a plain weight goes to cuBLAS");
-  if (!plan::takes(job)) return run_on_card(target, any_size{job});
+  if (!plan::takes(job)) return run_on_gpu(target, any_size{job});
   if (job.coding == weight_coding::int8) return launch_coded<weight_coding::int8>(target, job);
   if (job.coding == weight_coding::e4m3) return launch_coded<weight_coding::e4m3>(target, job);
   launch_coded<weight_coding::nibbles>(target, job);

@@ -1,4 +1,4 @@
-// Matrix products by cuBLAS.
+// GEMM through cuBLAS.
 #pragma once
 
 #include <berth/detail/backend/cuda/stream.cuh>
@@ -7,19 +7,19 @@
 
 namespace berth::detail {
 
-/// One device's handle, made at its first product.
+/// One device's handle, made at its first GEMM.
 class cuda_gemm {
  public:
   void operator()(stream_ref stream, const gemm_call& call) {
-    check(*stream.card, name_of(call), queue(stream, call));
+    check(*stream.gpu, name_of(call), queue(stream, call));
   }
 
-  /// The same, but false if cuBLAS has no kernel for such a product on this card.
+  /// Returns false, instead of throwing, if cuBLAS has no kernel for this GEMM on this GPU.
   bool attempt(stream_ref stream, const gemm_call& call) {
     const cublasStatus_t status = queue(stream, call);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_ARCH_MISMATCH)
       return false;
-    check(*stream.card, name_of(call), status);
+    check(*stream.gpu, name_of(call), status);
     return true;
   }
 
@@ -30,17 +30,17 @@ class cuda_gemm {
   }
 
   cublasStatus_t queue(stream_ref stream, const gemm_call& call) {
-    const cuda_gpu& card = *stream.card;
+    const cuda_gpu& gpu = *stream.gpu;
     const std::scoped_lock lock(mutex_);
-    if (!handle_) open(card);
+    if (!handle_) open(gpu);
     if (stream_ != stream.handle) {
-      run(card, "cublasSetStream", [&] { return cublasSetStream(handle_.get(), stream.handle); });
+      run(gpu, "cublasSetStream", [&] { return cublasSetStream(handle_.get(), stream.handle); });
       stream_ = stream.handle;
     }
     // cuBLAS is column-major, so it sees the transposes and is asked for c' = b' * a'.
     const auto narrow = [](i64 value) { return static_cast<int>(value); };
     const gemm_operand &a = call.a, &b = call.b, &c = call.c;
-    return status_of(card, name_of(call), [&] {
+    return status_of(gpu, name_of(call), [&] {
       if (call.addresses != nullptr) {
         const i64 list = gemm_call::list_stride(call.batch, false);
         return cublasGemmBatchedEx(handle_.get(), operation_of(b), operation_of(a), narrow(call.n),
@@ -76,11 +76,11 @@ class cuda_gemm {
     return x.data.type == dtype::bf16 ? CUDA_R_16BF : CUDA_R_16F;
   }
 
-  /// Throws only for a card that cannot be made current, or has no memory left.
+  /// Throws only for a GPU that cannot be made current, or has no memory left.
   template <class Work>
-  static cublasStatus_t status_of(const cuda_gpu& card, const char* what, Work work) {
+  static cublasStatus_t status_of(const cuda_gpu& gpu, const char* what, Work work) {
     cublasStatus_t status = CUBLAS_STATUS_SUCCESS;
-    card.call(what, [&] {
+    gpu.call(what, [&] {
       status = work();
       if (status != CUBLAS_STATUS_SUCCESS) cudaGetLastError();
       return status == CUBLAS_STATUS_ALLOC_FAILED ? cudaErrorMemoryAllocation : cudaSuccess;
@@ -88,22 +88,22 @@ class cuda_gemm {
     return status;
   }
 
-  static void check(const cuda_gpu& card, const char* what, cublasStatus_t status) {
+  static void check(const cuda_gpu& gpu, const char* what, cublasStatus_t status) {
     if (status != CUBLAS_STATUS_SUCCESS)
-      fail<device_error>(what, " failed on ", card.name(), ": ", cublasGetStatusName(status));
+      fail<device_error>(what, " failed on ", gpu.name(), ": ", cublasGetStatusName(status));
   }
 
   template <class Work>
-  static void run(const cuda_gpu& card, const char* what, Work work) {
-    check(card, what, status_of(card, what, work));
+  static void run(const cuda_gpu& gpu, const char* what, Work work) {
+    check(gpu, what, status_of(gpu, what, work));
   }
 
-  void open(const cuda_gpu& card) {
+  void open(const cuda_gpu& gpu) {
     cublasHandle_t handle = nullptr;
-    run(card, "cublasCreate", [&] { return cublasCreate(&handle); });
-    decltype(handle_) fresh(handle, {card.index()});
-    // Without TF32, and with the partial sums of a split product kept in float.
-    run(card, "cublasSetMathMode", [&] {
+    run(gpu, "cublasCreate", [&] { return cublasCreate(&handle); });
+    decltype(handle_) fresh(handle, {gpu.index()});
+    // No TF32, and split-K partial sums stay in float.
+    run(gpu, "cublasSetMathMode", [&] {
       return cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
     });
     handle_ = std::move(fresh);

@@ -1,4 +1,4 @@
-// The one door to CUDA: every call is made with its card current, and is checked.
+// The device guard: every CUDA call is made with its GPU current, and its status is checked.
 #pragma once
 
 #include <berth/base/error.hpp>
@@ -13,7 +13,7 @@
 
 namespace berth::detail {
 
-/// A function of the driver, or null. A program that links libcuda does not start without one.
+/// A driver API function, or null. Linking libcuda would stop a program starting without a driver.
 template <class Function>
 Function* driver_function(const char* name) noexcept {
   void* address = nullptr;
@@ -26,12 +26,12 @@ Function* driver_function(const char* name) noexcept {
   return reinterpret_cast<Function*>(address);
 }
 
-inline bool has_context(int card) noexcept {
+inline bool has_context(int gpu) noexcept {
   static const auto state =
       driver_function<decltype(cuDevicePrimaryCtxGetState)>("cuDevicePrimaryCtxGetState");
   unsigned flags = 0;
   int active = 0;
-  return state != nullptr && state(card, &flags, &active) == CUDA_SUCCESS && active != 0;
+  return state != nullptr && state(gpu, &flags, &active) == CUDA_SUCCESS && active != 0;
 }
 
 inline int count_gpus(std::string& why) {
@@ -45,33 +45,33 @@ inline int count_gpus(std::string& why) {
   return 0;
 }
 
-/// Asks the driver, because the runtime's query may put a context on the current card.
+/// The GPU that holds `address`. Asks the driver, as the runtime may create a context to answer.
 inline std::optional<int> gpu_holding(const void* address) {
   static const auto query =
       driver_function<decltype(cuPointerGetAttributes)>("cuPointerGetAttributes");
   unsigned kind = 0;
-  int card = 0;
+  int gpu = 0;
   CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
                                  CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
-  void* values[] = {&kind, &card};
+  void* values[] = {&kind, &gpu};
   const bool known =
       query != nullptr &&
       query(2, names, values, reinterpret_cast<CUdeviceptr>(address)) == CUDA_SUCCESS;
-  return known && kind == CU_MEMORYTYPE_DEVICE ? std::optional(card) : std::nullopt;
+  return known && kind == CU_MEMORYTYPE_DEVICE ? std::optional(gpu) : std::nullopt;
 }
 
-/// Makes a card current for a scope.
+/// Makes a GPU current for a scope.
 class gpu_guard {
  public:
-  explicit gpu_guard(int card) noexcept : status_(cudaGetDevice(&previous_)) {
-    if (status_ != cudaSuccess || previous_ == card) return;
-    status_ = cudaSetDevice(card);
+  explicit gpu_guard(int gpu) noexcept : status_(cudaGetDevice(&previous_)) {
+    if (status_ != cudaSuccess || previous_ == gpu) return;
+    status_ = cudaSetDevice(gpu);
     switched_ = status_ == cudaSuccess;
   }
   gpu_guard(const gpu_guard&) = delete;
   gpu_guard& operator=(const gpu_guard&) = delete;
 
-  // Every thread starts on card 0, and going back to a card creates a context there.
+  // Restores only a GPU with a context: threads start on GPU 0, and cudaSetDevice would create one.
   ~gpu_guard() {
     if (switched_ && has_context(previous_)) cudaSetDevice(previous_);
   }
@@ -84,7 +84,7 @@ class gpu_guard {
   bool switched_ = false;
 };
 
-/// A card, under the name of the device that uses it.
+/// A physical GPU, with the name of the device that uses it for error messages.
 class cuda_gpu {
  public:
   cuda_gpu(int index, std::string name) : index_(index), name_(std::move(name)) {}
@@ -92,7 +92,7 @@ class cuda_gpu {
   int index() const { return index_; }
   const std::string& name() const { return name_; }
 
-  /// Calls `work` with this card current, and returns its status. No CUDA error stays behind.
+  /// Calls `work` with this GPU current, and returns its status. Clears the last CUDA error.
   template <class Work>
   cudaError_t attempt(Work work) const {
     const gpu_guard guard(index_);
@@ -101,7 +101,7 @@ class cuda_gpu {
     return status;
   }
 
-  /// Like `attempt`, but a failure throws, and the message has `what` in it.
+  /// Like `attempt`, but a failure throws, with `what` in the message.
   template <class Work>
   void call(const char* what, Work work) const {
     check(what, attempt(work));
@@ -120,14 +120,14 @@ class cuda_gpu {
   std::string name_;
 };
 
-/// Ignores failure, which is usual while the process exits.
+/// A deleter that makes the handle's GPU current. It ignores failure, which is usual at exit.
 template <auto Destroy>
 struct destroy_on_gpu {
-  int card = 0;
+  int gpu = 0;
 
   template <class Handle>
   void operator()(Handle handle) const noexcept {
-    const gpu_guard guard(card);
+    const gpu_guard guard(gpu);
     if (guard.status() != cudaSuccess || static_cast<int>(Destroy(handle)) != 0) cudaGetLastError();
   }
 };
@@ -140,20 +140,20 @@ using owned_event = owned<cudaEvent_t, cudaEventDestroy>;
 using pinned_memory = owned<char*, cudaFreeHost>;
 
 /// A stream that does not synchronize with the default stream.
-inline owned_stream make_stream(const cuda_gpu& card) {
+inline owned_stream make_stream(const cuda_gpu& gpu) {
   cudaStream_t stream = nullptr;
-  card.call("cudaStreamCreate",
-            [&] { return cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking); });
-  return {stream, {card.index()}};
+  gpu.call("cudaStreamCreate",
+           [&] { return cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking); });
+  return {stream, {gpu.index()}};
 }
 
-/// Host memory that every card reaches, at the host's own address.
-inline pinned_memory make_pinned(const cuda_gpu& card, std::size_t bytes) {
+/// Pinned host memory, mapped on every GPU at the host's own address.
+inline pinned_memory make_pinned(const cuda_gpu& gpu, std::size_t bytes) {
   void* data = nullptr;
-  card.call("cudaHostAlloc (pinned host memory)", [&] {
+  gpu.call("cudaHostAlloc (pinned host memory)", [&] {
     return cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
   });
-  return {static_cast<char*>(data), {card.index()}};
+  return {static_cast<char*>(data), {gpu.index()}};
 }
 
 }  // namespace berth::detail

@@ -18,7 +18,7 @@ namespace berth::detail::hopper {
 __device__ void* swizzled_shared();
 __device__ u32 shared_address(const void* shared);
 
-// Barriers in shared memory. A phase ends when all arrivals and all expected bytes have come.
+// mbarriers. A phase ends when all arrivals and all expected bytes have come.
 
 __device__ void init_barrier(u64& barrier, u32 arrivals);
 /// Lets the cluster use this thread's new barriers, from the cluster's next sync on.
@@ -29,18 +29,18 @@ __device__ void arrive_in_block(u64& barrier, u32 rank);
 /// Returns once the current phase has the other parity.
 __device__ void wait(u64& barrier, u32 parity);
 
-// Copies of a tensor map's box, which starts at `corner`: x is the column, and y the row. Beyond
-// the tensor's edges a load gives zeros, and a store writes nothing.
+// TMA copies of a tensor map's box, which starts at `corner`: x is the column, and y the row.
+// Beyond the tensor's edges a load gives zeros, and a store writes nothing.
 
 /// The box's bytes count toward `barrier` when they have landed.
 __device__ void load_box(void* to, const CUtensorMap& map, int2 corner, u64& barrier);
-/// The same for the same places in each block whose rank is a bit of `blocks`.
+/// Like `load_box`, into each block whose rank is a bit of `blocks`, at the same addresses.
 __device__ void multicast_box(void* to, const CUtensorMap& map, int2 corner, u64& barrier,
                               std::uint16_t blocks);
 /// Each thread that wrote shared memory calls it before a store reads that memory.
 __device__ void fence_for_stores();
 __device__ void store_box(const CUtensorMap& map, int2 corner, const void* from);
-/// Makes a group of this thread's stores since the last one.
+/// Commits this thread's stores since the last commit as a group.
 __device__ void commit_stores();
 /// Waits until all but the latest `Pending` groups have read their shared memory.
 template <int Pending>
@@ -48,23 +48,24 @@ __device__ void await_store_reads();
 /// Waits until all groups have been written.
 __device__ void await_stores();
 
-// Products on the tensor cores. The 128 threads of a warpgroup make each call together.
+// wgmma. The 128 threads of a warpgroup make each call together.
 
-/// Comes between any other use of the accumulators and a product.
+/// Must come between any other use of the accumulators and a wgmma.
 __device__ void fence_accumulators();
 /// Starts d = a b', or adds that to d. `a` describes [64, 16] bf16 in shared memory, and `b`
 /// [256, 16]. Lane l of warp w has in d[i] row 16 w + l / 4 + i / 2 % 2 * 8, and column
 /// i / 4 * 8 + l % 4 * 2 + i % 2.
 __device__ void multiply(float (&d)[128], u64 a, u64 b, int accumulate);
-/// Makes a group of the products since the last one.
-__device__ void commit_products();
+/// Commits the wgmmas since the last commit as a group.
+__device__ void commit_wgmma();
 /// Waits for all but the latest `Pending` groups.
 template <int Pending>
-__device__ void await_products();
+__device__ void await_wgmma();
 /// Waits for all groups, after which `d` may be read.
 __device__ void await_accumulators(float (&d)[128]);
 
-/// A warpgroup gives its block the registers beyond `Count` a thread, or waits to get that many.
+/// setmaxnreg: a warpgroup releases registers down to `Count` per thread, or waits to get that
+/// many.
 template <int Count>
 __device__ void shrink_registers();
 template <int Count>
@@ -174,12 +175,12 @@ __device__ __forceinline__ void await_accumulators(float (&d)[128]) {
 #undef BERTH_D16
 #undef BERTH_D4
 
-__device__ __forceinline__ void commit_products() {
+__device__ __forceinline__ void commit_wgmma() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 template <int Pending>
-__device__ __forceinline__ void await_products() {
+__device__ __forceinline__ void await_wgmma() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 

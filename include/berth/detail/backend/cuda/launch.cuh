@@ -5,7 +5,7 @@
 
 namespace berth::detail {
 
-inline constexpr i64 most_blocks = 0x7FFFFFFF;
+inline constexpr i64 max_blocks = 0x7FFFFFFF;
 
 /// One-dimensional. With clusters, `blocks` is a multiple of `cluster`, which is at most 8.
 struct launch_shape {
@@ -20,7 +20,7 @@ template <class... Parameters, class... Arguments>
 void launch_kernel(cuda_device& target, void (*kernel)(Parameters...), launch_shape shape,
                    const Arguments&... arguments) {
   if (shape.blocks == 0) return;
-  require(shape.blocks <= most_blocks, "launch: ", shape.blocks, " blocks are more than ",
+  require(shape.blocks <= max_blocks, "launch: ", shape.blocks, " blocks are more than ",
           target.name(), " takes; split the tensor");
   if (shape.shared_bytes > 0)
     target.allow_shared_bytes(reinterpret_cast<const void*>(kernel), shape.shared_bytes);
@@ -35,13 +35,13 @@ void launch_kernel(cuda_device& target, void (*kernel)(Parameters...), launch_sh
   config.attrs = &cluster;
   config.numAttrs = shape.cluster > 0 ? 1 : 0;
   const cudaError_t status =
-      target.card().attempt([&] { return cudaLaunchKernelEx(&config, kernel, arguments...); });
-  // CUDA learns of a file's kernels when that file's globals are made, which may be after a user's.
+      target.gpu().attempt([&] { return cudaLaunchKernelEx(&config, kernel, arguments...); });
+  // A file's kernels are registered by its static initializers, which may run after a user's.
   const bool unknown =
       status == cudaErrorInvalidDeviceFunction || status == cudaErrorInvalidResourceHandle;
-  target.card().check(unknown ? "cudaLaunchKernelEx (if this is before main, make the tensor later)"
-                              : "cudaLaunchKernelEx",
-                      status);
+  target.gpu().check(unknown ? "cudaLaunchKernelEx (if this is before main, make the tensor later)"
+                             : "cudaLaunchKernelEx",
+                     status);
 }
 
 /// Calls a device-wide algorithm of CUB on the compute stream, as `run(scratch, bytes, stream)`:
@@ -50,16 +50,15 @@ template <class Run>
 void call_cub(cuda_device& target, const char* name, Run run) {
   cudaStream_t stream = target.stream(stream_kind::compute);
   std::size_t bytes = 0;
-  target.card().call(name, [&] { return run(nullptr, bytes, stream); });
+  target.gpu().call(name, [&] { return run(nullptr, bytes, stream); });
   const allocation scratch = target.allocate(bytes, stream_kind::compute);
-  const cudaError_t status =
-      target.card().attempt([&] { return run(scratch.data, bytes, stream); });
+  const cudaError_t status = target.gpu().attempt([&] { return run(scratch.data, bytes, stream); });
   target.deallocate(scratch, {});
-  target.card().check(name, status);
+  target.gpu().check(name, status);
 }
 
-/// Whether the card has `capability`, and the code of `kernel` that it would run was compiled with
-/// `__CUDA_ARCH__` at least ten times that. A new card may be running an old card's PTX.
+/// Whether the GPU has `capability`, and the code of `kernel` that it would run was compiled with
+/// `__CUDA_ARCH__` at least ten times that. A new GPU may be running an old GPU's PTX.
 template <class... Parameters>
 bool compiled_for(cuda_device& target, void (*kernel)(Parameters...), int capability) {
   return target.capability() >= capability &&

@@ -1,4 +1,4 @@
-// The row pass with one read and one write of the logits, for cards with thread-block clusters.
+// The row pass with one read and one write of the logits, for GPUs with thread-block clusters.
 //
 // A cluster holds a row in its registers between the reduction and the gradient. Each warp owns a
 // contiguous span, so a thread's eight accesses differ by constants whatever the block's size.
@@ -13,11 +13,11 @@
 
 namespace berth::detail::one_read {
 
-inline constexpr int packs = 8;  ///< of 16 bytes, a thread
+inline constexpr int packs = 8;  ///< of 16 bytes, per thread
 inline constexpr int warp_bytes = packs * warp_size * 16;
-inline constexpr int resident_warps = 32;  ///< on a multiprocessor, at 64 registers a thread
-inline constexpr int most_warps = 16;      ///< so that one block loads while another reduces
-inline constexpr int most_in_cluster = 8;
+inline constexpr int resident_warps = 32;  ///< per SM, at 64 registers per thread
+inline constexpr int max_warps = 16;       ///< so that one block loads while another reduces
+inline constexpr int max_cluster_size = 8;
 
 template <class T>
 inline constexpr int width = 16 / sizeof(T);
@@ -110,7 +110,7 @@ __device__ row_summary merge_warp(row_summary mine) {
 /// Every thread of the cluster calls it, once.
 template <bool General>
 __device__ row_summary merge_cluster(row_summary mine) {
-  __shared__ float4 of_warp[most_warps], of_block[most_in_cluster];
+  __shared__ float4 of_warp[max_warps], of_block[max_cluster_size];
   const auto cluster = cooperative_groups::this_cluster();
   const unsigned lane = threadIdx.x % warp_size;
   const auto merge_first = [lane](unsigned count, const float4* parts) {
@@ -133,10 +133,10 @@ __device__ row_summary merge_cluster(row_summary mine) {
 
 #endif
 
-/// A cluster a row. Spans start at multiples of `alignment` bytes, a power of two. `General` adds a
-/// positive logit scale, the softcap, and label smoothing without class weights.
+/// One cluster per row. Spans start at multiples of `alignment` bytes, a power of two. `General`
+/// adds a positive logit scale, the softcap, and label smoothing without class weights.
 template <class T, bool General>
-__global__ void __launch_bounds__(most_warps* warp_size, resident_warps / most_warps)
+__global__ void __launch_bounds__(max_warps* warp_size, resident_warps / max_warps)
     kernel(const __grid_constant__ row_pass_kernel job, unsigned alignment) {
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
   const auto cluster = cooperative_groups::this_cluster();
@@ -199,15 +199,15 @@ __global__ void __launch_bounds__(most_warps* warp_size, resident_warps / most_w
 #endif
 }
 
-/// The cluster of at least `warps` that keeps most of a multiprocessor's registers full of logits,
-/// and of those the one with the fewest blocks. Its `cluster` is 0 if there is none.
+/// Of the clusters with at least `warps`, the one that keeps the most rows resident per SM, and
+/// then the one with the fewest blocks. Its `cluster` is 0 if there is none.
 inline launch_shape cluster_for(i64 warps) {
   launch_shape best;
   double best_use = 0;
-  for (int blocks = 1; blocks <= most_in_cluster; ++blocks) {
-    for (i64 size = divide_up(warps, blocks); size <= most_warps; ++size) {
+  for (int blocks = 1; blocks <= max_cluster_size; ++blocks) {
+    for (i64 size = divide_up(warps, blocks); size <= max_warps; ++size) {
       const i64 resident = resident_warps / size;
-      const double use = static_cast<double>(resident) / blocks;  // rows a multiprocessor
+      const double use = static_cast<double>(resident) / blocks;  // rows per SM
       if (use <= best_use) continue;
       best = {blocks, static_cast<int>(size) * warp_size, 0, blocks};
       best_use = use;
@@ -221,7 +221,7 @@ auto kernel_for(bool general) {
   return general ? kernel<T, true> : kernel<T, false>;
 }
 
-/// Returns false for what only the two-pass kernel takes.
+/// Returns false to leave unsupported options to the two-pass kernel.
 inline bool launch(cuda_device& target, const row_pass_kernel& job) {
   const token_table& table = job.table;
   if (job.bias || (job.gradient && job.accumulate) || table.lse != nullptr ||
@@ -250,7 +250,7 @@ inline bool launch(cuda_device& target, const row_pass_kernel& job) {
   const auto chosen = type == dtype::bf16  ? kernel_for<bf16>(general)
                       : type == dtype::f16 ? kernel_for<f16>(general)
                                            : kernel_for<float>(general);
-  if (shape.cluster == 0 || shape.blocks > most_blocks || !compiled_for(target, chosen, 90))
+  if (shape.cluster == 0 || shape.blocks > max_blocks || !compiled_for(target, chosen, 90))
     return false;
   launch_kernel(target, chosen, shape, job, alignment);
   return true;

@@ -1,5 +1,5 @@
-// Copies between two cards. On some machines (PCIe with ACS or an IOMMU, some drivers) direct
-// copies report success and deliver wrong data, so a link is tested before it is trusted.
+// Peer-to-peer copies. On some machines (PCIe with ACS or an IOMMU, some drivers) direct copies
+// report success and deliver wrong data, so a link is tested before it is trusted.
 #pragma once
 
 #include <berth/base/launcher.hpp>
@@ -13,11 +13,11 @@
 namespace berth::detail {
 
 struct link_end {
-  const cuda_gpu* card;
+  const cuda_gpu* gpu;
   cuda_pool* pool;
 };
 
-/// The way from one device to another on a different card.
+/// Copies from one GPU to another: directly, or else through pinned host buffers.
 class peer_link {
  public:
   /// Waits for the test, but not for the devices' queued work.
@@ -26,17 +26,17 @@ class peer_link {
       if (pattern_arrives()) return;
       warn();
     }
-    outgoing_ = make_stream(*from.card);
+    outgoing_ = make_stream(*from.gpu);
     for (int i = 0; i < 2; ++i)
-      relays_.push_back({make_pinned(*to.card, relay_bytes), marker(*from.card), marker(*to.card)});
+      relays_.push_back({make_pinned(*to.gpu, relay_bytes), marker(*from.gpu), marker(*to.gpu)});
   }
 
-  /// Copies in the order of `stream`, which is on the receiving card. The host does not wait.
+  /// Copies in the order of `stream`, which is on the receiving GPU. The host does not wait.
   void copy(stream_ref stream, void* to, const void* from, std::size_t bytes) {
     if (relays_.empty())
-      return to_.card->check("cudaMemcpyPeerAsync", direct(stream, to, from, bytes));
+      return to_.gpu->check("cudaMemcpyPeerAsync", direct(stream, to, from, bytes));
     const std::scoped_lock lock(mutex_);
-    const stream_ref outgoing{from_.card, outgoing_.get()};
+    const stream_ref outgoing{from_.gpu, outgoing_.get()};
     order_streams(stream, outgoing);
     for (std::size_t offset = 0; offset < bytes; offset += relay_bytes) {
       const std::size_t size = std::min(relay_bytes, bytes - offset);
@@ -55,39 +55,39 @@ class peer_link {
   static constexpr std::size_t relay_bytes = std::size_t{4} << 20;
   static constexpr std::size_t pattern_bytes = std::size_t{1} << 20;
 
-  /// One card fills a relay while the other empties the one before.
+  /// A bounce buffer. One GPU fills it while the other drains the previous one.
   struct relay {
     pinned_memory memory;
     marker filled, emptied;
   };
 
-  /// Room for the pattern on one card, and a stream that has nothing else to do.
+  /// A buffer for the test pattern on one GPU, and an idle stream.
   struct probe {
     explicit probe(link_end end)
-        : idle(make_stream(*end.card)),
-          stream{end.card, idle.get()},
-          room(*end.pool, pattern_bytes, stream, "the test of peer copies") {}
+        : idle(make_stream(*end.gpu)),
+          stream{end.gpu, idle.get()},
+          buffer(*end.pool, pattern_bytes, stream, "the test of peer copies") {}
 
     owned_stream idle;
     stream_ref stream;
-    pool_scratch room;
+    pool_scratch buffer;
   };
 
   /// Lets `user` copy to and from `owner`. That needs no access to its pool; see pool.cuh.
   static bool connect(link_end user, link_end owner) {
     int possible = 0;
-    user.card->call("cudaDeviceCanAccessPeer", [&] {
-      return cudaDeviceCanAccessPeer(&possible, user.card->index(), owner.card->index());
+    user.gpu->call("cudaDeviceCanAccessPeer", [&] {
+      return cudaDeviceCanAccessPeer(&possible, user.gpu->index(), owner.gpu->index());
     });
     if (possible == 0) return false;
     const cudaError_t status =
-        user.card->attempt([&] { return cudaDeviceEnablePeerAccess(owner.card->index(), 0); });
+        user.gpu->attempt([&] { return cudaDeviceEnablePeerAccess(owner.gpu->index(), 0); });
     return status == cudaSuccess || status == cudaErrorPeerAccessAlreadyEnabled;
   }
 
   cudaError_t direct(stream_ref stream, void* to, const void* from, std::size_t bytes) const {
-    return to_.card->attempt([&] {
-      return cudaMemcpyPeerAsync(to, to_.card->index(), from, from_.card->index(), bytes,
+    return to_.gpu->attempt([&] {
+      return cudaMemcpyPeerAsync(to, to_.gpu->index(), from, from_.gpu->index(), bytes,
                                  stream.handle);
     });
   }
@@ -98,23 +98,26 @@ class peer_link {
     for (std::size_t i = 0; i < sent.size(); ++i) sent[i] = random_bits(0, i);
     const probe source(from_);
     const probe target(to_);
-    source.stream.copy(source.room.data(), sent.data(), pattern_bytes, cudaMemcpyHostToDevice);
+    source.stream.copy(source.buffer.data(), sent.data(), pattern_bytes, cudaMemcpyHostToDevice);
     source.stream.synchronize();
     // Zeros first, as the memory may still hold the pattern of another link's test.
-    target.stream.copy(target.room.data(), received.data(), pattern_bytes, cudaMemcpyHostToDevice);
-    if (direct(target.stream, target.room.data(), source.room.data(), pattern_bytes) != cudaSuccess)
+    target.stream.copy(target.buffer.data(), received.data(), pattern_bytes,
+                       cudaMemcpyHostToDevice);
+    if (direct(target.stream, target.buffer.data(), source.buffer.data(), pattern_bytes) !=
+        cudaSuccess)
       return false;
-    target.stream.copy(received.data(), target.room.data(), pattern_bytes, cudaMemcpyDeviceToHost);
+    target.stream.copy(received.data(), target.buffer.data(), pattern_bytes,
+                       cudaMemcpyDeviceToHost);
     target.stream.synchronize();
     return received == sent;
   }
 
-  /// Once for a pair of cards.
+  /// Warns once per pair of GPUs.
   BERTH_SHARED void warn() const {
     static std::mutex mutex;
     static std::set<std::pair<int, int>> warned;
-    const int from = from_.card->index();
-    const int to = to_.card->index();
+    const int from = from_.gpu->index();
+    const int to = to_.gpu->index();
     const std::scoped_lock lock(mutex);
     if (!warned.emplace(std::min(from, to), std::max(from, to)).second) return;
     std::fprintf(stderr,

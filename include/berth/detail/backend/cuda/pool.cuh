@@ -1,6 +1,6 @@
-// A device's memory, in stream order.
+// A GPU's stream-ordered allocator.
 //
-// A pool is never opened to other cards. Only their kernels would need that, and after
+// A pool never grants access to other GPUs. Only their kernels would need that, and after
 // cudaMemPoolSetAccess some drivers let a peer copy into the pool succeed without writing its data
 // (NVIDIA's bug 6098762).
 #pragma once
@@ -15,10 +15,10 @@ namespace berth::detail {
 /// CUDA's memory pool, or a `block_cache` on a GPU that has none.
 class cuda_pool {
  public:
-  explicit cuda_pool(const cuda_gpu& card) : card_(&card), blocks_(card) {
+  explicit cuda_pool(const cuda_gpu& gpu) : gpu_(&gpu), blocks_(gpu) {
     int supported = 0;
-    card.call("cudaDeviceGetAttribute", [&] {
-      return cudaDeviceGetAttribute(&supported, cudaDevAttrMemoryPoolsSupported, card.index());
+    gpu.call("cudaDeviceGetAttribute", [&] {
+      return cudaDeviceGetAttribute(&supported, cudaDevAttrMemoryPoolsSupported, gpu.index());
     });
     if (supported != 0) create_pool();
     const std::scoped_lock lock(all().mutex);
@@ -32,21 +32,21 @@ class cuda_pool {
     all().pools.erase(this);
   }
 
-  /// Null if there is no room, even after all queued work has freed what it will.
+  /// Returns null if memory is exhausted, even after queued frees have run.
   void* take(std::size_t bytes, stream_ref stream) {
     void* data = nullptr;
     const auto allocate = [&] {
       if (!pool_) return blocks_.take(&data, bytes, stream);
-      return card_->attempt(
+      return gpu_->attempt(
           [&] { return cudaMallocFromPoolAsync(&data, bytes, pool_.get(), stream.handle); });
     };
     cudaError_t status = allocate();
     if (status == cudaErrorMemoryAllocation) {
-      trim_card();
+      trim_gpu();
       status = allocate();
     }
     if (status == cudaErrorMemoryAllocation) return nullptr;
-    card_->check(pool_ ? "cudaMallocFromPoolAsync" : "cudaMalloc", status);
+    gpu_->check(pool_ ? "cudaMallocFromPoolAsync" : "cudaMalloc", status);
     return data;
   }
 
@@ -54,16 +54,16 @@ class cuda_pool {
   void give(void* data, stream_ref stream) noexcept {
     try {
       if (!pool_) return blocks_.give(data, stream);
-      stream.card->attempt([&] { return cudaFreeAsync(data, stream.handle); });
-    } catch (...) {  // NOLINT(bugprone-empty-catch): a failed card reports at its next wait
+      stream.gpu->attempt([&] { return cudaFreeAsync(data, stream.handle); });
+    } catch (...) {  // NOLINT(bugprone-empty-catch): a failed GPU reports at its next wait
     }
   }
 
-  /// What the card has free, and what this pool holds but does not use.
+  /// The GPU's free bytes, plus those that this pool holds unused.
   std::size_t available() const {
     std::size_t unclaimed = 0;
     std::size_t total = 0;
-    card_->call("cudaMemGetInfo", [&] { return cudaMemGetInfo(&unclaimed, &total); });
+    gpu_->call("cudaMemGetInfo", [&] { return cudaMemGetInfo(&unclaimed, &total); });
     if (!pool_) return unclaimed + blocks_.free_bytes();
     const std::size_t held = attribute(cudaMemPoolAttrReservedMemCurrent);
     return unclaimed + held - std::min(held, attribute(cudaMemPoolAttrUsedMemCurrent));
@@ -84,39 +84,39 @@ class cuda_pool {
     cudaMemPoolProps properties{};
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location.type = cudaMemLocationTypeDevice;
-    properties.location.id = card_->index();
+    properties.location.id = gpu_->index();
     cudaMemPool_t handle = nullptr;
-    card_->call("cudaMemPoolCreate", [&] { return cudaMemPoolCreate(&handle, &properties); });
-    pool_ = {handle, {card_->index()}};
+    gpu_->call("cudaMemPoolCreate", [&] { return cudaMemPoolCreate(&handle, &properties); });
+    pool_ = {handle, {gpu_->index()}};
     // By default every synchronization would hand the free memory back to the system.
     std::uint64_t keep = ~std::uint64_t{0};
-    card_->call("cudaMemPoolSetAttribute", [&] {
+    gpu_->call("cudaMemPoolSetAttribute", [&] {
       return cudaMemPoolSetAttribute(handle, cudaMemPoolAttrReleaseThreshold, &keep);
     });
   }
 
   std::size_t attribute(cudaMemPoolAttr which) const {
     std::uint64_t value = 0;
-    card_->call("cudaMemPoolGetAttribute",
-                [&] { return cudaMemPoolGetAttribute(pool_.get(), which, &value); });
+    gpu_->call("cudaMemPoolGetAttribute",
+               [&] { return cudaMemPoolGetAttribute(pool_.get(), which, &value); });
     return value;
   }
 
   void trim() {
     if (!pool_) return blocks_.trim();
-    card_->call("cudaMemPoolTrimTo", [&] { return cudaMemPoolTrimTo(pool_.get(), 0); });
+    gpu_->call("cudaMemPoolTrimTo", [&] { return cudaMemPoolTrimTo(pool_.get(), 0); });
   }
 
-  /// Two tags may share the card, and the other's pool may hold what this one needs.
-  void trim_card() {
-    card_->call("cudaDeviceSynchronize", [] { return cudaDeviceSynchronize(); });
+  /// Two tags may share the GPU, and the other's pool may hold what this one needs.
+  void trim_gpu() {
+    gpu_->call("cudaDeviceSynchronize", [] { return cudaDeviceSynchronize(); });
     const std::scoped_lock lock(all().mutex);
     for (cuda_pool* each : all().pools) {
-      if (each->card_->index() == card_->index()) each->trim();
+      if (each->gpu_->index() == gpu_->index()) each->trim();
     }
   }
 
-  const cuda_gpu* card_;
+  const cuda_gpu* gpu_;
   owned<cudaMemPool_t, cudaMemPoolDestroy> pool_;
   block_cache blocks_;  ///< used if there is no `pool_`
 };
@@ -127,7 +127,7 @@ class pool_scratch {
   /// Throws `out_of_memory`, with `purpose` in the message.
   pool_scratch(cuda_pool& pool, std::size_t bytes, stream_ref stream, const char* purpose)
       : pool_(&pool), stream_(stream), data_(pool.take(bytes, stream)) {
-    if (data_ == nullptr) stream.card->check(purpose, cudaErrorMemoryAllocation);
+    if (data_ == nullptr) stream.gpu->check(purpose, cudaErrorMemoryAllocation);
   }
   pool_scratch(const pool_scratch&) = delete;
   pool_scratch& operator=(const pool_scratch&) = delete;

@@ -35,7 +35,7 @@ struct cluster_histogram {
   __device__ u32 select(u64& goal) const { return all.select(goal); }
 };
 
-/// A template only so that several files may hold it.
+/// A template, because a kernel cannot be inline.
 template <class Job>
 __global__ void __launch_bounds__(Job::max_threads, 1)
     kernel(const __grid_constant__ Job job, int blocks) {
@@ -45,12 +45,12 @@ __global__ void __launch_bounds__(Job::max_threads, 1)
 
 inline void launch(cuda_device& target, const sample_kernel& job) {
   const auto chosen = kernel<sample_kernel>;
-  const auto cut = sample_plan::of(job, compiled_for(target, chosen, 90));
-  const int threads =
-      threads_for(divide_up(job.vocabulary, i64{cuda_team::width} * cut.cluster), cut.most_threads);
+  const auto config = sample_plan::of(job, compiled_for(target, chosen, 90));
+  const int threads = threads_for(divide_up(job.vocabulary, i64{cuda_team::width} * config.cluster),
+                                  config.max_threads);
   launch_kernel(target, chosen,
-                {job.rows * cut.cluster, threads, 0, cluster_team::launch_size(cut.cluster)}, job,
-                cut.cluster);
+                {job.rows * config.cluster, threads, 0, cluster_team::launch_size(config.cluster)},
+                job, config.cluster);
 }
 
 }  // namespace berth::detail::sampler

@@ -1,4 +1,4 @@
-// Runs kernel structs on a card, and lists them where `launch` looks them up.
+// The generic CUDA loops for kernel structs, and their registration for `launch`.
 #pragma once
 
 #include <berth/detail/backend/cuda/launch.cuh>
@@ -6,8 +6,8 @@
 
 namespace berth::detail {
 
-/// Blocks that must fit on a multiprocessor, which sets the register budget. At 0 ptxas chooses,
-/// and may spill to fit one more block. A part specializes this for a kernel where it does.
+/// Blocks that must fit on an SM, which sets the register budget. At 0 ptxas chooses, and may spill
+/// to fit one more block. A part specializes this for a kernel where it does.
 template <class Kernel>
 inline constexpr int resident_blocks = Kernel::by_row ? larger(1, 512 / max_threads_of<Kernel>) : 0;
 
@@ -20,7 +20,7 @@ __device__ void call_kernel(const Kernel& kernel, Position... position) {
     typed_team<T>::specialized(kernel)(typed_team<T>{}, position...);
 }
 
-/// A thread a pack.
+/// One thread per pack.
 template <class Kernel, class T = void>
 __global__ void __launch_bounds__(max_threads_of<Kernel>, resident_blocks<Kernel>)
     run_packs(const __grid_constant__ Kernel kernel, i64 packs_in_row, i64 packs) {
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(max_threads_of<Kernel>, resident_blocks<Kernel
   call_kernel<T>(kernel, row, (item - row * packs_in_row) * cuda_team::width);
 }
 
-/// A block a row.
+/// One block per row.
 template <class Kernel, class T = void>
 __global__ void __launch_bounds__(max_threads_of<Kernel>, resident_blocks<Kernel>)
     run_rows(const __grid_constant__ Kernel kernel, i64 first_row) {
@@ -50,8 +50,8 @@ void run_loop(cuda_device& target, const Kernel& kernel) {
   const i64 packs_in_row = divide_up(size.columns, cuda_team::width);
   if constexpr (Kernel::by_row) {
     const int threads = threads_for(packs_in_row, max_threads_of<Kernel>);
-    for (i64 first = 0; first < size.rows; first += most_blocks) {
-      launch_kernel(target, run_rows<Kernel, T>, {smaller(most_blocks, size.rows - first), threads},
+    for (i64 first = 0; first < size.rows; first += max_blocks) {
+      launch_kernel(target, run_rows<Kernel, T>, {smaller(max_blocks, size.rows - first), threads},
                     kernel, first);
     }
   } else {
@@ -64,7 +64,7 @@ void run_loop(cuda_device& target, const Kernel& kernel) {
 
 /// Queues `kernel` in the generic skeleton.
 template <class Kernel>
-void run_on_card(cuda_device& target, const Kernel& kernel) {
+void run_on_gpu(cuda_device& target, const Kernel& kernel) {
   if constexpr (ListsOperands<Kernel>) {
     const std::optional<dtype> type = uniform_operands::type_in(kernel);
     if (type == dtype::bf16) return run_loop<bf16>(target, kernel);
@@ -80,20 +80,20 @@ void erased_launcher(device& any, const void* erased) {
   if constexpr (std::is_void_v<decltype(Launcher(target, kernel))>)
     Launcher(target, kernel);
   else if (!Launcher(target, kernel))
-    run_on_card(target, kernel);
+    run_on_gpu(target, kernel);
 }
 
-/// Gives `Kernel`'s launches to `Launcher(cuda_device&, const Kernel&)`. If that returns a bool,
+/// Routes `Kernel`'s launches to `Launcher(cuda_device&, const Kernel&)`. If that returns a bool,
 /// false leaves the launch to the generic skeleton.
 template <class Kernel, auto Launcher>
 void register_launcher() {
   backend_of(device_kind::gpu).launchers[key_of<Kernel>()] = erased_launcher<Kernel, Launcher>;
 }
 
-/// Lists kernels to run in the generic skeleton.
+/// Registers kernels to run in the generic skeleton.
 template <class... Kernels>
 void register_kernels() {
-  (register_launcher<Kernels, &run_on_card<Kernels>>(), ...);
+  (register_launcher<Kernels, &run_on_gpu<Kernels>>(), ...);
 }
 
 }  // namespace berth::detail

@@ -1,4 +1,4 @@
-// Uploads through pinned host memory, so that the host reads on while the card copies.
+// Uploads through pinned host memory, so that reading overlaps copying.
 #pragma once
 
 #include <berth/detail/backend/cuda/stream.cuh>
@@ -8,18 +8,18 @@
 
 namespace berth::detail {
 
-/// Pinned buffers that are filled in turn. The ring grows rather than wait, up to `most_buffers`.
+/// A ring of pinned buffers. It grows rather than wait, up to `max_buffers`.
 class staging_ring {
  public:
-  staging_ring(std::size_t buffer_bytes, std::size_t most_buffers)
-      : buffer_bytes_(buffer_bytes), most_buffers_(most_buffers) {}
+  staging_ring(std::size_t buffer_bytes, std::size_t max_buffers)
+      : buffer_bytes_(buffer_bytes), max_buffers_(max_buffers) {}
 
-  /// Each call's `stream` runs after that of the call before.
+  /// Each call's `stream` must be ordered after that of the previous call.
   void upload(stream_ref stream, void* to, std::size_t bytes, const byte_source& source) {
     const std::scoped_lock lock(mutex_);
     for (std::size_t offset = 0; offset < bytes; offset += buffer_bytes_) {
       const std::size_t size = std::min(buffer_bytes_, bytes - offset);
-      if (buffers_.empty() || filled_ + size > buffer_bytes_) advance(*stream.card);
+      if (buffers_.empty() || filled_ + size > buffer_bytes_) advance(*stream.gpu);
       buffer& current = buffers_.back();
       char* staged = current.memory.get() + filled_;
       source(staged, offset, size);
@@ -37,10 +37,10 @@ class staging_ring {
     marker copied;
   };
 
-  void advance(const cuda_gpu& card) {
+  void advance(const cuda_gpu& gpu) {
     const bool reusable = !buffers_.empty() && buffers_.front().copied.passed();
-    if (!reusable && buffers_.size() < most_buffers_) {
-      buffers_.push_back({make_pinned(card, buffer_bytes_), marker(card)});
+    if (!reusable && buffers_.size() < max_buffers_) {
+      buffers_.push_back({make_pinned(gpu, buffer_bytes_), marker(gpu)});
     } else {
       if (!reusable) buffers_.front().copied.wait();
       std::rotate(buffers_.begin(), buffers_.begin() + 1, buffers_.end());
@@ -48,7 +48,7 @@ class staging_ring {
     filled_ = 0;
   }
 
-  std::size_t buffer_bytes_, most_buffers_;
+  std::size_t buffer_bytes_, max_buffers_;
   std::mutex mutex_;
   std::vector<buffer> buffers_;  ///< oldest first
   std::size_t filled_ = 0;       ///< of the newest

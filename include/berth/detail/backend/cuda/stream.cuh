@@ -1,4 +1,4 @@
-// Streams and events, each tied to its card.
+// Streams and events, each tied to its GPU.
 #pragma once
 
 #include <berth/detail/backend/cuda/guard.cuh>
@@ -9,85 +9,85 @@
 
 namespace berth::detail {
 
-/// A stream that somebody else owns.
+/// A non-owning reference to a stream.
 struct stream_ref {
-  const cuda_gpu* card;
+  const cuda_gpu* gpu;
   cudaStream_t handle;
 
   void copy(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind) const {
-    card->call("cudaMemcpyAsync", [&] { return cudaMemcpyAsync(to, from, bytes, kind, handle); });
+    gpu->call("cudaMemcpyAsync", [&] { return cudaMemcpyAsync(to, from, bytes, kind, handle); });
   }
 
   void synchronize() const {
-    card->call("cudaStreamSynchronize", [&] { return cudaStreamSynchronize(handle); });
+    gpu->call("cudaStreamSynchronize", [&] { return cudaStreamSynchronize(handle); });
   }
 };
 
-/// A point in a stream. It can be moved on; a wait is for where it was when the wait was queued.
+/// A CUDA event. It can be recorded again; a wait refers to the record before it was queued.
 class marker {
  public:
-  explicit marker(const cuda_gpu& card, bool timed = false) : card_(&card) {
+  explicit marker(const cuda_gpu& gpu, bool timed = false) : gpu_(&gpu) {
     cudaEvent_t handle = nullptr;
-    card.call("cudaEventCreate", [&] {
+    gpu.call("cudaEventCreate", [&] {
       return cudaEventCreateWithFlags(&handle, timed ? cudaEventDefault : cudaEventDisableTiming);
     });
-    event_ = {handle, {card.index()}};
+    event_ = {handle, {gpu.index()}};
   }
 
-  /// `stream` is on this marker's card.
+  /// `stream` is on this marker's GPU.
   void place(stream_ref stream) {
-    card_->call("cudaEventRecord", [&] { return cudaEventRecord(event_.get(), stream.handle); });
+    gpu_->call("cudaEventRecord", [&] { return cudaEventRecord(event_.get(), stream.handle); });
   }
 
-  /// Holds `stream`, on any card, until this point.
+  /// Makes `stream`, on any GPU, wait for this event.
   void hold(stream_ref stream) const {
-    stream.card->call("cudaStreamWaitEvent",
-                      [&] { return cudaStreamWaitEvent(stream.handle, event_.get(), 0); });
+    stream.gpu->call("cudaStreamWaitEvent",
+                     [&] { return cudaStreamWaitEvent(stream.handle, event_.get(), 0); });
   }
 
   bool passed() const {
-    const cudaError_t status = card_->attempt([&] { return cudaEventQuery(event_.get()); });
-    if (status != cudaErrorNotReady) card_->check("cudaEventQuery", status);
+    const cudaError_t status = gpu_->attempt([&] { return cudaEventQuery(event_.get()); });
+    if (status != cudaErrorNotReady) gpu_->check("cudaEventQuery", status);
     return status == cudaSuccess;
   }
 
   void wait() const {
-    card_->call("cudaEventSynchronize", [&] { return cudaEventSynchronize(event_.get()); });
+    gpu_->call("cudaEventSynchronize", [&] { return cudaEventSynchronize(event_.get()); });
   }
 
-  /// Both are timed and have been passed.
+  /// Both events must be timed and complete.
   double seconds_after(const marker& other) const {
     float milliseconds = 0;
-    card_->call("cudaEventElapsedTime", [&] {
+    gpu_->call("cudaEventElapsedTime", [&] {
       return cudaEventElapsedTime(&milliseconds, other.event_.get(), event_.get());
     });
     return static_cast<double>(milliseconds) / 1000;
   }
 
  private:
-  const cuda_gpu* card_;
+  const cuda_gpu* gpu_;
   owned_event event_;
 };
 
-/// Holds `later` until the work that `earlier` has now is done.
+/// Makes `later` wait for the work now in `earlier`.
 inline void order_streams(stream_ref earlier, stream_ref later) {
-  marker point(*earlier.card);
+  marker point(*earlier.gpu);
   point.place(earlier);
   point.hold(later);
 }
 
-/// Maps a card's timed markers onto the host's steady clock.
-class card_clock {
+/// Maps a GPU's timed markers onto the host's steady clock.
+class gpu_clock {
  public:
-  explicit card_clock(const cuda_gpu& card) : card_(&card) {}
+  explicit gpu_clock(const cuda_gpu& gpu) : gpu_(&gpu) {}
 
   double seconds_at(const marker& point) {
     const std::scoped_lock lock(mutex_);
     // CUDA gives intervals as floats, which resolve a microsecond for about ten seconds.
     if (!anchor_ || steady_seconds() - anchor_seconds_ > 10) {
-      const owned_stream idle = make_stream(*card_);
-      marker fresh(*card_, true);
-      fresh.place({card_, idle.get()});
+      const owned_stream idle = make_stream(*gpu_);
+      marker fresh(*gpu_, true);
+      fresh.place({gpu_, idle.get()});
       fresh.wait();
       anchor_seconds_ = steady_seconds();
       anchor_ = std::move(fresh);
@@ -96,7 +96,7 @@ class card_clock {
   }
 
  private:
-  const cuda_gpu* card_;
+  const cuda_gpu* gpu_;
   std::mutex mutex_;
   std::optional<marker> anchor_;
   double anchor_seconds_ = 0;
@@ -104,8 +104,8 @@ class card_clock {
 
 class cuda_event final : public event_state {
  public:
-  cuda_event(const void* queue, stream_ref stream, bool timed, card_clock& clock)
-      : event_state(queue), point_(*stream.card, timed), clock_(&clock) {
+  cuda_event(const void* queue, stream_ref stream, bool timed, gpu_clock& clock)
+      : event_state(queue), point_(*stream.gpu, timed), clock_(&clock) {
     point_.place(stream);
   }
 
@@ -122,7 +122,7 @@ class cuda_event final : public event_state {
 
  private:
   marker point_;
-  card_clock* clock_;
+  gpu_clock* clock_;
 };
 
 }  // namespace berth::detail

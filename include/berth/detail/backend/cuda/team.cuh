@@ -12,7 +12,7 @@ namespace berth::detail {
 
 inline constexpr int warp_size = 32;
 
-/// Any trivially copyable value, as shuffles and shared memory take it.
+/// A trivially copyable value as 32-bit words, for shuffles and shared memory.
 template <class V>
 struct words_of {
   static_assert(std::is_trivially_copyable_v<V>);
@@ -24,7 +24,7 @@ struct words_of {
     return out;
   }
 
-  /// `like` only spares `V` a default constructor.
+  /// `like` is overwritten. It is there so that `V` needs no default constructor.
   __device__ V value(V like) const {
     memcpy(static_cast<void*>(&like), words, sizeof(V));
     return like;
@@ -52,7 +52,7 @@ struct cuda_team {
   __device__ i64 step() const { return i64{blockDim.x} * width; }
   __device__ bool leader() const { return threadIdx.x == 0; }
 
-  /// All threads call it, and get the same bits. It is also a barrier.
+  /// A block-wide all-reduce, and a barrier. All threads get the same bits.
   template <class V, class Combine>
   __device__ V reduce(V value, Combine combine) const {
     __shared__ words_of<V> of_warp[warp_size];

@@ -1,4 +1,4 @@
-// Dequantizes the experts of a stack whose matrices are coded alike, in whole and aligned packs.
+// Dequantizes the experts of a stack whose matrices have one format, in whole and aligned packs.
 #pragma once
 
 #include <berth/detail/backend/cuda/code_reader.cuh>
@@ -58,7 +58,7 @@ void launch_coded(cuda_device& target, const unpack_experts_kernel& job,
                 static_cast<u32>(blocks));
 }
 
-/// Returns false for the stacks that only the generic kernel takes.
+/// Returns false to leave other stacks to the generic kernel.
 inline bool launch(cuda_device& target, const unpack_experts_kernel& job) {
   if (!plan::takes(job)) return false;
   if (job.nibbles != nullptr)

@@ -1,4 +1,4 @@
-// bf16 products that cuBLAS does not take, as float products of copied panels.
+// bf16 GEMMs that cuBLAS does not support, as float GEMMs of converted panels.
 #pragma once
 
 #include <berth/detail/backend/cuda/gemm.cuh>
@@ -21,9 +21,9 @@ class widened_gemm {
         a_floats_(floats_for(call.m, call.k)),
         b_floats_(floats_for(call.k, call.n)),
         c_floats_(rounds() ? floats_for(call.m, call.n) : 0),
-        batches_(smaller(call.batch, most_floats / floats_a_batch())),
-        scratch_(pool, static_cast<std::size_t>(batches_ * floats_a_batch()) * sizeof(float),
-                 stream, "a bf16 product, which this card computes in float") {}
+        batches_(smaller(call.batch, max_floats / floats_per_batch())),
+        scratch_(pool, static_cast<std::size_t>(batches_ * floats_per_batch()) * sizeof(float),
+                 stream, "a bf16 GEMM, which this GPU computes in float") {}
 
   void run() const {
     for (i64 batch = 0; batch < call_.batch; batch += batches_) {
@@ -36,21 +36,21 @@ class widened_gemm {
  private:
   /// Copying a panel of this size takes a small share of the time that multiplying it does.
   static constexpr i64 panel = 2048;
-  static constexpr i64 most_floats = 3 * panel * panel;
+  static constexpr i64 max_floats = 3 * panel * panel;
 
-  /// Room for a panel in either orientation, with aligned rows.
+  /// The floats of a panel in either orientation, with aligned rows.
   static i64 floats_for(i64 rows, i64 columns) {
     return round_up(smaller(rows, panel), 8) * round_up(smaller(columns, panel), 8);
   }
 
-  i64 floats_a_batch() const { return a_floats_ + b_floats_ + c_floats_; }
+  i64 floats_per_batch() const { return a_floats_ + b_floats_ + c_floats_; }
   bool rounds() const { return call_.c.data.type != dtype::f32; }
 
   /// The place of a [rows, columns] panel of `x`, `first` floats into each batch's scratch.
   gemm_operand panel_of(const gemm_operand& x, i64 rows, i64 columns, i64 first) const {
     return {.data = view{scratch_.data(), dtype::f32} + first,
             .stride = round_up(x.transposed ? rows : columns, 8),
-            .batch_stride = floats_a_batch(),
+            .batch_stride = floats_per_batch(),
             .transposed = x.transposed};
   }
 

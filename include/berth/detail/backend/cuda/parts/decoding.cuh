@@ -1,4 +1,4 @@
-// The kernels of generation. cuBLAS multiplies few rows with a plain weight.
+// The kernels of generation. Skinny GEMMs with plain weights go to cuBLAS.
 #pragma once
 
 #include <berth/detail/backend/cuda/cache_attention.cuh>

@@ -6,7 +6,7 @@
 
 namespace berth::detail {
 
-/// Left alone, ptxas takes 66 registers on sm_90, two more than leave room for a second block.
+/// Unbounded, ptxas takes 66 registers on sm_90, two too many for a second resident block.
 template <>
 inline constexpr int resident_blocks<row_pass_kernel> = 2;
 

@@ -1,4 +1,4 @@
-// The compaction of counted tokens, apart because CUB is slow to compile.
+// The compaction of counted tokens, a part of its own because CUB is slow to compile.
 #pragma once
 
 #include <berth/detail/backend/cuda/select.cuh>

@@ -1,4 +1,4 @@
-// The kernels of the losses that are split by vocabulary.
+// The kernels of the vocabulary-parallel losses.
 #pragma once
 
 #include <berth/detail/backend/cuda/skeleton.cuh>
