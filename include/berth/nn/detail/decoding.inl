@@ -52,8 +52,9 @@ inline void launch_few_rows(const array& y, bool accumulate, const array& x,
 }
 
 /// With more than a few rows, this calls BLAS.
-inline void multiply_few_rows(const array& y, bool accumulate, const array& x,
-                              std::span<const weight_data> weights, const dispatch* experts) {
+BERTH_OUT_OF_LINE void multiply_few_rows(const array& y, bool accumulate, const array& x,
+                                         std::span<const weight_data> weights,
+                                         const dispatch* experts) {
   if (y.elements() == 0) return;
   if (experts != nullptr) return launch_few_rows(y, accumulate, x, weights, experts);
   const decoding_tuning& limits = x.place().tuning().decoding;

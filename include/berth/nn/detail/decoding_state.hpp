@@ -98,4 +98,8 @@ class decoding_state {
   std::map<std::vector<i64>, entry> entries_;
 };
 
+/// The `few_rows_gemm` that `decoding` installs.
+void multiply_few_rows(const array& y, bool accumulate, const array& x,
+                       std::span<const weight_data> weights, const dispatch* experts);
+
 }  // namespace berth::detail
