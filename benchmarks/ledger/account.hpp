@@ -10,10 +10,10 @@
 namespace ledger {
 
 // An H100, at the rates that its large GEMMs and copies reach.
-inline constexpr double tensor_flops_a_second = 740e12;
-inline constexpr double plain_flops_a_second = 50e12;
-inline constexpr double bytes_a_second = 2.8e12;
-inline constexpr double seconds_a_launch = 2e-6;
+inline constexpr double tensor_flops_per_second = 740e12;
+inline constexpr double plain_flops_per_second = 50e12;
+inline constexpr double bytes_per_second = 2.8e12;
+inline constexpr double seconds_per_launch = 2e-6;
 inline constexpr std::int64_t multiprocessors = 132;
 /// Of one multiprocessor, which issues at most four a cycle, at 1.98 GHz.
 inline constexpr double warp_instructions_per_second = 4 * 1.98e9;
@@ -21,8 +21,8 @@ inline constexpr double warp_instructions_per_second = 4 * 1.98e9;
 /// One launch.
 struct work {
   double bytes = 0;          ///< read and written
-  double tensor_flops = 0;   ///< of products on tensor cores
-  double plain_flops = 0;    ///< of products in any other kernel
+  double tensor_flops = 0;   ///< of GEMMs on tensor cores
+  double plain_flops = 0;    ///< of GEMMs in any other kernel
   double least_seconds = 0;  ///< where a measurement is known
   double instructions = 0;   ///< of all warps, where the kernel's machine code has been counted
   std::int64_t blocks = 0;   ///< 0 for a library's call
@@ -38,9 +38,9 @@ struct work {
 
   double seconds() const {
     const double computing =
-        tensor_flops / tensor_flops_a_second + plain_flops / plain_flops_a_second;
-    return std::max({computing, bytes / bytes_a_second, instruction_seconds(), least_seconds}) +
-           seconds_a_launch;
+        tensor_flops / tensor_flops_per_second + plain_flops / plain_flops_per_second;
+    return std::max({computing, bytes / bytes_per_second, instruction_seconds(), least_seconds}) +
+           seconds_per_launch;
   }
 };
 

@@ -4,7 +4,7 @@
 
 #include <berth/detail/backend/cuda/cudnn_support.hpp>
 
-#include "counting_device.hpp"
+#include "timed_gpu.hpp"
 
 namespace ledger {
 
@@ -13,22 +13,22 @@ class counting_attention final : public berth::detail::attention_library {
   using attention_plan = berth::detail::attention_plan;
 
  public:
-  explicit counting_attention(counting_device& card) : card_(&card) {}
+  explicit counting_attention(timed_gpu& target) : target_(&target) {}
 
   std::string name() const override { return "cuDNN"; }
 
   bool takes(const berth::detail::attention_kind& wanted) const override {
-    return berth::detail::cudnn_takes(91900, card_->capability(), wanted);
+    return berth::detail::cudnn_takes(91900, target_->capability(), wanted);
   }
 
   std::unique_ptr<berth::detail::attention_kernel> build(const attention_plan& plan) override {
-    return std::make_unique<kernel>(*card_, plan);
+    return std::make_unique<kernel>(*target_, plan);
   }
 
  private:
   class kernel final : public berth::detail::attention_kernel {
    public:
-    kernel(counting_device& card, const attention_plan& plan) : card_(&card), plan_(plan) {}
+    kernel(timed_gpu& target, const attention_plan& plan) : target_(&target), plan_(plan) {}
 
     void forward(const attention_arrays& data) override { count("cuDNN forward", data, 2); }
 
@@ -37,14 +37,14 @@ class counting_attention final : public berth::detail::attention_library {
       // every query head.
       const i64 width = plan_.kind.strides.query + 2 * plan_.kind.heads * plan_.kind.head_size;
       const auto workspace =
-          berth::detail::allocate(*card_, berth::dtype::f32, {plan_.all.queries, width});
+          berth::detail::allocate(*target_, berth::dtype::f32, {plan_.all.queries, width});
       count("cuDNN backward", data, 5);
     }
 
    private:
-    /// Two of attention's seven products are forward, and five are backward.
+    /// Two of attention's seven GEMMs are forward, and five are backward.
     void count(const char* name, const attention_arrays& data, double products) const {
-      // Both passes over 4 rows of 2048 tokens, with 32 heads.
+      // Both passes over 4 sequences of 2048 tokens, with 32 heads.
       const double measured = plan_.kind.head_size <= 64 ? 0.79e-3 : 1.23e-3;
       const auto scores =
           static_cast<double>(data.q.extents[0] * plan_.length.keys * plan_.kind.heads);
@@ -53,14 +53,14 @@ class counting_attention final : public berth::detail::attention_library {
       for (const auto* x : {&data.q, &data.k, &data.v, &data.out, &data.statistics, &data.d_out,
                             &data.dq, &data.dk, &data.dv})
         call.bytes += *x ? static_cast<double>(x->bytes()) : 0;
-      card_->count(kind::attention, name, call);
+      target_->count(kind::attention, name, call);
     }
 
-    counting_device* card_;
+    timed_gpu* target_;
     attention_plan plan_;
   };
 
-  counting_device* card_;
+  timed_gpu* target_;
 };
 
 }  // namespace ledger

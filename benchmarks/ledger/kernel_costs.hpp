@@ -20,8 +20,8 @@
 #include <berth/detail/backend/kernels/sample.hpp>
 #include <berth/detail/backend/kernels/split_loss.hpp>
 
-#include "counting_device.hpp"
 #include "main_loops.hpp"
+#include "timed_gpu.hpp"
 
 namespace ledger::costs {
 
@@ -325,9 +325,9 @@ work launch_of(const Kernel& kernel) {
 template <kind Kind, class... Kernels>
 void count_as(backend& record) {
   ((record.launchers[key_of<Kernels>()] =
-        [](device& card, const void* kernel) {
-          static_cast<counting_device&>(card).count(
-              Kind, Kernels::name, launch_of(*static_cast<const Kernels*>(kernel)));
+        [](device& target, const void* kernel) {
+          static_cast<timed_gpu&>(target).count(Kind, Kernels::name,
+                                                launch_of(*static_cast<const Kernels*>(kernel)));
         }),
    ...);
 }

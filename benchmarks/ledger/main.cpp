@@ -19,8 +19,8 @@ using nlohmann::json;
 
 struct counted_case {
   benchmark::step_case step;
-  int capability = 90;   ///< of the card, which decides the paths of attention and of the loss
-  bool decodes = false;  ///< it is one more token after each row, instead of a training step
+  int capability = 90;   ///< of the GPU, which decides the paths of attention and of the loss
+  bool decodes = false;  ///< it is one more token after each sequence, instead of a training step
   bool rollout = false;  ///< it decodes with adapters and top-p, as GRPO samples
 };
 
@@ -41,18 +41,19 @@ std::vector<counted_case> cases() {
                   .title = "Llama-3.1-8B, bf16, adapters' dropout 0.05",
                   .config = benchmark::llama_8b(),
                   .dropout = 0.05}});
-  // 8,192 tokens in rows as uneven as chat data has them.
+  // 8,192 tokens in sequences as uneven as chat data has them.
   const std::vector<std::int64_t> lengths{
       224, 98,  136, 142, 122, 98,  54,  46,  62, 152, 206, 213, 181, 51,  47,  171,
       62,  95,  167, 198, 138, 163, 206, 145, 42, 81,  109, 161, 129, 172, 135, 151,
       42,  218, 108, 59,  85,  39,  217, 190, 32, 222, 218, 134, 119, 104, 215, 213,
       209, 99,  110, 38,  114, 117, 52,  82,  95, 181, 128, 109, 129, 186, 171};
   for (const auto& [path, capability] : {std::pair{"ragged", 90}, {"dense", 80}, {"blocked", 75}}) {
-    all.push_back({{.name = detail::text("8b-short-", path),
-                    .title = detail::text("Llama-3.1-8B, bf16, 63 short rows, sm_", capability),
-                    .config = benchmark::llama_8b(),
-                    .lengths = lengths},
-                   capability});
+    all.push_back(
+        {{.name = detail::text("8b-short-", path),
+          .title = detail::text("Llama-3.1-8B, bf16, 63 short sequences, sm_", capability),
+          .config = benchmark::llama_8b(),
+          .lengths = lengths},
+         capability});
   }
   all.push_back({.step = {.name = "8b-decode",
                           .title = "Llama-3.1-8B, bf16, a token after 16 sequences of 2,000",
@@ -86,28 +87,28 @@ std::vector<counted_case> cases() {
   return all;
 }
 
-counting_device& card() { return static_cast<counting_device&>(detail::device_for<gpu<0>>()); }
+timed_gpu& first_gpu() { return static_cast<timed_gpu&>(detail::device_for<gpu<0>>()); }
 
-std::vector<counting_device*> cards() {
-  std::vector<counting_device*> all(8);
+std::vector<timed_gpu*> gpus() {
+  std::vector<timed_gpu*> all(8);
   for (std::size_t i = 0; i < all.size(); ++i)
-    all[i] = &static_cast<counting_device&>(detail::gpu_numbered(static_cast<int>(i)));
+    all[i] = &static_cast<timed_gpu&>(detail::gpu_numbered(static_cast<int>(i)));
   return all;
 }
 
 detail::backend counting_backend() {
   using namespace detail;
-  backend record{
-      .tuning = gpu_tuning,
-      .count = [](std::string&) { return 8; },
-      .open = [](const device_request& request) -> std::unique_ptr<device> {
-        return std::make_unique<counting_device>(request);
-      },
-      .launch = run_listed,
-      .takes_epilogue = [](device&, const exp_gemm_query&) { return card().capability() == 90; },
-      .open_attention = [](device& own) -> std::unique_ptr<attention_library> {
-        return std::make_unique<counting_attention>(static_cast<counting_device&>(own));
-      }};
+  backend record{.tuning = gpu_tuning,
+                 .count = [](std::string&) { return 8; },
+                 .open = [](const device_request& request) -> std::unique_ptr<device> {
+                   return std::make_unique<timed_gpu>(request);
+                 },
+                 .launch = run_listed,
+                 .takes_epilogue =
+                     [](device&, const exp_gemm_query&) { return first_gpu().capability() == 90; },
+                 .open_attention = [](device& own) -> std::unique_ptr<attention_library> {
+                   return std::make_unique<counting_attention>(static_cast<timed_gpu&>(own));
+                 }};
   costs::count_kernels(record);
   return record;
 }
@@ -116,15 +117,15 @@ detail::backend counting_backend() {
 void install_device() {
   detail::backend_of(device_kind::gpu) = counting_backend();
   detail::profiler.push = [](const char* name) {
-    for (counting_device* each : cards()) each->open_range(name);
+    for (timed_gpu* each : gpus()) each->open_range(name);
   };
   detail::profiler.pop = [] {
-    for (counting_device* each : cards()) each->close_range();
+    for (timed_gpu* each : gpus()) each->close_range();
   };
   detail::profiler.enabled = true;
 }
 
-/// Leaves the token after the first in the card's account.
+/// Leaves the token after the first in the GPU's account.
 void decode(const counted_case& chosen) {
   decoder_options options;
   sampling_options sampling;
@@ -136,15 +137,15 @@ void decode(const counted_case& chosen) {
                                                 options);
   prompt_list prompts;
   for (const std::int64_t length : chosen.step.lengths) prompts.emplace_back(length);
-  card().start(chosen.capability);
+  first_gpu().start(chosen.capability);
   generate(model, prompts, {.new_tokens = 2, .sampling = sampling});
 }
 
-/// Leaves the second step in the card's account: the first also has attention's trial.
+/// Leaves the second step in the GPU's account: the first also has attention's self-check.
 void take_steps(const counted_case& chosen) {
   benchmark::training_step<bf16, gpu<0>> step(chosen.step);
   for (int i = 0; i < 2; ++i) {
-    card().start(chosen.capability);
+    first_gpu().start(chosen.capability);
     step();
   }
 }
@@ -173,7 +174,7 @@ std::vector<named_case> all_cases() {
     all.push_back({each.step.name, each.step.title, [each] {
                      reset_peak_memory<gpu<0>>();
                      (each.decodes ? decode : take_steps)(each);
-                     return counted_result{card().counted(),
+                     return counted_result{first_gpu().counted(),
                                            static_cast<double>(memory_usage<gpu<0>>().peak)};
                    }});
   }
@@ -191,8 +192,8 @@ std::vector<named_case> all_cases() {
   };
   for (const auto& [name, capability] :
        {std::pair<std::string, int>{"head", 90}, {"head-sm80", 80}}) {
-    add_head(name, "one card", count_split_head<gpu<0>>, capability);
-    add_head(name + "-split", "the busiest of 8 cards",
+    add_head(name, "one GPU", count_split_head<gpu<0>>, capability);
+    add_head(name + "-split", "the busiest of 8 GPUs",
              count_split_head<gpu<0>, gpu<1>, gpu<2>, gpu<3>, gpu<4>, gpu<5>, gpu<6>, gpu<7>>,
              capability);
   }
@@ -206,17 +207,17 @@ std::vector<named_case> all_cases() {
   const auto on_eight =
       count_split_step<bf16, gpu<0>, gpu<1>, gpu<2>, gpu<3>, gpu<4>, gpu<5>, gpu<6>, gpu<7>>;
   add_split("235b-nf4",
-            "Qwen3-235B-A22B, nf4, adapters on attention and experts, the busiest of 8 cards",
+            "Qwen3-235B-A22B, nf4, adapters on attention and experts, the busiest of 8 GPUs",
             on_eight, {qwen3_235b()});
-  add_split("235b-fp8", "Qwen3-235B-A22B, fp8, adapters on attention, the busiest of 8 cards",
+  add_split("235b-fp8", "Qwen3-235B-A22B, fp8, adapters on attention, the busiest of 8 GPUs",
             on_eight, {qwen3_235b(), quant_format::fp8, {"q_proj", "k_proj", "v_proj", "o_proj"}});
   split_case on_t4s{.config = qwen2_5_vl_3b(),
                     .capability = 75,
-                    .card_bytes = 15'000'000'000,
+                    .gpu_bytes = 15'000'000'000,
                     .micro_batches = 8,
                     .rows = 2,
                     .image_side = 32};
-  add_split("vl-3b", "Qwen2.5-VL-3B, nf4, f16, sm_75, the tower frozen, the busier of 2 cards",
+  add_split("vl-3b", "Qwen2.5-VL-3B, nf4, f16, sm_75, the tower frozen, the busier of 2 GPUs",
             count_split_step<f16, gpu<0>, gpu<1>>, on_t4s);
   on_t4s.targets.emplace_back("qkv");
   add_split("vl-3b-tower", "the same with adapters in the tower too",

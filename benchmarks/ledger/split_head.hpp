@@ -1,29 +1,29 @@
-// Counts the fused loss with a trained head of 256,000 x 4,096, on one card and sharded over eight.
+// Counts the fused loss with a trained head of 256,000 x 4,096, on one GPU and sharded over eight.
 #pragma once
 
 #include <berth/parallel/split_loss.hpp>
 #include <berth/tensor/create.hpp>
 
-#include "counting_device.hpp"
+#include "timed_gpu.hpp"
 
 namespace ledger {
 
 struct head_count {
   account busiest;
-  double peak_bytes = 0;     ///< of the fullest card
-  double summary_bytes = 0;  ///< that cross between all cards within the loss
+  double peak_bytes = 0;     ///< of the fullest GPU
+  double summary_bytes = 0;  ///< that cross between all GPUs within the loss
   double hidden_bytes = 0;   ///< that cross in summing the hidden states' gradient
   i64 host_waits = 0;
 };
 
-/// The hidden states are on every card before, and so is their gradient after.
+/// The hidden states are on every GPU before, and so is their gradient after.
 template <class... D>
 head_count count_split_head(int capability) {
   using namespace berth;
   constexpr i64 rows = 8192, depth = 4096, vocabulary = 256'000,
                 each = vocabulary / i64{sizeof...(D)};
   using first = detail::first_of<D...>;
-  const std::vector cards{&static_cast<counting_device&>(detail::device_for<D>())...};
+  const std::vector gpus{&static_cast<timed_gpu&>(detail::device_for<D>())...};
   const auto hidden = replicate<D...>(zeros<bf16, first>({rows, depth}));
   const auto labels = replicate<D...>(zeros<i64, first>({rows}));
   const sharded<bf16, D...> head(0, zeros<bf16, D>({each, depth})...);
@@ -31,9 +31,9 @@ head_count count_split_head(int capability) {
       .loss = as_partial(zeros<float, D>({})...),
       .d_input = as_partial(zeros<bf16, D>({rows, depth})...),
       .d_weight = {0, zeros<float, D>({each, depth})...}};
-  for (counting_device* card : cards) {
-    card->start(capability);
-    card->reset_peak();
+  for (timed_gpu* target : gpus) {
+    target->start(capability);
+    target->reset_peak();
   }
 
   head_count out;
@@ -44,15 +44,15 @@ head_count count_split_head(int capability) {
                                .d_weight = part_on<first>(to.d_weight)});
   } else {
     linear_cross_entropy_into(hidden, head, labels, to);
-    for (const counting_device* card : cards) out.summary_bytes += card->received_bytes;
+    for (const timed_gpu* target : gpus) out.summary_bytes += target->received_bytes;
     replicate(to.d_input);
   }
   out.hidden_bytes = -out.summary_bytes;
-  for (counting_device* card : cards) {
-    if (card->counted().all.seconds > out.busiest.all.seconds) out.busiest = card->counted();
-    out.peak_bytes = std::max(out.peak_bytes, static_cast<double>(card->memory().peak));
-    out.hidden_bytes += card->received_bytes;
-    out.host_waits += card->host_waits;
+  for (timed_gpu* target : gpus) {
+    if (target->counted().all.seconds > out.busiest.all.seconds) out.busiest = target->counted();
+    out.peak_bytes = std::max(out.peak_bytes, static_cast<double>(target->memory().peak));
+    out.hidden_bytes += target->received_bytes;
+    out.host_waits += target->host_waits;
   }
   return out;
 }

@@ -1,4 +1,4 @@
-// Plans and counts a LoRA step of a model that is split over cards, from its config.json alone.
+// Plans and counts a LoRA step of a model that is split over GPUs, from its config.json alone.
 #pragma once
 
 #include <berth/models/costs.hpp>
@@ -9,7 +9,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "counting_device.hpp"
+#include "timed_gpu.hpp"
 
 namespace ledger {
 
@@ -38,15 +38,15 @@ struct split_case {
   berth::quant_format format = berth::quant_format::nf4;
   std::vector<std::string> targets = berth::lora_options::all_projections();
   int capability = 90;
-  std::size_t card_bytes = 80'000'000'000;
+  std::size_t gpu_bytes = 80'000'000'000;
   std::size_t micro_batches = 32;
   i64 rows = 4, length = 2048;  ///< in a micro-batch
-  i64 image_side = 0;           ///< in tokens, of the square image that opens each row
+  i64 image_side = 0;           ///< in tokens, of the square image that opens each sequence
 };
 
 struct split_count {
   account busiest;
-  double peak_bytes = 0;  ///< of the fullest card
+  double peak_bytes = 0;  ///< of the fullest GPU
   nlohmann::json more;
 };
 
@@ -55,8 +55,8 @@ split_count count_split_step(const split_case& chosen) {
   using namespace berth;
   const i64 tokens = chosen.rows * chosen.length, image = chosen.image_side * chosen.image_side;
   const std::size_t micro_batches = chosen.micro_batches;
-  const std::vector cards{&static_cast<counting_device&>(detail::device_for<First>()),
-                          &static_cast<counting_device&>(detail::device_for<Rest>())...};
+  const std::vector gpus{&static_cast<timed_gpu&>(detail::device_for<First>()),
+                         &static_cast<timed_gpu&>(detail::device_for<Rest>())...};
   const decoder_weights<any_family> weights(chosen.config, 1, chosen.format);
   decoder_options options{.lora = lora_options{.targets = chosen.targets}, .recompute = true};
   const decoder_workload work{.type = dtype_of<T>,
@@ -67,9 +67,9 @@ split_count count_split_step(const split_case& chosen) {
                               .image_tokens = chosen.rows * image,
                               .largest_image = image};
   const split_plan plan = plan_split(decoder_costs(weights, options, work),
-                                     plan_devices<First, Rest...>({chosen.card_bytes}));
+                                     plan_devices<First, Rest...>({chosen.gpu_bytes}));
   options.blocks = plan.blocks();
-  for (counting_device* card : cards) card->reset_peak();
+  for (timed_gpu* target : gpus) target->reset_peak();
 
   const decoder<any_family, T, First, Rest...> model(weights, options);
   const auto passes = model.make_pipeline();
@@ -86,13 +86,13 @@ split_count count_split_step(const split_case& chosen) {
   }
   const std::vector<token_row> rows(static_cast<std::size_t>(chosen.rows), {ids, ids, {}, images});
   const auto time_when_idle = [&] {
-    for (counting_device* card : cards) card->launches.drain();
+    for (timed_gpu* target : gpus) target->launches.drain();
     return launch_queue::host_time;
   };
   double seconds = 0;
-  // The first step also has attention's trial, which waits.
+  // The first step also has attention's self-check, which waits.
   for (const std::size_t count : {std::size_t{1}, micro_batches}) {
-    for (counting_device* card : cards) card->start(chosen.capability);
+    for (timed_gpu* target : gpus) target->start(chosen.capability);
     const double start = time_when_idle();
     std::vector<token_batch<First>> batches(count);
     for (auto& batch : batches) batch = pack_rows<First>(rows);
@@ -107,24 +107,24 @@ split_count count_split_step(const split_case& chosen) {
   split_count out;
   double busy = 0;
   i64 waits = 0;
-  for (std::size_t i = 0; i < cards.size(); ++i) {
-    const double own = cards[i]->counted().all.seconds;
-    const auto peak = static_cast<double>(cards[i]->memory().peak);
-    if (own > out.busiest.all.seconds) out.busiest = cards[i]->counted();
+  for (std::size_t i = 0; i < gpus.size(); ++i) {
+    const double own = gpus[i]->counted().all.seconds;
+    const auto peak = static_cast<double>(gpus[i]->memory().peak);
+    if (own > out.busiest.all.seconds) out.busiest = gpus[i]->counted();
     out.peak_bytes = std::max(out.peak_bytes, peak);
     out.more["peak_gb"].push_back(std::round(peak / 1e8) / 10);
     out.more["planned_gb"].push_back(
         std::round(static_cast<double>(plan.devices[i].cost.bytes()) / 1e8) / 10);
     busy += own;
-    waits += cards[i]->host_waits;
+    waits += gpus[i]->host_waits;
   }
   out.more.update({{"blocks", options.blocks},
                    {"step_seconds", seconds},
-                   {"busy_share", busy / seconds / static_cast<double>(cards.size())},
+                   {"busy_share", busy / seconds / static_cast<double>(gpus.size())},
                    {"host_waits", waits}});
   if (const i64 routed = tokens * chosen.config.value("num_experts_per_tok", 0); routed > 0) {
     out.more["padding_share"] =
-        1 - static_cast<double>(routed) / static_cast<double>(cards[0]->expert_rows);
+        1 - static_cast<double>(routed) / static_cast<double>(gpus[0]->expert_rows);
   }
   return out;
 }

@@ -74,8 +74,9 @@ void check_plan(const any_weights& weights, const generation_options& options,
 }  // namespace
 
 TEST_CASE("greedy answers are those of transformers, on one device and two") {
-  for (const char* name : {"gemma2", "gemma3", "llama-bf16", "mistral", "phi3", "qwen2-yarn",
-                           "qwen3", "qwen3-moe", "qwen3-moe-fp8"}) {
+  for (const char* name :
+       {"gemma2", "gemma3", "granite", "llama-bf16", "mistral", "phi3", "phi4-mini", "qwen2-yarn",
+        "smollm3", "qwen3", "qwen3-moe", "qwen3-moe-fp8"}) {
     check_stored_answers<one_host>(name, 24);
     check_stored_answers<two_hosts>(name, 24);
   }
@@ -90,8 +91,8 @@ TEST_CASE(
     "the sampler's log-probabilities are those of token_log_probs, in every family and format") {
   using enum quant_format;
   const prompt_list prompts = made_up_prompts({1, 40, 7});
-  for (const char* name :
-       {"gemma2", "gemma3", "mistral", "phi3", "qwen2-yarn", "qwen3", "qwen3-moe", "llama-tied"}) {
+  for (const char* name : {"gemma2", "gemma3", "granite", "mistral", "phi3", "phi4-mini",
+                           "qwen2-yarn", "smollm3", "qwen3", "qwen3-moe", "llama-tied"}) {
     for (const auto format :
          std::vector<std::optional<quant_format>>{{}, nf4, nf4_double, fp4, int8, fp8}) {
       INFO(std::string(name), " in ", std::string(format ? to_string(*format) : "f32"));
@@ -124,6 +125,32 @@ TEST_CASE("long prompts, long completions and many rows are read alike") {
         1e-4);
   CHECK(sampler_error<cpu<0>>(model, {{4, 5}}, {.new_tokens = 3, .samples = 70, .sampling = {1}}) <
         1e-4);
+}
+
+TEST_CASE("a sequence that outgrows LongRoPE's original context goes on with the long factors") {
+  const any_weights stored = weights_of("phi4-mini");
+  const scratch_folder folder;
+  json config = stored.config_json();
+  config["original_max_position_embeddings"] = 8;
+  std::ofstream(folder.path() / "config.json") << config;
+  create_symlink(absolute(stored.source().value().files()[0]), folder.path() / "model.safetensors");
+  const any_weights weights = checkpoint(folder.path());
+  const two_hosts model(weights);
+
+  // A prefill for each token needs no KV cache.
+  const prompt_list prompts = made_up_prompts({1, 5, 12, 8, 9});
+  const auto results = generate(model, prompts, {.new_tokens = 6, .samples = 2});
+  prompt_list grown = prompts;
+  for (std::size_t token = 0; token < 6; ++token) {
+    const auto next = generate(model, grown, {.new_tokens = 1});
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      CHECK(results[i].tokens.at(token) == next[i / 2].tokens[0]);
+      CHECK(std::abs(results[i].log_probs.at(token) - next[i / 2].log_probs[0]) < 1e-4);
+      CHECK_FALSE(results[i].context_full);
+    }
+    for (std::size_t i = 0; i < grown.size(); ++i) grown[i].push_back(next[i].tokens[0]);
+  }
+  check_plan<float, cpu<0>>(weights, {.new_tokens = 12}, {2}, 2);
 }
 
 TEST_CASE("adapters change the answers, and without them the base model answers") {
@@ -204,8 +231,8 @@ TEST_CASE("stop tokens come from generation_config.json, or else from config.jso
 }
 
 TEST_CASE("generation's planned memory is never below its peak, or far above") {
-  for (const char* name :
-       {"gemma2", "gemma3", "mistral", "phi3", "qwen3", "qwen3-moe", "llama-bf16"}) {
+  for (const char* name : {"gemma2", "gemma3", "granite", "mistral", "phi3", "phi4-mini", "qwen3",
+                           "qwen3-moe", "llama-bf16"}) {
     INFO(std::string(name));
     const any_weights plain = weights_of(name);
     const any_weights packed = roomy(name, quant_format::nf4);

@@ -19,7 +19,7 @@ using any_weights = decoder_weights<any_family>;
 using host_model = decoder<any_family, float, cpu<0>, cpu<1>>;
 
 std::vector<std::string> families() {
-  return {"gemma2", "gemma3", "mistral", "phi3", "qwen2-yarn"};
+  return {"gemma2", "gemma3", "granite", "mistral", "phi3", "phi4-mini", "qwen2-yarn", "smollm3"};
 }
 
 std::filesystem::path folder_of(const std::string& name) { return fixtures() / "models" / name; }
@@ -145,13 +145,38 @@ TEST_CASE("what a family does not implement is refused by name") {
   refused("gemma3", R"({"model_type": "gemma3", "vision_config": {}})", {"vision", "gemma3_text"});
   refused("phi3", R"({"rope_scaling": {"type": "longrope"}})", {"longrope"});
   refused("phi3", R"({"rope_scaling": {"type": "yarn", "short_factor": [1]}})", {"short_factor"});
-  refused("phi3", R"({"partial_rotary_factor": 0.75})", {"partial_rotary_factor"});
+  refused("phi3", R"({"partial_rotary_factor": 1.5})", {"partial_rotary_factor"});
+  refused("phi4-mini", R"({"partial_rotary_factor": 0.5})", {"short_factor", "4 positive"});
+  refused("smollm3", R"({"no_rope_layers": [1]})", {"no_rope_layers"});
+  refused("granite", R"({"logits_scaling": 0})", {"logits_scaling"});
   refused("phi3", R"({"resid_pdrop": 0.1})", {"resid_pdrop"});
   refused("gemma2", R"({"hidden_activation": "gelu"})", {"hidden_activation", "gelu"});
   refused("gemma3", R"({"use_bidirectional_attention": true})", {"use_bidirectional_attention"});
   refused("mistral", R"({"layer_types": ["a", "b", "chunked_attention"]})", {"chunked_attention"});
   refused("mistral", R"({"sliding_window": 0})", {"sliding_window is 0"});
   refused("gemma2", R"({"num_hidden_layers": 5000})", {"num_hidden_layers", "4096"});
+}
+
+TEST_CASE("LongRoPE's factors are chosen for each sequence, whatever it is packed with") {
+  const auto scores = [](const char* changes, const std::vector<std::int64_t>& lengths) {
+    const host_model model({changed("phi4-mini", changes), 1});
+    const auto scorer =
+        model.make_pipeline([](const auto& hidden, const auto& head, const auto& batch) {
+          return token_log_probs(hidden, head, batch.targets);
+        });
+    return to_vector(scorer.forward(made_up_batches<cpu<0>>({lengths}))[0]);
+  };
+  const auto with = [&](int original) {
+    json scaling = changed("phi4-mini", "{}")["rope_scaling"];
+    scaling["attention_factor"] = 1.5;
+    const json changes{{"original_max_position_embeddings", original}, {"rope_scaling", scaling}};
+    return scores(changes.dump().c_str(), {8, 9, 8});
+  };
+  const auto all_short = with(9), all_long = with(7);
+  auto mixed = all_short;
+  std::copy_n(all_long.begin() + 8, 9, mixed.begin() + 8);
+  CHECK(with(8) == mixed);
+  CHECK((mixed != all_short && mixed != all_long));
 }
 
 TEST_CASE("the default targets are the family's, and are saved so that peft finds them") {
@@ -243,7 +268,7 @@ struct with_ending : llama_family {
 
 }  // namespace
 
-TEST_CASE("a recomputed block keeps its last product if anything reads it") {
+TEST_CASE("a recomputed block keeps its final GEMM if anything reads it") {
   const decoder_weights<with_ending> weights(llama_json(1, {{"num_hidden_layers", 2}}), 1);
   const auto gradient = [&](bool recompute) {
     const decoder<with_ending, float, cpu<0>> model(weights,

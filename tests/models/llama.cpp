@@ -185,7 +185,7 @@ TEST_CASE("a configuration that is built in C++ reads as it does from a file") {
   CHECK(parsed(config).padding_id == config["vocab_size"].get<int>() - 1);
 }
 
-TEST_CASE("rows are packed without padding, and dealt out evenly") {
+TEST_CASE("sequences are packed without padding, and partitioned evenly") {
   const std::vector<std::int32_t> ids{5, 6, 7, 8};
   const std::vector<std::int32_t> labels{5, -100, 7, 8};
   const auto row = [&](std::size_t length) {

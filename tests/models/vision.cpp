@@ -1,7 +1,7 @@
 // Qwen2.5-VL against transformers' stored results, and its tower's memory.
 #include <berth/berth.hpp>
 #include <berth/io/png.hpp>
-#include <berth/models/detail/dry_device.hpp>
+#include <berth/models/detail/counting_device.hpp>
 #include <berth/models/families.hpp>
 #include <berth/models/generate.hpp>
 
@@ -72,8 +72,8 @@ DEVICE_TEST("Qwen2.5-VL's first step has the loss and gradient norm of transform
 TEST_CASE("a GPU runs the tower's MLP at a padded width") {
   using namespace detail;
   /// Notes the extents of its GEMMs.
-  struct noting_device final : dry_device {
-    using dry_device::dry_device;
+  struct noting_device final : counting_device {
+    using counting_device::counting_device;
     void gemm(const gemm_call& call) override { extents.insert({call.n, call.k}); }
     std::set<i64> extents;
   };

@@ -12,6 +12,13 @@ target_compile_definitions(berth_program_tests PRIVATE
 get_directory_property(examples DIRECTORY ${PROJECT_SOURCE_DIR}/examples BUILDSYSTEM_TARGETS)
 add_dependencies(berth_program_tests ${examples})
 
+# The stock finetune, linked with a family from outside the library as BERTH_FAMILIES does it.
+add_executable(finetune_with_olmo2 $<TARGET_OBJECTS:finetune> ../docs/outside/olmo2.cpp)
+target_link_libraries(finetune_with_olmo2 PRIVATE $<TARGET_PROPERTY:finetune,LINK_LIBRARIES>)
+target_compile_options(finetune_with_olmo2 PRIVATE -O0)
+target_compile_definitions(berth_program_tests PRIVATE BERTH_FINETUNE_WITH_OLMO2="$<TARGET_FILE:finetune_with_olmo2>")
+add_dependencies(berth_program_tests finetune_with_olmo2)
+
 foreach(source IN LISTS sources)
   cmake_path(GET source STEM name)
   berth_add_test(programs.${name} berth_program_tests "--source-file=*/${source}")

@@ -49,3 +49,18 @@ TEST_CASE("a model of an unknown type is told which types there are") {
   check_refusal(run.attempt({"--model", run.path() / "model"}),
                 {"mamba", "llama", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3"});
 }
+
+TEST_CASE("a registered family trains in the stock finetune, with the loss of transformers") {
+  const fs::path model = fixtures() / "models/olmo2";
+  const json expected = json::parse(contents_of(model / "expected.json"));
+  const scratch_folder folder;
+  const fs::path data = folder.path() / "data.jsonl", log = folder.path() / "log.jsonl";
+  std::ofstream(data) << json{{"input_ids", expected["input_ids"]}} << '\n';
+  const words flags{"--model",     model,     "--data", data,     "--devices",
+                    "cpu:0,cpu:1", "--dtype", "f32",    "--full", "--steps",
+                    "1",           "--log",   log};
+  check_refusal(running_program(finetune + flags).wait(), {"olmo2"});
+  output_of(words{BERTH_FINETUNE_WITH_OLMO2} + flags);
+  const json step = json::parse(contents_of(log));
+  CHECK(std::abs(step["loss"].get<double>() - expected["loss"].get<double>()) < 1e-5);
+}

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 # ruff: noqa: F811
 
-FAMILIES = ["gemma2", "gemma3", "mistral", "phi3", "qwen2-yarn"]
+FAMILIES = ["gemma2", "gemma3", "granite", "mistral", "phi3", "phi4-mini", "qwen2-yarn", "smollm3"]
 DATA = FIXTURES / "train" / "gemma2" / "data.jsonl"
 ABSENT = object()
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -83,6 +83,11 @@ def test_a_model_that_transformers_writes_has_its_gradient(finetune, tmp_path, n
         ("gemma3", {"sliding_window_pattern": ABSENT}),
         ("gemma3", {"rope_scaling": {"type": "linear", "factor": 8.0}}),
         ("phi3", {"sliding_window": ABSENT, "rms_norm_eps": ABSENT, "embd_pdrop": 0.5}),
+        ("phi3", {"partial_rotary_factor": 0.5}),
+        ("phi4-mini", {"original_max_position_embeddings": 20}),
+        ("granite", {"attention_multiplier": ABSENT, "residual_multiplier": ABSENT}),
+        ("smollm3", {"no_rope_layers": ABSENT, "no_rope_layer_interval": 3, "rope_theta": ABSENT}),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 5, "layer_types": ABSENT}),
     ],
 )  # fmt: skip
 def test_a_config_means_what_it_does_to_transformers(finetune, tmp_path, name, changes):

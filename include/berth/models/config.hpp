@@ -1,4 +1,4 @@
-// A model's config.json: what every decoder takes from it, and the means for a family to read it.
+// A model's config.json: the settings that all decoders share, and a family's reader of it.
 #pragma once
 
 #include <berth/base/error.hpp>
@@ -13,12 +13,32 @@
 
 namespace berth {
 
-/// Rotary position embedding, with any scaling applied.
+/// Rotary position embedding (RoPE), with any scaling applied.
 struct rope_settings {
-  std::vector<float> frequencies{};  ///< [head size / 2]
-  float scale = 1;                   ///< multiplies the turned q and k, as YaRN does
-  /// If positions have a time, a row and a column: how many of the frequencies each one takes.
+  /// [rotary size / 2]. With partial RoPE, the rotary size is less than the head size.
+  std::vector<float> frequencies{};
+  float scale = 1;  ///< multiplies the rotated channels of q and k, as YaRN and LongRoPE do
+  /// M-RoPE: how many of the frequencies the time, the row and the column each take.
   std::vector<std::int64_t> sections{};
+  /// LongRoPE: a sequence of more than `original_context` tokens uses these frequencies instead.
+  std::vector<float> long_frequencies{};
+  std::int64_t original_context = 0;  ///< 0 without LongRoPE
+};
+
+/// What a model's modules are called, without ".weight".
+struct tensor_names {
+  std::string embedding = "model.embed_tokens";
+  std::string blocks = "model.layers";  ///< is followed by a block's index
+  std::string final_norm = "model.norm";
+  std::string head = "lm_head";
+
+  /// The decoder is the text model of a multimodal one. config.json may then describe towers, and
+  /// adapters have "model.language_model." in place of "model.".
+  bool multimodal = false;
+  /// Pairs of a prefix of the names above, and what the checkpoint's files have in its place.
+  std::vector<std::pair<std::string, std::string>> stored_prefixes{};
+  /// Prefixes of stored tensors that the decoder does not load. A saved model keeps them.
+  std::vector<std::string> unused_prefixes{};
 };
 
 /// What `decoder` needs to know of a model. A family's `config` is this, or derives from it.
@@ -30,9 +50,10 @@ struct decoder_config {
   bool tied = false;      ///< the head is the embedding
   std::optional<std::int64_t> padding_id{};
   float embedding_scale = 1;
+  float logit_scale = 1;    ///< multiplies the logits, before any softcap
   float logit_softcap = 0;  ///< 0 for none
   rope_settings rope{};
-  std::optional<rope_settings> window_rope{};  ///< of blocks with a window, if theirs differs
+  std::optional<rope_settings> window_rope{};  ///< of sliding-window blocks, if theirs differs
   std::vector<std::optional<std::int64_t>> windows{};  ///< of each block; empty for none
   std::int64_t experts = 0;                            ///< in a block that has them
   double router_loss = 0;  ///< the weight that config.json gives their auxiliary loss
@@ -40,19 +61,20 @@ struct decoder_config {
   /// The most tokens of a sequence, or 0 if config.json does not say: `max_position_embeddings`, or
   /// what YaRN stretches the original context to, if that is more.
   std::int64_t context = 0;
+  tensor_names names{};
 
   std::optional<std::int64_t> window_of(int block) const {
     return windows.empty() ? std::nullopt : windows.at(static_cast<std::size_t>(block));
   }
 };
 
-/// Where `config_reader::rope` looks.
+/// Options of `config_reader::rope`.
 struct rope_keys {
   /// For a model with one RoPE for each kind of block: "full_attention" or "sliding_attention".
   const char* layer_type = nullptr;
   const char* theta = "rope_theta";  ///< the key at the top level
   double default_theta = 10000;
-  /// The family's plain RoPE obeys `partial_rotary_factor` too, so any but 1 is refused.
+  /// The family's attention rotates only the share `partial_rotary_factor` of each head.
   bool may_be_partial = false;
   /// For a family whose positions have three axes: `mrope_section`, if that is absent.
   std::vector<std::int64_t> default_sections{};
@@ -65,8 +87,8 @@ class config_reader {
   explicit config_reader(const nlohmann::json& object, std::filesystem::path path = "config.json")
       : object_(&object), path_(std::move(path)) {}
 
-  bool has(const char* key) const;     ///< and it is not null
-  bool active(const char* key) const;  ///< and it is not null, false, 0 or empty
+  bool has(const char* key) const;     ///< present and not null
+  bool active(const char* key) const;  ///< present and not null, false, 0 or empty
 
   /// Without `otherwise`, the key is required.
   double positive(const char* key, std::optional<double> otherwise = {}) const;
@@ -75,6 +97,8 @@ class config_reader {
                      std::int64_t least = 1) const;
   /// A list of whole numbers, which is empty by default.
   std::vector<std::int64_t> counts(const char* key) const;
+  /// A list of exactly `size` positive numbers.
+  std::vector<double> positives(const char* key, std::int64_t size) const;
   /// For a key that null switches off, and that has a default only when it is absent.
   std::optional<double> positive_or_off(const char* key, std::optional<double> if_absent) const;
   bool flag(const char* key, bool otherwise = false) const;
@@ -91,7 +115,8 @@ class config_reader {
   /// settings that no decoder implements, such as `attention_dropout`.
   decoder_config common(decoder_config defaults = {}) const;
 
-  /// From `rope_parameters`, or `rope_scaling` and `rope_theta`: plain, linear, Llama 3's or YaRN.
+  /// From `rope_parameters`, or `rope_scaling` and `rope_theta`: plain, linear, Llama 3's, YaRN or
+  /// LongRoPE.
   rope_settings rope(std::int64_t head_size, const rope_keys& keys = {}) const;
 
   /// Each block's window, from `sliding_window` and `layer_types`. Without the latter, `slides`

@@ -6,16 +6,16 @@
 
 namespace berth {
 
-/// The most that a step asks of the model.
+/// The largest training step.
 struct decoder_workload {
   dtype type = dtype::f32;
   device_kind kind = device_kind::cpu;
   std::size_t micro_batches = 1;
-  std::int64_t tokens = 0;                    ///< in one micro-batch
-  std::int64_t counted = tokens;              ///< those of them that have a label
-  std::int64_t longest = tokens;              ///< in one row
-  int optimizer_shards = 1;                   ///< the ranks that share the optimizer's state
-  std::int64_t image_tokens = 0;              ///< in one micro-batch
+  std::int64_t tokens = 0;        ///< in one micro-batch
+  std::int64_t counted = tokens;  ///< those of them that have a label
+  std::int64_t longest = tokens;  ///< in one sequence
+  int optimizer_shards = 1;       ///< the ranks that shard the optimizer's state (ZeRO-1)
+  std::int64_t image_tokens = 0;  ///< in one micro-batch
   std::int64_t largest_image = image_tokens;  ///< its tokens
 };
 

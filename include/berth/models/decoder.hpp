@@ -12,7 +12,8 @@ class decoder_stage;
 
 namespace detail {
 
-/// The head is on `D`, and the result goes to `Home`.
+/// The pipeline stage that calls a user's objective. The head is on `D`, and the result goes to
+/// `Home`.
 template <class T, class D, class Home, class Objective>
 struct objective_step {
   std::shared_ptr<const decoder_core> core;
@@ -54,11 +55,13 @@ class decoder {
     return static_cast<const typename Family::config&>(core_->family->config());
   }
 
-  /// What is trained, under the names that a checkpoint has. An adapter's end in `.adapter.a` and
+  /// The trainable tensors, under the names that a checkpoint has. An adapter's end in `.adapter.a`
+  /// and
   /// `.adapter.b`.
   const parameter_list& parameters() const { return core_->parameters; }
 
-  /// What the first block gets for these ids: [tokens] to [tokens, hidden].
+  /// The scaled embeddings, before any `make_embedding` of the family: [tokens] to [tokens,
+  /// hidden].
   template <Index I>
   tensor<T, First> embed(const tensor<I, First>& ids) const {
     return detail::access::make<T, First>(core_->embed(detail::access::of(ids).value));
@@ -82,7 +85,8 @@ class decoder {
   }
 
   /// The same, but the blocks start from what `embeddings` gives, which is [tokens, hidden], and
-  /// from the batch's `positions`. The batch's `ids` and pixels are not used.
+  /// from the batch's `positions`. Its pixels are not used, and its `ids` only by a family that
+  /// reads them.
   template <detail::TokensOn<First> Batch, class Objective = next_token_loss>
   pipeline<Batch, tensor<float, First>> make_pipeline_from(
       const pipeline<Batch, tensor<T, First>>& embeddings, Objective objective = {}) const {
@@ -138,13 +142,13 @@ class decoder_stage {
  public:
   std::int64_t first_block() const { return run_->first_block; }
   std::int64_t blocks() const { return std::ssize(run_->blocks); }
-  double cost() const { return run_->cost; }  ///< multiply-adds a token
+  double cost() const { return run_->cost; }  ///< multiply-adds per token
   const parameter_list& parameters() const { return run_->parameters; }
 
-  /// [tokens, hidden] to the same.
+  /// [tokens, hidden] to the same. Throws if the family passes a struct between its blocks.
   tensor<T, D> operator()(const tensor<T, D>& x, const token_batch<D>& batch) const {
     using namespace detail;
-    return access::make<T, D>((*run_)(access::of(x), run_->context_for(erase_tokens(batch))));
+    return access::make<T, D>((*run_)(access::of(x), erase_tokens(batch)));
   }
 
   template <class... X, class Fix = detail::advice<X..., D>>

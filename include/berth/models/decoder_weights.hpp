@@ -5,7 +5,7 @@
 
 namespace berth {
 
-/// A family that is whichever of these has the `model_type` of config.json.
+/// Whichever of these families has the `model_type` of config.json.
 template <class... Families>
 struct one_of {
   using config = decoder_config;

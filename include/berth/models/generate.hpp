@@ -9,7 +9,7 @@ namespace berth {
 
 /// The completions of the first prompt, then those of the second, and so on.
 ///
-/// A completion's draws depend only on the seed, on its prompt's key and on which sample it is. A
+/// A completion's samples depend only on the seed, on its prompt's key and on which sample it is. A
 /// key is by default the prompt's index. Under `without_adapters` the base model generates. The
 /// host waits once in every 4 to 32 tokens, and then drops the sequences that have stopped.
 ///
@@ -21,7 +21,7 @@ std::vector<completion> generate(const decoder<Family, T, D...>& model, const pr
   return generate_with(*detail::access::of(model), prompts, options, keys);
 }
 
-/// The same for rows, which may have images. Their labels are not used.
+/// The same for `token_row`s, which may have images. Their labels are not used.
 template <class Family, class T, class... D>
 std::vector<completion> generate(const decoder<Family, T, D...>& model,
                                  const std::same_as<std::vector<token_row>> auto& prompts,
@@ -47,7 +47,7 @@ generation_options generation_defaults(const model_weights& weights,
 std::string problem_with_prompt(std::int64_t tokens, const decoder_config& model,
                                 const generation_options& options);
 
-/// The most that `generate` asks of the model.
+/// The largest call of `generate`.
 struct generation_workload {
   dtype type = dtype::f32;
   device_kind kind = device_kind::cpu;

@@ -1,4 +1,4 @@
-// What generation is told, and what it gives.
+// Options and results of generation.
 #pragma once
 
 #include <berth/nn/sample.hpp>
@@ -12,7 +12,7 @@ using prompt_list = std::vector<std::vector<std::int32_t>>;
 
 struct generation_options {
   std::int64_t new_tokens = 64;  ///< the most that a completion has
-  std::int64_t samples = 1;      ///< completions of each prompt, which share the work on it
+  std::int64_t samples = 1;  ///< completions of each prompt, which share its prefill and KV cache
   sampling_options sampling{};
   std::uint64_t seed = 0;
   std::vector<std::int32_t> stop_tokens{};  ///< `stop_tokens_of` gives the model's
@@ -25,8 +25,8 @@ struct generation_options {
   // The logits processors, which come before `sampling`, and see the prompt's tokens too.
   /// Divides the positive logits of the tokens so far, and multiplies their negative ones.
   float repetition_penalty = 1;
-  std::int64_t no_repeat_ngram = 0;  ///< no run of so many tokens comes twice; 0 for no limit
-  /// Runs of tokens that never come: the last of each cannot follow its others, if it has any.
+  std::int64_t no_repeat_ngram = 0;  ///< no n-gram of this size repeats; 0 for no limit
+  /// Banned token sequences: the last token of each is never sampled after its others.
   std::vector<std::vector<std::int32_t>> banned{};
 
   /// Whether any logit may be changed before `sampling`.
@@ -37,7 +37,7 @@ struct generation_options {
 
 struct completion {
   std::vector<std::int32_t> tokens;  ///< the new ones
-  std::vector<float> log_probs;      ///< of each by the model, whatever the options
+  std::vector<float> log_probs;      ///< of each token under the model, before any sampling option
   bool stopped = false;              ///< the last token is a stop token
   bool context_full = false;         ///< the model's context ended it before any of the options did
 };

@@ -1,11 +1,11 @@
-// What a family's `make_block` and `make_tower` get their layers from.
+// The loader that gives a family its layers.
 #pragma once
 
 #include <berth/models/model_weights.hpp>
 
 namespace berth {
 
-/// For `layer_loader::linear` and `linears`.
+/// Options of `layer_loader::linear` and `linears`.
 struct linear_options {
   bool bias = false;
   bool plain = false;  ///< never quantized and never adapted, as a router is
@@ -21,7 +21,7 @@ struct linear_shape {
   std::int64_t outputs = 0;
 };
 
-/// For `layer_loader::experts`.
+/// The sizes for `layer_loader::experts`.
 struct experts_shape {
   std::int64_t count = 0;
   std::int64_t active = 0;  ///< for each token
@@ -52,7 +52,7 @@ class layer_loader {
         source_->tensor(prefix_ + name, {.extents = extents, .initial = initial}).plain);
   }
 
-  /// NAME.weight, with the model's epsilon. It is for use with that offset.
+  /// NAME.weight, with the model's epsilon. A random model's weight is 1 - `offset`.
   rms_norm<T, D> norm(const std::string& name, std::int64_t size, float offset = 0) {
     return {values(name + ".weight", {size}, 1 - offset), source_->norm_epsilon()};
   }
@@ -63,7 +63,7 @@ class layer_loader {
     return linears({{name, outputs}}, inputs, options)[0];
   }
 
-  /// Layers that read the same input. A sublayer multiplies by all of them at once.
+  /// Layers that read the same input. A sublayer computes all of them in one GEMM.
   std::vector<berth::linear<T, D>> linears(const std::vector<linear_shape>& layers,
                                            std::int64_t inputs, linear_options options = {}) {
     using namespace detail;
@@ -97,7 +97,7 @@ class layer_loader {
             typed_adapter(all.down_adapter),       {}};
   }
 
-  /// What learns, of all that has been handed out.
+  /// The trainable tensors among those loaded so far.
   const parameter_list& parameters() const { return source_->parameters; }
 
  private:
@@ -116,6 +116,16 @@ class layer_loader {
   std::shared_ptr<detail::layer_source> owned_;
   detail::layer_source* source_;
   std::string prefix_;
+};
+
+/// A vision tower is called with the pixels and with this description of a batch's images. The
+/// pixels are normalised, and have a square for each image token: [tokens, side, side, 3]. It
+/// returns [tokens, hidden].
+template <class D>
+struct image_context {
+  std::vector<image_place> images;       ///< at least one; each begins where the one before ends
+  tensor<std::int64_t, D> dropout_keys;  ///< one a token; without a value, no adapter drops out
+  bool recompute = false;  ///< the tower is trained, and should use activation checkpointing
 };
 
 }  // namespace berth

@@ -6,21 +6,22 @@
 
 namespace berth {
 
-/// A model's configuration and its tensors by name. Each tensor is read, or drawn, when it is
-/// loaded. Make one as a `decoder_weights<Family>`; copies are cheap.
+/// A model's configuration and its tensors by name. Each tensor is read, or randomly initialised,
+/// when it is loaded. Make one as a `decoder_weights<Family>`; copies are cheap.
 class model_weights {
  public:
   const decoder_config& config() const { return family_->config(); }
   const nlohmann::json& config_json() const { return *json_; }
 
-  /// Nothing for random weights.
+  /// The checkpoint; empty for random weights.
   const std::optional<checkpoint>& source() const { return source_; }
 
   /// The adapter that the checkpoint's folder also holds, or null. As in transformers, it is part
   /// of the model, unless the options give another one.
   const peft_adapter* own_adapter() const { return own_adapter_.get(); }
 
-  /// That of `config()`, unless the adapter brings an embedding of another size.
+  /// The vocabulary size: that of `config()`, unless the adapter brings an embedding of another
+  /// size.
   std::int64_t vocabulary(const peft_adapter* adapter = nullptr) const;
 
   /// Every tensor of the model, by the name that transformers gives it.
@@ -33,8 +34,8 @@ class model_weights {
   /// How many layers have experts.
   std::int64_t expert_layers() const { return std::ssize(*expert_modules_) / 2; }
 
-  /// The options with `lora` as the model will have it: that of any adapter, and with this family's
-  /// targets for the default ones, which leave a tower alone. Throws for options that do not fit
+  /// The options with their final `lora`: an adapter's settings are filled in, and the default
+  /// targets become this family's, without a tower's. Throws for options that do not fit
   /// the model.
   decoder_options resolve(decoder_options options) const;
 

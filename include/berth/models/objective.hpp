@@ -8,7 +8,8 @@
 
 namespace berth {
 
-/// What an objective gets as the head. It is no `weight`, so that no loss can forget the softcap.
+/// The LM head that an objective gets. It is not a `weight`, so that no loss can forget the
+/// softcap.
 template <class T, class D>
 struct output_head {
   weight<T, D> matrix;  ///< [vocabulary, hidden]

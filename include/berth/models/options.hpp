@@ -1,4 +1,4 @@
-// How a decoder is split, and what of it learns.
+// How a decoder is split over devices, and which of its parameters are trained.
 #pragma once
 
 #include <berth/io/adapter.hpp>
@@ -17,7 +17,7 @@ struct decoder_options {
   /// `lora`, if also given, gives its scale, dropout and targets.
   const peft_adapter* adapter = nullptr;
   bool full = false;
-  /// Keep only each block's input for the backward pass, and run the block again there.
+  /// Activation checkpointing: keeps only each block's input, and recomputes the block in backward.
   bool recompute = false;
   std::uint64_t seed = 0;  ///< of new adapters and of dropout
 };

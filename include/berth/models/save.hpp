@@ -42,10 +42,10 @@ void save_checkpoint(const std::filesystem::path& folder, const parameter_list& 
 /// The contents of the `companion_files` that a checkpoint has, by name.
 using companion_contents = std::map<std::string, std::string>;
 
-/// Those of the checkpoint, overridden by those in an adapter's folder, and then by those in the
-/// folder of the tokenizer that made the rows. Either may be empty or missing. A tokenizer replaces
-/// the one before it whole, and adds its stop tokens. A long run reads them at its start, since by
-/// its end they may be gone.
+/// Reads the checkpoint's companion files, overridden by those in an adapter's folder, and then by
+/// those in the folder of the tokenizer that tokenized the data. Either may be empty or missing. A
+/// tokenizer replaces the one before it whole, and adds its stop tokens. A long run reads them at
+/// its start, since by its end they may be gone.
 companion_contents read_companions(const model_weights& start,
                                    const std::filesystem::path& adapter = {},
                                    const std::filesystem::path& tokenizer = {});

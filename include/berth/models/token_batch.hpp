@@ -1,4 +1,4 @@
-// Rows of tokens on a device, packed end to end, so that no work goes to padding.
+// A micro-batch on a device. Its sequences are packed end to end (varlen), without padding.
 #pragma once
 
 #include <berth/io/dataset.hpp>
@@ -19,8 +19,8 @@ template <class D>
 struct token_batch {
   BOOST_HANA_DEFINE_STRUCT(
       token_batch, (tensor<std::int32_t, D>, ids),
-      (tensor<std::int32_t, D>, targets),       ///< the labels, shifted within each row
-      (tensor<std::int32_t, D>, positions),     ///< within each row
+      (tensor<std::int32_t, D>, targets),       ///< the labels, shifted within each sequence
+      (tensor<std::int32_t, D>, positions),     ///< within each sequence
       (tensor<std::int64_t, D>, dropout_keys),  ///< without a value, nothing drops out
       (tensor<std::int64_t, D>, n_items),       ///< the loss's divisor; by default `counted`
       (tensor<float, D>, loss_scale),           ///< optional, for f16
@@ -48,8 +48,8 @@ std::vector<std::vector<std::size_t>> deal_sizes(std::span<const std::size_t> si
 
 }  // namespace detail
 
-/// Copies the rows to `D`. With a seed for each row, adapters drop out, and a row's masks are the
-/// same whatever it is packed with. Loads the rows' images. Does not wait for the device.
+/// Packs the sequences and copies them to `D`. A seed for each sequence enables LoRA dropout, with
+/// masks that do not depend on the packing. Loads the images. Does not wait for the device.
 template <Device D>
 token_batch<D> pack_rows(std::span<const token_row> rows,
                          std::span<const std::uint64_t> dropout_seeds = {}) {
@@ -66,15 +66,16 @@ token_batch<D> pack_rows(std::span<const token_row> rows,
       host.images};
 }
 
-/// Deals rows into `parts` groups of nearly equal tokens, as positions in `rows`. Groups may be
-/// empty.
+/// Partitions sequences into `parts` groups of nearly equal tokens, as positions in `rows`. Groups
+/// may be empty.
 std::vector<std::vector<std::size_t>> deal_rows(std::span<const token_row> rows, std::size_t parts);
 
 namespace detail {
 
+/// A `token_batch` with its device erased.
 using any_tokens = token_batch<erased_device>;
 
-/// The batch's `token_batch`, as constant as the batch is.
+/// The `token_batch` in a user's batch, which is one or has one as its member `tokens`.
 template <class Batch>
 auto& tokens_in(Batch& batch) {
   if constexpr (requires { batch.tokens; })

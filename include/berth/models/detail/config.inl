@@ -20,24 +20,25 @@ inline std::vector<double> plain_frequencies(std::int64_t head_size, double thet
   return frequencies;
 }
 
-/// Waves that turn less than `low` times in the original context are stretched by `factor`, those
-/// that turn more than `high` times are kept, and those between are blended.
+/// Frequencies with fewer than `low` rotations in the original context are divided by `factor`,
+/// those with more than `high` are kept, and those between are interpolated.
 struct rope_stretch {
   double factor, context, low, high;
 
-  /// Llama 3 blends evenly by the turns.
-  void by_turns(std::vector<double>& frequencies) const {
+  /// Llama 3 interpolates linearly in the number of rotations.
+  void by_rotations(std::vector<double>& frequencies) const {
     for (double& frequency : frequencies) {
-      const double turns = context * frequency / (2 * std::numbers::pi);
-      frequency *= keeping(turns <= low ? 0 : (turns >= high ? 1 : (turns - low) / (high - low)));
+      const double rotations = context * frequency / (2 * std::numbers::pi);
+      frequency *= keeping(
+          rotations <= low ? 0 : (rotations >= high ? 1 : (rotations - low) / (high - low)));
     }
   }
 
-  /// YaRN blends evenly by the index. With `whole_ends`, the blend starts and ends at whole ones.
+  /// YaRN interpolates linearly in the index. With `whole_ends`, the ramp's ends are integers.
   void by_index(std::vector<double>& frequencies, double theta, bool whole_ends) const {
     const auto half = static_cast<double>(frequencies.size());
-    const auto index_of = [&](double turns) {
-      return half * std::log(context / (2 * std::numbers::pi * turns)) / std::log(theta);
+    const auto index_of = [&](double rotations) {
+      return half * std::log(context / (2 * std::numbers::pi * rotations)) / std::log(theta);
     };
     const double first = std::max(whole_ends ? std::floor(index_of(high)) : index_of(high), 0.0);
     const double last =
@@ -116,6 +117,16 @@ BERTH_OUT_OF_LINE std::vector<std::int64_t> config_reader::counts(const char* ke
   return all;
 }
 
+BERTH_OUT_OF_LINE std::vector<double> config_reader::positives(const char* key,
+                                                               std::int64_t size) const {
+  const nlohmann::json& list = value(key);
+  check(list.is_array() && std::ssize(list) == size &&
+            std::all_of(list.begin(), list.end(),
+                        [](const auto& each) { return each.is_number() && each > 0; }),
+        key, detail::text(", not a list of ", size, " positive numbers"));
+  return list.get<std::vector<double>>();
+}
+
 BERTH_OUT_OF_LINE std::optional<double> config_reader::positive_or_off(
     const char* key, std::optional<double> if_absent) const {
   if (!object_->contains(key)) return if_absent;
@@ -160,7 +171,7 @@ BERTH_OUT_OF_LINE decoder_config config_reader::common(decoder_config defaults) 
   read_size("intermediate_size", out.intermediate);
   read_size("num_hidden_layers", out.blocks, 4096);
   read_size("num_attention_heads", out.heads, 4096);
-  // A default that does not divide the heads would fail in transformers, so it is never meant.
+  // The default GQA group must divide the heads; otherwise transformers would fail too.
   if (object_->contains("num_key_value_heads") || out.key_value_heads == 0 ||
       out.heads % out.key_value_heads != 0)
     out.key_value_heads = count("num_key_value_heads", out.heads);
@@ -212,20 +223,34 @@ BERTH_OUT_OF_LINE rope_settings config_reader::rope(std::int64_t head_size,
               "mrope_section", detail::text(", not three numbers that add up to ", head_size / 2));
     own.refuse_if(own.active("mrope_interleaved"), "mrope_interleaved");
   }
-  refuse_if(own.has("short_factor") || own.has("full_attention") ||
-                (kind != "default" && kind != "linear" && kind != "llama3" && kind != "yarn"),
+  if (kind == "su") kind = "longrope";  // its name in the first Phi-3 checkpoints
+  const bool long_rope = kind == "longrope" && keys.layer_type == nullptr;
+  refuse_if(own.has("short_factor") != long_rope || own.has("full_attention") ||
+                (!long_rope && kind != "default" && kind != "linear" && kind != "llama3" &&
+                 kind != "yarn"),
             source);
+  std::int64_t rotary_size = head_size;
   if (kind != "default" || keys.may_be_partial) {
-    const config_reader& level = own.has("partial_rotary_factor") ? own : *this;
-    level.refuse_if(level.positive("partial_rotary_factor", 1) != 1, "partial_rotary_factor");
+    const char* key = "partial_rotary_factor";
+    const config_reader& level = own.has(key) ? own : *this;
+    const double share = level.positive(key, 1);
+    level.refuse_if(share != 1 && !keys.may_be_partial, key);
+    rotary_size = static_cast<std::int64_t>(std::min(share, 2.0) * static_cast<double>(head_size));
+    level.check(rotary_size >= 2 && rotary_size <= head_size && rotary_size % 2 == 0, key,
+                detail::text(", which gives no even part of a head of ", head_size));
   }
 
   const double theta = own.positive("rope_theta", positive(keys.theta, keys.default_theta));
-  std::vector<double> frequencies = detail::plain_frequencies(head_size, theta);
+  std::vector<double> frequencies = detail::plain_frequencies(rotary_size, theta);
+  rope_settings out{.sections = std::move(sections)};
   const auto original_context = [&] {
     const char* key = "original_max_position_embeddings";
     if (keys.layer_type == nullptr && has(key)) return positive(key);
     return own.has(key) ? own.positive(key) : positive("max_position_embeddings");
+  };
+  const auto factor = [&] {
+    return own.has("factor") ? own.positive("factor")
+                             : positive("max_position_embeddings") / original_context();
   };
   double scale = 1;
   if (kind == "linear") {
@@ -235,11 +260,10 @@ BERTH_OUT_OF_LINE rope_settings config_reader::rope(std::int64_t head_size,
                          .context = original_context(),
                          .low = own.positive("low_freq_factor"),
                          .high = own.positive("high_freq_factor")}
-        .by_turns(frequencies);
+        .by_rotations(frequencies);
   } else if (kind == "yarn") {
     const detail::rope_stretch yarn{
-        .factor = own.has("factor") ? own.positive("factor")
-                                    : positive("max_position_embeddings") / original_context(),
+        .factor = factor(),
         .context = original_context(),
         .low = own.active("beta_slow") ? own.positive("beta_slow") : 1,
         .high = own.active("beta_fast") ? own.positive("beta_fast") : 32};
@@ -251,8 +275,19 @@ BERTH_OUT_OF_LINE rope_settings config_reader::rope(std::int64_t head_size,
                                              ? yarn.temperature(own.positive("mscale")) /
                                                    yarn.temperature(own.positive("mscale_all_dim"))
                                              : yarn.temperature(1));
+  } else if (long_rope) {
+    const double original = std::clamp(original_context(), 2.0, 0x1p30);
+    const auto short_factors = own.positives("short_factor", rotary_size / 2);
+    const auto long_factors = own.positives("long_factor", rotary_size / 2);
+    for (std::size_t i = 0; i < frequencies.size(); ++i) {
+      out.long_frequencies.push_back(static_cast<float>(frequencies[i] / long_factors[i]));
+      frequencies[i] /= short_factors[i];
+    }
+    out.original_context = static_cast<std::int64_t>(original);
+    const double growth = std::log(std::max(factor(), 1.0)) / std::log(original);
+    scale = own.positive("attention_factor", std::sqrt(1 + growth));
   }
-  rope_settings out{.scale = static_cast<float>(scale), .sections = std::move(sections)};
+  out.scale = static_cast<float>(scale);
   for (const double frequency : frequencies)
     out.frequencies.push_back(static_cast<float>(frequency));
   return out;

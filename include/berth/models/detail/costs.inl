@@ -1,11 +1,10 @@
-// The estimate of a decoder's memory and time. Blocks are measured, and the two ends, which all
-// families share, are calculated. Tests hold the sum against real peaks.
+// The estimate of a decoder's memory and time. A family's parts are measured in dry runs, and the
+// embedding lookup and the loss are calculated. Tests compare the sum with real peaks.
 #pragma once
 
 #include <berth/loss/detail/workspace.hpp>
 #include <berth/models/costs.hpp>
 #include <berth/models/detail/part_sizes.hpp>
-#include <berth/models/detail/planning_device.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
 namespace berth {
@@ -18,20 +17,22 @@ class decoder_estimate : part_sizes {
                    const decoder_workload& work)
       : part_sizes(weights, std::move(options), work.type, work.optimizer_shards), work_(work) {}
 
-  model_cost model() const {
+  model_cost model() {
     model_cost out{.embedding = embedding(),
                    .head = head(),
                    .tied = ends_.tied,
-                   .boundary = states(config_.hidden),
                    .side_bytes = 2 * (floats(5) + 16),  // the blocks and the head get a copy each
                    .micro_batches = work_.micro_batches};
-    out.each_device = {.weights = small_tensors(),
-                       .activations = floats(rotary_width()),
-                       .scratch = 2 * out.boundary};
     if (config_.images) out.tower = tower();
-    // The three axes of the positions, and one axis's part of the table.
-    if (work_.image_tokens > 0) out.each_device.scratch += floats(6 + config_.head_size);
+    if (family_->hooks().embedding) out.embedding += own_embedding();
+    if (family_->hooks().final_norm) out.head += own_final_norm();
     for (i64 index = 0; index < config_.blocks; ++index) out.blocks.push_back(block(index));
+    out.boundary = states(config_.hidden) + most_passed_;
+    out.each_device = {.weights = small_tensors(),
+                       .activations = floats(rotary_width()) + own_context_ + most_passed_,
+                       .scratch = 2 * out.boundary};
+    // M-RoPE's three axes of positions, and one axis's part of the table.
+    if (work_.image_tokens > 0) out.each_device.scratch += floats(6 + config_.head_size);
     return out;
   }
 
@@ -40,29 +41,95 @@ class decoder_estimate : part_sizes {
   std::size_t states(i64 width) const { return elements(work_.tokens * width); }
   std::size_t floats(i64 width) const { return size(4 * work_.tokens * width); }
 
-  part_cost block(i64 index) const {
-    const auto dry = std::make_shared<planning_device>(work_.kind, work_.longest);
-    planning_device& place = *dry;
+  /// The nodes at both ends of a part's graph. A frozen tower has none.
+  struct graph_ends {
+    std::shared_ptr<node> input;
+    std::vector<std::shared_ptr<node>> outputs;
+  };
+
+  /// Measures a part that turns `x` into the next block's input. `x` has no hidden states yet.
+  void measure_passing(part_cost& out, counting_device& place, const parameter_list& parameters,
+                       const activations& x,
+                       const std::function<activations(const activations&)>& part) {
+    std::size_t added = 0;  // the new tensors, which any later block may keep
+    measure(out, place, parameters, [&] {
+      activations inputs = x;
+      inputs[0] = allocate(place, work_.type, {work_.tokens, config_.hidden});
+      for (variable& each : inputs) {
+        if (each.value && is_floating(each.value.type)) each = make_leaf(each.value);
+      }
+      const activations y = part(inputs);
+      passed_ = passed_in(y);
+      graph_ends graph{inputs[0].origin, {y[0].origin}};
+      added = 0;
+      for (std::size_t i = 1; i < y.size(); ++i) {
+        if (!is_new(y[i], inputs[i])) continue;
+        graph.outputs.push_back(y[i].origin);
+        added += y[i].value.memory->bytes();
+      }
+      return graph;
+    });
+    out.activations += added;
+    most_passed_ = std::max(most_passed_, size(work_.tokens) * bytes_per_token(passed_));
+  }
+
+  part_cost block(i64 index) {
+    const auto dry = dry_run_on(work_.kind, work_.longest);
     part_cost out;
-    const auto run = load<block_run>(place, out, index, index + 1);
-    const sequence_context<erased_device> context = run->context_for(tokens_on(place));
+    const auto run = load_block(*dry, out, index);
+    const any_tokens batch = tokens_on(*dry);
+    block_context context = run->context_for(batch);
     const router_watch routers(1);
-    measure(out, place, run->parameters, work_.tokens, [&] {
-      variable x = make_leaf(states_on(place, work_.tokens));
-      const std::shared_ptr<node> input = x.origin;
-      return ends{input, (*run)(std::move(x), context).origin};
+    measure_passing(out, *dry, run->parameters, inputs_on(*dry, passed_, work_.tokens),
+                    [&](const activations& x) { return run->block(0, x, context); });
+    if (!context.own) return out;
+    const erased_device_scope scope(*dry);
+    const std::size_t before = dry->memory().in_use;
+    dry->reset_peak();
+    context.own = family_->make_context(batch);
+    own_context_ = dry->memory().peak - before;
+    return out;
+  }
+
+  part_cost own_embedding() {
+    const auto dry = dry_run_on(work_.kind, work_.longest);
+    part_cost out;
+    parameter_list parameters;
+    const auto part = load(*dry, out, [&](layer_source& source) {
+      auto made = family_->make_embedding(source);
+      parameters = source.parameters;
+      return made;
+    });
+    const any_tokens batch = tokens_on(*dry);
+    measure_passing(out, *dry, parameters, inputs_on(*dry, {}, work_.tokens),
+                    [&](const activations& x) { return part(x[0], batch); });
+    return out;
+  }
+
+  part_cost own_final_norm() const {
+    const auto dry = dry_run_on(work_.kind, work_.longest);
+    part_cost out;
+    parameter_list parameters;
+    const auto part = load(*dry, out, [&](layer_source& source) {
+      auto made = family_->make_final_norm(source);
+      parameters = source.parameters;
+      return made;
+    });
+    measure(out, *dry, parameters, [&] {
+      const variable x = make_leaf(allocate(*dry, work_.type, {work_.tokens, config_.hidden}));
+      return graph_ends{x.origin, {part(x).origin}};
     });
     return out;
   }
 
   part_cost tower() const {
-    const auto dry = std::make_shared<planning_device>(work_.kind, std::nullopt);
-    planning_device& place = *dry;
+    const auto dry = dry_run_on(work_.kind, std::nullopt);
     part_cost out;
-    const auto run = load<tower_run>(place, out);
-    const any_tokens batch = images_on(place, work_.image_tokens, work_.largest_image);
-    measure(out, place, run->parameters, work_.image_tokens,
-            [&] { return ends{nullptr, batch.images.empty() ? nullptr : (*run)(batch).origin}; });
+    const tower_run run = load_tower(*dry, out);
+    const any_tokens batch = images_on(*dry, work_.image_tokens, work_.largest_image);
+    measure(out, *dry, run.parameters, [&] {
+      return graph_ends{nullptr, {batch.images.empty() ? nullptr : run(batch).origin}};
+    });
     if (batch.images.empty()) return out;
     // The features and the text, both together, and the result; or the gradient of both in float.
     out.activations += floats(1);
@@ -70,26 +137,26 @@ class decoder_estimate : part_sizes {
     return out;
   }
 
-  /// Of a part's graph. A frozen tower has none.
-  struct ends {
-    std::shared_ptr<node> input, result;
-  };
-
-  /// `forward` runs a part whose result has so many rows.
-  void measure(part_cost& out, planning_device& place, const parameter_list& parameters, i64 rows,
-               const std::function<ends()>& forward) const {
+  void measure(part_cost& out, counting_device& place, const parameter_list& parameters,
+               const std::function<graph_ends()>& forward) const {
     for (const parameter& each : parameters)
       out += trained(each.shape().elements(), access::of(each).value.type);
     const recording_scope on(true);
     const scoped_value adapted(pass_context::current().adapters, true);
     const auto in_use = [&] { return place.memory().in_use; };
-    // Returns the bytes that are in use between forward and backward, without the result.
+    // Returns the bytes that are in use between forward and backward, without the outputs.
     const auto pass = [&] {
-      const ends graph = forward();
+      const graph_ends graph = forward();
       const std::size_t kept = in_use();
-      const array gradient =
-          states_on(place, rows);  // held, since a part cannot count on reusing it
-      if (graph.result) propagate(graph.result, gradient, graph.input.get());
+      std::vector<array> gradients;  // held, since a part cannot count on reusing them
+      pending_gradients pending;
+      for (const auto& end : graph.outputs) {
+        if (end)
+          add_pending(pending, end,
+                      gradients.emplace_back(allocate(place, end->type, end->extents)),
+                      graph.input.get());
+      }
+      propagate_pending(pending, graph.input.get());
       return kept;
     };
     const std::size_t without_gradients = in_use();
@@ -103,27 +170,21 @@ class decoder_estimate : part_sizes {
     out.time = place.multiply_adds;
   }
 
-  array states_on(device& place, i64 rows) const {
-    return allocate(place, work_.type, {rows, config_.hidden});
-  }
-
   any_tokens tokens_on(device& place) const {
-    any_tokens batch{};
-    access::raw(batch.positions) = allocate(place, dtype::i32, {work_.tokens});
+    any_tokens batch = batch_on(place, {work_.tokens});
     access::raw(batch.dropout_keys) = allocate(place, dtype::i64, {work_.tokens});
-    batch.lengths = {work_.tokens};
     return batch;
   }
 
   part_cost embedding() const {
-    part_cost out = end_matrix(embedding_name, ends_.trains_embedding);
+    part_cost out = end_matrix(ends_.embedding, ends_.trains_embedding);
     out.scratch += states(config_.hidden) * (config_.embedding_scale == 1 ? 1 : 2) + floats(3);
     return out;
   }
 
   part_cost head() const {
     part_cost out = plain(config_.hidden, options_.full);
-    if (!ends_.tied) out += end_matrix(head_name, ends_.trains_head);
+    if (!ends_.tied) out += end_matrix(ends_.head, ends_.trains_head);
     const i64 vocabulary = ends_.extents[0];
     out.activations = states(2 * config_.hidden) + floats(1);
     const backend_tuning& tuning = backend_of(work_.kind).tuning;
@@ -144,7 +205,8 @@ class decoder_estimate : part_sizes {
     }
     // The terms of a trained norm's gradient, and their partial sums.
     const std::size_t norm_terms = options_.full ? floats(config_.hidden * 33 / 32 + 1) : 0;
-    out.scratch += states(config_.hidden) + floats(4) + std::max(workspace, norm_terms);
+    out.scratch += states(config_.hidden) * (config_.logit_scale == 1 ? 1 : 2) + floats(4) +
+                   std::max(workspace, norm_terms);
     // The logits, the gradient of the hidden states, and perhaps the head's own.
     out.time = (ends_.trains_head ? 3 : 2) * static_cast<double>(work_.counted) *
                static_cast<double>(ends_.extents.elements());
@@ -152,6 +214,8 @@ class decoder_estimate : part_sizes {
   }
 
   decoder_workload work_;
+  passed_tensors passed_;                          ///< the outputs of the latest part
+  std::size_t most_passed_ = 0, own_context_ = 0;  ///< bytes per micro-batch
 };
 
 }  // namespace detail
@@ -162,7 +226,7 @@ BERTH_OUT_OF_LINE model_cost decoder_costs(const model_weights& weights,
   detail::require(work.counted >= 0 && work.counted <= work.tokens && work.longest >= 0 &&
                       work.longest <= work.tokens,
                   "decoder_costs: a micro-batch of ", work.tokens, " tokens cannot have ",
-                  work.counted, " that count and a row of ", work.longest);
+                  work.counted, " that count and a sequence of ", work.longest);
   detail::require(work.image_tokens <= work.tokens && work.largest_image <= work.image_tokens &&
                       work.largest_image >= (work.image_tokens == 0 ? 0 : 1),
                   "decoder_costs: a micro-batch of ", work.tokens, " tokens cannot have ",

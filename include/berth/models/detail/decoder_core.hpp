@@ -8,7 +8,7 @@
 
 namespace berth::detail {
 
-/// An `any_tokens` on `place`.
+/// Copies the batch to `place`, as an `any_tokens`.
 erased_value tokens_on(device& place, any_tokens batch);
 
 /// A device of a pipeline, and how a batch's tokens get there.
@@ -22,33 +22,47 @@ erased_value fetch_tokens(const void* batch) {
   return tokens_on(device_for<D>(), erase_tokens(tokens_in(*static_cast<const Batch*>(batch))));
 }
 
+/// Whether a block's `output` has a value, and is not just its `input` passed on.
+inline bool is_new(const variable& output, const variable& input) {
+  const array &a = output.value, &b = input.value;
+  return a && (output.origin != input.origin || a.memory != b.memory || a.offset != b.offset ||
+               a.extents != b.extents || a.strides != b.strides);
+}
+
 /// Consecutive blocks on one device.
 struct block_run : std::enable_shared_from_this<block_run> {
   /// Loads the blocks from `first` up to `end`.
-  block_run(layer_source source, const configured_family& family, i64 first, i64 end,
-            bool recompute);
+  block_run(layer_source source, std::shared_ptr<const configured_family> configured, i64 first,
+            i64 end, bool recompute);
 
-  sequence_context<erased_device> context_for(const any_tokens& batch) const;
+  /// `batch` is on this device.
+  block_context context_for(const any_tokens& batch) const;
 
-  variable operator()(variable x, const sequence_context<erased_device>& context) const;
-  /// One of the blocks.
-  variable block(std::size_t index, const variable& x,
-                 const sequence_context<erased_device>& context) const;
+  /// The same without the family's own context. `is_long` marks the tokens that take LongRoPE's
+  /// long frequencies.
+  block_context shared_context(const any_tokens& batch, const std::vector<bool>& is_long) const;
 
+  /// Runs the block at `index` of `blocks`, with any activation checkpointing.
+  activations block(std::size_t index, const activations& x, const block_context& context) const;
+
+  /// Runs all blocks of a family that passes only the hidden states.
+  variable operator()(const variable& hidden, const any_tokens& batch) const;
+
+  std::shared_ptr<const configured_family> family;
   device* place;
   i64 first_block;
   bool recomputes;
   std::vector<block_function> blocks;
   parameter_list parameters;
-  double cost = 0;  ///< multiply-adds a token
+  double cost = 0;  ///< multiply-adds per token
   std::vector<double> block_costs;
 
-  struct rope_table {
-    tensor<float, erased_device> frequencies;
-    float scale = 1;
-    std::vector<i64> sections{};
+  /// `rope_settings` on the device.
+  struct rope_frequencies {
+    const rope_settings* settings = nullptr;
+    tensor<float, erased_device> usual{}, long_rope{};
   };
-  rope_table rope, window_rope;  ///< the second is optional
+  rope_frequencies rope, window_rope;  ///< the second is optional
 };
 
 class decoder_core : public std::enable_shared_from_this<decoder_core> {
@@ -59,11 +73,12 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
                                                   const std::vector<device*>& places);
 
   variable embed(const array& ids) const;
-  /// With the features of its images.
+  /// The same, with the tower's features in place of the images' tokens.
   variable embed(const any_tokens& batch) const;
+  /// The head's input: the final norm, times `logit_scale`.
   variable final_norm(const variable& x) const;
 
-  // Each gives `earlier` with more stages. `sites` has an entry for each device.
+  // Each returns `earlier` followed by more pipeline stages. `sites` has an entry for each device.
   stage_list with_embedding(const stage_list& earlier, std::span<const stage_site> sites) const;
   /// Its result is on the head's device.
   stage_list with_blocks(const stage_list& earlier, std::span<const stage_site> sites) const;
@@ -75,13 +90,16 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
   std::shared_ptr<const configured_family> family;
   std::vector<std::shared_ptr<const block_run>> runs;
   std::optional<tower_run> tower;  ///< on the first device
+  embedding_function
+      enter;  ///< from the embeddings to the first block's input, on the first device
   weight_data head;
   bool tied = false;  ///< the head is on the first device, not on the last
   parameter_list parameters;
 
  private:
   variable table_;
-  norm_data norm_;
+  norm_function norm_;
+  double enter_cost_ = 0;
   bool adapts_ends_ = false;  ///< the adapter trains the embedding or the head whole
 };
 

@@ -8,6 +8,7 @@
 #include <berth/nn/embedding.hpp>
 #include <berth/nn/recompute.hpp>
 #include <berth/nn/rope.hpp>
+#include <berth/ops/layout.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
 #include <numeric>
@@ -22,77 +23,177 @@ BERTH_OUT_OF_LINE erased_value tokens_on(device& place, any_tokens batch) {
   return erase_value(std::move(batch));
 }
 
-BERTH_OUT_OF_LINE block_run::block_run(layer_source source, const configured_family& family,
+BERTH_OUT_OF_LINE block_run::block_run(layer_source source,
+                                       std::shared_ptr<const configured_family> configured,
                                        i64 first, i64 end, bool recompute)
-    : place(&source.place()), first_block(first), recomputes(recompute) {
+    : family(std::move(configured)),
+      place(&source.place()),
+      first_block(first),
+      recomputes(recompute) {
   for (i64 index = first; index < end; ++index) {
     const double before = source.cost;
-    blocks.push_back(family.make_block(source, index));
+    blocks.push_back(family->make_block(source, index));
     block_costs.push_back(source.cost - before);
   }
   parameters = std::move(source.parameters);
   cost = source.cost;
-  const erased_device_scope scope(source.place());
-  const auto table = [](const rope_settings& settings) {
-    return rope_table{from_vector<float, erased_device>(settings.frequencies), settings.scale,
-                      settings.sections};
+  const erased_device_scope scope(*place);
+  const auto uploaded = [](const std::vector<float>& values) {
+    return values.empty() ? tensor<float, erased_device>{}
+                          : from_vector<float, erased_device>(values);
   };
-  rope = table(family.config().rope);
-  if (const auto& own = family.config().window_rope) window_rope = table(*own);
+  const auto on_device = [&](const rope_settings& settings) {
+    return rope_frequencies{&settings, uploaded(settings.frequencies),
+                            uploaded(settings.long_frequencies)};
+  };
+  rope = on_device(family->config().rope);
+  if (const auto& own = family->config().window_rope) window_rope = on_device(*own);
 }
 
-BERTH_OUT_OF_LINE sequence_context<erased_device> block_run::context_for(
-    const any_tokens& batch) const {
-  const auto table = [&](const rope_table& from) {
-    if (!from.frequencies.has_value()) return tensor<float, erased_device>{};
-    auto made = batch.images.empty() || from.sections.empty()
-                    ? rotary_table(batch.positions, from.frequencies)
-                    : rotary_table(three_axis_positions(batch), from.frequencies, from.sections);
-    const array& values = access::of(made).value;
-    if (from.scale != 1) map_into(values, formula::multiply, values, from.scale);
-    return made;
-  };
-  return {table(rope), batch.dropout_keys, batch.lengths, table(window_rope), {}, batch.loss_scale};
+inline tensor<float, erased_device> rotary_table_for(const block_run::rope_frequencies& rope,
+                                                     const any_tokens& batch,
+                                                     const std::vector<bool>& is_long) {
+  if (!rope.usual.has_value()) return {};
+  const rope_settings& settings = *rope.settings;
+  auto table = batch.images.empty() || settings.sections.empty()
+                   ? rotary_table(batch.positions, rope.usual)
+                   : rotary_table(three_axis_positions(batch), rope.usual, settings.sections);
+  const array& values = access::of(table).value;
+  for (auto end = is_long.begin(); rope.long_rope.has_value();) {
+    const auto start = std::find(end, is_long.end(), true);
+    end = std::find(start, is_long.end(), false);
+    if (start == end) break;
+    const i64 first = start - is_long.begin(), count = end - start;
+    const auto part = rotary_table(slice(batch.positions, 0, first, first + count), rope.long_rope);
+    assign(sliced(values, 0, first, count), access::of(part).value);
+  }
+  if (settings.scale != 1) map_into(values, formula::multiply, values, settings.scale);
+  return table;
 }
 
-/// A block as `recomputed` calls it: once for its result, and then for its graph alone.
+BERTH_OUT_OF_LINE block_context block_run::shared_context(const any_tokens& batch,
+                                                          const std::vector<bool>& is_long) const {
+  block_context context;
+  context.rotary = rotary_table_for(rope, batch, is_long);
+  context.window_rotary = rotary_table_for(window_rope, batch, is_long);
+  context.dropout_keys = batch.dropout_keys;
+  context.lengths = batch.lengths;
+  context.loss_scale = batch.loss_scale;
+  return context;
+}
+
+/// LongRoPE is chosen for each sequence, so that no result depends on how sequences are batched.
+BERTH_OUT_OF_LINE block_context block_run::context_for(const any_tokens& batch) const {
+  std::vector<bool> is_long;
+  if (const i64 original = family->config().rope.original_context; original > 0) {
+    for (const i64 length : batch.lengths)
+      is_long.insert(is_long.end(), static_cast<std::size_t>(length), length > original);
+  }
+  block_context context = shared_context(batch, is_long);
+  const erased_device_scope scope(*place);
+  context.own = family->make_context(batch);
+  return context;
+}
+
+/// A checkpointed block that passes one tensor. `recomputed` calls it once for its result, and then
+/// for its graph alone, when it skips the final GEMM.
 class repeated_block {
  public:
-  repeated_block(std::shared_ptr<const block_function> block,
-                 sequence_context<erased_device> context)
+  repeated_block(std::shared_ptr<const block_function> block, block_context context)
       : block_(std::move(block)), context_(std::move(context)) {}
 
   variable operator()(const variable& x) const {
-    const erased_device_scope scope(x.value.place());
+    const auto run = [&]() -> variable { return (*block_)({x}, context_)[0]; };
     if (*final_layer_) {
       const final_gemm skipping(*final_layer_);
-      if (variable graph = (*block_)(x, context_); skipping.harmless_to(graph)) return graph;
+      if (variable graph = run(); skipping.harmless_to(graph)) return graph;
     }
     const final_gemm watch;
-    variable y = (*block_)(x, context_);
+    variable y = run();
     *final_layer_ = watch.maker_of(y);
     return y;
   }
 
  private:
   std::shared_ptr<const block_function> block_;
-  sequence_context<erased_device> context_;
-  /// What the first call has found, shared among copies.
+  block_context context_;
+  /// Found by the first call, and shared among copies.
   std::shared_ptr<std::optional<int>> final_layer_ = std::make_shared<std::optional<int>>();
 };
 
-BERTH_OUT_OF_LINE variable
-block_run::operator()(variable x, const sequence_context<erased_device>& context) const {
-  for (std::size_t i = 0; i < blocks.size(); ++i) x = block(i, x, context);
-  return x;
+inline variable activation_as(const variable& x, dtype type) {
+  if (x.value.type == type) return x;
+  return record("cast", as_type(x.value, type), {x.origin},
+                [](const array& gradient, gradient_sink& inputs) { inputs.add(0, gradient); });
 }
 
-BERTH_OUT_OF_LINE variable block_run::block(std::size_t index, const variable& x,
-                                            const sequence_context<erased_device>& context) const {
-  const erased_device_scope scope(x.value.place());
-  const block_function& own = blocks[index];
-  return recomputes ? recomputed(repeated_block({shared_from_this(), &own}, context), x)
-                    : own(x, context);
+/// The tensors at `chosen`, flattened and concatenated; in float if their types differ.
+inline variable packed_together(const activations& all, const std::vector<std::size_t>& chosen) {
+  if (chosen.size() == 1) return all[chosen[0]];
+  const bool mixed = std::ranges::any_of(
+      chosen, [&](std::size_t i) { return all[i].value.type != all[0].value.type; });
+  std::vector<variable> flat;
+  flat.reserve(chosen.size());
+  for (const std::size_t i : chosen)
+    flat.push_back(reshape_variable(mixed ? activation_as(all[i], dtype::f32) : all[i], {-1}));
+  return concatenate_variables(flat, 0);
+}
+
+/// A checkpointed block that passes several tensors. `recomputed` has one input and one output, so
+/// the other inputs are captured, and the differentiable outputs are packed into one.
+inline activations recomputed_together(std::shared_ptr<const block_function> block,
+                                       const activations& x, const block_context& context) {
+  struct first_run {
+    activations outputs;
+    std::vector<std::size_t> packed{};
+  };
+  const auto first = std::make_shared<first_run>();
+  activations captured = x;
+  captured[0] = {};
+  const auto part = [first, captured, context, run = std::move(block)](const variable& hidden) {
+    activations inputs = captured;
+    inputs[0] = hidden;
+    const activations outputs = (*run)(inputs, context);
+    if (first->packed.empty()) {
+      first->outputs = outputs;
+      for (std::size_t i = 0; i < outputs.size(); ++i) {
+        if (i == 0 || (is_new(outputs[i], inputs[i]) && is_floating(outputs[i].value.type)))
+          first->packed.push_back(i);
+      }
+    }
+    return packed_together(outputs, first->packed);
+  };
+  const variable whole = recomputed(part, x[0]);
+  activations y = std::move(first->outputs);
+  i64 end = 0;
+  for (const std::size_t i : first->packed) {
+    const array like = y[i].value;
+    const i64 start = std::exchange(end, end + like.elements());
+    y[i] = first->packed.size() == 1
+               ? whole
+               : activation_as(reshape_variable(slice_variable(whole, 0, start, end), like.extents),
+                           like.type);
+  }
+  return y;
+}
+
+BERTH_OUT_OF_LINE activations block_run::block(std::size_t index, const activations& x,
+                                               const block_context& context) const {
+  if (!recomputes || !recording()) return blocks[index](x, context);
+  const std::shared_ptr<const block_function> own(shared_from_this(), &blocks[index]);
+  if (x.size() > 1) return recomputed_together(own, x, context);
+  return {recomputed(repeated_block(own, context), x[0])};
+}
+
+BERTH_OUT_OF_LINE variable block_run::operator()(const variable& hidden,
+                                                 const any_tokens& batch) const {
+  require(
+      family->hooks().tensors == 1,
+      "decoder_stage: this family passes several tensors between its blocks; use make_pipeline");
+  const block_context context = context_for(batch);
+  activations x{hidden};
+  for (std::size_t i = 0; i < blocks.size(); ++i) x = block(i, x, context);
+  return x[0];
 }
 
 inline std::vector<i64> checked_split(std::vector<i64> counts, i64 blocks, i64 devices) {
@@ -117,7 +218,7 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
     return layers_from(weights, *place, type, resolved);
   };
   const model_ends ends(weights, resolved);
-  const auto load_end = [&](layer_source& source, const char* name, bool trained) {
+  const auto load_end = [&](layer_source& source, const std::string& name, bool trained) {
     const weight_data values = ends.read(source.place(), type, name);
     return trained ? source.trained(name, values) : values;
   };
@@ -131,40 +232,44 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
     core->parameters = core->tower->parameters;
   }
   layer_source start = source_on(places.front());
-  core->table_ = load_end(start, embedding_name, ends.trains_embedding).plain;
+  core->table_ = load_end(start, ends.embedding, ends.trains_embedding).plain;
+  core->enter = core->family->make_embedding(start);
+  core->enter_cost_ = start.cost;
   append(core->parameters, start.parameters);
   i64 first = 0;
   for (std::size_t i = 0; i < places.size(); first += counts[i++]) {
-    core->runs.push_back(std::make_shared<block_run>(source_on(places[i]), *core->family, first,
+    core->runs.push_back(std::make_shared<block_run>(source_on(places[i]), core->family, first,
                                                      first + counts[i], options.recompute));
     append(core->parameters, core->runs.back()->parameters);
   }
   layer_source end = source_on(core->tied ? places.front() : places.back());
-  core->norm_ = {end.tensor(final_norm_name, {{config.hidden}}).plain, config.norm_epsilon,
-                 config.norm_offset};
+  core->norm_ = core->family->make_final_norm(end);
   core->head =
-      core->tied ? weight_data{core->table_, nullptr} : load_end(end, head_name, ends.trains_head);
+      core->tied ? weight_data{core->table_, nullptr} : load_end(end, ends.head, ends.trains_head);
   append(core->parameters, end.parameters);
   return core;
 }
 
-BERTH_OUT_OF_LINE variable decoder_core::embed(const array& ids) const {
-  const decoder_config& config = family->config();
-  variable rows = embed_variable(table_, ids, config.padding_id.value_or(-1));
-  if (config.embedding_scale == 1) return rows;
-  float scale = config.embedding_scale;  // transformers rounds it to the element type
-  if (rows.value.type == dtype::bf16) scale = static_cast<float>(bf16(scale));
-  if (rows.value.type == dtype::f16) scale = static_cast<float>(f16(scale));
-  return record("scale", map(formula::multiply, rows.value, scale), {rows.origin},
+inline variable times_constant(const variable& x, float scale) {
+  if (scale == 1) return x;
+  return record("scale", map(formula::multiply, x.value, scale), {x.origin},
                 [scale](const array& gradient, gradient_sink& inputs) {
                   inputs.add(0, map(formula::multiply, gradient, scale));
                 });
 }
 
+BERTH_OUT_OF_LINE variable decoder_core::embed(const array& ids) const {
+  const decoder_config& config = family->config();
+  float scale = config.embedding_scale;  // transformers rounds it to the element type
+  if (table_.value.type == dtype::bf16) scale = static_cast<float>(bf16(scale));
+  if (table_.value.type == dtype::f16) scale = static_cast<float>(f16(scale));
+  return times_constant(embed_variable(table_, ids, config.padding_id.value_or(-1)), scale);
+}
+
 BERTH_OUT_OF_LINE variable decoder_core::embed(const any_tokens& batch) const {
   const array& ids = access::of(batch.ids).value;
   if (batch.images.empty()) {
-    // If only the tower learns, the loss must still depend on something.
+    // If only the tower is trained, a batch without images still needs a graph.
     const bool only_tower =
         tower && !parameters.empty() && tower->parameters.size() == parameters.size();
     return only_tower && recording() ? make_leaf(embed(ids).value) : embed(ids);
@@ -178,7 +283,7 @@ BERTH_OUT_OF_LINE variable decoder_core::final_norm(const variable& x) const {
   require(pass_context::current().adapters || !adapts_ends_,
           "without_adapters: modules_to_save has replaced the embedding or the head, so the base "
           "model is gone; load it as a second decoder");
-  return rms_norm_variable(x, norm_);
+  return times_constant(norm_(x), family->config().logit_scale);  // cheaper than scaling the logits
 }
 
 /// `batch` is an `any_tokens` if the site fetches it.
@@ -210,36 +315,45 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_embedding(const stage_list& earl
   return {earlier, std::move(stage)};
 }
 
-/// Each block is a step of its own, so that the host can turn to another device between two. The
-/// blocks' context passes from step to step beside the hidden states.
-inline void append_blocks(stage_list& list, const std::shared_ptr<const block_run>& run,
-                          const stage_site& site, device& next) {
-  list.stages.push_back(stage_of(site, 0, [run](const stage_result& input, const void* batch) {
-    stage_result result(input.tensors[0]);
-    result.whole = erase_value(run->context_for(*static_cast<const any_tokens*>(batch)));
-    return result;
-  }));
-  const stage_site without_batch{site.place, nullptr};
-  for (std::size_t i = 0; i < run->blocks.size(); ++i) {
-    const auto step = [run, i](const stage_result& input, const void*) {
-      const auto* context = static_cast<const sequence_context<erased_device>*>(input.whole.get());
-      stage_result result(run->block(i, input.tensors[0], *context));
-      result.whole = input.whole;
-      return result;
-    };
-    list.stages.push_back(stage_of(without_batch, run->block_costs[i], step));
-  }
-  list.stages.push_back(stage_of(without_batch, 0, [&next](const stage_result& input, const void*) {
-    return stage_result(transferred(next, input.tensors[0]));
-  }));
+inline stage_result passing_on(activations tensors, erased_value context = {}) {
+  stage_result result;
+  result.tensors = std::move(tensors);
+  result.whole = std::move(context);
+  return result;
 }
 
+/// Each block is a step of its own, so that the host can launch work on another device between two.
+/// The blocks' context passes from step to step beside the activations.
 BERTH_OUT_OF_LINE stage_list decoder_core::with_blocks(const stage_list& earlier,
                                                        std::span<const stage_site> sites) const {
   stage_list list = earlier;
-  for (std::size_t i = 0; i < runs.size(); ++i)
-    append_blocks(list, runs[i], sites[i],
-                  sites[i + 1 < runs.size() ? i + 1 : (tied ? 0 : i)].place());
+  for (std::size_t d = 0; d < runs.size(); ++d) {
+    const auto start = [core = shared_from_this(), d](const stage_result& input,
+                                                      const void* tokens) {
+      const any_tokens& batch = *static_cast<const any_tokens*>(tokens);
+      return passing_on(d == 0 ? core->enter(input.tensors[0], batch) : input.tensors,
+                         erase_value(core->runs[d]->context_for(batch)));
+    };
+    list.stages.push_back(stage_of(sites[d], d == 0 ? enter_cost_ : 0, start));
+
+    const stage_site without_batch{sites[d].place, nullptr};
+    for (std::size_t i = 0; i < runs[d]->blocks.size(); ++i) {
+      const auto step = [run = runs[d], i](const stage_result& input, const void*) {
+        const auto* context = static_cast<const block_context*>(input.whole.get());
+        return passing_on(run->block(i, input.tensors, *context), input.whole);
+      };
+      list.stages.push_back(stage_of(without_batch, runs[d]->block_costs[i], step));
+    }
+
+    const bool to_head = d + 1 == runs.size();  // which takes only the hidden states
+    device* next = &sites[to_head ? (tied ? 0 : d) : d + 1].place();
+    const auto send = [next, to_head](const stage_result& input, const void*) {
+      activations sent(to_head ? 1 : input.tensors.size());
+      for (std::size_t i = 0; i < sent.size(); ++i) sent[i] = transferred(*next, input.tensors[i]);
+      return passing_on(std::move(sent));
+    };
+    list.stages.push_back(stage_of(without_batch, 0, send));
+  }
   return list;
 }
 

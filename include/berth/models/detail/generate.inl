@@ -1,4 +1,4 @@
-// The order in which groups of sequences are queued, and the checks before that.
+// Checking the prompts, and scheduling groups of sequences over the devices.
 #pragma once
 
 #include <berth/detail/backend/range.hpp>
@@ -10,9 +10,9 @@
 namespace berth {
 namespace detail {
 
-/// Each device's queue is in order, so no group's work may stand before another's that could run
-/// sooner. A head on the first device is therefore queued only with its group's next token, when
-/// the other groups have had their turn there.
+/// A stream runs in order, so blocked work must not be queued ahead of work that is ready. A tied
+/// head on the first device is therefore queued with its group's next step, after the other groups'
+/// blocks.
 inline void queue_burst(std::vector<sequence_group>& groups, i64 first, i64 end, bool head_waits) {
   for (sequence_group& group : groups) group.begin_burst(first, end);
   for (i64 token = first; token < end; ++token) {
@@ -30,7 +30,7 @@ inline void queue_burst(std::vector<sequence_group>& groups, i64 first, i64 end,
 inline void finish_groups(std::vector<sequence_group>& groups, const generation_options& options,
                           bool head_waits) {
   for (i64 first = 0; first < options.new_tokens && !groups.empty();) {
-    // Tokens after a stop token are wasted, and each wait lets the devices run dry.
+    // Tokens after a stop token are wasted, and each host wait idles the devices.
     const i64 burst =
         options.stop_tokens.empty() ? longest_burst : std::clamp<i64>(first / 2, 4, longest_burst);
     i64 end = first + burst;
@@ -41,11 +41,25 @@ inline void finish_groups(std::vector<sequence_group>& groups, const generation_
   }
 }
 
+/// Finishes a sequence that has outgrown LongRoPE's original context. Its cached keys have the
+/// short frequencies, so it is prefilled again, as in transformers. It runs alone, because it no
+/// longer shares a prefill with the other samples of its prompt, and a batch of them could exceed
+/// the plan.
+inline void finish_long_sequence(const decoder_core& model, const generation_options& options,
+                   const open_sequence& sequence) {
+  std::vector ids(sequence.prompt->ids.begin(), sequence.prompt->ids.end());
+  ids.insert(ids.end(), sequence.result->tokens.begin(), sequence.result->tokens.end());
+  const token_row prefill{ids, ids, {}, sequence.prompt->images};
+  std::vector<sequence_group> alone;
+  alone.emplace_back(model, options, std::span(&prefill, 1), std::span(&sequence, 1));
+  finish_groups(alone, options, false);
+}
+
 inline void check_prompts(std::span<const token_row> prompts, const decoder_core& model,
                           const generation_options& options) {
   const i64 vocabulary = model.head.extents()[0];
   for (const auto& run : options.banned) {
-    require(!run.empty(), "generate: a banned run has no tokens");
+    require(!run.empty(), "generate: a banned sequence has no tokens");
     for (const std::int32_t id : run) {
       require(id >= 0 && id < vocabulary, "generate: the banned token id ", id,
               " is outside the vocabulary of ", vocabulary);
@@ -91,15 +105,20 @@ BERTH_OUT_OF_LINE std::vector<completion> generate_with(const decoder_core& mode
   check_prompts(prompts, model, options);
   require(keys.empty() || keys.size() == prompts.size(), "generate: there are ", keys.size(),
           " keys for ", prompts.size(), " prompts; give one for each, or none");
-  std::vector<u64> indices(prompts.size());
-  std::iota(indices.begin(), indices.end(), 0);
-  if (keys.empty()) keys = indices;
 
   const decoding scope;
   const auto samples = static_cast<std::size_t>(options.samples);
+  std::vector<completion> results(prompts.size() * samples);
+  std::vector<open_sequence> sequences(results.size());
+  for (std::size_t i = 0; i < sequences.size(); ++i) {
+    const std::size_t prompt = i / samples;
+    sequences[i] = {
+        &results[i], &prompts[prompt],
+        room_after(std::ssize(prompts[prompt].ids), options, model.family->config().context),
+        random_bits(random_bits(options.seed, keys.empty() ? prompt : keys[prompt]), i % samples)};
+  }
   const std::size_t devices = model.runs.size();
   const std::size_t most = devices * static_cast<std::size_t>(prompts_per_group(options));
-  std::vector<completion> results(prompts.size() * samples);
   for (std::size_t start = 0; start < prompts.size(); start += most) {
     const std::size_t count = std::min(most, prompts.size() - start);
     std::vector<sequence_group> groups;
@@ -107,10 +126,14 @@ BERTH_OUT_OF_LINE std::vector<completion> generate_with(const decoder_core& mode
       const std::size_t first = start + count * g / devices;
       const std::size_t own = start + count * (g + 1) / devices - first;
       if (own == 0) continue;
-      groups.emplace_back(model, options, prompts.subspan(first, own), keys.subspan(first, own),
-                          std::span(results).subspan(first * samples, own * samples));
+      groups.emplace_back(model, options, prompts.subspan(first, own),
+                          std::span(sequences).subspan(first * samples, own * samples));
     }
     finish_groups(groups, options, model.tied && devices > 1);
+  }
+  for (const open_sequence& each : sequences) {
+    if (!each.result->stopped && std::ssize(each.result->tokens) < each.limit)
+      finish_long_sequence(model, options, each);
   }
   return results;
 }

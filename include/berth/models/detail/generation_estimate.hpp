@@ -1,9 +1,8 @@
-// The estimate of generation's memory and time. Blocks are measured, and the two ends are
-// calculated. Tests hold the sum against real peaks.
+// The estimate of generation's memory and time. A family's parts are measured in dry runs, and the
+// embedding lookup and the head are calculated. Tests compare the sum with real peaks.
 #pragma once
 
 #include <berth/models/detail/part_sizes.hpp>
-#include <berth/models/detail/planning_device.hpp>
 #include <berth/models/detail/sequence_group.hpp>
 
 namespace berth::detail {
@@ -28,8 +27,14 @@ class generation_estimate : part_sizes {
     group_ = {longest(own), options.samples, larger<i64>(all_.steps, 2)};
     rows_ = std::ssize(group_.prompts) * options.samples;
     tokens_ = smaller(sum_of(group_.prompts), larger(prompts[0], tuning_.prompt_tokens));
+    longest_ = prompts[0];
+    const i64 original = config_.rope.original_context;
+    if (prompts.back() <= original && prompts[0] + options.new_tokens > original + 1) {
+      longest_ = larger(longest_, original + 1);  // LongRoPE prefills such a sequence again
+      tokens_ = larger(tokens_, longest_);
+    }
     if (options.penalizes()) {
-      const prompt_list runs = runs_to_ban(options, ends_.extents[0]);
+      const prompt_list runs = banned_sequences(options, ends_.extents[0]);
       const i64 history = rows_ * (prompts[0] + options.new_tokens);
       penalties_ =
           devices * (history + std::ssize(runs) * widest(runs)) + rows_ * (ends_.extents[0] + 1);
@@ -37,13 +42,15 @@ class generation_estimate : part_sizes {
   }
 
   /// A token's time is that of reading the weights.
-  model_cost model(i64 image_tokens, i64 largest_image) const {
+  model_cost model(i64 image_tokens, i64 largest_image) {
     model_cost out{.embedding = embedding(), .head = head(), .tied = ends_.tied};
+    if (family_->hooks().embedding) out.embedding += own_embedding();
+    if (family_->hooks().final_norm) out.head += own_final_norm();
+    for (i64 index = 0; index < config_.blocks; ++index) out.blocks.push_back(block(index));
     out.each_device = {.weights = small_tensors(), .cache = beside_the_cache()};
     if (config_.images)
       out.tower = tower(smaller(tokens_, image_tokens * std::ssize(group_.prompts)), largest_image);
     if (image_tokens > 0) out.each_device.scratch = size(4 * tokens_ * (6 + config_.head_size));
-    for (i64 index = 0; index < config_.blocks; ++index) out.blocks.push_back(block(index));
     return out;
   }
 
@@ -52,34 +59,76 @@ class generation_estimate : part_sizes {
     return std::accumulate(lengths.begin(), lengths.end(), i64{0});
   }
 
-  /// Every group's tables for a burst and its hidden states, and the same for a pass over prompts.
+  /// Every group's rotary tables for a burst and its activations, and the same for a prefill.
   std::size_t beside_the_cache() const {
     const i64 rows = std::ssize(all_.prompts) * all_.samples;
     const i64 tokens = burst_ * rows + tokens_;
     return size(4 * (rotary_width() + 4) * tokens + 16 * rows) +
-           elements(2 * (rows + tokens_) * config_.hidden);
+           elements(2 * (rows + tokens_) * config_.hidden) +
+           size(2 * (rows + tokens_)) * most_passed_;
   }
 
-  part_cost block(i64 index) const {
-    const auto dry = std::make_shared<planning_device>(kind_, all_.prompts[0]);
-    planning_device& place = *dry;
+  /// The memory of the family's own embedding or final norm, which `make` loads and `call` runs.
+  template <class Make, class Call>
+  part_cost own_end(i64 tokens, const Make& make, const Call& call) const {
+    const auto dry = dry_run_on(kind_, longest_);
     part_cost out;
-    const auto run = load<block_run>(place, out, index, index + 1);
+    const auto part = load(*dry, out, make);
+    const decoding fast;
+    const scoped_value adapted(pass_context::current().adapters, true);
+    dry->reset_peak();
+    // Few rows take another path, which may need more than many rows do.
+    for (const i64 count : {smaller(tokens, few_rows()), tokens})
+      call(part, allocate(*dry, type_, {count, config_.hidden}), batch_on(*dry, {count}));
+    out.cache = pass_context::current().decoding->bytes();
+    out.scratch = std::max(out.scratch, dry->memory().peak - out.weights);
+    return out;
+  }
+
+  part_cost own_embedding() {
+    return own_end(
+        larger(tokens_, rows_),
+        [&](layer_source& source) { return family_->make_embedding(source); },
+        [&](const embedding_function& part, const variable& x, const any_tokens& batch) {
+          note_passed(part(x, batch));
+        });
+  }
+
+  part_cost own_final_norm() const {
+    return own_end(
+        rows_, [&](layer_source& source) { return family_->make_final_norm(source); },
+        [](const norm_function& part, const variable& x, const any_tokens&) { part(x); });
+  }
+
+  void note_passed(const activations& outputs) {
+    passed_ = passed_in(outputs);
+    most_passed_ = std::max(most_passed_, bytes_per_token(passed_));
+  }
+
+  i64 few_rows() const { return larger(tuning_.plain_rows, tuning_.quantized_rows); }
+
+  part_cost block(i64 index) {
+    const auto dry = dry_run_on(kind_, longest_);
+    device& place = *dry;
+    part_cost out;
+    const auto run = load_block(place, out, index);
     out.time = static_cast<double>(out.weights);
     const erased_device_scope scope(place);
     const decoding fast;
     const scoped_value adapted(pass_context::current().adapters, true);
-    // What a pass over rows of these lengths needs for a while, beyond its input.
-    const auto scratch_of = [&](std::vector<i64> lengths, const cache_list& caches) {
+    // The scratch memory of a pass over sequences of these lengths, beyond its input.
+    const auto scratch_of = [&, inputs = passed_](std::vector<i64> lengths,
+                                                  const cache_list& caches) {
       const i64 tokens = sum_of(lengths);
-      any_tokens batch{};
-      access::raw(batch.positions) = allocate(place, dtype::i32, {tokens});
-      batch.lengths = std::move(lengths);
-      const sequence_context<erased_device> context = run->context_for(batch);
-      const variable x = allocate(place, type_, {tokens, config_.hidden});
+      const any_tokens batch = batch_on(place, std::move(lengths));
+      block_context context = run->shared_context(batch, {});
+      activations x = inputs_on(place, inputs, tokens);
+      x[0] = allocate(place, type_, {tokens, config_.hidden});
       const std::size_t idle = place.memory().in_use;
       place.reset_peak();
-      caches.empty() ? run->blocks[0](x, context) : through_caches(*run, x, context, caches);
+      context.own = family_->make_context(batch);
+      note_passed(caches.empty() ? run->block(0, x, context)
+                                 : through_caches(*run, x, context, caches));
       return place.memory().peak - idle;
     };
     const auto filled = [&](const cache_plan& plan) {
@@ -93,8 +142,7 @@ class generation_estimate : part_sizes {
 
     out.cache = filled(all_)[0].bytes();
     const cache_list own = filled(group_);
-    // Few rows take another path, which may need more than many rows do.
-    const i64 few = larger(tuning_.plain_rows, tuning_.quantized_rows);
+    const i64 few = few_rows();
     out.scratch = std::max({out.scratch, scratch_of({tokens_}, {}),
                             scratch_of({smaller(tokens_, few)}, {}), scratch_of(ones(rows_), own)});
     std::vector<i64> kept = ones(smaller(rows_, few));
@@ -105,17 +153,17 @@ class generation_estimate : part_sizes {
     return out;
   }
 
-  /// It reads the images of a pass over prompts, and costs the later tokens no time.
+  /// The tower runs only during prefill, so it adds nothing to the time per token.
   part_cost tower(i64 tokens, i64 largest) const {
-    const auto dry = std::make_shared<planning_device>(kind_, std::nullopt);
-    planning_device& place = *dry;
+    const auto dry = dry_run_on(kind_, std::nullopt);
+    device& place = *dry;
     part_cost out;
-    const auto run = load<tower_run>(place, out);
+    const tower_run run = load_tower(place, out);
     if (tokens == 0) return out;
     const decoding fast;
     const scoped_value adapted(pass_context::current().adapters, true);
     const any_tokens batch = images_on(place, tokens, largest);
-    for (int pass = 0; pass < 2; ++pass) (*run)(batch);  // the first finds the longest row
+    for (int pass = 0; pass < 2; ++pass) run(batch);  // the first finds the longest sequence
     out.cache = pass_context::current().decoding->bytes();
     out.scratch = std::max({out.scratch, place.memory().peak - out.weights - out.cache,
                             elements(5 * tokens_ * config_.hidden) + size(4 * tokens_)});
@@ -123,18 +171,18 @@ class generation_estimate : part_sizes {
   }
 
   part_cost embedding() const {
-    part_cost out = end_matrix(embedding_name, false);
+    part_cost out = end_matrix(ends_.embedding, false);
     out.scratch += elements(2 * larger(tokens_, rows_) * config_.hidden);
     return out;
   }
 
   part_cost head() const {
     part_cost out = plain(config_.hidden, false);
-    if (!ends_.tied) out += end_matrix(head_name, false);
+    if (!ends_.tied) out += end_matrix(ends_.head, false);
     out.time = static_cast<double>(ends_.tied ? elements(ends_.extents.elements()) : out.weights);
     // The logits, and the normed states in their own type and as floats.
     out.scratch += size(4 * rows_ * (ends_.extents[0] + config_.hidden + 1)) +
-                   elements(rows_ * config_.hidden);
+                   elements((config_.logit_scale == 1 ? 1 : 2) * rows_ * config_.hidden);
     out.cache += size(4 * penalties_);
     return out;
   }
@@ -142,10 +190,13 @@ class generation_estimate : part_sizes {
   device_kind kind_;
   decoding_tuning tuning_;
   i64 burst_;
-  cache_plan all_, group_;  ///< of the longest prompts that all groups, and one, can have
-  i64 rows_ = 0;            ///< the sequences of a group
-  i64 tokens_ = 0;          ///< of a pass over prompts
-  i64 penalties_ = 0;       ///< the elements of all groups' histories and bans, and of one's scores
+  cache_plan all_, group_;       ///< of the longest prompts that all groups, and one, can have
+  i64 rows_ = 0;                 ///< the sequences of a group
+  i64 tokens_ = 0;               ///< of a prefill
+  i64 longest_ = 0;              ///< sequence of a prefill
+  passed_tensors passed_;        ///< the outputs of the latest part
+  std::size_t most_passed_ = 0;  ///< bytes per token
+  i64 penalties_ = 0;  ///< the elements of all groups' histories and bans, and of one's scores
 };
 
 }  // namespace berth::detail

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <berth/models/config.hpp>
-#include <berth/models/image_context.hpp>
 #include <berth/models/options.hpp>
+#include <berth/models/token_batch.hpp>
 #include <berth/nn/experts.hpp>
 #include <berth/nn/parameters.hpp>
 #include <berth/tensor/detail/erased_device.hpp>
@@ -12,27 +12,33 @@
 
 namespace berth {
 
+template <class D>
+struct image_context;
+
 namespace detail {
 
-inline constexpr const char* embedding_name = "model.embed_tokens.weight";
-inline constexpr const char* final_norm_name = "model.norm.weight";
-inline constexpr const char* head_name = "lm_head.weight";
-
-/// A seed of its own for each name, the same on every machine.
+/// Derives a seed from a name, identically on every machine.
 u64 seed_for(u64 seed, std::string_view name);
 
 /// "a, b and c"
 std::string listed(const std::vector<std::string>& words);
 
-inline std::string block_prefix(i64 block) { return text("model.layers.", block, "."); }
-
 inline constexpr const char* tower_prefix = "visual.";
 
 inline bool in_tower(const std::string& name) { return hub_name(name).starts_with(tower_prefix); }
 
+inline std::string embedding_name(const decoder_config& c) { return c.names.embedding + ".weight"; }
+inline std::string head_name(const decoder_config& c) { return c.names.head + ".weight"; }
+
+/// A tensor's name with `stored_prefixes` applied.
+std::string name_in_files(const decoder_config& config, const std::string& name);
+
+/// Whether a stored tensor has one of the `unused_prefixes`.
+bool is_unused(const decoder_config& config, const std::string& stored);
+
 /// What peft calls a tensor or a module of this model.
 inline std::string adapter_name(const decoder_config& config, const std::string& name) {
-  return config.images ? memory_name(name) : name;
+  return config.names.multimodal ? memory_name(name) : name;
 }
 
 enum class tensor_role : std::uint8_t {
@@ -56,24 +62,23 @@ inline bool may_be_quantized(tensor_role role) {
 
 using tensor_specs = std::map<std::string, tensor_spec>;
 
-/// Makes a model's layers on one device, frozen, adapted or trainable, and lists what learns.
+/// Makes a model's layers on one device, frozen, adapted or trainable, and lists the parameters.
 class layer_source {
  public:
   using reader = std::function<weight_data(const std::string& name, const tensor_spec&)>;
 
-  /// `options` are resolved. `read` gives tensors of `type` on `place`.
+  /// `options` are resolved. `read` gives tensors of `type` on `place`. `config` must outlive this.
   layer_source(device& place, dtype type, const decoder_config& config, decoder_options options,
                reader read)
       : place_(&place),
         type_(type),
-        norm_epsilon_(config.norm_epsilon),
-        has_tower_(config.images.has_value()),
+        config_(&config),
         options_(std::move(options)),
         read_(std::move(read)) {}
 
   device& place() const { return *place_; }
   dtype type() const { return type_; }
-  float norm_epsilon() const { return norm_epsilon_; }
+  float norm_epsilon() const { return config_->norm_epsilon; }
 
   weight_data tensor(const std::string& name, const tensor_spec& spec);
 
@@ -96,43 +101,57 @@ class layer_source {
 
   device* place_;
   dtype type_;
-  float norm_epsilon_;
-  bool has_tower_;
+  const decoder_config* config_;
   decoder_options options_;
   reader read_;
 };
 
-/// Lays the weights of a group side by side, if they are frozen and plain.
+/// Concatenates the weights of a group for one GEMM, if they are frozen and not quantized.
 void join_group(layer_group& group, bool pads_outputs, bool pads_inputs);
 
-/// A block with its types erased.
-using block_function =
-    std::function<variable(const variable&, const sequence_context<erased_device>&)>;
+/// What passes between blocks: the hidden states, and then any other tensors of the family's
+/// struct.
+using activations = std::vector<variable>;
 
+struct block_context : sequence_context<erased_device> {
+  std::shared_ptr<const void> own{};  ///< the result of the family's `make_context`, if it has one
+};
+
+// A family's parts with their types erased.
+using embedding_function = std::function<activations(const variable&, const any_tokens&)>;
+using block_function = std::function<activations(const activations&, const block_context&)>;
+using norm_function = std::function<variable(const variable&)>;
 using tower_function =
     std::function<variable(const variable&, const image_context<erased_device>&)>;
+
+/// The optional members that a family has.
+struct family_hooks {
+  bool embedding = false, final_norm = false, context = false;
+  std::size_t tensors = 1;  ///< in its `activations`
+
+  bool reads_tokens() const { return embedding || context; }
+};
 
 /// A family, with one model's configuration.
 class configured_family {
  public:
   virtual ~configured_family() = default;
   virtual const decoder_config& config() const = 0;
+  virtual family_hooks hooks() const = 0;
 
-  block_function make_block(layer_source& source, i64 index) const {
-    const erased_device_scope scope(source.place());
-    return make_typed_block(source, static_cast<int>(index));
-  }
-
+  virtual embedding_function make_embedding(layer_source& source) const = 0;
+  virtual block_function make_block(layer_source& source, i64 index) const = 0;
+  virtual norm_function make_final_norm(layer_source& source) const = 0;
   /// Only if the configuration has `images`.
-  tower_function make_tower(layer_source& source) const {
-    const erased_device_scope scope(source.place());
-    return make_typed_tower(source);
-  }
+  virtual tower_function make_tower(layer_source& source) const = 0;
 
- private:
-  virtual block_function make_typed_block(layer_source& source, int index) const = 0;
-  virtual tower_function make_typed_tower(layer_source& source) const = 0;
+  /// A `block_context::own`. The batch's device must be in scope.
+  virtual std::shared_ptr<const void> make_context(const any_tokens& batch) const = 0;
 };
+
+// The parts of a family that defines none.
+embedding_function default_embedding(std::size_t tensors);
+norm_function default_final_norm(layer_source& source, const decoder_config& config);
 
 /// The family of one `model_type`.
 struct family_entry {
@@ -155,7 +174,7 @@ struct tensor_listing {
   std::map<std::string, shape> expert_modules;
 };
 
-/// Makes every block and any tower on a device without memory, and notes what it asks for.
+/// Makes every block and any tower on a counting device, and lists what they load.
 tensor_listing list_tensors(const configured_family& family);
 
 std::map<std::string, shape> shapes_in(const tensor_specs& specs);
@@ -164,6 +183,8 @@ std::map<std::string, shape> shapes_in(const tensor_specs& specs);
 inline std::string module_of(const std::string& weight) {
   return weight.substr(0, weight.rfind('.'));
 }
+
+inline std::string last_part(const std::string& name) { return name.substr(name.rfind('.') + 1); }
 
 /// Whether `modules_to_save` names the module of this weight.
 inline bool trains_whole(const lora_options& options, const std::string& weight) {

@@ -3,7 +3,7 @@
 
 #include <berth/detail/math/random.hpp>
 #include <berth/io/detail/json.hpp>
-#include <berth/models/detail/dry_device.hpp>
+#include <berth/models/detail/counting_device.hpp>
 #include <berth/models/detail/layer_source.hpp>
 #include <berth/nn/detail/lora_padding.hpp>
 
@@ -23,6 +23,18 @@ BERTH_OUT_OF_LINE std::string listed(const std::vector<std::string>& words) {
   return all;
 }
 
+BERTH_OUT_OF_LINE std::string name_in_files(const decoder_config& config, const std::string& name) {
+  for (const auto& [own, stored] : config.names.stored_prefixes) {
+    if (name.starts_with(own)) return stored + name.substr(own.size());
+  }
+  return name;
+}
+
+BERTH_OUT_OF_LINE bool is_unused(const decoder_config& config, const std::string& stored) {
+  return std::ranges::any_of(config.names.unused_prefixes,
+                             [&](const std::string& prefix) { return stored.starts_with(prefix); });
+}
+
 BERTH_OUT_OF_LINE weight_data layer_source::tensor(const std::string& name,
                                                    const tensor_spec& spec) {
   const weight_data values = read_(name, spec);
@@ -40,7 +52,7 @@ BERTH_OUT_OF_LINE linear_data layer_source::linear(const std::string& module, co
                                                    bool bias, tensor_role role) {
   linear_data layer{tensor(module + ".weight", {extents, role}), {}, {}};
   if (bias) layer.bias = tensor(module + ".bias", {.extents = {extents[0]}, .initial = 0.0F}).plain;
-  const std::string adapted = has_tower_ ? memory_name(module) : module;
+  const std::string adapted = adapter_name(*config_, module);
   if (role == tensor_role::projection && options_.lora && options_.lora->covers(adapted))
     layer.adapter = adapter_for(adapted, extents);
   cost += static_cast<double>(extents.elements());
@@ -56,7 +68,8 @@ BERTH_OUT_OF_LINE experts_data layer_source::experts(const std::string& module, 
     cost += static_cast<double>(active * extents.elements());
     return options_.full ? trained(text(module, ".", matrix, ".weight"), all) : all;
   };
-  const auto adapter = [&](const std::string& name, const shape& extents) {
+  const auto adapter = [&](const std::string& own, const shape& extents) {
+    const std::string name = adapter_name(*config_, own);
     expert_modules[name] = extents;
     const bool adapted = options_.lora && rank_factor(*options_.lora, name) > 0;
     return adapted ? adapter_for(name, extents) : adapter_data{};
@@ -96,6 +109,22 @@ BERTH_OUT_OF_LINE void join_group(layer_group& group, bool pads_outputs, bool pa
   join_weights(group, {zeros(pads_outputs, 0), zeros(pads_inputs, 1)});
 }
 
+BERTH_OUT_OF_LINE embedding_function default_embedding(std::size_t tensors) {
+  return [tensors](const variable& embeddings, const any_tokens& /*batch*/) {
+    activations all(tensors);
+    all[0] = embeddings;
+    return all;
+  };
+}
+
+BERTH_OUT_OF_LINE norm_function default_final_norm(layer_source& source,
+                                                   const decoder_config& config) {
+  const tensor_spec spec{.extents = {config.hidden}, .initial = 1 - config.norm_offset};
+  const norm_data norm{source.tensor(config.names.final_norm + ".weight", spec).plain,
+                       config.norm_epsilon, config.norm_offset};
+  return [norm](const variable& x) { return rms_norm_variable(x, norm); };
+}
+
 BERTH_OUT_OF_LINE std::shared_ptr<const configured_family> configure(
     const family_list& families, const nlohmann::json& contents,
     const std::filesystem::path& path) {
@@ -105,14 +134,17 @@ BERTH_OUT_OF_LINE std::shared_ptr<const configured_family> configure(
   for (const family_entry& family : families) types.emplace_back(family.model_type);
   const std::string known = "; the types are " + listed(types);
   const auto found = std::ranges::find(families, type, &family_entry::model_type);
-  const bool has_tower = found != families.end() && found->has_tower;
-  for (const char* key : {"vision_config", "audio_config", "text_config"}) {
-    require_of(path, has_tower || !config.has(key), "this ", printable(type), " model has a ", key,
-               ", but berth has no vision or audio tower for that type", known);
-  }
+  const auto refuse_towers = [&] {
+    for (const char* key : {"vision_config", "audio_config", "text_config"}) {
+      require_of(path, !config.has(key), "this ", printable(type), " model has a ", key,
+                 ", but berth has no vision or audio tower for that type", known);
+    }
+  };
+  if (found == families.end()) refuse_towers();
   config.check(found != families.end(), "model_type", known);
   auto family = found->configure(config);
-  require(family->config().images.has_value() == has_tower, "the family of ", type,
+  if (!family->config().names.multimodal) refuse_towers();
+  require(family->config().images.has_value() == found->has_tower, "the family of ", type,
           " must have both make_tower and `images` in its config, or neither");
   for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"}) {
     require_of(path, family->config().experts > 0 || !config.active(key) || config.count(key) == 1,
@@ -122,12 +154,12 @@ BERTH_OUT_OF_LINE std::shared_ptr<const configured_family> configure(
   return family;
 }
 
-/// A target is the end of a name, so "up_proj" is in a tower too, and "proj" could be in any part.
+/// Targets match suffixes. A tower's layers are named with their parent, as "proj" alone would
+/// match any part. A default target that a tower also has, such as "up_proj", is spelled in full.
 inline void name_targets(tensor_listing& all, const std::vector<std::string>& modules) {
   const auto add = [](std::vector<std::string>& list, const std::string& target) {
     if (std::ranges::count(list, target) == 0) list.push_back(target);
   };
-  const auto last_part = [](const std::string& name) { return name.substr(name.rfind('.') + 1); };
   std::set<std::string> in_both;
   for (const std::string& module : modules) {
     const std::string last = last_part(module);
@@ -148,11 +180,11 @@ inline void name_targets(tensor_listing& all, const std::vector<std::string>& mo
 BERTH_OUT_OF_LINE tensor_listing list_tensors(const configured_family& family) {
   const decoder_config& sizes = family.config();
   tensor_listing all;
-  all.specs[embedding_name] = {{sizes.vocabulary, sizes.hidden}, tensor_role::embedding};
-  all.specs[final_norm_name] = {.extents = {sizes.hidden}, .initial = 1 - sizes.norm_offset};
-  if (!sizes.tied) all.specs[head_name] = {{sizes.vocabulary, sizes.hidden}, tensor_role::head};
+  all.specs[embedding_name(sizes)] = {{sizes.vocabulary, sizes.hidden}, tensor_role::embedding};
+  if (!sizes.tied)
+    all.specs[head_name(sizes)] = {{sizes.vocabulary, sizes.hidden}, tensor_role::head};
 
-  const auto dry = std::make_shared<dry_device>(device_kind::cpu);
+  const auto dry = std::make_shared<counting_device>(device_kind::cpu);
   device& nowhere = *dry;
   std::vector<std::string> modules;
   const auto note = [&](const std::string& name, const tensor_spec& spec) {
@@ -162,6 +194,8 @@ BERTH_OUT_OF_LINE tensor_listing list_tensors(const configured_family& family) {
   };
   layer_source lister(nowhere, dtype::f32, sizes, {}, note);
   for (i64 index = 0; index < sizes.blocks; ++index) family.make_block(lister, index);
+  family.make_embedding(lister);
+  family.make_final_norm(lister);
   if (sizes.images) family.make_tower(lister);
   name_targets(all, modules);
   all.expert_modules = std::move(lister.expert_modules);

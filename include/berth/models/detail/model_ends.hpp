@@ -6,50 +6,54 @@
 namespace berth::detail {
 
 /// Follows PEFT: a module in `modules_to_save` trains a copy of its own, unless tying is ensured.
+/// An `end` is `embedding` or `head`.
 struct model_ends {
   /// `resolved` is from `model.resolve`.
   model_ends(const model_weights& model, const decoder_options& resolved)
       : weights(&model),
         adapter(resolved.adapter),
+        embedding(embedding_name(model.config())),
+        head(head_name(model.config())),
         extents{model.vocabulary(adapter), model.config().hidden} {
-    const auto saved = [&](const char* name) {
+    const auto saved = [&](const std::string& name) {
       return resolved.lora && trains_whole(*resolved.lora, name);
     };
-    const bool either = saved(embedding_name) || saved(head_name);
+    const bool either = saved(embedding) || saved(head);
     tied = model.config().tied && (!either || resolved.lora->ensure_weight_tying);
-    trains_embedding = resolved.full || (tied ? either : saved(embedding_name));
-    trains_head = resolved.full || (tied ? either : saved(head_name));
+    trains_embedding = resolved.full || (tied ? either : saved(embedding));
+    trains_head = resolved.full || (tied ? either : saved(head));
   }
 
-  /// The name under which the adapter has this end, or null.
-  const char* in_adapter(const char* end) const {
+  /// The name under which the adapter stores this end, or null.
+  const std::string* in_adapter(const std::string& end) const {
     if (adapter == nullptr) return nullptr;
     // PEFT loads both into a tied weight, and the head comes last.
-    if (tied && adapter->saves(head_name)) return head_name;
-    const char* name = tied ? embedding_name : end;
-    return adapter->saves(name) ? name : nullptr;
+    if (tied && adapter->saves(head)) return &head;
+    const std::string& name = tied || end == embedding ? embedding : head;
+    return adapter->saves(name) ? &name : nullptr;
   }
 
-  /// The same for the base model.
-  const char* in_model(const char* end) const {
-    return weights->config().tied ? embedding_name : end;
+  /// The name under which the base model stores this end.
+  const std::string& in_model(const std::string& end) const {
+    return weights->config().tied || end == embedding ? embedding : head;
   }
 
-  /// Whether `read` gives a quantized weight. Only a frozen head of its own stays so.
-  bool is_quantized(const char* end) const {
-    return end == std::string_view(head_name) && !trains_head && !weights->config().tied &&
-           in_adapter(end) == nullptr && weights->is_quantized(end);
+  /// Whether `read` gives a quantized weight. Only a frozen, untied head stays quantized.
+  bool is_quantized(const std::string& end) const {
+    return end == head && !trains_head && !weights->config().tied && in_adapter(end) == nullptr &&
+           weights->is_quantized(end);
   }
 
-  weight_data read(device& place, dtype type, const char* end) const {
-    if (const char* name = in_adapter(end))
-      return {load_erased(*adapter, name, place, type), nullptr};
+  weight_data read(device& place, dtype type, const std::string& end) const {
+    if (const std::string* name = in_adapter(end))
+      return {load_erased(*adapter, *name, place, type), nullptr};
     return load_erased(*weights, in_model(end), place, type, is_quantized(end));
   }
 
   const model_weights* weights;
   const peft_adapter* adapter;
-  shape extents;  ///< of both
+  std::string embedding, head;  ///< their tensors' names
+  shape extents;                ///< of both
   bool tied, trains_embedding, trains_head;
 };
 

@@ -9,13 +9,16 @@
 namespace berth {
 namespace detail {
 
-/// A checkpoint of the model without its head has no "model." before its names.
-inline std::string name_in(const checkpoint& source, const std::string& name) {
+/// A checkpoint may also have the names that transformers uses in memory. One of the model without
+/// its head has no "model." before them.
+inline std::string name_in(const checkpoint& source, const decoder_config& config,
+                           const std::string& name) {
   constexpr std::string_view prefix = "model.";
-  if (!source.contains(name) && source.contains(memory_name(name))) return memory_name(name);
-  const bool bare = !source.contains(name) && name.starts_with(prefix) &&
-                    source.contains(name.substr(prefix.size()));
-  return bare ? name.substr(prefix.size()) : name;
+  const std::string bare = name.substr(name.starts_with(prefix) ? prefix.size() : 0);
+  for (const std::string& spelling : {name_in_files(config, name), name, memory_name(name), bare}) {
+    if (source.contains(spelling)) return spelling;
+  }
+  return name;
 }
 
 }  // namespace detail
@@ -28,9 +31,10 @@ BERTH_OUT_OF_LINE model_weights::model_weights(const detail::family_list& famili
   describe(families, path);
   // A checkpoint may say that its head is tied and yet store one of its own, which then counts, as
   // it does in transformers.
-  const std::string table = name_in(source, embedding_name);
-  if (config().tied && source.contains(head_name) && source.contains(table) &&
-      source.fingerprint(head_name) != source.fingerprint(table)) {
+  const std::string table = name_in(source, config(), embedding_name(config()));
+  const std::string head = name_in(source, config(), head_name(config()));
+  if (config().tied && source.contains(head) && source.contains(table) &&
+      source.fingerprint(head) != source.fingerprint(table)) {
     auto untied = std::make_shared<nlohmann::json>(*json_);
     set_text_setting(*untied, "tie_word_embeddings", false);
     json_ = untied;
@@ -59,8 +63,9 @@ BERTH_OUT_OF_LINE void model_weights::describe(const detail::family_list& famili
 
 BERTH_OUT_OF_LINE void model_weights::check_source() const {
   using detail::require_of;
-  const checkpoint& stored = *source_;            // NOLINT(bugprone-unchecked-optional-access)
-  std::set<std::string> used{detail::head_name};  // some checkpoints repeat a tied head
+  const checkpoint& stored = *source_;  // NOLINT(bugprone-unchecked-optional-access)
+  // Some checkpoints repeat a tied head.
+  std::set<std::string> used{stored_name(detail::head_name(config()))};
   for (const auto& [name, spec] : *specs_) {
     const std::string& own = *used.insert(stored_name(name)).first;
     require_of(stored.folder(), stored.contains(own), "the tensor ", name, " is missing");
@@ -69,7 +74,9 @@ BERTH_OUT_OF_LINE void model_weights::check_source() const {
   }
   for (const std::string& name : stored.names()) {
     // Old checkpoints store RoPE's frequencies.
-    require_of(stored.folder(), used.contains(name) || name.ends_with("rotary_emb.inv_freq"),
+    require_of(stored.folder(),
+               used.contains(name) || name.ends_with("rotary_emb.inv_freq") ||
+                   detail::is_unused(config(), name),
                "the tensor ", detail::printable(name),
                " belongs to no part of the model that config.json describes");
   }
@@ -77,9 +84,9 @@ BERTH_OUT_OF_LINE void model_weights::check_source() const {
 
 BERTH_OUT_OF_LINE std::string model_weights::stored_name(const std::string& name) const {
   if (!source_) return name;
-  std::string own = detail::name_in(*source_, name);
-  if (name == detail::embedding_name && config().tied && !source_->contains(own))
-    return detail::head_name;
+  std::string own = detail::name_in(*source_, config(), name);
+  if (name == detail::embedding_name(config()) && config().tied && !source_->contains(own))
+    return detail::name_in(*source_, config(), detail::head_name(config()));
   return own;
 }
 
@@ -144,12 +151,12 @@ BERTH_OUT_OF_LINE void model_weights::resolve_targets(std::vector<std::string>& 
   for (std::string& target : targets) {
     if (contains(target + ".weight")) target = adapter_name(config(), target);
   }
-  // peft passes over those, as where Llama's list was given for Phi-3.
+  // peft ignores stored targets that the model lacks, as when Llama's list was given for Phi-3.
   if (stored) std::erase_if(targets, [&](const auto& target) { return !is_among(target, layers); });
   for (const std::string& target : targets) {
     if (!is_among(target, layers) || is_among(target, convolutions)) refuse_target(target);
   }
-  // A stored list reaches into the tower. In this order it would next be taken for the default.
+  // A stored list also matches the tower's layers. Sorting keeps it distinct from the default.
   if (config().images && targets == lora_options::all_projections()) std::ranges::sort(targets);
 }
 
@@ -194,17 +201,19 @@ BERTH_OUT_OF_LINE void model_weights::check_adapted_experts(const lora_options& 
 BERTH_OUT_OF_LINE void model_weights::check_saved_modules(const lora_options& lora,
                                                           const peft_adapter* adapter) const {
   using namespace detail;
-  const char* only = "; berth trains and replaces only embed_tokens and lm_head whole";
+  const tensor_names& names = config().names;
+  const std::string only = text("; berth trains and replaces only ", last_part(names.embedding),
+                                " and ", last_part(names.head), " whole");
   for (const std::string& module : lora.modules_to_save) {
-    require(lora_options::matches(hub_name(module), module_of(embedding_name)) ||
-                lora_options::matches(module, module_of(head_name)),
+    require(lora_options::matches(hub_name(module), names.embedding) ||
+                lora_options::matches(module, names.head),
             "decoder: modules_to_save lists '", printable(module), "'", only);
   }
   if (adapter == nullptr) return;
   const shape extents{vocabulary(adapter), config().hidden};
   for (const std::string& name : adapter->saved_weights()) {
-    require(name == embedding_name || name == head_name, "decoder: the adapter stores ",
-            printable(name), only);
+    require(name == embedding_name(config()) || name == head_name(config()),
+            "decoder: the adapter stores ", printable(name), only);
     require(adapter->shape_of(name) == extents, "decoder: the adapter's ", name, " has shape ",
             adapter->shape_of(name), ", not ", extents);
   }
@@ -217,7 +226,7 @@ BERTH_OUT_OF_LINE void model_weights::check_saved_modules(const lora_options& lo
 
 BERTH_OUT_OF_LINE std::int64_t model_weights::vocabulary(const peft_adapter* adapter) const {
   if (adapter == nullptr) adapter = own_adapter();
-  for (const char* name : {detail::embedding_name, detail::head_name}) {
+  for (const std::string& name : {detail::embedding_name(config()), detail::head_name(config())}) {
     if (adapter != nullptr && adapter->saves(name) && adapter->shape_of(name).rank() == 2)
       return adapter->shape_of(name)[0];
   }

@@ -1,12 +1,79 @@
-// What the parts of a decoder occupy once they are loaded, whatever is then done with them.
+// What the estimates of training and of generation share: dry runs, and the sizes of the weights.
 #pragma once
 
 #include <berth/detail/backend/kernels/optimizer.hpp>
+#include <berth/models/detail/counting_device.hpp>
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/detail/model_ends.hpp>
+#include <berth/nn/detail/blocked_attention.hpp>
+#include <berth/nn/detail/flash_attention.hpp>
+#include <berth/nn/detail/fused_attention.hpp>
 #include <berth/parallel/plan.hpp>
 
+#include <numeric>
+
 namespace berth::detail {
+
+/// Attention in a dry run. Its memory depends on how the tokens are cut into sequences, and no one
+/// cut is the worst, so this allocates the most that any could need.
+class worst_attention final : public attention_kernel {
+ public:
+  /// The time is that of sequences of `length`, and the memory that of any up to `*longest`.
+  worst_attention(counting_device& place, const attention_rule& rule, i64 length,
+                  std::shared_ptr<const i64> longest)
+      : place_(&place), rule_(rule), length_(length), longest_(std::move(longest)) {}
+
+  void forward(const attention_arrays& data) override {
+    kept_ = take(flash() ? flash_attention::most_kept(data)
+                         : data.q.extents[0] * i64{sizeof(sequence_span)} +
+                               (fused(data) ? fused_attention::most_kept(data) : 0));
+    count(data, 2);
+  }
+
+  void backward(const attention_arrays& data) override { count(data, 5); }
+
+ private:
+  bool flash() const { return place_->tuning().attention.flash; }
+
+  /// cuDNN may decline at any time, and fall back to blocked attention.
+  bool fused(const attention_arrays& data) const {
+    return backend_of(place_->id().kind).open_attention != nullptr && data.q.type != dtype::f32;
+  }
+
+  array take(i64 bytes) const { return detail::allocate(*place_, dtype::u8, {bytes}); }
+
+  void count(const attention_arrays& data, int gemms) const {
+    take(larger((flash() ? flash_attention::most_scratch : blocked_attention::most_scratch)(
+                    data, *longest_),
+                fused(data) ? fused_attention::most_scratch(data) : 0));
+    const auto length = static_cast<double>(length_);
+    const double window =
+        rule_.window > 0 ? std::min(static_cast<double>(rule_.window), length) : length;
+    const double seen = (rule_.causal ? 1 : 2) * window * (1 - window / length / 2);
+    place_->multiply_adds += gemms * seen * static_cast<double>(data.q.elements());
+  }
+
+  counting_device* place_;
+  attention_rule rule_;
+  i64 length_;
+  std::shared_ptr<const i64> longest_;
+  array kept_;
+};
+
+/// A device for a dry run. Without `longest_sequence`, attention takes the sequences as they come,
+/// and the longest so far counts for its memory.
+inline std::shared_ptr<counting_device> dry_run_on(device_kind kind,
+                                                   std::optional<i64> longest_sequence) {
+  auto dry = std::make_shared<counting_device>(kind);
+  dry->replace_attention(
+      [place = dry.get(), fixed = longest_sequence.has_value(),
+       longest = std::make_shared<i64>(larger<i64>(longest_sequence.value_or(1), 1))](
+          const attention_arrays&, const attention_rule& rule, i64 length) {
+        if (!fixed) *longest = larger(*longest, length);
+        return std::make_shared<worst_attention>(*place, rule, fixed ? *longest : length, longest);
+      });
+  return dry;
+}
 
 class part_sizes {
  protected:
@@ -15,6 +82,7 @@ class part_sizes {
              int optimizer_shards = 1)
       : weights_(weights),
         options_(std::move(options)),
+        family_(access::of(weights)),
         config_(weights.config()),
         ends_(weights, options_),
         type_(type),
@@ -25,8 +93,12 @@ class part_sizes {
   static std::size_t size(i64 bytes) { return static_cast<std::size_t>(bytes); }
   std::size_t elements(i64 count) const { return size(count * size_of(type_)); }
 
-  /// The floats that the rotary tables have for a token.
-  i64 rotary_width() const { return (config_.window_rope ? 2 : 1) * config_.head_size; }
+  /// The floats per token in the rotary tables, and in the one that LongRoPE copies from.
+  i64 rotary_width() const {
+    const i64 tables =
+        1 + (config_.window_rope ? 1 : 0) + (config_.rope.original_context > 0 ? 1 : 0);
+    return tables * config_.head_size;
+  }
 
   /// The rotary frequencies, and the scalars of the optimizer and the loss scale.
   std::size_t small_tensors() const { return size(2 * rotary_width() + 256); }
@@ -47,7 +119,7 @@ class part_sizes {
   }
 
   /// A tensor of the right size on `place`.
-  weight_data stand_in_for(device& place, const std::string& name, const shape& extents) const {
+  weight_data placeholder_for(device& place, const std::string& name, const shape& extents) const {
     if (!weights_.is_quantized(name)) return {allocate(place, type_, extents), nullptr};
     auto packed = std::make_shared<quantized_data>(fresh_layout(quant_format::int8, extents));
     packed->codes =
@@ -55,20 +127,76 @@ class part_sizes {
     return {{}, packed};
   }
 
-  /// Makes a block or the tower on an empty dry device. `cost` gets its weights, and the scratch of
-  /// loading them.
-  template <class Part, class... Which>
-  std::shared_ptr<Part> load(device& place, part_cost& cost, Which... which) const {
+  /// Returns `make(source)`, which loads a part onto an empty dry device. `cost` gets its weights,
+  /// and the scratch memory of loading them.
+  template <class Make>
+  auto load(device& place, part_cost& cost, const Make& make) const {
     std::size_t loading = 0;
     const auto read = [&](const std::string& name, const tensor_spec& spec) {
       if (weights_.is_quantized(name)) loading = std::max(loading, loading_scratch(spec.extents));
-      return stand_in_for(place, name, spec.extents);
+      return placeholder_for(place, name, spec.extents);
     };
-    auto run = std::make_shared<Part>(layer_source(place, type_, config_, options_, read),
-                                      *access::of(weights_), which..., options_.recompute);
+    layer_source source(place, type_, config_, options_, read);
+    auto part = make(source);
     cost.weights = place.memory().in_use;
     cost.scratch = place.memory().peak - cost.weights + loading;
-    return run;
+    return part;
+  }
+
+  std::shared_ptr<block_run> load_block(device& place, part_cost& cost, i64 index) const {
+    return load(place, cost, [&](const layer_source& source) {
+      return std::make_shared<block_run>(source, family_, index, index + 1, options_.recompute);
+    });
+  }
+
+  tower_run load_tower(device& place, part_cost& cost) const {
+    return load(place, cost, [&](const layer_source& source) {
+      return tower_run(source, *family_, options_.recompute);
+    });
+  }
+
+  /// The type and shape of a tensor that passes between blocks besides the hidden states.
+  struct passed_tensor {
+    std::size_t index;  ///< in the `activations`
+    dtype type;
+    shape extents;  ///< the first is the tokens'
+  };
+  using passed_tensors = std::vector<passed_tensor>;
+
+  static passed_tensors passed_in(const activations& x) {
+    passed_tensors all;
+    for (std::size_t i = 1; i < x.size(); ++i) {
+      if (x[i].value) all.push_back({i, x[i].value.type, x[i].value.extents});
+    }
+    return all;
+  }
+
+  static std::size_t bytes_per_token(const passed_tensors& passed) {
+    i64 bytes = 0;
+    for (const auto& [index, type, extents] : passed)
+      bytes += axes(extents, 1, extents.rank()).elements() * size_of(type);
+    return size(bytes);
+  }
+
+  /// A block's input of so many tokens, without the hidden states.
+  activations inputs_on(device& place, const passed_tensors& passed, i64 tokens) const {
+    activations x(family_->hooks().tensors);
+    for (passed_tensor each : passed) {
+      require(each.extents.rank() > 0,
+              "decoder: a family's activations must have the tokens as their first axis");
+      each.extents[0] = tokens;
+      x[each.index] = allocate(place, each.type, each.extents);
+    }
+    return x;
+  }
+
+  static any_tokens batch_on(device& place, std::vector<i64> lengths) {
+    any_tokens batch{};
+    const i64 tokens = std::accumulate(lengths.begin(), lengths.end(), i64{0});
+    access::raw(batch.ids) = access::raw(batch.targets) = access::raw(batch.positions) =
+        allocate(place, dtype::i32, {tokens});
+    batch.lengths = std::move(lengths);
+    return batch;
   }
 
   /// A batch of images with so many tokens in all, each as square as its tokens allow. They have no
@@ -94,10 +222,11 @@ class part_sizes {
     return out;
   }
 
-  /// One that is stored quantized is expanded either once, while loading, or for each use.
-  part_cost end_matrix(const char* end, bool learns) const {
+  /// The embedding or the head. If it is stored quantized, it is dequantized either once, while
+  /// loading, or for each use.
+  part_cost end_matrix(const std::string& end, bool learns) const {
     part_cost out = plain(ends_.extents.elements(), learns);
-    const char* stored = ends_.in_model(end);
+    const std::string& stored = ends_.in_model(end);
     if (ends_.in_adapter(end) != nullptr || !weights_.is_quantized(stored)) return out;
     out.scratch = weights_.bytes_on_device(stored, type_);
     if (ends_.is_quantized(end)) std::swap(out.weights, out.scratch);
@@ -106,6 +235,7 @@ class part_sizes {
 
   const model_weights& weights_;
   decoder_options options_;
+  std::shared_ptr<const configured_family> family_;
   const decoder_config& config_;
   model_ends ends_;
   dtype type_;

@@ -11,15 +11,15 @@
 namespace berth {
 namespace detail {
 
-/// peft would drop a module that the targets do not name, as the default ones do not for Phi-3. In
-/// a model with a tower they name too much.
+/// `options` with targets that match exactly `modules`, since peft drops any other. The default
+/// targets miss Phi-3's fused layers, and would also match a tower's.
 inline lora_options covering(lora_options options, const std::vector<std::string>& modules) {
   const bool by_default = options.targets == lora_options::all_projections();
   if (by_default && !modules.empty() && hub_name(modules[0]) != modules[0])
     options.targets = modules;
   for (const std::string& module : modules) {
     if (rank_factor(options, module) > 0) continue;
-    options.targets.push_back(by_default ? module.substr(module.rfind('.') + 1) : module);
+    options.targets.push_back(by_default ? last_part(module) : module);
   }
   return options;
 }
@@ -63,7 +63,7 @@ inline adapter_base base_of(const model_weights& weights, const std::string& giv
   return {known.name, known.revision, base.quantization};
 }
 
-/// Adds a tensor that is made only when its turn comes.
+/// Adds a tensor that is computed only when the writer reaches it.
 inline void add_later(safetensors_writer& writer, const std::string& name, const shape& extents,
                       dtype type, const std::function<array()>& make) {
   const auto add = [&]<class T>(T) {
@@ -75,10 +75,18 @@ inline void add_later(safetensors_writer& writer, const std::string& name, const
   if (type == dtype::f16) add(f16{});
 }
 
-/// Writes a whole model's tensors, its config.json, and its companions.
+/// Writes `writer`'s tensors and the unused ones of `start`, config.json, and the companion files.
 inline void write_checkpoint(const std::filesystem::path& folder, safetensors_writer writer,
-                             nlohmann::json config, dtype type,
+                             const model_weights& start, nlohmann::json config, dtype type,
                              const companion_contents& companions) {
+  if (const std::optional<checkpoint>& source = start.source()) {
+    for (const std::string& name : source->names()) {
+      if (!is_unused(start.config(), name)) continue;
+      add_later(writer, name, source->shape_of(name), type, [&stored = *source, name, type] {
+        return load_erased(stored, name, device_for<cpu<0>>(), type, false).plain.value;
+      });
+    }
+  }
   writer.set_metadata("format", "pt");
   writer.save(folder / "model.safetensors");
   config["dtype"] = type == dtype::f32 ? "float32" : (type == dtype::bf16 ? "bfloat16" : "float16");
@@ -104,8 +112,7 @@ inline std::vector<std::pair<std::string, array>> as_in_checkpoint(const paramet
       all.emplace_back(each.name(), values);
       continue;
     }
-    const std::string module = module_of(each.name()),
-                      matrix = module.substr(module.rfind('.') + 1);
+    const std::string module = module_of(each.name()), matrix = last_part(module);
     for (i64 i = 0; i < values.extents[0]; ++i) {
       all.emplace_back(expert_tensor(module_of(module), i, matrix.c_str()),
                        reshaped(sliced(values, 0, i, 1), axes(values.extents, 1, 3)));
@@ -118,8 +125,8 @@ inline std::vector<std::pair<std::string, array>> as_in_checkpoint(const paramet
 /// their adapters are kept until those of the next layer are needed.
 class adapter_merger {
  public:
-  adapter_merger(const peft_adapter& adapter, i64 experts)
-      : adapter_(&adapter), experts_(experts) {}
+  adapter_merger(const peft_adapter& adapter, const decoder_config& config)
+      : adapter_(&adapter), config_(&config) {}
 
   void add_to(const array& values, const std::string& name) {
     if (!name.ends_with(".weight")) return;
@@ -131,8 +138,8 @@ class adapter_merger {
       return multiply_into(values, access::of(b).value, access::of(a).value,
                            adapter_->options().scale(), 1);
     }
-    const std::string fused =
-        layer + (module.ends_with(".down_proj") ? ".down_proj" : ".gate_up_proj");
+    const std::string fused = adapter_name(*config_, layer) +
+                              (module.ends_with(".down_proj") ? ".down_proj" : ".gate_up_proj");
     if (experts_of(fused).empty() || !adapts(fused)) return;
     if (!kept_.contains(fused)) {
       if (kept_.size() == 2) kept_.clear();
@@ -142,11 +149,11 @@ class adapter_merger {
     const i64 index = std::stoll(expert.substr(layer.size() + 1)), rows = values.extents[0];
     const i64 top = module.ends_with(".up_proj") ? rows : 0;
     const array b = sliced(access::of(kept_[fused].second).value, 0, top, rows);
-    multiply_into(
-        values,
-        reshaped(sliced(reshaped(b, {rows, own.rank, experts_}), 2, index, 1), {rows, own.rank}),
-        sliced(access::of(kept_[fused].first).value, 0, index * own.rank, own.rank), own.scale(),
-        1);
+    multiply_into(values,
+                  reshaped(sliced(reshaped(b, {rows, own.rank, config_->experts}), 2, index, 1),
+                           {rows, own.rank}),
+                  sliced(access::of(kept_[fused].first).value, 0, index * own.rank, own.rank),
+                  own.scale(), 1);
   }
 
  private:
@@ -155,7 +162,7 @@ class adapter_merger {
   }
 
   const peft_adapter* adapter_;
-  i64 experts_;
+  const decoder_config* config_;
   std::map<std::string, std::pair<tensor<float, cpu<0>>, tensor<float, cpu<0>>>> kept_;
 };
 
@@ -238,8 +245,8 @@ inline double write_merged(const std::filesystem::path& folder, const model_weig
   };
   kept_update kept(stored);
   safetensors_writer writer;
-  for (const char* end : {embedding_name, head_name}) {
-    add_later(writer, end, ends.extents, stored, [&, end] {
+  for (const std::string& end : {ends.embedding, ends.head}) {
+    add_later(writer, name_in_files(base.config(), end), ends.extents, stored, [&, end] {
       array values = ends.read(place, dtype::f32, end).values(dtype::f32);
       if (ends.in_adapter(end) == nullptr || stored == dtype::f32) return values;
       const array before = base_values(ends.in_model(end));
@@ -249,21 +256,22 @@ inline double write_merged(const std::filesystem::path& folder, const model_weig
     });
     if (ends.tied) break;
   }
-  adapter_merger merger(adapter, base.config().experts);
+  adapter_merger merger(adapter, base.config());
   for (const auto& entry : base.tensor_shapes()) {
-    if (entry.first == embedding_name || entry.first == head_name) continue;
-    add_later(writer, entry.first, entry.second, stored, [&, name = entry.first] {
-      array values = base_values(name);
-      const auto before = kept_update::sample_of(values, values.elements());
-      merger.add_to(values, name);
-      kept.add(before, kept_update::sample_of(values, values.elements()));
-      return values;
-    });
+    if (entry.first == ends.embedding || entry.first == ends.head) continue;
+    add_later(writer, name_in_files(base.config(), entry.first), entry.second, stored,
+              [&, name = entry.first] {
+                array values = base_values(name);
+                const auto before = kept_update::sample_of(values, values.elements());
+                merger.add_to(values, name);
+                kept.add(before, kept_update::sample_of(values, values.elements()));
+                return values;
+              });
   }
   nlohmann::json config = base.config_json();
   set_text_setting(config, "tie_word_embeddings", ends.tied);
   set_text_setting(config, "vocab_size", ends.extents[0]);
-  write_checkpoint(folder, std::move(writer), std::move(config), stored,
+  write_checkpoint(folder, std::move(writer), base, std::move(config), stored,
                    read_companions(base, adapter.folder()));
   return kept.share();
 }
@@ -286,8 +294,8 @@ BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
   safetensors_writer writer;
   parameter_list matrices = parameters;
   for (const auto& [end, learns] :
-       {std::pair(embedding_name, ends.trains_embedding), {head_name, ends.trains_head}}) {
-    const std::string own = ends.tied ? embedding_name : end;
+       {std::pair(ends.embedding, ends.trains_embedding), {ends.head, ends.trains_head}}) {
+    const std::string own = ends.tied ? ends.embedding : end;
     const std::string key = peft_key(adapter_name(weights.config(), end));
     if (learns) {
       const auto found = std::ranges::find(parameters, own, &parameter::name);
@@ -295,9 +303,9 @@ BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
               ", which is not among the parameters");
       add_erased(writer, key, access::of(*found).value);
       std::erase_if(matrices, [&](const parameter& each) { return each.name() == own; });
-    } else if (const char* name = ends.in_adapter(end)) {
+    } else if (const std::string* name = ends.in_adapter(end)) {
       add_later(writer, key, ends.extents, dtype::f32, [&ends, name] {
-        return load_erased(*ends.adapter, name, device_for<cpu<0>>(), dtype::f32);
+        return load_erased(*ends.adapter, *name, device_for<cpu<0>>(), dtype::f32);
       });
     }
   }
@@ -355,9 +363,9 @@ BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
   safetensors_writer writer;
   for (const auto& [name, values] : trained) {
     require(start.contains(name), "save_checkpoint: the model has no tensor ", name);
-    add_erased(writer, name, values);
+    add_erased(writer, name_in_files(start.config(), name), values);
   }
-  write_checkpoint(folder, std::move(writer), start.config_json(),
+  write_checkpoint(folder, std::move(writer), start, start.config_json(),
                    access::of(parameters[0]).value.type, companions);
 }
 

@@ -1,8 +1,8 @@
 // Sequences that go through a decoder's devices together, a token at a time.
 //
-// Tokens are queued in bursts. Within one, each token goes from the sampler to the embedding
-// without the host. After it the host reads the burst's tokens, and drops the sequences that have
-// stopped.
+// After the prefill, decode steps are queued in bursts. Within a burst, each token goes from the
+// sampler to the embedding without a host wait. The host then reads the burst's tokens, and drops
+// the sequences that have stopped.
 #pragma once
 
 #include <berth/base/error.hpp>
@@ -41,8 +41,9 @@ inline i64 widest(const prompt_list& runs) {
   return width;
 }
 
-/// A row for each run, padded with -1 on the left, and with `room` more columns on the right.
-inline array upload_runs(device& place, const prompt_list& runs, i64 room) {
+/// A row for each token sequence, padded with -1 on the left, and with `room` more columns on the
+/// right.
+inline array upload_padded(device& place, const prompt_list& runs, i64 room) {
   const i64 width = widest(runs);
   std::vector<std::int32_t> table(runs.size() * static_cast<std::size_t>(width + room), -1);
   auto row = table.begin();
@@ -53,8 +54,8 @@ inline array upload_runs(device& place, const prompt_list& runs, i64 room) {
   return upload(place, dtype::i32, {std::ssize(runs), width + room}, table.data());
 }
 
-/// The banned runs, followed by the stop tokens if those are banned at the start.
-inline prompt_list runs_to_ban(const generation_options& options, i64 vocabulary) {
+/// The banned sequences, followed by the stop tokens if those are banned at the start.
+inline prompt_list banned_sequences(const generation_options& options, i64 vocabulary) {
   prompt_list runs = options.banned;
   for (const std::int32_t stop : options.stop_tokens) {
     if (options.min_new_tokens > 0 && stop >= 0 && stop < vocabulary) runs.push_back({stop});
@@ -65,13 +66,12 @@ inline prompt_list runs_to_ban(const generation_options& options, i64 vocabulary
 using cache_list = std::vector<key_value_cache<erased_device>>;
 
 /// `caches` has one for each block of the run.
-inline variable through_caches(const block_run& run, variable x,
-                               sequence_context<erased_device> context, const cache_list& caches) {
-  const erased_device_scope scope(*run.place);
+inline activations through_caches(const block_run& run, activations x, block_context context,
+                                  const cache_list& caches) {
   for (std::size_t i = 0; i < run.blocks.size(); ++i) {
     context.cache = caches[i];
     const i64 before = access::of(caches[i])->calls();
-    x = run.blocks[i](x, context);
+    x = run.block(i, x, context);
     require(access::of(caches[i])->calls() == before + 1, "generate: block ",
             run.first_block + static_cast<i64>(i),
             " of this family does not attend once through context.cache; use cached_attention or "
@@ -80,25 +80,41 @@ inline variable through_caches(const block_run& run, variable x,
   return x;
 }
 
+/// A sequence that is being generated.
+struct open_sequence {
+  completion* result;
+  const token_row* prompt;
+  i64 limit;  ///< of its new tokens
+  u64 key;    ///< of its samples
+};
+
 class sequence_group {
  public:
-  /// `results` has the samples of each prompt, and `keys` one for each prompt.
+  /// `sequences` has the same number of samples for each of `prefills`. Either no sequence has new
+  /// tokens yet, or there is only one, and its prefill includes them.
   sequence_group(const decoder_core& model, const generation_options& options,
-                 std::span<const token_row> prompts, std::span<const u64> keys,
-                 std::span<completion> results)
-      : model_(&model), options_(&options), prompts_(prompts), head_place_(&model.head.place()) {
-    cache_plan plan{{}, options.samples, 0};
-    for (std::size_t i = 0; i < prompts.size(); ++i) {
-      plan.prompts.push_back(std::ssize(prompts[i].ids));
-      const i64 limit = room_after(plan.prompts[i], options, model.family->config().context);
-      plan.steps = larger(plan.steps, limit - 1);
-      i64 position = plan.prompts[i];
-      if (!model.family->config().rope.sections.empty()) {
-        for (const row_image& each : prompts[i].images) position -= positions_saved_by(each.place);
+                 std::span<const token_row> prefills, std::span<const open_sequence> sequences)
+      : model_(&model),
+        options_(&options),
+        prompts_(prefills),
+        head_place_(&model.head.place()),
+        earlier_(std::ssize(sequences[0].result->tokens)) {
+    const rope_settings& rope = model.family->config().rope;
+    cache_plan plan{{}, std::ssize(sequences) / std::ssize(prefills), 0};
+    for (const token_row& prefill : prefills) {
+      const i64 length = plan.prompts.emplace_back(std::ssize(prefill.ids));
+      i64 position = length;
+      if (!rope.sections.empty()) {
+        for (const row_image& each : prefill.images) position -= positions_saved_by(each.place);
       }
-      for (i64 sample = 0; sample < options.samples; ++sample) {
-        const u64 key = random_bits(random_bits(options.seed, keys[i]), static_cast<u64>(sample));
-        live_.push_back({&results[live_.size()], prompts[i].ids, position, limit, key});
+      const bool is_long = length > rope.original_context;
+      for (const open_sequence& each :
+           sequences.subspan(live_.size(), static_cast<std::size_t>(plan.samples))) {
+        const i64 room = each.limit - earlier_;
+        live_.push_back({each, position,
+                         is_long ? room : smaller(room, rope.original_context + 1 - length),
+                         is_long});
+        plan.steps = larger(plan.steps, live_.back().steps - 1);
       }
     }
     for (const auto& run : model.runs) {
@@ -107,53 +123,71 @@ class sequence_group {
       for (std::size_t i = 0; i < run->blocks.size(); ++i) caches.emplace_back(plan);
     }
     if (!options.penalizes()) return;
-    penalties_ = {
-        .banned = upload_runs(*head_place_, runs_to_ban(options, model.head.extents()[0]), 0),
-        .repetition = options.repetition_penalty,
-        .ngram = options.no_repeat_ngram};
+    penalties_ = {.banned = upload_padded(*head_place_,
+                                          banned_sequences(options, model.head.extents()[0]), 0),
+                  .repetition = options.repetition_penalty,
+                  .ngram = options.no_repeat_ngram};
   }
 
   bool done() const { return live_.empty(); }
 
-  /// The number of new tokens at which the next sequence must end. No burst goes beyond it.
-  i64 next_limit() const { return std::ranges::min(live_, {}, &sequence::limit).limit; }
+  /// The step at which the next sequence must leave the group. No burst goes beyond it.
+  i64 next_limit() const { return std::ranges::min(live_, {}, &sequence::steps).steps; }
 
   /// Uploads what the tokens from `first` up to `end` need.
   void begin_burst(i64 first, i64 end) {
     first_ = first;
     std::vector<u64> keys;
     std::vector<std::int32_t> ids, positions;
+    std::vector<bool> is_long;
     for (const sequence& each : live_) {
       keys.push_back(each.key);
       if (first > 0) ids.push_back(each.result->tokens.back());
     }
     // A token is chosen after reading the one before it.
     for (i64 token = first; token < end; ++token) {
-      for (const sequence& each : live_)
+      for (const sequence& each : live_) {
         positions.push_back(static_cast<std::int32_t>(each.position + token - 1));
+        is_long.push_back(each.is_long);
+      }
     }
     keys_ = upload(*head_place_, dtype::i64, {keys.size()}, keys.data());
     ids_ = upload(*model_->runs[0]->place, dtype::i32, {ids.size()}, ids.data());
     chosen_ = {allocate(*head_place_, dtype::i32, {positions.size()}),
                allocate(*head_place_, dtype::f32, {positions.size()})};
-    for (const auto& run : model_->runs) contexts_.push_back(context_at(*run, positions, {}));
+    for (const auto& run : model_->runs) {
+      const any_tokens batch = batch_at(*run->place, positions, {});
+      contexts_.push_back(run->shared_context(batch, is_long));
+      if (reads_tokens()) positions_.push_back(access::of(batch.positions).value);
+    }
     if (options_->penalizes()) upload_history(end - first);
   }
 
-  /// Queues the blocks that lead to this token, and sends their result to the head.
+  /// Queues the prefill or the decode step that precedes this token, and sends its result to the
+  /// head.
   void read_before(i64 token) {
-    if (token == 0) return read_prompts();
-    variable x = model_->embed(std::exchange(ids_, {}));
+    if (token == 0) return prefill();
+    any_tokens step{};
+    step.lengths.assign(live_.size(), 1);
+    const array ids = std::exchange(ids_, {});
+    activations x;
     for (std::size_t d = 0; d < caches_.size(); ++d) {
       const block_run& run = *model_->runs[d];
-      sequence_context<erased_device> context = contexts_[d];
-      context.lengths.assign(live_.size(), 1);
+      const erased_device_scope scope(*run.place);
+      if (reads_tokens()) {
+        access::raw(step.ids) = moved_to(*run.place, ids);
+        access::raw(step.positions) = part_for(token, positions_[d]);
+      }
+      block_context context = contexts_[d];
+      context.lengths = step.lengths;
       for (auto* table : {&context.rotary, &context.window_rotary}) {
         if (table->has_value()) access::raw(*table) = part_for(token, access::of(*table).value);
       }
-      x = through_caches(run, moved_to(*run.place, x.value), std::move(context), caches_[d]);
+      context.own = model_->family->make_context(step);
+      x = d == 0 ? model_->enter(model_->embed(ids), step) : sent_to(*run.place, x);
+      x = through_caches(run, std::move(x), std::move(context), caches_[d]);
     }
-    hidden_ = moved_to(*head_place_, x.value);
+    hidden_ = moved_to(*head_place_, x[0].value);
   }
 
   /// Queues the head and the sampler, and sends the tokens to the embedding.
@@ -161,15 +195,16 @@ class sequence_group {
     const array x = model_->final_norm(std::exchange(hidden_, {})).value;
     const array logits =
         allocate(*head_place_, dtype::f32, {x.extents[0], model_->head.extents()[0]});
-    multiply_few_rows(logits, false, x, {&model_->head, 1}, nullptr);
+    pass_context::current().decoding->multiply(logits, false, x, {&model_->head, 1}, nullptr);
     const sampled_arrays own{part_for(token, chosen_.tokens), part_for(token, chosen_.log_probs)};
     const float softcap = model_->family->config().logit_softcap;
     if (options_->penalizes()) {
-      const bool may_stop = token >= options_->min_new_tokens;
+      const bool may_stop = earlier_ + token >= options_->min_new_tokens;
       penalties_.bans = may_stop ? std::ssize(options_->banned) : penalties_.banned.extents[0];
-      sample_penalized(own, logits, keys_, token, softcap, options_->sampling, penalties_);
+      sample_penalized(own, logits, keys_, earlier_ + token, softcap, options_->sampling,
+                       penalties_);
     } else {
-      sample_into(own, logits, keys_, token, softcap, options_->sampling);
+      sample_into(own, logits, keys_, earlier_ + token, softcap, options_->sampling);
     }
     ids_ = moved_to(*model_->runs[0]->place, own.tokens);
   }
@@ -182,6 +217,7 @@ class sequence_group {
     download(tokens.data(), chosen_.tokens);
     download(log_probs.data(), chosen_.log_probs);
     contexts_.clear();
+    positions_.clear();
     chosen_ = {};
     keys_ = ids_ = penalties_.history = {};
 
@@ -197,13 +233,13 @@ class sequence_group {
         result.log_probs.push_back(log_probs[at]);
         result.stopped = std::ranges::count(options_->stop_tokens, tokens[at]) > 0;
       }
-      if (!live_[row].ended())
+      if (!leaves(live_[row]))
         rows.push_back(static_cast<i64>(row));
-      else if (!result.stopped)
+      else if (!result.stopped && std::ssize(result.tokens) == live_[row].limit)
         result.context_full =
-            live_[row].limit < room_after(std::ssize(live_[row].prompt), *options_, 0);
+            live_[row].limit < room_after(std::ssize(live_[row].prompt->ids), *options_, 0);
     }
-    if (std::erase_if(live_, [](const sequence& each) { return each.ended(); }) == 0) return;
+    if (std::erase_if(live_, [&](const sequence& each) { return leaves(each); }) == 0) return;
     if (done()) caches_.clear();
     for (const cache_list& caches : caches_) {
       for (const auto& cache : caches) cache.keep(rows);
@@ -211,33 +247,38 @@ class sequence_group {
   }
 
  private:
-  struct sequence {
-    completion* result;
-    std::span<const std::int32_t> prompt;
-    i64 position;  ///< of its first new token
-    i64 limit;     ///< of its new tokens
-    u64 key;
-
-    bool ended() const { return result->stopped || std::ssize(result->tokens) == limit; }
+  struct sequence : open_sequence {
+    i64 position;  ///< of its first token in this group
+    i64 steps;     ///< the most tokens that it gets in this group
+    bool is_long;  ///< it takes LongRoPE's long frequencies, if there are any
   };
+
+  bool leaves(const sequence& each) const {
+    return each.result->stopped || std::ssize(each.result->tokens) == earlier_ + each.steps;
+  }
+
+  bool reads_tokens() const { return model_->family->hooks().reads_tokens(); }
+
+  static activations sent_to(device& place, activations x) {
+    for (variable& each : x) each = transferred(place, each);
+    return x;
+  }
 
   /// Within the burst, the sampler adds its `tokens` on the device.
   void upload_history(i64 tokens) {
     prompt_list past;
     for (const sequence& each : live_) {
-      auto& own = past.emplace_back(each.prompt.begin(), each.prompt.end());
+      auto& own = past.emplace_back(each.prompt->ids.begin(), each.prompt->ids.end());
       own.insert(own.end(), each.result->tokens.begin(), each.result->tokens.end());
     }
-    penalties_.history = upload_runs(*head_place_, past, tokens);
+    penalties_.history = upload_padded(*head_place_, past, tokens);
     penalties_.end = widest(past);
   }
 
-  static sequence_context<erased_device> context_at(const block_run& run,
-                                                    const std::vector<std::int32_t>& positions,
-                                                    any_tokens batch) {
-    access::raw(batch.positions) =
-        upload(*run.place, dtype::i32, {positions.size()}, positions.data());
-    return run.context_for(batch);
+  static any_tokens batch_at(device& place, const std::vector<std::int32_t>& positions,
+                             any_tokens batch) {
+    access::raw(batch.positions) = upload(place, dtype::i32, {positions.size()}, positions.data());
+    return batch;
   }
 
   /// A token's rows of an array that covers the burst.
@@ -245,7 +286,7 @@ class sequence_group {
     return sliced(all, 0, (token - first_) * std::ssize(live_), std::ssize(live_));
   }
 
-  void read_prompts() {
+  void prefill() {
     device& first = *model_->runs[0]->place;
     array ends;  // the state of each prompt's last token
     for (std::size_t next = 0; next < prompts_.size();) {
@@ -266,17 +307,22 @@ class sequence_group {
       access::raw(batch.ids) = upload(first, dtype::i32, {tokens}, host.ids.data());
       batch.lengths = host.lengths;
       batch.images = host.images;
-      variable x = model_->embed(batch);
+      activations x{model_->embed(batch)};
+      const array ids = reads_tokens() ? access::of(batch.ids).value : array{};
       batch.ids = {};
       for (std::size_t d = 0; d < caches_.size(); ++d) {
         const block_run& run = *model_->runs[d];
-        x = moved_to(*run.place, x.value);
-        x = through_caches(run, std::move(x), context_at(run, host.positions, batch), caches_[d]);
+        x = sent_to(*run.place, std::move(x));
+        any_tokens local = batch_at(*run.place, host.positions, batch);
+        if (ids) access::raw(local.ids) = moved_to(*run.place, ids);
+        if (d == 0) x = model_->enter(x[0], local);
+        x = through_caches(run, std::move(x), run.context_for(local), caches_[d]);
       }
-      device& last = x.value.place();
-      if (!ends) ends = allocate(last, x.value.type, {std::ssize(prompts_), x.value.extents[1]});
+      const array& hidden = x[0].value;
+      device& last = hidden.place();
+      if (!ends) ends = allocate(last, hidden.type, {std::ssize(prompts_), hidden.extents[1]});
       const array index = upload(last, dtype::i32, {last_tokens.size()}, last_tokens.data());
-      assign(sliced(ends, 0, start, std::ssize(rows)), embed_variable(x, index, -1).value);
+      assign(sliced(ends, 0, start, std::ssize(rows)), embed_variable(hidden, index, -1).value);
     }
     hidden_ = moved_to(*head_place_, ends);
   }
@@ -285,13 +331,15 @@ class sequence_group {
   const generation_options* options_;
   std::span<const token_row> prompts_;
   device* head_place_;
+  i64 earlier_;  ///< the new tokens that each sequence had before this group
   std::vector<sequence> live_;
   std::vector<cache_list> caches_;  ///< of each device
   penalties penalties_;             ///< on the head's device, if the options have any
 
   // The burst.
   i64 first_ = 0;
-  std::vector<sequence_context<erased_device>> contexts_;  ///< of each device, for all its tokens
+  std::vector<block_context> contexts_;  ///< of each device, for all its tokens
+  std::vector<array> positions_;         ///< likewise, if the family reads the tokens
   array keys_;
   sampled_arrays chosen_;
   array ids_;     ///< the latest tokens, on the first device

@@ -1,4 +1,4 @@
-// Packing and dealing rows on the host.
+// Packing and partitioning sequences on the host.
 #pragma once
 
 #include <berth/detail/math/random.hpp>
@@ -13,20 +13,21 @@ namespace detail {
 BERTH_OUT_OF_LINE packed_rows::packed_rows(std::span<const token_row> rows,
                                            std::span<const u64> seeds) {
   require(seeds.empty() || seeds.size() == rows.size(), "pack_rows: there are ", rows.size(),
-          " rows, but ", seeds.size(), " dropout seeds");
+          " sequences, but ", seeds.size(), " dropout seeds");
   for (std::size_t r = 0; r < rows.size(); ++r) {
     const token_row& row = rows[r];
-    require(row.ids.size() == row.labels.size(), "pack_rows: row ", r, " has ", row.ids.size(),
+    require(row.ids.size() == row.labels.size(), "pack_rows: sequence ", r, " has ", row.ids.size(),
             " ids, but ", row.labels.size(), " labels");
     i64 free = 0;
     for (const auto& [own, load, name, file] : row.images) {
       require(own.rows > 0 && own.columns > 0 &&
                   own.first_token >= std::exchange(free, own.end()) &&
                   own.end() <= std::ssize(row.ids) && load,
-              "pack_rows: an image of row ", r, " is empty, out of order, or outside the row");
+              "pack_rows: an image of sequence ", r,
+              " is empty, out of order, or outside the sequence");
       const auto pixels = load();
       require(pixels && std::ssize(pixels->rgb) == 3 * pixels->size.height * pixels->size.width,
-              "pack_rows: an image of row ", r, " does not have three bytes for each pixel");
+              "pack_rows: an image of sequence ", r, " does not have three bytes for each pixel");
       images.push_back({{std::ssize(ids) + own.first_token, own.rows, own.columns}, pixels});
     }
     auto next_start = row.document_starts.begin();

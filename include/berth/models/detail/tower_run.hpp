@@ -1,8 +1,7 @@
 // A vision tower on its device, and what images change for the blocks after it.
 #pragma once
 
-#include <berth/models/detail/layer_source.hpp>
-#include <berth/models/token_batch.hpp>
+#include <berth/models/layer_loader.hpp>
 #include <berth/parallel/detail/schedule.hpp>
 
 namespace berth::detail {
@@ -36,13 +35,13 @@ class tower_run {
 variable with_images(const variable& text, const variable& features,
                      std::span<const packed_image> images);
 
-/// How many positions less than tokens an image takes, where positions have three axes.
+/// Under M-RoPE an image advances the position by less than its tokens. This is the difference.
 inline i64 positions_saved_by(const image_place& place) {
   return place.tokens() - larger(place.rows, place.columns);
 }
 
-/// [3, tokens]: each token's time, row and column. For text they are equal. An image's tokens share
-/// one time, and count their rows and columns from it.
+/// M-RoPE's positions, [3, tokens]: each token's time, row and column. For text they are equal. An
+/// image's tokens share one time, and count their rows and columns from it.
 tensor<std::int32_t, erased_device> three_axis_positions(const any_tokens& batch);
 
 }  // namespace berth::detail

@@ -1,8 +1,11 @@
-// Erases a family's types. Its block is compiled once for each element type, for no tag but the
-// stand-in, so the cost of a family does not multiply by the devices that a program supports.
+// Erases a family's types. Its parts are compiled once for each element type, for the erased device
+// only, so a family's compile time does not multiply by the devices that a program supports.
 #pragma once
 
 #include <berth/models/layer_loader.hpp>
+
+#include <boost/hana/for_each.hpp>
+#include <boost/hana/length.hpp>
 
 namespace berth {
 
@@ -11,20 +14,81 @@ struct one_of;
 
 namespace detail {
 
-/// A block, or a tower.
-template <class T, class Part>
-auto erase_part(Part part) {
-  return [part = std::move(part)](const variable& x, const auto& context) {
-    const recording_scope forward(recording());  // its `+=` never writes a parameter
-    return access::take<T, erased_device>(part(access::make<T, erased_device>(x), context));
-  };
-}
-
 template <class Family>
 concept HasTower =
     requires(const typename Family::config& config, layer_loader<float, erased_device>& load) {
       Family::make_tower(config, load);
     };
+
+template <class Family>
+concept HasEmbedding =
+    requires(const typename Family::config& config, layer_loader<float, erased_device>& load) {
+      Family::make_embedding(config, load);
+    };
+
+template <class Family>
+concept HasFinalNorm =
+    requires(const typename Family::config& config, layer_loader<float, erased_device>& load) {
+      Family::make_final_norm(config, load);
+    };
+
+template <class Family>
+concept HasContext = requires(const typename Family::config& config, const any_tokens& batch) {
+  Family::make_context(config, batch);
+};
+
+/// Converts what passes between a family's blocks to and from `activations`. By default it is a
+/// tensor.
+template <class Family, class T>
+struct activations_of {
+  using type = tensor<T, erased_device>;
+  static constexpr std::size_t tensors = 1;
+
+  static type typed(const activations& x) { return access::make<T, erased_device>(x[0]); }
+  static activations erased(type x) { return {access::take(std::move(x))}; }
+};
+
+template <class Family, class T>
+  requires requires { typename Family::template activations<T, erased_device>; }
+struct activations_of<Family, T> {
+  using type = typename Family::template activations<T, erased_device>;
+  static constexpr std::size_t tensors =
+      decltype(boost::hana::length(boost::hana::accessors<type>()))::value;
+  static_assert(sizeof(type) == tensors * sizeof(tensor<T, erased_device>),
+                "a family's activations are only tensors, all in BOOST_HANA_DEFINE_STRUCT");
+
+  static type typed(const activations& x) {
+    type all{};
+    std::size_t next = 0;
+    each_member(all, [&]<class U>(tensor<U, erased_device>& member) {
+      member = access::make<U, erased_device>(x[next++]);
+    });
+    return all;
+  }
+
+  static activations erased(type x) {
+    activations all;
+    each_member(x, [&](auto& member) { all.push_back(std::move(access::raw(member))); });
+    require(all[0].value && all[0].value.type == dtype_of<T>,
+            "decoder: the first member of a family's activations must hold the hidden states");
+    return all;
+  }
+
+  template <class Visit>
+  static void each_member(type& x, const Visit& visit) {
+    boost::hana::for_each(boost::hana::accessors<type>(),
+                          [&](const auto& member) { visit(boost::hana::second(member)(x)); });
+  }
+};
+
+/// Active while a family's typed code runs. Its `recording_scope` keeps `+=` from writing a
+/// parameter.
+struct part_scope {
+  explicit part_scope(const variable& input) : place(input.value.place()) {}
+
+  erased_device_scope place;
+  recording_scope forward{recording()};
+};
 
 template <class Family>
 class typed_family final : public configured_family {
@@ -37,27 +101,102 @@ class typed_family final : public configured_family {
 
   const decoder_config& config() const override { return config_; }
 
- private:
-  block_function make_typed_block(layer_source& source, int index) const override {
-    return with_loader<block_function>(source, block_prefix(index), [&](auto& load) {
-      return Family::make_block(config_, load, index);
-    });
+  family_hooks hooks() const override {
+    return {HasEmbedding<Family>, HasFinalNorm<Family>, HasContext<Family>,
+            activations_of<Family, float>::tensors};
   }
 
-  tower_function make_typed_tower(layer_source& source) const override {
+  embedding_function make_embedding([[maybe_unused]] layer_source& source) const override {
+    if constexpr (HasEmbedding<Family>) {
+      return with_loader<embedding_function>(
+          source, "", [&]<class T>(layer_loader<T, erased_device>& load) {
+            return [part = Family::make_embedding(config_, load)](const variable& x,
+                                                                  const any_tokens& batch) {
+              const part_scope scope(x);
+              return activations_of<Family, T>::erased(
+                  part(access::make<T, erased_device>(x), batch));
+            };
+          });
+    } else {
+      return default_embedding(hooks().tensors);
+    }
+  }
+
+  block_function make_block(layer_source& source, i64 index) const override {
+    const std::string prefix = text(config_.names.blocks, ".", index, ".");
+    return with_loader<block_function>(
+        source, prefix, [&]<class T>(layer_loader<T, erased_device>& load) {
+          return [part = Family::make_block(config_, load, static_cast<int>(index))](
+                     const activations& x, const block_context& context) {
+            using passed = activations_of<Family, T>;
+            const part_scope scope(x[0]);
+            return passed::erased(call_block(part, passed::typed(x), context, context.own.get()));
+          };
+        });
+  }
+
+  norm_function make_final_norm(layer_source& source) const override {
+    if constexpr (HasFinalNorm<Family>) {
+      return with_loader<norm_function>(
+          source, "", [&]<class T>(layer_loader<T, erased_device>& load) {
+            return erase_part<T>(Family::make_final_norm(config_, load));
+          });
+    } else {
+      return default_final_norm(source, config_);
+    }
+  }
+
+  tower_function make_tower([[maybe_unused]] layer_source& source) const override {
     if constexpr (HasTower<Family>) {
-      return with_loader<tower_function>(
-          source, tower_prefix, [&](auto& load) { return Family::make_tower(config_, load); });
+      return with_loader<tower_function>(source, tower_prefix,
+                                         [&]<class T>(layer_loader<T, erased_device>& load) {
+                                           return erase_part<T>(Family::make_tower(config_, load));
+                                         });
     } else {
       return {};
     }
   }
 
+  std::shared_ptr<const void> make_context(
+      [[maybe_unused]] const any_tokens& batch) const override {
+    if constexpr (HasContext<Family>) {
+      using own = decltype(Family::make_context(config_, batch));
+      return std::make_shared<const own>(Family::make_context(config_, batch));
+    } else {
+      return nullptr;
+    }
+  }
+
+ private:
+  template <class Block, class Input>
+  static Input call_block(const Block& block, Input x,
+                          const sequence_context<erased_device>& context,
+                          [[maybe_unused]] const void* own) {
+    if constexpr (HasContext<Family>) {
+      using type = decltype(Family::make_context(std::declval<const typename Family::config&>(),
+                                                 any_tokens{}));
+      return block(std::move(x), context, *static_cast<const type*>(own));
+    } else {
+      return block(std::move(x), context);
+    }
+  }
+
+  /// For a part from one tensor to another.
+  template <class T, class Part>
+  static auto erase_part(Part made) {
+    return [part = std::move(made)](const variable& x, const auto&... context) {
+      const part_scope scope(x);
+      return access::take<T, erased_device>(part(access::make<T, erased_device>(x), context...));
+    };
+  }
+
+  /// Returns `make(loader)` for a loader of the source's element type.
   template <class Erased, class Make>
   static Erased with_loader(layer_source& source, const std::string& prefix, const Make& make) {
+    const erased_device_scope scope(source.place());
     const auto in = [&]<class T>(T) -> Erased {
       auto load = access::typed<layer_loader<T, erased_device>>(&source, prefix);
-      return erase_part<T>(make(load));
+      return make(load);
     };
     if (source.type() == dtype::bf16) return in(bf16{});
     return source.type() == dtype::f16 ? in(f16{}) : in(float{});

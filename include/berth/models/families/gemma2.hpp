@@ -1,5 +1,5 @@
-// Gemma 2: a norm before and after each half of a block, a window on every other block, and a cap
-// on attention's scores and on the logits.
+// Gemma 2: a norm before and after each sublayer, sliding-window attention in every other block,
+// and a softcap on the attention scores and on the logits.
 #pragma once
 
 #include <berth/models/layer_loader.hpp>

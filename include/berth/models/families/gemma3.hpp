@@ -1,5 +1,5 @@
-// Gemma 3's text model: Gemma 2's block with a norm on each query and key head, no cap on the
-// scores, and a RoPE of their own for the blocks with a window.
+// Gemma 3's text model: Gemma 2's block with QK-norm, no softcap on the attention scores, and a
+// separate RoPE for the sliding-window blocks.
 #pragma once
 
 #include <berth/models/families/gemma2.hpp>

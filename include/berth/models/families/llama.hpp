@@ -12,7 +12,7 @@ struct llama_family {
 
   struct config : decoder_config {
     bool qkv_bias = false, output_bias = false, mlp_bias = false;
-    bool head_norms = false;  ///< each query and key head is normalised, as in Qwen3
+    bool head_norms = false;  ///< QK-norm, as in Qwen3
   };
 
   static config read_config(const config_reader& file) {

@@ -1,4 +1,4 @@
-// Mistral: Llama's block, with a window.
+// Mistral: Llama's block, with sliding-window attention.
 #pragma once
 
 #include <berth/models/families/llama.hpp>

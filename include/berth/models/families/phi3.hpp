@@ -1,4 +1,4 @@
-// Phi-3, whose q, k and v are one layer, as are the gate and `up`. LongRoPE is refused.
+// Phi-3, Phi-3.5 and Phi-4-mini: fused QKV and gate-up projections, partial RoPE and LongRoPE.
 #pragma once
 
 #include <berth/models/families/llama.hpp>
@@ -33,7 +33,9 @@ struct phi3 {
     return {{.norm = load.norm("input_layernorm", c.hidden),
              .inputs = load.linears({{"self_attn.qkv_proj", queries + 2 * keys}}, c.hidden),
              .output = load.linear("self_attn.o_proj", queries, c.hidden),
-             .window = c.window_of(index)},
+             .window = c.window_of(index),
+             .head_size = c.head_size,
+             .rotary_size = 2 * std::ssize(c.rope.frequencies)},
             {.norm = load.norm("post_attention_layernorm", c.hidden),
              .inputs = load.linears({{"mlp.gate_up_proj", 2 * c.intermediate}}, c.hidden),
              .output = load.linear("mlp.down_proj", c.intermediate, c.hidden)}};

@@ -1,4 +1,4 @@
-// Qwen2.5-VL: Qwen2 with three-axis positions, behind a vision tower.
+// Qwen2.5-VL: Qwen2 with M-RoPE, behind a vision tower.
 #pragma once
 
 #include <berth/models/families/llama.hpp>
@@ -41,7 +41,7 @@ struct qwen2_5_vl {
                            .norm_epsilon = 1e-5F})}};
     llama_family::require_silu(text);
     c.tied = c.tied || file.flag("tie_word_embeddings");
-    c.qkv_bias = true;
+    c.qkv_bias = c.names.multimodal = true;
     c.rope = text.rope(c.head_size, {.default_theta = 1e6, .default_sections = {16, 24, 24}});
     if (text.flag("use_sliding_window")) {
       const std::int64_t first = text.count("max_window_layers", 80, 0);
@@ -182,7 +182,8 @@ struct qwen2_5_vl {
     return all;
   }
 
-  /// The tower takes the tokens window by window, so that each window is a row for attention.
+  /// The tower takes the tokens window by window, so that each window is a sequence for varlen
+  /// attention.
   struct window_order {
     std::vector<std::int32_t> tokens;     ///< in that order
     std::vector<std::int32_t> ranks;      ///< of each token in that order

@@ -1,0 +1,215 @@
+// The optional members of a family: its embedding, context, activations, final norm and names.
+#include <berth/berth.hpp>
+#include <berth/models/families/gemma3.hpp>
+
+#include <nlohmann/json.hpp>
+
+#include <fstream>
+#include <generation/scoring.hpp>
+#include <parallel/llama_run.hpp>
+
+#include "support/gradient.hpp"
+
+using namespace berth;
+using namespace testing;
+
+namespace {
+
+/// Llama's blocks with every hook. Each block adds a second embedding of its token, and a tensor
+/// that the latest even block has left.
+struct hooked : llama_family {
+  template <class T, class D>
+  struct activations {
+    BOOST_HANA_DEFINE_STRUCT(activations, (tensor<T, D>, hidden), (tensor<T, D>, per_token),
+                             (tensor<float, D>, shared));
+  };
+
+  static config read_config(const config_reader& file) {
+    config c = llama_family::read_config(file);
+    c.logit_scale = 3;
+    return c;
+  }
+
+  template <class T, class D>
+  static auto make_embedding(const config& c, layer_loader<T, D>& load) {
+    const auto table = load.values("model.second.weight", {c.vocabulary, c.hidden}, std::nullopt);
+    return [table](const tensor<T, D>& embeddings, const token_batch<D>& batch) {
+      return activations<T, D>{embeddings, embed(table, batch.ids), {}};
+    };
+  }
+
+  template <class D>
+  static tensor<float, D> make_context(const config& /*c*/, const token_batch<D>& batch) {
+    return unsqueeze(cast<float>(batch.ids + batch.positions), 1) / 100;
+  }
+
+  template <class T, class D>
+  static auto make_block(const config& c, layer_loader<T, D>& load, int index) {
+    return
+        [index, inner = llama_family::make_block(c, load, index)](
+            activations<T, D> x, const sequence_context<D>& context, const tensor<float, D>& gain) {
+          x.hidden = inner(x.hidden + cast<T>(x.per_token * gain), context);
+          if (x.shared.has_value()) x.hidden = x.hidden + cast<T>(x.shared);
+          if (index % 2 == 0) x.shared = tanh(cast<float>(x.hidden));
+          return x;
+        };
+  }
+
+  template <class T, class D>
+  static auto make_final_norm(const config& c, layer_loader<T, D>& load) {
+    return [gain = load.values("model.gain", {c.hidden}, 5.0F)](const tensor<T, D>& x) {
+      return tanh(x * gain);
+    };
+  }
+};
+
+decoder_weights<hooked> hooked_weights() { return {llama_json(1, {{"num_hidden_layers", 4}}), 1}; }
+
+/// The loss and each gradient from the family's parts, called one by one on one device.
+std::map<std::string, std::vector<double>> without_decoder(const row_lengths& lengths) {
+  using on = cpu<0>;
+  const auto weights = hooked_weights();
+  const hooked::config& c = weights.config();
+  const auto batch = made_up_batches<on>(lengths)[0];
+  const sequence_context<on> context{
+      rotary_table(batch.positions, from_vector<float, on>(c.rope.frequencies)), {}, batch.lengths};
+  layer_loader<float, on> ends(weights, {.full = true}, "");
+  const shape table{c.vocabulary, c.hidden};
+  auto x = hooked::make_embedding(c, ends)(
+      embed(ends.values("model.embed_tokens.weight", table), batch.ids), batch);
+  parameter_list all;
+  for (int i = 0; i < c.blocks; ++i) {
+    layer_loader<float, on> load(weights, {.full = true},
+                                 "model.layers." + std::to_string(i) + ".");
+    x = hooked::make_block(c, load, i)(x, context, hooked::make_context(c, batch));
+    all.insert(all.end(), load.parameters().begin(), load.parameters().end());
+  }
+  const auto normed = hooked::make_final_norm(c, ends)(x.hidden);
+  const auto loss = cross_entropy(
+      3 * matmul_transposed(normed, ends.values("lm_head.weight", table)), batch.targets);
+  backward(loss);
+  all.insert(all.end(), ends.parameters().begin(), ends.parameters().end());
+  std::map<std::string, std::vector<double>> results{{"loss", values_of(loss)}};
+  for (const parameter& each : all) results[each.name()] = doubles(each.gradient());
+  return results;
+}
+
+/// The text model of Gemma 3's multimodal checkpoints.
+struct text_of_gemma3 : gemma3 {
+  static constexpr std::array model_types{"gemma3"};
+
+  static config read_config(const config_reader& file) {
+    config c = gemma3::read_config(file.section("text_config"));
+    c.tied = file.flag("tie_word_embeddings", true);
+    c.logit_softcap = 0;
+    c.names = {.multimodal = true,
+               .stored_prefixes = {{"model.", "language_model.model."},
+                                   {"lm_head.", "language_model.lm_head."}},
+               .unused_prefixes = {"vision_tower.", "multi_modal_projector."}};
+    return c;
+  }
+};
+
+struct renamed_llama : llama_family {
+  static config read_config(const config_reader& file) {
+    config c = llama_family::read_config(file);
+    c.names = {.embedding = "net.wte", .blocks = "net.h", .final_norm = "net.ln_f", .head = "out"};
+    return c;
+  }
+};
+
+}  // namespace
+
+DEVICE_TEST("a family's hooks give the same gradients on any split, also with recomputing") {
+  const row_lengths lengths{{9, 5}};
+  const auto want = without_decoder(lengths);
+  for (const auto& [first, recompute] : {std::pair{1, false}, {0, true}, {3, true}}) {
+    CAPTURE(first);
+    const decoder<hooked, float, D, Other> model(
+        hooked_weights(), {.blocks = {first, 4 - first}, .full = true, .recompute = recompute});
+    const auto loss = model.make_pipeline().train(made_up_batches<D>(lengths));
+    CHECK(relative_error(values_of(loss), want.at("loss")) < 1e-6);
+    CHECK(model.parameters().size() + 1 == want.size());
+    for (const parameter& each : model.parameters()) {
+      CAPTURE(each.name());
+      CHECK(relative_error(doubles(each.gradient()), want.at(each.name())) < 1e-4);
+    }
+  }
+}
+
+DEVICE_TEST("a family with hooks generates what it scores") {
+  const decoder<hooked, float, D, Other> model(hooked_weights());
+  CHECK(sampler_error<D>(model, {{5, 9, 2}, {7}, {1, 8}},
+                         {.new_tokens = 5, .samples = 2, .sampling = {1}}) < 1e-4);
+}
+
+TEST_CASE("the plans of a family with hooks are not below its peaks") {
+  const auto weights = hooked_weights();
+  for (const bool recompute : {false, true}) {
+    check_estimate<bf16, cpu<0>, cpu<1>>("hooks", weights, {.full = true, .recompute = recompute},
+                                         {{80, 48}, {100}, {128}}, 1.5);
+  }
+  const std::size_t before = (reset_peak_memory<cpu<0>>(), memory_usage<cpu<0>>().in_use);
+  const model_cost costs = generation_costs(weights, {}, {.new_tokens = 4}, {.prompts = {200}});
+  generate(decoder<hooked, float, cpu<0>>(weights), made_up_prompts({200}), {.new_tokens = 4});
+  CHECK(memory_usage<cpu<0>>().peak - before <=
+        plan_split(costs, plan_devices<cpu<0>>()).devices[0].cost.bytes());
+}
+
+TEST_CASE("a stage of a family that passes a struct cannot be called with one tensor") {
+  const auto stage =
+      decoder<hooked, float, cpu<0>>(hooked_weights()).stages()[boost::hana::size_c<0>];
+  check_usage_error(
+      [&] { stage(zeros<float, cpu<0>>({4, 16}), made_up_batches<cpu<0>>({{4}})[0]); },
+      {"several tensors", "make_pipeline"});
+}
+
+TEST_CASE("the text model of a multimodal checkpoint matches transformers, and keeps the towers") {
+  const auto run = fixtures() / "train/gemma3-wrapped";
+  const auto step = nlohmann::json::parse(std::ifstream(run / "expected.json"))["steps"][0];
+  const checkpoint source(fixtures() / "models/gemma3-wrapped");
+  const peft_adapter adapter(run / "adapter");
+  const token_dataset data(run / "data.jsonl");
+  std::vector<token_row> rows(8);
+  for (std::size_t i = 0; i < rows.size(); ++i) rows[i] = data[i];
+  const auto check_loss = [&](const checkpoint& from, const decoder_options& options) {
+    const decoder<text_of_gemma3, float, cpu<0>> model(from, options);
+    const auto loss = model.make_pipeline().forward({pack_rows<cpu<0>>(rows)})[0];
+    CHECK(std::abs(to_scalar(loss) - step["loss"].get<double>()) < 1e-5);
+    return model.parameters();
+  };
+  const parameter_list adapters = check_loss(source, {.adapter = &adapter});
+  CHECK(adapters[0].name().starts_with("model.language_model.layers.0."));
+
+  const scratch_folder merged, trained;
+  merge_adapter(merged.path(), decoder_weights<text_of_gemma3>(source), adapter, dtype::f32);
+  const checkpoint again(merged.path());
+  save_checkpoint(trained.path(), check_loss(again, {.full = true}),
+                  decoder_weights<text_of_gemma3>(again));
+  const checkpoint last(trained.path());
+  CHECK(last.names() == source.names());
+  const std::string in_tower = source.names().back();
+  REQUIRE(in_tower.starts_with("vision_tower."));
+  CHECK(to_vector(last.load<float, cpu<0>>(in_tower)) ==
+        to_vector(source.load<float, cpu<0>>(in_tower)));
+}
+
+TEST_CASE("a family's own names are used for its parameters, checkpoints and adapters") {
+  using model_type = decoder<renamed_llama, float, cpu<0>>;
+  const decoder_weights<renamed_llama> start(llama_json(1, {{"num_hidden_layers", 1}}), 1);
+  const scratch_folder whole, adapted;
+  save_checkpoint(whole.path(), model_type(start, {.full = true}).parameters(), start);
+  const decoder_weights<renamed_llama> weights = checkpoint(whole.path());
+  for (const char* name :
+       {"net.wte.weight", "net.h.0.mlp.up_proj.weight", "net.ln_f.weight", "out.weight"})
+    CHECK(weights.source().value().contains(name));
+
+  const decoder_options options{
+      .lora = lora_options{.targets = {"up_proj"}, .modules_to_save = {"wte"}}};
+  save_adapter(adapted.path(), model_type(weights, options).parameters(), weights, options);
+  const peft_adapter adapter(adapted.path());
+  const parameter_list loaded = model_type(weights, {.adapter = &adapter}).parameters();
+  REQUIRE(loaded.size() == 3);
+  CHECK(loaded[0].name() == "net.wte.weight");
+  CHECK(loaded[1].name() == "net.h.0.mlp.up_proj.adapter.a");
+}
