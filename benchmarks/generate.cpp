@@ -15,7 +15,7 @@ using namespace berth;
 
 constexpr std::int64_t prompt_tokens = 32, new_tokens = 64;
 
-/// Reads so many bytes: on a CPU with every core and no arithmetic, on a card as a sum.
+/// Reads so many bytes: on a CPU with every core and no arithmetic, on a GPU as a sum.
 template <class D>
 std::function<void()> reader_of(std::size_t bytes) {
   if constexpr (Cpu<D>) {

@@ -160,7 +160,7 @@ void fused(const settings& chosen, const problem& p) {
   const auto upstream = random_normal<float, D>({p.rows}, 3);
   const i64 counted = p.half_ignored ? (p.rows + 1) / 2 : p.rows;
 
-  // The floor is the same products, unchunked, over the counted rows, into memory that is there.
+  // The floor is the same GEMMs, unchunked, over the counted rows, into memory that is there.
   const auto x = sliced(access::of(hidden).value, 0, 0, counted);
   const auto w = access::of(head).value;
   const auto d_z = access::of(random_normal<T, D>({counted, p.vocabulary}, 4, 0, 1e-4F)).value;

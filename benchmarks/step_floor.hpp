@@ -1,4 +1,4 @@
-// The floor of a LoRA step: its matrix products alone, each taken once and as a whole.
+// The floor of a LoRA step: its GEMMs alone, each taken once and as a whole.
 #pragma once
 
 #include <berth/detail/backend/multiply.hpp>
@@ -13,7 +13,7 @@ class step_floor {
   using i64 = std::int64_t;
 
  public:
-  /// The rows have one length.
+  /// The sequences have one length.
   step_floor(berth::detail::device& place, berth::dtype type, const berth::decoder_config& config,
              const std::vector<i64>& lengths)
       : place_(&place), type_(type), blocks_(config.blocks) {
@@ -31,18 +31,18 @@ class step_floor {
                                   {hidden, width},
                                   {width, hidden}}) {
       const bool reads_block_input = layers_.size() < 3;
-      layer& made = layers_.emplace_back(product(1, tokens, in, out), reads_block_input);
+      layer& made = layers_.emplace_back(gemm(1, tokens, in, out), reads_block_input);
       if (place.id().kind != berth::device_kind::cpu) continue;
-      made.a = product(1, tokens, in, rank);
-      made.b = product(1, tokens, rank, out);
-      made.deeper_input = product(1, tokens, in + rank, out);
-      made.deeper_output = product(1, tokens, in, out + rank);
+      made.a = gemm(1, tokens, in, rank);
+      made.b = gemm(1, tokens, rank, out);
+      made.deeper_input = gemm(1, tokens, in + rank, out);
+      made.deeper_output = gemm(1, tokens, in, out + rank);
     }
-    head_ = product(1, tokens, config.hidden, config.vocabulary);
+    head_ = gemm(1, tokens, config.hidden, config.vocabulary);
     if (place.id().kind != berth::device_kind::cpu) return;
     // A query sees half of the keys on average.
-    scores_ = product(std::ssize(lengths) * config.key_value_heads,
-                      length * config.heads / config.key_value_heads, config.head_size, length / 2);
+    scores_ = gemm(std::ssize(lengths) * config.key_value_heads,
+                   length * config.heads / config.key_value_heads, config.head_size, length / 2);
   }
 
   /// Each matrix times its input and its output's gradient, and if `trained` those two together.
@@ -59,7 +59,7 @@ class step_floor {
     if (trained) head_.weight_gradient();
   }
 
-  /// Also the six products of each adapter, two of them as extra depth in the frozen matrix's, and
+  /// Also the six GEMMs of each adapter, two of them as extra depth in the frozen matrix's, and
   /// the six of each block's attention. It is for CPUs: on a GPU, fused attention beats its GEMMs.
   void all() const {
     for (i64 block = 0; block < blocks_; ++block) {
@@ -71,7 +71,7 @@ class step_floor {
         each.a.weight_gradient();
         each.b.weight_gradient();
       }
-      // The products with the values have the shapes of those with the keys.
+      // The GEMMs with the values have the shapes of those with the keys.
       for (int twice = 0; twice < 2; ++twice) {
         scores_.forward();
         scores_.input_gradient();
@@ -101,7 +101,7 @@ class step_floor {
     bool reads_block_input;  ///< the first block's needs no gradient
   };
 
-  operands product(i64 batch, i64 rows, i64 in, i64 out) const {
+  operands gemm(i64 batch, i64 rows, i64 in, i64 out) const {
     const auto random = [&](i64 height, i64 width) {
       return random_array(*place_, type_, {batch, height, width}, 1, true, 0, 1);
     };

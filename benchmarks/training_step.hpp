@@ -53,7 +53,7 @@ inline std::vector<step_case> gpu_cases() {
            .recompute = true}};
 }
 
-/// The model, with adapters of rank 16 on all seven projections, and its rows.
+/// The model, with adapters of rank 16 on all seven projections, and its batch.
 template <class T, class D>
 class training_step {
  public:

@@ -117,7 +117,7 @@ DEVICE_TEST("a quantized model generates in 16 bits") {
         0.01);
 }
 
-TEST_CASE("long prompts, long completions and many rows are read alike") {
+TEST_CASE("long prompts, long completions and many sequences are read alike") {
   const two_hosts model(roomy("gemma3"));
   CHECK(sampler_error<cpu<0>>(model, made_up_prompts({1100, 600, 500, 3}), {.new_tokens = 3}) <
         1e-4);

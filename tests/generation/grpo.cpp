@@ -86,7 +86,7 @@ TEST_CASE("GRPO's planned memory is never below its peak") {
   }
 }
 
-TEST_CASE("a reward that fails stops the run with its cause, and the last save stays") {
+TEST_CASE("a reward that fails stops the run with its cause, and the last checkpoint stays") {
   const decoder_weights<any_family> weights = checkpoint(fixtures() / "models/llama-tied");
   const auto failure_of = [&](const std::function<void(std::vector<double>&)>& spoil) {
     const scratch_folder folder;

@@ -1,4 +1,4 @@
-// The sampler's draws against the distribution that transformers' rules give.
+// The samples against the distribution that transformers' rules give.
 #include <berth/berth.hpp>
 
 #include <numeric>
@@ -48,7 +48,7 @@ DEVICE_TEST("sampled frequencies fit their distribution") {
   for (std::size_t i = 0; i < logits.size(); ++i)
     logits[i] = 1.5F * std::sin(static_cast<float>(i * i));
   logits[5] = -INFINITY;
-  const std::size_t count = Cpu<D> ? 40'000 : 300;  // a simulated card is slow
+  const std::size_t count = Cpu<D> ? 40'000 : 300;  // a simulated GPU is slow
   for (const sampling_options options :
        {sampling_options{1}, {0.5F}, {2, 9}, {1, 0, 0.7F}, {0.7F, 20, 0.9F}}) {
     INFO(options.temperature, " ", options.top_k, " ", options.top_p);

@@ -1,4 +1,4 @@
-// Holds generation against the training path, which reads whole rows and has no cache.
+// Compares generation with the training path, which reads whole sequences and has no KV cache.
 #pragma once
 
 #include <berth/berth.hpp>

@@ -19,7 +19,7 @@ class Targets(unittest.TestCase):
             self.assertLessEqual(self.cases[name]["ms"], most, name)
         self.assertLessEqual(self.cases["8b-dropout"]["ms"], 1.07 * self.cases["8b"]["ms"])
 
-    def test_short_rows_on_older_cards(self) -> None:
+    def test_short_sequences_on_older_gpus(self) -> None:
         for name in ("8b-short-dense", "8b-short-blocked"):
             self.assertLessEqual(self.cases[name]["launches"], 6000, name)
             self.assertLessEqual(self.cases[name]["ms"], 1.1 * self.cases["8b-short-ragged"]["ms"])
@@ -106,11 +106,11 @@ class Targets(unittest.TestCase):
             self.assertAlmostEqual(split["tflop"], whole["tflop"] / 8)
             self.assertLessEqual(split["ms"], 1.1 * whole["ms"] / 8)
             self.assertEqual(split["host_waits"], 0)
-            # Each card tells seven others at most seven numbers a row.
+            # Each GPU sends seven others at most seven numbers per token.
             self.assertTrue(0 < split["summary_mb"] <= 8 * 7 * 7 * 4 * 8192 / 1e6)
             self.assertAlmostEqual(split["hidden_mb"], 2 * 7 * 8192 * 4096 * 2 / 1e6)
 
-    def test_235b_is_planned_and_issued_on_8_cards(self) -> None:
+    def test_235b_is_planned_and_issued_on_8_gpus(self) -> None:
         for name, bits in {"235b-nf4": 4.5, "235b-fp8": 8}.items():
             case = self.cases[name]
             self.assertEqual((case["host_waits"], sum(case["blocks"])), (0, 94))
@@ -132,7 +132,7 @@ class Targets(unittest.TestCase):
             self.assertGreater(sum(case["peak_gb"]), 3.75 * 4.5 / 8)
             for peak, planned in zip(case["peak_gb"], case["planned_gb"], strict=True):
                 self.assertTrue(peak <= planned <= 15, (name, peak, planned))
-        # The tower's time counts: its card gets under half of the blocks, and fewer if it learns.
+        # The tower's time counts: its GPU gets under half of the blocks, fewer if it is trained.
         first = [self.cases[name]["blocks"][0] for name in ("vl-3b-tower", "vl-3b")]
         self.assertTrue(first[0] < first[1] < 36 / 2, first)
 

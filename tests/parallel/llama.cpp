@@ -17,7 +17,7 @@ TEST_CASE("a split Llama has the loss and gradients of a whole one") {
       {three, {4, 0, 4}},
       {&load_llama<float, cpu<0>, cpu<1>, cpu<2>, cpu<3>>, {}},
       {&load_llama<float, cpu<0>, cpu<1>, cpu<2>, cpu<3>, cpu<4>, cpu<5>, cpu<6>, cpu<7>>, {}}};
-  // The row of one token has nothing to predict.
+  // The sequence of one token has nothing to predict.
   const auto uneven = made_up_batches<cpu<0>>({{9, 2}, {1}, {17}, {3, 4, 5}, {2}});
   const auto single = made_up_batches<cpu<0>>({{9, 2, 1, 17, 3, 4, 5, 2}});
   for (const bool tied : {false, true}) {

@@ -1,4 +1,4 @@
-// Training steps of a decoder on made-up rows, with the model's types erased.
+// Training steps of a decoder on made-up sequences, with the model's types erased.
 #pragma once
 
 #include <berth/detail/math/random.hpp>
@@ -31,7 +31,7 @@ inline nlohmann::json llama_json(int scale, const nlohmann::json& more = nlohman
   return config;
 }
 
-/// The lengths of each micro-batch's rows.
+/// The lengths of each micro-batch's sequences.
 using row_lengths = std::vector<std::vector<std::int64_t>>;
 
 /// Puts a square image into the first quarter of `ids`.
@@ -46,7 +46,8 @@ inline berth::row_image made_up_image(std::vector<std::int32_t>& ids,
   return {{0, across, across}, [pixels] { return pixels; }};
 }
 
-/// Ids are below 100, and each row's first quarter has no labels. With `images`, it has an image.
+/// Ids are below 100, and each sequence's first quarter has no labels. With `images`, it has an
+/// image.
 template <class D>
 std::vector<berth::token_batch<D>> made_up_batches(
     const row_lengths& lengths, const std::optional<berth::image_settings>& images = {}) {

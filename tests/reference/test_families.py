@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from test_finetune import FIXTURES, finetune, log_probs, mean_loss, rows_in  # noqa: F401
+from test_finetune import FIXTURES, finetune, log_probs, mean_loss, rows_in, run  # noqa: F401
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 # ruff: noqa: F811
@@ -155,3 +155,18 @@ def test_an_adapter_with_an_embedding_and_head_goes_both_ways(
     steps = finetune(folder, DATA, "--steps", 4, *flags)
     opened = PeftModel.from_pretrained(base(), tmp_path / "out")
     assert mean_loss(opened, rows_in(DATA)) == pytest.approx(steps[-1]["eval_loss"], abs=1e-4)
+
+
+def test_generation_beyond_longropes_original_context(programs, tmp_path):
+    folder = edited("phi4-mini", tmp_path / "model", {"original_max_position_embeddings": 12})
+    ids = rows_in(DATA)[0]["input_ids"][:7]
+    (tmp_path / "prompt.jsonl").write_text(json.dumps({"input_ids": ids}) + "\n")
+    flags = ["--model", folder, "--data", tmp_path / "prompt.jsonl", "--new-tokens", 12]
+    line = json.loads(run(programs / "generate", *flags, "--devices", "cpu:0"))
+    how = {"return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+    made = load(folder).generate(torch.tensor([ids]), max_new_tokens=12, **how)
+    tokens = made.sequences[0, len(ids) :]
+    assert line["tokens"] == tokens.tolist()
+    assert len(tokens) == 12
+    scores = torch.cat(made.logits).log_softmax(-1)[range(12), tokens]
+    assert line["logprobs"] == pytest.approx(scores.tolist(), abs=1e-4)

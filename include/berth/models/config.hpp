@@ -33,7 +33,7 @@ struct tensor_names {
   std::string head = "lm_head";
 
   /// The decoder is the text model of a multimodal one. config.json may then describe towers, and
-  /// adapters have "model.language_model." in place of "model.".
+  /// adapters have "model.language_model." in place of "model.". A tower implies it.
   bool multimodal = false;
   /// Pairs of a prefix of the names above, and what the checkpoint's files have in its place.
   std::vector<std::pair<std::string, std::string>> stored_prefixes{};

@@ -94,30 +94,22 @@ class decoder_estimate : part_sizes {
   part_cost own_embedding() {
     const auto dry = dry_run_on(work_.kind, work_.longest);
     part_cost out;
-    parameter_list parameters;
-    const auto part = load(*dry, out, [&](layer_source& source) {
-      auto made = family_->make_embedding(source);
-      parameters = source.parameters;
-      return made;
-    });
+    const auto loaded =
+        load(*dry, out, [&](layer_source& from) { return family_->make_embedding(from); });
     const any_tokens batch = tokens_on(*dry);
-    measure_passing(out, *dry, parameters, inputs_on(*dry, {}, work_.tokens),
-                    [&](const activations& x) { return part(x[0], batch); });
+    measure_passing(out, *dry, loaded.second, inputs_on(*dry, {}, work_.tokens),
+                    [&](const activations& x) { return loaded.first(x[0], batch); });
     return out;
   }
 
   part_cost own_final_norm() const {
     const auto dry = dry_run_on(work_.kind, work_.longest);
     part_cost out;
-    parameter_list parameters;
-    const auto part = load(*dry, out, [&](layer_source& source) {
-      auto made = family_->make_final_norm(source);
-      parameters = source.parameters;
-      return made;
-    });
-    measure(out, *dry, parameters, [&] {
+    const auto loaded =
+        load(*dry, out, [&](layer_source& from) { return family_->make_final_norm(from); });
+    measure(out, *dry, loaded.second, [&] {
       const variable x = make_leaf(allocate(*dry, work_.type, {work_.tokens, config_.hidden}));
-      return graph_ends{x.origin, {part(x).origin}};
+      return graph_ends{x.origin, {loaded.first(x).origin}};
     });
     return out;
   }

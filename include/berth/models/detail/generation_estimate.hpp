@@ -73,7 +73,7 @@ class generation_estimate : part_sizes {
   part_cost own_end(i64 tokens, const Make& make, const Call& call) const {
     const auto dry = dry_run_on(kind_, longest_);
     part_cost out;
-    const auto part = load(*dry, out, make);
+    const auto part = load(*dry, out, make).first;
     const decoding fast;
     const scoped_value adapted(pass_context::current().adapters, true);
     dry->reset_peak();

@@ -127,8 +127,8 @@ class part_sizes {
     return {{}, packed};
   }
 
-  /// Returns `make(source)`, which loads a part onto an empty dry device. `cost` gets its weights,
-  /// and the scratch memory of loading them.
+  /// Returns `make(source)`, which loads a part onto an empty dry device, and the parameters that
+  /// it leaves in `source`. `cost` gets its weights, and the scratch memory of loading them.
   template <class Make>
   auto load(device& place, part_cost& cost, const Make& make) const {
     std::size_t loading = 0;
@@ -140,19 +140,24 @@ class part_sizes {
     auto part = make(source);
     cost.weights = place.memory().in_use;
     cost.scratch = place.memory().peak - cost.weights + loading;
-    return part;
+    return std::pair(std::move(part), source.parameters);
   }
 
   std::shared_ptr<block_run> load_block(device& place, part_cost& cost, i64 index) const {
-    return load(place, cost, [&](const layer_source& source) {
-      return std::make_shared<block_run>(source, family_, index, index + 1, options_.recompute);
-    });
+    return load(place, cost,
+                [&](const layer_source& source) {
+                  return std::make_shared<block_run>(source, family_, index, index + 1,
+                                                     options_.recompute);
+                })
+        .first;
   }
 
   tower_run load_tower(device& place, part_cost& cost) const {
-    return load(place, cost, [&](const layer_source& source) {
-      return tower_run(source, *family_, options_.recompute);
-    });
+    return load(place, cost,
+                [&](const layer_source& source) {
+                  return tower_run(source, *family_, options_.recompute);
+                })
+        .first;
   }
 
   /// The type and shape of a tensor that passes between blocks besides the hidden states.

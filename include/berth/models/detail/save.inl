@@ -326,7 +326,7 @@ BERTH_OUT_OF_LINE companion_contents read_companions(const model_weights& start,
   companion_contents companions;
   if (start.source()) overlay(companions, start.source()->folder());
   overlay(companions, adapter);
-  // The settings for sampling stay those of the model, whichever tokenizer made the rows.
+  // The settings for sampling stay those of the model, whichever tokenizer tokenized the data.
   auto settings = companions.extract(generation_config_file);
   overlay(companions, tokenizer);
   if (settings) companions[generation_config_file] = std::move(settings.mapped());

@@ -14,28 +14,21 @@ struct one_of;
 
 namespace detail {
 
-template <class Family>
+template <class T>
+using erased_loader = layer_loader<T, erased_device>;
+
+template <class F>
 concept HasTower =
-    requires(const typename Family::config& config, layer_loader<float, erased_device>& load) {
-      Family::make_tower(config, load);
-    };
-
-template <class Family>
+    requires(typename F::config c, erased_loader<float> load) { F::make_tower(c, load); };
+template <class F>
 concept HasEmbedding =
-    requires(const typename Family::config& config, layer_loader<float, erased_device>& load) {
-      Family::make_embedding(config, load);
-    };
-
-template <class Family>
+    requires(typename F::config c, erased_loader<float> load) { F::make_embedding(c, load); };
+template <class F>
 concept HasFinalNorm =
-    requires(const typename Family::config& config, layer_loader<float, erased_device>& load) {
-      Family::make_final_norm(config, load);
-    };
-
-template <class Family>
-concept HasContext = requires(const typename Family::config& config, const any_tokens& batch) {
-  Family::make_context(config, batch);
-};
+    requires(typename F::config c, erased_loader<float> load) { F::make_final_norm(c, load); };
+template <class F>
+concept HasContext =
+    requires(typename F::config c, any_tokens batch) { F::make_context(c, batch); };
 
 /// Converts what passes between a family's blocks to and from `activations`. By default it is a
 /// tensor.
@@ -93,7 +86,9 @@ struct part_scope {
 template <class Family>
 class typed_family final : public configured_family {
  public:
-  explicit typed_family(typename Family::config own) : config_(std::move(own)) {}
+  explicit typed_family(typename Family::config own) : config_(std::move(own)) {
+    if (HasTower<Family>) config_.names.multimodal = true;
+  }
 
   static std::shared_ptr<const configured_family> configure(const config_reader& reader) {
     return std::make_shared<typed_family>(Family::read_config(reader));
@@ -108,15 +103,13 @@ class typed_family final : public configured_family {
 
   embedding_function make_embedding([[maybe_unused]] layer_source& source) const override {
     if constexpr (HasEmbedding<Family>) {
-      return with_loader<embedding_function>(
-          source, "", [&]<class T>(layer_loader<T, erased_device>& load) {
-            return [part = Family::make_embedding(config_, load)](const variable& x,
-                                                                  const any_tokens& batch) {
-              const part_scope scope(x);
-              return activations_of<Family, T>::erased(
-                  part(access::make<T, erased_device>(x), batch));
-            };
-          });
+      return with_loader<embedding_function>(source, "", [&]<class T>(erased_loader<T>& load) {
+        return [part = Family::make_embedding(config_, load)](const variable& x,
+                                                              const any_tokens& batch) {
+          const part_scope scope(x);
+          return activations_of<Family, T>::erased(part(access::make<T, erased_device>(x), batch));
+        };
+      });
     } else {
       return default_embedding(hooks().tensors);
     }
@@ -124,23 +117,21 @@ class typed_family final : public configured_family {
 
   block_function make_block(layer_source& source, i64 index) const override {
     const std::string prefix = text(config_.names.blocks, ".", index, ".");
-    return with_loader<block_function>(
-        source, prefix, [&]<class T>(layer_loader<T, erased_device>& load) {
-          return [part = Family::make_block(config_, load, static_cast<int>(index))](
-                     const activations& x, const block_context& context) {
-            using passed = activations_of<Family, T>;
-            const part_scope scope(x[0]);
-            return passed::erased(call_block(part, passed::typed(x), context, context.own.get()));
-          };
-        });
+    return with_loader<block_function>(source, prefix, [&]<class T>(erased_loader<T>& load) {
+      return [part = Family::make_block(config_, load, static_cast<int>(index))](
+                 const activations& x, const block_context& context) {
+        using passed = activations_of<Family, T>;
+        const part_scope scope(x[0]);
+        return passed::erased(call_block(part, passed::typed(x), context, context.own.get()));
+      };
+    });
   }
 
   norm_function make_final_norm(layer_source& source) const override {
     if constexpr (HasFinalNorm<Family>) {
-      return with_loader<norm_function>(
-          source, "", [&]<class T>(layer_loader<T, erased_device>& load) {
-            return erase_part<T>(Family::make_final_norm(config_, load));
-          });
+      return with_loader<norm_function>(source, "", [&]<class T>(erased_loader<T>& load) {
+        return erase_part<T>(Family::make_final_norm(config_, load));
+      });
     } else {
       return default_final_norm(source, config_);
     }
@@ -149,7 +140,7 @@ class typed_family final : public configured_family {
   tower_function make_tower([[maybe_unused]] layer_source& source) const override {
     if constexpr (HasTower<Family>) {
       return with_loader<tower_function>(source, tower_prefix,
-                                         [&]<class T>(layer_loader<T, erased_device>& load) {
+                                         [&]<class T>(erased_loader<T>& load) {
                                            return erase_part<T>(Family::make_tower(config_, load));
                                          });
     } else {
@@ -195,7 +186,7 @@ class typed_family final : public configured_family {
   static Erased with_loader(layer_source& source, const std::string& prefix, const Make& make) {
     const erased_device_scope scope(source.place());
     const auto in = [&]<class T>(T) -> Erased {
-      auto load = access::typed<layer_loader<T, erased_device>>(&source, prefix);
+      auto load = access::typed<erased_loader<T>>(&source, prefix);
       return make(load);
     };
     if (source.type() == dtype::bf16) return in(bf16{});

@@ -41,7 +41,7 @@ struct qwen2_5_vl {
                            .norm_epsilon = 1e-5F})}};
     llama_family::require_silu(text);
     c.tied = c.tied || file.flag("tie_word_embeddings");
-    c.qkv_bias = c.names.multimodal = true;
+    c.qkv_bias = true;
     c.rope = text.rope(c.head_size, {.default_theta = 1e6, .default_sections = {16, 24, 24}});
     if (text.flag("use_sliding_window")) {
       const std::int64_t first = text.count("max_window_layers", 80, 0);
