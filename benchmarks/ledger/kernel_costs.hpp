@@ -191,14 +191,6 @@ inline work cost(const sort_keys_kernel& k) { return {entries(all(k.in.size))}; 
 inline work cost(const segment_top_k_kernel& k) {
   return {entries(k.in.size.rows * k.entries_per_row())};
 }
-/// CUB's merge sort passes over the entries once to sort its tiles, and once for each doubling.
-inline work cost(const sort_rows_kernel& k) {
-  constexpr i64 tile = 1024;
-  const auto merges = std::bit_width(static_cast<u64>(divide_up(all(k.size), tile) - 1));
-  work out{2 * static_cast<double>(1 + merges) * entries(all(k.size))};
-  out.blocks = divide_up(all(k.size), tile);
-  return out;
-}
 inline work cost(const gather_rows_kernel& k) { return {traffic(all(k.size), k.from, k.to)}; }
 inline work cost(const scatter_add_rows_kernel& k) {
   return {traffic(k.rows * k.columns, k.from, k.to, k.to)};
@@ -332,6 +324,20 @@ void count_as(backend& record) {
    ...);
 }
 
+/// CUB's merge sort: one launch sorts the tiles, and each doubling takes a partition and a merge.
+inline void count_merge_sort(device& target, const void* kernel) {
+  constexpr i64 tile = 1024;
+  const i64 count = all(static_cast<const sort_rows_kernel*>(kernel)->size);
+  work pass{2 * entries(count)};
+  pass.blocks = divide_up(count, tile);
+  auto& counter = static_cast<timed_gpu&>(target);
+  counter.count(kind::elementwise, sort_rows_kernel::name, pass);
+  for (i64 sorted = tile; sorted < count; sorted *= 2) {
+    counter.count(kind::elementwise, "sort partitions", {});
+    counter.count(kind::elementwise, sort_rows_kernel::name, pass);
+  }
+}
+
 /// Lists launchers that enter each kernel in its counting device's account.
 inline void count_kernels(backend& record) {
   count_as<kind::elementwise, map_kernel<float>, map_kernel<i64>, random_kernel,
@@ -344,7 +350,8 @@ inline void count_kernels(backend& record) {
   count_as<kind::attention, cache_store_kernel, cache_attention_kernel, merge_splits_kernel>(
       record);
   count_as<kind::elementwise, sample_kernel, find_suspects_kernel, gather_kernel,
-           scatter_sorted_kernel, sort_keys_kernel, segment_top_k_kernel, sort_rows_kernel>(record);
+           scatter_sorted_kernel, sort_keys_kernel, segment_top_k_kernel>(record);
+  record.launchers[key_of<sort_rows_kernel>()] = count_merge_sort;
   count_as<kind::elementwise, reduce_columns_kernel<float>, route_kernel, route_backward_kernel,
            balance_kernel, dispatch_kernel, dispatch_offsets_kernel, combine_kernel,
            expert_addresses_kernel, expert_gate_kernel, expert_gate_backward_kernel>(record);

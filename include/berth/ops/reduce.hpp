@@ -2,7 +2,7 @@
 // float or int64, in a fixed order.
 #pragma once
 
-#include <berth/detail/backend/reducer.hpp>
+#include <berth/detail/math/elementwise.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/compare.hpp>
 #include <berth/ops/functions.hpp>

@@ -82,52 +82,32 @@ struct vocabulary_shards {
 template <Floating T, Index L, Device D>
 tensor<float, D> cross_entropy(const vocabulary_shards<D>& split, const tensor<T, D>& logits,
                                const tensor<L, D>& labels, const loss_options<D>& options = {}) {
-  using namespace detail;
-  return access::make<float, D>(loss_over_ranks(
-      access::of(split.ranks), split.sizes, split.sum_d_hidden,
-      {access::of(logits), {}, access::of(labels).value, {"cross_entropy", options}}, false));
+  return detail::run_over_ranks(split, detail::own_shard("cross_entropy", logits, labels, options));
 }
 
 template <Floating T, Index L, Device D, detail::AnyHeadFor<T, D> Head>
 tensor<float, D> linear_cross_entropy(const vocabulary_shards<D>& split, const tensor<T, D>& hidden,
                                       const Head& head, const tensor<L, D>& labels,
                                       const loss_options<D>& options = {}) {
-  using namespace detail;
-  return access::make<float, D>(
-      loss_over_ranks(access::of(split.ranks), split.sizes, split.sum_d_hidden,
-                      {access::of(hidden),
-                       head_from(access::of(weight<T, D>(head)), dtype_of<T>),
-                       access::of(labels).value,
-                       {"linear_cross_entropy", options}},
-                      false));
+  return detail::run_over_ranks(
+      split, detail::own_shard("linear_cross_entropy", hidden, labels, options, head));
 }
 
 template <Floating T, Index L, Device D, detail::AnyHeadFor<T, D> Head>
 tensor<float, D> token_log_probs(const vocabulary_shards<D>& split, const tensor<T, D>& hidden,
                                  const Head& head, const tensor<L, D>& labels,
                                  const loss_options<D>& options = {}) {
-  using namespace detail;
-  return access::make<float, D>(
-      loss_over_ranks(access::of(split.ranks), split.sizes, split.sum_d_hidden,
-                      {access::of(hidden),
-                       head_from(access::of(weight<T, D>(head)), dtype_of<T>),
-                       access::of(labels).value,
-                       {"token_log_probs", options}},
-                      true));
+  return detail::run_over_ranks(split,
+                                detail::own_shard("token_log_probs", hidden, labels, options, head),
+                                /*log_probs=*/true);
 }
 
 template <Floating T, Index L, Device D>
 void cross_entropy_into(const vocabulary_shards<D>& split, const tensor<T, D>& logits,
                         const tensor<L, D>& labels, const loss_buffers<T, D>& buffers,
                         const loss_options<D>& options = {}) {
-  using namespace detail;
-  loss_over_ranks_into(access::of(split.ranks), split.sizes, split.sum_d_hidden,
-                       {access::of(logits),
-                        {},
-                        access::of(labels).value,
-                        {"cross_entropy_into", options},
-                        buffers.loss.data,
-                        gradients_in(buffers)});
+  detail::write_over_ranks(split, detail::own_shard("cross_entropy_into", logits, labels, options),
+                           buffers);
 }
 
 template <Floating T, Index L, Device D, detail::AnyHeadFor<T, D> Head>
@@ -135,14 +115,9 @@ void linear_cross_entropy_into(const vocabulary_shards<D>& split, const tensor<T
                                const Head& head, const tensor<L, D>& labels,
                                const loss_buffers<T, D>& buffers,
                                const loss_options<D>& options = {}) {
-  using namespace detail;
-  loss_over_ranks_into(access::of(split.ranks), split.sizes, split.sum_d_hidden,
-                       {access::of(hidden),
-                        head_from(access::of(weight<T, D>(head)), dtype_of<T>),
-                        access::of(labels).value,
-                        {"linear_cross_entropy_into", options},
-                        buffers.loss.data,
-                        gradients_in(buffers)});
+  detail::write_over_ranks(
+      split, detail::own_shard("linear_cross_entropy_into", hidden, labels, options, head),
+      buffers);
 }
 
 template <class D, class Z, class Y, class Fix = detail::loss_advice<Z, Y, D>>

@@ -46,6 +46,13 @@ BERTH_HOST_DEVICE void list_rows(F f, Rows&... rows) {
   (f(rows.first, rows.stride), ...);
 }
 
+/// Calls `f` with this thread's share of the numbers from `first` up to `end`.
+template <class Team, class F>
+BERTH_HOST_DEVICE void each_number(const Team& team, i64 first, i64 end, F f) {
+  for (i64 at = first + team.first() / Team::width; at < end; at += team.step() / Team::width)
+    f(at);
+}
+
 inline constexpr int default_host_width = 64;
 
 /// The `max_threads` of a kernel with a single row, which one large team reduces in a fixed order.

@@ -52,6 +52,8 @@ enum class formula : std::uint8_t {
   swiglu_gradient,     // of silu(b) * c by b
 };
 
+enum class reducer : std::uint8_t { sum, minimum, maximum };
+
 // Integers wrap around rather than overflow.
 template <class V>
 using wrapping = std::conditional_t<std::is_integral_v<V>, u64, V>;

@@ -1,7 +1,7 @@
 // Sine and cosine, which have a kernel of their own.
 #pragma once
 
-#include <berth/detail/backend/kernels/sine.hpp>
+#include <berth/detail/backend/kernels/map.hpp>
 #include <berth/detail/backend/launch.hpp>
 #include <berth/ops/functions.hpp>
 #include <berth/tensor/detail/graph.hpp>

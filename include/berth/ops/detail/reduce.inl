@@ -1,7 +1,7 @@
 // Reductions and their gradients.
 #pragma once
 
-#include <berth/detail/backend/kernels/logsumexp.hpp>
+#include <berth/detail/backend/kernels/reduce.hpp>
 #include <berth/detail/backend/reduce.hpp>
 #include <berth/ops/reduce.hpp>
 #include <berth/tensor/detail/graph.hpp>

@@ -125,10 +125,7 @@ class mpi_connection final : public connection {
     for (const auto& [from, to, count] : call.blocks) {
       const auto bytes = static_cast<std::size_t>(count * size_of(call.type));
       if (widens) {
-        if (call.type == dtype::bf16)
-          reduce_widened<bf16>({from, to, count}, call.op, limit);
-        else
-          reduce_widened<f16>({from, to, count}, call.op, limit);
+        reduce_widened({from, to, count}, call.type, call.op, limit);
       } else if (reduces) {
         if (to != from) std::memcpy(to, from, bytes);
         post_reduce({to, call.type}, count, call.op, pending);
@@ -147,15 +144,14 @@ class mpi_connection final : public connection {
     complete(pending, limit);
   }
 
-  template <class Half>
-  void reduce_widened(const collective::block& data, collective_op op, const countdown& limit) {
-    const auto* from = static_cast<const Half*>(data.from);
-    std::vector<float> wide(from, from + data.count);
+  void reduce_widened(const collective::block& data, dtype type, collective_op op,
+                      const countdown& limit) {
+    std::vector<float> wide(static_cast<std::size_t>(data.count));
+    read_elements(wide.data(), {const_cast<void*>(data.from), type}, data.count, 1);
     requests pending;
     post_reduce({wide.data(), dtype::f32}, data.count, op, pending);
     complete(pending, limit);
-    std::transform(wide.begin(), wide.end(), static_cast<Half*>(data.to),
-                   [](float x) { return Half(x); });
+    write_elements({data.to, type}, wide.data(), data.count, 1);
   }
 
   static MPI_Datatype mpi_type(dtype type) {

@@ -40,6 +40,29 @@ concept ShardedHead =
 template <class Head, class T, class D>
 concept AnyHeadFor = HeadFor<Head, T, D> || std::same_as<Head, tensor<T, D>>;
 
+/// A rank's shard of a loss. Without a `head`, `input` is the logits.
+template <class T, class L, class D, class... Head>
+loss_shard own_shard(const char* name, const tensor<T, D>& input, const tensor<L, D>& labels,
+                     const loss_options<D>& options, const Head&... head) {
+  return {access::of(input),
+          {head_from(access::of(weight<T, D>(head)), dtype_of<T>)...},
+          access::of(labels).value,
+          {name, options}};
+}
+
+template <template <class> class Split, class D>
+tensor<float, D> run_over_ranks(const Split<D>& split, loss_shard own, bool log_probs = false) {
+  return access::make<float, D>(loss_over_ranks(access::of(split.ranks), split.sizes,
+                                                split.sum_d_hidden, std::move(own), log_probs));
+}
+
+template <class Split, class Buffers>
+void write_over_ranks(const Split& split, loss_shard own, const Buffers& buffers) {
+  own.loss = buffers.loss.data;
+  own.buffers = gradients_in(buffers);
+  loss_over_ranks_into(access::of(split.ranks), split.sizes, split.sum_d_hidden, std::move(own));
+}
+
 /// One call of a vocabulary-parallel loss. It fills the options' outputs at the end.
 template <class... D>
 class spread_loss {

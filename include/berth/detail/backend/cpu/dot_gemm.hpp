@@ -3,8 +3,8 @@
 #pragma once
 
 #include <berth/detail/backend/cpu/nibble_table.hpp>
-#include <berth/detail/backend/cpu/scratch.hpp>
 #include <berth/detail/backend/cpu/skeleton.hpp>
+#include <berth/detail/backend/cpu/thread_pool.hpp>
 #include <berth/detail/backend/kernels/quantize.hpp>
 
 #include <bit>

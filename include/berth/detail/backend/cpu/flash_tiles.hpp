@@ -5,7 +5,7 @@
 #pragma once
 
 #include <berth/detail/backend/cpu/convert.hpp>
-#include <berth/detail/backend/cpu/scratch.hpp>
+#include <berth/detail/backend/cpu/thread_pool.hpp>
 #include <berth/detail/backend/cpu/tile_gemm.hpp>
 #include <berth/detail/math/attention.hpp>
 

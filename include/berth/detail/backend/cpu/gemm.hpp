@@ -3,7 +3,6 @@
 
 #include <berth/detail/backend/backend.hpp>
 #include <berth/detail/backend/cpu/convert.hpp>
-#include <berth/detail/backend/cpu/scratch.hpp>
 #include <berth/detail/backend/cpu/thread_pool.hpp>
 #include <berth/detail/backend/gemm.hpp>
 

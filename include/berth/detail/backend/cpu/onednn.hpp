@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/base/detail/environment.hpp>
-#include <berth/detail/backend/cpu/scratch.hpp>
+#include <berth/detail/backend/cpu/thread_pool.hpp>
 #include <berth/detail/backend/records.hpp>
 
 #include <oneapi/dnnl/dnnl.hpp>

@@ -2,9 +2,9 @@
 // each once and keeps them in the thread's cache.
 #pragma once
 
-#include <berth/detail/backend/cpu/scratch.hpp>
 #include <berth/detail/backend/cpu/simd.hpp>
 #include <berth/detail/backend/cpu/skeleton.hpp>
+#include <berth/detail/backend/cpu/thread_pool.hpp>
 #include <berth/detail/backend/kernels/row_pass.hpp>
 
 namespace berth::detail {

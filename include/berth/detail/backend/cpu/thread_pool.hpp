@@ -1,4 +1,4 @@
-// The thread pool of a CPU device. It runs one parallel loop at a time, for the compute queue.
+// A CPU device's thread pool, which runs one parallel loop at a time, and per-thread scratch.
 #pragma once
 
 #include <berth/base/detail/config.hpp>
@@ -11,6 +11,8 @@
 #include <mutex>
 #include <thread>
 #include <vector>
+
+#include <cstddef>
 
 namespace berth::detail {
 
@@ -123,5 +125,18 @@ class thread_pool {
   std::atomic<bool> closing_{false};
   std::vector<std::thread> workers_;
 };
+
+/// At least `bytes` of uninitialized, cache-aligned memory. It is valid until this thread asks
+/// again with the same `User`, and is freed when the thread ends.
+template <class User>
+std::byte* thread_scratch(i64 bytes) {
+  struct alignas(64) line {
+    std::byte bytes[64];
+  };
+  thread_local std::vector<line> lines;
+  const auto count = static_cast<std::size_t>(divide_up(bytes, sizeof(line)));
+  if (lines.size() < count) lines = std::vector<line>(count);
+  return reinterpret_cast<std::byte*>(lines.data());
+}
 
 }  // namespace berth::detail

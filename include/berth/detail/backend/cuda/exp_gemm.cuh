@@ -6,7 +6,6 @@
 
 #include <berth/detail/backend/cuda/hopper.cuh>
 #include <berth/detail/backend/cuda/skeleton.cuh>
-#include <berth/detail/backend/cuda/tensor_map.cuh>
 #include <berth/detail/backend/kernels/epilogue.hpp>
 
 #include <cooperative_groups.h>

@@ -30,17 +30,12 @@ __device__ pack<float, width<T>> widened(const uint4& raw) {
   return each([](T value) { return static_cast<float>(value); }, same_bits<pack<T, width<T>>>(raw));
 }
 
-/// Converts in pairs, which halves the instructions.
 template <class T>
 __device__ uint4 narrowed(const pack<float, width<T>>& v) {
-  return same_bits<uint4>(generate<4>([&](int i) {
-    if constexpr (std::is_same_v<T, bf16>)
-      return same_bits<u32>(__floats2bfloat162_rn(v[2 * i], v[2 * i + 1]));
-    else if constexpr (std::is_same_v<T, f16>)
-      return same_bits<u32>(__floats2half2_rn(v[2 * i], v[2 * i + 1]));
-    else
-      return same_bits<u32>(v[i]);
-  }));
+  if constexpr (std::is_same_v<T, float>)
+    return same_bits<uint4>(v);
+  else
+    return same_bits<uint4>(in_pairs<T>(v));
 }
 
 /// Compares 16-bit values in pairs, without widening them.

@@ -51,7 +51,7 @@ struct penalize_kernel {
     }
     const float top = model.argmax(team, own).score;
 
-    share(team, penalty == 1 ? 0 : history.end, [&](i64 at) {
+    each_number(team, 0, penalty == 1 ? 0 : history.end, [&](i64 at) {
       if (past[at] < 0) return;
       const float logit = model.capped(own.as<float>()[past[at]]);
       out[past[at]] = logit < 0 ? logit * penalty : logit / penalty;
@@ -59,16 +59,11 @@ struct penalize_kernel {
     const float sum = model.exp_sum(team, own, top);
     if (team.leader()) log_sum_exps[row] = model.capped(top) + logf(sum);
 
-    share(team, bans, [&](i64 ban) { ban_after(banned + ban * ban_width, ban_width, past, out); });
-    share(team, ngram == 0 ? 0 : history.end - ngram + 1, [&](i64 at) {
+    each_number(team, 0, bans,
+                [&](i64 ban) { ban_after(banned + ban * ban_width, ban_width, past, out); });
+    each_number(team, 0, ngram == 0 ? 0 : history.end - ngram + 1, [&](i64 at) {
       if (past[at] >= 0) ban_after(past + at, ngram, past, out);
     });
-  }
-
-  /// Calls `work` for each index below `count`, on one of the team's threads.
-  template <class Team, class Work>
-  BERTH_HOST_DEVICE static void share(const Team& team, i64 count, Work work) {
-    for (i64 at = team.first() / Team::width; at < count; at += team.step() / Team::width) work(at);
   }
 
   /// Bans the last token of `run` if the sequence ends in the others.

@@ -6,13 +6,6 @@
 
 namespace berth::detail {
 
-/// Calls `f` with this thread's share of the numbers from `first` up to `end`.
-template <class Team, class F>
-BERTH_HOST_DEVICE void each_number(const Team& team, i64 first, i64 end, F f) {
-  for (i64 at = first + team.first() / Team::width; at < end; at += team.step() / Team::width)
-    f(at);
-}
-
 struct routing_sizes {
   i64 tokens, experts, active;
   bool renormalize;

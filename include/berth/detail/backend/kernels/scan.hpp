@@ -21,7 +21,7 @@ BERTH_HOST_DEVICE V scan_pack(pack<V, Width>& values, V carry) {
 
 /// Prefix sums along the middle axis of a dense [outer, length, inner], in float or int64. The axis
 /// is cut into `parts` of `span` elements, counted in the direction of the scan. A thread scans one
-/// part; on a GPU, long contiguous parts go to cuda/scan.cuh.
+/// part; on a GPU, long contiguous parts go to cuda/sort_scan.cuh.
 struct running_sum_kernel {
   BERTH_SHARED static constexpr const char* name = "running sum";
   static constexpr bool by_row = false;

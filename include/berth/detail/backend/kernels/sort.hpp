@@ -95,7 +95,8 @@ struct segment_top_k_kernel {
   }
 };
 
-/// A stable sort of each row of `entries` by key, in place: see cpu/sort.hpp and cuda/sort.cuh.
+/// A stable sort of each row of `entries` by key, in place: see cpu/sort.hpp and
+/// cuda/sort_scan.cuh.
 struct sort_rows_kernel {
   BERTH_SHARED static constexpr const char* name = "sort rows";
   static constexpr bool by_row = true;

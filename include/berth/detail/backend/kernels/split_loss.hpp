@@ -79,9 +79,7 @@ struct row_by_thread {
 
   template <class Team, class F>
   BERTH_HOST_DEVICE void each_row(const Team& team, i64 item, F f) const {
-    for (i64 at = team.first() / Team::width; at < smaller(span, rows - item * span);
-         at += team.step() / Team::width)
-      f(item * span + at);
+    each_number(team, item * span, smaller(rows, (item + 1) * span), f);
   }
 };
 

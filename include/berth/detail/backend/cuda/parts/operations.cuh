@@ -1,13 +1,12 @@
 // The kernels of LayerNorm, sorting, indexing, cumsum, logsumexp, sin and cos.
 #pragma once
 
-#include <berth/detail/backend/cuda/scan.cuh>
 #include <berth/detail/backend/cuda/skeleton.cuh>
-#include <berth/detail/backend/cuda/sort.cuh>
+#include <berth/detail/backend/cuda/sort_scan.cuh>
 #include <berth/detail/backend/kernels/index.hpp>
 #include <berth/detail/backend/kernels/layer_norm.hpp>
-#include <berth/detail/backend/kernels/logsumexp.hpp>
-#include <berth/detail/backend/kernels/sine.hpp>
+#include <berth/detail/backend/kernels/map.hpp>
+#include <berth/detail/backend/kernels/reduce.hpp>
 
 namespace berth::detail {
 
