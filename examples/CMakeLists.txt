@@ -1,4 +1,4 @@
-find_package(CLI11 2 REQUIRED)
+find_package(CLI11 2 REQUIRED GLOBAL)
 # Global, because the tests link finetune's objects again.
 find_package(tomlplusplus 3 REQUIRED GLOBAL)
 berth_add_programs("" CLI11::CLI11 $<TARGET_NAME_IF_EXISTS:berth_png>)

@@ -14,7 +14,7 @@ add_dependencies(berth_program_tests ${examples})
 
 # The stock finetune, linked with a family from outside the library as BERTH_FAMILIES does it.
 add_executable(finetune_with_olmo2 $<TARGET_OBJECTS:finetune> ../docs/outside/olmo2.cpp)
-target_link_libraries(finetune_with_olmo2 PRIVATE $<TARGET_PROPERTY:finetune,LINK_LIBRARIES>)
+target_link_libraries(finetune_with_olmo2 PRIVATE $<GENEX_EVAL:$<TARGET_PROPERTY:finetune,LINK_LIBRARIES>>)
 target_compile_options(finetune_with_olmo2 PRIVATE -O0)
 target_compile_definitions(berth_program_tests PRIVATE BERTH_FINETUNE_WITH_OLMO2="$<TARGET_FILE:finetune_with_olmo2>")
 add_dependencies(berth_program_tests finetune_with_olmo2)
