@@ -1,6 +1,6 @@
 // generation_config.json, the penalties and bans, and the end of the context.
 #include <berth/models/families.hpp>
-#include <berth/nn/detail/penalties.hpp>
+#include <berth/nn/sample.hpp>
 
 #include <nlohmann/json.hpp>
 

@@ -1,4 +1,4 @@
-// The cache and the products with few rows, against the layers that training uses.
+// The KV cache and the GEMM of few rows, against the layers that training uses.
 #include <berth/berth.hpp>
 
 #include "support/test.hpp"
@@ -33,7 +33,8 @@ DEVICE_TEST("a step through the cache is the last row of causal attention") {
   const auto k = wavy<D>({prompt + steps, 2, 12}, 2), v = wavy<D>({prompt + steps, 2, 12}, 3);
   for (const attention_options& options :
        {attention_options{}, {.window = 3}, {.window = 100, .scale = 0.7F, .softcap = 2}}) {
-    const auto whole = cached_attention(q, k, v, key_value_cache<D>{}, options);
+    const auto [whole, whole_lse] =
+        cached_attention_with_lse(q, k, v, key_value_cache<D>{}, options);
     for (const std::int64_t samples : {1, 2}) {
       const decoding scope;
       const key_value_cache<D> cache({{prompt}, samples, steps});
@@ -43,7 +44,9 @@ DEVICE_TEST("a step through the cache is the last row of causal attention") {
         const auto row = [&](const auto& x) {
           return slice(x, 0, t, t + 1) + zeros<float, D>({samples, 1, 1});
         };
-        const auto got = cached_attention(row(q), row(k), row(v), cache, options);
+        const auto [got, lse] = cached_attention_with_lse(row(q), row(k), row(v), cache, options);
+        CHECK(largest_error(doubles(to_vector(lse)),
+                            doubles(to_vector(row(reshape(whole_lse, {-1, 4, 1}))))) < 1e-5);
         CHECK(largest_error(doubles(to_vector(got)), doubles(to_vector(row(whole)))) < 1e-5);
       }
     }
@@ -59,12 +62,14 @@ DEVICE_TEST("a step through a 16-bit cache agrees with float32, whatever the hea
     const auto v = cast<T>(wavy<D>({prompt + 1, 1, size}, 3));
     const auto start = [&](const auto& x) { return slice(x, 0, 0, prompt); };
     const auto last = [&](const auto& x) { return slice(x, 0, prompt, prompt + 1); };
-    const auto want =
-        scaled_dot_product_attention(cast<float>(last(q)), cast<float>(k), cast<float>(v));
+    const auto [want, want_lse] =
+        attention_with_lse(cast<float>(last(q)), cast<float>(k), cast<float>(v));
     const decoding scope;
     const key_value_cache<D> cache({{prompt}, 1, 1});
     cached_attention(start(q), start(k), start(v), cache);
-    const auto got = cast<float>(cached_attention(last(q), last(k), last(v), cache));
+    const auto [out, lse] = cached_attention_with_lse(last(q), last(k), last(v), cache);
+    const auto got = cast<float>(out);
+    CHECK(relative_error(doubles(to_vector(lse)), doubles(to_vector(want_lse))) < limit);
     CHECK(relative_error(doubles(to_vector(got)), doubles(to_vector(want))) < limit);
   };
   check(bf16{}, 1, 64, 0x1p-8);

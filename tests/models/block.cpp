@@ -1,13 +1,16 @@
 // A block's two fused nodes, against the same block written with one operation at a time.
 #include <berth/nn/detail/final_gemm.hpp>
 #include <berth/nn/detail/lora_padding.hpp>
+#include <berth/nn/detail/weight_manager.hpp>
 #include <berth/nn/parameters.hpp>
+#include <berth/nn/recompute.hpp>
 #include <berth/nn/rope.hpp>
 #include <berth/nn/sublayer.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/functions.hpp>
 #include <berth/ops/matmul.hpp>
 #include <berth/ops/reduce.hpp>
+#include <berth/tensor/detail/watched_call.hpp>
 #include <berth/tensor/host.hpp>
 
 #include "support/gradient.hpp"
@@ -32,6 +35,8 @@ struct variant {
   bool like_gemma = false;  ///< output norms, an offset, tanh GELU, a window, a scale and a softcap
   bool like_phi = false;    ///< q, k and v are one layer, as are the gate and up
   std::int64_t width = 24;  ///< of the MLP
+  float multiplier = 1;
+  std::int64_t rotary_size = 16;
 };
 
 /// The same values in every type: they are rounded to bf16, and fit f16.
@@ -58,8 +63,12 @@ class made_block {
       block.attention.softcap = 1.5F;
       block.feed_forward.activation = gate_activation::gelu_tanh;
     }
+    if (v.rotary_size != 16) {
+      block.attention.head_size = 16;
+      block.attention.rotary_size = v.rotary_size;
+    }
     const auto positions = from_vector<std::int32_t, D>({0, 1, 2, 3, 4, 0, 0, 1, 2});
-    context = {rotary_table(positions, random_uniform<float, D>({8}, 1)),
+    context = {rotary_table(positions, random_uniform<float, D>({v.rotary_size / 2}, 1)),
                v.dropout > 0 ? arange<std::int64_t, D>(9) * 7 : tensor<std::int64_t, D>{},
                {5, 1, 3}};
   }
@@ -162,16 +171,18 @@ std::vector<std::vector<double>> step_by_step(const variant& v) {
   const auto& [first, second] = made.block;
   const floats heads = reshape(side_by_side(first, made.x), {9, 4, 16});
   const floats mixed = scaled_dot_product_attention(
-      rope(normed(first.query_norm, slice(heads, 1, 0, 2)), context.rotary),
-      rope(normed(first.key_norm, slice(heads, 1, 2, 3)), context.rotary), slice(heads, 1, 3, 4),
-      {true, first.window, first.scale, first.softcap, context.lengths});
+      rope(normed(first.query_norm, slice(heads, 1, 0, 2)), context.rotary, v.rotary_size),
+      rope(normed(first.key_norm, slice(heads, 1, 2, 3)), context.rotary, v.rotary_size),
+      slice(heads, 1, 3, 4), {true, first.window, first.scale, first.softcap, context.lengths});
   const floats attended =
-      made.x + normed(first.output_norm, apply(first.output, reshape(mixed, {9, 32})));
+      made.x +
+      v.multiplier * normed(first.output_norm, apply(first.output, reshape(mixed, {9, 32})));
   const floats wide = side_by_side(second, attended);
   const floats gate = slice(wide, 1, 0, v.width);
   const floats product =
       (v.like_gemma ? gelu_tanh(gate) : silu(gate)) * slice(wide, 1, v.width, 2 * v.width);
-  return made.results(attended + normed(second.output_norm, apply(second.output, product)));
+  return made.results(attended +
+                      v.multiplier * normed(second.output_norm, apply(second.output, product)));
 }
 
 template <class T, class D>
@@ -180,14 +191,69 @@ tensor<T, D> graph_of(const made_block<T, D>& made) {
   return made.block(made.x, made.context);
 }
 
-template <class T, class D>
+/// berth does not know this mixer, and so calls it between two nodes, as it does a user's.
+template <class Mixer>
+struct wrapped : Mixer {};
+
+template <class Mixer>
+using itself = Mixer;
+
+template <class T, class D, template <class> class Form = itself>
 std::vector<std::vector<double>> fused(const variant& v) {
   const made_block<T, D> made(v);
-  const auto y = made.block(made.x, made.context);
-  auto all = made.results(v.graph_only ? graph_of(made) : y);
+  const auto in_form = [&]<class Mixer>(const residual_sublayer<T, D, Mixer>& own) {
+    return residual_sublayer<T, D, Form<Mixer>>{
+        own.norm,        own.inputs,  Form<Mixer>{own.mixer}, own.output, own.output_norm,
+        own.norm_offset, v.multiplier};
+  };
+  auto attention = in_form(made.block.attention.as_residual());
+  attention.mixer.heads = 2;
+  const auto feed_forward = in_form(made.block.feed_forward.as_residual());
+  const auto run = [&](std::optional<int> skipped) {
+    const auto attended = attention(made.x, made.context);
+    const detail::final_gemm skipping(skipped);
+    return feed_forward(attended, made.context);
+  };
+  const auto y = run({});
+  auto all = made.results(v.graph_only ? run(1) : y);
   all[0] = values_of(y);
   return all;
 }
+
+/// Keeps on the host all the memory that a function reads.
+class host_weights final : public detail::weight_manager {
+ public:
+  explicit host_weights(const std::function<detail::variable()>& forward) {
+    for (const auto& [serial, read] : detail::call_watched(forward).memory) {
+      const auto memory = read.memory.lock();
+      std::vector<char> bytes(memory->bytes());
+      memory->owner().download(bytes.data(), memory->for_reading(), bytes.size());
+      memory->evict();
+      held_.emplace_back(memory, std::move(bytes));
+    }
+  }
+
+  void acquire(detail::pass_direction pass) override {
+    calls += pass == detail::pass_direction::forward ? 'F' : 'B';
+    for (const auto& each : held_) {
+      each.first->owner().upload(each.first->restore(detail::stream_kind::compute),
+                                 each.second.size(),
+                                 [&](void* to, std::size_t offset, std::size_t count) {
+                                   std::memcpy(to, each.second.data() + offset, count);
+                                 });
+    }
+  }
+
+  void release(detail::pass_direction pass) noexcept override {
+    calls += pass == detail::pass_direction::forward ? 'f' : 'b';
+    for (const auto& each : held_) each.first->evict();
+  }
+
+  std::string calls;
+
+ private:
+  std::vector<std::pair<std::shared_ptr<detail::storage>, std::vector<char>>> held_;
+};
 
 double worst_error(const std::vector<std::vector<double>>& got,
                    const std::vector<std::vector<double>>& want) {
@@ -209,7 +275,7 @@ DEVICE_TEST("a fused block has the result and gradients of its operations one by
       {.name = "only the outer layers' adapters", .adapted = 0x48},
       {.name = "dropout", .dropout = 0.25F},
       {.name = "dropout at a high rank", .rank = 40, .dropout = 0.25F, .adapted = 0x53},
-      {.name = "a rank too high for a margin", .rank = 88, .adapted = 0x0F},
+      {.name = "a rank too high for LoRA padding", .rank = 88, .adapted = 0x0F},
       {.name = "quantized", .quantized = 0x7F, .head_norms = true},
       {.name = "partly quantized", .quantized = 0x52},
       {.name = "all trained", .adapted = 0, .biased = 0x7F, .trained = true, .head_norms = true},
@@ -225,13 +291,23 @@ DEVICE_TEST("a fused block has the result and gradients of its operations one by
       {.name = "padded on a GPU", .biased = 0x70, .width = 20},
       {.name = "padded, quantized", .dropout = 0.25F, .quantized = 0x7F, .width = 20},
       {.name = "padded, partly quantized", .adapted = 0, .quantized = 0x30, .width = 21},
-      {.name = "an odd width, trained", .trained = true, .width = 20}};
+      {.name = "an odd width, trained", .trained = true, .width = 20},
+      {.name = "a multiplier", .biased = 0x7F, .multiplier = 0.25F},
+      {.name = "a multiplier, recomputed",
+       .quantized = 0x7F,
+       .graph_only = true,
+       .multiplier = 0.25F},
+      {.name = "a multiplier and output norms", .like_gemma = true, .multiplier = 0.25F},
+      {.name = "partial RoPE", .head_norms = true, .rotary_size = 12},
+      {.name = "no RoPE", .rotary_size = 0}};
   for (const variant& v : variants) {
     INFO(std::string(v.name));
     const auto want = step_by_step<D>(v);
     CHECK(worst_error(fused<float, D>(v), want) < 3e-6);
+    CHECK(worst_error(fused<float, D, wrapped>(v), want) < 3e-6);
     // A gradient passes through about a dozen roundings, of at most 2^-8 or 2^-11 each.
     CHECK(worst_error(fused<bf16, D>(v), want) < 6 * 0x1p-8);
+    CHECK(worst_error(fused<bf16, D, wrapped>(v), want) < 6 * 0x1p-8);
     CHECK(worst_error(fused<f16, D>(v), want) < 6 * 0x1p-11);
   }
 }
@@ -263,7 +339,7 @@ DEVICE_TEST("a backward pass uses the adapters of its own forward pass") {
 }
 
 DEVICE_TEST("a block leaves its input and a given gradient alone, and returns a dense gradient") {
-  for (const unsigned quantized : {0U, 0x7FU}) {  // without margins and with them
+  for (const unsigned quantized : {0U, 0x7FU}) {  // without LoRA padding and with it
     const made_block<float, D> made({.name = "", .quantized = quantized});
     const auto wide = random_normal<float, D>({9, 64}, 5);
     const auto before = std::pair(to_vector(made.x), to_vector(wide));
@@ -271,6 +347,28 @@ DEVICE_TEST("a block leaves its input and a given gradient alone, and returns a 
     const auto dx = backward(made.block(x, made.context), slice(wide, 1, 0, 16), until(x));
     CHECK(dx.is_contiguous());
     CHECK(std::pair(to_vector(x), to_vector(wide)) == before);
+  }
+}
+
+DEVICE_TEST("a block runs on weights that are on its device only during its passes") {
+  for (const variant& v : {variant{.name = "joined"},
+                           {.name = "apart", .joined = false},
+                           {.name = "quantized", .quantized = 0x7F},
+                           {.name = "recomputed", .graph_only = true}}) {
+    INFO(std::string(v.name));
+    const made_block<float, D> made(v);
+    const auto block = [&](const tensor<float, D>& x) { return made.block(x, made.context); };
+    const auto manager = std::make_shared<host_weights>(
+        [&] { return detail::access::take(block(zeros<float, D>(made.x.shape()))); });
+    check_usage_error([&] { block(made.x); }, {"not acquired"});
+    const auto y = [&] {
+      detail::weight_lease lease(manager);
+      return detail::access::make<float, D>(lease.keep_for_backward(
+          detail::access::take(v.graph_only ? recompute(block, made.x) : block(made.x))));
+    }();
+    CHECK(manager->calls == "Ff");
+    CHECK(worst_error(made.results(y), step_by_step<D>(v)) < 3e-6);
+    CHECK(manager->calls == "FfBb");
   }
 }
 
@@ -316,6 +414,10 @@ TEST_CASE("a block whose layers do not fit each other is refused") {
   refusal([&](auto& m) { m.context.lengths = {4}; }, {"add up to 4"});
   refusal([&](auto& m) { m.block.attention.inputs.pop_back(); }, {"2 input layers"});
   refusal([&](auto& m) { m.block.attention.inputs.resize(1); }, {"32 outputs", "32 queries"});
+  refusal([&](auto& m) { m.block.attention.rotary_size = 8; }, {"[9, 16]", "rotary size of 8"});
+  refusal([&](auto& m) { m.block.attention.rotary_size = 18; }, {"at most the head size"});
+  refusal([&](auto& m) { m.context.rotary = {}; }, {"set head_size"});
+  refusal([&](auto& m) { m.block.attention.output = {}; }, {"output layer has no weight"});
   refusal([&](auto& m) { m.block.attention.window = 0; }, {"window is 0"});
   refusal([&](auto& m) { m.block.feed_forward.inputs.clear(); }, {"0 input layers"});
 }

@@ -32,7 +32,7 @@ DEVICE_TEST("attention and its gradients agree with the definition") {
   }
 }
 
-DEVICE_TEST("a token sees neither later tokens nor other rows") {
+DEVICE_TEST("a token sees neither later tokens nor other sequences") {
   const problem p{4, 2, 16, {10, 0, 20, 6}};
   for (auto* engine : paths<D>()) {
     const auto given = inputs(detail::device_for<D>(), dtype::bf16, p);
@@ -48,7 +48,7 @@ DEVICE_TEST("a token sees neither later tokens nor other rows") {
   }
 }
 
-DEVICE_TEST("leading axes are rows, and only the inputs that ask get a gradient") {
+DEVICE_TEST("leading axes are sequences, and only the inputs that ask get a gradient") {
   const auto q = random_normal<float, D>({2, 3, 5, 4, 6}, 1);
   const auto k = trainable(random_normal<float, D>({2, 3, 2, 5, 6}, 2));
   const auto v = random_normal<float, D>({2, 3, 5, 2, 6}, 3);
@@ -110,7 +110,25 @@ DEVICE_TEST("attention with options agrees with the definition") {
   }
 }
 
-DEVICE_TEST("the options of attention reach it, and a step with a cache gives the last rows") {
+DEVICE_TEST("the log-sum-exp and the gradients through it agree with the definition") {
+  for (auto* engine : paths<D>()) {
+    for (problem p : problems_with_options()) {
+      p.lse = true;
+      p.heads *= 2;
+      p.key_heads *= 2;
+      check(detail::device_for<D>(), engine != nullptr ? dtype::bf16 : dtype::f32, p, engine);
+    }
+    if (engine != nullptr) CHECK(engine->warning() == "");
+  }
+  // With leading axes, and with no gradient through the output.
+  const auto q = trainable(random_normal<float, D>({2, 3, 2, 4}, 1));
+  const auto k = trainable(random_normal<float, D>({2, 5, 1, 4}, 2));
+  const auto lse = [&] { return attention_with_lse(q, k, k).log_sum_exp; };
+  CHECK(lse().shape() == shape{2, 3, 2});
+  CHECK(testing::gradient_error(lse, q, k) < 1e-3);
+}
+
+DEVICE_TEST("the options of attention reach it, and a step with a cache gives the last sequences") {
   const auto q = random_normal<float, D>({2, 9, 4, 6}, 1);
   const auto k = random_normal<float, D>({2, 9, 2, 6}, 2);
   const auto v = random_normal<float, D>({2, 9, 2, 6}, 3);
@@ -185,7 +203,7 @@ TEST_CASE("attention refuses options that make no sense") {
   refuses(keys, {.window = 0}, {"window is 0"});
   refuses(keys, {.scale = NAN}, {"scale"});
   refuses(keys, {.softcap = -1}, {"softcap is -1"});
-  refuses(keys, {.lengths = {1, 2, 3}}, {"3 rows of queries", "2 of keys"});
+  refuses(keys, {.lengths = {1, 2, 3}}, {"3 sequences of queries", "2 of keys"});
   refuses(keys, {.key_lengths = {5, 4}}, {"key_lengths add up to 9", "10 tokens"});
   refuses(keys, {.lengths = {INT64_MAX, INT64_MAX, 8}}, {"too large"});
   refuses({3, 5, 2, 8}, {}, {"[3, 5, 2, 8]"});

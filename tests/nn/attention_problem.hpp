@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/nn/attention.hpp>
-#include <berth/nn/detail/attention_node.hpp>
+#include <berth/nn/detail/attention_pass.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/host.hpp>
 
@@ -18,7 +18,9 @@ using detail::array;
 using detail::i64;
 using testing::values_of;
 using numbers = std::vector<double>;
-using results = std::array<numbers, 4>;  ///< the gradients by q, k and v, and the values
+using results = std::array<numbers, 5>;  ///< the gradients by q, k and v, the values, and any LSE
+
+inline constexpr double no_keys = 1;  ///< stands for an LSE of -inf, so that errors are finite
 
 struct problem {
   i64 heads, key_heads, size;
@@ -27,11 +29,12 @@ struct problem {
   bool causal = true;
   i64 window = 0;
   float scale = 1 / std::sqrt(static_cast<float>(size)), softcap = 0;
+  bool lse = false;  ///< the log-sum-exp is a result too; its gradient is the second column of dy
 
   i64 tokens() const { return std::accumulate(lengths.begin(), lengths.end(), i64{0}); }
   i64 keys() const { return std::accumulate(key_lengths.begin(), key_lengths.end(), i64{0}); }
 
-  detail::sequence_lengths rows() const {
+  detail::sequence_lengths sequences() const {
     detail::sequence_lengths all(lengths.size());
     for (std::size_t i = 0; i < all.size(); ++i) all[i] = {lengths[i], key_lengths[i]};
     return all;
@@ -39,10 +42,11 @@ struct problem {
   detail::attention_rule rule() const { return {causal, window, scale, softcap}; }
 };
 
-/// One query, which stands at the key `position`, against its row's `keys`. `q` and the results
-/// point at its head.
+/// One query, which stands at the key `position`, against its sequence's `keys`. `q` and the
+/// results point at its head.
 inline void attend_one(const problem& p, i64 position, i64 keys, const double* q, const double* k,
-                       const double* v, const double* dy, const std::array<double*, 4>& out) {
+                       const double* v, const double* dy, const std::array<double*, 4>& out,
+                       double* lse) {
   struct term {
     i64 key;
     double weight, pull, slope;
@@ -66,10 +70,11 @@ inline void attend_one(const problem& p, i64 position, i64 keys, const double* q
     sum += weight;
     expected += weight * pull;
   }
+  if (lse != nullptr) *lse = terms.empty() ? no_keys : std::log(sum);
   const auto [dq, dk, dv, y] = out;
   for (const term& each : terms) {
     const double share = each.weight / sum;
-    const double slope = each.slope * share * (each.pull - expected / sum);
+    const double slope = each.slope * share * (each.pull - expected / sum + (p.lse ? dy[1] : 0));
     for (i64 i = 0, at = each.key * step; i < p.size; ++i, ++at) {
       y[i] += share * v[at];
       dv[at] += share * dy[i];
@@ -83,17 +88,18 @@ inline void attend_one(const problem& p, i64 position, i64 keys, const double* q
 inline results reference(const problem& p, const std::array<array, 4>& given) {
   const numbers q = values_of(given[0]), k = values_of(given[1]), v = values_of(given[2]),
                 dy = values_of(given[3]);
-  results out{numbers(q.size()), numbers(k.size()), numbers(k.size()), numbers(q.size())};
+  results out{numbers(q.size()), numbers(k.size()), numbers(k.size()), numbers(q.size()),
+              numbers(p.lse ? static_cast<std::size_t>(p.tokens() * p.heads) : 0)};
   i64 first_query = 0;
   i64 first_key = 0;
-  for (const auto [queries, keys] : p.rows()) {
+  for (const auto [queries, keys] : p.sequences()) {
     for (i64 item = 0; item < queries * p.heads; ++item) {
       const i64 own = (first_query * p.heads + item) * p.size;
       const i64 at = (first_key * p.key_heads + item % p.heads / (p.heads / p.key_heads)) * p.size;
-      attend_one(
-          p, item / p.heads + keys - queries, keys, q.data() + own, k.data() + at, v.data() + at,
-          dy.data() + own,
-          {out[0].data() + own, out[1].data() + at, out[2].data() + at, out[3].data() + own});
+      attend_one(p, item / p.heads + keys - queries, keys, q.data() + own, k.data() + at,
+                 v.data() + at, dy.data() + own,
+                 {out[0].data() + own, out[1].data() + at, out[2].data() + at, out[3].data() + own},
+                 p.lse ? out[4].data() + own / p.size : nullptr);
     }
     first_query += queries;
     first_key += keys;
@@ -119,10 +125,18 @@ inline results run(const problem& p, const std::array<array, 4>& given,
                    detail::attention_engine* engine) {
   std::array<detail::variable, 3> leaves;
   for (std::size_t i = 0; i < 3; ++i) leaves[i] = {given[i], make_leaf(given[i]).origin};
-  const detail::variable y = attention_node("attention", leaves, p.rows(), p.rule(), engine);
-  propagate(y.origin, given[3]);
+  detail::variable lse;
+  const detail::variable y =
+      attention_node("attention", leaves, p.sequences(), p.rule(), engine, p.lse ? &lse : nullptr);
+  detail::pending_gradients pending;
+  add_pending(pending, y.origin, given[3]);
+  if (p.lse)
+    add_pending(pending, lse.origin, reshaped(sliced(given[3], 2, 1, 1), lse.value.extents));
+  propagate_pending(pending, nullptr);
+  numbers sums = p.lse ? values_of(lse.value) : numbers{};
+  std::ranges::replace(sums, -std::numeric_limits<double>::infinity(), no_keys);
   return {values_of(leaves[0].origin->gradient), values_of(leaves[1].origin->gradient),
-          values_of(leaves[2].origin->gradient), values_of(y.value)};
+          values_of(leaves[2].origin->gradient), values_of(y.value), sums};
 }
 
 inline void check(detail::device& place, dtype type, const problem& p,
@@ -133,13 +147,13 @@ inline void check(detail::device& place, dtype type, const problem& p,
   const results want = reference(p, given);
   // Twice the type's unit roundoff, and for float what its sums and exponential add.
   const double limit = type == dtype::f32 ? 2e-6 : (type == dtype::f16 ? 0x1p-10 : 0x1p-7);
-  for (std::size_t i = 0; i < 4; ++i) {
+  for (std::size_t i = 0; i < (p.lse ? 5U : 4U); ++i) {
     CAPTURE(i);
     CHECK(testing::relative_error(got[i], want[i]) < limit);
   }
 }
 
-/// Each option, alone and with others, on packed rows of several blocks.
+/// Each option, alone and with others, on packed sequences of several blocks.
 inline std::vector<problem> problems_with_options() {
   const std::vector<i64> uneven{70, 3, 0, 31, 30};
   const std::vector<i64> longer{75, 140, 0, 31, 33};

@@ -1,5 +1,6 @@
 // The code that cuts, pads, checks and falls back, against a model of a fused library.
 #include <berth/detail/backend/cuda/cudnn_support.hpp>
+#include <berth/detail/backend/reduce.hpp>
 
 #include "attention_problem.hpp"
 
@@ -23,7 +24,6 @@ struct model_library final : detail::attention_library {
     kernel(behaviour& shared, const detail::attention_plan& own) : state(&shared), plan(own) {}
 
     void check_layout(const detail::attention_arrays& data) const {
-      ++state->launches;
       using arrays = detail::attention_arrays;
       for (const auto member : {&arrays::q, &arrays::k, &arrays::v, &arrays::out, &arrays::d_out,
                                 &arrays::dq, &arrays::dk, &arrays::dv}) {
@@ -41,30 +41,31 @@ struct model_library final : detail::attention_library {
       CHECK((data.q.extents[0] <= plan.all.queries && data.k.extents[0] <= plan.all.keys));
     }
 
-    /// The rows as they lie in the arrays. Padding that is masked forms rows of its own, one of
-    /// queries and one of keys, so that it meets nothing.
+    /// The sequences as they lie in the arrays. Padding that is masked forms sequences of its own,
+    /// one of queries and one of keys, so that it meets nothing.
     detail::blocked_attention pass(const detail::attention_arrays& data) const {
       check_layout(data);
-      detail::sequence_lengths rows;
+      detail::sequence_lengths sequences;
       numbers queries{0}, keys{0};
       for (std::size_t i = 0; i < static_cast<std::size_t>(plan.sequences); ++i) {
-        detail::token_counts row = plan.length;
+        detail::token_counts sequence = plan.length;
         if (plan.kind.masked) {
-          row = {static_cast<i64>(values_of(data.query_lengths).at(i)),
-                 static_cast<i64>(values_of(data.key_lengths).at(i))};
+          sequence = {static_cast<i64>(values_of(data.query_lengths).at(i)),
+                      static_cast<i64>(values_of(data.key_lengths).at(i))};
         }
-        CHECK((row.queries >= 1 && row.queries <= plan.length.queries));
-        CHECK((row.keys >= (plan.kind.rule.causal ? row.queries : 1) &&
-               row.keys <= plan.length.keys));
-        CHECK((plan.kind.crossed || row.keys == row.queries));
-        rows.push_back(row);
+        CHECK((sequence.queries >= 1 && sequence.queries <= plan.length.queries));
+        CHECK((sequence.keys >= (plan.kind.rule.causal ? sequence.queries : 1) &&
+               sequence.keys <= plan.length.keys));
+        CHECK((plan.kind.crossed || sequence.keys == sequence.queries));
+        sequences.push_back(sequence);
         if (!plan.kind.ragged)
-          rows.insert(rows.end(),
-                      {{plan.length.queries - row.queries, 0}, {0, plan.length.keys - row.keys}});
-        queries.push_back(queries.back() + static_cast<double>(row.queries));
-        keys.push_back(keys.back() + static_cast<double>(row.keys));
+          sequences.insert(sequences.end(), {{plan.length.queries - sequence.queries, 0},
+                                             {0, plan.length.keys - sequence.keys}});
+        queries.push_back(queries.back() + static_cast<double>(sequence.queries));
+        keys.push_back(keys.back() + static_cast<double>(sequence.keys));
       }
-      REQUIRE(detail::sum_of(rows) == detail::token_counts{data.q.extents[0], data.k.extents[0]});
+      REQUIRE(detail::sum_of(sequences) ==
+              detail::token_counts{data.q.extents[0], data.k.extents[0]});
       const auto check_starts = [&](const array& table, numbers starts, i64 step) {
         for (double& start : starts) start *= static_cast<double>(step);
         CHECK(values_of(table) == starts);
@@ -75,12 +76,21 @@ struct model_library final : detail::attention_library {
         check_starts(data.result_starts, queries, data.out.strides[0]);
         check_starts(data.statistic_starts, queries, plan.kind.heads);
       }
-      return {data.q.place(), rows, plan.kind.rule};
+      return {data.q.place(), sequences, plan.kind.rule};
     }
 
-    /// The statistics of the launch's own tokens, which must last from forward to backward.
-    static array marks_in(const detail::attention_arrays& data) {
-      return sliced(data.statistics, 0, 0, data.q.extents[0]);
+    /// The statistics of the launch's own tokens, as [sequences or 1, queries, heads].
+    array statistics_in(const detail::attention_arrays& data) const {
+      const array own = sliced(data.statistics, 0, 0, data.q.extents[0]);
+      if (plan.kind.ragged) return reshaped(own, {1, own.extents[0], plan.kind.heads});
+      return transposed(reshaped(own, {plan.sequences, plan.kind.heads, plan.length.queries}));
+    }
+
+    /// Returns the log-sum-exp, in the shape of the statistics.
+    array attend(detail::attention_arrays data) const {
+      data.lse = allocate(data.q.place(), dtype::f32, leading(data.q.extents));
+      pass(data).forward(data);
+      return reshaped(data.lse, statistics_in(data).extents);
     }
 
     void spoil(int which, const array& x) const {
@@ -88,9 +98,10 @@ struct model_library final : detail::attention_library {
     }
 
     void forward(const detail::attention_arrays& data) override {
-      pass(data).forward(data);
-      map_into(marks_in(data), detail::formula::copy, static_cast<float>(data.q.extents[0]));
+      ++state->launches;
+      assign(statistics_in(data), attend(data));
       spoil(3, data.out);
+      spoil(4, data.statistics);
     }
 
     void build_backward() override {
@@ -101,9 +112,20 @@ struct model_library final : detail::attention_library {
 
     void backward(const detail::attention_arrays& data) override {
       CHECK(has_backward);
-      const numbers marks = values_of(marks_in(data));
-      CHECK(marks == numbers(marks.size(), static_cast<double>(data.q.extents[0])));
-      pass(data).backward(data);
+      ++state->launches;
+      // As in flash attention, d_out . out comes from the given `out`, whatever that holds.
+      detail::attention_arrays own = data;
+      const i64 size = plan.kind.head_size;
+      own.out = detail::as_heads(allocate_strided(data.q.place(), data.q.type, data.q.extents[0],
+                                                  plan.kind.heads * size, data.out.strides[0]),
+                                 size);
+      const array lse = attend(own);
+      if (state->spoiled != 4) CHECK(values_of(lse) == values_of(statistics_in(data)));
+      const array gap = map(detail::formula::subtract, copied(own.out, dtype::f32), data.out);
+      own.d_lse = reshaped(sum_to(map(detail::formula::multiply, gap, data.d_out),
+                                  {data.q.extents[0], plan.kind.heads, 1}),
+                           leading(data.q.extents));
+      pass(own).backward(own);
       spoil(0, data.dq);
       spoil(1, data.dk);
       spoil(2, data.dv);
@@ -131,7 +153,7 @@ struct model_library final : detail::attention_library {
 
 }  // namespace
 
-TEST_CASE("a fused library gets packed rows in few shapes") {
+TEST_CASE("a fused library gets packed sequences in few shapes") {
   auto& place = detail::device_for<cpu<0>>();
   for (const bool ragged : {true, false}) {
     CAPTURE(ragged);
@@ -143,7 +165,7 @@ TEST_CASE("a fused library gets packed rows in few shapes") {
       return state.launches / 2;
     };
     CHECK(launches({2, 1, 8, {130}}) == 2);  // one is the trial
-    // Ragged, 5 rows are 4 and 1. Padded, they are 4 of 128 tokens and 1 of 256.
+    // Ragged, 5 sequences are 4 and 1. Padded, they are 4 of 128 tokens and 1 of 256.
     CHECK(launches({2, 1, 8, {0, 9, 9, 0, 1, 130, 4}}, true) == 2);
     const std::size_t plans = state.built.size();
     CHECK(launches({2, 1, 8, {20, 20, 3, 129, 50}}) == 2);
@@ -165,7 +187,7 @@ TEST_CASE("a fused library's backward pass is built only once a graph is recorde
     const auto forward_launches = [&] {
       const detail::recording_scope off(false);
       state.launches = 0;
-      attention_node("attention", {given[0], given[1], given[2]}, p.rows(), p.rule(), &engine);
+      attention_node("attention", {given[0], given[1], given[2]}, p.sequences(), p.rule(), &engine);
       return state.launches;
     };
     CHECK(forward_launches() == 2);  // one is the trial
@@ -177,7 +199,7 @@ TEST_CASE("a fused library's backward pass is built only once a graph is recorde
   }
 }
 
-TEST_CASE("within a job's bounds there is one ragged plan for each power of two of rows") {
+TEST_CASE("within a job's bounds there is one ragged plan for each power of two of sequences") {
   auto& place = detail::device_for<cpu<0>>();
   model_library::behaviour state;
   detail::attention_engine engine(place, std::make_unique<model_library>(state));
@@ -185,7 +207,7 @@ TEST_CASE("within a job's bounds there is one ragged plan for each power of two 
   for (const std::vector<i64>& lengths : std::vector<std::vector<i64>>{
            {130}, {300}, {129, 3}, {260, 270, 5}, {5, 9, 140}, {1, 140, 150, 2, 3, 4, 131}})
     check(place, dtype::f16, {2, 1, 8, lengths}, &engine);
-  CHECK(state.built.size() == 1 + 3);  // the trial's, and those for 1, 2 and 4 rows
+  CHECK(state.built.size() == 1 + 3);  // the trial's, and those for 1, 2 and 4 sequences
   check(place, dtype::f16, {2, 1, 8, {520, 1}}, &engine);  // beyond the bounds
   CHECK(state.built.size() == 5);
 }
@@ -218,7 +240,7 @@ TEST_CASE("a fused library reads q, k and v side by side, or gets copies if it c
       return filled(place, dtype::f16, {p.tokens(), columns + 8}, NAN);
     };
     for (const bool gaps : {true, false}) {
-      INFO(p.lengths.size(), " rows, gaps ", gaps);
+      INFO(p.lengths.size(), " sequences, gaps ", gaps);
       model_library::behaviour state{.gaps = gaps};
       detail::attention_engine engine(place, std::make_unique<model_library>(state));
       const array x = wide(64), dx = wide(64);
@@ -232,7 +254,7 @@ TEST_CASE("a fused library reads q, k and v side by side, or gets copies if it c
                                           .dv = heads(dx, 6, 2)};
       const std::array sources{data.q, data.k, data.v, data.d_out};
       for (std::size_t i = 0; i < 4; ++i) assign(sources[i], given[i]);
-      detail::attention_pass pass(data, p.rows(), p.rule(), &engine);
+      detail::attention_pass pass(data, p.sequences(), p.rule(), &engine);
       pass.forward(data);
       pass.backward(data);
       const std::array got{data.dq, data.dk, data.dv, data.out};
@@ -259,6 +281,25 @@ TEST_CASE("a fused library gets the options, and the lengths where padding needs
       CHECK((state.launches > 0) == (i < 9 || i == 12));
     }
     CHECK(engine.warning() == "");
+  }
+}
+
+TEST_CASE("a fused library gives the log-sum-exp and its gradients, or is passed over") {
+  auto& place = detail::device_for<cpu<0>>();
+  for (const model_library::behaviour& given :
+       {model_library::behaviour{}, {.ragged = false}, {.spoiled = 4}}) {
+    model_library::behaviour state = given;
+    detail::attention_engine engine(place, std::make_unique<model_library>(state));
+    for (const std::vector<i64>& lengths : {std::vector<i64>{128, 128}, {140, 3, 20}}) {
+      state.launches = 0;
+      check(place, dtype::bf16,
+            {.heads = 2, .key_heads = 1, .size = 8, .lengths = lengths, .lse = true}, &engine);
+      CHECK(state.launches > 0);
+    }
+    if (state.spoiled == 4)
+      testing::check_mentions(engine.warning(), {"log-sum-exp"});
+    else
+      CHECK(engine.warning() == "");
   }
 }
 
@@ -289,10 +330,10 @@ TEST_CASE("cuDNN gets only the attention that its version is known to get right"
   for (const int capability : {80, 89, 120}) CHECK(!cudnn_takes(92400, capability, ragged));
   CHECK(!cudnn_takes(92400, 75, dense));
 
-  auto short_rows = ragged;
-  short_rows.one_tile = true;
-  CHECK(!cudnn_takes(92301, 90, short_rows));
-  CHECK(cudnn_takes(92400, 90, short_rows));
+  auto short_sequences = ragged;
+  short_sequences.one_tile = true;
+  CHECK(!cudnn_takes(92301, 90, short_sequences));
+  CHECK(cudnn_takes(92400, 90, short_sequences));
 
   auto large_heads = ragged;
   large_heads.head_size = 256;

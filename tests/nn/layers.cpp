@@ -64,7 +64,7 @@ DEVICE_TEST("RMSNorm agrees with its formula, and its gradient joins a residual'
                  {"rms_norm", "[2]", "[2, 3]"});
 }
 
-DEVICE_TEST("RoPE turns each half of a head with the other") {
+DEVICE_TEST("RoPE pairs the two halves of its rotary size, and leaves the rest of a head alone") {
   const std::vector<std::int64_t> positions{0, 1, 7, 100'000};
   const std::vector<float> frequencies{1, 0.25F, 0.001F};
   const auto table =
@@ -80,6 +80,12 @@ DEVICE_TEST("RoPE turns each half of a head with the other") {
   CHECK(gradient_error([&] { return rope(x, table); }, x) < 1e-3);
   check_mentions(message_of([&] { rope(ones<float, D>({5, 3, 6}), table); }),
                  {"rope", "[4, 6]", "[5, 3, 6]"});
+
+  const auto wide = leaf<D>({4, 3, 9}, 2);
+  const auto partly = concatenate(rope(slice(wide, 2, 0, 6), table), slice(wide, 2, 6, 9), 2);
+  CHECK(values_of(rope(wide, table, 6)) == values_of(partly));
+  CHECK(gradient_error([&] { return rope(wide, table, 6); }, wide) < 1e-3);
+  CHECK(values_of(rope(wide, tensor<float, D>{}, 0)) == values_of(wide));
 }
 
 DEVICE_TEST("a linear layer adds its bias and its adapter") {

@@ -1,7 +1,6 @@
-// Attention with grouped queries.
+// Scaled dot-product attention, with grouped queries (GQA) and packed sequences (varlen).
 #pragma once
 
-#include <berth/nn/detail/erased.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/tensor/create.hpp>
 
@@ -10,32 +9,33 @@
 
 namespace berth {
 
-/// Where a row has more keys than queries, or fewer, its last query stands at its last key.
+/// If a sequence has more keys than queries, or fewer, its last query is aligned with its last key.
 struct attention_options {
   /// A query sees no key after its own position.
   bool causal = false;
-  /// A query sees only keys that are less than this far from its position.
+  /// The sliding window: a query sees only keys that are less than this far from its position.
   std::optional<std::int64_t> window{};
   /// Multiplies q k'. By default 1 / sqrt(d).
   std::optional<float> scale{};
   /// Unless it is 0, a score s becomes softcap * tanh(s / softcap).
   float softcap = 0;
-  /// Cuts packed queries into rows that never see each other. By default, leading axes are rows.
+  /// Lengths of the packed sequences (varlen attention). No token attends across sequences. By
+  /// default the leading axes index the sequences.
   std::vector<std::int64_t> lengths{};
   /// The same for the keys. If they are as many as the queries, the default is `lengths`.
   std::vector<std::int64_t> key_lengths{};
 };
 
 /// softmax(scale * q k') v, in the shape of `q`, which is [..., queries, heads, d]. `k` and `v` are
-/// [..., keys, key heads, d], and each key head is shared by a group of neighbouring heads. A query
-/// that sees no key gives zeros. Memory is linear in the lengths. With cuDNN, a device waits once
-/// for each type, shape of heads and set of options, to check cuDNN's results.
+/// [..., keys, KV heads, d], and neighbouring query heads share a KV head (grouped-query
+/// attention). A query that sees no key gives zeros. Memory is linear in the lengths. With cuDNN, a
+/// device waits once for each type, shape of heads and set of options, to check cuDNN's results.
 template <Floating T, Device D>
 tensor<T, D> scaled_dot_product_attention(const tensor<T, D>& q, const tensor<T, D>& k,
                                           const tensor<T, D>& v,
                                           const attention_options& options = {}) {
   using detail::access;
-  return access::make<T, D>(detail::attend(access::of(q), access::of(k), access::of(v), options));
+  return access::make<T, D>(attend(access::of(q), access::of(k), access::of(v), options, nullptr));
 }
 
 /// The same with `{.causal = true, .lengths = lengths}`, and a key for each query.
@@ -43,8 +43,27 @@ template <Floating T, Device D>
 tensor<T, D> causal_attention(const tensor<T, D>& q, const tensor<T, D>& k, const tensor<T, D>& v,
                               const std::vector<std::int64_t>& lengths = {}) {
   using detail::access;
-  return access::make<T, D>(
-      detail::attend_causally(access::of(q), access::of(k), access::of(v), lengths));
+  return access::make<T, D>(attend_causally(access::of(q), access::of(k), access::of(v), lengths));
+}
+
+/// Both members are differentiable.
+template <class T, class D>
+struct attention_result {
+  tensor<T, D> output;
+  /// [..., queries, heads]: of the scaled, capped scores that a query sees, or -inf without any.
+  tensor<float, D> log_sum_exp;
+};
+
+/// `scaled_dot_product_attention` with the softmax's log-sum-exp (LSE). Attention with a sink is
+/// the output times sigmoid(log_sum_exp - sink).
+template <Floating T, Device D>
+attention_result<T, D> attention_with_lse(const tensor<T, D>& q, const tensor<T, D>& k,
+                                          const tensor<T, D>& v,
+                                          const attention_options& options = {}) {
+  using detail::access;
+  detail::variable lse;
+  const auto out = attend(access::of(q), access::of(k), access::of(v), options, &lse);
+  return {access::make<T, D>(out), access::make<float, D>(lse)};
 }
 
 template <class Q, class K, class V, class Fix = detail::advice<Q, K, V>>
@@ -52,7 +71,22 @@ void scaled_dot_product_attention(const Q&, const K&, const V&,
                                   const attention_options& = {}) = delete;
 template <class Q, class K, class V, class Fix = detail::advice<Q, K, V>>
 void causal_attention(const Q&, const K&, const V&, const std::vector<std::int64_t>& = {}) = delete;
+template <class Q, class K, class V, class Fix = detail::advice<Q, K, V>>
+void attention_with_lse(const Q&, const K&, const V&, const attention_options& = {}) = delete;
 
+namespace detail {
+
+class block_state;
+
+// `lse` and `cache` may be null.
+variable attend(const variable& q, const variable& k, const variable& v,
+                const attention_options& options, variable* lse);
+variable attend_causally(const variable& q, const variable& k, const variable& v,
+                         const std::vector<i64>& lengths);
+variable attend_with_cache(const variable& q, const variable& k, const variable& v,
+                           block_state* cache, attention_options options, variable* lse);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

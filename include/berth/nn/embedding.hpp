@@ -1,7 +1,6 @@
 // Looking up token ids in a table.
 #pragma once
 
-#include <berth/nn/detail/erased.hpp>
 #include <berth/ops/transfer.hpp>
 
 namespace berth {
@@ -12,8 +11,7 @@ template <Floating T, Index I, Device D>
 tensor<T, D> embed(const tensor<T, D>& table, const tensor<I, D>& ids,
                    std::int64_t padding_id = -1) {
   using detail::access;
-  return access::make<T, D>(
-      detail::embed_variable(access::of(table), access::of(ids).value, padding_id));
+  return access::make<T, D>(embed_variable(access::of(table), access::of(ids).value, padding_id));
 }
 
 template <class Table, class Ids, class Fix = detail::advice<Table, Ids>>
@@ -34,6 +32,15 @@ struct embedding {
   void operator()(const X&) const = delete;
 };
 
+namespace detail {
+
+struct region;
+
+/// With a `part`, the table is those rows of a larger one, and the other ids give zeros.
+variable embed_variable(const variable& table, const array& given, i64 padding_id,
+                        const region* part = nullptr);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

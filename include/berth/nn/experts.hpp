@@ -30,7 +30,7 @@ struct experts {
                           const tensor<float, D>& weights) const {
     using detail::access;
     const detail::routing_data routes{access::of(chosen).value, access::of(weights), {}};
-    return access::make<T, D>(detail::experts_variable(access::of(x), routes, erased(), 0, size()));
+    return access::make<T, D>(experts_variable(access::of(x), routes, erased(), 0, size()));
   }
 
   template <class... X, class Fix = detail::advice<X..., D>>
@@ -85,7 +85,7 @@ struct mixture_of_experts {
   mixture_result<T, D> operator()(const tensor<T, D>& x,
                                   const std::vector<std::int64_t>& lengths = {}) const {
     using detail::access;
-    const detail::routing_data found = detail::routes_of(access::of(x), erased());
+    const auto found = routes_of(access::of(x), erased());
     const routing<D> routes{access::make<std::int32_t, D>(found.chosen),
                             access::make<float, D>(found.weights),
                             access::make<float, D>(found.probabilities)};
@@ -103,8 +103,25 @@ struct mixture_of_experts {
   }
 };
 
-/// x + mixture(norm(x)): what a block has in place of a `feed_forward_sublayer`. Its auxiliary loss
-/// goes to a `router_watch`.
+/// A mixture of experts as the mixer of a `residual_sublayer`, which then needs neither inputs nor
+/// an output. Its auxiliary loss goes to a `router_watch`.
+template <class T, class D>
+struct experts_mixer {
+  mixture_of_experts<T, D> mixture;
+
+  /// For use within a mixer of your own, such as beside a shared expert: [tokens, hidden] to the
+  /// same.
+  tensor<T, D> operator()(const tensor<T, D>& x, const sequence_context<D>& context) const {
+    using detail::access;
+    return access::make<T, D>(mixture_variable(access::of(x), access::of(mixture), context.lengths,
+                                               access::raw(context.loss_scale).value));
+  }
+
+  template <class... X, class Fix = detail::advice<X..., experts_mixer>>
+  void operator()(const X&...) const = delete;
+};
+
+/// x + mixture(norm(x)): a `residual_sublayer` around an `experts_mixer`.
 template <class T, class D>
 struct experts_sublayer {
   rms_norm<T, D> norm;
@@ -112,16 +129,40 @@ struct experts_sublayer {
 
   /// [tokens, hidden] to the same.
   tensor<T, D> operator()(const tensor<T, D>& x, const sequence_context<D>& context) const {
-    using detail::access;
-    return access::make<T, D>(detail::experts_half(access::of(x), detail::erase_norm(norm, 0),
-                                                   access::of(mixture), context.lengths,
-                                                   access::raw(context.loss_scale).value));
+    return detail::access::make<T, D>(
+        apply_sublayer(x, detail::sublayer_data{detail::erase_norm(norm, 0)},
+                       experts_mixer<T, D>{mixture}, context));
   }
 
   template <class... X, class Fix = detail::advice<X..., experts_sublayer>>
   void operator()(const X&...) const = delete;
 };
 
+namespace detail {
+
+/// The share of the result that these experts give. They are those from `first` on among `all`.
+variable experts_variable(const variable& x, const routing_data& routes, const experts_data& layers,
+                          i64 first, i64 all);
+
+routing_data routes_of(const variable& x, const mixture_data& layer);
+
+/// `residual` is optional, and is added to the result. See `final_gemm` for `only_graph`.
+variable mixture_variable(const variable& x, const mixture_data& layer,
+                          const std::vector<i64>& lengths, const array& loss_scale,
+                          const variable& residual = {}, bool only_graph = false);
+
+variable experts_sublayer_variable(const variable& x, const sublayer_data& layers,
+                                   const mixture_data& mixture, const std::vector<i64>& lengths,
+                                   const array& loss_scale);
+
+template <class T, class D, class Context>
+variable apply_sublayer(const tensor<T, D>& x, const sublayer_data& layers,
+                        const experts_mixer<T, D>& mixer, const Context& context) {
+  return experts_sublayer_variable(access::of(x), layers, access::of(mixer.mixture),
+                                   context.lengths, access::raw(context.loss_scale).value);
+}
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -1,8 +1,7 @@
 // Layer normalisation.
 #pragma once
 
-#include <berth/nn/detail/erased.hpp>
-#include <berth/nn/detail/listed_member.hpp>
+#include <berth/nn/detail/layer_data.hpp>
 #include <berth/ops/transfer.hpp>
 
 namespace berth {
@@ -14,7 +13,7 @@ tensor<T, D> layer_normalize(const tensor<T, D>& x, const tensor<T, D>& weight,
                              const tensor<T, D>& bias, float epsilon = 1e-5F) {
   using detail::access;
   return access::make<T, D>(
-      detail::layer_norm_variable(access::of(x), access::of(weight), access::of(bias), epsilon));
+      layer_norm_variable(access::of(x), access::of(weight), access::of(bias), epsilon));
 }
 
 template <class... A, class Fix = detail::advice<A...>>
@@ -43,6 +42,12 @@ struct layer_norm {
   void operator()(const X&) const = delete;
 };
 
+namespace detail {
+
+variable layer_norm_variable(const variable& input, const variable& weight, const variable& bias,
+                             float epsilon);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

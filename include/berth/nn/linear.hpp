@@ -1,10 +1,7 @@
 // The linear layer, with a plain or quantized weight and an optional LoRA adapter.
 #pragma once
 
-#include <berth/nn/detail/erased.hpp>
 #include <berth/nn/detail/layer_data.hpp>
-#include <berth/nn/detail/listed_member.hpp>
-#include <berth/nn/detail/members.hpp>
 #include <berth/nn/dropout.hpp>
 #include <berth/ops/transfer.hpp>
 #include <berth/quant/weight.hpp>
@@ -69,14 +66,17 @@ struct linear {
   /// [..., in] to [..., out]. The adapter drops out only if `keys` are given, one for each row of
   /// `x`: a row's mask depends on its key, and so not on how a batch is split.
   tensor<T, D> operator()(const tensor<T, D>& x, const tensor<std::int64_t, D>& keys = {}) const {
-    return apply(x, nullptr, keys);
+    using detail::access;
+    return access::make<T, D>(linear_variable(access::of(x), erased(), access::raw(keys).value));
   }
 
   /// The layer applied to `swiglu(gate, up)`. That product is not kept for the backward pass, which
   /// computes it again along with its gradient.
   tensor<T, D> gated(const tensor<T, D>& gate, const tensor<T, D>& up,
                      const tensor<std::int64_t, D>& keys = {}) const {
-    return apply(gate, &detail::access::of(up), keys);
+    using detail::access;
+    return access::make<T, D>(
+        gated_linear_variable(access::of(gate), access::of(up), erased(), access::raw(keys).value));
   }
 
   template <class... X, class Fix = detail::advice<X..., D>>
@@ -89,18 +89,7 @@ struct linear {
 
   detail::linear_data erased() const {
     using detail::access;
-    detail::linear_data data{access::of(weight), access::raw(bias), {}};
-    if (adapter)
-      data.adapter = {access::of(adapter->a), access::of(adapter->b), adapter->scale,
-                      adapter->dropout, adapter->seed};
-    return data;
-  }
-
-  tensor<T, D> apply(const tensor<T, D>& x, const detail::variable* up,
-                     const tensor<std::int64_t, D>& keys) const {
-    using detail::access;
-    return access::make<T, D>(
-        detail::linear_variable(access::of(x), erased(), access::raw(keys).value, up));
+    return {access::of(weight), access::raw(bias), detail::erase_adapter(adapter)};
   }
 };
 
@@ -137,6 +126,14 @@ struct detail::tensor_members<linear<T, D>> {
   }
 };
 
+namespace detail {
+
+/// One node each, so that every GEMM adds into the same output. `keys` are dropout's, if any.
+variable linear_variable(const variable& input, const linear_data& data, const array& keys);
+variable gated_linear_variable(const variable& gate, const variable& up, const linear_data& data,
+                               const array& keys);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

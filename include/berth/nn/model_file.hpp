@@ -31,7 +31,7 @@ struct load_report {
 template <class Model>
 load_report load_model(Model& model, const checkpoint& source,
                        const model_file_options& options = {}) {
-  return detail::load_slots(detail::slots_of(model, options.prefix), source, options);
+  return load_slots(detail::slots_of(model, options.prefix), source, options);
 }
 
 /// Writes every tensor of `model` that has a value, a tied one once, and `config`, as a folder that
@@ -39,9 +39,18 @@ load_report load_model(Model& model, const checkpoint& source,
 template <class Model>
 void save_model(const std::filesystem::path& folder, const Model& model,
                 const nlohmann::json& config, const model_file_options& options = {}) {
-  detail::save_slots(folder, detail::slots_of(model, options.prefix), config, options);
+  save_slots(folder, detail::slots_of(model, options.prefix), config, options);
 }
 
+namespace detail {
+
+load_report load_slots(const std::vector<model_slot>& slots, const checkpoint& source,
+                       const model_file_options& options);
+
+void save_slots(const std::filesystem::path& folder, const std::vector<model_slot>& slots,
+                const nlohmann::json& config, const model_file_options& options);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <berth/nn/detail/layer_data.hpp>
-#include <berth/nn/detail/listed_member.hpp>
 #include <berth/ops/transfer.hpp>
 
 namespace berth {
@@ -14,7 +13,7 @@ tensor<T, D> rms_normalize(const tensor<T, D>& x, const tensor<T, D>& weight, fl
                            float offset = 0) {
   using detail::access;
   return access::make<T, D>(
-      detail::rms_norm_variable(access::of(x), {access::of(weight), epsilon, offset}));
+      rms_norm_variable(access::of(x), {access::of(weight), epsilon, offset}));
 }
 
 template <class... A, class Fix = detail::advice<A...>>
@@ -39,6 +38,11 @@ struct rms_norm {
   void operator()(const X&) const = delete;
 };
 
+namespace detail {
+
+variable rms_norm_variable(const variable& input, const norm_data& norm);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -1,19 +1,19 @@
-// Trading time for memory: running part of a model again in the backward pass.
+// Activation checkpointing: trading time for memory by running a part again in the backward pass.
 #pragma once
 
 #include <berth/nn/linear.hpp>
 
 namespace berth {
 
-/// Returns `part(x)` but keeps only `x` for backward, which calls `part` again. `part` must give
-/// the same result then. The tensors that it captures get their gradients too, and `backward`
-/// throws if one has been overwritten meanwhile, or a trained one replaced.
+/// Activation checkpointing. Returns `part(x)` but keeps only `x` for backward, which calls `part`
+/// again; it must give the same result then. The tensors that it captures get their gradients too,
+/// and `backward` throws if one has been overwritten meanwhile, or a trained one replaced.
 template <class Part, Floating T, Device D>
   requires std::invocable<const Part&, const tensor<T, D>&>
 auto recompute(Part part, const tensor<T, D>& x) {
   using detail::access;
   using result = std::invoke_result_t<const Part&, const tensor<T, D>&>;
-  return access::make<typename result::value_type, typename result::device_type>(detail::recomputed(
+  return access::make<typename result::value_type, typename result::device_type>(recomputed(
       [part = std::move(part)](const detail::variable& input) {
         return access::take(part(access::make<T, D>(input)));
       },
@@ -23,6 +23,11 @@ auto recompute(Part part, const tensor<T, D>& x) {
 template <class Part, class X, class Fix = detail::advice<X, Part>>
 void recompute(const Part&, const X&) = delete;
 
+namespace detail {
+
+variable recomputed(const std::function<variable(const variable&)>& part, const variable& x);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

@@ -1,8 +1,10 @@
-// Rotary position embedding, in the layout of Hugging Face checkpoints.
+// Rotary position embedding (RoPE), in the layout of Hugging Face checkpoints.
 #pragma once
 
-#include <berth/nn/detail/erased.hpp>
 #include <berth/tensor/tensor.hpp>
+
+#include <optional>
+#include <vector>
 
 namespace berth {
 
@@ -13,7 +15,7 @@ template <Index I, Device D>
 tensor<float, D> rotary_table(const tensor<I, D>& positions, const tensor<float, D>& frequencies) {
   using detail::access;
   return access::make<float, D>(
-      detail::rotary_array(access::of(positions).value, access::of(frequencies).value));
+      rotary_array(access::of(positions).value, access::of(frequencies).value));
 }
 
 /// The same for `positions` [axes, tokens], such as rows and columns. `sections` cuts the
@@ -22,8 +24,8 @@ template <Index I, Device D>
 tensor<float, D> rotary_table(const tensor<I, D>& positions, const tensor<float, D>& frequencies,
                               const std::vector<std::int64_t>& sections) {
   using detail::access;
-  return access::make<float, D>(detail::sectioned_rotary_array(
-      access::of(positions).value, access::of(frequencies).value, sections));
+  return access::make<float, D>(
+      sectioned_rotary_array(access::of(positions).value, access::of(frequencies).value, sections));
 }
 
 /// Applies RoPE to the first `rotary_size` elements of each head of `x` [..., tokens, heads, d], by
@@ -44,6 +46,14 @@ void rotary_table(const P&, const F&, const std::vector<std::int64_t>&) = delete
 template <class... A, class Fix = detail::advice<A...>>
 void rope(const A&...) = delete;
 
+namespace detail {
+
+array rotary_array(const array& given, const array& frequencies);
+array sectioned_rotary_array(const array& positions, const array& frequencies,
+                             const std::vector<i64>& sections);
+variable rope_variable(const variable& x, const array& given, std::optional<i64> rotary_size);
+
+}  // namespace detail
 }  // namespace berth
 
 #ifndef BERTH_PREBUILT

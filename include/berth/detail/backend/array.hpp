@@ -29,7 +29,7 @@ struct array {
   i64 elements() const { return extents.elements(); }
   std::size_t bytes() const { return static_cast<std::size_t>(elements() * size_of(type)); }
 
-  /// The first element, for the work that this thread queues next on the compute queue, which
+  /// The first element, for the work that this thread queues next on the compute stream, which
   /// checks the device. An absent array gives an empty view.
   view read() const;
   view write() const;

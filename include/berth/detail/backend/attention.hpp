@@ -10,11 +10,13 @@ namespace berth::detail {
 
 /// All start at a multiple of 16 bytes when a library gets them.
 struct attention_arrays {
-  array q{}, k{}, v{}, out{};  ///< [queries or keys, heads or key heads, head size]
-  array statistics{};          ///< float [plan's queries, heads], which forward leaves for backward
+  array q{}, k{}, v{}, out{};  ///< [queries or keys, heads or KV heads, head size]
+  array statistics{};          ///< float [plan's queries, heads], the log-sum-exp for backward
+  array lse{}, d_lse{};        ///< optional, and not for a library: dense float [queries, heads]
   array d_out{}, dq{}, dk{}, dv{};
-  array query_lengths{}, key_lengths{};  ///< if masked: int32 [rows]
-  /// If ragged: int64 [rows + 1], the element at which each row starts and the last one ends.
+  array query_lengths{}, key_lengths{};  ///< if masked: int32 [sequences]
+  /// If ragged: int64 [sequences + 1], the element at which each sequence starts and the last one
+  /// ends.
   array query_starts{}, key_starts{}, result_starts{}, statistic_starts{};
 
   using member = array attention_arrays::*;
@@ -47,25 +49,26 @@ struct attention_kind {
   dtype type = dtype::bf16;
   i64 heads = 0, key_heads = 0, head_size = 0;
   attention_rule rule{};
-  bool crossed = false;   ///< a row's keys need not be as many as its queries
-  bool masked = false;    ///< each row's lengths are given, and may be less than the plan's
-  bool ragged = false;    ///< masked, and the rows lie end to end
-  bool one_tile = false;  ///< if ragged: no row has more queries than a tile
+  bool crossed = false;   ///< a sequence's keys need not be as many as its queries
+  bool masked = false;    ///< each sequence's lengths are given, and may be less than the plan's
+  bool ragged = false;    ///< masked, and the sequences lie end to end
+  bool one_tile = false;  ///< if ragged: no sequence has more queries than a tile
   token_strides strides{};
 
   auto operator<=>(const attention_kind&) const = default;
 };
 
-/// What a kernel is built for. No row is empty, and no causal one has fewer keys than queries.
+/// What a kernel is built for. No sequence is empty, and no causal one has fewer keys than queries.
 struct attention_plan {
   attention_kind kind;
   i64 sequences = 0;
-  token_counts length, all;  ///< of a row and of all rows; if ragged, upper bounds
+  token_counts length, all;  ///< of a sequence and of all sequences; if ragged, upper bounds
 
   auto operator<=>(const attention_plan&) const = default;
 };
 
-/// Both passes are queued on the compute queue.
+/// Both passes are queued on the compute stream. A library's statistics lie token by token if the
+/// plan is ragged, and otherwise as [sequences, heads, queries].
 class attention_kernel {
  public:
   virtual ~attention_kernel() = default;

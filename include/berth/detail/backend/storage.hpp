@@ -8,8 +8,8 @@
 
 namespace berth::detail {
 
-/// Work on the compute queue needs no bookkeeping, as that queue is in order. Work on any other
-/// queue leaves an event here, and only the next user that conflicts with it waits.
+/// Work on the compute stream needs no bookkeeping, as that stream is in order. Work on any other
+/// stream leaves an event here, and only the next user that conflicts with it waits.
 class storage {
  public:
   storage(device& owner, std::size_t bytes, stream_kind first_user)
@@ -24,15 +24,15 @@ class storage {
   storage& operator=(const storage&) = delete;
 
   ~storage() {
-    if (owner_->inherited()) return;  // the parent process has the queues, and frees its own copy
+    if (owner_->inherited()) return;  // the parent process has the streams, and frees its own copy
     try {
       if (writer_) readers_.push_back(writer_);
       if (!borrowed()) {
-        owner_->deallocate(block_, readers_);
+        if (!evicted()) owner_->deallocate(block_, readers_);
         return;
       }
       for (const event& user : readers_) owner_->wait(stream_kind::compute, user);
-      // Host memory is freed in no queue's order, and may go as soon as the last tensor has.
+      // Host memory is freed in no stream's order, and may go as soon as the last tensor has.
       if (owner_->backend().host_memory) owner_->record()->wait();
       if (hand_back_) hand_back_();
     } catch (...) {  // NOLINT(bugprone-empty-catch): a failed device reports at its next wait
@@ -42,6 +42,7 @@ class storage {
   device& owner() const { return *owner_; }
   std::size_t bytes() const { return block_.bytes; }  ///< 0 if it is borrowed
   bool borrowed() const { return block_.bytes == 0; }
+  bool evicted() const { return block_.data == nullptr && !borrowed(); }
   bool read_only() const { return read_only_; }
 
   /// The terms on which another library lends its memory. Set before anything else sees this.
@@ -63,10 +64,11 @@ class storage {
   /// Set while this is a replicated tensor's copy that follows the first one; see `replicas`.
   std::atomic<bool> follower = false;
 
-  /// The address, for work that is about to be queued on the compute queue.
+  /// The address, for work that is about to be queued on the compute stream.
   void* for_reading() {
     owner_->require_own_process();
     const std::scoped_lock lock(mutex_);
+    require(!evicted(), "tensor: it is a weight that its block has not acquired for this pass");
     if (stamp_) lineage::current().inherit(*stamp_);
     if (writer_) owner_->wait(stream_kind::compute, writer_);
     writer_ = nullptr;
@@ -86,12 +88,31 @@ class storage {
     return data;
   }
 
-  /// The address, with the compute queue held until no copy reads or writes there.
+  /// The address, with the compute stream held until no copy reads or writes there.
   void* after_all_copies() {
     for_reading();
     const std::scoped_lock lock(mutex_);
     for (const event& reader : readers_) owner_->wait(stream_kind::compute, reader);
     readers_.clear();
+    return block_.data;
+  }
+
+  /// Frees the memory, after all queued work on it. Views stay valid, but unreadable until
+  /// `restore`.
+  void evict() {
+    const std::scoped_lock lock(mutex_);
+    if (evicted() || borrowed()) return;
+    if (writer_) readers_.push_back(std::exchange(writer_, nullptr));
+    owner_->deallocate(block_, std::exchange(readers_, {}));
+    block_.data = nullptr;
+  }
+
+  /// New memory, which the caller fills with the former contents. That counts as a write only for
+  /// scratch, which the caller need not have kept.
+  void* restore(stream_kind first_user) {
+    const std::scoped_lock lock(mutex_);
+    if (evicted()) block_ = owner_->allocate(block_.bytes, first_user);
+    if (scratch_) ++version_;
     return block_.data;
   }
 

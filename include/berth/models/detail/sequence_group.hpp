@@ -11,7 +11,7 @@
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/generation_options.hpp>
 #include <berth/nn/decoding.hpp>
-#include <berth/nn/detail/penalties.hpp>
+#include <berth/nn/sample.hpp>
 
 #include <cmath>
 #include <numeric>

@@ -5,7 +5,7 @@
 //   reduced = x A'          y += reduced B'
 //   d_reduced = dy B        dx += d_reduced A
 //
-// With dropout each adapter sees a masked copy of x, so the products with A are taken one by one.
+// With dropout each adapter sees a masked copy of x, so each has its own GEMM with A.
 #pragma once
 
 #include <berth/detail/backend/kernels/adapters.hpp>
@@ -58,6 +58,7 @@ class stacked_adapters {
              const array& second_b) {
     a_ = allocate(place, type, {depth(), weight[1]});
     b_ = allocate(place, type, {weight[0], depth()});
+    if (!fused()) return stack_one_by_one(second_a, second_b);
     stack_adapters_kernel kernel;
     kernel.a = a_.write_rows();
     kernel.second_a = second_a.write_rows();
@@ -89,9 +90,9 @@ class stacked_adapters {
     b_ = both[1];
   }
 
-  /// Room for each adapter's masked copy of `x`, or nothing without dropout.
+  /// Room for each adapter's masked copy of `x`, or nothing if no kernel would write those.
   std::vector<array> allocate_dropped(const array& x) const {
-    std::vector<array> dropped(drops_ ? parts_.size() : 0);
+    std::vector<array> dropped(drops_ && fused() ? parts_.size() : 0);
     for (array& each : dropped) each = allocate_like(x);
     return dropped;
   }
@@ -109,7 +110,9 @@ class stacked_adapters {
   /// The masked copies of an input that exists already.
   std::vector<array> dropped_from(const array& x) const {
     std::vector<array> dropped = allocate_dropped(x);
-    if (drops_) {
+    if (drops_ && !fused()) {
+      for (const part& own : parts_) dropped.push_back(mask_of(own)(x));
+    } else if (drops_) {
       launch(x.place(), dropout_kernel{.x = x.read_rows(),
                                        .dropped = describe(dropped),
                                        .size = {x.extents[0], x.extents[1], 4}});
@@ -131,16 +134,16 @@ class stacked_adapters {
   /// Gives `dx` the adapters' share.
   void input_gradient(const gradient_buffer& dx, const array& d_reduced) const {
     if (!drops_) return multiply_into(dx.data, d_reduced, a_, 1, dx.beta());
-    if (std::ranges::all_of(parts_, [](const part& own) {
+    if (fused() && std::ranges::all_of(parts_, [](const part& own) {
           return own.place.rank <= dropped_product_kernel::most_rank;
         })) {
       return add_dropped_products(dx, d_reduced);
     }
     for (const part& own : parts_) {
       const array term = multiply(own.ranks_of(d_reduced, 1), own.ranks_of(a_, 0));
-      const dropout_mask mask{own.rule.probability, own.rule.salt, keys_};
+
       const bool adds = dx.accumulate || &own != &parts_.front();
-      map_into(dx.data, formula::add, mask(term), adds ? operand(dx.data) : 0.0F);
+      map_into(dx.data, formula::add, mask_of(own)(term), adds ? operand(dx.data) : 0.0F);
     }
   }
 
@@ -182,6 +185,24 @@ class stacked_adapters {
       return sliced(stacked, axis, place.first_rank, place.rank);
     }
   };
+
+  /// The kernels take a few adapters. More than that are handled one by one.
+  bool fused() const { return parts_.size() <= most_siblings; }
+
+  dropout_mask mask_of(const part& own) const {
+    return {own.rule.probability, own.rule.salt, keys_};
+  }
+
+  void stack_one_by_one(const array& second_a, const array& second_b) const {
+    for (const array& stacked : {a_, b_}) map_into(stacked, formula::copy, 0.0F);
+    for (const part& own : parts_) {
+      assign(sliced(own.ranks_of(a_, 0), 1, 0, inputs_), own.a);
+      map_into(sliced(own.ranks_of(b_, 1), 0, own.place.first_output, own.place.outputs),
+               formula::multiply, own.b, own.scale);
+    }
+    if (second_a) assign(second_a, a_);
+    if (second_b) assign(second_b, b_);
+  }
 
   void add_dropped_products(const gradient_buffer& dx, const array& d_reduced) const {
     dropped_product_kernel kernel;

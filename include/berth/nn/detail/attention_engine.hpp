@@ -33,26 +33,27 @@ class attention_engine {
   /// For the q, k, v and out of `data`, or nothing if the blocked path has to do it. The backward
   /// pass is built and tried only if this thread records a graph. The first use of a kind waits for
   /// the device, as does its first recorded use.
-  std::optional<fused_attention> prepare(const attention_arrays& data, sequence_lengths rows,
+  std::optional<fused_attention> prepare(const attention_arrays& data, sequence_lengths sequences,
                                          const attention_rule& rule) {
     const std::scoped_lock lock(mutex_);
-    std::erase(rows, token_counts{});
-    // A library need not take a query that sees no key, or a row without queries.
+    std::erase(sequences, token_counts{});
+    // A library need not take a query that sees no key, or a sequence without queries.
     const bool ordered = rule.causal || rule.window > 0;
-    if (std::ranges::any_of(rows, [ordered](token_counts row) {
-          return row.queries == 0 || row.keys < (ordered ? row.queries : 1);
+    if (std::ranges::any_of(sequences, [ordered](token_counts sequence) {
+          return sequence.queries == 0 || sequence.keys < (ordered ? sequence.queries : 1);
         })) {
       return std::nullopt;
     }
-    for (const attention_kind& kind : kinds_for(data, rows, rule)) {
-      if (!library_->takes(kind) || !trusts(kind, recording())) continue;
-      if (auto found = with_kernels(kind, rows, recording(), pass_context::current().attention))
+    for (const attention_kind& kind : kinds_for(data, sequences, rule)) {
+      if (!library_->takes(kind) || !trusts(kind, recording(), bool{data.lse})) continue;
+      if (auto found =
+              with_kernels(kind, sequences, recording(), pass_context::current().attention))
         return found;
     }
     return std::nullopt;
   }
 
-  /// Why the library was first passed over, or empty.
+  /// Why attention first fell back from the library, or empty.
   const std::string& warning() const { return warning_; }
 
  private:
@@ -63,15 +64,15 @@ class attention_engine {
 
   /// The ways to do it, from the one with the fewest copies.
   static std::vector<attention_kind> kinds_for(const attention_arrays& data,
-                                               const sequence_lengths& rows,
+                                               const sequence_lengths& sequences,
                                                const attention_rule& rule) {
     const i64 size = data.q.extents[2];
     const i64 queries = data.q.extents[1] * size;
-    const bool whole = fused_attention::are_whole(rows);
-    const bool crossed =
-        std::ranges::any_of(rows, [](token_counts row) { return row.keys != row.queries; });
-    // In causal rows with a key for each query, padding needs no mask: no real token sees a later
-    // one, and a padded one's gradient is 0.
+    const bool whole = fused_attention::are_whole(sequences);
+    const bool crossed = std::ranges::any_of(
+        sequences, [](token_counts sequence) { return sequence.keys != sequence.queries; });
+    // In causal sequences with a key for each query, padding needs no mask: no real token sees a
+    // later one, and a padded one's gradient is 0.
     const attention_kind dense{.type = data.q.type,
                                .heads = data.q.extents[1],
                                .key_heads = data.k.extents[1],
@@ -82,7 +83,7 @@ class attention_engine {
                                .strides = {queries, data.k.extents[1] * size, queries}};
     attention_kind copied = dense;
     copied.ragged = copied.masked = !whole;
-    copied.one_tile = copied.ragged && longest_of(rows).queries <= attention_tile;
+    copied.one_tile = copied.ragged && longest_of(sequences).queries <= attention_tile;
     attention_kind in_place = copied;
     // cuDNN's ragged workspace has dk and dv for every query head, at the keys' own stride. Keys
     // that lie beside the queries would multiply its size, and they are small enough to copy.
@@ -93,12 +94,12 @@ class attention_engine {
     return {in_place, copied, dense};
   }
 
-  bool trusts(const attention_kind& kind, bool backward) {
-    if (const auto known = trusted_.find({kind, backward}); known != trusted_.end())
+  bool trusts(const attention_kind& kind, bool backward, bool lse) {
+    if (const auto known = trusted_.find({kind, backward, lse}); known != trusted_.end())
       return known->second;
-    const bool passed = passes(kind, backward);
-    if (passed) trusted_.try_emplace({kind, false}, true);
-    return trusted_[{kind, backward}] = passed;
+    const bool passed = passes(kind, backward, lse);
+    if (passed) trusted_.try_emplace({kind, false, lse}, true);
+    return trusted_[{kind, backward, lse}] = passed;
   }
 
   /// Null if the library cannot build it, which is tried once for each pass.
@@ -117,69 +118,80 @@ class attention_engine {
   }
 
   std::optional<fused_attention> with_kernels(const attention_kind& kind,
-                                              const sequence_lengths& rows, bool backward,
+                                              const sequence_lengths& sequences, bool backward,
                                               attention_bounds bounds) {
-    fused_attention pass(*place_, kind, rows, bounds);
+    fused_attention pass(*place_, kind, sequences, bounds);
     const bool found =
         pass.find_kernels([&](const attention_plan& plan) { return kernel_for(plan, backward); });
     return found ? std::optional(std::move(pass)) : std::nullopt;
   }
 
-  /// Runs the same random problem in every call. Returns out, and after a backward pass also dq, dk
-  /// and dv, in float.
+  /// Runs the same random problem in every call. Returns out, any log-sum-exp, and after a backward
+  /// pass dq, dk and dv, each with its name.
   template <class Pass>
-  std::vector<array> try_out(Pass& pass, const attention_kind& kind, token_counts tokens,
-                             dtype type, bool backward) const {
+  std::vector<std::pair<const char*, array>> try_out(Pass& pass, const attention_kind& kind,
+                                                     token_counts tokens, dtype type, bool backward,
+                                                     bool lse) const {
     u64 seed = 0;
-    const auto random = [&](i64 count, i64 heads, float deviation = 1) {
+    const auto random = [&](i64 count, i64 heads, float width = 1) {
       const shape extents{count, heads, kind.head_size};
-      return as_type(
-          random_array(*place_, kind.type, extents, ++seed, /*normal=*/true, 0, deviation), type);
+      return as_type(random_array(*place_, kind.type, extents, ++seed, /*normal=*/true, 0, width),
+                     type);
     };
     const auto by_query = [&] { return random(tokens.queries, kind.heads); };
     const auto by_key = [&] { return random(tokens.keys, kind.key_heads); };
     // Scores of about 1 or less, whatever the scale.
-    const float spread = std::abs(kind.rule.scale) * std::sqrt(static_cast<float>(kind.head_size));
-    const attention_arrays data{.q = random(tokens.queries, kind.heads, 1 / larger(spread, 1.0F)),
-                                .k = by_key(),
-                                .v = by_key(),
-                                .out = by_query(),
-                                .d_out = by_query(),
-                                .dq = by_query(),
-                                .dk = by_key(),
-                                .dv = by_key()};
+    const float deviation =
+        std::abs(kind.rule.scale) * std::sqrt(static_cast<float>(kind.head_size));
+    attention_arrays data{.q = random(tokens.queries, kind.heads, 1 / larger(deviation, 1.0F)),
+                          .k = by_key(),
+                          .v = by_key(),
+                          .out = by_query(),
+                          .d_out = by_query(),
+                          .dq = by_query(),
+                          .dk = by_key(),
+                          .dv = by_key()};
+    if (lse) {
+      data.lse = allocate(*place_, dtype::f32, {tokens.queries, kind.heads});
+      data.d_lse =
+          random_array(*place_, dtype::f32, data.lse.extents, ++seed, /*normal=*/true, 0, 1);
+    }
     pass.forward(data);
-    const auto wide = [](const array& x) { return as_type(x, dtype::f32); };
-    if (!backward) return {wide(data.out)};
+    std::vector<std::pair<const char*, array>> results{{"result", data.out}};
+    if (lse) results.emplace_back("log-sum-exp", data.lse);
+    if (!backward) return results;
     pass.backward(data);
-    return {wide(data.out), wide(data.dq), wide(data.dk), wide(data.dv)};
+    results.insert(
+        results.end(),
+        {{"gradient of q", data.dq}, {"gradient of k", data.dk}, {"gradient of v", data.dv}});
+    return results;
   }
 
   /// Compares the library's results with the blocked path's in float, on a small random problem.
-  bool passes(attention_kind kind, bool backward) {
-    if (kind.rule.window > 0) kind.rule.window = 100;  // so that it hides keys of these short rows
+  bool passes(attention_kind kind, bool backward, bool lse) {
+    if (kind.rule.window > 0)
+      kind.rule.window = 100;  // so that it hides keys of these short sequences
     std::vector<i64> lengths{256, 256};
     if (kind.masked) lengths = {kind.one_tile ? 30 : 130, 1, 77, kind.one_tile ? 128 : 192};
-    sequence_lengths rows;
+    sequence_lengths sequences;
     for (const i64 length : lengths)
-      rows.push_back({length, length + (!kind.crossed ? 0 : (kind.masked ? 45 : 128))});
-    const token_counts tokens = sum_of(rows);
-    auto fused = with_kernels(kind, rows, backward, {});
+      sequences.push_back({length, length + (!kind.crossed ? 0 : (kind.masked ? 45 : 128))});
+    const token_counts tokens = sum_of(sequences);
+    auto fused = with_kernels(kind, sequences, backward, {});
     if (!fused) return false;
-    std::vector<array> got;
+    std::vector<std::pair<const char*, array>> got;
     try {
-      got = try_out(*fused, kind, tokens, kind.type, backward);
+      got = try_out(*fused, kind, tokens, kind.type, backward, lse);
     } catch (const device_error& error) {
       warn(kind, error.what());
       return false;
     }
-    const blocked_attention blocked(*place_, rows, kind.rule);
-    const std::vector<array> want = try_out(blocked, kind, tokens, dtype::f32, backward);
-    const char* names[] = {"result", "gradient of q", "gradient of k", "gradient of v"};
+    const blocked_attention blocked(*place_, sequences, kind.rule);
+    const auto want = try_out(blocked, kind, tokens, dtype::f32, backward, lse);
     for (std::size_t i = 0; i < want.size(); ++i) {
-      const double error = distance(got[i], want[i]);
+      const double error = distance(as_type(got[i].second, dtype::f32), want[i].second);
       if (error < (kind.type == dtype::bf16 ? 2e-2 : 4e-3)) continue;
-      warn(kind, text("in a trial its ", names[i], " had a relative error of ", error));
+      warn(kind, text("in a trial its ", want[i].first, " had a relative error of ", error));
       return false;
     }
     return true;
@@ -203,7 +215,7 @@ class attention_engine {
   void warn(const attention_kind& kind, const std::string& why) {
     if (!warning_.empty()) return;
     warning_ = text("attention takes a slower path on ", place_->name(), " than ", library_->name(),
-                    "'s for ", kind.ragged ? "uneven rows of " : "", kind.heads, " heads of ",
+                    "'s for ", kind.ragged ? "uneven sequences of " : "", kind.heads, " heads of ",
                     kind.head_size, ": ", why);
     std::fprintf(stderr, "berth: %s\n", warning_.c_str());
   }
@@ -211,7 +223,8 @@ class attention_engine {
   device* place_;
   std::unique_ptr<attention_library> library_;
   std::mutex mutex_;
-  std::map<std::pair<attention_kind, bool>, bool> trusted_;  ///< with and without backward
+  /// With and without backward, and with and without the log-sum-exp.
+  std::map<std::tuple<attention_kind, bool, bool>, bool> trusted_;
   std::map<attention_plan, built_plan> plans_;
   std::string warning_;
 };

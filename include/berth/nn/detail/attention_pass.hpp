@@ -1,8 +1,10 @@
-// One forward and backward pass of attention on arrays, by the fastest path that takes them.
+// One forward and backward pass of attention, by the fastest path that takes it, and its nodes.
 #pragma once
 
 #include <berth/nn/detail/attention_engine.hpp>
 #include <berth/nn/detail/flash_attention.hpp>
+#include <berth/ops/layout.hpp>
+#include <berth/tensor/detail/graph.hpp>
 
 #include <cmath>
 
@@ -10,7 +12,8 @@ namespace berth::detail {
 
 inline float usual_scale(i64 head_size) { return 1 / std::sqrt(static_cast<float>(head_size)); }
 
-/// The lengths of the rows of `x`, which is [..., tokens, heads, d]: by default its leading axes.
+/// The lengths of the sequences of `x`, which is [..., tokens, heads, d]: by default its leading
+/// axes.
 inline std::vector<i64> checked_lengths(const char* operation, const char* what, const shape& x,
                                         std::vector<i64> lengths) {
   const i64 tokens = axes(x, 0, x.rank() - 2).elements();
@@ -27,9 +30,9 @@ inline std::vector<i64> checked_lengths(const char* operation, const char* what,
 }
 
 /// Checks q, k and v. Without `key_lengths`, there must be a key for each query.
-inline sequence_lengths checked_rows(const char* operation, const shape& q, const shape& k,
-                                     const shape& v, const std::vector<i64>& lengths,
-                                     const std::vector<i64>* key_lengths = nullptr) {
+inline sequence_lengths checked_sequences(const char* operation, const shape& q, const shape& k,
+                                          const shape& v, const std::vector<i64>& lengths,
+                                          const std::vector<i64>* key_lengths = nullptr) {
   const int rank = q.rank();
   const int alike = key_lengths != nullptr ? rank - 3 : rank - 2;
   require(rank >= 3 && k == v && k.rank() == rank && axes(k, 0, alike) == axes(q, 0, alike) &&
@@ -40,10 +43,11 @@ inline sequence_lengths checked_rows(const char* operation, const shape& q, cons
   const bool same = key_lengths == nullptr || (key_lengths->empty() && k[-3] == q[-3]);
   const auto keys = same ? queries : checked_lengths(operation, "key_lengths", k, *key_lengths);
   require(keys.size() == queries.size(), operation, ": there are ", queries.size(),
-          " rows of queries, but ", keys.size(), " of keys; give as many lengths as key_lengths");
-  sequence_lengths rows(keys.size());
-  for (std::size_t i = 0; i < rows.size(); ++i) rows[i] = {queries[i], keys[i]};
-  return rows;
+          " sequences of queries, but ", keys.size(),
+          " of keys; give as many lengths as key_lengths");
+  sequence_lengths sequences(keys.size());
+  for (std::size_t i = 0; i < sequences.size(); ++i) sequences[i] = {queries[i], keys[i]};
+  return sequences;
 }
 
 /// `Options` is `attention_options`, whose header depends on this one.
@@ -64,23 +68,23 @@ attention_rule checked_rule(const char* operation, const Options& options, i64 h
 /// The arrays are [tokens, heads, d], and only their first axis may have gaps.
 class attention_pass {
  public:
-  /// `data` has q, k, v and out. `engine` is optional.
-  attention_pass(const attention_arrays& data, const sequence_lengths& rows, attention_rule rule,
-                 attention_engine* engine) {
+  /// `data` has q, k, v, out and any lse. `engine` is optional.
+  attention_pass(const attention_arrays& data, const sequence_lengths& sequences,
+                 attention_rule rule, attention_engine* engine) {
     if (data.q.elements() == 0) return;
     const profiler_range range("attention");
-    const token_counts longest = longest_of(rows);
+    const token_counts longest = longest_of(sequences);
     if (const auto make_own = data.q.place().backend().own_attention) {
       own_ = make_own(data, rule, longest.queries);
       return;
     }
     if (rule.window >= larger(longest.queries, longest.keys)) rule.window = 0;  // it hides nothing
-    if (engine != nullptr) fused_ = engine->prepare(data, rows, rule);
+    if (engine != nullptr) fused_ = engine->prepare(data, sequences, rule);
     if (fused_) return;
     if (data.q.place().tuning().attention.flash)
-      own_ = std::make_shared<flash_attention>(data, rows, rule);
+      own_ = std::make_shared<flash_attention>(data, sequences, rule);
     else
-      blocked_.emplace(data.q.place(), rows, rule);
+      blocked_.emplace(data.q.place(), sequences, rule);
   }
 
   /// Whether `backward` needs `out`.
@@ -106,5 +110,57 @@ class attention_pass {
   std::optional<fused_attention> fused_;
   std::optional<blocked_attention> blocked_;
 };
+
+/// Dense operands for [tokens, heads, d], with new arrays for the results.
+inline attention_arrays forward_arrays(const array& q, const array& k, const array& v, bool lse) {
+  return {.q = as_dense(q),
+          .k = as_dense(k),
+          .v = as_dense(v),
+          .out = allocate_like(q),
+          .lse = lse ? allocate(q.place(), dtype::f32, leading(q.extents)) : array{}};
+}
+
+/// q, k and v are [..., tokens, heads, d], and fit `sequences`. `engine` and `lse` are optional.
+inline variable attention_node(const char* name, const std::array<variable, 3>& given,
+                               const sequence_lengths& sequences, const attention_rule& rule,
+                               attention_engine* engine, variable* lse = nullptr) {
+  const auto packed = [](const variable& x) {
+    return reshape_variable(x, around(x.value.extents, x.value.rank() - 2));
+  };
+  const variable q = packed(given[0]), k = packed(given[1]), v = packed(given[2]);
+  const attention_arrays data = forward_arrays(q.value, k.value, v.value, lse != nullptr);
+  attention_pass pass(data, sequences, rule, engine);
+  pass.forward(data);
+  std::array<saved, 4> kept{q.value, k.value, v.value, pass.needs_result() ? data.out : array{}};
+  const auto d_lse = std::make_shared<array>();
+  auto backward = [pass = std::move(pass), kept = std::move(kept), d_lse](const array& gradient,
+                                                                          gradient_sink& inputs) {
+    attention_arrays all{.q = as_dense(*kept[0]),
+                         .k = as_dense(*kept[1]),
+                         .v = as_dense(*kept[2]),
+                         .out = *kept[3],
+                         .d_lse = *d_lse,
+                         .d_out = as_dense(gradient),
+                         .dq = allocate_like(*kept[0]),
+                         .dk = allocate_like(*kept[1]),
+                         .dv = allocate_like(*kept[2])};
+    pass.backward(all);
+    inputs.add(0, std::move(all.dq));
+    inputs.add(1, std::move(all.dk));
+    inputs.add(2, std::move(all.dv));
+  };
+  const variable out = record(name, data.out, {q.origin, k.origin, v.origin}, std::move(backward));
+  if (lse != nullptr) {
+    // This node runs just before the result's, which takes both gradients in one pass.
+    const auto hand_over = [d_lse](const array& gradient, gradient_sink& inputs) {
+      *d_lse = as_dense(gradient);
+      const gradient_buffer d_out = inputs.buffer(0);
+      if (!d_out.accumulate) map_into(d_out.data, formula::copy, 0.0F);
+    };
+    *lse = reshape_variable(record(name, data.lse, {out.origin}, hand_over),
+                            leading(given[0].value.extents));
+  }
+  return reshape_variable(out, given[0].value.extents);
+}
 
 }  // namespace berth::detail

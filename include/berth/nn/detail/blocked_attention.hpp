@@ -1,6 +1,6 @@
 // Attention from GEMMs, a block of queries at a time, so that its memory is linear in the length.
-// A block meets only the keys that one of its queries may see, and rows of similar length are one
-// batch of each GEMM. It takes any device, element type, head size and option.
+// A block meets only the keys that one of its queries may see, and sequences of similar length are
+// one batch of each GEMM. It takes any device, element type, head size and option.
 #pragma once
 
 #include <berth/detail/backend/attention.hpp>
@@ -14,8 +14,8 @@ class blocked_attention {
   /// cuBLAS's fast kernels need a multiple of 8.
   static i64 padded_length(i64 length) { return round_up(length, 8); }
 
-  /// The most bytes that the pass over `data` needs, for any rows of at most `longest` tokens with
-  /// a key for each query.
+  /// The most bytes that the pass over `data` needs, for any sequences of at most `longest` tokens
+  /// with a key for each query.
   static i64 most_scratch(const attention_arrays& data, i64 longest) {
     const attention_tuning& most = data.q.place().tuning().attention;
     const i64 length = padded_length(longest);
@@ -31,21 +31,24 @@ class blocked_attention {
     return data.dq ? forward + size * queries + 8 * keys + score_bytes : forward;
   }
 
-  blocked_attention(device& place, const sequence_lengths& rows, const attention_rule& rule)
+  blocked_attention(device& place, const sequence_lengths& sequences, const attention_rule& rule)
       : rule_(rule), block_(place.tuning().attention.block) {
     const attention_tuning& most = place.tuning().attention;
-    const token_counts all = sum_of(rows);
-    const auto most_rows = [&](token_counts length) {
+    const token_counts all = sum_of(sequences);
+    const auto most_sequences = [&](token_counts length) {
       // At most half of the tokens at a time, which halves the scratch for one more batch.
       return std::min({all.queries / 2 / length.queries, all.keys / 2 / length.keys,
                        most.scores / (smaller(block_, length.queries) * length.keys)});
     };
-    batches_ = padded_batch::share_out(place, rows, {padded_length, most_rows, most.waste});
+    batches_ =
+        padded_batch::batches_of(place, sequences, {padded_length, most_sequences, most.waste});
   }
 
   void forward(const attention_arrays& data) const {
-    for (const padded_batch& rows : batches_) {
-      const batch own(rows, data, rule_, block_);
+    if (data.lse)
+      map_into(data.lse, formula::copy, -infinity);  // a block without keys launches nothing
+    for (const padded_batch& sequences : batches_) {
+      const batch own(sequences, data, rule_, block_);
       const array out = allocate_like(own.q);
       const score_buffers p = own.scratch();
       own.pad({});
@@ -53,14 +56,14 @@ class blocked_attention {
         own.softmax(at, p, {});
         multiply_into(own.queries(out, at), own.tile(p.rounded, at), keys(own.v, at));
       }
-      rows.unpad({{data.out, out}}, own.key_heads);
+      sequences.unpad({{data.out, out}}, own.key_heads);
     }
   }
 
   /// The scores are computed again, and `data.out` is not needed.
   void backward(const attention_arrays& data) const {
-    for (const padded_batch& rows : batches_) {
-      const batch own(rows, data, rule_, block_);
+    for (const padded_batch& sequences : batches_) {
+      const batch own(sequences, data, rule_, block_);
       const array dy = allocate_like(own.q);
       const array dq = allocate_like(own.q);
       // Sums over several blocks need float.
@@ -71,7 +74,7 @@ class blocked_attention {
       const score_buffers ds = own.scratch();
       own.pad({{data.d_out, dy}});
       // If the first block to run meets every key, it writes all of dk and dv.
-      float beta = own.blocks[0].keys == rows.length().keys ? 0 : 1;
+      float beta = own.blocks[0].keys == sequences.length().keys ? 0 : 1;
       if (beta != 0) {
         for (const array& sum : {dk, dv}) map_into(sum, formula::copy, 0.0F);
       }
@@ -85,15 +88,15 @@ class blocked_attention {
         multiply_into(own.queries(dq, at), slopes, keys(own.k, at), rule_.scale);
         beta = 1;
       }
-      rows.unpad({{data.dq, dq},
-                  {.packed = data.dk, .padded = dk, .by_key = true},
-                  {.packed = data.dv, .padded = dv, .by_key = true}},
-                 own.key_heads);
+      sequences.unpad({{data.dq, dq},
+                       {.packed = data.dk, .padded = dk, .by_key = true},
+                       {.packed = data.dv, .padded = dv, .by_key = true}},
+                      own.key_heads);
     }
   }
 
  private:
-  /// There may be no keys. The products then give zeros.
+  /// There may be no keys. The GEMMs then give zeros.
   struct block {
     i64 first_query, queries, first_key, keys;
   };
@@ -105,23 +108,23 @@ class blocked_attention {
 
   static array keys(const array& x, const block& at) { return sliced(x, 1, at.first_key, at.keys); }
 
-  /// The operands of some rows. The heads that share keys become rows of one GEMM.
+  /// The operands of some sequences. The query heads of a GQA group become rows of one GEMM.
   struct batch {
-    const padded_batch& rows;
+    const padded_batch& sequences;
     const attention_arrays& data;
     const attention_rule& rule;
     std::vector<block> blocks;  ///< the last queries first, as they see the most keys
     i64 key_heads = data.k.extents[1];
     i64 group = data.q.extents[1] / key_heads;
-    array q = operand(rows.length().queries * group);
-    array k = operand(rows.length().keys), v = operand(rows.length().keys);
+    array q = operand(sequences.length().queries * group);
+    array k = operand(sequences.length().keys), v = operand(sequences.length().keys);
 
     batch(const padded_batch& own, const attention_arrays& all, const attention_rule& given,
           i64 size)
-        : rows(own), data(all), rule(given) {
-      const auto shift = [](token_counts row) { return row.keys - row.queries; };
-      const auto [least, most] = std::ranges::minmax(rows.rows(), {}, shift);
-      const token_counts length = rows.length();
+        : sequences(own), data(all), rule(given) {
+      const auto shift = [](token_counts sequence) { return sequence.keys - sequence.queries; };
+      const auto [least, most] = std::ranges::minmax(sequences.sequences(), {}, shift);
+      const token_counts length = sequences.length();
       for (i64 first = (length.queries - 1) / size * size; first >= 0; first -= size) {
         const i64 queries = smaller(size, length.queries - first);
         const i64 begin = rule.seen_from(first + shift(least), length.keys).first / 8 * 8;
@@ -132,14 +135,14 @@ class blocked_attention {
 
     array operand(i64 height) const {
       return allocate(data.q.place(), data.q.type,
-                      {key_heads * rows.count(), height, data.q.extents[2]});
+                      {key_heads * sequences.count(), height, data.q.extents[2]});
     }
 
     void pad(std::vector<padded_batch::pair> arrays) const {
       arrays.insert(arrays.end(), {{data.q, q},
                                    {.packed = data.k, .padded = k, .by_key = true},
                                    {.packed = data.v, .padded = v, .by_key = true}});
-      rows.pad(arrays, key_heads);
+      sequences.pad(arrays, key_heads);
     }
 
     array queries(const array& x, const block& at) const {
@@ -167,9 +170,12 @@ class blocked_attention {
       kernel.probabilities = lines(p.rounded);
       kernel.d_probabilities = lines(ds.wide);
       kernel.d_scores = lines(ds.rounded);
+      kernel.lse = ds.wide ? nullptr : data.lse.write().as<float>();
+      kernel.d_lse = data.d_lse.read().as<float>();
+      kernel.heads = data.q.extents[1];
       kernel.rule = rule;
-      kernel.spans = rows.spans();
-      kernel.rows = rows.count();
+      kernel.spans = sequences.spans();
+      kernel.sequences = sequences.count();
       kernel.first = {at.first_query, at.first_key};
       kernel.queries = at.queries;
       kernel.group = group;

@@ -1,5 +1,5 @@
-// The rows of a batch sorted by expert. Only the device knows how many each has, so the host
-// allocates for the most that there can be.
+// Token dispatch: a batch's tokens, sorted by expert. Only the device knows how many each expert
+// has, so the host allocates for the most that there can be.
 #pragma once
 
 #include <berth/detail/backend/kernels/dispatch.hpp>
@@ -44,7 +44,7 @@ class dispatch {
   i64 rows() const { return rows_; }
   i64 block() const { return block_; }
 
-  /// At least the blocks of any smaller batch too, which may have more, of fewer rows.
+  /// An upper bound for smaller batches too, which may have more blocks of fewer rows.
   i64 most_blocks() const { return larger(rows_ / block_, smaller(choices(), 7 * experts_)); }
 
   /// For a kernel that is about to be queued.

@@ -1,6 +1,6 @@
-// One forward and backward pass of stacks of one shape that read the same rows, and of their
-// adapter. That has peft's layout: expert e owns the r rows of A from e * r on, and the columns e,
-// e + experts, ... of B, whose rows are the outputs of all stacks.
+// One forward and backward pass of experts' weight stacks that read the same rows, and of their
+// adapter. The adapter has peft's layout: expert e owns the r rows of A from e * r on, and the
+// columns e, e + experts, ... of B, whose rows are the outputs of all stacks.
 #pragma once
 
 #include <berth/nn/detail/grouped_gemm.hpp>
@@ -40,46 +40,44 @@ class expert_projection {
   bool needs_input() const { return needs_input_; }
 
   /// Each stack's result. With `only_graph`, nothing but what the backward pass needs.
-  std::vector<array> forward(const grouped_gemm& products, const array& x,
-                             bool only_graph = false) {
+  std::vector<array> forward(const grouped_gemm& gemms, const array& x, bool only_graph = false) {
     if (rank_ > 0) {
-      reduced_ = products.rows().allocate_rows(x.type, depth());
-      products.multiply({reduced_}, x, {stacked_a(x.type), nullptr}, false);
+      reduced_ = gemms.rows().allocate_rows(x.type, depth());
+      gemms.multiply({reduced_}, x, {stacked_a(x.type), nullptr}, false);
     }
     std::vector<array> all;
     if (only_graph) return all;
     const array b = rank_ > 0 ? stacked_b(x.type) : array{};
     for (std::size_t i = 0; i < stacks_.size(); ++i) {
-      all.push_back(products.rows().allocate_rows(x.type, extents_[1]));
-      if (b) products.multiply({all[i]}, reduced_, {outputs_of(b, i), nullptr}, false);
-      products.multiply({all[i], bool{b}}, x, stack(i), false);
+      all.push_back(gemms.rows().allocate_rows(x.type, extents_[1]));
+      if (b) gemms.multiply({all[i]}, reduced_, {outputs_of(b, i), nullptr}, false);
+      gemms.multiply({all[i], bool{b}}, x, stack(i), false);
     }
     return all;
   }
 
   /// `dy` stays in use until both `input_gradient`, if wanted, and `parameter_gradients` are done.
-  void start_backward(const grouped_gemm& products, std::vector<array> dy) {
+  void start_backward(const grouped_gemm& gemms, std::vector<array> dy) {
     dy_ = std::move(dy);
     if (rank_ == 0) return;
     const array b = stacked_b(reduced_.type);
-    d_reduced_ = products.rows().allocate_rows(b.type, depth());
+    d_reduced_ = gemms.rows().allocate_rows(b.type, depth());
     for (std::size_t i = 0; i < dy_.size(); ++i)
-      products.multiply({d_reduced_, i > 0}, dy_[i], {outputs_of(b, i), nullptr}, true);
+      gemms.multiply({d_reduced_, i > 0}, dy_[i], {outputs_of(b, i), nullptr}, true);
   }
 
-  array input_gradient(const grouped_gemm& products) const {
-    array dx = products.rows().allocate_rows(dy_[0].type, extents_[2]);
-    if (rank_ > 0) products.multiply({dx}, d_reduced_, {stacked_a(dx.type), nullptr}, true);
+  array input_gradient(const grouped_gemm& gemms) const {
+    array dx = gemms.rows().allocate_rows(dy_[0].type, extents_[2]);
+    if (rank_ > 0) gemms.multiply({dx}, d_reduced_, {stacked_a(dx.type), nullptr}, true);
     for (std::size_t i = 0; i < dy_.size(); ++i)
-      products.multiply({dx, rank_ > 0 || i > 0}, dy_[i], stack(i), true);
+      gemms.multiply({dx, rank_ > 0 || i > 0}, dy_[i], stack(i), true);
     return dx;
   }
 
-  void parameter_gradients(const grouped_gemm& products, gradient_sink& inputs,
-                           const array& x) const {
+  void parameter_gradients(const grouped_gemm& gemms, gradient_sink& inputs, const array& x) const {
     for (std::size_t i = 0; i < dy_.size(); ++i) {
       if (inputs.wants(input_ + i))
-        products.weight_gradient(inputs.float_buffer(input_ + i), dy_[i], x);
+        gemms.weight_gradient(inputs.float_buffer(input_ + i), dy_[i], x);
     }
     const std::size_t of_a = input_ + stacks_.size();
     const auto add = [](const gradient_buffer& sum, const array& to, const array& term) {
@@ -87,14 +85,14 @@ class expert_projection {
     };
     if (inputs.wants(of_a)) {
       const array term = allocate(place(), dtype::f32, {experts(), depth(), extents_[2]});
-      products.weight_gradient({term}, d_reduced_, x);
+      gemms.weight_gradient({term}, d_reduced_, x);
       const gradient_buffer sum = inputs.float_buffer(of_a);
       add(sum, a_by_expert(sum.data), sliced(term, 1, 0, rank_));
     }
     if (!inputs.wants(of_a + 1)) return;
     const array term = allocate(place(), dtype::f32, {experts(), outputs(), depth()});
     for (std::size_t i = 0; i < dy_.size(); ++i)
-      products.weight_gradient({outputs_of(term, i)}, dy_[i], reduced_);
+      gemms.weight_gradient({outputs_of(term, i)}, dy_[i], reduced_);
     map_into(term, formula::multiply, term, scale_);
     const gradient_buffer sum = inputs.float_buffer(of_a + 1);
     add(sum, b_by_expert(sum.data), sliced(term, 2, 0, rank_));

@@ -1,5 +1,6 @@
-// When a block is run again for its backward pass, nothing reads its result. If that comes straight
-// from a feed-forward layer, the layer can leave out its last and largest product.
+// When activation checkpointing runs a block again, nothing reads its result. If a sublayer's
+// output projection gives that result, the sublayer skips this final GEMM, and records only the
+// graph.
 #pragma once
 
 #include <berth/base/detail/config.hpp>
@@ -7,10 +8,10 @@
 
 namespace berth::detail {
 
-/// While one exists, it numbers this thread's layers that offer to leave out their product.
+/// Scoped counter of the sublayers that offer to skip their final GEMM.
 class final_gemm {
  public:
-  /// The layer of that number is told to leave it out.
+  /// The sublayer of that number is told to skip it.
   explicit final_gemm(std::optional<int> skipped = {}) : skipped_(skipped) {}
 
   /// Returns `run(only_graph)`.
@@ -21,7 +22,7 @@ class final_gemm {
     const bool skips = ++watch->offers_ == watch->skipped_;
     variable result = run(skips);
     watch->latest_ = result.value.memory;
-    if (skips) watch->hollow_ = result.origin;
+    if (skips) watch->uncomputed_ = result.origin;
     return result;
   }
 
@@ -30,16 +31,16 @@ class final_gemm {
     return latest_.lock() == result.value.memory ? std::optional(offers_) : std::nullopt;
   }
 
-  /// Whether no node that leads to `result` can have read the elements that were left out.
+  /// Whether no node that leads to `result` can have read the elements that were not computed.
   bool harmless_to(const variable& result) const {
-    return !skipped_ || hollow_.lock() == result.origin;
+    return !skipped_ || uncomputed_.lock() == result.origin;
   }
 
  private:
   std::optional<int> skipped_;
   int offers_ = 0;
   std::weak_ptr<storage> latest_;
-  std::weak_ptr<node> hollow_;
+  std::weak_ptr<node> uncomputed_;
   scoped_value<final_gemm*> scope_{pass_context::current().skippable, this};
 };
 

@@ -21,17 +21,17 @@ class flash_attention final : public attention_kernel {
     return data.dq ? 4 * terms_shape(data, splits_for(longest, data.k.extents[1])).elements() : 0;
   }
 
-  flash_attention(const attention_arrays& data, const sequence_lengths& rows,
+  flash_attention(const attention_arrays& data, const sequence_lengths& sequences,
                   const attention_rule& rule)
       : rule_(rule) {
     const i64 key_heads = data.k.extents[1], group = data.q.extents[1] / key_heads;
     std::vector<flash_sequence> all;
     token_counts first;
-    for (const token_counts row : rows) {
-      if (row == token_counts{}) continue;
-      all.push_back({{first, row}, blocks_, splits_, splits_for(row.queries, key_heads)});
-      first = {first.queries + row.queries, first.keys + row.keys};
-      blocks_ += divide_up(row.queries * group, flash_columns);
+    for (const token_counts sequence : sequences) {
+      if (sequence == token_counts{}) continue;
+      all.push_back({{first, sequence}, blocks_, splits_, splits_for(sequence.queries, key_heads)});
+      first = {first.queries + sequence.queries, first.keys + sequence.keys};
+      blocks_ += divide_up(sequence.queries * group, flash_columns);
       splits_ += all.back().splits;
       most_splits_ = larger(most_splits_, all.back().splits);
     }
@@ -43,7 +43,8 @@ class flash_attention final : public attention_kernel {
     device& place = data.q.place();
     statistics_ =
         allocate_records<softmax_statistics>(place, data.q.extents[0] * data.q.extents[1]);
-    const flash_problem problem = problem_of(data, data.out.write_rows(), statistics_.write());
+    const flash_problem problem =
+        problem_of(data, data.out.write_rows(), statistics_.write(), data.lse.write());
     if (multiplies_bf16(data.q.type))
       launch(place, flash_forward_kernel<bf16>{problem, blocks_});
     else
@@ -52,7 +53,8 @@ class flash_attention final : public attention_kernel {
 
   void backward(const attention_arrays& data) override {
     device& place = data.q.place();
-    const flash_problem problem = problem_of(data, data.out.read_rows(), statistics_.read());
+    const flash_problem problem =
+        problem_of(data, data.out.read_rows(), statistics_.read(), data.d_lse.read());
     const array room = allocate(place, dtype::f32, terms_shape(data, most_splits_));
     const flash_key_terms terms{room.write().as<float>(), problem.key_heads, data.k.extents[0],
                                 flash_depth(problem.size)};
@@ -76,7 +78,8 @@ class flash_attention final : public attention_kernel {
     return {splits, data.k.extents[1], data.k.extents[0], 2 * flash_depth(data.k.extents[2])};
   }
 
-  flash_problem problem_of(const attention_arrays& data, matrix_view out, view statistics) const {
+  flash_problem problem_of(const attention_arrays& data, matrix_view out, view statistics,
+                           view lse) const {
     return {.sequences = sequences_.read().as<flash_sequence>(),
             .count = count_,
             .key_heads = data.k.extents[1],
@@ -87,7 +90,8 @@ class flash_attention final : public attention_kernel {
             .k = data.k.read_rows(),
             .v = data.v.read_rows(),
             .out = out,
-            .statistics = statistics.as<softmax_statistics>()};
+            .statistics = statistics.as<softmax_statistics>(),
+            .lse = lse.as<float>()};
   }
 
   attention_rule rule_;

@@ -1,4 +1,4 @@
-// A gate, such as SwiGLU, and the projection of its product. The backward pass needs the gate, `up`
+// SwiGLU or GeGLU, and the down projection of its product. The backward pass needs the gate, `up`
 // and the product, but keeps only two of them.
 #pragma once
 
@@ -10,7 +10,7 @@ namespace berth::detail {
 /// Matrices of one shape, with dense rows.
 struct gated_pass {
   array gate, up;
-  /// The product takes the place of `up`, which must have the projection's margin. That saves
+  /// The product takes the place of `up`, which must have the LoRA padding. That saves
   /// writing it again in the backward pass, but needs the range of bf16 or float.
   bool replaces_up = false;
   gate_curve curve{};
@@ -35,20 +35,26 @@ struct gated_pass {
     const std::vector<array> dropped(masks ? 1 : 0, scratch);
     if (d_gate) {
       down.input_gradient({scratch});
-      launch(gate.place(), swiglu_backward_kernel{.gate = gate.read_rows(),
-                                                  .up = up.read_rows(),
-                                                  .dy = scratch.read_rows(),
-                                                  .d_gate = d_gate.write_rows(),
-                                                  .d_up = d_up.write_rows(),
-                                                  .y = product.write_rows(),
-                                                  .dropped = down.adapters().describe(dropped),
-                                                  .up_is_y = replaces_up,
-                                                  .curve = curve,
-                                                  .size = size()});
+      gate_gradients(scratch, d_gate, d_up, product, down.adapters().describe(dropped));
     } else if (again) {
       multiply_gate(product, {});
     }
     if (!replaces_up) down.parameter_gradients(inputs, product, dropped);
+  }
+
+  /// `product` and `dropped` are optional, and get the product again.
+  void gate_gradients(const array& dy, const array& d_gate, const array& d_up, const array& product,
+                      const dropped_copies& dropped) const {
+    launch(gate.place(), swiglu_backward_kernel{.gate = gate.read_rows(),
+                                                .up = up.read_rows(),
+                                                .dy = dy.read_rows(),
+                                                .d_gate = d_gate.write_rows(),
+                                                .d_up = d_up.write_rows(),
+                                                .y = product.write_rows(),
+                                                .dropped = dropped,
+                                                .up_is_y = replaces_up,
+                                                .curve = curve,
+                                                .size = size()});
   }
 
   grid size() const { return {gate.extents[0], gate.extents[1], 4}; }

@@ -1,7 +1,7 @@
-// Products of each expert's rows with its matrix, as one call of BLAS for all experts.
+// Grouped GEMM: each expert's rows times its matrix, as one call of BLAS for all experts.
 //
 // A CPU reads each expert's number of rows when the call runs. cuBLAS takes sizes only from the
-// host, but addresses from the device: so there every product has one block of rows.
+// host, but addresses from the device: so there every GEMM has one block of rows.
 #pragma once
 
 #include <berth/detail/backend/kernels/experts.hpp>
@@ -153,7 +153,7 @@ class grouped_gemm {
     launch_gemm(rows_.place(), call);
   }
 
-  /// Products in a batch may not add to one matrix, so each block first gets its own.
+  /// GEMMs in a batch may not add to one matrix, so each block first gets its own.
   void sum_over_blocks(const gradient_buffer& dw, const array& dy, const array& x) const {
     const i64 out = dy.extents[1], in = x.extents[1], blocks = rows_.rows() / rows_.block();
     const i64 row_floats = larger<i64>(rows_.most_blocks(), 1) * in;

@@ -7,18 +7,42 @@
 
 namespace berth::detail {
 
-/// The node's first input is x. If it is gated, the first two are the gate and `up`.
-struct linear_backward {
+/// Allocates the result for the rows `x`, and follows the sharded axis within `on_each`.
+inline array linear_result(const projection& layer, const linear_data& data, const array& x) {
+  array y = allocate(x.place(), x.type, {x.extents[0], layer.outputs()});
+  shard_watch* const watch = shard_watch::current();
+  if (watch == nullptr) return y;
+  require(!layer.adapters().drops() || watch->axis_of(x) != -1,
+          "linear: the adapter's dropout would give every part of a sharded input the same mask; "
+          "call dropout on the sharded tensor, and give the layer no keys");
+  watch->record_gemm(y, x, data.weight.packed ? array{} : transposed(data.weight.plain.value));
+  return y;
+}
+
+BERTH_OUT_OF_LINE variable linear_variable(const variable& input, const linear_data& data,
+                                           const array& keys) {
+  const shape& extents = input.value.extents;
+  node_inputs origins{input.origin};
+  projection layer({data}, extents, input.value.type, {keys}, origins);
+  const array x = as_rows(input.value);
+  const array y = linear_result(layer, data, x);
+  layer.forward({y}, x);
+  const saved kept(layer.needs_input() ? x : array{});
+  return record("linear", reshaped(y, appended(leading(extents), {y.extents[1]})),
+                std::move(origins),
+                [layer = std::move(layer), kept](const array& dy, gradient_sink& inputs) mutable {
+                  layer.start_backward(as_rows(dy));
+                  layer.backward(inputs, 0, *kept);
+                });
+}
+
+/// The node's first inputs are the gate and `up`.
+struct gated_linear_backward {
   projection layer;
-  saved x, gate, up;
+  saved gate, up;
 
-  void operator()(const array& gradient, gradient_sink& inputs) {
-    layer.start_backward(as_rows(gradient));
-    if (*gate) return through_gate(inputs);
-    layer.backward(inputs, 0, *x);
-  }
-
-  void through_gate(gradient_sink& inputs) {
+  void operator()(const array& dy, gradient_sink& inputs) {
+    layer.start_backward(as_rows(dy));
     const gated_pass pass{gate.take(), up.take()};
     if (!inputs.wants(0) && !inputs.wants(1)) return pass.backward(layer, inputs, {}, {});
     std::array gradients{pass.gate.exclusive() ? pass.gate : allocate_like(pass.gate),
@@ -30,31 +54,18 @@ struct linear_backward {
   }
 };
 
-BERTH_OUT_OF_LINE variable linear_variable(const variable& input, const linear_data& data,
-                                           const array& keys, const variable* up) {
-  const shape& extents = input.value.extents;
-  node_inputs origins{input.origin, up != nullptr ? up->origin : nullptr};
-  linear_backward pass{{{data}, extents, input.value.type, {keys}, origins}, {}, {}, {}};
-  const array x = as_rows(input.value);
-  shard_watch* const watch = shard_watch::current();
-  require(watch == nullptr || !pass.layer.adapters().drops() || watch->axis_of(x) != -1,
-          "linear: the adapter's dropout would give every part of a sharded input the same mask; "
-          "call dropout on the sharded tensor, and give the layer no keys");
-  const array y = allocate(x.place(), x.type, {x.extents[0], pass.layer.outputs()});
-  if (up != nullptr) {
-    require(up->value.extents == extents, "linear: the gate has shape ", extents,
-            ", but what it gates has ", up->value.extents);
-    pass.gate = x;
-    pass.up = as_rows(up->value);
-    gated_pass{x, *pass.up}.forward(pass.layer, {y});
-  } else {
-    pass.layer.forward({y}, x);
-    if (pass.layer.needs_input()) pass.x = x;
-  }
-  if (watch != nullptr)
-    watch->record_gemm(y, x, data.weight.packed ? array{} : transposed(data.weight.plain.value));
+BERTH_OUT_OF_LINE variable gated_linear_variable(const variable& gate, const variable& up,
+                                                 const linear_data& data, const array& keys) {
+  const shape& extents = gate.value.extents;
+  node_inputs origins{gate.origin, up.origin};
+  projection layer({data}, extents, gate.value.type, {keys}, origins);
+  require(up.value.extents == extents, "linear: the gate has shape ", extents,
+          ", but what it gates has ", up.value.extents);
+  const gated_pass pass{as_rows(gate.value), as_rows(up.value)};
+  const array y = linear_result(layer, data, pass.gate);
+  pass.forward(layer, {y});
   return record("linear", reshaped(y, appended(leading(extents), {y.extents[1]})),
-                std::move(origins), std::move(pass));
+                std::move(origins), gated_linear_backward{std::move(layer), pass.gate, pass.up});
 }
 
 }  // namespace berth::detail

@@ -61,8 +61,8 @@ inline std::vector<tied_slots> group_slots(const char* operation,
 }
 
 /// "; the checkpoint lacks a, b and 3 more (...)", or nothing.
-inline std::string name_complaint(const char* what, const std::vector<std::string>& names,
-                                  const char* option) {
+inline std::string listed_names(const char* what, const std::vector<std::string>& names,
+                                const char* option) {
   constexpr std::size_t most_shown = 8;
   if (names.empty()) return {};
   std::string out = text("; ", what);
@@ -167,12 +167,12 @@ BERTH_OUT_OF_LINE load_report load_slots(const std::vector<model_slot>& slots,
     if (!used.contains(name)) report.unused.push_back(std::move(name));
   }
 
-  std::string complaint;
+  std::string mismatches;
   if (!options.allow_missing)
-    complaint += name_complaint("the checkpoint lacks", report.missing, "allow_missing");
+    mismatches += listed_names("the checkpoint lacks", report.missing, "allow_missing");
   if (!options.allow_unused)
-    complaint += name_complaint("the model lacks", report.unused, "allow_unused");
-  require_of(source.folder(), complaint.empty(), "the names do not match", complaint);
+    mismatches += listed_names("the model lacks", report.unused, "allow_unused");
+  require_of(source.folder(), mismatches.empty(), "the names do not match", mismatches);
   for (const auto& [group, name] : reads) read_slots(*group, source, name, options.trainable);
   return report;
 }
@@ -205,7 +205,8 @@ BERTH_OUT_OF_LINE void save_slots(const std::filesystem::path& folder,
   std::error_code problem;
   std::filesystem::create_directories(folder, problem);
   require_of(folder, !problem, "cannot make this folder: ", problem.message());
-  // Written first and committed last, so that a failure leaves an earlier save's pair as it was.
+  // Written first and committed last, so that a failure leaves an earlier checkpoint's pair as it
+  // was.
   output_file config_file(folder / "config.json");
   config_file.write(config_text);
   writer.save(folder / "model.safetensors");

@@ -5,13 +5,7 @@
 #include <berth/nn/linear.hpp>
 #include <berth/nn/parameters.hpp>
 
-#include <filesystem>
-
 namespace berth {
-
-class checkpoint;
-struct load_report;
-struct model_file_options;
 
 namespace detail {
 
@@ -72,7 +66,7 @@ struct slot_finder : walker {
   static constexpr bool takes =
       Resident<X> || is_linear<X> || ShardedLinear<X> || OneOf<X, parameter, parameter_list>;
 
-  /// A `key_value_cache` is no part of a model's file.
+  /// A `generation_state` is no part of a model's file.
   template <class X>
     requires Resident<std::remove_cv_t<X>> && requires(X x) { x.keep({}); }
   void take(const std::string& /*path*/, X& /*cache*/) {}
@@ -155,14 +149,6 @@ std::vector<model_slot> slots_of(Model& model, const std::string& prefix) {
   walk(finder, prefix, model);
   return std::move(finder.found);
 }
-
-// These two are defined in model_file.inl.
-
-load_report load_slots(const std::vector<model_slot>& slots, const checkpoint& source,
-                       const model_file_options& options);
-
-void save_slots(const std::filesystem::path& folder, const std::vector<model_slot>& slots,
-                const nlohmann::json& config, const model_file_options& options);
 
 }  // namespace detail
 }  // namespace berth

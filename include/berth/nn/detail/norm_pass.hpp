@@ -14,7 +14,7 @@ inline i64 heads_in(const array& x) { return x.rank() == 3 ? x.extents[1] : 1; }
 class norm_pass {
  public:
   /// Checks the weight against an `input` of that shape, and appends it to the node's `origins`.
-  norm_pass(const norm_data& norm, const shape& input, std::vector<std::shared_ptr<node>>& origins)
+  norm_pass(const norm_data& norm, const shape& input, node_inputs& origins)
       : weight_(as_dense(norm.weight.value)),
         epsilon_(norm.epsilon),
         offset_(norm.offset),
@@ -76,6 +76,14 @@ class norm_pass {
     if (terms) inputs.add(input_, sum_to(terms, {size.columns}));
   }
 
+  /// Backward for an x that is the node's first input. In a residual stream, this adds to the
+  /// gradient that came around the block.
+  void add_to_input(gradient_sink& inputs, const array& dy) {
+    const gradient_buffer sum = inputs.wants(0) ? inputs.buffer(0) : gradient_buffer{};
+    const array dx = sum.data ? as_rows(sum.data) : array{};
+    backward(inputs, dx, dy, sum.accumulate ? dx : array{});
+  }
+
  private:
   static grid size_of(const array& x) { return {x.extents[0] * heads_in(x), x.extents[-1], 2}; }
 
@@ -96,8 +104,8 @@ inline void check_rotary_table(const shape& x, const shape& table, i64 size) {
           "rope: a table of shape ", table, " does not fit ", x, " with a rotary size of ", size);
 }
 
-/// `table` is dense. A `direction` of -1 turns back, which is also the gradient. y may be x.
-inline void turn_into(const array& y, const array& x, const array& table, float direction) {
+/// `table` is dense. A `direction` of -1 rotates back, which is also the gradient. y may be x.
+inline void apply_rope(const array& y, const array& x, const array& table, float direction) {
   launch(x.place(), rope_kernel{.x = x.read_rows(),
                                 .table = table.read().as<float>(),
                                 .y = y.write_rows(),

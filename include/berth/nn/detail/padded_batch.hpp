@@ -1,4 +1,5 @@
-// Rows of similar length, padded to one length, so that a few launches take all of a batch's rows.
+// Sequences of similar length, padded to one length, so that a few launches take all of a batch's
+// sequences.
 #pragma once
 
 #include <berth/detail/backend/kernels/attention.hpp>
@@ -11,19 +12,20 @@
 
 namespace berth::detail {
 
-/// The queries and the keys of each row. Rows lie end to end.
+/// The queries and the keys of each sequence. Sequences are packed.
 using sequence_lengths = std::vector<token_counts>;
 
-inline token_counts sum_of(std::span<const token_counts> rows) {
+inline token_counts sum_of(std::span<const token_counts> sequences) {
   token_counts sum;
-  for (const token_counts row : rows) sum = {sum.queries + row.queries, sum.keys + row.keys};
+  for (const token_counts sequence : sequences)
+    sum = {sum.queries + sequence.queries, sum.keys + sequence.keys};
   return sum;
 }
 
-inline token_counts longest_of(std::span<const token_counts> rows) {
+inline token_counts longest_of(std::span<const token_counts> sequences) {
   token_counts most;
-  for (const token_counts row : rows)
-    most = {larger(most.queries, row.queries), larger(most.keys, row.keys)};
+  for (const token_counts sequence : sequences)
+    most = {larger(most.queries, sequence.queries), larger(most.keys, sequence.keys)};
   return most;
 }
 
@@ -34,62 +36,62 @@ inline array as_heads(array x, i64 size) {
   return x;
 }
 
-/// How rows are shared out.
+/// How sequences are bucketed into batches.
 struct padding_rule {
-  std::function<i64(i64)> padded;              ///< the length that a row would get by itself
-  std::function<i64(token_counts)> most_rows;  ///< of these padded lengths
+  std::function<i64(i64)> padded;  ///< the length that a sequence would get by itself
+  std::function<i64(token_counts)> most_sequences;  ///< of these padded lengths
   i64 most_waste = 0;  ///< tokens of further padding that one more batch's launches are worth
 };
 
 class padded_batch {
  public:
   /// An array [tokens, heads, d] in which only the first axis may have gaps, and its counterpart.
-  /// That is dense, and has the elements of [groups, rows, length, heads / groups, d].
+  /// That is dense, and has the elements of [groups, sequences, length, heads / groups, d].
   struct pair {
     array packed, padded;
     bool by_key = false;
   };
 
-  /// Each row that has a query or a key is in one of the results, the longest in the first.
-  static std::vector<padded_batch> share_out(device& place, const sequence_lengths& rows,
-                                             const padding_rule& rule) {
+  /// Buckets the sequences that have a query or a key, the longest in the first batch.
+  static std::vector<padded_batch> batches_of(device& place, const sequence_lengths& sequences,
+                                              const padding_rule& rule) {
     std::vector<sequence_span> spans;
     token_counts first;
-    for (const token_counts row : rows) {
-      if (row != token_counts{}) spans.push_back({first, row});
-      first = {first.queries + row.queries, first.keys + row.keys};
+    for (const token_counts sequence : sequences) {
+      if (sequence != token_counts{}) spans.push_back({first, sequence});
+      first = {first.queries + sequence.queries, first.keys + sequence.keys};
     }
-    std::ranges::sort(spans, {}, [](const sequence_span& row) {
-      return std::tuple(-row.length.keys, -row.length.queries, row.first);
+    std::ranges::sort(spans, {}, [](const sequence_span& sequence) {
+      return std::tuple(-sequence.length.keys, -sequence.length.queries, sequence.first);
     });
     const array table =
         upload(place, dtype::u8, {spans.size() * sizeof(sequence_span)}, spans.data());
     std::vector<padded_batch> all;
-    i64 needed = 0;  // the queries and keys of the last batch's rows, each padded by itself
+    i64 needed = 0;  // the queries and keys of the last batch's sequences, each padded by itself
     for (std::size_t i = 0; i < spans.size(); ++i) {
       const token_counts own{rule.padded(larger<i64>(spans[i].length.queries, 1)),
                              rule.padded(larger<i64>(spans[i].length.keys, 1))};
       const i64 count = all.empty() ? 0 : all.back().count() + 1;
       token_counts length = all.empty() ? own : longest_of(std::array{all.back().length_, own});
       needed += own.queries + own.keys;
-      if (all.empty() || count > rule.most_rows(length) ||
+      if (all.empty() || count > rule.most_sequences(length) ||
           count * (length.queries + length.keys) - needed > 2 * rule.most_waste) {
         all.push_back(padded_batch(table, i));
         length = own;
         needed = own.queries + own.keys;
       }
       all.back().length_ = length;
-      all.back().rows_.push_back(spans[i].length);
+      all.back().sequences_.push_back(spans[i].length);
       all.back().aligned_ = all.back().aligned_ && spans[i].first.queries == spans[i].first.keys &&
                             spans[i].length.queries == spans[i].length.keys;
     }
     return all;
   }
 
-  const sequence_lengths& rows() const { return rows_; }  ///< their real lengths
-  i64 count() const { return std::ssize(rows_); }
+  const sequence_lengths& sequences() const { return sequences_; }  ///< their real lengths
+  i64 count() const { return std::ssize(sequences_); }
   token_counts length() const { return length_; }
-  const sequence_span* spans() const { return table_.read().as<sequence_span>() + first_row_; }
+  const sequence_span* spans() const { return table_.read().as<sequence_span>() + first_sequence_; }
 
   /// Padding is 0.
   void pad(const std::vector<pair>& arrays, i64 groups) const {
@@ -100,15 +102,15 @@ class padded_batch {
   }
 
  private:
-  padded_batch(array table, std::size_t first_row)
-      : table_(std::move(table)), first_row_(first_row) {}
+  padded_batch(array table, std::size_t first_sequence)
+      : table_(std::move(table)), first_sequence_(first_sequence) {}
 
   void copy(const std::vector<pair>& arrays, i64 groups, bool back) const {
     for (const bool by_key : {false, true}) {
       pad_sequences_kernel kernel;
       kernel.spans = spans();
       kernel.by_key = by_key;
-      kernel.rows = count();
+      kernel.sequences = count();
       kernel.length = by_key ? length_.keys : length_.queries;
       kernel.groups = groups;
       kernel.back = back;
@@ -124,9 +126,9 @@ class padded_batch {
     }
   }
 
-  array table_;  ///< of the spans of all rows
-  std::size_t first_row_;
-  sequence_lengths rows_;
+  array table_;  ///< of the spans of all sequences
+  std::size_t first_sequence_;
+  sequence_lengths sequences_;
   token_counts length_;
   bool aligned_ = true;  ///< queries and keys are the same tokens, so one launch copies both
 };

@@ -2,7 +2,7 @@
 // parameters.inl.
 #pragma once
 
-#include <berth/nn/detail/members.hpp>
+#include <berth/nn/detail/layer_data.hpp>
 #include <berth/nn/parameter.hpp>
 #include <berth/ops/detail/walk.hpp>
 #include <berth/ops/transfer.hpp>
@@ -40,7 +40,7 @@ void append(parameter_list& all, const parameter_list& more);
 /// Lists `more` under `path`.
 void list_all(parameter_list& found, const std::string& path, const parameter_list& more);
 
-/// This thread's call of a model's own `parameters()`, which may call berth's on that model.
+/// Scoped record of a call of a model's own `parameters()`, which may call berth's on that model.
 class own_listing {
  public:
   explicit own_listing(object_id model) : model_(model) {}
@@ -48,7 +48,7 @@ class own_listing {
   /// The call that is under way for `model`, or null.
   static own_listing* of(object_id model);
 
-  void note_call_from(const std::source_location& caller) { callers_.push_back(caller); }
+  void record_call_from(const std::source_location& caller) { callers_.push_back(caller); }
 
   /// Whether the model's function called berth's from that place.
   bool called_from(const std::source_location& caller) const;
@@ -132,7 +132,7 @@ struct parameter_finder : walker {
   template <class X>
   void ask(const std::string& path, const X& x) {
     if (own_listing* under_way = own_listing::of(id_of(x))) {
-      under_way->note_call_from(caller);
+      under_way->record_call_from(caller);
       return list_members(path, x);
     }
     if constexpr (content_after_listing<X>() == content::tensors)

@@ -1,8 +1,8 @@
-// The node that runs a part again.
+// The node of activation checkpointing, which runs a part again.
 #pragma once
 
-#include <berth/nn/detail/expert_data.hpp>
 #include <berth/nn/detail/final_gemm.hpp>
+#include <berth/nn/detail/layer_data.hpp>
 #include <berth/nn/recompute.hpp>
 #include <berth/tensor/detail/watched_call.hpp>
 

@@ -11,7 +11,7 @@ namespace berth::detail {
 
 BERTH_OUT_OF_LINE array rotary_array(const array& given, const array& frequencies) {
   require(frequencies.rank() == 1, "rotary_table: the frequencies have shape ", frequencies.extents,
-          ", not [head size / 2]");
+          ", not [rotary size / 2]");
   const array positions = as_dense(given);
   const array rates = as_dense(frequencies);
   array table =
@@ -45,12 +45,12 @@ BERTH_OUT_OF_LINE array sectioned_rotary_array(const array& positions, const arr
   return reshaped(table, {tokens, 2 * half});
 }
 
-inline array turned(const array& given, const array& table, float direction) {
+inline array rotated_copy(const array& given, const array& table, float direction) {
   const shape by_token = around(given.extents, given.rank() - 2);
   const bool partial = table.extents[-1] < given.extents[-1];
   array y = partial ? copied(given, given.type) : allocate_like(given);
-  turn_into(reshaped(y, by_token), reshaped(partial ? y : as_dense(given), by_token), table,
-            direction);
+  apply_rope(reshaped(y, by_token), reshaped(partial ? y : as_dense(given), by_token), table,
+             direction);
   return y;
 }
 
@@ -61,9 +61,9 @@ BERTH_OUT_OF_LINE variable rope_variable(const variable& x, const array& given,
                      rotary_size.value_or(extents.rank() > 0 ? extents[-1] : 0));
   if (rotary_size == 0 || extents[-1] == 0) return x;
   const array table = as_dense(given);
-  return record("rope", turned(x.value, table, 1), {x.origin},
+  return record("rope", rotated_copy(x.value, table, 1), {x.origin},
                 [kept = saved(table)](const array& gradient, gradient_sink& inputs) {
-                  inputs.add(0, turned(gradient, *kept, -1));
+                  inputs.add(0, rotated_copy(gradient, *kept, -1));
                 });
 }
 

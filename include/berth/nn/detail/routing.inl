@@ -1,4 +1,4 @@
-// The nodes of a router, and the sums of a watch.
+// The nodes of a router, and the report of a `router_watch`.
 #pragma once
 
 #include <berth/detail/backend/copy.hpp>
@@ -48,10 +48,9 @@ BERTH_OUT_OF_LINE routing_data route_variable(const variable& logits, i64 active
       record("route", probabilities, {logits.origin}, route_backward{size, probabilities, {}, {}})};
 }
 
-BERTH_OUT_OF_LINE balance_data balance_of(const routing_data& routes,
+BERTH_OUT_OF_LINE balance_data balance_of(const variable& routed, const array& choices,
                                           const std::vector<i64>& lengths, float factor) {
-  const array probabilities = as_dense(routes.probabilities.value),
-              chosen = as_dense(routes.chosen);
+  const array probabilities = as_dense(routed.value), chosen = as_dense(choices);
   require(probabilities.rank() == 2 && chosen.rank() == 2 &&
               chosen.extents[0] == probabilities.extents[0],
           "balance_loss: the chosen experts have shape ", chosen.extents, " and the probabilities ",
@@ -59,34 +58,35 @@ BERTH_OUT_OF_LINE balance_data balance_of(const routing_data& routes,
   const routing_sizes size{chosen.extents[0], probabilities.extents[1], chosen.extents[1], false};
   std::vector<i64> starts{0};
   for (const i64 length : lengths.empty() ? std::vector{size.tokens} : lengths) {
-    require(length >= 0 && length <= size.tokens, "balance_loss: a row has the length ", length);
+    require(length >= 0 && length <= size.tokens, "balance_loss: a sequence has the length ",
+            length);
     starts.push_back(starts.back() + length);
   }
   require(starts.back() == size.tokens, "balance_loss: the lengths add up to ", starts.back(),
           ", but there are ", size.tokens, " tokens");
   device& place = chosen.place();
-  const i64 rows = std::ssize(starts) - 1;
-  const array on_device = upload(place, dtype::i64, {rows + 1}, starts.data());
-  const array by_row =
-      allocate(place, dtype::f32, {rows, i64{balance_kernel::figures}, size.experts});
-  const array slopes = routes.probabilities.tracked() ? allocate_like(probabilities) : array{};
-  launch(place, balance_kernel{size, rows, on_device.read().as<i64>(), chosen.read().as<int>(),
-                               probabilities.read().as<float>(), by_row.write().as<float>(),
+  const i64 count = std::ssize(starts) - 1;
+  const array on_device = upload(place, dtype::i64, {count + 1}, starts.data());
+  const array by_sequence =
+      allocate(place, dtype::f32, {count, i64{balance_kernel::figures}, size.experts});
+  const array slopes = routed.tracked() ? allocate_like(probabilities) : array{};
+  launch(place, balance_kernel{size, count, on_device.read().as<i64>(), chosen.read().as<int>(),
+                               probabilities.read().as<float>(), by_sequence.write().as<float>(),
                                slopes.write().as<float>()});
-  const array sums = sum_to(by_row, axes(by_row.extents, 1, 3));
+  const array sums = sum_to(by_sequence, axes(by_sequence.extents, 1, 3));
   const array loss = sum_to(sliced(sums, 0, balance_kernel::of_loss, 1), {});
-  return {
-      record("balance_loss", map(formula::multiply, loss, factor), {routes.probabilities.origin},
-             [slopes, factor](const array& gradient, gradient_sink& inputs) {
-               map_into(slopes, formula::multiply, slopes,
-                        map(formula::multiply, gradient, factor));
-               inputs.add(0, slopes);
-             }),
-      sums};
+  return {record("balance_loss", map(formula::multiply, loss, factor), {routed.origin},
+                 [slopes, factor](const array& gradient, gradient_sink& inputs) {
+                   map_into(slopes, formula::multiply, slopes,
+                            map(formula::multiply, gradient, factor));
+                   inputs.add(0, slopes);
+                 }),
+          sums};
 }
 
-BERTH_OUT_OF_LINE variable watched(variable y, const routing_data& routes, const array& router,
-                                   const std::vector<i64>& lengths, const array& loss_scale) {
+BERTH_OUT_OF_LINE variable with_router_loss(variable y, const routing_data& routes,
+                                            const array& router, const std::vector<i64>& lengths,
+                                            const array& loss_scale) {
   const pass_context& pass = pass_context::current();
   router_tally* tally = pass.routers;
   if (tally == nullptr) return y;
@@ -95,8 +95,8 @@ BERTH_OUT_OF_LINE variable watched(variable y, const routing_data& routes, const
   const bool learns = tally->loss_weight != 0 && routes.probabilities.tracked();
   if (!counts && !learns) return y;
   const balance_data found =
-      balance_of(learns ? routes : routing_data{routes.chosen, {}, routes.probabilities.value},
-                 lengths, tally->loss_weight);
+      balance_of(learns ? routes.probabilities : variable(routes.probabilities.value),
+                 routes.chosen, lengths, tally->loss_weight);
   if (counts) {
     router_tally::layer& own = tally->layers[router.memory->serial()];
     own.sums = own.sums ? map(formula::add, own.sums, found.sums) : found.sums;

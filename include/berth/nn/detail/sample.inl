@@ -4,7 +4,6 @@
 #include <berth/detail/backend/kernels/penalties.hpp>
 #include <berth/detail/backend/launch.hpp>
 #include <berth/detail/backend/map.hpp>
-#include <berth/nn/detail/penalties.hpp>
 #include <berth/nn/sample.hpp>
 
 namespace berth::detail {

@@ -1,4 +1,9 @@
-// What both halves of a block do around their middle, and the two middles.
+// The residual sublayer's nodes.
+//
+// Around any mixer there are two: the norm with the input projections, and the output projection
+// with the residual addition. Around attention or a gate, one node lays out all arrays in between.
+// So both projections get LoRA padding, and the mixer works in place where the first GEMM wrote.
+// In both forms the norm leaves a copy of x, to which the last GEMM adds.
 #pragma once
 
 #include <berth/nn/detail/attention_pass.hpp>
@@ -9,197 +14,405 @@
 
 namespace berth::detail {
 
-/// A middle has
-///
-///   forward(wide, outer, y)           gives y outer's result; `wide` is inner's result
-///   backward(outer, inputs) -> array  the gradient of `wide`, with the same margin
-template <class Middle>
-class sublayer_node {
+/// inputs(norm(x)), where x is the node's first input.
+struct sublayer_input {
+  norm_pass norm;
+  projection layers;
+  i64 hidden;
+  array normed{};
+
+  sublayer_input(const sublayer_data& data, const array& x, node_inputs& origins,
+                 projection_operands operands)
+      : norm(data.norm, x.extents, origins),
+        layers(data.inner, x.extents, x.type, data.pass, origins, operands),
+        hidden(x.extents[1]) {}
+
+  /// The result has that much LoRA `padding`. `copy` is optional, and gets x.
+  array forward(const array& x, const array& copy, i64 padding) {
+    normed = layers.allocate_input(x.extents[0]);
+    std::vector<array> dropped = layers.adapters().allocate_dropped(normed);
+    norm.forward(normed, x, {.copy = copy, .dropped = layers.adapters().describe(dropped)});
+    array projected = allocate_padded(x.place(), x.type, x.extents[0], layers.outputs(), padding);
+    layers.forward({projected}, normed, std::move(dropped));
+    if (!layers.needs_input()) normed = {};
+    return projected;
+  }
+
+  /// Returns the gradient of norm(x), or nothing if the norm's backward pass is not needed.
+  array backward(gradient_sink& inputs, array dy) {
+    layers.start_backward(dy);
+    layers.parameter_gradients(inputs, std::exchange(normed, {}));
+    if (!inputs.wants(0) && !norm.wants_gradient(inputs)) return {};
+    array d_normed = allocate(dy.place(), dy.type, {dy.extents[0], hidden});
+    dy = {};
+    layers.input_gradient({d_normed});
+    layers.end_backward();
+    return d_normed;
+  }
+};
+
+/// y = x + multiplier * output_norm(branch)
+class residual_sum {
  public:
-  /// `make(origins)` gives the middle, whose result has `width` columns. The node's first input is
-  /// x. With `only_graph` the result's elements are not computed: it only starts a backward pass.
-  /// The inner layers' outputs, and the middle's result, get `padding` more columns of zeros.
+  residual_sum(const sublayer_data& data, const shape& x, node_inputs& origins)
+      : multiplier_(data.multiplier) {
+    if (data.output_norm.weight) norm_.emplace(data.output_norm, x, origins);
+  }
+
+  static bool is_plain(const sublayer_data& data) {
+    return !data.output_norm.weight && data.multiplier == 1;
+  }
+  bool plain() const { return !norm_ && multiplier_ == 1; }
+
+  /// `write(buffer)` computes the branch. If y `holds_x` already, the branch is added to it.
+  template <class Write>
+  void forward(const array& y, const array& x, bool holds_x, Write write) {
+    if (holds_x) return write(gradient_buffer{y, true});
+    const array branch = norm_ ? allocate_like(y) : y;
+    write(gradient_buffer{branch});
+    add(y, x, branch);
+  }
+
+  void add(const array& y, const array& x, const array& branch) {
+    if (norm_ && multiplier_ == 1) return norm_->forward(y, branch, {.added = x});
+    if (norm_) norm_->forward(y, branch, {});
+    if (multiplier_ != 1) map_into(y, formula::multiply, norm_ ? y : branch, multiplier_);
+    map_into(y, formula::add, x, multiplier_ != 1 ? y : branch);
+  }
+
+  /// The branch's gradient: dy itself, or a new array with that much LoRA `padding`.
+  array backward(gradient_sink& inputs, const array& dy, i64 padding) {
+    if (plain()) return dy;
+    array d_branch = allocate_padded(dy.place(), dy.type, dy.extents[0], dy.extents[1], padding);
+    if (multiplier_ != 1) map_into(d_branch, formula::multiply, dy, multiplier_);
+    if (norm_) norm_->backward(inputs, d_branch, multiplier_ != 1 ? d_branch : dy);
+    return d_branch;
+  }
+
+ private:
+  std::optional<norm_pass> norm_;
+  float multiplier_;
+};
+
+inline void check_sublayer(const char* name, const shape& x, const sublayer_data& layers) {
+  require(x.rank() == 2, name, ": the input has shape ", x, ", not [tokens, hidden]");
+  require(std::isfinite(layers.multiplier), name, ": the multiplier is ", layers.multiplier,
+          ", which is not finite");
+}
+
+inline void check_branch(const char* name, const shape& x, i64 columns) {
+  require(columns == x[1], name, ": its result has ", columns,
+          " columns, and cannot be added to an input of shape ", x);
+}
+
+/// The node after any mixer. Its first inputs are x and the mixer's result.
+struct sublayer_output_node {
+  residual_sum residual;
+  std::optional<projection> outer{};
+  saved mixed{};
+
+  void operator()(array dy, gradient_sink& inputs) {
+    if (const array d_branch = residual.backward(inputs, as_rows(dy), 0); outer) {
+      outer->start_backward(d_branch);
+      outer->backward(inputs, 1, *mixed);
+      outer->end_backward();
+    } else {
+      inputs.add(1, d_branch);
+    }
+    inputs.add(0, std::move(dy));
+  }
+};
+
+inline variable projected_input(const variable& x, const sublayer_data& layers, const array& copy) {
+  if (layers.inner.empty()) return rms_norm_variable(x, layers.norm);
+  node_inputs origins{x.origin};
+  sublayer_input input(layers, x.value, origins, {.padded_x = true});
+  array projected = input.forward(as_rows(x.value), copy, 0);
+  return record("sublayer input", std::move(projected), std::move(origins),
+                [input = std::move(input)](array dy, gradient_sink& inputs) mutable {
+                  dy = as_rows(dy);
+                  if (const array d_normed = input.backward(inputs, std::move(dy)))
+                    input.norm.add_to_input(inputs, d_normed);
+                });
+}
+
+BERTH_OUT_OF_LINE variable sublayer_variable(const variable& x, const sublayer_data& layers,
+                                             const std::function<variable(variable)>& mixer) {
+  const char* name = "residual_sublayer";
+  const shape& extents = x.value.extents;
+  check_sublayer(name, extents, layers);
+  const bool holds_x = !layers.inner.empty() && layers.outer && residual_sum::is_plain(layers);
+  array y = holds_x ? allocate_like(x.value) : array{};
+  const variable mixed = mixer(projected_input(x, layers, y));
+  const shape& width = mixed.value.extents;
+  require(width.rank() == 2 && width[0] == extents[0], name, ": the mixer's result has shape ",
+          width, ", not [", extents[0], ", width]");
+  const auto finish = [&](bool only_graph) {
+    node_inputs origins{x.origin, mixed.origin};
+    sublayer_output_node node{{layers, extents, origins}};
+    if (layers.outer)
+      node.outer.emplace(layer_group{*layers.outer}, width, x.value.type, layers.pass, origins);
+    check_branch(name, extents, node.outer ? node.outer->outputs() : width[1]);
+    const array rows = as_rows(mixed.value);
+    if (!y && !only_graph) y = allocate_like(x.value);
+    if (only_graph) {
+      node.outer->skip_forward();
+    } else if (node.outer) {
+      node.residual.forward(y, as_rows(x.value), holds_x,
+                            [&](const gradient_buffer& to) { node.outer->forward(to, rows); });
+    } else {
+      node.residual.add(y, as_rows(x.value), rows);
+    }
+    if (node.outer && node.outer->needs_input()) node.mixed = rows;
+    return record(name, only_graph ? x.value : y, std::move(origins), std::move(node));
+  };
+  // The output norm's backward pass needs the final GEMM's result.
+  return layers.outer && !layers.output_norm.weight ? final_gemm::offer(finish) : finish(false);
+}
+
+/// A whole sublayer as one node. Its mixer has
+///
+///   forward(projected, outer, y)      gives y the output projection's result
+///   backward(outer, inputs) -> array  the gradient of `projected`, with the same padding
+template <class Mixer>
+class fused_sublayer {
+ public:
+  /// `make(origins)` gives the mixer, whose result has `width` columns. With `only_graph` the
+  /// result is not computed, and only starts a backward pass. Each input projection's outputs, and
+  /// the mixer's result, get `zeros` more columns.
   template <class Make>
   static variable run(const char* name, const variable& x, const sublayer_data& layers, i64 width,
-                      const array& keys, bool only_graph, Make make, i64 padding = 0) {
+                      bool only_graph, Make make, i64 zeros = 0) {
     const shape& extents = x.value.extents;
-    require(extents.rank() == 2, name, ": the input has shape ", extents, ", not [tokens, hidden]");
     node_inputs origins{x.origin};
-    norm_pass norm(layers.norm, extents, origins);
-    projection inner(layers.inner, extents, x.value.type, {keys}, origins,
-                     {true, true, {.outputs = padding}});
-    projection outer({layers.outer}, {extents[0], width}, x.value.type, {keys}, origins,
-                     {true, true, {.inputs = padding}});
-    require(outer.outputs() == extents[1], name, ": its result has ", outer.outputs(),
-            " columns, and cannot be added to an input of shape ", extents);
-    Middle middle = make(origins);
-    sublayer_node node(std::move(norm), std::move(inner), std::move(outer), std::move(middle));
-    if (layers.output_norm.weight) node.output_norm_.emplace(layers.output_norm, extents, origins);
+    fused_sublayer node{{layers, x.value, origins, {true, true, {.outputs = zeros}}},
+                        {{*layers.outer},
+                         {extents[0], width},
+                         x.value.type,
+                         layers.pass,
+                         origins,
+                         {true, true, {.inputs = zeros}}},
+                        make(origins),
+                        {layers, extents, origins}};
+    check_branch(name, extents, node.outer_.outputs());
     const array y = only_graph ? array{} : allocate_like(x.value);
     node.forward(y, as_rows(x.value));
     return record(name, only_graph ? x.value : y, std::move(origins), std::move(node));
   }
 
   void operator()(array dy, gradient_sink& inputs) {
-    // Once the gradient has memory of its own, that serves every earlier block, margin and all.
-    const i64 margin = output_norm_ ? 0 : outer_.padding();
-    bool own = is_spare(dy, margin);
-    if (!own && margin > 0) {
-      const array given = std::exchange(dy, with_outer_padding(dy));
+    // Once the gradient has padded memory of its own, that serves every earlier block too.
+    const i64 padding = residual_.plain() ? outer_.padding() : 0;
+    bool own = is_spare(dy, padding);
+    if (!own && padding > 0) {
+      const array given = std::exchange(
+          dy, allocate_padded(dy.place(), dy.type, dy.extents[0], dy.extents[1], padding));
       assign(dy, given);
       own = true;
     }
     dy = as_rows(dy);
-    outer_.start_backward(output_norm_ ? through_output_norm(dy, inputs) : dy);
-    inner_.start_backward(middle_.backward(outer_, inputs));
+    outer_.start_backward(residual_.backward(inputs, dy, outer_.padding()));
+    array d_projected = mixer_.backward(outer_, inputs);
     outer_.end_backward();
-    inner_.parameter_gradients(inputs, std::exchange(normed_, {}));
-    if (!inputs.wants(0) && !norm_.wants_gradient(inputs)) return;
-    array d_normed = allocate_like(dy);
-    inner_.input_gradient({d_normed});
-    inner_.end_backward();
+    array d_normed = input_.backward(inputs, std::move(d_projected));
+    if (!d_normed) return;
     array& dx = own ? dy : d_normed;
-    norm_.backward(inputs, dx, d_normed, dy);
+    input_.norm.backward(inputs, dx, d_normed, dy);
     inputs.add(0, std::move(dx));
   }
 
  private:
-  sublayer_node(norm_pass norm, projection inner, projection outer, Middle middle)
-      : norm_(std::move(norm)),
-        inner_(std::move(inner)),
+  fused_sublayer(sublayer_input input, projection outer, Mixer mixer, residual_sum residual)
+      : input_(std::move(input)),
         outer_(std::move(outer)),
-        middle_(std::move(middle)) {}
-
-  array with_outer_padding(const array& like) const {
-    return allocate_padded(like.place(), like.type, like.extents[0], like.extents[1],
-                           outer_.padding());
-  }
-
-  array through_output_norm(const array& dy, gradient_sink& inputs) {
-    array d_branch = with_outer_padding(dy);
-    output_norm_->backward(inputs, d_branch, dy);
-    return d_branch;
-  }
+        mixer_(std::move(mixer)),
+        residual_(std::move(residual)) {}
 
   void forward(const array& y, const array& x) {
-    const i64 rows = x.extents[0];
-    normed_ = inner_.allocate_input(rows);
-    std::vector<array> dropped = inner_.adapters().allocate_dropped(normed_);
-    norm_.forward(
-        normed_, x,
-        {.copy = output_norm_ ? array{} : y, .dropped = inner_.adapters().describe(dropped)});
-    array wide = allocate_padded(x.place(), x.type, rows, inner_.outputs(),
-                                 larger(inner_.padding(), outer_.padding()));
-    inner_.forward({wide}, normed_, std::move(dropped));
-    if (!inner_.needs_input()) normed_ = {};
-    if (!output_norm_)
-      return middle_.forward(std::move(wide), outer_, {.data = y, .accumulate = true});
-    const array branch = allocate_like(y);
-    middle_.forward(std::move(wide), outer_, {.data = branch});
-    output_norm_->forward(y, branch, {.added = x});
+    array projected = input_.forward(x, residual_.plain() ? y : array{},
+                                     larger(input_.layers.padding(), outer_.padding()));
+    residual_.forward(y, x, residual_.plain() || !y, [&](const gradient_buffer& to) {
+      mixer_.forward(std::move(projected), outer_, to);
+    });
   }
 
-  norm_pass norm_;
-  std::optional<norm_pass> output_norm_;
-  projection inner_, outer_;
-  Middle middle_;
-  array normed_;
+  sublayer_input input_;
+  projection outer_;
+  Mixer mixer_;
+  residual_sum residual_;
 };
 
-/// The gate. The gradients overwrite it and `up`.
-class gated_middle {
- public:
-  explicit gated_middle(gate_curve curve) : curve_(curve) {}
+inline gated_pass halves_of(const array& gate_up, gate_activation activation,
+                            bool replaces_up = false) {
+  const i64 half = gate_up.extents[1] / 2;
+  return {sliced(gate_up, 1, 0, half), sliced(gate_up, 1, half, half), replaces_up,
+          activation == gate_activation::silu ? gate_curve{} : gate_curve::gelu_tanh()};
+}
 
-  void forward(array wide, projection& outer, const gradient_buffer& y) {
-    wide_ = std::move(wide);
+/// SwiGLU or GeGLU. Backward overwrites gate and up with their gradients.
+class fused_gate {
+ public:
+  explicit fused_gate(gate_activation activation) : activation_(activation) {}
+
+  void forward(array gate_up, projection& outer, const gradient_buffer& y) {
+    gate_up_ = std::move(gate_up);
+    if (!y.data) return outer.skip_forward();
     // With dropout the backward pass writes a masked product in any case.
-    replaces_up_ = y.data && y.data.type != dtype::f16 && !outer.adapters().drops();
-    if (y.data)
-      pass().forward(outer, y);
-    else
-      outer.skip_forward();
+    replaces_up_ = y.data.type != dtype::f16 && !outer.adapters().drops();
+    halves_of(gate_up_, activation_, replaces_up_).forward(outer, y);
   }
 
   array backward(projection& outer, gradient_sink& inputs) {
-    const gated_pass kept = pass();
+    const gated_pass kept = halves_of(gate_up_, activation_, replaces_up_);
     kept.backward(outer, inputs, kept.gate, kept.up);
-    return std::move(wide_);
+    return std::move(gate_up_);
   }
 
  private:
-  gated_pass pass() const {
-    const i64 half = wide_.extents[1] / 2;
-    return {sliced(wide_, 1, 0, half), sliced(wide_, 1, half, half), replaces_up_, curve_};
-  }
-
-  gate_curve curve_;
-  array wide_;
+  gate_activation activation_;
+  array gate_up_;
   bool replaces_up_ = false;
 };
 
-/// The heads' norms, RoPE and attention. The first two work in place.
-class attention_middle {
+BERTH_OUT_OF_LINE variable gate_variable(const variable& gate_up, gate_activation activation) {
+  const shape& extents = gate_up.value.extents;
+  require(extents.rank() == 2 && extents[1] % 2 == 0, "gated_mixer: the input has shape ", extents,
+          ", not [tokens, 2 * width]");
+  const array rows = as_rows(gate_up.value);
+  const array y = allocate(rows.place(), rows.type, {extents[0], extents[1] / 2});
+  halves_of(rows, activation).multiply_gate(y, {});
+  return record("gated_mixer", y, {gate_up.origin},
+                [activation, kept = saved(rows)](const array& dy, gradient_sink& inputs) {
+                  array dx = allocate_like(*kept);
+                  const gated_pass d = halves_of(dx, activation);
+                  halves_of(*kept, activation).gate_gradients(as_rows(dy), d.gate, d.up, {}, {});
+                  inputs.add(0, std::move(dx));
+                });
+}
+
+/// The zeros that a gated MLP adds to its width: none unless all its weights can have them.
+inline i64 width_zeros(const sublayer_data& layers, i64 tokens) {
+  const i64 zeros =
+      width_padding(layers.outer->weight.place(), layers.inner[0].weight.extents()[0]);
+  const auto takes = [&](const layer_group& group, zero_padding own) {
+    return projection::takes_zeros(group, own, tokens, layers.pass.context);
+  };
+  const bool pads = zeros > 0 && layers.inner.size() == 2 &&
+                    takes(layers.inner, {.outputs = zeros}) &&
+                    takes({*layers.outer}, {.inputs = zeros});
+  return pads ? zeros : 0;
+}
+
+BERTH_OUT_OF_LINE variable gated_sublayer_variable(const variable& x, const sublayer_data& layers,
+                                                   gate_activation activation) {
+  const char* name = "feed-forward";
+  check_sublayer(name, x.value.extents, layers);
+  const layer_group& inner = layers.inner;
+  require(inner.size() == 1 || inner.size() == 2, name, ": it has ", inner.size(),
+          " input layers; give the gate and up, or one layer whose outputs are both");
+  require(layers.outer.has_value(), name, ": its output layer has no weight");
+  const shape gate = inner.front().weight.extents();
+  const shape up = inner.back().weight.extents();
+  require(gate == up, name, ": the gate's weight has shape ", gate,
+          ", but that of what it gates has ", up);
+  require(inner.size() == 2 || gate[0] % 2 == 0, name, ": the ", gate[0],
+          " outputs of its input layer cannot be halved into the gate and up");
+  const auto run = [&](bool only_graph) {
+    return fused_sublayer<fused_gate>::run(
+        name, x, layers, inner.size() == 1 ? gate[0] / 2 : gate[0], only_graph,
+        [&](node_inputs&) { return fused_gate(activation); },
+        width_zeros(layers, x.value.extents[0]));
+  };
+  return layers.output_norm.weight ? run(false) : final_gemm::offer(run);
+}
+
+/// QK-norm, RoPE and attention on q, k and v side by side. The first two work in place.
+class fused_heads {
  public:
-  /// `queries` is the width of q.
-  attention_middle(const layer_group& inner, i64 queries, const attention_settings& settings,
-                   i64 tokens, node_inputs& origins)
-      : rotary_(as_dense(settings.rotary)), cache_(settings.cache) {
-    const array& rotary = settings.rotary;
-    size_ = settings.head_size.value_or(rotary.rank() > 0 ? rotary.extents[-1] : 0);
-    rotary_size_ = settings.rotary_size.value_or(size_);
-    const i64 rest = inner[0].weight.extents()[0] - queries;
-    require(inner.size() == 3 || (rest > 0 && rest % 2 == 0), "attention: the ", queries + rest,
-            " outputs of its input layer are not ", queries, " queries and as many keys as values");
+  /// `widths` are those of q, k and v.
+  fused_heads(const attention_data& mixer, i64 tokens, const std::array<i64, 3>& widths,
+              node_inputs& origins)
+      : rotary_(as_dense(mixer.rotary)),
+        cache_(mixer.cache),
+        size_(head_size_of(mixer)),
+        rotary_size_(mixer.rotary_size.value_or(size_)) {
     std::array<shape, 3> extents;
     for (std::size_t i = 0; i < 3; ++i) {
-      const i64 outputs =
-          inner.size() == 3 ? inner[i].weight.extents()[0] : (i == 0 ? queries : rest / 2);
-      require(size_ > 0 && outputs % size_ == 0, "attention: ", outputs,
-              " outputs are not whole heads for a rotary table of shape ", rotary.extents);
-      extents[i] = {tokens, outputs / size_, size_};
+      require(widths[i] % size_ == 0, "attention: ", widths[i], " outputs are not whole heads of ",
+              size_, "; by default head_size is the rotary table's width");
+      extents[i] = {tokens, widths[i] / size_, size_};
     }
     heads_ = extents[0][1];
     key_heads_ = extents[1][1];
-    check_rotary_table(extents[0], rotary.extents, rotary_size_);
-    rows_ = checked_rows("attention", extents[0], extents[1], extents[2], settings.options.lengths);
-    rule_ = checked_rule("attention", settings.options, size_);
-    if (settings.q_norm.weight) q_norm_.emplace(settings.q_norm, extents[0], origins);
-    if (settings.k_norm.weight) k_norm_.emplace(settings.k_norm, extents[1], origins);
+    require(mixer.heads.value_or(heads_) == heads_, "attention: its layers have ", heads_,
+            " query heads, but `heads` is ", mixer.heads.value_or(0));
+    check_rotary_table(extents[0], mixer.rotary.extents, rotary_size_);
+    sequences_ =
+        checked_sequences("attention", extents[0], extents[1], extents[2], mixer.options.lengths);
+    rule_ = checked_rule("attention", mixer.options, size_);
+    if (mixer.q_norm.weight) q_norm_.emplace(mixer.q_norm, extents[0], origins);
+    if (mixer.k_norm.weight) k_norm_.emplace(mixer.k_norm, extents[1], origins);
   }
 
-  void forward(array wide, projection& outer, const gradient_buffer& y) {
-    wide_ = std::move(wide);
-    out_ = outer.allocate_input(wide_.extents[0]);
-    const attention_arrays data = kept();
+  static i64 head_size_of(const attention_data& mixer) {
+    const i64 size =
+        mixer.head_size.value_or(mixer.rotary.rank() > 0 ? mixer.rotary.extents[-1] : 0);
+    require(size > 0, "attention: the head size is ", size,
+            "; set head_size, or give a rotary table");
+    return size;
+  }
+
+  /// Splits the `columns` of q, k and v together, of which so many are `queries`.
+  static std::array<i64, 3> widths_of(i64 columns, i64 queries) {
+    const i64 rest = columns - queries;
+    require(queries > 0 && rest > 0 && rest % 2 == 0, "attention: the ", columns,
+            " outputs of its input layer are not ", queries, " queries and as many keys as values");
+    return {queries, rest / 2, rest / 2};
+  }
+
+  void attend(array qkv, const array& out) {
+    qkv_ = std::move(qkv);
+    const attention_arrays data = arrays_with(out);
     if (q_norm_) q_norm_->forward_in_place(data.q);
     if (k_norm_) k_norm_->forward_in_place(data.k);
-    turn(wide_, 1);
-    if (cache_ != nullptr && cache_->take(data, rows_, rule_)) return outer.forward(y, out_);
-    pass_.emplace(data, rows_, rule_, attention_engine::of(wide_.place()));
+    rotate(qkv_, 1);
+    if (cache_ != nullptr && cache_->attend(data, sequences_, rule_)) return;
+    pass_.emplace(data, sequences_, rule_, attention_engine::of(qkv_.place()));
     pass_->forward(data);
+  }
+
+  bool needs_result() const { return pass_ && pass_->needs_result(); }
+
+  /// Returns the gradient of q, k and v, in their layout.
+  array gradient(gradient_sink& inputs, array out, const array& d_out) {
+    array d_qkv = allocate_strided(qkv_.place(), qkv_.type, qkv_.extents[0], qkv_.extents[1],
+                                   qkv_.strides[0]);
+    attention_arrays data = arrays_with(std::exchange(out, {}));
+    data.d_out = heads_of(d_out, 0, heads_);
+    data.dq = heads_of(d_qkv, 0, heads_);
+    data.dk = heads_of(d_qkv, heads_, key_heads_);
+    data.dv = heads_of(d_qkv, heads_ + key_heads_, key_heads_);
+    pass_->backward(data);
+    qkv_ = {};
+    rotate(d_qkv, -1);
+    if (q_norm_) q_norm_->backward(inputs, data.dq, data.dq);
+    if (k_norm_) k_norm_->backward(inputs, data.dk, data.dk);
+    return d_qkv;
+  }
+
+  // These two make it the mixer of a `fused_sublayer`.
+  void forward(array qkv, projection& outer, const gradient_buffer& y) {
+    out_ = outer.allocate_input(qkv.extents[0]);
+    attend(std::move(qkv), out_);
     outer.forward(y, out_);
-    if (!outer.needs_input() && !pass_->needs_result()) out_ = {};
+    if (!outer.needs_input() && !needs_result()) out_ = {};
   }
 
   array backward(projection& outer, gradient_sink& inputs) {
     outer.parameter_gradients(inputs, out_);
-    const i64 tokens = wide_.extents[0];
-    const array d_out = outer.allocate_input(tokens);
+    const array d_out = outer.allocate_input(qkv_.extents[0]);
     outer.input_gradient({d_out});
-    array d_wide =
-        allocate_strided(wide_.place(), wide_.type, tokens, wide_.extents[1], wide_.strides[0]);
-    attention_arrays data = kept();
-    data.d_out = heads_of(d_out, 0, heads_);
-    data.dq = heads_of(d_wide, 0, heads_);
-    data.dk = heads_of(d_wide, heads_, key_heads_);
-    data.dv = heads_of(d_wide, heads_ + key_heads_, key_heads_);
-    pass_->backward(data);
-    wide_ = out_ = {};
-    turn(d_wide, -1);
-    if (q_norm_) q_norm_->backward(inputs, data.dq, data.dq);
-    if (k_norm_) k_norm_->backward(inputs, data.dk, data.dk);
-    return d_wide;
+    return gradient(inputs, std::move(out_), d_out);
   }
 
  private:
@@ -207,70 +420,64 @@ class attention_middle {
     return as_heads(sliced(x, 1, first * size_, count * size_), size_);
   }
 
-  attention_arrays kept() const {
-    return {.q = heads_of(wide_, 0, heads_),
-            .k = heads_of(wide_, heads_, key_heads_),
-            .v = heads_of(wide_, heads_ + key_heads_, key_heads_),
-            .out = out_ ? heads_of(out_, 0, heads_) : array{}};
+  attention_arrays arrays_with(const array& out) const {
+    return {.q = heads_of(qkv_, 0, heads_),
+            .k = heads_of(qkv_, heads_, key_heads_),
+            .v = heads_of(qkv_, heads_ + key_heads_, key_heads_),
+            .out = out ? heads_of(out, 0, heads_) : array{}};
   }
 
-  void turn(const array& wide, float direction) const {
-    const array queries_and_keys = heads_of(wide, 0, heads_ + key_heads_);
-    if (rotary_size_ > 0) turn_into(queries_and_keys, queries_and_keys, *rotary_, direction);
+  void rotate(const array& qkv, float direction) const {
+    const array queries_and_keys = heads_of(qkv, 0, heads_ + key_heads_);
+    if (rotary_size_ > 0) apply_rope(queries_and_keys, queries_and_keys, *rotary_, direction);
   }
 
   saved rotary_;
-  attention_cache* cache_;
-  i64 size_ = 0, rotary_size_ = 0, heads_ = 0, key_heads_ = 0;
-  sequence_lengths rows_;
+  block_state* cache_;
+  i64 size_, rotary_size_, heads_ = 0, key_heads_ = 0;
+  sequence_lengths sequences_;
   attention_rule rule_;
   std::optional<norm_pass> q_norm_, k_norm_;
   std::optional<attention_pass> pass_;
-  array wide_, out_;
+  array qkv_, out_;
 };
 
-BERTH_OUT_OF_LINE variable attention_half(const variable& x, const sublayer_data& layers,
-                                          const attention_settings& settings, const array& keys) {
+BERTH_OUT_OF_LINE variable attention_mixer_variable(const variable& qkv,
+                                                    const attention_data& mixer) {
+  const shape& extents = qkv.value.extents;
+  require(extents.rank() == 2, "attention_mixer: the input has shape ", extents,
+          ", not [tokens, q, k and v]");
+  require(mixer.heads.has_value(),
+          "attention_mixer: a direct call needs `heads`, to tell q from k");
+  const i64 queries = *mixer.heads * fused_heads::head_size_of(mixer);
+  node_inputs origins{qkv.origin};
+  fused_heads heads(mixer, extents[0], fused_heads::widths_of(extents[1], queries), origins);
+  const array out = allocate(qkv.value.place(), qkv.value.type, {extents[0], queries});
+  heads.attend(copied(qkv.value, qkv.value.type), out);
+  const saved kept(heads.needs_result() ? out : array{});
+  return record("attention_mixer", out, std::move(origins),
+                [heads = std::move(heads), kept](const array& dy, gradient_sink& inputs) mutable {
+                  inputs.add(0, heads.gradient(inputs, *kept, as_rows(dy)));
+                });
+}
+
+BERTH_OUT_OF_LINE variable attention_sublayer_variable(const variable& x,
+                                                       const sublayer_data& layers,
+                                                       const attention_data& mixer) {
+  const char* name = "attention";
+  check_sublayer(name, x.value.extents, layers);
   const layer_group& inner = layers.inner;
-  require(inner.size() == 1 || inner.size() == 3, "attention: it has ", inner.size(),
+  require(inner.size() == 1 || inner.size() == 3, name, ": it has ", inner.size(),
           " input layers; give q, k and v, or one layer whose outputs are all three");
-  const i64 width =
-      inner.size() == 1 ? layers.outer.weight.extents()[1] : inner[0].weight.extents()[0];
-  return sublayer_node<attention_middle>::run(
-      "attention", x, layers, width, keys, false, [&](node_inputs& origins) {
-        return attention_middle(inner, width, settings, x.value.extents[0], origins);
+  require(layers.outer.has_value(), name, ": its output layer has no weight");
+  const auto outputs = [&](std::size_t i) { return inner[i].weight.extents()[0]; };
+  const std::array widths =
+      inner.size() == 3 ? std::array{outputs(0), outputs(1), outputs(2)}
+                        : fused_heads::widths_of(outputs(0), layers.outer->weight.extents()[1]);
+  return fused_sublayer<fused_heads>::run(
+      name, x, layers, widths[0], false, [&](node_inputs& origins) {
+        return fused_heads(mixer, x.value.extents[0], widths, origins);
       });
-}
-
-/// The zeros that a gated MLP adds to its width: none unless all its weights can have them.
-inline i64 padding_for(const sublayer_data& layers, const shape& input) {
-  const i64 zeros = width_padding(layers.outer.weight.place(), layers.inner[0].weight.extents()[0]);
-  if (zeros == 0 || layers.inner.size() != 2 || input.rank() != 2) return 0;
-  const auto takes = [&](const layer_group& group, zero_padding own) {
-    return projection::takes_zeros(group, own, input[0], pass_context::current());
-  };
-  return takes(layers.inner, {.outputs = zeros}) && takes({layers.outer}, {.inputs = zeros}) ? zeros
-                                                                                             : 0;
-}
-
-BERTH_OUT_OF_LINE variable feed_forward_half(const variable& x, const sublayer_data& layers,
-                                             gate_curve curve, const array& keys) {
-  const layer_group& inner = layers.inner;
-  require(inner.size() == 1 || inner.size() == 2, "feed-forward: it has ", inner.size(),
-          " input layers; give the gate and up, or one layer whose outputs are both");
-  const shape gate = inner.front().weight.extents();
-  const shape up = inner.back().weight.extents();
-  require(gate == up, "feed-forward: the gate's weight has shape ", gate,
-          ", but that of what it gates has ", up);
-  require(inner.size() == 2 || gate[0] % 2 == 0, "feed-forward: the ", gate[0],
-          " outputs of its input layer cannot be halved into the gate and up");
-  const auto run = [&](bool only_graph) {
-    return sublayer_node<gated_middle>::run(
-        "feed-forward", x, layers, inner.size() == 1 ? gate[0] / 2 : gate[0], keys, only_graph,
-        [&](node_inputs&) { return gated_middle(curve); }, padding_for(layers, x.value.extents));
-  };
-  // A norm's backward pass needs the product itself.
-  return layers.output_norm.weight ? run(false) : final_gemm::offer(run);
 }
 
 }  // namespace berth::detail

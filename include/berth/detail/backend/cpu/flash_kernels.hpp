@@ -22,6 +22,7 @@ struct flash_problem {
   attention_rule rule;
   matrix_view q, k, v, out;
   softmax_statistics* statistics;  ///< [queries, heads]
+  float* lse;  ///< optional, in the same layout: forward writes it, and backward reads its gradient
 
   /// One block of a sequence's columns, for one KV head.
   struct block {
@@ -45,9 +46,8 @@ struct flash_problem {
     auto rows_of(matrix_view x) const {
       return [this, x](i64 column) { return x.row(token(column)) + head(column) * all.size; };
     }
-    softmax_statistics& statistics(i64 column) const {
-      return all.statistics[token(column) * all.key_heads * all.group + head(column)];
-    }
+    i64 index(i64 column) const { return token(column) * all.key_heads * all.group + head(column); }
+    softmax_statistics& statistics(i64 column) const { return all.statistics[index(column)]; }
 
     template <class Tiles>
     BERTH_SIMD key_range start(Tiles& tiles) const {
@@ -97,8 +97,10 @@ struct flash_forward_kernel {
       tiles.forward();
     }
     for (i64 c = 0; c < block.columns(); ++c) {
-      block.statistics(c) = tiles.statistics(c);
-      tiles.store(c, block.rows_of(problem.out)(c), tiles.statistics(c).share);
+      const auto [peak, share] = block.statistics(c) = tiles.statistics(c);
+      if (problem.lse != nullptr)
+        problem.lse[block.index(c)] = share == 0 ? -infinity : peak - logf(share);
+      tiles.store(c, block.rows_of(problem.out)(c), share);
     }
   }
 #endif
@@ -140,8 +142,10 @@ struct flash_backward_kernel {
          column += own.splits * flash_columns) {
       const flash_problem::block block{problem, own.span, key_head, column};
       const key_range keys = block.start(tiles);
-      tiles.recall(block.rows_of(d_out), block.rows_of(problem.out),
-                   [&](i64 c) { return block.statistics(c); });
+      tiles.recall(
+          block.rows_of(d_out), block.rows_of(problem.out),
+          [&](i64 c) { return block.statistics(c); },
+          [&](i64 c) { return problem.lse != nullptr ? problem.lse[block.index(c)] : 0; });
       for (i64 first = keys.first; first < keys.end; first += flash_keys) {
         block.load_keys(tiles, first, keys.end);
         tiles.backward(sums + first * stride, sums + first * stride + terms.depth, stride);

@@ -69,8 +69,8 @@ class flash_tiles {
   }
 
   /// After `start`, for the backward pass. Each argument is a function of the column.
-  template <class Gradient, class Result, class Statistics>
-  BERTH_SIMD void recall(Gradient d_out, Result out, Statistics statistics) {
+  template <class Gradient, class Result, class Statistics, class LseGradient>
+  BERTH_SIMD void recall(Gradient d_out, Result out, Statistics statistics, LseGradient d_lse) {
     load_columns(d_out_, d_out);
     std::fill(peaks_ + columns_, peaks_ + width_, 0.0F);  // keeps the powers of padding finite
     for (i64 c = 0; c < columns_; ++c) {
@@ -82,7 +82,7 @@ class flash_tiles {
         const T *a = rows_ + c * depth_ + i, *b = k_ + i;
         sum = generate<16>([&](int lane) { return sum[lane] + float{a[lane]} * float{b[lane]}; });
       }
-      expected_[c] = total(sum);
+      expected_[c] = total(sum) - (totals_[c] == 0 ? 0 : d_lse(c));
     }
   }
 
@@ -94,7 +94,7 @@ class flash_tiles {
     load_rows(v_, count, round_up(count, 2), [&](i64 i) { return v.row(first + i); });
   }
 
-  /// One step of the online softmax, and of its product with the values.
+  /// One step of the online softmax, and of its GEMM with the values.
   BERTH_SIMD void forward() {
     against_columns(scores_, k_, q_);
     for (i64 c = 0; c < width_; c += run) {
@@ -304,7 +304,7 @@ class flash_tiles {
   key_range seen_[flash_columns], seen_by_all_;
   alignas(64) float peaks_[flash_columns];
   alignas(64) float totals_[flash_columns];    ///< of the powers; in backward, 1 / that
-  alignas(64) float expected_[flash_columns];  ///< d_out . out
+  alignas(64) float expected_[flash_columns];  ///< d_out . out - d_lse
   column_operand q_{}, d_out_{};
   T* rows_ = nullptr;
   float* sums_ = nullptr;  ///< [head size, columns]: of the result, or of dq

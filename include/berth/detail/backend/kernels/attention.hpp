@@ -1,4 +1,4 @@
-// The kernels around attention's products: padding rows to one length, and the softmax.
+// The kernels around attention's GEMMs: padding sequences to one length, and the softmax.
 #pragma once
 
 #include <berth/detail/backend/kernel.hpp>
@@ -7,13 +7,13 @@
 
 namespace berth::detail {
 
-/// One row's tokens among all that lie end to end.
+/// One sequence's tokens among the packed ones.
 struct sequence_span {
   token_counts first, length;
 };
 
-/// Copies some rows of several arrays to [groups, rows, length, span], with zeros after each row's
-/// end, or copies them back. A token's values are `groups` runs of `span`.
+/// Copies some sequences of several arrays to [groups, sequences, length, span], with zeros after
+/// each sequence's end, or copies them back. A token's values are `groups` runs of `span`.
 struct pad_sequences_kernel {
   BERTH_SHARED static constexpr const char* name = "pad rows";
   static constexpr bool by_row = false;
@@ -27,10 +27,10 @@ struct pad_sequences_kernel {
 
   operand operands[most_operands];
   const sequence_span* spans = nullptr;
-  i64 rows = 0, length = 0, groups = 1, widest = 0;
+  i64 sequences = 0, length = 0, groups = 1, widest = 0;
   bool by_key = false, back = false;
 
-  BERTH_HOST_DEVICE grid extent() const { return {rows * length * groups, widest, 2}; }
+  BERTH_HOST_DEVICE grid extent() const { return {sequences * length * groups, widest, 2}; }
 
   template <class F>
   BERTH_HOST_DEVICE void list_operands(F f) {
@@ -45,9 +45,9 @@ struct pad_sequences_kernel {
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 item, i64 column) const {
     const i64 slot = item / groups;
     const i64 group = item - slot * groups;
-    const i64 row = slot / length;
-    const i64 position = slot - row * length;
-    const sequence_span& own = spans[row];
+    const i64 sequence = slot / length;
+    const i64 position = slot - sequence * length;
+    const sequence_span& own = spans[sequence];
     const bool real = position < (by_key ? own.length.keys : own.length.queries);
     if (back && !real) return;
     const i64 token = real ? (by_key ? own.first.keys : own.first.queries) + position : 0;
@@ -56,13 +56,13 @@ struct pad_sequences_kernel {
       const i64 rest = each.span - column;
       if (rest <= 0) continue;
       const view packed = each.packed.row(token) + (group * each.span + column);
-      const view padded = each.padded + ((group * rows * length + slot) * each.span + column);
+      const view padded = each.padded + ((group * sequences * length + slot) * each.span + column);
       team.store(back ? packed : padded, rest, team.load(back ? padded : packed, real ? rest : 0));
     }
   }
 };
 
-/// The softmax of a block of scores, laid out as [key head, row, query, group, key], and with
+/// The softmax of a block of scores, laid out as [KV head, sequence, query, group, key], and with
 /// `d_probabilities` its backward too. What a query does not see gets 0, as does all of a padded
 /// one.
 struct attention_softmax_kernel {
@@ -72,11 +72,13 @@ struct attention_softmax_kernel {
   matrix_view probabilities{};
   matrix_view d_probabilities{};  ///< float
   matrix_view d_scores{};
+  float* lse = nullptr;          ///< optional: [packed queries, heads]
+  const float* d_lse = nullptr;  ///< likewise
   attention_rule rule{};
   const sequence_span* spans = nullptr;
-  i64 rows = 0;
+  i64 sequences = 0;
   token_counts first{};  ///< the block's first query and key
-  i64 queries = 0, group = 0;
+  i64 queries = 0, group = 0, heads = 0;
   grid size{};
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
@@ -85,10 +87,17 @@ struct attention_softmax_kernel {
   BERTH_HOST_DEVICE key_range visible(i64 line) const {
     const i64 slot = line / group;
     const i64 query = first.queries + slot % queries;
-    const token_counts length = spans[slot / queries % rows].length;
+    const token_counts length = spans[slot / queries % sequences].length;
     const key_range keys = rule.seen_from(query + length.keys - length.queries, length.keys);
     if (query >= length.queries || keys.first >= keys.end) return {};
     return {keys.first - first.keys, keys.end - first.keys};
+  }
+
+  /// Where a line's log-sum-exp is.
+  BERTH_HOST_DEVICE i64 lse_index(i64 line) const {
+    const i64 slot = line / group, plane = slot / queries;
+    const i64 token = spans[plane % sequences].first.queries + first.queries + slot % queries;
+    return token * heads + plane / sequences * group + line % group;
   }
 
   template <class Team>
@@ -134,6 +143,10 @@ struct attention_softmax_kernel {
     }
     const float share = 1 / team.reduce(sum, add_values{});
     if (d_probabilities) expected = team.reduce(expected, add_values{}) * share;
+    if (seen.first < seen.end) {
+      if (lse != nullptr && team.first() == 0) lse[lse_index(row)] = max - logf(share);
+      if (d_lse != nullptr) expected -= d_lse[lse_index(row)];
+    }
 
     for (i64 at = team.first(); at < size.columns; at += team.step()) {
       values p{}, ds{};

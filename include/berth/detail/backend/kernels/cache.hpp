@@ -1,4 +1,4 @@
-// The kernels of the KV cache. Its array is [2 * key heads, slots, d]: keys, then values.
+// The kernels of the KV cache. Its array is [2 * KV heads, slots, d]: keys, then values.
 #pragma once
 
 #include <berth/detail/backend/kernel.hpp>
@@ -43,7 +43,7 @@ struct cache_view {
   }
 };
 
-/// Stores the keys and values of whole prompts.
+/// Prefill: stores the keys and values of whole prompts.
 struct cache_store_kernel {
   BERTH_SHARED static constexpr const char* name = "cache store";
   static constexpr bool by_row = false;
@@ -102,7 +102,7 @@ struct cache_attention_kernel {
   i64 count, heads, step, splits, span;
   i64 keys;         ///< that all sequences see together
   float* mixtures;  ///< [count, heads, splits, d], each split's own result
-  float* log_sums;  ///< [count, heads, splits], of the exponentials of its scores
+  float* log_sums;  ///< [count, heads, splits], each split's log-sum-exp; optional for one
 
   struct unit {
     i64 sequence, key_head, split;
@@ -156,7 +156,7 @@ struct cache_attention_kernel {
     const view to =
         splits == 1 ? out.row(own.sequence) + head * d : view{mixtures + row * d, dtype::f32};
     team.store(to + column, d - column, found.result());
-    if (splits > 1 && column == 0) log_sums[row] = found.top + logf(found.sum);
+    if (log_sums != nullptr && column == 0) log_sums[row] = found.top + logf(found.sum);
   }
 };
 
@@ -167,7 +167,8 @@ struct merge_splits_kernel {
   float *mixtures, *log_sums;
   matrix_view out;
   i64 heads;
-  grid size;  ///< its depth is the splits
+  grid size;   ///< its depth is the splits
+  float* lse;  ///< optional: of each row
 
   BERTH_HOST_DEVICE grid extent() const { return size; }
 
@@ -193,6 +194,7 @@ struct merge_splits_kernel {
                                const partial_attention<Team::width>& all) const {
     team.store(out.row(row / heads) + (row % heads * size.columns + column), size.columns - column,
                all.result());
+    if (lse != nullptr && column == 0) lse[row] = all.top + logf(all.sum);
   }
 };
 

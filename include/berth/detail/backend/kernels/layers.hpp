@@ -145,7 +145,7 @@ struct rotary_table_kernel {
     const auto angles = scaled(team.load(frequencies + column, half - column),
                                static_cast<float>(positions.index(row)));
     // In half turns, the device reduces a large angle without local memory.
-    const auto turned = [](float angle, bool sine) {
+    const auto wave = [](float angle, bool sine) {
 #ifdef __CUDA_ARCH__
       const double turns = static_cast<double>(angle) * 0.3183098861837907;
       const auto rest = static_cast<float>(turns - 2 * rint(turns / 2));
@@ -155,13 +155,13 @@ struct rotary_table_kernel {
 #endif
     };
     team.store(table + (2 * row * half + column), half - column,
-               each([&](float angle) { return turned(angle, false); }, angles));
+               each([&](float angle) { return wave(angle, false); }, angles));
     team.store(table + ((2 * row + 1) * half + column), half - column,
-               each([&](float angle) { return turned(angle, true); }, angles));
+               each([&](float angle) { return wave(angle, true); }, angles));
   }
 };
 
-/// Turns element i of each head with element i + half. A row is one head of one token.
+/// Applies RoPE to element i and element i + half of each head. A row is one head of one token.
 struct rope_kernel {
   BERTH_SHARED static constexpr const char* name = "rope";
   static constexpr bool by_row = false;
@@ -192,11 +192,11 @@ struct rope_kernel {
     const auto high = team.load(own.in(x, half + column), count);
     const auto cosine = team.load(angles, count);
     const auto sine = scaled(team.load(angles + half, count), direction);
-    const auto turn = [](float value, float partner, float c, float s) {
+    const auto rotate = [](float value, float partner, float c, float s) {
       return rotated(value, partner, c, s);
     };
-    team.store(own.in(y, column), count, each(turn, low, high, cosine, sine));
-    team.store(own.in(y, half + column), count, each(turn, high, low, cosine, scaled(sine, -1)));
+    team.store(own.in(y, column), count, each(rotate, low, high, cosine, sine));
+    team.store(own.in(y, half + column), count, each(rotate, high, low, cosine, scaled(sine, -1)));
   }
 };
 
