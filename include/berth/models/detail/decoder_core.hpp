@@ -4,6 +4,7 @@
 
 #include <berth/models/detail/tower_run.hpp>
 #include <berth/models/model_weights.hpp>
+#include <berth/nn/detail/weight_manager.hpp>
 #include <berth/parallel/pipeline.hpp>
 
 namespace berth::detail {
@@ -53,6 +54,8 @@ struct block_run : std::enable_shared_from_this<block_run> {
   i64 first_block;
   bool recomputes;
   std::vector<block_function> blocks;
+  std::vector<std::shared_ptr<weight_manager>>
+      managers;  ///< null for a block with resident weights
   parameter_list parameters;
   double cost = 0;  ///< multiply-adds per token
   std::vector<double> block_costs;

@@ -35,6 +35,7 @@ BERTH_OUT_OF_LINE block_run::block_run(layer_source source,
     blocks.push_back(family->make_block(source, index));
     block_costs.push_back(source.cost - before);
   }
+  managers.resize(blocks.size());
   parameters = std::move(source.parameters);
   cost = source.cost;
   const erased_device_scope scope(*place);
@@ -172,17 +173,24 @@ inline activations recomputed_together(std::shared_ptr<const block_function> blo
     y[i] = first->packed.size() == 1
                ? whole
                : activation_as(reshape_variable(slice_variable(whole, 0, start, end), like.extents),
-                           like.type);
+                               like.type);
   }
   return y;
 }
 
 BERTH_OUT_OF_LINE activations block_run::block(std::size_t index, const activations& x,
                                                const block_context& context) const {
-  if (!recomputes || !recording()) return blocks[index](x, context);
+  weight_lease lease(managers[index]);
   const std::shared_ptr<const block_function> own(shared_from_this(), &blocks[index]);
-  if (x.size() > 1) return recomputed_together(own, x, context);
-  return {recomputed(repeated_block(own, context), x[0])};
+  activations y;
+  if (!recomputes || !recording())
+    y = blocks[index](x, context);
+  else if (x.size() > 1)
+    y = recomputed_together(own, x, context);
+  else
+    y = {recomputed(repeated_block(own, context), x[0])};
+  for (variable& each : y) each = lease.keep_for_backward(std::move(each));
+  return y;
 }
 
 BERTH_OUT_OF_LINE variable block_run::operator()(const variable& hidden,
@@ -332,7 +340,7 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_blocks(const stage_list& earlier
                                                       const void* tokens) {
       const any_tokens& batch = *static_cast<const any_tokens*>(tokens);
       return passing_on(d == 0 ? core->enter(input.tensors[0], batch) : input.tensors,
-                         erase_value(core->runs[d]->context_for(batch)));
+                        erase_value(core->runs[d]->context_for(batch)));
     };
     list.stages.push_back(stage_of(sites[d], d == 0 ? enter_cost_ : 0, start));
 

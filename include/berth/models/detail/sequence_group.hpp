@@ -74,8 +74,8 @@ inline activations through_caches(const block_run& run, activations x, block_con
     x = run.block(i, x, context);
     require(access::of(caches[i])->calls() == before + 1, "generate: block ",
             run.first_block + static_cast<i64>(i),
-            " of this family does not attend once through context.cache; use cached_attention or "
-            "an attention_sublayer");
+            " of this family does not attend once through context.cache; use cached_attention, "
+            "an attention_mixer or context.cache.advance, once on each part of it");
   }
   return x;
 }
