@@ -88,7 +88,7 @@ struct model_library final : detail::attention_library {
 
     /// Returns the log-sum-exp, in the shape of the statistics.
     array attend(detail::attention_arrays data) const {
-      data.lse = allocate(data.q.place(), dtype::f32, leading(data.q.extents));
+      data.lse = allocate(data.q.place(), dtype::f32, detail::leading(data.q.extents));
       pass(data).forward(data);
       return reshaped(data.lse, statistics_in(data).extents);
     }
@@ -124,7 +124,7 @@ struct model_library final : detail::attention_library {
       const array gap = map(detail::formula::subtract, copied(own.out, dtype::f32), data.out);
       own.d_lse = reshaped(sum_to(map(detail::formula::multiply, gap, data.d_out),
                                   {data.q.extents[0], plan.kind.heads, 1}),
-                           leading(data.q.extents));
+                           detail::leading(data.q.extents));
       pass(own).backward(own);
       spoil(0, data.dq);
       spoil(1, data.dk);
