@@ -101,7 +101,8 @@ struct model_library final : detail::attention_library {
       ++state->launches;
       assign(statistics_in(data), attend(data));
       spoil(3, data.out);
-      spoil(4, data.statistics);
+      if (state->spoiled == 4)  // as a logarithm to base 2
+        map_into(statistics_in(data), detail::formula::multiply, statistics_in(data), 1.4427F);
     }
 
     void build_backward() override {

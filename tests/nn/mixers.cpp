@@ -156,7 +156,7 @@ DEVICE_TEST("a recurrent state continues its prompts, beside a KV cache in the s
   CHECK(state.bytes() == state.part(0).bytes() + 4 * 4 * sizeof(float));
   state.keep({1, 2});
   check({4, 8}, {1, 1});
-  check_usage_error([&] { check({4, 8}, {1, 1}); }, {"full"});
+  check_usage_error([&] { block(slice(x, 0, 0, 2), {{}, {}, {1, 1}, {}, state}); }, {"full"});
   check_usage_error([&] { transfer<Other>(state); }, {"your own kind"});
 }
 

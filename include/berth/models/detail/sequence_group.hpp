@@ -11,6 +11,7 @@
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/generation_options.hpp>
 #include <berth/nn/decoding.hpp>
+#include <berth/nn/embedding.hpp>
 #include <berth/nn/sample.hpp>
 
 #include <cmath>

@@ -190,7 +190,7 @@ class attention_engine {
     const auto want = try_out(blocked, kind, tokens, dtype::f32, backward, lse);
     for (std::size_t i = 0; i < want.size(); ++i) {
       const double error = distance(as_type(got[i].second, dtype::f32), want[i].second);
-      if (error < (kind.type == dtype::bf16 ? 2e-2 : 4e-3)) continue;
+      if (error < (got[i].second.type == dtype::bf16 ? 2e-2 : 4e-3)) continue;
       warn(kind, text("in a trial its ", want[i].first, " had a relative error of ", error));
       return false;
     }
