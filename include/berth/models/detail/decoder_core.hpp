@@ -54,8 +54,8 @@ struct block_run : std::enable_shared_from_this<block_run> {
   i64 first_block;
   bool recomputes;
   std::vector<block_function> blocks;
-  std::vector<std::shared_ptr<weight_manager>>
-      managers;  ///< null for a block with resident weights
+  /// One for each block; null where the weights are resident.
+  std::vector<std::shared_ptr<weight_manager>> managers;
   parameter_list parameters;
   double cost = 0;  ///< multiply-adds per token
   std::vector<double> block_costs;

@@ -144,20 +144,15 @@ class part_sizes {
   }
 
   std::shared_ptr<block_run> load_block(device& place, part_cost& cost, i64 index) const {
-    return load(place, cost,
-                [&](const layer_source& source) {
-                  return std::make_shared<block_run>(source, family_, index, index + 1,
-                                                     options_.recompute);
-                })
-        .first;
+    const auto make = [&](const layer_source& source) {
+      return std::make_shared<block_run>(source, family_, index, index + 1, options_.recompute);
+    };
+    return load(place, cost, make).first;
   }
 
   tower_run load_tower(device& place, part_cost& cost) const {
-    return load(place, cost,
-                [&](const layer_source& source) {
-                  return tower_run(source, *family_, options_.recompute);
-                })
-        .first;
+    const auto make = [&](auto& source) { return tower_run(source, *family_, options_.recompute); };
+    return load(place, cost, make).first;
   }
 
   /// The type and shape of a tensor that passes between blocks besides the hidden states.
