@@ -1,5 +1,5 @@
-// The losses with logits or a head that are sharded by vocabulary. Only a few numbers a row cross
-// between the shards, and nothing waits. The options are those of the plain losses.
+// Vocabulary-parallel losses: the logits or the head are sharded by vocabulary. Only a few numbers
+// per row cross between the shards, and nothing waits. The options are those of the plain losses.
 #pragma once
 
 #include <berth/parallel/communicator.hpp>
@@ -11,8 +11,8 @@ namespace berth {
 
 // On the devices of one process.
 
-/// `logits` are cut along their last axis. Those that have no other owner by then are overwritten
-/// with their gradient.
+/// `logits` are sharded along their last axis. Those that have no other owner by then are
+/// overwritten with their gradient.
 template <Floating T, Index L, Device... D>
 partial<float, D...> cross_entropy(const sharded<T, D...>& logits,
                                    const replicated<L, D...>& labels,
@@ -20,7 +20,7 @@ partial<float, D...> cross_entropy(const sharded<T, D...>& logits,
   return detail::spread_loss<D...>("cross_entropy", logits, labels, options).loss();
 }
 
-/// `head` is a `sharded` or a `sharded_weight`, cut along axis 0.
+/// `head` is a `sharded` or a `sharded_weight`, sharded along axis 0.
 template <Floating T, Index L, Device... D, detail::ShardedHead<T, D...> Head>
 partial<float, D...> linear_cross_entropy(const replicated<T, D...>& hidden, const Head& head,
                                           const replicated<L, D...>& labels,
@@ -69,7 +69,7 @@ void linear_cross_entropy_into(const replicated<T, D...>& hidden, const Head& he
 // Over ranks. Each gives its own shard of the logits, the head and the bias, and the same other
 // arguments. Each gets the whole loss, and its own shard's gradients of that one loss.
 
-/// The ranks hold the vocabulary in their order. Their cards are of one kind.
+/// A vocabulary sharded over ranks, in rank order. Their GPUs are of one model.
 template <class D>
 struct vocabulary_shards {
   communicator<D> ranks;
@@ -82,52 +82,32 @@ struct vocabulary_shards {
 template <Floating T, Index L, Device D>
 tensor<float, D> cross_entropy(const vocabulary_shards<D>& split, const tensor<T, D>& logits,
                                const tensor<L, D>& labels, const loss_options<D>& options = {}) {
-  using namespace detail;
-  return access::make<float, D>(loss_over_ranks(
-      access::of(split.ranks), split.sizes, split.sum_d_hidden,
-      {access::of(logits), {}, access::of(labels).value, {"cross_entropy", options}}, false));
+  return detail::run_over_ranks(split, detail::own_shard("cross_entropy", logits, labels, options));
 }
 
 template <Floating T, Index L, Device D, detail::AnyHeadFor<T, D> Head>
 tensor<float, D> linear_cross_entropy(const vocabulary_shards<D>& split, const tensor<T, D>& hidden,
                                       const Head& head, const tensor<L, D>& labels,
                                       const loss_options<D>& options = {}) {
-  using namespace detail;
-  return access::make<float, D>(
-      loss_over_ranks(access::of(split.ranks), split.sizes, split.sum_d_hidden,
-                      {access::of(hidden),
-                       head_from(access::of(weight<T, D>(head)), dtype_of<T>),
-                       access::of(labels).value,
-                       {"linear_cross_entropy", options}},
-                      false));
+  return detail::run_over_ranks(
+      split, detail::own_shard("linear_cross_entropy", hidden, labels, options, head));
 }
 
 template <Floating T, Index L, Device D, detail::AnyHeadFor<T, D> Head>
 tensor<float, D> token_log_probs(const vocabulary_shards<D>& split, const tensor<T, D>& hidden,
                                  const Head& head, const tensor<L, D>& labels,
                                  const loss_options<D>& options = {}) {
-  using namespace detail;
-  return access::make<float, D>(
-      loss_over_ranks(access::of(split.ranks), split.sizes, split.sum_d_hidden,
-                      {access::of(hidden),
-                       head_from(access::of(weight<T, D>(head)), dtype_of<T>),
-                       access::of(labels).value,
-                       {"token_log_probs", options}},
-                      true));
+  return detail::run_over_ranks(split,
+                                detail::own_shard("token_log_probs", hidden, labels, options, head),
+                                /*log_probs=*/true);
 }
 
 template <Floating T, Index L, Device D>
 void cross_entropy_into(const vocabulary_shards<D>& split, const tensor<T, D>& logits,
                         const tensor<L, D>& labels, const loss_buffers<T, D>& buffers,
                         const loss_options<D>& options = {}) {
-  using namespace detail;
-  loss_over_ranks_into(access::of(split.ranks), split.sizes, split.sum_d_hidden,
-                       {access::of(logits),
-                        {},
-                        access::of(labels).value,
-                        {"cross_entropy_into", options},
-                        buffers.loss.data,
-                        gradients_in(buffers)});
+  detail::write_over_ranks(split, detail::own_shard("cross_entropy_into", logits, labels, options),
+                           buffers);
 }
 
 template <Floating T, Index L, Device D, detail::AnyHeadFor<T, D> Head>
@@ -135,14 +115,9 @@ void linear_cross_entropy_into(const vocabulary_shards<D>& split, const tensor<T
                                const Head& head, const tensor<L, D>& labels,
                                const loss_buffers<T, D>& buffers,
                                const loss_options<D>& options = {}) {
-  using namespace detail;
-  loss_over_ranks_into(access::of(split.ranks), split.sizes, split.sum_d_hidden,
-                       {access::of(hidden),
-                        head_from(access::of(weight<T, D>(head)), dtype_of<T>),
-                        access::of(labels).value,
-                        {"linear_cross_entropy_into", options},
-                        buffers.loss.data,
-                        gradients_in(buffers)});
+  detail::write_over_ranks(
+      split, detail::own_shard("linear_cross_entropy_into", hidden, labels, options, head),
+      buffers);
 }
 
 template <class D, class Z, class Y, class Fix = detail::loss_advice<Z, Y, D>>

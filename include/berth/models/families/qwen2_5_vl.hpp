@@ -1,4 +1,4 @@
-// Qwen2.5-VL: Qwen2 with three-axis positions, behind a vision tower.
+// Qwen2.5-VL: Qwen2 with M-RoPE, behind a vision tower.
 #pragma once
 
 #include <berth/models/families/llama.hpp>
@@ -182,7 +182,8 @@ struct qwen2_5_vl {
     return all;
   }
 
-  /// The tower takes the tokens window by window, so that each window is a row for attention.
+  /// The tower takes the tokens window by window, so that each window is a sequence for varlen
+  /// attention.
   struct window_order {
     std::vector<std::int32_t> tokens;     ///< in that order
     std::vector<std::int32_t> ranks;      ///< of each token in that order
