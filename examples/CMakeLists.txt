@@ -1,15 +1,21 @@
+# Global, because the tests link the programs' objects again.
 find_package(CLI11 2 REQUIRED GLOBAL)
-# Global, because the tests link finetune's objects again.
 find_package(tomlplusplus 3 REQUIRED GLOBAL)
-berth_add_programs("" CLI11::CLI11 $<TARGET_NAME_IF_EXISTS:berth_png>)
-target_link_libraries(finetune PRIVATE tomlplusplus::tomlplusplus)
+# The programs' flags and model loading, compiled once.
+add_library(example_common STATIC common/flags.cpp common/model.cpp common/training.cpp)
+target_link_libraries(example_common PUBLIC berth_prebuilt_training $<TARGET_NAME_IF_EXISTS:berth_png>
+  PRIVATE CLI11::CLI11 tomlplusplus::tomlplusplus berth_warnings)
+berth_add_programs("")
+foreach(program dequantize dpo finetune generate grpo)
+  target_link_libraries(${program} PRIVATE example_common)
+endforeach()
 foreach(program dpo finetune grpo)
   target_link_libraries(${program} PRIVATE
     $<TARGET_NAME_IF_EXISTS:berth_mpi> $<TARGET_NAME_IF_EXISTS:berth_nccl>)
 endforeach()
 # Their kernels are in berth::prebuilt, so more would only make the first run wait longer.
 if(CMAKE_CXX_FLAGS_RELEASE MATCHES "-O[23]")
-  foreach(program finetune generate grpo)
+  foreach(program example_common dpo finetune generate grpo)
     target_compile_options(${program} PRIVATE $<$<CONFIG:Release>:-O1>)
   endforeach()
 endif()

@@ -3,9 +3,8 @@
 #include <berth/io/safetensors.hpp>
 #include <berth/io/same_file.hpp>
 
-#include <CLI/CLI.hpp>
-
-#include "progress_bar.hpp"
+#include "common/flags.hpp"
+#include "common/progress_bar.hpp"
 
 using namespace berth;
 
@@ -42,28 +41,23 @@ int main(int argc, char** argv) try {
   std::string folder;
   std::string out;
   std::string device = "cpu:0";
-  std::string format;
-  CLI::App app("Writes every weight of a checkpoint under its plain name, as float32.");
-  app.add_option("MODEL_DIR", folder, "A Hugging Face checkpoint folder")->required();
-  app.add_option("OUT", out, "The safetensors file to write")->required();
-  app.add_option("--device", device, "Where to dequantize: cpu:N or cuda:N")->capture_default_str();
-  app.add_option("--quantize", format,
-                 "First quantize plain weights: nf4, nf4-double, fp4, int8 or fp8");
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::Success& help) {
-    return app.exit(help);
-  }
+  std::string format = "off";
+  examples::command_line flags(
+      "dequantize", "Writes every weight of a checkpoint under its plain name, as float32.");
+  flags.text("MODEL_DIR", folder, "DIR", "A Hugging Face checkpoint folder").required();
+  flags.text("OUT", out, "FILE", "The safetensors file to write").required();
+  flags.text("--device", device, "DEVICE", "Where to dequantize: cpu:N or cuda:N").show_default();
+  flags.choice("--quantize", format, examples::quant_formats, "First quantize plain weights");
+  if (!flags.parse(argc, argv)) return 0;
 
   examples::progress_bar bar("dequantizing");
   load_options options{.progress = bar.callback()};
-  if (!format.empty()) options.quantize = parse_quant_format(format);
+  if (format != "off") options.quantize = parse_quant_format(format);
   const checkpoint model(folder, options);
   refuse_to_overwrite(model, out);
   with_devices<1>(device, [&]<Device D>(D /*tag*/) { write_plain<D>(model, out); });
   std::printf("wrote %zu tensors to %s\n", model.names().size(), out.c_str());
   return 0;
 } catch (const std::exception& error) {
-  std::fprintf(stderr, "dequantize: %s\n", error.what());
-  return 1;
+  return examples::failed("dequantize", error);
 }

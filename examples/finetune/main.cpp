@@ -1,134 +1,132 @@
 // Fine-tunes a Hugging Face checkpoint on one or more devices and ranks. docs/finetune.md is the
 // manual.
-#include <CLI/CLI.hpp>
-#include <csignal>
+#include <berth/io/same_file.hpp>
+#include <berth/models/save.hpp>
+#include <berth/tensor/binding.hpp>
+#include <berth/train/save_folder.hpp>
 
-#include "../flags.hpp"
-#include "config_file.hpp"
-#include "settings.hpp"
+#include <nlohmann/json.hpp>
+
+#include "../common/training.hpp"
+#include "builtin.hpp"
+
+using namespace berth;
+using examples::training_program;
 
 namespace {
 
-void describe(CLI::App& app, finetune::settings& s) {
-  const examples::flags add(app);
-  const auto list = [&](const char* flag, std::vector<std::string>& target, const char* help) {
-    app.add_option(flag, target, help)
-        ->delimiter(',')
-        ->take_all()
-        ->transform([](const std::string& name) { return CLI::detail::trim_copy(name); })
-        ->type_name("LIST");
+void refuse_pairs(const token_dataset& rows) {
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    const nlohmann::json extras = rows.extras(i);
+    if (extras.contains("pair") && extras.contains("chosen")) {
+      throw file_error(rows.origin(i) +
+                       ": this is half of a preference pair, and finetune would learn the rejected "
+                       "answers too; train on pairs with dpo");
+    }
+  }
+}
+
+/// The built-in model shows a split even where there is one GPU, or none that works.
+std::string demo_devices() {
+  const auto found = parse_devices("auto");
+  if (found[0].kind == device_kind::cpu) return "cpu:0,cpu:1";
+  const char* gpus = found.size() > 1 ? "cuda:0,cuda:1" : "cuda:0,cuda:0";
+  try {
+    bind_devices(gpus);
+    to_scalar(ones<float, gpu<0>>({}));
+    to_scalar(ones<float, gpu<1>>({}));
+    return gpus;
+  } catch (const device_error& error) {
+    std::cout << "using the CPU, because " << error.what() << '\n';
+    return "cpu:0,cpu:1";
+  }
+}
+
+/// Opens the built-in model. Its weights are random, so by default all of them learn.
+void open_built_in(training_program& program) {
+  const model_request& asked = program.model.request;
+  training_options& options = program.options;
+  if (!program.flags.has("--devices")) program.model.devices = demo_devices();
+  if (!program.flags.has("--lr")) options.optimizer.learning_rate = finetune::builtin::rate;
+  if (!options.steps && !program.flags.has("--epochs")) options.steps = finetune::builtin::steps;
+  program.open([&](const std::string& quantize) {
+    const bool plain = quantize == "off";
+    program.trained.full |= plain && program.adapter.empty() && asked.adapter.empty();
+    return decoder_weights<any_family>(
+        finetune::builtin::config(), options.batch.seed,
+        plain ? std::nullopt : std::optional(parse_quant_format(quantize)));
+  });
+}
+
+training_program::data_sets read_data(const training_program& program) {
+  const auto check = [&](const token_dataset& rows) {
+    if (!program.start->saved) refuse_pairs(rows);  // a checkpoint that was trained on them resumes
   };
+  if (!program.data.empty()) return program.read(check);
+  training_program::data_sets sets{finetune::builtin::data(program.data_options()), {}};
+  program.describe("bundled text", sets.data, true);
+  if (!program.eval.empty()) sets.evaluation = program.read_one(program.eval, check);
+  return sets;
+}
 
-  app.set_config("--config", "", "Flags by name, in TOML; the command line wins")
-      ->type_name("FILE")
-      ->transform(examples::with_home)
-      ->each([&s](const std::string& file) { s.config = file; });
-  app.config_formatter(std::make_shared<finetune::config_file>(app));
-
-  add.section("Model and data");
-  add.text("--model", s.model, "DIR", "A Hugging Face checkpoint folder, or an adapter's folder");
-  add.text("--data", s.data, "FILE",
-           "JSON Lines with input_ids, and optional unshifted labels (-100 is ignored) and images");
-  add.text("--eval", s.eval, "FILE", "Rows of the same kind, whose loss is measured at the end");
-  add.number("--eval-every", s.eval_every, 0, "...and every N steps")->needs("--eval");
-  add.number("--max-length", s.max_length, 2, "Cut longer rows, and report what was cut");
-  add.quantize(s.quantize,
-               "Quantize a plain checkpoint while loading (default: as the adapter was trained)");
-
-  add.section("Devices");
-  add.text("--devices", s.devices, "LIST",
-           "auto (default), cuda:1, cuda:0,cuda:1, cpu:0,cpu:1, ...: 1 to 8, in the model's order");
-  add.compute_type(s.type);
-  add.split(s.split, s.max_memory);
-  add.number("--micro-batches", s.micro_batches, 1,
-             "Parts of a rank's batch (default: 1 on one device, else up to 4 a device)");
-  app.add_flag("--recompute", s.recompute,
-               "Save memory by running each block again in the backward pass");
-  app.add_flag("--shard-optimizer", s.shard_optimizer,
-               "Keep only each rank's share of AdamW's state on that rank");
-
-  add.section("What is trained");
-  add.number("--lora-rank", s.lora_rank, 1, "Rank of a new adapter (default 16)");
-  add.number("--lora-alpha", s.lora_alpha, 0, "Its scale times its rank (default: twice the rank)");
-  add.number("--lora-dropout", s.lora_dropout, 0, "Dropout on the adapters' input (default 0)");
-  list("--lora-targets", s.lora_targets,
-       "Modules to adapt, such as q_proj,v_proj, or all-linear (default: all but a tower's)");
-  list("--modules-to-save", s.modules_to_save,
-       "Also train these whole, to teach new tokens: embed_tokens,lm_head");
-  app.add_flag("--ensure-weight-tying", s.ensure_weight_tying,
-               "Keep a tied model's embedding and head one weight, even if --adapter does not")
-      ->needs("--modules-to-save");
-  app.add_flag("--untie", s.untie, "Train a tied model's embedding and head as two copies")
-      ->needs("--modules-to-save")
-      ->excludes("--ensure-weight-tying");
-  add.text("--adapter", s.adapter, "DIR", "Start from this PEFT adapter");
-  app.add_flag("--full", s.full, "Train all weights instead of an adapter")
-      ->excludes("--adapter", "--lora-rank", "--lora-alpha", "--lora-dropout", "--lora-targets",
-                 "--modules-to-save", "--quantize");
-
-  add.section("Training");
-  add.number("--steps", s.steps, 0, "The run's total, which may grow on resuming");
-  add.number("--epochs", s.epochs, 1, "Passes over the data, instead of --steps (default 1)")
-      ->excludes("--steps");
-  add.number("--batch", s.batch, 1, "Rows a step, over all ranks (default 8)");
-  add.number("--lr", s.rate, 0, "AdamW's learning rate (default 2e-4, or 2e-5 with --full)");
-  add.number("--warmup", s.warmup, 0,
-             "Steps over which the rate rises from 0, or below 1 a share of all steps");
-  add.schedule(s.decay);
-  add.number("--weight-decay", s.weight_decay, 0, "AdamW's weight decay (default 0.01)");
-  app.add_flag("--decay-only-matrices", s.decay_only_matrices,
-               "Exempt norms and biases from weight decay, as transformers' Trainer does");
-  add.number("--clip", s.clip, 0, "Largest gradient norm, or 0 for no clipping (default 1)");
-  add.number("--router-loss", s.router_loss, 0,
-             "Weight of the experts' auxiliary loss (default: as config.json says, usually 0)");
-  app.add_flag("--no-shuffle", s.no_shuffle, "Take the rows in file order");
-  add.number("--seed", s.seed, 0, "Of shuffling, new adapters and dropout (default 0)");
-
-  add.section("Results");
-  add.text("--out", s.out, "DIR",
-           "Gets a PEFT adapter, or a checkpoint with --full, and the training state (default: a "
-           "new folder, once the run has lasted a minute)");
-  add.saving(s.save_every, s.save_minutes);
-  app.add_flag("--resume", s.resume,
-               "Continue from the save in --out, if there is one; overrides --adapter")
-      ->needs("--out");
-  app.add_flag("--keep-best", s.keep_best, "Keep the save with the lowest --eval loss in OUT/best")
-      ->needs("--out", "--eval");
-  add.text("--log", s.log, "FILE",
-           "A JSON line a step, with its loss, norm, rate, epoch and speed");
-  add.text("--trace", s.trace, "FILE", "A Chrome trace with a row for each device");
-
-  add.section("Instead of training");
-  app.add_flag("--eval-only", s.eval_only,
-               "Measure the loss of --model, with any --adapter, on --eval or else --data")
-      ->excludes("--out", "--trace");
-  add.text("--merge", s.merge, "DIR",
-           "Write --model with --adapter added in, as a plain checkpoint")
-      ->needs("--model")
-      ->excludes("--out", "--eval-only", "--full");
-
-  app.footer(
-      "With no flags, trains all of a small built-in model on bundled text, with its own\n"
-      "--steps and --lr. For your own:\n"
-      "  examples/prepare.py HuggingFaceTB/SmolLM2-135M-Instruct chat.jsonl data.jsonl\n"
-      "  examples/run --model FOLDER_THAT_IT_PRINTS --data data.jsonl --out adapter\n"
-      "For data parallelism, start it with torchrun --no-python, mpirun or srun.");
+int merge(training_program& program, const std::filesystem::path& into) {
+  const training_start start(program.model.request, program.options);
+  program.model.report_quantization(start.weights, std::cout);
+  if (!start.adapter) throw usage_error("--merge needs --adapter");
+  const auto& base = start.weights.source();
+  if (into.empty() || same_file(into, program.model.request.model) ||
+      (base && same_file(into, base->folder())) || same_file(into, start.adapter->folder()))
+    throw usage_error("--merge needs a folder other than those of --model and --adapter");
+  if (read_launcher().rank != 0) return 0;
+  dtype stored{};
+  save_folder(into, {.name = "--merge", .output = &std::cout})
+      .save([&](const std::filesystem::path& folder) {
+        stored = merge_adapter(folder, start.weights, *start.adapter, program.model.type());
+      });
+  program.model.loading.erase();
+  std::cout << "wrote the merged model to " << into.string() << ", in " << to_string(stored)
+            << '\n';
+  return 0;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  CLI::App app("Fine-tunes a language model, split over devices.", "finetune");
-  finetune::settings asked;
-  describe(app, asked);
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::Success& help) {
-    return app.exit(help);
-  }
-  std::signal(SIGXFSZ, SIG_IGN);  // a file that cannot grow is then an error like a full disk
-  std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `| tee`, and the run has yet to save
-  return app.count("--merge") > 0 ? finetune::merge(asked) : finetune::run(asked);
+  training_program program(
+      {.name = "finetune",
+       .description = "Fine-tunes a language model, split over devices.",
+       .data =
+           "JSON Lines with input_ids, and optional unshifted labels (-100 is ignored) and images",
+       .examples = "Sequences",
+       .rate = 2e-4,
+       .full_rate = 2e-5,
+       .weight_decay = 0.01,
+       .needs_model = false});
+  std::filesystem::path merged;
+  program.flags
+      .path("--merge", merged, "DIR",
+            "Write --model with --adapter added in, as a plain checkpoint")
+      .needs("--model")
+      .excludes("--out")
+      .excludes("--eval-only")
+      .excludes("--full");
+  program.flags.footer(
+      "With no flags, trains all of a small built-in model on bundled text, with its own\n"
+      "--steps and --lr. For your own:\n"
+      "  examples/prepare.py HuggingFaceTB/SmolLM2-135M-Instruct chat.jsonl data.jsonl\n"
+      "  examples/run --model FOLDER_THAT_IT_PRINTS --data data.jsonl --out adapter\n"
+      "For data parallelism, start it with torchrun --no-python, mpirun or srun.");
+  if (!program.parse(argc, argv)) return 0;
+  if (program.flags.has("--merge")) return merge(program, merged);
+
+  if (program.model.request.model.empty())
+    open_built_in(program);
+  else
+    program.open();
+  auto [data, evaluation] = read_data(program);
+  training_job job(program.weights(), program.trained, std::move(data), program.options,
+                   std::move(evaluation));
+  return job.run(program.load(job));
 } catch (const std::exception& error) {
   return examples::failed("finetune", error);
 }

@@ -1,137 +1,193 @@
-// GRPO on a quantized model with an adapter, over devices and ranks. docs/grpo.md is the manual.
-#include <csignal>
+// GRPO over devices and ranks, on sampled or on given completions. docs/grpo.md is the manual.
+#include <berth/io/same_file.hpp>
+#include <berth/train/grpo.hpp>
+#include <berth/train/save_folder.hpp>
 
-#include "../sampling_flags.hpp"
-#include "settings.hpp"
+#include "../common/sampling_flags.hpp"
+#include "../common/training.hpp"
+#include "reward_command.hpp"
+#include "rewards.hpp"
 
 using namespace berth;
+using examples::training_program;
+namespace fs = std::filesystem;
 
 namespace {
 
 constexpr const char* only_given = "With given completions";
 constexpr const char* only_sampled = "With a reward";
 
-void describe(CLI::App& app, grpo::settings& s, examples::sampling_flags& sampling) {
-  const examples::flags add(app);
-  training_options& run = s.training;
-  add.section("Model and data");
-  add.text("--model", s.model, "DIR", "A Hugging Face checkpoint folder, or an adapter's")
-      ->required();
-  add.text("--data", s.data, "FILE",
-           "Prompts, as prepare.py --prompts writes them. Without a reward: completions, with "
-           "input_ids, labels, group and reward")
-      ->required();
-  add.text("--adapter", s.adapter, "DIR", "Start from this PEFT adapter");
-  add.quantize(
-      s.quantize,
-      "Quantize a plain checkpoint while loading (default: as the adapter was trained, else nf4)");
-  add.text("--devices,--device", s.devices, "LIST",
-           "Each rank's: auto (default), cuda:0,cuda:1, cpu:0, ...; only one without a reward");
-  add.compute_type(s.type);
-
-  add.section("Training");
-  add.number("--steps", run.steps, 0, "The run's total (default: one epoch; without a reward, 4)");
-  add.number("--lr", run.optimizer.learning_rate, 0, "AdamW's learning rate (default 1e-5)");
-  add.text("--beta", s.beta, "N",
-           "The weight of the distance from the model as the run finds it (default 0; without a "
-           "reward, 0.04)");
-  add.text("--out", run.out, "DIR", "Gets the PEFT adapter and the training state");
-  add.saving(run.save_every, run.save_minutes);
-  app.add_flag("--resume", run.resume, "Continue from the save in --out, if there is one")
-      ->needs("--out");
-  add.text("--log", run.log, "FILE", "A JSON line a step, with any mean reward");
-
-  add.section(only_sampled);
-  add.text("--reward", s.reward, "", "Compare each completion with its row's answer_ids")
-      ->check(CLI::IsMember({"exact", "overlap"}));
-  add.text("--reward-command", s.reward_command, "COMMAND",
-           "Reads a JSON line a completion, and writes a line with the reward of each")
-      ->excludes("--reward");
-  add.number("--reward-timeout", s.reward_timeout, 0, "Seconds that it may take (default 300)")
-      ->needs("--reward-command");
-  sampling.add_to(app);
-  add.number("--batch", run.batch.size, 1, "Prompts a step, over all ranks (default 8)");
-  add.number("--sequences", sampling.options.batch, 1,
-             "Sampled at a time on a device (default 64)");
-  add.number("--epochs", run.epochs, 1, "Passes over the prompts")->excludes("--steps");
-  add.number("--warmup", run.warmup, 0, "Steps over which the rate rises, or below 1 their share");
-  add.schedule(run.decay);
-  add.number("--clip", run.clip, 0, "Largest gradient norm, or 0 for no clipping (default 1)");
-  add.number("--lora-rank", s.lora_rank, 1, "Rank of a new adapter (default 16)")
-      ->excludes("--adapter");
-  app.add_flag("!--no-shuffle", run.batch.shuffle, "Take the prompts in file order");
-  add.number("--seed", run.batch.seed, 0, "Of shuffling, sampling and a new adapter (default 0)");
-  add.split(s.split, s.max_memory);
-  add.number("--micro-batches", run.micro_batches, 1,
-             "Parts in which a rank trains on its samples");
-  app.add_flag("--recompute", s.recompute, "Save memory by running each block again");
-  app.add_flag("--shard-optimizer", run.shard_optimizer,
-               "Keep only each rank's share of AdamW's state on that rank");
-  add.text("--eval", s.eval, "FILE", "Other prompts, whose mean reward is measured first and last");
-  add.number("--eval-every", run.evaluate_every, 0, "...and every N steps")->needs("--eval");
-  app.add_flag("--keep-best", run.keep_best, "Keep the save with the best --eval in OUT/best")
-      ->needs("--out", "--eval");
-
-  add.section(only_given);
-  add.text("--epsilon", s.epsilon, "N",
-           "How far the probability ratio may move from 1 (default 0.2)");
-  add.text("--gradients", s.gradients, "FILE",
-           "Gets the last step's clipped gradients, as safetensors");
-}
-
-void refuse_other_mode(const CLI::App& app, bool samples) {
-  for (const CLI::Option* flag : app.get_options()) {
-    if (flag->count() == 0 || flag->get_group() != (samples ? only_given : only_sampled)) continue;
-    throw usage_error(flag->get_name() + (samples
-                                              ? " is only for given completions, without a reward"
-                                              : " needs --reward or --reward-command"));
+struct grpo_flags {
+  explicit grpo_flags(examples::command_line& flags) {
+    flags.section("GRPO");
+    flags.number("--beta", beta, 0,
+                 "The weight of the KL penalty (default 0; with given completions, 0.04)");
+    flags.section(only_sampled);
+    flags.choice("--reward", reward, {"exact", "overlap"},
+                 "Compare each completion with its prompt's answer_ids");
+    flags
+        .text("--reward-command", reward_command, "COMMAND",
+              "Reads a JSON line per completion, and writes a line with the reward of each")
+        .excludes("--reward");
+    flags.number("--reward-timeout", reward_timeout, 0, "Seconds that it may take (default 300)")
+        .needs("--reward-command");
+    sampling.add_to(flags);
+    flags.number("--sequences", sampling.options.batch, 1,
+                 "Sampled at a time on a device (default 64)");
+    flags.section(only_given);
+    flags.number("--epsilon", epsilon, 0,
+                 "How far the probability ratio may move from 1 (default 0.2)");
+    flags.path("--gradients", gradients, "FILE",
+               "Gets the last step's clipped gradients, as safetensors");
+    flags.footer(
+        "With given completions, a step takes all of them unless there is a --batch, the run has "
+        "4\n"
+        "steps by default, and a new adapter's --lora-alpha is its rank.");
   }
-}
 
-/// It stops where the result will: at the model's tokens, and at the template's end of turn.
-generation_options sampling_for(const grpo::settings& asked, const examples::training_start& start,
+  float beta = 0, epsilon = 0.2F;
+  std::string reward, reward_command;
+  double reward_timeout = 300;
+  examples::sampling_flags sampling{grpo_options{}.generation};
+  fs::path gradients;
+};
+
+/// Sampling stops where the trained model will: at its stop tokens, and at the end-of-turn token of
+/// the template that made the prompts.
+generation_options sampling_for(const training_program& program,
                                 examples::sampling_flags sampling) {
-  std::filesystem::path folder = start.adapter ? start.adapter->folder() : "";
-  if (start.saved) folder = asked.training.out;
-  const std::filesystem::path tokenizer = token_dataset::tokenizer_folder_of(asked.data);
+  const training_start& start = *program.start;
+  fs::path folder = start.adapter ? start.adapter->folder() : "";
+  if (start.saved) folder = program.options.out;
+  const fs::path tokenizer = token_dataset::tokenizer_folder_of(program.data);
   if (!sampling.ignore_eos && exists(tokenizer)) {
     const std::vector<std::int32_t> known = stop_tokens_of(start.weights, folder);
     std::vector<std::int32_t> more = stop_tokens_of(start.weights, tokenizer);
     std::erase_if(more, [&](std::int32_t id) { return std::ranges::count(known, id) > 0; });
     sampling.stop.insert(sampling.stop.begin(), more.begin(), more.end());
   }
+  sampling.options.seed = program.options.batch.seed;
   return sampling.options_for(start.weights, folder);
+}
+
+int train_on_sampled(training_program& program, const grpo_flags& asked) {
+  if (program.flags.has("--max-length"))
+    throw usage_error("--max-length would cut off the prompts' ends; limit --new-tokens instead");
+  program.options.names.max_length.clear();
+  program.options.measure = " " + asked.reward + asked.reward_command;
+  program.open();
+  const auto require_answers = [&](const token_dataset& prompts) {
+    for (std::size_t i = 0; i < prompts.size() && !asked.reward.empty(); ++i)
+      grpo::answer_of(prompts, i);
+  };
+  auto [data, evaluation] = program.read(require_answers, /*labelled=*/false);
+  const reward_function reward =
+      asked.reward.empty() ? grpo::command_reward(asked.reward_command, asked.reward_timeout)
+                           : grpo::built_in_reward(asked.reward);
+  grpo_job job(program.weights(), program.trained, std::move(data),
+               {sampling_for(program, asked.sampling), asked.beta}, program.options,
+               std::move(evaluation));
+  return job.run(program.load(job.job()), reward);
+}
+
+/// Writes the gradients of the run's last step.
+class gradient_writer final : public training_observer {
+ public:
+  /// Throws now if writing `file` would fail, or destroy an input or a result.
+  gradient_writer(fs::path file, const training_program& program) : file_(std::move(file)) {
+    const training_options& options = program.options;
+    const checkpoint& model = program.weights().source().value();
+    fs::create_directories(weakly_canonical(fs::absolute(file_)).parent_path());
+    std::vector<fs::path> taken = model.files();
+    taken.insert(taken.end(), {options.log, options.trace, model.folder() / "config.json",
+                               model.folder() / "model.safetensors.index.json"});
+    for (const auto& input : options.inputs) taken.push_back(input.second);
+    for (const char* name : {"adapter_config.json", "adapter_model.safetensors", "config.json",
+                             "model.safetensors", "reference.safetensors", training_state_file}) {
+      if (!options.out.empty()) taken.push_back(options.out / name);
+    }
+    for (const fs::path& other : taken) {
+      if (same_file(file_, other))
+        throw usage_error("--gradients would overwrite " + other.string() +
+                          "; choose another name");
+    }
+  }
+
+  void on_start(const task_traits& /*task*/, std::int64_t /*done*/, std::int64_t total) override {
+    last_ = total;
+  }
+
+  void on_step(const step_report& report) override {
+    if (report.step != last_) return;
+    safetensors_writer writer;
+    for (const parameter& each : parameters)
+      writer.add(each.name(), each.shape(), [&each] {
+        return reshape(from_vector<float, cpu<0>>(each.gradient()), each.shape());
+      });
+    writer.save(file_);
+  }
+
+  parameter_list parameters;
+
+ private:
+  fs::path file_;
+  std::int64_t last_ = 0;
+};
+
+int train_on_given(training_program& program, const grpo_flags& asked) {
+  const grpo_loss_options loss{asked.epsilon, program.flags.has("--beta") ? asked.beta : 0.04F};
+  program.adapter.alpha_per_rank = 1;
+  program.open();
+  auto [data, evaluation] = program.read(given_advantages);
+
+  training_options& options = program.options;
+  if (!options.steps && !program.flags.has("--epochs")) options.steps = 4;
+  if (!program.flags.has("--batch")) {
+    options.batch.size = static_cast<std::int64_t>(data.size());
+    options.batch.shuffle = false;
+    options.names.batch = "a number of completions of";
+  }
+  options.micro_batches = options.micro_batches.value_or(options.batch.size);
+  options.settings["--beta"] = nlohmann::json(loss.beta).dump();
+  options.settings["--epsilon"] = nlohmann::json(loss.epsilon).dump();
+  options.keep_reference = options.retry_overflow = true;
+  options.on_step = [](std::int64_t step, const step_result& result) {
+    std::cout << "step " << step << ": loss " << result.loss << ", gradient norm "
+              << result.gradient_norm << '\n'
+              << std::flush;
+  };
+  std::shared_ptr<gradient_writer> gradients;
+  if (!asked.gradients.empty())
+    options.observers.push_back(gradients =
+                                    std::make_shared<gradient_writer>(asked.gradients, program));
+
+  training_job job(program.weights(), program.trained, std::move(data), options,
+                   std::move(evaluation));
+  const decoder_handle model = program.load(job);
+  if (gradients) gradients->parameters = model.parameters();
+  return job.run(model, *given_grpo_task(job, model, loss));
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  CLI::App app("Teaches a model to prefer those of its completions that get a higher reward.",
-               "grpo");
-  grpo::settings asked;
-  examples::sampling_flags sampling{grpo_options{}.generation};
-  describe(app, asked, sampling);
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::Success& help) {
-    return app.exit(help);
-  }
+  training_program program(
+      {.name = "grpo",
+       .description =
+           "Teaches a model to prefer those of its completions that get a higher reward.",
+       .data = "Prompts, as prepare.py --prompts writes them. Without a reward: completions, with "
+               "input_ids, labels, group and reward",
+       .examples = "Prompts",
+       .quantize = "nf4"});
+  grpo_flags asked(program.flags);
+  if (!program.parse(argc, argv)) return 0;
   const bool samples = !asked.reward.empty() || !asked.reward_command.empty();
-  refuse_other_mode(app, samples);
-  if (!(asked.epsilon >= 0)) throw usage_error("--epsilon must be at least 0");
-  std::signal(SIGXFSZ, SIG_IGN);  // a file that cannot grow is then an error like a full disk
-
-  training_options& run = asked.training;
-  const examples::training_start start({.model = asked.model,
-                                        .adapter = asked.adapter,
-                                        .quantize = asked.quantize,
-                                        .default_quantize = "nf4"},
-                                       run.resume ? run.out : "");
-  run.inputs = {{"--data", asked.data}, {"--eval", asked.eval}};
-  start.complete(run, "grpo");
-  if (!samples) return train_on_given(asked, start);
-  sampling.options.seed = run.batch.seed;
-  return train_on_sampled(asked, start, sampling_for(asked, start, sampling));
+  const std::string misplaced = program.flags.first_given_in(samples ? only_given : only_sampled);
+  if (!misplaced.empty()) {
+    throw usage_error(misplaced + (samples ? " is only for given completions, without a reward"
+                                           : " needs --reward or --reward-command"));
+  }
+  return samples ? train_on_sampled(program, asked) : train_on_given(program, asked);
 } catch (const std::exception& error) {
   return examples::failed("grpo", error);
 }

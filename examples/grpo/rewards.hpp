@@ -1,4 +1,4 @@
-// The built-in rewards, which compare a completion with its row's `answer_ids`.
+// The built-in rewards, which compare a completion with its prompt's `answer_ids`.
 #pragma once
 
 #include <berth/train/reward.hpp>

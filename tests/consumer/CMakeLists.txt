@@ -20,7 +20,7 @@ foreach(check layers public alone)
 endforeach()
 
 add_test(NAME headers.kernels COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM}
-  "-DOBJECTS=$<TARGET_OBJECTS:berth_prebuilt>;$<TARGET_OBJECTS:berth_prebuilt_training>;$<$<TARGET_EXISTS:finetune>:$<TARGET_OBJECTS:finetune>>"
+  "-DOBJECTS=$<TARGET_OBJECTS:berth_prebuilt>;$<TARGET_OBJECTS:berth_prebuilt_training>;$<$<TARGET_EXISTS:finetune>:$<TARGET_OBJECTS:finetune>;$<TARGET_OBJECTS:example_common>>"
   -P ${CMAKE_CURRENT_SOURCE_DIR}/kernels.cmake)
 
 # Two libraries that hide their symbols, and a program that passes tensors between them. Each

@@ -45,6 +45,13 @@ TEST_CASE("dequantize refuses each damaged checkpoint in one line, and writes no
   CHECK(fs::is_empty(folder.path()));
 }
 
+TEST_CASE("dequantize takes ~ for the home folder") {
+  const scratch_folder home;
+  fs::copy(fixtures() / "models/nf4-double", home.path() / "model");
+  running_program({"env", "HOME=" + home.path().string(), program, "~/model", "~/plain"}).wait();
+  CHECK(exists(home.path() / "plain"));
+}
+
 TEST_CASE("dequantize writes nothing that would replace or hide a part of the checkpoint") {
   const scratch_folder folder;
   fs::copy(fixtures() / "models/nf4-sharded", folder.path());

@@ -68,6 +68,45 @@ DEVICE_TEST("dpo's loss scale leaves the loss and the gradient of f16 as they ar
   CHECK(steps.at(7)["grad_norm"].get<double>() < 20);
 }
 
+TEST_CASE("dpo logs the margin and accuracy that its loss implies, and takes finetune's flags") {
+  const dpo_run run;
+  std::istringstream lines(contents_of(run.pairs / "data.jsonl"));
+  std::string chosen, rejected;
+  std::getline(std::getline(lines, chosen), rejected);
+  const fs::path pair = run.path() / "pair";
+  std::ofstream(pair) << chosen << '\n' << rejected << '\n';
+  std::ofstream(run.path() / "run.toml") << "epochs = 3\nquantize = 'nf4'\neval-every = 1\n";
+  const auto steps = run.steps({"--data", pair, "--eval", pair, "--config", run.path() / "run.toml",
+                                "--devices", "cpu:0,cpu:1,cpu:2", "--recompute", "--keep-best"});
+  REQUIRE(steps.size() == 3);
+  for (const json& step : steps) {
+    for (const std::string prefix : {"", "eval_"}) {
+      const double margin = step[prefix + "margin"];
+      CHECK(step[prefix + "loss"].get<double>() == doctest::Approx(std::log1p(std::exp(-margin))));
+      CHECK(step[prefix + "accuracy"] == (margin > 0 ? 1 : 0));
+    }
+  }
+  CHECK(steps[0]["margin"] == 0);
+  CHECK(steps[2]["margin"] > 0.01);
+  CHECK(steps[2]["margin"].get<double>() == doctest::Approx(steps[1]["eval_margin"].get<double>()));
+  CHECK(run.saved_step("best") == 3);
+  check_refusal(run.run({"--data", pair, "--resume", "--quantize", "off"}), {"--quantize nf4"});
+  check_refusal(run.run({"--lora-dropout", "0.1"}), {"--lora-dropout", "no effect"});
+}
+
+TEST_CASE("dpo --eval-only measures an adapter against the model without it") {
+  const dpo_run run;
+  const words rows{"--eval",      run.pairs / "data.jsonl", "--devices", "cpu:0", "--log",
+                   run.log_file()};
+  output_of(dpo + rows +
+            words{"--model", fixtures() / "models/qwen3", "--data", run.pairs / "data.jsonl",
+                  "--steps", "1", "--lr", "1e-3", "--out", run.out()});
+  const double logged = run.log().at(0)["eval_margin"];
+  output_of(dpo + rows + words{"--model", run.out(), "--eval-only"});
+  CHECK(std::abs(logged) > 1e-3);
+  CHECK(run.log().at(0)["eval_margin"].get<double>() == doctest::Approx(logged));
+}
+
 TEST_CASE("dpo names the line of a row that is not in its pair") {
   const dpo_run run;
   std::ofstream(run.path() / "bad.jsonl") << R"({"input_ids":[1,2],"pair":0,"chosen":true})"

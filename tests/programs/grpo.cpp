@@ -1,5 +1,6 @@
 // grpo's files and flags. tests/reference holds its gradients against PyTorch's.
 #include "finetune.hpp"
+#include "support/prompts.hpp"
 
 using namespace testing;
 
@@ -16,7 +17,7 @@ struct grpo_run : scratch_folder {
   outcome attempt(const words& more) const { return running_program(command(more)).wait(); }
 
   words command(const words& more) const {
-    const words start{"--model", fixtures() / "models/nf4-double", "--data", data(), "--device",
+    const words start{"--model", fixtures() / "models/nf4-double", "--data", data(), "--devices",
                       "cpu:0"};
     return grpo + start + more;
   }
@@ -43,7 +44,21 @@ TEST_CASE("grpo refuses bad flags in one line, and keeps its input") {
       run.attempt({"--out", run.path(), "--gradients", run.path() / "adapter_model.safetensors"}),
       {"--gradients", "adapter_model"});
   check_refusal(run.attempt({"--steps", "-3"}), {"--steps"});
-  check_refusal(run.attempt({"--no-such-flag"}), {"--no-such-flag"});
+  check_refusal(run.attempt({"--device", "cpu:0"}), {"--device"});
+}
+
+TEST_CASE("grpo on given completions takes the same steps when it is split, and evaluates") {
+  const grpo_run run;
+  const auto log_with = [&](const words& more) {
+    output_of(run.command(more + words{"--lr", "1e-3", "--log", run.path() / "log"}));
+    return json_lines(run.path() / "log");
+  };
+  const auto want = column_of(log_with({}), "loss");
+  const auto got =
+      log_with({"--devices", "cpu:0,cpu:1", "--eval", run.data(), "--eval-every", "1"});
+  CHECK(largest_error(column_of(got, "loss"), want) < 1e-5);
+  // Each step is on all completions, so an evaluation gives the next step's loss.
+  CHECK(got.at(2)["eval_loss"].get<double>() == doctest::Approx(want.at(3)));
 }
 
 TEST_CASE("grpo goes on from its own adapter, and replaces its own gradients") {

@@ -68,7 +68,7 @@ TEST_CASE("a step on grpo's own completions is the step on the same given ones")
     given.close();
     const std::string said =
         running_program(grpo + words{"--model", fixtures() / "models/nf4-double", "--data",
-                                     run.path() / "given", "--device", "cpu:0", "--adapter", start,
+                                     run.path() / "given", "--devices", "cpu:0", "--adapter", start,
                                      "--beta", beta, "--steps", "1"})
             .wait()
             .out;

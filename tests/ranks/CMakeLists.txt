@@ -81,8 +81,7 @@ if(TARGET berth_simulator)
   if(TARGET finetune)
     add_executable(finetune_simulated_ranks $<TARGET_OBJECTS:finetune>)
     target_link_libraries(finetune_simulated_ranks PRIVATE
-      berth_simulated_nccl berth_simulator berth::prebuilt berth::mpi tomlplusplus::tomlplusplus
-      $<TARGET_NAME_IF_EXISTS:berth_png>)
+      example_common berth_simulated_nccl berth_simulator berth::prebuilt berth::mpi)
     berth_rank_program(BERTH_SIMULATED_FINETUNE finetune_simulated_ranks)
   endif()
 endif()

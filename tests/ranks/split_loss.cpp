@@ -1,6 +1,6 @@
 // The losses split over ranks, and the sharded optimizer's memory. Every rank runs these cases.
 #include <berth/parallel/collectives.hpp>
-#include <berth/train/detail/stepper.hpp>
+#include <berth/train/step.hpp>
 
 #include <spread/split_calls.hpp>
 
@@ -119,7 +119,8 @@ TEST_CASE("a sharded optimizer takes at most 1.1 / N of the memory, also while i
   const scratch_folder folder;
   const auto bytes_with = [&](bool shard) {
     const std::size_t before = memory_usage<D>().in_use;
-    const detail::stepper step(detail::device_for<D>(), all, {}, shard);
+    const detail::stepper step(detail::device_for<D>(), all, {},
+                               optimizer_of<adamw>(adamw_options{}), shard);
     const std::size_t held = memory_usage<D>().in_use - before;
     reset_peak_memory<D>();
     step.saving([&] {

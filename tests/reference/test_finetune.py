@@ -131,7 +131,7 @@ def test_grpo_on_two_ranks_has_the_gradients_of_pytorch(programs, tmp_path):
     (tmp_path / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     ranks = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2, programs / "grpo"]
     inputs = ["--model", base, "--adapter", fixture / "adapter", "--data", tmp_path / "data.jsonl"]
-    flags = ["--device", "cpu:0", "--steps", 3, "--lr", 2e-3]
+    flags = ["--devices", "cpu:0", "--steps", 3, "--lr", 2e-3]
     run(*ranks, *inputs, *flags, "--gradients", tmp_path / "gradients")
 
     model = PeftModel.from_pretrained(load_nf4(base), fixture / "adapter", is_trainable=True)

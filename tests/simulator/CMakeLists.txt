@@ -56,8 +56,7 @@ add_test(NAME simulator.a_test_that_cannot_run_exits_as_skipped COMMAND sh -c [[
 foreach(program finetune generate grpo)
   if(TARGET ${program})
     add_executable(${program}_simulated $<TARGET_OBJECTS:${program}>)
-    target_link_libraries(${program}_simulated PRIVATE berth_simulator berth::prebuilt
-      tomlplusplus::tomlplusplus $<TARGET_NAME_IF_EXISTS:berth_png>)
+    target_link_libraries(${program}_simulated PRIVATE example_common berth_simulator berth::prebuilt)
   endif()
 endforeach()
 if(TARGET grpo)

@@ -39,6 +39,14 @@ class model_weights {
   /// the model.
   decoder_options resolve(decoder_options options) const;
 
+  /// The same model, with its plain matrices quantized to `format` as they are loaded.
+  model_weights quantized(quant_format format) const {
+    model_weights copy = *this;
+    copy.quantize_ = format;
+    if (source_) copy.source_.emplace(source_->folder(), load_options{.quantize = format});
+    return copy;
+  }
+
   bool contains(const std::string& name) const;
   const shape& shape_of(const std::string& name) const;
 

@@ -27,5 +27,7 @@
 #include <berth/train/detail/agreement.inl>
 #include <berth/train/detail/batches.inl>
 #include <berth/train/detail/save_folder.inl>
-#include <berth/train/detail/stepper.inl>
+#include <berth/train/detail/start.inl>
+#include <berth/train/detail/step.inl>
+#include <berth/train/detail/task.inl>
 #include <berth/train/detail/training_job.inl>

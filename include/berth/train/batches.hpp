@@ -1,4 +1,4 @@
-// Which rows each step takes, and which of them go to a rank and a micro-batch.
+// The sampler: which sequences each step takes, and how ranks and micro-batches share them.
 #pragma once
 
 #include <berth/models/token_batch.hpp>
@@ -7,27 +7,28 @@ namespace berth {
 
 /// How a data set is cut into steps.
 struct batch_options {
-  std::int64_t size = 8;  ///< the examples of a step, over all ranks
-  /// An example is this many consecutive rows, such as 2 for preference pairs. They stay together,
-  /// and in their order.
+  std::int64_t size = 8;  ///< the global batch size, in examples
+  /// The consecutive sequences of one example, such as 2 for preference pairs. They stay together
+  /// and in order.
   std::int64_t rows_an_example = 1;
   bool shuffle = true;
   std::uint64_t seed = 0;
 };
 
-/// The rows of a step or of a micro-batch. They point into the data set.
+/// The sequences of a batch or a micro-batch. They point into the data set.
 struct batch_rows {
   std::vector<token_row> rows;
-  std::vector<std::size_t> indices;          ///< of each row in the data set
-  std::vector<std::uint64_t> dropout_seeds;  ///< one a row, for `pack_rows`; may be left empty
+  std::vector<std::size_t> indices;  ///< of each sequence in the data set
+  std::vector<std::uint64_t>
+      dropout_seeds;  ///< one per sequence, for `pack_rows`; may be left empty
   std::int64_t rows_an_example = 1;
 
   std::int64_t examples() const { return std::ssize(rows) / rows_an_example; }
   std::int64_t tokens() const;
   std::int64_t counted() const;  ///< the tokens that have a label
 
-  /// Deals the examples to `ranks` × `micro_batches` parts of nearly equal tokens, and returns the
-  /// parts of `rank` that are not empty.
+  /// Partitions the examples into `ranks` × `micro_batches` parts of nearly equal tokens, and
+  /// returns the non-empty parts of `rank`.
   std::vector<batch_rows> share(std::size_t micro_batches, int rank = 0, int ranks = 1) const;
 };
 
@@ -38,10 +39,10 @@ class epoch_batches {
   explicit epoch_batches(const token_dataset& data, batch_options options = {});
 
   std::int64_t examples() const { return examples_; }
-  std::int64_t steps_an_epoch() const { return (examples_ - 1) / options_.size + 1; }
+  std::int64_t steps_per_epoch() const { return (examples_ - 1) / options_.size + 1; }
 
-  /// The rows of the step that follows `done` steps. They depend on nothing else, so every rank
-  /// gets the same, and resuming needs only that number.
+  /// The batch that follows `done` steps. It depends on nothing else, so all ranks get the same
+  /// batch, and resuming needs only the step count.
   batch_rows after(std::int64_t done);
 
  private:

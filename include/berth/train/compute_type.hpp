@@ -8,7 +8,7 @@
 
 namespace berth {
 
-/// f32 on CPUs. On GPUs bf16, or f16 if a card is older than sm_80, whose tensor cores lack bf16.
+/// f32 on CPUs. On GPUs bf16, or f16 if a GPU is older than sm_80, whose tensor cores lack bf16.
 template <Device... D>
 dtype default_type() {
   if constexpr ((Cpu<D> && ...))

@@ -1,20 +1,26 @@
-// A whole run of GRPO: the model completes prompts, and learns to prefer its better completions.
+// GRPO: the model learns to prefer the completions of a prompt that have the higher rewards.
 #pragma once
 
 #include <berth/models/generate.hpp>
-#include <berth/train/detail/rollout.hpp>
-#include <berth/train/grpo_options.hpp>
+#include <berth/train/grpo_loss.hpp>
 #include <berth/train/reward.hpp>
 #include <berth/train/training_job.hpp>
 
 namespace berth {
 
-/// It is used like a `training_job`, and splits, saves and resumes as that does. A step takes
-/// `batch.size` prompts over all ranks. Each rank completes its share, and has those rewarded.
+struct grpo_options {
+  /// A prompt's `samples` are its group, so there must be several, and a temperature above 0.
+  generation_options generation{.samples = 8, .sampling = {.temperature = 1}, .batch = 64};
+  /// The weight of the KL penalty. The reference policy is the model at the start of the run.
+  float beta = 0;
+};
+
+/// A `training_job` for online GRPO. A step takes `batch.size` prompts over all ranks. Each rank
+/// samples completions of its share, has them rewarded, and trains on them.
 class grpo_job {
  public:
-  /// The rows are prompts, whose labels are not used. An evaluation measures the mean reward, also
-  /// before the first step.
+  /// The sequences are prompts, whose labels are not used. An evaluation measures the mean reward,
+  /// also before the first step.
   grpo_job(const model_weights& weights, const decoder_options& model, token_dataset prompts,
            grpo_options grpo = {}, training_options options = {},
            std::optional<token_dataset> evaluation = {});
@@ -23,27 +29,29 @@ class grpo_job {
   /// does not fit, the `out_of_memory` names the longest prompt.
   template <Device... D>
   const decoder_options& plan(dtype type) {
-    return plan_on({&detail::device_for<D>()...}, type);
+    return job_.plan<D...>(type);
   }
 
   /// Returns the exit code, as `training_job::run` does. If `reward` throws on any rank, or gives
-  /// something that is not finite, every rank throws the cause, and the last save stays as it is.
-  template <class Family, class T, class... D>
-  int run(const decoder<Family, T, D...>& model, const reward_function& reward) {
-    const detail::stage_site sites[] = {
-        {&detail::device_for<D>, &detail::fetch_tokens<detail::rollout, D>}...};
-    return run_on(detail::access::of(model), dtype_of<T>, sites, reward);
-  }
+  /// something that is not finite, every rank throws the cause, and the last checkpoint stays as it
+  /// is.
+  int run(const decoder_handle& model, const reward_function& reward);
+
+  training_job& job() { return job_; }
 
  private:
-  const decoder_options& plan_on(const std::vector<detail::device*>& places, dtype type);
-
-  int run_on(const std::shared_ptr<const detail::decoder_core>& model, dtype type,
-             std::span<const detail::stage_site> sites, const reward_function& reward);
-
   grpo_options grpo_;
   training_job job_;
 };
+
+/// The advantage of each given completion: its key `reward`, standardised within its key `group`.
+/// A reward of null counts as `no_reward`. Throws a `file_error` that names a line without them.
+std::vector<float> given_advantages(const token_dataset& data);
+
+/// Offline GRPO on the job's sequences, which are completions as `given_advantages` takes them. The
+/// reference policy also stands for the one that sampled them, so the job needs `keep_reference`.
+std::unique_ptr<basic_task> given_grpo_task(const training_job& job, const decoder_handle& model,
+                                            const grpo_loss_options& options = {});
 
 }  // namespace berth
 

@@ -9,7 +9,7 @@ namespace berth {
 
 struct grpo_loss_options {
   float epsilon = 0.2F;  ///< how far a token's probability ratio may move from 1 and still gain
-  float beta = 0;        ///< the weight of the distance from the reference policy
+  float beta = 0;        ///< the weight of the KL penalty
 };
 
 /// The loss of each token, from its log-probabilities by the policy, by the policy that sampled it,

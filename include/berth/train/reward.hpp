@@ -10,7 +10,7 @@
 
 namespace berth {
 
-/// A completion of one row of a data set.
+/// A completion of one prompt of a data set.
 struct grpo_sample : completion {
   std::size_t row = 0;
 };
@@ -18,8 +18,8 @@ struct grpo_sample : completion {
 /// The reward of a completion that cannot be judged. It is left out of its group, as TRL's `None`.
 inline constexpr double no_reward = std::numeric_limits<double>::lowest();
 
-/// Returns a reward for each of a rank's samples. `prompts` is the job's data, or the rows of its
-/// evaluation, and has any extra keys, such as the right answer. To stop the run, throw.
+/// Returns a reward for each of a rank's samples. `prompts` is the job's training or
+/// evaluation data, and has any extra keys, such as the right answer. To stop the run, throw.
 using reward_function = std::function<std::vector<double>(const token_dataset& prompts,
                                                           std::span<const grpo_sample> samples)>;
 

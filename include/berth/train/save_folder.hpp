@@ -1,4 +1,4 @@
-// The folder that a run saves into, which never loses its last good save.
+// The folder that a run saves into, which never loses its last good checkpoint.
 #pragma once
 
 #include <berth/io/detail/file.hpp>
@@ -10,25 +10,25 @@
 
 namespace berth {
 
-/// The name of a save's `training_state`.
+/// The name of a checkpoint's `training_state`.
 inline constexpr const char* training_state_file = "training_state.safetensors";
 
-/// How a `save_folder` treats what it finds, and how it speaks of itself.
+/// How a `save_folder` treats an existing checkpoint, and names itself in messages.
 struct save_folder_options {
-  /// The run goes on from the save that is there, and may replace it. Otherwise that save is moved
-  /// to `earlier-N/` when the first new one is written.
+  /// The run goes on from the checkpoint that is there, and may replace it. Otherwise that
+  /// checkpoint is moved to `earlier-N/` when the first new one is written.
   bool continues = false;
   std::string name = "save_folder";  ///< starts its errors; a program gives its flag
   std::ostream* output = nullptr;    ///< is told when files are moved
 };
 
-/// One process at a time has a folder, so in a job only rank 0 makes this.
+/// One process at a time locks a folder, so in a job only rank 0 makes this.
 class save_folder {
  public:
-  /// Fills an empty folder with the files of a save.
+  /// Fills an empty folder with the files of a checkpoint.
   using writer = std::function<void(const std::filesystem::path&)>;
 
-  /// Makes the folder, and throws now the `file_error` that a save would throw after hours.
+  /// Makes the folder, and throws now the `file_error` that a checkpoint would throw after hours.
   explicit save_folder(std::filesystem::path path, save_folder_options options = {});
 
   const std::filesystem::path& path() const { return path_; }
@@ -37,22 +37,23 @@ class save_folder {
   static std::optional<std::filesystem::path> state_in(const std::filesystem::path& folder);
 
   /// Only when all files that `write` makes are on disk do they replace the earlier ones, each in
-  /// one step, and the training state last. So any moment is safe to die in. A folder that has gone
+  /// one step, and the training state last. So a kill at any moment is safe. A folder that has gone
   /// missing is made again.
   void save(const writer& write);
 
-  /// The same, but the save before it is kept until `confirm` or `fall_back`.
+  /// The same, but the new checkpoint is unconfirmed: the previous one is kept until `confirm` or
+  /// `fall_back`.
   void save_on_trial(const writer& write);
 
-  /// Lets go of the save before the one on trial, if one is.
+  /// Confirms an unconfirmed checkpoint, and deletes the previous one.
   void confirm();
 
-  /// Moves the save on trial to `failed/`, and puts the one before it back, if there was one.
-  /// Returns false if no save is on trial.
+  /// Moves the unconfirmed checkpoint to `failed/`, and puts the one before it back, if there was
+  /// one. Returns false if no checkpoint is unconfirmed.
   bool fall_back();
 
-  /// Marks the save of an earlier run as not to be resumed. A new run calls it at its start, since
-  /// it may be killed before it has a save of its own.
+  /// Marks the checkpoint of an earlier run as not to be resumed. A new run calls it at its start,
+  /// since it may be killed before it has a checkpoint of its own.
   void supersede();
 
   /// Undoes `supersede`, for a run that ends before it has begun to train.
@@ -60,7 +61,7 @@ class save_folder {
 
  private:
   void open();
-  void replace(const writer& write, bool on_trial);
+  void replace(const writer& write, bool unconfirmed);
   void staged(const writer& work) const;
   void keep_previous(const std::filesystem::path& staging,
                      const std::vector<std::filesystem::path>& names) const;

@@ -1,25 +1,142 @@
-// One step of training, over all devices and ranks.
+// One optimizer step, over all devices and ranks.
 #pragma once
 
 #include <berth/models/token_batch.hpp>
+#include <berth/optim/training_state.hpp>
+#include <berth/parallel/gradient_reducer.hpp>
 #include <berth/parallel/pipeline.hpp>
 #include <berth/tensor/autograd.hpp>
-#include <berth/train/detail/stepper.hpp>
 
 namespace berth {
 
-/// Runs a pipeline forward and backward, sums the gradients over the ranks, clips them, and takes a
-/// step of AdamW. The pipeline's loss is on `D`. Every rank makes one, and calls it equally often.
+struct step_options {
+  adamw_options optimizer{};
+  float clip = 1;           ///< the largest norm of the gradients, or 0 for no clipping
+  bool scale_loss = false;  ///< dynamic loss scaling, which f16 gradients need
+};
+
+/// The result of a training step. It is the same on every rank.
+struct step_result {
+  double loss = 0;           ///< summed over micro-batches and ranks
+  double gradient_norm = 0;  ///< before clipping
+  /// Whether both are finite. If not, the weights and the optimizer are unchanged.
+  bool finite = false;
+  /// Only the scaled gradients were not finite, and the loss scale has been lowered.
+  bool overflowed = false;
+};
+
+namespace detail {
+
+struct any_optimizer {
+  virtual ~any_optimizer() = default;
+  virtual optimizer& state() = 0;
+  virtual void set_learning_rate(double rate) = 0;
+  virtual void step(const tensor<bool, erased_device>& condition) = 0;
+};
+
+template <class Optimizer>
+struct erased_optimizer final : any_optimizer {
+  explicit erased_optimizer(Optimizer given) : own(std::move(given)) {}
+  optimizer& state() override { return own; }
+  void set_learning_rate(double rate) override { own.set_learning_rate(rate); }
+  void step(const tensor<bool, erased_device>& condition) override { own.step(condition); }
+
+  Optimizer own;
+};
+
+}  // namespace detail
+
+/// Makes an optimizer once its parameters are known. `optimizer_of` returns one.
+struct optimizer_factory {
+  double learning_rate = 0;
+  std::function<std::unique_ptr<detail::any_optimizer>(const parameter_list&)> make{};
+};
+
+/// Any of berth's optimizers with its options: `optimizer_of<sgd>(sgd_options{.momentum = 0.9})`.
+template <class Optimizer, class Options>
+optimizer_factory optimizer_of(const Options& options) {
+  return {options.learning_rate, [options](const parameter_list& parameters) {
+            return std::make_unique<detail::erased_optimizer<Optimizer>>(
+                Optimizer(parameters, options));
+          }};
+}
+
+namespace detail {
+
+/// `training_step` with its device, batches and optimizer erased.
+class stepper {
+ public:
+  /// Runs this rank's forward and backward passes, and returns the sum of its losses. `scale` is
+  /// empty without loss scaling.
+  using passes = std::function<array(const array& scale, const pipeline_options& options)>;
+
+  /// The losses are on `home`. `shard` turns on ZeRO-1.
+  stepper(device& home, const parameter_list& parameters, const step_options& options,
+          const optimizer_factory& optimizer, bool shard = false);
+
+  /// No rank has used the `unused` parameters, so they are not updated. The all-reduce alone would
+  /// give them zero gradients, and so an update that a single rank would not make.
+  step_result take(const passes& run, trace* record = nullptr, const parameter_list& unused = {}) {
+    return step(run, record, true, unused);
+  }
+
+  /// A step without the update. Only the gradients change.
+  step_result dry_run(const passes& run) { return step(run, nullptr, false, {}); }
+
+  any_optimizer& optimizer() { return *optimizer_; }
+  const parameter_list& parameters() const { return parameters_; }
+  bool is_sharded() const { return sharded_; }
+  void zero_grad();
+  float loss_scale() const;
+
+  /// Checks the weights and the optimizer's state. Waits. Collective under ZeRO-1.
+  bool all_finite() const;
+
+  /// Calls `work`, in which rank 0 may `save`. Collective under ZeRO-1, where the other ranks send
+  /// their shards one tensor at a time.
+  void saving(const std::function<void()>& work) const;
+
+  void save(const std::filesystem::path& file, const training_state::notes_type& metadata) const;
+  void restore(const training_state& state);
+
+ private:
+  step_result step(const passes& run, trace* record, bool update, const parameter_list& unused);
+
+  /// Broadcasts the index of the state entry that rank 0 gathers next, or -1 at the end.
+  i64 wanted(i64 entry) const;
+
+  device* home_;
+  step_options options_;
+  rank_group ranks_;
+  parameter_list parameters_;
+  bool sharded_;
+  gradient_reducer reducer_;
+  std::unique_ptr<any_optimizer> optimizer_;
+  loss_scaler<erased_device> scaler_;
+};
+
+/// `loss`, but with its gradient multiplied by `scale`, if that has a value.
+template <class D>
+tensor<float, D> with_gradient_scale(const tensor<float, D>& loss, const tensor<float, D>& scale) {
+  return scale.has_value() ? detach(loss) + (loss - detach(loss)) * scale : loss;
+}
+
+}  // namespace detail
+
+/// Runs a pipeline forward and backward with gradient accumulation over its micro-batches,
+/// all-reduces and clips the gradients, and takes an AdamW step. The pipeline's loss is on `D`.
+/// Every rank makes one, and calls it equally often.
 template <Device D>
 class training_step {
  public:
   explicit training_step(const parameter_list& parameters, const step_options& options = {})
-      : erased_(detail::device_for<D>(), parameters, options) {}
+      : erased_(detail::device_for<D>(), parameters, options,
+                optimizer_of<adamw>(options.optimizer)) {}
 
   /// Takes a step on this rank's micro-batches, of which there may be none. Each is a
   /// `token_batch`, or has one as its member `tokens`. This sets their `loss_scale`, which the
-  /// objective must apply to its gradient, as `next_token_loss` and `averaged` do. Waits once, when
-  /// all is queued. The clipped gradients stay until the next step.
+  /// objective must apply to its gradient, as `next_token_loss` and `averaged` do. Waits once,
+  /// after the whole step is queued. The clipped gradients stay until the next step.
   template <class Batch>
   step_result operator()(const pipeline<Batch, tensor<float, D>>& model,
                          std::vector<Batch> micro_batches) {
@@ -36,12 +153,12 @@ class training_step {
   void operator()(const pipeline<Batch, Loss>&, const Batches&) = delete;
 
   /// For its learning rate, and for a `training_state`.
-  adamw& optimizer() { return erased_.optimizer(); }
+  adamw& optimizer() { return static_cast<adamw&>(erased_.optimizer().state()); }
 
   /// 1 unless the loss is scaled. Waits.
   float loss_scale() const { return erased_.loss_scale(); }
 
-  /// A step with finite gradients can still overflow a weight, so ask before a save. Waits.
+  /// A step with finite gradients can still overflow a weight, so check before saving. Waits.
   bool weights_are_finite() const { return erased_.all_finite(); }
 
  private:
@@ -62,8 +179,7 @@ class averaged {
     const auto& tokens = detail::tokens_in(batch);
     tensor<float, D> loss = objective_(hidden, head, batch);
     if (tokens.n_items.has_value()) loss = loss / maximum(tokens.n_items, 1);
-    if (!tokens.loss_scale.has_value()) return loss;
-    return detach(loss) + (loss - detach(loss)) * tokens.loss_scale;
+    return detail::with_gradient_scale(loss, tokens.loss_scale);
   }
 
  private:
@@ -71,3 +187,7 @@ class averaged {
 };
 
 }  // namespace berth
+
+#ifndef BERTH_PREBUILT
+#include <berth/train/detail/step.inl>
+#endif

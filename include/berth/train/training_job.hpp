@@ -1,10 +1,6 @@
-// A whole training run of a decoder, with any objective: split, on ranks, saved and resumed.
+// A whole training run of a decoder, on any task: split over devices and ranks, saved and resumed.
 #pragma once
 
-#include <berth/models/costs.hpp>
-#include <berth/models/decoder.hpp>
-#include <berth/train/detail/job_passes.hpp>
-#include <berth/train/step.hpp>
 #include <berth/train/training_options.hpp>
 
 namespace berth {
@@ -13,32 +9,33 @@ namespace berth {
 /// `run`. Only rank 0 prints and writes.
 class training_job {
  public:
-  /// Checks the settings, any save to resume, and that the outputs can be written. Loads no weight.
-  /// The rows of `evaluation` are measured at the end, and every `evaluate_every` steps.
+  /// Checks the settings, any checkpoint to resume, and that the outputs can be written. Loads no
+  /// weight. `evaluation` is measured at the end, and every `evaluate_every` steps.
   training_job(const model_weights& weights, const decoder_options& model, token_dataset data,
                training_options options = {}, std::optional<token_dataset> evaluation = {});
 
   /// Splits the model over these devices, alike on all ranks, prints the plan, and enforces any
   /// `memory_limits`. Returns the options for the `decoder`, whose element type must be `type`.
-  /// Throws `out_of_memory` if the model does not fit.
+  /// If the model does not fit, it throws an `out_of_memory` that names settings with which it
+  /// would.
   template <Device... D>
   const decoder_options& plan(dtype type) {
     return plan_on({&detail::device_for<D>()...}, type);
   }
 
-  /// Trains with `next_token_loss`. Returns the exit code: 0, or 128 plus the signal that has
-  /// stopped the run. Throws if a loss, a gradient or a weight is not finite.
-  template <class Family, class T, class First, class... Rest>
-  int run(const decoder<Family, T, First, Rest...>& model) {
-    return run_passes(model.parameters(), dtype_of<T>, detail::passes_of(model.make_pipeline()));
-  }
+  /// Trains the model's parameters on `task`. Returns the exit code: 0, 128 plus the signal that
+  /// has stopped the run, or an observer's. Throws if a loss, a gradient or a weight is not finite.
+  int run(const decoder_handle& model, basic_task& task);
+
+  /// The same on `finetune_task`.
+  int run(const decoder_handle& model);
 
   /// The same with `objective(hidden, head, batch)`, which returns the sum of a micro-batch's
   /// losses. The job averages and scales them.
   template <class Family, class T, class First, class... Rest, class Objective>
+    requires(!std::derived_from<Objective, basic_task>)
   int run(const decoder<Family, T, First, Rest...>& model, Objective objective) {
-    return run_passes(model.parameters(), dtype_of<T>,
-                      detail::passes_of(model.make_pipeline(averaged(std::move(objective)))));
+    return run<token_batch<First>>(model, std::move(objective), [](auto&, const auto&) {});
   }
 
   /// The same on a `Batch` of your own, a struct with a `token_batch` as its member `tokens`. The
@@ -47,29 +44,17 @@ class training_job {
   template <class Batch, class Family, class T, class First, class... Rest, class Objective,
             class Prepare>
   int run(const decoder<Family, T, First, Rest...>& model, Objective objective, Prepare prepare) {
-    return run_passes(
-        model.parameters(), dtype_of<T>,
-        detail::passes_of(model.template make_pipeline<Batch>(averaged(std::move(objective))),
-                          std::move(prepare)));
+    detail::objective_task<Batch, First, Prepare> task(
+        model.template make_pipeline<Batch>(averaged(std::move(objective))), std::move(prepare));
+    return run(model, task);
   }
 
-  /// Calls `work` while the model is the reference policy: as the run has found it, also after
-  /// resuming. It is for forward passes within `prepare`, and needs the option `keep_reference`.
+  /// Calls `work` while the model is the reference policy: as at the start of the run, also after
+  /// resuming. It is for forward passes in `next_batch` or `prepare`, and needs `keep_reference`.
   void with_reference(const std::function<void()>& work) const;
 
-  /// The job's rows, to which the `indices` of a step's `batch_rows` refer.
+  /// The training data, to which the `indices` of a step's `batch_rows` refer.
   const token_dataset& data() const;
-
-  /// The micro-batches on each rank, once there is a plan.
-  std::size_t micro_batches() const;
-
-  /// The most examples that a rank gets in a step.
-  std::int64_t examples_a_rank() const;
-
-  /// The largest micro-batch that any rank would meet in the rest of the run with these settings,
-  /// evaluations included. `max_length` is 0, or a length to which the rows would be cut.
-  decoder_workload workload(dtype type, device_kind kind, std::size_t micro_batches,
-                            std::size_t max_length = 0);
 
  private:
   friend struct detail::access;
@@ -78,13 +63,10 @@ class training_job {
 
   const decoder_options& plan_on(const std::vector<detail::device*>& places, dtype type);
 
-  int run_passes(const parameter_list& parameters, dtype type, const detail::job_passes& passes);
-
   std::shared_ptr<detail::job_state> state_;
 };
 
-/// What the run that has saved into `out` trains: its `lora`, or `full`. Nothing if there is no
-/// save to resume.
+/// What the checkpoint in `out` trains: its `lora`, or `full`. Nothing if there is none to resume.
 std::optional<decoder_options> saved_model_options(const std::filesystem::path& out);
 
 }  // namespace berth

@@ -3,8 +3,7 @@
 
 #include <berth/optim/schedule.hpp>
 #include <berth/parallel/plan.hpp>
-#include <berth/train/batches.hpp>
-#include <berth/train/step_options.hpp>
+#include <berth/train/observer.hpp>
 
 #include <filesystem>
 #include <functional>
@@ -17,7 +16,7 @@ namespace berth {
 /// What the losses of a step, or of an evaluation, are averaged over.
 enum class mean_over : std::uint8_t { tokens, examples };
 
-/// The words by which a job's messages refer to its settings. A program gives its own flags.
+/// How a job's messages name its settings. A program gives its own flags.
 struct setting_names {
   std::string model = "base model", data = "data set", full = "full";
   std::string type = "the compute type", devices{}, dropout = "dropout";
@@ -27,7 +26,11 @@ struct setting_names {
   std::string weight_decay = "weight decay", decay_only_matrices = "on matrices only";
   std::string clip = "clip";
   std::string out = "out", resume = "resume", log = "log", trace = "trace";
-  std::string max_length{};  ///< what would cut a row that is too long
+  std::string max_length{};  ///< the setting that truncates long sequences, if there is one
+  std::string adapter = "the adapter", quantize = "quantization";
+  std::string lora_rank = "rank", lora_alpha = "alpha", lora_targets = "targets";
+  std::string split = "split", micro_batches = "micro_batches", recompute = "recompute";
+  std::string shard_optimizer = "shard_optimizer", memory_limits = "memory limit";
 };
 
 /// docs/training.md describes each setting.
@@ -46,11 +49,11 @@ struct training_options {
   split_choice split = split_policy::fastest;
   std::vector<std::size_t> memory_limits{};  ///< bytes for every device, or for each
 
-  std::filesystem::path out{};  ///< the save folder
+  std::filesystem::path out{};  ///< the checkpoint folder
   std::int64_t save_every = 0;  ///< steps; besides, a run saves at its end and on Ctrl-C
-  bool resume = false;          ///< go on from the save in `out`, if there is one
+  bool resume = false;          ///< go on from the checkpoint in `out`, if there is one
   std::int64_t evaluate_every = 0;
-  bool keep_best = false;      ///< keep the save with the lowest evaluation loss in `out`/best
+  bool keep_best = false;      ///< keep the best checkpoint in `out`/best
   bool only_evaluate = false;  ///< measure the loss of the job's data, and train nothing
 
   std::filesystem::path log{};        ///< gets a JSON line a step
@@ -65,25 +68,30 @@ struct training_options {
   std::vector<std::pair<std::string, std::filesystem::path>> inputs{};
   setting_names names{};
 
-  /// Each rank keeps only its share of AdamW's moments and of the master weights.
+  /// ZeRO-1: each rank keeps only its share of the optimizer's state and the master weights.
   bool shard_optimizer = false;
   /// Names what is evaluated, such as a reward. If it changes, `keep_best` starts afresh.
   std::string measure{};
   /// The weight of the routers' auxiliary loss; by default that of the model's configuration.
   std::optional<double> router_loss{};
 
-  double save_minutes = 10;  ///< a run also saves after so long without a save; 0 for never
-  /// Takes the place of an empty `out` once the run has lasted `fallback_seconds`.
+  double save_minutes = 10;  ///< a run also saves after this long without saving; 0 for never
+  /// Replaces an empty `out` once the run has lasted `fallback_seconds`.
   std::filesystem::path fallback_out{};
   double fallback_seconds = 60;
 
-  /// Keeps the model as the run has found it, for `training_job::with_reference`.
+  /// Keeps the initial model as the reference policy, for `training_job::with_reference`.
   bool keep_reference = false;
   bool dropout = true;  ///< whether adapters apply theirs
   /// A step whose f16 gradients overflow is taken again with a lower scale, instead of skipped.
   bool retry_overflow = false;
   /// Rank 0 calls it instead of printing a step's progress. The clipped gradients are still there.
   std::function<void(std::int64_t step, const step_result&)> on_step{};
+
+  /// Replaces AdamW and `optimizer`, such as `optimizer_of<sgd>(sgd_options{...})`.
+  std::optional<optimizer_factory> custom_optimizer{};
+  /// Rank 0 tells these, after its display and its log.
+  std::vector<std::shared_ptr<training_observer>> observers{};
 };
 
 }  // namespace berth

@@ -26,7 +26,7 @@ grpo_result run_grpo(const std::string& device, const std::string& cards, const 
                       fixtures() / "models/nf4-double",
                       "--data",
                       data,
-                      "--device",
+                      "--devices",
                       device,
                       "--steps",
                       "2",

@@ -1,12 +1,12 @@
 // Comparing a text, and the devices' limits, over the ranks.
 #pragma once
 
-#include <berth/train/detail/agreement.hpp>
+#include <berth/train/agreement.hpp>
 #include <berth/train/detail/ranks.hpp>
 
 namespace berth::detail {
 
-/// The least and the most of a number that is not negative.
+/// The minimum and maximum over the ranks of a non-negative value.
 inline std::pair<i64, i64> range_over_ranks(device& place, i64 value) {
   const auto least = combined_over_ranks(place, {value, -value}, collective_op::min);
   return {least[0], -least[1]};

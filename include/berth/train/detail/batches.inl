@@ -1,4 +1,4 @@
-// Ordering an epoch's examples, and dealing a step's.
+// Shuffling an epoch, and partitioning a batch.
 #pragma once
 
 #include <berth/train/batches.hpp>
@@ -63,7 +63,7 @@ BERTH_OUT_OF_LINE epoch_batches::epoch_batches(const token_dataset& data, batch_
 
 BERTH_OUT_OF_LINE batch_rows epoch_batches::after(std::int64_t done) {
   detail::require(done >= 0, "epoch_batches: there is no step after ", done, " steps");
-  const std::int64_t epoch = done / steps_an_epoch();
+  const std::int64_t epoch = done / steps_per_epoch();
   const auto count = static_cast<std::size_t>(examples_);
   if (options_.shuffle && epoch != ordered_epoch_)
     order_ = shuffled_order(count, (options_.seed << 24) + static_cast<std::uint64_t>(epoch));
@@ -72,7 +72,7 @@ BERTH_OUT_OF_LINE batch_rows epoch_batches::after(std::int64_t done) {
   batch_rows step;
   step.rows_an_example = options_.rows_an_example;
   const auto width = static_cast<std::size_t>(options_.rows_an_example);
-  const auto first = static_cast<std::size_t>(done % steps_an_epoch() * options_.size);
+  const auto first = static_cast<std::size_t>(done % steps_per_epoch() * options_.size);
   const std::size_t end = std::min(count, first + static_cast<std::size_t>(options_.size));
   for (std::size_t at = first * width; at < end * width; ++at) {
     const std::size_t index = options_.shuffle ? order_[at / width] * width + at % width : at;

@@ -1,5 +1,5 @@
-// Hashes of every byte that a run trains on. Saves record them, so no release may change their
-// values.
+// Hashes of every byte that a run trains on. Checkpoints record them, so no release may change
+// their values.
 #pragma once
 
 #include <berth/io/dataset.hpp>
@@ -51,7 +51,7 @@ inline u64 hash_tensors(const checkpoint& source, const std::atomic<bool>& cance
   return sum + own;
 }
 
-/// What `token_dataset::fingerprint` leaves out: the rows' other keys, and the images' bytes.
+/// What `token_dataset::fingerprint` leaves out: the sequences' other keys, and the images' bytes.
 inline u64 hash_extras_and_images(const token_dataset& rows, const std::atomic<bool>& cancelled) {
   u64 hash = 0;
   std::map<std::string_view, u64> files;

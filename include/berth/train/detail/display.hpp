@@ -1,20 +1,14 @@
-// What the person at the terminal sees while a model trains.
+// The observer that shows progress on the terminal.
 #pragma once
 
-#include <berth/base/error.hpp>
+#include <berth/train/detail/job_state.hpp>
 
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <chrono>
-#include <cmath>
 #include <iomanip>
-#include <iostream>
 #include <numeric>
 #include <sstream>
-#include <utility>
-#include <vector>
 
 namespace berth::detail {
 
@@ -24,20 +18,40 @@ inline std::string fixed(double value, int digits) {
   return out.str();
 }
 
-/// A bar that redraws itself on a terminal, and a plain line a step anywhere else.
-class step_display {
+/// A bar that redraws itself on a terminal, and one line per step anywhere else.
+class progress_display final : public training_observer {
  public:
-  /// Without an `output`, it shows nothing. `measure` names the value of a step.
-  step_display(std::ostream* output, std::string measure, std::int64_t done, std::int64_t total)
-      : output_(output), measure_(std::move(measure)), first_(done + 1), total_(total) {}
-  step_display(const step_display&) = delete;
-  step_display& operator=(const step_display&) = delete;
-  ~step_display() { end_line(); }
+  /// The job must have an output.
+  explicit progress_display(const job_state& job) : job_(job), output_(job.output()) {}
+  ~progress_display() override { job_.say(); }
 
-  /// `tokens` are all that the step read, and `peaks` each device's most bytes.
-  void show(double value, std::int64_t tokens, const std::vector<std::size_t>& peaks) {
-    if (output_ == nullptr) return;
-    // A step without a value, as when no completion has a reward, keeps the curve level.
+  void on_start(const task_traits& task, i64 done, i64 total) override {
+    measure_ = task.measure;
+    first_ = done + 1;
+    total_ = total;
+    start_ = std::chrono::steady_clock::now();
+  }
+
+  void on_step(const step_report& report) override {
+    if (job_.options.on_step) return;
+    const auto found = std::ranges::find(report.metrics, measure_, &metric::name);
+    show(found == report.metrics.end() ? report.result.loss : found->mean(), report.tokens);
+  }
+
+  void on_evaluation(i64 step, const metric_list& metrics) override {
+    std::string others;
+    for (const metric& each : metrics) {
+      if (each.name != measure_) others += text(", ", each.name, " ", fixed(each.mean(), 4));
+    }
+    job_.say("evaluation ", measure_, job_.options.only_evaluate ? "" : text(" after step ", step),
+             ": ", fixed(mean_of(metrics, measure_), 4), others, "\n");
+  }
+
+  void on_end() override { draw_curve(); }
+
+ private:
+  void show(double value, i64 tokens) {
+    // A step whose measure is not finite keeps the curve level.
     values_.push_back(std::isfinite(value) ? value : (values_.empty() ? 0 : values_.back()));
     tokens_ += tokens;
     const std::int64_t step = first_ + std::ssize(values_) - 1;
@@ -50,8 +64,8 @@ class step_display {
          << fixed(static_cast<double>(tokens_) / seconds, 0) << " tokens/s  " << left / 3600 << ':'
          << std::setfill('0') << std::setw(2) << left / 60 % 60 << ':' << std::setw(2) << left % 60
          << " left  peak";
-    for (std::size_t i = 0; i < peaks.size(); ++i)
-      line << (i == 0 ? " " : ", ") << format_bytes(peaks[i]);
+    for (std::size_t i = 0; i < job_.places.size(); ++i)
+      line << (i == 0 ? " " : ", ") << format_bytes(job_.places[i]->memory().peak);
     if (!terminal_) {
       *output_ << line.str() << '\n' << std::flush;
       return;
@@ -64,17 +78,12 @@ class step_display {
     bar.resize(width, '.');
     *output_ << '\r' << ((width < 4 ? "" : "[" + bar + "] ") + line.str()).substr(0, columns)
              << "\033[K" << std::flush;
-    open_line_ = true;
+    job_.progress_line_open = true;
   }
 
-  /// Call it before printing anything else.
-  void end_line() {
-    if (std::exchange(open_line_, false)) *output_ << '\n';
-  }
-
-  /// The values so far, each column the mean of its steps.
+  /// Plots the measure. Each column is the mean of its steps.
   void draw_curve() {
-    end_line();
+    job_.say();
     if (values_.size() < 2) return;
     constexpr int height = 10;
     const std::size_t steps = values_.size();
@@ -102,19 +111,18 @@ class step_display {
              << first_ + std::ssize(values_) - 1 << "\n\n";
   }
 
- private:
   static std::size_t terminal_width() {
     winsize size{};
     return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1 ? size.ws_col : 100;
   }
 
+  const job_state& job_;
   std::ostream* output_;
   std::string measure_;
-  std::int64_t first_, total_, tokens_ = 0;
+  std::int64_t first_ = 1, total_ = 0, tokens_ = 0;
   std::vector<double> values_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  std::chrono::steady_clock::time_point start_;
   bool terminal_ = output_ == &std::cout && isatty(STDOUT_FILENO) != 0;
-  bool open_line_ = false;
 };
 
 }  // namespace berth::detail

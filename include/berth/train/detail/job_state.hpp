@@ -6,12 +6,34 @@
 #include <berth/io/same_file.hpp>
 #include <berth/models/save.hpp>
 #include <berth/train/detail/content_hashes.hpp>
-#include <berth/train/detail/notes.hpp>
+#include <berth/train/detail/metadata.hpp>
 #include <berth/train/detail/paths.hpp>
 #include <berth/train/detail/reference_policy.hpp>
 #include <berth/train/save_folder.hpp>
 
 namespace berth::detail {
+
+struct job_state;
+
+/// What a kind of job costs in memory and time.
+class job_planner {
+ public:
+  virtual ~job_planner() = default;
+
+  /// Also sets the job's `micro_batches` and `attention`.
+  virtual model_cost costs(job_state& job, dtype type, device_kind kind, std::size_t devices) = 0;
+
+  /// What to add to the error of a plan that does not fit. The devices come with the job's memory
+  /// limits, and without them.
+  virtual std::string advice(job_state& job, const std::vector<plan_device>& limited,
+                             const std::vector<plan_device>& unlimited) = 0;
+};
+
+inline double mean_of(const metric_list& metrics, const std::string& name) {
+  const auto found = std::ranges::find(metrics, name, &metric::name);
+  require(found != metrics.end(), "training_job: the task's evaluation has no metric '", name, "'");
+  return found->mean();
+}
 
 struct job_state {
   job_state(model_weights given_weights, const decoder_options& given_model, token_dataset rows,
@@ -23,6 +45,8 @@ struct job_state {
         evaluation(std::move(evaluation_rows)),
         batches(data, options.batch) {
     if (model.adapter != nullptr) model.adapter = &adapter.emplace(*model.adapter);
+    if (options.custom_optimizer)
+      options.optimizer.learning_rate = options.custom_optimizer->learning_rate;
     check_settings();
     if (!saving() && !options.only_evaluate && !options.fallback_out.empty()) {
       options.out = options.fallback_out;
@@ -38,16 +62,17 @@ struct job_state {
       in_order.shuffle = false;
       evaluation_batches.emplace(*measured, in_order);
     }
-    if (saving() || launch.size > 1) notes = notes_of(options, schedule, data, weights, model.full);
+    if (saving() || launch.size > 1)
+      recorded = settings_of(options, schedule, data, weights, model.full);
     if (weights.expert_layers() > 0)
-      notes.push_back({"router_loss", text(router_loss()), "the routers' loss weighted by",
-                       on_change::report, true});
-    if (options.resume && saving()) open_save();
-    // A save of an earlier release may have such rows, and still resumes.
+      recorded.push_back({"router_loss", text(router_loss()), "the routers' loss weighted by",
+                          on_change::report, true});
+    if (options.resume && saving()) open_checkpoint();
+    // A checkpoint of an earlier release may have over-long sequences, and still resumes.
     if (!resumed) check_lengths(data);
     if (evaluation && (!resumed || resumed->has_note("data_contents"))) check_lengths(*evaluation);
     copies_reference =
-        options.keep_reference &&
+        options.keep_reference && !options.only_evaluate &&
         (resumed ? resumed->has_note(reference_key)
                  : !model.lora || model.adapter != nullptr || !model.lora->modules_to_save.empty());
     if (!saving() && (options.resume || options.save_every > 0 || options.keep_best))
@@ -73,7 +98,7 @@ struct job_state {
   /// Whether the run has no `out` of its own, and is still too short to be saved without one.
   bool is_brief() const { return falls_back && seconds() < options.fallback_seconds; }
 
-  /// Null on all ranks but the first. A `fallback_out` is made only now.
+  /// Null on all ranks but 0. A `fallback_out` is made only now.
   save_folder* folder() {
     if (falls_back && launch.rank == 0 && !saves)
       saves.emplace(options.out, save_folder_options{false, options.names.out, output()});
@@ -82,36 +107,50 @@ struct job_state {
 
   bool drops_out() const { return options.dropout && model.lora && model.lora->dropout > 0; }
 
-  /// Waits for the hashes of the model's and the rows' bytes, and compares any save's with them.
+  /// Waits for the hashes of the model's and the data's bytes, and checks any checkpoint's against
+  /// them.
   void check_contents() {
     if (!contents_) return;
     const content_hashes::values found = contents_->get();
     const setting_names& names = options.names;
-    const std::vector<setting_note> more{
+    const std::vector<recorded_setting> more{
         {"base_contents", text(found.model), names.model, on_change::refuse_as_another, true},
         {"data_contents", text(found.data), names.data, on_change::refuse_as_another, true}};
-    if (resumed) compare_notes(*resumed, more, names);
-    notes.insert(notes.end(), more.begin(), more.end());
+    if (resumed) compare_settings(*resumed, more, names);
+    recorded.insert(recorded.end(), more.begin(), more.end());
     contents_.reset();
   }
 
-  /// Null on all ranks but the first.
+  /// Null on all ranks but 0.
   std::ostream* output() const { return launch.rank == 0 ? options.output : nullptr; }
 
+  /// Prints on rank 0, after ending any progress line.
   template <class... Words>
   void say(const Words&... words) const {
-    if (output() != nullptr) *output() << text(words...) << std::flush;
+    if (output() == nullptr) return;
+    *output() << text(std::exchange(progress_line_open, false) ? "\n" : "", words...) << std::flush;
+  }
+
+  /// `costs` with the reference policy's copy of the trained weights, if the job needs one.
+  model_cost with_reference_copy(model_cost costs) const {
+    if (!copies_reference) return costs;
+    const auto add_copy = [](part_cost& part) { part.weights += part.gradients; };
+    std::ranges::for_each(costs.blocks, add_copy);
+    add_copy(costs.embedding);
+    add_copy(costs.head);
+    if (costs.tower) add_copy(*costs.tower);
+    return costs;
   }
 
   int optimizer_shards() const { return options.shard_optimizer ? launch.size : 1; }
 
   double router_loss() const { return options.router_loss.value_or(weights.config().router_loss); }
 
-  i64 examples_a_rank() const {
+  i64 examples_per_rank() const {
     return (std::min(options.batch.size, batches.examples()) - 1) / launch.size + 1;
   }
 
-  /// What to try after something has not been finite.
+  /// The advice in an error about a value that is not finite.
   std::string remedy() const {
     const setting_names& names = options.names;
     if (type != dtype::f16) return text("check the weights, or try a lower ", names.learning_rate);
@@ -119,11 +158,10 @@ struct job_state {
                 " to bf16 or f32; else check the weights, or try a lower ", names.learning_rate);
   }
 
-  /// What a save records beside the tensors.
-  training_state::notes_type notes_after(i64 done) const {
+  training_state::notes_type metadata_after(i64 done) const {
     training_state::notes_type all{
-        {"step", text(done)}, {"lora", lora_note(model.lora)}, {"dtype", to_string(type)}};
-    for (const setting_note& note : notes) all[note.key] = note.value;
+        {"step", text(done)}, {"lora", lora_metadata(model.lora)}, {"dtype", to_string(type)}};
+    for (const recorded_setting& each : recorded) all[each.key] = each.value;
     if (copies_reference) all[reference_key] = reference_file;
     return all;
   }
@@ -132,28 +170,30 @@ struct job_state {
   launch_info launch = read_launcher();
   model_weights weights;
   decoder_options model;
-  std::optional<peft_adapter> adapter;  ///< kept open, since a save may need its embedding
+  std::optional<peft_adapter> adapter;  ///< kept open, since a checkpoint may need its embedding
   token_dataset data;
   std::optional<token_dataset> evaluation;
   epoch_batches batches;
   std::optional<epoch_batches> evaluation_batches;
   rate_schedule schedule;
-  std::vector<setting_note> notes;
+  std::vector<recorded_setting> recorded;
 
   std::optional<training_state> resumed;
-  bool resumed_on_trial = false;
-  std::optional<training_state> previous;  ///< the save before a resumed one that is on trial
-  i64 first_step = 0;                      ///< those done before this run
+  bool resumed_unconfirmed = false;
+  std::optional<training_state> previous;  ///< the checkpoint before an unconfirmed one
+  i64 first_step = 0;                      ///< the steps done before this run
   double best_loss = HUGE_VAL;
-  std::string evaluation_note, evaluation_contents;
+  std::string evaluation_hash, evaluation_contents;
   bool falls_back = false;  ///< `options.out` is the `fallback_out`
-  bool copies_reference =
-      false;  ///< switching the adapters off would not give the reference policy
+  /// Switching the adapters off would not give the reference policy.
+  bool copies_reference = false;
   std::optional<reference_policy> reference;  ///< while a job with `keep_reference` runs
 
   // Only rank 0 has these.
   std::optional<save_folder> saves, best;
   companion_contents companions;
+
+  std::unique_ptr<job_planner> planner;
 
   // The plan sets these.
   std::vector<device*> places;
@@ -162,6 +202,7 @@ struct job_state {
   attention_bounds attention;  ///< of the largest micro-batch, once it is planned
 
   bool begun = false;
+  mutable bool progress_line_open = false;
 
  private:
   const token_dataset* evaluated() const { return evaluation ? &*evaluation : nullptr; }
@@ -186,14 +227,14 @@ struct job_state {
             router_loss(), ", which is negative or not finite");
     require(options.router_loss.value_or(0) == 0 || weights.expert_layers() > 0,
             "the routers' loss has a weight, but this model has no experts");
-    require(!options.keep_best || evaluation, "training_job: keep_best needs rows to evaluate");
+    require(!options.keep_best || evaluation, "training_job: keep_best needs evaluation data");
     require(!options.only_evaluate || (!saving() && !evaluation),
             "training_job: only_evaluate measures the job's data, and saves nothing");
     require(options.only_evaluate || model.lora || model.full,
             "training_job: the model has nothing to train; give it lora, an adapter, or full");
   }
 
-  /// The rows may have been opened without the model's settings for images.
+  /// The data may have been opened without the model's settings for images.
   void check_images(const token_dataset& rows) const {
     for (std::size_t i = 0; i < rows.size(); ++i) {
       const auto problem =
@@ -202,7 +243,7 @@ struct job_state {
     }
   }
 
-  /// Each document of a packed row has its own positions.
+  /// Each document of a packed sequence has its own positions.
   void check_lengths(const token_dataset& rows) const {
     const i64 context = weights.config().context;
     for (std::size_t i = 0; i < rows.size() && context > 0; ++i) {
@@ -235,9 +276,9 @@ struct job_state {
       for (const auto& file : source->files()) paths.emplace_back(names.model, file);
     }
     for (const char* file : {"adapter_config.json", "adapter_model.safetensors"}) {
-      if (adapter) paths.emplace_back("the adapter", adapter->folder() / file);
+      if (adapter) paths.emplace_back(names.adapter, adapter->folder() / file);
     }
-    paths.emplace_back("the rows' tokenizer", data.tokenizer_folder());
+    paths.emplace_back("the data's tokenizer", data.tokenizer_folder());
     std::vector<const char*> saved{training_state_file,   reference_file,
                                    "adapter_config.json", "adapter_model.safetensors",
                                    "config.json",         "model.safetensors"};
@@ -255,15 +296,15 @@ struct job_state {
     }
     require(!options.keep_best || !saving() || !weights.source() ||
                 !same_file(options.out / best_folder, weights.source()->folder()),
-            names.out, " would overwrite ", names.model, " with its best save");
+            names.out, " would overwrite ", names.model, " with its best checkpoint");
   }
 
   void choose_schedule() {
-    require(options.epochs <= std::numeric_limits<i64>::max() / batches.steps_an_epoch(),
+    require(options.epochs <= std::numeric_limits<i64>::max() / batches.steps_per_epoch(),
             options.names.epochs, ": ", options.epochs, " are more steps than berth can count");
     const i64 total = options.only_evaluate
                           ? 0
-                          : options.steps.value_or(options.epochs * batches.steps_an_epoch());
+                          : options.steps.value_or(options.epochs * batches.steps_per_epoch());
     // A share is rounded up, as transformers does.
     const double warmup = options.warmup < 1
                               ? std::ceil(options.warmup * static_cast<double>(total))
@@ -274,14 +315,14 @@ struct job_state {
                 .decay = options.decay};
   }
 
-  void open_save() {
+  void open_checkpoint() {
     const std::filesystem::path& out = options.out;
     const auto state = save_folder::state_in(out);
     if (!state) {
-      say("there is no save ", exists(out / training_state_file) ? "of the latest run " : "", "in ",
-          out, " yet, so the run starts from the beginning\n");
+      say("there is no checkpoint ", exists(out / training_state_file) ? "of the latest run " : "",
+          "in ", out, " yet, so the run starts from the beginning\n");
       if (exists(out / training_state_file))
-        say("the save there is an earlier run's; to resume that, first delete ",
+        say("the checkpoint there is an earlier run's; to resume that, first delete ",
             out / superseded_file, "\n");
       if (exists(out / failed_folder / training_state_file))
         say("the steps of a run that failed are in ", out / failed_folder, "\n");
@@ -291,12 +332,12 @@ struct job_state {
     first_step = step_in(*resumed);
     const bool sampled = resumed->has_note(sampling_key);
     require(sampled == options.settings.contains(sampling_key), options.names.resume,
-            ": the save was made ", sampled ? "by" : "without",
+            ": the checkpoint was made ", sampled ? "by" : "without",
             " GRPO; to go on with another objective, start a new run from its weights");
     const std::string trained = compare_trained(*resumed, model, options.names);
-    say(compare_notes(*resumed, notes, options.names), trained, "resuming after step ", first_step,
-        "\n");
-    resumed_on_trial = exists(out / previous_folder);
+    say(compare_settings(*resumed, recorded, options.names), trained, "resuming after step ",
+        first_step, "\n");
+    resumed_unconfirmed = exists(out / previous_folder);
     if (const auto before = save_folder::state_in(out / previous_folder)) previous.emplace(*before);
   }
 
@@ -317,16 +358,16 @@ struct job_state {
     if (best) best->supersede();
   }
 
-  /// A loss can be compared only with this run's, by the same measure on the same rows.
+  /// An earlier best loss counts only if it is this run's, by the same measure on the same data.
   void open_best() {
     if (evaluation) {
-      evaluation_note = text(evaluation->fingerprint(), options.measure);
+      evaluation_hash = text(evaluation->fingerprint(), options.measure);
       evaluation_contents = text(hash_extras_and_images(*evaluation, false));
     }
     const auto file = save_folder::state_in(options.out / best_folder);
     if (resumed && file) {
       const training_state state(*file);
-      if (state.has_note("eval_data") && state.note("eval_data") == evaluation_note &&
+      if (state.has_note("eval_data") && state.note("eval_data") == evaluation_hash &&
           (!state.has_note("eval_contents") || state.note("eval_contents") == evaluation_contents))
         best_loss = std::stod(state.note("eval_loss"));
     }

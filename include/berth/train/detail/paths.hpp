@@ -1,23 +1,23 @@
-// The names within a save folder, and the files that a run writes, checked before it trains.
+// The names within a checkpoint folder, and the files that a run writes, checked before it trains.
 #pragma once
 
 #include <berth/io/detail/file.hpp>
 
 namespace berth::detail {
 
-/// Gets the steps before one that fails, and a save from which a step has failed.
+/// Gets the steps before one that fails, and a checkpoint from which a step has failed.
 inline constexpr const char* failed_folder = "failed";
 
-/// Gets the save with the lowest evaluation loss.
+/// Gets the checkpoint with the lowest evaluation loss.
 inline constexpr const char* best_folder = "best";
 
-/// Is there while the save is on trial, and has the one before it, if there was one.
+/// Exists while the checkpoint is unconfirmed, and holds any previous one.
 inline constexpr const char* previous_folder = ".previous";
 
-/// Is there while the save is that of an earlier run than the latest.
+/// Marks the checkpoint as belonging to an earlier run.
 inline constexpr const char* superseded_file = ".superseded";
 
-/// The trained weights as the run has found them, if it has a reference policy that needs those.
+/// The initial values of the trained weights, if the reference policy needs them.
 inline constexpr const char* reference_file = "reference.safetensors";
 
 /// Makes the file's folder, and throws now what writing the file would throw later.

@@ -1,4 +1,4 @@
-// The model as a run has found it, which DPO and GRPO measure their distance from.
+// The reference policy of DPO and GRPO: the model at the start of the run.
 #pragma once
 
 #include <berth/detail/backend/map.hpp>
@@ -25,7 +25,8 @@ class reference_policy {
     }
   }
 
-  /// The trained values wait in the room of the gradients, of which there are none at that time.
+  /// Calls `work` with the reference weights swapped in. There are no gradients at that time, so
+  /// the copy of the trained weights needs no more than their memory.
   void during(const std::function<void()>& work) const {
     if (parameters_.empty()) {
       const scoped_value off(pass_context::current().adapters, false);

@@ -1,4 +1,4 @@
-// Staging a save, keeping the one before it, and moving another run's out of the way.
+// Staging a checkpoint, keeping the one before it, and moving another run's out of the way.
 #pragma once
 
 #include <berth/models/save.hpp>
@@ -12,10 +12,10 @@
 namespace berth {
 namespace detail {
 
-/// Within `previous_folder`, it names the files of the save on trial, one a line.
-inline constexpr const char* trial_list = ".files";
+/// Within `previous_folder`, it names the files of the unconfirmed checkpoint, one a line.
+inline constexpr const char* unconfirmed_list = ".files";
 
-/// A save's files are replaced, never changed, so a second name is as good as a copy.
+/// A checkpoint's files are replaced, never changed, so a second name is as good as a copy.
 inline void link_or_copy(const std::filesystem::path& from, const std::filesystem::path& to) {
   if (!exists(from)) return;
   std::error_code no_links;
@@ -49,7 +49,7 @@ BERTH_OUT_OF_LINE void save_folder::save_on_trial(const writer& write) { replace
 
 BERTH_OUT_OF_LINE void save_folder::confirm() {
   if (!options_.continues || !exists(path_ / detail::previous_folder)) return;
-  // It vanishes in one step, so that no part of it is ever taken for a save.
+  // It vanishes in one step, so that no part of it is ever taken for a checkpoint.
   staged([&](const auto& staging) {
     std::filesystem::rename(path_ / detail::previous_folder, staging / detail::previous_folder);
   });
@@ -61,7 +61,7 @@ BERTH_OUT_OF_LINE bool save_folder::fall_back() {
   const fs::path previous = path_ / previous_folder;
   if (!options_.continues || !exists(previous)) return false;
   std::vector<std::string> names;
-  std::ifstream list(previous / trial_list);
+  std::ifstream list(previous / unconfirmed_list);
   for (std::string name; std::getline(list, name);) names.push_back(name);
   save_folder(path_ / failed_folder, {.name = options_.name}).save([&](const fs::path& staging) {
     for (const std::string& name : names) link_or_copy(path_ / name, staging / name);
@@ -82,9 +82,10 @@ BERTH_OUT_OF_LINE bool save_folder::fall_back() {
 
 BERTH_OUT_OF_LINE void save_folder::supersede() {
   if (options_.continues || !state_in(path_)) return;
-  detail::write_text(path_ / detail::superseded_file,
-                     "A new run was started in this folder. To resume the run that made the save "
-                     "beside this file instead, delete this file.\n");
+  detail::write_text(
+      path_ / detail::superseded_file,
+      "A new run was started in this folder. To resume the run that made the checkpoint "
+      "beside this file instead, delete this file.\n");
   superseding_ = true;
 }
 
@@ -103,7 +104,7 @@ BERTH_OUT_OF_LINE void save_folder::open() {
   create_directories(path_, problem);
   require<file_error>(!problem, options_.name, ": cannot make the folder ", path_, ": ",
                       problem.message());
-  // A folder that has taken the place of this run's own may hold another run's save.
+  // A folder that has taken the place of this run's own may hold another run's checkpoint.
   if (lock_.get() >= 0) options_.continues = false;
   descriptor folder(::open(path_.c_str(), O_RDONLY | O_CLOEXEC));
   // Some file systems have no locks; only a lock that is taken stops the run.
@@ -112,7 +113,7 @@ BERTH_OUT_OF_LINE void save_folder::open() {
   lock_ = std::move(folder);
 }
 
-BERTH_OUT_OF_LINE void save_folder::replace(const writer& write, bool on_trial) {
+BERTH_OUT_OF_LINE void save_folder::replace(const writer& write, bool unconfirmed) {
   namespace fs = std::filesystem;
   open();
   staged([&](const fs::path& staging) {
@@ -124,8 +125,8 @@ BERTH_OUT_OF_LINE void save_folder::replace(const writer& write, bool on_trial) 
     if (!options_.continues) set_aside(names);
     options_.continues = true;
     superseding_ = false;
-    // An earlier trial that is still open has the last save that is known to be good.
-    if (on_trial && !exists(path_ / detail::previous_folder)) keep_previous(staging, names);
+    // If the current checkpoint is unconfirmed too, the last good one is kept already.
+    if (unconfirmed && !exists(path_ / detail::previous_folder)) keep_previous(staging, names);
     for (const fs::path& name : names) fs::rename(staging / name, path_ / name);
     ::fsync(lock_.get());
   });
@@ -164,14 +165,14 @@ BERTH_OUT_OF_LINE void save_folder::keep_previous(
     link_or_copy(path_ / name, kept / name);
     list += name.native() + '\n';
   }
-  write_text(kept / trial_list, list);
+  write_text(kept / unconfirmed_list, list);
   std::filesystem::rename(kept, path_ / previous_folder);
 }
 
 /// Moves away what `names` would replace, and what would make a loader take the wrong weights.
 BERTH_OUT_OF_LINE void save_folder::set_aside(std::vector<std::filesystem::path> names) const {
   namespace fs = std::filesystem;
-  // A checkpoint stays only if it is no earlier save, and nothing of it is replaced.
+  // A checkpoint stays only if it is no earlier checkpoint, and nothing of it is replaced.
   const bool replaced = std::ranges::count(names, "config.json") > 0;
   if (exists(path_ / "config.json") && (replaced || exists(path_ / training_state_file))) {
     names.insert(names.end(), {"config.json", "model.safetensors", "model.safetensors.index.json"});
@@ -189,7 +190,7 @@ BERTH_OUT_OF_LINE void save_folder::set_aside(std::vector<std::filesystem::path>
   for (const fs::path& name : names) {
     if (!exists(path_ / name)) continue;
     if (fs::create_directory(earlier) && options_.output != nullptr)
-      *options_.output << detail::text("the save that was in ", path_, " is now in ", earlier,
+      *options_.output << detail::text("the checkpoint that was in ", path_, " is now in ", earlier,
                                        "\n");
     fs::rename(path_ / name, earlier / name);
   }

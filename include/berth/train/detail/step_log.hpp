@@ -1,4 +1,4 @@
-// The file that gets a JSON line a step.
+// The observer that writes one JSON line per step.
 #pragma once
 
 #include <berth/train/detail/job_state.hpp>
@@ -7,26 +7,76 @@
 
 namespace berth::detail {
 
-/// It does nothing unless this rank has a log to write. Whatever it takes out of a file that was
-/// there is kept under another name.
-class step_log {
+/// Whatever it removes from an existing file is kept under another name.
+class step_log final : public training_observer {
  public:
-  explicit step_log(const job_state& job)
-      : job_(job), path_(job.launch.rank == 0 ? job.options.log : "") {
-    if (path_.empty()) return;
-    if (open_standard_stream()) return;
-    rewritable_ = !exists(path_) || is_regular_file(path_);
-    if (rewritable_ && exists(path_) && is_symlink(path_)) path_ = canonical(path_);
-    // A run that still writes that file goes on under its new name.
-    if (rewritable_ && !job.resumed && exists(path_) && file_size(path_) > 0)
-      std::filesystem::rename(path_, earlier_name());
-    open();
-    if (job.resumed) go_back_to(job.first_step);
+  explicit step_log(const job_state& job) : job_(job), path_(job.options.log) {}
+
+  void on_start(const task_traits& task, i64 done, i64 /*total*/) override {
+    evaluation_key_ = "eval_" + task.measure;
+    if (file_.get() < 0 && !open_standard_stream()) {
+      rewritable_ = !exists(path_) || is_regular_file(path_);
+      if (rewritable_ && exists(path_) && is_symlink(path_)) path_ = canonical(path_);
+      // A run that still writes that file goes on under its new name.
+      if (rewritable_ && !job_.resumed && exists(path_) && file_size(path_) > 0)
+        std::filesystem::rename(path_, earlier_name());
+      open();
+    }
+    if (rewritable_ && job_.resumed) truncate_after(done);
+  }
+
+  /// A line that awaits an evaluation is written now and replaced later, so that a run killed in
+  /// between has logged the step. A pipe gets only the complete line.
+  void on_step(const step_report& report) override {
+    flush();
+    last_ = {{"step", report.step},
+             {"loss", report.result.loss},
+             {"grad_norm", report.result.gradient_norm},
+             {"tokens", report.counted},
+             {"learning_rate", report.learning_rate},
+             {"epoch", report.epoch},
+             {"tokens_per_second", static_cast<double>(report.tokens) / report.seconds}};
+    add(report.metrics, "");
+    last_start_.reset();
+    pending_ = true;
+    if (rewritable_ || !report.evaluation_due) flush();
+  }
+
+  void on_evaluation(i64 step, const metric_list& metrics) override {
+    if (last_.is_null() && step > 0) return;  // the resumed run has logged elsewhere
+    last_["step"] = step;
+    add(metrics, "eval_");
+    pending_ = true;
+    flush();
+  }
+
+  void on_end() override { flush(); }
+
+  bool has_evaluation() const override { return last_.contains(evaluation_key_); }
+
+ private:
+  void add(const metric_list& metrics, const std::string& prefix) {
+    for (const metric& each : metrics) {
+      auto& value = last_[prefix + each.name] = each.mean();
+      if (each.integer) value = std::llround(each.mean());
+    }
+  }
+
+  /// Writes the last line if it has changed, in place of any earlier version.
+  void flush() {
+    if (!std::exchange(pending_, false)) return;
+    if (rewritable_ && !exists(path_)) {  // it was in a checkpoint folder that has been deleted
+      require_writable(job_.options.names.log, path_);
+      open();
+    } else if (last_start_) {
+      check(::ftruncate(file_.get(), *last_start_) == 0);
+    }
+    if (rewritable_) last_start_ = size();
+    check(write_all(file_, last_.dump() + "\n"));
   }
 
   /// Keeps the lines up to step `done`, so that a resumed run's log reads like an unbroken one's.
-  void go_back_to(i64 done) {
-    if (!rewritable_) return;
+  void truncate_after(i64 done) {
     last_ = nullptr;
     std::ifstream earlier(path_);
     off_t kept = 0;
@@ -37,42 +87,12 @@ class step_log {
       last_ = entry.contains("step") && entry["step"] == done ? entry : nullptr;
       last_start_ = kept;
     }
+    if (last_.is_null()) last_start_.reset();
     if (kept == size()) return;
     copy_file(path_, earlier_name());
     check(::ftruncate(file_.get(), kept) == 0);
   }
 
-  /// Whether the line of the step that the run resumes from has this key.
-  bool resumed_line_has(const std::string& key) const { return last_.contains(key); }
-
-  /// Takes that line out of the file, to be written again. It is null if there is none.
-  nlohmann::ordered_json take_resumed_line() {
-    if (!last_.is_null()) check(::ftruncate(file_.get(), last_start_) == 0);
-    return std::exchange(last_, nullptr);
-  }
-
-  void write(const nlohmann::ordered_json& entry) {
-    if (path_.empty()) return;
-    const auto draft = std::exchange(draft_start_, std::nullopt);
-    if (rewritable_ && !exists(path_)) {  // it was in a save folder that has been deleted
-      require_writable(job_.options.names.log, path_);
-      open();
-    } else if (draft) {
-      check(::ftruncate(file_.get(), *draft) == 0);
-    }
-    check(write_all(file_, entry.dump() + "\n"));
-  }
-
-  /// The next `write` replaces this line. So a run that is killed between a save and the end of an
-  /// evaluation has still logged the saved step. What cannot be rewritten gets only the later line.
-  void write_draft(const nlohmann::ordered_json& entry) {
-    if (!rewritable_ || !exists(path_)) return;
-    const off_t start = size();
-    write(entry);
-    draft_start_ = start;
-  }
-
- private:
   /// Opening /dev/stdout again would write over the program's other output, if that is a file.
   bool open_standard_stream() {
     struct stat named{};
@@ -110,9 +130,10 @@ class step_log {
   std::filesystem::path path_;
   bool rewritable_ = false;
   descriptor file_{-1};
-  std::optional<off_t> draft_start_;
-  nlohmann::ordered_json last_;
-  off_t last_start_ = 0;
+  std::string evaluation_key_;
+  nlohmann::ordered_json last_;      ///< the line of the latest step, or null
+  std::optional<off_t> last_start_;  ///< its offset, if it is in a file that can be rewritten
+  bool pending_ = false;             ///< it has changed since it was written
 };
 
 }  // namespace berth::detail

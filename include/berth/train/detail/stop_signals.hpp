@@ -1,7 +1,7 @@
-// Ctrl-C and its like, which ask a run to save and stop.
+// The observer that turns SIGINT, SIGTERM and SIGHUP into a request to save and stop.
 #pragma once
 
-#include <berth/base/detail/config.hpp>
+#include <berth/train/observer.hpp>
 
 #include <array>
 #include <atomic>
@@ -11,10 +11,13 @@
 
 namespace berth::detail {
 
-/// Handles the signals until the end of its scope.
-class stop_signals {
+/// Handles the signals from the start of the run until its own destruction.
+class stop_signals final : public training_observer {
  public:
-  stop_signals() {
+  stop_signals() = default;
+
+  void on_start(const task_traits& /*task*/, i64 /*done*/, i64 /*total*/) override {
+    if (std::exchange(installed_, true)) return;
     first_signal() = 0;
     for (std::size_t i = 0; i < handled.size(); ++i) {
       ::sigaction(handled[i], nullptr, &before_[i]);
@@ -27,9 +30,14 @@ class stop_signals {
   }
   stop_signals(const stop_signals&) = delete;
   stop_signals& operator=(const stop_signals&) = delete;
-  ~stop_signals() {
+  ~stop_signals() override {
+    if (!installed_) return;
     for (std::size_t i = 0; i < handled.size(); ++i) ::sigaction(handled[i], &before_[i], nullptr);
     first_signal() = 0;
+  }
+
+  std::optional<int> stop_request() const override {
+    return received() == 0 ? std::nullopt : std::optional(128 + received());
   }
 
   /// 0 until a signal has come.
@@ -55,6 +63,7 @@ class stop_signals {
   }
 
   std::array<struct sigaction, handled.size()> before_{};
+  bool installed_ = false;
 };
 
 }  // namespace berth::detail

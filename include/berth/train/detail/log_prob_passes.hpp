@@ -1,0 +1,123 @@
+// Forward and backward passes for losses that depend only on the labels' log-probabilities.
+#pragma once
+
+#include <berth/models/objective.hpp>
+#include <berth/ops/reduce.hpp>
+#include <berth/train/step.hpp>
+#include <berth/train/task.hpp>
+
+namespace berth::detail {
+
+using any_floats = tensor<float, erased_device>;
+
+/// A micro-batch. The pipeline moves its tokens; the other members are on the head's device.
+struct scored_batch : any_tokens {
+  tensor<std::int32_t, erased_device> head_targets{};
+  any_floats reference{};    ///< each token's log-probability under the reference policy
+  any_floats per_token{};    ///< a value of the token's sequence, such as its advantage
+  std::size_t position = 0;  ///< among this rank's micro-batches
+};
+
+class log_prob_passes {
+ public:
+  using loss_function = std::function<any_floats(const any_floats& log_probs, const scored_batch&)>;
+
+  /// `temperature` divides the logits.
+  explicit log_prob_passes(const decoder_handle& model, float temperature = 1)
+      : model_(model.core),
+        home_(model.home()),
+        head_site_(model_->tied ? model.sites.front() : model.sites.back()),
+        blocks_(model_->with_blocks(model_->with_embedding({}, model.sites), model.sites)),
+        temperature_(temperature) {}
+
+  /// Uploads the batch. `value_of(part, i)` gives `per_token` for sequence `i` of a micro-batch.
+  /// With `keep_reference`, the batch is the previous one again, and keeps its `reference`.
+  void load(const task_batch& batch,
+            const std::function<float(const batch_rows&, std::size_t)>& value_of,
+            bool keep_reference = false) {
+    const std::vector<scored_batch> previous = std::exchange(batches_, {});
+    device& head = head_site_.place();
+    for (const batch_rows& part : batch.micro_batches) {
+      const erased_device_scope scope(home_);
+      scored_batch packed{pack_rows<erased_device>(part.rows, part.dropout_seeds)};
+      access::raw(packed.head_targets) = transferred(head, access::of(packed.targets));
+      packed.targets = {};
+      std::vector<float> values;
+      for (std::size_t i = 0; i < part.rows.size(); ++i)
+        values.insert(values.end(), part.rows[i].ids.size(), value_of(part, i));
+      access::raw(packed.per_token) = upload(head, dtype::f32, {values.size()}, values.data());
+      packed.position = batches_.size();
+      if (keep_reference) packed.reference = previous[packed.position].reference;
+      batches_.push_back(std::move(packed));
+    }
+  }
+
+  void unload() { batches_.clear(); }
+
+  /// Sets each micro-batch's `reference` from the model as it is now, without dropout.
+  void score() {
+    std::vector<scored_batch> plain = batches_;
+    for (scored_batch& each : plain) each.dropout_keys = {};
+    const auto scores = ending_in([](const any_floats& own, const scored_batch&) {
+                          return access::of(own);
+                        }).run(addresses_of(plain), {}, false);
+    for (std::size_t i = 0; i < batches_.size(); ++i)
+      access::raw(batches_[i].reference) = scores[i].tensors[0].value;
+  }
+
+  /// The sum of `loss` over the micro-batches, divided by `batch.divisor`, on the first device.
+  /// For a training batch it also runs backward.
+  array run(const task_batch& batch, const array& loss_scale, const pipeline_options& options,
+            const loss_function& loss) const {
+    const auto scale =
+        access::make<float, erased_device>(transferred(head_site_.place(), loss_scale));
+    const auto divisor = static_cast<float>(larger<i64>(batch.divisor, 1));
+    const stage_list stages = ending_in([&](const any_floats& own, const scored_batch& part) {
+      return transferred(home_, access::of(with_gradient_scale(loss(own, part) / divisor, scale)));
+    });
+    return total_of(home_, stages.run(addresses_of(batches_), options, batch.training));
+  }
+
+ private:
+  using last_step = std::function<variable(const any_floats& log_probs, const scored_batch&)>;
+
+  any_floats log_probs(const variable& x, const scored_batch& batch) const {
+    const loss_options<erased_device> options{.logit_scale = 1 / temperature_,
+                                              .counted_rows = batch.counted};
+    return with_typed_head(model_->final_norm(x), model_->head,
+                           model_->family->config().logit_softcap,
+                           [&](const auto& hidden, const auto& head) {
+                             return token_log_probs(hidden, head, batch.head_targets, options);
+                           });
+  }
+
+  stage_list ending_in(last_step step) const {
+    using ending = std::pair<const log_prob_passes*, last_step>;
+    const auto call = [](const void* own, const stage_result& input, const void* tokens) {
+      const auto& [passes, last] = *static_cast<const ending*>(own);
+      const auto& batch = static_cast<const scored_batch&>(*static_cast<const any_tokens*>(tokens));
+      const variable& x = input.tensors[0];
+      const erased_device_scope scope(x.value.place());
+      return stage_result(last(passes->log_probs(x, batch), batch));
+    };
+    return {blocks_,
+            {head_site_.place, model_->head_cost(), erase_value(ending{this, std::move(step)}),
+             nullptr, call}};
+  }
+
+  std::shared_ptr<const decoder_core> model_;
+  device& home_;
+  stage_site head_site_;
+  stage_list blocks_;
+  float temperature_;
+  std::vector<scored_batch> batches_;
+};
+
+/// The metric "loss" of an evaluation batch, from this rank's sum on a device. Waits.
+inline metric loss_metric(const task_batch& batch, const array& sum) {
+  float value = 0;
+  download(&value, sum);
+  return batch.loss_metric(value);
+}
+
+}  // namespace berth::detail
