@@ -43,7 +43,8 @@ template <Floating T, Device D>
 tensor<T, D> causal_attention(const tensor<T, D>& q, const tensor<T, D>& k, const tensor<T, D>& v,
                               const std::vector<std::int64_t>& lengths = {}) {
   using detail::access;
-  return access::make<T, D>(attend_causally(access::of(q), access::of(k), access::of(v), lengths));
+  return access::make<T, D>(attend_causally("causal_attention", access::of(q), access::of(k),
+                                            access::of(v), {.lengths = lengths}));
 }
 
 /// Both members are differentiable.
@@ -81,10 +82,9 @@ class block_state;
 // `lse` and `cache` may be null.
 variable attend(const variable& q, const variable& k, const variable& v,
                 const attention_options& options, variable* lse);
-variable attend_causally(const variable& q, const variable& k, const variable& v,
-                         const std::vector<i64>& lengths);
-variable attend_with_cache(const variable& q, const variable& k, const variable& v,
-                           block_state* cache, attention_options options, variable* lse);
+variable attend_causally(const char* name, const variable& q, const variable& k, const variable& v,
+                         attention_options options, block_state* cache = nullptr,
+                         variable* lse = nullptr);
 
 }  // namespace detail
 }  // namespace berth

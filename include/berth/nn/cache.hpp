@@ -111,8 +111,8 @@ tensor<T, D> cached_attention(const tensor<T, D>& q, const tensor<T, D>& k, cons
                               const key_value_cache<D>& cache,
                               const attention_options& options = {}) {
   using detail::access;
-  return access::make<T, D>(attend_with_cache(access::of(q), access::of(k), access::of(v),
-                                              access::of(cache), options, nullptr));
+  return access::make<T, D>(attend_causally("cached_attention", access::of(q), access::of(k),
+                                            access::of(v), options, access::of(cache)));
 }
 
 /// The same with the log-sum-exp, as `attention_with_lse` has it.
@@ -123,8 +123,8 @@ attention_result<T, D> cached_attention_with_lse(const tensor<T, D>& q, const te
                                                  const attention_options& options = {}) {
   using detail::access;
   detail::variable lse;
-  const auto out = attend_with_cache(access::of(q), access::of(k), access::of(v), access::of(cache),
-                                     options, &lse);
+  const auto out = attend_causally("cached_attention", access::of(q), access::of(k), access::of(v),
+                                   options, access::of(cache), &lse);
   return {access::make<T, D>(out), access::make<float, D>(lse)};
 }
 

@@ -8,9 +8,9 @@
 
 namespace berth {
 
-/// For `positions` [..., tokens] and `frequencies` [d / 2], the cosines and then the sines of their
-/// products: [..., tokens, d]. All layers can share it. It is a constant: no gradient reaches the
-/// frequencies.
+/// For `positions` [..., tokens] and `frequencies` [r / 2], the cosines and then the sines of their
+/// products: [..., tokens, r], where r is the rotary size. All layers can share the table. No
+/// gradient reaches the frequencies.
 template <Index I, Device D>
 tensor<float, D> rotary_table(const tensor<I, D>& positions, const tensor<float, D>& frequencies) {
   using detail::access;
@@ -19,7 +19,7 @@ tensor<float, D> rotary_table(const tensor<I, D>& positions, const tensor<float,
 }
 
 /// The same for `positions` [axes, tokens], such as rows and columns. `sections` cuts the
-/// frequencies into a run for each axis. The result is [tokens, d].
+/// frequencies into a run for each axis. The result is [tokens, r].
 template <Index I, Device D>
 tensor<float, D> rotary_table(const tensor<I, D>& positions, const tensor<float, D>& frequencies,
                               const std::vector<std::int64_t>& sections) {

@@ -76,6 +76,8 @@ class attention_kernel {
   virtual void backward(const attention_arrays& data) = 0;
   /// A library's kernel gets this once, before its first `backward`. Throws as `build` does.
   virtual void build_backward() {}
+  /// Whether `backward` reads `out`.
+  virtual bool needs_result() const { return true; }
 };
 
 /// A library on one device.

@@ -18,20 +18,11 @@ BERTH_OUT_OF_LINE variable attend(const variable& q, const variable& k, const va
                         lse);
 }
 
-BERTH_OUT_OF_LINE variable attend_causally(const variable& q, const variable& k, const variable& v,
-                                           const std::vector<i64>& lengths) {
-  const char* name = "causal_attention";
-  const sequence_lengths sequences =
-      checked_sequences(name, q.value.extents, k.value.extents, v.value.extents, lengths);
-  return attention_node(name, {q, k, v}, sequences, {.scale = usual_scale(q.value.extents[-1])},
-                        attention_engine::of(q.value.place()));
-}
-
-BERTH_OUT_OF_LINE variable attend_with_cache(const variable& q, const variable& k,
-                                             const variable& v, block_state* cache,
-                                             attention_options options, variable* lse) {
-  const char* name = "cached_attention";
-  require(q.value.rank() == 3, name, ": q has shape ", q.value.extents, ", not [tokens, heads, d]");
+BERTH_OUT_OF_LINE variable attend_causally(const char* name, const variable& q, const variable& k,
+                                           const variable& v, attention_options options,
+                                           block_state* cache, variable* lse) {
+  require(cache == nullptr || q.value.rank() == 3, name, ": q has shape ", q.value.extents,
+          ", not [tokens, heads, d]");
   require(options.key_lengths.empty(), name, ": the cache knows the keys, so give no key_lengths");
   options.causal = true;
   const sequence_lengths sequences =

@@ -30,11 +30,12 @@ class attention_engine {
     return engine.library_ ? &engine : nullptr;
   }
 
-  /// For the q, k, v and out of `data`, or nothing if the blocked path has to do it. The backward
+  /// For the q, k, v and out of `data`, or null if the blocked path has to do it. The backward
   /// pass is built and tried only if this thread records a graph. The first use of a kind waits for
   /// the device, as does its first recorded use.
-  std::optional<fused_attention> prepare(const attention_arrays& data, sequence_lengths sequences,
-                                         const attention_rule& rule) {
+  std::shared_ptr<attention_kernel> prepare(const attention_arrays& data,
+                                            sequence_lengths sequences,
+                                            const attention_rule& rule) {
     const std::scoped_lock lock(mutex_);
     std::erase(sequences, token_counts{});
     // A library need not take a query that sees no key, or a sequence without queries.
@@ -42,7 +43,7 @@ class attention_engine {
     if (std::ranges::any_of(sequences, [ordered](token_counts sequence) {
           return sequence.queries == 0 || sequence.keys < (ordered ? sequence.queries : 1);
         })) {
-      return std::nullopt;
+      return nullptr;
     }
     for (const attention_kind& kind : kinds_for(data, sequences, rule)) {
       if (!library_->takes(kind) || !trusts(kind, recording(), bool{data.lse})) continue;
@@ -50,13 +51,15 @@ class attention_engine {
               with_kernels(kind, sequences, recording(), pass_context::current().attention))
         return found;
     }
-    return std::nullopt;
+    return nullptr;
   }
 
   /// Why attention first fell back from the library, or empty.
   const std::string& warning() const { return warning_; }
 
  private:
+  using named_arrays = std::vector<std::pair<const char*, array>>;
+
   struct built_plan {
     std::unique_ptr<attention_kernel> kernel;  ///< null if the forward pass could not be built
     bool tried_forward = false, tried_backward = false, has_backward = false;
@@ -117,21 +120,19 @@ class attention_engine {
     return !backward || built.has_backward ? built.kernel.get() : nullptr;
   }
 
-  std::optional<fused_attention> with_kernels(const attention_kind& kind,
-                                              const sequence_lengths& sequences, bool backward,
-                                              attention_bounds bounds) {
-    fused_attention pass(*place_, kind, sequences, bounds);
+  std::shared_ptr<attention_kernel> with_kernels(const attention_kind& kind,
+                                                 const sequence_lengths& sequences, bool backward,
+                                                 attention_bounds bounds) {
+    const auto pass = std::make_shared<fused_attention>(*place_, kind, sequences, bounds);
     const bool found =
-        pass.find_kernels([&](const attention_plan& plan) { return kernel_for(plan, backward); });
-    return found ? std::optional(std::move(pass)) : std::nullopt;
+        pass->find_kernels([&](const attention_plan& plan) { return kernel_for(plan, backward); });
+    return found ? pass : nullptr;
   }
 
   /// Runs the same random problem in every call. Returns out, any log-sum-exp, and after a backward
   /// pass dq, dk and dv, each with its name.
-  template <class Pass>
-  std::vector<std::pair<const char*, array>> try_out(Pass& pass, const attention_kind& kind,
-                                                     token_counts tokens, dtype type, bool backward,
-                                                     bool lse) const {
+  named_arrays try_out(attention_kernel& pass, const attention_kind& kind, token_counts tokens,
+                       dtype type, bool backward, bool lse) const {
     u64 seed = 0;
     const auto random = [&](i64 count, i64 heads, float width = 1) {
       const shape extents{count, heads, kind.head_size};
@@ -157,7 +158,7 @@ class attention_engine {
           random_array(*place_, dtype::f32, data.lse.extents, ++seed, /*normal=*/true, 0, 1);
     }
     pass.forward(data);
-    std::vector<std::pair<const char*, array>> results{{"result", data.out}};
+    named_arrays results{{"result", data.out}};
     if (lse) results.emplace_back("log-sum-exp", data.lse);
     if (!backward) return results;
     pass.backward(data);
@@ -177,16 +178,16 @@ class attention_engine {
     for (const i64 length : lengths)
       sequences.push_back({length, length + (!kind.crossed ? 0 : (kind.masked ? 45 : 128))});
     const token_counts tokens = sum_of(sequences);
-    auto fused = with_kernels(kind, sequences, backward, {});
+    const auto fused = with_kernels(kind, sequences, backward, {});
     if (!fused) return false;
-    std::vector<std::pair<const char*, array>> got;
+    named_arrays got;
     try {
       got = try_out(*fused, kind, tokens, kind.type, backward, lse);
     } catch (const device_error& error) {
       warn(kind, error.what());
       return false;
     }
-    const blocked_attention blocked(*place_, sequences, kind.rule);
+    blocked_attention blocked(*place_, sequences, kind.rule);
     const auto want = try_out(blocked, kind, tokens, dtype::f32, backward, lse);
     for (std::size_t i = 0; i < want.size(); ++i) {
       const double error = distance(as_type(got[i].second, dtype::f32), want[i].second);

@@ -10,8 +10,6 @@
 
 namespace berth::detail {
 
-inline float usual_scale(i64 head_size) { return 1 / std::sqrt(static_cast<float>(head_size)); }
-
 /// The lengths of the sequences of `x`, which is [..., tokens, heads, d]: by default its leading
 /// axes.
 inline std::vector<i64> checked_lengths(const char* operation, const char* what, const shape& x,
@@ -61,7 +59,7 @@ attention_rule checked_rule(const char* operation, const Options& options, i64 h
           options.softcap, ", not a positive number, or 0 for none");
   return {.causal = options.causal,
           .window = options.window.value_or(0),
-          .scale = options.scale.value_or(usual_scale(head_size)),
+          .scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(head_size))),
           .softcap = options.softcap};
 }
 
@@ -74,41 +72,33 @@ class attention_pass {
     if (data.q.elements() == 0) return;
     const profiler_range range("attention");
     const token_counts longest = longest_of(sequences);
-    if (const auto make_own = data.q.place().backend().own_attention) {
-      own_ = make_own(data, rule, longest.queries);
+    device& place = data.q.place();
+    if (const auto make_own = place.backend().own_attention) {
+      path_ = make_own(data, rule, longest.queries);
       return;
     }
     if (rule.window >= larger(longest.queries, longest.keys)) rule.window = 0;  // it hides nothing
-    if (engine != nullptr) fused_ = engine->prepare(data, sequences, rule);
-    if (fused_) return;
-    if (data.q.place().tuning().attention.flash)
-      own_ = std::make_shared<flash_attention>(data, sequences, rule);
-    else
-      blocked_.emplace(data.q.place(), sequences, rule);
+    if (engine != nullptr) path_ = engine->prepare(data, sequences, rule);
+    if (!path_ && place.tuning().attention.flash)
+      path_ = std::make_shared<flash_attention>(data, sequences, rule);
+    if (!path_) path_ = std::make_shared<blocked_attention>(place, sequences, rule);
   }
 
-  /// Whether `backward` needs `out`.
-  bool needs_result() const { return own_ || fused_; }
+  bool needs_result() const { return path_ && path_->needs_result(); }
 
-  void forward(const attention_arrays& data) {
+  void forward(const attention_arrays& data) const {
     const profiler_range range("attention");
-    if (own_) own_->forward(data);
-    if (fused_) fused_->forward(data);
-    if (blocked_) blocked_->forward(data);
+    if (path_) path_->forward(data);
   }
 
   void backward(const attention_arrays& data) const {
     const profiler_range range("attention");
-    if (own_) return own_->backward(data);
-    if (fused_) return fused_->backward(data);
-    if (blocked_) return blocked_->backward(data);
+    if (path_) return path_->backward(data);
     for (const array& unused : {data.dk, data.dv}) map_into(unused, formula::copy, 0.0F);
   }
 
  private:
-  std::shared_ptr<attention_kernel> own_;
-  std::optional<fused_attention> fused_;
-  std::optional<blocked_attention> blocked_;
+  std::shared_ptr<attention_kernel> path_;  ///< null without queries
 };
 
 /// Dense operands for [tokens, heads, d], with new arrays for the results.

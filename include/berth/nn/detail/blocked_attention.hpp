@@ -9,7 +9,7 @@
 
 namespace berth::detail {
 
-class blocked_attention {
+class blocked_attention final : public attention_kernel {
  public:
   /// cuBLAS's fast kernels need a multiple of 8.
   static i64 padded_length(i64 length) { return round_up(length, 8); }
@@ -44,7 +44,7 @@ class blocked_attention {
         padded_batch::batches_of(place, sequences, {padded_length, most_sequences, most.waste});
   }
 
-  void forward(const attention_arrays& data) const {
+  void forward(const attention_arrays& data) override {
     if (data.lse)
       map_into(data.lse, formula::copy, -infinity);  // a block without keys launches nothing
     for (const padded_batch& sequences : batches_) {
@@ -60,8 +60,9 @@ class blocked_attention {
     }
   }
 
-  /// The scores are computed again, and `data.out` is not needed.
-  void backward(const attention_arrays& data) const {
+  bool needs_result() const override { return false; }  // backward computes the scores again
+
+  void backward(const attention_arrays& data) override {
     for (const padded_batch& sequences : batches_) {
       const batch own(sequences, data, rule_, block_);
       const array dy = allocate_like(own.q);

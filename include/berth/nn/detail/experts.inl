@@ -129,8 +129,7 @@ BERTH_OUT_OF_LINE variable experts_sublayer_variable(const variable& x, const su
                                                      const mixture_data& mixture,
                                                      const std::vector<i64>& lengths,
                                                      const array& loss_scale) {
-  if (!layers.inner.empty() || layers.outer || layers.output_norm.weight ||
-      layers.multiplier != 1) {
+  if (!layers.inner.empty() || layers.outer || !layers.adds_plainly()) {
     return sublayer_variable(x, layers, [&](const variable& normed) {
       return mixture_variable(normed, mixture, lengths, loss_scale);
     });

@@ -9,7 +9,7 @@
 namespace berth::detail {
 
 /// One forward pass, and what it leaves for the backward pass.
-class fused_attention {
+class fused_attention final : public attention_kernel {
  public:
   /// Whole tiles of 128, and at most four sizes between two powers of two.
   static i64 padded_length(i64 length) {
@@ -77,7 +77,7 @@ class fused_attention {
     return true;
   }
 
-  void forward(const attention_arrays& data) {
+  void forward(const attention_arrays& data) override {
     device& place = data.q.place();
     for (batch& each : batches_) {
       allocate_statistics(each.pieces, place);
@@ -90,7 +90,7 @@ class fused_attention {
     if (data.lse) gather_lse(data.lse);
   }
 
-  void backward(const attention_arrays& data) const {
+  void backward(const attention_arrays& data) override {
     run_backward(data);
     if (!data.d_lse) return;
     // A library takes no gradient of the log-sum-exp. But it computes p * (d_out v' - d_out . out)

@@ -10,8 +10,8 @@ namespace berth::detail {
 /// Matrices of one shape, with dense rows.
 struct gated_pass {
   array gate, up;
-  /// The product takes the place of `up`, which must have the LoRA padding. That saves
-  /// writing it again in the backward pass, but needs the range of bf16 or float.
+  /// The product takes the place of `up`, which must have the LoRA padding. That saves writing it
+  /// again in the backward pass, but needs the range of bf16 or float.
   bool replaces_up = false;
   gate_curve curve{};
 

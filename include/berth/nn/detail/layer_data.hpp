@@ -68,6 +68,8 @@ struct sublayer_data {
   norm_data output_norm{};
   float multiplier = 1;
   layer_pass pass{};
+
+  bool adds_plainly() const { return !output_norm.weight && multiplier == 1; }
 };
 
 template <class Sublayer, class Context>

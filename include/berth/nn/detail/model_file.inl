@@ -28,12 +28,12 @@ inline std::vector<model_slot> with_parts_joined(const std::vector<model_slot>& 
   std::optional<u64> open;
   for (const model_slot& slot : slots) {
     const auto& origin = slot.held.plain.origin;
-    const leaf_part* part = !slot.spread && origin ? origin->part.get() : nullptr;
+    const leaf_part* part = !slot.distributed && origin ? origin->part.get() : nullptr;
     if (part == nullptr || open != part->parameter) all.push_back(slot);
     open = part != nullptr ? std::optional(part->parameter) : std::nullopt;
     if (part == nullptr) continue;
-    std::optional<spread_slot>& joined = all.back().spread;
-    if (!joined) joined = spread_slot{.places = {}, .axis = part->axis, .whole = part->whole};
+    std::optional<distributed_slot>& joined = all.back().distributed;
+    if (!joined) joined = distributed_slot{.places = {}, .axis = part->axis, .whole = part->whole};
     joined->parts.push_back(slot.held);
   }
   return all;
@@ -95,22 +95,24 @@ inline void check_slot(const model_slot& slot, const checkpoint& source, const s
 }
 
 /// One with a value keeps its axis and its sizes.
-inline void read_spread(const tied_slots& group, const checkpoint& source, const std::string& name,
-                        bool trainable) {
+inline void read_distributed(const tied_slots& group, const checkpoint& source,
+                             const std::string& name, bool trainable) {
   const model_slot& slot = *group[0].second;
-  const spread_slot& spread = *slot.spread;
+  const distributed_slot& distributed = *slot.distributed;
   const bool overwrites = static_cast<bool>(slot.held.plain);
   const bool as_weight = slot.takes_packed && !overwrites;
-  std::vector<device*> places(std::max(spread.parts.size(), spread.places.size()));
+  std::vector<device*> places(std::max(distributed.parts.size(), distributed.places.size()));
   for (std::size_t i = 0; i < places.size(); ++i)
-    places[i] = spread.parts.empty() ? &spread.places[i]() : &spread.parts[i].place();
+    places[i] =
+        distributed.parts.empty() ? &distributed.places[i]() : &distributed.parts[i].place();
   std::vector<weight_data> parts;
-  if (spread.axis) {
+  if (distributed.axis) {
     std::vector<i64> sizes;
-    sizes.reserve(spread.parts.size());
-    for (const weight_data& part : spread.parts) sizes.push_back(part.extents()[*spread.axis]);
-    if (sizes.empty() && spread.wanted_sizes) sizes = spread.wanted_sizes();
-    const int axis = axis_of("load_model", source.shape_of(name), *spread.axis);
+    sizes.reserve(distributed.parts.size());
+    for (const weight_data& part : distributed.parts)
+      sizes.push_back(part.extents()[*distributed.axis]);
+    if (sizes.empty() && distributed.wanted_sizes) sizes = distributed.wanted_sizes();
+    const int axis = axis_of("load_model", source.shape_of(name), *distributed.axis);
     parts = load_parts(source, name, places, slot.type, axis, sizes, as_weight);
   } else {
     if (overwrites) places.resize(1);  // the other copies follow the first
@@ -118,18 +120,18 @@ inline void read_spread(const tied_slots& group, const checkpoint& source, const
       parts.push_back(load_erased(source, name, *place, slot.type, false));
   }
   for (std::size_t i = 0; overwrites && i < parts.size(); ++i)
-    copy_into(spread.parts[i].plain.value, parts[i].plain.value);
+    copy_into(distributed.parts[i].plain.value, parts[i].plain.value);
   for (const auto& [alias, tied] : group) {
-    if (!overwrites && tied->member != nullptr && tied->spread)
-      tied->spread->assign(tied->member, parts, spread.axis.value_or(0),
-                           trainable && is_floating(slot.type));
+    if (!overwrites && tied->member != nullptr && tied->distributed)
+      tied->distributed->assign(tied->member, parts, distributed.axis.value_or(0),
+                                trainable && is_floating(slot.type));
   }
 }
 
 inline void read_slots(const tied_slots& group, const checkpoint& source, const std::string& name,
                        bool trainable) {
   const model_slot& slot = *group[0].second;
-  if (slot.spread) return read_spread(group, source, name, trainable);
+  if (slot.distributed) return read_distributed(group, source, name, trainable);
   if (const array& target = slot.held.plain.value) {
     copy_into(target, load_erased(source, name, target.place(), slot.type, false).plain.value);
     return;
@@ -190,13 +192,13 @@ BERTH_OUT_OF_LINE void save_slots(const std::filesystem::path& folder,
     require(!slot->held.packed, "save_model: ", name,
             " is quantized; dequantize it, or save only parameters(model)");
     if (!slot->held.plain) continue;
-    if (!slot->spread || !slot->spread->axis) {
+    if (!slot->distributed || !slot->distributed->axis) {
       add_erased(writer, name, slot->held.plain.value);
       continue;
     }
     std::vector<array> parts;
-    for (const weight_data& part : slot->spread->parts) parts.push_back(part.plain.value);
-    add_joined(writer, name, parts, slot->extents(), *slot->spread->axis);
+    for (const weight_data& part : slot->distributed->parts) parts.push_back(part.plain.value);
+    add_joined(writer, name, parts, slot->extents(), *slot->distributed->axis);
   }
   nlohmann::json plain_config = config;
   plain_config.erase("quantization_config");

@@ -11,7 +11,7 @@ namespace detail {
 
 /// What a slot has besides, if its tensor is sharded or replicated. The slot itself has the first
 /// part.
-struct spread_slot {
+struct distributed_slot {
   std::vector<device& (*)()> places;
   std::optional<int> axis;  ///< none if it is replicated
   std::vector<weight_data> parts{};
@@ -22,9 +22,9 @@ struct spread_slot {
                  bool trainable) = nullptr;
 };
 
-/// parallel/ defines it, with `static spread_slot of(const X&)`.
+/// parallel/ defines it, with `static distributed_slot of(const X&)`.
 template <class X>
-struct spread_slot_rule;
+struct distributed_slot_rule;
 
 struct model_slot {
   std::string path;
@@ -35,9 +35,9 @@ struct model_slot {
   bool optional = false;  ///< without a value, it is not missing from a checkpoint that lacks it
   void* member = nullptr;
   void (*assign)(void* member, weight_data&& data) = nullptr;  ///< null if the member is const
-  std::optional<spread_slot> spread;
+  std::optional<distributed_slot> distributed;
 
-  shape extents() const { return spread ? spread->whole : held.extents(); }
+  shape extents() const { return distributed ? distributed->whole : held.extents(); }
 };
 
 template <class X>
@@ -78,8 +78,8 @@ struct slot_finder : walker {
     slot.path = path;
     slot.type = dtype_of<typename X::value_type>;
     slot.takes_packed = requires { x.plain(); };
-    slot.spread = spread_slot_rule<std::remove_cv_t<X>>::of(x);
-    if (x.has_value()) slot.held = slot.spread->parts[0];
+    slot.distributed = distributed_slot_rule<std::remove_cv_t<X>>::of(x);
+    if (x.has_value()) slot.held = slot.distributed->parts[0];
     if constexpr (!std::is_const_v<X>) slot.member = &x;
   }
 
@@ -87,11 +87,11 @@ struct slot_finder : walker {
     requires ShardedLinear<std::remove_cv_t<X>>
   void take(const std::string& path, X& layer) {
     take(member_path(path, "weight"), layer.weight);
-    if (!layer.weight.has_value()) found.back().spread->axis = X::weight_axis;
+    if (!layer.weight.has_value()) found.back().distributed->axis = X::weight_axis;
     take(member_path(path, "bias"), layer.bias);
     found.back().optional = true;
-    if (!found.back().spread) return;
-    found.back().spread->wanted_sizes = [&layer] {
+    if (!found.back().distributed) return;
+    found.back().distributed->wanted_sizes = [&layer] {
       return layer.weight.has_value() ? layer.weight.sizes() : std::vector<i64>{};
     };
   }

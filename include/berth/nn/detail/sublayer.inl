@@ -59,9 +59,6 @@ class residual_sum {
     if (data.output_norm.weight) norm_.emplace(data.output_norm, x, origins);
   }
 
-  static bool is_plain(const sublayer_data& data) {
-    return !data.output_norm.weight && data.multiplier == 1;
-  }
   bool plain() const { return !norm_ && multiplier_ == 1; }
 
   /// `write(buffer)` computes the branch. If y `holds_x` already, the branch is added to it.
@@ -141,7 +138,7 @@ BERTH_OUT_OF_LINE variable sublayer_variable(const variable& x, const sublayer_d
   const char* name = "residual_sublayer";
   const shape& extents = x.value.extents;
   check_sublayer(name, extents, layers);
-  const bool holds_x = !layers.inner.empty() && layers.outer && residual_sum::is_plain(layers);
+  const bool holds_x = !layers.inner.empty() && layers.outer && layers.adds_plainly();
   array y = holds_x ? allocate_like(x.value) : array{};
   const variable mixed = mixer(projected_input(x, layers, y));
   const shape& width = mixed.value.extents;

@@ -8,13 +8,13 @@ namespace berth::detail {
 
 template <template <class...> class Kind, class T, class... D>
   requires Distributed<Kind<T, D...>>
-struct spread_slot_rule<Kind<T, D...>> {
+struct distributed_slot_rule<Kind<T, D...>> {
   using type = Kind<T, D...>;
   static_assert(!is_partial<type>,
                 "a partial sum is not saved or loaded; call sum_on or replicate");
 
-  static spread_slot of(const type& x) {
-    spread_slot slot{.places = {&device_for<D>...}, .axis = {}, .assign = &assign};
+  static distributed_slot of(const type& x) {
+    distributed_slot slot{.places = {&device_for<D>...}, .axis = {}, .assign = &assign};
     if constexpr (is_sharded<type>) slot.axis = x.axis();
     if (!x.has_value()) return slot;
     slot.whole = x.shape();
