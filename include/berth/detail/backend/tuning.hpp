@@ -21,6 +21,8 @@ struct loss_tuning {
   i64 trained_rows;   ///< with a trained 16-bit head, as each chunk adds to all of its gradient
   i64 trained_f32_rows;
   bool has_epilogue;  ///< some devices default to the epilogue path, so plans allow for it
+  /// Columns of a slab that stays in the cache between a GEMM and the epilogue; 0 for no such path.
+  i64 unfused_slab = 0;
 };
 
 /// For a small k, top-k first selects the best k of each segment of a row, and sorts only those.
@@ -79,7 +81,8 @@ inline constexpr backend_tuning cpu_tuning{
              .epilogue_rows = 1024,
              .trained_rows = 1024,
              .trained_f32_rows = 1024,
-             .has_epilogue = false},
+             .has_epilogue = false,
+             .unfused_slab = 2048},
     .sort = {.segment = 65536, .max_k = 256, .min_ratio = 8},
     .scan = {.last_axis_span = 1 << 18, .span = 1 << 13},
     .scatter = {.sort_from = 0, .embedding_teams = 16},

@@ -79,6 +79,14 @@ BERTH_HOST_DEVICE float exponential_sum(const pack<float, Width>& z, float max) 
   return total(each([max](float x) { return fast_exponential(x - max); }, z));
 }
 
+/// The sum of (z - max) exp(z - max), to which a logit of -inf adds nothing.
+template <int Width>
+BERTH_HOST_DEVICE float exponential_moment(const pack<float, Width>& z, float max) {
+  return total(each(
+      [max](float x) { return pick(x == -infinity, 0.0F, (x - max) * fast_exponential(x - max)); },
+      z));
+}
+
 /// The label-smoothing sum. Subtracting the label's logit avoids cancellation under a large offset.
 template <int Width>
 BERTH_HOST_DEVICE float smoothing_sum_of(const pack<float, Width>& z,

@@ -6,10 +6,14 @@
 
 namespace berth::detail {
 
+inline bool allows_epilogue(const loss_tokens& tokens, const array& hidden) {
+  return hidden.type != dtype::f16 && !tokens.needs_logits();
+}
+
 /// Whether the fused loss takes the epilogue path on these operands.
 inline bool takes_epilogue(const loss_settings& settings, const loss_tokens& tokens,
                            const array& hidden, const array& weight) {
-  const bool possible = hidden.type != dtype::f16 && !tokens.needs_logits();
+  const bool possible = allows_epilogue(tokens, hidden);
   if (settings.path == loss_path::epilogue) {
     require(possible, settings.operation,
             ": the epilogue path takes neither f16, label_smoothing, softcap, bias, lse, argmax "
@@ -54,7 +58,9 @@ class fused_chunks {
         plan_(plan) {
     to_.upstream = as_dense(to_.upstream, dtype::f32);
     const i64 rows = plan_.rows;
-    logits_ = allocate(*place_, hidden_.type, {rows, plan_.stride()});
+    if (!plan_.inside_d_weight || !put_logits_in_d_weight())
+      logits_ = allocate(*place_, hidden_.type, {rows, plan_.stride()});
+    if (plan_.unfused_epilogue) products_ = allocate(*place_, dtype::f32, logits_.extents);
     if (problem_.compacted) gathered_ = hidden_rows(hidden_.type);
     if (problem_.epilogue ? problem_.d_weight : problem_.compacted && problem_.d_hidden)
       spare_ = hidden_rows(hidden_.type);
@@ -108,8 +114,8 @@ class fused_chunks {
     } else if (to_.input.data) {
       multiply_into(sliced(to_.input.data, 0, first_, rows), z, weight_, 1, to_.input.beta());
     }
-    if (to_.weight.data) multiply_into(to_.weight.data, transposed(z), x_, 1, to_.weight.beta());
     if (to_.bias.data) add_column_sums(to_.bias, z);
+    if (to_.weight.data) write_d_weight(z, x_);
   }
 
   // The epilogue path.
@@ -151,15 +157,22 @@ class fused_chunks {
     const i64 rows = x_.extents[0];
     for (i64 column = 0; column < problem_.vocabulary; column += plan_.columns) {
       const i64 columns = smaller(plan_.columns, problem_.vocabulary - column);
-      launch(
-          *place_,
-          exp_gemm_kernel{
-              .chunk = chunk, .first_column = column, .columns = columns, .only_to_redo = false});
+      if (products_) {
+        multiply_into(sliced(top(products_, rows), 1, 0, columns), x_,
+                      transposed(sliced(weight_, 0, column, columns)));
+      }
+      const auto fill = [&](bool only_to_redo) {
+        const exp_gemm_kernel job{.chunk = chunk,
+                                  .first_column = column,
+                                  .columns = columns,
+                                  .only_to_redo = only_to_redo};
+        if (!products_) return launch(*place_, job);
+        launch(*place_, exp_slab_kernel{.job = job, .products = products_.read_rows()});
+      };
+      fill(false);
       launch(*place_,
              overflow_guard_kernel{.chunk = chunk, .first_column = column, .columns = columns});
-      launch(*place_,
-             exp_gemm_kernel{
-                 .chunk = chunk, .first_column = column, .columns = columns, .only_to_redo = true});
+      fill(true);
       const array e = sliced(top(logits_, rows), 1, 0, columns);
       if (d_hidden_sums_)
         multiply_into(top(d_hidden_sums_, rows), e, sliced(weight_, 0, column, columns), 1,
@@ -179,7 +192,7 @@ class fused_chunks {
                                            .whole = whole});
     if (!to_.weight.data) return;
     const array e = sliced(top(logits_, rows), 1, 0, problem_.vocabulary);
-    multiply_into(to_.weight.data, transposed(e), top(spare_, rows), 1, to_.weight.beta());
+    write_d_weight(e, top(spare_, rows));
   }
 
  private:
@@ -189,6 +202,35 @@ class fused_chunks {
   }
 
   static array top(const array& x, i64 rows) { return x ? sliced(x, 0, 0, rows) : x; }
+
+  /// The last rows of dW will then overwrite the logits, so only their columns need a copy.
+  bool put_logits_in_d_weight() {
+    const array& d_weight = to_.weight.data;
+    const shape extents{plan_.rows, plan_.stride()};
+    const i64 size = size_of(hidden_.type), bytes = static_cast<i64>(d_weight.bytes());
+    if (to_.weight.accumulate || !d_weight.dense() || 2 * extents.elements() * size > bytes)
+      return false;
+    const i64 start = (bytes - extents.elements() * size) / 256 * 256;
+    logits_ = d_weight;
+    logits_.type = hidden_.type;
+    logits_.offset = (d_weight.offset * size_of(d_weight.type) + start) / size;
+    logits_.extents = extents;
+    logits_.strides = dense_strides(extents);
+    const i64 last = problem_.vocabulary - start / (bytes / problem_.vocabulary) / 64 * 64;
+    last_logits_ =
+        sliced(allocate(*place_, hidden_.type, {plan_.rows, round_up(last, 64)}), 1, 0, last);
+    return true;
+  }
+
+  /// dW = z' x. It is the last use of `z`.
+  void write_d_weight(const array& z, const array& x) const {
+    const array& d_weight = to_.weight.data;
+    if (!last_logits_) return multiply_into(d_weight, transposed(z), x, 1, to_.weight.beta());
+    const i64 last = last_logits_.extents[1], first = problem_.vocabulary - last;
+    multiply_into(sliced(d_weight, 0, 0, first), transposed(sliced(z, 1, 0, first)), x);
+    assign(last_logits_, sliced(z, 1, first, last));
+    multiply_into(sliced(d_weight, 0, first, last), transposed(last_logits_), x);
+  }
 
   array hidden_rows(dtype type) const {
     return sliced(allocate(*place_, type, {plan_.rows, round_up(problem_.depth, 8)}), 1, 0,
@@ -214,7 +256,9 @@ class fused_chunks {
   fused_problem problem_;
   chunk_plan plan_;
   array logits_, gathered_, d_hidden_sums_, row_stats_;
-  array spare_;  ///< the epilogue's scaled hidden states, or the row pass's compacted dX
+  array products_;     ///< of the unfused epilogue
+  array last_logits_;  ///< if the logits are inside dW
+  array spare_;        ///< the epilogue's scaled hidden states, or the row pass's compacted dX
   i64 first_ = 0;
   array x_;  ///< the current chunk's hidden states
 };
@@ -222,10 +266,15 @@ class fused_chunks {
 inline void run_fused_pass(const loss_settings& settings, const loss_tokens& tokens,
                            const array& hidden, const array& weight, const loss_gradients& to) {
   device& place = hidden.place();
-  const bool epilogue = takes_epilogue(settings, tokens, hidden, weight);
-  const chunk_plan plan =
-      plan_chunks(settings.operation, problem_of(tokens, hidden, weight.extents[0], epilogue, to),
-                  place.tuning(), settings.workspace_bytes);
+  fused_problem problem = problem_of(tokens, hidden, weight.extents[0],
+                                     takes_epilogue(settings, tokens, hidden, weight), to);
+  chunk_plan plan =
+      plan_chunks(settings.operation, problem, place.tuning(), settings.workspace_bytes);
+  if (settings.least_memory && settings.workspace_bytes == 0) {
+    const bool may_choose = settings.path != loss_path::row_pass && allows_epilogue(tokens, hidden);
+    plan = with_least_memory(plan, problem, place.tuning(), may_choose);
+  }
+  const bool epilogue = problem.epilogue;
   const profiler_range range("loss");
   fused_chunks steps(tokens, hidden, weight, to, epilogue, plan);
   steps.begin();

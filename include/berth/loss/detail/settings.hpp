@@ -54,10 +54,13 @@ struct loss_settings {
   variable bias;
   scalar_value loss_scale;
   variable *lse, *argmax, *accuracy;
+  variable* entropy = nullptr;  ///< of every row's softmax, which TRL logs; not for split losses
   std::optional<i64> counted_rows;
   std::size_t workspace_bytes;
   bool accumulate_into_grad;
   loss_path path;
+  /// Spends a few more launches on a smaller workspace; see `with_least_memory`.
+  bool least_memory = false;
 };
 
 /// The gradients that one pass of a loss writes. Those that are absent cost nothing.

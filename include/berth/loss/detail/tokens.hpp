@@ -120,7 +120,8 @@ class loss_tokens {
     constants_.smoothing = settings.smoothing;
     constants_.z_loss = settings.z_loss;
     constants_.vocabulary = vocabulary;
-    constants_.describes_all = settings.lse != nullptr || settings.argmax != nullptr;
+    constants_.describes_all =
+        settings.lse != nullptr || settings.argmax != nullptr || settings.entropy != nullptr;
 
     const i64 most_counted = smaller(tokens, settings.counted_rows.value_or(tokens));
     const bool compact = may_compact && most_counted < tokens && !constants_.describes_all;
@@ -129,6 +130,7 @@ class loss_tokens {
     losses_ = allocate(*place_, dtype::f32, extents_);
     totals_ = allocate_records<loss_totals>(*place_, 1);
     if (settings.lse != nullptr) lse_ = allocate_like(losses_);
+    if (settings.entropy != nullptr) entropy_ = allocate_like(losses_);
     if (settings.argmax != nullptr || settings.accuracy != nullptr)
       argmax_ = allocate(*place_, dtype::i64, extents_);
     if (compact) selection_ = allocate_like(targets_);
@@ -169,7 +171,8 @@ class loss_tokens {
 
   /// Whether an option needs the individual logits, which rules out the epilogue path.
   bool needs_logits() const {
-    return *bias_ || lse_ || argmax_ || constants_.smoothing != 0 || transform_.softcap != 0;
+    return *bias_ || lse_ || argmax_ || entropy_ || constants_.smoothing != 0 ||
+           transform_.softcap != 0;
   }
 
   /// `upstream` is dense, in float, and alive until the kernels are queued.
@@ -186,6 +189,7 @@ class loss_tokens {
     out.losses = writing<float>(losses_);
     out.lse = writing<float>(lse_);
     out.argmax = writing<i64>(argmax_);
+    out.entropy = writing<float>(entropy_);
     return out;
   }
 
@@ -225,7 +229,8 @@ class loss_tokens {
     if (settings.lse != nullptr) *settings.lse = lse_;
     if (settings.argmax != nullptr) *settings.argmax = argmax_;
     if (settings.accuracy != nullptr) *settings.accuracy = accuracy;
-    lse_ = argmax_ = {};
+    if (settings.entropy != nullptr) *settings.entropy = entropy_;
+    lse_ = argmax_ = entropy_ = {};
     constants_.describes_all = false;
     return into.data;
   }
@@ -238,7 +243,7 @@ class loss_tokens {
   i64 rows_ = 0;
   token_table constants_;
   saved class_weight_, token_weight_, loss_scale_, bias_;
-  array targets_, selection_, totals_, losses_, lse_, argmax_;
+  array targets_, selection_, totals_, losses_, lse_, argmax_, entropy_;
 };
 
 /// Whether the gradient may be rounded to `type` before the upstream gradient is known. In f16 an
@@ -247,11 +252,8 @@ inline bool may_round_early(const loss_settings& settings, dtype type) {
   return type != dtype::f16 || (settings.loss_scale && settings.reduce != reduction::none);
 }
 
-/// Scales a dense gradient by `upstream` (absent, a scalar or one value per row), and adds it to
-/// the gradient of `input`.
-inline void add_scaled_gradient(gradient_sink& inputs, std::size_t input, array gradient,
-                                const array& upstream) {
-  if (!gradient) return;
+/// Scales a dense gradient by `upstream`: absent, a scalar or one value per row.
+inline void scale_gradient(const array& gradient, const array& upstream) {
   const array factors = as_dense(upstream);
   const bool by_row = factors.elements() != 1;
   const i64 elements = gradient.elements();
@@ -264,6 +266,13 @@ inline void add_scaled_gradient(gradient_sink& inputs, std::size_t input, array 
                                                .factors = reading<float>(factors),
                                                .factor_stride = by_row ? 1 : 0});
   }
+}
+
+/// The same, and adds the result to the gradient of `input`.
+inline void add_scaled_gradient(gradient_sink& inputs, std::size_t input, array gradient,
+                                const array& upstream) {
+  if (!gradient) return;
+  scale_gradient(gradient, upstream);
   gradient = reshaped(gradient, inputs.extents(input));
   inputs.add(input, std::move(gradient));
 }

@@ -18,6 +18,10 @@ struct fused_problem {
 /// At most `rows` by `columns` logits exist at a time.
 struct chunk_plan {
   i64 rows = 0, columns = 0;
+  /// The epilogue is a pass of its own over each slab, after a plain GEMM with a float result.
+  bool unfused_epilogue = false;
+  /// The logits are kept at the end of dW's buffer, if that has room for them twice.
+  bool inside_d_weight = false;
 
   /// cuBLAS's fast kernels need aligned rows. Its fastest also need a multiple of 8 columns.
   i64 stride() const { return round_up(columns, 64); }
@@ -83,6 +87,18 @@ inline chunk_plan plan_chunks(const char* operation, const fused_problem& proble
   return {.rows = even_pieces(larger<i64>(problem.rows, 1), smaller(rows, budget / one_row),
                               problem.epilogue ? 256 : 128),
           .columns = columns};
+}
+
+/// A plan for less memory than one chunk of logits, which is what a compiler's fusion needs for a
+/// small batch. With a frozen head, `problem` may move to the epilogue path if `may_choose`.
+inline chunk_plan with_least_memory(chunk_plan plan, fused_problem& problem,
+                                    const backend_tuning& tuning, bool may_choose) {
+  plan.inside_d_weight = problem.d_weight && plan.rows == problem.rows;
+  const i64 slab = tuning.loss.unfused_slab;
+  if (problem.d_weight || !may_choose || slab == 0 || problem.vocabulary < 4 * slab) return plan;
+  problem.epilogue = plan.unfused_epilogue = true;
+  plan.columns = even_pieces(problem.vocabulary, slab, epilogue_tile);
+  return plan;
 }
 
 }  // namespace berth::detail

@@ -22,7 +22,7 @@ struct cached_row_pass {
     const i64 token = table.token_of(job.first_row + row);
     const int target = table.target_of(token);
     if (target == nothing || !job.gradient || job.accumulate || job.bias || table.smoothing != 0 ||
-        table.argmax != nullptr || !job.transform.identity()) {
+        table.argmax != nullptr || table.entropy != nullptr || !job.transform.identity()) {
       return job(team, row);
     }
     auto* exps = reinterpret_cast<floats*>(

@@ -220,7 +220,7 @@ auto kernel_for(bool general) {
 inline bool launch(cuda_device& target, const row_pass_kernel& job) {
   const token_table& table = job.table;
   if (job.bias || (job.gradient && job.accumulate) || table.lse != nullptr ||
-      table.argmax != nullptr || !(job.transform.scale > 0) ||
+      table.argmax != nullptr || table.entropy != nullptr || !(job.transform.scale > 0) ||
       (table.smoothing != 0 && table.class_weight != nullptr)) {
     return false;
   }

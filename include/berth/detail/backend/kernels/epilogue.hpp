@@ -120,6 +120,46 @@ struct exp_gemm_kernel {
   }
 };
 
+/// What `exp_gemm_kernel` writes, from the float result of a plain GEMM. Only CPUs have it.
+struct exp_slab_kernel {
+  BERTH_SHARED static constexpr const char* name = "exp slab";
+  static constexpr bool by_row = true;
+  exp_gemm_kernel job;
+  matrix_view products;  ///< [rows, columns of a slab]
+
+  BERTH_HOST_DEVICE grid extent() const { return {job.chunk.rows, job.columns, 4}; }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
+    if (job.idle()) return;
+    const epilogue_chunk& chunk = job.chunk;
+    const float scale = chunk.scale, offset = chunk.offsets[row];
+    for (i64 start = 0; start < job.columns; start += epilogue_tile) {
+      pack<float, Team::width> sum{};
+      auto peak = generate<Team::width>([](int) { return -infinity; });
+      const i64 end = smaller(start + epilogue_tile, job.columns);
+      for (i64 at = start + team.first(); at < end; at += team.step()) {
+        const auto count = static_cast<int>(end - at);
+        const auto label = static_cast<int>(chunk.labels[row] - job.first_column - at);
+        const auto raw = team.load(products.row(row) + at, count);
+        const auto z = generate<Team::width>([&](int lane) {
+          return pick(lane == label, -infinity,
+                      pick(lane < count, raw[lane] * scale - offset, -infinity));
+        });
+        const auto e = each([](float x) { return fast_exponential(x); }, z);
+        sum = each(add_values{}, sum, e);
+        peak = each(larger_value{}, peak, z);
+        team.store(chunk.e.row(row) + at, count, e);
+      }
+      const float tile_sum = team.reduce(total(sum), add_values{});
+      const float tile_peak = team.reduce(fold(peak, larger_value{}), larger_value{});
+      if (!team.leader()) continue;
+      chunk.sums[(job.first_column + start) / epilogue_tile * chunk.rows + row] = tile_sum;
+      chunk.peaks[start / epilogue_tile * chunk.rows + row] = tile_peak;
+    }
+  }
+};
+
 /// The argument of `backend::takes_epilogue`.
 struct exp_gemm_query {
   matrix_view hidden, weight;

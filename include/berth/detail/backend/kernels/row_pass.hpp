@@ -26,7 +26,8 @@ struct token_table {
   float* losses = nullptr;
   float* lse = nullptr;
   i64* argmax = nullptr;
-  bool describes_all = false;  ///< lse and argmax are wanted for ignored tokens too
+  float* entropy = nullptr;
+  bool describes_all = false;  ///< lse, argmax and entropy are wanted for ignored tokens too
 
   BERTH_HOST_DEVICE i64 token_of(i64 row) const {
     return selection != nullptr ? selection[row] : row;
@@ -101,10 +102,22 @@ struct row_pass_kernel {
       const float label = label_logit(row, target);
       summary = team.reduce(summarize(team, row, label), merge_summaries{});
       if (team.leader()) table.describe(token, summary);
+      if (table.entropy != nullptr) write_entropy(team, row, token, summary);
       if (target != nothing)
         slope = table.conclude(token, table.terms_of(token, target), label, summary, team.leader());
     }
     write_gradient(team, row, target != nothing, target, summary, slope);
+  }
+
+  /// One more read of the row, so that the summary stays small for the calls that need no entropy.
+  template <class Team>
+  BERTH_HOST_DEVICE void write_entropy(const Team& team, i64 row, i64 token,
+                                       const row_summary& summary) const {
+    float moment = 0;
+    for (i64 at = team.first(); at < table.vocabulary; at += team.step())
+      moment += exponential_moment(final_logits(team, row, at), summary.max);
+    moment = team.reduce(moment, add_values{});
+    if (team.leader()) table.entropy[token] = logf(summary.sum) - moment / summary.sum;
   }
 
   /// `column` is the label's, and need not lie in the row.
