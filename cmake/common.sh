@@ -32,6 +32,7 @@ is_present() {
     libopenmpi-dev) has mpicxx ;;
     openmpi-bin) has mpirun ;;
     iproute2) PATH=$PATH:/usr/sbin:/sbin has ip ;;
+    python3-dev) python3 -c 'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")' &>/dev/null ;;
     python3-venv) python3 -c 'import ensurepip' &>/dev/null ;;
     *) has "$1" ;;
   esac
@@ -158,7 +159,7 @@ gpu_architectures() {
 
 wanted_architectures() { echo "${BERTH_CUDA_ARCHITECTURES:-$(gpu_architectures)}"; }
 
-# build_examples TARGET: into $builds/examples, with CUDA code only for the GPUs that are here.
+# build_examples TARGET CMAKE_ARGUMENTS...: into $builds/examples, with CUDA code only for the GPUs that are here.
 build_examples() {
   local folder=$builds/examples flags=(-DBERTH_CUDA=OFF) parts="for CPUs, as no GPU was found"
   local architectures
@@ -177,7 +178,7 @@ build_examples() {
     # Only a machine with Open MPI's launcher can start ranks over MPI.
     if has ompi_info; then install_missing libopenmpi-dev; fi
     [[ -x $folder/examples/finetune ]] || say "building in $folder, $parts"
-    configure examples "${flags[@]}"
+    configure examples "${flags[@]}" "${@:2}"
     cmake --build "$folder" --parallel "$jobs" --target "$1" &>"$folder/build.log" ||
       { cat "$folder/build.log" >&2 && return 1; }
   } 9>"$folder/lock"

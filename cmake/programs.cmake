@@ -15,7 +15,7 @@ endif()
 
 find_path(BERTH_DLPACK_INCLUDE dlpack/dlpack.h)
 if(NOT BERTH_DLPACK_INCLUDE)
-  message(STATUS "berth: dlpack.h was not found, so the DLPack tests and example are left out")
+  message(STATUS "berth: dlpack.h was not found, so the DLPack tests are left out")
 endif()
 
 # Builds a program from each NAME.cpp in this folder, and from each subfolder NAME with .cpp files.

@@ -1,13 +1,5 @@
 # berth in other people's programs. See docs/devices.md.
 
-if(BERTH_DLPACK_INCLUDE)
-  add_library(torch_loss MODULE torch_loss.cpp)
-  set_target_properties(torch_loss PROPERTIES CXX_VISIBILITY_PRESET hidden)
-  target_include_directories(torch_loss SYSTEM PRIVATE ${BERTH_DLPACK_INCLUDE})
-  target_link_libraries(torch_loss PRIVATE
-    berth::prebuilt $<TARGET_NAME_IF_EXISTS:berth_cuda> berth_warnings)
-endif()
-
 if(NOT TARGET berth_cuda)
   return()
 endif()

@@ -1,11 +1,13 @@
 """The build that the stages share."""
 
 import json
+import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from machine import ROOT, installed_cudnn_frontend
+from machine import ROOT, installed_cudnn_frontend, installed_peers
 from process import answer
 
 
@@ -25,12 +27,19 @@ class Build:
     def folder(self) -> Path:
         return self.builds / self.preset
 
+    @property
+    def python_path(self) -> dict[str, str]:
+        """The variable with which Python imports this build's berth.torch."""
+        return {"PYTHONPATH": os.pathsep.join([str(self.folder / "python"), *sys.path[1:]])}
+
     def configure_command(self) -> list[str]:
+        module = [f"-DPython_EXECUTABLE={sys.executable}", "-DBERTH_PYTHON_MODULE=ON"]
         return [
             *("cmake", "-S", str(ROOT), "-B", str(self.folder), "--preset", self.preset),
             "-DBERTH_CUDA=ON",
             f"-DBERTH_CUDA_ARCHITECTURES={self.architectures}",
             f"-DBERTH_TEST_BATCHES={self.jobs}",
+            *(module if "torch" in installed_peers() and not self.simulated else []),
         ]
 
     def cudnn_frontend(self) -> Path:

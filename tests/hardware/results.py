@@ -64,6 +64,14 @@ def by_ctest(outcome: Outcome) -> Verdict:
     return by_status(outcome)
 
 
+def by_pytest(outcome: Outcome) -> Verdict:
+    verdict, why = by_status(outcome)
+    passed = re.search(r"\b(\d+) passed", outcome.output)
+    if passed is None:
+        return FAILED, why or "no test ran; does PyTorch see the GPU?"
+    return verdict, f"{passed[1]} tests passed" + (f"; {why}" if why else "")
+
+
 def by_sanitizer(outcome: Outcome) -> Verdict:
     if re.search(r"^=+ .*Device not supported", outcome.output, re.MULTILINE):
         return SKIPPED, "compute-sanitizer does not support this device"

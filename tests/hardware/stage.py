@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
+import machine
 import process
 from build_folder import Build
 from report import Record, Report
@@ -83,6 +84,24 @@ Plan = Callable[[Stage], Iterable[Check | Result]]
 
 def not_built(name: str, target: str) -> Result:
     return Result(name, SKIPPED, f"{target} was not built")
+
+
+def without_pytorch(stage: Stage) -> str:
+    """Why PyTorch cannot run on the GPU, or nothing."""
+    if stage.build.simulated:
+        return "PyTorch cannot use a simulated GPU"
+    if "torch" not in machine.installed_peers():
+        return f"{sys.executable} has no PyTorch; BERTH_PYTHON can name another interpreter"
+    return ""
+
+
+def without_torch_module(stage: Stage) -> str:
+    """Builds the extension of berth.torch. Returns why it cannot run, or nothing."""
+    if why := without_pytorch(stage):
+        return why
+    if lacking := stage.build.cache().get("BERTH_PYTHON_MODULE_LACKS"):
+        return f"berth.torch needs {lacking}"
+    return "" if stage.make("berth_loss_module") else "berth_loss_module was not built"
 
 
 def now() -> str:

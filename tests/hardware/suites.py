@@ -1,11 +1,14 @@
-"""The stages that test: the GPU suite, the programs, compute-sanitizer and the ranks."""
+"""The stages that test: the suite, the programs, berth.torch, compute-sanitizer and the ranks."""
 
+import importlib.util
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from build_folder import Build
+from machine import ROOT
 from process import Outcome, run
 from results import (
     FAILED,
@@ -16,9 +19,10 @@ from results import (
     Verdict,
     by_ctest,
     by_doctest,
+    by_pytest,
     by_sanitizer,
 )
-from stage import Check, Stage, not_built
+from stage import Check, Stage, not_built, without_torch_module
 
 Steps = Iterator[Check | Result]
 
@@ -99,6 +103,22 @@ def ranks(stage: Stage) -> Steps:
         yield from ctests(stage, r"ranks|ranks\.finetune")
     else:
         yield from ctests(stage, r"ranks\.(gpu|torchrun)")
+
+
+def torch(stage: Stage) -> Steps:
+    """berth.torch against PyTorch, with its tensors on the host, on the GPU, and on both."""
+    why = without_torch_module(stage)
+    if why or importlib.util.find_spec("pytest") is None:
+        yield Result("berth.torch", SKIPPED, why or f"{sys.executable} has no pytest")
+        return
+    command = [sys.executable, "-B", "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider"]
+    command += [str(ROOT / "tests/reference/test_torch.py"), "-k"]
+    for where, tests in {
+        "on the host": "not cuda and not gpu",
+        "on the GPU": "(cuda or gpu) and not any_device",
+        "on both": "any_device and cuda",
+    }.items():
+        yield Check(f"tensors {where}", [*command, tests], by_pytest, stage.build.python_path)
 
 
 def without_the_tool(outcome: Outcome) -> Verdict:

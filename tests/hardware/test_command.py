@@ -49,7 +49,7 @@ class Command(unittest.TestCase):
     def test_a_whole_run_describes_the_machine_and_every_stage(self) -> None:
         self.run_expecting(0)
         text = self.check_report(
-            r"19 of 19 stages",
+            r"21 of 21 stages",
             r"\| GPU \| Fake \\\| GPU \(compute capability 9.0, 80 GiB\) \|",
             r"\| driver \| 580.1 \|\n\| CUDA \| 13.0.88 \|\n\| built for \| 90a-real \|",
             r"\| cuDNN \| 9.14.0 \|\n\| cuDNN's front end \| not found \|\n\| NCCL \| 2.28.0 \|",
@@ -63,6 +63,7 @@ class Command(unittest.TestCase):
             r"\| racecheck: ops \| passed \|.*0 errors",
             r"\| trained, 8 x 16, beside its peers \| skipped \|.*has no PyTorch",
             r"\| Llama 8b-nf4 \| passed \|.*650.0 ms measured, 6.50 x .* 100.0 ms for an H100",
+            r"\| berth.torch \| skipped \|.*has no PyTorch",
             r"\| experts \| passed",
             r"\| operations \| passed",
             r"\| decoding kernels \| passed",

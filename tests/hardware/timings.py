@@ -10,7 +10,7 @@ from typing import Any
 import machine
 from process import Outcome, run
 from results import FAILED, PASSED, SKIPPED, Judge, Result, Verdict, by_peers, by_status
-from stage import Check, Stage, not_built
+from stage import Check, Stage, not_built, without_pytorch, without_torch_module
 
 Steps = Iterator[Check | Result]
 Line = dict[str, Any]
@@ -41,10 +41,7 @@ def beside_peers(
 ) -> Check | Result:
     """The script runs that benchmark, or the `example` if there is one."""
     name += ", beside its peers"
-    if stage.build.simulated:
-        return Result(name, SKIPPED, "PyTorch cannot use a simulated GPU")
-    if "torch" not in machine.installed_peers():
-        why = f"{sys.executable} has no PyTorch; BERTH_PYTHON can name another interpreter"
+    if why := without_pytorch(stage):
         return Result(name, SKIPPED, why)
     command = [sys.executable, str(machine.ROOT / "benchmarks" / script)]
     command += [example or stage.build.benchmark(program), "--device", DEVICE, *flags]
@@ -72,6 +69,17 @@ def losses(words: str, stage: Stage) -> Steps:
         yield timed(stage, "losses", title, "--device", DEVICE, "--only", title, *small)
     for title in titles:
         yield beside_peers(stage, "loss_peers.py", "losses", title, "--only", title)
+
+
+def torch_loss(stage: Stage) -> Steps:
+    name = "berth.torch, beside its peers"
+    if why := without_torch_module(stage):
+        yield Result(name, SKIPPED, why)
+        return
+    script = machine.ROOT / "benchmarks/torch_loss.py"
+    command = [sys.executable, "-B", str(script), "--device", DEVICE]
+    command += ["--dtype", "bf16", "--hidden", "4096", "--vocabulary", "128256"]
+    yield Check(name, command, by_peers, stage.build.python_path, is_benchmark=True)
 
 
 def weights(stage: Stage) -> Steps:

@@ -1,18 +1,21 @@
 """Fixtures for the checks against PyTorch. `tests/run --reference` builds the programs first."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
 
 ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("BERTH_BUILD", ROOT / "build" / "examples"))
+sys.path.insert(0, str(BUILD / "python"))  # the package, with the extension of berth.torch
 
 
 @pytest.fixture(scope="session")
 def programs() -> Path:
     """The folder with the built examples, such as `programs / "finetune"`."""
-    return Path(os.environ.get("BERTH_BUILD", ROOT / "build" / "examples")) / "examples"
+    return BUILD / "examples"
 
 
 @pytest.fixture(scope="session")

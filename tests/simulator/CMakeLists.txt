@@ -71,6 +71,9 @@ endif()
 # A process binds its devices once, so each of these cases gets a process of its own.
 file(GLOB cases CONFIGURE_DEPENDS *.cpp)
 berth_drop_image_tests(cases)
+if(NOT BERTH_DLPACK_INCLUDE)
+  list(FILTER cases EXCLUDE REGEX "/borrowed_loss\\.cpp$")
+endif()
 add_executable(berth_simulator_tests ${cases})
 target_link_libraries(berth_simulator_tests PRIVATE
   berth_test_main berth_simulator_options berth_simulator)
@@ -93,6 +96,7 @@ list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE thrust_fold
 target_include_directories(berth_simulator_tests SYSTEM PRIVATE ${thrust_folders})
 if(BERTH_DLPACK_INCLUDE)
   target_compile_definitions(berth_simulator_tests PRIVATE BERTH_TEST_DLPACK)
+  target_sources(berth_simulator_tests PRIVATE ${PROJECT_SOURCE_DIR}/examples/python/extension/borrowed_loss.cpp)
   berth_add_test(simulator.dlpack berth_simulator_tests "--test-case=DLPack*")
 else()
   berth_skip_test(simulator.dlpack "dlpack.h was not found")
