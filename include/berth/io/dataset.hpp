@@ -25,12 +25,7 @@ struct token_row {
   std::span<const row_image> images{};  ///< in the order of their tokens
 
   /// The labels that count after the shift.
-  std::int64_t counted() const {
-    return labels.empty() ? 0
-                          : std::count_if(labels.begin() + 1, labels.end(), [](std::int32_t label) {
-                              return label != ignored_label;
-                            });
-  }
+  std::int64_t counted() const;
 
   std::int64_t image_tokens() const {
     std::int64_t sum = 0;

@@ -3,6 +3,7 @@
 
 #include <berth/io/dataset.hpp>
 #include <berth/ops/transfer.hpp>
+#include <berth/parallel/pipeline.hpp>
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/detail/erased_device.hpp>
 
@@ -95,6 +96,14 @@ template <class D>
           batch.lengths,
           batch.counted,
           batch.images};
+}
+
+/// Copies the batch to `place`, as an `any_tokens`.
+erased_value tokens_on(device& place, any_tokens batch);
+
+template <class Batch, class D>
+erased_value fetch_tokens(const void* batch) {
+  return tokens_on(device_for<D>(), erase_tokens(tokens_in(*static_cast<const Batch*>(batch))));
 }
 
 }  // namespace detail

@@ -30,6 +30,12 @@ const std::pair<std::size_t, T>* entry_up_to(const std::vector<std::pair<std::si
 
 }  // namespace detail
 
+BERTH_OUT_OF_LINE std::int64_t token_row::counted() const {
+  return labels.empty()
+             ? 0
+             : std::ssize(labels) - 1 - std::ranges::count(labels.subspan(1), ignored_label);
+}
+
 BERTH_OUT_OF_LINE token_row token_row::cut_to(std::size_t length) const {
   auto kept = static_cast<std::int64_t>(std::min(length, ids.size()));
   const auto lost =

@@ -9,19 +9,11 @@
 
 namespace berth::detail {
 
-/// Copies the batch to `place`, as an `any_tokens`.
-erased_value tokens_on(device& place, any_tokens batch);
-
 /// A device of a pipeline, and how a batch's tokens get there.
 struct stage_site {
   device& (*place)();
   erased_value (*fetch)(const void* batch);
 };
-
-template <class Batch, class D>
-erased_value fetch_tokens(const void* batch) {
-  return tokens_on(device_for<D>(), erase_tokens(tokens_in(*static_cast<const Batch*>(batch))));
-}
 
 /// Whether a block's `output` has a value, and is not just its `input` passed on.
 inline bool is_new(const variable& output, const variable& input) {

@@ -15,14 +15,6 @@
 
 namespace berth::detail {
 
-BERTH_OUT_OF_LINE erased_value tokens_on(device& place, any_tokens batch) {
-  for (variable* each : {&access::raw(batch.ids), &access::raw(batch.targets),
-                         &access::raw(batch.positions), &access::raw(batch.dropout_keys),
-                         &access::raw(batch.n_items), &access::raw(batch.loss_scale)})
-    *each = transferred(place, *each);
-  return erase_value(std::move(batch));
-}
-
 BERTH_OUT_OF_LINE block_run::block_run(layer_source source,
                                        std::shared_ptr<const configured_family> configured,
                                        i64 first, i64 end, bool recompute)

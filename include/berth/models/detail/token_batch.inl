@@ -47,6 +47,14 @@ BERTH_OUT_OF_LINE packed_rows::packed_rows(std::span<const token_row> rows,
   }
 }
 
+BERTH_OUT_OF_LINE erased_value tokens_on(device& place, any_tokens batch) {
+  for (variable* each : {&access::raw(batch.ids), &access::raw(batch.targets),
+                         &access::raw(batch.positions), &access::raw(batch.dropout_keys),
+                         &access::raw(batch.n_items), &access::raw(batch.loss_scale)})
+    *each = transferred(place, *each);
+  return erase_value(std::move(batch));
+}
+
 BERTH_OUT_OF_LINE std::vector<std::vector<std::size_t>> deal_sizes(
     std::span<const std::size_t> sizes, std::size_t parts) {
   std::vector<std::size_t> order(sizes.size());
