@@ -1,5 +1,5 @@
 // Direct preference optimization, split over devices and on any number of ranks. The reference
-// policy is the model at the start of the run. docs/training.md explains.
+// policy is the model at the start of the run. docs/finetune.md explains.
 #include <berth/train/dpo.hpp>
 
 #include <nlohmann/json.hpp>
