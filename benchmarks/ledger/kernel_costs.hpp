@@ -1,6 +1,9 @@
 // What each kernel of training and decoding reads, writes and multiplies. A kernel that is not here
 // stops the ledger. The decoding kernels count each read, whichever block makes it. In the others
 // an operand counts once for each direction, also where a block passes over its row again.
+//
+// To count a kernel's instructions too, add its loop to main_loops.hpp, and say in
+// tests/ledger/test_instructions.py how to find that loop.
 #pragma once
 
 #include <berth/detail/backend/cuda/decoding_plans.hpp>

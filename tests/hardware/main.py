@@ -1,8 +1,8 @@
 """Builds berth for this machine's GPUs, tests and times it there, and writes a Markdown report.
 
 It installs nothing, needs no network, and goes on after a failure. A stage that is run alone builds
-what it needs, and replaces only its own part of the report. The exit code is 1 if a check failed,
-77 if all were skipped, and otherwise 0.
+what it needs, and replaces only its own part of the report. The exit code is 1 if a check failed
+or there is no GPU, 77 if all were skipped, and otherwise 0.
 """
 
 import argparse

@@ -1,4 +1,16 @@
 // The Hopper kernel's own body against float64, and that the emulation notices faults put into it.
+//
+// Each emulated PTX operation takes effect as late as the kernel's waits allow, and reports misuse:
+// - mbarrier: a phase ends when its arrivals and bytes have come. It reports too many arrivals, a
+//   barrier of a block that has ended, and a wait that cannot end.
+// - TMA load, with swizzle, edges and multicast: when no thread can go on without it. It reports
+//   loading over memory that an unfinished load, wgmma or store uses.
+// - wgmma, through its descriptors: at the first wait_group that covers it. It reports an operand
+//   that is still being loaded, a missing wgmma.fence, and threads of a warpgroup that differ.
+// - TMA store: reads at wait_group.read, and writes at wait_group or the cluster's end. It reports
+//   a source that changes before it is read, and a missing proxy fence in the issuing warp.
+// - setmaxnreg: when the block has the registers. It reports asking for more than the block gives
+//   up.
 #include <berth/tensor/binding.hpp>
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/host.hpp>

@@ -1,4 +1,25 @@
 // What a test can ask of the simulated CUDA runtime. See docs/testing.md.
+//
+// The simulator enforces these rules. A violation is printed, and the call that commits it, or the
+// synchronization that meets it, fails. The process then exits with 1, so a violation in a
+// destructor fails the test too.
+// - Ownership. A stream, event, pool, cuBLAS handle or pointer must belong to the current GPU. The
+//   exceptions are the event of `cudaStreamWaitEvent` and the two ends of a peer copy. With GCC,
+//   the pointers inside a kernel's arguments are checked too.
+// - Ordering. Streams run only as far as a synchronization demands, and memory is freed as early as
+//   its stream allows. So a missing event gives a wrong result, or a report of memory used outside
+//   its lifetime.
+// - Memory. Fresh device memory and dynamic shared memory hold NaN. Copies and GEMMs are
+//   bounds-checked. A kernel's write to the 256 bytes on either side of an allocation is found when
+//   that is freed. A misaligned vector access traps with `SIGILL`.
+// - Barriers. Warps run as far ahead of each other as the barriers allow, and a deadlocked block is
+//   reported. `map_shared_rank` reports the use of a neighbour's shared memory while that block is
+//   not running.
+// - cuBLAS. Leading dimensions and types must be ones that cuBLAS takes. A batched GEMM's pointers
+//   must be on the current GPU and aligned as cuBLAS needs, and each array of them aligned to 16
+//   bytes.
+// - Peer pools. A pool that `cudaMemPoolSetAccess` has opened to a peer gets zeros for every third
+//   peer copy, since some real drivers lose such copies too.
 #pragma once
 
 #include <cstddef>
