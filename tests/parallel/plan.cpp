@@ -2,6 +2,8 @@
 #include <berth/parallel/detail/schedule.hpp>
 #include <berth/parallel/plan.hpp>
 
+#include <algorithm>
+#include <map>
 #include <random>
 #include <support/test.hpp>
 

@@ -30,8 +30,7 @@ std::vector<double> step_of(const decoder_weights<qwen3_moe>& weights) {
 
 }  // namespace
 
-TEST_CASE(
-    "experts over 8 GPUs make no wrong-GPU call and no wait and no more calls for more experts") {
+TEST_CASE("experts over 8 GPUs make no wrong-GPU call or wait and no more calls for more experts") {
   simulator::run_kernels(false);
   for (const quant_format format : {quant_format::nf4, quant_format::fp8}) {
     std::vector<long> products;
