@@ -40,10 +40,14 @@ std::vector<tensor<T, D>> split(const tensor<T, D>& x, detail::one_axis axis,
   return split(x, axis, std::vector(sizes));
 }
 
+namespace detail {
+std::vector<i64> equal_parts(const shape& extents, int axis, i64 parts);
+}
+
 /// `parts` slices of one size. Throws unless that divides the axis.
 template <Element T, Device D>
 std::vector<tensor<T, D>> split(const tensor<T, D>& x, detail::one_axis axis, std::int64_t parts) {
-  return split(x, axis, equal_parts(detail::access::of(x).value, axis.number(), parts));
+  return split(x, axis, detail::equal_parts(x.shape(), axis.number(), parts));
 }
 
 /// Swaps two axes, by default the last two.
@@ -144,8 +148,6 @@ variable copy_variable(const variable& x);
 std::vector<variable> split_variable(const variable& x, int axis, const std::vector<i64>& sizes);
 
 /// The sizes of `parts` equal parts of `axis`.
-std::vector<i64> equal_parts(const array& x, int axis, i64 parts);
-
 variable permute_variable(const variable& x, const std::vector<int>& order);
 
 variable squeeze_variable(const variable& x, const some_axes& which);

@@ -61,8 +61,7 @@ BERTH_OUT_OF_LINE std::vector<variable> split_variable(const variable& x, int ax
   return parts;
 }
 
-BERTH_OUT_OF_LINE std::vector<i64> equal_parts(const array& x, int axis, i64 parts) {
-  const shape& extents = x.extents;
+BERTH_OUT_OF_LINE std::vector<i64> equal_parts(const shape& extents, int axis, i64 parts) {
   axis = axis_of("split", extents, axis);
   require(parts > 0 && extents[axis] % parts == 0, "split: axis ", axis, " of the shape ", extents,
           " does not divide into ", parts, " equal parts; pass a list of sizes");
