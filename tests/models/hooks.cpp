@@ -94,6 +94,53 @@ std::map<std::string, std::vector<double>> without_decoder(const row_lengths& le
   return results;
 }
 
+/// A recurrent state: the hidden states of each sequence's first token.
+template <class T, class D>
+struct first_token_state {
+  explicit first_token_state(const cache_plan& plan) : samples(plan.samples) {}
+
+  static tensor<T, D> repeated_over(const std::vector<std::int64_t>& lengths, const tensor<T, D>& x,
+                                    std::int64_t copies = 0) {
+    std::vector<std::int64_t> index;
+    std::int64_t first = 0;
+    for (const std::int64_t length : lengths) {
+      index.insert(index.end(), static_cast<std::size_t>(copies > 0 ? copies : length), first);
+      first += length;
+    }
+    return index_select(x, 0, from_vector<std::int64_t, D>(index));
+  }
+
+  tensor<T, D> prefill(std::int64_t first_prompt, const std::vector<std::int64_t>& lengths,
+                       const tensor<T, D>& x) {
+    const auto own = repeated_over(lengths, x, samples);
+    held = first_prompt == 0 ? own : concatenate(std::vector{held, own}, 0);
+    return repeated_over(lengths, x);
+  }
+  tensor<T, D> step(const tensor<T, D>& /*x*/) const { return held; }
+  void keep(const std::vector<std::int64_t>& kept) {
+    held = index_select(held, 0, from_vector<std::int64_t, D>(kept));
+  }
+  std::size_t bytes() const { return static_cast<std::size_t>(held.size()) * sizeof(T); }
+
+  std::int64_t samples;
+  tensor<T, D> held;
+};
+
+/// Even blocks have a KV cache and that state, and odd blocks have only that state.
+struct hybrid : llama_family {
+  template <class T, class D>
+  static auto make_block(const config& c, layer_loader<T, D>& load, int index) {
+    return [index, inner = llama_family::make_block(c, load, index)](
+               const tensor<T, D>& x, const sequence_context<D>& context) {
+      using state = first_token_state<T, D>;
+      const auto own = index % 2 == 0 ? context.cache.part(1) : context.cache;
+      const auto y = x + (own.has_value() ? own.template advance<state>(context.lengths, x)
+                                          : state::repeated_over(context.lengths, x));
+      return index % 2 == 0 ? inner(y, context) : inner.feed_forward(y, context);
+    };
+  }
+};
+
 /// The text model of Gemma 3's multimodal checkpoints.
 struct text_of_gemma3 : gemma3 {
   static constexpr std::array model_types{"gemma3"};
@@ -141,6 +188,12 @@ DEVICE_TEST("a family with hooks generates what it scores") {
   const decoder<hooked, float, D, Other> model(hooked_weights());
   CHECK(sampler_error<D>(model, {{5, 9, 2}, {7}, {1, 8}},
                          {.new_tokens = 5, .samples = 2, .sampling = {1}}) < 1e-4);
+}
+
+DEVICE_TEST("a block keeps any number and kind of states while generating") {
+  const decoder<hybrid, float, D, Other> model({llama_json(1, {{"num_hidden_layers", 4}}), 1});
+  const generation_options options{.new_tokens = 6, .samples = 2, .sampling = {1}, .max_length = 6};
+  CHECK(sampler_error<D>(model, {{5, 9, 2, 4}, {7}, {1, 8}, {3, 3, 6}}, options) < 1e-4);
 }
 
 TEST_CASE("the plans of a family with hooks are not below its peaks") {

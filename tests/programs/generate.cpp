@@ -113,6 +113,26 @@ TEST_CASE("generate says where the context ends a completion, and refuses a prom
   check_refusal(prompt_of(1000), {"line 1", "1000 tokens", "context of 512"});
 }
 
+TEST_CASE("generate shortens a default length whose KV cache does not fit, and says so") {
+  const generate_run run("llama-bf16");
+  const auto model = run.path() / "model";
+  std::filesystem::copy(run.model, model);
+  json config = json::parse(contents_of(model / "config.json"));
+  config["max_position_embeddings"] = 1 << 20;
+  std::ofstream(model / "config.json") << config;
+  std::ofstream(model / "generation_config.json") << json{{"max_new_tokens", 1 << 19}};
+  std::ofstream(run.data()) << json{{"input_ids", run.expected[0]["input_ids"]}};
+  const outcome result =
+      running_program({BERTH_EXAMPLES_BUILD_DIR "/generate", "--model", model, "--data", run.data(),
+                       "--devices", "cpu:0", "--max-memory", "2300KB"})
+          .wait();
+  REQUIRE_MESSAGE(result.code == 0, result.error);
+  check_mentions(result.error, {"line 1", "after 1024 tokens", "memory"});
+  std::vector<int> tokens = json::parse(result.out)["tokens"];
+  tokens.resize(24);
+  CHECK(json(tokens) == run.expected[0]["tokens"]);
+}
+
 TEST_CASE("generate refuses in one line, before it writes anything") {
   const generate_run run("llama-bf16");
   check_refusal(run.attempt({"--top-p", "0.9"}), {"--temperature"});
