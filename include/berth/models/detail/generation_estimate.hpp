@@ -63,7 +63,7 @@ class generation_estimate : part_sizes {
   std::size_t beside_the_cache() const {
     const i64 rows = std::ssize(all_.prompts) * all_.samples;
     const i64 tokens = burst_ * rows + tokens_;
-    return size(4 * (rotary_width() + 4) * tokens + 16 * rows) +
+    return size(4 * (rotary_width() + long_rotary_width() + 4) * tokens + 16 * rows) +
            elements(2 * (rows + tokens_) * config_.hidden) +
            size(2 * (rows + tokens_)) * most_passed_;
   }

@@ -93,15 +93,20 @@ class part_sizes {
   static std::size_t size(i64 bytes) { return static_cast<std::size_t>(bytes); }
   std::size_t elements(i64 count) const { return size(count * size_of(type_)); }
 
-  /// The floats per token in the rotary tables, and in the one that LongRoPE copies from.
+  /// The floats per token in the rotary tables.
   i64 rotary_width() const {
-    const i64 tables =
-        1 + (config_.window_rope ? 1 : 0) + (config_.rope.original_context > 0 ? 1 : 0);
-    return tables * config_.head_size;
+    const auto& window = config_.window_rope;
+    return 2 *
+           (std::ssize(config_.rope.frequencies) + (window ? std::ssize(window->frequencies) : 0));
   }
 
+  /// The same in the temporary table of LongRoPE's long sequences.
+  i64 long_rotary_width() const { return 2 * std::ssize(config_.rope.long_frequencies); }
+
   /// The rotary frequencies, and the scalars of the optimizer and the loss scale.
-  std::size_t small_tensors() const { return size(2 * rotary_width() + 256); }
+  std::size_t small_tensors() const {
+    return size(2 * (rotary_width() + long_rotary_width()) + 256);
+  }
 
   /// AdamW's two moments, its master copy, and the tensor's share of the kernels' tables.
   part_cost trained(i64 count, dtype type) const {

@@ -242,8 +242,10 @@ class sequence_group {
     }
     if (std::erase_if(live_, [&](const sequence& each) { return leaves(each); }) == 0) return;
     if (done()) caches_.clear();
-    for (const cache_list& caches : caches_) {
-      for (const auto& cache : caches) cache.keep(rows);
+    for (std::size_t d = 0; d < caches_.size(); ++d) {
+      const erased_device_scope scope(
+          *model_->runs[d]->place);  // a family's state may make tensors
+      for (const auto& cache : caches_[d]) cache.keep(rows);
     }
   }
 
