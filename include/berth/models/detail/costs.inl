@@ -21,7 +21,8 @@ class decoder_estimate : part_sizes {
     model_cost out{.embedding = embedding(),
                    .head = head(),
                    .tied = ends_.tied,
-                   .side_bytes = 2 * (floats(5) + 16),  // the blocks and the head get a copy each
+                   // The blocks and the head get a copy each. A tied head shares the original.
+                   .side_bytes = (ends_.tied ? 1 : 2) * (floats(5) + 16),
                    .micro_batches = work_.micro_batches};
     if (config_.images) out.tower = tower();
     if (family_->hooks().embedding) out.embedding += own_embedding();
