@@ -36,7 +36,7 @@ int main(int argc, char** argv) try {
     std::cout << "skipped: " << name << " needs a GPU, and there is none\n";
     return 77;
   }
-  // `fit` is compiled twice, for cpu<0> and gpu<0>. The flag decides which card gpu<0> is.
+  // `fit` is compiled twice, for cpu<0> and gpu<0>. The flag decides which GPU gpu<0> is.
   with_devices<1>(name, []<Device D>(D) { fit<D>(); });
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

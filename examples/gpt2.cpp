@@ -1,4 +1,4 @@
-// Trains GPT-2, such as distilbert/distilgpt2, on two devices: one pass over tokenized rows.
+// Trains GPT-2, such as distilbert/distilgpt2, on two devices: one pass over tokenized sequences.
 #include <berth/berth.hpp>
 
 #include <iostream>

@@ -45,7 +45,7 @@ extern "C" [[gnu::visibility("default")]] const char* fused_loss(
   const request in{hidden->dl_tensor, weight->dl_tensor, labels->dl_tensor,
                    wants_d_hidden,    wants_d_weight,    stream};
   if (in.hidden.device.device_type == kDLCUDA)
-    compute_on<gpu<0>>(in, results);  // card 0, or under torchrun the rank's own
+    compute_on<gpu<0>>(in, results);  // GPU 0, or under torchrun the rank's own
   else
     compute_on<cpu<0>>(in, results);
   return nullptr;

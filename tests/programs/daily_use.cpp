@@ -1,4 +1,4 @@
-// finetune's best save, merging, evaluating, config file and log.
+// finetune's best checkpoint, merging, evaluating, config file and log.
 #include "finetune.hpp"
 
 using namespace testing;
@@ -9,7 +9,7 @@ outcome run_finetune(const words& flags) {
   return running_program(finetune + words{"--devices", "cpu:0"} + flags).wait();
 }
 
-/// The loss of a model, with any further flags, on the rows of a run.
+/// The loss of a model, with any further flags, on the sequences of a run.
 double loss_of(const fixture_run& run, const fs::path& model, const words& more = {}) {
   const fs::path log = run.path() / "measured";
   const outcome result = run_finetune(more + words{"--eval-only", "--model", model, "--data",
@@ -69,7 +69,7 @@ TEST_CASE("an adapter in the model's folder is trained on, or merged, but never 
   CHECK(loss_of(run, run.path() / "merged", rows) == doctest::Approx(5.5821614));
 }
 
-TEST_CASE("--keep-best keeps the save with the lowest evaluation loss, also over a resume") {
+TEST_CASE("--keep-best keeps the checkpoint with the lowest evaluation loss, also over a resume") {
   const fixture_run run("qwen2");
   const words flags{"--eval",  run.folder / "data.jsonl", "--eval-every", "1", "--keep-best",
                     "--resume"};

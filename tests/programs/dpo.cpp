@@ -107,7 +107,7 @@ TEST_CASE("dpo --eval-only measures an adapter against the model without it") {
   CHECK(run.log().at(0)["eval_margin"].get<double>() == doctest::Approx(logged));
 }
 
-TEST_CASE("dpo names the line of a row that is not in its pair") {
+TEST_CASE("dpo names the line of a sequence that is not in its pair") {
   const dpo_run run;
   std::ofstream(run.path() / "bad.jsonl") << R"({"input_ids":[1,2],"pair":0,"chosen":true})"
                                              "\n"
@@ -156,7 +156,7 @@ TEST_CASE("dpo's reference policy has the embedding that its adapter brings, in 
   CHECK(losses == column_of(dpo_run().steps(flags + words{"--steps", "3"}), "loss"));
 }
 
-TEST_CASE("a save of 20315e8 resumes, with the reference policy that its run had") {
+TEST_CASE("a checkpoint of 20315e8 resumes, with the reference policy that its run had") {
   const dpo_run run;
   fs::copy(fixtures() / "released", run.out());
   const std::vector<json> want = json::parse(contents_of(run.out() / "steps.json"));

@@ -53,7 +53,7 @@ TEST_CASE("the built-in run shows what sits where, and a falling loss") {
   CHECK(losses.back() < 0.6 * losses.front());
 }
 
-TEST_CASE("epochs cover every row once, in an order that the seed fixes") {
+TEST_CASE("epochs cover every sequence once, in an order that the seed fixes") {
   const fixture_run run("qwen2");
   const auto tokens = [&](const words& more) {
     std::vector<int> counts;

@@ -38,7 +38,7 @@ inline bool eventually(const std::function<bool()>& holds) {
   return holds();
 }
 
-/// `count` devices of `D`'s kind. GPUs take turns on the cards that there are.
+/// `count` devices of `D`'s kind. GPUs are assigned round-robin.
 template <class D>
 words devices(int count) {
   std::string list;
@@ -93,7 +93,7 @@ struct fixture_run : scratch_folder {
     return steps;
   }
 
-  /// The step of the save in `out()`, or in a folder of it.
+  /// The step of the checkpoint in `out()`, or in a folder of it.
   int saved_step(const char* part = "") const {
     const berth::safetensors_file state(out() / part / "training_state.safetensors");
     return std::stoi(state.metadata().at("step"));

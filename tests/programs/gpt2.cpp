@@ -44,7 +44,7 @@ struct tiny_gpt2 : scratch_folder {
                "vocab_size": 11, "layer_norm_epsilon": 1e-5})";
   }
 
-  /// Each step has the same four rows.
+  /// Each step has the same four sequences.
   outcome train(const std::filesystem::path& model, int steps, const char* out) const {
     std::ofstream data(path() / "data.jsonl");
     for (int step = 0; step < steps; ++step) {

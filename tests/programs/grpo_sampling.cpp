@@ -1,4 +1,4 @@
-// grpo from prompts: its rewards, its saves, and its step against one on given completions.
+// grpo from prompts: its rewards, its checkpoints, and its step against one on given completions.
 #include "finetune.hpp"
 #include "support/prompts.hpp"
 
@@ -91,7 +91,8 @@ TEST_CASE("grpo resumes to the same weights, and refuses other sampling") {
   CHECK(parted.adapter() == whole.adapter());
 }
 
-TEST_CASE("a reward command that fails stops grpo with the cause, and the last save stays whole") {
+TEST_CASE(
+    "a reward command that fails stops grpo with the cause, and the last checkpoint stays whole") {
   const sampling_run run;
   run.train(overlap + words{"--steps", "1"});
   const std::string saved = run.adapter();
@@ -135,7 +136,7 @@ TEST_CASE("grpo names a prompt that is too long, or has no answer, before it tra
         "1");
 }
 
-TEST_CASE("a save of grpo is not taken for that of another objective") {
+TEST_CASE("a checkpoint of grpo is not taken for that of another objective") {
   const sampling_run run;
   run.train(overlap + words{"--steps", "1"});
   const std::string saved = run.adapter();
@@ -154,7 +155,7 @@ TEST_CASE("a save of grpo is not taken for that of another objective") {
   CHECK(contents_of(run.out() / "earlier-1/adapter_model.safetensors") == saved);
 }
 
-TEST_CASE("another reward starts the best save afresh") {
+TEST_CASE("another reward starts the best checkpoint afresh") {
   const sampling_run run;
   const words keeping{"--eval", run.data(), "--keep-best", "--resume", "--steps"};
   run.train(keeping + words{"1", "--reward-command", "sed 's/.*/5/'"});

@@ -1,4 +1,4 @@
-// finetune's saves, and resuming from them.
+// finetune's checkpoints, and resuming from them.
 #include "finetune.hpp"
 
 using namespace testing;
@@ -60,7 +60,7 @@ TEST_CASE("after kill -9 at any moment, resuming gives the same steps") {
     running_program program(run.command(flags));
     run.await_step(4 * round);
     std::this_thread::sleep_for(
-        std::chrono::microseconds(300 * round));  // a save follows each line of the log
+        std::chrono::microseconds(300 * round));  // a checkpoint follows each line of the log
     program.stop(SIGKILL);
   }
   check_steps(run.train(flags), unbroken, 0, 0);
@@ -107,7 +107,7 @@ TEST_CASE("an adapter is not saved beside an earlier run's checkpoint") {
   }
 }
 
-TEST_CASE("an earlier save survives a full disk, and a new run in its folder") {
+TEST_CASE("an earlier checkpoint survives a full disk, and a new run in its folder") {
   const fixture_run run("int8");
   run.train({"--steps", "2"});
   const auto saved = [](const fs::path& folder) {
@@ -125,7 +125,7 @@ TEST_CASE("an earlier save survives a full disk, and a new run in its folder") {
   CHECK(saved(run.out() / "earlier-1") == before);
 }
 
-TEST_CASE("the steps before one that fails are kept apart from the last save, and resume") {
+TEST_CASE("the steps before one that fails are kept apart from the last checkpoint, and resume") {
   const fixture_run run("llama-tied-full");
   const fs::path failed = run.out() / "failed";
   const outcome result = run.attempt({"--lr", too_fast});

@@ -78,7 +78,7 @@ TEST_CASE(
   check_refusal(running_program(with_cache("empty")).wait(), {"harbour/tiny", "cache"});
 }
 
-TEST_CASE("the tokenizer that made the rows goes with the result, and into a merge") {
+TEST_CASE("the tokenizer that made the sequences goes with the result, and into a merge") {
   new_adapter run;
   const fs::path rows = run.path() / "rows", tokenizer = run.path() / "rows.tokenizer";
   fs::copy(run.folder / "data.jsonl", rows);
@@ -105,7 +105,7 @@ TEST_CASE("the tokenizer that made the rows goes with the result, and into a mer
   run.fit({"--data", rows});
   check(run.out());
   check(run.merge());
-  run.fit({"--adapter", run.out()});  // on rows that bring no tokenizer
+  run.fit({"--adapter", run.out()});  // on sequences that bring no tokenizer
   check(run.out());
 }
 

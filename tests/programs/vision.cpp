@@ -85,7 +85,7 @@ TEST_CASE("only named targets reach into the tower, and a run with images resume
 TEST_CASE("a merged or fully trained Qwen2.5-VL is a model that sees as the trained one does") {
   for (const words& trained : {words{"--full"}, {"--lora-targets", "all-linear"}}) {
     const seeing_run run, next;
-    // All three runs see only the first row.
+    // All three runs see only the first sequence.
     const std::string rows = contents_of(run.data());
     std::ofstream(run.data()) << rows.substr(0, rows.find('\n'));
     const words same{"--data", run.data(), "--lr", "1e-2"};
@@ -107,7 +107,7 @@ TEST_CASE("a merged or fully trained Qwen2.5-VL is a model that sees as the trai
   }
 }
 
-TEST_CASE("a bad image is reported with its row's line, and the last good save stays") {
+TEST_CASE("a bad image is reported with its sequence's line, and the last good checkpoint stays") {
   const seeing_run run;
   const fs::path image = run.path() / "images/3x5.png";
   const std::string whole = contents_of(image);

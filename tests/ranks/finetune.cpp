@@ -98,7 +98,7 @@ TEST_CASE("finetune reproduces both runs of Qwen2.5-VL over two ranks") {
 }
 
 TEST_CASE("a rank without an image stays in step with a tower that learns") {
-  fixture_run run("qwen2.5-vl");  // the first row has images, and the second has none
+  fixture_run run("qwen2.5-vl");  // the first sequence has images, and the second has none
   run.expected["adapter"] = nullptr;
   const auto steps_on = [&](int ranks, const char* layout) {
     return run.train(finetune(ranks, layout), 4, 2, run.folder / "data.jsonl");
@@ -108,7 +108,7 @@ TEST_CASE("a rank without an image stays in step with a tower that learns") {
   fixture_run::compare(steps_on(3, "cpu:0 --shard-optimizer"), want, 4);
 }
 
-TEST_CASE("a damaged image on one rank stops all, and names its row") {
+TEST_CASE("a damaged image on one rank stops all, and names its sequence") {
   const fixture_run run("qwen2.5-vl");
   const scratch_folder copy;
   std::filesystem::copy(run.folder, copy.path(), std::filesystem::copy_options::recursive);
@@ -119,7 +119,7 @@ TEST_CASE("a damaged image on one rank stops all, and names its row") {
 }
 #endif
 
-TEST_CASE("the routers' loss does not depend on the ranks, even if one has no row") {
+TEST_CASE("the routers' loss does not depend on the ranks, even if one has no sequence") {
   fixture_run run("qwen3-moe-full");
   const auto steps_on = [&](int ranks) {
     return run.train(finetune(ranks, "cpu:0"), 3, 2, run.folder / "data.jsonl", " --router-loss 1");
@@ -219,8 +219,9 @@ TEST_CASE(
   }
 }
 
-TEST_CASE("finetune takes ranks with very few tokens or none or no row") {
-  // Two rows a step for three ranks: a long row beside one with 1 counted token, then with none.
+TEST_CASE("finetune takes ranks with very few tokens or none or no sequence") {
+  // Two sequences a step for three ranks: a long sequence beside one with 1 counted token, then
+  // with none.
   fixture_run run("llama-tied-full");
   const scratch_folder folder;
   const auto data = folder.path() / "data.jsonl";
@@ -246,7 +247,7 @@ TEST_CASE("finetune refuses ranks that differ in their flags or type") {
   }
 }
 
-TEST_CASE("finetune's ranks let the first save the steps before a loss that is not finite") {
+TEST_CASE("finetune's ranks let the first checkpoint the steps before a loss that is not finite") {
   for (const char* layout : {"cpu:0", "cpu:0 --shard-optimizer"}) {
     const scratch_folder out;
     const job run(text(finetune(2, layout), " --lr 1e37 --out ", shell_word(out.path())));
@@ -256,7 +257,7 @@ TEST_CASE("finetune's ranks let the first save the steps before a loss that is n
 }
 
 #ifdef BERTH_SIMULATED_FINETUNE
-TEST_CASE("finetune's rank 3 touches only its own cards") {
+TEST_CASE("finetune's rank 3 touches only its own GPUs") {
   fixture_run run("llama-tied");
   run.check(text("NCCL_SOCKET_IFNAME=lo ", mpirun(4), shell_word(BERTH_SIMULATED_FINETUNE),
                  " --devices cuda:0,cuda:1"),

@@ -28,7 +28,7 @@ class save_folder {
   /// Fills an empty folder with the files of a checkpoint.
   using writer = std::function<void(const std::filesystem::path&)>;
 
-  /// Makes the folder, and throws now the `file_error` that a checkpoint would throw after hours.
+  /// Makes the folder, and throws now the `file_error` that saving would throw hours later.
   explicit save_folder(std::filesystem::path path, save_folder_options options = {});
 
   const std::filesystem::path& path() const { return path_; }

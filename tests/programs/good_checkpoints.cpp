@@ -1,4 +1,4 @@
-// What keeps a run's last good save, and keeps another run from being taken for it.
+// What keeps a run's last good checkpoint, and keeps another run from being taken for it.
 #include "finetune.hpp"
 
 using namespace testing;
@@ -11,7 +11,7 @@ bool all_finite(const fs::path& file) {
 
 }  // namespace
 
-TEST_CASE("a run that diverges goes back to its last good save, and resumes from that") {
+TEST_CASE("a run that diverges goes back to its last good checkpoint, and resumes from that") {
   for (const char* name : {"llama-tied-full", "qwen2"}) {
     const auto unbroken = fixture_run(name).train({"--steps", "6"});
     for (const char* rate : {"1e12", "1e30", too_fast, "1e38"}) {
@@ -28,7 +28,7 @@ TEST_CASE("a run that diverges goes back to its last good save, and resumes from
   }
 }
 
-TEST_CASE("a first save from which no step is finite is not resumed") {
+TEST_CASE("a first checkpoint from which no step is finite is not resumed") {
   const fixture_run run("llama-tied-full");
   check_refusal(run.attempt({"--lr", too_fast, "--save-every", "1"}), {"step 2", "not finite"});
   CHECK(run.saved_step("failed") == 1);
@@ -48,7 +48,7 @@ TEST_CASE("weights that are not finite are not saved, even by the last step") {
   CHECK_FALSE(exists(once.out() / "model.safetensors"));
 }
 
-TEST_CASE("a run's last save replaces the one before it only if a step from it is finite") {
+TEST_CASE("a run's last checkpoint replaces the one before it only if a step from it is finite") {
   const fixture_run run("llama-tied-full");
   run.train({"--steps", "2"});
   const std::string good = contents_of(run.out() / "model.safetensors");
@@ -56,13 +56,13 @@ TEST_CASE("a run's last save replaces the one before it only if a step from it i
   CHECK(contents_of(run.out() / "model.safetensors") == good);
 }
 
-TEST_CASE("resuming falls back from a save that was killed before it was tried") {
+TEST_CASE("resuming falls back from a checkpoint that was killed before it was confirmed") {
   const fixture_run good("llama-tied-full");
   good.train({"--steps", "1", "--no-shuffle"});
   const fixture_run run("llama-tied-full");
   run.train({"--steps", "1", "--no-shuffle"});
   run.attempt({"--steps", "2", "--no-shuffle", "--resume", "--lr", too_fast});
-  // The folder as it was while the save of step 2 was on trial.
+  // The folder as it was while the checkpoint of step 2 was unconfirmed.
   fs::rename(run.out() / "failed", run.path() / "trial");
   fs::rename(run.out(), run.path() / "trial/.previous");
   fs::rename(run.path() / "trial", run.out());
@@ -76,7 +76,7 @@ TEST_CASE("resuming falls back from a save that was killed before it was tried")
   CHECK(final_weight_error(run) < 1e-3);
 }
 
-TEST_CASE("the final save comes before the final evaluation") {
+TEST_CASE("the final checkpoint comes before the final evaluation") {
   const fixture_run run("qwen2");
   {
     const std::string rows = contents_of(run.folder / "data.jsonl");
@@ -90,7 +90,7 @@ TEST_CASE("the final save comes before the final evaluation") {
   CHECK(run.saved_step() == 2);
 }
 
-TEST_CASE("a new run that is killed before its first save does not resume an older one") {
+TEST_CASE("a new run that is killed before its first checkpoint does not resume an older one") {
   const fixture_run run("qwen2");
   run.train({"--steps", "3"});
   const std::string older = contents_of(run.out() / "training_state.safetensors");
@@ -130,7 +130,7 @@ TEST_CASE("resuming refuses a base model with any other tensor or setting") {
   }
 }
 
-TEST_CASE("resuming notices one changed bit of the base model, and any changed key of a row") {
+TEST_CASE("resuming notices one changed bit of the base model, and any changed key of a sequence") {
   const fixture_run run("llama-bf16");
   const fs::path model = run.path() / "model", rows = run.path() / "rows";
   fs::copy(fixtures() / "models/llama-bf16", model);
