@@ -66,7 +66,7 @@ function(berth_add_test name program)
   set_tests_properties(${name} PROPERTIES
     FAIL_REGULAR_EXPRESSION "test cases: +0 " SKIP_RETURN_CODE 77 TIMEOUT 900)
   # The CPU suite, the programs, and the GPU suite on a GPU and on the simulator.
-  if((program MATCHES "^berth_(program_)?tests$" AND NOT name MATCHES "^programs.(good_saves|saving)$")
+  if((program MATCHES "^berth_(program_)?tests$" AND NOT name MATCHES "^programs.(good_checkpoints|saving)$")
      OR name MATCHES "^gpu_emulated(_hopper)?$")
     berth_mark_quick(${name} ${program})
   endif()

@@ -21,7 +21,7 @@ int main() try {
   const auto x = trainable(from_vector<float, gpu<0>>({-2, -1, 0, 1, 2}));
   backward(sum(softplus(x)));
 
-  // On gpu<0>'s GPU and stream, with scratch from its pool. The host does not wait.
+  // With gpu<0> current, on its stream, with scratch from its pool. The host does not wait.
   const auto gradient = x.grad();
   const auto running = empty<float, gpu<0>>(x.shape());
   with_thrust<gpu<0>>([&](const auto& policy) {

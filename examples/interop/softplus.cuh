@@ -24,7 +24,7 @@ template <class Kernel, berth::Gpu D, class... More>
 berth::tensor<float, D> for_elements(Kernel kernel, const berth::tensor<float, D>& x,
                                      const More&... more) {
   auto out = berth::empty<float, D>(x.shape());
-  // In here, D's GPU is current. A failed launch throws.
+  // In here, D is the current GPU. A failed launch throws.
   const auto launch = [&](cudaStream_t stream, float* to, const auto*... from) {
     const cudaLaunchConfig_t shape{
         static_cast<unsigned>(x.size() / 256 + 1), 256, 0, stream, nullptr, 0};

@@ -37,9 +37,9 @@ class task_runner {
   }
 
  protected:
-  template <class Event, class... Values>
-  void notify(Event event, const Values&... values) const {
-    for (const auto& observer : observers_) ((*observer).*event)(values...);
+  template <class Member, class... Values>
+  void notify(Member member, const Values&... values) const {
+    for (const auto& observer : observers_) ((*observer).*member)(values...);
   }
 
   /// Sets `stop_` if an observer on any rank asks for it, and returns the maximum over the ranks of
