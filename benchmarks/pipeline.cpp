@@ -3,6 +3,7 @@
 //   pipeline stages    8 devices with stages of fixed duration, against the schedule's ideal
 #include <berth/models/decoder.hpp>
 #include <berth/models/families/llama.hpp>
+#include <berth/ops/arithmetic.hpp>
 #include <berth/ops/custom.hpp>
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/clip.hpp>
