@@ -122,6 +122,7 @@ DEVICE_TEST("a user's mixer in a sublayer has the result and gradients of its la
     const parameter_list learned = parameters(std::pair(x, layer));
     CHECK(learned.size() == 18);
     std::vector<tensor<float, D>> parts;
+    parts.reserve(layer.inputs.size());
     for (const auto& each : layer.inputs)
       parts.push_back(each(layer.norm(x), context.dropout_keys));
     const auto mixed = layer.mixer(concatenate(parts, 1), context);
@@ -153,7 +154,7 @@ DEVICE_TEST("a recurrent state continues its prompts, beside a KV cache in the s
   check({0, 1, 2}, {3});
   check({5, 6}, {2});
   check({3, 3, 7, 7}, {1, 1, 1, 1});
-  CHECK(state.bytes() == state.part(0).bytes() + 4 * 4 * sizeof(float));
+  CHECK(state.bytes() == state.part(0).bytes() + sizeof(float) * 4 * 4);
   state.keep({1, 2});
   check({4, 8}, {1, 1});
   check_usage_error([&] { block(slice(x, 0, 0, 2), {{}, {}, {1, 1}, {}, state}); }, {"full"});
