@@ -10,12 +10,12 @@ configure_package_config_file(cmake/berth-config.cmake.in berth-config.cmake
 write_basic_package_version_file(berth-config-version.cmake
   COMPATIBILITY SameMinorVersion ARCH_INDEPENDENT)
 
-install(DIRECTORY include/berth TYPE INCLUDE)
+install(DIRECTORY include/berth TYPE INCLUDE COMPONENT headers)
 install(FILES
   ${PROJECT_BINARY_DIR}/berth-config.cmake ${PROJECT_BINARY_DIR}/berth-config-version.cmake
   cmake/targets.cmake cmake/library.cmake cmake/prebuilt.cmake cmake/onednn.cmake
   cmake/cuda.cmake cmake/ranks.cmake cmake/cudnn.cmake cmake/png.cmake
-  DESTINATION ${package})
+  DESTINATION ${package} COMPONENT headers)
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR TGZ)

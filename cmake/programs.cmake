@@ -22,7 +22,7 @@ endif()
 # Its target is NAME after `prefix`. The remaining arguments are libraries to link.
 function(berth_add_programs prefix)
   file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp */*.cpp)
-  list(FILTER sources EXCLUDE REGEX "^(common|interop)/")  # these are built otherwise
+  list(FILTER sources EXCLUDE REGEX "^(common|interop|python)/")  # these are built otherwise
   foreach(source IN LISTS sources)
     string(REGEX REPLACE "(/.*|\\.cpp)$" "" name ${source})
     if(NOT TARGET ${prefix}${name})

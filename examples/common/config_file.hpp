@@ -22,6 +22,8 @@ class config_file : public CLI::ConfigTOML {
     for (const auto& [key, value] : parse(input)) {
       std::string name(key.str());
       std::ranges::replace(name, '_', '-');
+      // The berth command has read these itself.
+      if (std::ranges::count(app_->get_option("--skip-settings")->results(), name) > 0) continue;
       const CLI::Option* flag = app_->get_option_no_throw("--" + name);
       if (flag == nullptr || !flag->get_configurable())
         refuse(key.source(), "'" + std::string(key.str()) + "' is not a setting; see --help");

@@ -9,7 +9,9 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
+#include "build_facts.hpp"
 #include "config_file.hpp"
+#include "version.hpp"
 
 namespace examples {
 namespace {
@@ -56,6 +58,11 @@ flag flag::show_default() const { return {option->capture_default_str()}; }
 
 command_line::command_line(const std::string& program, const std::string& description)
     : app_(std::make_unique<CLI::App>(description, program)) {
+  app_->set_version_flag("--version", version_text(build_facts),
+                         "Print what was built in, and exit");
+  section("");  // hidden: these are for the berth command
+  app_->add_flag("--check-flags")->configurable(false);
+  app_->add_option("--skip-settings")->delimiter(',')->take_all()->configurable(false);
   section("Options");
 }
 
@@ -126,7 +133,7 @@ void command_line::config(std::string& file) {
 bool command_line::parse(int argc, char** argv) {
   try {
     app_->parse(argc, argv);
-    return true;
+    return !has("--check-flags");
   } catch (const CLI::Success& help) {
     app_->exit(help);
     return false;

@@ -50,7 +50,7 @@ class command_line {
   /// Adds --config. `file` gets its value.
   void config(std::string& file);
 
-  /// Throws for a bad command line. Returns false if it has only printed the help.
+  /// Throws for a bad command line. Returns false if there is nothing more to do, as after --help.
   bool parse(int argc, char** argv);
 
   bool has(const char* name) const;

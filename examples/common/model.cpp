@@ -13,9 +13,7 @@
 #include <sstream>
 
 namespace examples {
-namespace {
 
-/// The pieces between commas, in lower case and without spaces around them.
 std::vector<std::string> pieces_of(const std::string& list) {
   std::vector<std::string> pieces;
   std::istringstream stream(list + ",");
@@ -28,7 +26,23 @@ std::vector<std::string> pieces_of(const std::string& list) {
   return pieces;
 }
 
-}  // namespace
+std::optional<std::size_t> bytes_in(const std::string& piece) {
+  const std::map<std::string, double> units{{"b", 1},        {"kb", 1e3},     {"mb", 1e6},
+                                            {"gb", 1e9},     {"tb", 1e12},    {"kib", 0x1p10},
+                                            {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+  std::istringstream stream(piece);
+  double amount = 0;
+  std::string unit;
+  std::getline(stream >> amount >> std::ws, unit);
+  const double bytes = units.contains(unit) ? amount * units.at(unit) : 0;
+  if (bytes < 1) return {};
+  return static_cast<std::size_t>(std::min(bytes, 0x1p62));
+}
+
+berth::dtype dtype_named(const std::string& name) {
+  using berth::dtype;
+  return name == "f32" ? dtype::f32 : (name == "bf16" ? dtype::bf16 : dtype::f16);
+}
 
 flag model_flags::add_model(command_line& flags) {
   const flag model = flags.text("--model", request.model, "DIR",
@@ -55,32 +69,24 @@ void model_flags::add_devices(command_line& flags) {
 }
 
 std::optional<berth::dtype> model_flags::type() const {
-  using berth::dtype;
   if (type_.empty()) return {};
-  return type_ == "f32" ? dtype::f32 : (type_ == "bf16" ? dtype::bf16 : dtype::f16);
+  return dtype_named(type_);
 }
 
 std::vector<std::size_t> model_flags::memory_limits() const {
   const std::string& list = max_memory_;
   const std::size_t wanted = berth::parse_devices(devices).size();
   if (list.empty()) return {};
-  const std::map<std::string, double> units{{"b", 1},        {"kb", 1e3},     {"mb", 1e6},
-                                            {"gb", 1e9},     {"tb", 1e12},    {"kib", 0x1p10},
-                                            {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
   std::vector<std::size_t> limits;
   for (const std::string& piece : pieces_of(list)) {
-    std::istringstream stream(piece);
-    double amount = 0;
-    std::string unit;
-    std::getline(stream >> amount >> std::ws, unit);
-    const double bytes = units.contains(unit) ? amount * units.at(unit) : 0;
-    if (bytes < 1) {
+    const std::optional<std::size_t> bytes = bytes_in(piece);
+    if (!bytes) {
       throw berth::usage_error(
           "--max-memory: '" + list +
           "' is not a positive size with its unit, such as 10GiB or 500MB, or one "
           "for each device, such as 10GiB,14GiB");
     }
-    limits.push_back(static_cast<std::size_t>(std::min(bytes, 0x1p62)));
+    limits.push_back(*bytes);
   }
   if (limits.size() == 1 || limits.size() == wanted) return limits;
   throw berth::usage_error("--max-memory: '" + list + "' has " + std::to_string(limits.size()) +

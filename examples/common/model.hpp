@@ -11,6 +11,15 @@
 
 namespace examples {
 
+/// The pieces between commas, in lower case and without spaces around them.
+std::vector<std::string> pieces_of(const std::string& list);
+
+/// The bytes of such a piece as "10gib", or nothing if it is no positive size with its unit.
+std::optional<std::size_t> bytes_in(const std::string& piece);
+
+/// `name` is a value of --dtype.
+berth::dtype dtype_named(const std::string& name);
+
 class model_flags {
  public:
   /// Adds --model, --adapter and --quantize, and returns the first.

@@ -8,8 +8,9 @@
 #include <ctime>
 #include <sstream>
 
+#include "log_command.hpp"
+
 namespace examples {
-namespace {
 
 using namespace berth;
 
@@ -47,6 +48,8 @@ setting_names flag_names() {
           .shard_optimizer = "--shard-optimizer",
           .memory_limits = "--max-memory"};
 }
+
+namespace {
 
 /// A new name in the working directory if that can be written, and otherwise among the temporary
 /// files.
@@ -90,12 +93,12 @@ training_program::training_program(program_defaults defaults)
                "Activation checkpointing: run each block again in the backward pass");
   flags.toggle("--shard-optimizer", options.shard_optimizer,
                "ZeRO-1: each rank keeps only its share of AdamW's state");
-  add_what_is_trained();
+  add_trained_flags(flags, adapter, trained).excludes("--adapter");
   add_training();
   add_results();
 }
 
-void training_program::add_what_is_trained() {
+flag add_trained_flags(command_line& flags, adapter_request& adapter, decoder_options& trained) {
   flags.section("What is trained");
   flags.number("--lora-rank", adapter.rank, 1, "Rank of a new adapter (default 16)");
   flags.number(
@@ -114,9 +117,10 @@ void training_program::add_what_is_trained() {
       .needs("--modules-to-save")
       .excludes("--ensure-weight-tying");
   const flag full = flags.toggle("--full", trained.full, "Train all weights instead of an adapter");
-  for (const char* other : {"--adapter", "--lora-rank", "--lora-alpha", "--lora-dropout",
-                            "--lora-targets", "--modules-to-save", "--quantize"})
+  for (const char* other : {"--lora-rank", "--lora-alpha", "--lora-dropout", "--lora-targets",
+                            "--modules-to-save", "--quantize"})
     full.excludes(other);
+  return full;
 }
 
 void training_program::add_training() {
@@ -171,6 +175,7 @@ void training_program::add_results() {
       .needs("--eval");
   flags.path("--log", options.log, "FILE",
              "A JSON line per step, with its loss, norm, rate, epoch, speed and metrics");
+  flags.text("--log-command", log_command_, "COMMAND", "Stays running, and reads such lines");
   flags.path("--trace", options.trace, "FILE", "A Chrome trace with a track for each device");
 
   flags.section("Instead of training");
@@ -191,6 +196,8 @@ bool training_program::parse(int argc, char** argv) {
     options.optimizer.learning_rate = trained.full ? defaults_.full_rate : defaults_.rate;
   if (trained.full) model.request.default_quantize = "off";
   trained.seed = options.batch.seed;
+  if (!log_command_.empty() && is_first_rank())
+    options.observers.push_back(std::make_shared<log_command>(log_command_));
   options.inputs = {{"--data", data}, {"--eval", eval}, {"--config", config_}};
   if (options.only_evaluate && !eval.empty()) data = std::exchange(eval, "");
   return true;

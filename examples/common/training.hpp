@@ -19,6 +19,13 @@ struct program_defaults {
   bool needs_model = true;
 };
 
+/// The flags by which a job's messages name its settings.
+berth::setting_names flag_names();
+
+/// Adds the section "What is trained", and returns --full. There must be a --quantize already.
+flag add_trained_flags(command_line& flags, berth::adapter_request& adapter,
+                       berth::decoder_options& trained);
+
 /// A program adds its own flags, and then calls `parse`, `open`, `read` and `load`.
 class training_program {
  public:
@@ -58,12 +65,11 @@ class training_program {
   std::optional<berth::training_start> start;
 
  private:
-  void add_what_is_trained();
   void add_training();
   void add_results();
 
   program_defaults defaults_;
-  std::string config_, schedule_;
+  std::string config_, schedule_, log_command_;
   std::int64_t max_length_ = 0;
 };
 

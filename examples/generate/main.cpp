@@ -9,6 +9,7 @@
 
 #include "../common/model.hpp"
 #include "generation_flags.hpp"
+#include "stream.hpp"
 
 using namespace berth;
 
@@ -18,19 +19,23 @@ struct settings {
   examples::model_flags model;
   std::string data;
   examples::generation_flags sampling;
-  bool verbose = false;
+  bool verbose = false, stream = false;
 };
 
 void describe(examples::command_line& flags, settings& s) {
   flags.section("Model and prompts");
   s.model.add_model(flags).required();
-  flags
-      .text("--data", s.data, "FILE",
-            "JSON Lines with input_ids and any images, as prepare.py --prompts writes them")
-      .required();
+  flags.text("--data", s.data, "FILE",
+             "JSON Lines with input_ids and any images, as prepare.py --prompts writes them");
   s.sampling.add_to(flags);
   s.model.add_devices(flags);
   flags.toggle("--verbose", s.verbose, "Print the plan and the speed on standard error");
+  flags
+      .toggle("--stream", s.stream,
+              "Read the prompts from standard input, and write each token as it comes")
+      .excludes("--data")
+      .excludes("--samples")
+      .excludes("--batch");
   flags.footer("Standard output gets a JSON line per completion, which prepare.py --decode reads.");
 }
 
@@ -57,6 +62,15 @@ class generation {
                                             opened_.adapter ? opened_.adapter->folder() : "")) {
     asked.model.report_quantization(weights_, std::cerr);
     if (opened_.adapter) model_.adapter = &*opened_.adapter;
+    if (asked.stream) {
+      options_.samples = options_.batch = 1;
+      // Without a known context, it is planned for a generous one.
+      const std::int64_t context =
+          weights_.config().context > 1 ? weights_.config().context : 32768;
+      longest_streamed_ =
+          (options_.max_length > 1 ? std::min(options_.max_length, context) : context) - 1;
+      return;
+    }
     rows_ =
         examples::open_data(asked.data, weights_,
                             {.vocabulary = weights_.vocabulary(weights_.resolve(model_).adapter)});
@@ -71,6 +85,14 @@ class generation {
     const decoder<any_family, T, First, Rest...> model(weights_, model_);
     (synchronize<First>(), ..., synchronize<Rest>());  // loading is no part of the time reported
     asked_.model.loading.erase();
+    if (asked_.stream) {
+      const auto complete = [&](const std::vector<std::int32_t>& ids, const generation_options& own,
+                                std::uint64_t key) {
+        return generate(model, prompt_list{ids}, own, std::span(&key, 1)).front();
+      };
+      return examples::stream(options_, longest_streamed_, asked_.sampling.has("--ignore-eos"),
+                              complete);
+    }
     write_all(devices,
               [&](const std::vector<token_row>& some, std::span<const std::uint64_t> keys) {
                 return generate(model, some, options_, keys);
@@ -91,6 +113,7 @@ class generation {
     const split_choice split = asked_.model.split(weights_);
     split_plan chosen;
     do {
+      if (asked_.stream) work.prompts = {longest_streamed_};
       chosen = plan_split(generation_costs(weights_, model_, options_, work), devices, split);
     } while (!chosen.fits() && lower_defaults());
     if (asked_.verbose)
@@ -108,6 +131,10 @@ class generation {
   /// A generation_config.json may allow as many tokens as the context has, and the KV cache is made
   /// for all of them. The batch gives way first, as it changes no token.
   bool lower_defaults() {
+    if (asked_.stream && longest_streamed_ > 1024) {
+      longest_streamed_ /= 2;
+      return true;
+    }
     if (!asked_.sampling.has("--batch") && options_.batch / 2 >= options_.samples) {
       options_.batch /= 2;
       return true;
@@ -147,14 +174,10 @@ class generation {
       const std::vector<completion> made = complete(some, keys);
       for (std::size_t i = 0; i < made.size(); ++i) {
         const completion& each = made[i];
-        nlohmann::ordered_json line{
-            {"tokens", each.tokens}, {"logprobs", each.log_probs}, {"stopped", each.stopped}};
-        if (each.context_full) line["context_full"] = true;
-        std::cout << line << '\n';
+        examples::write_line(examples::json_of(each));
         report_cut(each, keys[i / static_cast<std::size_t>(options_.samples)]);
         tokens += each.tokens.size();
       }
-      if (!std::cout.flush()) throw file_error("cannot write to standard output");
     }
     const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
     if (asked_.verbose) std::cerr << tokens << " tokens in " << seconds.count() << " s\n";
@@ -164,7 +187,8 @@ class generation {
   opened_model opened_;
   decoder_weights<any_family> weights_;
   generation_options options_;
-  bool shortened_ = false;  ///< the default of the new tokens did not fit
+  bool shortened_ = false;             ///< the default of the new tokens did not fit
+  std::int64_t longest_streamed_ = 0;  ///< the most tokens of a prompt under --stream
   decoder_options model_;
   token_dataset rows_;
   std::vector<token_row> prompts_;
@@ -178,6 +202,7 @@ int main(int argc, char** argv) try {
   settings asked;
   describe(flags, asked);
   if (!flags.parse(argc, argv)) return 0;
+  if (!flags.has("--data") && !asked.stream) throw usage_error("--data is required");
   generation work(asked);
   with_type_and_devices(asked.model.type(), asked.model.devices, std::ref(work));
 } catch (const std::exception& error) {

@@ -5,7 +5,7 @@
 
 #include "../common/sampling_flags.hpp"
 #include "../common/training.hpp"
-#include "reward_command.hpp"
+#include "reward_server.hpp"
 #include "rewards.hpp"
 
 using namespace berth;
@@ -29,8 +29,10 @@ struct grpo_flags {
         .text("--reward-command", reward_command, "COMMAND",
               "Reads a JSON line per completion, and writes a line with the reward of each")
         .excludes("--reward");
-    flags.number("--reward-timeout", reward_timeout, 0, "Seconds that it may take (default 300)")
-        .needs("--reward-command");
+    flags.text("--reward-server", reward_server, "COMMAND",
+               "Stays running, and answers a JSON line per step with its rewards");
+    flags.number("--reward-timeout", reward_timeout, 0,
+                 "Seconds that a step's rewards may take (default 300)");
     sampling.add_to(flags);
     flags.number("--sequences", sampling.options.batch, 1,
                  "Sampled at a time on a device (default 64)");
@@ -46,7 +48,7 @@ struct grpo_flags {
   }
 
   float beta = 0, epsilon = 0.2F;
-  std::string reward, reward_command;
+  std::string reward, reward_command, reward_server;
   double reward_timeout = 300;
   examples::sampling_flags sampling{grpo_options{}.generation};
   fs::path gradients;
@@ -70,20 +72,33 @@ generation_options sampling_for(const training_program& program,
   return sampling.options_for(start.weights, folder);
 }
 
+/// A server is told any other reward, and has the last word. It also becomes an observer.
+reward_function reward_for(const grpo_flags& asked, training_options& options) {
+  reward_function first;
+  if (!asked.reward.empty()) first = grpo::built_in_reward(asked.reward);
+  if (!asked.reward_command.empty())
+    first = grpo::command_reward(asked.reward_command, asked.reward_timeout);
+  if (asked.reward_server.empty()) return first;
+  const auto server =
+      std::make_shared<grpo::reward_server>(asked.reward_server, asked.reward_timeout, first);
+  options.observers.push_back(server);
+  return [server](const token_dataset& prompts, std::span<const grpo_sample> samples) {
+    return server->rewards(prompts, samples);
+  };
+}
+
 int train_on_sampled(training_program& program, const grpo_flags& asked) {
   if (program.flags.has("--max-length"))
     throw usage_error("--max-length would cut off the prompts' ends; limit --new-tokens instead");
   program.options.names.max_length.clear();
-  program.options.measure = " " + asked.reward + asked.reward_command;
+  program.options.measure = " " + asked.reward + asked.reward_command + asked.reward_server;
   program.open();
   const auto require_answers = [&](const token_dataset& prompts) {
     for (std::size_t i = 0; i < prompts.size() && !asked.reward.empty(); ++i)
       grpo::answer_of(prompts, i);
   };
   auto [data, evaluation] = program.read(require_answers, /*labelled=*/false);
-  const reward_function reward =
-      asked.reward.empty() ? grpo::command_reward(asked.reward_command, asked.reward_timeout)
-                           : grpo::built_in_reward(asked.reward);
+  const reward_function reward = reward_for(asked, program.options);
   grpo_job job(program.weights(), program.trained, std::move(data),
                {sampling_for(program, asked.sampling), asked.beta}, program.options,
                std::move(evaluation));
@@ -181,7 +196,11 @@ int main(int argc, char** argv) try {
        .quantize = "nf4"});
   grpo_flags asked(program.flags);
   if (!program.parse(argc, argv)) return 0;
-  const bool samples = !asked.reward.empty() || !asked.reward_command.empty();
+  const bool samples =
+      !asked.reward.empty() || !asked.reward_command.empty() || !asked.reward_server.empty();
+  if (program.flags.has("--reward-timeout") && asked.reward_command.empty() &&
+      asked.reward_server.empty())
+    throw usage_error("--reward-timeout requires --reward-command or --reward-server");
   const std::string misplaced = program.flags.first_given_in(samples ? only_given : only_sampled);
   if (!misplaced.empty()) {
     throw usage_error(misplaced + (samples ? " is only for given completions, without a reward"

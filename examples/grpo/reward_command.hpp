@@ -10,17 +10,18 @@
 
 namespace grpo {
 
-inline std::string lines_for(const berth::token_dataset& prompts,
-                             std::span<const berth::grpo_sample> samples) {
-  std::string lines;
-  for (const berth::grpo_sample& sample : samples) {
-    const nlohmann::json line{{"input_ids", prompts[sample.row].ids},
-                              {"tokens", sample.tokens},
-                              {"stopped", sample.stopped},
-                              {"row", prompts.extras(sample.row)}};
-    lines += line.dump() + '\n';
-  }
-  return lines;
+inline nlohmann::json json_of(const berth::token_dataset& prompts,
+                              const berth::grpo_sample& sample) {
+  return {{"input_ids", prompts[sample.row].ids},
+          {"tokens", sample.tokens},
+          {"stopped", sample.stopped},
+          {"row", prompts.extras(sample.row)}};
+}
+
+/// The start of a line of output, quoted.
+inline std::string excerpt_of(const std::string& line) {
+  return nlohmann::json(line.substr(0, 80))
+      .dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
 /// Each line that is not blank has a number or null, or an object with one as its "reward".
@@ -31,10 +32,8 @@ inline std::vector<double> rewards_in(const std::string& output, std::size_t exp
     const auto value = nlohmann::json::parse(line, nullptr, false);
     const nlohmann::json& reward = value.contains("reward") ? value["reward"] : value;
     if (!reward.is_number() && !reward.is_null()) {
-      throw std::runtime_error("wrote " +
-                               nlohmann::json(line.substr(0, 80))
-                                   .dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) +
-                               " for completion " + std::to_string(rewards.size() + 1) +
+      throw std::runtime_error("wrote " + excerpt_of(line) + " for completion " +
+                               std::to_string(rewards.size() + 1) +
                                R"(, not a number, null or {"reward": number})");
     }
     rewards.push_back(reward.is_null() ? berth::no_reward : reward.get<double>());
@@ -46,9 +45,11 @@ inline std::vector<double> rewards_in(const std::string& output, std::size_t exp
 
 /// The command runs once a step on each rank.
 inline berth::reward_function command_reward(const std::string& command, double seconds) {
-  return [=, group = std::make_shared<process_group>()](
+  return [=, group = std::make_shared<examples::process_group>()](
              const berth::token_dataset& prompts, std::span<const berth::grpo_sample> samples) {
-    const std::string lines = lines_for(prompts, samples);
+    std::string lines;
+    for (const berth::grpo_sample& sample : samples)
+      lines += json_of(prompts, sample).dump() + '\n';
     try {
       return rewards_in(filtered(*group, command, lines, seconds), samples.size());
     } catch (const std::exception& error) {

@@ -188,6 +188,25 @@ TEST_CASE("a seed gives the same tokens whatever the batch or the split") {
   }
 }
 
+TEST_CASE("on_token gets each token as it comes, changes none, and can end a completion") {
+  const two_hosts model(weights_of("gemma3"));
+  const prompt_list prompts = made_up_prompts({3, 20});
+  generation_options options = drawing;
+  options.new_tokens = 9;
+  options.samples = 1;
+  prompt_list want = tokens_of(generate(model, prompts, options)), seen;
+  want[0].resize(5);
+  options.on_token = [&](const completion& so_far) {
+    seen.push_back(so_far.tokens);
+    return so_far.tokens != want[0];
+  };
+  const auto results = generate(model, prompts, options);
+  CHECK(tokens_of(results) == want);
+  CHECK((results[0].cancelled && !results[0].context_full && !results[1].cancelled));
+  REQUIRE(seen.size() == 5 + 9);
+  CHECK(seen[1] == std::vector{want[1][0]});
+}
+
 TEST_CASE("a sequence ends at its first stop token, and the others go on as they would") {
   const two_hosts model(weights_of("gemma3"));
   const prompt_list prompts = made_up_prompts({3, 20, 1, 8});

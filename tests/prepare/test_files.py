@@ -8,6 +8,7 @@ import json
 import os
 
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 from berth.preparation import files
@@ -192,3 +193,37 @@ DAMAGED = {
 def test_a_damaged_file_is_refused_with_the_cause(name, prepare):
     data, cause = DAMAGED[name]
     assert cause in prepare.error(data, name=name)
+
+
+def save_to_disk(folder, *shards):
+    """The files of datasets' `Dataset.save_to_disk` that hold its rows."""
+    folder.mkdir(parents=True)
+    names = [f"data-{index:05}-of-{len(shards):05}.arrow" for index in range(len(shards))]
+    for name, records in zip(names, shards, strict=True):
+        table = pyarrow.Table.from_pylist(records)
+        with pyarrow.ipc.new_stream(folder / name, table.schema) as file:
+            file.write_table(table)
+    (folder / "state.json").write_text(
+        json.dumps({"_data_files": [{"filename": n} for n in names]})
+    )
+    return folder
+
+
+def test_a_saved_dataset_gives_the_rows_of_its_training_split(prepare, tmp_path):
+    records = [chat(f"Q{number}", "A") for number in range(3)]
+    expected, saved = prepare(records), tmp_path / "saved"
+    assert prepare(save_to_disk(saved / "train", records[:2], records[2:])) == expected
+    assert "not one that datasets' save_to_disk wrote" in prepare.error(saved)
+    (saved / "dataset_dict.json").write_text('{"splits": ["test", "train"]}')
+    assert prepare(saved) == expected and 'the split "train"' in prepare.said
+    (saved / "dataset_dict.json").write_text('{"splits": ["test", "valid"]}')
+    assert 'has no split "train"' in prepare.error(saved)
+    shard = saved / "train/data-00001-of-00002.arrow"
+    shard.write_bytes(shard.read_bytes()[:-30])
+    assert f"{shard}: this cannot be read as Arrow" in prepare.error(saved / "train")
+
+
+def test_question_and_answer_columns_make_chats(prepare):
+    expected = prepare([chat("Where?\n\nAt sea.", "007")])
+    assert prepare("Question,Context,Answer\nWhere?,At sea.,007\n", name="in.csv") == expected
+    assert prepare([{"question": "Where?", "context": "At sea.", "answer": "007"}]) == expected

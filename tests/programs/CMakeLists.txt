@@ -24,3 +24,10 @@ foreach(source IN LISTS sources)
   berth_add_test(programs.${name} berth_program_tests "--source-file=*/${source}")
 endforeach()
 berth_add_test(programs.gpu berth_program_tests --gpu)
+
+if(BERTH_INSTALL)
+  set(prefix ${CMAKE_CURRENT_BINARY_DIR}/installed)
+  add_test(NAME programs.install COMMAND sh -c [[rm -rf "$2" && "$0" --install "$1" --component programs --prefix "$2" && "$2/bin/plan" --version]]
+    ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${prefix})
+  set_tests_properties(programs.install PROPERTIES PASS_REGULAR_EXPRESSION "berth ${PROJECT_VERSION}\n.*built with: OpenBLAS")
+endif()

@@ -114,6 +114,39 @@ TEST_CASE(
   CHECK(log.at(2)["reward"] == 2);
 }
 
+TEST_CASE("a reward server that fails, or a log command, stops grpo with the cause") {
+  const sampling_run run;
+  const std::string ready = R"(read -r line; echo '{"rewards": []}'; read -r line; )";
+  const std::vector<std::pair<std::string, std::string>> failures{
+      {"exit 3", "status 3"},
+      {ready, "ended before the run did"},
+      {ready + R"(echo '{"rewards": [1]}')", "with 16 numbers"},
+      {ready + R"(echo '{"error": "no luck"}')", "failed: no luck"},
+      {"sleep 30", "--reward-timeout"}};
+  for (const auto& [command, cause] : failures) {
+    check_refusal(run.attempt({"--reward-server", command, "--reward-timeout",
+                               command == "sleep 30" ? "0.1" : "60"}),
+                  {"reward server", cause});
+  }
+  check_refusal(
+      run.attempt(overlap + words{"--steps", "1", "--log-command", "read -r line; exit 4"}),
+      {"log command", "status 4"});
+  CHECK_FALSE(run.adapter().empty());
+}
+
+TEST_CASE("grpo logs the spread of rewards, and warns at once if there is none") {
+  const sampling_run run;
+  const words one_step{"--steps", "1", "--ignore-eos", "--reward-command"};
+  const outcome equal = run.attempt(one_step + words{"awk '{print int((NR - 1) / 4)}'"});
+  check_mentions(equal.out, {"in this step", "equal rewards", "std 0.00  cut 1.00"});
+  // Only the first group differs: 3, 1, 1, 1 has a standard deviation of 1.
+  const outcome some = run.attempt(one_step + words{"awk '{print NR == 1 ? 3 : 1}'"});
+  CHECK(some.out.find("equal rewards") == std::string::npos);
+  const json step = json_lines(run.path() / "log").at(0);
+  CHECK(step["reward_std"] == 0.25);
+  CHECK(step["equal_reward_share"] == 0.75);
+}
+
 TEST_CASE("grpo names a prompt that is too long, or has no answer, before it trains") {
   const sampling_run run;
   const words limited = overlap + words{"--steps", "1", "--max-memory", "30MB"};

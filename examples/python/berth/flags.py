@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, program: str, summary: str) -> None:
         self.program = program
         self.sections: tuple[str, ...] = ("",)  # of its help that apply, by their titles' starts
-        self.hidden = {"--stream", "--reward-server"}  # its flags that do not apply
+        self.hidden = {"--stream", "--reward-server", "--version"}  # its flags that do not apply
         super().__init__(f"berth {command}", "%(prog)s [FLAGS]", summary, allow_abbrev=False)
 
     def add_model_flags(self, required: bool = True) -> None:

@@ -56,6 +56,10 @@ def train(
     more_flags: Callable[[Model, Rows], list[str]] = lambda model, rows: [],
 ) -> NoReturn:
     check_files(args)
+    if args.tensorboard:
+        if any(word.split("=")[0] == "--log-command" for word in rest):
+            refuse("--tensorboard excludes --log-command")
+        args.tensorboard.mkdir(parents=True, exist_ok=True)
     board = module_command("tensorboard_log", args.tensorboard) if args.tensorboard else None
     rest = as_flags(seed=args.seed, log=args.log, trace=args.trace, log_command=board) + rest
     if args.model is None:  # finetune's built-in model, which has no tokenizer

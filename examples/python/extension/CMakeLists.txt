@@ -41,3 +41,13 @@ set_target_properties(berth_loss_module PROPERTIES
   OUTPUT_NAME _loss LIBRARY_OUTPUT_DIRECTORY ${package})
 target_link_libraries(berth_loss_module PRIVATE
   berth_loss_objects $<TARGET_NAME_IF_EXISTS:berth_onednn> $<TARGET_NAME_IF_EXISTS:berth_cuda>)
+
+# In a wheel, berth_cuda is empty, and the module above has no CUDA. This one is for a PyTorch that
+# has: berth.cuda._loss, which needs the wheel's CUDA library although it calls nothing in it.
+if(SKBUILD AND TARGET berth_cuda)
+  nanobind_add_module(berth_gpu_loss_module NOMINSIZE NB_SUPPRESS_WARNINGS module.cpp)
+  set_target_properties(berth_gpu_loss_module PROPERTIES OUTPUT_NAME _loss)
+  target_link_libraries(berth_gpu_loss_module PRIVATE
+    berth_loss_objects $<TARGET_NAME_IF_EXISTS:berth_onednn> berth_shared_cuda)
+  target_link_options(berth_gpu_loss_module PRIVATE LINKER:--no-as-needed)
+endif()

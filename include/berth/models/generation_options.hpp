@@ -3,12 +3,21 @@
 
 #include <berth/nn/sample.hpp>
 
+#include <functional>
 #include <vector>
 
 namespace berth {
 
 /// The token ids of prompts, which may differ in length.
 using prompt_list = std::vector<std::vector<std::int32_t>>;
+
+struct completion {
+  std::vector<std::int32_t> tokens;  ///< the new ones
+  std::vector<float> log_probs;      ///< of each token under the model, before any sampling option
+  bool stopped = false;              ///< the last token is a stop token
+  bool context_full = false;         ///< the model's context ended it before any of the options did
+  bool cancelled = false;            ///< `on_token` ended it
+};
 
 struct generation_options {
   std::int64_t new_tokens = 64;  ///< the most that a completion has
@@ -29,17 +38,14 @@ struct generation_options {
   /// Banned token sequences: the last token of each is never sampled after its others.
   std::vector<std::vector<std::int32_t>> banned{};
 
+  /// For streaming: gets a completion after each of its tokens, and returns false to end it. The
+  /// host then waits for every token, which changes none of them.
+  std::function<bool(const completion&)> on_token{};
+
   /// Whether any logit may be changed before `sampling`.
   bool penalizes() const {
     return repetition_penalty != 1 || no_repeat_ngram > 0 || !banned.empty() || min_new_tokens > 0;
   }
-};
-
-struct completion {
-  std::vector<std::int32_t> tokens;  ///< the new ones
-  std::vector<float> log_probs;      ///< of each token under the model, before any sampling option
-  bool stopped = false;              ///< the last token is a stop token
-  bool context_full = false;         ///< the model's context ended it before any of the options did
 };
 
 }  // namespace berth

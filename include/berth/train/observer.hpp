@@ -14,6 +14,19 @@ struct step_report {
   double learning_rate = 0, epoch = 0, seconds = 0;
   std::int64_t tokens = 0, counted = 0;  ///< as in `task_batch`
   bool evaluation_due = false;           ///< one follows, unless the run stops first
+  std::string note{};                    ///< lines that the display prints before the step's own
+
+  /// The job's own values and then `metrics`, under their keys in the log.
+  metric_list all_metrics() const {
+    metric_list all{{"loss", result.loss},
+                    {"grad_norm", result.gradient_norm},
+                    {.name = "tokens", .sum = static_cast<double>(counted), .integer = true},
+                    {"learning_rate", learning_rate},
+                    {"epoch", epoch},
+                    {"tokens_per_second", static_cast<double>(tokens) / seconds}};
+    all.insert(all.end(), metrics.begin(), metrics.end());
+    return all;
+  }
 };
 
 /// The progress display, the log and the signal handling are observers. If a member throws after a
@@ -26,6 +39,9 @@ class training_observer {
   /// earlier checkpoint.
   virtual void on_start(const task_traits& /*task*/, std::int64_t /*done*/,
                         std::int64_t /*total*/) {}
+
+  /// May add metrics and a note to a step's report, before any observer's `on_step` gets it.
+  virtual void annotate(step_report& /*report*/) {}
 
   /// The parameters still have the step's clipped gradients.
   virtual void on_step(const step_report& /*report*/) {}

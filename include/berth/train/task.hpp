@@ -14,16 +14,24 @@ struct metric {
   double sum = 0, count = 1;
   double if_empty = NAN;  ///< the mean where `count` is 0
   bool integer = false;   ///< the log rounds it
+  std::string label{};    ///< if there is one, the progress line shows the mean after it
 
   double mean() const { return count == 0 ? if_empty : sum / count; }
 };
 
 using metric_list = std::vector<metric>;
 
+/// How far a run has come, before the step or the evaluation at hand.
+struct run_position {
+  std::int64_t steps_done = 0, total_steps = 0;
+  double epoch = 0;
+};
+
 /// A training or evaluation batch. The job fills it in, and `next_batch` may change it.
 struct task_batch {
   const token_dataset* data = nullptr;  ///< the training data or the evaluation data
   bool training = true;
+  run_position position{};
   batch_rows rows{};                        ///< the global batch, the same on every rank
   std::vector<batch_rows> micro_batches{};  ///< this rank's, of which there may be none
   /// The loss's divisor: the global batch's tokens or examples in training, and 1 in an evaluation.

@@ -5,6 +5,13 @@
 
 namespace berth {
 
+/// What `training_job::plan` would find on other GPUs.
+struct job_forecast {
+  split_plan plan;
+  std::size_t micro_batches = 1;
+  std::string advice{};  ///< if the plan does not fit: the settings with which it would
+};
+
 /// Every rank makes a job, calls `plan`, loads the model with the options that gives, and calls
 /// `run`. Only rank 0 prints and writes.
 class training_job {
@@ -22,6 +29,10 @@ class training_job {
   const decoder_options& plan(dtype type) {
     return plan_on({&detail::device_for<D>()...}, type);
   }
+
+  /// Plans for GPUs with so much memory each, which need not exist. It assumes that a CUDA context
+  /// takes 512 MiB of that. It reads no tensor, so random weights of the same configuration do.
+  job_forecast forecast(const std::vector<std::size_t>& gpu_bytes, dtype type);
 
   /// Trains the model's parameters on `task`. Returns the exit code: 0, 128 plus the signal that
   /// has stopped the run, or an observer's. Throws if a loss, a gradient or a weight is not finite.

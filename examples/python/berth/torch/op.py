@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from .. import _loss
+from .extension import _loss
 
 # The bits of `wanted`, in the order of the extension's outputs.
 LOSS, D_INPUT, D_WEIGHT, D_BIAS, LSE, ARGMAX, ACCURACY, ENTROPY = (1 << bit for bit in range(8))

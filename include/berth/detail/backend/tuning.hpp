@@ -71,6 +71,11 @@ struct backend_tuning {
   i64 width_multiple;
   /// The most bytes that the planner leaves to libraries and to fragmentation.
   std::size_t most_reserved;
+
+  /// What a plan may use of so many free bytes.
+  constexpr std::size_t plannable(std::size_t free) const {
+    return free - (free / 16 < most_reserved ? free / 16 : most_reserved);
+  }
 };
 
 /// A CPU has few threads, and its work should stay in the cache. Its scans are cut only to keep

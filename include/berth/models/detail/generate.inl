@@ -33,7 +33,7 @@ inline void finish_groups(std::vector<sequence_group>& groups, const generation_
     // Tokens after a stop token are wasted, and each host wait idles the devices.
     const i64 burst =
         options.stop_tokens.empty() ? longest_burst : std::clamp<i64>(first / 2, 4, longest_burst);
-    i64 end = first + burst;
+    i64 end = first + (options.on_token ? 1 : burst);
     for (const sequence_group& group : groups) end = smaller(end, group.next_limit());
     queue_burst(groups, std::exchange(first, end), end, head_waits);
     for (sequence_group& group : groups) group.end_burst();
@@ -46,7 +46,7 @@ inline void finish_groups(std::vector<sequence_group>& groups, const generation_
 /// longer shares a prefill with the other samples of its prompt, and a batch of them could exceed
 /// the plan.
 inline void finish_long_sequence(const decoder_core& model, const generation_options& options,
-                   const open_sequence& sequence) {
+                                 const open_sequence& sequence) {
   std::vector ids(sequence.prompt->ids.begin(), sequence.prompt->ids.end());
   ids.insert(ids.end(), sequence.result->tokens.begin(), sequence.result->tokens.end());
   const token_row prefill{ids, ids, {}, sequence.prompt->images};
@@ -132,7 +132,8 @@ BERTH_OUT_OF_LINE std::vector<completion> generate_with(const decoder_core& mode
     finish_groups(groups, options, model.tied && devices > 1);
   }
   for (const open_sequence& each : sequences) {
-    if (!each.result->stopped && std::ssize(each.result->tokens) < each.limit)
+    if (!each.result->stopped && !each.result->cancelled &&
+        std::ssize(each.result->tokens) < each.limit)
       finish_long_sequence(model, options, each);
   }
   return results;

@@ -233,6 +233,7 @@ class sequence_group {
         result.tokens.push_back(tokens[at]);
         result.log_probs.push_back(log_probs[at]);
         result.stopped = std::ranges::count(options_->stop_tokens, tokens[at]) > 0;
+        if (options_->on_token) result.cancelled = !options_->on_token(result) && !result.stopped;
       }
       if (!leaves(live_[row]))
         rows.push_back(static_cast<i64>(row));
@@ -257,7 +258,8 @@ class sequence_group {
   };
 
   bool leaves(const sequence& each) const {
-    return each.result->stopped || std::ssize(each.result->tokens) == earlier_ + each.steps;
+    return each.result->stopped || each.result->cancelled ||
+           std::ssize(each.result->tokens) == earlier_ + each.steps;
   }
 
   bool reads_tokens() const { return model_->family->hooks().reads_tokens(); }

@@ -131,7 +131,7 @@ BERTH_OUT_OF_LINE std::vector<plan_device> plan_devices_of(const std::vector<dev
     std::size_t whole = place->capacity(), share = available;
     // In host memory, `available` is already one device's share.
     if (!place->backend().host_memory) {
-      whole = available - std::min(available / 16, place->tuning().most_reserved);
+      whole = place->tuning().plannable(available);
       share =
           whole / static_cast<std::size_t>(std::ranges::count(places, place->id(), &device::id));
     }

@@ -33,9 +33,17 @@ class progress_display final : public training_observer {
   }
 
   void on_step(const step_report& report) override {
+    if (!report.note.empty()) {
+      const bool replaces_bar = std::exchange(job_.progress_line_open, false);
+      job_.say(replaces_bar ? "\r\033[K" : "", report.note, "\n");
+    }
     if (job_.options.on_step) return;
+    std::string others;
+    for (const metric& each : report.metrics) {
+      if (!each.label.empty()) others += text("  ", each.label, " ", fixed(each.mean(), 2));
+    }
     const auto found = std::ranges::find(report.metrics, measure_, &metric::name);
-    show(found == report.metrics.end() ? report.result.loss : found->mean(), report.tokens);
+    show(found == report.metrics.end() ? report.result.loss : found->mean(), others, report.tokens);
   }
 
   void on_evaluation(i64 step, const metric_list& metrics) override {
@@ -50,7 +58,7 @@ class progress_display final : public training_observer {
   void on_end() override { draw_curve(); }
 
  private:
-  void show(double value, i64 tokens) {
+  void show(double value, const std::string& others, i64 tokens) {
     // A step whose measure is not finite keeps the curve level.
     values_.push_back(std::isfinite(value) ? value : (values_.empty() ? 0 : values_.back()));
     tokens_ += tokens;
@@ -60,10 +68,10 @@ class progress_display final : public training_observer {
     const auto left = std::llround(seconds / static_cast<double>(values_.size()) *
                                    static_cast<double>(total_ - step));
     std::ostringstream line;
-    line << "step " << step << '/' << total_ << "  " << measure_ << ' ' << fixed(value, 4) << "  "
-         << fixed(static_cast<double>(tokens_) / seconds, 0) << " tokens/s  " << left / 3600 << ':'
-         << std::setfill('0') << std::setw(2) << left / 60 % 60 << ':' << std::setw(2) << left % 60
-         << " left  peak";
+    line << "step " << step << '/' << total_ << "  " << measure_ << ' ' << fixed(value, 4) << others
+         << "  " << fixed(static_cast<double>(tokens_) / seconds, 0) << " tokens/s  " << left / 3600
+         << ':' << std::setfill('0') << std::setw(2) << left / 60 % 60 << ':' << std::setw(2)
+         << left % 60 << " left  peak";
     for (std::size_t i = 0; i < job_.places.size(); ++i)
       line << (i == 0 ? " " : ", ") << format_bytes(job_.places[i]->memory().peak);
     if (!terminal_) {

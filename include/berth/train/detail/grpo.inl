@@ -61,6 +61,33 @@ class offline_grpo_task final : public basic_task {
   batch_id last_;
 };
 
+inline constexpr const char* equal_rewards_key = "equal_reward_share";
+
+/// A group with equal rewards has no advantages, so a step of only such groups teaches nothing.
+/// This warns after a run's first step, and after 10, 100 and so on in a row.
+class equal_rewards_warning final : public training_observer {
+ public:
+  void annotate(step_report& report) override {
+    if (mean_of(report.metrics, equal_rewards_key) < 1) {
+      streak_ = 0;
+      next_ = 10;
+      return;
+    }
+    if (++streak_ < next_) return;
+    next_ *= 10;
+    report.note +=
+        text(report.note.empty() ? "" : "\n", "warning: in ",
+             streak_ == 1 ? "this step" : text("the last ", streak_, " steps"),
+             ", the completions of every prompt had equal rewards, so nothing was learnt; ",
+             mean_of(report.metrics, "cut_share") > 0.5
+                 ? "most were cut off, so allow more new tokens, or check the reward"
+                 : "check the reward, or raise the temperature or the number of samples");
+  }
+
+ private:
+  i64 streak_ = 0, next_ = 1;
+};
+
 class online_grpo_task final : public basic_task {
  public:
   online_grpo_task(const job_state& job, const decoder_handle& model, const grpo_options& options,
@@ -100,19 +127,34 @@ class online_grpo_task final : public basic_task {
         });
   }
 
-  metric_list evaluate(const task_batch& /*batch*/) override { return metrics(); }
+  metric_list evaluate(const task_batch& /*batch*/) override { return {mean_reward()}; }
 
   metric_list metrics() override {
+    metric spread{.name = "reward_std", .count = 0, .label = "std"};
+    metric equal{.name = equal_rewards_key, .count = 0};
+    for (std::size_t first = 0; first < rewards_.size(); first += group_) {
+      const double deviation =
+          group_statistics(std::span(rewards_).subspan(first, group_)).deviation;
+      spread.sum += deviation;
+      equal.sum += deviation == 0 ? 1 : 0;
+      equal.count = ++spread.count;
+    }
+    metric cut{.name = "cut_share", .count = static_cast<double>(samples_.size()), .label = "cut"};
+    for (const grpo_sample& each : samples_) cut.sum += each.stopped ? 0 : 1;
+    return {mean_reward(), spread, equal, cut};
+  }
+
+ private:
+  metric mean_reward() const {
     metric reward{"reward", 0, 0};
     for (const double each : rewards_) {
       if (each == no_reward) continue;
       reward.sum += each;
       ++reward.count;
     }
-    return {reward};
+    return reward;
   }
 
- private:
   /// A prompt and its completion, as a training sequence.
   struct rollout {
     std::vector<std::int32_t> ids, labels;
@@ -137,7 +179,7 @@ class online_grpo_task final : public basic_task {
     fail_together(home(), [&] {
       if (prompts.empty()) return;
       for (completion& each : completions_of(prompts))
-        samples_.push_back({std::move(each), indices[samples_.size() / group_]});
+        samples_.push_back({std::move(each), indices[samples_.size() / group_], batch.position});
       rewards_ = reward_(*batch.data, samples_);
       require(rewards_.size() == samples_.size(), "the reward function gave ", rewards_.size(),
               " rewards for ", samples_.size(), " completions");
@@ -333,6 +375,8 @@ BERTH_OUT_OF_LINE grpo_job::grpo_job(const model_weights& weights, const decoder
 
 BERTH_OUT_OF_LINE int grpo_job::run(const decoder_handle& model, const reward_function& reward) {
   detail::require(reward != nullptr, "grpo_job: there is no reward function");
+  detail::access::of(job_).options.observers.push_back(
+      std::make_shared<detail::equal_rewards_warning>());
   detail::online_grpo_task task(detail::access::of(job_), model, grpo_, reward);
   return job_.run(model, task);
 }

@@ -202,6 +202,7 @@ struct job_state {
   attention_bounds attention;  ///< of the largest micro-batch, once it is planned
 
   bool begun = false;
+  bool forecasting = false;  ///< the weights then stand for a checkpoint's, also if they are random
   mutable bool progress_line_open = false;
 
  private:

@@ -143,7 +143,7 @@ inline std::vector<std::vector<remedy>> remedies_for(job_state& job, const plan_
       if (std::exchange(s.model.full, false)) s.model.lora.emplace();
     };
     // Random weights are trained in full without being asked.
-    const bool asked_full = now.model.full && now.weights.source();
+    const bool asked_full = now.model.full && (now.weights.source() || job.forecasting);
     offer(now.model.full,
           {asked_full ? "an adapter instead of " + names.full : names.lora_rank + " 16", adapt});
     const auto format = job.options.settings.find(quantize_key);
@@ -177,11 +177,12 @@ inline std::vector<std::vector<remedy>> remedies_for(job_state& job, const plan_
   return all;
 }
 
-/// Names each remedy that is enough alone, or else the first few that are enough together. Each is
-/// planned before it is named.
+/// Names each remedy that is enough alone, and, unless one of those works on the given devices, the
+/// first few that are enough together. Each is planned before it is named.
 inline std::string fit_advice(job_state& job, const plan_scenario& now,
                               const std::vector<plan_device>& unlimited) {
   std::string alone, together;
+  bool keeps_devices = false;  // some remedy that is enough alone needs no more of them
   plan_scenario combined = now;
   std::size_t missing = now.shortfall(job);
   for (const auto& steps : remedies_for(job, now)) {
@@ -190,6 +191,7 @@ inline std::string fit_advice(job_state& job, const plan_scenario& now,
       step.apply(trial);
       if (trial.shortfall(job) > 0) continue;
       alone += (alone.empty() ? "" : ", or ") + step.words;
+      keeps_devices |= trial.devices.size() == now.devices.size();
       break;
     }
     const std::string before = together;
@@ -204,7 +206,9 @@ inline std::string fit_advice(job_state& job, const plan_scenario& now,
       missing = left;
     }
   }
-  if (alone.empty() && missing == 0) alone = together;
+  const bool on_these = combined.devices.size() == now.devices.size();
+  if (missing == 0 && (alone.empty() || (on_these && !keeps_devices)))
+    alone = together + (alone.empty() ? "" : ", or ") + alone;
   plan_scenario roomy = now;
   roomy.devices = unlimited;
   if (roomy.shortfall(job) == 0)

@@ -29,14 +29,8 @@ class step_log final : public training_observer {
   /// between has logged the step. A pipe gets only the complete line.
   void on_step(const step_report& report) override {
     flush();
-    last_ = {{"step", report.step},
-             {"loss", report.result.loss},
-             {"grad_norm", report.result.gradient_norm},
-             {"tokens", report.counted},
-             {"learning_rate", report.learning_rate},
-             {"epoch", report.epoch},
-             {"tokens_per_second", static_cast<double>(report.tokens) / report.seconds}};
-    add(report.metrics, "");
+    last_ = {{"step", report.step}};
+    add(report.all_metrics(), "");
     last_start_.reset();
     pending_ = true;
     if (rewritable_ || !report.evaluation_due) flush();

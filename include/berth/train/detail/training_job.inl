@@ -42,6 +42,10 @@ class task_runner {
     for (const auto& observer : observers_) ((*observer).*member)(values...);
   }
 
+  double epoch() const {
+    return static_cast<double>(done_) / static_cast<double>(job_.batches.steps_per_epoch());
+  }
+
   /// Sets `stop_` if an observer on any rank asks for it, and returns the maximum over the ranks of
   /// each of `flags`, from the same collective.
   std::vector<i64> poll_observers(std::vector<i64> flags = {}) {
@@ -107,7 +111,8 @@ class task_runner {
   basic_task& task_;
   device& home_;
   std::vector<std::shared_ptr<training_observer>> observers_;
-  std::optional<int> stop_;  ///< the exit code that an observer has asked for
+  std::optional<int> stop_;     ///< the exit code that an observer has asked for
+  i64 done_ = job_.first_step;  ///< the steps whose updates the weights have
 
  private:
   task_batch batch_after(bool training, i64 done) const {
@@ -116,6 +121,7 @@ class task_runner {
     };
     task_batch batch{.data = !training && job_.evaluation ? &*job_.evaluation : &job_.data,
                      .training = training,
+                     .position = {done_, job_.schedule.total_steps, epoch()},
                      .rows = (training ? job_.batches : *job_.evaluation_batches).after(done)};
     batch.micro_batches = batch.rows.share(job_.micro_batches, job_.launch.rank, job_.launch.size);
     for (batch_rows& part : batch.micro_batches) {
@@ -140,7 +146,6 @@ class training_loop : task_runner {
         checkpoints_(job, step_),
         snapshots_(parameters),
         trace_(!options_.trace.empty()),
-        done_(job.first_step),
         total_(job.schedule.total_steps) {
     if (job.resumed) step_.restore(*job.resumed);
   }
@@ -189,13 +194,13 @@ class training_loop : task_runner {
     });
     ++done_;
     report.seconds = job_.seconds() - start;
-    report.epoch = static_cast<double>(done_) / static_cast<double>(job_.batches.steps_per_epoch());
+    report.epoch = epoch();
     report.evaluation_due = job_.evaluation && is_due(options_.evaluate_every);
     finish_step(report);
   }
 
   /// The checkpoint comes before the evaluation, which may be long, and may fail.
-  void finish_step(const step_report& report) {
+  void finish_step(step_report& report) {
     bool saved = false;
     const auto save = [&] {
       saved = true;
@@ -204,6 +209,7 @@ class training_loop : task_runner {
     };
     try {
       if (options_.on_step && ranks_.rank() == 0) options_.on_step(done_, report.result);
+      for (const auto& observer : observers_) observer->annotate(report);
       notify(&training_observer::on_step, report);
       if (report.result.overflowed) {
         job_.say("step ", done_, " overflowed f16 and was skipped; the loss scale is now ",
@@ -367,7 +373,6 @@ class training_loop : task_runner {
   snapshot_budget snapshots_;
   double last_save_ = job_.seconds();
   trace trace_;
-  i64 done_;  ///< the steps whose updates the weights have
   i64 total_;
 };
 
@@ -419,6 +424,27 @@ BERTH_OUT_OF_LINE const decoder_options& training_job::plan_on(
     places[d]->set_limit(devices[d].limit);
   job.places = places;
   return job.model;
+}
+
+BERTH_OUT_OF_LINE job_forecast training_job::forecast(const std::vector<std::size_t>& gpu_bytes,
+                                                      dtype type) {
+  using namespace detail;
+  job_state& job = *state_;
+  require(!gpu_bytes.empty() && job.places.empty(),
+          "training_job: a forecast needs at least one GPU, and must come before `plan`");
+  constexpr std::size_t context_bytes = std::size_t{512} << 20;
+  std::vector<plan_device> devices;
+  devices.reserve(gpu_bytes.size());
+  for (const std::size_t bytes : gpu_bytes) {
+    devices.push_back({text("cuda:", devices.size()),
+                       gpu_tuning.plannable(bytes - std::min(bytes, context_bytes))});
+  }
+  const scoped_value forecasting(job.forecasting, true);
+  const model_cost costs =
+      job.with_reference_copy(job.planner->costs(job, type, device_kind::gpu, devices.size()));
+  job_forecast made{plan_split(costs, devices, job.options.split), job.micro_batches};
+  if (!made.plan.fits()) made.advice = job.planner->advice(job, devices, devices);
+  return made;
 }
 
 BERTH_OUT_OF_LINE int training_job::run(const decoder_handle& model, basic_task& task) {
