@@ -5,14 +5,17 @@ import io
 import json
 import shutil
 import struct
+from argparse import Namespace
 
 import draw_shapes
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from berth import row_cache
+from berth.preparation.model import open_model
 from PIL import Image
-from support import assistant, chat, model_with, read, text, user
+from support import assistant, chat, lines, model_with, read, text, user
 
 PAD = "<|image_pad|>"
 IMAGE = draw_shapes.WORDS.index(PAD)
@@ -229,3 +232,19 @@ def test_a_bad_image_is_reported_with_its_line(see, prepare, model, record, word
 
 def test_a_model_without_a_tower_refuses_images(prepare):
     assert "only a Qwen2.5-VL model" in prepare.error([asking(shown("red.png"), "What")])
+
+
+def test_cached_rows_are_made_again_when_an_image_changes(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("BERTH_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "in.jsonl").write_text(lines([asking("What", shown("a.png"))]))
+    flags = Namespace(**row_cache.data_flags())
+
+    def cached():
+        rows = row_cache.token_rows(tmp_path / "in.jsonl", open_model(str(model)), flags).data
+        colour = Image.open(rows.parent / read(rows)[0]["images"][0]).getpixel((0, 0))
+        return colour, "wrote" in capsys.readouterr().err
+
+    Image.new("RGB", (16, 8), RED).save(tmp_path / "a.png")
+    assert [cached(), cached()] == [(RED, True), (RED, False)]
+    Image.new("RGB", (16, 16), BLUE).save(tmp_path / "a.png")
+    assert cached() == (BLUE, True)

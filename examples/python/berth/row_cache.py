@@ -98,7 +98,7 @@ def key_of(source: Path, model: Model, options: dict[str, Any]) -> str:
     for folder in {model.folder, model.base, template}:
         files += [path for pattern in MODEL_PATTERNS for path in folder.glob(pattern)]
     facts = {
-        "source": source.resolve(),  # the paths of images start from it
+        "source": source.absolute(),  # the paths of images start from it
         "data": hash_of(saved_shards(source) if source.is_dir() else [source]),
         "files": hash_of(sorted({path.resolve() for path in files if path.is_file()})),
         "tokenizer": model.tokenizer,
@@ -175,7 +175,7 @@ def token_rows(
         return Rows(source)
     options |= {"prompts": prompts, "seed": (args.seed or 0) if eval_share else 0}
     folder = cache_folder() / key_of(source, model, options | {"records": keeps_records})
-    name = source.resolve().stem
+    name = source.stem or "data"
     rows = Rows(folder / f"{name}.jsonl", folder / f"{name}.eval.jsonl" if eval_share else None)
     try:
         folder.mkdir(parents=True, exist_ok=True)
