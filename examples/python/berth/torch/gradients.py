@@ -30,7 +30,9 @@ def run_pass(
         if x.dtype != call.dtype or d_weight_dtype != call.dtype:
             x, weight = x.to(call.dtype), weight.to(call.dtype)
     arguments: Any = x, weight, *others, upstream, wanted, d_weight_dtype, *call.scalars
-    results: list[Tensor] = op.run(*arguments, call.add_d_weight_to) if add else op.loss(*arguments)
+    if add:
+        return op.run(*arguments, add_d_weight_to=call.add_d_weight_to)
+    results: list[Tensor] = op.loss(*arguments)
     return results
 
 

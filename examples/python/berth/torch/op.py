@@ -77,6 +77,7 @@ def run(
     counted_rows: int | None,
     workspace_bytes: int,
     path: str,
+    *,
     add_d_weight_to: Tensor | None = None,
 ) -> list[Tensor]:
     """The operator's kernel, which returns the `wanted` outputs. Only a direct call can give the

@@ -127,36 +127,39 @@ struct exp_slab_kernel {
   exp_gemm_kernel job;
   matrix_view products;  ///< [rows, columns of a slab]
 
-  BERTH_HOST_DEVICE grid extent() const { return {job.chunk.rows, job.columns, 4}; }
+  BERTH_HOST_DEVICE grid extent() const { return {job.extent().rows, epilogue_tile, 4}; }
 
   template <class Team>
-  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 item) const {
     if (job.idle()) return;
     const epilogue_chunk& chunk = job.chunk;
+    const i64 row = item % chunk.rows, start = item / chunk.rows * epilogue_tile;
+    const i64 end = smaller(start + epilogue_tile, job.columns);
     const float scale = chunk.scale, offset = chunk.offsets[row];
-    for (i64 start = 0; start < job.columns; start += epilogue_tile) {
-      pack<float, Team::width> sum{};
-      auto peak = generate<Team::width>([](int) { return -infinity; });
-      const i64 end = smaller(start + epilogue_tile, job.columns);
-      for (i64 at = start + team.first(); at < end; at += team.step()) {
-        const auto count = static_cast<int>(end - at);
-        const auto label = static_cast<int>(chunk.labels[row] - job.first_column - at);
-        const auto raw = team.load(products.row(row) + at, count);
-        const auto z = generate<Team::width>([&](int lane) {
-          return pick(lane == label, -infinity,
-                      pick(lane < count, raw[lane] * scale - offset, -infinity));
-        });
-        const auto e = each([](float x) { return fast_exponential(x); }, z);
-        sum = each(add_values{}, sum, e);
-        peak = each(larger_value{}, peak, z);
-        team.store(chunk.e.row(row) + at, count, e);
-      }
-      const float tile_sum = team.reduce(total(sum), add_values{});
-      const float tile_peak = team.reduce(fold(peak, larger_value{}), larger_value{});
-      if (!team.leader()) continue;
-      chunk.sums[(job.first_column + start) / epilogue_tile * chunk.rows + row] = tile_sum;
-      chunk.peaks[start / epilogue_tile * chunk.rows + row] = tile_peak;
+    const auto exponents = [&](i64 at) {
+      const auto count = static_cast<int>(end - at);
+      const auto label = static_cast<int>(chunk.labels[row] - job.first_column - at);
+      const auto raw = team.load(products.row(row) + at, count);
+      return generate<Team::width>([&](int lane) {
+        return pick(lane == label, -infinity,
+                    pick(lane < count, raw[lane] * scale - offset, -infinity));
+      });
+    };
+    pack<float, Team::width> sums{};
+    for (i64 at = start + team.first(); at < end; at += team.step()) {
+      const auto e = each([](float x) { return fast_exponential(x); }, exponents(at));
+      sums = each(add_values{}, sums, e);
+      team.store(chunk.e.row(row) + at, end - at, e);
     }
+    const float sum = team.reduce(total(sums), add_values{});
+    // The guard wants the peak of a row whose sum passes 2^60, which a small tile cannot hold.
+    float peak = 0;
+    for (i64 at = start + team.first(); sum > 0x1p30F && at < end; at += team.step())
+      peak = larger(peak, fold(exponents(at), larger_value{}));
+    peak = team.reduce(peak, larger_value{});
+    if (!team.leader()) return;
+    chunk.sums[job.first_column / epilogue_tile * chunk.rows + item] = sum;
+    chunk.peaks[item] = peak;
   }
 };
 
