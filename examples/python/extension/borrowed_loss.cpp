@@ -112,11 +112,11 @@ class session {
 
   ~session() {
     try {
+      place_->use_source(nullptr);
       // After an exception, queued work may still use memory that the caller is about to free.
       if (!finished_) finish();
     } catch (...) {  // NOLINT(bugprone-empty-catch): the first exception says more
     }
-    place_->use_source(nullptr);
   }
 
   device& place() const { return *place_; }
