@@ -25,7 +25,7 @@ endif()
 add_library(berth_loss_objects OBJECT borrowed_loss.cpp)
 set_target_properties(berth_loss_objects PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(berth_loss_objects SYSTEM PUBLIC ${BERTH_DLPACK_INCLUDE})
-target_link_libraries(berth_loss_objects PUBLIC berth_prebuilt_training berth_warnings)
+target_link_libraries(berth_loss_objects PUBLIC berth_prebuilt_training berth_warnings ${CMAKE_DL_LIBS})
 
 # With links to the sources beside the module, PYTHONPATH=<build>/python is all that a test needs.
 set(package ${PROJECT_BINARY_DIR}/python/berth)

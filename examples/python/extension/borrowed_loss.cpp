@@ -4,12 +4,11 @@
 #include <berth/detail/backend/map.hpp>
 #include <berth/loss/detail/tokens.hpp>
 
+#include <dlfcn.h>
 #include <sys/mman.h>
 
 #include <map>
 #include <mutex>
-
-extern "C" [[gnu::weak]] int openblas_get_num_threads();
 
 namespace berth::borrowed {
 namespace {
@@ -40,20 +39,33 @@ class caller_memory final : public memory_source {
   bool on_host_;
 };
 
-/// A CPU device needs OpenBLAS single-threaded, and the process may share that library with NumPy.
-class single_threaded_blas {
+/// A library's thread count, by the functions that this module's libraries would call.
+struct thread_setting {
+  thread_setting(const char* getter, const char* setter)
+      : get(reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, getter))),
+        set(reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, setter))) {}
+
+  int (*get)();
+  void (*set)(int);
+};
+
+/// A CPU device spreads single-threaded GEMMs over its own threads. PyTorch and NumPy may share
+/// OpenMP and OpenBLAS with it, so they get their counts back.
+class single_threaded {
  public:
-  single_threaded_blas() {
-    if (before_ != 1) blas_set_threads(1);
+  explicit single_threaded(const thread_setting& setting)
+      : setting_(&setting), before_(setting.get != nullptr ? setting.get() : 1) {
+    if (before_ != 1) setting_->set(1);
   }
-  single_threaded_blas(const single_threaded_blas&) = delete;
-  single_threaded_blas& operator=(const single_threaded_blas&) = delete;
-  ~single_threaded_blas() {
-    if (before_ != 1) blas_set_threads(before_);
+  single_threaded(const single_threaded&) = delete;
+  single_threaded& operator=(const single_threaded&) = delete;
+  ~single_threaded() {
+    if (before_ != 1) setting_->set(before_);
   }
 
  private:
-  int before_ = &openblas_get_num_threads != nullptr ? openblas_get_num_threads() : 1;
+  const thread_setting* setting_;
+  int before_;
 };
 
 struct device_slot {
@@ -79,7 +91,11 @@ device_id id_of(const char* operation, DLDevice where) {
 std::shared_ptr<device> open_device(const char* operation, device_id id) {
   static const std::atomic<int> siblings = 1;
   const device_request request{.id = id, .ordinal = id.index, .siblings = &siblings};
-  if (id.kind == device_kind::cpu) return std::make_shared<cpu_device>(request);
+  if (id.kind == device_kind::cpu) {
+    auto host = std::make_shared<cpu_device>(request);
+    host->compute_on_calling_thread();
+    return host;
+  }
   const backend& cuda = backend_of(device_kind::gpu);
   std::string why = "this process does not see it";
   const bool present = id.index >= 0 && id.index < cuda.count(why);
@@ -95,7 +111,13 @@ class session {
     const device_id id = id_of(operation, where);
     device_slot& slot = slot_of(id);
     lock_ = std::unique_lock(slot.in_use);
-    if (id.kind == device_kind::cpu) blas_.emplace();
+    if (id.kind == device_kind::cpu) {
+      static const thread_setting openmp("omp_get_max_threads", "omp_set_num_threads");
+      static const thread_setting blas("openblas_get_num_threads", "openblas_set_num_threads");
+      // In this order, since an OpenBLAS that is built on OpenMP sets both.
+      openmp_.emplace(openmp);
+      blas_.emplace(blas);
+    }
     if (!slot.opened) slot.opened = open_device(operation, id);
     place_ = slot.opened.get();
     place_->require_own_process();
@@ -113,7 +135,7 @@ class session {
   ~session() {
     try {
       place_->use_source(nullptr);
-      // After an exception, queued work may still use memory that the caller is about to free.
+      // After an exception, a fault of this call must not be left for the next.
       if (!finished_) finish();
     } catch (...) {  // NOLINT(bugprone-empty-catch): the first exception says more
     }
@@ -158,7 +180,7 @@ class session {
   const char* operation_;
   CUstream_st* stream_;
   std::unique_lock<std::mutex> lock_;
-  std::optional<single_threaded_blas> blas_;
+  std::optional<single_threaded> openmp_, blas_;
   device* place_ = nullptr;
   bool finished_ = false;
 };

@@ -39,8 +39,9 @@ struct loss_outputs {
 /// The members of `loss_options` that are not tensors. Its device type is not used.
 using scalar_options = loss_options<cpu<0>>;
 
-/// Waits on the CPU, and not on a GPU. There a bad label makes the loss NaN, and the first call
-/// after the GPU has met it throws. `operation` is kept for that message, so it is a literal.
+/// Computes on the calling thread for the CPU, and does not wait for a GPU. There a bad label makes
+/// the loss NaN, and the first call after the GPU has met it throws. `operation` is kept for that
+/// message, so it is a literal.
 void run_loss(const char* operation, const loss_inputs& in, const loss_outputs& out,
               const scalar_options& options, const context& caller);
 

@@ -30,6 +30,10 @@ class cpu_device final : public device {
   }
   void set_threads(int threads) { chosen_threads_ = threads; }
 
+  /// For a new device with one caller at a time, who would wait anyway: computing on that thread
+  /// saves two wake-ups. oneDNN's part sets that thread's OpenMP count to 1.
+  void compute_on_calling_thread() { queue_of(stream_kind::compute).make_synchronous(); }
+
   void enqueue(stream_kind queue, std::function<void()> task) {
     queue_of(queue).push(std::move(task));
   }

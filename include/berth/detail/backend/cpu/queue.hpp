@@ -28,8 +28,15 @@ class work_queue {
     if (worker_.joinable()) worker_.join();
   }
 
+  /// Before the first task: `push` will run each task itself, and return a ticket that has passed.
+  void make_synchronous() { synchronous_ = true; }
+
   /// Returns the task's ticket. Blocks only while the host is too far ahead.
   u64 push(std::function<void()> task) {
+    if (synchronous_) {
+      task();
+      return 0;
+    }
     std::unique_lock lock(mutex_);
     // Only the worker can make room, so a task that queues more must not wait for any.
     if (pushed_ - finished_ >= max_pending && std::this_thread::get_id() != worker_.get_id())
@@ -116,7 +123,7 @@ class work_queue {
   std::condition_variable arrived_, progressed_;
   std::deque<std::function<void()>> tasks_;
   u64 pushed_ = 0, finished_ = 0, wake_at_ = never;
-  bool closing_ = false;
+  bool closing_ = false, synchronous_ = false;
   std::exception_ptr error_;
   std::thread worker_;
 };
