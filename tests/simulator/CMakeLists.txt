@@ -96,7 +96,6 @@ list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE thrust_fold
 target_include_directories(berth_simulator_tests SYSTEM PRIVATE ${thrust_folders})
 if(BERTH_DLPACK_INCLUDE)
   target_compile_definitions(berth_simulator_tests PRIVATE BERTH_TEST_DLPACK)
-  target_sources(berth_simulator_tests PRIVATE ${PROJECT_SOURCE_DIR}/examples/python/extension/borrowed_loss.cpp)
   berth_add_test(simulator.dlpack berth_simulator_tests "--test-case=DLPack*")
 else()
   berth_skip_test(simulator.dlpack "dlpack.h was not found")

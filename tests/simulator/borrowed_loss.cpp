@@ -1,6 +1,5 @@
 // The C++ behind berth.torch, on simulated GPUs with the caller's streams and memory.
-#include "../../examples/python/extension/borrowed_loss.hpp"
-
+#include <berth/interop/dlpack_loss.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/functions.hpp>
 #include <berth/ops/layout.hpp>

@@ -22,10 +22,9 @@ elseif(lacking)
   return()
 endif()
 
-add_library(berth_loss_objects OBJECT borrowed_loss.cpp)
-set_target_properties(berth_loss_objects PROPERTIES POSITION_INDEPENDENT_CODE ON)
-target_include_directories(berth_loss_objects SYSTEM PUBLIC ${BERTH_DLPACK_INCLUDE})
-target_link_libraries(berth_loss_objects PUBLIC berth_prebuilt_training berth_warnings ${CMAKE_DL_LIBS})
+add_library(berth_loss_libraries INTERFACE)
+target_include_directories(berth_loss_libraries SYSTEM INTERFACE ${BERTH_DLPACK_INCLUDE})
+target_link_libraries(berth_loss_libraries INTERFACE berth_prebuilt_training berth_warnings ${CMAKE_DL_LIBS})
 
 # With links to the sources beside the module, PYTHONPATH=<build>/python is all that a test needs.
 set(package ${PROJECT_BINARY_DIR}/python/berth)
@@ -40,7 +39,7 @@ nanobind_add_module(berth_loss_module NOMINSIZE NB_SUPPRESS_WARNINGS module.cpp)
 set_target_properties(berth_loss_module PROPERTIES
   OUTPUT_NAME _loss LIBRARY_OUTPUT_DIRECTORY ${package})
 target_link_libraries(berth_loss_module PRIVATE
-  berth_loss_objects $<TARGET_NAME_IF_EXISTS:berth_onednn> $<TARGET_NAME_IF_EXISTS:berth_cuda>)
+  berth_loss_libraries $<TARGET_NAME_IF_EXISTS:berth_onednn> $<TARGET_NAME_IF_EXISTS:berth_cuda>)
 
 # In a wheel, berth_cuda is empty, and the module above has no CUDA. This one is for a PyTorch that
 # has: berth.cuda._loss, which needs the wheel's CUDA library although it calls nothing in it.
@@ -48,6 +47,6 @@ if(SKBUILD AND TARGET berth_cuda)
   nanobind_add_module(berth_gpu_loss_module NOMINSIZE NB_SUPPRESS_WARNINGS module.cpp)
   set_target_properties(berth_gpu_loss_module PROPERTIES OUTPUT_NAME _loss)
   target_link_libraries(berth_gpu_loss_module PRIVATE
-    berth_loss_objects $<TARGET_NAME_IF_EXISTS:berth_onednn> berth_shared_cuda)
+    berth_loss_libraries $<TARGET_NAME_IF_EXISTS:berth_onednn> berth_shared_cuda)
   target_link_options(berth_gpu_loss_module PRIVATE LINKER:--no-as-needed)
 endif()

@@ -1,11 +1,11 @@
 // The Python module berth._loss. Tensors are DLPack capsules, which it borrows for a call, so it is
 // linked to no tensor library. berth/_loss.pyi has the signatures.
+#include <berth/interop/dlpack_loss.hpp>
+
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
-
-#include "borrowed_loss.hpp"
 
 #include <algorithm>
 #include <array>
@@ -28,14 +28,15 @@ template <std::size_t Count>
 std::size_t index_of(std::string_view name, const std::array<const char*, Count>& names,
                      const char* complaint) {
   const auto found = std::find(names.begin(), names.end(), name);
-  detail::require(found != names.end(), "berth: ", complaint, ", not '", name, "'");
+  if (found == names.end())
+    throw usage_error(std::string("berth: ") + complaint + ", not '" + std::string(name) + "'");
   return static_cast<std::size_t>(found - names.begin());
 }
 
 /// Calls `work(context)` without the GIL. The blocks from `allocate` are dropped afterwards.
 template <class Work>
 void with_context(std::uintptr_t stream, int threads, const nb::callable& allocate, Work work) {
-  detail::require(threads > 0, "berth: ", threads, " threads are too few");
+  if (threads < 1) throw usage_error("berth: threads must be at least 1");
   std::vector<nb::object> blocks;
   const borrowed::context caller{
       .stream = reinterpret_cast<CUstream_st*>(stream),  // NOLINT(performance-no-int-to-ptr)
@@ -59,8 +60,7 @@ void run(std::string_view operation, const std::array<nb::object, 9>& inputs,
   static constexpr std::array operations{"cross_entropy", "linear_cross_entropy",
                                          "token_log_probs"};
   const char* name = operations[index_of(operation, operations, "the operation is a loss's name")];
-  detail::require(workspace_bytes >= 0, name, ": workspace_bytes ", workspace_bytes,
-                  " is negative");
+  if (workspace_bytes < 0) throw usage_error(std::string(name) + ": workspace_bytes is negative");
   const borrowed::scalar_options options{
       .reduction = static_cast<reduction>(index_of(
           reduction_name, std::array{"mean", "sum", "none"}, "reduction is mean, sum or none")),

@@ -1,23 +1,32 @@
-#include "borrowed_loss.hpp"
+// A device on loan to another library for one call, with that library's stream and allocator.
+//
+// Devices are opened here and not by a tag, which would mean the rank's own GPU.
+#pragma once
 
 #include <berth/detail/backend/cpu/device.hpp>
-#include <berth/detail/backend/map.hpp>
-#include <berth/loss/detail/tokens.hpp>
+#include <berth/interop/detail/dlpack_arrays.hpp>
 
 #include <dlfcn.h>
 #include <sys/mman.h>
 
+#include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 
-namespace berth::borrowed {
-namespace {
+namespace berth::detail {
 
-using namespace detail;
+/// The caller's state for one call, which is on one device.
+struct caller_context {
+  CUstream_st* stream = nullptr;  ///< on a GPU; all work is queued there
+  int threads = 1;                ///< on the CPU
+  /// Scratch memory that the caller frees after the call, in the stream's order. It may throw.
+  std::function<void*(std::size_t bytes)> allocate;
+};
 
-/// PyTorch maps each large block anew, and faulting that in by 4 KiB pages takes longer than a
-/// small batch's GEMMs. NumPy gives its own arrays the same advice.
-void advise_huge_pages(void* data, std::size_t bytes) {
+/// A caller such as PyTorch maps each large block anew, and faulting that in by 4 KiB pages takes
+/// longer than a small batch's GEMMs. NumPy gives its own arrays the same advice.
+inline void advise_huge_pages(void* data, std::size_t bytes) {
   constexpr std::size_t huge_page = std::size_t{2} << 20;
   if (std::align(huge_page, huge_page, data, bytes) != nullptr)
     madvise(data, bytes / huge_page * huge_page, MADV_HUGEPAGE);
@@ -25,7 +34,7 @@ void advise_huge_pages(void* data, std::size_t bytes) {
 
 class caller_memory final : public memory_source {
  public:
-  caller_memory(const context& caller, bool on_host) : caller_(&caller), on_host_(on_host) {}
+  caller_memory(const caller_context& caller, bool on_host) : caller_(&caller), on_host_(on_host) {}
 
   void* take(std::size_t bytes, std::string& /*why*/) override {
     void* data = caller_->allocate(std::max<std::size_t>(bytes, 1));
@@ -35,7 +44,7 @@ class caller_memory final : public memory_source {
   void give(void* /*data*/, std::size_t /*bytes*/) override {}
 
  private:
-  const context* caller_;
+  const caller_context* caller_;
   bool on_host_;
 };
 
@@ -68,19 +77,19 @@ class single_threaded {
   int before_;
 };
 
-struct device_slot {
+struct borrowed_device {
   std::mutex in_use;
   std::shared_ptr<device> opened;
 };
 
-device_slot& slot_of(device_id id) {
+BERTH_SHARED inline borrowed_device& borrowed_device_of(device_id id) {
   static std::mutex mutex;
-  static immortal<std::map<std::pair<device_kind, int>, device_slot>> slots;
+  static immortal<std::map<std::pair<device_kind, int>, borrowed_device>> slots;
   const std::scoped_lock lock(mutex);
   return slots.value[{id.kind, id.index}];
 }
 
-device_id id_of(const char* operation, DLDevice where) {
+inline device_id id_of_dlpack_device(const char* operation, DLDevice where) {
   if (where.device_type == kDLCUDA) return {device_kind::gpu, where.device_id};
   require(where.device_type == kDLCPU || where.device_type == kDLCUDAHost, operation,
           ": DLPack's device type ", static_cast<int>(where.device_type),
@@ -88,7 +97,7 @@ device_id id_of(const char* operation, DLDevice where) {
   return {device_kind::cpu, 0};
 }
 
-std::shared_ptr<device> open_device(const char* operation, device_id id) {
+inline std::shared_ptr<device> open_borrowed_device(const char* operation, device_id id) {
   static const std::atomic<int> siblings = 1;
   const device_request request{.id = id, .ordinal = id.index, .siblings = &siblings};
   if (id.kind == device_kind::cpu) {
@@ -104,12 +113,12 @@ std::shared_ptr<device> open_device(const char* operation, device_id id) {
 }
 
 /// Exclusive use of a device, with the caller's stream, threads and allocator.
-class session {
+class borrowed_session {
  public:
-  session(const char* operation, DLDevice where, const context& caller)
+  borrowed_session(const char* operation, DLDevice where, const caller_context& caller)
       : operation_(operation), stream_(caller.stream) {
-    const device_id id = id_of(operation, where);
-    device_slot& slot = slot_of(id);
+    const device_id id = id_of_dlpack_device(operation, where);
+    borrowed_device& slot = borrowed_device_of(id);
     lock_ = std::unique_lock(slot.in_use);
     if (id.kind == device_kind::cpu) {
       static const thread_setting openmp("omp_get_max_threads", "omp_set_num_threads");
@@ -118,7 +127,7 @@ class session {
       openmp_.emplace(openmp);
       blas_.emplace(blas);
     }
-    if (!slot.opened) slot.opened = open_device(operation, id);
+    if (!slot.opened) slot.opened = open_borrowed_device(operation, id);
     place_ = slot.opened.get();
     place_->require_own_process();
     if (gpu_device* gpu = place_->as_gpu()) {
@@ -129,10 +138,10 @@ class session {
     }
     place_->use_source(std::make_shared<caller_memory>(caller, on_host()));
   }
-  session(const session&) = delete;
-  session& operator=(const session&) = delete;
+  borrowed_session(const borrowed_session&) = delete;
+  borrowed_session& operator=(const borrowed_session&) = delete;
 
-  ~session() {
+  ~borrowed_session() {
     try {
       place_->use_source(nullptr);
       // After an exception, a fault of this call must not be left for the next.
@@ -185,75 +194,4 @@ class session {
   bool finished_ = false;
 };
 
-constexpr std::initializer_list<dtype> floating{dtype::f32, dtype::bf16, dtype::f16};
-constexpr std::initializer_list<dtype> numbers{dtype::f32, dtype::bf16, dtype::f16, dtype::i32,
-                                               dtype::i64};
-
-}  // namespace
-
-void run_loss(const char* operation, const loss_inputs& in, const loss_outputs& out,
-              const scalar_options& options, const context& caller) {
-  require(in.input != nullptr && in.labels != nullptr, operation, ": it needs an input and labels");
-  session call(operation, (in.weight != nullptr ? in.weight : in.input)->device, caller);
-  const array input = call.read(in.weight != nullptr ? "hidden" : "logits", in.input, floating);
-  const array weight = call.read("weight", in.weight, floating);
-  require(!weight || weight.type == input.type, operation, ": hidden is ", input.type,
-          " and weight is ", weight.type, "; cast one of them, or use autocast");
-  const array labels = call.read("labels", in.labels, {dtype::i64, dtype::i32});
-
-  loss_settings settings(operation, options);
-  settings.least_memory = true;
-  settings.bias = call.read("bias", in.bias, floating);
-  settings.class_weight = call.read("class_weight", in.class_weight, floating);
-  settings.token_weight = call.read("token_weight", in.token_weight, floating);
-  settings.n_items.stored = call.read("n_items", in.n_items, numbers);
-  settings.loss_scale.stored = call.read("loss_scale", in.loss_scale, numbers);
-  variable lse, argmax, accuracy, entropy;
-  if (out.lse != nullptr) settings.lse = &lse;
-  if (out.argmax != nullptr) settings.argmax = &argmax;
-  if (out.accuracy != nullptr) settings.accuracy = &accuracy;
-  if (out.entropy != nullptr) settings.entropy = &entropy;
-
-  const array loss = call.written("loss", out.loss, {dtype::f32});
-  const loss_gradients gradients{
-      .input = {call.written("d_input", out.d_input, {input.type})},
-      .weight = {call.written("d_weight", out.d_weight, {dtype::f32, input.type}),
-                 out.accumulate_d_weight},
-      .bias = {call.written("d_bias", out.d_bias, {dtype::f32})},
-      .upstream = call.read("upstream", in.upstream, floating)};
-  if (weight)
-    fused_loss_buffers(input, variable(weight), labels, loss, gradients, settings);
-  else
-    cross_entropy_buffers(input, labels, loss, gradients, settings);
-
-  const auto hand_over = [&](const char* name, const DLTensor* tensor, const array& value) {
-    if (tensor == nullptr) return;
-    const array to = call.written(name, tensor, {value.type});
-    require(to.extents == value.extents, operation, ": ", name, " has shape ", to.extents, ", not ",
-            value.extents);
-    assign(to, value);
-  };
-  hand_over("lse", out.lse, lse.value);
-  hand_over("argmax", out.argmax, argmax.value);
-  hand_over("accuracy", out.accuracy, accuracy.value);
-  hand_over("entropy", out.entropy, entropy.value);
-  call.finish();
-}
-
-void scale(const DLTensor& gradient, const DLTensor& factors, const context& caller) {
-  session call("backward", gradient.device, caller);
-  const array rows = call.read("the gradient", &gradient, floating);
-  const array by = call.read("upstream", &factors, {dtype::f32});
-  require(rows.dense() && rows.rank() > 0 &&
-              (by.elements() == 1 || by.extents == leading(rows.extents)),
-          "backward: upstream of shape ", by.extents, " does not fit a dense gradient of shape ",
-          rows.extents);
-  scale_gradient(rows, by);
-  call.finish();
-}
-
-std::int64_t single_chunk_tokens(bool gpu) {
-  return (gpu ? gpu_tuning : cpu_tuning).loss.trained_rows;
-}
-
-}  // namespace berth::borrowed
+}  // namespace berth::detail
