@@ -40,6 +40,12 @@ def trl_chunked() -> Loss:
     return loss
 
 
+PEERS: dict[str, Callable[[], Loss]] = {
+    "torch.compile": lambda: torch.compile(eager, dynamic=False),
+    "TRL": trl_chunked,
+}
+
+
 def step(loss: Loss, hidden: Tensor, weight: Tensor, labels: Tensor) -> Callable[[], Any]:
     trained = [x for x in (hidden, weight) if x.requires_grad]
     return lambda: torch.autograd.grad(loss(hidden, weight, labels), trained)
@@ -84,20 +90,16 @@ def operands(
     )
 
 
-def compare(title: str, data: tuple[Tensor, Tensor, Tensor], rounds: int) -> bool:
+def compare(title: str, data: tuple[Tensor, Tensor, Tensor], names: list[str], rounds: int) -> bool:
     """Prints one case, and returns whether a peer ran."""
     print(title, flush=True)
     device = data[0].device
     torch.compiler.reset()
-    makers: dict[str, Callable[[], Loss]] = {
-        "torch.compile": lambda: torch.compile(eager, dynamic=False),
-        "TRL chunked": trl_chunked,
-    }
     steps = {"berth": step(berth.torch.linear_cross_entropy, *data)}
     steps["berth"]()
-    for name, make in makers.items():
+    for name in names:
         try:
-            work = step(make(), *data)
+            work = step(PEERS[name](), *data)
             work()
             steps[name] = work
         except Exception as error:  # noqa: BLE001 (a peer can fail in any way)
@@ -134,6 +136,7 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, nargs="*", default=[128, 4096])
     parser.add_argument("--dtype", choices=peers.DTYPES, nargs="+", default=list(peers.DTYPES))
     parser.add_argument("--head", choices=["trained", "frozen"], nargs="+")
+    parser.add_argument("--peers", choices=PEERS, nargs="+", default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if min(options.rounds, options.hidden, options.vocabulary, *options.tokens) < 1:
@@ -145,7 +148,8 @@ def main() -> int:
     for tokens, dtype, head in itertools.product(options.tokens, options.dtype, heads):
         sizes = tokens, options.hidden, options.vocabulary
         data = operands(*sizes, peers.DTYPES[dtype], head == "trained", device)
-        compared |= compare(f"{tokens} tokens, {dtype}, {head} head", data, options.rounds)
+        title = f"{tokens} tokens, {dtype}, {head} head"
+        compared |= compare(title, data, options.peers, options.rounds)
     return 0 if compared else peers.NO_PEER_RAN
 
 
