@@ -33,7 +33,10 @@ class log_command final : public berth::training_observer {
 
   void send(std::int64_t step, const berth::metric_list& metrics, const std::string& prefix) try {
     nlohmann::ordered_json line{{"step", step}};
-    for (const berth::metric& each : metrics) line[prefix + each.name] = each.mean();
+    for (const berth::metric& each : metrics) {
+      auto& value = line[prefix + each.name] = each.mean();
+      if (each.integer) value = std::llround(each.mean());
+    }
     process_.send(line.dump());
   } catch (const std::exception& error) {
     throw failure(error);
