@@ -1,21 +1,40 @@
-// Dequantizing to bf16, against writing the output alone.
+// Dequantizing each format to bf16, against writing the output alone, and multiplying one row by
+// it.
 //   dequantize [DEVICE [SHRINK]]      SHRINK divides the sizes, to try the program out
 #include <berth/base/detail/text.hpp>
-#include <berth/quant/quantized.hpp>
+#include <berth/nn/decoding.hpp>
+#include <berth/nn/linear.hpp>
 #include <berth/tensor/create.hpp>
 
+#include "random_codes.hpp"
 #include "timing.hpp"
 
 using namespace berth;
 
 namespace {
 
+/// Each format with the types and the group sizes of its usual checkpoints.
+std::vector<std::pair<const char*, detail::quant_layout>> layouts(const shape& extents) {
+  using benchmark::affine_layout;
+  using enum quant_format;
+  return {{"nf4, double-quantized", detail::fresh_layout(nf4_double, extents)},
+          {"nf4", detail::fresh_layout(nf4, extents)},
+          {"int8", detail::fresh_layout(int8, extents)},
+          {"fp8", detail::fresh_layout(fp8, extents)},
+          {"int4, groups of 128", affine_layout(extents, dtype::bf16, 4, 128, false)},
+          {"int4, groups of 32", affine_layout(extents, dtype::bf16, 4, 32, false)},
+          {"int8, packed", affine_layout(extents, dtype::bf16, 8, detail::unbounded, false)},
+          {"awq, gptq", affine_layout(extents, dtype::f16, 4, 128, true)},
+          {"gptq, act-order", affine_layout(extents, dtype::f16, 4, 128, true, true)},
+          {"nvfp4", detail::fp4_layout(nvfp4, extents, dtype::bf16)},
+          {"mxfp4", detail::fp4_layout(mxfp4, extents, dtype::bf16)}};
+}
+
 template <Device D>
 void run(int shrink) {
   // On a GPU, eight of Llama-3.1-8B's largest matrices, which do not fit in its cache.
   const shape extents{(Gpu<D> ? 14336 : 4096) / shrink, 4096 / shrink};
   const std::size_t matrices = Gpu<D> ? 8 : 2;
-  const auto plain = random_normal<bf16, D>(extents, 1);
   std::vector<tensor<bf16, D>> outputs(matrices);
   const auto writing = [&](const char* name,
                            const std::function<tensor<bf16, D>(std::size_t)>& make) {
@@ -26,18 +45,20 @@ void run(int shrink) {
                                 },
                                 [&] { std::ranges::fill(outputs, tensor<bf16, D>()); }};
   };
-  const auto dequantizing = [&](const char* name, quant_format format) {
-    std::vector<quantized<D>> weights(matrices);
-    for (auto& q : weights) q = quantize(plain, format);
-    return writing(name, [weights](std::size_t i) { return dequantize<bf16>(weights[i]); });
-  };
-  benchmark::print(
-      detail::text(matrices, " x ", extents, " to bf16 on ", device_name<D>()),
-      benchmark::take_turns<D>(
-          {writing("writing the output", [&](std::size_t) { return zeros<bf16, D>(extents); }),
-           dequantizing("nf4, double-quantized", quant_format::nf4_double),
-           dequantizing("nf4", quant_format::nf4), dequantizing("int8", quant_format::int8),
-           dequantizing("fp8", quant_format::fp8)}));
+  const auto x = random_normal<bf16, D>({1, extents[1]}, 1);
+  std::vector<benchmark::candidate> one_row,
+      whole{writing("writing the output", [&](std::size_t) { return zeros<bf16, D>(extents); })};
+  for (const auto& [name, layout] : layouts(extents)) {
+    std::vector<linear<bf16, D>> layers(matrices);
+    for (auto& each : layers) each.weight = transfer<D>(benchmark::random_codes(layout, 1));
+    whole.push_back(writing(
+        name, [layers](std::size_t i) { return dequantize<bf16>(layers[i].weight.packed()); }));
+    one_row.push_back(writing(name, [layers, x](std::size_t i) { return layers[i](x); }));
+  }
+  benchmark::print(detail::text(matrices, " x ", extents, " to bf16 on ", device_name<D>()),
+                   benchmark::take_turns<D>(whole, 21));
+  const decoding scope;
+  benchmark::print("one row times each", benchmark::take_turns<D>(one_row, 21));
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ import torch
 def run_berth(program: str, device: str) -> tuple[float, list[int]]:
     """Returns the milliseconds, and the count, rows and columns of the matrices."""
     out = subprocess.run([program, device], check=True, stdout=subprocess.PIPE, text=True).stdout
-    found = re.search(r"(\d+) x \[(\d+), (\d+)\].*double-quantized +([\d.]+) ms", out, re.DOTALL)
+    found = re.search(r"(\d+) x \[(\d+), (\d+)\].*?double-quantized +([\d.]+) ms", out, re.DOTALL)
     if found is None:
         raise SystemExit(f"{program} is not berth's dequantize benchmark")
     return float(found[4]), [int(found[i]) for i in (1, 2, 3)]

@@ -2,6 +2,7 @@
 #include <berth/io/checkpoint.hpp>
 #include <berth/io/safetensors.hpp>
 #include <berth/io/same_file.hpp>
+#include <berth/ops/layout.hpp>
 
 #include <CLI/CLI.hpp>
 
@@ -17,9 +18,15 @@ void write_plain(const checkpoint& model, const std::string& out) {
   safetensors_writer writer;
   writer.set_metadata("format", "pt");
   for (const std::string& name : model.names()) {
-    writer.add(name, model.shape_of(name), [&model, name] {
+    // A plain checkpoint has the inputs of a stack of experts first.
+    shape extents = model.shape_of(name);
+    const bool stack = extents.rank() == 3 && model.is_quantized(name);
+    if (stack) std::swap(extents[1], extents[2]);
+    writer.add(name, extents, [&model, name, stack] {
       const weight<float, D> loaded = model.load_weight<float, D>(name);
-      return loaded.is_quantized() ? dequantize<float>(loaded.packed()) : loaded.plain();
+      if (!loaded.is_quantized()) return loaded.plain();
+      const tensor<float, D> values = dequantize<float>(loaded.packed());
+      return stack ? transpose(values, 1, 2) : values;
     });
   }
   writer.save(out);

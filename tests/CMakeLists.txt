@@ -130,7 +130,7 @@ target_link_libraries(berth_reference_programs PRIVATE berth_test_options $<TARG
 # The loops that this processor would not choose, and GEMMs without oneDNN or its bf16 kernels.
 function(berth_test_cpu_loops name)
   berth_add_test(cpu.${name} berth_tests
-    "--source-file=*/backend/cpu_loops.cpp,*/nn/attention.cpp,*/generation/layers.cpp,*/quant/quantized.cpp")
+    "--source-file=*/backend/cpu_loops.cpp,*/nn/attention.cpp,*/generation/layers.cpp,*/quant/quantized.cpp,*/io/packed.cpp")
   set_tests_properties(cpu.${name} PROPERTIES ENVIRONMENT "${ARGN}")
 endfunction()
 berth_test_cpu_loops(baseline BERTH_CPU_ISA=baseline BERTH_ONEDNN=0)

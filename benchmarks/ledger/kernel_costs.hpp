@@ -140,12 +140,27 @@ inline double stored_bytes(const byte_codes& /*from*/, i64 rows, i64 columns) {
   return bytes_of(rows * columns, dtype::u8);
 }
 
-inline work cost(const dequantize_4bit_kernel& k) {
-  return {.bytes = traffic(all(k.size), k.out) + stored_bytes(k.from, k.size.rows, k.size.columns),
-          .instructions = issued(loops::dequantize, divide_up(all(k.size), 32))};
+inline double stored_bytes(const affine_codes& from, i64 rows, i64 columns) {
+  const i64 groups = rows * smaller(from.groups, divide_up(columns, from.group));
+  return bytes_of(rows * columns * from.bits / 8 + (from.zeros != nullptr ? groups : 0),
+                  dtype::u8) +
+         traffic(groups, from.scales);
 }
-inline work cost(const dequantize_8bit_kernel& k) {
-  return {traffic(all(k.size), k.out) + bytes_of(all(k.size), dtype::u8)};
+inline double stored_bytes(const coded_matrix& from, i64 rows, i64 columns) {
+  return from.visit([&](const auto& codes) { return stored_bytes(codes, rows, columns); });
+}
+
+inline work cost(const dequantize_kernel& k) {
+  using plan = dequantize_plan;
+  const grid size = k.extent();
+  work out{traffic(all(size), k.out) + stored_bytes(k.from, size.rows, size.columns)};
+  if (!plan::takes_flat(k) && !plan::takes(k)) return out;
+  const loops::main_loop loop = plan::takes_flat(k)                        ? loops::flat
+                                : k.from.coding == weight_coding::indexed4 ? loops::indexed
+                                                                           : loops::windowed;
+  out.blocks = k.window.slots * plan::blocks_per_slot(k);
+  out.instructions = issued(loop, out.blocks * plan::threads);
+  return out;
 }
 
 // Experts. Which rows are padding is known only on the device, so all count as real.
@@ -161,16 +176,7 @@ inline work cost(const combine_kernel& k) {
   return {traffic(all(k.size) * k.size.depth, k.rows) + traffic(all(k.size), k.added, k.y)};
 }
 inline work cost(const expert_addresses_kernel& k) { return {words(6 * k.products)}; }
-inline work cost(const unpack_experts_kernel& k) {
-  using plan = unpack_experts_plan;
-  require(plan::takes(k), "the ledger counts only experts that are quantized alike");
-  const i64 rows = k.slots * k.window.rows, blocks = k.slots * plan::blocks_per_slot(k);
-  return {.bytes = traffic(all(k.extent()), k.out) +
-                   (k.nibbles != nullptr ? stored_bytes(k.like_nibbles, rows, k.window.columns)
-                                         : stored_bytes(k.like_bytes, rows, k.window.columns)),
-          .instructions = issued(loops::unpack, blocks * plan::threads),
-          .blocks = blocks};
-}
+inline work cost(const copy_experts_kernel& k) { return {traffic(all(k.extent()), k.from, k.out)}; }
 inline work cost(const sum_blocks_kernel& k) {
   return {(k.accumulate ? 2 : 1) * words(all(k.extent())) + words(k.blocks * all(k.matrix))};
 }
@@ -243,13 +249,9 @@ inline work cost(const few_rows_kernel& k) {
   const i64 passes = k.groups() * divide_up(k.rows, plan::tensor_core_rows);
   const i64 rows = k.groups() * k.rows, outputs = k.tiles(1);
   double stored = 0;
-  for (const few_rows_weight& w : std::span(k.weights, static_cast<std::size_t>(k.count))) {
-    stored += k.coding == weight_coding::nibbles ? stored_bytes(w.nibbles, w.outputs, k.inputs)
-                                                 : stored_bytes(w.bytes, w.outputs, k.inputs);
-  }
-  const loops::main_loop loop = k.coding == weight_coding::nibbles ? loops::nibble_gemm
-                                : k.coding == weight_coding::int8  ? loops::int8_gemm
-                                                                   : loops::e4m3_gemm;
+  for (const few_rows_weight& w : std::span(k.weights, static_cast<std::size_t>(k.count)))
+    stored += stored_bytes(w.codes, w.outputs, k.inputs);
+  const loops::main_loop loop = loops::few_rows.at(static_cast<std::size_t>(k.coding) - 1);
   return {.bytes = static_cast<double>(passes) * stored +
                    traffic(cut.tiles * rows * k.inputs, k.x) +
                    (k.accumulate ? 2 : 1) * traffic(rows * outputs, k.y),
@@ -356,8 +358,7 @@ inline void count_kernels(backend& record) {
            balance_kernel, dispatch_kernel, dispatch_offsets_kernel, combine_kernel,
            expert_addresses_kernel, expert_gate_kernel, expert_gate_backward_kernel>(record);
   count_as<kind::lora, stack_adapters_kernel, dropped_product_kernel, sum_blocks_kernel>(record);
-  count_as<kind::dequantizing, dequantize_4bit_kernel, dequantize_8bit_kernel,
-           unpack_experts_kernel>(record);
+  count_as<kind::dequantizing, dequantize_kernel, copy_experts_kernel>(record);
   count_as<kind::loss, scatter_add_rows_kernel, scale_rows_kernel, prepare_labels_kernel,
            select_tokens_kernel, total_loss_kernel, row_pass_kernel, label_logits_kernel,
            exp_gemm_kernel, overflow_guard_kernel, finish_epilogue_kernel, share_offsets_kernel,

@@ -17,6 +17,13 @@ struct main_loop {
 inline constexpr main_loop nibble_gemm{"few rows, 4 bits", 700};
 inline constexpr main_loop int8_gemm{"few rows, int8", 420};
 inline constexpr main_loop e4m3_gemm{"few rows, fp8", 470};
+inline constexpr main_loop nvfp4_gemm{"few rows, nvfp4", 690};
+inline constexpr main_loop affine4_gemm{"few rows, affine4", 685};
+inline constexpr main_loop affine8_gemm{"few rows, affine8", 375};
+inline constexpr main_loop indexed4_gemm{"few rows, act-order", 1030};
+/// In the order of `weight_coding`.
+inline constexpr std::array few_rows{nibble_gemm,  int8_gemm,    e4m3_gemm,    nvfp4_gemm,
+                                     affine4_gemm, affine8_gemm, indexed4_gemm};
 
 /// A lane takes eight columns of four keys and values.
 inline constexpr main_loop four_heads{"cache attention, 4 heads", 1150};
@@ -31,11 +38,13 @@ inline constexpr main_loop gumbel_max{"sample, Gumbel-max", 1260};
 inline constexpr main_loop softmax_sum{"sample, softmax", 510};
 
 /// These have no loop. A lane writes four times eight values.
-inline constexpr main_loop dequantize{"dequantize 4 bits", 590};
-inline constexpr main_loop unpack{"unpack experts", 570};
+inline constexpr main_loop flat{"dequantize, flat", 610};
+inline constexpr main_loop windowed{"dequantize, window", 580};
+inline constexpr main_loop indexed{"dequantize, act-order", 850};
 
-inline constexpr std::array all{nibble_gemm, int8_gemm,   e4m3_gemm,  four_heads,
-                                eight_heads, merge,       argmax,     histogram,
-                                gumbel_max,  softmax_sum, dequantize, unpack};
+inline constexpr std::array all{nibble_gemm,  int8_gemm,     e4m3_gemm,  nvfp4_gemm,  affine4_gemm,
+                                affine8_gemm, indexed4_gemm, four_heads, eight_heads, merge,
+                                argmax,       histogram,     gumbel_max, softmax_sum, flat,
+                                windowed,     indexed};
 
 }  // namespace ledger::loops

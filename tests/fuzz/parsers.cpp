@@ -31,6 +31,18 @@ void attempt(Work work) {
   }
 }
 
+void load_shards(const berth::checkpoint& model, const std::string& name) {
+  auto* const place = &berth::detail::device_for<berth::cpu<0>>();
+  for (int axis = 0; axis < model.shape_of(name).rank(); ++axis) {
+    try {
+      load_parts(model, name, {place, place}, berth::dtype::f32, axis, {}, false);
+    } catch (const berth::usage_error&) {  // not every matrix can be cut along every axis
+      continue;
+    }
+  }
+  berth::synchronize<berth::cpu<0>>();
+}
+
 void load_all(std::string_view config, std::string_view weights) {
   static const scratch_folder folder;
   std::ofstream(folder.path + "/config.json", std::ios::binary) << config;
@@ -40,6 +52,7 @@ void load_all(std::string_view config, std::string_view weights) {
     berth::to_vector(model.load<float, berth::cpu<0>>(name));
     const auto loaded = model.load_weight<berth::f16, berth::cpu<0>>(name);
     if (loaded.bytes() != model.bytes_on_device(name, berth::dtype::f16)) std::abort();
+    if (loaded.is_quantized()) load_shards(model, name);
   }
 }
 

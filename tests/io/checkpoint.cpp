@@ -24,19 +24,6 @@ std::string refusal(const fs::path& folder) {
   return message_of<file_error>([&] { checkpoint{folder}; });
 }
 
-forged_file tensors_of(const fs::path& path) {
-  const safetensors_file file(path);
-  forged_file out;
-  for (const auto& name : file.names())
-    out[name] = {std::string(file.dtype_of(name)), file.shape_of(name), bytes_of(file.raw(name))};
-  return out;
-}
-
-void write_model(const fs::path& folder, const std::string& config, const forged_file& tensors) {
-  write_file(folder / "config.json", config);
-  write_file(folder / "model.safetensors", file_of(tensors));
-}
-
 forged floats(const shape& extents, const std::vector<float>& values) {
   return {"F32", extents, bytes_of(values)};
 }
@@ -49,11 +36,11 @@ forged text_tensor(const std::string& json) { return {"U8", {json.size()}, json}
 
 DEVICE_TEST("every quantized model dequantizes to exactly the values of the tool that wrote it") {
   int models = 0;
-  for (const auto& item : fs::directory_iterator(fixtures() / "expected")) {
-    const checkpoint source(model(item.path().stem()));
-    const safetensors_file expected(item.path());
+  for (const auto& item : fixtures_in("expected")) {
+    const checkpoint source(model_of(item));
+    const safetensors_file expected(item);
     for (const auto& name : expected.names()) {
-      INFO(item.path().stem().native(), " ", name);
+      INFO(item.stem().native(), " ", name);
       const auto loaded = source.load_weight<float, D>(name);
       REQUIRE(loaded.is_quantized());
       CHECK(source.is_quantized(name));
@@ -68,19 +55,19 @@ DEVICE_TEST("every quantized model dequantizes to exactly the values of the tool
     }
     ++models;
   }
-  CHECK(models >= 11);
+  CHECK(models >= 21);
 }
 
 DEVICE_TEST("a load takes the bytes announced, on its own device alone, and reports its progress") {
-  for (const auto& item : fs::directory_iterator(fixtures() / "models")) {
-    INFO(item.path().native());
+  for (const auto& item : fixtures_in("models")) {
+    INFO(item.native());
     std::size_t latest = 0;
     std::size_t all = 0;
-    const checkpoint source(item.path(), {.quantize = quant_format::nf4,
-                                          .progress = [&](std::size_t done, std::size_t total) {
-                                            CHECK(done > std::exchange(latest, done));
-                                            all = total;
-                                          }});
+    const checkpoint source(
+        item, {.quantize = quant_format::nf4, .progress = [&](std::size_t done, std::size_t total) {
+                 CHECK(done > std::exchange(latest, done));
+                 all = total;
+               }});
     reset_peak_memory<Other>();
     for (const auto& name : source.names()) {
       const std::size_t before = memory_usage<D>().in_use;
@@ -244,11 +231,11 @@ TEST_CASE("a model in the hub's cache loads through its links") {
 
 TEST_CASE("each damaged checkpoint is refused when it is opened") {
   int folders = 0;
-  for (const auto& item : fs::directory_iterator(fixtures() / "bad")) {
-    check_mentions(refusal(item.path()), words_of(contents_of(item.path() / "expect.txt")));
+  for (const auto& item : fixtures_in("bad")) {
+    check_mentions(refusal(item), words_of(contents_of(item / "expect.txt")));
     ++folders;
   }
-  CHECK(folders >= 13);
+  CHECK(folders >= 17);
 }
 
 TEST_CASE("any part of a quantized weight that is missing, short or unused is refused") {

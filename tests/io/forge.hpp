@@ -1,7 +1,7 @@
 // Writes safetensors files without berth's writer, so that tests can make any file at all.
 #pragma once
 
-#include <berth/base/shape.hpp>
+#include <berth/io/safetensors.hpp>
 
 #include <fstream>
 #include <map>
@@ -43,6 +43,20 @@ inline std::string file_of(const forged_file& tensors) {
 
 inline void write_file(const std::filesystem::path& path, const std::string& bytes) {
   std::ofstream(path, std::ios::binary) << bytes;
+}
+
+inline forged_file tensors_of(const std::filesystem::path& path) {
+  const berth::safetensors_file file(path);
+  forged_file out;
+  for (const auto& name : file.names())
+    out[name] = {std::string(file.dtype_of(name)), file.shape_of(name), bytes_of(file.raw(name))};
+  return out;
+}
+
+inline void write_model(const std::filesystem::path& folder, const std::string& config,
+                        const forged_file& tensors) {
+  write_file(folder / "config.json", config);
+  write_file(folder / "model.safetensors", file_of(tensors));
 }
 
 inline std::vector<std::string> words_of(const std::string& line) {

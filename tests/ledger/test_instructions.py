@@ -38,9 +38,9 @@ class Where:
         ]
 
 
-def few_rows(coding: int) -> Where:
+def few_rows(coding: int, loads: int = 4) -> Where:
     sums = f"few_rows::tensor_core_sums<{HALF}>"
-    return Where(rf"few_rows::kernel<\(weight_coding\){coding}, {sums}, false>", 4, "HMMA")
+    return Where(rf"few_rows::kernel<\(weight_coding\){coding}, {sums}, false>", loads, "HMMA")
 
 
 SAMPLER = "sampler::kernel<"
@@ -48,6 +48,10 @@ LOOPS = {
     "few rows, 4 bits": few_rows(1),
     "few rows, int8": few_rows(2),
     "few rows, fp8": few_rows(3),
+    "few rows, nvfp4": few_rows(4),
+    "few rows, affine4": few_rows(5),
+    "few rows, affine8": few_rows(6),
+    "few rows, act-order": few_rows(7, loads=8),
     "cache attention, 4 heads": Where(f"split_kv::kernel<{HALF}, 4>", 8, "SHFL"),
     "cache attention, 8 heads": Where(f"split_kv::kernel<{HALF}, 8>", 8, "SHFL"),
     "merge splits": Where("split_kv::merge<", 2),
@@ -55,8 +59,9 @@ LOOPS = {
     "sample, histogram": Where(SAMPLER, having="ATOMS"),
     "sample, Gumbel-max": Where(SAMPLER, having=r"I2F\.[SU]64"),
     "sample, softmax": Where(SAMPLER, having="MUFU", lacking=r"ATOMS|I2F\.[SU]64"),
-    "dequantize 4 bits": Where(f"dequantize_words<{HALF},", has_loop=False),
-    "unpack experts": Where(rf"unpack_experts::kernel<[^,]+, {HALF}>", has_loop=False),
+    "dequantize, flat": Where(f"dequantizer::flat<{HALF},", has_loop=False),
+    "dequantize, window": Where(rf"windowed<\(weight_coding\)[1-6], {HALF}>", has_loop=False),
+    "dequantize, act-order": Where(rf"windowed<\(weight_coding\)7, {HALF}>", has_loop=False),
 }
 
 

@@ -16,15 +16,15 @@ DEVICE_TEST("dequantize writes exactly the expected values of every model") {
   const scratch_folder folder;
   const fs::path out = folder.path() / "plain.safetensors";
   int compared = 0;
-  for (const auto& entry : fs::directory_iterator(fixtures() / "expected")) {
-    const fs::path model = fixtures() / "models" / entry.path().stem();
+  for (const auto& entry : fixtures_in("expected")) {
+    const fs::path model = model_of(entry);
     CAPTURE(model);
     REQUIRE(
         running_program({program, model, out, "--device", to_string(berth::device_id{D::kind, 0})})
             .wait()
             .code == 0);
     const berth::safetensors_file got(out);
-    const berth::safetensors_file want(entry.path());
+    const berth::safetensors_file want(entry);
     for (const std::string& name : want.names()) {
       CHECK(got.raw<float>(name) == to_vector(want.load<float, berth::cpu<0>>(name)));
       ++compared;
@@ -35,12 +35,11 @@ DEVICE_TEST("dequantize writes exactly the expected values of every model") {
 
 TEST_CASE("dequantize refuses each damaged checkpoint in one line, and writes nothing") {
   const scratch_folder folder;
-  for (const auto& entry : fs::directory_iterator(fixtures() / "bad")) {
-    std::ifstream expected(entry.path() / "expect.txt");
+  for (const auto& entry : fixtures_in("bad")) {
+    std::ifstream expected(entry / "expect.txt");
     const words mentioned(std::istream_iterator<std::string>(expected), {});
     REQUIRE(!mentioned.empty());
-    check_refusal(running_program({program, entry.path(), folder.path() / "out"}).wait(),
-                  mentioned);
+    check_refusal(running_program({program, entry, folder.path() / "out"}).wait(), mentioned);
   }
   CHECK(fs::is_empty(folder.path()));
 }

@@ -5,6 +5,7 @@
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/host.hpp>
 
+#include "../../benchmarks/random_codes.hpp"
 #include "support/gradient.hpp"
 
 using namespace berth;
@@ -196,4 +197,61 @@ TEST_CASE("misusing a quantized weight names the cause") {
                  {"quantize", "[4]", "matrix"});
   check_mentions(message_of([] { quantized<on>().shape(); }), {"no value"});
   check_mentions(message_of([] { parse_quant_format("int4"); }), {"int4", "nf4"});
+}
+
+DEVICE_TEST("the fast dequantizers give each format's values for any sizes, subnormals included") {
+  using benchmark::affine_layout;
+  using detail::access;
+  std::vector<detail::quant_layout> layouts;
+  for (const dtype type : {dtype::f32, dtype::bf16, dtype::f16}) {
+    for (const shape& extents : {shape{3, 2144}, shape{5, 75}}) {
+      const std::int64_t row = extents[1];
+      layouts.insert(layouts.end(), {{quant_format::nf4, extents, type},
+                                     {quant_format::fp4, extents, type, 32, 4, 0.1F},
+                                     {.format = quant_format::int8,
+                                      .extents = extents,
+                                      .rounding = type,
+                                      .tile_columns = row},
+                                     {.format = quant_format::fp8,
+                                      .extents = extents,
+                                      .rounding = type,
+                                      .tile_rows = 2,
+                                      .tile_columns = 64}});
+      for (const int bits : {4, 8}) {
+        for (const std::int64_t group : {16L, 24L, 96L, 128L, detail::unbounded})
+          layouts.push_back(affine_layout(extents, type, bits, group, group != 128));
+        layouts.push_back(affine_layout(extents, type, bits, 32, bits == 4, true));
+      }
+    }
+    layouts.push_back(detail::fp4_layout(quant_format::nvfp4, {3, 2128}, type));
+    layouts.push_back(detail::fp4_layout(quant_format::mxfp4, {3, 2144}, type));
+  }
+  for (const detail::quant_layout& layout : layouts) {
+    INFO(layout.format, " ", layout.extents, " in blocks of ", layout.block, " through ",
+         layout.rounding);
+    auto data =
+        std::make_shared<detail::quantized_data>(*access::of(benchmark::random_codes(layout, 1)));
+    if (layout.format == quant_format::mxfp4)
+      data->scale_levels = access::of(full<float, cpu<0>>({256}, 0x1p-127F)).value;
+    const detail::coded_matrix codes = data->read();
+    synchronize<cpu<0>>();
+    std::vector<float> defined;
+    const std::int64_t columns = layout.extents[1];
+    for (std::int64_t at = 0; at < layout.extents.elements(); ++at)
+      defined.push_back(codes.values<1>(0, columns, at / columns, at % columns, 1)[0]);
+    const auto q = detail::moved_to(detail::device_for<D>(), data);
+    for (const dtype type : {dtype::f32, dtype::bf16, dtype::f16}) {
+      // Longer rows, so that the matrix is not read as one flat row.
+      const auto wide = detail::allocate(q->place(), type, {layout.extents[0], columns + 8});
+      const auto part = detail::sliced(wide, 1, 0, columns);
+      detail::dequantize_into(part, *q);
+      std::vector<double> want;
+      want.reserve(defined.size());
+      for (const float value : defined) want.push_back(detail::rounded_to<1>(type, {value})[0]);
+      CHECK(bool(values_of(part) == want));
+      CHECK(bool(values_of(detail::dequantized(*q, type)) == want));
+    }
+  }
+  check_usage_error([] { quantize(zeros<float, D>({1, 32}), quant_format::mxfp4); },
+                    {"mxfp4", "does not write"});
 }

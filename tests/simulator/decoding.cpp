@@ -1,14 +1,17 @@
 // The decoding kernels on simulated GPUs, against the CPU's results. Each case runs in a process of
 // its own.
 #include <berth/berth.hpp>
-#include <berth/detail/math/random.hpp>
 
 #include <numeric>
 #include <simulator/simulator.hpp>
 #include <support/gradient.hpp>
 
+#include "../../benchmarks/random_codes.hpp"
+
 using namespace berth;
 using namespace testing;
+using benchmark::affine_layout;
+using benchmark::random_codes;
 using detail::access;
 using detail::quant_layout;
 
@@ -23,44 +26,23 @@ tensor<T, host> noise(const shape& extents, std::uint64_t seed) {
   return cast<T>(cast<bf16>(random_normal<float, host>(extents, seed)));
 }
 
-/// Every code occurs but FP8's NaN, and each scale is different.
-quantized<host> made_up(const quant_layout& layout, std::uint64_t seed) {
-  const auto bytes = [&](std::int64_t count) {
-    std::vector<std::uint8_t> all(static_cast<std::size_t>(count));
-    for (std::size_t i = 0; i < all.size(); ++i) {
-      all[i] = static_cast<std::uint8_t>(detail::random_bits(seed, i));
-      if (layout.format == quant_format::fp8 && all[i] % 128 == 127) all[i] = 1;
-    }
-    return access::of(from_vector<std::uint8_t, host>(all)).value;
-  };
-  const auto floats = [&](std::int64_t count) {
-    return access::of(random_normal<float, host>({count}, ++seed, 1, 0.2F) / 4).value;
-  };
-  auto data = std::make_shared<detail::quantized_data>(layout);
-  data->codes = bytes(layout.code_bytes());
-  data->scales = layout.nested() ? bytes(layout.scale_count()) : floats(layout.scale_count());
-  if (layout.four_bit()) {
-    const auto levels = detail::levels_of(layout.format);
-    data->levels = access::of(from_vector<float, host>({levels.begin(), levels.end()})).value;
-  }
-  if (layout.nested()) {
-    data->scale_levels = floats(256);
-    data->outer_scales = floats(layout.outer_count());
-  }
-  return access::typed<quantized<host>>(detail::shared_quantized(data));
-}
+constexpr std::size_t codings = 9;
 
 /// Each coding, as a checkpoint may have it.
 std::vector<quant_layout> layouts(const shape& extents, dtype rounding) {
   using enum quant_format;
-  return {{.format = nf4, .extents = extents, .rounding = rounding},
-          {fp4, extents, rounding, 32, 4, 0.1F},
-          {.format = int8, .extents = extents, .rounding = rounding, .tile_columns = extents[1]},
-          {.format = fp8,
-           .extents = extents,
-           .rounding = rounding,
-           .tile_rows = 8,
-           .tile_columns = 32}};
+  // Only the generic kernels take affine weights with float scales.
+  const dtype scale_type = rounding == dtype::f32 && extents[1] % 32 == 0 ? dtype::bf16 : rounding;
+  return {
+      {.format = nf4, .extents = extents, .rounding = rounding},
+      {fp4, extents, rounding, 32, 4, 0.1F},
+      {.format = int8, .extents = extents, .rounding = rounding, .tile_columns = extents[1]},
+      {.format = fp8, .extents = extents, .rounding = rounding, .tile_rows = 8, .tile_columns = 32},
+      detail::fp4_layout(nvfp4, extents, rounding),
+      detail::fp4_layout(mxfp4, extents, rounding),
+      affine_layout(extents, scale_type, 4, 64, true),
+      affine_layout(extents, scale_type, 8, 32, false),
+      affine_layout(extents, scale_type, 4, 32, true, true)};
 }
 
 /// ones + x W' in float, for weights side by side.
@@ -82,12 +64,12 @@ std::vector<double> few_rows_on(const tensor<T, host>& x, const std::vector<quan
 template <class T>
 void check_few_rows(std::int64_t rows, std::int64_t inputs,
                     const std::vector<std::int64_t>& outputs, dtype rounding = dtype_of<T>) {
-  for (std::size_t coding = 0; coding < 4; ++coding) {
+  for (std::size_t coding = 0; coding < codings; ++coding) {
     INFO("coding ", coding, ", ", rows, " x ", inputs);
     std::vector<quantized<host>> weights;
     weights.reserve(outputs.size());
     for (const std::int64_t count : outputs)
-      weights.push_back(made_up(layouts({count, inputs}, rounding)[coding], weights.size()));
+      weights.push_back(random_codes(layouts({count, inputs}, rounding)[coding], weights.size()));
     const auto x = noise<T>({rows, inputs}, 9);
     CHECK(relative_error(few_rows_on<test_gpu>(x, weights), few_rows_on<host>(x, weights)) < 1e-6);
   }
@@ -160,8 +142,8 @@ std::vector<double> experts_on(std::size_t coding, dtype rounding, std::int64_t 
     return access::typed<weight<T, D>>(detail::stacked_weights(
         4,
         [&](std::int64_t i) {
-          const auto own =
-              made_up(layouts(extents, rounding)[coding], seed + static_cast<std::uint64_t>(i));
+          const auto own = random_codes(layouts(extents, rounding)[coding],
+                                        seed + static_cast<std::uint64_t>(i));
           return access::of(weight<T, D>(transfer<D>(own)));
         },
         [](std::int64_t) { return std::string(); }));
@@ -173,14 +155,14 @@ std::vector<double> experts_on(std::size_t coding, dtype rounding, std::int64_t 
   for (std::int32_t token = 0; token < tokens; ++token) chosen.insert(chosen.end(), {3, token % 2});
   std::optional<decoding> scope;
   if (decodes) scope.emplace();
-  const float shrink = coding < 2 ? 4 : 256;  // so that the gate is near 1
+  const float shrink = coding == 2 || coding == 3 ? 256 : 4;  // so that the gate is near 1
   return values_of(layer(transfer<D>(noise<T>({tokens, 96}, 1) / shrink),
                          reshape(from_vector<std::int32_t, D>(chosen), {tokens, 2}),
                          transfer<D>(noise<float>({tokens, 2}, 2))));
 }
 
 void check_experts() {
-  for (std::size_t coding = 0; coding < 4; ++coding) {
+  for (std::size_t coding = 0; coding < codings; ++coding) {
     for (const std::int64_t tokens : {1, 13}) {
       INFO("coding ", coding, ", ", tokens, " tokens");
       const auto want = experts_on<float, host>(coding, dtype::bf16, tokens, false);
@@ -232,7 +214,7 @@ TEST_CASE("the skinny GEMM sees the same weights as dequantizing gives") {
   const auto x = noise<bf16>({3, 64}, 1);
   for (const dtype rounding : {dtype::f32, dtype::f16}) {
     for (const quant_layout& layout : layouts({20, 64}, rounding)) {
-      const auto q = made_up(layout, 2);
+      const auto q = random_codes(layout, 2);
       const auto want = 1 + matmul_transposed(cast<float>(x), cast<float>(dequantize<bf16>(q)));
       CHECK(relative_error(few_rows_on<test_gpu>(x, {q}), values_of(want)) < 1e-6);
     }
@@ -244,7 +226,7 @@ TEST_CASE("a NaN among FP8 codes spoils only its own output") {
   codes[5] = 0x7F;
   codes[90] = 0xFF;
   auto data = std::make_shared<detail::quantized_data>(
-      *access::of(made_up(layouts({3, 32}, dtype::f32)[3], 1)));
+      *access::of(random_codes(layouts({3, 32}, dtype::f32)[3], 1)));
   data->codes = access::of(from_vector<std::uint8_t, host>(codes)).value;
   const auto q = access::typed<quantized<host>>(detail::shared_quantized(data));
   const auto got = few_rows_on<test_gpu>(noise<bf16>({1, 32}, 1), {q});

@@ -44,6 +44,20 @@ inline std::filesystem::path fixtures() {
   return chosen != nullptr && *chosen != '\0' ? chosen : BERTH_TEST_FIXTURES;
 }
 
+/// What the folder `kind` holds, at the top of the fixtures and in `quantized/`.
+inline std::vector<std::filesystem::path> fixtures_in(const char* kind) {
+  std::vector<std::filesystem::path> all;
+  for (const auto& root : {fixtures(), fixtures() / "quantized"}) {
+    for (const auto& item : std::filesystem::directory_iterator(root / kind)) all.push_back(item);
+  }
+  return all;
+}
+
+/// The model whose dequantized weights the file `expected` holds.
+inline std::filesystem::path model_of(const std::filesystem::path& expected) {
+  return expected.parent_path().parent_path() / "models" / expected.stem();
+}
+
 /// The message of the `Error` that `work` throws, or "nothing was thrown".
 template <class Error = std::exception, class Work>
 std::string message_of(Work&& work) {

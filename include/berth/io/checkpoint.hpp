@@ -24,6 +24,9 @@ struct checkpoint_state;
 /// A folder with config.json and safetensors files, plain or quantized. Tensors go by their plain
 /// names, such as "model.layers.0.mlp.up_proj.weight". Several threads may load at once. Copies
 /// share the open files.
+///
+/// MXFP4 experts, stored as NAME_blocks and NAME_scales, are the quantized stack NAME. Like every
+/// stack it is [experts, out, in], though a plain gpt-oss checkpoint has [experts, in, out].
 class checkpoint {
  public:
   /// Reads the headers and checks the whole checkpoint, but loads no tensor. Throws `file_error`.

@@ -10,10 +10,24 @@ namespace berth {
 
 /// bitsandbytes' NF4, FP4 and int8, and FP8 E4M3. `nf4_double` is NF4 with QLoRA's double
 /// quantization of the scales: 4.13 bits per value instead of 4.5.
-enum class quant_format : std::uint8_t { nf4, fp4, int8, fp8, nf4_double };
+///
+/// The last four come only from checkpoints. The affine ones hold AWQ, GPTQ and compressed-tensors'
+/// packed integers: a value is (code - zero point) * scale.
+enum class quant_format : std::uint8_t {
+  nf4,
+  fp4,
+  int8,
+  fp8,
+  nf4_double,
+  affine4,
+  affine8,
+  nvfp4,
+  mxfp4
+};
 
 constexpr const char* to_string(quant_format format) {
-  constexpr const char* names[] = {"nf4", "fp4", "int8", "fp8", "nf4-double"};
+  constexpr const char* names[] = {"nf4",     "fp4",     "int8",  "fp8",  "nf4-double",
+                                   "affine4", "affine8", "nvfp4", "mxfp4"};
   return names[static_cast<int>(format)];
 }
 

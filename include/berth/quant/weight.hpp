@@ -81,8 +81,8 @@ tensor<T, D> matmul_transposed(const tensor<T, D>& x, const weight<T, D>& w) {
       detail::weight_matmul(detail::access::of(x), detail::access::of(w)));
 }
 
-/// The frozen [matrices, out, in] that `experts` take. All are plain, all have 4 bits, or all 8.
-/// Plain ones are copied, and quantized ones shared.
+/// The frozen [matrices, out, in] that `experts` take. All are plain, all have 4 bits, or all 8,
+/// and affine formats mix with no other. Plain ones are copied, and quantized ones shared.
 template <Floating T, Device D>
 weight<T, D> stack_weights(const std::vector<weight<T, D>>& matrices) {
   using namespace detail;

@@ -44,6 +44,7 @@ struct scatter_tuning {
 struct decoding_tuning {
   /// The most rows for the skinny GEMM, with plain and quantized weights. More go to BLAS.
   i64 plain_rows, quantized_rows;
+  i64 indexed_groups;  ///< the most groups in a row of an act-order weight, for the same
   /// Split-KV attention aims for `units` of work, with at least `keys` keys per split.
   i64 keys, units;
   i64 prompt_tokens;  ///< per prefill pass, unless a single prompt has more
@@ -83,8 +84,12 @@ inline constexpr backend_tuning cpu_tuning{
     .sort = {.segment = 65536, .max_k = 256, .min_ratio = 8},
     .scan = {.last_axis_span = 1 << 18, .span = 1 << 13},
     .scatter = {.sort_from = 0, .embedding_teams = 16},
-    .decoding =
-        {.plain_rows = 64, .quantized_rows = 64, .keys = 256, .units = 64, .prompt_tokens = 1024},
+    .decoding = {.plain_rows = 64,
+                 .quantized_rows = 64,
+                 .indexed_groups = 1 << 16,
+                 .keys = 256,
+                 .units = 64,
+                 .prompt_tokens = 1024},
     .experts = {.most_block_rows = 0, .scratch_bytes = std::size_t{64} << 20},
     .row_alignment = 16,
     .width_multiple = 1,
@@ -101,8 +106,12 @@ inline constexpr backend_tuning gpu_tuning{
     .sort = {.segment = 64, .max_k = 8, .min_ratio = 1},
     .scan = {.last_axis_span = 2048, .span = 64},
     .scatter = {.sort_from = 33, .embedding_teams = 512},
-    .decoding =
-        {.plain_rows = 0, .quantized_rows = 16, .keys = 64, .units = 396, .prompt_tokens = 4096},
+    .decoding = {.plain_rows = 0,
+                 .quantized_rows = 16,
+                 .indexed_groups = 224,
+                 .keys = 64,
+                 .units = 396,
+                 .prompt_tokens = 4096},
     .experts = {.most_block_rows = 512, .scratch_bytes = std::size_t{1} << 30},
     .row_alignment = 64,
     .width_multiple = 8,

@@ -9,6 +9,7 @@
 namespace berth::detail {
 
 using u8 = std::uint8_t;
+using u16 = std::uint16_t;
 
 inline constexpr float largest_e4m3 = 448;
 

@@ -1,44 +1,41 @@
 // Groups a checkpoint's stored tensors into weights, and checks that each has all of its parts.
 #pragma once
 
-#include <berth/io/detail/quant_config.hpp>
-#include <berth/io/detail/reader.hpp>
-#include <berth/quant/detail/matrix.hpp>
+#include <berth/io/detail/packed_weights.hpp>
 
 namespace berth::detail {
 
 inline constexpr std::size_t max_quant_state_bytes = 1 << 16;
 
-/// A tensor under its plain name. Without a layout it is stored plain, in `main`.
-struct catalog_entry {
-  stored_tensor main;
-  std::optional<quant_layout> layout{};
-  stored_tensor scales{}, levels{}, scale_levels{}, outer_scales{};
-
-  const shape& extents() const { return layout ? layout->extents : main.shape; }
-  std::size_t file_bytes() const {
-    return main.bytes + scales.bytes + levels.bytes + scale_levels.bytes + outer_scales.bytes;
-  }
-};
-using catalog = std::map<std::string_view, catalog_entry>;
+using catalog = std::map<std::string, catalog_entry, std::less<>>;
 
 /// Assigns the stored tensors to weights, and refuses any scale that is left over.
 class cataloguer {
  public:
-  cataloguer(std::map<std::string_view, stored_tensor> stored, quant_config config)
+  cataloguer(unclaimed_tensors stored, quant_config config)
       : left_(std::move(stored)), config_(std::move(config)) {}
 
   catalog run() && {
     catalog out;
     for (const auto& [name, stored] : left_) {
-      for (const char* ending : {".qweight", ".qzeros", ".weight_packed"}) {
-        if (name.ends_with(ending))
-          fail<file_error>(stored.label(),
-                           " is a packed GPTQ or AWQ weight, which berth does not read");
-      }
-      if (!is_part(name) && !concerns_activations(name)) out.emplace(name, catalog_entry{stored});
+      if (is_part(name) || concerns_activations(name)) continue;
+      const std::string plain = packed_weight::plain_name(stored, config_);
+      if (!out.emplace(plain.empty() ? name : plain, catalog_entry{stored}).second)
+        fail<file_error>(stored.label(), " is a weight that is stored both plain and packed");
     }
-    for (auto& [name, entry] : out) gather(entry);
+    for (auto& [name, entry] : out) {
+      if (packed_weight::plain_name(entry.main, config_).empty())
+        gather(entry);
+      else
+        entry = packed_weight(entry.main, left_, config_).gather();
+    }
+    // These tools always pack, so without a packed weight the tensors are not those described.
+    if (!out.empty() && (config_.method == "awq" || config_.method == "gptq") &&
+        std::ranges::none_of(out,
+                             [](const auto& each) { return each.second.layout.has_value(); })) {
+      fail<file_error>(out.begin()->second.main.source->file.path(), ": the quant_method is '",
+                       config_.method, "', but no tensor is a packed qweight");
+    }
     for (const auto& [name, stored] : left_) {
       if (is_part(name))
         fail<file_error>(stored.label(),
@@ -55,28 +52,28 @@ class cataloguer {
 
   bool is_part(std::string_view name) const {
     if (config_.method == "fp8" && ends_with_any(name, {".scale", ".qscale_weight"})) return true;
+    if (config_.method == "mxfp4" && name.ends_with("_scales")) return true;
+    if (!config_.integers.empty() && ends_with_any(name, {".scales", ".g_idx", ".weight_shape"}))
+      return true;
     return name.find(".quant_state.") != std::string_view::npos ||
-           ends_with_any(name, {".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map",
-                                ".SCB", ".weight_format", ".weight_scale", ".weight_scale_inv",
-                                ".weight_zero_point", ".weight_g_idx"});
+           ends_with_any(
+               name, {".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", ".SCB",
+                      ".weight_format", ".weight_scale", ".weight_scale_inv", ".weight_zero_point",
+                      ".weight_g_idx", ".qzeros", ".weight_scale_2", ".weight_global_scale"});
   }
 
   static bool concerns_activations(std::string_view name) {
-    return ends_with_any(name, {".input_scale", ".activation_scale", ".output_scale", ".k_scale",
-                                ".v_scale", ".kv_scale", ".input_zero_point"});
+    return ends_with_any(
+        name, {".input_scale", ".activation_scale", ".output_scale", ".k_scale", ".v_scale",
+               ".kv_scale", ".input_zero_point", ".input_global_scale"});
   }
 
-  stored_tensor take(const std::string& name) {
-    const auto node = left_.extract(name);
-    return node ? node.mapped() : stored_tensor{};
-  }
+  stored_tensor take(const std::string& name) { return claim(left_, name); }
 
   /// A required part, with `count` floats or bytes.
   stored_tensor take(const catalog_entry& entry, const std::string& name, i64 count,
                      bool floating) {
-    stored_tensor part = take(name);
-    if (!part)
-      fail<file_error>(entry.main.label(), " is quantized, but ", printable(name), " is missing");
+    stored_tensor part = claim(left_, entry.main, name);
     if (part.shape.elements() != count || (floating ? !part.floating() : part.dtype != "U8")) {
       fail<file_error>(part.label(), " is ", part.dtype, " ", part.shape, ", but a weight of ",
                        entry.extents(), " needs ", count, floating ? " floats" : " bytes");
@@ -179,7 +176,7 @@ class cataloguer {
     entry.scales = scales;
   }
 
-  std::map<std::string_view, stored_tensor> left_;
+  unclaimed_tensors left_;
   quant_config config_;
 };
 

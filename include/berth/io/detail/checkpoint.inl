@@ -6,6 +6,7 @@
 #include <berth/io/detail/fingerprint.hpp>
 #include <berth/io/detail/folder.hpp>
 #include <berth/io/detail/quantized_parts.hpp>
+#include <berth/io/detail/repack.hpp>
 
 #include <set>
 
@@ -53,12 +54,18 @@ struct checkpoint_state {
 
   shared_quantized read_stored(device& place, const catalog_entry& entry) {
     const auto listener = listener_for(entry);
+    if (entry.packed_as != packing::as_stored) {
+      const shape& whole = entry.extents();
+      const auto parts = read_repacked({&place}, entry, *entry.layout, {{whole, 0, 0, whole[0]}});
+      if (listener) listener(entry.file_bytes());
+      return parts[0];
+    }
     const auto read = [&](const stored_tensor& part, dtype type) {
       return part ? read_array(place, type, part, listener) : array{};
     };
     auto q = std::make_shared<quantized_data>(*entry.layout);
     q->codes = read(entry.main.as_bytes(), dtype::u8);  // whatever type the file labels them with
-    q->scales = read(entry.scales, q->nested() ? dtype::u8 : dtype::f32);
+    q->scales = read(entry.scales, q->scale_type());
     q->levels = read(entry.levels, dtype::f32);
     q->scale_levels = read(entry.scale_levels, dtype::f32);
     q->outer_scales = read(entry.outer_scales, dtype::f32);
@@ -86,7 +93,7 @@ BERTH_OUT_OF_LINE checkpoint::checkpoint(const std::filesystem::path& folder, lo
   // Without a config, first report an unsupported weight format: that error is more useful.
   if (!detail::is_present(path)) detail::open_weights(state_->shards, state_->folder, {});
   state_->config = detail::read_json_file(path);
-  auto settings = detail::parse_quant_config(state_->config, path);
+  auto settings = detail::read_quant_config(state_->config, path);
   detail::open_weights(state_->shards, state_->folder, state_->config);
   state_->has_adapter = detail::is_present(state_->folder / "adapter_config.json");
   state_->entries =
@@ -135,7 +142,10 @@ BERTH_OUT_OF_LINE std::size_t checkpoint::bytes_on_device(std::string_view name,
 
 BERTH_OUT_OF_LINE std::uint64_t checkpoint::fingerprint(std::string_view name) const {
   const detail::catalog_entry& entry = state_->find(name);
-  return detail::scramble(hash_whole(entry.main)) + (entry.scales ? hash_whole(entry.scales) : 0);
+  detail::u64 hash = detail::scramble(hash_whole(entry.main));
+  for (const auto* part : {&entry.scales, &entry.zeros, &entry.group_of, &entry.global_scale})
+    hash += *part ? hash_whole(*part) : 0;
+  return hash;
 }
 
 BERTH_OUT_OF_LINE std::uint64_t checkpoint::sample_fingerprint() const {
@@ -191,19 +201,21 @@ BERTH_OUT_OF_LINE std::vector<detail::weight_data> checkpoint::read_parts(
   const auto layout = as_weight ? state_->layout_of(entry) : entry.layout;
   require(!layout || is_floating(type), "load: ", name,
           " is quantized, so load it as f32, bf16 or f16, not as ", type);
-  i64 step = layout ? shard_alignment(name, *layout, axis) : 1;
-  // By default, shard outputs at block boundaries too, so that they match the next layer's inputs.
-  if (sizes.empty() && layout && layout->four_bit() && layout->extents[axis] % layout->block == 0)
-    step = layout->block;
+  const auto step_of = sizes.empty() ? default_shard_step : shard_alignment;
+  const i64 step = layout ? step_of(name, *layout, axis) : 1;
   const auto regions = regions_of(name, entry.extents(), axis, places.size(), sizes, step);
   const auto listener = state_->listener_for(entry);
-  const std::vector<float> scales = entry.layout ? plain_scales(entry) : std::vector<float>{};
+  const bool repacks = entry.layout && entry.packed_as != packing::as_stored;
+  const auto repacked = repacks ? read_repacked(places, entry, *entry.layout, regions)
+                                : std::vector<shared_quantized>{};
+  const auto scales = entry.layout && !repacks ? plain_scales(entry) : std::vector<float>{};
   std::vector<weight_data> parts;
   for (const region& own : regions) {
     device& place = *places[parts.size()];
     weight_data& part = parts.emplace_back();
     if (entry.layout) {
-      part.packed = read_quantized_part(place, entry, own, scales, listener);
+      part.packed = repacks ? repacked[parts.size() - 1]
+                            : read_quantized_part(place, entry, own, scales, listener);
       if (!as_weight) part = {dequantized(*part.packed, type), nullptr};
     } else if (const stored_tensor cut = entry.main.cut(own); layout) {
       part.packed = quantized_while_read(place, fresh_layout(*state_->options.quantize, cut.shape),
@@ -212,7 +224,7 @@ BERTH_OUT_OF_LINE std::vector<detail::weight_data> checkpoint::read_parts(
       part.plain = read_array(place, type, cut, listener);
     }
   }
-  if (listener && entry.layout) listener(entry.file_bytes() - entry.main.bytes);
+  if (listener && entry.layout) listener(entry.file_bytes() - (repacks ? 0 : entry.main.bytes));
   return parts;
 }
 

@@ -10,10 +10,17 @@ namespace berth::detail {
 
 /// Shards must start at multiples of this, so that no quantization block is split.
 inline i64 shard_alignment(std::string_view name, const quant_layout& layout, int axis) {
+  if (layout.extents.rank() == 3)
+    return axis == 0 ? 1 : shard_alignment(name, layout.matrix(), axis - 1);
   const i64 columns = layout.extents[1];
-  if (!layout.four_bit()) {
+  if (layout.tiled()) {
     const i64 tile = axis == 0 ? layout.tile_rows : layout.tile_columns;
     return tile >= layout.extents[axis] ? 1 : tile;
+  }
+  if (layout.affine()) {
+    // A shard keeps all scales of its rows if they have one group, or are in act-order.
+    const i64 group = layout.indexed_groups > 0 || layout.block >= columns ? 1 : layout.block;
+    return axis == 0 ? 1 : std::lcm(group, 8 / layout.bits());
   }
   if (axis == 0) return layout.block / std::gcd(layout.block, columns);
   require(columns % layout.block == 0, name, ": its rows of ", columns, " are not whole blocks of ",
@@ -21,11 +28,13 @@ inline i64 shard_alignment(std::string_view name, const quant_layout& layout, in
   return layout.block;
 }
 
-template <class T>
-std::vector<T> on_the_host(const stored_tensor& from) {
-  std::vector<T> values(from ? static_cast<std::size_t>(from.shape.elements()) : 0);
-  if (from) read_converted({values.data(), dtype_of<T>}, from, 0, std::ssize(values));
-  return values;
+/// The multiple for shards whose sizes are not given. Outputs are cut as inputs would be, so that
+/// they match the next layer's.
+inline i64 default_shard_step(std::string_view name, const quant_layout& layout, int axis) {
+  const i64 needed = shard_alignment(name, layout, axis);
+  if (layout.tiled() || axis < layout.extents.rank() - 2) return needed;
+  const i64 step = layout.affine() && layout.block == unbounded ? 8 / layout.bits() : layout.block;
+  return layout.extents[axis] % step == 0 && step % needed == 0 ? step : needed;
 }
 
 /// All scales as floats. Shards undo double quantization, since its groups cross their boundaries.
@@ -59,7 +68,7 @@ inline shared_quantized read_quantized_part(device& place, const catalog_entry& 
   const auto keep = [&](i64 first, i64 count) {
     if (count > 0) kept.insert(kept.end(), scales.begin() + first, scales.begin() + first + count);
   };
-  if (!whole.four_bit()) {
+  if (whole.tiled()) {
     const i64 top = own.axis == 0 ? own.first / whole.tile_rows : 0;
     const i64 left = own.axis == 1 ? own.first / whole.tile_columns : 0;
     for (i64 row = 0; row < q->tiles()[0]; ++row)

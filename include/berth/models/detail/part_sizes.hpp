@@ -121,10 +121,7 @@ class part_sizes {
   /// A tensor of the right size on `place`.
   weight_data placeholder_for(device& place, const std::string& name, const shape& extents) const {
     if (!weights_.is_quantized(name)) return {allocate(place, type_, extents), nullptr};
-    auto packed = std::make_shared<quantized_data>(fresh_layout(quant_format::int8, extents));
-    packed->codes =
-        allocate(place, dtype::u8, {static_cast<i64>(weights_.bytes_on_device(name, type_))});
-    return {{}, packed};
+    return {{}, quantized_placeholder(place, extents, weights_.bytes_on_device(name, type_))};
   }
 
   /// Returns `make(source)`, which loads a part onto an empty dry device, and the parameters that

@@ -11,26 +11,14 @@ namespace berth {
 namespace detail {
 
 inline weight_coding coding_of(const weight_data& w) {
-  if (!w.packed) return weight_coding::plain;
-  if (w.packed->four_bit()) return weight_coding::nibbles;
-  return w.packed->format == quant_format::int8 ? weight_coding::int8 : weight_coding::e4m3;
+  return w.packed ? w.packed->coding() : weight_coding::plain;
 }
 
 /// For a kernel that is about to be queued.
 inline few_rows_weight few_rows_weight_of(const weight_data& w) {
-  few_rows_weight out{.outputs = w.extents()[-2]};
-  if (!w.packed) {
-    out.plain = w.plain.value.read_rows();
-    return out;
-  }
-  const bool stacked = !w.packed->matrices.empty();
-  const quantized_data& first = stacked ? *w.packed->matrices[0] : *w.packed;
-  if (stacked) out.stack = w.packed->codes.read().data;
-  if (first.four_bit())
-    out.nibbles = first.read_nibbles();
-  else
-    out.bytes = first.read_bytes();
-  return out;
+  const i64 outputs = w.extents()[-2];
+  if (!w.packed) return {.outputs = outputs, .plain = w.plain.value.read_rows()};
+  return {.outputs = outputs, .codes = w.packed->read(), .decode = w.packed->kernels.decode};
 }
 
 /// One launch, for weights of one coding.
@@ -59,8 +47,9 @@ BERTH_OUT_OF_LINE void multiply_few_rows(const array& y, bool accumulate, const 
   if (experts != nullptr) return launch_few_rows(y, accumulate, x, weights, experts);
   const decoding_tuning& limits = x.place().tuning().decoding;
   const auto suits_kernel = [&, rows = x.extents[0]](const weight_data& w) {
-    return w.packed ? rows <= limits.quantized_rows
-                    : rows <= limits.plain_rows && w.plain.value.strides[1] == 1;
+    return w.packed
+               ? rows <= limits.quantized_rows && w.packed->indexed_groups <= limits.indexed_groups
+               : rows <= limits.plain_rows && w.plain.value.strides[1] == 1;
   };
   for (i64 first = 0; !weights.empty();) {
     const weight_data& w = weights[0];

@@ -98,23 +98,18 @@ class grouped_gemm {
                window part) const {
     const shape extents{slots, part.rows, round_up(part.columns, 8)};
     const array out = reshaped(sliced(scratch, 0, 0, extents.elements()), extents);
-    unpack_experts_kernel kernel{.plain = w.plain.value.read(),
-                                 .rows = w.extents()[1],
-                                 .columns = w.extents()[2],
-                                 .expert_in = rows_.table().expert_in + first_slot,
-                                 .slots = slots,
-                                 .top = part.top,
-                                 .left = part.left,
-                                 .window = {part.rows, part.columns},
-                                 .out = {out.write(), out.strides[1]}};
-    if (w.packed && w.packed->four_bit()) {
-      kernel.nibbles = w.packed->codes.read().as<nibble_codes>();
-      if (w.packed->uniform) kernel.like_nibbles = w.packed->matrices[0]->read_nibbles();
-    } else if (w.packed) {
-      kernel.bytes = w.packed->codes.read().as<byte_codes>();
-      if (w.packed->uniform) kernel.like_bytes = w.packed->matrices[0]->read_bytes();
+    const array stacked = reshaped(out, {slots * part.rows, extents[2]});
+    const stack_window own{rows_.table().expert_in + first_slot,
+                           slots,
+                           part.top,
+                           part.left,
+                           {part.rows, part.columns}};
+    if (w.packed) {
+      w.packed->kernels.dequantize(stacked, *w.packed, own);
+    } else {
+      launch(rows_.place(), copy_experts_kernel{w.plain.value.read(), w.extents()[1],
+                                                w.extents()[2], own, stacked.write_rows()});
     }
-    launch(rows_.place(), kernel);
     return sliced(out, 2, 0, part.columns);
   }
 

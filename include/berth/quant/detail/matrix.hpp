@@ -2,7 +2,7 @@
 #pragma once
 
 #include <berth/detail/backend/array.hpp>
-#include <berth/detail/math/codes.hpp>
+#include <berth/detail/backend/kernels/dequantize.hpp>
 #include <berth/quant/data.hpp>
 
 #include <vector>
@@ -12,49 +12,112 @@ namespace berth::detail {
 /// A quantized matrix's format and block sizes, which are known before its data is read.
 struct quant_layout {
   quant_format format = quant_format::nf4;
-  shape extents;
-  dtype rounding = dtype::f32;  ///< values pass through this type
-  i64 block = 64;               ///< 4 bits: values of the flattened matrix that share a scale
-  i64 outer_block = 0;          ///< double quantization: scales that share an outer scale
-  float offset = 0;             ///< double quantization: added to every scale
-  i64 tile_rows = 1;            ///< 8 bits: the tile that shares a scale
+  shape extents;                ///< [out, in], or [matrices, out, in] for a stack
+  dtype rounding = dtype::f32;  ///< values pass through this type, which affine scales have too
+  i64 block = 64;  ///< values that share a scale: of the flattened matrix, or if affine of a row
+  i64 outer_block = 0;  ///< double quantization: scales that share an outer scale
+  float offset = 0;     ///< double quantization: added to every scale
+  i64 tile_rows = 1;    ///< int8 and FP8: the tile that shares a scale
   i64 tile_columns = 1;
+  bool has_zeros = false;  ///< affine: the zero points are stored
+  i64 indexed_groups = 0;  ///< affine in act-order: the groups among which a row's columns choose
 
-  bool four_bit() const { return format <= quant_format::fp4; }
+  bool tiled() const { return format == quant_format::int8 || format == quant_format::fp8; }
+  bool affine() const { return format == quant_format::affine4 || format == quant_format::affine8; }
+  /// Whether its codes index a table of 16 levels.
+  bool tabled() const { return !tiled() && !affine(); }
   bool nested() const { return outer_block > 0; }
+  int bits() const { return tiled() || format == quant_format::affine8 ? 8 : 4; }
+
+  weight_coding coding() const {
+    switch (format) {
+      case quant_format::int8: return weight_coding::int8;
+      case quant_format::fp8: return weight_coding::e4m3;
+      case quant_format::nvfp4: return weight_coding::nvfp4;
+      case quant_format::affine8: return weight_coding::affine8;
+      case quant_format::affine4:
+        return indexed_groups > 0 ? weight_coding::indexed4 : weight_coding::affine4;
+      default: return weight_coding::nibbles;
+    }
+  }
+
   /// Whether both have the same encoding, so that one kernel loop can decode them.
   bool coded_like(const quant_layout& other) const {
     return format == other.format && rounding == other.rounding && block == other.block &&
            outer_block == other.outer_block && tile_rows == other.tile_rows &&
-           tile_columns == other.tile_columns;
+           tile_columns == other.tile_columns && indexed_groups == other.indexed_groups;
   }
-  i64 code_bytes() const { return divide_up(extents.elements(), four_bit() ? 2 : 1); }
+
+  quant_layout with_extents(const shape& others) const {
+    quant_layout out = *this;
+    out.extents = others;
+    return out;
+  }
+  /// The layout of each matrix of a stack.
+  quant_layout matrix() const { return with_extents({extents[-2], extents[-1]}); }
+
+  // The sizes of a single matrix.
+
+  i64 row_bytes() const { return divide_up(extents[1], 8 / bits()); }
+  i64 code_bytes() const {
+    return affine() ? extents[0] * row_bytes() : divide_up(extents.elements(), 8 / bits());
+  }
   i64 outer_count() const { return nested() ? divide_up(scale_count(), outer_block) : 0; }
+  /// The grid of scales. A table's blocks have one only if no block spans rows.
   shape tiles() const {
-    return {divide_up(extents[0], tile_rows), divide_up(extents[1], tile_columns)};
+    if (tiled()) return {divide_up(extents[0], tile_rows), divide_up(extents[1], tile_columns)};
+    return {extents[0], indexed_groups > 0 ? indexed_groups : divide_up(extents[1], block)};
   }
   i64 scale_count() const {
-    return four_bit() ? divide_up(extents.elements(), block) : tiles().elements();
+    return tabled() ? divide_up(extents.elements(), block) : tiles().elements();
   }
+  dtype scale_type() const { return affine() ? rounding : (nested() ? dtype::u8 : dtype::f32); }
+
+  i64 descriptor_bytes() const {
+    if (tiled()) return sizeof(byte_codes);
+    return affine() ? sizeof(affine_codes) : sizeof(nibble_codes);
+  }
+
+  /// All that it takes on a device. A stack's matrices must be alike.
   std::size_t bytes() const {
-    const i64 scales = nested() ? scale_count() + 4 * (outer_count() + 256) : 4 * scale_count();
-    return static_cast<std::size_t>(code_bytes() + scales + (four_bit() ? 4 * 16 : 0));
+    if (extents.rank() == 3) {
+      return static_cast<std::size_t>(extents[0]) *
+             (matrix().bytes() + static_cast<std::size_t>(descriptor_bytes()));
+    }
+    const i64 scales = scale_count() * (size_of(scale_type()) + (has_zeros ? 1 : 0));
+    const i64 tables = (tabled() ? 16 : 0) + (nested() ? outer_count() + 256 : 0);
+    return static_cast<std::size_t>(code_bytes() + scales + 4 * tables +
+                                    (indexed_groups > 0 ? 2 * extents[1] : 0));
   }
+};
+
+struct quantized_data;
+
+/// The dequantizers. Only code that makes quantized data names them, so a program with plain
+/// weights compiles none.
+struct quant_kernels {
+  /// Queues the kernel. `out` has dense rows, and `window` is within `q`.
+  void (*dequantize)(const array& out, const quantized_data& q, const stack_window& window);
+  span_decoder* decode;
 };
 
 /// The arrays of a quantized matrix. Immutable, so copies share it. Unused parts are absent.
 struct quantized_data : quant_layout {
   array codes;         ///< u8
-  array scales;        ///< f32, or u8 under double quantization
+  array scales;        ///< of `scale_type()`
   array levels;        ///< f32 [16]
   array scale_levels;  ///< f32 [256]
   array outer_scales;  ///< f32
+  array zeros;         ///< u8, one for each scale
+  array group_of;      ///< u8 [2 * in], which holds 16-bit integers
   /// For a stack of experts: its matrices. `codes` then holds a kernel descriptor for each.
   std::vector<std::shared_ptr<const quantized_data>> matrices;
   bool uniform = true;  ///< all those matrices are `coded_like` the first
+  quant_kernels kernels;
 
-  quantized_data() = default;
-  explicit quantized_data(const quant_layout& layout) : quant_layout(layout) {}
+  explicit quantized_data(const quant_layout& layout);
+  quantized_data(const quant_layout& layout, quant_kernels with)
+      : quant_layout(layout), kernels(with) {}
 
   device& place() const { return codes.place(); }
 
@@ -64,14 +127,16 @@ struct quantized_data : quant_layout {
     return sum;
   }
 
-  // Kernel descriptors, for 4-bit and for 8-bit formats. Call them just before the launch.
-  nibble_codes read_nibbles() const;
-  byte_codes read_bytes() const;
+  /// What a kernel reads. Call it just before the launch.
+  coded_matrix read() const;
 };
 using shared_quantized = std::shared_ptr<const quantized_data>;
 
-/// Stacks one or more matrices of the same shape and bit width into [matrices, out, in].
+/// Stacks one or more matrices with the same shape and descriptor type into [matrices, out, in].
 shared_quantized stack_of(std::vector<shared_quantized> matrices);
+
+/// A matrix or a stack that takes `bytes` on a dry device, and has no values.
+shared_quantized quantized_placeholder(device& place, const shape& extents, std::size_t bytes);
 
 /// Writes the values to `out`, which is [out, in] with dense rows.
 void dequantize_into(const array& out, const quantized_data& q);
@@ -82,14 +147,22 @@ array dequantized(const quantized_data& q, dtype type);
 /// `q` on `target`: itself if it is there already.
 shared_quantized moved_to(device& target, const shared_quantized& q);
 
-/// The 4-bit codebooks of bitsandbytes. NF4's levels are quantiles of the normal distribution.
+/// The 4-bit codebooks. NF4's levels are quantiles of the normal distribution. NVFP4 and MXFP4 have
+/// those of E2M1, which bitsandbytes' FP4 does not.
 std::array<float, 16> levels_of(quant_format format);
 
 /// The layout that berth quantizes to: a scale per 64 values at 4 bits, and per row at 8.
 inline quant_layout fresh_layout(quant_format format, const shape& extents) {
   require(extents.rank() == 2, "quantize: the shape ", extents, " is not a matrix [out, in]");
+  require(format <= quant_format::nf4_double, "quantize: berth reads ", format,
+          " from checkpoints, but does not write it; choose nf4, nf4-double, fp4, int8 or fp8");
   if (format == quant_format::nf4_double) return {.extents = extents, .outer_block = 256};
   return {.format = format, .extents = extents, .tile_columns = larger<i64>(extents[1], 1)};
+}
+
+/// NVFP4 or MXFP4.
+inline quant_layout fp4_layout(quant_format format, const shape& extents, dtype rounding) {
+  return {format, extents, rounding, format == quant_format::mxfp4 ? 32 : 16, unbounded, -0.0F};
 }
 
 /// Quantizes the matrix whose rows `rows_at(first, count)` gives, about `piece` values at a time.

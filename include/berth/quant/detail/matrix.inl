@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/detail/backend/copy.hpp>
+#include <berth/detail/backend/cpu/dequantize.hpp>
 #include <berth/detail/backend/kernels/quantize.hpp>
 #include <berth/detail/backend/reduce.hpp>
 #include <berth/quant/detail/matrix.hpp>
@@ -10,56 +11,91 @@
 
 namespace berth::detail {
 
-BERTH_OUT_OF_LINE nibble_codes quantized_data::read_nibbles() const {
-  return {.rounding = rounding,
-          .codes = codes.read().as<u8>(),
-          .levels = levels.read().as<float>(),
-          .block = block,
-          .scales = scales.read(),
-          .scale_levels = scale_levels.read().as<float>(),
-          .outer_scales = outer_scales.read().as<float>(),
-          .outer_block = larger<i64>(outer_block, 1),
-          .offset = offset};
+inline void launch_dequantize(const array& out, const quantized_data& q,
+                              const stack_window& window) {
+  dequantize_kernel job{q.read(), q.extents[-2], q.extents[-1], window, out.write_rows()};
+  // Flattened, the vector loads stay aligned with the quantization blocks for any row length.
+  if (q.tabled() && q.matrices.empty() && out.dense() && out.extents == q.extents) {
+    job.rows = 1;
+    job.columns = job.out.stride = out.elements();
+    job.window.size = {1, job.columns};
+  }
+  launch(q.place(), job);
 }
 
-BERTH_OUT_OF_LINE byte_codes quantized_data::read_bytes() const {
-  return {.rounding = rounding,
-          .integer = format == quant_format::int8,
-          .codes = codes.read().as<u8>(),
-          .scales = scales.read().as<float>(),
-          .tile_rows = tile_rows,
-          .tile_columns = tile_columns,
-          .tiles_across = tiles()[1]};
+BERTH_OUT_OF_LINE quantized_data::quantized_data(const quant_layout& layout)
+    : quantized_data(layout, {launch_dequantize, decode_span}) {}
+
+BERTH_OUT_OF_LINE coded_matrix quantized_data::read() const {
+  if (!matrices.empty()) {
+    coded_matrix out = matrices[0]->read();
+    out.stack = codes.read().data;
+    out.uniform = uniform;
+    return out;
+  }
+  coded_matrix out{.coding = coding()};
+  if (tabled()) {
+    out.nibbles = {.rounding = rounding,
+                   .codes = codes.read().as<u8>(),
+                   .levels = levels.read().as<float>(),
+                   .block = block,
+                   .scales = scales.read(),
+                   .scale_levels = scale_levels.read().as<float>(),
+                   .outer_scales = outer_scales.read().as<float>(),
+                   .outer_block = larger<i64>(outer_block, 1),
+                   .offset = offset};
+  } else if (tiled()) {
+    out.bytes = {.rounding = rounding,
+                 .integer = format == quant_format::int8,
+                 .codes = codes.read().as<u8>(),
+                 .scales = scales.read().as<float>(),
+                 .tile_rows = tile_rows,
+                 .tile_columns = tile_columns,
+                 .tiles_across = tiles()[1]};
+  } else {
+    out.affine = {.rounding = rounding,
+                  .bits = bits(),
+                  .codes = codes.read().as<u8>(),
+                  .row_bytes = row_bytes(),
+                  .scales = scales.read(),
+                  .zeros = zeros.read().as<u8>(),
+                  .group = block,
+                  .groups = tiles()[1],
+                  .group_of = group_of.read().as<u16>()};
+  }
+  return out;
 }
 
 BERTH_OUT_OF_LINE shared_quantized stack_of(std::vector<shared_quantized> matrices) {
   const quantized_data& first = *matrices[0];
-  const auto table = [&](auto read) {
-    std::vector<decltype((first.*read)())> all;
-    all.reserve(matrices.size());
-    for (const shared_quantized& each : matrices) all.push_back(((*each).*read)());
-    return upload(first.place(), dtype::u8, {all.size() * sizeof(all[0])}, all.data());
-  };
   auto stack = std::make_shared<quantized_data>(
-      quant_layout{first.format, appended({matrices.size()}, first.extents)});
-  stack->codes =
-      first.four_bit() ? table(&quantized_data::read_nibbles) : table(&quantized_data::read_bytes);
-  for (const shared_quantized& each : matrices)
+      first.with_extents(appended({matrices.size()}, first.extents)), first.kernels);
+  std::string table;
+  for (const shared_quantized& each : matrices) {
+    each->read().visit([&](const auto& descriptor) {
+      table.append(reinterpret_cast<const char*>(&descriptor), sizeof descriptor);
+    });
     stack->uniform = stack->uniform && each->coded_like(first);
+  }
+  stack->codes = upload(first.place(), dtype::u8, {table.size()}, table.data());
   stack->matrices = std::move(matrices);
   return stack;
 }
 
+BERTH_OUT_OF_LINE shared_quantized quantized_placeholder(device& place, const shape& extents,
+                                                         std::size_t bytes) {
+  auto matrix = std::make_shared<quantized_data>(
+      fresh_layout(quant_format::int8, {extents[-2], extents[-1]}));
+  matrix->codes = allocate(place, dtype::u8, {bytes});
+  if (extents.rank() == 2) return matrix;
+  auto stack = std::make_shared<quantized_data>(*matrix);
+  stack->extents = extents;
+  stack->matrices.assign(static_cast<std::size_t>(extents[0]), matrix);
+  return stack;
+}
+
 BERTH_OUT_OF_LINE void dequantize_into(const array& out, const quantized_data& q) {
-  const grid size{q.extents[0], q.extents[1]};
-  if (!q.four_bit())
-    return launch(q.place(), dequantize_8bit_kernel{out.write_rows(), size, q.read_bytes()});
-  // Flattened, the vector loads stay aligned with the quantization blocks for any row length.
-  const bool flat = out.dense();
-  launch(q.place(),
-         dequantize_4bit_kernel{.out = {out.write(), flat ? out.elements() : out.strides[0]},
-                                .size = flat ? grid{1, out.elements()} : size,
-                                .from = q.read_nibbles()});
+  q.kernels.dequantize(out, q, {.size = {q.extents[0], q.extents[1]}});
 }
 
 BERTH_OUT_OF_LINE array dequantized(const quantized_data& q, dtype type) {
@@ -75,14 +111,16 @@ BERTH_OUT_OF_LINE shared_quantized moved_to(device& target, const shared_quantiz
   auto out = std::make_shared<quantized_data>(*q);
   for (shared_quantized& each : out->matrices) each = moved_to(target, each);
   if (!out->matrices.empty()) return stack_of(std::move(out->matrices));
-  for (array* part :
-       {&out->codes, &out->scales, &out->levels, &out->scale_levels, &out->outer_scales}) {
+  for (array* part : {&out->codes, &out->scales, &out->levels, &out->scale_levels,
+                      &out->outer_scales, &out->zeros, &out->group_of}) {
     *part = moved_to(target, *part);
   }
   return out;
 }
 
 BERTH_OUT_OF_LINE std::array<float, 16> levels_of(quant_format format) {
+  if (format == quant_format::nvfp4 || format == quant_format::mxfp4)
+    return {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
   if (format == quant_format::nf4) {
     return {-1,
             -0x1.647362p-1F,
@@ -158,13 +196,13 @@ BERTH_OUT_OF_LINE shared_quantized quantized_from(device& place, const quant_lay
   auto q = std::make_shared<quantized_data>(layout);
   q->codes = allocate(place, dtype::u8, {layout.code_bytes()});
   q->scales = allocate(place, dtype::f32, {layout.scale_count()});
-  if (layout.four_bit()) q->levels = upload(place, dtype::f32, {16}, levels_of(q->format).data());
+  if (layout.tabled()) q->levels = upload(place, dtype::f32, {16}, levels_of(q->format).data());
   using coding = quantize_kernel::coding;
-  const coding kind = layout.four_bit()                 ? coding::table
+  const coding kind = layout.tabled()                   ? coding::table
                       : q->format == quant_format::int8 ? coding::int8
                                                         : coding::e4m3;
   const i64 columns = layout.extents[1];
-  const i64 group = layout.four_bit() ? layout.block : columns;
+  const i64 group = layout.tabled() ? layout.block : columns;
   const i64 step = round_up(divide_up(piece, larger<i64>(columns, 1)), layout.block);
   for (i64 row = 0; row < layout.extents[0] && columns > 0; row += step) {
     const array rows = as_dense(rows_at(row, smaller(step, layout.extents[0] - row)));
@@ -175,7 +213,7 @@ BERTH_OUT_OF_LINE shared_quantized quantized_from(device& place, const quant_lay
                            .group = group,
                            .kind = kind,
                            .nearest = finder_of(q->format),
-                           .codes = q->codes.write().as<u8>() + (layout.four_bit() ? at / 2 : at),
+                           .codes = q->codes.write().as<u8>() + (layout.tabled() ? at / 2 : at),
                            .scales = q->scales.write().as<float>() + at / group});
   }
   if (layout.nested()) quantize_scales(*q);

@@ -18,8 +18,9 @@ BERTH_OUT_OF_LINE weight_data stacked_weights(i64 count,
                                               const std::function<std::string(i64)>& name_of) {
   require(count >= 1, "stack_weights: there must be at least one matrix");
   const auto kind_of = [](const weight_data& w) {
-    return text(w.extents(), !w.packed ? " in plain values"
-                                       : (w.packed->four_bit() ? " in 4 bits" : " in 8 bits"));
+    if (!w.packed) return text(w.extents(), " in plain values");
+    return text(w.extents(), " in ", w.packed->bits(),
+                w.packed->affine() ? " affine bits" : " bits");
   };
   std::string kind;
   std::vector<shared_quantized> packed;

@@ -5,7 +5,7 @@
 #include <berth/detail/backend/cpu/nibble_table.hpp>
 #include <berth/detail/backend/cpu/skeleton.hpp>
 #include <berth/detail/backend/cpu/thread_pool.hpp>
-#include <berth/detail/backend/kernels/quantize.hpp>
+#include <berth/detail/backend/kernels/few_rows.hpp>
 
 #include <bit>
 #include <utility>
@@ -13,38 +13,44 @@
 #ifndef __CUDA_ARCH__
 namespace berth::detail {
 
-/// A weight of [outputs, inputs]. Exactly one of the three formats is set.
+/// A weight of [outputs, inputs], or one expert of a stack.
 struct stored_matrix {
-  i64 outputs, inputs;
-  matrix_view plain{};
-  const nibble_codes* nibbles = nullptr;
-  const byte_codes* bytes = nullptr;
+  stored_matrix(i64 rows, i64 columns, matrix_view values)
+      : outputs(rows),
+        inputs(columns),
+        plain(values),
+        first(values.first.as<u8>()),
+        row_bytes(columns * size_of(values.first.type)),
+        stride(values.stride * size_of(values.first.type)) {}
 
-  i64 row_bytes() const {
-    if (nibbles != nullptr) return inputs / 2;
-    return bytes != nullptr ? inputs : inputs * static_cast<i64>(size_of(plain.first.type));
+  stored_matrix(const few_rows_weight& from, i64 columns, i64 index)
+      : stored_matrix(from.outputs, columns, from.plain) {
+    if (from.decode == nullptr) return;
+    weight = &from;
+    expert = index;
+    const coded_matrix& codes = from.codes;
+    if (codes.has_nibbles()) nibbles = &codes.of<nibble_codes>(expert);
+    first = codes.visit([](const auto& own) { return own.codes; }, expert);
+    row_bytes = stride = codes.has_nibbles() || codes.affine.bits == 4 ? inputs / 2 : inputs;
   }
 
-  const u8* address(i64 output) const {
-    if (plain) return plain.row(output).as<u8>();
-    return (nibbles != nullptr ? nibbles->codes : bytes->codes) + output * row_bytes();
-  }
+  /// Where to prefetch a row from.
+  const u8* address(i64 output) const { return first + output * stride; }
 
   /// Writes one row, dequantized if necessary.
-  [[gnu::noinline]] void expand(view to, i64 output) const {
-    with_host_isa<widest_loops>([&](auto /*isa*/) {
-      const cpu_team<64> team;
-      for (i64 at = 0; at < inputs; at += team.step()) {
-        const i64 flat = output * inputs + at, left = inputs - at;
-        if (nibbles != nullptr)
-          dequantize_4bit_kernel::expand(team, *nibbles, flat, left, to + at);
-        else if (bytes != nullptr)
-          dequantize_8bit_kernel::expand(team, *bytes, output, at, flat, left, to + at);
-        else
-          team.store(to + at, left, team.load(plain.row(output) + at, left));
-      }
-    });
+  template <class T>
+  [[gnu::noinline]] void expand(T* to, i64 output) const {
+    if (weight == nullptr) return read_elements(to, plain.row(output), inputs, 1);
+    weight->decode({to, dtype_of<T>}, weight->codes, {expert, inputs, output, 0, inputs});
   }
+
+  i64 outputs, inputs;
+  matrix_view plain;
+  const few_rows_weight* weight = nullptr;  ///< if it is quantized
+  i64 expert = 0;
+  const nibble_codes* nibbles = nullptr;
+  const u8* first;
+  i64 row_bytes, stride;
 };
 
 /// The outputs of a tile.
@@ -80,9 +86,10 @@ struct nibble_reader {
 
   BERTH_SIMD void start(int row, i64 column) {
     const i64 block = (firsts[row] + column) >> block_shift;
-    table.set(from, from.scale_levels == nullptr
-                        ? from.scale_of<false>(block, 0)
-                        : from.scale_of<true>(block, block >> outer_shift));
+    const float scale = from.scale_levels == nullptr
+                            ? from.scale_of<false>(block, 0)
+                            : from.scale_of<true>(block, block >> outer_shift);
+    table.set({from.levels, scale}, from.rounding);
   }
   BERTH_SIMD void get(simd<Isa>::words& to, int row, i64 column) const {
     table.look_up(to, from.codes + (firsts[row] >> 1) + (column >> 1));
@@ -130,7 +137,7 @@ struct dot_gemm {
 
   template <cpu_isa Isa>
   BERTH_SIMD void run_tiles() const {
-    const i64 passes = divide_up(rows, tile_rows<Isa>), row_bytes = w.row_bytes();
+    const i64 passes = divide_up(rows, tile_rows<Isa>), row_bytes = w.row_bytes;
     const i64 ahead = round_up(divide_up(4096, larger<i64>(row_bytes, 1)), dot_outputs);
     const i64 pace = (dot_outputs * row_bytes << 8) / larger<i64>(passes * depth(), 1);
     const bool whole_runs = w.plain && depth() == w.inputs;
@@ -172,7 +179,7 @@ struct dot_gemm {
       }
 #endif
       for (int o = 0; o < dot_outputs && !ready; ++o) {
-        w.expand({scratch + o * depth(), dtype_of<T>}, own[o]);
+        w.expand(scratch + o * depth(), own[o]);
         std::fill(scratch + o * depth() + w.inputs, scratch + (o + 1) * depth(), T(0));
       }
       if (rows == 1) multiply<Isa, 1>(reader, 0, at, next);

@@ -23,8 +23,7 @@ class few_rows_strips {
       if (group.rows > 0) load(group);
       i64 start = index * strips, column = 0;
       for (int i = 0; i < job_.count && group.rows > 0; ++i) {
-        const few_rows_weight& weight = job_.weights[i];
-        const stored_matrix w = matrix_of(weight, group.expert);
+        const stored_matrix w(job_.weights[i], job_.inputs, group.expert);
         const i64 end = smaller((last - start) * few_rows_strip, w.outputs);
         for (i64 at = larger<i64>(first - start, 0) * few_rows_strip; at < end; at += width) {
           const i64 count = smaller(width, end - at);
@@ -40,17 +39,6 @@ class few_rows_strips {
  private:
   /// The outputs whose sums are converted together.
   static constexpr i64 width = 128;
-
-  stored_matrix matrix_of(const few_rows_weight& weight, i64 expert) const {
-    stored_matrix w{weight.outputs, job_.inputs};
-    if (job_.coding == weight_coding::plain)
-      w.plain = weight.plain;
-    else if (job_.coding == weight_coding::nibbles)
-      w.nibbles = &weight.nibbles_of(expert);
-    else
-      w.bytes = &weight.bytes_of(expert);
-    return w;
-  }
 
   void load(const row_group& group) {
     std::byte* scratch = thread_scratch<few_rows_strips>(

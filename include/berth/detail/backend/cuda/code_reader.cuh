@@ -7,7 +7,7 @@
 #pragma once
 
 #include <berth/detail/backend/cuda/typed_team.cuh>
-#include <berth/detail/backend/kernels/few_rows.hpp>
+#include <berth/detail/math/codes.hpp>
 
 namespace berth::detail {
 
@@ -35,6 +35,17 @@ __device__ inline int log_of(i64 power_of_two) {
   return __popcll(static_cast<u64>(power_of_two - 1));
 }
 
+/// 2^23 + a byte of `word`. The byte goes into the mantissa, since a conversion has an eighth of
+/// the throughput.
+__device__ inline float biased_byte(u32 word, int byte) {
+  return same_bits<float>(__byte_perm(word, 0x4B000000U, 0x7440U + static_cast<u32>(byte)));
+}
+
+/// The same for value `lane` of eight 4-bit codes.
+__device__ inline float biased_nibble(u32 codes, int lane) {
+  return biased_byte((lane % 2 == 0 ? codes >> 4 : codes) & 0x0F0F0F0FU, lane / 2);
+}
+
 template <weight_coding Coding>
 class code_reader {
  public:
@@ -46,10 +57,6 @@ class code_reader {
       : from_(from),
         packs_(static_cast<u32>(columns / 8)),
         shift_(from.tiles_across == 1 ? 31 : log_of(from.tile_columns / 8)) {}
-
-  __device__ static const byte_codes& codes_of(const few_rows_weight& weight, i64 expert) {
-    return weight.bytes_of(expert);
-  }
 
   __device__ dtype rounding() const { return from_.rounding; }
 
@@ -80,10 +87,8 @@ class code_reader {
   }
 
  private:
-  /// The code goes into the mantissa of 2^23, since a conversion has an eighth of the throughput.
   __device__ static float integer_in(u32 word, int byte) {
-    const u32 bits = __byte_perm(word ^ 0x80808080U, 0x4B000000U, 0x7440U + static_cast<u32>(byte));
-    return same_bits<float>(bits) - (0x1p23F + 128);
+    return biased_byte(word ^ 0x80808080U, byte) - (0x1p23F + 128);
   }
 
   /// Returns the value / 256, which is what its bits mean in f16, subnormals included. Two codes
@@ -124,10 +129,6 @@ class code_reader<weight_coding::nibbles> {
     levels_ = static_cast<u32>(__cvta_generic_to_shared(levels));
   }
 
-  __device__ static const nibble_codes& codes_of(const few_rows_weight& weight, i64 expert) {
-    return weight.nibbles_of(expert);
-  }
-
   __device__ dtype rounding() const { return from_.rounding; }
   __device__ code_row row_at(u32 row) const { return {row * packs_, 0}; }
 
@@ -158,7 +159,7 @@ class code_reader<weight_coding::nibbles> {
     });
   }
 
- private:
+ protected:
   __device__ bool nested() const { return from_.scale_levels != nullptr; }
 
   nibble_codes from_;
@@ -166,6 +167,136 @@ class code_reader<weight_coding::nibbles> {
   const float* factors_;
   int factor_shift_, code_shift_;
   u32 levels_;  ///< their address in shared memory
+};
+
+/// For few rows, where a load of 16 bytes holds two blocks. `at` is a multiple of 4.
+template <>
+class code_reader<weight_coding::nvfp4> : public code_reader<weight_coding::nibbles> {
+ public:
+  using stored_scale = u32;
+
+  __device__ code_reader(const nibble_codes& from, i64 columns)
+      : code_reader<weight_coding::nibbles>(from, columns) {}
+
+  __device__ u32 load_scale(code_row row, u32 at) const {
+    return __ldg(from_.scales.as<u16>() + (row.first_pack + at) / 4);
+  }
+
+  __device__ pack<float, 2> scale_of(u32 codes) const {
+    return {__ldg(from_.scale_levels + (codes & 255)), __ldg(from_.scale_levels + (codes >> 8))};
+  }
+};
+
+/// Affine codes with 16-bit scales. `Packed` holds eight codes.
+template <class Packed>
+class affine_reader {
+ public:
+  using codes_type = affine_codes;
+  using pack_codes = Packed;
+
+  struct stored_scale {
+    u32 bits, zero;
+  };
+  struct group_scale {
+    float factor, biased_zero;
+  };
+
+  __device__ affine_reader(const affine_codes& from, i64 columns)
+      : from_(from),
+        packs_(static_cast<u32>(columns / 8)),
+        shift_(from.groups == 1 ? 31 : log_of(from.group / 8)) {}
+
+  __device__ dtype rounding() const { return from_.rounding; }
+
+  __device__ code_row row_at(u32 row) const {
+    return {row * packs_, row * static_cast<u32>(from_.groups)};
+  }
+
+  __device__ const pack_codes* address(code_row row, u32 at) const {
+    return reinterpret_cast<const pack_codes*>(from_.codes) + (row.first_pack + at);
+  }
+
+  /// `index` counts the groups of all rows.
+  __device__ stored_scale load_group(u32 index) const {
+    return {__ldg(from_.scales.as<u16>() + index),
+            from_.zeros == nullptr ? u32{1} << (sizeof(Packed) - 1) : __ldg(from_.zeros + index)};
+  }
+
+  __device__ stored_scale load_scale(code_row row, u32 at) const {
+    return load_group(row.first_scale + (at >> shift_));
+  }
+
+  __device__ group_scale scale_of(stored_scale stored) const {
+    const float half = same_bits<f16>(static_cast<u16>(stored.bits));
+    return {from_.rounding == dtype::f16 ? half : same_bits<float>(stored.bits << 16),
+            same_bits<float>(stored.zero | 0x4B000000U)};
+  }
+
+  /// Before the rounding.
+  __device__ static float value(pack_codes codes, int lane, group_scale scale) {
+    float code = 0;
+    if constexpr (std::is_same_v<Packed, u32>)
+      code = biased_nibble(codes, lane);
+    else
+      code = biased_byte(lane < 4 ? codes.x : codes.y, lane % 4);
+    return (code - scale.biased_zero) * scale.factor;
+  }
+
+  __device__ pack<float, 8> values(pack_codes codes, group_scale scale) const {
+    return generate<8>([&](int lane) { return value(codes, lane, scale); });
+  }
+
+ protected:
+  affine_codes from_;
+  u32 packs_;
+  int shift_;
+};
+
+template <>
+class code_reader<weight_coding::affine4> : public affine_reader<u32> {
+ public:
+  using affine_reader::affine_reader;
+};
+
+template <>
+class code_reader<weight_coding::affine8> : public affine_reader<uint2> {
+ public:
+  using affine_reader::affine_reader;
+};
+
+/// Act-order: each value gathers its own scale. A warp's lanes are in one row, whose scales take a
+/// few cache lines.
+template <>
+class code_reader<weight_coding::indexed4> : public affine_reader<u32> {
+ public:
+  using affine_reader::affine_reader;
+
+  struct stored_scale {
+    uint4 groups;
+    u32 first;
+  };
+
+  /// The groups of a pack's columns.
+  __device__ uint4 load_groups(u32 at) const {
+    return __ldg(reinterpret_cast<const uint4*>(from_.group_of) + at);
+  }
+
+  __device__ static u32 group_in(uint4 groups, int lane) {
+    return same_bits<pack<u32, 4>>(groups)[lane / 2] >> (lane % 2 * 16) & 0xFFFFU;
+  }
+
+  __device__ stored_scale load_scale(code_row row, u32 at) const {
+    return {load_groups(at), row.first_scale};
+  }
+
+  __device__ stored_scale scale_of(stored_scale stored) const { return stored; }
+
+  __device__ pack<float, 8> values(u32 codes, stored_scale stored) const {
+    return generate<8>([&](int lane) {
+      const u32 index = stored.first + group_in(stored.groups, lane);
+      return value(codes, lane, affine_reader::scale_of(load_group(index)));
+    });
+  }
 };
 
 }  // namespace berth::detail

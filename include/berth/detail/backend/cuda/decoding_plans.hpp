@@ -2,9 +2,10 @@
 #pragma once
 
 #include <berth/detail/backend/kernels/cache.hpp>
-#include <berth/detail/backend/kernels/experts.hpp>
+#include <berth/detail/backend/kernels/dequantize.hpp>
 #include <berth/detail/backend/kernels/few_rows.hpp>
 #include <berth/detail/backend/kernels/sample.hpp>
+#include <berth/detail/backend/tuning.hpp>
 
 #include <bit>
 #include <limits>
@@ -17,10 +18,16 @@ inline constexpr i64 filling_blocks = 128;
 inline constexpr int max_cluster_size = 8;
 
 /// Whether `code_reader` can index a matrix of that size, in runs of `run` values.
-template <class Codes>
-bool readable_in_runs(const Codes& codes, i64 rows, i64 columns, i64 run) {
-  return codes.codes != nullptr && columns % run == 0 && scales_cover(codes, run) &&
-         rows * columns / 8 <= std::numeric_limits<int>::max();
+inline bool readable_in_runs(const coded_matrix& from, i64 rows, i64 columns, i64 run) {
+  if (!from.uniform || columns % run != 0 || rows * columns / 8 > std::numeric_limits<int>::max())
+    return false;
+  if (from.has_bytes()) return scales_cover(from.bytes, run);
+  if (from.has_nibbles())
+    return from.coding == weight_coding::nvfp4 || scales_cover(from.nibbles, run);
+  const affine_codes& affine = from.affine;
+  if (affine.rounding == dtype::f32 || rows * affine.groups > std::numeric_limits<int>::max())
+    return false;
+  return affine.group_of == nullptr ? scales_cover(affine, run) : affine.bits == 4;
 }
 
 /// A warp takes 32 outputs. In a step, each of its lanes loads 16 bytes of four of them. The warps
@@ -38,17 +45,26 @@ struct few_rows_plan {
   i64 blocks = 0;
 
   BERTH_HOST_DEVICE static constexpr int lane_columns(weight_coding coding) {
-    return coding == weight_coding::nibbles ? 32 : 16;
+    const bool bytes = coding == weight_coding::int8 || coding == weight_coding::e4m3 ||
+                       coding == weight_coding::affine8;
+    return bytes ? 16 : 32;
+  }
+
+  /// In act-order, the groups of the widest weight. Shared memory holds their scales.
+  static i64 indexed_groups(const few_rows_kernel& job) {
+    i64 most = 0;
+    for (int i = 0; i < job.count && job.coding == weight_coding::indexed4; ++i)
+      most = larger(most, job.weights[i].codes.affine.groups);
+    return most;
   }
 
   static bool takes(const few_rows_kernel& job) {
-    bool all = job.inputs > 0;
+    bool all = job.inputs > 0 && indexed_groups(job) <= gpu_tuning.decoding.indexed_groups;
     for (int i = 0; i < job.count; ++i) {
       const few_rows_weight& w = job.weights[i];
-      const i64 run = lane_columns(job.coding);
-      all = all && (job.coding == weight_coding::nibbles
-                        ? readable_in_runs(w.nibbles, w.outputs, job.inputs, run)
-                        : readable_in_runs(w.bytes, w.outputs, job.inputs, run));
+      all = all && readable_in_runs(w.codes, w.outputs, job.inputs, lane_columns(job.coding)) &&
+            (job.coding != weight_coding::indexed4 ||
+             w.codes.affine.rounding == job.weights[0].codes.affine.rounding);
     }
     return all;
   }
@@ -57,6 +73,7 @@ struct few_rows_plan {
   /// no part, so a row's sums do not depend on the batch.
   static few_rows_plan of(const few_rows_kernel& job, bool has_clusters) {
     few_rows_plan plan;
+    if (job.coding == weight_coding::indexed4) plan.across = 1;  // only one warp's scales fit
     plan.steps = static_cast<int>(divide_up(job.inputs, 4 * i64{lane_columns(job.coding)}));
     for (;; plan.across /= 2) {
       const int along = warps / plan.across;
@@ -123,18 +140,35 @@ struct sample_plan {
 };
 
 /// A thread dequantizes `packs` times eight values of one slot.
-struct unpack_experts_plan {
+struct dequantize_plan {
   static constexpr int threads = 256, packs = 4;
 
-  static bool takes(const unpack_experts_kernel& job) {
-    return (job.left | job.window.columns | job.out.stride) % 8 == 0 &&
-           reinterpret_cast<std::uintptr_t>(job.out.first.data) % 16 == 0 &&
-           (readable_in_runs(job.like_nibbles, job.rows, job.columns, 8) ||
-            readable_in_runs(job.like_bytes, job.rows, job.columns, 8));
+  /// Whether a whole 4-bit matrix can be read as one row of words. A row may end in mid-word.
+  static bool takes_flat(const dequantize_kernel& job) {
+    const nibble_codes& from = job.from.nibbles;
+    const i64 count = job.rows * job.columns;
+    return job.from.has_nibbles() && job.from.stack == nullptr && aligned(job) &&
+           job.window.size.rows * job.window.size.columns == count && scales_cover(from, 8) &&
+           (job.columns | job.out.stride) % 4 == 0 && count % 8 == 0 &&
+           count / (splits_words(job) ? 4 : 8) <= std::numeric_limits<u32>::max();
   }
 
-  static i64 blocks_per_slot(const unpack_experts_kernel& job) {
-    return divide_up(job.window.rows * job.window.columns / 8, i64{threads} * packs);
+  static bool splits_words(const dequantize_kernel& job) {
+    return (job.columns | job.out.stride) % 8 != 0;
+  }
+
+  /// Whether the window is in whole packs, which a `code_reader` can read.
+  static bool takes(const dequantize_kernel& job) {
+    return (job.window.left | job.window.size.columns | job.out.stride) % 8 == 0 && aligned(job) &&
+           readable_in_runs(job.from, job.rows, job.columns, 8);
+  }
+
+  static bool aligned(const dequantize_kernel& job) {
+    return reinterpret_cast<std::uintptr_t>(job.out.first.data) % 16 == 0;
+  }
+
+  static i64 blocks_per_slot(const dequantize_kernel& job) {
+    return divide_up(job.window.size.rows * job.window.size.columns / 8, i64{threads} * packs);
   }
 };
 

@@ -113,8 +113,15 @@ struct float_sums {
   pack<pack<float, 4>, most_rows> sums{};
 };
 
+/// The scale of pack `i` of a lane's load, which has one scale or two.
+template <class Scale>
+__device__ Scale scale_for(const Scale& scale, int /*i*/) {
+  return scale;
+}
+__device__ inline float scale_for(const pack<float, 2>& scales, int i) { return scales[i / 2]; }
+
 /// A lane's four rows of a weight. `Rounds` is false where the sums' own rounding is all they need.
-template <weight_coding Coding, bool Rounds>
+template <weight_coding Coding, class Sums, bool Rounds>
 class weight_rows {
   using reader = code_reader<Coding>;
 
@@ -128,7 +135,7 @@ class weight_rows {
 
   /// Outputs beyond the weight repeat its last.
   __device__ weight_rows(const few_rows_weight& weight, i64 expert, i64 inputs, i64 first_output)
-      : reader_(reader::codes_of(weight, expert), inputs),
+      : reader_(weight.codes.of<typename reader::codes_type>(expert), inputs),
         rows_(generate<4>([&](int o) {
           const i64 output = smaller(first_output + (8 * o + quad()), weight.outputs - 1);
           return reader_.row_at(static_cast<u32>(output));
@@ -149,7 +156,6 @@ class weight_rows {
   }
 
   /// `x` is the lane's first staged pack of that step.
-  template <class Sums>
   __device__ void multiply(Sums& sums, const loaded& from, const typename Sums::staged_pack* x,
                            int rows) const {
     const auto scales = generate<4>([&](int o) { return reader_.scale_of(from.scales[o]); });
@@ -157,7 +163,7 @@ class weight_rows {
     for (int i = 0; i < lane_packs; ++i) {
       const auto values = generate<4>([&](int o) {
         const auto codes = same_bits<pack<typename reader::pack_codes, lane_packs>>(from.codes[o]);
-        const auto exact = reader_.values(codes[i], scales[o]);
+        const auto exact = reader_.values(codes[i], scale_for(scales[o], i));
         return Rounds ? rounded_for<typename Sums::element>(reader_.rounding(), exact) : exact;
       });
       sums.add(values, x + 4 * i64{i}, rows);
@@ -165,6 +171,96 @@ class weight_rows {
   }
 
  private:
+  reader reader_;
+  pack<code_row, 4> rows_;
+  int last_;
+};
+
+/// The bytes of shared memory that hold x.
+template <class Sums>
+inline constexpr std::size_t staged_bytes =
+    sizeof(typename Sums::staged_pack) * Sums::staged_stride * Sums::most_rows;
+
+/// In act-order each value has its own scale. So all warps of a block take the same 32 outputs, and
+/// their scales wait in shared memory after x. One 16-byte load serves a lane's four rows. A word
+/// is the scale as a float, with the zero point in its empty low byte.
+template <class Sums, bool Rounds>
+class weight_rows<weight_coding::indexed4, Sums, Rounds> {
+  using reader = code_reader<weight_coding::indexed4>;
+
+ public:
+  static constexpr int lane_packs = 4, step_packs = 4 * lane_packs;
+
+  struct loaded {
+    pack<uint4, 4> codes;
+    u32 at;
+  };
+
+  /// All threads of the block call it, and pass a barrier before they multiply.
+  __device__ weight_rows(const few_rows_weight& weight, i64 expert, i64 inputs, i64 first_output)
+      : reader_(weight.codes.of<affine_codes>(expert), inputs),
+        rows_(generate<4>([&](int o) { return row_of(weight, first_output + (8 * o + quad())); })),
+        last_(static_cast<int>(inputs / 8) - lane_packs) {
+    const u32 place = threadIdx.x % warp_size;  // quad * 4 + o
+    const code_row row = row_of(weight, first_output + (place % 4 * 8 + place / 4));
+    for (u32 group = threadIdx.x / warp_size; group < weight.codes.affine.groups;
+         group += plan::warps) {
+      const auto stored = reader_.load_group(row.first_scale + group);
+      table()[group * warp_size + place] =
+          same_bits<u32>(reader_.affine_reader::scale_of(stored).factor) | stored.zero;
+    }
+  }
+
+  __device__ loaded load(int step) const {
+    loaded out;
+    out.at = static_cast<u32>(smaller(step * step_packs + lane_in_quad() * lane_packs, last_));
+    BERTH_UNROLL
+    for (int o = 0; o < 4; ++o)
+      out.codes[o] = __ldg(reinterpret_cast<const uint4*>(reader_.address(rows_[o], out.at)));
+    return out;
+  }
+
+  __device__ void multiply(Sums& sums, const loaded& from, const typename Sums::staged_pack* x,
+                           int rows) const {
+    BERTH_UNROLL
+    for (int i = 0; i < lane_packs; ++i) {
+      const uint4 groups = reader_.load_groups(from.at + static_cast<u32>(i));
+      pack<pack<float, 8>, 4> values;
+      BERTH_UNROLL
+      for (int lane = 0; lane < 8; ++lane) {
+        const uint4* own = reinterpret_cast<const uint4*>(table()) + quad();
+        const uint4 found = own[u64{reader::group_in(groups, lane)} * 8];
+        const auto words = same_bits<pack<u32, 4>>(found);
+        BERTH_UNROLL
+        for (int o = 0; o < 4; ++o) {
+          values[o][lane] =
+              reader::value(same_bits<pack<u32, 4>>(from.codes[o])[i], lane,
+                            {same_bits<float>(words[o] & ~255U), biased_byte(words[o], 0)});
+        }
+      }
+      BERTH_UNROLL
+      for (int o = 0; o < 4 && Rounds; ++o) values[o] = rounded(values[o]);
+      sums.add(values, x + 4 * i64{i}, rows);
+    }
+  }
+
+ private:
+  __device__ static u32* table() { return dynamic_shared<u32>() + staged_bytes<Sums> / 4; }
+
+  /// A launch's weights have one type of scales. So on the tensor cores `Rounds` tells which, and
+  /// no branch keeps more values in registers.
+  __device__ pack<float, 8> rounded(const pack<float, 8>& values) const {
+    using element = typename Sums::element;
+    if constexpr (std::is_same_v<element, float>)
+      return rounded_for<float>(reader_.rounding(), values);
+    else
+      return rounded_as<std::conditional_t<std::is_same_v<element, f16>, bf16, f16>>(values);
+  }
+
+  __device__ code_row row_of(const few_rows_weight& weight, i64 output) const {
+    return reader_.row_at(static_cast<u32>(smaller(output, weight.outputs - 1)));
+  }
+
   reader reader_;
   pack<code_row, 4> rows_;
   int last_;
@@ -218,7 +314,7 @@ __device__ inline void finish(const few_rows_kernel& job, const plan& config,
 template <weight_coding Coding, class Sums, bool Rounds>
 __global__ void __launch_bounds__(threads, 2)
     kernel(const __grid_constant__ few_rows_kernel job, const __grid_constant__ plan config) {
-  using rows_type = weight_rows<Coding, Rounds>;
+  using rows_type = weight_rows<Coding, Sums, Rounds>;
   constexpr int step_packs = rows_type::step_packs, chunk_steps = chunk_packs / step_packs;
   const int item = static_cast<int>(blockIdx.x) / config.cluster;
   const row_group group = job.group_at(item / config.tiles);
@@ -275,9 +371,7 @@ struct any_size {
       pack<float, plan::float_rows> sums{};
       each_number(team, 0, job.inputs, [&](i64 at) {
         const float value =
-            job.coding == weight_coding::nibbles
-                ? value_in(w.nibbles_of(group.expert), job.inputs, tile.first_output, at)
-                : value_in(w.bytes_of(group.expert), job.inputs, tile.first_output, at);
+            w.codes.values<1>(group.expert, job.inputs, tile.first_output, at, 1)[0];
         BERTH_UNROLL
         for (int r = 0; r < plan::float_rows; ++r)
           if (r < rows) sums[r] += value * job.x.row(group.first + done + r).number(at);
@@ -297,12 +391,12 @@ bool launch_as(cuda_device& target, const few_rows_kernel& job, int capability) 
   const auto chosen = kernel<Coding, Sums, Rounds>;
   if (capability > 0 && !compiled_for(target, chosen, capability)) return false;
   const plan config = plan::of(job, compiled_for(target, chosen, 90));
-  constexpr std::size_t staged = sizeof(typename Sums::staged_pack) * Sums::staged_stride;
-  static_assert(staged >= sizeof(float) * sums_stride);
-  launch_kernel(
-      target, chosen,
-      {config.blocks, threads, Sums::most_rows * staged, cluster_team::launch_size(config.cluster)},
-      job, config);
+  static_assert(staged_bytes<Sums> >= sizeof(float) * sums_stride * Sums::most_rows);
+  const auto scales = static_cast<std::size_t>(plan::indexed_groups(job)) * warp_size * sizeof(u32);
+  launch_kernel(target, chosen,
+                {config.blocks, threads, staged_bytes<Sums> + scales,
+                 cluster_team::launch_size(config.cluster)},
+                job, config);
   return true;
 }
 
@@ -314,8 +408,7 @@ bool launch_on_tensor_cores(cuda_device& target, const few_rows_kernel& job, int
   }
   bool rounds = false;
   for (int i = 0; i < job.count; ++i) {
-    const few_rows_weight& w = job.weights[i];
-    const dtype through = Coding == weight_coding::nibbles ? w.nibbles.rounding : w.bytes.rounding;
+    const dtype through = job.weights[i].codes.visit([](const auto& own) { return own.rounding; });
     rounds = rounds || (through != dtype::f32 && through != dtype_of<T>);
   }
   return rounds ? launch_as<Coding, tensor_core_sums<T>, true>(target, job, capability)
@@ -332,9 +425,16 @@ void launch_coded(cuda_device& target, const few_rows_kernel& job) {
 inline void launch(cuda_device& target, const few_rows_kernel& job) {
   require(job.coding != weight_coding::plain, "few rows: on a GPU, a plain weight goes to cuBLAS");
   if (!plan::takes(job)) return run_on_gpu(target, any_size{job});
-  if (job.coding == weight_coding::int8) return launch_coded<weight_coding::int8>(target, job);
-  if (job.coding == weight_coding::e4m3) return launch_coded<weight_coding::e4m3>(target, job);
-  launch_coded<weight_coding::nibbles>(target, job);
+  using enum weight_coding;
+  switch (job.coding) {
+    case int8: return launch_coded<int8>(target, job);
+    case e4m3: return launch_coded<e4m3>(target, job);
+    case nvfp4: return launch_coded<nvfp4>(target, job);
+    case affine4: return launch_coded<affine4>(target, job);
+    case affine8: return launch_coded<affine8>(target, job);
+    case indexed4: return launch_coded<indexed4>(target, job);
+    default: return launch_coded<nibbles>(target, job);
+  }
 }
 
 }  // namespace berth::detail::few_rows

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <berth/detail/backend/gemm.hpp>
+#include <berth/detail/backend/kernels/dequantize.hpp>
 #include <berth/detail/backend/kernels/dispatch.hpp>
-#include <berth/detail/backend/kernels/quantize.hpp>
 #include <berth/detail/math/elementwise.hpp>
 
 namespace berth::detail {
@@ -60,39 +60,25 @@ struct expert_addresses_kernel {
   }
 };
 
-/// Copies or dequantizes one window of each slot's expert matrix into `out`, stacked vertically.
-/// The source is 4-bit, 8-bit or plain.
-struct unpack_experts_kernel {
-  BERTH_SHARED static constexpr const char* name = "unpack experts";
+/// Copies a window of a plain stack, and converts it to the type of `out`.
+struct copy_experts_kernel {
+  BERTH_SHARED static constexpr const char* name = "copy experts";
   static constexpr bool by_row = false;
-  const nibble_codes* nibbles = nullptr;
-  const byte_codes* bytes = nullptr;
-  view plain{};
-  i64 rows = 0, columns = 0;  ///< of a whole matrix
-  const int* expert_in = nullptr;
-  i64 slots = 0, top = 0, left = 0;
-  grid window{};
-  matrix_view out{};
-  /// If all matrices have one format, one of these describes the first, so the host can pick a
-  /// kernel.
-  nibble_codes like_nibbles{};
-  byte_codes like_bytes{};
+  view from;
+  i64 rows, columns;  ///< of a whole matrix
+  stack_window window;
+  matrix_view out;
 
-  BERTH_HOST_DEVICE grid extent() const { return {slots * window.rows, window.columns}; }
+  BERTH_HOST_DEVICE grid extent() const { return window.extent(); }
 
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 item, i64 column) const {
-    const i64 expert = expert_in[item / window.rows];
+    const i64 expert = window.expert_of(item / window.size.rows);
     if (expert < 0) return;
-    const i64 row = top + item % window.rows, at = row * columns + left + column;
-    const i64 count = window.columns - column;
-    const view to = out.row(item) + column;
-    if (nibbles != nullptr)
-      dequantize_4bit_kernel::expand(team, nibbles[expert], at, count, to);
-    else if (bytes != nullptr)
-      dequantize_8bit_kernel::expand(team, bytes[expert], row, left + column, at, count, to);
-    else
-      team.store(to, count, team.load(plain + (expert * rows * columns + at), count));
+    const i64 row = expert * rows + window.top + item % window.size.rows;
+    const i64 count = window.size.columns - column;
+    team.store(out.row(item) + column, count,
+               team.load(from + (row * columns + window.left + column), count));
   }
 };
 

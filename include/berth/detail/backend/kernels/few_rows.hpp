@@ -7,23 +7,12 @@
 
 namespace berth::detail {
 
-enum class weight_coding : u8 { plain, nibbles, int8, e4m3 };
-
-/// [outputs, inputs]. The job's `coding` says which of the three forms is there.
+/// [outputs, inputs], plain or quantized. With experts it is a uniform stack.
 struct few_rows_weight {
   i64 outputs = 0;
   matrix_view plain{};
-  nibble_codes nibbles{};
-  byte_codes bytes{};
-  /// With experts: a device array of each one's codes, all in the format of those above.
-  const void* stack = nullptr;
-
-  BERTH_HOST_DEVICE const nibble_codes& nibbles_of(i64 expert) const {
-    return stack == nullptr ? nibbles : static_cast<const nibble_codes*>(stack)[expert];
-  }
-  BERTH_HOST_DEVICE const byte_codes& bytes_of(i64 expert) const {
-    return stack == nullptr ? bytes : static_cast<const byte_codes*>(stack)[expert];
-  }
+  coded_matrix codes{};
+  span_decoder* decode = nullptr;  ///< for the CPU's loop
 };
 
 /// Adjacent rows of x and y that share their matrices.

@@ -1,90 +1,10 @@
-// Quantization and dequantization kernels.
+// Quantization kernels.
 #pragma once
 
-#include <berth/detail/backend/cpu/nibble_table.hpp>
 #include <berth/detail/backend/kernel.hpp>
-#include <berth/detail/math/codes.hpp>
+#include <berth/detail/math/quantize.hpp>
 
 namespace berth::detail {
-
-struct dequantize_4bit_kernel {
-  BERTH_SHARED static constexpr const char* name = "dequantize 4 bits";
-  static constexpr bool by_row = false;
-  matrix_view out;
-  grid size;
-  nibble_codes from;
-
-  BERTH_HOST_DEVICE grid extent() const { return size; }
-
-  template <class Team>
-  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
-    expand(team, from, row * size.columns + column, size.columns - column, out.row(row) + column);
-  }
-
-  /// Writes a pack of the `count` values from `at` on.
-  template <class Team>
-  BERTH_HOST_DEVICE static void expand(const Team& team, const nibble_codes& from, i64 at,
-                                       i64 count, view to) {
-    i64 index = at / from.block;
-    i64 left = (index + 1) * from.block - at;  // of this block
-    float scale = from.scale_of(index);
-#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
-    if (smaller(left, count) >= Team::width && at % 2 == 0 && host_isa() >= cpu_isa::avx2) {
-      pack<float, Team::width> values;
-      look_up_nibbles(values.lanes, from, at, Team::width, scale);
-      return team.store(to, Team::width, values);
-    }
-#endif
-    const auto values = generate<Team::width>([&](int lane) {
-      if (lane >= count) return 0.0F;
-      if (left-- == 0) {
-        left = from.block - 1;
-        scale = from.scale_of(++index);
-      }
-      return from.levels[nibble(from.codes, at + lane)] * scale;
-    });
-    team.store(to, count, rounded_to(from.rounding, values));
-  }
-};
-
-struct dequantize_8bit_kernel {
-  BERTH_SHARED static constexpr const char* name = "dequantize 8 bits";
-  static constexpr bool by_row = false;
-  matrix_view out;
-  grid size;
-  byte_codes from;
-
-  BERTH_HOST_DEVICE grid extent() const { return size; }
-
-  template <class Team>
-  BERTH_HOST_DEVICE void operator()(const Team& team, i64 row, i64 column) const {
-    expand(team, from, row, column, row * size.columns + column, size.columns - column,
-           out.row(row) + column);
-  }
-
-  /// Writes a pack of the `count` values from `at` on, where `at` is the flat index of `row` and
-  /// `column`.
-  template <class Team>
-  BERTH_HOST_DEVICE static void expand(const Team& team, const byte_codes& from, i64 row,
-                                       i64 column, i64 at, i64 count, view to) {
-    const i64 tile = from.tiles_across == 1 ? 0 : column / from.tile_columns;
-    const float* scale = from.scales_of(row) + tile;
-    i64 left = (tile + 1) * from.tile_columns - column;  // of this tile
-    auto factors = generate<Team::width>([first = *scale](int) { return first; });
-    if (left < smaller<i64>(count, Team::width)) {
-      factors = generate<Team::width>([&](int lane) {
-        if (lane < count && left-- == 0) {
-          left = from.tile_columns - 1;
-          ++scale;
-        }
-        return *scale;
-      });
-    }
-    const auto values =
-        from.values(byte_codes::fetch<Team::width>(from.codes + at, count), factors);
-    team.store(to, count, from.rounding == to.type ? values : rounded_to(from.rounding, values));
-  }
-};
 
 /// Gives each `group` of adjacent values a scale from its largest magnitude, and each value the
 /// nearest code. A group with an infinity or a NaN gets an infinite scale.
