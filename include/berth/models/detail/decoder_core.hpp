@@ -9,19 +9,11 @@
 
 namespace berth::detail {
 
-/// Copies the batch to `place`, as an `any_tokens`.
-erased_value tokens_on(device& place, any_tokens batch);
-
 /// A device of a pipeline, and how a batch's tokens get there.
 struct stage_site {
   device& (*place)();
   erased_value (*fetch)(const void* batch);
 };
-
-template <class Batch, class D>
-erased_value fetch_tokens(const void* batch) {
-  return tokens_on(device_for<D>(), erase_tokens(tokens_in(*static_cast<const Batch*>(batch))));
-}
 
 /// Whether a block's `output` has a value, and is not just its `input` passed on.
 inline bool is_new(const variable& output, const variable& input) {
@@ -54,8 +46,8 @@ struct block_run : std::enable_shared_from_this<block_run> {
   i64 first_block;
   bool recomputes;
   std::vector<block_function> blocks;
-  std::vector<std::shared_ptr<weight_manager>>
-      managers;  ///< null for a block with resident weights
+  /// One for each block; null where the weights are resident.
+  std::vector<std::shared_ptr<weight_manager>> managers;
   parameter_list parameters;
   double cost = 0;  ///< multiply-adds per token
   std::vector<double> block_costs;
