@@ -160,15 +160,15 @@ class typed_family final : public configured_family {
 
  private:
   template <class Block, class Input>
-  static Input call_block(const Block& block, Input x,
+  static Input call_block(const Block& block, Input&& x,
                           const sequence_context<erased_device>& context,
                           [[maybe_unused]] const void* own) {
     if constexpr (HasContext<Family>) {
       using type = decltype(Family::make_context(std::declval<const typename Family::config&>(),
                                                  any_tokens{}));
-      return block(std::move(x), context, *static_cast<const type*>(own));
+      return block(std::forward<Input>(x), context, *static_cast<const type*>(own));
     } else {
-      return block(std::move(x), context);
+      return block(std::forward<Input>(x), context);
     }
   }
 
