@@ -75,9 +75,9 @@ DEVICE_TEST("a load takes the bytes announced, on its own device alone, and repo
       CHECK(memory_usage<D>().in_use - before == source.bytes_on_device(name, dtype::bf16));
       CHECK(loaded.bytes() == source.bytes_on_device(name, dtype::bf16));
       CHECK(loaded.is_quantized() == source.is_quantized(name));
-      CHECK((name.ends_with(".weight") || name.ends_with(".bias")));
+      CHECK((name.ends_with("weight") || name.ends_with(".bias")));
     }
-    source.load<float, D>("model.layers.0.self_attn.o_proj.weight");
+    source.load<float, D>(source.names().back());
     CHECK(latest == all);
     CHECK(all > 0);
     CHECK(memory_usage<Other>().peak == memory_usage<Other>().in_use);

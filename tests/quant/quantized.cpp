@@ -1,5 +1,6 @@
 #include <berth/detail/math/quantize.hpp>
 #include <berth/io/checkpoint.hpp>
+#include <berth/nn/decoding.hpp>
 #include <berth/quant/weight.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>
@@ -250,6 +251,18 @@ DEVICE_TEST("the fast dequantizers give each format's values for any sizes, subn
       for (const float value : defined) want.push_back(detail::rounded_to<1>(type, {value})[0]);
       CHECK(bool(values_of(part) == want));
       CHECK(bool(values_of(detail::dequantized(*q, type)) == want));
+      if (type == dtype::f16 || layout.format == quant_format::mxfp4) continue;
+
+      // One row is multiplied straight from the codes. Its sums are those of a larger batch.
+      const auto x =
+          detail::as_type(access::of(random_normal<bf16, D>({2, columns}, 1)).value, type);
+      const auto product = [&](std::int64_t rows) {
+        const auto y = access::of(zeros<float, D>({rows, layout.extents[0]})).value;
+        const std::array weights{detail::weight_data{{}, q}};
+        detail::multiply_few_rows(y, false, detail::sliced(x, 0, 0, rows), weights, nullptr);
+        return values_of(detail::sliced(y, 0, 0, 1));
+      };
+      CHECK(product(1) == product(2));
     }
   }
   check_usage_error([] { quantize(zeros<float, D>({1, 32}), quant_format::mxfp4); },

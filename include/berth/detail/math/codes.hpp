@@ -211,8 +211,14 @@ struct coded_span {
   i64 row, column, count;
 };
 
-/// Dequantizes on the calling thread, from and to host memory.
-using span_decoder = void(view to, const coded_matrix& from, const coded_span& span);
+/// What the CPU's loop for few rows calls. Both run on the calling thread, in host memory.
+struct host_decoders {
+  void (*decode)(view to, const coded_matrix& from, const coded_span& span);
+  /// Multiplies one row `x` by `count` whole rows, of which `first` is the first, straight from
+  /// registers. `sums` has room for a multiple of four. Returns false if it has no loop for them.
+  bool (*multiply)(float* sums, view x, const coded_matrix& from, const coded_span& first,
+                   i64 count);
+};
 
 constexpr bool is_power_of_two(i64 size) { return size > 0 && (size & (size - 1)) == 0; }
 

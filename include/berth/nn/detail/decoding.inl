@@ -18,7 +18,7 @@ inline weight_coding coding_of(const weight_data& w) {
 inline few_rows_weight few_rows_weight_of(const weight_data& w) {
   const i64 outputs = w.extents()[-2];
   if (!w.packed) return {.outputs = outputs, .plain = w.plain.value.read_rows()};
-  return {.outputs = outputs, .codes = w.packed->read(), .decode = w.packed->kernels.decode};
+  return {.outputs = outputs, .codes = w.packed->read(), .host = w.packed->kernels.host};
 }
 
 /// One launch, for weights of one coding.

@@ -98,7 +98,7 @@ struct quantized_data;
 struct quant_kernels {
   /// Queues the kernel. `out` has dense rows, and `window` is within `q`.
   void (*dequantize)(const array& out, const quantized_data& q, const stack_window& window);
-  span_decoder* decode;
+  host_decoders host;
 };
 
 /// The arrays of a quantized matrix. Immutable, so copies share it. Unused parts are absent.

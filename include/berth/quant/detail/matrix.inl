@@ -24,7 +24,7 @@ inline void launch_dequantize(const array& out, const quantized_data& q,
 }
 
 BERTH_OUT_OF_LINE quantized_data::quantized_data(const quant_layout& layout)
-    : quantized_data(layout, {launch_dequantize, decode_span}) {}
+    : quantized_data(layout, {launch_dequantize, {decode_span, multiply_span}}) {}
 
 BERTH_OUT_OF_LINE coded_matrix quantized_data::read() const {
   if (!matrices.empty()) {

@@ -51,14 +51,8 @@ struct run_decoder {
 
   BERTH_SIMD void operator()(const nibble_codes& from) const {
     const i64 first = span.row * span.columns + span.column;
-    const u8* codes = from.codes + first / 2;
-    if (from.outer_block != unbounded) {
-      const int shift = std::countr_zero(static_cast<u64>(from.outer_block));
-      return look_up<false>(codes, bitsandbytes_blocks{from, shift}, first, from.block);
-    }
-    const fp4_blocks blocks{from.levels, from.scale_levels, from.scales.as<u8>()};
-    if (from.block == 16) return look_up<true>(codes, blocks, first, code_run);
-    look_up<false>(codes, blocks, first, from.block);
+    with_blocks(from,
+                table_span<Isa, T>{to, from.codes + first / 2, 0, first, span.count, rounding});
   }
 
   BERTH_SIMD void operator()(const byte_codes& from) const {
@@ -72,23 +66,35 @@ struct run_decoder {
   BERTH_SIMD void operator()(const affine_codes& from) const {
     const u8* codes = from.codes + span.row * from.row_bytes + span.column * from.bits / 8;
     const affine_groups groups(from, span.row);
-    if (from.group_of != nullptr) {
-      alignas(64) u32 table[most_gathered_groups];
-      for (i64 i = 0; i < round_up(from.groups, 32); ++i)
-        table[i] = i < from.groups ? same_bits<u32>(groups.scale(i)) | groups.zero(i) : 0;
-      return compute(indexed_source<Isa>{codes, from.bits == 4, from.group_of + span.column, table,
-                                         from.groups},
-                     unbounded);
-    }
+    if (from.group_of != nullptr) return in_act_order(from, codes, groups);
     if (from.bits == 8) return compute(affine8_source<Isa>{codes, groups}, from.group);
-    if (from.group == 16) return look_up<true>(codes, groups, span.column, code_run);
-    look_up<false>(codes, groups, span.column, from.group);
+    with_blocks(from, table_span<Isa, T>{to, codes, span.row * from.groups, span.column, span.count,
+                                         rounding});
   }
 
-  template <bool Pair, class Blocks>
-  BERTH_SIMD void look_up(const u8* codes, const Blocks& blocks, i64 first, i64 block) const {
-    table_writer<Isa, T, Blocks, Pair> writer{codes, blocks, rounding};
-    write_runs(to, span.count, first, block, writer);
+  BERTH_SIMD void in_act_order(const affine_codes& from, const u8* codes,
+                               const affine_groups& groups) const {
+    alignas(64) u32 table[most_gathered_groups];
+    const i64 count = from.groups;
+    std::fill_n(table + (count - 1) / 32 * 32, 32, 0);
+    i64 i = 0;
+    for (constexpr int lanes = simd<Isa>::lanes; i + lanes <= count; i += lanes) {
+      typename simd<Isa>::words scales, zeros;
+      load_scales<Isa>(scales, groups.scales + i);
+      if (from.zeros == nullptr)
+        broadcast(zeros, from.middle());
+      else
+        load_bytes(zeros, groups.zeros + i);
+      store_vector(table + i, scales | zeros);
+    }
+    for (; i < count; ++i) table[i] = same_bits<u32>(groups.scale(i)) | groups.zero(i);
+    const indexed_source<Isa> source{codes, from.bits == 4, from.group_of + span.column, table,
+                                     count};
+    if constexpr (std::is_same_v<T, bf16>) {
+      indexed_writer writer{source, rounding};
+      if (source.nibbles) return write_runs(to, span.count, 0, unbounded, writer);
+    }
+    compute(source, unbounded);
   }
 
   template <class Source>
@@ -120,10 +126,47 @@ void decode_runs(view to, const Codes& from, const coded_span& span) {
     write_elements(to + at, values, count, 1);
   }
 }
+
+template <class T, class Codes>
+void multiply_runs(float* sums, const T* x, const Codes& from, i64 blocks_per_row,
+                   const coded_span& first, i64 count) {
+  with_host_isa<cpu_isa::avx512, isa_for<T>>([&](auto isa) {
+    if constexpr (isa() >= cpu_isa::avx2) {
+      with_blocks(from, table_product<isa(), T>{sums, x, from.codes, first.columns, blocks_per_row,
+                                                first.row, count, from.rounding});
+    }
+  });
+}
 #endif
 #endif
 
-/// The `span_decoder` of every format.
+/// `host_decoders::multiply`, for 4-bit codes in whole runs and blocks.
+inline bool multiply_span([[maybe_unused]] float* sums, [[maybe_unused]] view x,
+                          [[maybe_unused]] const coded_matrix& from,
+                          [[maybe_unused]] const coded_span& first, [[maybe_unused]] i64 count) {
+#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+  const auto multiply = [&](const auto& codes, i64 blocks_per_row) {
+    if (host_isa() < cpu_isa::avx2 || first.columns % code_run != 0 || !has_runs(codes))
+      return false;
+    if (x.type == dtype::bf16)
+      multiply_runs(sums, x.as<bf16>(), codes, blocks_per_row, first, count);
+    else
+      multiply_runs(sums, x.as<float>(), codes, blocks_per_row, first, count);
+    return true;
+  };
+  if (from.has_nibbles()) {
+    const auto& codes = from.of<nibble_codes>(first.expert);
+    return first.columns % codes.block == 0 && multiply(codes, first.columns / codes.block);
+  }
+  if (from.coding == weight_coding::affine4) {
+    const auto& codes = from.of<affine_codes>(first.expert);
+    return multiply(codes, codes.groups);
+  }
+#endif
+  return false;
+}
+
+/// `host_decoders::decode`, for every format.
 inline void decode_span(view to, const coded_matrix& from, const coded_span& span) {
 #ifndef __CUDA_ARCH__
   const auto part = [&](i64 first, i64 end) {

@@ -2,12 +2,11 @@
 // fixed order, so a row's result does not depend on the batch.
 #pragma once
 
-#include <berth/detail/backend/cpu/nibble_table.hpp>
+#include <berth/detail/backend/cpu/simd.hpp>
 #include <berth/detail/backend/cpu/skeleton.hpp>
 #include <berth/detail/backend/cpu/thread_pool.hpp>
 #include <berth/detail/backend/kernels/few_rows.hpp>
 
-#include <bit>
 #include <utility>
 
 #ifndef __CUDA_ARCH__
@@ -25,11 +24,10 @@ struct stored_matrix {
 
   stored_matrix(const few_rows_weight& from, i64 columns, i64 index)
       : stored_matrix(from.outputs, columns, from.plain) {
-    if (from.decode == nullptr) return;
+    if (from.host.decode == nullptr) return;
     weight = &from;
     expert = index;
     const coded_matrix& codes = from.codes;
-    if (codes.has_nibbles()) nibbles = &codes.of<nibble_codes>(expert);
     first = codes.visit([](const auto& own) { return own.codes; }, expert);
     row_bytes = stride = codes.has_nibbles() || codes.affine.bits == 4 ? inputs / 2 : inputs;
   }
@@ -41,14 +39,15 @@ struct stored_matrix {
   template <class T>
   [[gnu::noinline]] void expand(T* to, i64 output) const {
     if (weight == nullptr) return read_elements(to, plain.row(output), inputs, 1);
-    weight->decode({to, dtype_of<T>}, weight->codes, {expert, inputs, output, 0, inputs});
+    weight->host.decode({to, dtype_of<T>}, weight->codes, row(output));
   }
+
+  coded_span row(i64 output) const { return {expert, inputs, output, 0, inputs}; }
 
   i64 outputs, inputs;
   matrix_view plain;
   const few_rows_weight* weight = nullptr;  ///< if it is quantized
   i64 expert = 0;
-  const nibble_codes* nibbles = nullptr;
   const u8* first;
   i64 row_bytes, stride;
 };
@@ -56,16 +55,13 @@ struct stored_matrix {
 /// The outputs of a tile.
 inline constexpr int dot_outputs = 4;
 
-// A reader gives a tile's rows in runs of `vectors` vectors of `T`. `start(row, column)` begins a
-// run, and `get(to, row, column)` gives each of its vectors.
-
-/// Rows that are stored as `T`, or as bf16 for a `T` of float.
+/// A tile's rows, stored as `T`, or as bf16 for a `T` of float. A step reads `vectors` vectors of
+/// each.
 template <cpu_isa Isa, class T, class Stored = T>
 struct plain_reader {
   static constexpr int vectors = std::is_same_v<T, Stored> ? 1 : 2;
   pack<const Stored*, dot_outputs> rows;
 
-  BERTH_SIMD void start(int /*row*/, i64 /*column*/) {}
   BERTH_SIMD void get(simd<Isa>::words& to, int row, i64 column) const {
     if constexpr (std::is_same_v<T, Stored>)
       load_vector(to, rows[row] + column);
@@ -73,29 +69,6 @@ struct plain_reader {
       load_widened(to, rows[row] + column);
   }
 };
-
-#ifdef __x86_64__
-template <cpu_isa Isa, class T>
-struct nibble_reader {
-  static constexpr int run = 64, vectors = run / (simd<Isa>::lanes * per_word<T>);
-  nibble_codes from;
-  pack<i64, dot_outputs> firsts;  ///< each row's first value
-  int block_shift = std::countr_zero(static_cast<u64>(from.block));
-  int outer_shift = std::countr_zero(static_cast<u64>(from.outer_block));
-  nibble_table<Isa, T> table{};
-
-  BERTH_SIMD void start(int row, i64 column) {
-    const i64 block = (firsts[row] + column) >> block_shift;
-    const float scale = from.scale_levels == nullptr
-                            ? from.scale_of<false>(block, 0)
-                            : from.scale_of<true>(block, block >> outer_shift);
-    table.set({from.levels, scale}, from.rounding);
-  }
-  BERTH_SIMD void get(simd<Isa>::words& to, int row, i64 column) const {
-    table.look_up(to, from.codes + (firsts[row] >> 1) + (column >> 1));
-  }
-};
-#endif
 
 /// Prefetches in step with a loop, so that memory traffic overlaps arithmetic.
 struct prefetcher {
@@ -124,6 +97,10 @@ struct dot_gemm {
 
   /// One copy of the loops for each instruction set, however many callers there are.
   [[gnu::noinline]] void run() const {
+    if (rows == 1 && w.weight != nullptr &&
+        w.weight->host.multiply(c, {const_cast<T*>(x), dtype_of<T>}, w.weight->codes, w.row(first),
+                                count))
+      return;
     with_host_isa<cpu_isa::avx512, isa_for<T>>([&](auto isa) { run_tiles<isa()>(); });
   }
 
@@ -141,8 +118,6 @@ struct dot_gemm {
     const i64 ahead = round_up(divide_up(4096, larger<i64>(row_bytes, 1)), dot_outputs);
     const i64 pace = (dot_outputs * row_bytes << 8) / larger<i64>(passes * depth(), 1);
     const bool whole_runs = w.plain && depth() == w.inputs;
-    [[maybe_unused]] const bool whole_blocks =
-        w.nibbles != nullptr && w.inputs % 64 == 0 && scales_cover(*w.nibbles, 64);
     T* const scratch =
         reinterpret_cast<T*>(thread_scratch<dot_gemm>(dot_outputs * depth() * i64{sizeof(T)}));
     const auto expanded =
@@ -168,16 +143,6 @@ struct dot_gemm {
           ready = true;
         }
       }
-#ifdef __x86_64__
-      if constexpr (Isa >= cpu_isa::avx2) {
-        if (whole_blocks) {
-          const auto firsts = each([&](i64 o) { return o * w.inputs; }, own);
-          if (multiply_or_expand<Isa>(nibble_reader<Isa, T>{*w.nibbles, firsts}, at, scratch, next))
-            continue;
-          ready = true;
-        }
-      }
-#endif
       for (int o = 0; o < dot_outputs && !ready; ++o) {
         w.expand(scratch + o * depth(), own[o]);
         std::fill(scratch + o * depth() + w.inputs, scratch + (o + 1) * depth(), T(0));
@@ -200,7 +165,6 @@ struct dot_gemm {
     for (i64 column = 0; column < columns; column += Reader::vectors * per_vector<Isa>) {
       BERTH_UNROLL_ALWAYS
       for (int o = 0; o < dot_outputs; ++o) {
-        reader.start(o, column);
         BERTH_UNROLL_ALWAYS
         for (int v = 0; v < Reader::vectors; ++v) {
           typename simd<Isa>::words values;
@@ -228,7 +192,6 @@ struct dot_gemm {
         load_vector(left[i / Rows][i % Rows], from[i % Rows] + column + i / Rows * per_vector<Isa>);
       BERTH_UNROLL_ALWAYS
       for (int o = 0; o < dot_outputs; ++o) {
-        reader.start(o, column);
         BERTH_UNROLL_ALWAYS
         for (int v = 0; v < Reader::vectors; ++v) {
           words right;

@@ -130,13 +130,6 @@ struct nibble_table<cpu_isa::avx512, bf16> {
     if (rounding == dtype::f16) round_through_f16(to);
   }
 
-  /// Flushes subnormals to zero, as the bf16 dot product does.
-  BERTH_AVX512 void set(block_levels block, dtype rounding) {
-    floats16 found;
-    scale(found, block, rounding);
-    round_to_bf16(values, found, found);
-  }
-
   /// With `Pair`, a vector's first 16 values are of one block, and the others of the next.
   template <bool Pair = false>
   BERTH_AVX512 void look_up(words16& to, const u8* codes) const {

@@ -12,7 +12,7 @@ struct few_rows_weight {
   i64 outputs = 0;
   matrix_view plain{};
   coded_matrix codes{};
-  span_decoder* decode = nullptr;  ///< for the CPU's loop
+  host_decoders host{};
 };
 
 /// Adjacent rows of x and y that share their matrices.
