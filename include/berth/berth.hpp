@@ -28,6 +28,7 @@
 #include <berth/nn/recompute.hpp>
 #include <berth/nn/rope.hpp>
 #include <berth/nn/sample.hpp>
+#include <berth/nn/sink_attention.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/compare.hpp>
 #include <berth/ops/cumsum.hpp>

@@ -5,6 +5,7 @@
 #include <berth/io/safetensors.hpp>
 
 #include <cmath>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,6 +25,13 @@ struct lora_options {
   /// Where a model ties its head to the embedding, and either is in `modules_to_save`: both stay
   /// one weight. Otherwise each listed module trains a copy of its own, as in PEFT.
   bool ensure_weight_tying = false;
+  /// Other ranks and alphas for the modules whose last parts match a regular expression. The first
+  /// match counts.
+  std::map<std::string, std::int64_t> rank_pattern{};
+  std::map<std::string, double> alpha_pattern{};
+  /// Whether the targets gate_proj, up_proj and down_proj also adapt experts, as PEFT has it for
+  /// Qwen3-MoE. A decoder sets it as its family says.
+  bool projections_cover_experts = true;
 
   static std::vector<std::string> all_projections();
 
@@ -50,18 +58,21 @@ class peft_adapter {
   std::string base_quantization() const;
 
   const lora_options& options() const { return options_; }
-  /// Those of a layer's experts end in "experts.gate_up_proj" and "experts.down_proj".
+  /// Those of a layer's experts end in "experts.gate_up_proj" and "experts.down_proj", even if
+  /// the file has matrices for each expert.
   const std::vector<std::string>& modules() const { return modules_; }
 
   /// Throws unless the adapter has matrices for this module's weight: [out, in], or the
-  /// [experts, out, in] of experts.
-  void require_module(const std::string& module, const shape& weight) const;
+  /// [experts, out, in] of experts. The `rank` is by default what `options()` give the module.
+  void require_module(const std::string& module, const shape& weight,
+                      std::optional<std::int64_t> rank = {}) const;
 
   /// The module's A [rank, in] and B [out, rank].
   template <Device D>
   std::pair<tensor<float, D>, tensor<float, D>> load(const std::string& module) const {
-    return {file_.load<float, D>(matrix_key(module, 'A')),
-            file_.load<float, D>(matrix_key(module, 'B'))};
+    using detail::access;
+    return {access::make<float, D>(load_matrix(detail::device_for<D>(), module, 'A')),
+            access::make<float, D>(load_matrix(detail::device_for<D>(), module, 'B'))};
   }
 
   /// The model's tensors that the adapter replaces whole, such as "model.embed_tokens.weight" and
@@ -92,7 +103,16 @@ class peft_adapter {
 
   void sort_key(const std::string& key);
 
+  void fuse_single_experts();
+
   void name_experts();
+
+  /// The file's keys for that matrix of a fused module, expert by expert.
+  std::vector<std::string> single_keys(const std::string& module, char matrix) const;
+
+  shape matrix_shape(const std::string& module, char matrix) const;
+
+  detail::array load_matrix(detail::device& place, const std::string& module, char matrix) const;
 
   std::string matrix_key(const std::string& module, char matrix) const;
 
@@ -104,6 +124,7 @@ class peft_adapter {
   lora_options options_;
   safetensors_file file_;
   std::vector<std::string> modules_;
+  std::map<std::string, std::int64_t> singles_;  ///< modules stored by expert, and their experts
 };
 
 namespace detail {
@@ -125,8 +146,11 @@ std::string memory_name(const std::string& name);
 /// NAME ends in "experts". This gives NAME for those, and nothing for any other module.
 std::string experts_of(const std::string& module);
 
+/// Whether a target names that module of experts itself, and not just any `down_proj`.
+bool names_stack(const lora_options& options, const std::string& module);
+
 /// The module's rank as a multiple of `options.rank`, or 0 if it is no target. It is 2 for the
-/// experts' gate_up_proj if gate_proj and up_proj are targets.
+/// experts' gate_up_proj if gate_proj and up_proj are targets. A router's target ends in ".weight".
 int rank_factor(const lora_options& options, const std::string& module);
 
 /// The options with the rank and alpha of that module.

@@ -86,6 +86,16 @@ class checkpoint {
     return {source.read_values(place, type, name), nullptr};
   }
 
+  /// Quantizes a plain stack, one matrix at a time, to [matrices, out, in].
+  friend detail::shared_quantized quantize_stack(const checkpoint& source, std::string_view name,
+                                                 detail::device& place, quant_format format,
+                                                 bool inputs_first) {
+    return source.read_stack(place, name, format, inputs_first);
+  }
+
+  detail::shared_quantized read_stack(detail::device& place, std::string_view name,
+                                      quant_format format, bool inputs_first) const;
+
   /// Loads a shard for each device. `axis` is not negative.
   friend std::vector<detail::weight_data> load_parts(
       const checkpoint& source, std::string_view name, const std::vector<detail::device*>& places,

@@ -4,6 +4,7 @@
 #include <berth/models/decoder.hpp>
 #include <berth/models/families/gemma2.hpp>
 #include <berth/models/families/gemma3.hpp>
+#include <berth/models/families/gpt_oss.hpp>
 #include <berth/models/families/granite.hpp>
 #include <berth/models/families/llama.hpp>
 #include <berth/models/families/mistral.hpp>

@@ -8,11 +8,13 @@ namespace berth {
 /// Options of `layer_loader::linear` and `linears`.
 struct linear_options {
   bool bias = false;
-  bool plain = false;  ///< never quantized and never adapted, as a router is
+  bool plain = false;  ///< never quantized and never adapted
   /// For a `feed_forward_sublayer` whose width is no multiple of 8: the first for its gate and up,
   /// the second for its output. GPUs then store frozen weights with zero padding, which no shape
   /// shows.
   bool pad_outputs = false, pad_inputs = false;
+  /// Never quantized, and adapted only if a target names it: as one of peft's `target_parameters`.
+  bool router = false;
 };
 
 /// One of the layers that `layer_loader::linears` makes.
@@ -67,11 +69,12 @@ class layer_loader {
   std::vector<berth::linear<T, D>> linears(const std::vector<linear_shape>& layers,
                                            std::int64_t inputs, linear_options options = {}) {
     using namespace detail;
+    const tensor_role adapted = options.router ? tensor_role::router : tensor_role::projection;
+    const tensor_role role = options.plain ? tensor_role::plain : adapted;
     layer_group group;
     for (const linear_shape& layer : layers) {
       group.push_back(
-          source_->linear(prefix_ + layer.name, {layer.outputs, inputs}, options.bias,
-                          options.plain ? tensor_role::plain : tensor_role::projection));
+          source_->linear(prefix_ + layer.name, {layer.outputs, inputs}, options.bias, role));
     }
     join_group(group, options.pad_outputs, options.pad_inputs);
     std::vector<berth::linear<T, D>> typed(group.size());
@@ -84,17 +87,25 @@ class layer_loader {
     return typed;
   }
 
-  /// NAME.N.gate_proj.weight, and those of up_proj and down_proj, with any adapters. NAME ends in
-  /// "experts".
-  berth::experts<T, D> experts(const std::string& name, const experts_shape& size) {
+  /// The stacks NAME.gate_up_proj and NAME.down_proj, or NAME.N.gate_proj.weight and those of
+  /// up_proj and down_proj, as the checkpoint has them, with any adapters. NAME ends in "experts".
+  berth::experts<T, D> experts(const std::string& name, const experts_shape& size,
+                               const experts_options& options = {}) {
     using namespace detail;
     require(lora_options::matches("experts", prefix_ + name), "layer_loader: the name '", name,
             "' does not end in \"experts\", as peft needs");
-    const experts_data all =
-        source_->experts(prefix_ + name, {size.count, size.width, size.hidden}, size.active);
-    return {access::typed<weight<T, D>>(all.gate), access::typed<weight<T, D>>(all.up),
-            access::typed<weight<T, D>>(all.down), typed_adapter(all.gate_up_adapter),
-            typed_adapter(all.down_adapter),       {}};
+    const experts_data all = source_->experts(prefix_ + name, {size.count, size.width, size.hidden},
+                                              size.active, options);
+    return {access::typed<weight<T, D>>(all.gate),
+            access::typed<weight<T, D>>(all.up),
+            access::typed<weight<T, D>>(all.down),
+            typed_adapter(all.gate_up_adapter),
+            typed_adapter(all.down_adapter),
+            {},
+            access::make<T, D>(all.gate_up_bias),
+            access::make<T, D>(all.down_bias),
+            options.gate,
+            options.inputs_first};
   }
 
   /// The trainable tensors among those loaded so far.

@@ -64,7 +64,8 @@ class model_weights {
         read(detail::device_for<D>(), dtype_of<T>, name, false).plain);
   }
 
-  /// A layer's matrix, which stays quantized if `is_quantized(name)`.
+  /// A layer's matrix, which stays quantized if `is_quantized(name)`. A quantized stack of
+  /// experts is [experts, out, in], whatever its `shape_of`.
   template <Floating T, Device D>
   weight<T, D> load_weight(const std::string& name) const {
     return detail::access::typed<weight<T, D>>(
@@ -82,6 +83,10 @@ class model_weights {
   friend detail::weight_data load_erased(const model_weights& weights, const std::string& name,
                                          detail::device& place, dtype type, bool as_weight) {
     return weights.read(place, type, name, as_weight);
+  }
+
+  friend const detail::tensor_spec& spec_in(const model_weights& weights, const std::string& name) {
+    return weights.spec_of(name);
   }
 
   /// Makes layers from `weights`, which must outlive the result.
@@ -103,12 +108,17 @@ class model_weights {
   const detail::tensor_spec& spec_of(const std::string& name) const;
   detail::weight_data read(detail::device& place, dtype type, const std::string& name,
                            bool as_weight) const;
+  detail::weight_data read_stack(detail::device& place, dtype type, const std::string& name,
+                                 bool packed) const;
+  /// The layout that this model gives a plain stack, if it quantizes it.
+  std::optional<detail::quant_layout> stack_layout(const std::string& name) const;
 
   std::shared_ptr<const nlohmann::json> json_;
   std::shared_ptr<const detail::configured_family> family_;
   std::shared_ptr<const detail::tensor_specs> specs_;
   std::vector<std::string> lora_targets_, default_targets_;
   std::shared_ptr<const std::map<std::string, shape>> expert_modules_;
+  bool projections_cover_experts_ = true;
   std::optional<checkpoint> source_;
   std::shared_ptr<const peft_adapter> own_adapter_;
   std::uint64_t seed_ = 0;

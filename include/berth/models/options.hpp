@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/io/adapter.hpp>
+#include <berth/nn/experts.hpp>
 
 #include <optional>
 #include <vector>
@@ -20,6 +21,16 @@ struct decoder_options {
   /// Activation checkpointing: keeps only each block's input, and recomputes the block in backward.
   bool recompute = false;
   std::uint64_t seed = 0;  ///< of new adapters and of dropout
+};
+
+/// Options of `layer_loader::experts`.
+struct experts_options {
+  /// transformers has always had this model's experts as stacks. So has a random model then, and as
+  /// in peft only the targets experts.gate_up_proj and experts.down_proj adapt them.
+  bool stacked = false;
+  expert_gate gate{};
+  bool inputs_first = false;  ///< the files' plain stacks are [experts, in, out]
+  bool bias = false;          ///< NAME.gate_up_proj_bias and NAME.down_proj_bias
 };
 
 }  // namespace berth

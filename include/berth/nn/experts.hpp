@@ -8,19 +8,73 @@
 
 namespace berth {
 
-/// Expert e computes down[e](silu(gate[e](x)) * up[e](x)). Each weight is a plain tensor, or comes
-/// from `stack_weights`.
+/// What an expert has between its projections:
+/// activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset).
+struct expert_gate {
+  gate_activation activation = gate_activation::silu;
+  float alpha = 1;  ///< silu(x) is x * sigmoid(alpha * x)
+  float limit = std::numeric_limits<float>::infinity();
+  float up_offset = 0;
+  bool interleaved = false;  ///< a stack with both has the gates in its even outputs, not first
+
+  struct hana_accessors_impl {
+    static constexpr auto apply() {
+      return boost::hana::make_tuple(
+          BERTH_LISTED_MEMBER(expert_gate, activation), BERTH_LISTED_MEMBER(expert_gate, alpha),
+          BERTH_LISTED_MEMBER(expert_gate, limit), BERTH_LISTED_MEMBER(expert_gate, up_offset),
+          BERTH_LISTED_MEMBER(expert_gate, interleaved));
+    }
+  };
+};
+
+namespace detail {
+
+struct experts_data {
+  weight_data gate, up, down;
+  adapter_data gate_up_adapter{}, down_adapter{};
+  std::size_t scratch_bytes = 0;
+  variable gate_up_bias{}, down_bias{};
+  expert_gate gating{};
+  bool inputs_first = false;
+
+  bool fused() const { return !up.packed && !up.plain; }
+};
+
+struct mixture_data {
+  linear_data router;
+  experts_data experts;
+  i64 active;
+  bool renormalize;
+};
+
+}  // namespace detail
+
+/// Expert e computes down[e](gating(gate[e](x), up[e](x))), by default with SwiGLU. Each weight is
+/// a plain tensor, or comes from `stack_weights`.
 ///
 /// An adapter is that of one linear layer whose rank is the experts' number times their rank, as in
 /// peft. That of `gate` and `up` has the outputs of both.
 template <class T, class D>
 struct experts {
-  BOOST_HANA_DEFINE_STRUCT(experts, (weight<T, D>, gate),  ///< [experts, width, hidden]
-                           (weight<T, D>, up),             ///< the same
-                           (weight<T, D>, down),           ///< [experts, hidden, width]
-                           (std::optional<lora<D>>, gate_up_adapter),
-                           (std::optional<lora<D>>, down_adapter),
-                           (std::optional<std::size_t>, scratch_bytes));  ///< for dequantizing
+  weight<T, D> gate;  ///< [experts, width, hidden]
+  weight<T, D> up;    ///< the same; without a value, `gate` has the outputs of both
+  weight<T, D> down;  ///< [experts, hidden, width]
+  std::optional<lora<D>> gate_up_adapter{}, down_adapter{};
+  std::optional<std::size_t> scratch_bytes{};  ///< for dequantizing
+  tensor<T, D> gate_up_bias{}, down_bias{};    ///< optional: [experts, outputs]
+  expert_gate gating{};
+  bool inputs_first = false;  ///< plain stacks are [experts, in, out]; quantized ones never are
+
+  struct hana_accessors_impl {
+    static constexpr auto apply() {
+      return boost::hana::make_tuple(
+          BERTH_LISTED_MEMBER(experts, gate), BERTH_LISTED_MEMBER(experts, up),
+          BERTH_LISTED_MEMBER(experts, down), BERTH_LISTED_MEMBER(experts, gate_up_adapter),
+          BERTH_LISTED_MEMBER(experts, down_adapter), BERTH_LISTED_MEMBER(experts, scratch_bytes),
+          BERTH_LISTED_MEMBER(experts, gate_up_bias), BERTH_LISTED_MEMBER(experts, down_bias),
+          BERTH_LISTED_MEMBER(experts, gating), BERTH_LISTED_MEMBER(experts, inputs_first));
+    }
+  };
 
   std::int64_t size() const { return gate.has_value() ? gate.shape()[0] : 0; }
 
@@ -42,11 +96,15 @@ struct experts {
   detail::experts_data erased() const {
     using namespace detail;
     return {access::of(gate),
-            access::of(up),
+            up.has_value() ? access::of(up) : weight_data{},
             access::of(down),
             erase_adapter(gate_up_adapter),
             erase_adapter(down_adapter),
-            scratch_bytes.value_or(0)};
+            scratch_bytes.value_or(0),
+            access::raw(gate_up_bias),
+            access::raw(down_bias),
+            gating,
+            inputs_first};
   }
 };
 
@@ -62,7 +120,7 @@ experts<T, D> load_experts(const checkpoint& source, const std::string& name, st
         count, [&](i64 i) { return access::of(source.load_weight<T, D>(name_of(i))); }, name_of));
   };
   if (count == 0) return {};
-  return {stack("gate_proj"), stack("up_proj"), stack("down_proj"), {}, {}, {}};
+  return {stack("gate_proj"), stack("up_proj"), stack("down_proj")};
 }
 
 /// What a `mixture_of_experts` gives.
@@ -120,6 +178,24 @@ struct experts_mixer {
   template <class... X, class Fix = detail::advice<X..., experts_mixer>>
   void operator()(const X&...) const = delete;
 };
+
+/// For a family that routes by itself: reports `routes` to any `router_watch`, as those of the
+/// layer with that `router`. Returns `y`, whose backward pass then also starts that of the
+/// auxiliary loss.
+template <Floating T, Device D>
+tensor<T, D> report_routing(const tensor<T, D>& y, const routing<D>& routes,
+                            const linear<T, D>& router, const sequence_context<D>& context) {
+  using detail::access;
+  const detail::routing_data own{access::of(routes.chosen).value, access::of(routes.weights),
+                                 access::of(routes.probabilities)};
+  return access::make<T, D>(with_router_loss(access::of(y), own, access::of(router.weight),
+                                             context.lengths,
+                                             access::raw(context.loss_scale).value));
+}
+
+template <class Y, class Routes, class Router, class Context,
+          class Fix = detail::advice<Y, Routes, Router, Context>>
+void report_routing(const Y&, const Routes&, const Router&, const Context&) = delete;
 
 /// x + mixture(norm(x)): a `residual_sublayer` around an `experts_mixer`.
 template <class T, class D>

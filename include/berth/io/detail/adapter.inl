@@ -1,8 +1,11 @@
 // Reading and checking PEFT's files, and writing its configuration.
 #pragma once
 
+#include <berth/detail/backend/copy.hpp>
 #include <berth/io/adapter.hpp>
 #include <berth/io/detail/lora_config.hpp>
+
+#include <charconv>
 
 namespace berth {
 
@@ -51,8 +54,21 @@ BERTH_OUT_OF_LINE std::string experts_of(const std::string& module) {
   return "";
 }
 
+inline bool names_stack(const std::string& target, const std::string& module) {
+  return target != "down_proj" && !experts_of(module).empty() &&
+         lora_options::matches(target, module);
+}
+
+BERTH_OUT_OF_LINE bool names_stack(const lora_options& options, const std::string& module) {
+  return std::ranges::any_of(options.targets,
+                             [&](const std::string& each) { return names_stack(each, module); });
+}
+
 BERTH_OUT_OF_LINE int rank_factor(const lora_options& options, const std::string& module) {
-  if (const std::string experts = experts_of(module); module == experts + ".gate_up_proj") {
+  const std::string experts = experts_of(module);
+  if (experts.empty()) return options.covers(module) || options.covers(module + ".weight") ? 1 : 0;
+  if (!options.projections_cover_experts) return names_stack(options, module) ? 1 : 0;
+  if (module.ends_with(".gate_up_proj")) {
     const bool gate = options.covers(experts + ".gate_proj");
     require(gate == options.covers(experts + ".up_proj"),
             "the experts' gate_proj and up_proj share one adapter, so target both or neither");
@@ -63,8 +79,9 @@ BERTH_OUT_OF_LINE int rank_factor(const lora_options& options, const std::string
 
 BERTH_OUT_OF_LINE lora_options options_of(lora_options options, const std::string& module) {
   const int factor = larger(rank_factor(options, module), 1);
-  options.rank *= factor;
-  options.alpha *= factor;
+  const std::string key = options.covers(module + ".weight") ? module + ".weight" : module;
+  options.rank = first_match(options.rank_pattern, key).value_or(factor * options.rank);
+  options.alpha = first_match(options.alpha_pattern, key).value_or(factor * options.alpha);
   return options;
 }
 
@@ -88,10 +105,9 @@ BERTH_OUT_OF_LINE std::string lora_config_text(const lora_options& options,
   // peft itself turns the other names into those of the experts' parameters.
   std::vector<std::string> layers, parameters;
   for (const std::string& target : options.targets) {
-    const bool fused = std::ranges::any_of(modules, [&](const std::string& module) {
-      return module.ends_with(".experts.gate_up_proj") && lora_options::matches(target, module);
-    });
-    (fused ? parameters : layers).push_back(target);
+    const bool fused = std::ranges::any_of(
+        modules, [&](const std::string& module) { return names_stack(target, module); });
+    (fused || target.ends_with(".weight") ? parameters : layers).push_back(target);
   }
   nlohmann::json config{{"peft_type", "LORA"},
                         {"task_type", "CAUSAL_LM"},
@@ -105,6 +121,8 @@ BERTH_OUT_OF_LINE std::string lora_config_text(const lora_options& options,
                         {"inference_mode", true}};
   if (!base.revision.empty()) config["revision"] = base.revision;
   if (!parameters.empty()) config["target_parameters"] = parameters;
+  if (!options.rank_pattern.empty()) config["rank_pattern"] = options.rank_pattern;
+  if (!options.alpha_pattern.empty()) config["alpha_pattern"] = options.alpha_pattern;
   if (!options.modules_to_save.empty()) config["modules_to_save"] = options.modules_to_save;
   if (options.ensure_weight_tying) config["ensure_weight_tying"] = true;
   if (options.alpha == std::floor(options.alpha) && std::abs(options.alpha) < 1e15)
@@ -126,6 +144,7 @@ BERTH_OUT_OF_LINE peft_adapter::peft_adapter(const std::filesystem::path& folder
     : options_(read_config(folder / "adapter_config.json")),
       file_(detail::adapter_weights_in(folder)) {
   for (const std::string& key : file_.names()) sort_key(key);
+  fuse_single_experts();
   name_experts();
   // PEFT ignores the names of modules that a model lacks, such as "score".
   std::erase_if(options_.modules_to_save, [&](const std::string& module) {
@@ -167,7 +186,9 @@ BERTH_OUT_OF_LINE lora_options peft_adapter::read_config(const std::filesystem::
       .targets = listed ? settings.names("target_modules") : std::vector<std::string>{},
       .rank_stabilized = settings.flag("use_rslora"),
       .modules_to_save = settings.names("modules_to_save"),
-      .ensure_weight_tying = settings.flag("ensure_weight_tying")};
+      .ensure_weight_tying = settings.flag("ensure_weight_tying"),
+      .rank_pattern = settings.patterns<i64>("rank_pattern"),
+      .alpha_pattern = settings.patterns<double>("alpha_pattern")};
   if (member(config, "target_modules").is_array())
     experts_.targets = settings.names("target_modules");
   else
@@ -176,11 +197,7 @@ BERTH_OUT_OF_LINE lora_options peft_adapter::read_config(const std::filesystem::
     std::string target(string_in(entry));
     if (target.empty()) continue;
     if (target.find('.') == std::string::npos) target.insert(0, "experts.");
-    const std::string experts = target.substr(0, target.rfind('.'));
-    const bool doubled = target.ends_with("gate_up_proj") && doubles_experts(config);
-    for (const std::string& each :
-         doubled ? std::vector{experts + ".gate_proj", experts + ".up_proj"} : std::vector{target})
-      experts_.targets.push_back(each);
+    experts_.targets.push_back(target);
   }
   if (listed) options.targets = experts_.targets;
   require_of(path, options.rank >= 1, "r is ", printable(member(config, "r").dump()),
@@ -215,25 +232,112 @@ BERTH_OUT_OF_LINE void peft_adapter::sort_key(const std::string& key) {
              " is stored twice");
 }
 
+BERTH_OUT_OF_LINE void peft_adapter::fuse_single_experts() {
+  using namespace detail;
+  constexpr std::string_view marker = ".experts.";
+  std::erase_if(modules_, [&](const std::string& name) {
+    const std::size_t at = name.rfind(marker);
+    if (at == std::string::npos) return false;
+    const std::string experts = name.substr(0, at + marker.size());
+    std::uint16_t index = 0;
+    std::from_chars(name.data() + experts.size(), name.data() + name.size(), index);
+    const auto is = [&](const char* matrix) { return name == text(experts, i64{index}, matrix); };
+    if (!is(".gate_proj") && !is(".up_proj") && !is(".down_proj")) return false;
+    i64& count = singles_[experts + (is(".down_proj") ? "down_proj" : "gate_up_proj")];
+    count = larger<i64>(count, index + 1);
+    return true;
+  });
+  for (const auto& [module, count] : singles_) modules_.push_back(module);
+}
+
 BERTH_OUT_OF_LINE void peft_adapter::name_experts() {
+  using namespace detail;
   const std::vector<std::string> stored = modules_;
   const bool listed = !options_.targets.empty();
   for (std::string& name : modules_) {
     const bool inner = name.ends_with(".experts.base_layer");
     const std::string experts = inner ? name.substr(0, name.rfind('.')) : name;
     if (inner || name.ends_with(".experts")) {
-      const bool down = std::ranges::count(stored, experts + ".base_layer") > 0 ||
-                        experts_.covers(experts + ".down_proj");
-      if (down || detail::rank_factor(experts_, experts + ".gate_up_proj") > 0)
-        name = experts + (down && !inner ? ".down_proj" : ".gate_up_proj");
+      const std::string gate_up = experts + ".gate_up_proj", down = experts + ".down_proj";
+      if (inner || std::ranges::count(stored, experts + ".base_layer") > 0)
+        name = inner ? gate_up : down;
+      else if (names_stack(experts_, gate_up))
+        name = gate_up;
+      else if (experts_.covers(down))
+        name = down;
+      else if (rank_factor(experts_, gate_up) > 0)
+        name = gate_up;
     }
     if (listed) continue;
-    if (detail::rank_factor(experts_, name) == 2)
+    const bool doubled = singles_.contains(name)
+                             ? name.ends_with(".gate_up_proj")
+                             : !names_stack(experts_, name) && rank_factor(experts_, name) == 2;
+    if (doubled)
       options_.targets.insert(options_.targets.end(),
-                              {experts + ".gate_proj", experts + ".up_proj"});
+                              {experts_of(name) + ".gate_proj", experts_of(name) + ".up_proj"});
     else
       options_.targets.push_back(name);
   }
+}
+
+BERTH_OUT_OF_LINE std::vector<std::string> peft_adapter::single_keys(const std::string& module,
+                                                                     char matrix) const {
+  using namespace detail;
+  const auto parts = module.ends_with(".down_proj") ? std::vector{".down_proj"}
+                                                    : std::vector{".gate_proj", ".up_proj"};
+  std::vector<std::string> keys;
+  for (i64 expert = 0; expert < singles_.at(module); ++expert) {
+    for (const char* part : parts) {
+      const std::string& key =
+          keys.emplace_back(peft_key(text(experts_of(module), ".", expert, part), matrix));
+      require_of(file_.path(), file_.contains(key), printable(key), " is missing");
+      const shape own = file_.shape_of(key);
+      require_of(file_.path(), own.rank() == 2 && own == file_.shape_of(keys[0]), printable(key),
+                 " has shape ", own, ", but all experts of a layer need matrices of one shape");
+    }
+  }
+  return keys;
+}
+
+BERTH_OUT_OF_LINE shape peft_adapter::matrix_shape(const std::string& module, char matrix) const {
+  using namespace detail;
+  if (!singles_.contains(module)) {
+    const std::string key = matrix_key(module, matrix);
+    require_of(file_.path(), file_.contains(key), key,
+               " is missing; is this the adapter's base model?");
+    return file_.shape_of(key);
+  }
+  const std::vector<std::string> keys = single_keys(module, matrix);
+  const shape own = file_.shape_of(keys[0]);
+  const i64 count = std::ssize(keys);
+  return matrix == 'A' ? shape{count * own[0], own[1]}
+                       : shape{count / singles_.at(module) * own[0], count * own[1]};
+}
+
+BERTH_OUT_OF_LINE detail::array peft_adapter::load_matrix(detail::device& place,
+                                                          const std::string& module,
+                                                          char matrix) const {
+  using namespace detail;
+  if (!singles_.contains(module))
+    return load_erased(file_, matrix_key(module, matrix), place, dtype::f32);
+  // As peft fuses them: an expert's two As lie one after the other, and its Bs on a diagonal.
+  const std::vector<std::string> keys = single_keys(module, matrix);
+  const i64 experts = singles_.at(module), parts = std::ssize(keys) / experts;
+  array all = filled(place, dtype::f32, matrix_shape(module, matrix), 0.0F);
+  for (i64 i = 0; const std::string& key : keys) {
+    const array own = load_erased(file_, key, place, dtype::f32);
+    const i64 rows = own.extents[0], columns = own.extents[1], part = i % parts;
+    if (matrix == 'A') {
+      assign(sliced(all, 0, i * rows, rows), own);
+    } else {
+      const array by_expert = reshaped(all, {parts * rows, parts * columns, experts});
+      const array block =
+          sliced(sliced(by_expert, 0, part * rows, rows), 1, part * columns, columns);
+      assign(sliced(block, 2, i / parts, 1), reshaped(own, {rows, columns, 1}));
+    }
+    ++i;
+  }
+  return all;
 }
 
 BERTH_OUT_OF_LINE std::string peft_adapter::matrix_key(const std::string& module,
@@ -258,18 +362,16 @@ BERTH_OUT_OF_LINE const std::string& peft_adapter::key_of(const std::string& nam
   return found->second;
 }
 
-BERTH_OUT_OF_LINE void peft_adapter::require_module(const std::string& module,
-                                                    const shape& weight) const {
+BERTH_OUT_OF_LINE void peft_adapter::require_module(const std::string& module, const shape& weight,
+                                                    std::optional<std::int64_t> rank) const {
   using namespace detail;
   const i64 ranks =
-      weight.rank() == 3 ? weight[0] * options_of(options_, module).rank : options_.rank;
+      (weight.rank() == 3 ? weight[0] : 1) * (rank ? *rank : options_of(options_, module).rank);
   for (const auto& [matrix, extents] :
        {std::pair('A', shape{ranks, weight[-1]}), std::pair('B', shape{weight[-2], ranks})}) {
-    const std::string key = matrix_key(module, matrix);
-    require_of(file_.path(), file_.contains(key), key,
-               " is missing; is this the adapter's base model?");
-    require_of(file_.path(), file_.shape_of(key) == extents, key, " has shape ",
-               file_.shape_of(key), ", but this model and rank need ", extents);
+    const shape own = matrix_shape(module, matrix);
+    require_of(file_.path(), own == extents, matrix_key(module, matrix), " has shape ", own,
+               ", but this model and rank need ", extents);
   }
 }
 

@@ -193,6 +193,25 @@ BERTH_OUT_OF_LINE detail::weight_data checkpoint::read_weight(detail::device& pl
           detail::quantized_while_read(place, *layout, entry.main, state_->listener_for(entry))};
 }
 
+BERTH_OUT_OF_LINE detail::shared_quantized checkpoint::read_stack(detail::device& place,
+                                                                  std::string_view name,
+                                                                  quant_format format,
+                                                                  bool inputs_first) const {
+  using namespace detail;
+  const catalog_entry& entry = state_->find(name);
+  const auto listener = state_->listener_for(entry);
+  std::vector<shared_quantized> matrices;
+  for (i64 i = 0; i < entry.main.shape[0]; ++i) {
+    stored_tensor own = entry.main.rows(i, 1);
+    own.shape = axes(own.shape, 1, 3);
+    matrices.push_back(
+        inputs_first
+            ? quantize_array(transposed(read_array(place, dtype::f32, own, listener)), format)
+            : quantized_while_read(place, fresh_layout(format, own.shape), own, listener));
+  }
+  return stack_of(std::move(matrices));
+}
+
 BERTH_OUT_OF_LINE std::vector<detail::weight_data> checkpoint::read_parts(
     const std::vector<detail::device*>& places, dtype type, std::string_view name, int axis,
     const std::vector<std::int64_t>& sizes, bool as_weight) const {

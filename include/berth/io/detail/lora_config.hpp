@@ -3,7 +3,10 @@
 
 #include <berth/io/detail/json.hpp>
 
+#include <regex.h>
+
 #include <algorithm>
+#include <map>
 #include <optional>
 
 namespace berth::detail {
@@ -12,29 +15,50 @@ inline bool is_among(std::string_view word, std::initializer_list<std::string_vi
   return std::find(words.begin(), words.end(), word) != words.end();
 }
 
-/// Whether one of the strings in `list` has that ending.
-inline bool lists_ending(const nlohmann::json& list, std::string_view ending) {
-  return std::any_of(list.begin(), list.end(),
-                     [&](const auto& name) { return string_in(name).ends_with(ending); });
+/// Whether a key of `rank_pattern` or `alpha_pattern` matches the last parts of `module`. Nothing
+/// for an expression that Python and POSIX may read differently.
+inline std::optional<bool> pattern_matches(const std::string& pattern, const std::string& module) {
+  if (pattern.find_first_of(R"(\^$*+?()[]{}|)") == std::string::npos)
+    return ("." + module).ends_with("." + pattern);
+  std::string posix;
+  bool in_brackets = false;
+  for (std::size_t i = 0; i < pattern.size(); ++i) {
+    const char letter = pattern[i];
+    if (letter == '{' || (letter == '\\' && in_brackets)) return std::nullopt;
+    in_brackets = letter == '[' || (in_brackets && letter != ']');
+    if (letter != '\\') {
+      posix += letter;
+    } else if (const char next = pattern[++i]; next == '.' || next == 'd' || next == 'w') {
+      posix += next == '.' ? R"(\.)" : (next == 'd' ? "[0-9]" : "[[:alnum:]_]");
+    } else {
+      return std::nullopt;
+    }
+  }
+  // regcomp copies what a + repeats, so nested ones would take exponential memory.
+  regex_t compiled;
+  if (pattern.size() > 256 || std::ranges::count(pattern, '+') > 8 ||
+      regcomp(&compiled, (R"(^(.*\.)?()" + posix + ")$").c_str(), REG_EXTENDED | REG_NOSUB) != 0)
+    return std::nullopt;
+  const bool found = regexec(&compiled, module.c_str(), 0, nullptr, 0) == 0;
+  regfree(&compiled);
+  return found;
 }
 
-/// The key of the patterns with which PEFT doubles the rank and alpha of the experts' gate_up_proj.
-inline constexpr const char* doubling_pattern = R"(.*\.gate_up_proj)";
-
-inline bool doubles_experts(const nlohmann::json& config) {
-  const auto doubles = [&](const char* pattern, const char* key) {
-    const nlohmann::json& general = member(config, key);
-    return general.is_number() &&
-           member(member(config, pattern), doubling_pattern) == 2 * general.get<double>();
-  };
-  return lists_ending(member(config, "target_parameters"), "gate_up_proj") &&
-         doubles("rank_pattern", "r") && doubles("alpha_pattern", "lora_alpha");
+template <class Value>
+std::optional<Value> first_match(const std::map<std::string, Value>& patterns,
+                                 const std::string& module) {
+  for (const auto& [pattern, value] : patterns) {
+    const std::optional<bool> matches = pattern_matches(pattern, module);
+    require(matches.has_value(), "lora_options: berth cannot read the pattern '",
+            printable(pattern), "'");
+    if (matches == true) return value;
+  }
+  return std::nullopt;
 }
 
 /// Whether berth computes what PEFT does with this setting. Nothing for a key that PEFT does not
 /// know, and therefore ignores.
-inline std::optional<bool> implements_lora_setting(const nlohmann::json& config,
-                                                   std::string_view key,
+inline std::optional<bool> implements_lora_setting(std::string_view key,
                                                    const nlohmann::json& value) {
   const std::string_view word = string_in(value);
   if (key == "bias") return inactive(value) || word == "none";
@@ -44,15 +68,18 @@ inline std::optional<bool> implements_lora_setting(const nlohmann::json& config,
   if (key == "init_lora_weights")
     return !value.is_string() || is_among(word, {"", "gaussian", "eva", "orthogonal", "nora"});
   if (key == "rank_pattern" || key == "alpha_pattern") {
-    const nlohmann::json& general = member(config, key == "rank_pattern" ? "r" : "lora_alpha");
-    const auto others =
-        std::count_if(value.begin(), value.end(), [&](const auto& own) { return own != general; });
-    return others == 0 || (others == 1 && doubles_experts(config));
+    if (!value.is_object()) return value.is_null();
+    for (const auto& [pattern, own] : value.get_ref<const nlohmann::json::object_t&>()) {
+      const bool fits =
+          key == "rank_pattern" ? count_in(own) >= 1 && count_in(own) < (1 << 24) : own.is_number();
+      if (!fits || !pattern_matches(pattern, "").has_value()) return false;
+    }
+    return true;
   }
   if (key == "target_parameters") {
     return inactive(value) || std::all_of(value.begin(), value.end(), [](const auto& name) {
              const std::string_view own = string_in(name);
-             return is_among(own, {"gate_up_proj", "down_proj"}) ||
+             return is_among(own, {"gate_up_proj", "down_proj"}) || own.ends_with(".weight") ||
                     own.ends_with("experts.gate_up_proj") || own.ends_with("experts.down_proj");
            });
   }
@@ -83,7 +110,7 @@ inline std::vector<std::string> check_lora_config(const nlohmann::json& config,
              printable(member(config, "peft_type").dump()), "; berth reads LORA");
   std::vector<std::string> unknown;
   for (const auto& [key, value] : config.get_ref<const nlohmann::json::object_t&>()) {
-    const auto implemented = implements_lora_setting(config, key, value);
+    const auto implemented = implements_lora_setting(key, value);
     require_of(path, implemented.value_or(true), printable(key), " is ", printable(value.dump()),
                ", which berth does not implement");
     if (!implemented && !inactive(value)) unknown.push_back(printable(key));
@@ -111,6 +138,13 @@ struct lora_settings {
   bool flag(const char* key) const {
     const nlohmann::json& value = member(config, key);
     return !inactive(checked(key, value.is_boolean() || value.is_number(), "true or false"));
+  }
+
+  /// `check_lora_config` has checked them.
+  template <class Value>
+  std::map<std::string, Value> patterns(const char* key) const {
+    const nlohmann::json& all = member(config, key);
+    return all.is_null() ? std::map<std::string, Value>{} : all.get<std::map<std::string, Value>>();
   }
 
   std::vector<std::string> names(const char* key) const {

@@ -45,6 +45,8 @@ enum class tensor_role : std::uint8_t {
   plain,       ///< never quantized on a device
   projection,  ///< a block's matrix, which may be quantized and adapted
   expert,      ///< one expert's, which may be quantized, and is adapted with the others
+  stack,       ///< all experts' matrices, which may be quantized and adapted
+  router,      ///< never quantized, and adapted only by name
   embedding,   ///< dequantized if it is stored quantized
   head         ///< quantized only if it is stored so
 };
@@ -54,10 +56,17 @@ struct tensor_spec {
   shape extents;
   tensor_role role = tensor_role::plain;
   std::optional<float> initial{};  ///< of every element of a random model; nothing for noise
+  bool inputs_first = false;       ///< a stack that is [experts, in, out] while it is plain
+
+  /// The extents as a quantized tensor has them.
+  shape packed_extents() const {
+    return inputs_first ? shape{extents[0], extents[2], extents[1]} : extents;
+  }
 };
 
 inline bool may_be_quantized(tensor_role role) {
-  return role == tensor_role::projection || role == tensor_role::expert;
+  return role == tensor_role::projection || role == tensor_role::expert ||
+         role == tensor_role::stack;
 }
 
 using tensor_specs = std::map<std::string, tensor_spec>;
@@ -66,15 +75,18 @@ using tensor_specs = std::map<std::string, tensor_spec>;
 class layer_source {
  public:
   using reader = std::function<weight_data(const std::string& name, const tensor_spec&)>;
+  /// Whether the model's files have a tensor.
+  using finder = std::function<bool(const std::string& name)>;
 
   /// `options` are resolved. `read` gives tensors of `type` on `place`. `config` must outlive this.
   layer_source(device& place, dtype type, const decoder_config& config, decoder_options options,
-               reader read)
+               reader read, finder has)
       : place_(&place),
         type_(type),
         config_(&config),
         options_(std::move(options)),
-        read_(std::move(read)) {}
+        read_(std::move(read)),
+        has_(std::move(has)) {}
 
   device& place() const { return *place_; }
   dtype type() const { return type_; }
@@ -88,12 +100,14 @@ class layer_source {
   linear_data linear(const std::string& module, const shape& extents, bool bias, tensor_role role);
 
   /// `gate` is the shape of that stack.
-  experts_data experts(const std::string& module, const shape& gate, i64 active);
+  experts_data experts(const std::string& module, const shape& gate, i64 active,
+                       const experts_options& options);
 
   parameter_list parameters;
   std::map<std::string, shape>
-      expert_modules;  ///< as `experts_of` has them, with their stacks' shapes
-  double cost = 0;     ///< multiply-adds a token in the linear layers so far
+      expert_modules;                     ///< as `experts_of` has them, with their stacks' shapes
+  bool projections_cover_experts = true;  ///< no experts so far are `stacked`
+  double cost = 0;                        ///< multiply-adds a token in the linear layers so far
 
  private:
   /// `extents` are [out, in], or [experts, out, in].
@@ -104,6 +118,7 @@ class layer_source {
   const decoder_config* config_;
   decoder_options options_;
   reader read_;
+  finder has_;
 };
 
 /// Concatenates the weights of a group for one GEMM, if they are frozen and not quantized.
@@ -172,10 +187,11 @@ struct tensor_listing {
   std::vector<std::string> lora_targets;
   std::vector<std::string> default_targets;  ///< which leave a tower alone
   std::map<std::string, shape> expert_modules;
+  bool projections_cover_experts = true;
 };
 
 /// Makes every block and any tower on a counting device, and lists what they load.
-tensor_listing list_tensors(const configured_family& family);
+tensor_listing list_tensors(const configured_family& family, layer_source::finder has);
 
 std::map<std::string, shape> shapes_in(const tensor_specs& specs);
 

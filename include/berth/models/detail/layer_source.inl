@@ -53,19 +53,19 @@ BERTH_OUT_OF_LINE linear_data layer_source::linear(const std::string& module, co
   linear_data layer{tensor(module + ".weight", {extents, role}), {}, {}};
   if (bias) layer.bias = tensor(module + ".bias", {.extents = {extents[0]}, .initial = 0.0F}).plain;
   const std::string adapted = adapter_name(*config_, module);
-  if (role == tensor_role::projection && options_.lora && options_.lora->covers(adapted))
+  if (role != tensor_role::plain && options_.lora &&
+      options_.lora->covers(role == tensor_role::router ? adapted + ".weight" : adapted))
     layer.adapter = adapter_for(adapted, extents);
   cost += static_cast<double>(extents.elements());
   return layer;
 }
 
 BERTH_OUT_OF_LINE experts_data layer_source::experts(const std::string& module, const shape& gate,
-                                                     i64 active) {
+                                                     i64 active, const experts_options& options) {
   const auto stack = [&](const char* matrix, const shape& extents) {
     const auto name_of = [&](i64 i) { return expert_tensor(module, i, matrix); };
     const weight_data all = stacked_weights(
         gate[0], [&](i64 i) { return read_(name_of(i), {extents, tensor_role::expert}); }, name_of);
-    cost += static_cast<double>(active * extents.elements());
     return options_.full ? trained(text(module, ".", matrix, ".weight"), all) : all;
   };
   const auto adapter = [&](const std::string& own, const shape& extents) {
@@ -74,10 +74,31 @@ BERTH_OUT_OF_LINE experts_data layer_source::experts(const std::string& module, 
     const bool adapted = options_.lora && rank_factor(*options_.lora, name) > 0;
     return adapted ? adapter_for(name, extents) : adapter_data{};
   };
-  return {stack("gate_proj", {gate[1], gate[2]}), stack("up_proj", {gate[1], gate[2]}),
-          stack("down_proj", {gate[2], gate[1]}),
-          adapter(module + ".gate_up_proj", {gate[0], 2 * gate[1], gate[2]}),
-          adapter(module + ".down_proj", {gate[0], gate[2], gate[1]})};
+  const auto whole = [&](const char* matrix, i64 out, i64 in) {
+    const shape extents = options.inputs_first ? shape{gate[0], in, out} : shape{gate[0], out, in};
+    return tensor(module + matrix, {extents, tensor_role::stack, {}, options.inputs_first});
+  };
+  const auto bias = [&](const char* name, i64 out) {
+    return tensor(module + name, {.extents = {gate[0], out}, .initial = 0.0F}).plain;
+  };
+  const bool fused = options.gate.interleaved || options.inputs_first ||
+                     has_(module + ".gate_up_proj") ||
+                     (options.stacked && !has_(expert_tensor(module, 0, "gate_proj")));
+  experts_data all = fused ? experts_data{whole(".gate_up_proj", 2 * gate[1], gate[2]),
+                                          {},
+                                          whole(".down_proj", gate[2], gate[1])}
+                           : experts_data{stack("gate_proj", {gate[1], gate[2]}),
+                                          stack("up_proj", {gate[1], gate[2]}),
+                                          stack("down_proj", {gate[2], gate[1]})};
+  if (options.bias) {
+    all.gate_up_bias = bias(".gate_up_proj_bias", 2 * gate[1]);
+    all.down_bias = bias(".down_proj_bias", gate[2]);
+  }
+  all.gate_up_adapter = adapter(module + ".gate_up_proj", {gate[0], 2 * gate[1], gate[2]});
+  all.down_adapter = adapter(module + ".down_proj", {gate[0], gate[2], gate[1]});
+  projections_cover_experts = projections_cover_experts && !options.stacked;
+  cost += static_cast<double>(3 * active * gate[1] * gate[2]);
+  return all;
 }
 
 BERTH_OUT_OF_LINE adapter_data layer_source::adapter_for(const std::string& module,
@@ -177,7 +198,8 @@ inline void name_targets(tensor_listing& all, const std::vector<std::string>& mo
   }
 }
 
-BERTH_OUT_OF_LINE tensor_listing list_tensors(const configured_family& family) {
+BERTH_OUT_OF_LINE tensor_listing list_tensors(const configured_family& family,
+                                              layer_source::finder has) {
   const decoder_config& sizes = family.config();
   tensor_listing all;
   all.specs[embedding_name(sizes)] = {{sizes.vocabulary, sizes.hidden}, tensor_role::embedding};
@@ -189,15 +211,21 @@ BERTH_OUT_OF_LINE tensor_listing list_tensors(const configured_family& family) {
   std::vector<std::string> modules;
   const auto note = [&](const std::string& name, const tensor_spec& spec) {
     require(all.specs.emplace(name, spec).second, "layer_loader: the family asks twice for ", name);
-    if (may_be_quantized(spec.role)) modules.push_back(module_of(name));
+    if (spec.role == tensor_role::projection) modules.push_back(module_of(name));
     return weight_data{allocate(nowhere, dtype::f32, spec.extents), nullptr};
   };
-  layer_source lister(nowhere, dtype::f32, sizes, {}, note);
+  layer_source lister(nowhere, dtype::f32, sizes, {}, note, std::move(has));
   for (i64 index = 0; index < sizes.blocks; ++index) family.make_block(lister, index);
   family.make_embedding(lister);
   family.make_final_norm(lister);
   if (sizes.images) family.make_tower(lister);
+  const bool covered = all.projections_cover_experts = lister.projections_cover_experts;
+  const auto first_of_tower = std::ranges::find_if(modules, in_tower);
+  if (covered && !lister.expert_modules.empty())
+    modules.insert(first_of_tower, {"gate_proj", "up_proj", "down_proj"});
   name_targets(all, modules);
+  if (!covered)
+    all.lora_targets.insert(all.lora_targets.end(), {"experts.gate_up_proj", "experts.down_proj"});
   all.expert_modules = std::move(lister.expert_modules);
   return all;
 }

@@ -21,6 +21,18 @@ inline std::string name_in(const checkpoint& source, const decoder_config& confi
   return name;
 }
 
+/// berth does not quantize to MXFP4, so a random model's matrix gets random codes, with one scale.
+inline shared_quantized random_mxfp4(device& place, const quant_layout& layout, u64 seed) {
+  auto q = std::make_shared<quantized_data>(layout);
+  q->codes = as_type(random_array(place, dtype::f32, {layout.code_bytes()}, seed, false, 0, 255),
+                     dtype::u8);
+  q->scales = filled(place, dtype::u8, {layout.scale_count()}, 0);
+  q->levels = upload(place, dtype::f32, {16}, levels_of(layout.format).data());
+  q->scale_levels = filled(place, dtype::f32, {256}, 0x1p-7F);
+  q->outer_scales = filled(place, dtype::f32, {1}, 1.0F);
+  return q;
+}
+
 }  // namespace detail
 
 BERTH_OUT_OF_LINE model_weights::model_weights(const detail::family_list& families,
@@ -54,7 +66,10 @@ BERTH_OUT_OF_LINE model_weights::model_weights(const detail::family_list& famili
 BERTH_OUT_OF_LINE void model_weights::describe(const detail::family_list& families,
                                                const std::filesystem::path& path) {
   family_ = detail::configure(families, *json_, path);
-  detail::tensor_listing all = detail::list_tensors(*family_);
+  detail::tensor_listing all = detail::list_tensors(*family_, [&](const std::string& name) {
+    return source_ && source_->contains(detail::name_in(*source_, config(), name));
+  });
+  projections_cover_experts_ = all.projections_cover_experts;
   specs_ = std::make_shared<detail::tensor_specs>(std::move(all.specs));
   lora_targets_ = std::move(all.lora_targets);
   default_targets_ = std::move(all.default_targets);
@@ -69,8 +84,9 @@ BERTH_OUT_OF_LINE void model_weights::check_source() const {
   for (const auto& [name, spec] : *specs_) {
     const std::string& own = *used.insert(stored_name(name)).first;
     require_of(stored.folder(), stored.contains(own), "the tensor ", name, " is missing");
-    require_of(stored.folder(), stored.shape_of(own) == spec.extents, name, " has shape ",
-               stored.shape_of(own), ", but config.json implies ", spec.extents);
+    const shape extents = stored.is_quantized(own) ? spec.packed_extents() : spec.extents;
+    require_of(stored.folder(), stored.shape_of(own) == extents, name, " has shape ",
+               stored.shape_of(own), ", but config.json implies ", extents);
   }
   for (const std::string& name : stored.names()) {
     // Old checkpoints store RoPE's frequencies.
@@ -103,6 +119,10 @@ BERTH_OUT_OF_LINE decoder_options model_weights::resolve(decoder_options options
   if (options.adapter != nullptr) {
     const lora_options& stored = options.adapter->options();
     options.lora = with_rank(options.lora.value_or(stored), stored.rank);
+    options.lora->rank_pattern = stored.rank_pattern;
+    options.lora->alpha_pattern = stored.alpha_pattern;
+    for (auto& [pattern, alpha] : options.lora->alpha_pattern)
+      alpha *= stored.alpha != 0 ? options.lora->alpha / stored.alpha : 1;
   }
   require(!options.full || !options.lora, "decoder: train either all weights or an adapter");
   for (const auto& [name, spec] : *specs_) {
@@ -112,8 +132,9 @@ BERTH_OUT_OF_LINE decoder_options model_weights::resolve(decoder_options options
   if (!options.lora) return options;
   check_saved_modules(*options.lora, options.adapter);
   if (!config().tied) options.lora->ensure_weight_tying = false;
-  check_adapted_experts(*options.lora, options.adapter);
+  options.lora->projections_cover_experts = projections_cover_experts_;
   resolve_targets(options.lora->targets, options.adapter);
+  check_adapted_experts(*options.lora, options.adapter);
   if (options.adapter != nullptr) check_adapted_layers(*options.lora, *options.adapter);
   require(!options.lora->targets.empty(), "decoder: the adapter has no target modules");
   require(options.lora->dropout >= 0 && options.lora->dropout < 1,
@@ -133,28 +154,36 @@ BERTH_OUT_OF_LINE void model_weights::resolve_targets(std::vector<std::string>& 
   using namespace detail;
   const bool stored = adapter != nullptr && targets == adapter->options().targets;
   if (!stored && targets == lora_options::all_projections()) targets = default_targets_;
-  std::vector<std::string> layers, convolutions;
+  std::vector<std::string> layers, routers, stacks, convolutions;
   for (const auto& [name, spec] : *specs_) {
     if (spec.role == tensor_role::projection)
       layers.push_back(adapter_name(config(), module_of(name)));
+    if (spec.role == tensor_role::router) routers.push_back(adapter_name(config(), name));
     if (in_tower(name) && spec.extents.rank() > 2)
       convolutions.push_back(memory_name(module_of(name)));
   }
   for (const auto& [module, extents] : *expert_modules_) {
-    for (const char* matrix : {".gate_proj", ".up_proj", ".gate_up_proj", ".down_proj"})
+    stacks.push_back(module);
+    if (!projections_cover_experts_) continue;
+    for (const char* matrix : {".gate_proj", ".up_proj", ".down_proj"})
       layers.push_back(module_of(module) + matrix);
   }
   const auto is_among = [](const std::string& target, const std::vector<std::string>& modules) {
     return std::ranges::any_of(
         modules, [&](const auto& each) { return lora_options::matches(target, each); });
   };
+  const auto is_known = [&](const std::string& target) {
+    return is_among(target, layers) || (target != "weight" && is_among(target, routers)) ||
+           (target != "down_proj" && is_among(target, stacks));
+  };
   for (std::string& target : targets) {
     if (contains(target + ".weight")) target = adapter_name(config(), target);
+    if (!is_among(target, layers) && is_among(target + ".weight", routers)) target += ".weight";
   }
   // peft ignores stored targets that the model lacks, as when Llama's list was given for Phi-3.
-  if (stored) std::erase_if(targets, [&](const auto& target) { return !is_among(target, layers); });
+  if (stored) std::erase_if(targets, [&](const auto& target) { return !is_known(target); });
   for (const std::string& target : targets) {
-    if (!is_among(target, layers) || is_among(target, convolutions)) refuse_target(target);
+    if (!is_known(target) || is_among(target, convolutions)) refuse_target(target);
   }
   // A stored list also matches the tower's layers. Sorting keeps it distinct from the default.
   if (config().images && targets == lora_options::all_projections()) std::ranges::sort(targets);
@@ -165,8 +194,9 @@ BERTH_OUT_OF_LINE void model_weights::check_adapted_layers(const lora_options& l
   using namespace detail;
   for (const auto& [name, spec] : *specs_) {
     const std::string module = adapter_name(config(), module_of(name));
-    if (spec.role == tensor_role::projection && lora.covers(module))
-      adapter.require_module(module, spec.extents);
+    if ((spec.role == tensor_role::projection && lora.covers(module)) ||
+        (spec.role == tensor_role::router && lora.covers(module + ".weight")))
+      adapter.require_module(module, spec.extents, options_of(lora, module).rank);
   }
   for (const std::string& module : adapter.modules()) {
     const bool known = contains(hub_name(module) + ".weight") || expert_modules_->contains(module);
@@ -177,12 +207,9 @@ BERTH_OUT_OF_LINE void model_weights::check_adapted_layers(const lora_options& l
 BERTH_OUT_OF_LINE void model_weights::check_adapted_experts(const lora_options& lora,
                                                             const peft_adapter* adapter) const {
   using namespace detail;
-  for (const std::string& module :
-       adapter != nullptr ? adapter->modules() : std::vector<std::string>{}) {
-    require(
-        !contains(module + ".weight") || spec_of(module + ".weight").role != tensor_role::expert,
-        "decoder: the adapter has matrices for the single expert ", module,
-        ", as with transformers 4; load and save it with transformers 5 and peft");
+  for (const std::string& target : lora.targets) {
+    require(lora.dropout == 0 || !target.ends_with(".weight"),
+            "decoder: an adapter on a router cannot drop out, as in peft; leave out the dropout");
   }
   std::set<int> factors;
   for (const auto& [module, extents] : *expert_modules_) {
@@ -194,7 +221,7 @@ BERTH_OUT_OF_LINE void model_weights::check_adapted_experts(const lora_options& 
     require(lora.dropout == 0,
             "decoder: an adapter on experts cannot drop out, as in peft; leave out the dropout, or "
             "target only the attention");
-    if (adapter != nullptr) adapter->require_module(module, extents);
+    if (adapter != nullptr) adapter->require_module(module, extents, options_of(lora, module).rank);
   }
 }
 
@@ -253,14 +280,35 @@ BERTH_OUT_OF_LINE const shape& model_weights::shape_of(const std::string& name) 
 }
 
 BERTH_OUT_OF_LINE bool model_weights::is_quantized(const std::string& name) const {
+  using detail::tensor_role;
   const auto found = specs_->find(name);
-  if (found != specs_->end() && found->second.role == detail::tensor_role::plain) return false;
+  if (found == specs_->end()) return source_ && source_->is_quantized(stored_name(name));
+  const tensor_role role = found->second.role;
+  if (role == tensor_role::plain || role == tensor_role::router) return false;
+  if (stack_layout(name)) return true;
   if (source_) return source_->is_quantized(stored_name(name));
-  return quantize_ && found != specs_->end() && detail::may_be_quantized(found->second.role);
+  return quantize_ && quantize_ != quant_format::mxfp4 && detail::may_be_quantized(role);
+}
+
+BERTH_OUT_OF_LINE std::optional<detail::quant_layout> model_weights::stack_layout(
+    const std::string& name) const {
+  using namespace detail;
+  const auto format = source_ ? source_->options().quantize : quantize_;
+  if (!format || !contains(name) || spec_of(name).role != tensor_role::stack ||
+      (source_ && source_->is_quantized(stored_name(name))))
+    return std::nullopt;
+  const shape extents = spec_of(name).packed_extents();
+  if (!source_ && format == quant_format::mxfp4) {
+    require(extents[2] % 32 == 0, "model_weights: MXFP4 needs inputs in multiples of 32, but ",
+            name, " has ", extents[2]);
+    return fp4_layout(*format, extents, dtype::bf16);
+  }
+  return fresh_layout(*format, axes(extents, 1, 3)).with_extents(extents);
 }
 
 BERTH_OUT_OF_LINE std::size_t model_weights::bytes_on_device(const std::string& name,
                                                              dtype type) const {
+  if (const auto layout = stack_layout(name)) return layout->bytes();
   if (source_ && (is_quantized(name) || !contains(name)))
     return source_->bytes_on_device(stored_name(name), type);
   if (quantize_ && is_quantized(name))
@@ -273,6 +321,8 @@ BERTH_OUT_OF_LINE detail::weight_data model_weights::read(detail::device& place,
                                                           bool as_weight) const {
   using namespace detail;
   const bool packed = as_weight && is_quantized(name);
+  if (contains(name) && spec_of(name).role == tensor_role::stack)
+    return read_stack(place, type, name, packed);
   if (source_) return load_erased(*source_, stored_name(name), place, type, packed);
   const tensor_spec& spec = spec_of(name);
   const array values =
@@ -280,6 +330,35 @@ BERTH_OUT_OF_LINE detail::weight_data model_weights::read(detail::device& place,
                    : random_array(place, type, spec.extents, seed_for(seed_, name), true, 0, 0.02F);
   if (packed && quantize_) return {{}, quantize_array(values, *quantize_)};
   return {values, nullptr};
+}
+
+BERTH_OUT_OF_LINE detail::weight_data model_weights::read_stack(detail::device& place, dtype type,
+                                                                const std::string& name,
+                                                                bool packed) const {
+  using namespace detail;
+  const tensor_spec& spec = spec_of(name);
+  const auto layout = stack_layout(name);
+  if (source_) {
+    const std::string stored = stored_name(name);
+    if (const auto format = source_->options().quantize; format && layout && packed)
+      return {{}, quantize_stack(*source_, stored, place, *format, spec.inputs_first)};
+    weight_data own = load_erased(*source_, stored, place, type, packed);
+    if (!packed && spec.inputs_first && source_->is_quantized(stored))
+      own.plain = as_dense(transposed(own.plain.value, 1, 2));
+    return own;
+  }
+  const auto matrix_at = [&](i64 i) -> weight_data {
+    const u64 seed = seed_for(seed_, text(name, ".", i));
+    const shape extents = axes(spec.packed_extents(), 1, 3);
+    weight_data own;
+    if (layout && layout->format == quant_format::mxfp4)
+      own.packed = random_mxfp4(place, layout->matrix(), seed);
+    else
+      own.plain = random_array(place, type, extents, seed, true, 0, 0.02F);
+    if (packed) return {{}, own.packed ? own.packed : quantize_array(own.plain.value, *quantize_)};
+    return {spec.inputs_first ? transposed(own.values(type)) : own.values(type), nullptr};
+  };
+  return stacked_weights(spec.extents[0], matrix_at, [&](i64 /*index*/) { return name; });
 }
 
 BERTH_OUT_OF_LINE detail::layer_source model_weights::source_on(detail::device& place, dtype type,
@@ -290,7 +369,9 @@ BERTH_OUT_OF_LINE detail::layer_source model_weights::source_on(detail::device& 
             ", not ", spec.extents);
     return read(place, type, name, may_be_quantized(spec.role) || spec.role == tensor_role::head);
   };
-  return {place, type, config(), std::move(resolved), reader};
+  return {place,    type,
+          config(), std::move(resolved),
+          reader,   [this](const std::string& name) { return contains(name); }};
 }
 
 }  // namespace berth

@@ -135,10 +135,16 @@ class part_sizes {
   auto load(device& place, part_cost& cost, const Make& make) const {
     std::size_t loading = 0;
     const auto read = [&](const std::string& name, const tensor_spec& spec) {
-      if (weights_.is_quantized(name)) loading = std::max(loading, loading_scratch(spec.extents));
-      return placeholder_for(place, name, spec.extents);
+      const bool packed = weights_.is_quantized(name), stack = spec.role == tensor_role::stack;
+      const shape extents = packed ? spec.packed_extents() : spec.extents;
+      const shape matrix = stack ? axes(extents, 1, 3) : extents;
+      // A stack is made one matrix at a time, which may have to be transposed as floats.
+      const std::size_t one = stack ? size(4 * matrix.elements()) : 0;
+      loading = std::max(loading, one + (packed ? loading_scratch(matrix) : 0));
+      return placeholder_for(place, name, extents);
     };
-    layer_source source(place, type_, config_, options_, read);
+    layer_source source(place, type_, config_, options_, read,
+                        [&](const std::string& name) { return weights_.contains(name); });
     auto part = make(source);
     cost.weights = place.memory().in_use;
     cost.scratch = place.memory().peak - cost.weights + loading;

@@ -39,7 +39,7 @@ inline void write_adapter(const std::filesystem::path& folder, safetensors_write
         " is not part of an adapter; for modules_to_save, pass the model's weights and options");
     if (name.back() != 'a') continue;
     modules.emplace_back(name.substr(0, name.rfind(".adapter.")));
-    if (experts_of(modules.back()).empty()) rank = each.shape()[0];
+    if (experts_of(modules.back()).empty() && options.rank_pattern.empty()) rank = each.shape()[0];
   }
   for (const parameter& each : parameters) {
     const std::string module = each.name().substr(0, each.name().rfind(".adapter."));
@@ -125,10 +125,19 @@ inline std::vector<std::pair<std::string, array>> as_in_checkpoint(const paramet
 /// their adapters are kept until those of the next layer are needed.
 class adapter_merger {
  public:
-  adapter_merger(const peft_adapter& adapter, const decoder_config& config)
-      : adapter_(&adapter), config_(&config) {}
+  /// `options` are resolved.
+  adapter_merger(const peft_adapter& adapter, lora_options options, const decoder_config& config)
+      : adapter_(&adapter), options_(std::move(options)), config_(&config) {}
 
-  void add_to(const array& values, const std::string& name) {
+  void add_to(const array& values, const std::string& name, const tensor_spec& spec) {
+    if (spec.role == tensor_role::stack) {
+      const std::string fused = adapter_name(*config_, name);
+      for (i64 i = 0; adapts(fused) && i < values.extents[0]; ++i) {
+        const array own = reshaped(sliced(values, 0, i, 1), axes(values.extents, 1, 3));
+        add_expert(own, fused, i, 0, spec.inputs_first);
+      }
+      return;
+    }
     if (!name.ends_with(".weight")) return;
     const std::string module = module_of(name), expert = module_of(module),
                       layer = module_of(expert);
@@ -136,32 +145,39 @@ class adapter_merger {
       if (!adapts(spelt)) continue;
       const auto [a, b] = adapter_->load<cpu<0>>(spelt);
       return multiply_into(values, access::of(b).value, access::of(a).value,
-                           adapter_->options().scale(), 1);
+                           options_of(options_, adapter_name(*config_, module)).scale(), 1);
     }
     const std::string fused = adapter_name(*config_, layer) +
                               (module.ends_with(".down_proj") ? ".down_proj" : ".gate_up_proj");
-    if (experts_of(fused).empty() || !adapts(fused)) return;
+    if (spec.role != tensor_role::expert || !adapts(fused)) return;
+    add_expert(values, fused, std::stoll(expert.substr(layer.size() + 1)),
+               module.ends_with(".up_proj") ? values.extents[0] : 0, false);
+  }
+
+ private:
+  /// `values` has the outputs from `top` on.
+  void add_expert(const array& values, const std::string& fused, i64 index, i64 top,
+                  bool inputs_first) {
     if (!kept_.contains(fused)) {
       if (kept_.size() == 2) kept_.clear();
       kept_[fused] = adapter_->load<cpu<0>>(fused);
     }
-    const lora_options own = options_of(adapter_->options(), fused);
-    const i64 index = std::stoll(expert.substr(layer.size() + 1)), rows = values.extents[0];
-    const i64 top = module.ends_with(".up_proj") ? rows : 0;
-    const array b = sliced(access::of(kept_[fused].second).value, 0, top, rows);
-    multiply_into(values,
-                  reshaped(sliced(reshaped(b, {rows, own.rank, config_->experts}), 2, index, 1),
-                           {rows, own.rank}),
-                  sliced(access::of(kept_[fused].first).value, 0, index * own.rank, own.rank),
+    const lora_options own = options_of(options_, fused);
+    const i64 rows = values.extents[inputs_first ? 1 : 0];
+    const array all_b = sliced(access::of(kept_[fused].second).value, 0, top, rows);
+    const array by_expert = reshaped(all_b, {rows, own.rank, all_b.extents[1] / own.rank});
+    const array b = reshaped(sliced(by_expert, 2, index, 1), {rows, own.rank});
+    const array a = sliced(access::of(kept_[fused].first).value, 0, index * own.rank, own.rank);
+    multiply_into(values, inputs_first ? transposed(a) : b, inputs_first ? transposed(b) : a,
                   own.scale(), 1);
   }
 
- private:
   bool adapts(const std::string& module) const {
     return std::ranges::count(adapter_->modules(), module) > 0;
   }
 
   const peft_adapter* adapter_;
+  lora_options options_;
   const decoder_config* config_;
   std::map<std::string, std::pair<tensor<float, cpu<0>>, tensor<float, cpu<0>>>> kept_;
 };
@@ -238,10 +254,14 @@ class kept_update {
 /// Returns the share of the adapter's update that rounding to `stored` has kept.
 inline double write_merged(const std::filesystem::path& folder, const model_weights& base,
                            const peft_adapter& adapter, dtype stored) {
-  const model_ends ends(base, base.resolve({.adapter = &adapter}));
+  const decoder_options options = base.resolve({.adapter = &adapter});
+  const model_ends ends(base, options);
   device& place = device_for<cpu<0>>();
   const auto base_values = [&](const std::string& name) {
-    return load_erased(base, name, place, dtype::f32, true).values(dtype::f32);
+    const weight_data own = load_erased(base, name, place, dtype::f32, true);
+    const array values = own.values(dtype::f32);
+    return own.packed && spec_in(base, name).inputs_first ? as_dense(transposed(values, 1, 2))
+                                                          : values;
   };
   kept_update kept(stored);
   safetensors_writer writer;
@@ -256,14 +276,14 @@ inline double write_merged(const std::filesystem::path& folder, const model_weig
     });
     if (ends.tied) break;
   }
-  adapter_merger merger(adapter, base.config());
+  adapter_merger merger(adapter, options.lora.value(), base.config());
   for (const auto& entry : base.tensor_shapes()) {
     if (entry.first == ends.embedding || entry.first == ends.head) continue;
     add_later(writer, name_in_files(base.config(), entry.first), entry.second, stored,
               [&, name = entry.first] {
                 array values = base_values(name);
                 const auto before = kept_update::sample_of(values, values.elements());
-                merger.add_to(values, name);
+                merger.add_to(values, name, spec_in(base, name));
                 kept.add(before, kept_update::sample_of(values, values.elements()));
                 return values;
               });

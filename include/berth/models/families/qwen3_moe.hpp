@@ -36,21 +36,28 @@ struct qwen3_moe {
     c.qkv_bias = c.output_bias = file.flag("attention_bias");
     c.head_norms = true;
 
-    const char* key = file.has("num_local_experts") ? "num_local_experts" : "num_experts";
-    c.experts = file.count(key, 128, 0);
-    file.check(c.experts == file.count("num_experts", c.experts, 0), key, ", unlike num_experts");
-    file.check(c.experts <= 4096, key, "; the limit is 4096");
-    c.active_experts = file.count("num_experts_per_tok", 8);
-    file.check(c.experts == 0 || c.active_experts <= c.experts, "num_experts_per_tok",
-               ", but there are fewer experts");
+    c.active_experts = read_experts(file, c, 8);
     c.expert_width = file.count("moe_intermediate_size", 768);
     c.renormalize = file.flag("norm_topk_prob");
     c.sparse_step = file.count("decoder_sparse_step", 1);
     c.dense_blocks = file.counts("mlp_only_layers");
+    return c;
+  }
+
+  /// Sets `experts` and `router_loss`, and returns the experts of each token.
+  static std::int64_t read_experts(const config_reader& file, decoder_config& c,
+                                   std::int64_t default_active) {
+    const char* key = file.has("num_local_experts") ? "num_local_experts" : "num_experts";
+    c.experts = file.count(key, 128, 0);
+    file.check(c.experts == file.count("num_experts", c.experts, 0), key, ", unlike num_experts");
+    file.check(c.experts <= 4096, key, "; the limit is 4096");
+    const std::int64_t active = file.count("num_experts_per_tok", default_active);
+    file.check(c.experts == 0 || active <= c.experts, "num_experts_per_tok",
+               ", but there are fewer experts");
     const char* weight = "router_aux_loss_coef";
     if (file.flag("output_router_logits") && (!file.has(weight) || file.active(weight)))
       c.router_loss = file.positive(weight, 0.001);
-    return c;
+    return active;
   }
 
   template <class T, class D>
@@ -74,7 +81,7 @@ struct qwen3_moe {
     }
     made.sparse = experts_sublayer<T, D>{
         load.norm("post_attention_layernorm", c.hidden),
-        {load.linear("mlp.gate", c.hidden, c.experts, {.plain = true}),
+        {load.linear("mlp.gate", c.hidden, c.experts, {.router = true}),
          load.experts("mlp.experts", {c.experts, c.active_experts, c.hidden, c.expert_width}),
          c.active_experts, c.renormalize}};
     return made;

@@ -56,14 +56,11 @@ class dispatch {
   }
 
   /// Each row gets its token's values, and padding gets zeros.
-  array gather(const array& x, dtype type) const {
-    array out = allocate_rows(type, x.extents[1]);
-    launch(place(), gather_rows_kernel{.from = x.read_rows(),
-                                       .to = out.write_rows(),
-                                       .index = {table().token_in, dtype::i32},
-                                       .available = tokens_,
-                                       .size = {rows_, x.extents[1]}});
-    return out;
+  array gather(const array& x, dtype type) const { return gather_by(table().token_in, x, type); }
+
+  /// The same for a dense [tokens, active] with a number for each choice. The result is one column.
+  array gather_choices(const array& x, dtype type) const {
+    return gather_by(table().choice_in, reshaped(x, {choices(), 1}), type);
   }
 
   /// Each token gets the sum of its rows, and of its row in `added` if that is there.
@@ -78,6 +75,16 @@ class dispatch {
   }
 
  private:
+  array gather_by(int* index, const array& x, dtype type) const {
+    array out = allocate_rows(type, x.extents[1]);
+    launch(place(), gather_rows_kernel{.from = x.read_rows(),
+                                       .to = out.write_rows(),
+                                       .index = {index, dtype::i32},
+                                       .available = x.extents[0],
+                                       .size = {rows_, x.extents[1]}});
+    return out;
+  }
+
   /// At most a third of an expert's mean rows, so at most a quarter of all rows are padding.
   static i64 block_for(const expert_tuning& tuning, i64 choices, i64 experts) {
     const i64 most = smaller(tuning.most_block_rows, choices / (3 * experts));

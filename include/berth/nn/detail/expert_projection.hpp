@@ -1,6 +1,8 @@
 // One forward and backward pass of experts' weight stacks that read the same rows, and of their
 // adapter. The adapter has peft's layout: expert e owns the r rows of A from e * r on, and the
 // columns e, e + experts, ... of B, whose rows are the outputs of all stacks.
+//
+// A bias is one more grouped GEMM, of depth 1: a column of factors times [experts, 1, outputs].
 #pragma once
 
 #include <berth/nn/detail/grouped_gemm.hpp>
@@ -9,19 +11,33 @@
 
 namespace berth::detail {
 
+/// [experts, out, in], however the stack is stored.
+inline shape stack_extents(const weight_data& stack, bool inputs_first) {
+  const shape own = stack.extents();
+  return inputs_first && !stack.packed && own.rank() == 3 ? shape{own[0], own[2], own[1]} : own;
+}
+
 class expert_projection {
  public:
-  /// Appends the stacks' origins, and then those of A and B.
-  expert_projection(const std::vector<weight_data>& stacks, const adapter_data& given,
-                    const pass_context& pass, node_inputs& origins)
-      : extents_(stacks[0].extents()), input_(origins.size()), decoding_(decoding_state::of(pass)) {
+  /// Appends the stacks' origins, and then those of A, B and the bias, which is optional.
+  expert_projection(const std::vector<weight_data>& stacks, bool inputs_first, const variable& bias,
+                    const adapter_data& given, const pass_context& pass, node_inputs& origins)
+      : extents_(stack_extents(stacks[0], inputs_first)),
+        inputs_first_(inputs_first),
+        input_(origins.size()),
+        decoding_(decoding_state::of(pass)) {
     for (const weight_data& each : stacks) {
       stacks_.emplace_back(as_dense(each.plain.value), each.packed);
       origins.push_back(each.plain.origin);
       needs_input_ = each.plain.tracked() || needs_input_;
     }
     const adapter_data adapter = pass.adapters ? given : adapter_data{};
-    origins.insert(origins.end(), {adapter.a.origin, adapter.b.origin});
+    origins.insert(origins.end(), {adapter.a.origin, adapter.b.origin, bias.origin});
+    if (bias) {
+      require(bias.value.extents == shape{experts(), outputs()}, "experts: a bias has shape ",
+              bias.value.extents, ", not ", shape{experts(), outputs()});
+      bias_ = as_dense(bias.value);
+    }
     if (!adapter.a) return;
     const shape &down = adapter.a.value.extents, &up = adapter.b.value.extents;
     require(down.rank() == 2 && down[0] > 0 && down[0] % experts() == 0 && down[1] == extents_[2] &&
@@ -39,8 +55,13 @@ class expert_projection {
   /// Whether `parameter_gradients` needs x.
   bool needs_input() const { return needs_input_; }
 
-  /// Each stack's result. With `only_graph`, nothing but what the backward pass needs.
-  std::vector<array> forward(const grouped_gemm& gemms, const array& x, bool only_graph = false) {
+  bool has_bias() const { return bool{*bias_}; }
+
+  /// Each stack's result. With `only_graph`, nothing but what the backward pass needs. A row gets
+  /// the bias times its number in `factors`.
+  std::vector<array> forward(const grouped_gemm& gemms, const array& x, array factors,
+                             bool only_graph = false) {
+    factors_ = std::move(factors);
     if (rank_ > 0) {
       reduced_ = gemms.rows().allocate_rows(x.type, depth());
       gemms.multiply({reduced_}, x, {stacked_a(x.type), nullptr}, false);
@@ -50,8 +71,9 @@ class expert_projection {
     const array b = rank_ > 0 ? stacked_b(x.type) : array{};
     for (std::size_t i = 0; i < stacks_.size(); ++i) {
       all.push_back(gemms.rows().allocate_rows(x.type, extents_[1]));
-      if (b) gemms.multiply({all[i]}, reduced_, {outputs_of(b, i), nullptr}, false);
-      gemms.multiply({all[i], bool{b}}, x, stack(i), false);
+      if (factors_) gemms.multiply({all[i]}, factors_, {bias_of(*bias_, i), nullptr}, true);
+      if (b) gemms.multiply({all[i], has_bias()}, reduced_, {outputs_of(b, i), nullptr}, false);
+      gemms.multiply({all[i], has_bias() || bool{b}}, x, stack(i), flipped(i));
     }
     return all;
   }
@@ -70,16 +92,30 @@ class expert_projection {
     array dx = gemms.rows().allocate_rows(dy_[0].type, extents_[2]);
     if (rank_ > 0) gemms.multiply({dx}, d_reduced_, {stacked_a(dx.type), nullptr}, true);
     for (std::size_t i = 0; i < dy_.size(); ++i)
-      gemms.multiply({dx, rank_ > 0 || i > 0}, dy_[i], stack(i), true);
+      gemms.multiply({dx, rank_ > 0 || i > 0}, dy_[i], stack(i), !flipped(i));
     return dx;
+  }
+
+  /// For a single stack. Nothing without a bias.
+  array factors_gradient(const grouped_gemm& gemms) const {
+    if (!has_bias()) return {};
+    array d_factors = gemms.rows().allocate_rows(dy_[0].type, 1);
+    gemms.multiply({d_factors}, dy_[0], {bias_of(*bias_, 0), nullptr}, false);
+    return d_factors;
   }
 
   void parameter_gradients(const grouped_gemm& gemms, gradient_sink& inputs, const array& x) const {
     for (std::size_t i = 0; i < dy_.size(); ++i) {
-      if (inputs.wants(input_ + i))
-        gemms.weight_gradient(inputs.float_buffer(input_ + i), dy_[i], x);
+      if (!inputs.wants(input_ + i)) continue;
+      gemms.weight_gradient(inputs.float_buffer(input_ + i), flipped(i) ? x : dy_[i],
+                            flipped(i) ? dy_[i] : x);
     }
     const std::size_t of_a = input_ + stacks_.size();
+    if (inputs.wants(of_a + 2)) {
+      const gradient_buffer sum = inputs.float_buffer(of_a + 2);
+      for (std::size_t i = 0; i < dy_.size(); ++i)
+        gemms.weight_gradient({bias_of(sum.data, i), sum.accumulate}, factors_, dy_[i]);
+    }
     const auto add = [](const gradient_buffer& sum, const array& to, const array& term) {
       map_into(to, formula::add, term, sum.accumulate ? operand(to) : 0.0F);
     };
@@ -100,7 +136,7 @@ class expert_projection {
 
   void end_backward() {
     dy_.clear();
-    reduced_ = d_reduced_ = {};
+    reduced_ = d_reduced_ = factors_ = {};
   }
 
  private:
@@ -109,6 +145,13 @@ class expert_projection {
   i64 outputs() const { return std::ssize(stacks_) * extents_[1]; }
   i64 depth() const { return round_up(rank_, 8); }  ///< as cuBLAS's fast kernels need
   weight_data stack(std::size_t i) const { return {*stacks_[i].first, stacks_[i].second}; }
+
+  bool flipped(std::size_t i) const { return inputs_first_ && !stacks_[i].second; }
+
+  array bias_of(const array& all, std::size_t i) const {
+    return sliced(reshaped(all, {experts(), 1, outputs()}), 2, static_cast<i64>(i) * extents_[1],
+                  extents_[1]);
+  }
 
   array outputs_of(const array& all, std::size_t i) const {
     return sliced(all, 1, static_cast<i64>(i) * extents_[1], extents_[1]);
@@ -136,14 +179,15 @@ class expert_projection {
   array stacked_b(dtype type) const { return deepened(b_by_expert(*b_), 2, type, scale_); }
 
   shape extents_;
+  bool inputs_first_;
   std::size_t input_;
   decoding_state* decoding_;
   std::vector<std::pair<saved, shared_quantized>> stacks_;
-  saved a_, b_;
+  saved a_, b_, bias_;
   i64 rank_ = 0;
   float scale_ = 0;
   bool needs_input_ = false;
-  array reduced_, d_reduced_;
+  array reduced_, d_reduced_, factors_;
   std::vector<array> dy_;
 };
 

@@ -16,10 +16,14 @@ class experts_node {
     const dtype type = x.value.type;
     const pass_context& pass = pass_context::current();
     std::vector origins{x.origin, routes.weights.origin, added.origin};
-    experts_node self{{dispatch(as_dense(routes.chosen), first_expert, layers.gate.extents()[0]),
-                       layers.scratch_bytes, pass},
-                      {{layers.gate, layers.up}, layers.gate_up_adapter, pass, origins},
-                      {{layers.down}, layers.down_adapter, pass, origins}};
+    std::vector inner{layers.gate};
+    if (!layers.fused()) inner.push_back(layers.up);
+    experts_node self{
+        {dispatch(as_dense(routes.chosen), first_expert, layers.gate.extents()[0]),
+         layers.scratch_bytes, pass},
+        {inner, layers.inputs_first, layers.gate_up_bias, layers.gate_up_adapter, pass, origins},
+        {{layers.down}, layers.inputs_first, layers.down_bias, layers.down_adapter, pass, origins},
+        layers.gating};
     self.type_ = x.value.place().takes_addresses(type) ? type : dtype::f32;
     self.weights_ = as_dense(routes.weights.value);
     const array input = as_rows(x.value);
@@ -35,11 +39,14 @@ class experts_node {
     outer_.start_backward(gemms_, {rows().gather(as_rows(dy), type_)});
     array product = outer_.input_gradient(gemms_);
     array d_weights = filled(dy.place(), dtype::f32, (*weights_).extents, 0.0F);
-    launch(dy.place(), expert_gate_backward_kernel{.gate = wide_[0].write_rows(),
-                                                   .up = wide_[1].write_rows(),
+    const array through_bias = outer_.factors_gradient(gemms_);
+    launch(dy.place(), expert_gate_backward_kernel{.gate = half(0).write_rows(),
+                                                   .up = half(1).write_rows(),
                                                    .y = product.write_rows(),
+                                                   .rule = rule_,
                                                    .choice_in = rows().table().choice_in,
                                                    .weights = (*weights_).read().as<float>(),
+                                                   .through_bias = through_bias.read_rows(),
                                                    .d_weights = d_weights.write().as<float>(),
                                                    .size = {rows().rows(), product.extents[1], 4}});
     outer_.parameter_gradients(gemms_, inputs, std::exchange(product, {}));
@@ -55,16 +62,36 @@ class experts_node {
  private:
   enum : std::uint8_t { of_x, of_weights, of_added };
 
-  experts_node(grouped_gemm gemms, expert_projection inner, expert_projection outer)
-      : gemms_(std::move(gemms)), inner_(std::move(inner)), outer_(std::move(outer)) {}
+  experts_node(grouped_gemm gemms, expert_projection inner, expert_projection outer,
+               const expert_gate& gating)
+      : gemms_(std::move(gemms)),
+        inner_(std::move(inner)),
+        outer_(std::move(outer)),
+        rule_{gating.activation == gate_activation::silu ? gate_curve{gating.alpha, 0}
+                                                         : gate_curve::gelu_tanh(),
+              gating.limit, gating.up_offset, gating.interleaved} {}
 
   static void check(const shape& x, const routing_data& routes, const experts_data& layers) {
-    const shape gate = layers.gate.extents();
-    require(gate.rank() == 3 && gate.elements() > 0 && layers.up.extents() == gate &&
-                layers.down.extents() == shape{gate[0], gate[2], gate[1]},
-            "experts: the gate, up and down have shapes ", gate, ", ", layers.up.extents(), " and ",
-            layers.down.extents(),
-            ", not twice [experts, width, hidden] and [experts, hidden, width]");
+    const shape gate = stack_extents(layers.gate, layers.inputs_first);
+    const shape down = stack_extents(layers.down, layers.inputs_first);
+    if (layers.fused()) {
+      require(
+          down.rank() == 3 && down.elements() > 0 && gate == shape{down[0], 2 * down[2], down[1]},
+          "experts: without `up`, the gate and down have shapes ", gate, " and ", down,
+          ", not [experts, 2 * width, hidden] and [experts, hidden, width]");
+    } else {
+      const shape up = stack_extents(layers.up, layers.inputs_first);
+      require(gate.rank() == 3 && gate.elements() > 0 && up == gate &&
+                  down == shape{gate[0], gate[2], gate[1]},
+              "experts: the gate, up and down have shapes ", gate, ", ", up, " and ", down,
+              ", not twice [experts, width, hidden] and [experts, hidden, width]");
+    }
+    const expert_gate& gating = layers.gating;
+    require(!gating.interleaved || layers.fused(),
+            "experts: interleaved outputs are those of one stack, so leave `up` without a value");
+    require(gating.limit > 0, "experts: the gate's limit is ", gating.limit, ", not positive");
+    require(gating.alpha == 1 || gating.activation == gate_activation::silu,
+            "experts: only silu takes an alpha");
     require(x.rank() == 2 && x[1] == gate[2], "experts: the input has shape ", x, ", not [tokens, ",
             gate[2], "]");
     const shape& chosen = routes.chosen.extents;
@@ -75,24 +102,38 @@ class experts_node {
 
   const dispatch& rows() const { return gemms_.rows(); }
 
+  /// The gate (0) or up (1), as the kernels take them.
+  array half(i64 which) const {
+    if (wide_.size() == 2) return wide_[static_cast<std::size_t>(which)];
+    const i64 width = wide_[0].extents[1] / 2;
+    return sliced(wide_[0], 1, rule_.interleaved ? 0 : which * width, width);
+  }
+
   std::vector<array> forward(const array& x, bool only_graph) {
-    wide_ = inner_.forward(gemms_, rows().gather(x, type_));
-    const array product = rows().allocate_rows(type_, wide_[0].extents[1]);
-    launch(x.place(), expert_gate_kernel{.gate = wide_[0].read_rows(),
-                                         .up = wide_[1].read_rows(),
+    const array ones = inner_.has_bias()
+                           ? rows().gather(filled(x.place(), type_, {x.extents[0], 1}, 1.0F), type_)
+                           : array{};
+    wide_ = inner_.forward(gemms_, rows().gather(x, type_), ones);
+    const array product = rows().allocate_rows(type_, half(0).extents[1]);
+    launch(x.place(), expert_gate_kernel{.gate = half(0).read_rows(),
+                                         .up = half(1).read_rows(),
                                          .y = product.write_rows(),
+                                         .rule = rule_,
                                          .choice_in = rows().table().choice_in,
                                          .weights = (*weights_).read().as<float>(),
                                          .size = {rows().rows(), product.extents[1], 4}});
     if (!recording()) wide_.clear();
-    return outer_.forward(gemms_, product, only_graph);
+    return outer_.forward(gemms_, product,
+                          outer_.has_bias() ? rows().gather_choices(*weights_, type_) : array{},
+                          only_graph);
   }
 
   grouped_gemm gemms_;
   expert_projection inner_, outer_;
+  gate_rule rule_;
   dtype type_ = dtype::f32;  ///< of all rows
   saved x_, weights_;
-  std::vector<array> wide_;  ///< the gate and `up`
+  std::vector<array> wide_;  ///< the gate and `up`, or one array with both
 };
 
 BERTH_OUT_OF_LINE variable experts_variable(const variable& x, const routing_data& routes,
@@ -119,10 +160,8 @@ BERTH_OUT_OF_LINE variable mixture_variable(const variable& x, const mixture_dat
                                             const array& loss_scale, const variable& residual,
                                             bool only_graph) {
   const routing_data routes = routes_of(x, layer);
-  const weight_data& router = layer.router.weight;
   return with_router_loss(experts_node::run(x, routes, layer.experts, 0, residual, only_graph),
-                          routes, router.packed ? router.packed->codes : router.plain.value,
-                          lengths, loss_scale);
+                          routes, layer.router.weight, lengths, loss_scale);
 }
 
 BERTH_OUT_OF_LINE variable experts_sublayer_variable(const variable& x, const sublayer_data& layers,

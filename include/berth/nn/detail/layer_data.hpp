@@ -89,23 +89,10 @@ struct routing_data {
   variable weights, probabilities;
 };
 
-struct experts_data {
-  weight_data gate, up, down;
-  adapter_data gate_up_adapter, down_adapter;
-  std::size_t scratch_bytes = 0;
-};
-
 /// A checkpoint's name for one matrix of one expert.
 inline std::string expert_tensor(const std::string& experts, i64 index, const char* matrix) {
   return text(experts, ".", index, ".", matrix, ".weight");
 }
-
-struct mixture_data {
-  linear_data router;
-  experts_data experts;
-  i64 active;
-  bool renormalize;
-};
 
 /// What the routers report to a `router_watch`. A recomputed part shares it, and may outlive that.
 struct router_tally : std::enable_shared_from_this<router_tally> {

@@ -85,7 +85,8 @@ BERTH_OUT_OF_LINE balance_data balance_of(const variable& routed, const array& c
 }
 
 BERTH_OUT_OF_LINE variable with_router_loss(variable y, const routing_data& routes,
-                                            const array& router, const std::vector<i64>& lengths,
+                                            const weight_data& router,
+                                            const std::vector<i64>& lengths,
                                             const array& loss_scale) {
   const pass_context& pass = pass_context::current();
   router_tally* tally = pass.routers;
@@ -98,7 +99,8 @@ BERTH_OUT_OF_LINE variable with_router_loss(variable y, const routing_data& rout
       balance_of(learns ? routes.probabilities : variable(routes.probabilities.value),
                  routes.chosen, lengths, tally->loss_weight);
   if (counts) {
-    router_tally::layer& own = tally->layers[router.memory->serial()];
+    const array& stored = router.packed ? router.packed->codes : router.plain.value;
+    router_tally::layer& own = tally->layers[stored.memory->serial()];
     own.sums = own.sums ? map(formula::add, own.sums, found.sums) : found.sums;
     own.tokens += routes.chosen.extents[0];
   }

@@ -75,9 +75,14 @@ BERTH_OUT_OF_LINE lora_options training_start::lora_for(const adapter_request& a
   lora_options lora = fresh;
   if (saved ? saved->lora.has_value() : adapter.has_value()) {
     lora = (saved ? saved->lora : weights.resolve(model).lora).value_or(fresh);
+    // A router's target is recorded as peft spells it.
+    const auto module = [](const std::string& target) {
+      return target.substr(0, target.rfind(".weight"));
+    };
     detail::require(
         (!asked.rank || fresh.rank == lora.rank) && (!asked.alpha || fresh.alpha == lora.alpha) &&
-            (asked.targets.empty() || std::ranges::is_permutation(fresh.targets, lora.targets)),
+            (asked.targets.empty() ||
+             std::ranges::is_permutation(fresh.targets, lora.targets, {}, module, module)),
         names.lora_rank, ", ", names.lora_alpha, " or ", names.lora_targets,
         " contradicts the adapter in ", adapter_origin_, ", whose rank is ", lora.rank,
         "; leave them out");

@@ -113,12 +113,69 @@ struct sum_blocks_kernel {
   }
 };
 
-/// y = silu(gate) * up * the routing weight. Weighting before the down projection means that
+/// activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)
+struct gate_rule {
+  gate_curve curve;
+  float limit, up_offset;
+  bool interleaved;  ///< `gate` has both: gates in its even columns, and up in the odd ones
+
+  template <int Width>
+  struct packs {
+    pack<float, Width> gate, up;
+  };
+
+  // NaN passes both.
+  BERTH_HOST_DEVICE float capped(float x) const { return x > limit ? limit : x; }
+  BERTH_HOST_DEVICE float factor(float u) const {
+    return (u < -limit ? -limit : capped(u)) + up_offset;
+  }
+
+  /// `gate` and `up` are the starts of a row.
+  template <class Team>
+  BERTH_HOST_DEVICE packs<Team::width> load(const Team& team, view gate, view up, i64 column,
+                                            i64 rest) const {
+    constexpr int width = Team::width;
+    if (!interleaved) return {team.load(gate + column, rest), team.load(up + column, rest)};
+    const auto low = team.load(gate + 2 * column, 2 * rest);
+    const auto high = team.load(gate + (2 * column + width), larger<i64>(2 * rest - width, 0));
+    pack<float, 2 * width> both;
+    BERTH_UNROLL
+    for (int lane = 0; lane < width; ++lane) {
+      both[lane] = low[lane];
+      both[width + lane] = high[lane];
+    }
+    return {generate<width>([&](int lane) { return both[2 * lane]; }),
+            generate<width>([&](int lane) { return both[2 * lane + 1]; })};
+  }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void store(const Team& team, view gate, view up, i64 column, i64 rest,
+                               const packs<Team::width>& values) const {
+    constexpr int width = Team::width;
+    if (!interleaved) {
+      team.store(gate + column, rest, values.gate);
+      return team.store(up + column, rest, values.up);
+    }
+    pack<float, 2 * width> both;
+    BERTH_UNROLL
+    for (int lane = 0; lane < width; ++lane) {
+      both[2 * lane] = values.gate[lane];
+      both[2 * lane + 1] = values.up[lane];
+    }
+    team.store(gate + 2 * column, 2 * rest, generate<width>([&](int lane) { return both[lane]; }));
+    if (2 * rest <= width) return;
+    team.store(gate + (2 * column + width), 2 * rest - width,
+               generate<width>([&](int lane) { return both[width + lane]; }));
+  }
+};
+
+/// y = the gated product * the routing weight. Weighting before the down projection means that
 /// backward does not need that GEMM's result. Padding rows get zeros.
 struct expert_gate_kernel {
   BERTH_SHARED static constexpr const char* name = "expert gate";
   static constexpr bool by_row = false;
   matrix_view gate, up, y;
+  gate_rule rule;
   const int* choice_in;
   const float* weights;
   grid size;
@@ -135,9 +192,12 @@ struct expert_gate_kernel {
     const i64 rest = size.columns - column, choice = choice_in[row];
     auto product = generate<Team::width>([](int) { return 0.0F; });
     if (choice >= 0) {
-      product =
-          each([w = weights[choice]](float x, float u) { return x * logistic(x) * u * w; },
-               team.load(gate.row(row) + column, rest), team.load(up.row(row) + column, rest));
+      const auto in = rule.load(team, gate.row(row), up.row(row), column, rest);
+      product = each(
+          [own = rule, w = weights[choice]](float x, float u) {
+            return own.capped(x) * own.curve.share(own.capped(x)) * own.factor(u) * w;
+          },
+          in.gate, in.up);
     }
     team.store(y.row(row) + column, rest, product);
   }
@@ -148,8 +208,10 @@ struct expert_gate_backward_kernel {
   BERTH_SHARED static constexpr const char* name = "expert gate backward";
   static constexpr bool by_row = true;
   matrix_view gate, up, y;
+  gate_rule rule;
   const int* choice_in;
   const float* weights;
+  matrix_view through_bias;  ///< optional: a column that is added to `d_weights`
   float* d_weights;
   grid size;
 
@@ -164,28 +226,39 @@ struct expert_gate_backward_kernel {
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
     const i64 choice = choice_in[row];
     const float weight = choice >= 0 ? weights[choice] : 0;
+    const gate_rule own = rule;
     float slope = 0;
     for (i64 at = team.first(); at < size.columns; at += team.step()) {
       const i64 rest = size.columns - at;
-      const auto load = [&](matrix_view from) {
-        return choice >= 0 ? team.load(from.row(row) + at, rest)
-                           : generate<Team::width>([](int) { return 0.0F; });
-      };
-      const auto x = load(gate), factor = load(up), upstream = load(y);
-      const auto sigmoid = each([](float value) { return logistic(value); }, x);
-      const auto activated = each(multiply_values{}, x, sigmoid);
+      gate_rule::packs<Team::width> in{};
+      pack<float, Team::width> upstream{};
+      if (choice >= 0) {
+        in = own.load(team, gate.row(row), up.row(row), at, rest);
+        upstream = team.load(y.row(row) + at, rest);
+      }
+      const auto x = each([own](float value) { return own.capped(value); }, in.gate);
+      const auto factor = each([own](float value) { return own.factor(value); }, in.up);
+      const auto share = each([own](float value) { return own.curve.share(value); }, x);
+      const auto activated = each(multiply_values{}, x, share);
       const auto product = each(multiply_values{}, activated, factor);
       const auto weighted = scaled(upstream, weight);
       slope += dot(upstream, product);
-      team.store(
-          gate.row(row) + at, rest,
-          each([](float g, float u, float v, float s) { return g * u * gate_curve{}.slope(v, s); },
-               weighted, factor, x, sigmoid));
-      team.store(up.row(row) + at, rest, each(multiply_values{}, weighted, activated));
+      const auto d_gate = [own](float g, float u, float v, float s) {
+        const float unclamped = g * u * own.curve.slope(v, s);
+        return v > own.limit ? 0.0F : unclamped;
+      };
+      const auto d_up = [own](float g, float a, float u) {
+        const float unclamped = g * a;
+        return fabsf(u) > own.limit ? 0.0F : unclamped;
+      };
+      own.store(
+          team, gate.row(row), up.row(row), at, rest,
+          {each(d_gate, weighted, factor, in.gate, share), each(d_up, weighted, activated, in.up)});
       team.store(y.row(row) + at, rest, scaled(product, weight));
     }
     slope = team.reduce(slope, add_values{});
-    if (team.leader() && choice >= 0) d_weights[choice] = slope;
+    if (team.leader() && choice >= 0)
+      d_weights[choice] = slope + (through_bias ? through_bias.row(row).number(0) : 0.0F);
   }
 };
 
