@@ -56,6 +56,19 @@ TEST_CASE("an adapter's setting that would change the result is refused by name"
     check_mentions(message_of<file_error>([&] { adapter_with("", {{key, 0}}); }), {key});
 }
 
+TEST_CASE("a pattern gives its rank to the modules whose last parts it matches, as in Python") {
+  const auto matches = [](const std::string& pattern) {
+    return detail::options_of({.rank_pattern = {{pattern, 3}}}, "model.layers.12.mlp.up_proj")
+               .rank == 3;
+  };
+  for (const char* pattern : {"up_proj", "mlp.up_proj", R"(.*\.up_proj)", "gate_proj|up_proj",
+                              R"(^model\.layers\.\d+\.\w+\.up_proj$)", "1[0-2].*"})
+    CHECK(matches(pattern));
+  for (const char* pattern : {"p_proj", "mlp", "^up_proj", R"(2\.mlp.*)"}) CHECK(!matches(pattern));
+  for (const char* pattern : {"(?:up)_proj", "(", R"(\bup)", "a{2}", "\\"})
+    check_usage_error([&] { matches(pattern); }, {"pattern"});
+}
+
 TEST_CASE("an adapter gives the weights that it stores whole under the model's names") {
   const peft_adapter adapter = adapter_with(R"("modules_to_save":["lm_head"])",
                                             {{"lm_head.weight", 3},

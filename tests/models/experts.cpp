@@ -26,6 +26,28 @@ double loss_with(const moe_weights& weights, const decoder_options& options = {}
       moe_model(weights, options).make_pipeline().forward(made_up_batches<cpu<0>>({{40, 9}}))[0]);
 }
 
+/// Trains an adapter, saves it, and reads and merges it. `outermost` is the shape of one stored A.
+void check_saved_adapter(const moe_weights& weights, const lora_options& lora,
+                         const shape& outermost, int layer = 2) {
+  const decoder_options options{.lora = lora};
+  const moe_model model(weights, options);
+  const llama_run<cpu<0>> run{model.make_pipeline(), model.parameters()};
+  adamw optimizer(run.parameters, {.learning_rate = 0.01});
+  run.step(optimizer, {{40, 9}});
+  const double trained = to_scalar(run.pipeline.forward(made_up_batches<cpu<0>>({{40, 9}}))[0]);
+  CHECK(trained < loss_with(weights) - 0.01);
+
+  const scratch_folder saved, merged;
+  save_adapter(saved.path(), run.parameters, weights, options, "base");
+  CHECK(safetensors_file(saved.path() / "adapter_model.safetensors")
+            .shape_of(detail::text("base_model.model.model.layers.", layer,
+                                   ".mlp.experts.lora_A.weight")) == outermost);
+  const peft_adapter adapter(saved.path());
+  CHECK(loss_with(weights, {.adapter = &adapter}) == trained);
+  merge_adapter(merged.path(), weights, adapter, dtype::f32);
+  CHECK(std::abs(loss_with(checkpoint(merged.path())) - trained) < 1e-5);
+}
+
 }  // namespace
 
 DEVICE_TEST("Qwen3-MoE's first step has the losses and the gradient norm of transformers") {
@@ -59,7 +81,7 @@ TEST_CASE("a watch's gradient is that of balance_loss, scaled, however a block i
   const auto gradient = [&](const auto& run) {
     layer_loader<float, D> load(weights, {.full = true}, "model.layers.0.");
     const experts_sublayer<float, D> layer{load.norm("post_attention_layernorm", 64),
-                                           {load.linear("mlp.gate", 64, 12, {.plain = true}),
+                                           {load.linear("mlp.gate", 64, 12, {.router = true}),
                                             load.experts("mlp.experts", {12, 2, 64, 32}), 2, true}};
     backward(run(layer, random_normal<float, D>({9, 64}, 1)));
     return doubles(load.parameters()[1].gradient());
@@ -114,24 +136,16 @@ TEST_CASE("adapters on experts are saved, read and merged with any choice of tar
       {{"experts.down_proj", "v_proj"}, {12 * 2, 32}}};
   for (const auto& [targets, outermost] : cases) {
     CAPTURE(targets[0]);
-    const decoder_options options{
-        .lora = lora_options{.rank = 2, .targets = targets, .rank_stabilized = true}};
-    const moe_model model(weights, options);
-    const llama_run<cpu<0>> run{model.make_pipeline(), model.parameters()};
-    adamw optimizer(run.parameters, {.learning_rate = 0.01});
-    run.step(optimizer, {{40, 9}});
-    const double trained = to_scalar(run.pipeline.forward(made_up_batches<cpu<0>>({{40, 9}}))[0]);
-    CHECK(trained < loss_with(weights) - 0.01);
-
-    const scratch_folder saved, merged;
-    save_adapter(saved.path(), run.parameters, weights, options, "base");
-    CHECK(safetensors_file(saved.path() / "adapter_model.safetensors")
-              .shape_of("base_model.model.model.layers.2.mlp.experts.lora_A.weight") == outermost);
-    const peft_adapter adapter(saved.path());
-    CHECK(loss_with(weights, {.adapter = &adapter}) == trained);
-    merge_adapter(merged.path(), weights, adapter, dtype::f32);
-    CHECK(std::abs(loss_with(checkpoint(merged.path())) - trained) < 1e-5);
+    check_saved_adapter(weights, {.rank = 2, .targets = targets, .rank_stabilized = true},
+                        outermost);
   }
+  check_saved_adapter(
+      weights,
+      {.rank = 2,
+       .targets = {"gate", "q_proj", "down_proj"},
+       .rank_pattern = {{"experts.down_proj", 1}, {R"([01]\.mlp\.gate\.weight)", 3}},
+       .alpha_pattern = {{R"(layers\.\d+\..*(q|k)_proj)", 5}}},
+      {12, 32});
   check_usage_error([&] { loss_with(weights, {.lora = lora_options{.dropout = 0.1}}); },
                     {"experts", "drop out"});
   check_usage_error([&] { loss_with(weights, {.lora = lora_options{.targets = {"up_proj"}}}); },
@@ -139,8 +153,88 @@ TEST_CASE("adapters on experts are saved, read and merged with any choice of tar
   const lora_options uneven{.targets = {"0.mlp.experts.gate_up_proj", "2.mlp.experts.gate_proj",
                                         "2.mlp.experts.up_proj"}};
   check_usage_error([&] { loss_with(weights, {.lora = uneven}); }, {"one rank"});
-  check_usage_error([&] { loss_with(weights, {.lora = lora_options{.targets = {"gate"}}}); },
-                    {"'gate'"});
+  const lora_options dropping{.dropout = 0.1, .targets = {"gate"}};
+  check_usage_error([&] { loss_with(weights, {.lora = dropping}); }, {"router", "drop out"});
+}
+
+TEST_CASE("experts in stacks are the same model, also quantized, and are saved as stacks") {
+  const moe_weights separate = checkpoint(moe_folder());
+  const scratch_folder folder, saved;
+  safetensors_writer writer;
+  for (const auto& [name, extents] : separate.tensor_shapes()) {
+    if (name.ends_with(".experts.0.up_proj.weight")) {
+      const std::string module = name.substr(0, name.rfind(".0.up"));
+      const auto all = load_experts<float, cpu<0>>(*separate.source(), module, 12);
+      writer.add(module + ".gate_up_proj", concatenate(all.gate.plain(), all.up.plain(), 1));
+      writer.add(module + ".down_proj", all.down.plain());
+    } else if (name.find(".experts.") == std::string::npos) {
+      writer.add(name, separate.load<float, cpu<0>>(name));
+    }
+  }
+  writer.save(folder.path() / "model.safetensors");
+  copy_file(moe_folder() / "config.json", folder.path() / "config.json");
+  const moe_weights stacks = checkpoint(folder.path());
+  CHECK(loss_with(stacks) == doctest::Approx(loss_with(separate)).epsilon(1e-6));
+  for (const quant_format format : {quant_format::nf4, quant_format::int8}) {
+    const moe_weights packed = checkpoint(folder.path(), {.quantize = format});
+    CHECK(loss_with(packed) ==
+          doctest::Approx(loss_with(checkpoint(moe_folder(), {.quantize = format}))).epsilon(1e-6));
+    const std::string name = "model.layers.0.mlp.experts.down_proj";
+    CHECK(packed.load_weight<float, cpu<0>>(name).bytes() ==
+          packed.bytes_on_device(name, dtype::f32));
+  }
+  check_saved_adapter(stacks, {.rank = 2}, {12 * 2, 32});
+  save_checkpoint(saved.path(), moe_model(stacks, {.full = true}).parameters(), stacks);
+  CHECK(checkpoint(saved.path()).names() == stacks.source()->names());
+  CHECK(loss_with(checkpoint(saved.path())) == loss_with(stacks));
+}
+
+TEST_CASE("gpt-oss's experts stay quantized under adapters, which only their own names give them") {
+  const auto plain = fixtures() / "models/gpt-oss-full";
+  const moe_weights mxfp4 = checkpoint(fixtures() / "models/gpt-oss");
+  const moe_weights nf4 = checkpoint(plain, {.quantize = quant_format::nf4});
+  const std::string name = "model.layers.0.mlp.experts.gate_up_proj";
+  const lora_options all{.rank = 2, .targets = {"gate_up_proj", "experts.down_proj", "router"}};
+  for (const moe_weights& weights : {mxfp4, nf4}) {
+    const auto packed = weights.load_weight<float, cpu<0>>(name).packed();
+    CHECK(relative_error(values_of(transpose(dequantize<float>(packed))),
+                         values_of(weights.load<float, cpu<0>>(name))) < 0.12);
+    const shape down = weights.shape_of("model.layers.0.mlp.experts.down_proj");
+    check_saved_adapter(weights, all, {down[0] * 2, down[1]}, 0);
+    check_estimate<bf16, cpu<0>, cpu<1>>("adapted", weights, {.lora = all, .recompute = true},
+                                         {{80, 48}, {3}}, 1.3);
+  }
+  CHECK(moe_model(mxfp4, {.lora = lora_options{}}).parameters().size() == 3 * 4 * 2);
+  check_usage_error([&] { loss_with(mxfp4, {.lora = lora_options{.targets = {"down_proj"}}}); },
+                    {"'down_proj'", "experts.down_proj"});
+  const moe_weights random(mxfp4.config_json(), 1, quant_format::mxfp4);
+  CHECK(random.bytes_on_device(name, dtype::f32) == mxfp4.bytes_on_device(name, dtype::f32));
+  CHECK(std::isfinite(loss_with(random)));
+}
+
+TEST_CASE("an adapter with matrices for each expert adds each pair to its own matrix") {
+  const moe_weights weights = checkpoint(moe_folder());
+  const scratch_folder saved, merged;
+  safetensors_writer writer;
+  std::map<std::string, tensor<float, cpu<0>>> want;
+  for (std::uint64_t seed = 0; const auto& [name, extents] : weights.tensor_shapes()) {
+    if (name.find(".experts.") == std::string::npos) continue;
+    const auto a = random_normal<float, cpu<0>>({2, extents[1]}, ++seed, 0, 0.1F);
+    const auto b = random_normal<float, cpu<0>>({extents[0], 2}, ++seed, 0, 0.1F);
+    const std::string key = "base_model.model." + name.substr(0, name.rfind('.'));
+    writer.add(key + ".lora_A.weight", a);
+    writer.add(key + ".lora_B.weight", b);
+    want[name] = weights.load<float, cpu<0>>(name) + 3 * matmul(b, a);
+  }
+  writer.save(saved.path() / "adapter_model.safetensors");
+  std::ofstream(saved.path() / "adapter_config.json")
+      << R"({"peft_type": "LORA", "r": 2, "lora_alpha": 6, "target_modules": ".*experts.*"})";
+  const peft_adapter adapter(saved.path());
+  merge_adapter(merged.path(), weights, adapter, dtype::f32);
+  const moe_weights result = checkpoint(merged.path());
+  for (const auto& [name, values] : want)
+    CHECK(relative_error(values_of(result.load<float, cpu<0>>(name)), values_of(values)) < 1e-6);
+  CHECK(std::abs(loss_with(weights, {.adapter = &adapter}) - loss_with(result)) < 1e-5);
 }
 
 TEST_CASE("experts are saved one by one, and one that is missing or misshapen is refused by name") {

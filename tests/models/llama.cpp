@@ -149,8 +149,8 @@ TEST_CASE("what berth does not implement in an adapter is refused by name") {
     });
   };
   for (const char* changes :
-       {R"({"use_dora":true})", R"({"rank_pattern":{"q_proj":8}})",
-        R"({"alpha_pattern":{"q_proj":9}})", R"({"bias":"all"})", R"({"lora_bias":true})",
+       {R"({"use_dora":true})", R"({"rank_pattern":{"q_proj":0}})",
+        R"({"alpha_pattern":{"(?i)q_proj":9}})", R"({"bias":"all"})", R"({"lora_bias":true})",
         R"({"modules_to_save":["lm_head"]})", R"({"init_lora_weights":"pissa"})",
         R"({"peft_type":"IA3"})", R"({"task_type":"SEQ_CLS"})"}) {
     check_mentions(open(changes), {"adapter_config.json", json::parse(changes).begin().key()});

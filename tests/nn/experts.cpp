@@ -30,6 +30,29 @@ experts<T, D> trained_experts(std::int64_t count = all_experts, std::int64_t wid
           {}};
 }
 
+enum class form : std::uint8_t { separate, fused, interleaved };
+
+/// `fused` has GeGLU, and `interleaved` all that gpt-oss has. Both have biases.
+template <class T, class D>
+experts<T, D> in_form(experts<T, D> layer, form kind) {
+  if (kind == form::separate) return layer;
+  layer.inputs_first = kind == form::interleaved;
+  const auto stored = [&](const tensor<T, D>& w) {
+    return trainable(contiguous(detach(layer.inputs_first ? transpose(w) : w)));
+  };
+  const auto both = concatenate(layer.gate.plain(), layer.up.plain(), 1);
+  layer.gate_up_bias = trainable(noise<T, D>({layer.size(), both.shape()[1]}, 20));
+  layer.down_bias = trainable(noise<T, D>({layer.size(), both.shape()[2]}, 21));
+  layer.gate = stored(both);
+  layer.up = weight<T, D>{};
+  layer.down = stored(layer.down.plain());
+  // In 16 bits, rounding would carry some values across a limit.
+  const float limit = std::is_same_v<T, float> ? 0.7F : 100;
+  layer.gating = layer.inputs_first ? expert_gate{gate_activation::silu, 1.702F, limit, 1, true}
+                                    : expert_gate{gate_activation::gelu_tanh};
+  return layer;
+}
+
 using on_host = tensor<float, cpu<0>>;
 
 /// Every expert takes every token, and an adapter is added to its matrix as peft does it.
@@ -38,19 +61,39 @@ on_host by_a_loop(const experts<float, cpu<0>>& layer, const on_host& x,
   on_host y = x * 0;
   for (std::int64_t e = 0; e < layer.size(); ++e) {
     const auto own = [&](const auto& stack) {
-      return squeeze(slice(stack.plain(), 0, e, e + 1), 0);
+      const on_host matrix = squeeze(slice(stack.plain(), 0, e, e + 1), 0);
+      return layer.inputs_first ? transpose(matrix) : matrix;
     };
     const auto change = [&](const lora<cpu<0>>& adapter) {
       const auto b = slice(reshape(adapter.b, {-1, lora_rank, layer.size()}), 2, e, e + 1);
       return adapter.scale *
              matmul(squeeze(b, 2), slice(adapter.a, 0, e * lora_rank, (e + 1) * lora_rank));
     };
-    const auto inner = split(change(layer.gate_up_adapter.value()), 0, 2);
-    const auto product = silu(matmul_transposed(x, own(layer.gate) + inner[0])) *
-                         matmul_transposed(x, own(layer.up) + inner[1]);
+    const auto apply = [&](const on_host& in, const on_host& matrix, const on_host& bias) {
+      const on_host out = matmul_transposed(in, matrix);
+      return bias.has_value() ? out + slice(bias, 0, e, e + 1) : out;
+    };
+    const on_host inner =
+        layer.up.has_value() ? concatenate(own(layer.gate), own(layer.up)) : own(layer.gate);
+    const on_host both =
+        apply(x, inner + change(layer.gate_up_adapter.value()), layer.gate_up_bias);
+    const expert_gate& rule = layer.gating;
+    const std::int64_t width = both.shape()[1] / 2;
+    const auto half = [&](std::int64_t i) {
+      const on_host part =
+          rule.interleaved ? squeeze(slice(reshape(both, {x.shape()[0], width, 2}), 2, i, i + 1), 2)
+                           : slice(both, 1, i * width, (i + 1) * width);
+      return where(part > rule.limit, rule.limit, part);
+    };
+    const on_host gate = half(0), up = half(1);
+    const on_host slope = rule.activation == gate_activation::silu
+                              ? rule.alpha * gate
+                              : 1.5957691F * (gate + 0.044715F * gate * gate * gate);
+    const auto product =
+        gate * sigmoid(slope) * (where(up < -rule.limit, -rule.limit, up) + rule.up_offset);
     const auto share = unsqueeze(sum(where(chosen == e, weights, 0), 1), 1);
-    y = y +
-        share * matmul_transposed(product, own(layer.down) + change(layer.down_adapter.value()));
+    y = y + share * apply(product, own(layer.down) + change(layer.down_adapter.value()),
+                          layer.down_bias);
   }
   return y;
 }
@@ -89,13 +132,15 @@ std::vector<std::int32_t> choices_of(int tokens, const std::function<int(int)>& 
 
 template <class T, class D>
 void check_against_loop(const std::vector<std::int32_t>& choices, double tolerance,
-                        std::int64_t width = expert_width, std::int64_t hidden = hidden_size) {
-  const auto plain = trained_experts<float, cpu<0>>(all_experts, width, hidden);
+                        std::int64_t width = expert_width, std::int64_t hidden = hidden_size,
+                        form kind = form::separate) {
+  auto plain = in_form(trained_experts<float, cpu<0>>(all_experts, width, hidden), kind);
+  plain.gating = in_form(trained_experts<T, D>(1, 1, 1), kind).gating;
   const auto want =
       outcome_of<float, cpu<0>>(parameters(plain), hidden, choices,
                                 [&](const auto&... in) { return by_a_loop(plain, in...); });
   const auto run = [&](std::optional<std::size_t> scratch) {
-    auto layer = trained_experts<T, D>(all_experts, width, hidden);
+    auto layer = in_form(trained_experts<T, D>(all_experts, width, hidden), kind);
     layer.scratch_bytes = scratch;
     return outcome_of<T, D>(parameters(layer), hidden, choices, layer);
   };
@@ -116,6 +161,17 @@ DEVICE_TEST("experts have the gradients of a plain loop, however the tokens are 
   const auto some = choices_of(40, [](int token) { return token % 3; }, 4);
   check_against_loop<bf16, D>(some, 2e-2, 8, 16);
   check_against_loop<f16, D>(some, 3e-3);
+}
+
+DEVICE_TEST("so do fused experts, with biases, GeGLU, or a clamped gate and their inputs first") {
+  const auto some = choices_of(40, [](int token) { return token % 3; }, 4);
+  for (const form kind : {form::fused, form::interleaved}) {
+    check_against_loop<float, D>(some, 1e-5, 75, hidden_size, kind);
+    check_against_loop<float, D>({}, 1e-5, expert_width, hidden_size, kind);
+    check_against_loop<bf16, D>(some, 2e-2, 16, 16, kind);
+  }
+  const auto moved = transfer<Other>(in_form(trained_experts<float, D>(), form::interleaved));
+  CHECK((moved.gating.limit == 0.7F && moved.inputs_first && moved.down_bias.has_value()));
 }
 
 DEVICE_TEST("quantized experts compute with their values, within any scratch") {
@@ -247,6 +303,12 @@ TEST_CASE("experts that do not fit are refused by name") {
   check_usage_error([&] { route(x, 13); }, {"13 of 12"});
   check_usage_error([&] { balance_loss(route(x, 1), {1, 1}); }, {"add up to 2"});
   auto odd = layer;
+  odd.gating.interleaved = true;
+  check_usage_error([&] { odd(x, chosen, weights); }, {"interleaved", "`up`"});
+  odd = layer;
+  odd.down_bias = x;
+  check_usage_error([&] { odd(x, chosen, weights); }, {"bias", "[5, 12]"});
+  odd = layer;
   odd.down_adapter = layer.gate_up_adapter;
   check_usage_error([&] { odd(x, chosen, weights); }, {"adapter", "[5 * rank, 9]"});
   odd.down = layer.up;

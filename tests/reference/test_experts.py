@@ -1,4 +1,4 @@
-"""Qwen3-MoE against transformers, peft and bitsandbytes."""
+"""Qwen3-MoE and gpt-oss against transformers, peft and bitsandbytes."""
 
 import json
 
@@ -54,6 +54,7 @@ def test_nf4_experts_have_the_values_of_bitsandbytes(finetune):
         ["--lora-targets", "gate_up_proj"],
         ["--lora-targets", "experts.down_proj,q_proj"],
         ["--lora-targets", "experts.gate_proj,experts.up_proj"],
+        ["--lora-targets", "gate,q_proj"],
     ],
 )
 def test_what_is_saved_has_the_same_loss_in_python(finetune, tmp_path, flags):
@@ -71,6 +72,13 @@ def test_what_is_saved_has_the_same_loss_in_python(finetune, tmp_path, flags):
         {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.gate_up_proj"]},
         {"target_modules": [], "target_parameters": ["down_proj"]},
         {"target_modules": ".*k_proj", "target_parameters": ["gate_up_proj", "down_proj"]},
+        {"target_modules": "all-linear"},
+        {
+            "target_modules": ["q_proj", "v_proj"],
+            "target_parameters": ["mlp.experts.down_proj", "mlp.gate.weight"],
+            "rank_pattern": {"experts.down_proj": 1, r"0\.mlp\.gate\.weight": 3},
+            "alpha_pattern": {r"layers\.\d\..*(q|k)_proj": 3},
+        },
     ],
 )
 def test_an_adapter_that_peft_writes_has_its_gradient(finetune, tmp_path, settings):
@@ -78,6 +86,25 @@ def test_an_adapter_that_peft_writes_has_its_gradient(finetune, tmp_path, settin
     model = get_peft_model(load(MODEL), LoraConfig(r=2, init_lora_weights=False, **settings))
     model.save_pretrained(tmp_path / "adapter")
     assert_first_step(finetune, MODEL, model, "--adapter", tmp_path / "adapter")
+
+
+def test_adapters_on_the_experts_and_routers_of_gpt_oss_are_those_of_peft(finetune, tmp_path):
+    folder = FIXTURES / "models" / "gpt-oss-full"
+    torch.manual_seed(0)
+    targets = ["experts.gate_up_proj", "experts.down_proj", "router.weight"]
+    settings = LoraConfig(
+        r=2, init_lora_weights=False, target_modules=["q_proj"], target_parameters=targets
+    )
+    model = get_peft_model(load(folder), settings)
+    model.save_pretrained(tmp_path / "adapter")
+    assert_first_step(finetune, folder, model, "--adapter", tmp_path / "adapter")
+
+
+def test_peft_loads_an_adapter_on_all_layers_of_gpt_oss(finetune, tmp_path):
+    folder = FIXTURES / "models" / "gpt-oss-full"
+    steps = finetune(folder, DATA, "--lr", 1e-2, "--eval", DATA, "--lora-targets", "all-linear")
+    opened = PeftModel.from_pretrained(load(folder), tmp_path / "out")
+    assert mean_loss(opened, rows_in(DATA)) == pytest.approx(steps[-1]["eval_loss"], abs=1e-4)
 
 
 def test_the_routers_loss_is_that_of_transformers_for_each_sequence_and_layer(finetune):
