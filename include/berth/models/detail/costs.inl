@@ -21,7 +21,8 @@ class decoder_estimate : part_sizes {
     model_cost out{.embedding = embedding(),
                    .head = head(),
                    .tied = ends_.tied,
-                   .side_bytes = 2 * (floats(5) + 16),  // the blocks and the head get a copy each
+                   // The blocks and the head get a copy each. A tied head shares the original.
+                   .side_bytes = (ends_.tied ? 1 : 2) * (floats(5) + 16),
                    .micro_batches = work_.micro_batches};
     if (config_.images) out.tower = tower();
     if (family_->hooks().embedding) out.embedding += own_embedding();
@@ -30,7 +31,7 @@ class decoder_estimate : part_sizes {
     out.boundary = states(config_.hidden) + most_passed_;
     out.each_device = {.weights = small_tensors(),
                        .activations = floats(rotary_width()) + own_context_ + most_passed_,
-                       .scratch = 2 * out.boundary};
+                       .scratch = 2 * out.boundary + floats(long_rotary_width())};
     // M-RoPE's three axes of positions, and one axis's part of the table.
     if (work_.image_tokens > 0) out.each_device.scratch += floats(6 + config_.head_size);
     return out;
