@@ -145,9 +145,9 @@ berth::token_dataset open_data(const std::string& path, const berth::model_weigh
   berth::token_dataset rows(path, options);
   if (check) check(rows);
   for (std::size_t i = 0; i < rows.size() && !options.images; ++i) {
-    if (!rows.extras(i)["images"].empty())
-      throw berth::file_error(rows.origin(i) +
-                              ": the sequence has images, but the model takes none");
+    const std::string problem =
+        problem_with_media(weights.config(), rows[i].ids, !rows.extras(i)["images"].empty());
+    if (!problem.empty()) throw berth::file_error(rows.origin(i) + ": " + problem);
   }
   return rows;
 }

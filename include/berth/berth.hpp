@@ -25,6 +25,7 @@
 #include <berth/nn/model_file.hpp>
 #include <berth/nn/norm.hpp>
 #include <berth/nn/parameters.hpp>
+#include <berth/nn/per_layer_embedding.hpp>
 #include <berth/nn/recompute.hpp>
 #include <berth/nn/rope.hpp>
 #include <berth/nn/sample.hpp>

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "scoring.hpp"
+#include "support/families.hpp"
 
 using namespace berth;
 using namespace testing;
@@ -25,7 +26,8 @@ any_weights weights_of(const std::string& name, std::optional<quant_format> form
 /// Random weights of a fixture's shape, with room for long prompts.
 any_weights roomy(const std::string& name, std::optional<quant_format> format = {}) {
   json config = weights_of(name).config_json();
-  config["max_position_embeddings"] = 2048;
+  (config.contains("text_config") ? config["text_config"] : config)["max_position_embeddings"] =
+      2048;
   return {config, 1, format};
 }
 
@@ -74,16 +76,15 @@ void check_plan(const any_weights& weights, const generation_options& options,
 }  // namespace
 
 TEST_CASE("greedy answers are those of transformers, on one device and two") {
-  for (const char* name :
-       {"gemma2", "gemma3", "granite", "llama-bf16", "mistral", "phi3", "phi4-mini", "qwen2-yarn",
-        "smollm3", "qwen3", "qwen3-moe", "qwen3-moe-fp8"}) {
+  for (const std::string& name :
+       family_runs({"llama-bf16", "qwen3", "qwen3-moe", "qwen3-moe-fp8"})) {
     check_stored_answers<one_host>(name, 24);
     check_stored_answers<two_hosts>(name, 24);
   }
 }
 
 DEVICE_TEST("a split model's first greedy tokens are those of transformers") {
-  for (const char* name : {"gemma3", "llama-bf16"})
+  for (const std::string& name : family_runs({"llama-bf16"}))
     check_stored_answers<decoder<any_family, float, D, Other>>(name, 4);
 }
 
@@ -91,11 +92,10 @@ TEST_CASE(
     "the sampler's log-probabilities are those of token_log_probs, in every family and format") {
   using enum quant_format;
   const prompt_list prompts = made_up_prompts({1, 40, 7});
-  for (const char* name : {"gemma2", "gemma3", "granite", "mistral", "phi3", "phi4-mini",
-                           "qwen2-yarn", "smollm3", "qwen3", "qwen3-moe", "llama-tied"}) {
+  for (const std::string& name : family_runs({"qwen3", "qwen3-moe", "llama-tied"})) {
     for (const auto format :
          std::vector<std::optional<quant_format>>{{}, nf4, nf4_double, fp4, int8, fp8}) {
-      INFO(std::string(name), " in ", std::string(format ? to_string(*format) : "f32"));
+      INFO(name, " in ", std::string(format ? to_string(*format) : "f32"));
       CHECK(sampler_error<cpu<0>>(two_hosts(weights_of(name, format)), prompts, drawing) < 1e-4);
     }
   }
@@ -231,9 +231,8 @@ TEST_CASE("stop tokens come from generation_config.json, or else from config.jso
 }
 
 TEST_CASE("generation's planned memory is never below its peak, or far above") {
-  for (const char* name : {"gemma2", "gemma3", "granite", "mistral", "phi3", "phi4-mini", "qwen3",
-                           "qwen3-moe", "llama-bf16"}) {
-    INFO(std::string(name));
+  for (const std::string& name : family_runs({"qwen3", "qwen3-moe", "llama-bf16"})) {
+    INFO(name);
     const any_weights plain = weights_of(name);
     const any_weights packed = roomy(name, quant_format::nf4);
     check_plan<float, cpu<0>>(plain, {.new_tokens = 40, .samples = 4}, {60, 60, 60, 60, 5}, 1.5);

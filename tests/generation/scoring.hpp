@@ -42,6 +42,7 @@ inline berth::prompt_list made_up_prompts(const std::vector<std::int64_t>& lengt
   for (const std::int64_t length : lengths) {
     auto& prompt = prompts.emplace_back();
     while (std::ssize(prompt) < length) prompt.push_back(id = (id * 31 + 17) % 97);
+    std::ranges::replace(prompt, 10, 11);  // Mistral 3's image token
   }
   return prompts;
 }

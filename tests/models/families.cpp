@@ -6,7 +6,9 @@
 
 #include <fstream>
 #include <parallel/llama_run.hpp>
+#include <set>
 
+#include "support/families.hpp"
 #include "support/gradient.hpp"
 
 using namespace berth;
@@ -17,10 +19,6 @@ namespace {
 
 using any_weights = decoder_weights<any_family>;
 using host_model = decoder<any_family, float, cpu<0>, cpu<1>>;
-
-std::vector<std::string> families() {
-  return {"gemma2", "gemma3", "granite", "mistral", "phi3", "phi4-mini", "qwen2-yarn", "smollm3"};
-}
 
 std::filesystem::path folder_of(const std::string& name) { return fixtures() / "models" / name; }
 
@@ -41,18 +39,32 @@ double loss_of(const any_weights& weights) {
 }  // namespace
 
 DEVICE_TEST("each family's first step has the loss and gradient norm of transformers") {
-  for (const std::string& name : families()) {
+  for (const std::string& name : family_runs()) {
     CAPTURE(name);
     const auto folder = fixtures() / "train" / name;
-    const json step = json::parse(std::ifstream(folder / "expected.json"))["steps"][0];
-    const peft_adapter adapter(folder / "adapter");
-    const decoder<any_family, float, D, Other> model(
-        checkpoint(folder_of(name)), {.adapter = &adapter, .recompute = name != "gemma2"});
+    const json expected = json::parse(std::ifstream(folder / "expected.json"));
+    const json& step = expected["steps"][0];
+    std::optional<peft_adapter> adapter;
+    if (!expected["adapter"].is_null()) adapter.emplace(folder / "adapter");
+    const decoder<any_family, float, D, Other> model(checkpoint(folder_of(name)),
+                                                     {.adapter = adapter ? &*adapter : nullptr,
+                                                      .full = !adapter,
+                                                      .recompute = name != "gemma2"});
     const token_dataset data(folder / "data.jsonl");
     std::vector<token_row> rows(8);
     for (std::size_t i = 0; i < rows.size(); ++i) rows[i] = data[i];
     const auto loss = model.make_pipeline().train({pack_rows<D>(rows)});
     CHECK(std::abs(to_scalar(loss) - step["loss"].get<double>()) < 1e-5);
+    if (expected.contains("gradients")) {
+      const safetensors_file file(folder / expected["gradients"]["file"].get<std::string>());
+      for (const std::string& own : file.names()) {
+        CAPTURE(own);
+        const auto found = std::ranges::find(model.parameters(), own, &parameter::name);
+        REQUIRE(found != model.parameters().end());
+        CHECK(relative_error(doubles(found->gradient()), values_of(file.load<float, cpu<0>>(own))) <
+              1e-4);
+      }
+    }
     CHECK(to_scalar(clip_grad_norm<D>(model.parameters(), 1)) ==
           doctest::Approx(step["grad_norm"].get<double>()).epsilon(1e-5));
   }
@@ -60,22 +72,30 @@ DEVICE_TEST("each family's first step has the loss and gradient norm of transfor
 
 TEST_CASE("a family in any quantized format computes with the values of that format") {
   using enum quant_format;
-  for (const std::string& name : families()) {
+  for (const std::string& name : family_runs()) {
     for (const quant_format format : {nf4, nf4_double, fp4, int8, fp8}) {
       INFO(name, " in ", std::string(to_string(format)));
       const any_weights packed = checkpoint(folder_of(name), {.quantize = format});
       const scratch_folder folder;
       safetensors_writer writer;
-      int matrices = 0;
+      std::set<std::string> quantized;
       for (const auto& [tensor_name, extents] : packed.tensor_shapes()) {
         const auto stored = packed.load_weight<float, cpu<0>>(tensor_name);
-        matrices += stored.is_quantized() ? 1 : 0;
+        if (stored.is_quantized()) quantized.insert(tensor_name);
         writer.add(tensor_name,
                    stored.is_quantized() ? dequantize<float>(stored.packed()) : stored.plain());
       }
       writer.save(folder.path() / "model.safetensors");
       std::ofstream(folder.path() / "config.json") << packed.config_json();
-      CHECK(matrices == packed.config().blocks * std::ssize(packed.lora_targets()));
+      const host_model adapted(packed, {.lora = lora_options{.rank = 1}});
+      std::size_t matrices = 0;
+      for (const parameter& each : adapted.parameters()) {
+        if (!each.name().ends_with(".adapter.a") || is_stored_quantized(name)) continue;
+        const std::string module = each.name().substr(0, each.name().rfind(".adapter."));
+        matrices += 1;
+        CHECK(quantized.contains(detail::hub_name(module) + ".weight"));
+      }
+      CHECK((packed.expert_layers() > 0 || matrices == quantized.size()));
       CHECK(std::abs(loss_of(packed) - loss_of(checkpoint(folder.path()))) < 1e-5);
     }
   }
@@ -83,13 +103,15 @@ TEST_CASE("a family in any quantized format computes with the values of that for
 
 TEST_CASE("no family's planned memory is below its peak, or far above") {
   const lora_options adapters{.rank = 4, .dropout = 0.1};
-  for (const std::string& name : families()) {
+  for (const std::string& name : family_runs()) {
     const any_weights plain = checkpoint(folder_of(name));
     const any_weights packed = checkpoint(folder_of(name), {.quantize = quant_format::nf4});
     const row_lengths lengths{{80, 48}, {30, 30, 30, 30, 8}, {80}};
     for (const bool recompute : {false, true}) {
-      check_estimate<float, cpu<0>, cpu<1>>(name + ", full", plain,
-                                            {.full = true, .recompute = recompute}, lengths, 1.3);
+      if (!is_stored_quantized(name)) {
+        check_estimate<float, cpu<0>, cpu<1>>(name + ", full", plain,
+                                              {.full = true, .recompute = recompute}, lengths, 1.3);
+      }
       check_estimate<bf16, cpu<0>, cpu<1>>(name + ", adapted", recompute ? plain : packed,
                                            {.lora = adapters, .recompute = recompute}, lengths,
                                            1.3);
@@ -114,6 +136,35 @@ TEST_CASE("the spellings of transformers 4 and 5 describe the same model") {
   same("qwen2-yarn", R"({"rope_parameters": {"rope_type": "yarn", "factor": 4.0,
          "original_max_position_embeddings": 320, "rope_theta": 200.0}})",
        {"rope_scaling", "rope_theta"});
+}
+
+TEST_CASE("Gemma 4's sizes may be given for each block, and its checkpoint may be of text alone") {
+  const json usual = changed("gemma4", "{}");
+  json text = usual["text_config"];
+  text.erase("global_head_dim");
+  text.erase("num_global_key_value_heads");
+  const json full{{"head_dim", 32}, {"num_key_value_heads", 1}};
+  text["per_layer_config"] = {{"01", full}, {"3", full}};
+  CHECK(loss_of({text, 1}) == loss_of({usual, 1}));
+}
+
+TEST_CASE("shared keys and values give the same gradients wherever the split falls") {
+  const any_weights weights = checkpoint(folder_of("gemma4-e"));
+  const auto gradients = [&](std::int64_t first, bool recompute) {
+    const host_model model(weights,
+                           {.blocks = {first, 6 - first}, .full = true, .recompute = recompute});
+    model.make_pipeline().train(made_up_batches<cpu<0>>({{14, 3}, {5}}));
+    std::vector<double> all;
+    for (const parameter& each : model.parameters()) {
+      for (const float value : each.gradient()) all.push_back(value);
+    }
+    return all;
+  };
+  const auto want = gradients(6, false);
+  for (std::int64_t first = 0; first < 6; ++first) {
+    for (const bool recompute : {false, true})
+      CHECK(relative_error(gradients(first, recompute), want) < 1e-5);
+  }
 }
 
 TEST_CASE("an absent key has transformers' default, and null switches it off") {
@@ -142,7 +193,21 @@ TEST_CASE("what a family does not implement is refused by name") {
   };
   refused("phi3", R"({"model_type": "falcon"})",
           {"falcon", "llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3"});
-  refused("gemma3", R"({"model_type": "gemma3", "vision_config": {}})", {"vision", "gemma3_text"});
+  refused("gemma3", R"({"vision_config": {}})", {"vision_config", "gemma3_text", "text model"});
+  refused("ministral3", R"({"text_config": {"model_type": "mistral4"}})", {"mistral4"});
+  refused("gemma3-wrapped", R"({"architectures": ["Gemma3ForSequenceClassification"]})",
+          {"SequenceClassification"});
+  const auto in_gemma4 = [&](const std::string& changes, const std::vector<std::string>& words) {
+    refused("gemma4", (R"({"text_config": {)" + changes + "}}").c_str(), words);
+  };
+  in_gemma4(R"("use_bidirectional_attention": "all")", {"use_bidirectional_attention"});
+  in_gemma4(R"("num_kv_shared_layers": 27)", {"num_kv_shared_layers", "without keys"});
+  in_gemma4(R"("num_kv_shared_layers": 31)", {"num_kv_shared_layers"});
+  in_gemma4(R"("global_head_dim": 33)", {"global_head_dim", "even"});
+  in_gemma4(R"("per_layer_config": {"05": {"sliding_window": 3}})", {"sliding_window"});
+  in_gemma4(R"("per_layer_config": {"05": {"head_dim": 64}})", {"per_layer_config"});
+  in_gemma4(R"("vocab_size_per_layer_input": 9)", {"vocab_size_per_layer_input"});
+  in_gemma4(R"("enable_moe_block": true)", {"num_experts is missing"});
   refused("phi3", R"({"rope_scaling": {"type": "longrope"}})", {"longrope"});
   refused("phi3", R"({"rope_scaling": {"type": "yarn", "short_factor": [1]}})", {"short_factor"});
   refused("phi3", R"({"partial_rotary_factor": 1.5})", {"partial_rotary_factor"});

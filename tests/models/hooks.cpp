@@ -1,10 +1,8 @@
 // The optional members of a family: its embedding, context, activations, final norm and names.
 #include <berth/berth.hpp>
-#include <berth/models/families/gemma3.hpp>
 
 #include <nlohmann/json.hpp>
 
-#include <fstream>
 #include <generation/scoring.hpp>
 #include <parallel/llama_run.hpp>
 
@@ -141,22 +139,6 @@ struct hybrid : llama_family {
   }
 };
 
-/// The text model of Gemma 3's multimodal checkpoints.
-struct text_of_gemma3 : gemma3 {
-  static constexpr std::array model_types{"gemma3"};
-
-  static config read_config(const config_reader& file) {
-    config c = gemma3::read_config(file.section("text_config"));
-    c.tied = file.flag("tie_word_embeddings", true);
-    c.logit_softcap = 0;
-    c.names = {.multimodal = true,
-               .stored_prefixes = {{"model.", "language_model.model."},
-                                   {"lm_head.", "language_model.lm_head."}},
-               .unused_prefixes = {"vision_tower.", "multi_modal_projector."}};
-    return c;
-  }
-};
-
 struct renamed_llama : llama_family {
   static config read_config(const config_reader& file) {
     config c = llama_family::read_config(file);
@@ -215,36 +197,6 @@ TEST_CASE("a stage of a family that passes a struct cannot be called with one te
   check_usage_error(
       [&] { stage(zeros<float, cpu<0>>({4, 16}), made_up_batches<cpu<0>>({{4}})[0]); },
       {"several tensors", "make_pipeline"});
-}
-
-TEST_CASE("the text model of a multimodal checkpoint matches transformers, and keeps the towers") {
-  const auto run = fixtures() / "train/gemma3-wrapped";
-  const auto step = nlohmann::json::parse(std::ifstream(run / "expected.json"))["steps"][0];
-  const checkpoint source(fixtures() / "models/gemma3-wrapped");
-  const peft_adapter adapter(run / "adapter");
-  const token_dataset data(run / "data.jsonl");
-  std::vector<token_row> rows(8);
-  for (std::size_t i = 0; i < rows.size(); ++i) rows[i] = data[i];
-  const auto check_loss = [&](const checkpoint& from, const decoder_options& options) {
-    const decoder<text_of_gemma3, float, cpu<0>> model(from, options);
-    const auto loss = model.make_pipeline().forward({pack_rows<cpu<0>>(rows)})[0];
-    CHECK(std::abs(to_scalar(loss) - step["loss"].get<double>()) < 1e-5);
-    return model.parameters();
-  };
-  const parameter_list adapters = check_loss(source, {.adapter = &adapter});
-  CHECK(adapters[0].name().starts_with("model.language_model.layers.0."));
-
-  const scratch_folder merged, trained;
-  merge_adapter(merged.path(), decoder_weights<text_of_gemma3>(source), adapter, dtype::f32);
-  const checkpoint again(merged.path());
-  save_checkpoint(trained.path(), check_loss(again, {.full = true}),
-                  decoder_weights<text_of_gemma3>(again));
-  const checkpoint last(trained.path());
-  CHECK(last.names() == source.names());
-  const std::string in_tower = source.names().back();
-  REQUIRE(in_tower.starts_with("vision_tower."));
-  CHECK(to_vector(last.load<float, cpu<0>>(in_tower)) ==
-        to_vector(source.load<float, cpu<0>>(in_tower)));
 }
 
 TEST_CASE("a family's own names are used for its parameters, checkpoints and adapters") {

@@ -1,10 +1,13 @@
 // finetune on the families other than Llama's.
+#include "support/families.hpp"
+
 #include "finetune.hpp"
+#include "support/prompts.hpp"
 
 using namespace testing;
 
-DEVICE_TEST("each family's run holds on one device and on two") {
-  for (const std::string& name : family_runs) {
+DEVICE_TEST("each family's run holds on one device, on two and on three") {
+  for (const std::string& name : family_runs()) {
     for (const words& layout :
          {devices<D>(1), devices<D>(2), devices<D>(3) + words{"--recompute"}}) {
       INFO(name, " on ", layout[1]);
@@ -15,13 +18,14 @@ DEVICE_TEST("each family's run holds on one device and on two") {
 }
 
 DEVICE_TEST("each family trains quantized or in full, alike on any split") {
-  for (const std::string& name : family_runs) {
+  for (const std::string& name : family_runs()) {
     for (const words& trained : {words{"--full"},
                                  {"--quantize", "nf4-double"},
                                  {"--quantize", "fp4"},
                                  {"--quantize", "int8"},
                                  {"--quantize", "fp8"}}) {
       INFO(name, " with ", trained.back());
+      if (trained[0] == "--full" && is_stored_quantized(name)) continue;
       const fixture_run run(name);
       const auto steps_on = [&](const words& layout) {
         const outcome result =
@@ -40,14 +44,101 @@ DEVICE_TEST("each family trains quantized or in full, alike on any split") {
   }
 }
 
+TEST_CASE("each family's saved and merged models keep their loss, and any towers") {
+  for (const std::string& name : family_runs()) {
+    const fs::path model = fixtures() / "models" / name;
+    for (const bool full : {false, true}) {
+      if (full && is_stored_quantized(name)) continue;
+      INFO(name, full ? " in full" : " merged");
+      const fixture_run run(name);
+      const fs::path data = run.folder / "data.jsonl";
+      const fs::path result = full ? run.out() : run.path() / "merged";
+      const words common{"--devices", "cpu:0", "--dtype", "f32"};
+      const auto loss_after = [&](const words& more) {
+        output_of(finetune + common + more + words{"--eval", data, "--log", run.log_file()});
+        return run.log().back()["eval_loss"].get<double>();
+      };
+      const double trained = loss_after((full ? words{"--full"} : words{"--lora-rank", "2"}) +
+                                        words{"--model", model, "--data", data, "--steps", "1",
+                                              "--lr", "1e-2", "--out", run.out()});
+      if (!full)
+        output_of(finetune + common +
+                  words{"--model", model, "--adapter", run.out(), "--merge", result});
+      fs::remove(run.log_file());
+      CHECK(std::abs(loss_after({"--model", result, "--eval-only"}) - trained) < 1e-4);
+
+      const berth::safetensors_file before(model / "model.safetensors");
+      const berth::safetensors_file after(result / "model.safetensors");
+      if (!is_stored_quantized(name)) CHECK(after.names() == before.names());
+      for (const std::string& tensor : before.names()) {
+        if (tensor.find("vis") == std::string::npos && !tensor.ends_with("layer_scalar")) continue;
+        CHECK(to_vector(after.load<float, berth::cpu<0>>(tensor)) ==
+              to_vector(before.load<float, berth::cpu<0>>(tensor)));
+      }
+    }
+  }
+}
+
+TEST_CASE("each family takes the same GRPO step on one device and on two") {
+  for (const std::string& name : family_runs()) {
+    CAPTURE(name);
+    const scratch_folder folder;
+    const fs::path data = folder.path() / "prompts.jsonl";
+    write_prompts(data, 0, 3);
+    const auto step_on = [&](const char* run, const words& layout) {
+      const fs::path log = folder.path() / (std::string(run) + ".jsonl");
+      output_of(grpo + layout +
+                words{"--model", fixtures() / "models" / name, "--data", data, "--dtype", "f32",
+                      "--batch", "3", "--samples", "4", "--new-tokens", "6", "--steps", "1",
+                      "--log", log, "--out", folder.path() / run});
+      return json_lines(log).at(0);
+    };
+    const json alone = step_on("alone", {"--devices", "cpu:0"});
+    const json split = step_on("split", {"--devices", "cpu:0,cpu:1", "--recompute"});
+    CHECK(alone["grad_norm"] > 0);
+    CHECK(split["reward"] == alone["reward"]);
+    CHECK(split["grad_norm"].get<double>() ==
+          doctest::Approx(alone["grad_norm"].get<double>()).epsilon(1e-4));
+  }
+}
+
+TEST_CASE("a multimodal checkpoint's images and placeholder tokens are refused by name") {
+  const fixture_run run("gemma4-e");
+  const auto attempt = [&](const char* line) {
+    std::ofstream(run.path() / "data.jsonl") << line << '\n';
+    return run.attempt({"--data", run.path() / "data.jsonl"});
+  };
+  check_refusal(attempt(R"({"input_ids": [1, 5, 6], "images": ["a.png"]})"),
+                {"data.jsonl", "images", "only the text model of gemma4"});
+  check_refusal(attempt(R"({"input_ids": [1, 250, 6]})"), {"image token 250", "gemma4"});
+  check_refusal(attempt(R"({"input_ids": [1, 254, 6]})"), {"audio token 254"});
+}
+
+TEST_CASE("a run on a multimodal checkpoint resumes, and its targets leave the towers alone") {
+  const fixture_run run("gemma3-wrapped");
+  const words command = finetune + words{"--model",   fixtures() / "models/gemma3-wrapped",
+                                         "--data",    run.folder / "data.jsonl",
+                                         "--devices", "cpu:0",
+                                         "--targets", "q_proj",
+                                         "--out",     run.out(),
+                                         "--resume",  "--steps"};
+  for (const char* steps : {"1", "2"}) output_of(command + words{steps});
+  CHECK(run.saved_step() == 2);
+  const json targets =
+      json::parse(contents_of(run.out() / "adapter_config.json"))["target_modules"];
+  CHECK(targets.size() == 7);
+  CHECK(targets[0] == "model.language_model.layers.0.self_attn.q_proj");
+}
+
 TEST_CASE("a model of an unknown type is told which types there are") {
   const fixture_run run("mistral");
   fs::copy(fixtures() / "models/mistral", run.path() / "model");
   json config = json::parse(contents_of(run.path() / "model/config.json"));
-  config["model_type"] = "mamba";
+  config.update({{"model_type", "mamba"}, {"vision_config", json::object()}});
   std::ofstream(run.path() / "model/config.json") << config;
-  check_refusal(run.attempt({"--model", run.path() / "model"}),
-                {"mamba", "llama", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3"});
+  check_refusal(
+      run.attempt({"--model", run.path() / "model"}),
+      {"model_type is \"mamba\"", "llama", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3"});
 }
 
 TEST_CASE("a registered family trains in the stock finetune, with the loss of transformers") {

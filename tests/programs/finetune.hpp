@@ -17,8 +17,6 @@ namespace fs = std::filesystem;
 
 inline const words all_runs{"llama-bf16", "nf4-double", "llama-tied", "llama-tied-full",
                             "qwen2",      "qwen3",      "int8",       "fp8-channel"};
-inline const words family_runs{"gemma2", "gemma3",    "granite",    "mistral",
-                               "phi3",   "phi4-mini", "qwen2-yarn", "smollm3"};
 inline const words finetune{BERTH_EXAMPLES_BUILD_DIR "/finetune"};
 
 inline const words dpo{BERTH_EXAMPLES_BUILD_DIR "/dpo"};

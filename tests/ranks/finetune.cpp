@@ -6,6 +6,7 @@
 #include <fstream>
 #include <ranks/job.hpp>
 #include <regex>
+#include <support/families.hpp>
 #include <support/prompts.hpp>
 
 using namespace testing;
@@ -15,7 +16,7 @@ namespace {
 
 /// A run in tests/fixtures/train.
 struct fixture_run {
-  explicit fixture_run(const char* name)
+  explicit fixture_run(const std::string& name)
       : folder(fixtures() / "train" / name),
         expected(json::parse(std::ifstream(folder / "expected.json"))) {}
 
@@ -86,8 +87,7 @@ TEST_CASE("finetune reproduces every fixture run over two or three ranks") {
 }
 
 TEST_CASE("finetune reproduces each family's run over two ranks") {
-  for (const char* name : {"gemma2", "gemma3", "mistral", "phi3", "qwen2-yarn", "qwen3-moe",
-                           "qwen3-moe-fp8", "qwen3-moe-full"})
+  for (const std::string& name : family_runs({"qwen3-moe", "qwen3-moe-fp8", "qwen3-moe-full"}))
     fixture_run(name).check(finetune(2, "cpu:0"));
 }
 

@@ -7,21 +7,35 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from test_finetune import FIXTURES, finetune, log_probs, mean_loss, rows_in, run  # noqa: F401
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+)
 
 # ruff: noqa: F811
 
-FAMILIES = ["gemma2", "gemma3", "granite", "mistral", "phi3", "phi4-mini", "qwen2-yarn", "smollm3"]
-DATA = FIXTURES / "train" / "gemma2" / "data.jsonl"
+FAMILIES = (FIXTURES / "families.txt").read_text().split()
+CONFIGS = {name: (FIXTURES / "models" / name / "config.json").read_text() for name in FAMILIES}
+PLAIN = [name for name in FAMILIES if "quantization_config" not in CONFIGS[name]]
+DATA = FIXTURES / "families.jsonl"
 ABSENT = object()
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
 
+def class_for(folder):
+    multimodal = "text_config" in json.loads((folder / "config.json").read_text())
+    return AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+
+
 def load(folder, **more):
     # Only eager attention caps Gemma 2's scores.
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", **more
+    model, report = class_for(folder).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **more
     )
+    model.missing_keys = report["missing_keys"]
+    return model
 
 
 def edited(name, folder, changes):
@@ -41,22 +55,22 @@ def assert_first_step(finetune, folder, model, *flags):
     assert step["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", PLAIN)
 def test_a_model_that_transformers_writes_has_its_gradient(finetune, tmp_path, name):
     config = AutoConfig.from_pretrained(FIXTURES / "models" / name, attention_bias=True)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = class_for(FIXTURES / "models" / name).from_config(config, dtype=torch.float32)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     model.save_pretrained(tmp_path / "model")
-    assert "rope_parameters" in json.loads((tmp_path / "model" / "config.json").read_text())
+    assert "rope_parameters" in (tmp_path / "model" / "config.json").read_text()
     assert_first_step(finetune, tmp_path / "model", load(tmp_path / "model"), "--full")
 
 
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        *[(name, {}) for name in FAMILIES],
+        *[(name, {}) for name in PLAIN],
         *[(name, {"rope_scaling": YARN}) for name in ["gemma2", "gemma3", "mistral", "qwen3"]],
         ("llama-bf16", {"rope_scaling": YARN | {"beta_fast": 8, "beta_slow": 2,
                                                 "truncate": False}}),
@@ -95,17 +109,34 @@ def test_a_config_means_what_it_does_to_transformers(finetune, tmp_path, name, c
     assert_first_step(finetune, folder, load(folder), "--full")
 
 
+def assert_is_the_same_model(folder, start, loss):
+    opened = load(folder)
+    assert type(opened).__name__ == type(load(start)).__name__
+    assert not opened.missing_keys
+    assert mean_loss(opened, rows_in(DATA)) == pytest.approx(loss, abs=1e-4)
+    assert loss < mean_loss(load(start), rows_in(DATA)) - 0.05
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_transformers_opens_a_fully_trained_model(finetune, tmp_path, name):
+    model = FIXTURES / "models" / name
+    steps = finetune(model, DATA, "--lr", 1e-2, "--eval", DATA, "--full")
+    assert_is_the_same_model(tmp_path / "out", model, steps[-1]["eval_loss"])
+
+
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("flags", [["--full"], ["--lora-rank", 3, "--recompute"]])
-def test_what_is_saved_has_the_same_loss_in_python(finetune, tmp_path, name, flags):
-    model, out = FIXTURES / "models" / name, tmp_path / "out"
-    steps = finetune(model, DATA, "--lr", 1e-2, "--eval", DATA, *flags)
-    opened = load(out) if flags == ["--full"] else PeftModel.from_pretrained(load(model), out)
+def test_peft_opens_an_adapter_and_transformers_its_merge(finetune, programs, tmp_path, name):
+    model, out, merged = FIXTURES / "models" / name, tmp_path / "out", tmp_path / "merged"
+    steps = finetune(model, DATA, "--lr", 1e-2, "--eval", DATA, "--lora-rank", 3, "--recompute")
+    opened = PeftModel.from_pretrained(load(model), out)
     assert mean_loss(opened, rows_in(DATA)) == pytest.approx(steps[-1]["eval_loss"], abs=1e-4)
-    assert steps[-1]["eval_loss"] < mean_loss(load(model), rows_in(DATA)) - 0.05
+    assert all(each.any() for key, each in opened.named_parameters() if "lora_B" in key)
+    flags = ["--model", model, "--adapter", out, "--merge", merged, "--dtype", "f32"]
+    run(programs / "finetune", *flags)
+    assert_is_the_same_model(merged, model, steps[-1]["eval_loss"])
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", PLAIN)
 def test_a_checkpoint_that_bitsandbytes_quantized_has_its_loss(finetune, tmp_path, name):
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = load(FIXTURES / "models" / name, quantization_config=settings, device_map="cpu")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+FAMILIES = (ROOT / "tests" / "fixtures" / "families.txt").read_text().split()
 ROWS, STEPS = 4, 3
 
 
@@ -59,8 +60,8 @@ def test_a_real_model_learns_through_the_hopper_kernel(
     assert seen["wgmma_count"] >= 2 * STEPS * each_loss, "every loss is the Hopper kernel's"
 
 
-@pytest.mark.parametrize("name", ["qwen3-moe", "qwen3-moe-fp8", "qwen3-moe-full"])
-def test_a_run_with_experts_holds_on_two_gpus(simulated_finetune, tmp_path, name):
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen3-moe", "qwen3-moe-fp8", "qwen3-moe-full"])
+def test_a_familys_run_holds_on_two_gpus(simulated_finetune, tmp_path, name):
     fixtures = ROOT / "tests" / "fixtures"
     folder, log = fixtures / "train" / name, tmp_path / "log.jsonl"
     expected = json.loads((folder / "expected.json").read_text())

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -41,6 +42,21 @@ struct tensor_names {
   std::vector<std::string> unused_prefixes{};
 };
 
+/// How a multimodal checkpoint holds its text model; see `config_reader::read_wrapper`.
+struct wrapper_layout {
+  std::vector<std::string> towers{};  ///< the prefixes of the tensors that text does not need
+  std::string decoder = "model.language_model.";  ///< what the files have in place of "model."
+  std::string head = "lm_head.";
+  bool tied = true;  ///< the default of the outer `tie_word_embeddings`
+};
+
+/// A multimodal model of which only the text model is loaded.
+struct wrapper_config {
+  std::string model_type;
+  /// The placeholders of "image", "video" and "audio". A sequence that has one is refused.
+  std::vector<std::pair<std::string, std::int64_t>> tokens{};
+};
+
 /// What `decoder` needs to know of a model. A family's `config` is this, or derives from it.
 struct decoder_config {
   std::int64_t vocabulary = 0, hidden = 0, intermediate = 0, blocks = 0;
@@ -62,6 +78,7 @@ struct decoder_config {
   /// what YaRN stretches the original context to, if that is more.
   std::int64_t context = 0;
   tensor_names names{};
+  std::optional<wrapper_config> wrapper{};
 
   std::optional<std::int64_t> window_of(int block) const {
     return windows.empty() ? std::nullopt : windows.at(static_cast<std::size_t>(block));
@@ -78,6 +95,8 @@ struct rope_keys {
   bool may_be_partial = false;
   /// For a family whose positions have three axes: `mrope_section`, if that is absent.
   std::vector<std::int64_t> default_sections{};
+  /// Unless it is 0, a layer type without parameters has proportional RoPE of this share.
+  double default_proportion = 0;
 };
 
 /// Reads the keys of a JSON object, which must outlive it. A bad value throws a `file_error` that
@@ -112,11 +131,22 @@ class config_reader {
 
   /// The sizes, the context, the norms' epsilon, tying and the padding id. An absent key takes its
   /// value from `defaults`, where heads or a head size of 0 follow from the others. It refuses the
-  /// settings that no decoder implements, such as `attention_dropout`.
-  decoder_config common(decoder_config defaults = {}) const;
+  /// settings that no decoder implements, such as `attention_dropout`, and also
+  /// `per_layer_config` unless the family `reads_blocks` with `of_block`.
+  decoder_config common(decoder_config defaults = {}, bool reads_blocks = false) const;
 
-  /// From `rope_parameters`, or `rope_scaling` and `rope_theta`: plain, linear, Llama 3's, YaRN or
-  /// LongRoPE.
+  /// The block's entry in `per_layer_config`, which may be empty. Refuses any key but the `known`.
+  config_reader of_block(int index, const std::vector<std::string>& known) const;
+
+  /// The keys of a multimodal model's decoder: `text_config`, or without that, this object.
+  config_reader text_config() const { return has("text_config") ? section("text_config") : *this; }
+
+  /// Makes `config`, which was read from `text_config()`, the text model of this multimodal
+  /// checkpoint. Without a `text_config`, it only marks the towers' tensors as unused.
+  void read_wrapper(decoder_config& config, const wrapper_layout& layout) const;
+
+  /// From `rope_parameters`, or `rope_scaling` and `rope_theta`: plain, linear, Llama 3's, YaRN,
+  /// LongRoPE or proportional.
   rope_settings rope(std::int64_t head_size, const rope_keys& keys = {}) const;
 
   /// Each block's window, from `sliding_window` and `layer_types`. Without the latter, `slides`
@@ -131,10 +161,16 @@ class config_reader {
 
  private:
   const nlohmann::json& value(const char* key) const;
+  void check_architectures() const;
 
   const nlohmann::json* object_;
   std::filesystem::path path_;
 };
+
+/// An error message if a sequence has images, or a placeholder token, for which the model has no
+/// tower. Otherwise empty.
+std::string problem_with_media(const decoder_config& config, std::span<const std::int32_t> ids,
+                               bool has_images);
 
 namespace detail {
 

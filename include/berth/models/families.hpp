@@ -4,9 +4,11 @@
 #include <berth/models/decoder.hpp>
 #include <berth/models/families/gemma2.hpp>
 #include <berth/models/families/gemma3.hpp>
+#include <berth/models/families/gemma4.hpp>
 #include <berth/models/families/granite.hpp>
 #include <berth/models/families/llama.hpp>
 #include <berth/models/families/mistral.hpp>
+#include <berth/models/families/mistral3.hpp>
 #include <berth/models/families/phi3.hpp>
 #include <berth/models/families/qwen2_5_vl.hpp>
 #include <berth/models/families/qwen3_moe.hpp>

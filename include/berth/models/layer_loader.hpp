@@ -52,6 +52,12 @@ class layer_loader {
         source_->tensor(prefix_ + name, {.extents = extents, .initial = initial}).plain);
   }
 
+  /// The same for a tensor that is never trained, as a buffer is in PyTorch.
+  tensor<T, D> buffer(const std::string& name, const shape& extents, float initial = 0) {
+    const detail::tensor_spec spec{.extents = extents, .initial = initial, .buffer = true};
+    return detail::access::make<T, D>(source_->tensor(prefix_ + name, spec).plain);
+  }
+
   /// NAME.weight, with the model's epsilon. A random model's weight is 1 - `offset`.
   rms_norm<T, D> norm(const std::string& name, std::int64_t size, float offset = 0) {
     return {values(name + ".weight", {size}, 1 - offset), source_->norm_epsilon()};

@@ -55,6 +55,9 @@ class model_weights {
 
   bool is_quantized(const std::string& name) const;
 
+  /// Whether the tensor stays as it is when all weights are trained.
+  bool is_buffer(const std::string& name) const { return spec_of(name).buffer; }
+
   /// What `load_weight` with elements of `type` will occupy.
   std::size_t bytes_on_device(const std::string& name, dtype type) const;
 

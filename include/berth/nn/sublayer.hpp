@@ -47,12 +47,20 @@ struct residual_sublayer {
   void operator()(const X&, const Context&, Extra&&...) const = delete;
 };
 
+/// A layer's part in cross-layer KV sharing. Its sublayer is called as `layer(x, context, kv)`,
+/// where `kv` is the finished keys and values side by side: [tokens, 2 * KV heads * head size].
+enum class kv_sharing : std::uint8_t {
+  none,      ///< it leaves `kv` alone
+  produces,  ///< it sets `kv`
+  consumes   ///< its only input is q, and it attends to `kv`
+};
+
 /// Attention within each sequence, through `context.cache`: attention(rope(q), rope(k), v). Its
 /// inputs are q, k and v, or one layer whose outputs are all three, in that order.
 template <class T, class D>
 struct attention_mixer {
   rms_norm<T, D> query_norm{}, key_norm{};  ///< optional: of each head, before RoPE (QK-norm)
-  float norm_offset = 0;                    ///< both scale by this plus their weight
+  float norm_offset = 0;                    ///< all norms scale by this plus their weight
 
   // As in `attention_options`.
   std::optional<std::int64_t> window{};
@@ -65,6 +73,12 @@ struct attention_mixer {
   std::optional<std::int64_t> rotary_size{};
   /// The query heads. Only a direct call needs them; a sublayer knows them from its layers.
   std::optional<std::int64_t> heads{};
+
+  rms_norm<T, D> value_norm{};  ///< optional: of each head
+  /// The inputs have no v. The values are the keys before their norm and RoPE.
+  bool keys_are_values = false;
+  tensor<float, D> query_scale{};  ///< optional: a factor for each token, without a gradient
+  kv_sharing sharing = kv_sharing::none;
 
   /// For use within a mixer of your own: q, k and v side by side, to [tokens, heads * head size].
   tensor<T, D> operator()(const tensor<T, D>& qkv, const sequence_context<D>& context) const {
@@ -172,6 +186,11 @@ struct attention_data {
   attention_options options;
   block_state* cache;
   std::optional<i64> head_size, rotary_size, heads;
+  norm_data v_norm;
+  bool keys_are_values;
+  array query_scale;
+  kv_sharing sharing;
+  variable* shared = nullptr;  ///< the argument `kv`, if the layer was given one
 };
 
 variable sublayer_variable(const variable& x, const sublayer_data& layers,
@@ -193,7 +212,11 @@ attention_data erase_mixer(const attention_mixer<T, D>& own, const sequence_cont
           access::of(context.cache),
           own.head_size,
           own.rotary_size,
-          own.heads};
+          own.heads,
+          erase_norm(own.value_norm, own.norm_offset),
+          own.keys_are_values,
+          access::raw(own.query_scale).value,
+          own.sharing};
 }
 
 template <class T, class D>
@@ -216,6 +239,15 @@ template <class T, class D, class Context>
 variable apply_sublayer(const tensor<T, D>& x, const sublayer_data& layers,
                         const attention_mixer<T, D>& mixer, const Context& context) {
   return attention_sublayer_variable(access::of(x), layers, erase_mixer(mixer, context));
+}
+
+template <class T, class D, class Context>
+variable apply_sublayer(const tensor<T, D>& x, const sublayer_data& layers,
+                        const attention_mixer<T, D>& mixer, const Context& context,
+                        tensor<T, D>& kv) {
+  attention_data data = erase_mixer(mixer, context);
+  data.shared = &access::raw(kv);
+  return attention_sublayer_variable(access::of(x), layers, data);
 }
 
 template <class T, class D, class Context>

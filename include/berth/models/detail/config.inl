@@ -151,14 +151,71 @@ BERTH_OUT_OF_LINE config_reader config_reader::section(const char* key) const {
   return config_reader(value(key), path_);
 }
 
-BERTH_OUT_OF_LINE decoder_config config_reader::common(decoder_config defaults) const {
+BERTH_OUT_OF_LINE void config_reader::check_architectures() const {
   for (const nlohmann::json& entry : value("architectures")) {
     const std::string_view name = detail::string_in(entry);
     refuse_if(name.find("For") != std::string_view::npos && !name.ends_with("ForCausalLM") &&
                   !name.ends_with("ForConditionalGeneration"),
               "architectures");
   }
-  for (const char* key : {"attention_dropout", "per_layer_config"}) refuse_if(active(key), key);
+}
+
+BERTH_OUT_OF_LINE config_reader
+config_reader::of_block(int index, const std::vector<std::string>& known) const {
+  const char* key = "per_layer_config";
+  const config_reader all = section(key);
+  for (const auto& entry : all.object_->items()) {
+    const std::string& name = entry.key();  // may have leading zeros
+    const std::size_t zeros = std::min(name.find_first_not_of('0'), name.size() - 1);
+    if (name.empty() || name.substr(zeros) != std::to_string(index)) continue;
+    config_reader own = all.section(name.c_str());
+    for (const auto& setting : own.object_->items())
+      refuse_if(std::ranges::count(known, setting.key()) == 0, key);
+    return own;
+  }
+  return all.section("none");
+}
+
+BERTH_OUT_OF_LINE void config_reader::read_wrapper(decoder_config& config,
+                                                   const wrapper_layout& layout) const {
+  tensor_names& names = config.names;
+  names.unused_prefixes.insert(names.unused_prefixes.end(), layout.towers.begin(),
+                               layout.towers.end());
+  if (!has("text_config")) return;
+  check_architectures();
+  names.multimodal = true;
+  names.stored_prefixes = {{"model.", layout.decoder}, {"lm_head.", layout.head}};
+  config.tied = flag("tie_word_embeddings", layout.tied);
+  wrapper_config& wrapper = config.wrapper.emplace(wrapper_config{text("model_type")});
+  for (const std::string medium : {"image", "video", "audio"}) {
+    for (const std::string& key : {medium + "_token_id", medium + "_token_index"}) {
+      if (has(key.c_str())) wrapper.tokens.emplace_back(medium, count(key.c_str(), {}, 0));
+    }
+  }
+}
+
+BERTH_OUT_OF_LINE std::string problem_with_media(const decoder_config& config,
+                                                 std::span<const std::int32_t> ids,
+                                                 bool has_images) {
+  if (config.images) return "";
+  if (!config.wrapper) return has_images ? "the sequence has images, but the model takes none" : "";
+  const auto because_of = [&](const std::string& what) {
+    return detail::text("the sequence has ", what, ", but berth runs only the text model of ",
+                        detail::printable(config.wrapper->model_type), ", without its towers");
+  };
+  if (has_images) return because_of("images");
+  for (const auto& [medium, token] : config.wrapper->tokens) {
+    if (std::ranges::count(ids, token) > 0)
+      return because_of(detail::text("the ", medium, " token ", token));
+  }
+  return "";
+}
+
+BERTH_OUT_OF_LINE decoder_config config_reader::common(decoder_config defaults,
+                                                       bool reads_blocks) const {
+  check_architectures();
+  refuse_if(active("attention_dropout"), "attention_dropout");
+  refuse_if(!reads_blocks && active("per_layer_config"), "per_layer_config");
   refuse_if(value("is_causal") == false, "is_causal");
 
   decoder_config out = std::move(defaults);
@@ -208,6 +265,8 @@ BERTH_OUT_OF_LINE rope_settings config_reader::rope(std::int64_t head_size,
   nlohmann::json merged = *section(source).object_;
   if (keys.layer_type != nullptr) {
     merged = *section("rope_parameters").section(keys.layer_type).object_;
+    if (merged.is_null() && keys.default_proportion > 0)
+      merged = {{"rope_type", "proportional"}, {"partial_rotary_factor", keys.default_proportion}};
     if (merged.is_null()) merged = {{"rope_type", "default"}};
     if (scaled) merged.update(value(source));
   }
@@ -227,10 +286,10 @@ BERTH_OUT_OF_LINE rope_settings config_reader::rope(std::int64_t head_size,
   const bool long_rope = kind == "longrope" && keys.layer_type == nullptr;
   refuse_if(own.has("short_factor") != long_rope || own.has("full_attention") ||
                 (!long_rope && kind != "default" && kind != "linear" && kind != "llama3" &&
-                 kind != "yarn"),
+                 kind != "yarn" && kind != "proportional"),
             source);
   std::int64_t rotary_size = head_size;
-  if (kind != "default" || keys.may_be_partial) {
+  if (kind != "proportional" && (kind != "default" || keys.may_be_partial)) {
     const char* key = "partial_rotary_factor";
     const config_reader& level = own.has(key) ? own : *this;
     const double share = level.positive(key, 1);
@@ -255,6 +314,14 @@ BERTH_OUT_OF_LINE rope_settings config_reader::rope(std::int64_t head_size,
   double scale = 1;
   if (kind == "linear") {
     for (double& frequency : frequencies) frequency /= own.positive("factor");
+  } else if (kind == "proportional") {
+    // The pairs and the exponents are those of a whole head, but only the first pairs rotate.
+    const char* key = "partial_rotary_factor";
+    const double share = own.positive(key, positive(key, 1));
+    own.check(share <= 1, key, ", which is more than 1");
+    for (double& frequency : frequencies) frequency /= own.positive("factor", 1);
+    const auto rotated = static_cast<std::ptrdiff_t>(share * static_cast<double>(head_size) / 2);
+    std::fill(frequencies.begin() + rotated, frequencies.end(), 0.0);
   } else if (kind == "llama3") {
     detail::rope_stretch{.factor = own.positive("factor"),
                          .context = original_context(),

@@ -16,8 +16,8 @@ BERTH_OUT_OF_LINE void register_families(const family_list& families) {
 }
 
 BERTH_OUT_OF_LINE void add_families(family_list& list, std::type_identity<any_family> /*family*/) {
-  using built_in =
-      one_of<llama_family, mistral, gemma2, gemma3, phi3, granite, smollm3, qwen3_moe, qwen2_5_vl>;
+  using built_in = one_of<llama_family, mistral, mistral3, gemma2, gemma3, gemma4, phi3, granite,
+                          smollm3, qwen3_moe, qwen2_5_vl>;
   list.insert(list.end(), registered_families().begin(), registered_families().end());
   add_families(list, std::type_identity<built_in>{});
 }

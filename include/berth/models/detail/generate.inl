@@ -46,7 +46,7 @@ inline void finish_groups(std::vector<sequence_group>& groups, const generation_
 /// longer shares a prefill with the other samples of its prompt, and a batch of them could exceed
 /// the plan.
 inline void finish_long_sequence(const decoder_core& model, const generation_options& options,
-                   const open_sequence& sequence) {
+                                 const open_sequence& sequence) {
   std::vector ids(sequence.prompt->ids.begin(), sequence.prompt->ids.end());
   ids.insert(ids.end(), sequence.result->tokens.begin(), sequence.result->tokens.end());
   const token_row prefill{ids, ids, {}, sequence.prompt->images};
@@ -74,7 +74,8 @@ inline void check_prompts(std::span<const token_row> prompts, const decoder_core
               " is outside the vocabulary of ", vocabulary);
     }
     const decoder_config& config = model.family->config();
-    for (const std::string& problem : {problem_with_images(row.ids, row.images, config.images),
+    for (const std::string& problem : {problem_with_media(config, row.ids, !row.images.empty()),
+                                       problem_with_images(row.ids, row.images, config.images),
                                        problem_with_prompt(std::ssize(row.ids), config, options)})
       require(problem.empty(), "generate: prompt ", i, ": ", problem);
   }

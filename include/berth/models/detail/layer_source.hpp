@@ -54,6 +54,7 @@ struct tensor_spec {
   shape extents;
   tensor_role role = tensor_role::plain;
   std::optional<float> initial{};  ///< of every element of a random model; nothing for noise
+  bool buffer = false;             ///< never trained
 };
 
 inline bool may_be_quantized(tensor_role role) {

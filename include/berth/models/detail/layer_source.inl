@@ -31,14 +31,16 @@ BERTH_OUT_OF_LINE std::string name_in_files(const decoder_config& config, const 
 }
 
 BERTH_OUT_OF_LINE bool is_unused(const decoder_config& config, const std::string& stored) {
-  return std::ranges::any_of(config.names.unused_prefixes,
-                             [&](const std::string& prefix) { return stored.starts_with(prefix); });
+  return std::ranges::any_of(config.names.unused_prefixes, [&](const std::string& prefix) {
+    return stored.starts_with(prefix) || stored.starts_with("model." + prefix) ||
+           stored.starts_with(name_in_files(config, prefix));
+  });
 }
 
 BERTH_OUT_OF_LINE weight_data layer_source::tensor(const std::string& name,
                                                    const tensor_spec& spec) {
   const weight_data values = read_(name, spec);
-  return options_.full ? trained(name, values) : values;
+  return options_.full && !spec.buffer ? trained(name, values) : values;
 }
 
 BERTH_OUT_OF_LINE weight_data layer_source::trained(const std::string& name,
@@ -134,16 +136,12 @@ BERTH_OUT_OF_LINE std::shared_ptr<const configured_family> configure(
   for (const family_entry& family : families) types.emplace_back(family.model_type);
   const std::string known = "; the types are " + listed(types);
   const auto found = std::ranges::find(families, type, &family_entry::model_type);
-  const auto refuse_towers = [&] {
-    for (const char* key : {"vision_config", "audio_config", "text_config"}) {
-      require_of(path, !config.has(key), "this ", printable(type), " model has a ", key,
-                 ", but berth has no vision or audio tower for that type", known);
-    }
-  };
-  if (found == families.end()) refuse_towers();
-  config.check(found != families.end(), "model_type", known);
+  config.check(found != families.end(), "model_type", ", which no family here implements" + known);
   auto family = found->configure(config);
-  if (!family->config().names.multimodal) refuse_towers();
+  for (const char* key : {"vision_config", "audio_config", "text_config"}) {
+    require_of(path, family->config().names.multimodal || !config.has(key), "this model has a ",
+               key, ", but ", printable(type), " is the type of a text model alone", known);
+  }
   require(family->config().images.has_value() == found->has_tower, "the family of ", type,
           " must have both make_tower and `images` in its config, or neither");
   for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"}) {

@@ -24,6 +24,18 @@ inline lora_options covering(lora_options options, const std::vector<std::string
   return options;
 }
 
+/// `options` with each adapted layer's whole name as a target. peft would also apply a short name
+/// to towers that berth has not loaded.
+inline lora_options without_towers(lora_options options, const parameter_list& parameters) {
+  std::vector<std::string> targets;
+  for (const parameter& each : parameters) {
+    if (!each.name().ends_with(".adapter.a")) continue;
+    targets.push_back(each.name().substr(0, each.name().rfind(".adapter.")));
+  }
+  options.targets = std::move(targets);
+  return options;
+}
+
 /// Adds the matrices of `parameters` to what `writer` has, and writes both files.
 inline void write_adapter(const std::filesystem::path& folder, safetensors_writer writer,
                           const parameter_list& parameters, const lora_options& options,
@@ -91,7 +103,7 @@ inline void write_checkpoint(const std::filesystem::path& folder, safetensors_wr
   writer.save(folder / "model.safetensors");
   config["dtype"] = type == dtype::f32 ? "float32" : (type == dtype::bf16 ? "bfloat16" : "float16");
   if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
-  for (const char* part : {"text_config", "vision_config"}) {
+  for (const char* part : {"text_config", "vision_config", "audio_config"}) {
     for (const char* key : {"dtype", "torch_dtype"}) {
       if (member(config, part).contains(key)) config[part][key] = config["dtype"];
     }
@@ -309,7 +321,9 @@ BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
       });
     }
   }
-  write_adapter(folder, std::move(writer), matrices, resolved.lora.value(),
+  write_adapter(folder, std::move(writer), matrices,
+                weights.config().wrapper ? without_towers(resolved.lora.value(), matrices)
+                                         : resolved.lora.value(),
                 base_of(weights, base_model));
 }
 
@@ -356,8 +370,15 @@ BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
                                        const parameter_list& parameters, const model_weights& start,
                                        const companion_contents& companions) {
   using namespace detail;
-  const std::size_t tensors = start.tensor_shapes().size();
-  const auto trained = as_in_checkpoint(parameters, start);
+  auto trained = as_in_checkpoint(parameters, start);
+  std::size_t tensors = 0;
+  for (const auto& [name, extents] : start.tensor_shapes()) {
+    ++tensors;
+    if (!start.is_buffer(name) || parameters.empty()) continue;
+    const dtype type = access::of(parameters[0]).value.type;
+    trained.emplace_back(name,
+                         load_erased(start, name, device_for<cpu<0>>(), type, false).plain.value);
+  }
   require(trained.size() == tensors, "save_checkpoint: the model has ", tensors, " tensors, but ",
           trained.size(), " are trained; save an adapter with save_adapter");
   safetensors_writer writer;

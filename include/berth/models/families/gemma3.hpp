@@ -1,5 +1,5 @@
-// Gemma 3's text model: Gemma 2's block with QK-norm, no softcap on the attention scores, and a
-// separate RoPE for the sliding-window blocks.
+// Gemma 3's text model, alone or in a multimodal checkpoint: Gemma 2's block with QK-norm, no
+// softcap on the attention scores, and a separate RoPE for the sliding-window blocks.
 #pragma once
 
 #include <berth/models/families/gemma2.hpp>
@@ -7,15 +7,20 @@
 namespace berth {
 
 struct gemma3 : gemma2 {
-  static constexpr std::array model_types{"gemma3_text"};
+  static constexpr std::array model_types{"gemma3_text", "gemma3"};
 
-  static config read_config(const config_reader& file) {
+  static config read_config(const config_reader& outer) {
+    const config_reader file = outer.text_config();
     config c = read_shared(file, 262208, std::nullopt);
     c.rope = file.rope(c.head_size, {.layer_type = "full_attention", .default_theta = 1e6});
     c.window_rope = file.rope(c.head_size,
                               {.layer_type = "sliding_attention", .theta = "rope_local_base_freq"});
     const std::int64_t period = file.count("sliding_window_pattern", 6);
     c.windows = file.windows(c.blocks, 4096, [=](int block) { return (block + 1) % period != 0; });
+    outer.read_wrapper(c, {.towers = {"vision_tower.", "multi_modal_projector."},
+                           .decoder = "language_model.model.",
+                           .head = "language_model.lm_head."});
+    if (c.wrapper) c.logit_softcap = 0;  // transformers' wrapper never applies it
     return c;
   }
 

@@ -110,6 +110,18 @@ inline attention_arrays forward_arrays(const array& q, const array& k, const arr
           .lse = lse ? allocate(q.place(), dtype::f32, leading(q.extents)) : array{}};
 }
 
+/// A further result of the node that made `first`. Its own node runs just before that one, and
+/// leaves its `gradient` there, so that one backward pass takes both.
+inline variable second_result(const char* name, const array& values, const variable& first,
+                              std::shared_ptr<array> gradient) {
+  return record(name, values, {first.origin},
+                [kept = std::move(gradient)](const array& own, gradient_sink& inputs) {
+                  *kept = as_dense(own);
+                  const gradient_buffer d_first = inputs.buffer(0);
+                  if (!d_first.accumulate) map_into(d_first.data, formula::copy, 0.0F);
+                });
+}
+
 /// q, k and v are [..., tokens, heads, d], and fit `sequences`. `engine` and `lse` are optional.
 inline variable attention_node(const char* name, const std::array<variable, 3>& given,
                                const sequence_lengths& sequences, const attention_rule& rule,
@@ -141,13 +153,7 @@ inline variable attention_node(const char* name, const std::array<variable, 3>& 
   };
   const variable out = record(name, data.out, {q.origin, k.origin, v.origin}, std::move(backward));
   if (lse != nullptr) {
-    // This node runs just before the result's, which takes both gradients in one pass.
-    const auto hand_over = [d_lse](const array& gradient, gradient_sink& inputs) {
-      *d_lse = as_dense(gradient);
-      const gradient_buffer d_out = inputs.buffer(0);
-      if (!d_out.accumulate) map_into(d_out.data, formula::copy, 0.0F);
-    };
-    *lse = reshape_variable(record(name, data.lse, {out.origin}, hand_over),
+    *lse = reshape_variable(second_result(name, data.lse, out, d_lse),
                             leading(given[0].value.extents));
   }
   return reshape_variable(out, given[0].value.extents);

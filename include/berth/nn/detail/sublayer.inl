@@ -323,16 +323,30 @@ BERTH_OUT_OF_LINE variable gated_sublayer_variable(const variable& x, const subl
   return layers.output_norm.weight ? run(false) : final_gemm::offer(run);
 }
 
-/// QK-norm, RoPE and attention on q, k and v side by side. The first two work in place.
+/// The keys and values that a layer produces for later ones, and the gradient that those return.
+struct produced_kv {
+  array values, gradient;
+};
+
+/// The norms, RoPE and attention on q, k and v side by side. All but the last work in place. Keys
+/// and values that are not both among the inputs have an array of their own.
 class fused_heads {
  public:
-  /// `widths` are those of q, k and v.
-  fused_heads(const attention_data& mixer, i64 tokens, const std::array<i64, 3>& widths,
-              node_inputs& origins)
+  /// `widths` are those of q, k and v among the inputs. `produced` is optional.
+  fused_heads(const attention_data& mixer, i64 tokens, std::array<i64, 3> widths,
+              node_inputs& origins, std::shared_ptr<produced_kv> produced = {})
       : rotary_(as_dense(mixer.rotary)),
+        query_scale_(mixer.query_scale),
         cache_(mixer.cache),
         size_(head_size_of(mixer)),
-        rotary_size_(mixer.rotary_size.value_or(size_)) {
+        rotary_size_(mixer.rotary_size.value_or(size_)),
+        consumes_(mixer.sharing == kv_sharing::consumes),
+        keys_are_values_(mixer.keys_are_values && !consumes_),
+        produced_(std::move(produced)) {
+    require(mixer.sharing == kv_sharing::none || mixer.shared != nullptr,
+            "attention: a layer that shares keys and values is called as sublayer(x, context, kv)");
+    if (consumes_) widths[1] = take_shared(*mixer.shared, tokens, origins);
+    if (consumes_ || keys_are_values_) widths[2] = widths[1];
     std::array<shape, 3> extents;
     for (std::size_t i = 0; i < 3; ++i) {
       require(widths[i] % size_ == 0, "attention: ", widths[i], " outputs are not whole heads of ",
@@ -343,12 +357,22 @@ class fused_heads {
     key_heads_ = extents[1][1];
     require(mixer.heads.value_or(heads_) == heads_, "attention: its layers have ", heads_,
             " query heads, but `heads` is ", mixer.heads.value_or(0));
+    require(!mixer.query_scale || mixer.query_scale.extents == shape{tokens},
+            "attention: query_scale has shape ", mixer.query_scale.extents, ", not [", tokens, "]");
     check_rotary_table(extents[0], mixer.rotary.extents, rotary_size_);
     sequences_ =
         checked_sequences("attention", extents[0], extents[1], extents[2], mixer.options.lengths);
     rule_ = checked_rule("attention", mixer.options, size_);
     if (mixer.q_norm.weight) q_norm_.emplace(mixer.q_norm, extents[0], origins);
+    if (consumes_) return;
     if (mixer.k_norm.weight) k_norm_.emplace(mixer.k_norm, extents[1], origins);
+    if (mixer.v_norm.weight) v_norm_.emplace(mixer.v_norm, extents[2], origins);
+  }
+
+  /// How many of q, k and v are among the inputs.
+  static std::size_t inputs_of(const attention_data& mixer) {
+    if (mixer.sharing == kv_sharing::consumes) return 1;
+    return mixer.keys_are_values ? 2 : 3;
   }
 
   static i64 head_size_of(const attention_data& mixer) {
@@ -359,20 +383,31 @@ class fused_heads {
     return size;
   }
 
-  /// Splits the `columns` of q, k and v together, of which so many are `queries`.
-  static std::array<i64, 3> widths_of(i64 columns, i64 queries) {
+  /// Splits the `columns` of all inputs, of which so many are `queries`.
+  static std::array<i64, 3> widths_of(const attention_data& mixer, i64 columns, i64 queries) {
     const i64 rest = columns - queries;
-    require(queries > 0 && rest > 0 && rest % 2 == 0, "attention: the ", columns,
-            " outputs of its input layer are not ", queries, " queries and as many keys as values");
-    return {queries, rest / 2, rest / 2};
+    if (inputs_of(mixer) == 1) return {columns, 0, 0};
+    const bool has_values = inputs_of(mixer) == 3;
+    require(queries > 0 && rest > 0 && (!has_values || rest % 2 == 0), "attention: the ", columns,
+            " outputs of its input layer are not ", queries,
+            has_values ? " queries and as many keys as values" : " queries and some keys");
+    return {queries, has_values ? rest / 2 : rest, has_values ? rest / 2 : 0};
   }
 
   void attend(array qkv, const array& out) {
     qkv_ = std::move(qkv);
+    if (keys_are_values_) {
+      const i64 tokens = qkv_.extents[0], width = key_heads_ * size_;
+      const array both = allocate(qkv_.place(), qkv_.type, {tokens, 2, width});
+      assign(both, as_heads(after_queries(qkv_), width));
+      own_kv_ = reshaped(both, {tokens, 2 * width});
+    }
     const attention_arrays data = arrays_with(out);
     if (q_norm_) q_norm_->forward_in_place(data.q);
     if (k_norm_) k_norm_->forward_in_place(data.k);
-    rotate(qkv_, 1);
+    if (v_norm_) v_norm_->forward_in_place(data.v);
+    rotate(qkv_, kv(), 1);
+    if (produced_) produced_->values = copied(kv(), qkv_.type);
     if (cache_ != nullptr && cache_->attend(data, sequences_, rule_)) return;
     pass_.emplace(data, sequences_, rule_, attention_engine::of(qkv_.place()));
     pass_->forward(data);
@@ -380,20 +415,28 @@ class fused_heads {
 
   bool needs_result() const { return pass_ && pass_->needs_result(); }
 
-  /// Returns the gradient of q, k and v, in their layout.
+  /// Returns the gradient of the inputs, in their layout.
   array gradient(gradient_sink& inputs, array out, const array& d_out) {
     array d_qkv = allocate_strided(qkv_.place(), qkv_.type, qkv_.extents[0], qkv_.extents[1],
                                    qkv_.strides[0]);
+    const array d_kv = has_own_kv() ? allocate_like(kv()) : after_queries(d_qkv);
     attention_arrays data = arrays_with(std::exchange(out, {}));
     data.d_out = heads_of(d_out, 0, heads_);
     data.dq = heads_of(d_qkv, 0, heads_);
-    data.dk = heads_of(d_qkv, heads_, key_heads_);
-    data.dv = heads_of(d_qkv, heads_ + key_heads_, key_heads_);
+    data.dk = heads_of(d_kv, 0, key_heads_);
+    data.dv = heads_of(d_kv, key_heads_, key_heads_);
     pass_->backward(data);
     qkv_ = {};
-    rotate(d_qkv, -1);
+    own_kv_ = {};
+    if (produced_ && produced_->gradient)
+      map_into(d_kv, formula::add, d_kv, std::exchange(produced_->gradient, {}));
+    rotate(d_qkv, d_kv, -1);
     if (q_norm_) q_norm_->backward(inputs, data.dq, data.dq);
     if (k_norm_) k_norm_->backward(inputs, data.dk, data.dk);
+    if (v_norm_) v_norm_->backward(inputs, data.dv, data.dv);
+    if (keys_are_values_)
+      map_into(heads_of(d_qkv, heads_, key_heads_), formula::add, data.dk, data.dv);
+    if (consumes_) inputs.add(shared_input_, d_kv);
     return d_qkv;
   }
 
@@ -417,26 +460,63 @@ class fused_heads {
     return as_heads(sliced(x, 1, first * size_, count * size_), size_);
   }
 
+  /// Returns the keys' width.
+  i64 take_shared(const variable& shared, i64 tokens, node_inputs& origins) {
+    require(bool{shared.value},
+            "attention: the layer consumes keys and values, but no earlier one has produced any");
+    const shape& extents = shared.value.extents;
+    require(extents.rank() == 2 && extents[0] == tokens && extents[1] % 2 == 0,
+            "attention: the shared keys and values have shape ", extents, ", not [", tokens,
+            ", 2 * width]");
+    tensor_use_hook::notify(shared.origin);
+    shared_kv_ = as_dense(shared.value);
+    shared_input_ = origins.size();
+    origins.push_back(shared.origin);
+    return extents[1] / 2;
+  }
+
+  bool has_own_kv() const { return consumes_ || keys_are_values_; }
+
+  array after_queries(const array& x) const {
+    return sliced(x, 1, heads_ * size_, x.extents[1] - heads_ * size_);
+  }
+
+  array kv() const {
+    if (consumes_) return *shared_kv_;
+    return keys_are_values_ ? own_kv_ : after_queries(qkv_);
+  }
+
   attention_arrays arrays_with(const array& out) const {
     return {.q = heads_of(qkv_, 0, heads_),
-            .k = heads_of(qkv_, heads_, key_heads_),
-            .v = heads_of(qkv_, heads_ + key_heads_, key_heads_),
+            .k = heads_of(kv(), 0, key_heads_),
+            .v = heads_of(kv(), key_heads_, key_heads_),
             .out = out ? heads_of(out, 0, heads_) : array{}};
   }
 
-  void rotate(const array& qkv, float direction) const {
-    const array queries_and_keys = heads_of(qkv, 0, heads_ + key_heads_);
-    if (rotary_size_ > 0) apply_rope(queries_and_keys, queries_and_keys, *rotary_, direction);
+  /// RoPE and the queries' scale. With a `direction` of -1 this is their gradient.
+  void rotate(const array& qkv, const array& keys_and_values, float direction) const {
+    const auto apply = [&](const array& x) {
+      if (rotary_size_ > 0) apply_rope(x, x, *rotary_, direction);
+    };
+    apply(heads_of(qkv, 0, heads_ + (has_own_kv() ? 0 : key_heads_)));
+    if (keys_are_values_) apply(heads_of(keys_and_values, 0, key_heads_));
+    if (const array& factors = *query_scale_) {
+      const array queries = sliced(qkv, 1, 0, heads_ * size_);
+      map_into(queries, formula::multiply, queries, reshaped(factors, {factors.elements(), 1}));
+    }
   }
 
-  saved rotary_;
+  saved rotary_, query_scale_, shared_kv_;
   block_state* cache_;
   i64 size_, rotary_size_, heads_ = 0, key_heads_ = 0;
+  bool consumes_, keys_are_values_;
+  std::shared_ptr<produced_kv> produced_;
+  std::size_t shared_input_ = 0;
   sequence_lengths sequences_;
   attention_rule rule_;
-  std::optional<norm_pass> q_norm_, k_norm_;
+  std::optional<norm_pass> q_norm_, k_norm_, v_norm_;
   std::optional<attention_pass> pass_;
-  array qkv_, out_;
+  array qkv_, own_kv_, out_;
 };
 
 BERTH_OUT_OF_LINE variable attention_mixer_variable(const variable& qkv,
@@ -448,7 +528,7 @@ BERTH_OUT_OF_LINE variable attention_mixer_variable(const variable& qkv,
           "attention_mixer: a direct call needs `heads`, to tell q from k");
   const i64 queries = *mixer.heads * fused_heads::head_size_of(mixer);
   node_inputs origins{qkv.origin};
-  fused_heads heads(mixer, extents[0], fused_heads::widths_of(extents[1], queries), origins);
+  fused_heads heads(mixer, extents[0], fused_heads::widths_of(mixer, extents[1], queries), origins);
   const array out = allocate(qkv.value.place(), qkv.value.type, {extents[0], queries});
   heads.attend(copied(qkv.value, qkv.value.type), out);
   const saved kept(heads.needs_result() ? out : array{});
@@ -464,17 +544,31 @@ BERTH_OUT_OF_LINE variable attention_sublayer_variable(const variable& x,
   const char* name = "attention";
   check_sublayer(name, x.value.extents, layers);
   const layer_group& inner = layers.inner;
-  require(inner.size() == 1 || inner.size() == 3, name, ": it has ", inner.size(),
-          " input layers; give q, k and v, or one layer whose outputs are all three");
+  const std::size_t count = fused_heads::inputs_of(mixer);
+  require(inner.size() == 1 || inner.size() == count, name, ": it has ", inner.size(),
+          " input layers; give ",
+          std::array{"only q, since it consumes keys and values",
+                     "q and k, or one layer whose outputs are both",
+                     "q, k and v, or one layer whose outputs are all three"}[count - 1]);
   require(layers.outer.has_value(), name, ": its output layer has no weight");
-  const auto outputs = [&](std::size_t i) { return inner[i].weight.extents()[0]; };
+  const auto outputs = [&](std::size_t i) {
+    return i < inner.size() ? inner[i].weight.extents()[0] : 0;
+  };
   const std::array widths =
-      inner.size() == 3 ? std::array{outputs(0), outputs(1), outputs(2)}
-                        : fused_heads::widths_of(outputs(0), layers.outer->weight.extents()[1]);
-  return fused_sublayer<fused_heads>::run(
+      inner.size() > 1
+          ? std::array{outputs(0), outputs(1), outputs(2)}
+          : fused_heads::widths_of(mixer, outputs(0), layers.outer->weight.extents()[1]);
+  const auto produced =
+      mixer.sharing == kv_sharing::produces ? std::make_shared<produced_kv>() : nullptr;
+  variable y = fused_sublayer<fused_heads>::run(
       name, x, layers, widths[0], false, [&](node_inputs& origins) {
-        return fused_heads(mixer, x.value.extents[0], widths, origins);
+        return fused_heads(mixer, x.value.extents[0], widths, origins, produced);
       });
+  if (produced) {
+    *mixer.shared = second_result("shared keys and values", std::exchange(produced->values, {}), y,
+                                  {produced, &produced->gradient});
+  }
+  return y;
 }
 
 }  // namespace berth::detail

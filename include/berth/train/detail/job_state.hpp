@@ -237,6 +237,8 @@ struct job_state {
   /// The data may have been opened without the model's settings for images.
   void check_images(const token_dataset& rows) const {
     for (std::size_t i = 0; i < rows.size(); ++i) {
+      const auto media = problem_with_media(weights.config(), rows[i].ids, !rows[i].images.empty());
+      if (!media.empty()) fail(rows.origin(i), ": ", media);
       const auto problem =
           problem_with_images(rows[i].ids, rows[i].images, weights.config().images);
       if (!problem.empty()) fail(rows.origin(i), ": ", problem, "; see dataset_options::images");

@@ -1,0 +1,27 @@
+// The table of the families' fixtures. A new family adds a line to tests/fixtures/families.txt.
+#pragma once
+
+#include <fstream>
+#include <iterator>
+
+#include "test.hpp"
+
+namespace testing {
+
+/// Each names a model, a training run and a generation. `more` follow them.
+inline std::vector<std::string> family_runs(const std::vector<std::string>& more = {}) {
+  std::ifstream table(fixtures() / "families.txt");
+  std::vector<std::string> names(std::istream_iterator<std::string>(table), {});
+  REQUIRE(!names.empty());
+  names.insert(names.end(), more.begin(), more.end());
+  return names;
+}
+
+/// Whether the model's files are quantized, so that it cannot be trained in full.
+inline bool is_stored_quantized(const std::string& name) {
+  std::ifstream config(fixtures() / "models" / name / "config.json");
+  const std::string text(std::istreambuf_iterator<char>(config), {});
+  return text.find("quantization_config") != std::string::npos;
+}
+
+}  // namespace testing
