@@ -56,6 +56,7 @@ struct tensor_spec {
   shape extents;
   tensor_role role = tensor_role::plain;
   std::optional<float> initial{};  ///< of every element of a random model; nothing for noise
+  bool buffer = false;             ///< never trained
   bool inputs_first = false;       ///< a stack that is [experts, in, out] while it is plain
 
   /// The extents as a quantized tensor has them.
