@@ -4,6 +4,8 @@
 
 #include <parallel/llama_run.hpp>
 
+#include "support/gradient.hpp"
+
 using namespace berth;
 using namespace testing;
 using nlohmann::json;

@@ -30,7 +30,11 @@ inline lora_options without_towers(lora_options options, const parameter_list& p
   std::vector<std::string> targets;
   for (const parameter& each : parameters) {
     if (!each.name().ends_with(".adapter.a")) continue;
-    targets.push_back(each.name().substr(0, each.name().rfind(".adapter.")));
+    const std::string module = each.name().substr(0, each.name().rfind(".adapter."));
+    if (const std::string experts = experts_of(module); rank_factor(options, module) == 2)
+      targets.insert(targets.end(), {experts + ".gate_proj", experts + ".up_proj"});
+    else
+      targets.push_back(options.covers(module + ".weight") ? module + ".weight" : module);
   }
   options.targets = std::move(targets);
   return options;
