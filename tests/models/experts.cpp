@@ -261,6 +261,12 @@ TEST_CASE("experts are saved one by one, and one that is missing or misshapen is
   }
 }
 
+TEST_CASE("a plan refuses a plain expert among quantized ones, with their true bits") {
+  const moe_weights mixed = checkpoint(fixtures() / "inputs/moe-4bit-mixed/model");
+  check_usage_error([&] { decoder_costs(mixed, {}, {.tokens = 10}); },
+                    {"experts.1.gate_proj", "plain", "4 bits"});
+}
+
 TEST_CASE("Qwen3-MoE's configuration says which blocks have experts") {
   const auto layers = [](const char* changes) {
     return moe_weights(moe_config(changes), 1).expert_layers();

@@ -86,6 +86,11 @@ class checkpoint {
     return {source.read_values(place, type, name), nullptr};
   }
 
+  /// Of a quantized weight's codes.
+  friend int bits_in(const checkpoint& source, std::string_view name) { return source.bits(name); }
+
+  int bits(std::string_view name) const;
+
   /// Quantizes a plain stack, one matrix at a time, to [matrices, out, in].
   friend detail::shared_quantized quantize_stack(const checkpoint& source, std::string_view name,
                                                  detail::device& place, quant_format format,

@@ -135,6 +135,10 @@ BERTH_OUT_OF_LINE bool checkpoint::is_quantized(std::string_view name) const {
   return state_->layout_of(state_->find(name)).has_value();
 }
 
+BERTH_OUT_OF_LINE int checkpoint::bits(std::string_view name) const {
+  return state_->layout_of(state_->find(name)).value_or(detail::quant_layout{}).bits();
+}
+
 BERTH_OUT_OF_LINE std::size_t checkpoint::bytes_on_device(std::string_view name, dtype type) const {
   if (const auto layout = state_->layout_of(state_->find(name))) return layout->bytes();
   return static_cast<std::size_t>(shape_of(name).elements() * detail::size_of(type));

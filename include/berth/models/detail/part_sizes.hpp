@@ -126,7 +126,10 @@ class part_sizes {
   /// A tensor of the right size on `place`.
   weight_data placeholder_for(device& place, const std::string& name, const shape& extents) const {
     if (!weights_.is_quantized(name)) return {allocate(place, type_, extents), nullptr};
-    return {{}, quantized_placeholder(place, extents, weights_.bytes_on_device(name, type_))};
+    // Experts that cannot be stacked are already refused in a dry run, with their bits.
+    const int bits =
+        weights_.source() ? bits_in(*weights_.source(), weights_.stored_name(name)) : 8;
+    return {{}, quantized_placeholder(place, extents, weights_.bytes_on_device(name, type_), bits)};
   }
 
   /// Returns `make(source)`, which loads a part onto an empty dry device, and the parameters that

@@ -136,7 +136,8 @@ using shared_quantized = std::shared_ptr<const quantized_data>;
 shared_quantized stack_of(std::vector<shared_quantized> matrices);
 
 /// A matrix or a stack that takes `bytes` on a dry device, and has no values.
-shared_quantized quantized_placeholder(device& place, const shape& extents, std::size_t bytes);
+shared_quantized quantized_placeholder(device& place, const shape& extents, std::size_t bytes,
+                                       int bits = 8);
 
 /// Writes the values to `out`, which is [out, in] with dense rows.
 void dequantize_into(const array& out, const quantized_data& q);

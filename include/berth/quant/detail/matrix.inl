@@ -83,9 +83,9 @@ BERTH_OUT_OF_LINE shared_quantized stack_of(std::vector<shared_quantized> matric
 }
 
 BERTH_OUT_OF_LINE shared_quantized quantized_placeholder(device& place, const shape& extents,
-                                                         std::size_t bytes) {
+                                                         std::size_t bytes, int bits) {
   auto matrix = std::make_shared<quantized_data>(
-      fresh_layout(quant_format::int8, {extents[-2], extents[-1]}));
+      fresh_layout(bits == 4 ? quant_format::nf4 : quant_format::int8, {extents[-2], extents[-1]}));
   matrix->codes = allocate(place, dtype::u8, {bytes});
   if (extents.rank() == 2) return matrix;
   auto stack = std::make_shared<quantized_data>(*matrix);
