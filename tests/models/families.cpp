@@ -82,8 +82,10 @@ TEST_CASE("a family in any quantized format computes with the values of that for
       for (const auto& [tensor_name, extents] : packed.tensor_shapes()) {
         const auto stored = packed.load_weight<float, cpu<0>>(tensor_name);
         if (stored.is_quantized()) quantized.insert(tensor_name);
-        writer.add(tensor_name,
-                   stored.is_quantized() ? dequantize<float>(stored.packed()) : stored.plain());
+        const auto values =
+            stored.is_quantized() ? dequantize<float>(stored.packed()) : stored.plain();
+        // A quantized stack has its outputs first, unlike gpt-oss's plain ones.
+        writer.add(tensor_name, values.shape() == extents ? values : transpose(values));
       }
       writer.save(folder.path() / "model.safetensors");
       std::ofstream(folder.path() / "config.json") << packed.config_json();
