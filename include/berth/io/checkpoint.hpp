@@ -24,6 +24,9 @@ struct checkpoint_state;
 /// A folder with config.json and safetensors files, plain or quantized. Tensors go by their plain
 /// names, such as "model.layers.0.mlp.up_proj.weight". Several threads may load at once. Copies
 /// share the open files.
+///
+/// MXFP4 experts, stored as NAME_blocks and NAME_scales, are the quantized stack NAME. Like every
+/// stack it is [experts, out, in], though a plain gpt-oss checkpoint has [experts, in, out].
 class checkpoint {
  public:
   /// Reads the headers and checks the whole checkpoint, but loads no tensor. Throws `file_error`.
@@ -82,6 +85,21 @@ class checkpoint {
     if (as_weight) return source.read_weight(place, type, name);
     return {source.read_values(place, type, name), nullptr};
   }
+
+  /// Of a quantized weight's codes.
+  friend int bits_in(const checkpoint& source, std::string_view name) { return source.bits(name); }
+
+  int bits(std::string_view name) const;
+
+  /// Quantizes a plain stack, one matrix at a time, to [matrices, out, in].
+  friend detail::shared_quantized quantize_stack(const checkpoint& source, std::string_view name,
+                                                 detail::device& place, quant_format format,
+                                                 bool inputs_first) {
+    return source.read_stack(place, name, format, inputs_first);
+  }
+
+  detail::shared_quantized read_stack(detail::device& place, std::string_view name,
+                                      quant_format format, bool inputs_first) const;
 
   /// Loads a shard for each device. `axis` is not negative.
   friend std::vector<detail::weight_data> load_parts(

@@ -74,7 +74,8 @@ inline void check_prompts(std::span<const token_row> prompts, const decoder_core
               " is outside the vocabulary of ", vocabulary);
     }
     const decoder_config& config = model.family->config();
-    for (const std::string& problem : {problem_with_images(row.ids, row.images, config.images),
+    for (const std::string& problem : {problem_with_media(config, row.ids, !row.images.empty()),
+                                       problem_with_images(row.ids, row.images, config.images),
                                        problem_with_prompt(std::ssize(row.ids), config, options)})
       require(problem.empty(), "generate: prompt ", i, ": ", problem);
   }

@@ -126,10 +126,10 @@ class part_sizes {
   /// A tensor of the right size on `place`.
   weight_data placeholder_for(device& place, const std::string& name, const shape& extents) const {
     if (!weights_.is_quantized(name)) return {allocate(place, type_, extents), nullptr};
-    auto packed = std::make_shared<quantized_data>(fresh_layout(quant_format::int8, extents));
-    packed->codes =
-        allocate(place, dtype::u8, {static_cast<i64>(weights_.bytes_on_device(name, type_))});
-    return {{}, packed};
+    // Experts that cannot be stacked are already refused in a dry run, with their bits.
+    const int bits =
+        weights_.source() ? bits_in(*weights_.source(), weights_.stored_name(name)) : 8;
+    return {{}, quantized_placeholder(place, extents, weights_.bytes_on_device(name, type_), bits)};
   }
 
   /// Returns `make(source)`, which loads a part onto an empty dry device, and the parameters that
@@ -138,10 +138,16 @@ class part_sizes {
   auto load(device& place, part_cost& cost, const Make& make) const {
     std::size_t loading = 0;
     const auto read = [&](const std::string& name, const tensor_spec& spec) {
-      if (weights_.is_quantized(name)) loading = std::max(loading, loading_scratch(spec.extents));
-      return placeholder_for(place, name, spec.extents);
+      const bool packed = weights_.is_quantized(name), stack = spec.role == tensor_role::stack;
+      const shape extents = packed ? spec.packed_extents() : spec.extents;
+      const shape matrix = stack ? axes(extents, 1, 3) : extents;
+      // A stack is made one matrix at a time, which may have to be transposed as floats.
+      const std::size_t one = stack ? size(4 * matrix.elements()) : 0;
+      loading = std::max(loading, one + (packed ? loading_scratch(matrix) : 0));
+      return placeholder_for(place, name, extents);
     };
-    layer_source source(place, type_, config_, options_, read);
+    layer_source source(place, type_, config_, options_, read,
+                        [&](const std::string& name) { return weights_.contains(name); });
     auto part = make(source);
     cost.weights = place.memory().in_use;
     cost.scratch = place.memory().peak - cost.weights + loading;

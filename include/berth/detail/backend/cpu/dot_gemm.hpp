@@ -2,64 +2,66 @@
 // fixed order, so a row's result does not depend on the batch.
 #pragma once
 
-#include <berth/detail/backend/cpu/nibble_table.hpp>
+#include <berth/detail/backend/cpu/simd.hpp>
 #include <berth/detail/backend/cpu/skeleton.hpp>
 #include <berth/detail/backend/cpu/thread_pool.hpp>
-#include <berth/detail/backend/kernels/quantize.hpp>
+#include <berth/detail/backend/kernels/few_rows.hpp>
 
-#include <bit>
 #include <utility>
 
 #ifndef __CUDA_ARCH__
 namespace berth::detail {
 
-/// A weight of [outputs, inputs]. Exactly one of the three formats is set.
+/// A weight of [outputs, inputs], or one expert of a stack.
 struct stored_matrix {
-  i64 outputs, inputs;
-  matrix_view plain{};
-  const nibble_codes* nibbles = nullptr;
-  const byte_codes* bytes = nullptr;
+  stored_matrix(i64 rows, i64 columns, matrix_view values)
+      : outputs(rows),
+        inputs(columns),
+        plain(values),
+        first(values.first.as<u8>()),
+        row_bytes(columns * size_of(values.first.type)),
+        stride(values.stride * size_of(values.first.type)) {}
 
-  i64 row_bytes() const {
-    if (nibbles != nullptr) return inputs / 2;
-    return bytes != nullptr ? inputs : inputs * static_cast<i64>(size_of(plain.first.type));
+  stored_matrix(const few_rows_weight& from, i64 columns, i64 index)
+      : stored_matrix(from.outputs, columns, from.plain) {
+    if (from.host.decode == nullptr) return;
+    weight = &from;
+    expert = index;
+    const coded_matrix& codes = from.codes;
+    first = codes.visit([](const auto& own) { return own.codes; }, expert);
+    row_bytes = stride = codes.has_nibbles() || codes.affine.bits == 4 ? inputs / 2 : inputs;
   }
 
-  const u8* address(i64 output) const {
-    if (plain) return plain.row(output).as<u8>();
-    return (nibbles != nullptr ? nibbles->codes : bytes->codes) + output * row_bytes();
-  }
+  /// Where to prefetch a row from.
+  const u8* address(i64 output) const { return first + output * stride; }
 
   /// Writes one row, dequantized if necessary.
-  [[gnu::noinline]] void expand(view to, i64 output) const {
-    with_host_isa<widest_loops>([&](auto /*isa*/) {
-      const cpu_team<64> team;
-      for (i64 at = 0; at < inputs; at += team.step()) {
-        const i64 flat = output * inputs + at, left = inputs - at;
-        if (nibbles != nullptr)
-          dequantize_4bit_kernel::expand(team, *nibbles, flat, left, to + at);
-        else if (bytes != nullptr)
-          dequantize_8bit_kernel::expand(team, *bytes, output, at, flat, left, to + at);
-        else
-          team.store(to + at, left, team.load(plain.row(output) + at, left));
-      }
-    });
+  template <class T>
+  [[gnu::noinline]] void expand(T* to, i64 output) const {
+    if (weight == nullptr) return read_elements(to, plain.row(output), inputs, 1);
+    weight->host.decode({to, dtype_of<T>}, weight->codes, row(output));
   }
+
+  coded_span row(i64 output) const { return {expert, inputs, output, 0, inputs}; }
+
+  i64 outputs, inputs;
+  matrix_view plain;
+  const few_rows_weight* weight = nullptr;  ///< if it is quantized
+  i64 expert = 0;
+  const u8* first;
+  i64 row_bytes, stride;
 };
 
 /// The outputs of a tile.
 inline constexpr int dot_outputs = 4;
 
-// A reader gives a tile's rows in runs of `vectors` vectors of `T`. `start(row, column)` begins a
-// run, and `get(to, row, column)` gives each of its vectors.
-
-/// Rows that are stored as `T`, or as bf16 for a `T` of float.
+/// A tile's rows, stored as `T`, or as bf16 for a `T` of float. A step reads `vectors` vectors of
+/// each.
 template <cpu_isa Isa, class T, class Stored = T>
 struct plain_reader {
   static constexpr int vectors = std::is_same_v<T, Stored> ? 1 : 2;
   pack<const Stored*, dot_outputs> rows;
 
-  BERTH_SIMD void start(int /*row*/, i64 /*column*/) {}
   BERTH_SIMD void get(simd<Isa>::words& to, int row, i64 column) const {
     if constexpr (std::is_same_v<T, Stored>)
       load_vector(to, rows[row] + column);
@@ -67,28 +69,6 @@ struct plain_reader {
       load_widened(to, rows[row] + column);
   }
 };
-
-#ifdef __x86_64__
-template <cpu_isa Isa, class T>
-struct nibble_reader {
-  static constexpr int run = 64, vectors = run / (simd<Isa>::lanes * per_word<T>);
-  nibble_codes from;
-  pack<i64, dot_outputs> firsts;  ///< each row's first value
-  int block_shift = std::countr_zero(static_cast<u64>(from.block));
-  int outer_shift = std::countr_zero(static_cast<u64>(from.outer_block));
-  nibble_table<Isa, T> table{};
-
-  BERTH_SIMD void start(int row, i64 column) {
-    const i64 block = (firsts[row] + column) >> block_shift;
-    table.set(from, from.scale_levels == nullptr
-                        ? from.scale_of<false>(block, 0)
-                        : from.scale_of<true>(block, block >> outer_shift));
-  }
-  BERTH_SIMD void get(simd<Isa>::words& to, int row, i64 column) const {
-    table.look_up(to, from.codes + (firsts[row] >> 1) + (column >> 1));
-  }
-};
-#endif
 
 /// Prefetches in step with a loop, so that memory traffic overlaps arithmetic.
 struct prefetcher {
@@ -117,6 +97,10 @@ struct dot_gemm {
 
   /// One copy of the loops for each instruction set, however many callers there are.
   [[gnu::noinline]] void run() const {
+    if (rows == 1 && w.weight != nullptr &&
+        w.weight->host.multiply(c, {const_cast<T*>(x), dtype_of<T>}, w.weight->codes, w.row(first),
+                                count))
+      return;
     with_host_isa<cpu_isa::avx512, isa_for<T>>([&](auto isa) { run_tiles<isa()>(); });
   }
 
@@ -130,12 +114,10 @@ struct dot_gemm {
 
   template <cpu_isa Isa>
   BERTH_SIMD void run_tiles() const {
-    const i64 passes = divide_up(rows, tile_rows<Isa>), row_bytes = w.row_bytes();
+    const i64 passes = divide_up(rows, tile_rows<Isa>), row_bytes = w.row_bytes;
     const i64 ahead = round_up(divide_up(4096, larger<i64>(row_bytes, 1)), dot_outputs);
     const i64 pace = (dot_outputs * row_bytes << 8) / larger<i64>(passes * depth(), 1);
     const bool whole_runs = w.plain && depth() == w.inputs;
-    [[maybe_unused]] const bool whole_blocks =
-        w.nibbles != nullptr && w.inputs % 64 == 0 && scales_cover(*w.nibbles, 64);
     T* const scratch =
         reinterpret_cast<T*>(thread_scratch<dot_gemm>(dot_outputs * depth() * i64{sizeof(T)}));
     const auto expanded =
@@ -161,18 +143,8 @@ struct dot_gemm {
           ready = true;
         }
       }
-#ifdef __x86_64__
-      if constexpr (Isa >= cpu_isa::avx2) {
-        if (whole_blocks) {
-          const auto firsts = each([&](i64 o) { return o * w.inputs; }, own);
-          if (multiply_or_expand<Isa>(nibble_reader<Isa, T>{*w.nibbles, firsts}, at, scratch, next))
-            continue;
-          ready = true;
-        }
-      }
-#endif
       for (int o = 0; o < dot_outputs && !ready; ++o) {
-        w.expand({scratch + o * depth(), dtype_of<T>}, own[o]);
+        w.expand(scratch + o * depth(), own[o]);
         std::fill(scratch + o * depth() + w.inputs, scratch + (o + 1) * depth(), T(0));
       }
       if (rows == 1) multiply<Isa, 1>(reader, 0, at, next);
@@ -193,7 +165,6 @@ struct dot_gemm {
     for (i64 column = 0; column < columns; column += Reader::vectors * per_vector<Isa>) {
       BERTH_UNROLL_ALWAYS
       for (int o = 0; o < dot_outputs; ++o) {
-        reader.start(o, column);
         BERTH_UNROLL_ALWAYS
         for (int v = 0; v < Reader::vectors; ++v) {
           typename simd<Isa>::words values;
@@ -221,7 +192,6 @@ struct dot_gemm {
         load_vector(left[i / Rows][i % Rows], from[i % Rows] + column + i / Rows * per_vector<Isa>);
       BERTH_UNROLL_ALWAYS
       for (int o = 0; o < dot_outputs; ++o) {
-        reader.start(o, column);
         BERTH_UNROLL_ALWAYS
         for (int v = 0; v < Reader::vectors; ++v) {
           words right;
