@@ -66,17 +66,19 @@ void run(const settings& chosen, const problem& p) {
   const std::size_t peak = memory_usage<D>().peak;  // before the floor has its arrays
   std::vector<benchmark::timing> found;
   try {
+    if (p.config["model_type"] == "llama") {
     const benchmark::step_floor floor(detail::device_for<D>(), dtype_of<T>, take_step.config(),
                                       p.lengths);
     std::vector<benchmark::candidate> candidates{
         step, {"its weights' GEMMs", [&] { floor.weights(p.full); }}};
     if (!p.on_gpu && !p.full) candidates.push_back({"all its GEMMs", [&] { floor.all(); }});
     found = benchmark::take_turns<D>(candidates, chosen.rounds);
+    }
   } catch (const out_of_memory&) {
     std::fputs("step: the floor's arrays do not fit beside the model, so the step is timed alone\n",
                stderr);
-    found = benchmark::take_turns<D>({step}, chosen.rounds);
   }
+  if (found.empty()) found = benchmark::take_turns<D>({step}, chosen.rounds);
   std::printf(
       "%s on %s: %.0f tokens/s, peak %.2f GiB, loss %.2f (a step: %.0f to %.0f ms) [case %s, "
       "median %.1f ms]\n",
@@ -125,7 +127,7 @@ int main(int argc, char** argv) try {
                         {"target", p.target},       {"dtype", to_string(p.type)},
                         {"full", p.full},           {"nf4", p.quantize.has_value()},
                         {"recompute", p.recompute}, {"rows", p.lengths.size()},
-                        {"length", p.lengths[0]},   {"case", p.name}}
+                        {"length", p.lengths[0]},   {"case", p.name}, {"targets", p.targets}}
                 << '\n';
     } else if (!p.on_gpu) {
       (p.type == dtype::f32 ? run<float, cpu<0>> : run<bf16, cpu<0>>)(chosen, p);

@@ -69,7 +69,7 @@ def take_steps(name: str, case: Case, device: torch.device, answers: TextIO) -> 
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     if not case["full"]:
         peft = importlib.import_module("peft")
-        adapters = peft.LoraConfig(r=16, lora_alpha=16, target_modules=PROJECTIONS)
+        adapters = peft.LoraConfig(r=16, lora_alpha=16, target_modules=case["targets"])
         model = peft.get_peft_model(model, adapters)
     model.train()
     if name == COMPILED:  # the blocks share their code, which compiles once
@@ -181,7 +181,7 @@ def compare(case: Case, program: str, finetune: str | None, device: str, rounds:
     """Prints a line for each candidate, and returns those that ran."""
     own = [program, "--device", device, "--serve", str(case["index"])]
     candidates = {"berth": Finetune(finetune, case, device) if finetune else Candidate(own)}
-    for name in [PLAIN, LIGER] if case["gpu"] else [PLAIN, COMPILED]:
+    for name in [PLAIN, LIGER] if case["gpu"] else [PLAIN] + [COMPILED] * case["compile"]:
         needs = ["transformers", "peft"] + ["bitsandbytes"] * case["nf4"]
         needs += ["liger_kernel"] * (name == LIGER)
         if missing := [module for module in needs if not importlib.util.find_spec(module)]:
@@ -221,6 +221,7 @@ def main() -> int:
     parser.add_argument("--only", default="", help="words in the titles of the cases to run")
     parser.add_argument("--case", help="one case, by its name in the ledger, such as 8b-nf4")
     parser.add_argument("--rounds", type=int, help="by default 7 on the CPU and 2 on a GPU")
+    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.rounds is not None and options.rounds < 1:
@@ -245,6 +246,7 @@ def main() -> int:
         print(f"{case['title']}, {case['rows']} x {case['length']} tokens, on {device}", end=" ")
         print(f"(target: {case['target']})", flush=True)
         rounds = options.rounds or (2 if case["gpu"] else 7)
+        case["compile"] = not options.no_compile
         ran = compare(case, options.program, options.finetune, device, rounds)
         failed |= "berth" not in ran
         compared |= bool(ran - {"berth"})

@@ -4,7 +4,7 @@
 
 #include <berth/detail/math/random.hpp>
 #include <berth/models/decoder.hpp>
-#include <berth/models/families/llama.hpp>
+#include <berth/models/families.hpp>
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/clip.hpp>
 
@@ -22,6 +22,7 @@ struct step_case {
   double dropout = 0;
   std::vector<std::int64_t> lengths{2048, 2048, 2048, 2048};
   bool full = false;  ///< every weight is trained, and there are no adapters
+  std::vector<std::string> targets = berth::lora_options::all_projections();
 
   std::int64_t tokens() const {
     return std::accumulate(lengths.begin(), lengths.end(), std::int64_t{0});
@@ -53,14 +54,14 @@ inline std::vector<step_case> gpu_cases() {
            .recompute = true}};
 }
 
-/// The model, with adapters of rank 16 on all seven projections, and its batch.
+/// The model, with adapters of rank 16, and its batch.
 template <class T, class D>
 class training_step {
  public:
   explicit training_step(const step_case& chosen)
       : model_({chosen.config, 1, chosen.quantize},
                {.lora = chosen.full ? std::nullopt
-                                    : std::optional(berth::lora_options{.dropout = chosen.dropout}),
+                                    : std::optional(berth::lora_options{.dropout = chosen.dropout, .targets = chosen.targets}),
                 .full = chosen.full,
                 .recompute = chosen.recompute}),
         ids_(static_cast<std::size_t>(chosen.tokens())) {
@@ -87,7 +88,7 @@ class training_step {
   }
 
  private:
-  berth::decoder<berth::llama_family, T, D> model_;
+  berth::decoder<berth::any_family, T, D> model_;
   berth::pipeline<berth::token_batch<D>, berth::tensor<float, D>> passes_ = model_.make_pipeline();
   berth::adamw optimizer_{model_.parameters()};
   std::vector<std::int32_t> ids_;

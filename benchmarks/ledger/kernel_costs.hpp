@@ -10,6 +10,8 @@
 #include <berth/detail/backend/kernels/adapters.hpp>
 #include <berth/detail/backend/kernels/attention.hpp>
 #include <berth/detail/backend/kernels/cache.hpp>
+#include <berth/detail/backend/kernels/convolution.hpp>
+#include <berth/detail/backend/kernels/delta_rule.hpp>
 #include <berth/detail/backend/kernels/epilogue.hpp>
 #include <berth/detail/backend/kernels/experts.hpp>
 #include <berth/detail/backend/kernels/few_rows.hpp>
@@ -188,6 +190,91 @@ inline work cost(const expert_gate_backward_kernel& k) {
   return {2 * traffic(all(k.size), k.gate, k.up, k.y)};
 }
 
+// Recurrent layers. An operand counts once for each block that reads it.
+
+inline i64 inputs_of(const convolution_problem& p) { return p.table.tokens * p.channels; }
+/// With the tokens that a thread reads on one side of its span.
+inline i64 with_halo(const convolution_problem& p, int sides) {
+  return inputs_of(p) + sides * (convolution_problem::most_taps - 1) * all(p.spans());
+}
+inline work cost(const convolution_kernel& k) {
+  return {traffic(with_halo(k.problem, 1), k.problem.x) + traffic(inputs_of(k.problem), k.y)};
+}
+inline work cost(const convolution_backward_kernel& k) {
+  const convolution_problem& p = k.problem;
+  return {traffic(with_halo(p, 2), p.x) + traffic(with_halo(p, 1), k.dy) +
+          traffic(inputs_of(p), k.dx) +
+          traffic(convolution_problem::most_taps * all(p.spans()), view{k.weight_terms})};
+}
+inline work cost(const convolution_state_kernel& k) {
+  return {words((1 + k.states.copies) * k.problem.table.sequences * k.states.size) +
+          traffic(all(k.extent()), k.problem.x, k.y)};
+}
+inline work cost(const delta_gates_kernel& k) {
+  return {traffic(all(k.size), k.a, k.b, k.da, k.db) + (k.da ? 4 : 2) * words(all(k.size))};
+}
+
+/// The elements of the delta rule's operands, and the multiply-adds of its GEMMs, for one head.
+struct delta_counts {
+  explicit delta_counts(const delta_problem& p)
+      : keys(p.table.tokens * p.key_size),
+        values(p.table.tokens * p.value_size),
+        mixing(p.table.tokens * smaller<i64>(tile_size, 8 * p.table.tokens / p.table.chunks)),
+        states((p.table.chunks - p.table.sequences) * p.key_size * p.value_size),
+        by_keys(p.table.chunks * tile_size * tile_size * p.key_size),
+        by_values(p.table.chunks * tile_size * tile_size * p.value_size),
+        by_state(p.table.chunks * tile_size * p.key_size * p.value_size) {}
+
+  i64 keys, values, mixing, states, by_keys, by_values, by_state;
+};
+
+/// A block fills a multiprocessor, and gets only that one's share of the bandwidth and the FLOPs.
+inline work in_tiles(const delta_problem& p, grid tasks, i64 elements, i64 multiply_adds,
+                     double more_bytes = 0) {
+  require(p.v.first.type != dtype::f32, "the ledger counts the delta rule only on the tensor cores");
+  work out{.bytes = traffic(elements, p.v) + words(2 * p.table.tokens * p.heads) + more_bytes,
+           .tensor_flops = 2 * static_cast<double>(multiply_adds),
+           .blocks = tasks.rows};
+  out.least_seconds = (out.seconds() - seconds_per_launch) *
+                      static_cast<double>(round_up(tasks.rows, multiprocessors)) /
+                      static_cast<double>(tasks.rows);
+  return out;
+}
+inline work cost(const delta_prepare_kernel& k) {
+  const delta_problem& p = k.problem;
+  const delta_counts n(p);
+  work out = in_tiles(p, k.extent(), 2 * (p.key_heads * n.keys + p.heads * n.mixing),
+                      2 * p.key_heads * n.by_keys);
+  out.plain_flops = static_cast<double>(p.heads * n.mixing * tile_size);  // the inverse
+  return out;
+}
+inline work cost(const delta_scan_kernel& k) {
+  const delta_problem& p = k.problem;
+  const delta_counts n(p);
+  const i64 sides = k.out ? 2 : 1;
+  const i64 slots = k.states.copies + (k.states.resumed != nullptr ? 1 : 0);
+  return in_tiles(
+      p, k.extent(),
+      p.heads * (sides * p.value_tiles() * (n.keys + n.mixing) + 2 * n.values + (k.out ? 0 : n.states)),
+      p.heads * ((sides + 1) * n.by_state + sides * n.by_values),
+      words(slots * p.table.sequences * k.states.size));
+}
+inline work cost(const delta_scan_backward_kernel& k) {
+  const delta_problem& p = k.problem;
+  const delta_counts n(p);
+  return in_tiles(p, k.extent(),
+                  p.heads * (2 * p.value_tiles() * (n.keys + n.mixing) + 2 * n.values + n.states),
+                  p.heads * (3 * n.by_state + 2 * n.by_values));
+}
+/// A block passes over its own tiles several times, within microseconds. That counts once.
+inline work cost(const delta_gradients_kernel& k) {
+  const delta_problem& p = k.problem;
+  const delta_counts n(p);
+  return in_tiles(p, k.extent(), 4 * p.key_heads * n.keys + p.heads * (5 * n.values + 2 * n.states),
+                  6 * p.key_heads * n.by_keys + p.heads * (3 * n.by_state + 2 * n.by_values),
+                  words(2 * p.table.tokens * p.heads));
+}
+
 // The embedding and the loss
 
 inline work cost(const check_indices_kernel& k) { return {traffic(k.count, k.index)}; }
@@ -354,6 +441,10 @@ inline void count_kernels(backend& record) {
   count_as<kind::base, few_rows_kernel>(record);
   count_as<kind::attention, cache_store_kernel, cache_attention_kernel, merge_splits_kernel>(
       record);
+  count_as<kind::attention, delta_prepare_kernel, delta_scan_kernel, delta_scan_backward_kernel,
+           delta_gradients_kernel>(record);
+  count_as<kind::elementwise, convolution_kernel, convolution_backward_kernel,
+           convolution_state_kernel, delta_gates_kernel>(record);
   count_as<kind::elementwise, sample_kernel, find_suspects_kernel, gather_kernel,
            scatter_sorted_kernel, sort_keys_kernel, segment_top_k_kernel>(record);
   record.launchers[key_of<sort_rows_kernel>()] = count_merge_sort;

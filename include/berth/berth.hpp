@@ -16,10 +16,13 @@
 #include <berth/loss/linear_cross_entropy.hpp>
 #include <berth/nn/attention.hpp>
 #include <berth/nn/cache.hpp>
+#include <berth/nn/convolution.hpp>
 #include <berth/nn/decoding.hpp>
+#include <berth/nn/delta_rule.hpp>
 #include <berth/nn/dropout.hpp>
 #include <berth/nn/embedding.hpp>
 #include <berth/nn/experts.hpp>
+#include <berth/nn/gated_attention.hpp>
 #include <berth/nn/layer_norm.hpp>
 #include <berth/nn/linear.hpp>
 #include <berth/nn/model_file.hpp>
@@ -28,6 +31,7 @@
 #include <berth/nn/recompute.hpp>
 #include <berth/nn/rope.hpp>
 #include <berth/nn/sample.hpp>
+#include <berth/nn/shared_expert.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/compare.hpp>
 #include <berth/ops/cumsum.hpp>

@@ -9,6 +9,7 @@
 #include <berth/detail/backend/cuda/parts/loss.cuh>
 #include <berth/detail/backend/cuda/parts/operations.cuh>
 #include <berth/detail/backend/cuda/parts/quant.cuh>
+#include <berth/detail/backend/cuda/parts/recurrent.cuh>
 #include <berth/detail/backend/cuda/parts/runtime.cuh>
 #include <berth/detail/backend/cuda/parts/select.cuh>
 #include <berth/detail/backend/cuda/parts/split_loss.cuh>

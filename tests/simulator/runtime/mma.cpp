@@ -1,6 +1,7 @@
-// mma.sync: the lanes of a warp pool their fragments, and each computes its own four sums.
+// mma.sync and ldmatrix: the lanes of a warp pool their operands, and each computes its own part.
 #include <berth/detail/backend/cuda/mma.cuh>
 
+#include <cstring>
 #include <simulator/runtime/machine.hpp>
 
 namespace simulator {
@@ -54,6 +55,25 @@ void warp_multiply(bf16 /*type*/, pack<float, 4>& d, pack<u32, 4> a, pack<u32, 2
 
 void warp_multiply(f16 /*type*/, pack<float, 4>& d, pack<u32, 4> a, pack<u32, 2> b) {
   simulator::multiply<f16>(d, a, b);
+}
+
+pack<u32, 4> load_fragments(const void* row, bool transposed) {
+  using half = std::uint16_t;
+  // The lanes' rows alternate between two sets, as the operands do.
+  thread_local half rows[32][2][32][8];
+  thread_local unsigned turns[32];
+  if (reinterpret_cast<std::uintptr_t>(row) % 16 != 0) simulator::trap("loads a misaligned matrix");
+  const unsigned warp = threadIdx.x / 32, lane = simulator::lane(), turn = turns[warp];
+  auto& own = rows[warp][turn];
+  std::memcpy(own[lane], row, sizeof own[lane]);
+  __syncwarp();
+  turns[warp] = 1 - turn;
+  return generate<4>([&](int matrix) {
+    return same_bits<u32>(generate<2>([&](int i) {
+      const int g = static_cast<int>(lane / 4), column = static_cast<int>(lane % 4) * 2 + i;
+      return transposed ? own[8 * matrix + column][g] : own[8 * matrix + g][column];
+    }));
+  });
 }
 
 }  // namespace berth::detail

@@ -21,7 +21,28 @@ namespace berth::detail {
 __device__ void warp_multiply(bf16, pack<float, 4>& d, pack<u32, 4> a, pack<u32, 2> b);
 __device__ void warp_multiply(f16, pack<float, 4>& d, pack<u32, 4> a, pack<u32, 2> b);
 
+/// ldmatrix: four 8 x 8 matrices from shared memory, as such words. Lane 8 i + r gives the address
+/// of row r of matrix i.
+__device__ pack<u32, 4> load_fragments(const void* row, bool transposed);
+
 #else
+
+__device__ __forceinline__ pack<u32, 4> load_fragments(const void* row, bool transposed) {
+  const auto address = static_cast<u32>(__cvta_generic_to_shared(row));
+  pack<u32, 4> out;
+  if (transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                 : "r"(address)
+                 : "memory");
+  }
+  return out;
+}
 
 __device__ __forceinline__ void warp_multiply(bf16, pack<float, 4>& d, pack<u32, 4> a,
                                               pack<u32, 2> b) {

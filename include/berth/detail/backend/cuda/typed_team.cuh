@@ -10,15 +10,18 @@
 
 namespace berth::detail {
 
-/// Eight values in a 16-bit type. Converting them in pairs halves the instructions.
+/// Two values in a 16-bit type. Converting them together halves the instructions.
+template <class T>
+__device__ u32 in_pair(float low, float high) {
+  if constexpr (std::is_same_v<T, bf16>)
+    return same_bits<u32>(__floats2bfloat162_rn(low, high));
+  else
+    return same_bits<u32>(__floats2half2_rn(low, high));
+}
+
 template <class T>
 __device__ pack<u32, 4> in_pairs(const pack<float, 8>& v) {
-  return generate<4>([&](int i) {
-    if constexpr (std::is_same_v<T, bf16>)
-      return same_bits<u32>(__floats2bfloat162_rn(v[2 * i], v[2 * i + 1]));
-    else
-      return same_bits<u32>(__floats2half2_rn(v[2 * i], v[2 * i + 1]));
-  });
+  return generate<4>([&](int i) { return in_pair<T>(v[2 * i], v[2 * i + 1]); });
 }
 
 /// Stores eight values in 16-byte accesses.
