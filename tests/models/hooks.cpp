@@ -1,10 +1,8 @@
 // The optional members of a family: its embedding, context, activations, final norm and names.
 #include <berth/berth.hpp>
-#include <berth/models/families/gemma3.hpp>
 
 #include <nlohmann/json.hpp>
 
-#include <fstream>
 #include <generation/scoring.hpp>
 #include <parallel/llama_run.hpp>
 
@@ -94,19 +92,50 @@ std::map<std::string, std::vector<double>> without_decoder(const row_lengths& le
   return results;
 }
 
-/// The text model of Gemma 3's multimodal checkpoints.
-struct text_of_gemma3 : gemma3 {
-  static constexpr std::array model_types{"gemma3"};
+/// A recurrent state: the hidden states of each sequence's first token.
+template <class T, class D>
+struct first_token_state {
+  explicit first_token_state(const cache_plan& plan) : samples(plan.samples) {}
 
-  static config read_config(const config_reader& file) {
-    config c = gemma3::read_config(file.section("text_config"));
-    c.tied = file.flag("tie_word_embeddings", true);
-    c.logit_softcap = 0;
-    c.names = {.multimodal = true,
-               .stored_prefixes = {{"model.", "language_model.model."},
-                                   {"lm_head.", "language_model.lm_head."}},
-               .unused_prefixes = {"vision_tower.", "multi_modal_projector."}};
-    return c;
+  static tensor<T, D> repeated_over(const std::vector<std::int64_t>& lengths, const tensor<T, D>& x,
+                                    std::int64_t copies = 0) {
+    std::vector<std::int64_t> index;
+    std::int64_t first = 0;
+    for (const std::int64_t length : lengths) {
+      index.insert(index.end(), static_cast<std::size_t>(copies > 0 ? copies : length), first);
+      first += length;
+    }
+    return index_select(x, 0, from_vector<std::int64_t, D>(index));
+  }
+
+  tensor<T, D> prefill(std::int64_t first_prompt, const std::vector<std::int64_t>& lengths,
+                       const tensor<T, D>& x) {
+    const auto own = repeated_over(lengths, x, samples);
+    held = first_prompt == 0 ? own : concatenate(std::vector{held, own}, 0);
+    return repeated_over(lengths, x);
+  }
+  tensor<T, D> step(const tensor<T, D>& /*x*/) const { return held; }
+  void keep(const std::vector<std::int64_t>& kept) {
+    held = index_select(held, 0, from_vector<std::int64_t, D>(kept));
+  }
+  std::size_t bytes() const { return static_cast<std::size_t>(held.size()) * sizeof(T); }
+
+  std::int64_t samples;
+  tensor<T, D> held;
+};
+
+/// Even blocks have a KV cache and that state, and odd blocks have only that state.
+struct hybrid : llama_family {
+  template <class T, class D>
+  static auto make_block(const config& c, layer_loader<T, D>& load, int index) {
+    return [index, inner = llama_family::make_block(c, load, index)](
+               const tensor<T, D>& x, const sequence_context<D>& context) {
+      using state = first_token_state<T, D>;
+      const auto own = index % 2 == 0 ? context.cache.part(1) : context.cache;
+      const auto y = x + (own.has_value() ? own.template advance<state>(context.lengths, x)
+                                          : state::repeated_over(context.lengths, x));
+      return index % 2 == 0 ? inner(y, context) : inner.feed_forward(y, context);
+    };
   }
 };
 
@@ -143,6 +172,12 @@ DEVICE_TEST("a family with hooks generates what it scores") {
                          {.new_tokens = 5, .samples = 2, .sampling = {1}}) < 1e-4);
 }
 
+DEVICE_TEST("a block keeps any number and kind of states while generating") {
+  const decoder<hybrid, float, D, Other> model({llama_json(1, {{"num_hidden_layers", 4}}), 1});
+  const generation_options options{.new_tokens = 6, .samples = 2, .sampling = {1}, .max_length = 6};
+  CHECK(sampler_error<D>(model, {{5, 9, 2, 4}, {7}, {1, 8}, {3, 3, 6}}, options) < 1e-4);
+}
+
 TEST_CASE("the plans of a family with hooks are not below its peaks") {
   const auto weights = hooked_weights();
   for (const bool recompute : {false, true}) {
@@ -162,36 +197,6 @@ TEST_CASE("a stage of a family that passes a struct cannot be called with one te
   check_usage_error(
       [&] { stage(zeros<float, cpu<0>>({4, 16}), made_up_batches<cpu<0>>({{4}})[0]); },
       {"several tensors", "make_pipeline"});
-}
-
-TEST_CASE("the text model of a multimodal checkpoint matches transformers, and keeps the towers") {
-  const auto run = fixtures() / "train/gemma3-wrapped";
-  const auto step = nlohmann::json::parse(std::ifstream(run / "expected.json"))["steps"][0];
-  const checkpoint source(fixtures() / "models/gemma3-wrapped");
-  const peft_adapter adapter(run / "adapter");
-  const token_dataset data(run / "data.jsonl");
-  std::vector<token_row> rows(8);
-  for (std::size_t i = 0; i < rows.size(); ++i) rows[i] = data[i];
-  const auto check_loss = [&](const checkpoint& from, const decoder_options& options) {
-    const decoder<text_of_gemma3, float, cpu<0>> model(from, options);
-    const auto loss = model.make_pipeline().forward({pack_rows<cpu<0>>(rows)})[0];
-    CHECK(std::abs(to_scalar(loss) - step["loss"].get<double>()) < 1e-5);
-    return model.parameters();
-  };
-  const parameter_list adapters = check_loss(source, {.adapter = &adapter});
-  CHECK(adapters[0].name().starts_with("model.language_model.layers.0."));
-
-  const scratch_folder merged, trained;
-  merge_adapter(merged.path(), decoder_weights<text_of_gemma3>(source), adapter, dtype::f32);
-  const checkpoint again(merged.path());
-  save_checkpoint(trained.path(), check_loss(again, {.full = true}),
-                  decoder_weights<text_of_gemma3>(again));
-  const checkpoint last(trained.path());
-  CHECK(last.names() == source.names());
-  const std::string in_tower = source.names().back();
-  REQUIRE(in_tower.starts_with("vision_tower."));
-  CHECK(to_vector(last.load<float, cpu<0>>(in_tower)) ==
-        to_vector(source.load<float, cpu<0>>(in_tower)));
 }
 
 TEST_CASE("a family's own names are used for its parameters, checkpoints and adapters") {

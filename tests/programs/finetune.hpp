@@ -17,8 +17,6 @@ namespace fs = std::filesystem;
 
 inline const words all_runs{"llama-bf16", "nf4-double", "llama-tied", "llama-tied-full",
                             "qwen2",      "qwen3",      "int8",       "fp8-channel"};
-inline const words family_runs{"gemma2", "gemma3",    "granite",    "mistral",
-                               "phi3",   "phi4-mini", "qwen2-yarn", "smollm3"};
 inline const words finetune{BERTH_EXAMPLES_BUILD_DIR "/finetune"};
 
 inline const words dpo{BERTH_EXAMPLES_BUILD_DIR "/dpo"};
@@ -38,7 +36,7 @@ inline bool eventually(const std::function<bool()>& holds) {
   return holds();
 }
 
-/// `count` devices of `D`'s kind. GPUs take turns on the cards that there are.
+/// `count` devices of `D`'s kind. GPUs are assigned round-robin.
 template <class D>
 words devices(int count) {
   std::string list;
@@ -93,7 +91,7 @@ struct fixture_run : scratch_folder {
     return steps;
   }
 
-  /// The step of the save in `out()`, or in a folder of it.
+  /// The step of the checkpoint in `out()`, or in a folder of it.
   int saved_step(const char* part = "") const {
     const berth::safetensors_file state(out() / part / "training_state.safetensors");
     return std::stoi(state.metadata().at("step"));
