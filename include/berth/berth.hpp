@@ -33,6 +33,7 @@
 #include <berth/nn/rope.hpp>
 #include <berth/nn/sample.hpp>
 #include <berth/nn/shared_expert.hpp>
+#include <berth/nn/sink_attention.hpp>
 #include <berth/ops/arithmetic.hpp>
 #include <berth/ops/compare.hpp>
 #include <berth/ops/cumsum.hpp>

@@ -292,7 +292,7 @@ BERTH_OUT_OF_LINE rope_settings config_reader::rope(std::int64_t head_size,
   if (kind != "proportional" && (kind != "default" || keys.may_be_partial)) {
     const char* key = "partial_rotary_factor";
     const config_reader& level = own.has(key) ? own : *this;
-    const double share = level.positive(key, 1);
+    const double share = level.positive(key, keys.default_share);
     level.refuse_if(share != 1 && !keys.may_be_partial, key);
     rotary_size = static_cast<std::int64_t>(std::min(share, 2.0) * static_cast<double>(head_size));
     level.check(rotary_size >= 2 && rotary_size <= head_size && rotary_size % 2 == 0, key,
@@ -360,22 +360,33 @@ BERTH_OUT_OF_LINE rope_settings config_reader::rope(std::int64_t head_size,
   return out;
 }
 
-BERTH_OUT_OF_LINE std::vector<std::optional<std::int64_t>> config_reader::windows(
-    std::int64_t blocks, std::optional<std::int64_t> if_absent,
-    const std::function<bool(int)>& slides) const {
+BERTH_OUT_OF_LINE std::vector<bool> config_reader::blocks_of_type(
+    std::int64_t blocks, const std::string& type, const std::vector<std::string>& others,
+    const std::function<bool(int)>& otherwise) const {
   const nlohmann::json& types = value("layer_types");
   check(types.is_null() || (types.is_array() && std::ssize(types) == blocks), "layer_types",
         detail::text(", not a list with an entry for each of the ", blocks, " blocks"));
-  std::vector<std::optional<std::int64_t>> all(static_cast<std::size_t>(blocks));
+  std::vector<bool> all(static_cast<std::size_t>(blocks));
   for (std::size_t i = 0; i < all.size(); ++i) {
-    const std::string_view type = types.is_null() ? "" : detail::string_in(types[i]);
-    refuse_if(!types.is_null() && type != "full_attention" && type != "attention" &&
-                  type != "sliding_attention",
+    const std::string own(types.is_null() ? "" : detail::string_in(types[i]));
+    refuse_if(!types.is_null() && own != type && std::ranges::count(others, own) == 0,
               "layer_types");
-    if (types.is_null() ? !slides(static_cast<int>(i)) : type != "sliding_attention") continue;
+    all[i] = types.is_null() ? otherwise(static_cast<int>(i)) : own == type;
+  }
+  return all;
+}
+
+BERTH_OUT_OF_LINE std::vector<std::optional<std::int64_t>> config_reader::windows(
+    std::int64_t blocks, std::optional<std::int64_t> if_absent,
+    const std::function<bool(int)>& slides) const {
+  const std::vector<bool> sliding =
+      blocks_of_type(blocks, "sliding_attention", {"full_attention", "attention"}, slides);
+  std::vector<std::optional<std::int64_t>> all(sliding.size());
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (!sliding[i]) continue;
     if (!object_->contains("sliding_window")) all[i] = if_absent;
     if (has("sliding_window")) all[i] = count("sliding_window");
-    check(all[i] || types.is_null(), "sliding_window", "");
+    check(all[i] || !has("layer_types"), "sliding_window", "");
   }
   return all;
 }

@@ -36,7 +36,7 @@ struct qwen3_5 {
     c.rope = file.rope(c.head_size, {.may_be_partial = true, .default_share = 0.25});
     c.attention_bias = file.flag("attention_bias");
     const std::int64_t period = file.count("full_attention_interval", 4);
-    c.attends = file.layer_types(c.blocks, "full_attention", "linear_attention",
+    c.attends = file.blocks_of_type(c.blocks, "full_attention", {"linear_attention"},
                                  [period](int block) { return (block + 1) % period == 0; });
     c.key_heads = file.count("linear_num_key_heads", 16);
     c.value_heads = file.count("linear_num_value_heads", 32);
@@ -48,7 +48,8 @@ struct qwen3_5 {
     c.taps = file.count("linear_conv_kernel_dim", 4);
     file.check(c.taps <= 4, "linear_conv_kernel_dim", "; the limit is 4");
     if (!sparse) return c;
-    c.active_experts = qwen3_moe::read_experts(file, c, 256, 1);
+    c.active_experts = qwen3_moe::read_experts(file, c, 8, 256);
+    file.check(c.experts > 0, "num_experts", ", but every block has experts");
     c.expert_width = file.count("moe_intermediate_size", 512);
     c.shared_width = file.count("shared_expert_intermediate_size", 512);
     return c;
