@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "flags.hpp"
+#include "published.hpp"
 #include "step_floor.hpp"
 #include "timing.hpp"
 #include "training_step.hpp"
@@ -38,6 +39,11 @@ std::vector<problem> problems() {
   other.lengths = {400, 400};
   on_cpu("135m-nf4", "SmolLM2-135M, NF4 and bf16", "1.7 x").quantize = quant_format::nf4;
   on_cpu("135m-full", "SmolLM2-135M, bf16, all weights", "1.7 x").full = true;
+  problem& qwen = on_cpu("qwen3.5", "an eighth of Qwen3.5-9B's blocks and vocabulary, bf16", "1.7 x");
+  qwen.config = benchmark::qwen3_5_9b();
+  qwen.config.update({{"num_hidden_layers", 4}, {"vocab_size", 248320 / 8}});
+  qwen.targets = benchmark::qwen3_5_targets();
+  qwen.lengths = {1024};
   for (const benchmark::step_case& each : benchmark::gpu_cases()) all.push_back({each});
   return all;
 }

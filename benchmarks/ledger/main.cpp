@@ -5,8 +5,10 @@
 #include <iostream>
 
 #include "../flags.hpp"
+#include "../published.hpp"
 #include "../training_step.hpp"
 #include "counting_attention.hpp"
+#include "delta_rule.hpp"
 #include "kernel_costs.hpp"
 #include "split_head.hpp"
 #include "split_step.hpp"
@@ -78,6 +80,11 @@ std::vector<counted_case> cases() {
                           .lengths = std::vector<std::int64_t>(16, 2000)},
                  .decodes = true,
                  .rollout = true});
+  all.push_back({.step = {.name = "qwen3.5-9b-decode",
+                          .title = "Qwen3.5-9B, bf16, a token after 16 sequences of 2,000",
+                          .config = benchmark::qwen3_5_9b(),
+                          .lengths = std::vector<std::int64_t>(16, 2000)},
+                 .decodes = true});
   all.push_back({.step = {.name = "30b-nf4-decode",
                           .title = "Qwen3-30B-A3B, NF4, a token after one sequence of 2,000",
                           .config = qwen3_30b(),
@@ -211,6 +218,19 @@ std::vector<named_case> all_cases() {
             on_eight, {qwen3_235b()});
   add_split("235b-fp8", "Qwen3-235B-A22B, fp8, adapters on attention, the busiest of 8 GPUs",
             on_eight, {qwen3_235b(), quant_format::fp8, {"q_proj", "k_proj", "v_proj", "o_proj"}});
+  add_split("qwen3.5-9b", "Qwen3.5-9B, bf16, one GPU", count_split_step<bf16, gpu<0>>,
+            {.config = benchmark::qwen3_5_9b(),
+             .format = std::nullopt,
+             .targets = benchmark::qwen3_5_targets(),
+             .micro_batches = 1});
+  all.push_back({"delta", "the gated delta rule, 8,192 tokens, 16 key and 32 value heads", [] {
+                   reset_peak_memory<gpu<0>>();
+                   const double forward = count_delta_rule(first_gpu());
+                   return counted_result{
+                       first_gpu().counted(),
+                       static_cast<double>(memory_usage<gpu<0>>().peak),
+                       {{"forward_ms", 1e3 * forward}, {"host_waits", first_gpu().host_waits}}};
+                 }});
   split_case on_t4s{.config = qwen2_5_vl_3b(),
                     .capability = 75,
                     .gpu_bytes = 15'000'000'000,

@@ -35,7 +35,7 @@ inline nlohmann::json qwen2_5_vl_3b() {
 /// The adapters have rank 16, and blocks are recomputed.
 struct split_case {
   nlohmann::json config;
-  berth::quant_format format = berth::quant_format::nf4;
+  std::optional<berth::quant_format> format = berth::quant_format::nf4;
   std::vector<std::string> targets = berth::lora_options::all_projections();
   int capability = 90;
   std::size_t gpu_bytes = 80'000'000'000;

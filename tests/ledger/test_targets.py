@@ -120,6 +120,20 @@ class Targets(unittest.TestCase):
             for peak, planned in zip(case["peak_gb"], case["planned_gb"], strict=True):
                 self.assertTrue(peak <= planned <= min(80, 1.15 * peak), (name, peak, planned))
 
+    def test_qwen3_5_9b_is_planned_and_never_waits(self) -> None:
+        case = self.cases["qwen3.5-9b"]
+        self.assertEqual((case["host_waits"], case["blocks"]), (0, [32]))
+        (peak,), (planned,) = case["peak_gb"], case["planned_gb"]
+        self.assertTrue(2 * 8.9 < peak <= planned <= 1.15 * peak, (peak, planned))
+
+    def test_the_delta_rule_takes_at_most_twice_the_time_of_flashqla(self) -> None:
+        case = self.cases["delta"]
+        self.assertEqual(case["host_waits"], 0)
+        self.assertLessEqual(case["forward_ms"], 2 * 0.28)
+        self.assertLessEqual(case["ms"] - case["forward_ms"], 2 * 0.79)
+        # The recurrence alone has three products with the state forward, and six backward.
+        self.assertGreater(case["tflop"], 2 * 9 * 8192 * 32 * 128 * 128 / 1e12)
+
     def test_full_launch_queues_do_not_stall_a_pipeline(self) -> None:
         self.assertLessEqual(self.cases["235b-nf4"]["step_seconds"], 25)
         self.assertGreaterEqual(self.cases["vl-3b"]["busy_share"], 0.85)
