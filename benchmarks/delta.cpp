@@ -32,7 +32,8 @@ void time_layer(std::int64_t tokens, int rounds) {
                 key_heads},
       .output = {noise({hidden, values}, 0.02F), {}, {}}};
   const auto x = trainable(noise({tokens, hidden})), dy = noise({tokens, hidden});
-  const auto mixed = noise({tokens, values}), projected = noise({tokens, channels + values + 2 * heads});
+  const auto mixed = noise({tokens, values}),
+             projected = noise({tokens, channels + values + 2 * heads});
   const auto keys = noise({tokens, key_heads, size}), v = noise({tokens, heads, size});
   const auto beta = trainable(sigmoid(cast<float>(noise({tokens, heads}))));
   const auto log_decay = log(detach(beta));
@@ -42,14 +43,14 @@ void time_layer(std::int64_t tokens, int rounds) {
     matmul(dy, layer.output.weight.plain());
     matmul(projected, layer.inputs[0].weight.plain());
   };
-  benchmark::print(
-      detail::text("a gated delta layer, ", tokens, " tokens"),
-      benchmark::take_turns<D>(
-          {{"its projections' GEMMs", gemms},
-           {"berth", [&] { backward(layer(x, sequence_context<D>{}), dy); }, [&] { x.zero_grad(); }},
-           {"berth, the rule alone",
-            [&] { backward(gated_delta_rule(keys, keys, v, log_decay, beta), v); }}},
-          rounds));
+  benchmark::print(detail::text("a gated delta layer, ", tokens, " tokens"),
+                   benchmark::take_turns<D>(
+                       {{"its projections' GEMMs", gemms},
+                        {"berth", [&] { backward(layer(x, sequence_context<D>{}), dy); },
+                         [&] { x.zero_grad(); }},
+                        {"berth, the rule alone",
+                         [&] { backward(gated_delta_rule(keys, keys, v, log_decay, beta), v); }}},
+                       rounds));
 }
 
 }  // namespace
@@ -58,8 +59,8 @@ int main(int argc, char** argv) try {
   std::string device = "cpu:0";
   int tokens = 1000, rounds = 3;
   detail::require(
-      benchmark::read_flags(argc, argv,
-                            {{"--device", &device}, {"--tokens", &tokens}, {"--rounds", &rounds}}) &&
+      benchmark::read_flags(
+          argc, argv, {{"--device", &device}, {"--tokens", &tokens}, {"--rounds", &rounds}}) &&
           tokens > 0 && rounds > 0,
       "usage: delta [--device DEVICE] [--tokens N] [--rounds N]");
   bind_devices(device);

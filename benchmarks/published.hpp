@@ -8,7 +8,9 @@
 namespace benchmark {
 
 /// Every other key has its default.
-inline nlohmann::json qwen3_5_9b() { return {{"model_type", "qwen3_5_text"}, {"vocab_size", 248320}}; }
+inline nlohmann::json qwen3_5_9b() {
+  return {{"model_type", "qwen3_5_text"}, {"vocab_size", 248320}};
+}
 
 /// The usual seven projections, and the five of the delta layers.
 inline std::vector<std::string> qwen3_5_targets() {

@@ -39,7 +39,8 @@ std::vector<problem> problems() {
   other.lengths = {400, 400};
   on_cpu("135m-nf4", "SmolLM2-135M, NF4 and bf16", "1.7 x").quantize = quant_format::nf4;
   on_cpu("135m-full", "SmolLM2-135M, bf16, all weights", "1.7 x").full = true;
-  problem& qwen = on_cpu("qwen3.5", "an eighth of Qwen3.5-9B's blocks and vocabulary, bf16", "1.7 x");
+  problem& qwen =
+      on_cpu("qwen3.5", "an eighth of Qwen3.5-9B's blocks and vocabulary, bf16", "1.7 x");
   qwen.config = benchmark::qwen3_5_9b();
   qwen.config.update({{"num_hidden_layers", 4}, {"vocab_size", 248320 / 8}});
   qwen.targets = benchmark::qwen3_5_targets();
@@ -73,12 +74,12 @@ void run(const settings& chosen, const problem& p) {
   std::vector<benchmark::timing> found;
   try {
     if (p.config["model_type"] == "llama") {
-    const benchmark::step_floor floor(detail::device_for<D>(), dtype_of<T>, take_step.config(),
-                                      p.lengths);
-    std::vector<benchmark::candidate> candidates{
-        step, {"its weights' GEMMs", [&] { floor.weights(p.full); }}};
-    if (!p.on_gpu && !p.full) candidates.push_back({"all its GEMMs", [&] { floor.all(); }});
-    found = benchmark::take_turns<D>(candidates, chosen.rounds);
+      const benchmark::step_floor floor(detail::device_for<D>(), dtype_of<T>, take_step.config(),
+                                        p.lengths);
+      std::vector<benchmark::candidate> candidates{
+          step, {"its weights' GEMMs", [&] { floor.weights(p.full); }}};
+      if (!p.on_gpu && !p.full) candidates.push_back({"all its GEMMs", [&] { floor.all(); }});
+      found = benchmark::take_turns<D>(candidates, chosen.rounds);
     }
   } catch (const out_of_memory&) {
     std::fputs("step: the floor's arrays do not fit beside the model, so the step is timed alone\n",
@@ -133,7 +134,8 @@ int main(int argc, char** argv) try {
                         {"target", p.target},       {"dtype", to_string(p.type)},
                         {"full", p.full},           {"nf4", p.quantize.has_value()},
                         {"recompute", p.recompute}, {"rows", p.lengths.size()},
-                        {"length", p.lengths[0]},   {"case", p.name}, {"targets", p.targets}}
+                        {"length", p.lengths[0]},   {"case", p.name},
+                        {"targets", p.targets}}
                 << '\n';
     } else if (!p.on_gpu) {
       (p.type == dtype::f32 ? run<float, cpu<0>> : run<bf16, cpu<0>>)(chosen, p);

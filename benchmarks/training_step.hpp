@@ -61,7 +61,8 @@ class training_step {
   explicit training_step(const step_case& chosen)
       : model_({chosen.config, 1, chosen.quantize},
                {.lora = chosen.full ? std::nullopt
-                                    : std::optional(berth::lora_options{.dropout = chosen.dropout, .targets = chosen.targets}),
+                                    : std::optional(berth::lora_options{.dropout = chosen.dropout,
+                                                                        .targets = chosen.targets}),
                 .full = chosen.full,
                 .recompute = chosen.recompute}),
         ids_(static_cast<std::size_t>(chosen.tokens())) {

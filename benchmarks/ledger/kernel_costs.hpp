@@ -231,7 +231,8 @@ struct delta_counts {
 /// A block fills a multiprocessor, and gets only that one's share of the bandwidth and the FLOPs.
 inline work in_tiles(const delta_problem& p, grid tasks, i64 elements, i64 multiply_adds,
                      double more_bytes = 0) {
-  require(p.v.first.type != dtype::f32, "the ledger counts the delta rule only on the tensor cores");
+  require(p.v.first.type != dtype::f32,
+          "the ledger counts the delta rule only on the tensor cores");
   work out{.bytes = traffic(elements, p.v) + words(2 * p.table.tokens * p.heads) + more_bytes,
            .tensor_flops = 2 * static_cast<double>(multiply_adds),
            .blocks = tasks.rows};
@@ -253,11 +254,11 @@ inline work cost(const delta_scan_kernel& k) {
   const delta_counts n(p);
   const i64 sides = k.out ? 2 : 1;
   const i64 slots = k.states.copies + (k.states.resumed != nullptr ? 1 : 0);
-  return in_tiles(
-      p, k.extent(),
-      p.heads * (sides * p.value_tiles() * (n.keys + n.mixing) + 2 * n.values + (k.out ? 0 : n.states)),
-      p.heads * ((sides + 1) * n.by_state + sides * n.by_values),
-      words(slots * p.table.sequences * k.states.size));
+  return in_tiles(p, k.extent(),
+                  p.heads * (sides * p.value_tiles() * (n.keys + n.mixing) + 2 * n.values +
+                             (k.out ? 0 : n.states)),
+                  p.heads * ((sides + 1) * n.by_state + sides * n.by_values),
+                  words(slots * p.table.sequences * k.states.size));
 }
 inline work cost(const delta_scan_backward_kernel& k) {
   const delta_problem& p = k.problem;

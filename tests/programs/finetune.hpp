@@ -64,7 +64,7 @@ struct fixture_run : scratch_folder {
                  "--data",         folder / "data.jsonl",
                  "--devices",      "cpu:0",
                  "--dtype",        "f32",
-                 "--lr",           "1e-3",
+                 "--lr",           expected["optimizer"]["lr"].dump(),
                  "--weight-decay", "0.01",
                  "--clip",         "1",
                  "--batch",        "8",

@@ -67,7 +67,8 @@ def test_a_familys_run_holds_on_two_gpus(simulated_finetune, tmp_path, name):
     expected = json.loads((folder / "expected.json").read_text())
     trained = ["--adapter", folder / "adapter"] if expected["adapter"] else ["--full"]
     job = ["--model", fixtures / expected["model"], "--data", folder / "data.jsonl", "--log", log]
-    schedule = ["--steps", 8, "--no-shuffle", "--lr", 1e-3, "--micro-batches", 2]
+    rate = expected["optimizer"]["lr"]
+    schedule = ["--steps", 8, "--no-shuffle", "--lr", rate, "--micro-batches", 2]
     place = ["--devices", "cuda:0,cuda:1", "--dtype", "f32"]
     run(simulated_finetune, *job, *trained, *schedule, *place)
     got = [json.loads(line) for line in log.read_text().splitlines()]

@@ -30,7 +30,8 @@ struct causal_convolution {
   }
 
   template <class X, class State = D, class Fix = detail::advice<X, State, causal_convolution>>
-  void operator()(const X&, const std::vector<std::int64_t>& = {}, const State& = {}) const = delete;
+  void operator()(const X&, const std::vector<std::int64_t>& = {},
+                  const State& = {}) const = delete;
 };
 
 namespace detail {

@@ -59,11 +59,14 @@ struct gated_delta_mixer {
   /// The inputs side by side, to [tokens, heads * value size].
   tensor<T, D> operator()(const tensor<T, D>& inputs, const sequence_context<D>& context) const {
     using detail::access;
-    return access::make<T, D>(delta_mixer_variable(
-        access::of(inputs),
-        {access::of(convolution.weight), access::of(a_log), access::of(dt_bias),
-         {access::of(norm.weight), norm.epsilon}, key_heads, convolution.silu},
-        context.lengths, access::of(context.cache)));
+    return access::make<T, D>(delta_mixer_variable(access::of(inputs),
+                                                   {access::of(convolution.weight),
+                                                    access::of(a_log),
+                                                    access::of(dt_bias),
+                                                    {access::of(norm.weight), norm.epsilon},
+                                                    key_heads,
+                                                    convolution.silu},
+                                                   context.lengths, access::of(context.cache)));
   }
 
   template <class X, class Context, class Fix = detail::advice<X, Context, gated_delta_mixer>>

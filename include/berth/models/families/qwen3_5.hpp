@@ -37,7 +37,7 @@ struct qwen3_5 {
     c.attention_bias = file.flag("attention_bias");
     const std::int64_t period = file.count("full_attention_interval", 4);
     c.attends = file.blocks_of_type(c.blocks, "full_attention", {"linear_attention"},
-                                 [period](int block) { return (block + 1) % period == 0; });
+                                    [period](int block) { return (block + 1) % period == 0; });
     c.key_heads = file.count("linear_num_key_heads", 16);
     c.value_heads = file.count("linear_num_value_heads", 32);
     file.check(c.value_heads % c.key_heads == 0, "linear_num_value_heads",

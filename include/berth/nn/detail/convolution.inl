@@ -13,7 +13,8 @@ BERTH_OUT_OF_LINE variable convolution_variable(const variable& x, const variabl
   node_inputs origins{x.origin};
   const convolution_pass convolution(weight, silu, origins);
   require(x.value.rank() == 2 && x.value.extents[1] == convolution.channels(), name,
-          ": the input has shape ", x.value.extents, ", not [tokens, ", convolution.channels(), "]");
+          ": the input has shape ", x.value.extents, ", not [tokens, ", convolution.channels(),
+          "]");
   const array rows = as_rows(x.value);
   const auto pass = recurrent_pass::start(name, rows, lengths, state);
   return record(name, convolution.forward(rows, pass), std::move(origins),

@@ -54,8 +54,8 @@ class convolution_pass {
   static constexpr i64 most_taps = convolution_problem::most_taps;
 
   convolution_problem problem_of(const array& x, const recurrent_pass& pass) const {
-    return {pass.sequences.read(), x.read_rows(),          (*weight_).read(),
-            channels(),            (*weight_).extents[-1], silu_};
+    return {pass.sequences.read(),  x.read_rows(), (*weight_).read(), channels(),
+            (*weight_).extents[-1], silu_};
   }
 
   saved weight_;

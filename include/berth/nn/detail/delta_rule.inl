@@ -24,8 +24,9 @@ struct delta_sizes {
     constexpr i64 most = i64{delta_problem::most_key_tiles} * tile_size;
     require(key_heads >= 1 && heads >= 1 && heads % key_heads == 0, operation, ": the ", heads,
             " value heads are no multiple of the ", key_heads, " key heads");
-    require(key_size >= 1 && key_size <= most && value_size >= 1, operation, ": heads have keys of ",
-            key_size, " and values of ", value_size, ", but need both, and keys of at most ", most);
+    require(key_size >= 1 && key_size <= most && value_size >= 1, operation,
+            ": heads have keys of ", key_size, " and values of ", value_size,
+            ", but need both, and keys of at most ", most);
   }
 };
 
@@ -62,11 +63,10 @@ class delta_pass {
                                       .boundaries = states.write()});
     launch(*place_, delta_scan_backward_kernel{problem(), d_out.read_rows(), d.v.write_rows(),
                                                d_states.write()});
-    launch(*place_, delta_gradients_kernel{problem(), d_out.read_rows(), written.read_rows(),
-                                           states.read(), d_states.read(), d.q.write_rows(),
-                                           d.k.write_rows(), d.v.write_rows(),
-                                           d.log_decay.write().as<float>(),
-                                           d.beta.write().as<float>()});
+    launch(*place_, delta_gradients_kernel{
+                        problem(), d_out.read_rows(), written.read_rows(), states.read(),
+                        d_states.read(), d.q.write_rows(), d.k.write_rows(), d.v.write_rows(),
+                        d.log_decay.write().as<float>(), d.beta.write().as<float>()});
     normalize_backward(d.q, given_.q, query_scale());
     normalize_backward(d.k, given_.k, 1);
   }

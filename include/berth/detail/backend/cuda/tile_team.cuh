@@ -25,9 +25,8 @@ class cuda_tile_team {
 
   template <class F, class... Others>
   __device__ void update(sums& x, F f, const Others&... others) const {
-    each_element([&](int n, int e, int i, int j) {
-      x.of[n][e] = f(i, j, x.of[n][e], others.of[n][e]...);
-    });
+    each_element(
+        [&](int n, int e, int i, int j) { x.of[n][e] = f(i, j, x.of[n][e], others.of[n][e]...); });
   }
 
   template <class F, class... Tiles>
@@ -163,9 +162,7 @@ struct float_tile_team : cuda_tile_team {
     x = {loaded(from), from.rows, from.columns};
   }
 
-  __device__ void store(const tile_window& to, const sums& x) const {
-    write(to, x.of);
-  }
+  __device__ void store(const tile_window& to, const sums& x) const { write(to, x.of); }
 
   __device__ operand fetch(int /*slot*/, const tile_window& from) const { return from; }
 

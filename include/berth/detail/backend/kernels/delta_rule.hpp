@@ -180,7 +180,8 @@ struct delta_prepare_kernel {
       // D is a similarity transform, so it can be applied after inverting.
       team.clear(own, c.rows, c.rows);
       team.update(
-          own, [gates](int i, int j, float, float x) { return pick(i > j, gates.beta[i] * x, 0.0F); },
+          own,
+          [gates](int i, int j, float, float x) { return pick(i > j, gates.beta[i] * x, 0.0F); },
           kk);
       team.invert(own);
       team.update(own, [gates](int i, int j, float x) { return x * gates.between(i, j); });
@@ -273,7 +274,7 @@ struct delta_scan_kernel {
   BERTH_SHARED static constexpr const char* name = "delta rule scan";
   static constexpr bool by_row = true, by_tiles = true;
   delta_problem problem;
-  matrix_view out{};  ///< O; without it, the next two are written, for the backward pass
+  matrix_view out{};      ///< O; without it, the next two are written, for the backward pass
   matrix_view written{};  ///< N
   view boundaries{};
   state_slots states{};
@@ -573,8 +574,9 @@ struct delta_gradients_kernel {
         team.load(first, p.state(before, head, key_tile, tile));
         team.load(second, p.state(d_next, head, key_tile, tile));
         team.add_row_sums(
-            terms.all, [whole = gates.whole()](int, int, float s, float ds) { return whole * s * ds; },
-            first, second);
+            terms.all,
+            [whole = gates.whole()](int, int, float s, float ds) { return whole * s * ds; }, first,
+            second);
       }
       team.sync();
     }
