@@ -97,6 +97,7 @@ struct rope_keys {
   std::vector<std::int64_t> default_sections{};
   /// Unless it is 0, a layer type without parameters has proportional RoPE of this share.
   double default_proportion = 0;
+  double default_share = 1;  ///< of `partial_rotary_factor`, with `may_be_partial`
 };
 
 /// Reads the keys of a JSON object, which must outlive it. A bad value throws a `file_error` that
@@ -148,6 +149,12 @@ class config_reader {
   /// From `rope_parameters`, or `rope_scaling` and `rope_theta`: plain, linear, Llama 3's, YaRN,
   /// LongRoPE or proportional.
   rope_settings rope(std::int64_t head_size, const rope_keys& keys = {}) const;
+
+  /// Whether each block is of the `type` in `layer_types`, and not of one of the `others`. Without
+  /// that key, `otherwise` tells.
+  std::vector<bool> blocks_of_type(std::int64_t blocks, const std::string& type,
+                                   const std::vector<std::string>& others,
+                                   const std::function<bool(int)>& otherwise) const;
 
   /// Each block's window, from `sliding_window` and `layer_types`. Without the latter, `slides`
   /// tells which blocks have one.

@@ -12,6 +12,7 @@
 #include <berth/models/families/mistral3.hpp>
 #include <berth/models/families/phi3.hpp>
 #include <berth/models/families/qwen2_5_vl.hpp>
+#include <berth/models/families/qwen3_5.hpp>
 #include <berth/models/families/qwen3_moe.hpp>
 #include <berth/models/families/smollm3.hpp>
 

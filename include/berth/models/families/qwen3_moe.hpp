@@ -46,9 +46,9 @@ struct qwen3_moe {
 
   /// Sets `experts` and `router_loss`, and returns the experts of each token.
   static std::int64_t read_experts(const config_reader& file, decoder_config& c,
-                                   std::int64_t default_active) {
+                                   std::int64_t default_active, std::int64_t default_count = 128) {
     const char* key = file.has("num_local_experts") ? "num_local_experts" : "num_experts";
-    c.experts = file.count(key, 128, 0);
+    c.experts = file.count(key, default_count, 0);
     file.check(c.experts == file.count("num_experts", c.experts, 0), key, ", unlike num_experts");
     file.check(c.experts <= 4096, key, "; the limit is 4096");
     const std::int64_t active = file.count("num_experts_per_tok", default_active);
