@@ -33,29 +33,29 @@ struct lora_options {
   /// Qwen3-MoE. A decoder sets it as its family says.
   bool projections_cover_experts = true;
 
-  static std::vector<std::string> all_projections();
+  BERTH_LAZY static std::vector<std::string> all_projections();
 
   float scale() const {
     return static_cast<float>(alpha /
                               (rank_stabilized ? std::sqrt(rank) : static_cast<double>(rank)));
   }
 
-  static bool matches(const std::string& target, const std::string& module);
+  BERTH_LAZY static bool matches(const std::string& target, const std::string& module);
 
-  bool covers(const std::string& module) const;
+  BERTH_LAZY bool covers(const std::string& module) const;
 };
 
 /// A folder with adapter_config.json and adapter_model.safetensors.
 class peft_adapter {
  public:
   /// Throws a `file_error` for a damaged adapter, and for a setting that berth does not implement.
-  explicit peft_adapter(const std::filesystem::path& folder);
+  BERTH_LAZY explicit peft_adapter(const std::filesystem::path& folder);
 
   std::filesystem::path folder() const { return file_.path().parent_path(); }
 
   /// How the base model was quantized while the adapter was trained: a format's name, "off", or
   /// empty if that is not recorded.
-  std::string base_quantization() const;
+  BERTH_LAZY std::string base_quantization() const;
 
   const lora_options& options() const { return options_; }
   /// Those of a layer's experts end in "experts.gate_up_proj" and "experts.down_proj", even if
@@ -78,9 +78,9 @@ class peft_adapter {
   /// The model's tensors that the adapter replaces whole, such as "model.embed_tokens.weight" and
   /// "lm_head.weight", in alphabetical order. Those that `options().modules_to_save` does not cover
   /// stay frozen: PEFT also stores the embedding and the head of a model that was resized.
-  std::vector<std::string> saved_weights() const;
+  BERTH_LAZY std::vector<std::string> saved_weights() const;
 
-  bool saves(const std::string& name) const { return saved_.contains(name); }
+  BERTH_LAZY bool saves(const std::string& name) const { return saved_.contains(name); }
   shape shape_of(const std::string& name) const { return file_.shape_of(key_of(name)); }
 
   /// One of `saved_weights()`.
@@ -99,9 +99,9 @@ class peft_adapter {
     return load_erased(adapter.file_, adapter.key_of(name), place, type);
   }
 
-  lora_options read_config(const std::filesystem::path& path);
+  BERTH_LAZY lora_options read_config(const std::filesystem::path& path);
 
-  void sort_key(const std::string& key);
+  BERTH_LAZY void sort_key(const std::string& key);
 
   void fuse_single_experts();
 
@@ -116,7 +116,7 @@ class peft_adapter {
 
   std::string matrix_key(const std::string& module, char matrix) const;
 
-  const std::string& key_of(const std::string& name) const;
+  BERTH_LAZY const std::string& key_of(const std::string& name) const;
 
   std::vector<std::string> unknown_keys_;
   std::map<std::string, std::string> saved_;  ///< from the model's name to the file's
@@ -130,21 +130,21 @@ class peft_adapter {
 namespace detail {
 
 /// The key of matrix 'A' or 'B' of a module.
-std::string peft_key(std::string_view module, char matrix);
+BERTH_LAZY std::string peft_key(std::string_view module, char matrix);
 
 /// The key of a tensor that is saved whole, from the model's name such as "lm_head.weight". PEFT
 /// needs one for each of `modules_to_save`, and under `ensure_weight_tying` for the head too.
-std::string peft_key(std::string_view tensor);
+BERTH_LAZY std::string peft_key(std::string_view tensor);
 
 /// Convert between the two spellings of a vision-language model's names. transformers' modules and
 /// peft's files use "model.language_model." and "model.visual.". The hub's checkpoints, and
 /// adapters from before transformers 4.52, use "model." and "visual.".
-std::string hub_name(const std::string& name);
-std::string memory_name(const std::string& name);
+BERTH_LAZY std::string hub_name(const std::string& name);
+BERTH_LAZY std::string memory_name(const std::string& name);
 
 /// peft adapts all experts of a layer as two modules, NAME.gate_up_proj and NAME.down_proj, where
 /// NAME ends in "experts". This gives NAME for those, and nothing for any other module.
-std::string experts_of(const std::string& module);
+BERTH_LAZY std::string experts_of(const std::string& module);
 
 /// Whether a target names that module of experts itself, and not just any `down_proj`.
 bool names_stack(const lora_options& options, const std::string& module);
@@ -154,13 +154,14 @@ bool names_stack(const lora_options& options, const std::string& module);
 int rank_factor(const lora_options& options, const std::string& module);
 
 /// The options with the rank and alpha of that module.
-lora_options options_of(lora_options options, const std::string& module);
+BERTH_LAZY lora_options options_of(lora_options options, const std::string& module);
 
 /// The name of `module` in peft's keys, given `all` modules of the adapter.
-std::string stored_module(const std::string& module, const std::vector<std::string>& all);
+BERTH_LAZY std::string stored_module(const std::string& module,
+                                     const std::vector<std::string>& all);
 
 /// The options for another rank, with alpha adjusted to keep the scale.
-lora_options with_rank(lora_options options, i64 rank);
+BERTH_LAZY lora_options with_rank(lora_options options, i64 rank);
 
 /// In the metadata of adapter_model.safetensors, since PEFT warns of unknown keys in its config.
 inline constexpr const char* base_quantization_key = "berth_base_quantization";
@@ -171,8 +172,9 @@ struct adapter_base {
 };
 
 /// The text of adapter_config.json. PEFT has defaults for the rest.
-std::string lora_config_text(const lora_options& options, const std::vector<std::string>& modules,
-                             const adapter_base& base);
+BERTH_LAZY std::string lora_config_text(const lora_options& options,
+                                        const std::vector<std::string>& modules,
+                                        const adapter_base& base);
 
 }  // namespace detail
 }  // namespace berth

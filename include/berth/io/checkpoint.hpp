@@ -30,40 +30,40 @@ struct checkpoint_state;
 class checkpoint {
  public:
   /// Reads the headers and checks the whole checkpoint, but loads no tensor. Throws `file_error`.
-  explicit checkpoint(const std::filesystem::path& folder, load_options options = {});
+  BERTH_LAZY explicit checkpoint(const std::filesystem::path& folder, load_options options = {});
 
-  const nlohmann::json& config() const;
-  const std::filesystem::path& folder() const;
-  const load_options& options() const;
+  BERTH_LAZY const nlohmann::json& config() const;
+  BERTH_LAZY const std::filesystem::path& folder() const;
+  BERTH_LAZY const load_options& options() const;
 
   /// Whether the folder is also a `peft_adapter`, which transformers applies when it loads the
   /// model. This class gives the tensors without it.
-  bool has_adapter() const;
+  BERTH_LAZY bool has_adapter() const;
 
   /// The safetensors files.
-  std::vector<std::filesystem::path> files() const;
+  BERTH_LAZY std::vector<std::filesystem::path> files() const;
 
   /// In alphabetical order, without the scales and tables of quantized weights.
-  std::vector<std::string> names() const;
+  BERTH_LAZY std::vector<std::string> names() const;
 
-  bool contains(std::string_view name) const;
-  shape shape_of(std::string_view name) const;
+  BERTH_LAZY bool contains(std::string_view name) const;
+  BERTH_LAZY shape shape_of(std::string_view name) const;
 
   /// Whether `load_weight` gives a quantized weight: as stored, or because of the options.
-  bool is_quantized(std::string_view name) const;
+  BERTH_LAZY bool is_quantized(std::string_view name) const;
 
   /// What `load_weight` with elements of `type` will occupy. Reads no data.
-  std::size_t bytes_on_device(std::string_view name, dtype type) const;
+  BERTH_LAZY std::size_t bytes_on_device(std::string_view name, dtype type) const;
 
   /// A hash of the tensor as it is stored, the same in every release. Reads its bytes.
-  std::uint64_t fingerprint(std::string_view name) const;
+  BERTH_LAZY std::uint64_t fingerprint(std::string_view name) const;
 
   /// A hash of config.json's contents, and of every tensor's name, type, shape and up to 3 KiB of
   /// its bytes. It is the same in every release, and however the tensors are split over files.
-  std::uint64_t sample_fingerprint() const;
+  BERTH_LAZY std::uint64_t sample_fingerprint() const;
 
   /// Calls `visit` with the bytes of each tensor, in pieces of 256 KiB, until it returns false.
-  void scan(
+  BERTH_LAZY void scan(
       const std::function<bool(std::string_view tensor, std::string_view piece)>& visit) const;
 
   /// The values as `T`, dequantized if they are stored quantized. Touches no device but `D`.
@@ -108,14 +108,17 @@ class checkpoint {
     return source.read_parts(places, type, name, axis, sizes, as_weight);
   }
 
-  std::vector<detail::weight_data> read_parts(const std::vector<detail::device*>& places,
-                                              dtype type, std::string_view name, int axis,
-                                              const std::vector<std::int64_t>& sizes,
-                                              bool as_weight) const;
+  BERTH_LAZY std::vector<detail::weight_data> read_parts(const std::vector<detail::device*>& places,
+                                                         dtype type, std::string_view name,
+                                                         int axis,
+                                                         const std::vector<std::int64_t>& sizes,
+                                                         bool as_weight) const;
 
-  detail::array read_values(detail::device& place, dtype type, std::string_view name) const;
+  BERTH_LAZY detail::array read_values(detail::device& place, dtype type,
+                                       std::string_view name) const;
 
-  detail::weight_data read_weight(detail::device& place, dtype type, std::string_view name) const;
+  BERTH_LAZY detail::weight_data read_weight(detail::device& place, dtype type,
+                                             std::string_view name) const;
 
   std::shared_ptr<detail::checkpoint_state> state_;
 };

@@ -25,7 +25,7 @@ struct token_row {
   std::span<const row_image> images{};  ///< in the order of their tokens
 
   /// The labels that count after the shift.
-  std::int64_t counted() const;
+  BERTH_LAZY std::int64_t counted() const;
 
   std::int64_t image_tokens() const {
     std::int64_t sum = 0;
@@ -34,7 +34,7 @@ struct token_row {
   }
 
   /// The first `length` tokens, or fewer if that would cut through an image.
-  token_row cut_to(std::size_t length) const;
+  BERTH_LAZY token_row cut_to(std::size_t length) const;
 };
 
 /// What a `token_dataset` accepts.
@@ -59,38 +59,39 @@ class token_dataset {
   /// Reads a JSON object per line, with `input_ids` and optional `labels`, `attention_mask`,
   /// `completion_mask`, `assistant_masks`, `position_ids` and `seq_lengths`. Any other keys are the
   /// sequence's `extras`. Throws a `file_error` that names the first bad line, or one past 64 MiB.
-  explicit token_dataset(const std::filesystem::path& path, dataset_options options = {});
+  BERTH_LAZY explicit token_dataset(const std::filesystem::path& path,
+                                    dataset_options options = {});
 
   /// Copies a sequence. Throws if it is empty, has a value outside the vocabulary, or if its images
   /// do not fit its tokens.
-  void add(token_row row);
+  BERTH_LAZY void add(token_row row);
 
   std::size_t size() const { return ends_.size(); }
   std::int64_t tokens() const { return std::ssize(ids_); }
 
   /// Valid until the next `add`.
-  token_row operator[](std::size_t row) const;
+  BERTH_LAZY token_row operator[](std::size_t row) const;
 
   /// The sequence's other keys, such as `group` or `reward`, as a JSON object, which may be empty.
   /// They are kept as text and parsed by each call. Include <nlohmann/json.hpp> to look into it.
-  nlohmann::json extras(std::size_t row) const;
+  BERTH_LAZY nlohmann::json extras(std::size_t row) const;
 
   /// Whether the sequence has that extra key, with a value other than null.
-  bool has(std::size_t row, const std::string& key) const;
+  BERTH_LAZY bool has(std::size_t row, const std::string& key) const;
 
   /// The value of an extra key. Throws a `file_error` that names the line and the key if it is
   /// missing or no number.
-  double number(std::size_t row, const std::string& key) const;
+  BERTH_LAZY double number(std::size_t row, const std::string& key) const;
 
   /// The same for a name such as a group's: a string as it is, or a number's digits.
-  std::string name(std::size_t row, const std::string& key) const;
+  BERTH_LAZY std::string name(std::size_t row, const std::string& key) const;
 
   /// For your own messages: "FILE, line N", or "row N" for a sequence from `add`.
-  std::string origin(std::size_t row) const;
+  BERTH_LAZY std::string origin(std::size_t row) const;
 
   /// FILE.tokenizer, where prepare.py leaves the tokenizer that made a file's sequences. It need
   /// not exist, and is empty for sequences that come from no file.
-  static std::filesystem::path tokenizer_folder_of(const std::string& file) {
+  BERTH_LAZY static std::filesystem::path tokenizer_folder_of(const std::string& file) {
     return file.empty() ? "" : file + ".tokenizer";
   }
   std::filesystem::path tokenizer_folder() const { return tokenizer_folder_of(path_); }
@@ -101,18 +102,18 @@ class token_dataset {
 
   /// A hash of the sequences without their extras, which does not depend on how their file was
   /// written.
-  std::uint64_t fingerprint() const;
+  BERTH_LAZY std::uint64_t fingerprint() const;
 
  private:
   /// A value that only some sequences have. Lists of these are in the order of the sequences.
   template <class T>
   using sparse_column = std::vector<std::pair<std::size_t, T>>;
 
-  void require_row(std::size_t row) const;
+  BERTH_LAZY void require_row(std::size_t row) const;
 
-  std::string problem_with(token_row row) const;
+  BERTH_LAZY std::string problem_with(token_row row) const;
 
-  void add_checked(token_row row);
+  BERTH_LAZY void add_checked(token_row row);
 
   dataset_options options_;
   std::vector<std::int32_t> ids_, labels_;
@@ -127,7 +128,7 @@ class token_dataset {
 };
 
 /// A permutation of 0 to count - 1 that is the same for a seed on every machine.
-std::vector<std::size_t> shuffled_order(std::size_t count, std::uint64_t seed);
+BERTH_LAZY std::vector<std::size_t> shuffled_order(std::size_t count, std::uint64_t seed);
 
 }  // namespace berth
 

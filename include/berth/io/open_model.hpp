@@ -23,7 +23,7 @@ struct opened_model {
 };
 
 /// Loads no tensor and downloads nothing. Throws `file_error`.
-opened_model open_model(const model_request& request);
+BERTH_LAZY opened_model open_model(const model_request& request);
 
 }  // namespace berth
 

@@ -12,7 +12,7 @@ namespace berth {
 /// Collects tensors from any devices, and streams them into a file.
 class safetensors_writer {
  public:
-  void set_metadata(const std::string& key, std::string value);
+  BERTH_LAZY void set_metadata(const std::string& key, std::string value);
 
   /// Keeps a reference: `save` writes the values that the tensor has by then.
   template <Element T, Device D>
@@ -28,7 +28,7 @@ class safetensors_writer {
   }
 
   /// Waits for the tensors. If it throws, a file that was at `path` is still whole.
-  void save(const std::filesystem::path& path) const;
+  BERTH_LAZY void save(const std::filesystem::path& path) const;
 
  private:
   friend void add_erased(safetensors_writer& writer, const std::string& name,
@@ -47,14 +47,15 @@ class safetensors_writer {
     std::function<detail::array()> make;
   };
 
-  static std::string quoted(std::string_view raw);
+  BERTH_LAZY static std::string quoted(std::string_view raw);
 
-  void add_array(const std::string& name, const detail::array& values);
+  BERTH_LAZY void add_array(const std::string& name, const detail::array& values);
 
-  void add_item(const std::string& name, item next);
+  BERTH_LAZY void add_item(const std::string& name, item next);
 
   /// Wide types first, so that every tensor is aligned for readers that map the file.
-  void in_file_order(const std::function<void(const std::string&, const item&)>& visit) const;
+  BERTH_LAZY void in_file_order(
+      const std::function<void(const std::string&, const item&)>& visit) const;
 
   std::map<std::string, item> items_;
   std::map<std::string, std::string> metadata_;
@@ -69,19 +70,19 @@ struct tensor_file;
 class safetensors_file {
  public:
   /// Reads and checks the header. Throws `file_error`.
-  explicit safetensors_file(const std::filesystem::path& path);
+  BERTH_LAZY explicit safetensors_file(const std::filesystem::path& path);
 
-  const std::filesystem::path& path() const;
-  const std::map<std::string, std::string>& metadata() const;
+  BERTH_LAZY const std::filesystem::path& path() const;
+  BERTH_LAZY const std::map<std::string, std::string>& metadata() const;
 
   /// In alphabetical order.
-  std::vector<std::string> names() const;
+  BERTH_LAZY std::vector<std::string> names() const;
 
-  bool contains(std::string_view name) const;
-  shape shape_of(std::string_view name) const;
+  BERTH_LAZY bool contains(std::string_view name) const;
+  BERTH_LAZY shape shape_of(std::string_view name) const;
 
   /// As the file spells it: "BF16", "F64", "F8_E4M3".
-  std::string_view dtype_of(std::string_view name) const;
+  BERTH_LAZY std::string_view dtype_of(std::string_view name) const;
 
   /// The values as `T`. Throws if `T` is an integer and they are not, or if one is out of its
   /// range.
@@ -107,14 +108,14 @@ class safetensors_file {
     return file.read_values(name, place, type, part);
   }
 
-  detail::array read_values(std::string_view name, detail::device& place, dtype type,
-                            const detail::region* part = nullptr) const;
+  BERTH_LAZY detail::array read_values(std::string_view name, detail::device& place, dtype type,
+                                       const detail::region* part = nullptr) const;
 
-  std::size_t count_pieces(std::string_view name, std::size_t size) const;
+  BERTH_LAZY std::size_t count_pieces(std::string_view name, std::size_t size) const;
 
-  void read_bytes(std::string_view name, void* to) const;
+  BERTH_LAZY void read_bytes(std::string_view name, void* to) const;
 
-  detail::stored_tensor find(std::string_view name) const;
+  BERTH_LAZY detail::stored_tensor find(std::string_view name) const;
 
   std::shared_ptr<const detail::tensor_file> source_;
 };
@@ -122,8 +123,8 @@ class safetensors_file {
 namespace detail {
 
 /// Adds a sharded tensor. `save` joins its parts on the host, so no GPU needs room for all of it.
-void add_joined(safetensors_writer& writer, const std::string& name,
-                const std::vector<array>& parts, const shape& whole, int axis);
+BERTH_LAZY void add_joined(safetensors_writer& writer, const std::string& name,
+                           const std::vector<array>& parts, const shape& whole, int axis);
 
 }  // namespace detail
 }  // namespace berth

@@ -41,11 +41,11 @@ void cross_entropy_into(const Z&, const Y&, const Buffers&, const Options& = {})
 
 namespace detail {
 
-variable cross_entropy_variable(variable logits, const array& labels,
-                                const loss_settings& settings);
+BERTH_LAZY variable cross_entropy_variable(variable logits, const array& labels,
+                                           const loss_settings& settings);
 
-void cross_entropy_buffers(const array& logits, const array& labels, const array& loss,
-                           const loss_gradients& buffers, const loss_settings& settings);
+BERTH_LAZY void cross_entropy_buffers(const array& logits, const array& labels, const array& loss,
+                                      const loss_gradients& buffers, const loss_settings& settings);
 
 }  // namespace detail
 }  // namespace berth

@@ -58,15 +58,15 @@ void token_log_probs(const X&, const W&, const Y&, const Options& = {}) = delete
 
 namespace detail {
 
-variable fused_loss(const variable& hidden, const head_source& head, const array& labels,
-                    const loss_settings& settings);
+BERTH_LAZY variable fused_loss(const variable& hidden, const head_source& head, const array& labels,
+                               const loss_settings& settings);
 
-void fused_loss_buffers(const array& hidden, const head_source& head, const array& labels,
-                        const array& loss, const loss_gradients& buffers,
-                        const loss_settings& settings);
+BERTH_LAZY void fused_loss_buffers(const array& hidden, const head_source& head,
+                                   const array& labels, const array& loss,
+                                   const loss_gradients& buffers, const loss_settings& settings);
 
-variable log_probabilities(const variable& hidden, const head_source& head, const array& labels,
-                           loss_settings settings);
+BERTH_LAZY variable log_probabilities(const variable& hidden, const head_source& head,
+                                      const array& labels, loss_settings settings);
 
 }  // namespace detail
 }  // namespace berth

@@ -80,7 +80,7 @@ struct decoder_config {
   tensor_names names{};
   std::optional<wrapper_config> wrapper{};
 
-  std::optional<std::int64_t> window_of(int block) const {
+  BERTH_LAZY std::optional<std::int64_t> window_of(int block) const {
     return windows.empty() ? std::nullopt : windows.at(static_cast<std::size_t>(block));
   }
 };
@@ -104,31 +104,33 @@ struct rope_keys {
 /// names the file and the key. A key that is absent or null gives `otherwise`.
 class config_reader {
  public:
-  explicit config_reader(const nlohmann::json& object, std::filesystem::path path = "config.json")
+  BERTH_LAZY explicit config_reader(const nlohmann::json& object,
+                                    std::filesystem::path path = "config.json")
       : object_(&object), path_(std::move(path)) {}
 
-  bool has(const char* key) const;     ///< present and not null
-  bool active(const char* key) const;  ///< present and not null, false, 0 or empty
+  BERTH_LAZY bool has(const char* key) const;     ///< present and not null
+  BERTH_LAZY bool active(const char* key) const;  ///< present and not null, false, 0 or empty
 
   /// Without `otherwise`, the key is required.
-  double positive(const char* key, std::optional<double> otherwise = {}) const;
+  BERTH_LAZY double positive(const char* key, std::optional<double> otherwise = {}) const;
   /// A whole number from `least` to 2^24.
-  std::int64_t count(const char* key, std::optional<std::int64_t> otherwise = {},
-                     std::int64_t least = 1) const;
+  BERTH_LAZY std::int64_t count(const char* key, std::optional<std::int64_t> otherwise = {},
+                                std::int64_t least = 1) const;
   /// A list of whole numbers, which is empty by default.
-  std::vector<std::int64_t> counts(const char* key) const;
+  BERTH_LAZY std::vector<std::int64_t> counts(const char* key) const;
   /// A list of exactly `size` positive numbers.
-  std::vector<double> positives(const char* key, std::int64_t size) const;
+  BERTH_LAZY std::vector<double> positives(const char* key, std::int64_t size) const;
   /// For a key that null switches off, and that has a default only when it is absent.
-  std::optional<double> positive_or_off(const char* key, std::optional<double> if_absent) const;
-  bool flag(const char* key, bool otherwise = false) const;
-  std::string text(const char* key, const std::string& otherwise = {}) const;
-  config_reader section(const char* key) const;
+  BERTH_LAZY std::optional<double> positive_or_off(const char* key,
+                                                   std::optional<double> if_absent) const;
+  BERTH_LAZY bool flag(const char* key, bool otherwise = false) const;
+  BERTH_LAZY std::string text(const char* key, const std::string& otherwise = {}) const;
+  BERTH_LAZY config_reader section(const char* key) const;
 
   /// Throws "KEY is VALUE" and the complaint, unless `fine`.
-  void check(bool fine, const char* key, const std::string& complaint) const;
+  BERTH_LAZY void check(bool fine, const char* key, const std::string& complaint) const;
   /// Throws that berth does not implement the key's value.
-  void refuse_if(bool asked_for, const char* key) const;
+  BERTH_LAZY void refuse_if(bool asked_for, const char* key) const;
 
   /// The sizes, the context, the norms' epsilon, tying and the padding id. An absent key takes its
   /// value from `defaults`, where heads or a head size of 0 follow from the others. It refuses the
@@ -158,13 +160,13 @@ class config_reader {
 
   /// Each block's window, from `sliding_window` and `layer_types`. Without the latter, `slides`
   /// tells which blocks have one.
-  std::vector<std::optional<std::int64_t>> windows(std::int64_t blocks,
-                                                   std::optional<std::int64_t> if_absent,
-                                                   const std::function<bool(int)>& slides) const;
+  BERTH_LAZY std::vector<std::optional<std::int64_t>> windows(
+      std::int64_t blocks, std::optional<std::int64_t> if_absent,
+      const std::function<bool(int)>& slides) const;
 
   /// `settings` with the normalisation of the image processor that lies beside the file, if any:
   /// that in processor_config.json, or else in preprocessor_config.json.
-  image_settings images(image_settings settings) const;
+  BERTH_LAZY image_settings images(image_settings settings) const;
 
  private:
   const nlohmann::json& value(const char* key) const;
@@ -182,9 +184,10 @@ std::string problem_with_media(const decoder_config& config, std::span<const std
 namespace detail {
 
 /// A multimodal model may keep a key of its decoder in `text_config`. The outer key wins.
-const nlohmann::json& text_setting(const nlohmann::json& config, const char* key);
+BERTH_LAZY const nlohmann::json& text_setting(const nlohmann::json& config, const char* key);
 /// Sets the key at both levels.
-void set_text_setting(nlohmann::json& config, const char* key, const nlohmann::json& value);
+BERTH_LAZY void set_text_setting(nlohmann::json& config, const char* key,
+                                 const nlohmann::json& value);
 
 }  // namespace detail
 }  // namespace berth

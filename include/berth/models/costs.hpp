@@ -22,8 +22,8 @@ struct decoder_workload {
 /// The costs of training this model with `next_token_loss` and `adamw`. The bytes are an upper
 /// bound on what `memory_usage` counts. Each block is run on a device that only counts, so this
 /// reads no tensor and touches no real device. Throws for options that `decoder` refuses.
-model_cost decoder_costs(const model_weights& weights, const decoder_options& options,
-                         const decoder_workload& work);
+BERTH_LAZY model_cost decoder_costs(const model_weights& weights, const decoder_options& options,
+                                    const decoder_workload& work);
 
 }  // namespace berth
 

@@ -25,10 +25,10 @@ struct any_family {
 
 namespace detail {
 
-void register_families(const family_list& families);
+BERTH_LAZY void register_families(const family_list& families);
 
 /// Out of line, so that the built-in families' blocks are compiled once, in the prebuilt library.
-void add_families(family_list& list, std::type_identity<any_family> family);
+BERTH_LAZY void add_families(family_list& list, std::type_identity<any_family> family);
 
 }  // namespace detail
 

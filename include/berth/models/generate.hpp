@@ -33,19 +33,19 @@ std::vector<completion> generate(const decoder<Family, T, D...>& model,
 /// `eos_token_id` of the generation_config.json in `folder`, which is an adapter's. Without that
 /// file it is the checkpoint's, or else that of config.json, and the EOS of any tokenizer in
 /// `folder`.
-std::vector<std::int32_t> stop_tokens_of(const model_weights& weights,
-                                         const std::filesystem::path& folder = {});
+BERTH_LAZY std::vector<std::int32_t> stop_tokens_of(const model_weights& weights,
+                                                    const std::filesystem::path& folder = {});
 
 /// The options that the same file sets, as transformers reads it. `temperature` overrides the
 /// file's, and whether it samples. Throws a `file_error` that names any key with which transformers
 /// would give other tokens.
-generation_options generation_defaults(const model_weights& weights,
-                                       const std::filesystem::path& folder = {},
-                                       std::optional<float> temperature = {});
+BERTH_LAZY generation_options generation_defaults(const model_weights& weights,
+                                                  const std::filesystem::path& folder = {},
+                                                  std::optional<float> temperature = {});
 
 /// Why `generate` would refuse a prompt of so many tokens, or nothing.
-std::string problem_with_prompt(std::int64_t tokens, const decoder_config& model,
-                                const generation_options& options);
+BERTH_LAZY std::string problem_with_prompt(std::int64_t tokens, const decoder_config& model,
+                                           const generation_options& options);
 
 /// The largest call of `generate`.
 struct generation_workload {
@@ -59,19 +59,24 @@ struct generation_workload {
 
 /// The costs of `generate`, for `plan_split`. As with `decoder_costs`, the bytes are an upper
 /// bound, and no tensor is read.
-model_cost generation_costs(const model_weights& weights, const decoder_options& model,
-                            const generation_options& options, const generation_workload& work);
+BERTH_LAZY model_cost generation_costs(const model_weights& weights, const decoder_options& model,
+                                       const generation_options& options,
+                                       const generation_workload& work);
 
 namespace detail {
 
-void check_generation(const generation_options& options);
+BERTH_LAZY void check_generation(const generation_options& options);
 
-std::vector<token_row> rows_of(const prompt_list& prompts);
+BERTH_LAZY std::vector<token_row> rows_of(const prompt_list& prompts);
 
-std::vector<completion> generate_with(const decoder_core& model, std::span<const token_row> prompts,
-                                      const generation_options& options, std::span<const u64> keys);
-std::vector<completion> generate_with(const decoder_core& model, const prompt_list& prompts,
-                                      const generation_options& options, std::span<const u64> keys);
+BERTH_LAZY std::vector<completion> generate_with(const decoder_core& model,
+                                                 std::span<const token_row> prompts,
+                                                 const generation_options& options,
+                                                 std::span<const u64> keys);
+BERTH_LAZY std::vector<completion> generate_with(const decoder_core& model,
+                                                 const prompt_list& prompts,
+                                                 const generation_options& options,
+                                                 std::span<const u64> keys);
 
 }  // namespace detail
 }  // namespace berth

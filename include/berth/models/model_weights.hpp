@@ -22,10 +22,10 @@ class model_weights {
 
   /// The vocabulary size: that of `config()`, unless the adapter brings an embedding of another
   /// size.
-  std::int64_t vocabulary(const peft_adapter* adapter = nullptr) const;
+  BERTH_LAZY std::int64_t vocabulary(const peft_adapter* adapter = nullptr) const;
 
   /// Every tensor of the model, by the name that transformers gives it.
-  std::map<std::string, shape> tensor_shapes() const;
+  BERTH_LAZY std::map<std::string, shape> tensor_shapes() const;
 
   /// The last parts of the names of the layers that can have an adapter, such as "q_proj". Those of
   /// any tower are among them.
@@ -37,29 +37,29 @@ class model_weights {
   /// The options with their final `lora`: an adapter's settings are filled in, and the default
   /// targets become this family's, without a tower's. Throws for options that do not fit
   /// the model.
-  decoder_options resolve(decoder_options options) const;
+  BERTH_LAZY decoder_options resolve(decoder_options options) const;
 
   /// The same model, with its plain matrices quantized to `format` as they are loaded.
-  model_weights quantized(quant_format format) const {
+  BERTH_LAZY model_weights quantized(quant_format format) const {
     model_weights copy = *this;
     copy.quantize_ = format;
     if (source_) copy.source_.emplace(source_->folder(), load_options{.quantize = format});
     return copy;
   }
 
-  bool contains(const std::string& name) const;
-  const shape& shape_of(const std::string& name) const;
+  BERTH_LAZY bool contains(const std::string& name) const;
+  BERTH_LAZY const shape& shape_of(const std::string& name) const;
 
   /// The tensor's name in `source()`, which may spell it otherwise, or store only a tied head.
-  std::string stored_name(const std::string& name) const;
+  BERTH_LAZY std::string stored_name(const std::string& name) const;
 
-  bool is_quantized(const std::string& name) const;
+  BERTH_LAZY bool is_quantized(const std::string& name) const;
 
   /// Whether the tensor stays as it is when all weights are trained.
   bool is_buffer(const std::string& name) const { return spec_of(name).buffer; }
 
   /// What `load_weight` with elements of `type` will occupy.
-  std::size_t bytes_on_device(const std::string& name, dtype type) const;
+  BERTH_LAZY std::size_t bytes_on_device(const std::string& name, dtype type) const;
 
   template <Floating T, Device D>
   tensor<T, D> load(const std::string& name) const {
@@ -76,9 +76,9 @@ class model_weights {
   }
 
  protected:
-  model_weights(const detail::family_list& families, checkpoint source);
-  model_weights(const detail::family_list& families, const nlohmann::json& config,
-                std::uint64_t seed, std::optional<quant_format> quantize);
+  BERTH_LAZY model_weights(const detail::family_list& families, checkpoint source);
+  BERTH_LAZY model_weights(const detail::family_list& families, const nlohmann::json& config,
+                           std::uint64_t seed, std::optional<quant_format> quantize);
 
  private:
   friend struct detail::access;
@@ -97,7 +97,8 @@ class model_weights {
                                           dtype type, const decoder_options& resolved) {
     return weights.source_on(place, type, resolved);
   }
-  detail::layer_source source_on(detail::device& place, dtype type, decoder_options resolved) const;
+  BERTH_LAZY detail::layer_source source_on(detail::device& place, dtype type,
+                                            decoder_options resolved) const;
 
   const std::shared_ptr<const detail::configured_family>& erased() const { return family_; }
 

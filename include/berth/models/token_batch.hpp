@@ -40,12 +40,12 @@ struct packed_rows {
   i64 counted = 0;
   std::vector<packed_image> images;
 
-  packed_rows(std::span<const token_row> rows, std::span<const u64> seeds);
+  BERTH_LAZY packed_rows(std::span<const token_row> rows, std::span<const u64> seeds);
 };
 
 /// `deal_rows` for sequences of these lengths.
-std::vector<std::vector<std::size_t>> deal_sizes(std::span<const std::size_t> sizes,
-                                                 std::size_t parts);
+BERTH_LAZY std::vector<std::vector<std::size_t>> deal_sizes(std::span<const std::size_t> sizes,
+                                                            std::size_t parts);
 
 }  // namespace detail
 
@@ -69,7 +69,8 @@ token_batch<D> pack_rows(std::span<const token_row> rows,
 
 /// Partitions sequences into `parts` groups of nearly equal tokens, as positions in `rows`. Groups
 /// may be empty.
-std::vector<std::vector<std::size_t>> deal_rows(std::span<const token_row> rows, std::size_t parts);
+BERTH_LAZY std::vector<std::vector<std::size_t>> deal_rows(std::span<const token_row> rows,
+                                                           std::size_t parts);
 
 namespace detail {
 
@@ -99,7 +100,7 @@ template <class D>
 }
 
 /// Copies the batch to `place`, as an `any_tokens`.
-erased_value tokens_on(device& place, any_tokens batch);
+BERTH_LAZY erased_value tokens_on(device& place, any_tokens batch);
 
 template <class Batch, class D>
 erased_value fetch_tokens(const void* batch) {

@@ -80,11 +80,11 @@ namespace detail {
 class block_state;
 
 // `lse` and `cache` may be null.
-variable attend(const variable& q, const variable& k, const variable& v,
-                const attention_options& options, variable* lse);
-variable attend_causally(const char* name, const variable& q, const variable& k, const variable& v,
-                         attention_options options, block_state* cache = nullptr,
-                         variable* lse = nullptr);
+BERTH_LAZY variable attend(const variable& q, const variable& k, const variable& v,
+                           const attention_options& options, variable* lse);
+BERTH_LAZY variable attend_causally(const char* name, const variable& q, const variable& k,
+                                    const variable& v, attention_options options,
+                                    block_state* cache = nullptr, variable* lse = nullptr);
 
 }  // namespace detail
 }  // namespace berth

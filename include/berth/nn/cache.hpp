@@ -149,7 +149,7 @@ struct transfer_rule<generation_state<D>> {
   }
 };
 
-std::shared_ptr<block_state> make_block_state(device& place, const cache_plan& plan);
+BERTH_LAZY std::shared_ptr<block_state> make_block_state(device& place, const cache_plan& plan);
 
 }  // namespace detail
 }  // namespace berth

@@ -12,7 +12,7 @@ namespace berth {
 /// copies are freed with the scope.
 class [[nodiscard]] decoding {
  public:
-  [[nodiscard]] decoding();
+  BERTH_LAZY [[nodiscard]] decoding();
 
  private:
   no_grad off_;

@@ -24,15 +24,15 @@ struct dropout_mask {
   array keys{};          ///< one for each row; optional
   i64 first_column = 0;  ///< of a shard, in the whole tensor
 
-  array operator()(const array& given) const;
+  BERTH_LAZY array operator()(const array& given) const;
 };
 
-void check_probability(float probability);
+BERTH_LAZY void check_probability(float probability);
 
 /// `keys` has one element for each row of an array of shape `x`, or is absent.
-void check_keys(const array& keys, const shape& x);
+BERTH_LAZY void check_keys(const array& keys, const shape& x);
 
-variable dropout_variable(const variable& x, const dropout_mask& mask);
+BERTH_LAZY variable dropout_variable(const variable& x, const dropout_mask& mask);
 
 }  // namespace detail
 }  // namespace berth

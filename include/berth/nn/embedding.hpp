@@ -37,8 +37,8 @@ namespace detail {
 struct region;
 
 /// With a `part`, the table is those rows of a larger one, and the other ids give zeros.
-variable embed_variable(const variable& table, const array& given, i64 padding_id,
-                        const region* part = nullptr);
+BERTH_LAZY variable embed_variable(const variable& table, const array& given, i64 padding_id,
+                                   const region* part = nullptr);
 
 }  // namespace detail
 }  // namespace berth

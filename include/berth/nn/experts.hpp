@@ -217,19 +217,20 @@ struct experts_sublayer {
 namespace detail {
 
 /// The share of the result that these experts give. They are those from `first` on among `all`.
-variable experts_variable(const variable& x, const routing_data& routes, const experts_data& layers,
-                          i64 first, i64 all);
+BERTH_LAZY variable experts_variable(const variable& x, const routing_data& routes,
+                                     const experts_data& layers, i64 first, i64 all);
 
-routing_data routes_of(const variable& x, const mixture_data& layer);
+BERTH_LAZY routing_data routes_of(const variable& x, const mixture_data& layer);
 
 /// `residual` is optional, and is added to the result. See `final_gemm` for `only_graph`.
-variable mixture_variable(const variable& x, const mixture_data& layer,
-                          const std::vector<i64>& lengths, const array& loss_scale,
-                          const variable& residual = {}, bool only_graph = false);
+BERTH_LAZY variable mixture_variable(const variable& x, const mixture_data& layer,
+                                     const std::vector<i64>& lengths, const array& loss_scale,
+                                     const variable& residual = {}, bool only_graph = false);
 
-variable experts_sublayer_variable(const variable& x, const sublayer_data& layers,
-                                   const mixture_data& mixture, const std::vector<i64>& lengths,
-                                   const array& loss_scale);
+BERTH_LAZY variable experts_sublayer_variable(const variable& x, const sublayer_data& layers,
+                                              const mixture_data& mixture,
+                                              const std::vector<i64>& lengths,
+                                              const array& loss_scale);
 
 template <class T, class D, class Context>
 variable apply_sublayer(const tensor<T, D>& x, const sublayer_data& layers,

@@ -44,8 +44,8 @@ struct layer_norm {
 
 namespace detail {
 
-variable layer_norm_variable(const variable& input, const variable& weight, const variable& bias,
-                             float epsilon);
+BERTH_LAZY variable layer_norm_variable(const variable& input, const variable& weight,
+                                        const variable& bias, float epsilon);
 
 }  // namespace detail
 }  // namespace berth

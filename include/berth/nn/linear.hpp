@@ -129,9 +129,10 @@ struct detail::tensor_members<linear<T, D>> {
 namespace detail {
 
 /// One node each, so that every GEMM adds into the same output. `keys` are dropout's, if any.
-variable linear_variable(const variable& input, const linear_data& data, const array& keys);
-variable gated_linear_variable(const variable& gate, const variable& up, const linear_data& data,
-                               const array& keys);
+BERTH_LAZY variable linear_variable(const variable& input, const linear_data& data,
+                                    const array& keys);
+BERTH_LAZY variable gated_linear_variable(const variable& gate, const variable& up,
+                                          const linear_data& data, const array& keys);
 
 }  // namespace detail
 }  // namespace berth

@@ -44,11 +44,12 @@ void save_model(const std::filesystem::path& folder, const Model& model,
 
 namespace detail {
 
-load_report load_slots(const std::vector<model_slot>& slots, const checkpoint& source,
-                       const model_file_options& options);
+BERTH_LAZY load_report load_slots(const std::vector<model_slot>& slots, const checkpoint& source,
+                                  const model_file_options& options);
 
-void save_slots(const std::filesystem::path& folder, const std::vector<model_slot>& slots,
-                const nlohmann::json& config, const model_file_options& options);
+BERTH_LAZY void save_slots(const std::filesystem::path& folder,
+                           const std::vector<model_slot>& slots, const nlohmann::json& config,
+                           const model_file_options& options);
 
 }  // namespace detail
 }  // namespace berth

@@ -40,7 +40,7 @@ struct rms_norm {
 
 namespace detail {
 
-variable rms_norm_variable(const variable& input, const norm_data& norm);
+BERTH_LAZY variable rms_norm_variable(const variable& input, const norm_data& norm);
 
 }  // namespace detail
 }  // namespace berth

@@ -38,11 +38,11 @@ class parameter {
  private:
   friend struct detail::access;
 
-  parameter(std::string name, detail::variable data);
+  BERTH_LAZY parameter(std::string name, detail::variable data);
 
   const detail::variable& erased() const { return data_; }
 
-  static std::vector<float> read(const detail::array& x);
+  BERTH_LAZY static std::vector<float> read(const detail::array& x);
 
   std::string name_;
   detail::variable data_;

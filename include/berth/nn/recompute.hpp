@@ -25,7 +25,8 @@ void recompute(const Part&, const X&) = delete;
 
 namespace detail {
 
-variable recomputed(const std::function<variable(const variable&)>& part, const variable& x);
+BERTH_LAZY variable recomputed(const std::function<variable(const variable&)>& part,
+                               const variable& x);
 
 }  // namespace detail
 }  // namespace berth

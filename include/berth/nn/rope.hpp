@@ -48,10 +48,11 @@ void rope(const A&...) = delete;
 
 namespace detail {
 
-array rotary_array(const array& given, const array& frequencies);
-array sectioned_rotary_array(const array& positions, const array& frequencies,
-                             const std::vector<i64>& sections);
-variable rope_variable(const variable& x, const array& given, std::optional<i64> rotary_size);
+BERTH_LAZY array rotary_array(const array& given, const array& frequencies);
+BERTH_LAZY array sectioned_rotary_array(const array& positions, const array& frequencies,
+                                        const std::vector<i64>& sections);
+BERTH_LAZY variable rope_variable(const variable& x, const array& given,
+                                  std::optional<i64> rotary_size);
 
 }  // namespace detail
 }  // namespace berth

@@ -58,7 +58,7 @@ class router_watch {
 
   /// Layers come in the order in which their routers' weights were made. `sum` may add up each list
   /// of numbers over several ranks, which must call this together. Waits.
-  router_report report(const std::function<void(std::vector<float>&)>& sum = {}) const;
+  BERTH_LAZY router_report report(const std::function<void(std::vector<float>&)>& sum = {}) const;
 
  private:
   std::shared_ptr<detail::router_tally> tally_ = std::make_shared<detail::router_tally>();
@@ -68,15 +68,15 @@ class router_watch {
 
 namespace detail {
 
-routing_data route_variable(const variable& logits, i64 active, bool renormalize);
+BERTH_LAZY routing_data route_variable(const variable& logits, i64 active, bool renormalize);
 
 struct balance_data {
   variable loss;  ///< the sum of each sequence's loss times its length, times the `factor`
   array sums;     ///< [figures, experts], as `balance_kernel` has them
 };
 
-balance_data balance_of(const variable& routed, const array& choices,
-                        const std::vector<i64>& lengths, float factor);
+BERTH_LAZY balance_data balance_of(const variable& routed, const array& choices,
+                                   const std::vector<i64>& lengths, float factor);
 
 /// Reports this router to any `router_watch`. Returns `y`, whose backward pass then also starts
 /// that of the auxiliary loss, if the watch has a weight for it. The `loss_scale` is optional.

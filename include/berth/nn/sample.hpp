@@ -41,14 +41,15 @@ struct sampled_arrays {
   array tokens, log_probs;
 };
 
-void check_sampling(const sampling_options& options);
+BERTH_LAZY void check_sampling(const sampling_options& options);
 
-sampled_arrays sample_rows(const array& logits, const array& keys, const sampling_options& options);
+BERTH_LAZY sampled_arrays sample_rows(const array& logits, const array& keys,
+                                      const sampling_options& options);
 
 /// All arrays are dense. The keys may be a multiple of the logits' rows: adjacent keys then share a
 /// row. Each `step` gives other samples.
-void sample_into(const sampled_arrays& out, const array& logits, const array& keys, i64 step,
-                 float softcap, const sampling_options& options);
+BERTH_LAZY void sample_into(const sampled_arrays& out, const array& logits, const array& keys,
+                            i64 step, float softcap, const sampling_options& options);
 
 /// A repetition penalty and bans. The arrays are int32, and padded with -1 on the left.
 struct penalties {
@@ -62,8 +63,9 @@ struct penalties {
 
 /// As `sample_into`, for float32 logits. It also appends the tokens to the history. The
 /// log-probabilities are those of the logits without any penalty. Does not wait.
-void sample_penalized(const sampled_arrays& out, const array& logits, const array& keys, i64 step,
-                      float softcap, const sampling_options& options, penalties& state);
+BERTH_LAZY void sample_penalized(const sampled_arrays& out, const array& logits, const array& keys,
+                                 i64 step, float softcap, const sampling_options& options,
+                                 penalties& state);
 
 }  // namespace detail
 }  // namespace berth

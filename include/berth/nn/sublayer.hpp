@@ -193,14 +193,14 @@ struct attention_data {
   variable* shared = nullptr;  ///< the argument `kv`, if the layer was given one
 };
 
-variable sublayer_variable(const variable& x, const sublayer_data& layers,
-                           const std::function<variable(variable)>& mixer);
-variable attention_sublayer_variable(const variable& x, const sublayer_data& layers,
-                                     const attention_data& mixer);
-variable gated_sublayer_variable(const variable& x, const sublayer_data& layers,
-                                 gate_activation activation);
-variable attention_mixer_variable(const variable& qkv, const attention_data& mixer);
-variable gate_variable(const variable& gate_up, gate_activation activation);
+BERTH_LAZY variable sublayer_variable(const variable& x, const sublayer_data& layers,
+                                      const std::function<variable(variable)>& mixer);
+BERTH_LAZY variable attention_sublayer_variable(const variable& x, const sublayer_data& layers,
+                                                const attention_data& mixer);
+BERTH_LAZY variable gated_sublayer_variable(const variable& x, const sublayer_data& layers,
+                                            gate_activation activation);
+BERTH_LAZY variable attention_mixer_variable(const variable& qkv, const attention_data& mixer);
+BERTH_LAZY variable gate_variable(const variable& gate_up, gate_activation activation);
 
 template <class T, class D>
 attention_data erase_mixer(const attention_mixer<T, D>& own, const sequence_context<D>& context) {

@@ -15,7 +15,7 @@ tensor<detail::sum_type<T>, D> cumsum(const tensor<T, D>& x, detail::one_axis ax
 
 namespace detail {
 
-variable cumsum_variable(const variable& x, int axis, dtype type);
+BERTH_LAZY variable cumsum_variable(const variable& x, int axis, dtype type);
 
 }  // namespace detail
 }  // namespace berth

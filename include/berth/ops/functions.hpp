@@ -147,7 +147,7 @@ void pow(const X&, const Rest&...) = delete;
 
 namespace detail {
 
-variable sine_variable(const variable& x, bool cosine);
+BERTH_LAZY variable sine_variable(const variable& x, bool cosine);
 
 }  // namespace detail
 }  // namespace berth

@@ -55,18 +55,18 @@ void one_hot(const I&, std::int64_t) = delete;
 
 namespace detail {
 
-variable gather_variable(const variable& x, int axis, const array& index);
+BERTH_LAZY variable gather_variable(const variable& x, int axis, const array& index);
 
-variable index_select_variable(const variable& x, int axis, const array& index);
+BERTH_LAZY variable index_select_variable(const variable& x, int axis, const array& index);
 
-variable index_add_variable(const variable& x, int axis, const array& index,
-                            const variable& source);
+BERTH_LAZY variable index_add_variable(const variable& x, int axis, const array& index,
+                                       const variable& source);
 
-array one_hot_array(const array& index, i64 classes, dtype type);
+BERTH_LAZY array one_hot_array(const array& index, i64 classes, dtype type);
 
 /// Gathers from `x` without checking `index`, which is dense: one list for all slices, or one index
 /// per output element.
-variable taken(const char* name, const variable& x, int axis, const array& index);
+BERTH_LAZY variable taken(const char* name, const variable& x, int axis, const array& index);
 
 }  // namespace detail
 }  // namespace berth

@@ -41,7 +41,7 @@ std::vector<tensor<T, D>> split(const tensor<T, D>& x, detail::one_axis axis,
 }
 
 namespace detail {
-std::vector<i64> equal_parts(const shape& extents, int axis, i64 parts);
+BERTH_LAZY std::vector<i64> equal_parts(const shape& extents, int axis, i64 parts);
 }
 
 /// `parts` slices of one size. Throws unless that divides the axis.
@@ -133,30 +133,32 @@ tensor<T, D> pad(const tensor<T, D>& x, detail::one_axis axis, std::int64_t befo
 
 namespace detail {
 
-variable reshape_variable(const variable& x, shape extents);
+BERTH_LAZY variable reshape_variable(const variable& x, shape extents);
 
-variable slice_variable(const variable& x, int axis, i64 first, i64 last);
+BERTH_LAZY variable slice_variable(const variable& x, int axis, i64 first, i64 last);
 
-variable transpose_variable(const variable& x, int first, int second);
+BERTH_LAZY variable transpose_variable(const variable& x, int first, int second);
 
-variable expand_variable(const variable& x, const shape& extents);
+BERTH_LAZY variable expand_variable(const variable& x, const shape& extents);
 
-variable concatenate_variables(const std::vector<variable>& parts, int axis);
+BERTH_LAZY variable concatenate_variables(const std::vector<variable>& parts, int axis);
 
-variable copy_variable(const variable& x);
+BERTH_LAZY variable copy_variable(const variable& x);
 
-std::vector<variable> split_variable(const variable& x, int axis, const std::vector<i64>& sizes);
+BERTH_LAZY std::vector<variable> split_variable(const variable& x, int axis,
+                                                const std::vector<i64>& sizes);
 
 /// The sizes of `parts` equal parts of `axis`.
-variable permute_variable(const variable& x, const std::vector<int>& order);
+BERTH_LAZY variable permute_variable(const variable& x, const std::vector<int>& order);
 
-variable squeeze_variable(const variable& x, const some_axes& which);
+BERTH_LAZY variable squeeze_variable(const variable& x, const some_axes& which);
 
-variable unsqueeze_variable(const char* name, const variable& x, int axis);
+BERTH_LAZY variable unsqueeze_variable(const char* name, const variable& x, int axis);
 
-variable stack_variables(std::vector<variable> parts, int axis);
+BERTH_LAZY variable stack_variables(std::vector<variable> parts, int axis);
 
-variable pad_variable(const variable& x, int axis, i64 before, i64 after, const operand& value);
+BERTH_LAZY variable pad_variable(const variable& x, int axis, i64 before, i64 after,
+                                 const operand& value);
 
 }  // namespace detail
 }  // namespace berth

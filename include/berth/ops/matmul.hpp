@@ -27,7 +27,8 @@ void matmul_transposed(const A&...) = delete;
 
 namespace detail {
 
-variable matmul_variables(const char* name, const variable& a, const variable& b, bool flipped);
+BERTH_LAZY variable matmul_variables(const char* name, const variable& a, const variable& b,
+                                     bool flipped);
 
 }  // namespace detail
 }  // namespace berth

@@ -112,15 +112,15 @@ void log_softmax(const X&, const Rest&...) = delete;
 
 namespace detail {
 
-variable reduce_variable(const char* name, const variable& x, reducer which, dtype type,
-                         const some_axes& along, keep_flag keep, bool average = false);
+BERTH_LAZY variable reduce_variable(const char* name, const variable& x, reducer which, dtype type,
+                                    const some_axes& along, keep_flag keep, bool average = false);
 
-variable logsumexp_variable(const variable& x, const some_axes& along, keep_flag keep);
+BERTH_LAZY variable logsumexp_variable(const variable& x, const some_axes& along, keep_flag keep);
 
-variable variance_variable(const variable& x, const some_axes& along, keep_flag keep,
-                           int correction);
+BERTH_LAZY variable variance_variable(const variable& x, const some_axes& along, keep_flag keep,
+                                      int correction);
 
-array first_largest(const array& x, int axis);
+BERTH_LAZY array first_largest(const array& x, int axis);
 
 }  // namespace detail
 }  // namespace berth

@@ -32,8 +32,8 @@ ranking<T, D> topk(const tensor<T, D>& x, std::int64_t k, detail::one_axis axis 
 namespace detail {
 
 /// The positions along `axis` of the first `count` elements in that order, or of all.
-array sorted_positions(const char* name, const array& x, int axis, std::optional<i64> count,
-                       sort_order order);
+BERTH_LAZY array sorted_positions(const char* name, const array& x, int axis,
+                                  std::optional<i64> count, sort_order order);
 
 template <class T, class D>
 ranking<T, D> ranked(const char* name, const tensor<T, D>& x, one_axis along,

@@ -42,7 +42,7 @@ class moving_leaves {
     return innermost;
   }
 
-  variable moved(device& target, const variable& x);
+  BERTH_LAZY variable moved(device& target, const variable& x);
 
  private:
   struct move {
@@ -67,12 +67,12 @@ detail::rebound<Model, To> transfer_trainable(const Model& model) {
 
 namespace detail {
 
-variable transferred(device& target, const variable& x);
+BERTH_LAZY variable transferred(device& target, const variable& x);
 
-void transfer_into(const variable& from, const variable& to);
+BERTH_LAZY void transfer_into(const variable& from, const variable& to);
 
 /// Whether two handles are tied: the same elements, and the same gradient if they have one.
-bool is_same_tensor(const variable& a, const variable& b);
+BERTH_LAZY bool is_same_tensor(const variable& a, const variable& b);
 
 template <class T, class D>
 struct transfer_rule<tensor<T, D>> {

@@ -23,7 +23,7 @@ struct adamw_options {
 class adamw : public detail::optimizer {
  public:
   /// A weight that is listed twice is stepped once.
-  explicit adamw(parameter_list parameters, adamw_options options = {});
+  BERTH_LAZY explicit adamw(parameter_list parameters, adamw_options options = {});
 
   void set_learning_rate(double rate) { options_.learning_rate = checked_rate(rate); }
 
@@ -43,7 +43,7 @@ class adamw : public detail::optimizer {
   void step(const X&) = delete;
 
  private:
-  void step_if(const detail::array& condition);
+  BERTH_LAZY void step_if(const detail::array& condition);
 
   adamw_options options_;
 };

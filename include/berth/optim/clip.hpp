@@ -18,8 +18,8 @@ tensor<float, D> clip_grad_norm(const parameter_list& parameters, float max_norm
 
 namespace detail {
 
-array clip_gradients(device& home, const parameter_list& parameters, float max_norm,
-                     const array& scale);
+BERTH_LAZY array clip_gradients(device& home, const parameter_list& parameters, float max_norm,
+                                const array& scale);
 
 }  // namespace detail
 }  // namespace berth

@@ -19,7 +19,7 @@ struct sgd_options {
 class sgd : public detail::optimizer {
  public:
   /// A weight that is listed twice is stepped once.
-  explicit sgd(parameter_list parameters, sgd_options options = {});
+  BERTH_LAZY explicit sgd(parameter_list parameters, sgd_options options = {});
 
   void set_learning_rate(double rate) { options_.learning_rate = checked_rate(rate); }
 
@@ -37,7 +37,7 @@ class sgd : public detail::optimizer {
   void step(const X&) = delete;
 
  private:
-  void step_if(const detail::array& condition);
+  BERTH_LAZY void step_if(const detail::array& condition);
 
   sgd_options options_;
 };

@@ -39,14 +39,14 @@ class training_state {
   }
 
   /// Reads the header. Throws a `file_error` for a damaged file, or one from a later berth.
-  explicit training_state(const std::filesystem::path& path);
+  BERTH_LAZY explicit training_state(const std::filesystem::path& path);
 
-  bool has_note(const std::string& key) const { return file_.metadata().contains(key); }
+  BERTH_LAZY bool has_note(const std::string& key) const { return file_.metadata().contains(key); }
 
   bool has_loss_scaler() const { return file_.contains("loss_scale"); }
 
   /// The metadata under `key`. Throws if there is none.
-  const std::string& note(const std::string& key) const;
+  BERTH_LAZY const std::string& note(const std::string& key) const;
 
   /// Overwrites the optimizer's parameters and state, wherever they now are. Throws, before it
   /// changes anything, unless the checkpoint has exactly these parameters.
@@ -76,18 +76,19 @@ class training_state {
   static constexpr const char* version_key = "berth_format";
 
   /// The name of `entry` in the file, or the name to report as missing.
-  std::string stored_as(const detail::state_entry& entry) const;
+  BERTH_LAZY std::string stored_as(const detail::state_entry& entry) const;
 
   /// The scaler's arrays may be absent.
-  static void write(const std::filesystem::path& path, const detail::optimizer& optimizer,
-                    const detail::array& scale, const detail::array& good_steps,
-                    const notes_type& notes, const rank_gather& gather = {});
+  BERTH_LAZY static void write(const std::filesystem::path& path,
+                               const detail::optimizer& optimizer, const detail::array& scale,
+                               const detail::array& good_steps, const notes_type& notes,
+                               const rank_gather& gather = {});
 
-  void require_match(const detail::optimizer& optimizer) const;
+  BERTH_LAZY void require_match(const detail::optimizer& optimizer) const;
 
-  void require_scaler() const;
+  BERTH_LAZY void require_scaler() const;
 
-  void read_into(detail::optimizer& optimizer) const;
+  BERTH_LAZY void read_into(detail::optimizer& optimizer) const;
 
   safetensors_file file_;
 };

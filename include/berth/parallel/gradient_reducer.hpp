@@ -17,8 +17,9 @@ class gradient_reducer {
   static constexpr std::size_t default_bucket_bytes = std::size_t{16} << 20;
 
   /// Connects the parameters' devices that have no communicator yet, and then waits for the ranks.
-  explicit gradient_reducer(const parameter_list& parameters, const rank_options& options = {},
-                            std::size_t bucket_bytes = default_bucket_bytes);
+  BERTH_LAZY explicit gradient_reducer(const parameter_list& parameters,
+                                       const rank_options& options = {},
+                                       std::size_t bucket_bytes = default_bucket_bytes);
 
   /// The same over given communicators, such as adopted ones: one for each device in the list.
   template <Device... D>
@@ -36,11 +37,11 @@ class gradient_reducer {
   /// Runs `backward_pass`, and starts each bucket as soon as its gradients are complete. A gradient
   /// is complete when this pass has added to it and no graph that uses its parameter is left, so
   /// every forward pass of the step must have run. Throws if a gradient arrives after that.
-  void overlap(const std::function<void()>& backward_pass);
+  BERTH_LAZY void overlap(const std::function<void()>& backward_pass);
 
   /// Starts the remaining buckets, with zeros for what has no gradient. From here on the gradients
   /// are the sums. Every rank calls it once a step, with or without `overlap`. Does not wait.
-  void finish();
+  BERTH_LAZY void finish();
 
   std::size_t buckets() const { return buckets_.size(); }
 
@@ -63,12 +64,13 @@ class gradient_reducer {
     bool complete = false;
   };
 
-  void fill_buckets(const parameter_list& parameters, const std::vector<detail::rank_group>& groups,
-                    std::size_t bucket_bytes);
+  BERTH_LAZY void fill_buckets(const parameter_list& parameters,
+                               const std::vector<detail::rank_group>& groups,
+                               std::size_t bucket_bytes);
 
-  void send_next();
+  BERTH_LAZY void send_next();
 
-  void refuse_late_gradients() const;
+  BERTH_LAZY void refuse_late_gradients() const;
 
   void mark_reducing(bool on) const {
     for (const bucket& each : buckets_) each.group.link->reducing = on;

@@ -99,8 +99,8 @@ struct split_plan {
 };
 
 namespace detail {
-std::vector<plan_device> plan_devices_of(const std::vector<device*>& places,
-                                         const std::vector<std::size_t>& limits);
+BERTH_LAZY std::vector<plan_device> plan_devices_of(const std::vector<device*>& places,
+                                                    const std::vector<std::size_t>& limits);
 }
 
 /// The devices with what each has available now. Tags on one GPU, and CPU devices, get even
@@ -113,11 +113,11 @@ std::vector<plan_device> plan_devices(const std::vector<std::size_t>& limits = {
 
 /// Gives each device a run of consecutive blocks, which may be empty. If a policy finds no split
 /// that fits, the result is the one with the least shortfall. Throws if given counts do not add up.
-split_plan plan_split(const model_cost& model, const std::vector<plan_device>& devices,
-                      const split_choice& choice = split_policy::fastest);
+BERTH_LAZY split_plan plan_split(const model_cost& model, const std::vector<plan_device>& devices,
+                                 const split_choice& choice = split_policy::fastest);
 
 /// The plan as a table, with a line for each device.
-std::string to_string(const split_plan& plan);
+BERTH_LAZY std::string to_string(const split_plan& plan);
 
 }  // namespace berth
 

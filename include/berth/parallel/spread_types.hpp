@@ -32,11 +32,11 @@ struct device_list {};
 
 namespace detail {
 // Each gives a heading, and then the elements of the whole.
-std::string printed_shards(const shards& x, const std::ios_base& format);
-std::string printed_replicas(const replicas& x, const std::ios_base& format);
-std::string printed_terms(const variables& terms, const std::ios_base& format);
-std::string printed_weights(const std::vector<weight_data>& parts, int axis,
-                            const std::ios_base& format);
+BERTH_LAZY std::string printed_shards(const shards& x, const std::ios_base& format);
+BERTH_LAZY std::string printed_replicas(const replicas& x, const std::ios_base& format);
+BERTH_LAZY std::string printed_terms(const variables& terms, const std::ios_base& format);
+BERTH_LAZY std::string printed_weights(const std::vector<weight_data>& parts, int axis,
+                                       const std::ios_base& format);
 }  // namespace detail
 
 /// A tensor sharded along one axis, with a part on each device. Parts may be uneven or empty.

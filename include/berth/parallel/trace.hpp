@@ -28,13 +28,13 @@ class trace {
 
   /// Each device's share of the time from the start to the end of the runs, pauses between them
   /// left out.
-  std::vector<device_share> busy_shares();
+  BERTH_LAZY std::vector<device_share> busy_shares();
 
   /// Writes a file for chrome://tracing or Perfetto, with a row for each device.
-  void save(const std::filesystem::path& path);
+  BERTH_LAZY void save(const std::filesystem::path& path);
 
   /// Waits for the runs so far, and frees their events. A long job calls it after each step.
-  void settle();
+  BERTH_LAZY void settle();
 
  private:
   friend class detail::pipeline_run;

@@ -20,7 +20,7 @@ struct rank_options {
 
 /// Call this after reporting an error that the other ranks may not have met. It ends this process
 /// with status 1, and with it the job. With a single rank it returns.
-void abandon_ranks() noexcept;
+BERTH_LAZY void abandon_ranks() noexcept;
 
 }  // namespace berth
 

@@ -42,9 +42,9 @@ tensor<float, D> token_log_probs(const tensor<T, D>& hidden, const Head& head,
 
 namespace detail {
 
-head_source head_from(const shared_quantized& q, dtype type);
+BERTH_LAZY head_source head_from(const shared_quantized& q, dtype type);
 
-head_source head_from(const weight_data& w, dtype type);
+BERTH_LAZY head_source head_from(const weight_data& w, dtype type);
 
 }  // namespace detail
 }  // namespace berth

@@ -81,8 +81,8 @@ struct detail::transfer_rule<quantized<D>> {
 
 namespace detail {
 
-shared_quantized quantize_array(const array& x, quant_format format);
-variable quantized_matmul(const variable& x, const shared_quantized& q);
+BERTH_LAZY shared_quantized quantize_array(const array& x, quant_format format);
+BERTH_LAZY variable quantized_matmul(const variable& x, const shared_quantized& q);
 
 /// A weight with its types erased. It is either `plain` or `packed`.
 struct weight_data {
@@ -99,8 +99,8 @@ struct weight_data {
 };
 
 /// Stacks matrices into a frozen [count, out, in]. Calls `matrix_at` once for each, in order.
-weight_data stacked_weights(i64 count, const std::function<weight_data(i64)>& matrix_at,
-                            const std::function<std::string(i64)>& name_of);
+BERTH_LAZY weight_data stacked_weights(i64 count, const std::function<weight_data(i64)>& matrix_at,
+                                       const std::function<std::string(i64)>& name_of);
 
 [[gnu::noinline]] inline variable weight_matmul(const variable& x, const weight_data& w) {
   return w.packed ? quantized_matmul(x, w.packed)

@@ -80,7 +80,7 @@ void backward(const X&) = delete;
 
 namespace detail {
 
-array start_backward(const variable& root, array gradient, const variable& stop = {});
+BERTH_LAZY array start_backward(const variable& root, array gradient, const variable& stop = {});
 
 }  // namespace detail
 }  // namespace berth

@@ -13,15 +13,15 @@ namespace berth {
 
 /// The number of GPUs that this process can see: 0 without a driver or without CUDA in the
 /// program.
-int gpu_count();
+BERTH_LAZY int gpu_count();
 
 /// Reads a list such as "cuda:0,cuda:1". "auto" is this rank's share of the GPUs, up to 8, or else
 /// one CPU device. Under a launcher, `cuda:N` is the rank's own N-th GPU.
-std::vector<device_id> parse_devices(std::string_view list);
+BERTH_LAZY std::vector<device_id> parse_devices(std::string_view list);
 
 /// Binds `gpu<0>`, `gpu<1>`, ... to the list's GPUs in order, and `cpu<N>` likewise. Throws if a
 /// device is not there, or if a tag is already in use as another device.
-void bind_devices(std::string_view list);
+BERTH_LAZY void bind_devices(std::string_view list);
 
 /// Turns a run-time list into types: binds it, and returns `visitor(gpu<0>{}, gpu<1>{}, ...)` or
 /// `visitor(cpu<0>{}, ...)`. The list has 1 to `Most` devices of one kind.
@@ -114,9 +114,9 @@ void use_stream(std::optional<CUstream_st*> stream = std::nullopt) {
 
 namespace detail {
 
-void set_cpu_threads(device& place, int threads);
+BERTH_LAZY void set_cpu_threads(device& place, int threads);
 
-void enqueue_on_cpu(device& place, std::function<void()> work);
+BERTH_LAZY void enqueue_on_cpu(device& place, std::function<void()> work);
 
 }  // namespace detail
 }  // namespace berth

@@ -97,13 +97,13 @@ tensor<T, D> wrap(T* data, const shape& extents) {
 
 namespace detail {
 
-array random_array(device& place, dtype type, const shape& extents, u64 seed, bool normal,
-                   float base, float scale);
+BERTH_LAZY array random_array(device& place, dtype type, const shape& extents, u64 seed,
+                              bool normal, float base, float scale);
 
-array counting_array(device& place, dtype type, i64 count);
+BERTH_LAZY array counting_array(device& place, dtype type, i64 count);
 
-array borrow(const char* operation, device& place, dtype type, void* data, const shape& extents,
-             const shape& strides);
+BERTH_LAZY array borrow(const char* operation, device& place, dtype type, void* data,
+                        const shape& extents, const shape& strides);
 
 }  // namespace detail
 }  // namespace berth

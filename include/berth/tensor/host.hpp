@@ -38,13 +38,14 @@ std::ostream& operator<<(std::ostream& out, const tensor<T, D>& x) {
 
 namespace detail {
 
-void download_scalar(void* to, const array& x);
+BERTH_LAZY void download_scalar(void* to, const array& x);
 
 /// The type, shape, device and elements of `x`, with the precision and notation of `format`.
-std::string printed(const array& x, const std::ios_base& format);
+BERTH_LAZY std::string printed(const array& x, const std::ios_base& format);
 
 /// Only the elements, of the concatenation of `parts` along the axis `cut`.
-std::string printed_elements(const std::vector<array>& parts, int cut, const std::ios_base& format);
+BERTH_LAZY std::string printed_elements(const std::vector<array>& parts, int cut,
+                                        const std::ios_base& format);
 
 }  // namespace detail
 }  // namespace berth

@@ -87,18 +87,18 @@ concept Tensor = detail::is_tensor<std::remove_cvref_t<X>>;
 
 namespace detail {
 
-array gradient_of(const variable& x);
+BERTH_LAZY array gradient_of(const variable& x);
 
 /// Like `gradient_of`, but the leaf keeps the zeros, which become its gradient if they are written.
-array writable_gradient(const variable& x);
+BERTH_LAZY array writable_gradient(const variable& x);
 
-void forget_gradient(const variable& x);
+BERTH_LAZY void forget_gradient(const variable& x);
 
 /// Returns `result`, with an autograd node if any input needs a gradient.
-variable record(const char* name, array result, std::vector<std::shared_ptr<node>> inputs,
-                backward_function backward);
+BERTH_LAZY variable record(const char* name, array result,
+                           std::vector<std::shared_ptr<node>> inputs, backward_function backward);
 
-variable make_leaf(const array& value);
+BERTH_LAZY variable make_leaf(const array& value);
 
 }  // namespace detail
 }  // namespace berth

@@ -21,12 +21,12 @@ std::vector<plan_device> agreed_devices(const std::vector<std::size_t>& limits =
 
 namespace detail {
 
-bool all_ranks_have(device& place, std::string_view text);
+BERTH_LAZY bool all_ranks_have(device& place, std::string_view text);
 
 /// `setting` names the device list in an error, and may be empty.
-std::vector<plan_device> agree_on_devices(const std::vector<device*>& places,
-                                          const std::vector<std::size_t>& limits,
-                                          const std::string& setting);
+BERTH_LAZY std::vector<plan_device> agree_on_devices(const std::vector<device*>& places,
+                                                     const std::vector<std::size_t>& limits,
+                                                     const std::string& setting);
 
 }  // namespace detail
 }  // namespace berth

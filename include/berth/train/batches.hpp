@@ -24,26 +24,27 @@ struct batch_rows {
   std::int64_t rows_an_example = 1;
 
   std::int64_t examples() const { return std::ssize(rows) / rows_an_example; }
-  std::int64_t tokens() const;
-  std::int64_t counted() const;  ///< the tokens that have a label
+  BERTH_LAZY std::int64_t tokens() const;
+  BERTH_LAZY std::int64_t counted() const;  ///< the tokens that have a label
 
   /// Partitions the examples into `ranks` × `micro_batches` parts of nearly equal tokens, and
   /// returns the non-empty parts of `rank`.
-  std::vector<batch_rows> share(std::size_t micro_batches, int rank = 0, int ranks = 1) const;
+  BERTH_LAZY std::vector<batch_rows> share(std::size_t micro_batches, int rank = 0,
+                                           int ranks = 1) const;
 };
 
 /// The steps of one epoch after another. An epoch's last step may be short.
 class epoch_batches {
  public:
   /// `data` must outlive this. Throws if it is empty, or is not a whole number of examples.
-  explicit epoch_batches(const token_dataset& data, batch_options options = {});
+  BERTH_LAZY explicit epoch_batches(const token_dataset& data, batch_options options = {});
 
   std::int64_t examples() const { return examples_; }
   std::int64_t steps_per_epoch() const { return (examples_ - 1) / options_.size + 1; }
 
   /// The batch that follows `done` steps. It depends on nothing else, so all ranks get the same
   /// batch, and resuming needs only the step count.
-  batch_rows after(std::int64_t done);
+  BERTH_LAZY batch_rows after(std::int64_t done);
 
  private:
   const token_dataset* data_;

@@ -21,9 +21,9 @@ class grpo_job {
  public:
   /// The sequences are prompts, whose labels are not used. An evaluation measures the mean reward,
   /// also before the first step.
-  grpo_job(const model_weights& weights, const decoder_options& model, token_dataset prompts,
-           grpo_options grpo = {}, training_options options = {},
-           std::optional<token_dataset> evaluation = {});
+  BERTH_LAZY grpo_job(const model_weights& weights, const decoder_options& model,
+                      token_dataset prompts, grpo_options grpo = {}, training_options options = {},
+                      std::optional<token_dataset> evaluation = {});
 
   /// As `training_job::plan`, for the longest prompts with the longest completions. If the model
   /// does not fit, the `out_of_memory` names the longest prompt.
@@ -35,7 +35,7 @@ class grpo_job {
   /// Returns the exit code, as `training_job::run` does. If `reward` throws on any rank, or gives
   /// something that is not finite, every rank throws the cause, and the last checkpoint stays as it
   /// is.
-  int run(const decoder_handle& model, const reward_function& reward);
+  BERTH_LAZY int run(const decoder_handle& model, const reward_function& reward);
 
   training_job& job() { return job_; }
 
@@ -46,12 +46,13 @@ class grpo_job {
 
 /// The advantage of each given completion: its key `reward`, standardised within its key `group`.
 /// A reward of null counts as `no_reward`. Throws a `file_error` that names a line without them.
-std::vector<float> given_advantages(const token_dataset& data);
+BERTH_LAZY std::vector<float> given_advantages(const token_dataset& data);
 
 /// Offline GRPO on the job's sequences, which are completions as `given_advantages` takes them. The
 /// reference policy also stands for the one that sampled them, so the job needs `keep_reference`.
-std::unique_ptr<basic_task> given_grpo_task(const training_job& job, const decoder_handle& model,
-                                            const grpo_loss_options& options = {});
+BERTH_LAZY std::unique_ptr<basic_task> given_grpo_task(const training_job& job,
+                                                       const decoder_handle& model,
+                                                       const grpo_loss_options& options = {});
 
 }  // namespace berth
 

@@ -29,43 +29,44 @@ class save_folder {
   using writer = std::function<void(const std::filesystem::path&)>;
 
   /// Makes the folder, and throws now the `file_error` that saving would throw hours later.
-  explicit save_folder(std::filesystem::path path, save_folder_options options = {});
+  BERTH_LAZY explicit save_folder(std::filesystem::path path, save_folder_options options = {});
 
   const std::filesystem::path& path() const { return path_; }
 
   /// The training state to resume from: nothing if there is none, or if it is superseded.
-  static std::optional<std::filesystem::path> state_in(const std::filesystem::path& folder);
+  BERTH_LAZY static std::optional<std::filesystem::path> state_in(
+      const std::filesystem::path& folder);
 
   /// Only when all files that `write` makes are on disk do they replace the earlier ones, each in
   /// one step, and the training state last. So a kill at any moment is safe. A folder that has gone
   /// missing is made again.
-  void save(const writer& write);
+  BERTH_LAZY void save(const writer& write);
 
   /// The same, but the new checkpoint is unconfirmed: the previous one is kept until `confirm` or
   /// `fall_back`.
-  void save_on_trial(const writer& write);
+  BERTH_LAZY void save_on_trial(const writer& write);
 
   /// Confirms an unconfirmed checkpoint, and deletes the previous one.
-  void confirm();
+  BERTH_LAZY void confirm();
 
   /// Moves the unconfirmed checkpoint to `failed/`, and puts the one before it back, if there was
   /// one. Returns false if no checkpoint is unconfirmed.
-  bool fall_back();
+  BERTH_LAZY bool fall_back();
 
   /// Marks the checkpoint of an earlier run as not to be resumed. A new run calls it at its start,
   /// since it may be killed before it has a checkpoint of its own.
-  void supersede();
+  BERTH_LAZY void supersede();
 
   /// Undoes `supersede`, for a run that ends before it has begun to train.
-  void reinstate() noexcept;
+  BERTH_LAZY void reinstate() noexcept;
 
  private:
-  void open();
-  void replace(const writer& write, bool unconfirmed);
-  void staged(const writer& work) const;
-  void keep_previous(const std::filesystem::path& staging,
-                     const std::vector<std::filesystem::path>& names) const;
-  void set_aside(std::vector<std::filesystem::path> names) const;
+  BERTH_LAZY void open();
+  BERTH_LAZY void replace(const writer& write, bool unconfirmed);
+  BERTH_LAZY void staged(const writer& work) const;
+  BERTH_LAZY void keep_previous(const std::filesystem::path& staging,
+                                const std::vector<std::filesystem::path>& names) const;
+  BERTH_LAZY void set_aside(std::vector<std::filesystem::path> names) const;
 
   std::filesystem::path path_;
   save_folder_options options_;

@@ -31,14 +31,15 @@ class training_start {
 
   /// Adds the quantization and the adapter's files to the job's `options`, and prints notices to
   /// their `output`.
-  training_start(model_request request, training_options& options,
-                 const default_weights& fallback = {});
+  BERTH_LAZY training_start(model_request request, training_options& options,
+                            const default_weights& fallback = {});
   training_start(const training_start&) = delete;
   training_start& operator=(const training_start&) = delete;
 
   /// The settings of the adapter that the run continues, or else of a new one. Throws a
   /// `usage_error` if `asked` contradicts the adapter to continue.
-  lora_options lora_for(const adapter_request& asked, const setting_names& names = {}) const;
+  BERTH_LAZY lora_options lora_for(const adapter_request& asked,
+                                   const setting_names& names = {}) const;
 
   // Opening `weights` sets the members before it.
   std::string quantize;  ///< the name of the format, or "off"
@@ -47,8 +48,9 @@ class training_start {
   decoder_weights<any_family> weights;
 
  private:
-  decoder_weights<any_family> open(model_request request, const training_options& options,
-                                   const default_weights& fallback);
+  BERTH_LAZY decoder_weights<any_family> open(model_request request,
+                                              const training_options& options,
+                                              const default_weights& fallback);
 
   std::filesystem::path adapter_origin_;
 };

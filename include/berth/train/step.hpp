@@ -71,8 +71,8 @@ class stepper {
   using passes = std::function<array(const array& scale, const pipeline_options& options)>;
 
   /// The losses are on `home`. `shard` turns on ZeRO-1.
-  stepper(device& home, const parameter_list& parameters, const step_options& options,
-          const optimizer_factory& optimizer, bool shard = false);
+  BERTH_LAZY stepper(device& home, const parameter_list& parameters, const step_options& options,
+                     const optimizer_factory& optimizer, bool shard = false);
 
   /// No rank has used the `unused` parameters, so they are not updated. The all-reduce alone would
   /// give them zero gradients, and so an update that a single rank would not make.
@@ -86,24 +86,26 @@ class stepper {
   any_optimizer& optimizer() { return *optimizer_; }
   const parameter_list& parameters() const { return parameters_; }
   bool is_sharded() const { return sharded_; }
-  void zero_grad();
-  float loss_scale() const;
+  BERTH_LAZY void zero_grad();
+  BERTH_LAZY float loss_scale() const;
 
   /// Checks the weights and the optimizer's state. Waits. Collective under ZeRO-1.
-  bool all_finite() const;
+  BERTH_LAZY bool all_finite() const;
 
   /// Calls `work`, in which rank 0 may `save`. Collective under ZeRO-1, where the other ranks send
   /// their shards one tensor at a time.
-  void saving(const std::function<void()>& work) const;
+  BERTH_LAZY void saving(const std::function<void()>& work) const;
 
-  void save(const std::filesystem::path& file, const training_state::notes_type& metadata) const;
-  void restore(const training_state& state);
+  BERTH_LAZY void save(const std::filesystem::path& file,
+                       const training_state::notes_type& metadata) const;
+  BERTH_LAZY void restore(const training_state& state);
 
  private:
-  step_result step(const passes& run, trace* record, bool update, const parameter_list& unused);
+  BERTH_LAZY step_result step(const passes& run, trace* record, bool update,
+                              const parameter_list& unused);
 
   /// Broadcasts the index of the state entry that rank 0 gathers next, or -1 at the end.
-  i64 wanted(i64 entry) const;
+  BERTH_LAZY i64 wanted(i64 entry) const;
 
   device* home_;
   step_options options_;

@@ -148,7 +148,7 @@ class decoder_handle {
 };
 
 /// Supervised fine-tuning: the cross-entropy of each next token.
-std::unique_ptr<basic_task> finetune_task(const decoder_handle& model);
+BERTH_LAZY std::unique_ptr<basic_task> finetune_task(const decoder_handle& model);
 
 namespace detail {
 
@@ -192,8 +192,9 @@ class objective_task final : public training_task<D> {
 
 /// Wraps `task` in what the model needs under any objective: prefetched images for a vision tower,
 /// and the load-balancing loss of its MoE layers, with the weight `router_loss`.
-std::unique_ptr<basic_task> with_model_needs(basic_task& task, const parameter_list& parameters,
-                                             i64 expert_layers, double router_loss);
+BERTH_LAZY std::unique_ptr<basic_task> with_model_needs(basic_task& task,
+                                                        const parameter_list& parameters,
+                                                        i64 expert_layers, double router_loss);
 
 /// The addresses of these micro-batches' tokens, for `stage_list::run`.
 template <class Batch>

@@ -18,8 +18,9 @@ class training_job {
  public:
   /// Checks the settings, any checkpoint to resume, and that the outputs can be written. Loads no
   /// weight. `evaluation` is measured at the end, and every `evaluate_every` steps.
-  training_job(const model_weights& weights, const decoder_options& model, token_dataset data,
-               training_options options = {}, std::optional<token_dataset> evaluation = {});
+  BERTH_LAZY training_job(const model_weights& weights, const decoder_options& model,
+                          token_dataset data, training_options options = {},
+                          std::optional<token_dataset> evaluation = {});
 
   /// Splits the model over these devices, alike on all ranks, prints the plan, and enforces any
   /// `memory_limits`. Returns the options for the `decoder`, whose element type must be `type`.
@@ -36,10 +37,10 @@ class training_job {
 
   /// Trains the model's parameters on `task`. Returns the exit code: 0, 128 plus the signal that
   /// has stopped the run, or an observer's. Throws if a loss, a gradient or a weight is not finite.
-  int run(const decoder_handle& model, basic_task& task);
+  BERTH_LAZY int run(const decoder_handle& model, basic_task& task);
 
   /// The same on `finetune_task`.
-  int run(const decoder_handle& model);
+  BERTH_LAZY int run(const decoder_handle& model);
 
   /// The same with `objective(hidden, head, batch)`, which returns the sum of a micro-batch's
   /// losses. The job averages and scales them.
@@ -62,23 +63,23 @@ class training_job {
 
   /// Calls `work` while the model is the reference policy: as at the start of the run, also after
   /// resuming. It is for forward passes in `next_batch` or `prepare`, and needs `keep_reference`.
-  void with_reference(const std::function<void()>& work) const;
+  BERTH_LAZY void with_reference(const std::function<void()>& work) const;
 
   /// The training data, to which the `indices` of a step's `batch_rows` refer.
-  const token_dataset& data() const;
+  BERTH_LAZY const token_dataset& data() const;
 
  private:
   friend struct detail::access;
 
   detail::job_state& erased() const { return *state_; }
 
-  const decoder_options& plan_on(const std::vector<detail::device*>& places, dtype type);
+  BERTH_LAZY const decoder_options& plan_on(const std::vector<detail::device*>& places, dtype type);
 
   std::shared_ptr<detail::job_state> state_;
 };
 
 /// What the checkpoint in `out` trains: its `lora`, or `full`. Nothing if there is none to resume.
-std::optional<decoder_options> saved_model_options(const std::filesystem::path& out);
+BERTH_LAZY std::optional<decoder_options> saved_model_options(const std::filesystem::path& out);
 
 }  // namespace berth
 

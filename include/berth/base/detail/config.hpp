@@ -49,12 +49,18 @@
 // program's static initializers, once for each translation unit that includes it.
 #define BERTH_REGISTRATION __attribute__((constructor(101))) inline
 
-// Marks the definitions in .inl files. With BERTH_PREBUILT only the prebuilt library compiles them,
-// and must emit them although it calls none.
+// BERTH_OUT_OF_LINE marks the definitions in .inl files. With BERTH_PREBUILT only the prebuilt
+// library compiles them, and must emit them although it calls none.
+//
+// BERTH_LAZY marks their declarations, and inline functions that use containers, streams or JSON.
+// Header-only, all of these are templates without arguments, so a function that the program does
+// not call is only parsed, and instantiates nothing. A lambda within one is a dependent name.
 #ifdef BERTH_PREBUILT
+#define BERTH_LAZY
 #define BERTH_OUT_OF_LINE [[gnu::weak]]
 #else
-#define BERTH_OUT_OF_LINE [[gnu::noinline]] inline
+#define BERTH_LAZY template <int...>
+#define BERTH_OUT_OF_LINE BERTH_LAZY [[gnu::noinline]]
 #endif
 
 namespace berth::detail {

@@ -31,12 +31,12 @@ struct array {
 
   /// The first element, for the work that this thread queues next on the compute stream, which
   /// checks the device. An absent array gives an empty view.
-  view read() const;
-  view write() const;
+  BERTH_LAZY view read() const;
+  BERTH_LAZY view write() const;
 
   /// The same without that check: for the caller's own work, or only to wait for copies.
-  view read_unchecked() const;
-  view write_unchecked() const;
+  BERTH_LAZY view read_unchecked() const;
+  BERTH_LAZY view write_unchecked() const;
 
   /// The same for an array of two axes whose rows are dense.
   matrix_view read_rows() const { return memory ? matrix_view{read(), strides[0]} : matrix_view{}; }
@@ -44,22 +44,22 @@ struct array {
     return memory ? matrix_view{write(), strides[0]} : matrix_view{};
   }
 
-  bool dense() const;
+  BERTH_LAZY bool dense() const;
 
   /// Whether an operation may overwrite it. Queued work does not count as an owner.
   bool exclusive() const { return memory.use_count() == 1 && !memory->borrowed() && dense(); }
 };
 
 /// An uninitialised dense array.
-array allocate(device& place, dtype type, const shape& extents,
-               stream_kind first_user = stream_kind::compute);
+BERTH_LAZY array allocate(device& place, dtype type, const shape& extents,
+                          stream_kind first_user = stream_kind::compute);
 
 inline array allocate_like(const array& model) {
   return allocate(model.place(), model.type, model.extents);
 }
 
 /// A dense array with a copy of host memory. Does not wait for the device.
-array upload(device& place, dtype type, const shape& extents, const void* from);
+BERTH_LAZY array upload(device& place, dtype type, const shape& extents, const void* from);
 
 /// Room for `count` plain structs that only kernels look into.
 template <class Record>
@@ -68,20 +68,20 @@ array allocate_records(device& place, i64 count) {
 }
 
 /// An uninitialised [rows, columns], with `stride` elements from one row to the next.
-array allocate_strided(device& place, dtype type, i64 rows, i64 columns, i64 stride);
+BERTH_LAZY array allocate_strided(device& place, dtype type, i64 rows, i64 columns, i64 stride);
 
 /// Throws if two elements of `x` may share an address, as they do after broadcasting.
-void require_distinct_elements(const char* operation, const array& x);
+BERTH_LAZY void require_distinct_elements(const char* operation, const array& x);
 
-array sliced(array x, int axis, i64 first, i64 count);
+BERTH_LAZY array sliced(array x, int axis, i64 first, i64 count);
 
-array transposed(array x, int first = -2, int second = -1);
+BERTH_LAZY array transposed(array x, int first = -2, int second = -1);
 
 /// Repeats `x` to a shape that it broadcasts to.
-array expanded(array x, const shape& extents);
+BERTH_LAZY array expanded(array x, const shape& extents);
 
 /// The same elements in another shape, if strides can express that.
-std::optional<array> viewed(array x, const shape& extents);
+BERTH_LAZY std::optional<array> viewed(array x, const shape& extents);
 
 }  // namespace berth::detail
 

@@ -6,13 +6,13 @@
 namespace berth::detail {
 
 /// Copies `x` to the host in row-major order. Waits, and throws the device's pending faults.
-void download(void* to, const array& x);
+BERTH_LAZY void download(void* to, const array& x);
 
 /// Copies into an existing array of the same type and shape, on any device.
-void copy_into(const array& to, const array& from);
+BERTH_LAZY void copy_into(const array& to, const array& from);
 
 /// `x` on `target`: itself if it is there already, otherwise a dense copy.
-array moved_to(device& target, const array& x);
+BERTH_LAZY array moved_to(device& target, const array& x);
 
 }  // namespace berth::detail
 

@@ -26,29 +26,29 @@ struct operand {
 };
 
 /// out = formula(a, b, c), with the operands broadcast to `out`, which may be one of them.
-void map_into(const array& out, formula which, const operand& a, const operand& b = {},
-              const operand& c = {});
+BERTH_LAZY void map_into(const array& out, formula which, const operand& a, const operand& b = {},
+                         const operand& c = {});
 
 /// A new array with the type and shape of `a`.
-array map(formula which, const array& a, const operand& b = {}, const operand& c = {});
+BERTH_LAZY array map(formula which, const array& a, const operand& b = {}, const operand& c = {});
 
-array filled(device& place, dtype type, const shape& extents, const operand& value);
+BERTH_LAZY array filled(device& place, dtype type, const shape& extents, const operand& value);
 
 /// Copies within one device, converting and broadcasting as needed.
-void assign(const array& to, const array& from);
+BERTH_LAZY void assign(const array& to, const array& from);
 
 /// A dense copy.
-array copied(const array& x, dtype type);
+BERTH_LAZY array copied(const array& x, dtype type);
 
 // These return their argument if it already has the form asked for.
-array as_type(const array& x, dtype type);
-array as_dense(const array& x);
-array as_dense(const array& x, dtype type);
+BERTH_LAZY array as_type(const array& x, dtype type);
+BERTH_LAZY array as_dense(const array& x);
+BERTH_LAZY array as_dense(const array& x, dtype type);
 
-array reshaped(const array& x, const shape& extents);
+BERTH_LAZY array reshaped(const array& x, const shape& extents);
 
 /// `x` as [all leading axes, last axis], with each row dense.
-array as_rows(const array& x);
+BERTH_LAZY array as_rows(const array& x);
 
 }  // namespace berth::detail
 

@@ -26,7 +26,7 @@ using memory_reads = std::map<u64, memory_read>;
 /// Scoped record of this thread's reads of memory that was allocated before the scope.
 class memory_watch {
  public:
-  memory_reads take() { return std::move(reads_); }
+  BERTH_LAZY memory_reads take() { return std::move(reads_); }
 
   static void record_read(const std::shared_ptr<storage>& memory, const shape& extents) {
     for (memory_watch* each = innermost(); each != nullptr; each = each->scope_.before()) {

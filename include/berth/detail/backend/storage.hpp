@@ -99,7 +99,7 @@ class storage {
 
   /// Frees the memory, after all queued work on it. Views stay valid, but unreadable until
   /// `restore`.
-  void evict() {
+  BERTH_LAZY void evict() {
     const std::scoped_lock lock(mutex_);
     if (evicted() || borrowed()) return;
     if (writer_) readers_.push_back(std::exchange(writer_, nullptr));

@@ -130,7 +130,7 @@ BERTH_OUT_OF_LINE std::string lora_config_text(const lora_options& options,
   return config.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
 
-inline std::filesystem::path adapter_weights_in(const std::filesystem::path& folder) {
+BERTH_LAZY inline std::filesystem::path adapter_weights_in(const std::filesystem::path& folder) {
   auto path = folder / "adapter_model.safetensors";
   require_of(folder, exists(path) || !exists(folder / "adapter_model.bin"),
              "adapter_model.bin is a pickle file, which berth does not read; save the "

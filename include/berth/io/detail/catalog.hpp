@@ -15,7 +15,7 @@ class cataloguer {
   cataloguer(unclaimed_tensors stored, quant_config config)
       : left_(std::move(stored)), config_(std::move(config)) {}
 
-  catalog run() && {
+  BERTH_LAZY catalog run() && {
     catalog out;
     for (const auto& [name, stored] : left_) {
       if (is_part(name) || concerns_activations(name)) continue;
@@ -45,7 +45,8 @@ class cataloguer {
   }
 
  private:
-  static bool ends_with_any(std::string_view name, std::initializer_list<const char*> endings) {
+  BERTH_LAZY static bool ends_with_any(std::string_view name,
+                                       std::initializer_list<const char*> endings) {
     return std::any_of(endings.begin(), endings.end(),
                        [&](const char* ending) { return name.ends_with(ending); });
   }
@@ -81,7 +82,7 @@ class cataloguer {
     return part;
   }
 
-  void gather(catalog_entry& entry) {
+  BERTH_LAZY void gather(catalog_entry& entry) {
     const stored_tensor& main = entry.main;
     for (const char* kind : {"nf4", "fp4"}) {
       if (const auto state = take(text(main.name, ".quant_state.bitsandbytes__", kind)))
@@ -102,7 +103,8 @@ class cataloguer {
     }
   }
 
-  void gather_4bit(catalog_entry& entry, const stored_tensor& state, std::string_view kind) {
+  BERTH_LAZY void gather_4bit(catalog_entry& entry, const stored_tensor& state,
+                              std::string_view kind) {
     require<file_error>(state.bytes <= max_quant_state_bytes, state.label(), " has ", state.bytes,
                         " bytes; the limit is ", max_quant_state_bytes);
     const quant_layout layout = parse_quant_state(state.raw(), state.label());
@@ -120,7 +122,7 @@ class cataloguer {
     entry.scale_levels = take(entry, name + ".nested_quant_map", 256, true);
   }
 
-  void gather_int8(catalog_entry& entry) {
+  BERTH_LAZY void gather_int8(catalog_entry& entry) {
     const std::string_view name = entry.main.name;
     entry.layout = fresh_layout(quant_format::int8, entry.main.shape);
     entry.scales =
@@ -133,7 +135,7 @@ class cataloguer {
     }
   }
 
-  void gather_fp8(catalog_entry& entry) {
+  BERTH_LAZY void gather_fp8(catalog_entry& entry) {
     const stored_tensor& main = entry.main;
     const bool fine_grained = config_.method == "fp8";
     const std::string_view module = main.name.substr(0, main.name.rfind('.'));

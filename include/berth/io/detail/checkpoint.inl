@@ -26,13 +26,13 @@ struct checkpoint_state {
   std::size_t done = 0;
   std::set<const catalog_entry*> counted;
 
-  const catalog_entry& find(std::string_view name) const {
+  BERTH_LAZY const catalog_entry& find(std::string_view name) const {
     const auto found = entries.find(name);
     require_of(folder, found != entries.end(), "there is no tensor ", name);
     return found->second;
   }
 
-  std::optional<quant_layout> layout_of(const catalog_entry& entry) const {
+  BERTH_LAZY std::optional<quant_layout> layout_of(const catalog_entry& entry) const {
     const std::string_view name = entry.main.name;
     const auto format = options.quantize;
     if (entry.layout || !format || entry.main.shape.rank() != 2 || !name.ends_with(".weight"))
@@ -43,7 +43,7 @@ struct checkpoint_state {
     return fresh_layout(*format, entry.main.shape);
   }
 
-  read_listener listener_for(const catalog_entry& entry) {
+  BERTH_LAZY read_listener listener_for(const catalog_entry& entry) {
     const std::scoped_lock lock(mutex);
     if (!options.progress || !counted.insert(&entry).second) return nullptr;
     return [this](std::size_t bytes) {
@@ -52,7 +52,7 @@ struct checkpoint_state {
     };
   }
 
-  shared_quantized read_stored(device& place, const catalog_entry& entry) {
+  BERTH_LAZY shared_quantized read_stored(device& place, const catalog_entry& entry) {
     const auto listener = listener_for(entry);
     if (entry.packed_as != packing::as_stored) {
       const shape& whole = entry.extents();
@@ -74,9 +74,9 @@ struct checkpoint_state {
 };
 
 /// Quantizes a few rows at a time, so the plain matrix never has to fit on the device.
-inline shared_quantized quantized_while_read(device& place, const quant_layout& layout,
-                                             const stored_tensor& from,
-                                             const read_listener& listener) {
+BERTH_LAZY inline shared_quantized quantized_while_read(device& place, const quant_layout& layout,
+                                                        const stored_tensor& from,
+                                                        const read_listener& listener) {
   const dtype stored = dtype_named(from.dtype).value_or(dtype::f32);
   return quantized_from(place, layout, quantized_piece, [&](i64 first, i64 count) {
     return read_array(place, stored, from.rows(first, count), listener);

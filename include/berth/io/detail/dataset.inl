@@ -22,8 +22,9 @@ const std::pair<std::size_t, T>* entry_up_to(const std::vector<std::pair<std::si
   return after == list.begin() ? nullptr : &after[-1];
 }
 
-[[noreturn]] inline void refuse_extra(const std::string& where, const std::string& key,
-                                      const nlohmann::json& value, const char* expected) {
+BERTH_LAZY [[noreturn]] inline void refuse_extra(const std::string& where, const std::string& key,
+                                                 const nlohmann::json& value,
+                                                 const char* expected) {
   require<file_error>(!value.is_null(), where, ": ", key, " is missing");
   fail<file_error>(where, ": ", key, " is ", printable(value.dump()), ", not ", expected);
 }

@@ -16,7 +16,7 @@
 namespace berth::detail {
 
 /// Truncates text from a file and replaces control characters, for a one-line message.
-inline std::string printable(std::string_view raw) {
+BERTH_LAZY inline std::string printable(std::string_view raw) {
   std::string out(raw.substr(0, 200));
   for (char& letter : out) {
     if (static_cast<unsigned char>(letter) < ' ' || letter == '\x7F') letter = '?';
@@ -71,7 +71,7 @@ inline bool write_all(const descriptor& file, std::string_view bytes) {
 class input_file {
  public:
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  explicit input_file(std::filesystem::path path)
+  BERTH_LAZY explicit input_file(std::filesystem::path path)
       : path_(std::move(path)), file_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
     struct stat status{};
     require_call(file_.get() >= 0 && ::fstat(file_.get(), &status) == 0, "open", path_);
@@ -83,7 +83,7 @@ class input_file {
   const std::filesystem::path& path() const { return path_; }
   std::size_t size() const { return size_; }
 
-  void read(void* to, std::size_t offset, std::size_t bytes) const {
+  BERTH_LAZY void read(void* to, std::size_t offset, std::size_t bytes) const {
     for (std::size_t done = 0; done < bytes;) {
       const ssize_t got = ::pread(file_.get(), static_cast<char*>(to) + done, bytes - done,
                                   static_cast<off_t>(offset + done));
@@ -103,7 +103,7 @@ class input_file {
 
  private:
   // A write updates mtime before the data, so a check after reading cannot miss one.
-  void require_unchanged() const {
+  BERTH_LAZY void require_unchanged() const {
     struct stat now{};
     require_call(::fstat(file_.get(), &now) == 0, "read", path_);
     require_of(path_,
@@ -130,7 +130,7 @@ BERTH_SHARED inline file_contents*& captured_files() {
 /// Writes under a temporary name. Until `commit`, an earlier file at `path` stays as it is.
 class output_file {
  public:
-  explicit output_file(std::filesystem::path path) : path_(std::move(path)) {
+  BERTH_LAZY explicit output_file(std::filesystem::path path) : path_(std::move(path)) {
     if (captured_files() != nullptr) {
       captured_ = &(*captured_files())[path_.filename()];
       captured_->clear();
@@ -160,7 +160,7 @@ class output_file {
       require_call(write_all(file_, bytes), "write", path_);
   }
 
-  void commit() {
+  BERTH_LAZY void commit() {
     if (captured_ != nullptr) return;
     require_call(::fsync(file_.get()) == 0 && ::rename(temporary_.c_str(), path_.c_str()) == 0,
                  "write", path_);
@@ -178,7 +178,7 @@ class output_file {
   std::string* captured_ = nullptr;
 };
 
-inline void write_text(const std::filesystem::path& path, std::string_view contents) {
+BERTH_LAZY inline void write_text(const std::filesystem::path& path, std::string_view contents) {
   output_file file(path);
   file.write(contents);
   file.commit();

@@ -23,7 +23,7 @@ inline u64 hash_text(u64 hash, std::string_view letters) {
 }
 
 /// Depends neither on the order of an object's keys nor on how a number is written.
-inline u64 hash_json(u64 hash, const nlohmann::json& value) {
+BERTH_LAZY inline u64 hash_json(u64 hash, const nlohmann::json& value) {
   if (value.is_number()) return random_bits(hash, std::bit_cast<u64>(value.get<double>()));
   if (value.is_string()) return hash_text(hash_text(hash, "\""), string_in(value));
   if (!value.is_structured()) return hash_text(hash, value.dump());

@@ -20,7 +20,7 @@ inline bool stays_inside(std::string_view name) {
 }
 
 /// Throws if the name is that of a format that berth does not read.
-inline void refuse_foreign_file(const std::filesystem::path& path) {
+BERTH_LAZY inline void refuse_foreign_file(const std::filesystem::path& path) {
   const std::string_view name = path.native();
   require_of(path, !name.ends_with(".gguf"),
              "berth does not read GGUF; download the model's safetensors files");
@@ -32,8 +32,8 @@ inline void refuse_foreign_file(const std::filesystem::path& path) {
 }
 
 /// The snapshot that a branch or a tag points to, within a model's entry in the hub's cache.
-inline std::filesystem::path snapshot_named_by(const std::filesystem::path& entry,
-                                               const std::string& branch) {
+BERTH_LAZY inline std::filesystem::path snapshot_named_by(const std::filesystem::path& entry,
+                                                          const std::string& branch) {
   const input_file reference(entry / "refs" / branch);
   const std::string revision(
       trimmed(reference.read(0, smaller<std::size_t>(reference.size(), 256))));
@@ -43,7 +43,7 @@ inline std::filesystem::path snapshot_named_by(const std::filesystem::path& entr
 
 /// The folder with the files: `folder` itself, or the current snapshot of a model in the hub's
 /// cache.
-inline std::filesystem::path model_folder(const std::filesystem::path& folder) {
+BERTH_LAZY inline std::filesystem::path model_folder(const std::filesystem::path& folder) {
   struct stat status{};
   require_call(::stat(folder.c_str(), &status) == 0, "open the checkpoint folder", folder);
   if (!S_ISDIR(status.st_mode)) refuse_foreign_file(folder);
@@ -56,7 +56,7 @@ struct open_shards {
   std::map<std::string, tensor_file, std::less<>> files;
   std::map<std::string_view, stored_tensor> tensors;
 
-  const tensor_file& open(const std::filesystem::path& folder, std::string_view name) {
+  BERTH_LAZY const tensor_file& open(const std::filesystem::path& folder, std::string_view name) {
     if (const auto known = files.find(name); known != files.end()) return known->second;
     const tensor_file& shard = files.try_emplace(std::string(name), folder / name).first->second;
     for (const auto& [key, entry] : shard.header.entries) {
@@ -69,7 +69,7 @@ struct open_shards {
   }
 };
 
-[[noreturn]] inline void explain_missing_weights(const std::filesystem::path& folder) {
+BERTH_LAZY [[noreturn]] inline void explain_missing_weights(const std::filesystem::path& folder) {
   std::error_code ignored;
   bool has_shards = false;
   for (const auto& item : std::filesystem::directory_iterator(folder, ignored)) {
@@ -85,7 +85,8 @@ struct open_shards {
 }
 
 /// The file with the weights, or their index, chosen in the order of transformers.
-inline std::string weights_file(const std::filesystem::path& folder, const nlohmann::json& config) {
+BERTH_LAZY inline std::string weights_file(const std::filesystem::path& folder,
+                                           const nlohmann::json& config) {
   if (const nlohmann::json& named = member(config, "transformers_weights"); !named.is_null()) {
     const std::string_view name = string_in(named);
     require_of(folder / "config.json",
@@ -105,8 +106,8 @@ inline std::string weights_file(const std::filesystem::path& folder, const nlohm
 }
 
 /// Opens every shard, and checks them against the index.
-inline void open_weights(open_shards& shards, const std::filesystem::path& folder,
-                         const nlohmann::json& config) {
+BERTH_LAZY inline void open_weights(open_shards& shards, const std::filesystem::path& folder,
+                                    const nlohmann::json& config) {
   const std::string name = weights_file(folder, config);
   if (name.ends_with(".safetensors")) {
     shards.open(folder, name);

@@ -42,7 +42,7 @@ inline std::string_view stored_name(dtype type) {
 }
 
 /// The element type that a file's name stands for, if berth has it.
-inline std::optional<dtype> dtype_named(std::string_view name) {
+BERTH_LAZY inline std::optional<dtype> dtype_named(std::string_view name) {
   for (int type = 0; type <= static_cast<int>(dtype::boolean); ++type) {
     if (stored_types[type].name == name) return static_cast<dtype>(type);
   }
@@ -50,7 +50,7 @@ inline std::optional<dtype> dtype_named(std::string_view name) {
 }
 
 /// A list of at most six counts whose product is in range; nothing for any other value.
-inline std::optional<shape> shape_in(const nlohmann::json& list) {
+BERTH_LAZY inline std::optional<shape> shape_in(const nlohmann::json& list) {
   if (!list.is_array() || list.size() > shape::max_rank) return std::nullopt;
   shape extents;
   i64 room = max_elements;
@@ -68,7 +68,8 @@ struct file_header {
   std::map<std::string, std::string> metadata;
 };
 
-inline safetensors_entry parse_entry(const nlohmann::json& fields, const std::string& what) {
+BERTH_LAZY inline safetensors_entry parse_entry(const nlohmann::json& fields,
+                                                const std::string& what) {
   const std::string_view name = string_in(member(fields, "dtype"));
   const auto* type = std::find_if(std::begin(stored_types), std::end(stored_types),
                                   [&](const stored_type& known) { return known.name == name; });
@@ -90,8 +91,8 @@ inline safetensors_entry parse_entry(const nlohmann::json& fields, const std::st
 }
 
 /// The tensors must cover the data exactly, in some order.
-inline void check_tiling(const file_header& header, std::size_t data_bytes,
-                         const std::filesystem::path& path) {
+BERTH_LAZY inline void check_tiling(const file_header& header, std::size_t data_bytes,
+                                    const std::filesystem::path& path) {
   std::multimap<std::pair<std::size_t, std::size_t>, std::string_view> ranges;
   for (const auto& [name, entry] : header.entries)
     ranges.emplace(std::pair(entry.offset, entry.bytes), name);
@@ -112,8 +113,8 @@ inline void check_tiling(const file_header& header, std::size_t data_bytes,
 }
 
 /// Parses and checks the JSON of a file with `data_bytes` after it, one entry at a time.
-inline file_header parse_header(std::string_view source, std::size_t data_bytes,
-                                const std::filesystem::path& path) {
+BERTH_LAZY inline file_header parse_header(std::string_view source, std::size_t data_bytes,
+                                           const std::filesystem::path& path) {
   const json_outline outline = outline_of(source);
   require_of(path, outline.depth <= 3, "the header has JSON nested ", outline.depth,
              " deep; the limit is 3");
@@ -164,8 +165,8 @@ inline file_header parse_header(std::string_view source, std::size_t data_bytes,
 }
 
 /// The header's length, from a file's first bytes. Throws for other formats, and names them.
-inline std::size_t header_length(std::string_view start, std::size_t file_bytes,
-                                 const std::filesystem::path& path) {
+BERTH_LAZY inline std::size_t header_length(std::string_view start, std::size_t file_bytes,
+                                            const std::filesystem::path& path) {
   u64 length = 0;
   start.copy(reinterpret_cast<char*>(&length), sizeof length);
   if (file_bytes >= 8 && length <= smaller(file_bytes - 8, max_header_bytes)) return length;

@@ -14,7 +14,7 @@ struct hub_model {
 };
 
 /// The model whose cached snapshot is `folder`, if it is one.
-inline std::optional<hub_model> hub_model_in(const std::filesystem::path& folder) {
+BERTH_LAZY inline std::optional<hub_model> hub_model_in(const std::filesystem::path& folder) {
   std::error_code missing;
   const std::filesystem::path snapshot = canonical(folder, missing);
   std::string name = snapshot.parent_path().parent_path().filename();
@@ -26,7 +26,7 @@ inline std::optional<hub_model> hub_model_in(const std::filesystem::path& folder
 }
 
 /// The cache's folder, as huggingface_hub chooses it.
-inline std::filesystem::path hub_cache() {
+BERTH_LAZY inline std::filesystem::path hub_cache() {
   for (const auto& [variable, below] : {std::pair("HF_HUB_CACHE", ""),
                                         {"HUGGINGFACE_HUB_CACHE", ""},
                                         {"HF_HOME", "hub"},
@@ -38,7 +38,7 @@ inline std::filesystem::path hub_cache() {
 }
 
 /// The model's snapshot, if the cache has it. The revision is a commit, a branch or a tag.
-inline std::optional<std::filesystem::path> cached_snapshot(hub_model model) {
+BERTH_LAZY inline std::optional<std::filesystem::path> cached_snapshot(hub_model model) {
   if (model.revision.empty()) model.revision = "main";
   if (!stays_inside(model.name) || !stays_inside(model.revision)) return {};
   if (const auto at = model.name.find('/'); at != std::string::npos)

@@ -42,8 +42,9 @@ inline json_outline outline_of(std::string_view source) {
 }
 
 /// Parses text whose outline the caller has checked. `what` starts the error's message.
-inline nlohmann::json parse_outlined(std::string_view source, const std::string& what,
-                                     const nlohmann::json::parser_callback_t& filter = nullptr) {
+BERTH_LAZY inline nlohmann::json parse_outlined(
+    std::string_view source, const std::string& what,
+    const nlohmann::json::parser_callback_t& filter = nullptr) {
   // The parser would take a zero byte for the end, and ignore the rest.
   require<file_error>(source.find('\0') == std::string_view::npos, what,
                       " is not valid JSON: it has zero bytes");
@@ -55,8 +56,8 @@ inline nlohmann::json parse_outlined(std::string_view source, const std::string&
   }
 }
 
-inline nlohmann::json parse_json(std::string_view source, const std::string& what,
-                                 i64 max_values = max_json_values) {
+BERTH_LAZY inline nlohmann::json parse_json(std::string_view source, const std::string& what,
+                                            i64 max_values = max_json_values) {
   const json_outline outline = outline_of(source);
   require<file_error>(outline.depth <= max_json_depth, what, " has JSON nested ", outline.depth,
                       " deep; the limit is ", max_json_depth);
@@ -66,18 +67,19 @@ inline nlohmann::json parse_json(std::string_view source, const std::string& wha
 }
 
 /// Throws if `start` begins the small text file that Git leaves in place of a large one.
-inline void refuse_lfs_pointer(const std::filesystem::path& path, std::string_view start) {
+BERTH_LAZY inline void refuse_lfs_pointer(const std::filesystem::path& path,
+                                          std::string_view start) {
   require_of(path, !start.starts_with("version https://git-lfs"),
              "this is a Git LFS pointer, not the file itself; run 'git lfs pull'");
 }
 
-inline void refuse_utf16(const std::filesystem::path& path, std::string_view start) {
+BERTH_LAZY inline void refuse_utf16(const std::filesystem::path& path, std::string_view start) {
   require_of(path, !start.starts_with("\xFF\xFE") && !start.starts_with("\xFE\xFF"),
              "the file is in UTF-16; save it as UTF-8");
 }
 
 /// Takes UTF-8 with or without a byte-order mark. Throws a `file_error` that names the file.
-inline nlohmann::json read_json_file(const std::filesystem::path& path) {
+BERTH_LAZY inline nlohmann::json read_json_file(const std::filesystem::path& path) {
   const input_file file(path);
   require_of(path, file.size() <= max_json_bytes, "the file has ", format_bytes(file.size()),
              "; the limit for JSON is ", format_bytes(max_json_bytes));
@@ -88,7 +90,7 @@ inline nlohmann::json read_json_file(const std::filesystem::path& path) {
 }
 
 /// The value under `key`, or null if there is none or `object` is no object.
-inline const nlohmann::json& member(const nlohmann::json& object, const char* key) {
+BERTH_LAZY inline const nlohmann::json& member(const nlohmann::json& object, const char* key) {
   static const nlohmann::json null;
   const auto found = object.find(key);
   return found == object.end() ? null : *found;
@@ -101,13 +103,13 @@ inline std::string_view string_in(const nlohmann::json& value) {
 }
 
 /// Whether a setting asks for nothing: absent, null, false, 0 or empty.
-inline bool inactive(const nlohmann::json& value) {
+BERTH_LAZY inline bool inactive(const nlohmann::json& value) {
   return value.empty() || value == false || value == 0 ||
          (value.is_string() && string_in(value).empty());
 }
 
 /// A whole number from 0 to 2^62; -1 for any other value.
-inline i64 count_in(const nlohmann::json& value) {
+BERTH_LAZY inline i64 count_in(const nlohmann::json& value) {
   // A parsed count is unsigned, and one that was set in C++ may be signed. Negative ones wrap.
   const u64 count = value.is_number_integer() ? value.get<u64>() : ~u64{0};
   return count <= u64{1} << 62 ? static_cast<i64>(count) : -1;

@@ -12,7 +12,7 @@ inline constexpr std::size_t max_line_bytes = std::size_t{64} << 20;
 
 class line_reader {
  public:
-  explicit line_reader(std::filesystem::path path)
+  BERTH_LAZY explicit line_reader(std::filesystem::path path)
       : path_(std::move(path)), file_(std::fopen(path_.c_str(), "rbe")) {
     require_call(file_ != nullptr, "open", path_);
     refill();
@@ -23,7 +23,7 @@ class line_reader {
   line_reader& operator=(const line_reader&) = delete;
 
   /// Lines end in LF, CR LF or CR. Throws as soon as one is past the limit.
-  bool next(std::string& line) {
+  BERTH_LAZY bool next(std::string& line) {
     line.clear();
     ++number_;
     bool ended = false;

@@ -11,7 +11,8 @@
 
 namespace berth::detail {
 
-inline bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
+BERTH_LAZY inline bool is_among(std::string_view word,
+                                std::initializer_list<std::string_view> words) {
   return std::find(words.begin(), words.end(), word) != words.end();
 }
 
@@ -104,8 +105,8 @@ inline std::optional<bool> implements_lora_setting(std::string_view key,
 }
 
 /// Throws for a setting that berth does not implement. Returns the unknown keys that are set.
-inline std::vector<std::string> check_lora_config(const nlohmann::json& config,
-                                                  const std::filesystem::path& path) {
+BERTH_LAZY inline std::vector<std::string> check_lora_config(const nlohmann::json& config,
+                                                             const std::filesystem::path& path) {
   require_of(path, string_in(member(config, "peft_type")) == "LORA", "peft_type is ",
              printable(member(config, "peft_type").dump()), "; berth reads LORA");
   std::vector<std::string> unknown;
@@ -123,14 +124,15 @@ struct lora_settings {
   const nlohmann::json& config;
   const std::filesystem::path& path;
 
-  const nlohmann::json& checked(const char* key, bool valid, const char* expected) const {
+  BERTH_LAZY const nlohmann::json& checked(const char* key, bool valid,
+                                           const char* expected) const {
     const nlohmann::json& value = member(config, key);
     require_of(path, valid || value.is_null(), key, " is ", printable(value.dump()), ", not ",
                expected);
     return value;
   }
 
-  double number(const char* key, double otherwise) const {
+  BERTH_LAZY double number(const char* key, double otherwise) const {
     const nlohmann::json& value = checked(key, member(config, key).is_number(), "a number");
     return value.is_null() ? otherwise : value.get<double>();
   }

@@ -169,8 +169,8 @@ inline quant_config parse_modelopt(const nlohmann::json& config, const nlohmann:
   return out;
 }
 
-inline quant_config parse_quant_config(const nlohmann::json& config,
-                                       const std::filesystem::path& path) {
+BERTH_LAZY inline quant_config parse_quant_config(const nlohmann::json& config,
+                                                  const std::filesystem::path& path) {
   require_of(path, config.is_object(), "this is not a JSON object");
   const nlohmann::json& stated = member(config, "quantization_config");
   const nlohmann::json& settings = inactive(stated) ? member(config, "compression_config") : stated;
@@ -221,7 +221,7 @@ inline quant_config read_quant_config(const nlohmann::json& config,
 }
 
 /// The JSON that bitsandbytes stores beside a 4-bit weight. `what` starts an error's message.
-inline quant_layout parse_quant_state(std::string_view source, const std::string& what) {
+BERTH_LAZY inline quant_layout parse_quant_state(std::string_view source, const std::string& what) {
   const nlohmann::json state = parse_json(source, what);
   const auto need = [&](bool valid, const char* key, const char* expected) {
     require<file_error>(valid, what, ": ", key, " must be ", expected);

@@ -38,7 +38,7 @@ inline i64 default_shard_step(std::string_view name, const quant_layout& layout,
 }
 
 /// All scales as floats. Shards undo double quantization, since its groups cross their boundaries.
-inline std::vector<float> plain_scales(const catalog_entry& entry) {
+BERTH_LAZY inline std::vector<float> plain_scales(const catalog_entry& entry) {
   const quant_layout& layout = *entry.layout;
   if (!layout.nested()) return on_the_host<float>(entry.scales);
   const auto levels = on_the_host<float>(entry.scale_levels),
@@ -54,9 +54,10 @@ inline std::vector<float> plain_scales(const catalog_entry& entry) {
 
 /// Reads the shard `own`, whose values equal those of the whole matrix exactly. It starts at a
 /// multiple of `shard_alignment`.
-inline shared_quantized read_quantized_part(device& place, const catalog_entry& entry,
-                                            const region& own, const std::vector<float>& scales,
-                                            const read_listener& listener) {
+BERTH_LAZY inline shared_quantized read_quantized_part(device& place, const catalog_entry& entry,
+                                                       const region& own,
+                                                       const std::vector<float>& scales,
+                                                       const read_listener& listener) {
   const quant_layout& whole = *entry.layout;
   auto q = std::make_shared<quantized_data>(whole);
   q->extents[own.axis] = own.count;

@@ -14,7 +14,7 @@ namespace berth::detail {
 
 /// An open file whose header has been checked.
 struct tensor_file {
-  explicit tensor_file(const std::filesystem::path& path) : file(path) {
+  BERTH_LAZY explicit tensor_file(const std::filesystem::path& path) : file(path) {
     const std::size_t length =
         header_length(file.read(0, smaller<std::size_t>(file.size(), 32)), file.size(), path);
     data_start = 8 + length;
@@ -85,7 +85,8 @@ struct stored_tensor : safetensors_entry {
 };
 
 /// Throws if a finite value would become infinite. The length is a multiple of 64.
-inline void require_f16_range(const stored_tensor& from, const std::vector<float>& values) {
+BERTH_LAZY inline void require_f16_range(const stored_tensor& from,
+                                         const std::vector<float>& values) {
   const float* found = first_beyond<f16>(values.data(), std::ssize(values));
   if (found == nullptr) return;
   fail<file_error>(from.label(), " holds ", *found, ", which does not fit f16; use bf16 or f32");
@@ -98,7 +99,7 @@ inline float from_e8m0(std::uint8_t code) {
 
 /// Reads `count` elements from `first` on into host memory of another type, in pieces that stay in
 /// the processor's cache.
-inline void read_converted(view to, const stored_tensor& from, i64 first, i64 count) {
+BERTH_LAZY inline void read_converted(view to, const stored_tensor& from, i64 first, i64 count) {
   constexpr i64 piece = 1 << 15;
   const auto known = dtype_named(from.dtype);
   const bool exponents = from.dtype == "F8_E8M0";
@@ -132,8 +133,9 @@ inline void read_converted(view to, const stored_tensor& from, i64 first, i64 co
 }
 
 /// A new array of `type`. The bytes go from the file straight into the device's upload buffers.
-[[gnu::noinline]] inline array read_array(device& place, dtype type, const stored_tensor& from,
-                                          const read_listener& listener = nullptr) {
+BERTH_LAZY [[gnu::noinline]] inline array read_array(device& place, dtype type,
+                                                     const stored_tensor& from,
+                                                     const read_listener& listener = nullptr) {
   if (from.floating() ? !is_floating(type) : !dtype_named(from.dtype))
     fail<file_error>(from.label(), " is ", from.dtype, ", which berth does not convert to ", type);
   const bool same = from.dtype == stored_name(type) && type != dtype::boolean;

@@ -10,14 +10,14 @@
 namespace berth::detail {
 
 /// The first position from `from` on that has the image token, or the number of ids.
-inline i64 next_image_token(std::span<const std::int32_t> ids, i64 from, i64 token) {
+BERTH_LAZY inline i64 next_image_token(std::span<const std::int32_t> ids, i64 from, i64 token) {
   return std::find(ids.begin() + smaller(from, std::ssize(ids)), ids.end(), token) - ids.begin();
 }
 
 /// An error message, or nothing if each run of image tokens matches one image, in order.
-inline std::string problem_with_images(std::span<const std::int32_t> ids,
-                                       std::span<const row_image> images,
-                                       const std::optional<image_settings>& model) {
+BERTH_LAZY inline std::string problem_with_images(std::span<const std::int32_t> ids,
+                                                  std::span<const row_image> images,
+                                                  const std::optional<image_settings>& model) {
   if (!model) return images.empty() ? "" : "the sequence has images, but the model takes none";
   if (model->video_token && std::ranges::count(ids, *model->video_token) > 0)
     return text("the sequence has the video token ", *model->video_token,
@@ -49,13 +49,14 @@ inline std::string problem_with_images(std::span<const std::int32_t> ids,
 /// Reads the headers of one data file's images.
 class image_finder {
  public:
-  image_finder(const std::filesystem::path& data_file, const image_settings& model,
-               const image_reader* files)
+  BERTH_LAZY image_finder(const std::filesystem::path& data_file, const image_settings& model,
+                          const image_reader* files)
       : folder_(absolute(data_file).parent_path()), model_(model), files_(files) {}
 
   /// Each image gets the next run of image tokens. `where` starts an error's message.
-  std::vector<row_image> find(const nlohmann::json& paths, std::span<const std::int32_t> ids,
-                              const std::string& where) const {
+  BERTH_LAZY std::vector<row_image> find(const nlohmann::json& paths,
+                                         std::span<const std::int32_t> ids,
+                                         const std::string& where) const {
     require<file_error>(paths.is_null() || paths.is_array(), where, ": images is ",
                         printable(paths.dump()), ", not a list of paths");
     std::vector<row_image> images;
@@ -81,7 +82,8 @@ class image_finder {
     throw file_error(where + ": " + error.what());
   }
 
-  row_image open(const std::filesystem::path& path, i64 first, const std::string& where) const {
+  BERTH_LAZY row_image open(const std::filesystem::path& path, i64 first,
+                            const std::string& where) const {
     const image_size size = with_location(where, [&] { return files_->size(path); });
     require<file_error>(size.height % model_.side == 0 && size.width % model_.side == 0, where,
                         ": ", path, " has ", size.width, " x ", size.height,

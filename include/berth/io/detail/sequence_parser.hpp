@@ -14,7 +14,8 @@ namespace berth::detail {
 inline constexpr i64 max_sequence_values = 10'000'000;
 
 /// Data frames write whole numbers as 7.0, and masks as true and false.
-inline std::optional<std::int32_t> int32_in(const nlohmann::json& item, bool allows_bool) {
+BERTH_LAZY inline std::optional<std::int32_t> int32_in(const nlohmann::json& item,
+                                                       bool allows_bool) {
   if (allows_bool && item.is_boolean()) return item.get<bool>() ? 1 : 0;
   if (!item.is_number()) return std::nullopt;
   const auto value = item.get<double>();
@@ -28,7 +29,8 @@ class sequence_fields {
  public:
   using list = std::vector<std::int32_t>;
 
-  sequence_fields(const std::string& line, std::string where) : where_(std::move(where)) {
+  BERTH_LAZY sequence_fields(const std::string& line, std::string where)
+      : where_(std::move(where)) {
     require<file_error>(!trimmed(line).starts_with('['), where_,
                         ": this is a JSON list; write one object a line (JSON Lines)");
     try {
@@ -44,14 +46,14 @@ class sequence_fields {
     require<file_error>(left_.is_object(), where_, ": this is not a JSON object");
   }
 
-  nlohmann::json take_value(const char* key) {
+  BERTH_LAZY nlohmann::json take_value(const char* key) {
     nlohmann::json value = std::move(left_[key]);
     left_.erase(key);
     return value;
   }
 
   /// Nothing if the key is absent or null.
-  std::optional<list> take(const char* key, bool allows_bool = false) {
+  BERTH_LAZY std::optional<list> take(const char* key, bool allows_bool = false) {
     const nlohmann::json items = take_value(key);
     if (items.is_null()) return std::nullopt;
     require<file_error>(items.is_array(), where_, ": ", key, " is not a list");
@@ -69,7 +71,7 @@ class sequence_fields {
   }
 
   /// One value per token; empty if the key is absent.
-  list take_for_tokens(const char* key, std::size_t tokens, bool allows_bool = false) {
+  BERTH_LAZY list take_for_tokens(const char* key, std::size_t tokens, bool allows_bool = false) {
     auto values = take(key, allows_bool);
     if (!values) return {};
     require<file_error>(values->size() == tokens, where_, ": there are ", tokens,
@@ -87,7 +89,7 @@ class sequence_fields {
   }
 
   /// `position_ids`, or else what the `seq_lengths` of TRL's packed datasets imply; or empty.
-  list take_positions(std::size_t tokens) {
+  BERTH_LAZY list take_positions(std::size_t tokens) {
     list positions = take_for_tokens("position_ids", tokens);
     const auto lengths = take("seq_lengths");
     if (!positions.empty() || !lengths) return positions;
@@ -103,7 +105,7 @@ class sequence_fields {
   }
 
   /// The remaining keys as JSON text; empty if there are none.
-  std::string rest() const { return left_.empty() ? "" : left_.dump(); }
+  BERTH_LAZY std::string rest() const { return left_.empty() ? "" : left_.dump(); }
 
  private:
   std::string where_;
@@ -117,9 +119,9 @@ struct parsed_sequence {  // NOLINT(bugprone-exception-escape): as nlohmann::jso
 };
 
 /// Applies a sequence's masks as TRL's collator does. `where` starts an error's message.
-inline parsed_sequence parse_sequence(const std::string& line, const std::string& where,
-                                      std::int32_t ignored,
-                                      const std::optional<image_settings>& model) {
+BERTH_LAZY inline parsed_sequence parse_sequence(const std::string& line, const std::string& where,
+                                                 std::int32_t ignored,
+                                                 const std::optional<image_settings>& model) {
   sequence_fields fields(line, where);
   const auto ids = fields.take("input_ids");
   require<file_error>(ids.has_value(), where, ": input_ids is missing; tokenize the text first");

@@ -100,7 +100,7 @@ class fused_chunks {
   bool differentiates() const { return to_.input.data || to_.weight.data || to_.bias.data; }
 
   /// Computes dX, dW and the bias's gradient from `z`, the gradient of the logits.
-  void backward_from(const array& z) const {
+  BERTH_LAZY void backward_from(const array& z) const {
     const i64 rows = x_.extents[0];
     if (to_.input.data && problem_.compacted) {
       multiply_into(top(spare_, rows), z, weight_);
@@ -147,13 +147,13 @@ class fused_chunks {
     return sliced(row_stats_, 0, epilogue_lines::label_logits * x_.extents[0], x_.extents[0]);
   }
 
-  void find_labels(const epilogue_chunk& chunk) const {
+  BERTH_LAZY void find_labels(const epilogue_chunk& chunk) const {
     launch(*place_,
            label_logits_kernel{
                .chunk = chunk, .table = tokens_->table(to_.upstream), .first_row = first_});
   }
 
-  void exponentiate(const epilogue_chunk& chunk) const {
+  BERTH_LAZY void exponentiate(const epilogue_chunk& chunk) const {
     const i64 rows = x_.extents[0];
     for (i64 column = 0; column < problem_.vocabulary; column += plan_.columns) {
       const i64 columns = smaller(plan_.columns, problem_.vocabulary - column);
@@ -181,7 +181,7 @@ class fused_chunks {
   }
 
   /// `whole` is null unless the weight is a shard.
-  void finish(const epilogue_chunk& chunk, const shard_summary* whole) const {
+  BERTH_LAZY void finish(const epilogue_chunk& chunk, const shard_summary* whole) const {
     const i64 rows = x_.extents[0];
     launch(*place_, finish_epilogue_kernel{.chunk = chunk,
                                            .table = tokens_->table(to_.upstream),
@@ -239,7 +239,7 @@ class fused_chunks {
 
   view selection_from(i64 first) const { return tokens_->selection().read() + first; }
 
-  array chunk_of_hidden(i64 first, i64 rows) const {
+  BERTH_LAZY array chunk_of_hidden(i64 first, i64 rows) const {
     if (!problem_.compacted) return sliced(hidden_, 0, first, rows);
     launch(*place_, gather_rows_kernel{.from = hidden_.read_rows(),
                                        .to = gathered_.write_rows(),

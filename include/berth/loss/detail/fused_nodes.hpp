@@ -46,7 +46,7 @@ class early_gradients {
   const loss_gradients& buffers() const { return to_; }
 
   /// Records the node. Call it after the pass has filled `buffers()`.
-  variable node_of(const char* name, array loss) && {
+  BERTH_LAZY variable node_of(const char* name, array loss) && {
     if (direct_) origins_[1]->gradient = std::exchange(to_.weight.data, {});
     return record(name, std::move(loss), std::move(origins_),
                   [to = std::move(to_), direct = direct_, name](const array& upstream,
@@ -69,7 +69,7 @@ class early_gradients {
 };
 
 /// A node whose backward function computes the logits again, with `pass(rows, weight, gradients)`.
-inline variable recomputing_node(
+BERTH_LAZY inline variable recomputing_node(
     const variable& hidden, const array& rows, const head_source& head,
     const loss_settings& settings, const array& loss,
     std::function<void(const array&, const array&, const loss_gradients&)> pass) {
@@ -108,7 +108,7 @@ inline loss_settings for_log_probabilities(loss_settings settings) {
   return settings;
 }
 
-inline variable negated_losses(const char* name, const variable& losses) {
+BERTH_LAZY inline variable negated_losses(const char* name, const variable& losses) {
   const auto negated = [](const array& x) {
     array out = allocate_like(x);
     map_into(out, formula::subtract, 0.0F, x);

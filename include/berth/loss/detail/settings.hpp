@@ -79,7 +79,7 @@ loss_gradients gradients_in(const loss_buffers<T, D>& buffers) {
 
 /// The LM head's weight. A quantized one is dequantized by `values` for each pass, and not kept.
 struct head_source {
-  head_source(const variable& plain);
+  BERTH_LAZY head_source(const variable& plain);
   head_source(const shape& size, std::function<array()> make)
       : extents(size), values(std::move(make)) {}
 

@@ -26,13 +26,14 @@ struct vocabulary_split {
 
 /// Returns the full loss on each shard. Backward needs no communication, and gives the shard's own
 /// gradients; that of the hidden states is a partial sum.
-std::vector<variable> split_loss(const vocabulary_split& split,
-                                 const std::vector<loss_shard>& shards);
+BERTH_LAZY std::vector<variable> split_loss(const vocabulary_split& split,
+                                            const std::vector<loss_shard>& shards);
 
-std::vector<variable> split_log_probabilities(const vocabulary_split& split,
-                                              std::vector<loss_shard> shards);
+BERTH_LAZY std::vector<variable> split_log_probabilities(const vocabulary_split& split,
+                                                         std::vector<loss_shard> shards);
 
-void split_loss_buffers(const vocabulary_split& split, const std::vector<loss_shard>& shards);
+BERTH_LAZY void split_loss_buffers(const vocabulary_split& split,
+                                   const std::vector<loss_shard>& shards);
 
 }  // namespace berth::detail
 

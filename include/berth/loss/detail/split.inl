@@ -13,7 +13,7 @@
 namespace berth::detail {
 
 /// Checks that all ranks were given the same shard sizes, by comparing hashes. Does not wait.
-inline void check_sizes_of_ranks(const vocabulary_split& split, const loss_shard& own) {
+BERTH_LAZY inline void check_sizes_of_ranks(const vocabulary_split& split, const loss_shard& own) {
   device& place = own.input.value.place();
   u64 hash = 0;
   for (const i64 size : split.sizes) hash = random_bits(hash, static_cast<u64>(size));
@@ -28,8 +28,8 @@ inline void check_sizes_of_ranks(const vocabulary_split& split, const loss_shard
                                      .what = problem::shards_differ});
 }
 
-inline std::vector<shard_tokens> tokens_of_shards(const vocabulary_split& split,
-                                                  const std::vector<loss_shard>& shards) {
+BERTH_LAZY inline std::vector<shard_tokens> tokens_of_shards(
+    const vocabulary_split& split, const std::vector<loss_shard>& shards) {
   const auto before = [&](std::size_t index) {
     return std::accumulate(split.sizes.data(), split.sizes.data() + index, i64{0});
   };
@@ -52,9 +52,9 @@ inline std::vector<shard_tokens> tokens_of_shards(const vocabulary_split& split,
 }
 
 /// Returns each shard's logits as rows.
-inline std::vector<array> merge_given_logits(const vocabulary_split& split,
-                                             const std::vector<loss_shard>& shards,
-                                             const std::vector<shard_tokens>& tokens) {
+BERTH_LAZY inline std::vector<array> merge_given_logits(const vocabulary_split& split,
+                                                        const std::vector<loss_shard>& shards,
+                                                        const std::vector<shard_tokens>& tokens) {
   std::vector<array> rows, summaries;
   for (const loss_shard& each : shards) {
     rows.push_back(as_rows(each.input.value));
@@ -66,17 +66,17 @@ inline std::vector<array> merge_given_logits(const vocabulary_split& split,
   return rows;
 }
 
-inline void differentiate_given_logits(const shard_tokens& tokens, const array& rows,
-                                       const loss_gradients& to) {
+BERTH_LAZY inline void differentiate_given_logits(const shard_tokens& tokens, const array& rows,
+                                                  const loss_gradients& to) {
   if (tokens.classes() == 0) return;
   pass_over_logits(rows, to, [&](const gradient_buffer& gradient, const array& upstream) {
     tokens.differentiate(rows, 0, gradient, upstream);
   });
 }
 
-inline std::vector<variable> split_given_logits(const vocabulary_split& split,
-                                                const std::vector<loss_shard>& shards,
-                                                std::vector<shard_tokens>& tokens) {
+BERTH_LAZY inline std::vector<variable> split_given_logits(const vocabulary_split& split,
+                                                           const std::vector<loss_shard>& shards,
+                                                           std::vector<shard_tokens>& tokens) {
   std::vector<array> rows = merge_given_logits(split, shards, tokens);
   std::vector<variable> losses;
   for (std::size_t i = 0; i < shards.size(); ++i) {
@@ -97,15 +97,15 @@ inline std::vector<variable> split_given_logits(const vocabulary_split& split,
   return losses;
 }
 
-inline bool all_take_epilogue(const std::vector<loss_shard>& shards,
-                              const std::vector<fused_operands>& operands) {
+BERTH_LAZY inline bool all_take_epilogue(const std::vector<loss_shard>& shards,
+                                         const std::vector<fused_operands>& operands) {
   return std::ranges::all_of(operands, [&](const fused_operands& each) {
     return shards_take_epilogue(shards[0].settings, *each.tokens, each.hidden);
   });
 }
 
-inline std::vector<fused_operands> operands_of(const std::vector<loss_shard>& shards,
-                                               const std::vector<shard_tokens>& tokens) {
+BERTH_LAZY inline std::vector<fused_operands> operands_of(const std::vector<loss_shard>& shards,
+                                                          const std::vector<shard_tokens>& tokens) {
   std::vector<fused_operands> all;
   all.reserve(shards.size());
   for (const loss_shard& each : shards)
@@ -114,9 +114,9 @@ inline std::vector<fused_operands> operands_of(const std::vector<loss_shard>& sh
   return all;
 }
 
-inline std::vector<variable> split_fused(const vocabulary_split& split,
-                                         const std::vector<loss_shard>& shards,
-                                         std::vector<shard_tokens>& tokens) {
+BERTH_LAZY inline std::vector<variable> split_fused(const vocabulary_split& split,
+                                                    const std::vector<loss_shard>& shards,
+                                                    std::vector<shard_tokens>& tokens) {
   std::vector<fused_operands> operands = operands_of(shards, tokens);
   const bool epilogue = all_take_epilogue(shards, operands);
   std::vector<std::optional<early_gradients>> early(shards.size());

@@ -26,7 +26,7 @@ class shard_tokens : public loss_tokens {
     return reading<shard_summary>(whole_) + first_row;
   }
 
-  array summary_of(const array& logits, i64 first_row) const {
+  BERTH_LAZY array summary_of(const array& logits, i64 first_row) const {
     array out = allocate_records<shard_summary>(place(), logits.extents[0]);
     launch(place(),
            summarise_shard_kernel{rows_of(logits, first_row, {}, {}), writing<shard_summary>(out)});
@@ -34,7 +34,7 @@ class shard_tokens : public loss_tokens {
   }
 
   /// Merges `all`, which has every shard's statistics for `count` rows.
-  void merge(const array& all, i64 first_row, i64 count, bool epilogue) const {
+  BERTH_LAZY void merge(const array& all, i64 first_row, i64 count, bool epilogue) const {
     if (count == 0) return;
     launch(place(), merge_shards_kernel{{count},
                                         table({}),
@@ -45,8 +45,8 @@ class shard_tokens : public loss_tokens {
                                         writing<shard_summary>(whole_) + first_row});
   }
 
-  void differentiate(const array& logits, i64 first_row, const gradient_buffer& gradient,
-                     const array& upstream) const {
+  BERTH_LAZY void differentiate(const array& logits, i64 first_row, const gradient_buffer& gradient,
+                                const array& upstream) const {
     if (!gradient.data || classes_ == 0) return;
     launch(place(), shard_gradient_kernel{rows_of(logits, first_row, gradient, upstream),
                                           table(upstream), whole(first_row)});
@@ -83,8 +83,8 @@ class split_pass {
   using exchange = std::function<std::vector<array>(const std::vector<array>&)>;
 
   /// `largest` is the largest shard's vocabulary size, so that all shards choose the same chunks.
-  split_pass(const loss_settings& settings, std::vector<fused_operands> shards, i64 largest,
-             bool epilogue)
+  BERTH_LAZY split_pass(const loss_settings& settings, std::vector<fused_operands> shards,
+                        i64 largest, bool epilogue)
       : shards_(std::move(shards)), epilogue_(epilogue) {
     const fused_operands& one = shards_[0];
     fused_problem problem = problem_of(*one.tokens, one.hidden, largest, epilogue, one.to);
@@ -130,7 +130,7 @@ class split_pass {
       shards_[i].tokens->merge(all[i], first_, count_, epilogue_);
   }
 
-  void row_pass(const exchange& gather) const {
+  BERTH_LAZY void row_pass(const exchange& gather) const {
     std::vector<array> logits, summaries;
     on_each([&](const shard_tokens& tokens, const fused_chunks& steps, std::size_t) {
       logits.push_back(steps.logits());
@@ -144,7 +144,7 @@ class split_pass {
     });
   }
 
-  void epilogue(const exchange& gather) const {
+  BERTH_LAZY void epilogue(const exchange& gather) const {
     std::vector<array> labels, summaries;
     on_each([&](const shard_tokens& tokens, const fused_chunks& steps, std::size_t) {
       steps.find_labels(steps.lay_out(tokens.first_class()));

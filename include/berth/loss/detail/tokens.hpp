@@ -62,8 +62,9 @@ inline void check_settings(const loss_settings& settings, const shape& input, co
 }
 
 /// Checks the caller's buffers, and returns them with the input's gradient as rows.
-inline loss_gradients checked_buffers(const loss_settings& settings, loss_gradients buffers,
-                                      const array& loss, const shape& input, const shape& weight) {
+BERTH_LAZY inline loss_gradients checked_buffers(const loss_settings& settings,
+                                                 loss_gradients buffers, const array& loss,
+                                                 const shape& input, const shape& weight) {
   const char* name = settings.operation;
   const auto check = [name](const char* buffer, const array& x, const shape& extents) {
     require(!x || x.extents == extents || (extents.rank() == 0 && x.elements() == 1), name, ": ",

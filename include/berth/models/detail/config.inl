@@ -12,7 +12,7 @@
 namespace berth {
 namespace detail {
 
-inline std::vector<double> plain_frequencies(std::int64_t head_size, double theta) {
+BERTH_LAZY inline std::vector<double> plain_frequencies(std::int64_t head_size, double theta) {
   std::vector<double> frequencies;
   for (std::int64_t i = 0; i < head_size; i += 2)
     frequencies.push_back(

@@ -16,13 +16,13 @@ class counting_device : private owned_backend, public device {
  public:
   /// A device for a dry run, which is tuned like one of that kind and drops every launch. Make it
   /// with `std::make_shared`: its tensors then keep it alive, also if a family leaks one.
-  explicit counting_device(device_kind kind)
+  BERTH_LAZY explicit counting_device(device_kind kind)
       : owned_backend{{.tuning = backend_of(kind).tuning,
                        .launch = [](device&, const kernel_call&) {}}},
         device(own_record, {kind, 0}, text("dry run ", next_number(), " of the model")) {}
 
   /// The device of a tag. Launches go to the back end of its kind.
-  explicit counting_device(const device_request& request)
+  BERTH_LAZY explicit counting_device(const device_request& request)
       : device(backend_of(request.id.kind), request.id, request.ordinal) {}
 
   /// Closes this thread's pending fault checks of a dry run, which refer to the device.
@@ -39,7 +39,7 @@ class counting_device : private owned_backend, public device {
       const attention_arrays&, const attention_rule&, i64 longest)>;
 
   /// In a dry run, attention then runs the kernel that `make` gives.
-  void replace_attention(attention_factory make) {
+  BERTH_LAZY void replace_attention(attention_factory make) {
     attention_ = std::move(make);
     own_record.own_attention = [](const attention_arrays& data, const attention_rule& rule,
                                   i64 longest) {

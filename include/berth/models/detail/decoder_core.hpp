@@ -25,21 +25,23 @@ inline bool is_new(const variable& output, const variable& input) {
 /// Consecutive blocks on one device.
 struct block_run : std::enable_shared_from_this<block_run> {
   /// Loads the blocks from `first` up to `end`.
-  block_run(layer_source source, std::shared_ptr<const configured_family> configured, i64 first,
-            i64 end, bool recompute);
+  BERTH_LAZY block_run(layer_source source, std::shared_ptr<const configured_family> configured,
+                       i64 first, i64 end, bool recompute);
 
   /// `batch` is on this device.
-  block_context context_for(const any_tokens& batch) const;
+  BERTH_LAZY block_context context_for(const any_tokens& batch) const;
 
   /// The same without the family's own context. `is_long` marks the tokens that take LongRoPE's
   /// long frequencies.
-  block_context shared_context(const any_tokens& batch, const std::vector<bool>& is_long) const;
+  BERTH_LAZY block_context shared_context(const any_tokens& batch,
+                                          const std::vector<bool>& is_long) const;
 
   /// Runs the block at `index` of `blocks`, with any activation checkpointing.
-  activations block(std::size_t index, const activations& x, const block_context& context) const;
+  BERTH_LAZY activations block(std::size_t index, const activations& x,
+                               const block_context& context) const;
 
   /// Runs all blocks of a family that passes only the hidden states.
-  variable operator()(const variable& hidden, const any_tokens& batch) const;
+  BERTH_LAZY variable operator()(const variable& hidden, const any_tokens& batch) const;
 
   std::shared_ptr<const configured_family> family;
   device* place;
@@ -63,22 +65,25 @@ struct block_run : std::enable_shared_from_this<block_run> {
 class decoder_core : public std::enable_shared_from_this<decoder_core> {
  public:
   /// Checks everything that can be checked before the first tensor is read, and then loads.
-  static std::shared_ptr<const decoder_core> load(const model_weights& weights,
-                                                  const decoder_options& options, dtype type,
-                                                  const std::vector<device*>& places);
+  BERTH_LAZY static std::shared_ptr<const decoder_core> load(const model_weights& weights,
+                                                             const decoder_options& options,
+                                                             dtype type,
+                                                             const std::vector<device*>& places);
 
-  variable embed(const array& ids) const;
+  BERTH_LAZY variable embed(const array& ids) const;
   /// The same, with the tower's features in place of the images' tokens.
-  variable embed(const any_tokens& batch) const;
+  BERTH_LAZY variable embed(const any_tokens& batch) const;
   /// The head's input: the final norm, times `logit_scale`.
-  variable final_norm(const variable& x) const;
+  BERTH_LAZY variable final_norm(const variable& x) const;
 
   // Each returns `earlier` followed by more pipeline stages. `sites` has an entry for each device.
-  stage_list with_embedding(const stage_list& earlier, std::span<const stage_site> sites) const;
+  BERTH_LAZY stage_list with_embedding(const stage_list& earlier,
+                                       std::span<const stage_site> sites) const;
   /// Its result is on the head's device.
-  stage_list with_blocks(const stage_list& earlier, std::span<const stage_site> sites) const;
-  stage_list with_next_token_loss(const stage_list& earlier,
-                                  std::span<const stage_site> sites) const;
+  BERTH_LAZY stage_list with_blocks(const stage_list& earlier,
+                                    std::span<const stage_site> sites) const;
+  BERTH_LAZY stage_list with_next_token_loss(const stage_list& earlier,
+                                             std::span<const stage_site> sites) const;
 
   double head_cost() const { return static_cast<double>(head.extents().elements()); }
 

@@ -43,9 +43,9 @@ BERTH_OUT_OF_LINE block_run::block_run(layer_source source,
   if (const auto& own = family->config().window_rope) window_rope = on_device(*own);
 }
 
-inline tensor<float, erased_device> rotary_table_for(const block_run::rope_frequencies& rope,
-                                                     const any_tokens& batch,
-                                                     const std::vector<bool>& is_long) {
+BERTH_LAZY inline tensor<float, erased_device> rotary_table_for(
+    const block_run::rope_frequencies& rope, const any_tokens& batch,
+    const std::vector<bool>& is_long) {
   if (!rope.usual.has_value()) return {};
   const rope_settings& settings = *rope.settings;
   auto table = batch.images.empty() || settings.sections.empty()
@@ -92,10 +92,10 @@ BERTH_OUT_OF_LINE block_context block_run::context_for(const any_tokens& batch) 
 /// for its graph alone, when it skips the final GEMM.
 class repeated_block {
  public:
-  repeated_block(std::shared_ptr<const block_function> block, block_context context)
+  BERTH_LAZY repeated_block(std::shared_ptr<const block_function> block, block_context context)
       : block_(std::move(block)), context_(std::move(context)) {}
 
-  variable operator()(const variable& x) const {
+  BERTH_LAZY variable operator()(const variable& x) const {
     const auto run = [&]() -> variable { return (*block_)({x}, context_)[0]; };
     if (*final_layer_) {
       const final_gemm skipping(*final_layer_);
@@ -114,14 +114,15 @@ class repeated_block {
   std::shared_ptr<std::optional<int>> final_layer_ = std::make_shared<std::optional<int>>();
 };
 
-inline variable activation_as(const variable& x, dtype type) {
+BERTH_LAZY inline variable activation_as(const variable& x, dtype type) {
   if (x.value.type == type) return x;
   return record("cast", as_type(x.value, type), {x.origin},
                 [](const array& gradient, gradient_sink& inputs) { inputs.add(0, gradient); });
 }
 
 /// The tensors at `chosen`, flattened and concatenated; in float if their types differ.
-inline variable packed_together(const activations& all, const std::vector<std::size_t>& chosen) {
+BERTH_LAZY inline variable packed_together(const activations& all,
+                                           const std::vector<std::size_t>& chosen) {
   if (chosen.size() == 1) return all[chosen[0]];
   const bool mixed = std::ranges::any_of(
       chosen, [&](std::size_t i) { return all[i].value.type != all[0].value.type; });
@@ -134,8 +135,9 @@ inline variable packed_together(const activations& all, const std::vector<std::s
 
 /// A checkpointed block that passes several tensors. `recomputed` has one input and one output, so
 /// the other inputs are captured, and the differentiable outputs are packed into one.
-inline activations recomputed_together(std::shared_ptr<const block_function> block,
-                                       const activations& x, const block_context& context) {
+BERTH_LAZY inline activations recomputed_together(std::shared_ptr<const block_function> block,
+                                                  const activations& x,
+                                                  const block_context& context) {
   struct first_run {
     activations outputs;
     std::vector<std::size_t> packed{};
@@ -196,7 +198,7 @@ BERTH_OUT_OF_LINE variable block_run::operator()(const variable& hidden,
   return x[0];
 }
 
-inline std::vector<i64> checked_split(std::vector<i64> counts, i64 blocks, i64 devices) {
+BERTH_LAZY inline std::vector<i64> checked_split(std::vector<i64> counts, i64 blocks, i64 devices) {
   if (counts.empty()) {
     for (i64 i = 0; i < devices; ++i)
       counts.push_back(blocks / devices + (i < blocks % devices ? 1 : 0));
@@ -250,7 +252,7 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
   return core;
 }
 
-inline variable times_constant(const variable& x, float scale) {
+BERTH_LAZY inline variable times_constant(const variable& x, float scale) {
   if (scale == 1) return x;
   return record("scale", map(formula::multiply, x.value, scale), {x.origin},
                 [scale](const array& gradient, gradient_sink& inputs) {
@@ -289,7 +291,7 @@ BERTH_OUT_OF_LINE variable decoder_core::final_norm(const variable& x) const {
 /// `batch` is an `any_tokens` if the site fetches it.
 using decoder_step = std::function<stage_result(const stage_result& input, const void* batch)>;
 
-inline erased_stage stage_of(const stage_site& site, double cost, decoder_step step) {
+BERTH_LAZY inline erased_stage stage_of(const stage_site& site, double cost, decoder_step step) {
   return {.place = site.place,
           .cost = cost,
           .stage = erase_value(std::move(step)),
@@ -315,7 +317,7 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_embedding(const stage_list& earl
   return {earlier, std::move(stage)};
 }
 
-inline stage_result passing_on(activations tensors, erased_value context = {}) {
+BERTH_LAZY inline stage_result passing_on(activations tensors, erased_value context = {}) {
   stage_result result;
   result.tensors = std::move(tensors);
   result.whole = std::move(context);

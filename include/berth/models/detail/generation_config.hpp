@@ -12,7 +12,7 @@ namespace berth::detail {
 class generation_config {
  public:
   /// The file in `folder`, or else the checkpoint's, or else the same keys of config.json.
-  generation_config(const model_weights& weights, const std::filesystem::path& folder) {
+  BERTH_LAZY generation_config(const model_weights& weights, const std::filesystem::path& folder) {
     const std::filesystem::path base = weights.source() ? weights.source()->folder() : "";
     const auto has_file = [](const std::filesystem::path& place) {
       return exists(symlink_status(place / file_name));
@@ -31,7 +31,7 @@ class generation_config {
       file_[entry.key()] = text_setting(weights.config_json(), entry.key().c_str());
   }
 
-  std::vector<std::int32_t> stop_tokens() const {
+  BERTH_LAZY std::vector<std::int32_t> stop_tokens() const {
     std::vector<std::int32_t> tokens = ids_in("eos_token_id", member(file_, "eos_token_id"));
     const auto more = tokenizers_eos();
     if (more && std::ranges::count(tokens, *more) == 0) tokens.push_back(*more);
@@ -39,7 +39,7 @@ class generation_config {
   }
 
   /// `temperature` overrides the file's, and whether it samples.
-  generation_options options(std::optional<float> temperature) const {
+  BERTH_LAZY generation_options options(std::optional<float> temperature) const {
     const config_reader in(file_, path_);
     generation_options out{.stop_tokens = stop_tokens()};
     if (in.has("max_length") && !in.has("max_new_tokens"))
@@ -66,7 +66,7 @@ class generation_config {
   static constexpr const char* file_name = "generation_config.json";
 
   /// A single number is a list of one, and null of none.
-  std::vector<std::int32_t> ids_in(const char* key, const nlohmann::json& given) const {
+  BERTH_LAZY std::vector<std::int32_t> ids_in(const char* key, const nlohmann::json& given) const {
     std::vector<std::int32_t> tokens;
     for (const nlohmann::json& id : given) {
       const i64 token = given.is_object() ? -1 : count_in(id);
@@ -77,7 +77,7 @@ class generation_config {
     return tokens;
   }
 
-  prompt_list banned() const {
+  BERTH_LAZY prompt_list banned() const {
     prompt_list runs;
     for (const std::int32_t id : ids_in("suppress_tokens", member(file_, "suppress_tokens")))
       runs.push_back({id});
@@ -93,7 +93,7 @@ class generation_config {
   }
 
   /// The keys with which transformers would give other tokens than berth.
-  void refuse_others(bool samples) const {
+  BERTH_LAZY void refuse_others(bool samples) const {
     const config_reader in(file_, path_);
     const auto not_one = [&](const char* key) { return in.has(key) && member(file_, key) != 1; };
     for (const char* key :
@@ -116,7 +116,7 @@ class generation_config {
 
   /// TRL saves an adapter with the tokenizer that has its end-of-turn token, and without a
   /// generation_config.json.
-  std::optional<std::int32_t> tokenizers_eos() const {
+  BERTH_LAZY std::optional<std::int32_t> tokenizers_eos() const {
     const auto settings_path = tokenizer_ / "tokenizer_config.json";
     if (tokenizer_.empty() || !exists(settings_path)) return {};
     const nlohmann::json settings = read_json_file(settings_path);

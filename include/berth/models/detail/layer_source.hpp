@@ -18,10 +18,10 @@ struct image_context;
 namespace detail {
 
 /// Derives a seed from a name, identically on every machine.
-u64 seed_for(u64 seed, std::string_view name);
+BERTH_LAZY u64 seed_for(u64 seed, std::string_view name);
 
 /// "a, b and c"
-std::string listed(const std::vector<std::string>& words);
+BERTH_LAZY std::string listed(const std::vector<std::string>& words);
 
 inline constexpr const char* tower_prefix = "visual.";
 
@@ -31,10 +31,10 @@ inline std::string embedding_name(const decoder_config& c) { return c.names.embe
 inline std::string head_name(const decoder_config& c) { return c.names.head + ".weight"; }
 
 /// A tensor's name with `stored_prefixes` applied.
-std::string name_in_files(const decoder_config& config, const std::string& name);
+BERTH_LAZY std::string name_in_files(const decoder_config& config, const std::string& name);
 
 /// Whether a stored tensor has one of the `unused_prefixes`.
-bool is_unused(const decoder_config& config, const std::string& stored);
+BERTH_LAZY bool is_unused(const decoder_config& config, const std::string& stored);
 
 /// What peft calls a tensor or a module of this model.
 inline std::string adapter_name(const decoder_config& config, const std::string& name) {
@@ -93,12 +93,13 @@ class layer_source {
   dtype type() const { return type_; }
   float norm_epsilon() const { return config_->norm_epsilon; }
 
-  weight_data tensor(const std::string& name, const tensor_spec& spec);
+  BERTH_LAZY weight_data tensor(const std::string& name, const tensor_spec& spec);
 
   /// Makes plain values trainable, and lists them.
-  weight_data trained(const std::string& name, const weight_data& values);
+  BERTH_LAZY weight_data trained(const std::string& name, const weight_data& values);
 
-  linear_data linear(const std::string& module, const shape& extents, bool bias, tensor_role role);
+  BERTH_LAZY linear_data linear(const std::string& module, const shape& extents, bool bias,
+                                tensor_role role);
 
   /// `gate` is the shape of that stack.
   experts_data experts(const std::string& module, const shape& gate, i64 active,
@@ -112,7 +113,7 @@ class layer_source {
 
  private:
   /// `extents` are [out, in], or [experts, out, in].
-  adapter_data adapter_for(const std::string& module, const shape& extents);
+  BERTH_LAZY adapter_data adapter_for(const std::string& module, const shape& extents);
 
   device* place_;
   dtype type_;
@@ -123,7 +124,7 @@ class layer_source {
 };
 
 /// Concatenates the weights of a group for one GEMM, if they are frozen and not quantized.
-void join_group(layer_group& group, bool pads_outputs, bool pads_inputs);
+BERTH_LAZY void join_group(layer_group& group, bool pads_outputs, bool pads_inputs);
 
 /// What passes between blocks: the hidden states, and then any other tensors of the family's
 /// struct.
@@ -166,8 +167,8 @@ class configured_family {
 };
 
 // The parts of a family that defines none.
-embedding_function default_embedding(std::size_t tensors);
-norm_function default_final_norm(layer_source& source, const decoder_config& config);
+BERTH_LAZY embedding_function default_embedding(std::size_t tensors);
+BERTH_LAZY norm_function default_final_norm(layer_source& source, const decoder_config& config);
 
 /// The family of one `model_type`.
 struct family_entry {
@@ -179,9 +180,9 @@ struct family_entry {
 using family_list = std::vector<family_entry>;
 
 /// Reads config.json with the family of its `model_type`; `path` is for messages.
-std::shared_ptr<const configured_family> configure(const family_list& families,
-                                                   const nlohmann::json& contents,
-                                                   const std::filesystem::path& path);
+BERTH_LAZY std::shared_ptr<const configured_family> configure(const family_list& families,
+                                                              const nlohmann::json& contents,
+                                                              const std::filesystem::path& path);
 
 struct tensor_listing {
   tensor_specs specs;
@@ -194,7 +195,7 @@ struct tensor_listing {
 /// Makes every block and any tower on a counting device, and lists what they load.
 tensor_listing list_tensors(const configured_family& family, layer_source::finder has);
 
-std::map<std::string, shape> shapes_in(const tensor_specs& specs);
+BERTH_LAZY std::map<std::string, shape> shapes_in(const tensor_specs& specs);
 
 /// A weight's name without ".weight".
 inline std::string module_of(const std::string& weight) {
@@ -204,7 +205,7 @@ inline std::string module_of(const std::string& weight) {
 inline std::string last_part(const std::string& name) { return name.substr(name.rfind('.') + 1); }
 
 /// Whether `modules_to_save` names the module of this weight.
-inline bool trains_whole(const lora_options& options, const std::string& weight) {
+BERTH_LAZY inline bool trains_whole(const lora_options& options, const std::string& weight) {
   return std::ranges::any_of(options.modules_to_save, [&](const std::string& module) {
     return lora_options::matches(hub_name(module), module_of(weight));
   });

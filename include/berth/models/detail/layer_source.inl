@@ -177,7 +177,7 @@ BERTH_OUT_OF_LINE std::shared_ptr<const configured_family> configure(
 
 /// Targets match suffixes. A tower's layers are named with their parent, as "proj" alone would
 /// match any part. A default target that a tower also has, such as "up_proj", is spelled in full.
-inline void name_targets(tensor_listing& all, const std::vector<std::string>& modules) {
+BERTH_LAZY inline void name_targets(tensor_listing& all, const std::vector<std::string>& modules) {
   const auto add = [](std::vector<std::string>& list, const std::string& target) {
     if (std::ranges::count(list, target) == 0) list.push_back(target);
   };

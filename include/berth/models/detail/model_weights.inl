@@ -11,8 +11,8 @@ namespace detail {
 
 /// A checkpoint may also have the names that transformers uses in memory. One of the model without
 /// its head has no "model." before them.
-inline std::string name_in(const checkpoint& source, const decoder_config& config,
-                           const std::string& name) {
+BERTH_LAZY inline std::string name_in(const checkpoint& source, const decoder_config& config,
+                                      const std::string& name) {
   constexpr std::string_view prefix = "model.";
   const std::string bare = name.substr(name.starts_with(prefix) ? prefix.size() : 0);
   for (const std::string& spelling : {name_in_files(config, name), name, memory_name(name), bare}) {

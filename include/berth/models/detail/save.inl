@@ -13,7 +13,8 @@ namespace detail {
 
 /// `options` with targets that match exactly `modules`, since peft drops any other. The default
 /// targets miss Phi-3's fused layers, and would also match a tower's.
-inline lora_options covering(lora_options options, const std::vector<std::string>& modules) {
+BERTH_LAZY inline lora_options covering(lora_options options,
+                                        const std::vector<std::string>& modules) {
   const bool by_default = options.targets == lora_options::all_projections();
   if (by_default && !modules.empty() && hub_name(modules[0]) != modules[0])
     options.targets = modules;
@@ -41,9 +42,9 @@ inline lora_options without_towers(lora_options options, const parameter_list& p
 }
 
 /// Adds the matrices of `parameters` to what `writer` has, and writes both files.
-inline void write_adapter(const std::filesystem::path& folder, safetensors_writer writer,
-                          const parameter_list& parameters, const lora_options& options,
-                          const adapter_base& base) {
+BERTH_LAZY inline void write_adapter(const std::filesystem::path& folder, safetensors_writer writer,
+                                     const parameter_list& parameters, const lora_options& options,
+                                     const adapter_base& base) {
   writer.set_metadata("format", "pt");
   if (!base.quantization.empty()) writer.set_metadata(base_quantization_key, base.quantization);
   i64 rank = options.rank;
@@ -68,7 +69,8 @@ inline void write_adapter(const std::filesystem::path& folder, safetensors_write
              lora_config_text(covering(with_rank(options, rank), modules), modules, base));
 }
 
-inline adapter_base base_of(const model_weights& weights, const std::string& given_name) {
+BERTH_LAZY inline adapter_base base_of(const model_weights& weights,
+                                       const std::string& given_name) {
   if (!weights.source()) return {given_name};
   const auto format = weights.source()->options().quantize;
   adapter_base base{.name = given_name, .quantization = format ? to_string(*format) : "off"};
@@ -80,8 +82,9 @@ inline adapter_base base_of(const model_weights& weights, const std::string& giv
 }
 
 /// Adds a tensor that is computed only when the writer reaches it.
-inline void add_later(safetensors_writer& writer, const std::string& name, const shape& extents,
-                      dtype type, const std::function<array()>& make) {
+BERTH_LAZY inline void add_later(safetensors_writer& writer, const std::string& name,
+                                 const shape& extents, dtype type,
+                                 const std::function<array()>& make) {
   const auto add = [&]<class T>(T) {
     writer.add(name, extents,
                [=] { return access::make<T, erased_device>(as_type(make(), type)); });
@@ -92,9 +95,10 @@ inline void add_later(safetensors_writer& writer, const std::string& name, const
 }
 
 /// Writes `writer`'s tensors and the unused ones of `start`, config.json, and the companion files.
-inline void write_checkpoint(const std::filesystem::path& folder, safetensors_writer writer,
-                             const model_weights& start, nlohmann::json config, dtype type,
-                             const companion_contents& companions) {
+BERTH_LAZY inline void write_checkpoint(const std::filesystem::path& folder,
+                                        safetensors_writer writer, const model_weights& start,
+                                        nlohmann::json config, dtype type,
+                                        const companion_contents& companions) {
   if (const std::optional<checkpoint>& source = start.source()) {
     for (const std::string& name : source->names()) {
       if (!is_unused(start.config(), name)) continue;
@@ -119,8 +123,8 @@ inline void write_checkpoint(const std::filesystem::path& folder, safetensors_wr
 }
 
 /// A stack of experts is one parameter, but a checkpoint has a tensor for each expert.
-inline std::vector<std::pair<std::string, array>> as_in_checkpoint(const parameter_list& parameters,
-                                                                   const model_weights& model) {
+BERTH_LAZY inline std::vector<std::pair<std::string, array>> as_in_checkpoint(
+    const parameter_list& parameters, const model_weights& model) {
   std::vector<std::pair<std::string, array>> all;
   for (const parameter& each : parameters) {
     const array& values = access::of(each).value;
@@ -198,7 +202,7 @@ class adapter_merger {
   std::map<std::string, std::pair<tensor<float, cpu<0>>, tensor<float, cpu<0>>>> kept_;
 };
 
-inline dtype type_in_config(const nlohmann::json& config) {
+BERTH_LAZY inline dtype type_in_config(const nlohmann::json& config) {
   const config_reader reader(config);
   const std::string name = reader.text("dtype", reader.text("torch_dtype"));
   return name == "bfloat16" ? dtype::bf16 : (name == "float16" ? dtype::f16 : dtype::f32);
@@ -208,7 +212,8 @@ inline constexpr const char* generation_config_file = "generation_config.json";
 
 /// Adds the companions that a folder has. Files of two tokenizers would contradict each other, so a
 /// vocabulary takes away all that belongs to the earlier one.
-inline void overlay(companion_contents& companions, const std::filesystem::path& folder) {
+BERTH_LAZY inline void overlay(companion_contents& companions,
+                               const std::filesystem::path& folder) {
   if (folder.empty()) return;
   const auto has = [&](const char* name) { return exists(folder / name); };
   if (has("tokenizer.json") || has("tokenizer.model") || has("vocab.json")) {
@@ -235,7 +240,7 @@ class kept_update {
   };
 
   /// Of a dense f32 array's first `count` elements. Waits.
-  static sample sample_of(const array& x, i64 count) {
+  BERTH_LAZY static sample sample_of(const array& x, i64 count) {
     const i64 stride = (count >> 14) | 1, taken = count / stride;
     const array grid =
         reshaped(sliced(reshaped(x, {x.elements()}), 0, 0, taken * stride), {taken, stride});

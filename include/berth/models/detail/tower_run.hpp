@@ -9,18 +9,18 @@ namespace berth::detail {
 class tower_run {
  public:
   /// The family must have a tower.
-  tower_run(layer_source source, const configured_family& family, bool recompute);
+  BERTH_LAZY tower_run(layer_source source, const configured_family& family, bool recompute);
 
   /// [image tokens, hidden]. The batch must have an image.
-  variable operator()(const any_tokens& batch) const;
+  BERTH_LAZY variable operator()(const any_tokens& batch) const;
 
   /// The multiply-adds of its linear layers, divided by all of the batch's tokens.
-  pass_costs costs_for(const any_tokens& batch) const;
+  BERTH_LAZY pass_costs costs_for(const any_tokens& batch) const;
 
   parameter_list parameters;
 
  private:
-  array pixels_of(std::span<const packed_image> images, i64 tokens) const;
+  BERTH_LAZY array pixels_of(std::span<const packed_image> images, i64 tokens) const;
 
   device* place_;
   dtype type_;
@@ -32,8 +32,8 @@ class tower_run {
 };
 
 /// `text` with the rows of the images' tokens replaced by `features`.
-variable with_images(const variable& text, const variable& features,
-                     std::span<const packed_image> images);
+BERTH_LAZY variable with_images(const variable& text, const variable& features,
+                                std::span<const packed_image> images);
 
 /// Under M-RoPE an image advances the position by less than its tokens. This is the difference.
 inline i64 positions_saved_by(const image_place& place) {
@@ -42,7 +42,7 @@ inline i64 positions_saved_by(const image_place& place) {
 
 /// M-RoPE's positions, [3, tokens]: each token's time, row and column. For text they are equal. An
 /// image's tokens share one time, and count their rows and columns from it.
-tensor<std::int32_t, erased_device> three_axis_positions(const any_tokens& batch);
+BERTH_LAZY tensor<std::int32_t, erased_device> three_axis_positions(const any_tokens& batch);
 
 }  // namespace berth::detail
 

@@ -15,7 +15,7 @@ namespace berth::detail {
 /// A library on one device, with the kernels that it has built and the kinds that it has passed.
 class attention_engine {
  public:
-  attention_engine(device& place, std::unique_ptr<attention_library> library)
+  BERTH_LAZY attention_engine(device& place, std::unique_ptr<attention_library> library)
       : place_(&place), library_(std::move(library)) {}
 
   /// The back end's library on `place`, or null.
@@ -33,9 +33,9 @@ class attention_engine {
   /// For the q, k, v and out of `data`, or null if the blocked path has to do it. The backward
   /// pass is built and tried only if this thread records a graph. The first use of a kind waits for
   /// the device, as does its first recorded use.
-  std::shared_ptr<attention_kernel> prepare(const attention_arrays& data,
-                                            sequence_lengths sequences,
-                                            const attention_rule& rule) {
+  BERTH_LAZY std::shared_ptr<attention_kernel> prepare(const attention_arrays& data,
+                                                       sequence_lengths sequences,
+                                                       const attention_rule& rule) {
     const std::scoped_lock lock(mutex_);
     std::erase(sequences, token_counts{});
     // A library need not take a query that sees no key, or a sequence without queries.
@@ -66,9 +66,9 @@ class attention_engine {
   };
 
   /// The ways to do it, from the one with the fewest copies.
-  static std::vector<attention_kind> kinds_for(const attention_arrays& data,
-                                               const sequence_lengths& sequences,
-                                               const attention_rule& rule) {
+  BERTH_LAZY static std::vector<attention_kind> kinds_for(const attention_arrays& data,
+                                                          const sequence_lengths& sequences,
+                                                          const attention_rule& rule) {
     const i64 size = data.q.extents[2];
     const i64 queries = data.q.extents[1] * size;
     const bool whole = fused_attention::are_whole(sequences);
@@ -97,7 +97,7 @@ class attention_engine {
     return {in_place, copied, dense};
   }
 
-  bool trusts(const attention_kind& kind, bool backward, bool lse) {
+  BERTH_LAZY bool trusts(const attention_kind& kind, bool backward, bool lse) {
     if (const auto known = trusted_.find({kind, backward, lse}); known != trusted_.end())
       return known->second;
     const bool passed = passes(kind, backward, lse);
@@ -106,7 +106,7 @@ class attention_engine {
   }
 
   /// Null if the library cannot build it, which is tried once for each pass.
-  attention_kernel* kernel_for(const attention_plan& plan, bool backward) {
+  BERTH_LAZY attention_kernel* kernel_for(const attention_plan& plan, bool backward) {
     built_plan& built = plans_[plan];
     try {
       if (!std::exchange(built.tried_forward, true)) built.kernel = library_->build(plan);
@@ -120,9 +120,10 @@ class attention_engine {
     return !backward || built.has_backward ? built.kernel.get() : nullptr;
   }
 
-  std::shared_ptr<attention_kernel> with_kernels(const attention_kind& kind,
-                                                 const sequence_lengths& sequences, bool backward,
-                                                 attention_bounds bounds) {
+  BERTH_LAZY std::shared_ptr<attention_kernel> with_kernels(const attention_kind& kind,
+                                                            const sequence_lengths& sequences,
+                                                            bool backward,
+                                                            attention_bounds bounds) {
     const auto pass = std::make_shared<fused_attention>(*place_, kind, sequences, bounds);
     const bool found =
         pass->find_kernels([&](const attention_plan& plan) { return kernel_for(plan, backward); });
@@ -131,8 +132,8 @@ class attention_engine {
 
   /// Runs the same random problem in every call. Returns out, any log-sum-exp, and after a backward
   /// pass dq, dk and dv, each with its name.
-  named_arrays try_out(attention_kernel& pass, const attention_kind& kind, token_counts tokens,
-                       dtype type, bool backward, bool lse) const {
+  BERTH_LAZY named_arrays try_out(attention_kernel& pass, const attention_kind& kind,
+                                  token_counts tokens, dtype type, bool backward, bool lse) const {
     u64 seed = 0;
     const auto random = [&](i64 count, i64 heads, float width = 1) {
       const shape extents{count, heads, kind.head_size};
@@ -169,7 +170,7 @@ class attention_engine {
   }
 
   /// Compares the library's results with the blocked path's in float, on a small random problem.
-  bool passes(attention_kind kind, bool backward, bool lse) {
+  BERTH_LAZY bool passes(attention_kind kind, bool backward, bool lse) {
     if (kind.rule.window > 0)
       kind.rule.window = 100;  // so that it hides keys of these short sequences
     std::vector<i64> lengths{256, 256};
@@ -199,7 +200,7 @@ class attention_engine {
   }
 
   /// |got - want| / |want|. Waits.
-  static double distance(const array& got, const array& want) {
+  BERTH_LAZY static double distance(const array& got, const array& want) {
     std::vector<float> a(static_cast<std::size_t>(want.elements()));
     std::vector<float> b(a.size());
     download(a.data(), got);

@@ -12,8 +12,8 @@ namespace berth::detail {
 
 /// The lengths of the sequences of `x`, which is [..., tokens, heads, d]: by default its leading
 /// axes.
-inline std::vector<i64> checked_lengths(const char* operation, const char* what, const shape& x,
-                                        std::vector<i64> lengths) {
+BERTH_LAZY inline std::vector<i64> checked_lengths(const char* operation, const char* what,
+                                                   const shape& x, std::vector<i64> lengths) {
   const i64 tokens = axes(x, 0, x.rank() - 2).elements();
   if (lengths.empty())
     lengths.assign(static_cast<std::size_t>(axes(x, 0, x.rank() - 3).elements()), x[-3]);
@@ -28,9 +28,9 @@ inline std::vector<i64> checked_lengths(const char* operation, const char* what,
 }
 
 /// Checks q, k and v. Without `key_lengths`, there must be a key for each query.
-inline sequence_lengths checked_sequences(const char* operation, const shape& q, const shape& k,
-                                          const shape& v, const std::vector<i64>& lengths,
-                                          const std::vector<i64>* key_lengths = nullptr) {
+BERTH_LAZY inline sequence_lengths checked_sequences(
+    const char* operation, const shape& q, const shape& k, const shape& v,
+    const std::vector<i64>& lengths, const std::vector<i64>* key_lengths = nullptr) {
   const int rank = q.rank();
   const int alike = key_lengths != nullptr ? rank - 3 : rank - 2;
   require(rank >= 3 && k == v && k.rank() == rank && axes(k, 0, alike) == axes(q, 0, alike) &&
@@ -67,8 +67,8 @@ attention_rule checked_rule(const char* operation, const Options& options, i64 h
 class attention_pass {
  public:
   /// `data` has q, k, v, out and any lse. `engine` is optional.
-  attention_pass(const attention_arrays& data, const sequence_lengths& sequences,
-                 attention_rule rule, attention_engine* engine) {
+  BERTH_LAZY attention_pass(const attention_arrays& data, const sequence_lengths& sequences,
+                            attention_rule rule, attention_engine* engine) {
     if (data.q.elements() == 0) return;
     const profiler_range range("attention");
     const token_counts longest = longest_of(sequences);
@@ -123,9 +123,10 @@ inline variable second_result(const char* name, const array& values, const varia
 }
 
 /// q, k and v are [..., tokens, heads, d], and fit `sequences`. `engine` and `lse` are optional.
-inline variable attention_node(const char* name, const std::array<variable, 3>& given,
-                               const sequence_lengths& sequences, const attention_rule& rule,
-                               attention_engine* engine, variable* lse = nullptr) {
+BERTH_LAZY inline variable attention_node(const char* name, const std::array<variable, 3>& given,
+                                          const sequence_lengths& sequences,
+                                          const attention_rule& rule, attention_engine* engine,
+                                          variable* lse = nullptr) {
   const auto packed = [](const variable& x) {
     return reshape_variable(x, around(x.value.extents, x.value.rank() - 2));
   };

@@ -22,8 +22,9 @@ inline few_rows_weight few_rows_weight_of(const weight_data& w) {
 }
 
 /// One launch, for weights of one coding.
-inline void launch_few_rows(const array& y, bool accumulate, const array& x,
-                            std::span<const weight_data> weights, const dispatch* experts) {
+BERTH_LAZY inline void launch_few_rows(const array& y, bool accumulate, const array& x,
+                                       std::span<const weight_data> weights,
+                                       const dispatch* experts) {
   few_rows_kernel job{.x = x.read_rows(),
                       .y = y.write_rows(),
                       .accumulate = accumulate,

@@ -99,7 +99,7 @@ class decoding_state {
 };
 
 /// The `few_rows_gemm` that `decoding` installs.
-void multiply_few_rows(const array& y, bool accumulate, const array& x,
-                       std::span<const weight_data> weights, const dispatch* experts);
+BERTH_LAZY void multiply_few_rows(const array& y, bool accumulate, const array& x,
+                                  std::span<const weight_data> weights, const dispatch* experts);
 
 }  // namespace berth::detail

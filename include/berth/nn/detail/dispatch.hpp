@@ -15,7 +15,7 @@ class dispatch {
  public:
   /// `chosen` is a dense [tokens, active]. A choice gets a row if it is one of the `experts` from
   /// `first_expert` on.
-  dispatch(const array& chosen, i64 first_expert, i64 experts)
+  BERTH_LAZY dispatch(const array& chosen, i64 first_expert, i64 experts)
       : tokens_(chosen.extents[0]),
         active_(chosen.extents[1]),
         experts_(experts),
@@ -64,7 +64,7 @@ class dispatch {
   }
 
   /// Each token gets the sum of its rows, and of its row in `added` if that is there.
-  array combine(const array& rows, dtype type, const array& added = {}) const {
+  BERTH_LAZY array combine(const array& rows, dtype type, const array& added = {}) const {
     array y = allocate(place(), type, {tokens_, rows.extents[1]});
     launch(place(), combine_kernel{.rows = rows.read_rows(),
                                    .added = added.read_rows(),

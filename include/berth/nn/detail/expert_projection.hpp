@@ -163,7 +163,7 @@ class expert_projection {
   }
 
   /// `values` times `scale`, with zeros up to `depth()` along `axis`.
-  array deepened(const array& values, int axis, dtype type, float scale) const {
+  BERTH_LAZY array deepened(const array& values, int axis, dtype type, float scale) const {
     adapter_key key("expert adapter");
     return decoding_state::cached(
         decoding_, key.add(values).add(i64{axis}).add(type).add(scale), [&] {

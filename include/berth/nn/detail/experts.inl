@@ -10,8 +10,9 @@ namespace berth::detail {
 class experts_node {
  public:
   /// `added` is optional. With `only_graph` it is the result, which only starts a backward pass.
-  static variable run(const variable& x, const routing_data& routes, const experts_data& layers,
-                      i64 first_expert, const variable& added, bool only_graph) {
+  BERTH_LAZY static variable run(const variable& x, const routing_data& routes,
+                                 const experts_data& layers, i64 first_expert,
+                                 const variable& added, bool only_graph) {
     check(x.value.extents, routes, layers);
     const dtype type = x.value.type;
     const pass_context& pass = pass_context::current();
@@ -35,7 +36,7 @@ class experts_node {
     return record("experts", y, std::move(origins), std::move(self));
   }
 
-  void operator()(const array& dy, gradient_sink& inputs) {
+  BERTH_LAZY void operator()(const array& dy, gradient_sink& inputs) {
     outer_.start_backward(gemms_, {rows().gather(as_rows(dy), type_)});
     array product = outer_.input_gradient(gemms_);
     array d_weights = filled(dy.place(), dtype::f32, (*weights_).extents, 0.0F);

@@ -27,7 +27,7 @@ class final_gemm {
   }
 
   /// The number of the layer whose memory `result` has, if that was the last one to offer.
-  std::optional<int> maker_of(const variable& result) const {
+  BERTH_LAZY std::optional<int> maker_of(const variable& result) const {
     return latest_.lock() == result.value.memory ? std::optional(offers_) : std::nullopt;
   }
 

@@ -21,8 +21,8 @@ class flash_attention final : public attention_kernel {
     return data.dq ? 4 * terms_shape(data, splits_for(longest, data.k.extents[1])).elements() : 0;
   }
 
-  flash_attention(const attention_arrays& data, const sequence_lengths& sequences,
-                  const attention_rule& rule)
+  BERTH_LAZY flash_attention(const attention_arrays& data, const sequence_lengths& sequences,
+                             const attention_rule& rule)
       : rule_(rule) {
     const i64 key_heads = data.k.extents[1], group = data.q.extents[1] / key_heads;
     std::vector<flash_sequence> all;

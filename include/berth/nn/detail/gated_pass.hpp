@@ -43,8 +43,8 @@ struct gated_pass {
   }
 
   /// `product` and `dropped` are optional, and get the product again.
-  void gate_gradients(const array& dy, const array& d_gate, const array& d_up, const array& product,
-                      const dropped_copies& dropped) const {
+  BERTH_LAZY void gate_gradients(const array& dy, const array& d_gate, const array& d_up,
+                                 const array& product, const dropped_copies& dropped) const {
     launch(gate.place(), swiglu_backward_kernel{.gate = gate.read_rows(),
                                                 .up = up.read_rows(),
                                                 .dy = dy.read_rows(),
@@ -59,7 +59,7 @@ struct gated_pass {
 
   grid size() const { return {gate.extents[0], gate.extents[1], 4}; }
 
-  void multiply_gate(const array& product, const dropped_copies& dropped) const {
+  BERTH_LAZY void multiply_gate(const array& product, const dropped_copies& dropped) const {
     launch(gate.place(), swiglu_kernel{.gate = gate.read_rows(),
                                        .up = up.read_rows(),
                                        .y = product.write_rows(),

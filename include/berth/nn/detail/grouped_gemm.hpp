@@ -94,8 +94,8 @@ class grouped_gemm {
     return {first, x.strides[-2], x.rank() == 3 ? x.strides[0] : 0, flipped};
   }
 
-  array unpack(const array& scratch, const weight_data& w, i64 first_slot, i64 slots,
-               window part) const {
+  BERTH_LAZY array unpack(const array& scratch, const weight_data& w, i64 first_slot, i64 slots,
+                          window part) const {
     const shape extents{slots, part.rows, round_up(part.columns, 8)};
     const array out = reshaped(sliced(scratch, 0, 0, extents.elements()), extents);
     const array stacked = reshaped(out, {slots * part.rows, extents[2]});
@@ -129,7 +129,7 @@ class grouped_gemm {
           first_slot);
   }
 
-  void issue(gemm_call call, i64 first_slot) const {
+  BERTH_LAZY void issue(gemm_call call, i64 first_slot) const {
     const auto walk = [](const gemm_operand& x) {
       return expert_addresses_kernel::walk{x.data, x.batch_stride == 0 ? x.stride : 0,
                                            x.batch_stride};
@@ -149,7 +149,8 @@ class grouped_gemm {
   }
 
   /// GEMMs in a batch may not add to one matrix, so each block first gets its own.
-  void sum_over_blocks(const gradient_buffer& dw, const array& dy, const array& x) const {
+  BERTH_LAZY void sum_over_blocks(const gradient_buffer& dw, const array& dy,
+                                  const array& x) const {
     const i64 out = dy.extents[1], in = x.extents[1], blocks = rows_.rows() / rows_.block();
     const i64 row_floats = larger<i64>(rows_.most_blocks(), 1) * in;
     const i64 room = larger<i64>(scratch_bytes_ / 4, 8 * row_floats);

@@ -9,8 +9,9 @@
 namespace berth::detail {
 
 /// The inputs are x, the weight and the bias. `x` and `dy` are [rows, columns].
-inline void layer_norm_backward(gradient_sink& inputs, const array& x, const array& weight,
-                                const array& statistics, const array& dy) {
+BERTH_LAZY inline void layer_norm_backward(gradient_sink& inputs, const array& x,
+                                           const array& weight, const array& statistics,
+                                           const array& dy) {
   const i64 rows = x.extents[0];
   const i64 columns = x.extents[1];
   const auto* records = statistics.read().as<row_statistics>();

@@ -70,7 +70,7 @@ struct joined_owner {
 };
 
 /// Makes the weights slices of one matrix, if they can be.
-inline void join_weights(layer_group& group, zero_padding zeros = {}) {
+BERTH_LAZY inline void join_weights(layer_group& group, zero_padding zeros = {}) {
   const auto layout = joined_layout::of(group, zeros);
   const bool has_zeros = zeros != zero_padding{};
   if (!layout || (group.size() == 1 && layout->padding == 0 && !has_zeros)) return;

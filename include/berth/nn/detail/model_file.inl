@@ -23,7 +23,7 @@ inline bool are_tied(const model_slot& a, const model_slot& b) {
 }
 
 /// A list of parameters has each part of a sharded tensor by itself, one after another.
-inline std::vector<model_slot> with_parts_joined(const std::vector<model_slot>& slots) {
+BERTH_LAZY inline std::vector<model_slot> with_parts_joined(const std::vector<model_slot>& slots) {
   std::vector<model_slot> all;
   std::optional<u64> open;
   for (const model_slot& slot : slots) {
@@ -39,9 +39,9 @@ inline std::vector<model_slot> with_parts_joined(const std::vector<model_slot>& 
   return all;
 }
 
-inline std::vector<tied_slots> group_slots(const char* operation,
-                                           const std::vector<model_slot>& slots,
-                                           const model_file_options& options) {
+BERTH_LAZY inline std::vector<tied_slots> group_slots(const char* operation,
+                                                      const std::vector<model_slot>& slots,
+                                                      const model_file_options& options) {
   std::vector<tied_slots> groups;
   std::map<std::string, const model_slot*> owners;
   for (const model_slot& slot : slots) {
@@ -61,8 +61,8 @@ inline std::vector<tied_slots> group_slots(const char* operation,
 }
 
 /// "; the checkpoint lacks a, b and 3 more (...)", or nothing.
-inline std::string listed_names(const char* what, const std::vector<std::string>& names,
-                                const char* option) {
+BERTH_LAZY inline std::string listed_names(const char* what, const std::vector<std::string>& names,
+                                           const char* option) {
   constexpr std::size_t most_shown = 8;
   if (names.empty()) return {};
   std::string out = text("; ", what);
@@ -73,8 +73,8 @@ inline std::string listed_names(const char* what, const std::vector<std::string>
 }
 
 /// Throws unless the tensor `name` can be read into `slot`. The group is read from `first`.
-inline void check_slot(const model_slot& slot, const checkpoint& source, const std::string& name,
-                       const std::string& first) {
+BERTH_LAZY inline void check_slot(const model_slot& slot, const checkpoint& source,
+                                  const std::string& name, const std::string& first) {
   const auto& folder = source.folder();
   if (has_value(slot)) {
     require_of(folder, slot.extents() == source.shape_of(name), name, " has the shape ",
@@ -95,8 +95,8 @@ inline void check_slot(const model_slot& slot, const checkpoint& source, const s
 }
 
 /// One with a value keeps its axis and its sizes.
-inline void read_distributed(const tied_slots& group, const checkpoint& source,
-                             const std::string& name, bool trainable) {
+BERTH_LAZY inline void read_distributed(const tied_slots& group, const checkpoint& source,
+                                        const std::string& name, bool trainable) {
   const model_slot& slot = *group[0].second;
   const distributed_slot& distributed = *slot.distributed;
   const bool overwrites = static_cast<bool>(slot.held.plain);
@@ -128,8 +128,8 @@ inline void read_distributed(const tied_slots& group, const checkpoint& source,
   }
 }
 
-inline void read_slots(const tied_slots& group, const checkpoint& source, const std::string& name,
-                       bool trainable) {
+BERTH_LAZY inline void read_slots(const tied_slots& group, const checkpoint& source,
+                                  const std::string& name, bool trainable) {
   const model_slot& slot = *group[0].second;
   if (slot.distributed) return read_distributed(group, source, name, trainable);
   if (const array& target = slot.held.plain.value) {

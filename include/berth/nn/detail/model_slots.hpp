@@ -129,7 +129,7 @@ struct slot_finder : walker {
     walk(*this, member_path(path, "adapter"), layer.adapter);
   }
 
-  void take(const std::string& path, const parameter& x) {
+  BERTH_LAZY void take(const std::string& path, const parameter& x) {
     model_slot& slot = found.emplace_back();
     slot.path = path;
     slot.held.plain = access::of(x);

@@ -14,7 +14,7 @@ inline i64 heads_in(const array& x) { return x.rank() == 3 ? x.extents[1] : 1; }
 class norm_pass {
  public:
   /// Checks the weight against an `input` of that shape, and appends it to the node's `origins`.
-  norm_pass(const norm_data& norm, const shape& input, node_inputs& origins)
+  BERTH_LAZY norm_pass(const norm_data& norm, const shape& input, node_inputs& origins)
       : weight_(as_dense(norm.weight.value)),
         epsilon_(norm.epsilon),
         offset_(norm.offset),
@@ -32,7 +32,7 @@ class norm_pass {
     dropped_copies dropped{};
   };
 
-  void forward(const array& y, const array& x, const extras& more) {
+  BERTH_LAZY void forward(const array& y, const array& x, const extras& more) {
     rms_norm_kernel kernel;
     kernel.x = x.read_rows();
     kernel.weight = (*weight_).read();
@@ -57,7 +57,8 @@ class norm_pass {
   bool wants_gradient(const gradient_sink& inputs) const { return inputs.wants(input_); }
 
   /// dx = `added` + what dy gives. Both may be absent, and dx may be either of the others.
-  void backward(gradient_sink& inputs, const array& dx, const array& dy, const array& added = {}) {
+  BERTH_LAZY void backward(gradient_sink& inputs, const array& dx, const array& dy,
+                           const array& added = {}) {
     const array x = x_.take();
     const grid size = size_of(x);
     const array terms = wants_gradient(inputs)
@@ -105,7 +106,8 @@ inline void check_rotary_table(const shape& x, const shape& table, i64 size) {
 }
 
 /// `table` is dense. A `direction` of -1 rotates back, which is also the gradient. y may be x.
-inline void apply_rope(const array& y, const array& x, const array& table, float direction) {
+BERTH_LAZY inline void apply_rope(const array& y, const array& x, const array& table,
+                                  float direction) {
   launch(x.place(), rope_kernel{.x = x.read_rows(),
                                 .table = table.read().as<float>(),
                                 .y = y.write_rows(),

@@ -53,8 +53,9 @@ class padded_batch {
   };
 
   /// Buckets the sequences that have a query or a key, the longest in the first batch.
-  static std::vector<padded_batch> batches_of(device& place, const sequence_lengths& sequences,
-                                              const padding_rule& rule) {
+  BERTH_LAZY static std::vector<padded_batch> batches_of(device& place,
+                                                         const sequence_lengths& sequences,
+                                                         const padding_rule& rule) {
     std::vector<sequence_span> spans;
     token_counts first;
     for (const token_counts sequence : sequences) {
@@ -105,7 +106,7 @@ class padded_batch {
   padded_batch(array table, std::size_t first_sequence)
       : table_(std::move(table)), first_sequence_(first_sequence) {}
 
-  void copy(const std::vector<pair>& arrays, i64 groups, bool back) const {
+  BERTH_LAZY void copy(const std::vector<pair>& arrays, i64 groups, bool back) const {
     for (const bool by_key : {false, true}) {
       pad_sequences_kernel kernel;
       kernel.spans = spans();

@@ -21,37 +21,40 @@ struct device_parameters {
 };
 
 /// Lists `x` if it needs a gradient and is not listed yet. A tied weight is listed once.
-void list_leaf(parameter_list& found, const std::string& path, const variable& x);
+BERTH_LAZY void list_leaf(parameter_list& found, const std::string& path, const variable& x);
 
 /// Lists the parts of a sharded tensor under one name.
-void list_parts(parameter_list& found, const std::string& path, const std::vector<variable>& parts,
-                const shape& whole, int axis);
+BERTH_LAZY void list_parts(parameter_list& found, const std::string& path,
+                           const std::vector<variable>& parts, const shape& whole, int axis);
 
 /// Gives a layer's members to `list_leaf`.
 struct member_lister {
   parameter_list* found;
   const std::string* path;
 
-  void operator()(const char* member, const variable& x) const;
+  BERTH_LAZY void operator()(const char* member, const variable& x) const;
 };
 
-void append(parameter_list& all, const parameter_list& more);
+BERTH_LAZY void append(parameter_list& all, const parameter_list& more);
 
 /// Lists `more` under `path`.
-void list_all(parameter_list& found, const std::string& path, const parameter_list& more);
+BERTH_LAZY void list_all(parameter_list& found, const std::string& path,
+                         const parameter_list& more);
 
 /// Scoped record of a call of a model's own `parameters()`, which may call berth's on that model.
 class own_listing {
  public:
-  explicit own_listing(object_id model) : model_(model) {}
+  BERTH_LAZY explicit own_listing(object_id model) : model_(model) {}
 
   /// The call that is under way for `model`, or null.
-  static own_listing* of(object_id model);
+  BERTH_LAZY static own_listing* of(object_id model);
 
-  void record_call_from(const std::source_location& caller) { callers_.push_back(caller); }
+  BERTH_LAZY void record_call_from(const std::source_location& caller) {
+    callers_.push_back(caller);
+  }
 
   /// Whether the model's function called berth's from that place.
-  bool called_from(const std::source_location& caller) const;
+  BERTH_LAZY bool called_from(const std::source_location& caller) const;
 
  private:
   BERTH_SHARED static own_listing*& innermost() {

@@ -20,7 +20,7 @@ struct recompute_backward {
   std::shared_ptr<router_tally> routers =
       first.routers != nullptr ? first.routers->shared_from_this() : nullptr;
 
-  void operator()(array gradient, gradient_sink& inputs) const {
+  BERTH_LAZY void operator()(array gradient, gradient_sink& inputs) const {
     for (const auto& [serial, read] : memory) {
       require(!read.overwritten(), "backward: a tensor of shape ", read.extents,
               " was overwritten after a recomputed part had used it; call backward before the "

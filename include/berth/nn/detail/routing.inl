@@ -16,7 +16,7 @@ struct route_backward {
   routing_sizes size;
   saved probabilities, chosen, weights;  ///< the last two only for the gradient of the weights
 
-  void operator()(const array& gradient, gradient_sink& inputs) const {
+  BERTH_LAZY void operator()(const array& gradient, gradient_sink& inputs) const {
     const array upstream = as_dense(gradient);
     array d_logits = allocate_like(*probabilities);
     launch(upstream.place(),

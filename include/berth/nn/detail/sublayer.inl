@@ -54,7 +54,7 @@ struct sublayer_input {
 /// y = x + multiplier * output_norm(branch)
 class residual_sum {
  public:
-  residual_sum(const sublayer_data& data, const shape& x, node_inputs& origins)
+  BERTH_LAZY residual_sum(const sublayer_data& data, const shape& x, node_inputs& origins)
       : multiplier_(data.multiplier) {
     if (data.output_norm.weight) norm_.emplace(data.output_norm, x, origins);
   }
@@ -120,7 +120,8 @@ struct sublayer_output_node {
   }
 };
 
-inline variable projected_input(const variable& x, const sublayer_data& layers, const array& copy) {
+BERTH_LAZY inline variable projected_input(const variable& x, const sublayer_data& layers,
+                                           const array& copy) {
   if (layers.inner.empty()) return rms_norm_variable(x, layers.norm);
   node_inputs origins{x.origin};
   sublayer_input input(layers, x.value, origins, {.padded_x = true});
@@ -394,7 +395,7 @@ class fused_heads {
     return {queries, has_values ? rest / 2 : rest, has_values ? rest / 2 : 0};
   }
 
-  void attend(array qkv, const array& out) {
+  BERTH_LAZY void attend(array qkv, const array& out) {
     qkv_ = std::move(qkv);
     if (keys_are_values_) {
       const i64 tokens = qkv_.extents[0], width = key_heads_ * size_;

@@ -26,7 +26,7 @@ class weight_manager {
 /// Keeps a block's weights acquired for its forward pass, until the end of the scope.
 class weight_lease {
  public:
-  explicit weight_lease(std::shared_ptr<weight_manager> manager) {
+  BERTH_LAZY explicit weight_lease(std::shared_ptr<weight_manager> manager) {
     if (!manager) return;
     manager->acquire(pass_direction::forward);
     pass_ = std::make_shared<backward_pass>(std::move(manager));
@@ -39,7 +39,7 @@ class weight_lease {
 
   /// Call it on each result of the block. Backward acquires the weights when it reaches the first
   /// of those, and releases them after the block's last node.
-  variable keep_for_backward(variable y) {
+  BERTH_LAZY variable keep_for_backward(variable y) {
     if (!pass_ || !y.tracked()) return y;
     if (!end_) {
       // Nodes run in falling order, so this one runs after the block's, even if the block's input

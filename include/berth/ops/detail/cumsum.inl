@@ -8,7 +8,7 @@
 
 namespace berth::detail {
 
-inline array running_sums(const array& given, int axis, dtype type, bool reversed) {
+BERTH_LAZY inline array running_sums(const array& given, int axis, dtype type, bool reversed) {
   device& place = given.place();
   array out = allocate(place, type, given.extents);
   if (out.elements() == 0) return out;

@@ -11,7 +11,7 @@ struct custom_node {
   std::vector<saved> kept{};
   memory_reads forward_reads{};
 
-  void operator()(const array& gradient, gradient_sink& inputs) const {
+  BERTH_LAZY void operator()(const array& gradient, gradient_sink& inputs) const {
     std::vector<array> values;
     values.reserve(kept.size());
     for (const saved& each : kept) values.push_back(*each);
@@ -28,8 +28,8 @@ struct custom_node {
 
   /// Calls `backward`. Throws if both functions read a captured tensor that was overwritten in
   /// between.
-  std::vector<array> checked_backward(const array& gradient,
-                                      const std::vector<array>& values) const {
+  BERTH_LAZY std::vector<array> checked_backward(const array& gradient,
+                                                 const std::vector<array>& values) const {
     memory_watch watch;
     std::vector<array> gradients = backward(gradient, values);
     for (const auto& [serial, read] : watch.take()) {

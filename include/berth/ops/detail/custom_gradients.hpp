@@ -41,7 +41,7 @@ concept GradientsStray = requires {
 /// Maps the result's gradient and the inputs' values to the inputs' gradients.
 using custom_backward = std::function<std::vector<array>(const array&, const std::vector<array>&)>;
 
-variable custom_variable(const std::function<variable()>& forward, custom_backward backward,
-                         const std::vector<variable>& inputs);
+BERTH_LAZY variable custom_variable(const std::function<variable()>& forward,
+                                    custom_backward backward, const std::vector<variable>& inputs);
 
 }  // namespace berth::detail

@@ -61,8 +61,8 @@ struct term {
 };
 
 /// Applies `which` to broadcast operands, and records it for autograd. At least one is a tensor.
-variable elementwise(const char* name, formula which, dtype type, const term& a, const term& b = {},
-                     const term& c = {});
+BERTH_LAZY variable elementwise(const char* name, formula which, dtype type, const term& a,
+                                const term& b = {}, const term& c = {});
 
 /// The typed entry: the result holds `T`, on the operands' device.
 template <class T, class... A>
@@ -72,7 +72,7 @@ tensor<T, common_device<A...>> apply_formula(const char* name, formula which,
 }
 
 /// Whether compound assignment updates `x` in place, given the shape of its new value.
-bool updates_in_place(const variable& x, const shape& extents);
+BERTH_LAZY bool updates_in_place(const variable& x, const shape& extents);
 
 template <class T, class D, class Value>
 tensor<T, D>& updated(tensor<T, D>& x, Value value) {

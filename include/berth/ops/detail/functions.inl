@@ -9,7 +9,8 @@
 namespace berth::detail {
 
 /// `x` is dense, and so is `factor` if there is one.
-inline array sine_of(const array& x, bool cosine, const array& factor = {}, float sign = 1) {
+BERTH_LAZY inline array sine_of(const array& x, bool cosine, const array& factor = {},
+                                float sign = 1) {
   array out = allocate_like(x);
   launch(x.place(), sine_kernel{.x = x.read(),
                                 .out = out.write(),

@@ -9,7 +9,7 @@
 namespace berth::detail {
 
 /// [m, k] by [k, n], or with one batch axis on both. With `flipped`, b is [n, k].
-inline variable recorded_gemm(const variable& a, const variable& b, bool flipped) {
+BERTH_LAZY inline variable recorded_gemm(const variable& a, const variable& b, bool flipped) {
   const auto oriented = [flipped](const array& x) { return flipped ? transposed(x) : x; };
   const array y = multiply(a.value, oriented(b.value));
   if (shard_watch* watch = shard_watch::current())

@@ -11,7 +11,7 @@ namespace berth::detail {
 
 /// The first `wanted` of each sorted row of `x` [rows, length], as `sort_entry`s in an int32 array
 /// [rows, wanted, 4]. `wanted` is from 1 to the length.
-inline array sorted_entries(const array& x, i64 wanted, bool descending) {
+BERTH_LAZY inline array sorted_entries(const array& x, i64 wanted, bool descending) {
   device& place = x.place();
   const i64 rows = x.extents[0], length = x.extents[1];
   require(larger(rows, length) <= INT32_MAX, "sort: ", rows, " rows of ", length,
@@ -34,7 +34,7 @@ inline array sorted_entries(const array& x, i64 wanted, bool descending) {
 }
 
 /// Makes the next wait throw if the dense `index` has a value outside [0, available).
-inline void check_positions(const char* operation, const array& index, i64 available) {
+BERTH_LAZY inline void check_positions(const char* operation, const array& index, i64 available) {
   device& place = index.place();
   const i64 count = index.elements();
   if (count == 0) return;
@@ -61,7 +61,7 @@ inline void check_positions(const char* operation, const array& index, i64 avail
 // has the shape of the output or of `source`.
 
 /// The elements of `x` at `index` along `axis`.
-inline array take_at(const array& x, int axis, const array& index) {
+BERTH_LAZY inline array take_at(const array& x, int axis, const array& index) {
   const bool shared = index.rank() == 1;
   shape extents = x.extents;
   const i64 count = extents[axis] = index.extents[shared ? 0 : axis];
@@ -88,7 +88,7 @@ inline array take_at(const array& x, int axis, const array& index) {
 }
 
 /// Adds `source` to the dense `to` at `index` along `axis`. Each sum is rounded once.
-inline void add_at(const array& to, int axis, const array& index, const array& source) {
+BERTH_LAZY inline void add_at(const array& to, int axis, const array& index, const array& source) {
   if (to.elements() == 0 || source.elements() == 0) return;
   device& place = to.place();
   const bool shared = index.rank() == 1;

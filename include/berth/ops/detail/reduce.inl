@@ -48,7 +48,7 @@ struct exp_sums {
   array sum;    ///< of exp(x - shift)
 };
 
-inline exp_sums sum_exponentials(const array& x, axis_set chosen) {
+BERTH_LAZY inline exp_sums sum_exponentials(const array& x, axis_set chosen) {
   device& place = x.place();
   const i64 length = reduced_count(x.extents, chosen);
   // Trailing axes take one fused kernel, unless a block per row would leave the device idle.

@@ -30,22 +30,24 @@ class optimizer {
   const parameter_list& parameters() const { return parameters_; }
 
   /// Frees all gradients.
-  void zero_grad();
+  BERTH_LAZY void zero_grad();
 
  protected:
   /// `moments` names up to two zero-initialized state arrays per parameter.
-  optimizer(const char* name, parameter_list parameters, std::vector<const char*> moments);
+  BERTH_LAZY optimizer(const char* name, parameter_list parameters,
+                       std::vector<const char*> moments);
   optimizer(optimizer&&) = default;
   optimizer& operator=(optimizer&&) = default;
   [[gnu::noinline]] ~optimizer() = default;
 
   /// Makes all allocations of a step up front, so that it updates every device or none.
-  std::vector<device_step> prepare_step(const array& condition, bool vectors_apart = false);
+  BERTH_LAZY std::vector<device_step> prepare_step(const array& condition,
+                                                   bool vectors_apart = false);
 
   /// Gives each device a step counter, since a device decides by itself whether to skip a step.
-  void count_steps();
+  BERTH_LAZY void count_steps();
 
-  double checked_rate(double rate) const;
+  BERTH_LAZY double checked_rate(double rate) const;
 
  private:
   friend struct access;
@@ -58,14 +60,14 @@ class optimizer {
 
   /// Copies outside writes to 16-bit weights into their master copies. Unchanged elements keep
   /// their full precision.
-  void sync_master_weights() const;
+  BERTH_LAZY void sync_master_weights() const;
 
   /// Records that each weight now equals its rounded master copy.
-  void mark_weights_synced();
+  BERTH_LAZY void mark_weights_synced();
 
   /// `weight.NAME` is the master copy where there is one. A parameter whose name is taken gets
   /// `#2`, `#3` and so on after it.
-  std::vector<state_entry> erased() const;
+  BERTH_LAZY std::vector<state_entry> erased() const;
 
   const char* name_;
   parameter_list parameters_;

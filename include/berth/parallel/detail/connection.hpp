@@ -19,7 +19,7 @@ namespace detail {
 
 struct variable;
 
-double default_deadline();
+BERTH_LAZY double default_deadline();
 
 enum class collective_kind : std::uint8_t {
   all_reduce,
@@ -92,13 +92,13 @@ struct rank_group {
   int rank() const { return link != nullptr ? link->rank() : 0; }
   int size() const { return link != nullptr ? link->size() : 1; }
 
-  array run(collective call, const array& x) const;
+  BERTH_LAZY array run(collective call, const array& x) const;
 
   /// The result of `forward`, whose gradient goes through `backward`. Either may be left out.
-  variable recorded(const std::optional<collective>& forward,
-                    const std::optional<collective>& backward, const variable& x) const;
+  BERTH_LAZY variable recorded(const std::optional<collective>& forward,
+                               const std::optional<collective>& backward, const variable& x) const;
 
-  void barrier(device& place) const;
+  BERTH_LAZY void barrier(device& place) const;
 };
 
 /// What the transports of a process share. Each back end's record has its own `connect`.
@@ -119,10 +119,10 @@ BERTH_SHARED inline rank_transports& transports() {
   return all.value;
 }
 
-void check(const rank_options& options);
+BERTH_LAZY void check(const rank_options& options);
 
 /// The connection of a device, made on first use. It is null with a single rank.
-connection* connection_of(device& place, const rank_options& options);
+BERTH_LAZY connection* connection_of(device& place, const rank_options& options);
 
 /// Ends the process without destructors, which would wait for collectives that never finish.
 [[noreturn]] inline void end_job() {

@@ -47,7 +47,7 @@ auto part_or_number(const X& x) {
     return x;
 }
 
-inline variables plain_parts(const std::vector<weight_data>& parts) {
+BERTH_LAZY inline variables plain_parts(const std::vector<weight_data>& parts) {
   variables all;
   all.reserve(parts.size());
   for (const weight_data& part : parts) all.push_back(part.plain);
@@ -56,7 +56,7 @@ inline variables plain_parts(const std::vector<weight_data>& parts) {
 
 /// Throws unless the arguments of `on_each` are sharded alike, with their axes counted from the
 /// end.
-void require_same_sharding(const std::vector<std::pair<int, std::vector<i64>>>& cuts);
+BERTH_LAZY void require_same_sharding(const std::vector<std::pair<int, std::vector<i64>>>& cuts);
 
 /// A sharded argument of `on_each` or `sum_of_each`.
 struct sharded_argument {
@@ -66,11 +66,12 @@ struct sharded_argument {
 
 /// Calls `f` for the device at `index`. With `keeps_axis`, throws if the result is known not to be
 /// a part along the arguments' axis.
-variable call_on_shard(const std::function<variable()>& f, std::size_t index,
-                       const std::vector<sharded_argument>& arguments, bool keeps_axis);
+BERTH_LAZY variable call_on_shard(const std::function<variable()>& f, std::size_t index,
+                                  const std::vector<sharded_argument>& arguments, bool keeps_axis);
 
 /// The results of `on_each`, which must still have the `sizes` of its arguments.
-shards sharded_as_before(variables results, int axis_from_end, const std::vector<i64>& sizes);
+BERTH_LAZY shards sharded_as_before(variables results, int axis_from_end,
+                                    const std::vector<i64>& sizes);
 
 /// The arguments of `on_each` or `sum_of_each`, by their kind.
 struct spread_arguments {

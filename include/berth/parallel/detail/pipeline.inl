@@ -17,8 +17,9 @@ namespace berth::detail {
 
 class pipeline_run {
  public:
-  pipeline_run(const std::vector<erased_stage>& stages, const std::vector<const void*>& batches,
-               pipeline_options options, bool train)
+  BERTH_LAZY pipeline_run(const std::vector<erased_stage>& stages,
+                          const std::vector<const void*>& batches, pipeline_options options,
+                          bool train)
       : stages_(&stages),
         options_(std::move(options)),
         trains_(train),
@@ -45,7 +46,7 @@ class pipeline_run {
   }
 
   /// Each micro-batch's result.
-  [[gnu::noinline]] std::vector<stage_result> run() {
+  BERTH_LAZY [[gnu::noinline]] std::vector<stage_result> run() {
     const recording_scope scope(trains_);
     if (options_.trace != nullptr) options_.trace->runs_.emplace_back();
     const std::vector<submission> order =
@@ -80,7 +81,7 @@ class pipeline_run {
   };
 
   /// The mean over the micro-batches.
-  pass_costs costs_of(std::size_t index) const {
+  BERTH_LAZY pass_costs costs_of(std::size_t index) const {
     const erased_stage& stage = (*stages_)[index];
     require(stage.cost >= 0 && std::isfinite(stage.cost), "pipeline: the cost of stage ", index,
             " is ", stage.cost, ", not a finite time of at least 0");
@@ -95,7 +96,7 @@ class pipeline_run {
   /// `pass` starts with the first step of a backward pass of the last micro-batch. Those passes
   /// never overlap, so each goes to `around_final_backward` whole, with the other devices' steps
   /// that fall within it. Returns how many steps that is.
-  std::size_t submit_final_backward(std::span<const submission> pass) {
+  BERTH_LAZY std::size_t submit_final_backward(std::span<const submission> pass) {
     const auto end = std::ranges::find_if(pass, [&](const submission& each) {
       return each.last && each.micro_batch == pass[0].micro_batch;
     });
@@ -106,18 +107,18 @@ class pipeline_run {
     return pass.size();
   }
 
-  bool skipped(const submission& step) const {
+  BERTH_LAZY bool skipped(const submission& step) const {
     return step.backward && !micro_batches_[step.micro_batch].tracked[step.stage];
   }
 
-  void submit(const submission& step) {
+  BERTH_LAZY void submit(const submission& step) {
     micro_batch_state& current = micro_batches_[step.micro_batch];
     if (!skipped(step)) run_step(current, step);
     if (step.backward && step.last && step.stage == 0)
       add_all(shared_, std::exchange(current.gradients, {}));
   }
 
-  void run_step(micro_batch_state& current, const submission& step) {
+  BERTH_LAZY void run_step(micro_batch_state& current, const submission& step) {
     device& place = *places_[step.stage];
     if (options_.trace != nullptr && step.first) {
       await_inputs(current, step.backward, place);
@@ -145,7 +146,8 @@ class pipeline_run {
   }
 
   /// Waiting for a copy is not work, so a traced pass begins after it.
-  static void await_inputs(const micro_batch_state& current, bool backward, const device& place) {
+  BERTH_LAZY static void await_inputs(const micro_batch_state& current, bool backward,
+                                      const device& place) {
     const auto await = [&](const array& input) {
       if (input && &input.place() == &place) input.read_unchecked();
     };
@@ -163,7 +165,7 @@ class pipeline_run {
       pass();
   }
 
-  void forward(micro_batch_state& current, const submission& step, std::size_t index) {
+  BERTH_LAZY void forward(micro_batch_state& current, const submission& step, std::size_t index) {
     const scoped_value stamp(pass_context::current().micro_batch, {id_, step.micro_batch});
     const bool ends = index + 1 == stages_->size();
     const scoped_value last(pass_context::current().last_stage, ends);
@@ -197,7 +199,7 @@ class pipeline_run {
   /// Runs the nodes from `first_node` on, and then the transfers that fed them. So a gradient is
   /// sent as soon as it is ready, and not behind work queued before the earlier stage's backward
   /// pass. A transfer with other users may still receive gradients, and has to wait.
-  static void backward(pending_gradients& pending, u64 first_node) {
+  BERTH_LAZY static void backward(pending_gradients& pending, u64 first_node) {
     propagate_pending(pending, nullptr, first_node);
     for (auto next = pending.begin(); next != pending.end();) {
       const u64 order = next->first;

@@ -14,19 +14,19 @@ class replicas {
   replicas() = default;
 
   /// `parts` have memory that no other `replicas` has.
-  explicit replicas(variables parts);
+  BERTH_LAZY explicit replicas(variables parts);
 
   /// New copies, of which the first is a leaf.
-  static replicas trainable(variables parts);
+  BERTH_LAZY static replicas trainable(variables parts);
 
   /// The results of a function on each device's parts of `arguments`. A view of an argument stays
   /// tied to it, and any other memory from before the moment `start` is copied.
-  static replicas returned(variables results, const std::vector<const replicas*>& arguments,
-                           u64 start);
+  BERTH_LAZY static replicas returned(variables results,
+                                      const std::vector<const replicas*>& arguments, u64 start);
 
   bool has_value() const { return !parts_.empty(); }
-  variable part(std::size_t index) const;
-  variables parts() const;
+  BERTH_LAZY variable part(std::size_t index) const;
+  BERTH_LAZY variables parts() const;
 
   /// The copies without refreshing, so perhaps stale.
   const variables& stored() const { return parts_; }
@@ -39,10 +39,10 @@ class replicas {
 };
 
 /// A differentiable copy of `x` on each target.
-variables copies_on(const place_list& targets, const variable& x);
+BERTH_LAZY variables copies_on(const place_list& targets, const variable& x);
 
 /// An all-reduce of `terms`. Differentiable.
-variables copies_of_sum(const variables& terms);
+BERTH_LAZY variables copies_of_sum(const variables& terms);
 
 }  // namespace berth::detail
 

@@ -9,7 +9,7 @@
 namespace berth::detail {
 
 /// `value` is a copy of `x`. Many gradients are added up, so they arrive as floats.
-inline variable as_copy_of(const variable& x, const array& value) {
+BERTH_LAZY inline variable as_copy_of(const variable& x, const array& value) {
   return record("replicate", value, {x.origin},
                 [source = &x.value.place()](const array& gradient, gradient_sink& inputs) {
                   const array arrived = moved_to(*source, gradient);
@@ -22,7 +22,8 @@ inline variable as_copy_of(const variable& x, const array& value) {
 /// The memory of a replicated tensor, which its views share.
 class replicas::copy_set {
  public:
-  explicit copy_set(const variables& parts) : followed_(parts[0].value.memory->version()) {
+  BERTH_LAZY explicit copy_set(const variables& parts)
+      : followed_(parts[0].value.memory->version()) {
     for (const variable& each : parts) arrays_.push_back(each.value);
     lock_followers(true);
   }

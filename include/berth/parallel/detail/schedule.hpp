@@ -43,8 +43,8 @@ inline std::size_t max_in_flight(std::size_t stage, std::size_t stages) { return
 ///
 /// The passes are in the order of their ends. That keeps each device's own order, puts each pass
 /// after those it needs, and queues the copies into a device as their data becomes ready.
-std::vector<scheduled_pass> schedule_1f1b(const std::vector<stage_estimate>& stages,
-                                          std::size_t micro_batches, bool with_backward);
+BERTH_LAZY std::vector<scheduled_pass> schedule_1f1b(const std::vector<stage_estimate>& stages,
+                                                     std::size_t micro_batches, bool with_backward);
 
 /// A part of a stage, such as a block, after which the host can switch to another device.
 struct step_estimate {
@@ -67,8 +67,9 @@ struct submission {
 /// time would leave the other GPUs without work. The steps of all devices are merged by their
 /// estimated times instead. A step counts at its midpoint, so it may be twice as long as the queue.
 /// A pass's last one counts at its end, which keeps the copies in the schedule's order.
-std::vector<submission> submissions(const std::vector<scheduled_pass>& passes,
-                                    const std::vector<std::vector<step_estimate>>& steps);
+BERTH_LAZY std::vector<submission> submissions(
+    const std::vector<scheduled_pass>& passes,
+    const std::vector<std::vector<step_estimate>>& steps);
 
 }  // namespace berth::detail
 

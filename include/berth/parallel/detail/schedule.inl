@@ -11,9 +11,9 @@ namespace berth::detail {
 
 /// Simulates 1F1B with the estimated costs. Of the passes that can start soonest, that of the
 /// earliest stage goes first, or with `later_first` that of the latest.
-inline std::vector<scheduled_pass> simulate_1f1b(const std::vector<stage_estimate>& stages,
-                                                 std::size_t micro_batches, bool with_backward,
-                                                 bool later_first) {
+BERTH_LAZY inline std::vector<scheduled_pass> simulate_1f1b(
+    const std::vector<stage_estimate>& stages, std::size_t micro_batches, bool with_backward,
+    bool later_first) {
   const std::size_t count = stages.size();
   std::vector<std::vector<double>> forward_ends(count);
   std::vector<std::vector<double>> backward_ends(count);

@@ -12,21 +12,22 @@
 namespace berth::detail {
 
 /// Shards that are all in this process.
-vocabulary_split split_here(std::vector<i64> sizes);
+BERTH_LAZY vocabulary_split split_here(std::vector<i64> sizes);
 
 /// One shard on each rank. Without `sizes`, all are as large as this one.
-vocabulary_split split_over(const rank_group& ranks, std::vector<i64> sizes, const loss_shard& own);
+BERTH_LAZY vocabulary_split split_over(const rank_group& ranks, std::vector<i64> sizes,
+                                       const loss_shard& own);
 
 /// The first shard gives the value, and each passes the gradient on to its own operands.
-variables as_terms(variables losses);
+BERTH_LAZY variables as_terms(variables losses);
 
-void split_here_into(const vocabulary_split& split, std::vector<loss_shard> shards);
+BERTH_LAZY void split_here_into(const vocabulary_split& split, std::vector<loss_shard> shards);
 
 /// With `sums`, the gradient of the hidden states is summed over the ranks.
-variable loss_over_ranks(const rank_group& ranks, const std::vector<i64>& sizes, bool sums,
-                         loss_shard own, bool log_probs);
-void loss_over_ranks_into(const rank_group& ranks, const std::vector<i64>& sizes, bool sums,
-                          loss_shard own);
+BERTH_LAZY variable loss_over_ranks(const rank_group& ranks, const std::vector<i64>& sizes,
+                                    bool sums, loss_shard own, bool log_probs);
+BERTH_LAZY void loss_over_ranks_into(const rank_group& ranks, const std::vector<i64>& sizes,
+                                     bool sums, loss_shard own);
 
 inline variable part_or_none(const variables& parts, std::size_t index) {
   return parts.empty() ? variable{} : parts[index];

@@ -15,7 +15,7 @@ place_list places_of() {
   return {&device_for<D>()...};
 }
 
-place_list places_in(const variables& parts);
+BERTH_LAZY place_list places_in(const variables& parts);
 
 template <class D, class... All>
 inline constexpr std::size_t occurrences = (std::size_t{std::is_same_v<D, All>} + ...);
@@ -35,10 +35,10 @@ template <class... D>
 using first_of = typename first_device<D...>::type;
 
 /// Throws for a distributed tensor that is default-constructed or moved from.
-void require_parts(std::size_t count);
+BERTH_LAZY void require_parts(std::size_t count);
 
 /// The shape that these parts have when they are joined. Throws if they cannot be.
-shape joined_shape(const std::vector<shape>& parts, int axis);
+BERTH_LAZY shape joined_shape(const std::vector<shape>& parts, int axis);
 
 struct shards {
   variables parts;
@@ -46,45 +46,47 @@ struct shards {
 
   shards() = default;
   /// Throws unless the parts differ only along the axis.
-  shards(variables given, int along);
+  BERTH_LAZY shards(variables given, int along);
 
-  shape whole() const;
-  std::vector<i64> sizes() const;
+  BERTH_LAZY shape whole() const;
+  BERTH_LAZY std::vector<i64> sizes() const;
 };
 
 /// Throws unless each part is on its device.
-void require_devices(const variables& parts, std::initializer_list<device* (*)()> expected);
+BERTH_LAZY void require_devices(const variables& parts,
+                                std::initializer_list<device* (*)()> expected);
 
 // All of these are differentiable.
 
-variable sum_of_parts(device& target, const variables& terms);
-variable joined_parts(device& target, const shards& x);
+BERTH_LAZY variable sum_of_parts(device& target, const variables& terms);
+BERTH_LAZY variable joined_parts(device& target, const shards& x);
 
 /// Shard i is taken from `sources[i]`, and goes to `targets[i]`.
-shards shard_from(const place_list& targets, const variables& sources, int axis,
-                  const std::vector<i64>& sizes);
+BERTH_LAZY shards shard_from(const place_list& targets, const variables& sources, int axis,
+                             const std::vector<i64>& sizes);
 
-variables copies_of_whole(const shards& x);
-shards shards_of_sum(const variables& terms, int axis, const std::vector<i64>& sizes);
-shards reshard(const shards& x, int axis, const std::vector<i64>& sizes);
+BERTH_LAZY variables copies_of_whole(const shards& x);
+BERTH_LAZY shards shards_of_sum(const variables& terms, int axis, const std::vector<i64>& sizes);
+BERTH_LAZY shards reshard(const shards& x, int axis, const std::vector<i64>& sizes);
 
 /// Consecutive slices of the whole along `axis`. Slices of the sharded axis are resharded evenly.
-std::vector<shards> split_shards(const shards& x, int axis, const std::vector<i64>& sizes);
+BERTH_LAZY std::vector<shards> split_shards(const shards& x, int axis,
+                                            const std::vector<i64>& sizes);
 
 /// With each part's share of the mask that the whole tensor would get.
-shards dropout_shards(shards x, float probability, u64 seed);
+BERTH_LAZY shards dropout_shards(shards x, float probability, u64 seed);
 
-variables first_and_zeros(variables equal);
-variables padded_parts(const shards& x);
+BERTH_LAZY variables first_and_zeros(variables equal);
+BERTH_LAZY variables padded_parts(const shards& x);
 
-shards trainable_shards(shards x);
+BERTH_LAZY shards trainable_shards(shards x);
 
 // These two overwrite `to`, and are not differentiable.
-void write_shards(const variable& from, const shards& to);
-void write_shards(const shards& from, const shards& to);
+BERTH_LAZY void write_shards(const variable& from, const shards& to);
+BERTH_LAZY void write_shards(const shards& from, const shards& to);
 
 /// Throws unless the parts of a partial sum have one shape.
-variables checked_terms(variables terms);
+BERTH_LAZY variables checked_terms(variables terms);
 
 /// Makes the walks through structs stop at a distributed tensor.
 template <Distributed X>

@@ -99,7 +99,7 @@ BERTH_OUT_OF_LINE variable joined_parts(device& target, const shards& x) {
 }
 
 /// A copy even on the same device, so that a part does not keep the whole alive.
-inline variable region_on(device& target, const variable& x, const region& own) {
+BERTH_LAZY inline variable region_on(device& target, const variable& x, const region& own) {
   const array view = sliced(x.value, own.axis, own.first, own.count);
   return record(
       "shard", &target == &view.place() ? copied(view, view.type) : moved_to(target, view),

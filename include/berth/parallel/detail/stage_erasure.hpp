@@ -23,7 +23,7 @@ erased_value erase_value(T value) {
 /// A stage's output.
 struct stage_result {
   stage_result() = default;
-  [[gnu::noinline]] explicit stage_result(const variable& only) : tensors{only} {}
+  BERTH_LAZY [[gnu::noinline]] explicit stage_result(const variable& only) : tensors{only} {}
   stage_result(stage_result&&) noexcept = default;
   stage_result& operator=(stage_result&&) noexcept = default;
   [[gnu::noinline]] ~stage_result() = default;
@@ -49,19 +49,19 @@ struct erased_stage {
 struct stage_list {
   stage_list() = default;
   [[gnu::noinline]] stage_list(const stage_list&) = default;
-  stage_list(const stage_list& earlier, erased_stage last);
+  BERTH_LAZY stage_list(const stage_list& earlier, erased_stage last);
   stage_list& operator=(const stage_list&) = default;
   [[gnu::noinline]] ~stage_list() = default;
 
   /// Each micro-batch's result.
-  std::vector<stage_result> run(const std::vector<const void*>& batches,
-                                const pipeline_options& options, bool train) const;
+  BERTH_LAZY std::vector<stage_result> run(const std::vector<const void*>& batches,
+                                           const pipeline_options& options, bool train) const;
 
   std::vector<erased_stage> stages;
 };
 
 /// Sums the losses after the run: waiting for each as it came would stall the schedule.
-array total_of(device& place, const std::vector<stage_result>& losses);
+BERTH_LAZY array total_of(device& place, const std::vector<stage_result>& losses);
 
 template <class Batch, class D>
 erased_value fetch_batch(const void* batch) {

@@ -140,13 +140,13 @@ shared_quantized quantized_placeholder(device& place, const shape& extents, std:
                                        int bits = 8);
 
 /// Writes the values to `out`, which is [out, in] with dense rows.
-void dequantize_into(const array& out, const quantized_data& q);
+BERTH_LAZY void dequantize_into(const array& out, const quantized_data& q);
 
 /// Dequantizes into a new array.
-array dequantized(const quantized_data& q, dtype type);
+BERTH_LAZY array dequantized(const quantized_data& q, dtype type);
 
 /// `q` on `target`: itself if it is there already.
-shared_quantized moved_to(device& target, const shared_quantized& q);
+BERTH_LAZY shared_quantized moved_to(device& target, const shared_quantized& q);
 
 /// The 4-bit codebooks. NF4's levels are quantiles of the normal distribution. NVFP4 and MXFP4 have
 /// those of E2M1, which bitsandbytes' FP4 does not.
@@ -167,8 +167,8 @@ inline quant_layout fp4_layout(quant_format format, const shape& extents, dtype 
 }
 
 /// Quantizes the matrix whose rows `rows_at(first, count)` gives, about `piece` values at a time.
-shared_quantized quantized_from(device& place, const quant_layout& layout, i64 piece,
-                                const std::function<array(i64, i64)>& rows_at);
+BERTH_LAZY shared_quantized quantized_from(device& place, const quant_layout& layout, i64 piece,
+                                           const std::function<array(i64, i64)>& rows_at);
 
 /// About how many elements of a plain weight are in memory at a time while it is quantized.
 inline constexpr i64 quantized_piece = 1 << 20;

@@ -173,7 +173,7 @@ inline std::array<float, 256> scale_levels() {
 }
 
 /// Double quantization: subtracts the scales' mean, and codes them in 8 bits. Waits for the mean.
-inline void quantize_scales(quantized_data& q) {
+BERTH_LAZY inline void quantize_scales(quantized_data& q) {
   device& place = q.place();
   const i64 count = q.scale_count();
   const array scales = std::exchange(q.scales, allocate(place, dtype::u8, {count}));

@@ -14,8 +14,8 @@ device* expected_device() {
 }
 
 /// Throws if `x` has a value, and is not on the `expected` device.
-void require_device(const array& x, device* (*expected)());
-void require_device(const variable& x, device* (*expected)());
+BERTH_LAZY void require_device(const array& x, device* (*expected)());
+BERTH_LAZY void require_device(const variable& x, device* (*expected)());
 
 /// Converts between typed and erased tensors.
 struct access {
@@ -64,7 +64,7 @@ struct access {
     return x.template part<D>();
   }
 
-  static const variable& checked(const variable& x);
+  BERTH_LAZY static const variable& checked(const variable& x);
 };
 
 template <class T, class D>

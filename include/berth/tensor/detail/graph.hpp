@@ -91,7 +91,7 @@ BERTH_SHARED inline node::~node() {
 /// Scoped hook, called on this thread when a parameter's gradient is complete.
 class grad_ready_hook {
  public:
-  explicit grad_ready_hook(std::function<void(const node&)> callback)
+  BERTH_LAZY explicit grad_ready_hook(std::function<void(const node&)> callback)
       : callback_(std::move(callback)) {}
 
   static void notify(const node& leaf) {

@@ -24,7 +24,8 @@ inline std::vector<array> sliced_parts(std::vector<array> parts, int cut, int ax
 }
 
 /// Prints the first and last three entries of each long axis, and reads only their rows.
-inline void print_elements(std::ostream& out, const std::vector<array>& parts, int cut, int axis) {
+BERTH_LAZY inline void print_elements(std::ostream& out, const std::vector<array>& parts, int cut,
+                                      int axis) {
   constexpr i64 edge = 3;
   const array& x = parts[0];
   const bool innermost = axis + 1 >= x.rank();

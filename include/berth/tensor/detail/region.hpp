@@ -23,9 +23,9 @@ inline i64 elements_per_rank(i64 count, i64 ranks) {
 }
 
 /// Splits an axis into `sizes`, or without them into near-equal multiples of `step`.
-inline std::vector<region> regions_of(std::string_view name, const shape& whole, int axis,
-                                      std::size_t parts, const std::vector<i64>& sizes,
-                                      i64 step = 1) {
+BERTH_LAZY inline std::vector<region> regions_of(std::string_view name, const shape& whole,
+                                                 int axis, std::size_t parts,
+                                                 const std::vector<i64>& sizes, i64 step = 1) {
   const std::string operation(name);
   axis = axis_of(operation.c_str(), whole, axis);
   const i64 length = whole[axis], steps = divide_up(length, step), count = static_cast<i64>(parts);

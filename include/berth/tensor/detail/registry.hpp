@@ -126,7 +126,7 @@ class registry {
 };
 
 /// The device that holds `address`, or nothing for host memory.
-inline std::optional<device_id> holder_of(const void* address) {
+BERTH_LAZY inline std::optional<device_id> holder_of(const void* address) {
   for (std::size_t each = 0; each < device_kind_count; ++each) {
     const auto kind = static_cast<device_kind>(each);
     const auto ask = backend_of(kind).holder_of;
@@ -137,7 +137,7 @@ inline std::optional<device_id> holder_of(const void* address) {
 }
 
 /// Throws unless `place` can use `address` as its own memory.
-inline void check_address(const char* operation, device& place, const void* address) {
+BERTH_LAZY inline void check_address(const char* operation, device& place, const void* address) {
   const auto holder = holder_of(address);
   if (holder || !place.backend().host_memory) {
     return require(holder == place.id(), operation, ": the pointer is ",

@@ -9,9 +9,9 @@
 
 namespace berth::detail {
 
-device& cpu_numbered(int ordinal);
+BERTH_LAZY device& cpu_numbered(int ordinal);
 
-device& gpu_numbered(int ordinal);
+BERTH_LAZY device& gpu_numbered(int ordinal);
 
 /// The device that the tag `D` is bound to. Opens it on first use.
 template <Device D>
@@ -29,7 +29,7 @@ gpu_device& gpu_of() {
 }
 
 /// Binds a list of 1 to `most` devices of one kind, and returns them.
-std::vector<device_id> bind_one_kind(std::string_view list, std::size_t most);
+BERTH_LAZY std::vector<device_id> bind_one_kind(std::string_view list, std::size_t most);
 
 template <template <int> class Tag, int Most, int... Ordinals, class Visitor>
 decltype(auto) visit_tags(std::size_t count, Visitor& visitor) {

@@ -38,7 +38,7 @@ struct recording_scope : scoped_value<grad_mode> {
 /// library its own copy of a template's state.
 class tensor_use_hook {
  public:
-  explicit tensor_use_hook(std::function<void(const std::shared_ptr<node>&)> callback)
+  BERTH_LAZY explicit tensor_use_hook(std::function<void(const std::shared_ptr<node>&)> callback)
       : callback_(std::move(callback)) {}
 
   static void notify(const std::shared_ptr<node>& origin) {
@@ -64,9 +64,9 @@ struct variable {
 
   // Out of line, so that typed code stays small however many tags a program uses.
   [[gnu::noinline]] variable() noexcept = default;
-  variable(const array& data) noexcept;
-  variable(array&& data) noexcept;
-  variable(array data, std::shared_ptr<node> from) noexcept;
+  BERTH_LAZY variable(const array& data) noexcept;
+  BERTH_LAZY variable(array&& data) noexcept;
+  BERTH_LAZY variable(array data, std::shared_ptr<node> from) noexcept;
   [[gnu::noinline]] variable(const variable&) noexcept = default;
   [[gnu::noinline]] variable(variable&&) noexcept = default;
   [[gnu::noinline]] variable& operator=(const variable&) noexcept = default;
@@ -85,9 +85,9 @@ struct variable {
 /// An array saved for backward. Reading it throws if it has been overwritten since.
 class saved {
  public:
-  saved(array value = {});
+  BERTH_LAZY saved(array value = {});
 
-  const array& operator*() const;
+  BERTH_LAZY const array& operator*() const;
 
   /// Releases this reference, so that the array can be reused in place if it has no other.
   array take() { return std::move(const_cast<array&>(**this)); }

@@ -14,7 +14,7 @@ struct watched_call {
   memory_reads memory;
 };
 
-inline watched_call call_watched(const std::function<variable()>& function) {
+BERTH_LAZY inline watched_call call_watched(const std::function<variable()>& function) {
   watched_call call;
   const tensor_use_hook listener([&](const std::shared_ptr<node>& origin) {
     if (origin->order < call.start) call.nodes.try_emplace(origin->order, origin);

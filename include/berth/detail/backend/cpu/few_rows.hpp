@@ -74,7 +74,7 @@ class few_rows_strips {
 };
 
 /// Quantized values are rounded to x's type, as when they are dequantized for a GEMM.
-inline bool multiplies_bf16(const few_rows_kernel& job) {
+BERTH_LAZY inline bool multiplies_bf16(const few_rows_kernel& job) {
   return multiplies_bf16(job.x.first.type) &&
          std::all_of(job.weights, job.weights + job.count, [](const few_rows_weight& w) {
            return !w.plain || w.plain.first.type == dtype::bf16;

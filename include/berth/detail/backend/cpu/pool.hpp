@@ -88,14 +88,14 @@ class host_pool {
   static constexpr bool exact = false;
 #endif
 
-  block take_exactly(std::size_t bytes) {
+  BERTH_LAZY block take_exactly(std::size_t bytes) {
     void* data = nullptr;
     if (posix_memalign(&data, alignment, bytes) != 0) return {};
     exact_ends_.emplace(data, static_cast<char*>(data) + bytes);
     return {static_cast<char*>(data)};
   }
 
-  void give_exactly(void* data, std::span<const event> users) {
+  BERTH_LAZY void give_exactly(void* data, std::span<const event> users) {
     exact_ends_.erase(data);
     compute_->push_at_once([data, users = std::vector(users.begin(), users.end())] {
       for (const event& user : users) user->wait();

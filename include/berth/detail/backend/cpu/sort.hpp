@@ -11,7 +11,7 @@ namespace berth::detail {
 
 /// A stable sort of at most 2^32 entries, which uses as many at `spare`. It is an LSD radix sort,
 /// several times faster than std::stable_sort, and skips the digits in which no keys differ.
-inline void radix_sort(sort_entry* entries, sort_entry* spare, i64 size) {
+BERTH_LAZY inline void radix_sort(sort_entry* entries, sort_entry* spare, i64 size) {
   i64 least = entries[0].key, most = least;
   for (i64 at = 1; at < size; ++at) {
     least = smaller(least, entries[at].key);
@@ -37,7 +37,7 @@ inline void radix_sort(sort_entry* entries, sort_entry* spare, i64 size) {
 
 /// Merges the sorted entries before and after `middle`. Unlike std::merge, it does not branch on
 /// the comparison, which is unpredictable.
-inline void merge_runs(sort_entry* entries, sort_entry* spare, i64 middle, i64 size) {
+BERTH_LAZY inline void merge_runs(sort_entry* entries, sort_entry* spare, i64 middle, i64 size) {
   std::copy_n(entries, middle, spare);
   const sort_entry *left = spare, *right = entries + middle;
   for (const sort_entry* end = entries + size; left < spare + middle && right < end; ++entries) {
