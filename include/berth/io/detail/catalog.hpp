@@ -152,7 +152,7 @@ class cataloguer {
                         ", not a float type");
     // The grid alone does not tell a block's size when the last block is ragged.
     const auto tiles =
-        config_.tiles.empty() ? std::vector<tile_size>{{0, 0}, {1, 0}} : config_.tiles;
+        config_.tiles.empty() ? std::vector<fp8_tile>{{0, 0}, {1, 0}} : config_.tiles;
     std::string expected;
     for (const auto& [rows, columns] : tiles) {
       quant_layout layout = fresh_layout(quant_format::fp8, main.shape);

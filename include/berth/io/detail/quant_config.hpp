@@ -11,7 +11,7 @@
 namespace berth::detail {
 
 /// The rows and columns that share an FP8 scale; 0 for all of them.
-using tile_size = std::array<i64, 2>;
+using fp8_tile = std::array<i64, 2>;
 
 /// One scheme for integer weights.
 struct integer_scheme {
@@ -24,7 +24,7 @@ struct integer_scheme {
 /// The quantization settings of config.json.
 struct quant_config {
   std::string method;
-  std::vector<tile_size> tiles{};  ///< of FP8; empty if it does not say
+  std::vector<fp8_tile> tiles{};  ///< of FP8; empty if it does not say
   std::vector<integer_scheme> integers{};
   bool nvfp4 = false, mxfp4 = false;  ///< which of compressed-tensors' FP4 formats may occur
   bool gptq_v2 = false;               ///< zero points are stored as they are, and not less 1
@@ -50,7 +50,7 @@ inline i64 group_size_in(const nlohmann::json& size, const std::filesystem::path
   return size == -1 ? unbounded : count_in(size);
 }
 
-inline tile_size tile_in(const nlohmann::json& list, const char* key,
+inline fp8_tile tile_in(const nlohmann::json& list, const char* key,
                          const std::filesystem::path& path) {
   const auto size_at = [&](std::size_t axis) {
     const bool there = list.is_array() && list.size() == 2 && list[axis].is_number();
@@ -97,7 +97,7 @@ inline void add_compressed_scheme(quant_config& out, const nlohmann::json& weigh
                "'; berth reads tensor, channel and block");
     out.tiles.push_back(strategy == "block"
                             ? tile_in(member(weights, "block_structure"), "block_structure", path)
-                            : tile_size{strategy == "channel" ? 1 : 0, 0});
+                            : fp8_tile{strategy == "channel" ? 1 : 0, 0});
   }
 }
 
