@@ -64,8 +64,8 @@ class peft_adapter {
 
   /// Throws unless the adapter has matrices for this module's weight: [out, in], or the
   /// [experts, out, in] of experts. The `rank` is by default what `options()` give the module.
-  void require_module(const std::string& module, const shape& weight,
-                      std::optional<std::int64_t> rank = {}) const;
+  BERTH_LAZY void require_module(const std::string& module, const shape& weight,
+                                 std::optional<std::int64_t> rank = {}) const;
 
   /// The module's A [rank, in] and B [out, rank].
   template <Device D>
@@ -103,18 +103,19 @@ class peft_adapter {
 
   BERTH_LAZY void sort_key(const std::string& key);
 
-  void fuse_single_experts();
+  BERTH_LAZY void fuse_single_experts();
 
-  void name_experts();
+  BERTH_LAZY void name_experts();
 
   /// The file's keys for that matrix of a fused module, expert by expert.
-  std::vector<std::string> single_keys(const std::string& module, char matrix) const;
+  BERTH_LAZY std::vector<std::string> single_keys(const std::string& module, char matrix) const;
 
-  shape matrix_shape(const std::string& module, char matrix) const;
+  BERTH_LAZY shape matrix_shape(const std::string& module, char matrix) const;
 
-  detail::array load_matrix(detail::device& place, const std::string& module, char matrix) const;
+  BERTH_LAZY detail::array load_matrix(detail::device& place, const std::string& module,
+                                       char matrix) const;
 
-  std::string matrix_key(const std::string& module, char matrix) const;
+  BERTH_LAZY std::string matrix_key(const std::string& module, char matrix) const;
 
   BERTH_LAZY const std::string& key_of(const std::string& name) const;
 
@@ -147,11 +148,11 @@ BERTH_LAZY std::string memory_name(const std::string& name);
 BERTH_LAZY std::string experts_of(const std::string& module);
 
 /// Whether a target names that module of experts itself, and not just any `down_proj`.
-bool names_stack(const lora_options& options, const std::string& module);
+BERTH_LAZY bool names_stack(const lora_options& options, const std::string& module);
 
 /// The module's rank as a multiple of `options.rank`, or 0 if it is no target. It is 2 for the
 /// experts' gate_up_proj if gate_proj and up_proj are targets. A router's target ends in ".weight".
-int rank_factor(const lora_options& options, const std::string& module);
+BERTH_LAZY int rank_factor(const lora_options& options, const std::string& module);
 
 /// The options with the rank and alpha of that module.
 BERTH_LAZY lora_options options_of(lora_options options, const std::string& module);

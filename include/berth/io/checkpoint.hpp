@@ -89,7 +89,7 @@ class checkpoint {
   /// Of a quantized weight's codes.
   friend int bits_in(const checkpoint& source, std::string_view name) { return source.bits(name); }
 
-  int bits(std::string_view name) const;
+  BERTH_LAZY int bits(std::string_view name) const;
 
   /// Quantizes a plain stack, one matrix at a time, to [matrices, out, in].
   friend detail::shared_quantized quantize_stack(const checkpoint& source, std::string_view name,
@@ -98,8 +98,8 @@ class checkpoint {
     return source.read_stack(place, name, format, inputs_first);
   }
 
-  detail::shared_quantized read_stack(detail::device& place, std::string_view name,
-                                      quant_format format, bool inputs_first) const;
+  BERTH_LAZY detail::shared_quantized read_stack(detail::device& place, std::string_view name,
+                                                 quant_format format, bool inputs_first) const;
 
   /// Loads a shard for each device. `axis` is not negative.
   friend std::vector<detail::weight_data> load_parts(

@@ -136,27 +136,27 @@ class config_reader {
   /// value from `defaults`, where heads or a head size of 0 follow from the others. It refuses the
   /// settings that no decoder implements, such as `attention_dropout`, and also
   /// `per_layer_config` unless the family `reads_blocks` with `of_block`.
-  decoder_config common(decoder_config defaults = {}, bool reads_blocks = false) const;
+  BERTH_LAZY decoder_config common(decoder_config defaults = {}, bool reads_blocks = false) const;
 
   /// The block's entry in `per_layer_config`, which may be empty. Refuses any key but the `known`.
-  config_reader of_block(int index, const std::vector<std::string>& known) const;
+  BERTH_LAZY config_reader of_block(int index, const std::vector<std::string>& known) const;
 
   /// The keys of a multimodal model's decoder: `text_config`, or without that, this object.
   config_reader text_config() const { return has("text_config") ? section("text_config") : *this; }
 
   /// Makes `config`, which was read from `text_config()`, the text model of this multimodal
   /// checkpoint. Without a `text_config`, it only marks the towers' tensors as unused.
-  void read_wrapper(decoder_config& config, const wrapper_layout& layout) const;
+  BERTH_LAZY void read_wrapper(decoder_config& config, const wrapper_layout& layout) const;
 
   /// From `rope_parameters`, or `rope_scaling` and `rope_theta`: plain, linear, Llama 3's, YaRN,
   /// LongRoPE or proportional.
-  rope_settings rope(std::int64_t head_size, const rope_keys& keys = {}) const;
+  BERTH_LAZY rope_settings rope(std::int64_t head_size, const rope_keys& keys = {}) const;
 
   /// Whether each block is of the `type` in `layer_types`, and not of one of the `others`. Without
   /// that key, `otherwise` tells.
-  std::vector<bool> blocks_of_type(std::int64_t blocks, const std::string& type,
-                                   const std::vector<std::string>& others,
-                                   const std::function<bool(int)>& otherwise) const;
+  BERTH_LAZY std::vector<bool> blocks_of_type(std::int64_t blocks, const std::string& type,
+                                              const std::vector<std::string>& others,
+                                              const std::function<bool(int)>& otherwise) const;
 
   /// Each block's window, from `sliding_window` and `layer_types`. Without the latter, `slides`
   /// tells which blocks have one.
@@ -169,8 +169,8 @@ class config_reader {
   BERTH_LAZY image_settings images(image_settings settings) const;
 
  private:
-  const nlohmann::json& value(const char* key) const;
-  void check_architectures() const;
+  BERTH_LAZY const nlohmann::json& value(const char* key) const;
+  BERTH_LAZY void check_architectures() const;
 
   const nlohmann::json* object_;
   std::filesystem::path path_;
@@ -178,8 +178,8 @@ class config_reader {
 
 /// An error message if a sequence has images, or a placeholder token, for which the model has no
 /// tower. Otherwise empty.
-std::string problem_with_media(const decoder_config& config, std::span<const std::int32_t> ids,
-                               bool has_images);
+BERTH_LAZY std::string problem_with_media(const decoder_config& config,
+                                          std::span<const std::int32_t> ids, bool has_images);
 
 namespace detail {
 

@@ -102,20 +102,22 @@ class model_weights {
 
   const std::shared_ptr<const detail::configured_family>& erased() const { return family_; }
 
-  void describe(const detail::family_list& families, const std::filesystem::path& path);
-  void check_source() const;
-  void resolve_targets(std::vector<std::string>& targets, const peft_adapter* adapter) const;
-  [[noreturn]] void refuse_target(const std::string& target) const;
-  void check_adapted_layers(const lora_options& lora, const peft_adapter& adapter) const;
-  void check_saved_modules(const lora_options& lora, const peft_adapter* adapter) const;
-  void check_adapted_experts(const lora_options& lora, const peft_adapter* adapter) const;
-  const detail::tensor_spec& spec_of(const std::string& name) const;
-  detail::weight_data read(detail::device& place, dtype type, const std::string& name,
-                           bool as_weight) const;
-  detail::weight_data read_stack(detail::device& place, dtype type, const std::string& name,
-                                 bool packed) const;
+  BERTH_LAZY void describe(const detail::family_list& families, const std::filesystem::path& path);
+  BERTH_LAZY void check_source() const;
+  BERTH_LAZY void resolve_targets(std::vector<std::string>& targets,
+                                  const peft_adapter* adapter) const;
+  BERTH_LAZY [[noreturn]] void refuse_target(const std::string& target) const;
+  BERTH_LAZY void check_adapted_layers(const lora_options& lora, const peft_adapter& adapter) const;
+  BERTH_LAZY void check_saved_modules(const lora_options& lora, const peft_adapter* adapter) const;
+  BERTH_LAZY void check_adapted_experts(const lora_options& lora,
+                                        const peft_adapter* adapter) const;
+  BERTH_LAZY const detail::tensor_spec& spec_of(const std::string& name) const;
+  BERTH_LAZY detail::weight_data read(detail::device& place, dtype type, const std::string& name,
+                                      bool as_weight) const;
+  BERTH_LAZY detail::weight_data read_stack(detail::device& place, dtype type,
+                                            const std::string& name, bool packed) const;
   /// The layout that this model gives a plain stack, if it quantizes it.
-  std::optional<detail::quant_layout> stack_layout(const std::string& name) const;
+  BERTH_LAZY std::optional<detail::quant_layout> stack_layout(const std::string& name) const;
 
   std::shared_ptr<const nlohmann::json> json_;
   std::shared_ptr<const detail::configured_family> family_;

@@ -36,8 +36,8 @@ struct causal_convolution {
 
 namespace detail {
 
-variable convolution_variable(const variable& x, const variable& weight, bool silu,
-                              const std::vector<i64>& lengths, block_state* state);
+BERTH_LAZY variable convolution_variable(const variable& x, const variable& weight, bool silu,
+                                         const std::vector<i64>& lengths, block_state* state);
 
 }  // namespace detail
 }  // namespace berth

@@ -83,12 +83,12 @@ struct delta_mixer_data {
   bool silu;
 };
 
-variable delta_rule_variable(const variable& q, const variable& k, const variable& v,
-                             const variable& log_decay, const variable& beta,
-                             const std::vector<i64>& lengths, block_state* state);
+BERTH_LAZY variable delta_rule_variable(const variable& q, const variable& k, const variable& v,
+                                        const variable& log_decay, const variable& beta,
+                                        const std::vector<i64>& lengths, block_state* state);
 
-variable delta_mixer_variable(const variable& inputs, const delta_mixer_data& mixer,
-                              const std::vector<i64>& lengths, block_state* state);
+BERTH_LAZY variable delta_mixer_variable(const variable& inputs, const delta_mixer_data& mixer,
+                                         const std::vector<i64>& lengths, block_state* state);
 
 }  // namespace detail
 }  // namespace berth

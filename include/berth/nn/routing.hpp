@@ -80,8 +80,9 @@ BERTH_LAZY balance_data balance_of(const variable& routed, const array& choices,
 
 /// Reports this router to any `router_watch`. Returns `y`, whose backward pass then also starts
 /// that of the auxiliary loss, if the watch has a weight for it. The `loss_scale` is optional.
-variable with_router_loss(variable y, const routing_data& routes, const weight_data& router,
-                          const std::vector<i64>& lengths, const array& loss_scale);
+BERTH_LAZY variable with_router_loss(variable y, const routing_data& routes,
+                                     const weight_data& router, const std::vector<i64>& lengths,
+                                     const array& loss_scale);
 
 }  // namespace detail
 }  // namespace berth

@@ -33,7 +33,7 @@ class training_job {
 
   /// Plans for GPUs with so much memory each, which need not exist. It assumes that a CUDA context
   /// takes 512 MiB of that. It reads no tensor, so random weights of the same configuration do.
-  job_forecast forecast(const std::vector<std::size_t>& gpu_bytes, dtype type);
+  BERTH_LAZY job_forecast forecast(const std::vector<std::size_t>& gpu_bytes, dtype type);
 
   /// Trains the model's parameters on `task`. Returns the exit code: 0, 128 plus the signal that
   /// has stopped the run, or an observer's. Throws if a loss, a gradient or a weight is not finite.

@@ -72,8 +72,8 @@ class cataloguer {
   stored_tensor take(const std::string& name) { return claim(left_, name); }
 
   /// A required part, with `count` floats or bytes.
-  stored_tensor take(const catalog_entry& entry, const std::string& name, i64 count,
-                     bool floating) {
+  BERTH_LAZY stored_tensor take(const catalog_entry& entry, const std::string& name, i64 count,
+                                bool floating) {
     stored_tensor part = claim(left_, entry.main, name);
     if (part.shape.elements() != count || (floating ? !part.floating() : part.dtype != "U8")) {
       fail<file_error>(part.label(), " is ", part.dtype, " ", part.shape, ", but a weight of ",

@@ -34,8 +34,8 @@ inline stored_tensor claim(unclaimed_tensors& tensors, const std::string& name) 
 }
 
 /// A part that the weight whose codes are in `main` cannot do without.
-inline stored_tensor claim(unclaimed_tensors& tensors, const stored_tensor& main,
-                           const std::string& name) {
+BERTH_LAZY inline stored_tensor claim(unclaimed_tensors& tensors, const stored_tensor& main,
+                                      const std::string& name) {
   stored_tensor part = claim(tensors, name);
   if (!part) fail<file_error>(main.label(), " is quantized, but ", printable(name), " is missing");
   return part;

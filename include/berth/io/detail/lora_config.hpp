@@ -18,7 +18,8 @@ BERTH_LAZY inline bool is_among(std::string_view word,
 
 /// Whether a key of `rank_pattern` or `alpha_pattern` matches the last parts of `module`. Nothing
 /// for an expression that Python and POSIX may read differently.
-inline std::optional<bool> pattern_matches(const std::string& pattern, const std::string& module) {
+BERTH_LAZY inline std::optional<bool> pattern_matches(const std::string& pattern,
+                                                      const std::string& module) {
   if (pattern.find_first_of(R"(\^$*+?()[]{}|)") == std::string::npos)
     return ("." + module).ends_with("." + pattern);
   std::string posix;
@@ -59,8 +60,8 @@ std::optional<Value> first_match(const std::map<std::string, Value>& patterns,
 
 /// Whether berth computes what PEFT does with this setting. Nothing for a key that PEFT does not
 /// know, and therefore ignores.
-inline std::optional<bool> implements_lora_setting(std::string_view key,
-                                                   const nlohmann::json& value) {
+BERTH_LAZY inline std::optional<bool> implements_lora_setting(std::string_view key,
+                                                              const nlohmann::json& value) {
   const std::string_view word = string_in(value);
   if (key == "bias") return inactive(value) || word == "none";
   if (key == "task_type") return inactive(value) || word == "CAUSAL_LM";
@@ -149,7 +150,7 @@ struct lora_settings {
     return all.is_null() ? std::map<std::string, Value>{} : all.get<std::map<std::string, Value>>();
   }
 
-  std::vector<std::string> names(const char* key) const {
+  BERTH_LAZY std::vector<std::string> names(const char* key) const {
     const nlohmann::json& list = member(config, key);
     const auto is_name = [](const nlohmann::json& item) { return item.is_string(); };
     checked(key, list.is_array() && std::all_of(list.begin(), list.end(), is_name),

@@ -7,7 +7,7 @@
 namespace berth::detail {
 
 /// Each column's group, from a `g_idx`. Throws unless all are below `groups`.
-inline std::vector<u16> read_group_index(const stored_tensor& from, i64 groups) {
+BERTH_LAZY inline std::vector<u16> read_group_index(const stored_tensor& from, i64 groups) {
   require<file_error>(groups <= 1 << 16, from.label(), " chooses among ", groups,
                       " groups; the limit is 65536");
   std::vector<u16> out;
@@ -25,7 +25,8 @@ inline std::vector<u16> read_group_index(const stored_tensor& from, i64 groups) 
 class packed_weight {
  public:
   /// The plain name of the weight whose codes `stored` holds, or nothing for any other tensor.
-  static std::string plain_name(const stored_tensor& stored, const quant_config& config) {
+  BERTH_LAZY static std::string plain_name(const stored_tensor& stored,
+                                           const quant_config& config) {
     const std::string_view name = stored.name;
     if (config.method == "mxfp4" && name.ends_with("_blocks"))
       return std::string(name.substr(0, name.rfind('_')));
@@ -95,7 +96,7 @@ class packed_weight {
     entry_.layout = layout;
   }
 
-  void gather_awq_or_gptq() {
+  BERTH_LAZY void gather_awq_or_gptq() {
     const stored_tensor& main = entry_.main;
     const bool awq = config_.method == "awq";
     require<file_error>(
@@ -110,7 +111,7 @@ class packed_weight {
     finish_affine(scheme, {out, in}, ".scales", {groups, out}, awq ? nullptr : ".g_idx");
   }
 
-  void gather_compressed_integers() {
+  BERTH_LAZY void gather_compressed_integers() {
     const stored_tensor& main = entry_.main;
     require<file_error>(config_.method == "compressed-tensors" && !config_.integers.empty(),
                         main.label(), " is packed, but config.json describes no packed integers");
@@ -131,7 +132,7 @@ class packed_weight {
   }
 
   /// Among several schemes, the one that the tensors fit best. Its checks then name what does not.
-  const integer_scheme& scheme_for(i64 in) const {
+  BERTH_LAZY const integer_scheme& scheme_for(i64 in) const {
     const auto scales = others_.find(name_of(".weight_scale"));
     const i64 groups =
         scales != others_.end() && scales->second.shape.rank() == 2 ? scales->second.shape[1] : 0;
@@ -166,7 +167,7 @@ class packed_weight {
     entry_.layout = layout;
   }
 
-  void gather_fp4() {
+  BERTH_LAZY void gather_fp4() {
     const stored_tensor& main = entry_.main;
     const bool modelopt = config_.method == "modelopt";
     require<file_error>(modelopt || config_.nvfp4 || config_.mxfp4, main.label(),

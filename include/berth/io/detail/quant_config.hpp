@@ -50,8 +50,8 @@ inline i64 group_size_in(const nlohmann::json& size, const std::filesystem::path
   return size == -1 ? unbounded : count_in(size);
 }
 
-inline fp8_tile tile_in(const nlohmann::json& list, const char* key,
-                         const std::filesystem::path& path) {
+BERTH_LAZY inline fp8_tile tile_in(const nlohmann::json& list, const char* key,
+                                   const std::filesystem::path& path) {
   const auto size_at = [&](std::size_t axis) {
     const bool there = list.is_array() && list.size() == 2 && list[axis].is_number();
     const double size = there ? list[axis].get<double>() : 0;  // 128.0 is as good as 128
@@ -64,8 +64,9 @@ inline fp8_tile tile_in(const nlohmann::json& list, const char* key,
 }
 
 /// Adds the `weights` of one of compressed-tensors' `config_groups`, which is stored in `format`.
-inline void add_compressed_scheme(quant_config& out, const nlohmann::json& weights,
-                                  std::string_view format, const std::filesystem::path& path) {
+BERTH_LAZY inline void add_compressed_scheme(quant_config& out, const nlohmann::json& weights,
+                                             std::string_view format,
+                                             const std::filesystem::path& path) {
   const std::string_view type = string_in(member(weights, "type"));
   const nlohmann::json &bits = member(weights, "num_bits"), &size = member(weights, "group_size");
   std::string_view strategy = string_in(member(weights, "strategy"));
@@ -101,8 +102,8 @@ inline void add_compressed_scheme(quant_config& out, const nlohmann::json& weigh
   }
 }
 
-inline void parse_compressed_tensors(quant_config& out, const nlohmann::json& settings,
-                                     const std::filesystem::path& path) {
+BERTH_LAZY inline void parse_compressed_tensors(quant_config& out, const nlohmann::json& settings,
+                                                const std::filesystem::path& path) {
   require_of(path, member(settings, "transform_config").empty(),
              "berth does not apply a compressed-tensors transform_config");
   const std::string_view sparsity =
@@ -125,8 +126,8 @@ inline void parse_compressed_tensors(quant_config& out, const nlohmann::json& se
 }
 
 /// AWQ's and GPTQ's settings. Their other layouts have tensors of the same names.
-inline void parse_awq_or_gptq(quant_config& out, const nlohmann::json& settings,
-                              const std::filesystem::path& path) {
+BERTH_LAZY inline void parse_awq_or_gptq(quant_config& out, const nlohmann::json& settings,
+                                         const std::filesystem::path& path) {
   const bool awq = out.method == "awq";
   const char* name = awq ? "AWQ" : "GPTQ";
   const auto refuse_unless = [&](bool valid, const char* key, const char* expected) {
@@ -153,8 +154,9 @@ inline void parse_awq_or_gptq(quant_config& out, const nlohmann::json& settings,
 }
 
 /// ModelOpt's `settings`, from config.json or from hf_quant_config.json.
-inline quant_config parse_modelopt(const nlohmann::json& config, const nlohmann::json& settings,
-                                   const std::filesystem::path& path) {
+BERTH_LAZY inline quant_config parse_modelopt(const nlohmann::json& config,
+                                              const nlohmann::json& settings,
+                                              const std::filesystem::path& path) {
   const std::string_view algorithm = string_in(member(settings, "quant_algo"));
   require_of(path, algorithm == "NVFP4", "the quant_algo is '", printable(algorithm),
              "'; berth reads ModelOpt only as NVFP4");
@@ -208,8 +210,8 @@ BERTH_LAZY inline quant_config parse_quant_config(const nlohmann::json& config,
 
 /// The settings of the checkpoint whose config.json is at `path`. ModelOpt's older exports have
 /// them only in a file beside it.
-inline quant_config read_quant_config(const nlohmann::json& config,
-                                      const std::filesystem::path& path) {
+BERTH_LAZY inline quant_config read_quant_config(const nlohmann::json& config,
+                                                 const std::filesystem::path& path) {
   quant_config stated = parse_quant_config(config, path);
   const std::filesystem::path beside = path.parent_path() / "hf_quant_config.json";
   if (!stated.method.empty() || !is_present(beside)) return stated;

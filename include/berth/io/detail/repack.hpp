@@ -57,7 +57,8 @@ struct host_rows {
   }
 
   /// A dense copy of the `size` elements from (`top`, `left`) on.
-  array upload_part(device& place, dtype type, i64 top, i64 left, const shape& size) const {
+  BERTH_LAZY array upload_part(device& place, dtype type, i64 top, i64 left,
+                               const shape& size) const {
     const i64 width = size[1] * size_of(type);
     if (size.elements() == 0) return allocate(place, type, {0});
     const u8* first = data.data() + top * stride + left * size_of(type);
@@ -115,7 +116,7 @@ class repacked_matrix {
   }
 
   /// The rows or columns from `first` on, which is a multiple of `shard_alignment`.
-  shared_quantized upload_part(device& place, int axis, i64 first, i64 count) const {
+  BERTH_LAZY shared_quantized upload_part(device& place, int axis, i64 first, i64 count) const {
     auto q = std::make_shared<quantized_data>(layout_);
     q->extents[axis] = count;
     const i64 top = axis == 0 ? first : 0, left = axis == 1 ? first : 0;
@@ -177,7 +178,7 @@ class repacked_matrix {
   }
 
   /// What each byte stands for as an FP4 scale. The global scale is part of it.
-  std::array<float, 256> scale_levels() const {
+  BERTH_LAZY std::array<float, 256> scale_levels() const {
     std::array<float, 256> all{};
     for (u32 code = 0; code < 256; ++code) {
       all[code] = layout_.format == quant_format::mxfp4 ? from_e8m0(static_cast<u8>(code))
@@ -195,10 +196,10 @@ class repacked_matrix {
 };
 
 /// Reads a matrix or a stack once, and gives each device its region.
-inline std::vector<shared_quantized> read_repacked(const std::vector<device*>& places,
-                                                   const catalog_entry& entry,
-                                                   const quant_layout& layout,
-                                                   const std::vector<region>& regions) {
+BERTH_LAZY inline std::vector<shared_quantized> read_repacked(const std::vector<device*>& places,
+                                                              const catalog_entry& entry,
+                                                              const quant_layout& layout,
+                                                              const std::vector<region>& regions) {
   const bool stacked = layout.extents.rank() == 3;
   std::vector<std::vector<shared_quantized>> matrices(places.size());
   for (i64 index = 0; index < (stacked ? layout.extents[0] : 1); ++index) {

@@ -11,8 +11,8 @@ inline bool allows_epilogue(const loss_tokens& tokens, const array& hidden) {
 }
 
 /// Whether the fused loss takes the epilogue path on these operands.
-inline bool takes_epilogue(const loss_settings& settings, const loss_tokens& tokens,
-                           const array& hidden, const array& weight) {
+BERTH_LAZY inline bool takes_epilogue(const loss_settings& settings, const loss_tokens& tokens,
+                                      const array& hidden, const array& weight) {
   const bool possible = allows_epilogue(tokens, hidden);
   if (settings.path == loss_path::epilogue) {
     require(possible, settings.operation,
@@ -29,8 +29,8 @@ inline bool takes_epilogue(const loss_settings& settings, const loss_tokens& tok
       {.hidden = x, .weight = w, .depth = hidden.extents[1], .scale = tokens.transform().scale});
 }
 
-inline fused_problem problem_of(const loss_tokens& tokens, const array& hidden, i64 classes,
-                                bool epilogue, const loss_gradients& to) {
+BERTH_LAZY inline fused_problem problem_of(const loss_tokens& tokens, const array& hidden,
+                                           i64 classes, bool epilogue, const loss_gradients& to) {
   return {.rows = tokens.rows(),
           .depth = hidden.extents[1],
           .vocabulary = classes,
@@ -204,7 +204,7 @@ class fused_chunks {
   static array top(const array& x, i64 rows) { return x ? sliced(x, 0, 0, rows) : x; }
 
   /// The last rows of dW will then overwrite the logits, so only their columns need a copy.
-  bool put_logits_in_d_weight() {
+  BERTH_LAZY bool put_logits_in_d_weight() {
     const array& d_weight = to_.weight.data;
     const shape extents{plan_.rows, plan_.stride()};
     const i64 size = size_of(hidden_.type), bytes = static_cast<i64>(d_weight.bytes());
@@ -223,7 +223,7 @@ class fused_chunks {
   }
 
   /// dW = z' x. It is the last use of `z`.
-  void write_d_weight(const array& z, const array& x) const {
+  BERTH_LAZY void write_d_weight(const array& z, const array& x) const {
     const array& d_weight = to_.weight.data;
     if (!last_logits_) return multiply_into(d_weight, transposed(z), x, 1, to_.weight.beta());
     const i64 last = last_logits_.extents[1], first = problem_.vocabulary - last;
@@ -263,8 +263,9 @@ class fused_chunks {
   array x_;  ///< the current chunk's hidden states
 };
 
-inline void run_fused_pass(const loss_settings& settings, const loss_tokens& tokens,
-                           const array& hidden, const array& weight, const loss_gradients& to) {
+BERTH_LAZY inline void run_fused_pass(const loss_settings& settings, const loss_tokens& tokens,
+                                      const array& hidden, const array& weight,
+                                      const loss_gradients& to) {
   device& place = hidden.place();
   fused_problem problem = problem_of(tokens, hidden, weight.extents[0],
                                      takes_epilogue(settings, tokens, hidden, weight), to);

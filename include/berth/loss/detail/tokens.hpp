@@ -16,8 +16,8 @@
 namespace berth::detail {
 
 /// `own_classes` is this shard's part of the vocabulary, or all of it.
-inline void check_settings(const loss_settings& settings, const shape& input, const shape& labels,
-                           i64 vocabulary, i64 own_classes) {
+BERTH_LAZY inline void check_settings(const loss_settings& settings, const shape& input,
+                                      const shape& labels, i64 vocabulary, i64 own_classes) {
   const char* name = settings.operation;
   require(labels == leading(input), name, ": the input has shape ", input, ", so the labels need ",
           leading(input), ", not ", labels);
@@ -177,7 +177,7 @@ class loss_tokens {
   }
 
   /// `upstream` is dense, in float, and alive until the kernels are queued.
-  token_table table(const array& upstream) const {
+  BERTH_LAZY token_table table(const array& upstream) const {
     token_table out = constants_;
     out.targets = reading<int>(targets_);
     out.selection = reading<int>(selection_);
@@ -195,8 +195,8 @@ class loss_tokens {
   }
 
   /// The row pass over `logits`, which are the rows from `first_row` on.
-  row_pass_kernel pass(const array& logits, i64 first_row, const gradient_buffer& gradient,
-                       const array& upstream) const {
+  BERTH_LAZY row_pass_kernel pass(const array& logits, i64 first_row,
+                                  const gradient_buffer& gradient, const array& upstream) const {
     return {.table = table(upstream),
             .transform = transform_,
             .logits = logits.read_rows(),
@@ -209,7 +209,7 @@ class loss_tokens {
 
   /// Reduces the per-token losses, assigns the optional outputs, and returns the loss, in `into` if
   /// that is given. Later passes compute only gradients.
-  array finish(const loss_settings& settings, gradient_buffer into = {}) {
+  BERTH_LAZY array finish(const loss_settings& settings, gradient_buffer into = {}) {
     const array losses = std::exchange(losses_, {});
     if (!into.data)
       into = {per_token_ ? losses : allocate(*place_, dtype::f32, {})};
@@ -254,7 +254,7 @@ inline bool may_round_early(const loss_settings& settings, dtype type) {
 }
 
 /// Scales a dense gradient by `upstream`: absent, a scalar or one value per row.
-inline void scale_gradient(const array& gradient, const array& upstream) {
+BERTH_LAZY inline void scale_gradient(const array& gradient, const array& upstream) {
   const array factors = as_dense(upstream);
   const bool by_row = factors.elements() != 1;
   const i64 elements = gradient.elements();
@@ -270,8 +270,8 @@ inline void scale_gradient(const array& gradient, const array& upstream) {
 }
 
 /// The same, and adds the result to the gradient of `input`.
-inline void add_scaled_gradient(gradient_sink& inputs, std::size_t input, array gradient,
-                                const array& upstream) {
+BERTH_LAZY inline void add_scaled_gradient(gradient_sink& inputs, std::size_t input, array gradient,
+                                           const array& upstream) {
   if (!gradient) return;
   scale_gradient(gradient, upstream);
   gradient = reshaped(gradient, inputs.extents(input));

@@ -26,7 +26,7 @@ struct rope_stretch {
   double factor, context, low, high;
 
   /// Llama 3 interpolates linearly in the number of rotations.
-  void by_rotations(std::vector<double>& frequencies) const {
+  BERTH_LAZY void by_rotations(std::vector<double>& frequencies) const {
     for (double& frequency : frequencies) {
       const double rotations = context * frequency / (2 * std::numbers::pi);
       frequency *= keeping(
@@ -35,7 +35,7 @@ struct rope_stretch {
   }
 
   /// YaRN interpolates linearly in the index. With `whole_ends`, the ramp's ends are integers.
-  void by_index(std::vector<double>& frequencies, double theta, bool whole_ends) const {
+  BERTH_LAZY void by_index(std::vector<double>& frequencies, double theta, bool whole_ends) const {
     const auto half = static_cast<double>(frequencies.size());
     const auto index_of = [&](double rotations) {
       return half * std::log(context / (2 * std::numbers::pi * rotations)) / std::log(theta);

@@ -13,7 +13,8 @@ namespace detail {
 /// A stream runs in order, so blocked work must not be queued ahead of work that is ready. A tied
 /// head on the first device is therefore queued with its group's next step, after the other groups'
 /// blocks.
-inline void queue_burst(std::vector<sequence_group>& groups, i64 first, i64 end, bool head_waits) {
+BERTH_LAZY inline void queue_burst(std::vector<sequence_group>& groups, i64 first, i64 end,
+                                   bool head_waits) {
   for (sequence_group& group : groups) group.begin_burst(first, end);
   for (i64 token = first; token < end; ++token) {
     const profiler_range range(token == 0 ? "prompts" : "next token");
@@ -27,8 +28,8 @@ inline void queue_burst(std::vector<sequence_group>& groups, i64 first, i64 end,
   for (sequence_group& group : groups) group.choose(end - 1);
 }
 
-inline void finish_groups(std::vector<sequence_group>& groups, const generation_options& options,
-                          bool head_waits) {
+BERTH_LAZY inline void finish_groups(std::vector<sequence_group>& groups,
+                                     const generation_options& options, bool head_waits) {
   for (i64 first = 0; first < options.new_tokens && !groups.empty();) {
     // Tokens after a stop token are wasted, and each host wait idles the devices.
     const i64 burst =
@@ -45,8 +46,9 @@ inline void finish_groups(std::vector<sequence_group>& groups, const generation_
 /// short frequencies, so it is prefilled again, as in transformers. It runs alone, because it no
 /// longer shares a prefill with the other samples of its prompt, and a batch of them could exceed
 /// the plan.
-inline void finish_long_sequence(const decoder_core& model, const generation_options& options,
-                                 const open_sequence& sequence) {
+BERTH_LAZY inline void finish_long_sequence(const decoder_core& model,
+                                            const generation_options& options,
+                                            const open_sequence& sequence) {
   std::vector ids(sequence.prompt->ids.begin(), sequence.prompt->ids.end());
   ids.insert(ids.end(), sequence.result->tokens.begin(), sequence.result->tokens.end());
   const token_row prefill{ids, ids, {}, sequence.prompt->images};
@@ -55,8 +57,8 @@ inline void finish_long_sequence(const decoder_core& model, const generation_opt
   finish_groups(alone, options, false);
 }
 
-inline void check_prompts(std::span<const token_row> prompts, const decoder_core& model,
-                          const generation_options& options) {
+BERTH_LAZY inline void check_prompts(std::span<const token_row> prompts, const decoder_core& model,
+                                     const generation_options& options) {
   const i64 vocabulary = model.head.extents()[0];
   for (const auto& run : options.banned) {
     require(!run.empty(), "generate: a banned sequence has no tokens");

@@ -102,8 +102,8 @@ class layer_source {
                                 tensor_role role);
 
   /// `gate` is the shape of that stack.
-  experts_data experts(const std::string& module, const shape& gate, i64 active,
-                       const experts_options& options);
+  BERTH_LAZY experts_data experts(const std::string& module, const shape& gate, i64 active,
+                                  const experts_options& options);
 
   parameter_list parameters;
   std::map<std::string, shape>
@@ -193,7 +193,7 @@ struct tensor_listing {
 };
 
 /// Makes every block and any tower on a counting device, and lists what they load.
-tensor_listing list_tensors(const configured_family& family, layer_source::finder has);
+BERTH_LAZY tensor_listing list_tensors(const configured_family& family, layer_source::finder has);
 
 BERTH_LAZY std::map<std::string, shape> shapes_in(const tensor_specs& specs);
 

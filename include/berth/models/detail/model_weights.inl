@@ -22,7 +22,8 @@ BERTH_LAZY inline std::string name_in(const checkpoint& source, const decoder_co
 }
 
 /// berth does not quantize to MXFP4, so a random model's matrix gets random codes, with one scale.
-inline shared_quantized random_mxfp4(device& place, const quant_layout& layout, u64 seed) {
+BERTH_LAZY inline shared_quantized random_mxfp4(device& place, const quant_layout& layout,
+                                                u64 seed) {
   auto q = std::make_shared<quantized_data>(layout);
   q->codes = as_type(random_array(place, dtype::f32, {layout.code_bytes()}, seed, false, 0, 255),
                      dtype::u8);

@@ -62,8 +62,8 @@ class worst_attention final : public attention_kernel {
 
 /// A device for a dry run. Without `longest_sequence`, attention takes the sequences as they come,
 /// and the longest so far counts for its memory.
-inline std::shared_ptr<counting_device> dry_run_on(device_kind kind,
-                                                   std::optional<i64> longest_sequence) {
+BERTH_LAZY inline std::shared_ptr<counting_device> dry_run_on(device_kind kind,
+                                                              std::optional<i64> longest_sequence) {
   auto dry = std::make_shared<counting_device>(kind);
   dry->replace_attention(
       [place = dry.get(), fixed = longest_sequence.has_value(),
@@ -124,7 +124,8 @@ class part_sizes {
   }
 
   /// A tensor of the right size on `place`.
-  weight_data placeholder_for(device& place, const std::string& name, const shape& extents) const {
+  BERTH_LAZY weight_data placeholder_for(device& place, const std::string& name,
+                                         const shape& extents) const {
     if (!weights_.is_quantized(name)) return {allocate(place, type_, extents), nullptr};
     // Experts that cannot be stacked are already refused in a dry run, with their bits.
     const int bits =
@@ -154,7 +155,8 @@ class part_sizes {
     return std::pair(std::move(part), source.parameters);
   }
 
-  std::shared_ptr<block_run> load_block(device& place, part_cost& cost, i64 index) const {
+  BERTH_LAZY std::shared_ptr<block_run> load_block(device& place, part_cost& cost,
+                                                   i64 index) const {
     const auto make = [&](const layer_source& source) {
       return std::make_shared<block_run>(source, family_, index, index + 1, options_.recompute);
     };
@@ -174,7 +176,7 @@ class part_sizes {
   };
   using passed_tensors = std::vector<passed_tensor>;
 
-  static passed_tensors passed_in(const activations& x) {
+  BERTH_LAZY static passed_tensors passed_in(const activations& x) {
     passed_tensors all;
     for (std::size_t i = 1; i < x.size(); ++i) {
       if (x[i].value) all.push_back({i, x[i].value.type, x[i].value.extents});
@@ -201,7 +203,7 @@ class part_sizes {
     return x;
   }
 
-  static any_tokens batch_on(device& place, std::vector<i64> lengths) {
+  BERTH_LAZY static any_tokens batch_on(device& place, std::vector<i64> lengths) {
     any_tokens batch{};
     const i64 tokens = std::accumulate(lengths.begin(), lengths.end(), i64{0});
     access::raw(batch.ids) = access::raw(batch.targets) = access::raw(batch.positions) =
@@ -212,7 +214,7 @@ class part_sizes {
 
   /// A batch of images with so many tokens in all, each as square as its tokens allow. They have no
   /// bytes, which a dry device does not read.
-  any_tokens images_on(device& place, i64 tokens, i64 largest) const {
+  BERTH_LAZY any_tokens images_on(device& place, i64 tokens, i64 largest) const {
     any_tokens batch{};
     access::raw(batch.dropout_keys) = allocate(place, dtype::i64, {tokens});
     const i64 side = config_.images.value().side;
@@ -235,7 +237,7 @@ class part_sizes {
 
   /// The embedding or the head. If it is stored quantized, it is dequantized either once, while
   /// loading, or for each use.
-  part_cost end_matrix(const std::string& end, bool learns) const {
+  BERTH_LAZY part_cost end_matrix(const std::string& end, bool learns) const {
     part_cost out = plain(ends_.extents.elements(), learns);
     const std::string& stored = ends_.in_model(end);
     if (ends_.in_adapter(end) != nullptr || !weights_.is_quantized(stored)) return out;

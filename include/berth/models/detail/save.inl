@@ -27,7 +27,8 @@ BERTH_LAZY inline lora_options covering(lora_options options,
 
 /// `options` with each adapted layer's whole name as a target. peft would also apply a short name
 /// to towers that berth has not loaded.
-inline lora_options without_towers(lora_options options, const parameter_list& parameters) {
+BERTH_LAZY inline lora_options without_towers(lora_options options,
+                                              const parameter_list& parameters) {
   std::vector<std::string> targets;
   for (const parameter& each : parameters) {
     if (!each.name().ends_with(".adapter.a")) continue;
@@ -149,7 +150,7 @@ class adapter_merger {
   adapter_merger(const peft_adapter& adapter, lora_options options, const decoder_config& config)
       : adapter_(&adapter), options_(std::move(options)), config_(&config) {}
 
-  void add_to(const array& values, const std::string& name, const tensor_spec& spec) {
+  BERTH_LAZY void add_to(const array& values, const std::string& name, const tensor_spec& spec) {
     if (spec.role == tensor_role::stack) {
       const std::string fused = adapter_name(*config_, name);
       for (i64 i = 0; adapts(fused) && i < values.extents[0]; ++i) {
@@ -176,8 +177,8 @@ class adapter_merger {
 
  private:
   /// `values` has the outputs from `top` on.
-  void add_expert(const array& values, const std::string& fused, i64 index, i64 top,
-                  bool inputs_first) {
+  BERTH_LAZY void add_expert(const array& values, const std::string& fused, i64 index, i64 top,
+                             bool inputs_first) {
     if (!kept_.contains(fused)) {
       if (kept_.size() == 2) kept_.clear();
       kept_[fused] = adapter_->load<cpu<0>>(fused);
@@ -273,8 +274,9 @@ class kept_update {
 };
 
 /// Returns the share of the adapter's update that rounding to `stored` has kept.
-inline double write_merged(const std::filesystem::path& folder, const model_weights& base,
-                           const peft_adapter& adapter, dtype stored) {
+BERTH_LAZY inline double write_merged(const std::filesystem::path& folder,
+                                      const model_weights& base, const peft_adapter& adapter,
+                                      dtype stored) {
   const decoder_options options = base.resolve({.adapter = &adapter});
   const model_ends ends(base, options);
   device& place = device_for<cpu<0>>();

@@ -44,7 +44,7 @@ inline i64 widest(const prompt_list& runs) {
 
 /// A row for each token sequence, padded with -1 on the left, and with `room` more columns on the
 /// right.
-inline array upload_padded(device& place, const prompt_list& runs, i64 room) {
+BERTH_LAZY inline array upload_padded(device& place, const prompt_list& runs, i64 room) {
   const i64 width = widest(runs);
   std::vector<std::int32_t> table(runs.size() * static_cast<std::size_t>(width + room), -1);
   auto row = table.begin();
@@ -56,7 +56,7 @@ inline array upload_padded(device& place, const prompt_list& runs, i64 room) {
 }
 
 /// The banned sequences, followed by the stop tokens if those are banned at the start.
-inline prompt_list banned_sequences(const generation_options& options, i64 vocabulary) {
+BERTH_LAZY inline prompt_list banned_sequences(const generation_options& options, i64 vocabulary) {
   prompt_list runs = options.banned;
   for (const std::int32_t stop : options.stop_tokens) {
     if (options.min_new_tokens > 0 && stop >= 0 && stop < vocabulary) runs.push_back({stop});
@@ -136,7 +136,7 @@ class sequence_group {
   i64 next_limit() const { return std::ranges::min(live_, {}, &sequence::steps).steps; }
 
   /// Uploads what the tokens from `first` up to `end` need.
-  void begin_burst(i64 first, i64 end) {
+  BERTH_LAZY void begin_burst(i64 first, i64 end) {
     first_ = first;
     std::vector<u64> keys;
     std::vector<std::int32_t> ids, positions;
@@ -166,7 +166,7 @@ class sequence_group {
 
   /// Queues the prefill or the decode step that precedes this token, and sends its result to the
   /// head.
-  void read_before(i64 token) {
+  BERTH_LAZY void read_before(i64 token) {
     if (token == 0) return prefill();
     any_tokens step{};
     step.lengths.assign(live_.size(), 1);
@@ -192,7 +192,7 @@ class sequence_group {
   }
 
   /// Queues the head and the sampler, and sends the tokens to the embedding.
-  void choose(i64 token) {
+  BERTH_LAZY void choose(i64 token) {
     const array x = model_->final_norm(std::exchange(hidden_, {})).value;
     const array logits =
         allocate(*head_place_, dtype::f32, {x.extents[0], model_->head.extents()[0]});
@@ -211,7 +211,7 @@ class sequence_group {
   }
 
   /// Waits for the burst.
-  void end_burst() {
+  BERTH_LAZY void end_burst() {
     const auto count = static_cast<std::size_t>(chosen_.tokens.elements());
     std::vector<std::int32_t> tokens(count);
     std::vector<float> log_probs(count);
@@ -291,7 +291,7 @@ class sequence_group {
     return sliced(all, 0, (token - first_) * std::ssize(live_), std::ssize(live_));
   }
 
-  void prefill() {
+  BERTH_LAZY void prefill() {
     device& first = *model_->runs[0]->place;
     array ends;  // the state of each prompt's last token
     for (std::size_t next = 0; next < prompts_.size();) {

@@ -102,7 +102,8 @@ class attention_pass {
 };
 
 /// Dense operands for [tokens, heads, d], with new arrays for the results.
-inline attention_arrays forward_arrays(const array& q, const array& k, const array& v, bool lse) {
+BERTH_LAZY inline attention_arrays forward_arrays(const array& q, const array& k, const array& v,
+                                                  bool lse) {
   return {.q = as_dense(q),
           .k = as_dense(k),
           .v = as_dense(v),
@@ -112,8 +113,8 @@ inline attention_arrays forward_arrays(const array& q, const array& k, const arr
 
 /// A further result of the node that made `first`. Its own node runs just before that one, and
 /// leaves its `gradient` there, so that one backward pass takes both.
-inline variable second_result(const char* name, const array& values, const variable& first,
-                              std::shared_ptr<array> gradient) {
+BERTH_LAZY inline variable second_result(const char* name, const array& values,
+                                         const variable& first, std::shared_ptr<array> gradient) {
   return record(name, values, {first.origin},
                 [kept = std::move(gradient)](const array& own, gradient_sink& inputs) {
                   *kept = as_dense(own);

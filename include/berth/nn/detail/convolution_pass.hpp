@@ -24,7 +24,7 @@ class convolution_pass {
 
   i64 channels() const { return (*weight_).extents[0]; }
 
-  array forward(const array& x, const recurrent_pass& pass) const {
+  BERTH_LAZY array forward(const array& x, const recurrent_pass& pass) const {
     device& place = x.place();
     array y = allocate_like(x);
     if (!pass.resumes()) launch(place, convolution_kernel{problem_of(x, pass), y.write_rows()});
@@ -35,8 +35,8 @@ class convolution_pass {
     return y;
   }
 
-  void backward(gradient_sink& inputs, const array& dx, const array& dy, const array& x,
-                const recurrent_pass& pass) const {
+  BERTH_LAZY void backward(gradient_sink& inputs, const array& dx, const array& dy, const array& x,
+                           const recurrent_pass& pass) const {
     const i64 spans = divide_up(x.extents[0], convolution_problem::span);
     const array terms = inputs.wants(input_)
                             ? allocate(x.place(), dtype::f32, {spans, most_taps, channels()})

@@ -46,7 +46,7 @@ class delta_pass {
     launch(*place_, delta_prepare_kernel{problem(), given_.log_decay.read().as<float>()});
   }
 
-  array forward() const {
+  BERTH_LAZY array forward() const {
     array out = allocate_like(given_.v);
     const state_slots slots = pass_->slots(*place_, recurrent_state::delta_rule, state_size());
     launch(*place_,
@@ -54,7 +54,7 @@ class delta_pass {
     return out;
   }
 
-  void backward(const delta_arrays& d, const array& d_out) const {
+  BERTH_LAZY void backward(const delta_arrays& d, const array& d_out) const {
     const array written = allocate_like(given_.v);
     const array states = allocate(*place_, written.type, {tokens() / tile_size, state_size()});
     const array d_states = allocate_like(states);
@@ -80,7 +80,7 @@ class delta_pass {
   float epsilon() const { return 1e-6F / static_cast<float>(size_.key_size); }
   grid key_rows() const { return {tokens() * size_.key_heads, size_.key_size, 2}; }
 
-  array normalized(const array& x, float scale) const {
+  BERTH_LAZY array normalized(const array& x, float scale) const {
     array y = allocate_like(x);
     launch(*place_, rms_norm_kernel{.x = x.read_rows(),
                                     .weight = no_weight_.read(),
@@ -95,7 +95,7 @@ class delta_pass {
     return y;
   }
 
-  void normalize_backward(const array& gradient, const array& x, float scale) const {
+  BERTH_LAZY void normalize_backward(const array& gradient, const array& x, float scale) const {
     launch(*place_, rms_norm_backward_kernel{.x = x.read_rows(),
                                              .weight = no_weight_.read(),
                                              .dy = gradient.read_rows(),
@@ -179,7 +179,7 @@ class delta_mixer_node {
         size_(sizes_of(x.extents, mixer, convolution_.channels())),
         norm_(mixer.norm, {size_.value_size}, origins) {}
 
-  array forward(const std::vector<i64>& lengths, block_state* state) {
+  BERTH_LAZY array forward(const std::vector<i64>& lengths, block_state* state) {
     pass_ = recurrent_pass::start(name, *x_, lengths, state);
     out_ = delta_pass(rule_inputs(), size_, pass_).forward();
     array y = normed();
@@ -187,7 +187,7 @@ class delta_mixer_node {
     return y;
   }
 
-  void operator()(array dy, gradient_sink& inputs) {
+  BERTH_LAZY void operator()(array dy, gradient_sink& inputs) {
     const array& x = *x_;
     array dx = allocate_like(x);
     const array d_out = normed();
@@ -231,7 +231,7 @@ class delta_mixer_node {
   }
 
   /// The parts of the convolution's result, and new arrays for the gates.
-  delta_arrays arrays_in(const array& mixed) const {
+  BERTH_LAZY delta_arrays arrays_in(const array& mixed) const {
     const i64 keys = size_.key_heads * size_.key_size;
     const array gate = allocate(mixed.place(), dtype::f32, {mixed.extents[0], size_.heads});
     return {sliced(mixed, 1, 0, keys), sliced(mixed, 1, keys, keys),
@@ -239,7 +239,7 @@ class delta_mixer_node {
   }
 
   /// With `dx`, it goes backward.
-  void launch_gates(const delta_arrays& own, const array& dx) const {
+  BERTH_LAZY void launch_gates(const delta_arrays& own, const array& dx) const {
     const auto column = [&](const array& x, i64 which) {
       return x ? sliced(x, 1, x.extents[1] - (2 - which) * size_.heads, size_.heads) : array{};
     };

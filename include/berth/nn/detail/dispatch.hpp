@@ -75,7 +75,7 @@ class dispatch {
   }
 
  private:
-  array gather_by(int* index, const array& x, dtype type) const {
+  BERTH_LAZY array gather_by(int* index, const array& x, dtype type) const {
     array out = allocate_rows(type, x.extents[1]);
     launch(place(), gather_rows_kernel{.from = x.read_rows(),
                                        .to = out.write_rows(),

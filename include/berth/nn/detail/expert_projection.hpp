@@ -59,8 +59,8 @@ class expert_projection {
 
   /// Each stack's result. With `only_graph`, nothing but what the backward pass needs. A row gets
   /// the bias times its number in `factors`.
-  std::vector<array> forward(const grouped_gemm& gemms, const array& x, array factors,
-                             bool only_graph = false) {
+  BERTH_LAZY std::vector<array> forward(const grouped_gemm& gemms, const array& x, array factors,
+                                        bool only_graph = false) {
     factors_ = std::move(factors);
     if (rank_ > 0) {
       reduced_ = gemms.rows().allocate_rows(x.type, depth());
@@ -79,7 +79,7 @@ class expert_projection {
   }
 
   /// `dy` stays in use until both `input_gradient`, if wanted, and `parameter_gradients` are done.
-  void start_backward(const grouped_gemm& gemms, std::vector<array> dy) {
+  BERTH_LAZY void start_backward(const grouped_gemm& gemms, std::vector<array> dy) {
     dy_ = std::move(dy);
     if (rank_ == 0) return;
     const array b = stacked_b(reduced_.type);
@@ -88,7 +88,7 @@ class expert_projection {
       gemms.multiply({d_reduced_, i > 0}, dy_[i], {outputs_of(b, i), nullptr}, true);
   }
 
-  array input_gradient(const grouped_gemm& gemms) const {
+  BERTH_LAZY array input_gradient(const grouped_gemm& gemms) const {
     array dx = gemms.rows().allocate_rows(dy_[0].type, extents_[2]);
     if (rank_ > 0) gemms.multiply({dx}, d_reduced_, {stacked_a(dx.type), nullptr}, true);
     for (std::size_t i = 0; i < dy_.size(); ++i)
@@ -97,14 +97,15 @@ class expert_projection {
   }
 
   /// For a single stack. Nothing without a bias.
-  array factors_gradient(const grouped_gemm& gemms) const {
+  BERTH_LAZY array factors_gradient(const grouped_gemm& gemms) const {
     if (!has_bias()) return {};
     array d_factors = gemms.rows().allocate_rows(dy_[0].type, 1);
     gemms.multiply({d_factors}, dy_[0], {bias_of(*bias_, 0), nullptr}, false);
     return d_factors;
   }
 
-  void parameter_gradients(const grouped_gemm& gemms, gradient_sink& inputs, const array& x) const {
+  BERTH_LAZY void parameter_gradients(const grouped_gemm& gemms, gradient_sink& inputs,
+                                      const array& x) const {
     for (std::size_t i = 0; i < dy_.size(); ++i) {
       if (!inputs.wants(input_ + i)) continue;
       gemms.weight_gradient(inputs.float_buffer(input_ + i), flipped(i) ? x : dy_[i],

@@ -110,7 +110,7 @@ class experts_node {
     return sliced(wide_[0], 1, rule_.interleaved ? 0 : which * width, width);
   }
 
-  std::vector<array> forward(const array& x, bool only_graph) {
+  BERTH_LAZY std::vector<array> forward(const array& x, bool only_graph) {
     const array ones = inner_.has_bias()
                            ? rows().gather(filled(x.place(), type_, {x.extents[0], 1}, 1.0F), type_)
                            : array{};

@@ -28,7 +28,8 @@ class grouped_gemm {
   const dispatch& rows() const { return rows_; }
 
   /// y = x W' for a stack W of [experts, out, in]. With `back`, y = x W.
-  void multiply(const gradient_buffer& y, const array& x, const weight_data& w, bool back) const {
+  BERTH_LAZY void multiply(const gradient_buffer& y, const array& x, const weight_data& w,
+                           bool back) const {
     if (rows_.rows() == 0) return;
     if (!w.packed && w.plain.value.type == x.type)
       return multiply_stack(y, x, w.plain.value, back, -1);
@@ -58,7 +59,8 @@ class grouped_gemm {
   }
 
   /// Each expert's dy' x, into a float [experts, out, in] with dense rows.
-  void weight_gradient(const gradient_buffer& dw, const array& dy, const array& x) const {
+  BERTH_LAZY void weight_gradient(const gradient_buffer& dw, const array& dy,
+                                  const array& x) const {
     if (padded_) return sum_over_blocks(dw, dy, x);
     issue({.a = operand_of(dy, dy.read(), true),
            .b = operand_of(x, x.read(), false),
@@ -114,8 +116,8 @@ class grouped_gemm {
   }
 
   /// `first_slot` is as in `expert_addresses_kernel`.
-  void multiply_stack(const gradient_buffer& y, const array& x, const array& stack, bool back,
-                      i64 first_slot) const {
+  BERTH_LAZY void multiply_stack(const gradient_buffer& y, const array& x, const array& stack,
+                                 bool back, i64 first_slot) const {
     const i64 matrices = stack.extents[0];
     const i64 share = first_slot < 0 ? rows_.rows() : rows_.rows() * matrices / rows_.slots();
     issue({.a = operand_of(x, x.read(), false),

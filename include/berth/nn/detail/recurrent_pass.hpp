@@ -55,7 +55,8 @@ class recurrent_state final : public layer_state {
   }
 
   /// For a prefill from `first_prompt` on, or without that for a step. The first use allocates.
-  state_slots write(device& place, kind which, i64 size, std::optional<i64> first_prompt) {
+  BERTH_LAZY state_slots write(device& place, kind which, i64 size,
+                               std::optional<i64> first_prompt) {
     array& own = values_[which];
     if (!own) own = allocate(place, dtype::f32, {sequences_, size});
     if (!table_) upload_slots(place);
@@ -115,8 +116,8 @@ struct recurrent_pass {
   }
 
   /// Checks the `lengths` of the rows of `x`, and advances `cache`, which is optional.
-  static recurrent_pass start(const char* operation, const array& x, std::vector<i64> lengths,
-                              block_state* cache) {
+  BERTH_LAZY static recurrent_pass start(const char* operation, const array& x,
+                                         std::vector<i64> lengths, block_state* cache) {
     const i64 tokens = x.extents[0];
     require(tokens < std::numeric_limits<int>::max(), operation, ": ", tokens,
             " tokens are too many for one call");

@@ -28,7 +28,7 @@ struct sublayer_input {
         hidden(x.extents[1]) {}
 
   /// The result has that much LoRA `padding`. `copy` is optional, and gets x.
-  array forward(const array& x, const array& copy, i64 padding) {
+  BERTH_LAZY array forward(const array& x, const array& copy, i64 padding) {
     normed = layers.allocate_input(x.extents[0]);
     std::vector<array> dropped = layers.adapters().allocate_dropped(normed);
     norm.forward(normed, x, {.copy = copy, .dropped = layers.adapters().describe(dropped)});
@@ -39,7 +39,7 @@ struct sublayer_input {
   }
 
   /// Returns the gradient of norm(x), or nothing if the norm's backward pass is not needed.
-  array backward(gradient_sink& inputs, array dy) {
+  BERTH_LAZY array backward(gradient_sink& inputs, array dy) {
     layers.start_backward(dy);
     layers.parameter_gradients(inputs, std::exchange(normed, {}));
     if (!inputs.wants(0) && !norm.wants_gradient(inputs)) return {};
@@ -70,7 +70,7 @@ class residual_sum {
     add(y, x, branch);
   }
 
-  void add(const array& y, const array& x, const array& branch) {
+  BERTH_LAZY void add(const array& y, const array& x, const array& branch) {
     if (norm_ && multiplier_ == 1) return norm_->forward(y, branch, {.added = x});
     if (norm_) norm_->forward(y, branch, {});
     if (multiplier_ != 1) map_into(y, formula::multiply, norm_ ? y : branch, multiplier_);
@@ -78,7 +78,7 @@ class residual_sum {
   }
 
   /// The branch's gradient: dy itself, or a new array with that much LoRA `padding`.
-  array backward(gradient_sink& inputs, const array& dy, i64 padding) {
+  BERTH_LAZY array backward(gradient_sink& inputs, const array& dy, i64 padding) {
     if (plain()) return dy;
     array d_branch = allocate_padded(dy.place(), dy.type, dy.extents[0], dy.extents[1], padding);
     if (multiplier_ != 1) map_into(d_branch, formula::multiply, dy, multiplier_);
@@ -108,7 +108,7 @@ struct sublayer_output_node {
   std::optional<projection> outer{};
   saved mixed{};
 
-  void operator()(array dy, gradient_sink& inputs) {
+  BERTH_LAZY void operator()(array dy, gradient_sink& inputs) {
     if (const array d_branch = residual.backward(inputs, as_rows(dy), 0); outer) {
       outer->start_backward(d_branch);
       outer->backward(inputs, 1, *mixed);
@@ -240,8 +240,8 @@ class fused_sublayer {
   residual_sum residual_;
 };
 
-inline gated_pass halves_of(const array& gate_up, gate_activation activation,
-                            bool replaces_up = false) {
+BERTH_LAZY inline gated_pass halves_of(const array& gate_up, gate_activation activation,
+                                       bool replaces_up = false) {
   const i64 half = gate_up.extents[1] / 2;
   return {sliced(gate_up, 1, 0, half), sliced(gate_up, 1, half, half), replaces_up,
           activation == gate_activation::silu ? gate_curve{} : gate_curve::gelu_tanh()};
@@ -252,7 +252,7 @@ class fused_gate {
  public:
   explicit fused_gate(gate_activation activation) : activation_(activation) {}
 
-  void forward(array gate_up, projection& outer, const gradient_buffer& y) {
+  BERTH_LAZY void forward(array gate_up, projection& outer, const gradient_buffer& y) {
     gate_up_ = std::move(gate_up);
     if (!y.data) return outer.skip_forward();
     // With dropout the backward pass writes a masked product in any case.
@@ -385,7 +385,8 @@ class fused_heads {
   }
 
   /// Splits the `columns` of all inputs, of which so many are `queries`.
-  static std::array<i64, 3> widths_of(const attention_data& mixer, i64 columns, i64 queries) {
+  BERTH_LAZY static std::array<i64, 3> widths_of(const attention_data& mixer, i64 columns,
+                                                 i64 queries) {
     const i64 rest = columns - queries;
     if (inputs_of(mixer) == 1) return {columns, 0, 0};
     const bool has_values = inputs_of(mixer) == 3;
@@ -417,7 +418,7 @@ class fused_heads {
   bool needs_result() const { return pass_ && pass_->needs_result(); }
 
   /// Returns the gradient of the inputs, in their layout.
-  array gradient(gradient_sink& inputs, array out, const array& d_out) {
+  BERTH_LAZY array gradient(gradient_sink& inputs, array out, const array& d_out) {
     array d_qkv = allocate_strided(qkv_.place(), qkv_.type, qkv_.extents[0], qkv_.extents[1],
                                    qkv_.strides[0]);
     const array d_kv = has_own_kv() ? allocate_like(kv()) : after_queries(d_qkv);
@@ -442,14 +443,14 @@ class fused_heads {
   }
 
   // These two make it the mixer of a `fused_sublayer`.
-  void forward(array qkv, projection& outer, const gradient_buffer& y) {
+  BERTH_LAZY void forward(array qkv, projection& outer, const gradient_buffer& y) {
     out_ = outer.allocate_input(qkv.extents[0]);
     attend(std::move(qkv), out_);
     outer.forward(y, out_);
     if (!outer.needs_input() && !needs_result()) out_ = {};
   }
 
-  array backward(projection& outer, gradient_sink& inputs) {
+  BERTH_LAZY array backward(projection& outer, gradient_sink& inputs) {
     outer.parameter_gradients(inputs, out_);
     const array d_out = outer.allocate_input(qkv_.extents[0]);
     outer.input_gradient({d_out});
@@ -462,7 +463,7 @@ class fused_heads {
   }
 
   /// Returns the keys' width.
-  i64 take_shared(const variable& shared, i64 tokens, node_inputs& origins) {
+  BERTH_LAZY i64 take_shared(const variable& shared, i64 tokens, node_inputs& origins) {
     require(bool{shared.value},
             "attention: the layer consumes keys and values, but no earlier one has produced any");
     const shape& extents = shared.value.extents;
@@ -487,7 +488,7 @@ class fused_heads {
     return keys_are_values_ ? own_kv_ : after_queries(qkv_);
   }
 
-  attention_arrays arrays_with(const array& out) const {
+  BERTH_LAZY attention_arrays arrays_with(const array& out) const {
     return {.q = heads_of(qkv_, 0, heads_),
             .k = heads_of(kv(), 0, key_heads_),
             .v = heads_of(kv(), key_heads_, key_heads_),
@@ -495,7 +496,7 @@ class fused_heads {
   }
 
   /// RoPE and the queries' scale. With a `direction` of -1 this is their gradient.
-  void rotate(const array& qkv, const array& keys_and_values, float direction) const {
+  BERTH_LAZY void rotate(const array& qkv, const array& keys_and_values, float direction) const {
     const auto apply = [&](const array& x) {
       if (rotary_size_ > 0) apply_rope(x, x, *rotary_, direction);
     };

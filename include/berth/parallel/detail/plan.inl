@@ -12,7 +12,8 @@ namespace berth {
 namespace detail {
 
 /// The first `left` columns are aligned left, and the others right.
-inline std::string in_columns(const std::vector<std::vector<std::string>>& rows, std::size_t left) {
+BERTH_LAZY inline std::string in_columns(const std::vector<std::vector<std::string>>& rows,
+                                         std::size_t left) {
   std::vector<std::size_t> widths(rows[0].size());
   for (const auto& row : rows) {
     for (std::size_t c = 0; c < row.size(); ++c) widths[c] = std::max(widths[c], row[c].size());
@@ -32,7 +33,7 @@ class split_planner {
   split_planner(const model_cost& model, const std::vector<plan_device>& devices)
       : model_(&model), devices_(&devices), blocks_(model.blocks.size()) {}
 
-  split_plan plan(const std::vector<i64>& counts) const {
+  BERTH_LAZY split_plan plan(const std::vector<i64>& counts) const {
     split_plan out;
     std::size_t first = 0;
     for (std::size_t d = 0; d < counts.size(); ++d) {
@@ -44,7 +45,7 @@ class split_planner {
     return out;
   }
 
-  std::vector<i64> sequential() const {
+  BERTH_LAZY std::vector<i64> sequential() const {
     std::vector<i64> counts;
     std::size_t first = 0;
     for (std::size_t d = 0; d < devices_->size(); ++d) {
@@ -71,7 +72,7 @@ class split_planner {
   bool has_head(std::size_t d) const { return d == (model_->tied ? 0 : devices_->size() - 1); }
 
   /// The load of device `d` with 0, 1, 2, ... blocks from `first` on.
-  std::vector<part_cost> loads(std::size_t d, std::size_t first) const {
+  BERTH_LAZY std::vector<part_cost> loads(std::size_t d, std::size_t first) const {
     const bool split = devices_->size() > 1;
     const bool returns = split && model_->tied;  // the head is then a stage of its own
     const std::size_t parts = model_->micro_batches;
@@ -95,7 +96,7 @@ class split_planner {
   }
 
   /// Dynamic programming over the number of blocks that the devices so far hold.
-  std::pair<double, std::vector<i64>> search(
+  BERTH_LAZY std::pair<double, std::vector<i64>> search(
       const scoring& score, const std::function<double(double, double)>& combine) const {
     std::vector<std::pair<double, std::vector<i64>>> reached{{0, {}}};
     for (std::size_t d = 0; d < devices_->size(); ++d) {

@@ -115,7 +115,7 @@ struct quantized_data : quant_layout {
   bool uniform = true;  ///< all those matrices are `coded_like` the first
   quant_kernels kernels;
 
-  explicit quantized_data(const quant_layout& layout);
+  BERTH_LAZY explicit quantized_data(const quant_layout& layout);
   quantized_data(const quant_layout& layout, quant_kernels with)
       : quant_layout(layout), kernels(with) {}
 
@@ -128,16 +128,16 @@ struct quantized_data : quant_layout {
   }
 
   /// What a kernel reads. Call it just before the launch.
-  coded_matrix read() const;
+  BERTH_LAZY coded_matrix read() const;
 };
 using shared_quantized = std::shared_ptr<const quantized_data>;
 
 /// Stacks one or more matrices with the same shape and descriptor type into [matrices, out, in].
-shared_quantized stack_of(std::vector<shared_quantized> matrices);
+BERTH_LAZY shared_quantized stack_of(std::vector<shared_quantized> matrices);
 
 /// A matrix or a stack that takes `bytes` on a dry device, and has no values.
-shared_quantized quantized_placeholder(device& place, const shape& extents, std::size_t bytes,
-                                       int bits = 8);
+BERTH_LAZY shared_quantized quantized_placeholder(device& place, const shape& extents,
+                                                  std::size_t bytes, int bits = 8);
 
 /// Writes the values to `out`, which is [out, in] with dense rows.
 BERTH_LAZY void dequantize_into(const array& out, const quantized_data& q);
@@ -150,7 +150,7 @@ BERTH_LAZY shared_quantized moved_to(device& target, const shared_quantized& q);
 
 /// The 4-bit codebooks. NF4's levels are quantiles of the normal distribution. NVFP4 and MXFP4 have
 /// those of E2M1, which bitsandbytes' FP4 does not.
-std::array<float, 16> levels_of(quant_format format);
+BERTH_LAZY std::array<float, 16> levels_of(quant_format format);
 
 /// The layout that berth quantizes to: a scale per 64 values at 4 bits, and per row at 8.
 inline quant_layout fresh_layout(quant_format format, const shape& extents) {

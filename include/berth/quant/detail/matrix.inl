@@ -11,8 +11,8 @@
 
 namespace berth::detail {
 
-inline void launch_dequantize(const array& out, const quantized_data& q,
-                              const stack_window& window) {
+BERTH_LAZY inline void launch_dequantize(const array& out, const quantized_data& q,
+                                         const stack_window& window) {
   dequantize_kernel job{q.read(), q.extents[-2], q.extents[-1], window, out.write_rows()};
   // Flattened, the vector loads stay aligned with the quantization blocks for any row length.
   if (q.tabled() && q.matrices.empty() && out.dense() && out.extents == q.extents) {
@@ -143,7 +143,7 @@ BERTH_OUT_OF_LINE std::array<float, 16> levels_of(quant_format format) {
           0, -1.0F / 192, -2.0F / 3, -1, -1.0F / 3, -0.5F, -1.0F / 6, -0.25F};
 }
 
-inline level_finder finder_of(quant_format format) {
+BERTH_LAZY inline level_finder finder_of(quant_format format) {
   const auto levels = levels_of(format);
   std::array<u32, 16> ascending{11, 10, 13, 12, 15, 14, 9, 0, 8, 1, 6, 7, 4, 5, 2, 3};
   if (format == quant_format::nf4) std::iota(ascending.begin(), ascending.end(), 0U);
@@ -157,7 +157,7 @@ inline level_finder finder_of(quant_format format) {
 
 /// bitsandbytes' table for scales, ascending: 0, 1, and with either sign the middles of 2^k equal
 /// steps from 0.1 to 1, times 10^(k - 6), for k from 0 to 6.
-inline std::array<float, 256> scale_levels() {
+BERTH_LAZY inline std::array<float, 256> scale_levels() {
   std::array<float, 256> levels{};
   levels.back() = 1;
   std::size_t count = 0;
