@@ -14,6 +14,15 @@ set(clang ${CLANG} -std=c++20 ${INCLUDES} -Wall -Wextra -Wpedantic -Wconversion 
 # Some warnings come only from templates that a program instantiates.
 execute_process(COMMAND ${clang} -fsyntax-only ${SOURCE}/examples/split_model.cpp COMMAND_ERROR_IS_FATAL ANY)
 
+# A definition cannot add an ABI tag to its declaration, so this finds one that lacks BERTH_LAZY.
+# Otherwise only a header-only program that calls the function would, when it is linked.
+file(GLOB_RECURSE definitions ${root}/*.inl)
+list(FILTER definitions EXCLUDE REGEX "/(mpi|onednn|dlpack|png)[a-z_]*\\.inl$")
+list(TRANSFORM definitions REPLACE ".+" "#include \"\\0\"\n")
+file(WRITE definitions.cpp ${definitions})
+execute_process(COMMAND ${clang} -fsyntax-only -DBERTH_PREBUILT "-DBERTH_LAZY=[[gnu::abi_tag(\"lazy\")]]"
+  definitions.cpp COMMAND_ERROR_IS_FATAL ANY)
+
 execute_process(COMMAND ${CLANG} -dumpversion OUTPUT_VARIABLE version)
 if(version VERSION_LESS 19)
   message("skipped: the modules of Clang before 19 do not take libstdc++")

@@ -56,8 +56,10 @@
 // Header-only, all of these are templates without arguments, so a function that the program does
 // not call is only parsed, and instantiates nothing. A lambda within one is a dependent name.
 #ifdef BERTH_PREBUILT
+#ifndef BERTH_LAZY
 #define BERTH_LAZY
-#define BERTH_OUT_OF_LINE [[gnu::weak]]
+#endif
+#define BERTH_OUT_OF_LINE BERTH_LAZY [[gnu::weak]]
 #else
 #define BERTH_LAZY template <int...>
 #define BERTH_OUT_OF_LINE BERTH_LAZY [[gnu::noinline]]

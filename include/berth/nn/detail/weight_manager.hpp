@@ -7,6 +7,7 @@
 #pragma once
 
 #include <berth/tensor/detail/graph.hpp>
+#include <berth/tensor/tensor.hpp>
 
 namespace berth::detail {
 

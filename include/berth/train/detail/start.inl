@@ -10,7 +10,8 @@ namespace berth {
 
 BERTH_OUT_OF_LINE training_start::training_start(model_request request, training_options& options,
                                                  const default_weights& fallback)
-    : saved(saved_model_options(options.resume ? options.out : "")),
+    : adapter(std::nullopt),
+      saved(saved_model_options(options.resume ? options.out : "")),
       weights(open(std::move(request), options, fallback)),
       adapter_origin_(saved ? options.out : (adapter ? adapter->folder() : "")) {
   if (saved) adapter.reset();
