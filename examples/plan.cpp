@@ -1,5 +1,7 @@
 // Says whether a fine-tuning job fits given GPUs, and how. It reads only the model's config.json,
 // and needs no GPU. docs/command.md is the manual.
+#include <berth/io/stored_format.hpp>
+
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -9,27 +11,12 @@ using namespace berth;
 
 namespace {
 
-nlohmann::json read_config(std::filesystem::path path) {
-  if (is_directory(path)) path /= "config.json";
+nlohmann::json read_config(const std::filesystem::path& path) {
   std::ifstream file(path);
   if (!file) throw file_error(path.string() + " cannot be read");
   nlohmann::json config = nlohmann::json::parse(file, nullptr, false);
   if (!config.is_object()) throw file_error(path.string() + " does not hold a JSON object");
   return config;
-}
-
-/// The format in which config.json says that the checkpoint is stored, or an empty string.
-std::string stored_format(const nlohmann::json& config) {
-  const nlohmann::json stored = config.value("quantization_config", nlohmann::json());
-  if (!stored.is_object() || stored.empty()) return "";
-  if (stored.value("load_in_8bit", false)) return "int8";
-  if (stored.value("load_in_4bit", false))
-    return stored.value("bnb_4bit_use_double_quant", false) ? "nf4-double" : "nf4";
-  const std::string method = stored.value("quant_method", "");
-  if (method == "fp8" ||
-      (method == "compressed-tensors" && stored.value("format", "") != "pack-quantized"))
-    return "fp8";
-  throw file_error("berth does not read this checkpoint's quantization, '" + method + "'");
 }
 
 /// Of a list such as 24GiB,16GiB or 4x24GiB.
@@ -83,14 +70,20 @@ int main(int argc, char** argv) try {
   if (!flags.parse(argc, argv)) return 0;
 
   const std::vector<std::size_t> sizes = gpu_sizes(gpus);
-  const nlohmann::json config = read_config(model);
-  if (const std::string stored = stored_format(config); !stored.empty()) {
-    std::cout << "the checkpoint is quantized, so all its blocks are counted as " << stored << '\n';
-    request.quantize = stored;
+  std::filesystem::path file = model;
+  if (is_directory(file)) file /= "config.json";
+  const nlohmann::json config = read_config(file);
+  std::optional<quant_format> format = format_of_like_size(config, file);
+  if (format) {
+    request.quantize = to_string(*format);
+    std::cout << "the checkpoint is quantized, so "
+              << (format == quant_format::mxfp4 ? "its experts" : "all its blocks")
+              << " are counted as " << request.quantize << '\n';
+  } else if (!request.quantize.empty() && request.quantize != "off") {
+    format = parse_quant_format(request.quantize);
   }
-  const training_start start(request, options, [&](const std::string& quantize) {
-    return decoder_weights<any_family>(
-        config, 0, quantize == "off" ? std::nullopt : std::optional(parse_quant_format(quantize)));
+  const training_start start(request, options, [&](const std::string& /*quantize*/) {
+    return decoder_weights<any_family>(config, 0, format);
   });
   if (!trained.full) trained.lora = start.lora_for(adapter, options.names);
   if (const std::int64_t context = start.weights.config().context;

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from conftest import ROOT
 
 # Llama 3.1 8B's shape: 8,030,261,248 parameters.
 LLAMA = {
@@ -47,10 +48,49 @@ def test_each_way_that_it_names_does_fit(plan):
     assert "an adapter instead of --full" in plan("--gpus", "48GiB", "--full", status=1)
 
 
-def test_a_quantized_checkpoint_is_counted_as_such(plan):
-    job = ["--gpus", "12GiB", "--batch", 1, "--recompute"]
-    stored = {"quant_method": "bitsandbytes", "load_in_4bit": True}
-    assert plan(*job, quantization_config=stored).endswith(plan(*job, "--quantize", "nf4"))
+def compressed(format, **weights):
+    groups = {"group_0": {"weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("stored", "like"),
+    [
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "nf4"),
+        ({"load_in_4bit": True, "bnb_4bit_use_double_quant": True}, "nf4-double"),
+        ({"load_in_8bit": True}, "int8"),
+        ({"quant_method": "fp8"}, "fp8"),
+        ({"quant_method": "awq", "bits": 4}, "nf4"),
+        (compressed("pack-quantized", type="int", num_bits=8, strategy="channel"), "int8"),
+        (compressed("nvfp4-pack-quantized", type="float", num_bits=4, group_size=16), "nf4"),
+    ],
+)
+def test_a_quantized_checkpoint_is_counted_as_such(stored, like, plan):
+    job = ["--gpus", "16GiB", "--batch", 1, "--recompute"]
+    small = {"num_hidden_layers": 2}
+    assert plan(*job, quantization_config=stored, **small).endswith(
+        plan(*job, "--quantize", like, **small)
+    )
+
+
+def test_gpt_oss_is_counted_with_only_its_experts_in_mxfp4(berth):
+    config = json.loads((ROOT / "tests/fixtures/models/gpt-oss/config.json").read_text())
+    berth.write(
+        "config.json", json.dumps(config | {"hidden_size": 4096, "intermediate_size": 4096})
+    )
+    printed = berth("plan", "--model", ".", "--gpus", "8GiB", "--batch", 1, "--lora-rank", 1)
+    weights = float(re.search(r"cuda:0 .*?([\d.]+) MiB", printed)[1])
+    # Three blocks of eight experts, at 17 bytes for 32 values; the rest is small, and in bf16.
+    experts, rest = 3 * 8 * 3 * 4096 * 4096, 4096 * (2 * 260 + 3 * (192 + 8 + 24))
+    assert weights == pytest.approx((experts * 17 / 32 + 2 * rest) / 2**20, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["gemma4-e", "qwen3.5-moe", "ministral3"])
+def test_it_reads_a_multimodal_checkpoint_s_config(name, berth):
+    folder = ROOT / "tests/fixtures/models" / name
+    config = json.loads((folder / "config.json").read_text())
+    blocks = config["text_config"]["num_hidden_layers"]
+    assert f"--split {blocks} " in berth("plan", "--model", folder, "--gpus", "8GiB")
 
 
 @pytest.mark.parametrize(
@@ -59,7 +99,7 @@ def test_a_quantized_checkpoint_is_counted_as_such(plan):
         (["--gpus", "24"], {}, "--gpus: '24' is not the memory"),
         (["--gpus", "9x24GiB"], {}, "1 to 8 GPUs"),
         (["--gpus", "24GiB", "--max-length", 9000], {}, "context of 8192"),
-        (["--gpus", "24GiB"], {"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+        (["--gpus", "24GiB"], {"quantization_config": {"quant_method": "hqq"}}, "'hqq'"),
         (["--gpus", "24GiB"], {"model_type": "bert"}, "bert"),
     ],
 )
