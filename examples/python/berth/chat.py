@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from .flags import Parser, as_flags, fetch_model
+from .preparation.decoding import Decoder
 from .preparation.messages import Message
 from .preparation.model import Model
 from .preparation.options import add_template_flags
-from .preparation.prompts import text_of_tokens
 from .preparation.report import Report, refuse, say
 from .preparation.shapes import Chat, as_json
 from .preparation.tokens import Encoder, tokenizer_for
@@ -34,6 +34,7 @@ class Conversation:
         self.encoder = Encoder(
             self.tokenizer, Report(), args.special_as_text, args.allow_dropped, ends
         )
+        self.decoder = Decoder(self.tokenizer, hides_empty_reasoning=True)
         self.allow_dropped = args.allow_dropped
         self.system = [{"role": "system", "content": args.system}] if args.system else []
         self.turns: list[Message] = []
@@ -76,7 +77,7 @@ class Conversation:
         question = {"role": "user", "content": text}
         request = {"input_ids": self.prompt_for(question), "stop": self.encoder.stop_tokens(True)}
         tokens: list[int] = []
-        printed = answer = ""
+        printed = ""
         with self.ctrl_c_ends_answer():
             with suppress(BrokenPipeError):  # `receive` reports the program's end
                 self.child.input.write(json.dumps(request).encode() + b"\n")
@@ -84,13 +85,14 @@ class Conversation:
             while "token" in (reply := self.receive()):
                 tokens.append(reply["token"])
                 # A token alone may be part of a character, or lose its leading space.
-                answer = text_of_tokens(self.tokenizer, tokens)
-                whole = answer.rstrip("\ufffd")
+                whole = self.decoder.text(tokens, complete=False)
                 if whole.startswith(printed):
                     print(whole[len(printed) :], end="", flush=True)
                     printed = whole
+        answer = self.decoder.text(tokens)
         print(answer[len(printed) :], flush=True)
-        self.turns += [question, {"role": "assistant", "content": answer}]
+        content = self.decoder.without_reasoning(answer)
+        self.turns += [question, {"role": "assistant", "content": content}]
         if not reply["stopped"] and not reply.get("interrupted"):
             cause = "the context is full" if reply.get("context_full") else "see --new-tokens"
             say(f"(the answer is cut after {len(tokens)} tokens; {cause})")

@@ -4,12 +4,13 @@ import json
 import sys
 
 from .flags import Parser, as_flags, fetch_model, path
+from .preparation.decoding import Decoder
 from .preparation.model import settings_of
 from .preparation.options import add_data_flags, check_data_flags
 from .preparation.prompts import decoded_line
 from .preparation.report import refuse
 from .preparation.tokenizer_folder import folder_beside
-from .preparation.tokens import load_tokenizer
+from .preparation.tokens import tokenizer_for
 from .programs import check_flags, exit_like, running
 from .row_cache import token_rows
 
@@ -40,8 +41,8 @@ def main(words: list[str]) -> None:
     if stops and "--ignore-eos" not in rest:
         rest += as_flags(stop=",".join(map(str, stops)))
     with running("generate", rest + model_flags + as_flags(data=rows)) as child:
-        tokenizer = load_tokenizer(*model.tokenizer)  # while the program loads the model
+        decoder = Decoder(tokenizer_for(model, args.chat_template))  # while the model loads
         for line in child.output:
-            sys.stdout.buffer.write(decoded_line(json.loads(line), tokenizer).encode() + b"\n")
+            sys.stdout.buffer.write(decoded_line(json.loads(line), decoder).encode() + b"\n")
             sys.stdout.buffer.flush()
         exit_like(child.process.wait())

@@ -16,6 +16,7 @@ images            resizes images, expands their tokens, and writes their files
 bit_depth         converts an image of more than 8 bits to 8
 rows              truncates sequences, and adds the record's other keys
 prompts           the same for generation, and its tokens back to text
+decoding          finds the answer and the reasoning in a completion's tokens
 workers           shares the records among processes
 output            splits the rows into training and evaluation sets, and writes them
 tokenizer_folder  writes the tokenizer that made them beside them

@@ -8,6 +8,8 @@ from typing import Any
 from .report import refuse
 
 MODEL_FILES = ("*.json", "*.jinja", "*.safetensors", "tokenizer.model")
+# Other formats of the same weights: gpt-oss has them in subfolders, and Mistral beside its own.
+DUPLICATES = ("*/*", "consolidated*.safetensors*")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
@@ -31,7 +33,10 @@ def fetch(name: str, revision: str | None = None, patterns: tuple[str, ...] = MO
     try:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+                name,
+                revision=revision,
+                allow_patterns=list(patterns),
+                ignore_patterns=list(DUPLICATES),
             )
         )
     except Exception as error:  # the types depend on the hub's HTTP client
@@ -94,7 +99,8 @@ class Model:
 
     def generation_config(self) -> dict[str, Any]:
         """With `eos_token_id` as a list. Without a file, the special tokens are config.json's."""
-        name, config = "generation_config.json", self.config()
+        name, outer = "generation_config.json", settings_of(self.base / "config.json")
+        config = self.config() | {key: value for key, value in outer.items() if value is not None}
         settings = settings_of(self.holder(name) / name) or {
             key: config[key] for key in ("bos_token_id", "pad_token_id") if key in config
         }

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .atomic import atomic_file
+from .decoding import Decoder
 from .image_sources import with_parts
 from .messages import messages_of, text_of
 from .options import RECORD
@@ -105,21 +106,15 @@ def prompt_group(values: Any, options: ReadOptions, maker: RowMaker) -> RowGroup
     return RowGroup([{"input_ids": ids} | files | row], split_key, form)
 
 
-def text_of_tokens(tokenizer: Any, tokens: list[int]) -> str:
-    return str(
-        tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    )
-
-
-def decoded_line(completion: dict[str, Any], tokenizer: Any) -> str:
+def decoded_line(completion: dict[str, Any], decoder: Decoder) -> str:
     """A line of generate's output, with its `text` in place of its tokens."""
     rest = {k: v for k, v in completion.items() if k not in ("tokens", "logprobs", "text")}
-    text = text_of_tokens(tokenizer, completion["tokens"])
+    text = decoder.text(completion["tokens"])
     return json.dumps({"text": text} | rest, ensure_ascii=False)
 
 
 def decode(records: Iterable[tuple[str, Any]], tokenizer: Any, path: Path) -> None:
-    count = 0
+    count, decoder = 0, Decoder(tokenizer)
     with atomic_file(path) as file:
         for place, record in records:
             tokens = record.get("tokens") if isinstance(record, dict) else None
@@ -127,6 +122,6 @@ def decode(records: Iterable[tuple[str, Any]], tokenizer: Any, path: Path) -> No
                 type(token) is not int or not 0 <= token < 2**31 for token in tokens
             ):
                 refuse(f'{place}: expected "tokens", a list of ids as generate writes it')
-            print(decoded_line(record, tokenizer), file=file, flush=True)
+            print(decoded_line(record, decoder), file=file, flush=True)
             count += 1
     say(f"wrote {count} texts to {path}")

@@ -91,9 +91,9 @@ def use_template(tokenizer: Any, source: str) -> None:
 def tokenizer_for(model: Model, template: str | None) -> Any:
     """The model's tokenizer, with the chat template that --chat-template names, if any."""
     tokenizer = load_tokenizer(*model.tokenizer)
-    # A vision-language model may keep the template that knows images with its processor.
+    # A multimodal model may keep its only template, or the one for images, with its processor.
     processors = model.holder(*TOKENIZER_FILES) / "chat_template.json"
-    if model.takes_images() and processors.exists():
+    if processors.exists() and (model.takes_images() or not tokenizer.chat_template):
         tokenizer.chat_template = settings_of(processors).get("chat_template")
     if template:
         use_template(tokenizer, template)
@@ -170,9 +170,9 @@ class Encoder:
         whole = self.bare(before + text)
         return whole[len(start) :] if whole[: len(start)] == start else self.bare(text)
 
-    def as_answered(self, chat: Chat, text: str) -> str | None:
+    def as_answered(self, chat: Chat, text: str, **more: str) -> str | None:
         """What training would teach as the chat's next answer, if the template takes one."""
-        turn, message = len(chat.messages), {"role": "assistant", "content": text}
+        turn, message = len(chat.messages), {"role": "assistant", "content": text, **more}
         answered = replace(chat, messages=[*chat.messages, message], answers=[turn])
         with suppress(TemplateError, TypeError, ArithmeticError, ValueError):
             rendering = Rendering(answered, self.render, self.syntax)
