@@ -68,11 +68,7 @@ def report(prebuilt: bool, runs: int) -> None:
     if all(kernels == 0 for _, kernels in results.values()):
         raise SystemExit("no kernel was found: run_on_cpu must have another name now")
     one, eight = results["one GPU tag"], results["eight GPU tags"]
-    print(f"  the example takes {results['example'][0]:.1f} s (target: at most 6 s)")
-    print(
-        f"  eight tags add {eight[0] / one[0] - 1:.0%} (target: at most 25%) "
-        f"and {eight[1] - one[1]} kernels (target: none)"
-    )
+    print(f"  eight tags add {eight[0] / one[0] - 1:.0%} and {eight[1] - one[1]} kernels")
 
 
 def main() -> None:
