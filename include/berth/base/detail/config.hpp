@@ -62,7 +62,11 @@
 #define BERTH_OUT_OF_LINE BERTH_LAZY [[gnu::weak]]
 #else
 #define BERTH_LAZY template <int...>
+#ifdef __NVCC__  // which ignores attributes on a template's second declaration, and warns
+#define BERTH_OUT_OF_LINE BERTH_LAZY
+#else
 #define BERTH_OUT_OF_LINE BERTH_LAZY [[gnu::noinline]]
+#endif
 #endif
 
 namespace berth::detail {
