@@ -43,7 +43,7 @@ struct model_library final : detail::attention_library {
 
     /// The sequences as they lie in the arrays. Padding that is masked forms sequences of its own,
     /// one of queries and one of keys, so that it meets nothing.
-    detail::blocked_attention pass(const detail::attention_arrays& data) const {
+    detail::blocked_attention<> pass(const detail::attention_arrays& data) const {
       check_layout(data);
       detail::sequence_lengths sequences;
       numbers queries{0}, keys{0};

@@ -142,7 +142,9 @@ class config_reader {
   BERTH_LAZY config_reader of_block(int index, const std::vector<std::string>& known) const;
 
   /// The keys of a multimodal model's decoder: `text_config`, or without that, this object.
-  config_reader text_config() const { return has("text_config") ? section("text_config") : *this; }
+  BERTH_LAZY config_reader text_config() const {
+    return has("text_config") ? section("text_config") : *this;
+  }
 
   /// Makes `config`, which was read from `text_config()`, the text model of this multimodal
   /// checkpoint. Without a `text_config`, it only marks the towers' tensors as unused.

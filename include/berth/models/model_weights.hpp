@@ -11,7 +11,7 @@ namespace berth {
 class model_weights {
  public:
   const decoder_config& config() const { return family_->config(); }
-  const nlohmann::json& config_json() const { return *json_; }
+  BERTH_LAZY const nlohmann::json& config_json() const { return *json_; }
 
   /// The checkpoint; empty for random weights.
   const std::optional<checkpoint>& source() const { return source_; }

@@ -29,7 +29,7 @@ class adamw : public detail::optimizer {
 
   /// Updates every parameter that has a gradient. The bias correction counts the optimizer's steps,
   /// where PyTorch's counts only those in which the parameter had a gradient.
-  void step() { step_if({}); }
+  BERTH_LAZY void step() { step_if({}); }
 
   /// The same where the one-element `condition` is true. Otherwise nothing changes on any device,
   /// and the step does not count.

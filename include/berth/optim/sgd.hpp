@@ -24,7 +24,7 @@ class sgd : public detail::optimizer {
   void set_learning_rate(double rate) { options_.learning_rate = checked_rate(rate); }
 
   /// Updates every parameter that has a gradient.
-  void step() { step_if({}); }
+  BERTH_LAZY void step() { step_if({}); }
 
   /// The same where the one-element `condition` is true. Otherwise nothing changes on any device.
   template <Device D>

@@ -24,8 +24,8 @@ class training_state {
 
   /// Saves an `adamw` or an `sgd`, with its parameters. Waits for the devices. If it throws, an
   /// earlier file at `path` is still whole.
-  static void save(const std::filesystem::path& path, const detail::optimizer& optimizer,
-                   const notes_type& notes = {}) {
+  BERTH_LAZY static void save(const std::filesystem::path& path, const detail::optimizer& optimizer,
+                              const notes_type& notes = {}) {
     write(path, optimizer, {}, {}, notes);
   }
 

@@ -18,7 +18,7 @@ struct json_outline {
 };
 
 /// Measures JSON text in one pass that allocates nothing.
-inline json_outline outline_of(std::string_view source) {
+BERTH_LAZY inline json_outline outline_of(std::string_view source) {
   json_outline outline;
   int depth = 0;
   bool quoted = false;

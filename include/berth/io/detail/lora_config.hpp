@@ -138,7 +138,7 @@ struct lora_settings {
     return value.is_null() ? otherwise : value.get<double>();
   }
 
-  bool flag(const char* key) const {
+  BERTH_LAZY bool flag(const char* key) const {
     const nlohmann::json& value = member(config, key);
     return !inactive(checked(key, value.is_boolean() || value.is_number(), "true or false"));
   }

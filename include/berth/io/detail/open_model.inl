@@ -7,7 +7,7 @@
 namespace berth {
 namespace detail {
 
-inline bool holds_only_adapter(const std::filesystem::path& folder) {
+BERTH_LAZY inline bool holds_only_adapter(const std::filesystem::path& folder) {
   return is_present(folder / "adapter_config.json") && !is_present(folder / "model.safetensors") &&
          !is_present(folder / "model.safetensors.index.json") &&
          !(is_present(folder / "config.json") &&
@@ -16,7 +16,7 @@ inline bool holds_only_adapter(const std::filesystem::path& folder) {
 
 /// The folder of an adapter's base model. A relative path is tried from the working directory, as
 /// in transformers, and then from the adapter's parent folder.
-inline std::filesystem::path base_folder_of(const std::filesystem::path& adapter) {
+BERTH_LAZY inline std::filesystem::path base_folder_of(const std::filesystem::path& adapter) {
   const nlohmann::json config = read_json_file(adapter / "adapter_config.json");
   const hub_model base{std::string(string_in(member(config, "base_model_name_or_path"))),
                        std::string(string_in(member(config, "revision")))};

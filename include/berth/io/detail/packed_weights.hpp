@@ -39,7 +39,7 @@ class packed_weight {
   packed_weight(const stored_tensor& main, unclaimed_tensors& others, const quant_config& config)
       : entry_{main}, others_(others), config_(config) {}
 
-  catalog_entry gather() && {
+  BERTH_LAZY catalog_entry gather() && {
     const stored_tensor& main = entry_.main;
     const bool stacked = main.name.ends_with("_blocks");
     if (main.shape.rank() != (stacked ? 4 : 2) || main.bytes == 0) {
@@ -78,8 +78,8 @@ class packed_weight {
   }
 
   /// Takes the scales. An `index` that lists the groups in their plain order is dropped.
-  void finish_affine(const integer_scheme& scheme, const shape& extents, const char* scales,
-                     const shape& grid, const char* index) {
+  BERTH_LAZY void finish_affine(const integer_scheme& scheme, const shape& extents,
+                                const char* scales, const shape& grid, const char* index) {
     entry_.scales = checked(take(scales), nullptr, grid);
     quant_layout layout{.format = scheme.bits == 4 ? quant_format::affine4 : quant_format::affine8,
                         .extents = extents,

@@ -38,13 +38,13 @@ inline std::optional<dtype> torch_type(std::string_view name) {
 }
 
 /// The value under `key`, or else that under its `other` name.
-inline const nlohmann::json& either(const nlohmann::json& object, const char* key,
-                                    const char* other) {
+BERTH_LAZY inline const nlohmann::json& either(const nlohmann::json& object, const char* key,
+                                               const char* other) {
   return member(object, member(object, key).is_null() ? other : key);
 }
 
 /// A `group_size`, where -1 stands for a whole row.
-inline i64 group_size_in(const nlohmann::json& size, const std::filesystem::path& path) {
+BERTH_LAZY inline i64 group_size_in(const nlohmann::json& size, const std::filesystem::path& path) {
   require_of(path, size == -1 || count_in(size) > 0, "group_size is ", printable(size.dump()),
              ", not -1 or a positive whole number");
   return size == -1 ? unbounded : count_in(size);

@@ -90,7 +90,7 @@ host_rows transposed_rows(const host_rows& from, i64 rows, i64 columns) {
 class repacked_matrix {
  public:
   /// `index` chooses a matrix of a stack.
-  repacked_matrix(const catalog_entry& entry, const quant_layout& layout, i64 index)
+  BERTH_LAZY repacked_matrix(const catalog_entry& entry, const quant_layout& layout, i64 index)
       : layout_(layout.matrix()), packed_as_(entry.packed_as) {
     const i64 out = layout_.extents[0], in = layout_.extents[1];
     const auto own = [&](stored_tensor part) {

@@ -79,7 +79,7 @@ class sequence_fields {
     return std::move(*values);
   }
 
-  list take_mask(const char* key, std::size_t tokens) {
+  BERTH_LAZY list take_mask(const char* key, std::size_t tokens) {
     list mask = take_for_tokens(key, tokens, true);
     for (std::size_t i = 0; i < mask.size(); ++i) {
       if (mask[i] != 0 && mask[i] != 1)

@@ -6,22 +6,23 @@
 
 namespace berth::detail {
 
-inline loss_tokens tokens_for_logits(const loss_settings& settings, const array& logits,
-                                     const array& labels) {
+BERTH_LAZY inline loss_tokens tokens_for_logits(const loss_settings& settings, const array& logits,
+                                                const array& labels) {
   check_given_logits(settings, logits);
   return {settings, logits.extents, labels, logits.extents[-1], /*may_compact=*/false};
 }
 
 /// One pass over all `rows` of logits.
-inline void run_cross_entropy(const loss_tokens& tokens, const array& rows,
-                              const loss_gradients& to) {
+BERTH_LAZY inline void run_cross_entropy(const loss_tokens& tokens, const array& rows,
+                                         const loss_gradients& to) {
   pass_over_logits(rows, to, [&](const gradient_buffer& gradient, const array& upstream) {
     launch(rows.place(), tokens.pass(rows, 0, gradient, upstream));
   });
 }
 
-inline std::pair<array, array> logit_gradients(const loss_tokens& tokens, const array& rows,
-                                               bool with_bias, const array& upstream) {
+BERTH_LAZY inline std::pair<array, array> logit_gradients(const loss_tokens& tokens,
+                                                          const array& rows, bool with_bias,
+                                                          const array& upstream) {
   const loss_gradients to = gradients_over(rows, with_bias, upstream);
   run_cross_entropy(tokens, rows, to);
   return {to.input.data, to.bias.data};

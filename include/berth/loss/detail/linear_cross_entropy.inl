@@ -12,8 +12,8 @@ BERTH_OUT_OF_LINE head_source::head_source(const variable& plain)
       origin(plain.origin),
       values([kept = saved(plain.value)] { return *kept; }) {}
 
-inline loss_tokens tokens_for_head(const loss_settings& settings, const array& hidden,
-                                   const shape& head, const array& labels) {
+BERTH_LAZY inline loss_tokens tokens_for_head(const loss_settings& settings, const array& hidden,
+                                              const shape& head, const array& labels) {
   check_head(settings, hidden, head);
   return {settings, hidden.extents, labels, head[0], /*may_compact=*/true};
 }

@@ -106,7 +106,7 @@ class split_pass {
   }
 
   /// Without `gather`, reuses the statistics that the forward pass has merged.
-  void run(const exchange& gather) {
+  BERTH_LAZY void run(const exchange& gather) {
     const profiler_range range("loss");
     for (fused_chunks& each : steps_) each.begin();
     const i64 rows = shards_[0].tokens->rows();

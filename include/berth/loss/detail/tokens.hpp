@@ -104,8 +104,8 @@ class loss_tokens {
  public:
   /// With `may_compact`, ignored tokens get no row of logits, if the settings allow that. A
   /// vocabulary shard passes its size as `own_classes`.
-  loss_tokens(const loss_settings& settings, const shape& input, const array& labels,
-              i64 vocabulary, bool may_compact, std::optional<i64> own_classes = {})
+  BERTH_LAZY loss_tokens(const loss_settings& settings, const shape& input, const array& labels,
+                         i64 vocabulary, bool may_compact, std::optional<i64> own_classes = {})
       : place_(&labels.place()),
         extents_(labels.extents),
         per_token_(settings.reduce == reduction::none),

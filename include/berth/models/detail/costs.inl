@@ -13,11 +13,11 @@ namespace detail {
 class decoder_estimate : part_sizes {
  public:
   /// `options` are resolved.
-  decoder_estimate(const model_weights& weights, decoder_options options,
-                   const decoder_workload& work)
+  BERTH_LAZY decoder_estimate(const model_weights& weights, decoder_options options,
+                              const decoder_workload& work)
       : part_sizes(weights, std::move(options), work.type, work.optimizer_shards), work_(work) {}
 
-  model_cost model() {
+  BERTH_LAZY model_cost model() {
     model_cost out{.embedding = embedding(),
                    .head = head(),
                    .tied = ends_.tied,
@@ -49,9 +49,9 @@ class decoder_estimate : part_sizes {
   };
 
   /// Measures a part that turns `x` into the next block's input. `x` has no hidden states yet.
-  void measure_passing(part_cost& out, counting_device& place, const parameter_list& parameters,
-                       const activations& x,
-                       const std::function<activations(const activations&)>& part) {
+  BERTH_LAZY void measure_passing(part_cost& out, counting_device& place,
+                                  const parameter_list& parameters, const activations& x,
+                                  const std::function<activations(const activations&)>& part) {
     std::size_t added = 0;  // the new tensors, which any later block may keep
     measure(out, place, parameters, [&] {
       activations inputs = x;
@@ -74,7 +74,7 @@ class decoder_estimate : part_sizes {
     most_passed_ = std::max(most_passed_, size(work_.tokens) * bytes_per_token(passed_));
   }
 
-  part_cost block(i64 index) {
+  BERTH_LAZY part_cost block(i64 index) {
     const auto dry = dry_run_on(work_.kind, work_.longest);
     part_cost out;
     const auto run = load_block(*dry, out, index);
@@ -92,7 +92,7 @@ class decoder_estimate : part_sizes {
     return out;
   }
 
-  part_cost own_embedding() {
+  BERTH_LAZY part_cost own_embedding() {
     const auto dry = dry_run_on(work_.kind, work_.longest);
     part_cost out;
     const auto loaded =
@@ -103,7 +103,7 @@ class decoder_estimate : part_sizes {
     return out;
   }
 
-  part_cost own_final_norm() const {
+  BERTH_LAZY part_cost own_final_norm() const {
     const auto dry = dry_run_on(work_.kind, work_.longest);
     part_cost out;
     const auto loaded =
@@ -115,7 +115,7 @@ class decoder_estimate : part_sizes {
     return out;
   }
 
-  part_cost tower() const {
+  BERTH_LAZY part_cost tower() const {
     const auto dry = dry_run_on(work_.kind, std::nullopt);
     part_cost out;
     const tower_run run = load_tower(*dry, out);
@@ -169,13 +169,13 @@ class decoder_estimate : part_sizes {
     return batch;
   }
 
-  part_cost embedding() const {
+  BERTH_LAZY part_cost embedding() const {
     part_cost out = end_matrix(ends_.embedding, ends_.trains_embedding);
     out.scratch += states(config_.hidden) * (config_.embedding_scale == 1 ? 1 : 2) + floats(3);
     return out;
   }
 
-  part_cost head() const {
+  BERTH_LAZY part_cost head() const {
     part_cost out = plain(config_.hidden, options_.full);
     if (!ends_.tied) out += end_matrix(ends_.head, ends_.trains_head);
     const i64 vocabulary = ends_.extents[0];

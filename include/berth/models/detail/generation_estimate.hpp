@@ -10,9 +10,9 @@ namespace berth::detail {
 class generation_estimate : part_sizes {
  public:
   /// `model` is resolved, and `prompts` has the lengths of all.
-  generation_estimate(const model_weights& weights, decoder_options model,
-                      const generation_options& options, dtype type, device_kind kind, i64 devices,
-                      std::vector<i64> prompts)
+  BERTH_LAZY generation_estimate(const model_weights& weights, decoder_options model,
+                                 const generation_options& options, dtype type, device_kind kind,
+                                 i64 devices, std::vector<i64> prompts)
       : part_sizes(weights, std::move(model), type),
         kind_(kind),
         tuning_(backend_of(kind).tuning.decoding),
@@ -42,7 +42,7 @@ class generation_estimate : part_sizes {
   }
 
   /// A token's time is that of reading the weights.
-  model_cost model(i64 image_tokens, i64 largest_image) {
+  BERTH_LAZY model_cost model(i64 image_tokens, i64 largest_image) {
     model_cost out{.embedding = embedding(), .head = head(), .tied = ends_.tied};
     if (family_->hooks().embedding) out.embedding += own_embedding();
     if (family_->hooks().final_norm) out.head += own_final_norm();
@@ -107,7 +107,7 @@ class generation_estimate : part_sizes {
 
   i64 few_rows() const { return larger(tuning_.plain_rows, tuning_.quantized_rows); }
 
-  part_cost block(i64 index) {
+  BERTH_LAZY part_cost block(i64 index) {
     const auto dry = dry_run_on(kind_, longest_);
     device& place = *dry;
     part_cost out;
@@ -154,7 +154,7 @@ class generation_estimate : part_sizes {
   }
 
   /// The tower runs only during prefill, so it adds nothing to the time per token.
-  part_cost tower(i64 tokens, i64 largest) const {
+  BERTH_LAZY part_cost tower(i64 tokens, i64 largest) const {
     const auto dry = dry_run_on(kind_, std::nullopt);
     device& place = *dry;
     part_cost out;
@@ -170,13 +170,13 @@ class generation_estimate : part_sizes {
     return out;
   }
 
-  part_cost embedding() const {
+  BERTH_LAZY part_cost embedding() const {
     part_cost out = end_matrix(ends_.embedding, false);
     out.scratch += elements(2 * larger(tokens_, rows_) * config_.hidden);
     return out;
   }
 
-  part_cost head() const {
+  BERTH_LAZY part_cost head() const {
     part_cost out = plain(config_.hidden, false);
     if (!ends_.tied) out += end_matrix(ends_.head, false);
     out.time = static_cast<double>(ends_.tied ? elements(ends_.extents.elements()) : out.weights);

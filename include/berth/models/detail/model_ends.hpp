@@ -39,12 +39,12 @@ struct model_ends {
   }
 
   /// Whether `read` gives a quantized weight. Only a frozen, untied head stays quantized.
-  bool is_quantized(const std::string& end) const {
+  BERTH_LAZY bool is_quantized(const std::string& end) const {
     return end == head && !trains_head && !weights->config().tied && in_adapter(end) == nullptr &&
            weights->is_quantized(end);
   }
 
-  weight_data read(device& place, dtype type, const std::string& end) const {
+  BERTH_LAZY weight_data read(device& place, dtype type, const std::string& end) const {
     if (const std::string* name = in_adapter(end))
       return {load_erased(*adapter, *name, place, type), nullptr};
     return load_erased(*weights, in_model(end), place, type, is_quantized(end));

@@ -24,9 +24,9 @@ class worst_attention final : public attention_kernel {
       : place_(&place), rule_(rule), length_(length), longest_(std::move(longest)) {}
 
   void forward(const attention_arrays& data) override {
-    kept_ = take(flash() ? flash_attention::most_kept(data)
+    kept_ = take(flash() ? flash_attention<>::most_kept(data)
                          : data.q.extents[0] * i64{sizeof(sequence_span)} +
-                               (fused(data) ? fused_attention::most_kept(data) : 0));
+                               (fused(data) ? fused_attention<>::most_kept(data) : 0));
     count(data, 2);
   }
 
@@ -43,9 +43,9 @@ class worst_attention final : public attention_kernel {
   array take(i64 bytes) const { return detail::allocate(*place_, dtype::u8, {bytes}); }
 
   void count(const attention_arrays& data, int gemms) const {
-    take(larger((flash() ? flash_attention::most_scratch : blocked_attention::most_scratch)(
+    take(larger((flash() ? flash_attention<>::most_scratch : blocked_attention<>::most_scratch)(
                     data, *longest_),
-                fused(data) ? fused_attention::most_scratch(data) : 0));
+                fused(data) ? fused_attention<>::most_scratch(data) : 0));
     const auto length = static_cast<double>(length_);
     const double window =
         rule_.window > 0 ? std::min(static_cast<double>(rule_.window), length) : length;
@@ -78,8 +78,8 @@ BERTH_LAZY inline std::shared_ptr<counting_device> dry_run_on(device_kind kind,
 class part_sizes {
  protected:
   /// `options` are resolved.
-  part_sizes(const model_weights& weights, decoder_options options, dtype type,
-             int optimizer_shards = 1)
+  BERTH_LAZY part_sizes(const model_weights& weights, decoder_options options, dtype type,
+                        int optimizer_shards = 1)
       : weights_(weights),
         options_(std::move(options)),
         family_(access::of(weights)),

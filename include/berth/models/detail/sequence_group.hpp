@@ -67,8 +67,8 @@ BERTH_LAZY inline prompt_list banned_sequences(const generation_options& options
 using cache_list = std::vector<key_value_cache<erased_device>>;
 
 /// `caches` has one for each block of the run.
-inline activations through_caches(const block_run& run, activations x, block_context context,
-                                  const cache_list& caches) {
+BERTH_LAZY inline activations through_caches(const block_run& run, activations x,
+                                             block_context context, const cache_list& caches) {
   for (std::size_t i = 0; i < run.blocks.size(); ++i) {
     context.cache = caches[i];
     const i64 before = access::of(caches[i])->calls();

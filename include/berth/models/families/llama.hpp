@@ -15,7 +15,7 @@ struct llama_family {
     bool head_norms = false;  ///< QK-norm, as in Qwen3
   };
 
-  static config read_config(const config_reader& file) {
+  BERTH_LAZY static config read_config(const config_reader& file) {
     const std::string type = file.text("model_type");
     const bool qwen = type != "llama";
     config c{file.common({.vocabulary = qwen ? 151936 : 32000,
@@ -38,7 +38,7 @@ struct llama_family {
     return c;
   }
 
-  static void require_silu(const config_reader& file) {
+  BERTH_LAZY static void require_silu(const config_reader& file) {
     const std::string activation = file.text("hidden_act", "silu");
     file.refuse_if(activation != "silu" && activation != "swish", "hidden_act");
   }

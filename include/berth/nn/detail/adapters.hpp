@@ -77,7 +77,8 @@ class stacked_adapters {
   }
 
   /// Takes `a()` and `b()` from the cache, and stacks them only if they are not there.
-  void stack_cached(decoding_state& cache, device& place, dtype type, const shape& weight) {
+  BERTH_LAZY void stack_cached(decoding_state& cache, device& place, dtype type,
+                               const shape& weight) {
     adapter_key key("stacked adapters");
     key.add(type).add(weight[0]).add(weight[1]);
     for (const part& own : parts_)
@@ -108,7 +109,7 @@ class stacked_adapters {
   }
 
   /// The masked copies of an input that exists already.
-  std::vector<array> dropped_from(const array& x) const {
+  BERTH_LAZY std::vector<array> dropped_from(const array& x) const {
     std::vector<array> dropped = allocate_dropped(x);
     if (drops_ && !fused()) {
       for (const part& own : parts_) dropped.push_back(mask_of(own)(x));
@@ -132,7 +133,7 @@ class stacked_adapters {
   }
 
   /// Gives `dx` the adapters' share.
-  void input_gradient(const gradient_buffer& dx, const array& d_reduced) const {
+  BERTH_LAZY void input_gradient(const gradient_buffer& dx, const array& d_reduced) const {
     if (!drops_) return multiply_into(dx.data, d_reduced, a_, 1, dx.beta());
     if (fused() && std::ranges::all_of(parts_, [](const part& own) {
           return own.place.rank <= dropped_product_kernel::most_rank;

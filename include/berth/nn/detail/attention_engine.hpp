@@ -71,7 +71,7 @@ class attention_engine {
                                                           const attention_rule& rule) {
     const i64 size = data.q.extents[2];
     const i64 queries = data.q.extents[1] * size;
-    const bool whole = fused_attention::are_whole(sequences);
+    const bool whole = fused_attention<>::are_whole(sequences);
     const bool crossed = std::ranges::any_of(
         sequences, [](token_counts sequence) { return sequence.keys != sequence.queries; });
     // In causal sequences with a key for each query, padding needs no mask: no real token sees a
@@ -124,7 +124,7 @@ class attention_engine {
                                                             const sequence_lengths& sequences,
                                                             bool backward,
                                                             attention_bounds bounds) {
-    const auto pass = std::make_shared<fused_attention>(*place_, kind, sequences, bounds);
+    const auto pass = std::make_shared<fused_attention<>>(*place_, kind, sequences, bounds);
     const bool found =
         pass->find_kernels([&](const attention_plan& plan) { return kernel_for(plan, backward); });
     return found ? pass : nullptr;
@@ -188,7 +188,7 @@ class attention_engine {
       warn(kind, error.what());
       return false;
     }
-    blocked_attention blocked(*place_, sequences, kind.rule);
+    blocked_attention<> blocked(*place_, sequences, kind.rule);
     const auto want = try_out(blocked, kind, tokens, dtype::f32, backward, lse);
     for (std::size_t i = 0; i < want.size(); ++i) {
       const double error = distance(as_type(got[i].second, dtype::f32), want[i].second);

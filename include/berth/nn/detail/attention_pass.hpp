@@ -80,8 +80,8 @@ class attention_pass {
     if (rule.window >= larger(longest.queries, longest.keys)) rule.window = 0;  // it hides nothing
     if (engine != nullptr) path_ = engine->prepare(data, sequences, rule);
     if (!path_ && place.tuning().attention.flash)
-      path_ = std::make_shared<flash_attention>(data, sequences, rule);
-    if (!path_) path_ = std::make_shared<blocked_attention>(place, sequences, rule);
+      path_ = std::make_shared<flash_attention<>>(data, sequences, rule);
+    if (!path_) path_ = std::make_shared<blocked_attention<>>(place, sequences, rule);
   }
 
   bool needs_result() const { return path_ && path_->needs_result(); }

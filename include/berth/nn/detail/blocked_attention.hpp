@@ -9,6 +9,7 @@
 
 namespace berth::detail {
 
+template <int...>  // as with BERTH_LAZY, for its virtual functions
 class blocked_attention final : public attention_kernel {
  public:
   /// cuBLAS's fast kernels need a multiple of 8.
@@ -31,8 +32,7 @@ class blocked_attention final : public attention_kernel {
     return data.dq ? forward + size * queries + 8 * keys + score_bytes : forward;
   }
 
-  BERTH_LAZY blocked_attention(device& place, const sequence_lengths& sequences,
-                               const attention_rule& rule)
+  blocked_attention(device& place, const sequence_lengths& sequences, const attention_rule& rule)
       : rule_(rule), block_(place.tuning().attention.block) {
     const attention_tuning& most = place.tuning().attention;
     const token_counts all = sum_of(sequences);
@@ -121,8 +121,8 @@ class blocked_attention final : public attention_kernel {
     array q = operand(sequences.length().queries * group);
     array k = operand(sequences.length().keys), v = operand(sequences.length().keys);
 
-    BERTH_LAZY batch(const padded_batch& own, const attention_arrays& all,
-                     const attention_rule& given, i64 size)
+    batch(const padded_batch& own, const attention_arrays& all, const attention_rule& given,
+          i64 size)
         : sequences(own), data(all), rule(given) {
       const auto shift = [](token_counts sequence) { return sequence.keys - sequence.queries; };
       const auto [least, most] = std::ranges::minmax(sequences.sequences(), {}, shift);
@@ -140,7 +140,7 @@ class blocked_attention final : public attention_kernel {
                       {key_heads * sequences.count(), height, data.q.extents[2]});
     }
 
-    BERTH_LAZY void pad(std::vector<padded_batch::pair> arrays) const {
+    void pad(std::vector<padded_batch::pair> arrays) const {
       arrays.insert(arrays.end(), {{data.q, q},
                                    {.packed = data.k, .padded = k, .by_key = true},
                                    {.packed = data.v, .padded = v, .by_key = true}});
@@ -164,8 +164,7 @@ class blocked_attention final : public attention_kernel {
       return reshaped(sliced(buffer, 0, 0, tile_shape(at).elements()), tile_shape(at));
     }
 
-    BERTH_LAZY void softmax(const block& at, const score_buffers& p,
-                            const score_buffers& ds) const {
+    void softmax(const block& at, const score_buffers& p, const score_buffers& ds) const {
       multiply_into(tile(p.wide, at), queries(q, at), transposed(keys(k, at)), rule.scale);
       const auto lines = [&](const array& buffer) { return matrix_view{buffer.write(), at.keys}; };
       attention_softmax_kernel kernel;

@@ -12,9 +12,10 @@
 
 namespace berth::detail {
 
+template <int...>  // as with BERTH_LAZY, for its virtual functions
 class kv_cache final : public layer_state {
  public:
-  BERTH_LAZY explicit kv_cache(cache_plan plan) : plan_(std::move(plan)) {}
+  explicit kv_cache(cache_plan plan) : plan_(std::move(plan)) {}
 
   /// Lays the cache out for keys like these, or checks that it was.
   void fit(const array& k, i64 window) {
@@ -25,8 +26,7 @@ class kv_cache final : public layer_state {
             "cache of its own");
   }
 
-  BERTH_LAZY void prefill(i64 first_prompt, std::span<const i64> lengths,
-                          const attention_arrays& data) {
+  void prefill(i64 first_prompt, std::span<const i64> lengths, const attention_arrays& data) {
     launch(slots_.place(), cache_store_kernel{.k = data.k.read_rows(),
                                               .v = data.v.read_rows(),
                                               .cache = from_sequence(first_prompt * plan_.samples),
@@ -36,7 +36,7 @@ class kv_cache final : public layer_state {
   }
 
   /// Split-KV attention of each sequence's newest token.
-  BERTH_LAZY void step(const attention_arrays& data, const attention_rule& rule) {
+  void step(const attention_arrays& data, const attention_rule& rule) {
     device& place = slots_.place();
     const i64 count = data.q.extents[0], heads = data.q.extents[1], size = data.q.extents[2];
     const i64 key_heads = slots_.extents[0] / 2, planes = count * key_heads;
@@ -104,7 +104,7 @@ class kv_cache final : public layer_state {
   /// The token after a prompt sees one prompt token fewer than the window.
   i64 kept_of(i64 prompt) const { return within_window(prompt + 1) - 1; }
 
-  BERTH_LAZY void lay_out(const array& k, i64 window) {
+  void lay_out(const array& k, i64 window) {
     window_ = window;
     sequences_.clear();
     i64 slots = 0, tokens = 0;
@@ -141,10 +141,10 @@ class kv_cache final : public layer_state {
   array slots_;
 };
 
+template <int...>  // as with BERTH_LAZY, for its virtual functions
 class planned_state final : public block_state {
  public:
-  BERTH_LAZY planned_state(device& place, cache_plan plan)
-      : place_(&place), plan_(std::move(plan)) {
+  planned_state(device& place, cache_plan plan) : place_(&place), plan_(std::move(plan)) {
     constexpr i64 most = std::numeric_limits<std::int32_t>::max();
     require(plan_.samples >= 1 && plan_.samples <= most && plan_.steps >= 0 && plan_.steps <= most,
             "cache_plan: a cache cannot hold ", plan_.samples, " samples of ", plan_.steps,
@@ -181,10 +181,10 @@ class planned_state final : public block_state {
     advance(
         lengths,
         [](const cache_plan& plan) -> std::shared_ptr<layer_state> {
-          return std::make_shared<kv_cache>(plan);
+          return std::make_shared<kv_cache<>>(plan);
         },
         [&](layer_state& layer, std::optional<i64> first_prompt) {
-          auto& cache = layer.as<kv_cache>();
+          auto& cache = layer.as<kv_cache<>>();
           cache.fit(data.k, rule.window);
           first_prompt ? cache.prefill(*first_prompt, lengths, data) : cache.step(data, rule);
         });
@@ -231,7 +231,7 @@ class planned_state final : public block_state {
   }
 
  private:
-  BERTH_LAZY void check_prefill(std::span<const i64> lengths) const {
+  void check_prefill(std::span<const i64> lengths) const {
     require(!lengths.empty(), "generation_state: a prefill needs the lengths of its prompts");
     for (std::size_t prompt = prefilled_; const i64 length : lengths) {
       require(prompt < plan_.prompts.size() && length == plan_.prompts[prompt],
@@ -241,7 +241,7 @@ class planned_state final : public block_state {
     }
   }
 
-  BERTH_LAZY void check_step(std::span<const i64> lengths) const {
+  void check_step(std::span<const i64> lengths) const {
     const i64 tokens = std::reduce(lengths.begin(), lengths.end());
     require(tokens == sequences_, "generation_state: the cache has ", sequences_,
             " sequences, which take one token each, but there are ", tokens, " tokens");
@@ -259,7 +259,7 @@ class planned_state final : public block_state {
 
 BERTH_OUT_OF_LINE std::shared_ptr<block_state> make_block_state(device& place,
                                                                 const cache_plan& plan) {
-  return std::make_shared<planned_state>(place, plan);
+  return std::make_shared<planned_state<>>(place, plan);
 }
 
 }  // namespace berth::detail

@@ -30,7 +30,7 @@ class convolution_pass {
     if (!pass.resumes()) launch(place, convolution_kernel{problem_of(x, pass), y.write_rows()});
     if (pass.state == nullptr) return y;
     const state_slots slots =
-        pass.slots(place, recurrent_state::convolution, (most_taps - 1) * channels());
+        pass.slots(place, recurrent_state<>::convolution, (most_taps - 1) * channels());
     launch(place, convolution_state_kernel{problem_of(x, pass), slots, y.write_rows()});
     return y;
   }

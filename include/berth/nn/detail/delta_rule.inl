@@ -33,7 +33,7 @@ struct delta_sizes {
 /// Making it normalizes q and k, and does the work within chunks, which both directions need.
 class delta_pass {
  public:
-  delta_pass(delta_arrays given, const delta_sizes& size, const recurrent_pass& pass)
+  BERTH_LAZY delta_pass(delta_arrays given, const delta_sizes& size, const recurrent_pass& pass)
       : given_(std::move(given)),
         size_(size),
         pass_(&pass),
@@ -48,7 +48,7 @@ class delta_pass {
 
   BERTH_LAZY array forward() const {
     array out = allocate_like(given_.v);
-    const state_slots slots = pass_->slots(*place_, recurrent_state::delta_rule, state_size());
+    const state_slots slots = pass_->slots(*place_, recurrent_state<>::delta_rule, state_size());
     launch(*place_,
            delta_scan_kernel{.problem = problem(), .out = out.write_rows(), .states = slots});
     return out;
@@ -254,7 +254,7 @@ class delta_mixer_node {
                                              .db = column(dx, 1).write_rows()});
   }
 
-  delta_arrays rule_inputs() const {
+  BERTH_LAZY delta_arrays rule_inputs() const {
     delta_arrays all = arrays_in(convolution_.forward(channels_in(*x_), pass_));
     launch_gates(all, {});
     return all;

@@ -8,6 +8,7 @@
 
 namespace berth::detail {
 
+template <int...>  // as with BERTH_LAZY, for its virtual functions
 class flash_attention final : public attention_kernel {
  public:
   /// The most bytes that the forward pass over `data` keeps, for any sequences.
@@ -21,8 +22,8 @@ class flash_attention final : public attention_kernel {
     return data.dq ? 4 * terms_shape(data, splits_for(longest, data.k.extents[1])).elements() : 0;
   }
 
-  BERTH_LAZY flash_attention(const attention_arrays& data, const sequence_lengths& sequences,
-                             const attention_rule& rule)
+  flash_attention(const attention_arrays& data, const sequence_lengths& sequences,
+                  const attention_rule& rule)
       : rule_(rule) {
     const i64 key_heads = data.k.extents[1], group = data.q.extents[1] / key_heads;
     std::vector<flash_sequence> all;

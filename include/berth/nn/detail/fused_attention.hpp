@@ -9,6 +9,7 @@
 namespace berth::detail {
 
 /// One forward pass, and what it leaves for the backward pass.
+template <int...>  // as with BERTH_LAZY, for its virtual functions
 class fused_attention final : public attention_kernel {
  public:
   /// Whole tiles of 128, and at most four sizes between two powers of two.
@@ -17,7 +18,7 @@ class fused_attention final : public attention_kernel {
   }
 
   /// Whether a kernel that is not ragged takes these sequences where they lie.
-  BERTH_LAZY static bool are_whole(const sequence_lengths& sequences) {
+  static bool are_whole(const sequence_lengths& sequences) {
     return std::ranges::all_of(sequences, [&](token_counts sequence) {
       return sequence ==
              token_counts{padded_length(sequences[0].queries), padded_length(sequences[0].keys)};
@@ -47,8 +48,8 @@ class fused_attention final : public attention_kernel {
   }
 
   /// Sequences that need padding need a `kind` without gaps.
-  BERTH_LAZY fused_attention(device& place, const attention_kind& kind,
-                             const sequence_lengths& sequences, attention_bounds bounds)
+  fused_attention(device& place, const attention_kind& kind, const sequence_lengths& sequences,
+                  attention_bounds bounds)
       // A vision tower's attention is not causal, and the bounds are those of the decoder.
       : kind_(kind), bounds_(kind.rule.causal && !kind.crossed ? bounds : attention_bounds{}) {
     if (kind.ragged || are_whole(sequences)) {
@@ -145,7 +146,7 @@ class fused_attention final : public attention_kernel {
 
   /// A kernel is compiled for each plan, so sizes are rounded up. The number of sequences cannot
   /// be, as cuDNN before 9.25 takes no empty sequence; it is split into powers of two.
-  BERTH_LAZY std::vector<piece> cut(const sequence_lengths& all, token_counts length) const {
+  std::vector<piece> cut(const sequence_lengths& all, token_counts length) const {
     std::vector<piece> pieces;
     token_counts first;
     for (auto sequence = all.begin(); sequence != all.end();) {
@@ -191,7 +192,7 @@ class fused_attention final : public attention_kernel {
   }
 
   /// Copies the library's statistics, which are the log-sum-exp, to packed order.
-  BERTH_LAZY void gather_lse(const array& lse) const {
+  void gather_lse(const array& lse) const {
     for (const batch& each : batches_) {
       const array laid_out =
           each.padded
@@ -212,13 +213,13 @@ class fused_attention final : public attention_kernel {
     }
   }
 
-  BERTH_LAZY void run_backward(const arrays& data) const {
+  void run_backward(const arrays& data) const {
     run(data, {&arrays::q, &arrays::k, &arrays::v, &arrays::out, &arrays::d_out},
         {&arrays::dq, &arrays::dk, &arrays::dv}, &attention_kernel::backward);
   }
 
-  BERTH_LAZY void run(const arrays& given, const members& inputs, const members& outputs,
-                      void (attention_kernel::*pass)(const arrays&)) const {
+  void run(const arrays& given, const members& inputs, const members& outputs,
+           void (attention_kernel::*pass)(const arrays&)) const {
     for (const batch& each : batches_) {
       arrays laid_out;
       const auto reads = lay_out(each, given, inputs, laid_out);
@@ -243,8 +244,8 @@ class fused_attention final : public attention_kernel {
   }
 
   /// Gives `laid_out` these arrays as the kernels take them, and returns those that are new ones.
-  BERTH_LAZY std::vector<padded_batch::pair> lay_out(const batch& each, const arrays& given,
-                                                     const members& list, arrays& laid_out) const {
+  std::vector<padded_batch::pair> lay_out(const batch& each, const arrays& given,
+                                          const members& list, arrays& laid_out) const {
     std::vector<padded_batch::pair> copies;
     for (const auto which : list) {
       const array& own = given.*which;
@@ -262,7 +263,7 @@ class fused_attention final : public attention_kernel {
     return copies;
   }
 
-  BERTH_LAZY static void describe_lengths(piece& at, device& place) {
+  static void describe_lengths(piece& at, device& place) {
     const std::size_t sequences = at.sequences.size();
     const i64 room = round_up(at.plan.sequences, 4);  // each list starts at a multiple of 16 bytes
     std::vector<std::int32_t> lengths(2 * static_cast<std::size_t>(room));
@@ -275,7 +276,7 @@ class fused_attention final : public attention_kernel {
     at.kept.key_lengths = sliced(all, 0, room, at.plan.sequences);
   }
 
-  BERTH_LAZY void describe_starts(piece& at, device& place) const {
+  void describe_starts(piece& at, device& place) const {
     const i64 count = at.plan.sequences + 1;
     const i64 room = round_up(count, 2);
     const std::array lists{std::pair{&arrays::query_starts, kind_.strides.query},

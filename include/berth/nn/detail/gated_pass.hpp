@@ -15,7 +15,7 @@ struct gated_pass {
   bool replaces_up = false;
   gate_curve curve{};
 
-  void forward(projection& down, const gradient_buffer& y) const {
+  BERTH_LAZY void forward(projection& down, const gradient_buffer& y) const {
     const array product = replaces_up ? up : down.allocate_input(gate.extents[0]);
     std::vector<array> dropped = down.adapters().allocate_dropped(product);
     multiply_gate(product, down.adapters().describe(dropped));
@@ -24,8 +24,8 @@ struct gated_pass {
   }
 
   /// After `down.start_backward`. The results may be the gate and `up` themselves, or both absent.
-  void backward(projection& down, gradient_sink& inputs, const array& d_gate,
-                const array& d_up) const {
+  BERTH_LAZY void backward(projection& down, gradient_sink& inputs, const array& d_gate,
+                           const array& d_up) const {
     if (replaces_up) down.parameter_gradients(inputs, up);
     // This holds the product's gradient, and then the product or its masked copy.
     const array scratch = allocate_like(gate);

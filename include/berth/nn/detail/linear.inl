@@ -41,7 +41,7 @@ struct gated_linear_backward {
   projection layer;
   saved gate, up;
 
-  void operator()(const array& dy, gradient_sink& inputs) {
+  BERTH_LAZY void operator()(const array& dy, gradient_sink& inputs) {
     layer.start_backward(as_rows(dy));
     const gated_pass pass{gate.take(), up.take()};
     if (!inputs.wants(0) && !inputs.wants(1)) return pass.backward(layer, inputs, {}, {});

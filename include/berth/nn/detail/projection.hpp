@@ -80,8 +80,9 @@ struct projection_operands {
 class projection {
  public:
   /// Checks the layers against an `input` of that shape, and appends their tensors to `origins`.
-  projection(const layer_group& group, const shape& input, dtype type, const layer_pass& pass,
-             node_inputs& origins, projection_operands operands = {})
+  BERTH_LAZY projection(const layer_group& group, const shape& input, dtype type,
+                        const layer_pass& pass, node_inputs& origins,
+                        projection_operands operands = {})
       : place_(&group[0].weight.place()),
         type_(type),
         operands_(operands),
@@ -124,7 +125,7 @@ class projection {
   bool needs_only_dropped() const { return adapters_.drops() && !trains_weight_; }
 
   /// `dropped` holds the adapters' masked copies of x, if the caller has made them.
-  void forward(gradient_buffer y, const array& x, std::vector<array> dropped = {}) {
+  BERTH_LAZY void forward(gradient_buffer y, const array& x, std::vector<array> dropped = {}) {
     add_biases(y);
     const array whole = few_rows_ ? array{} : acquire_whole();
     const i64 depth = x_padding();
@@ -149,7 +150,7 @@ class projection {
   }
 
   /// Replaces `forward` where only the backward pass is wanted.
-  void skip_forward() {
+  BERTH_LAZY void skip_forward() {
     if (adapted()) stack_adapters({});
   }
 
@@ -166,7 +167,7 @@ class projection {
     multiply_into(d_reduced_, dy, adapters_.b());
   }
 
-  void input_gradient(gradient_buffer dx) const {
+  BERTH_LAZY void input_gradient(gradient_buffer dx) const {
     const i64 depth = adapters_.drops() ? 0 : dy_padding();
     if (adapted() && depth == 0) {
       adapters_.input_gradient(dx, d_reduced_);
@@ -185,7 +186,8 @@ class projection {
     }
   }
 
-  void parameter_gradients(gradient_sink& inputs, const array& x, std::vector<array> dropped = {}) {
+  BERTH_LAZY void parameter_gradients(gradient_sink& inputs, const array& x,
+                                      std::vector<array> dropped = {}) {
     for (const part& layer : layers_) {
       const array dy = layer.columns_of(dy_);
       if (inputs.wants(layer.input + of_bias))
@@ -201,7 +203,7 @@ class projection {
   }
 
   /// After `start_backward`, all gradients for an x that is the node's input of that index.
-  void backward(gradient_sink& inputs, std::size_t input, const array& x) {
+  BERTH_LAZY void backward(gradient_sink& inputs, std::size_t input, const array& x) {
     if (inputs.wants(input)) {
       const gradient_buffer dx = inputs.buffer(input);
       input_gradient({as_rows(dx.data), dx.accumulate});
@@ -259,7 +261,7 @@ class projection {
   }
 
   /// Stacks the adapters, and also writes them into the padding of `whole` if that is given.
-  void stack_adapters(const array& whole) {
+  BERTH_LAZY void stack_adapters(const array& whole) {
     const array b_padding = whole ? padding_of(whole, padding_) : array{};
     if (decoding_ == nullptr) {
       adapters_.stack(*place_, type_, {outputs_, inputs_},
@@ -277,7 +279,7 @@ class projection {
                            });
   }
 
-  void reduce(const array& to, const array& x, std::vector<array>& dropped) {
+  BERTH_LAZY void reduce(const array& to, const array& x, std::vector<array>& dropped) {
     if (dropped.empty()) dropped = adapters_.dropped_from(x);
     reduced_ = to;
     adapters_.reduce(reduced_, x, dropped);

@@ -43,6 +43,7 @@ class packed_sequences {
 
 /// Float states of a fixed size for each sequence of a generation. A finished sequence keeps its
 /// slot, so `keep` copies none.
+template <int...>  // as with BERTH_LAZY, for its virtual functions
 class recurrent_state final : public layer_state {
  public:
   enum kind : std::uint8_t { convolution, delta_rule };
@@ -55,8 +56,7 @@ class recurrent_state final : public layer_state {
   }
 
   /// For a prefill from `first_prompt` on, or without that for a step. The first use allocates.
-  BERTH_LAZY state_slots write(device& place, kind which, i64 size,
-                               std::optional<i64> first_prompt) {
+  state_slots write(device& place, kind which, i64 size, std::optional<i64> first_prompt) {
     array& own = values_[which];
     if (!own) own = allocate(place, dtype::f32, {sequences_, size});
     if (!table_) upload_slots(place);
@@ -106,12 +106,12 @@ class recurrent_state final : public layer_state {
 /// One pass of a recurrent layer: in training, a prefill or a decoding step.
 struct recurrent_pass {
   packed_sequences sequences;
-  recurrent_state* state = nullptr;
+  recurrent_state<>* state = nullptr;
   std::optional<i64> first_prompt{};
 
   bool resumes() const { return state != nullptr && !first_prompt; }
 
-  state_slots slots(device& place, recurrent_state::kind which, i64 size) const {
+  state_slots slots(device& place, recurrent_state<>::kind which, i64 size) const {
     return state != nullptr ? state->write(place, which, size, first_prompt) : state_slots{};
   }
 
@@ -135,10 +135,10 @@ struct recurrent_pass {
       cache->advance(
           lengths,
           [](const cache_plan& plan) -> std::shared_ptr<layer_state> {
-            return std::make_shared<recurrent_state>(plan);
+            return std::make_shared<recurrent_state<>>(plan);
           },
           [&](layer_state& layer, std::optional<i64> prompt) {
-            pass.state = &layer.as<recurrent_state>();
+            pass.state = &layer.as<recurrent_state<>>();
             pass.first_prompt = prompt;
           });
     }

@@ -21,8 +21,8 @@ struct sublayer_input {
   i64 hidden;
   array normed{};
 
-  sublayer_input(const sublayer_data& data, const array& x, node_inputs& origins,
-                 projection_operands operands)
+  BERTH_LAZY sublayer_input(const sublayer_data& data, const array& x, node_inputs& origins,
+                            projection_operands operands)
       : norm(data.norm, x.extents, origins),
         layers(data.inner, x.extents, x.type, data.pass, origins, operands),
         hidden(x.extents[1]) {}
@@ -260,7 +260,7 @@ class fused_gate {
     halves_of(gate_up_, activation_, replaces_up_).forward(outer, y);
   }
 
-  array backward(projection& outer, gradient_sink& inputs) {
+  BERTH_LAZY array backward(projection& outer, gradient_sink& inputs) {
     const gated_pass kept = halves_of(gate_up_, activation_, replaces_up_);
     kept.backward(outer, inputs, kept.gate, kept.up);
     return std::move(gate_up_);
@@ -289,7 +289,7 @@ BERTH_OUT_OF_LINE variable gate_variable(const variable& gate_up, gate_activatio
 }
 
 /// The zeros that a gated MLP adds to its width: none unless all its weights can have them.
-inline i64 width_zeros(const sublayer_data& layers, i64 tokens) {
+BERTH_LAZY inline i64 width_zeros(const sublayer_data& layers, i64 tokens) {
   const i64 zeros =
       width_padding(layers.outer->weight.place(), layers.inner[0].weight.extents()[0]);
   const auto takes = [&](const layer_group& group, zero_padding own) {
@@ -334,8 +334,8 @@ struct produced_kv {
 class fused_heads {
  public:
   /// `widths` are those of q, k and v among the inputs. `produced` is optional.
-  fused_heads(const attention_data& mixer, i64 tokens, std::array<i64, 3> widths,
-              node_inputs& origins, std::shared_ptr<produced_kv> produced = {})
+  BERTH_LAZY fused_heads(const attention_data& mixer, i64 tokens, std::array<i64, 3> widths,
+                         node_inputs& origins, std::shared_ptr<produced_kv> produced = {})
       : rotary_(as_dense(mixer.rotary)),
         query_scale_(mixer.query_scale),
         cache_(mixer.cache),

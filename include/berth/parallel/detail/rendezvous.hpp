@@ -124,8 +124,8 @@ struct rendezvous_address {
 };
 
 /// `named` overrides the launcher's address. Throws if neither gives rank 0's host.
-inline rendezvous_address find_rendezvous_address(const launch_info& launch,
-                                                  const std::optional<host_and_port>& named) {
+BERTH_LAZY inline rendezvous_address find_rendezvous_address(
+    const launch_info& launch, const std::optional<host_and_port>& named) {
   const std::string host = host_of_rank_0(launch, named);
   require<device_error>(!host.empty(), "communicator: rank ", launch.rank,
                         " does not know where rank 0 is; set MASTER_ADDR to its host",

@@ -15,7 +15,7 @@ class rendezvous_client {
       : point_(std::move(point)), rank_(rank), limit_(limit) {}
 
   /// All-gathers `mine`. Retries until the deadline, which ends the process.
-  std::string gather(std::string_view mine) {
+  BERTH_LAZY std::string gather(std::string_view mine) {
     while (true) {
       if (auto all = try_gather(mine)) return *std::move(all);
       if (limit_.expired()) {
@@ -29,7 +29,7 @@ class rendezvous_client {
   }
 
   /// One attempt. Returns nothing if this job's rank 0 is not there, or disconnects.
-  std::optional<std::string> try_gather(std::string_view mine) {
+  BERTH_LAZY std::optional<std::string> try_gather(std::string_view mine) {
     auto channel = connect_to_server();
     if (!channel) return {};
     channel->send(message_kind::arrival, text(point_.job, "\n", rank_, "\n", mine));
@@ -53,7 +53,7 @@ class rendezvous_client {
   static constexpr double seconds_for_greeting = 2;
 
   /// Connects to all of the host's addresses and ports in parallel.
-  std::optional<rendezvous_channel> connect_to_server() {
+  BERTH_LAZY std::optional<rendezvous_channel> connect_to_server() {
     const host_addresses addresses = look_up();
     last_failure_ = addresses.problem;
     std::vector<rendezvous_channel> channels;

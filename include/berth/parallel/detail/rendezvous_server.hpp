@@ -8,7 +8,7 @@ namespace berth::detail {
 class rendezvous_server {
  public:
   /// Listens on the first free port of the address.
-  rendezvous_server(rendezvous_address point, int ranks, const countdown& limit)
+  BERTH_LAZY rendezvous_server(rendezvous_address point, int ranks, const countdown& limit)
       : point_(std::move(point)), limit_(limit), slots_(static_cast<std::size_t>(ranks)) {
     rendezvous_address taken{.host = loopback_host, .ports = {}, .job = point_.job};
     int error = 0;
@@ -30,7 +30,7 @@ class rendezvous_server {
   }
 
   /// All-gathers `mine`, and returns once every rank has the result. The deadline ends the process.
-  std::string gather(std::string_view mine) {
+  BERTH_LAZY std::string gather(std::string_view mine) {
     slots_[0] = mine;
     while (std::find(slots_.begin(), slots_.end(), std::nullopt) != slots_.end()) {
       if (limit_.expired()) give_up();
@@ -50,7 +50,7 @@ class rendezvous_server {
     std::optional<std::size_t> rank{};  ///< unset until it has identified itself
   };
 
-  void serve() {
+  BERTH_LAZY void serve() {
     std::vector<rendezvous_channel*> channels;
     channels.reserve(clients_.size());
     for (client& each : clients_) channels.push_back(&each.channel);
@@ -82,7 +82,7 @@ class rendezvous_server {
     }
   }
 
-  void register_rank(client& from, const rendezvous_message& message) {
+  BERTH_LAZY void register_rank(client& from, const rendezvous_message& message) {
     const std::string name = point_.job + "\n";
     const std::size_t end = message.body.find('\n', name.size());
     const bool ours = !from.rank && message.kind == message_kind::arrival &&
@@ -135,8 +135,8 @@ class rendezvous_server {
 
 /// An all-gather of strings of any length over TCP. It waits for all ranks, and ends the process at
 /// the deadline.
-inline std::string gather_at(const rendezvous_address& point, const launch_info& launch,
-                             std::string_view mine, double deadline) {
+BERTH_LAZY inline std::string gather_at(const rendezvous_address& point, const launch_info& launch,
+                                        std::string_view mine, double deadline) {
   const countdown limit(deadline);
   return launch.rank == 0 ? rendezvous_server(point, launch.size, limit).gather(mine)
                           : rendezvous_client(point, launch.rank, limit).gather(mine);
