@@ -79,7 +79,7 @@ BERTH_OUT_OF_LINE experts_data layer_source::experts(const std::string& module, 
   const auto whole = [&](const char* matrix, i64 out, i64 in) {
     const shape extents = options.inputs_first ? shape{gate[0], in, out} : shape{gate[0], out, in};
     return tensor(
-        module + matrix,
+        text(module, matrix),
         {.extents = extents, .role = tensor_role::stack, .inputs_first = options.inputs_first});
   };
   const auto bias = [&](const char* name, i64 out) {

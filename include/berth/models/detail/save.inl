@@ -171,8 +171,8 @@ class adapter_merger {
     const std::string fused = adapter_name(*config_, layer) +
                               (module.ends_with(".down_proj") ? ".down_proj" : ".gate_up_proj");
     if (spec.role != tensor_role::expert || !adapts(fused)) return;
-    add_expert(values, fused, std::stoll(expert.substr(layer.size() + 1)),
-               module.ends_with(".up_proj") ? values.extents[0] : 0, false);
+    const i64 first = module.ends_with(".up_proj") ? values.extents[0] : 0;
+    add_expert(values, fused, std::stoll(expert.substr(layer.size() + 1)), first, false);
   }
 
  private:

@@ -85,7 +85,7 @@ struct affine_groups {
   static constexpr u8 middles[] = {8, 128};
   static constexpr std::array<float, 31> integers = [] {
     std::array<float, 31> all{};
-    for (float next = -15; float& each : all) each = next++;
+    for (std::size_t i = 0; i < all.size(); ++i) all[i] = static_cast<float>(i) - 15;
     return all;
   }();
 

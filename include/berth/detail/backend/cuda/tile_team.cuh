@@ -200,8 +200,8 @@ struct float_tile_team : cuda_tile_team {
   [[gnu::noinline]] __device__ static fragment with_product(fragment c, operand a, operand b) {
     BERTH_NO_UNROLL
     for (int k = 0; k < (TransposeB ? b.columns : b.rows); ++k) {
-      const auto left = generate<2>([&](int half) {
-        return TransposeA ? element(a, k, row_of(2 * half)) : element(a, row_of(2 * half), k);
+      const auto left = generate<2>([&](int at) {
+        return TransposeA ? element(a, k, row_of(2 * at)) : element(a, row_of(2 * at), k);
       });
       const auto right = generate<8>([&](int at) {
         const int j = column_of(at / 2, at % 2);
