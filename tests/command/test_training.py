@@ -67,7 +67,23 @@ def test_a_wrong_flag_is_refused_before_any_download(berth, facts):
     assert "missing.csv does not exist" in berth.error(*flags, "missing.csv")
     assert "is --data" in berth.error(*flags, facts, "--trace", facts)
     assert "nobody/nothing is not a folder" in berth.error(*flags, facts)
+    assert "--data takes one file" in berth.error(*flags, facts, "--data", facts)
+    assert "give --reward, since" in berth.error("grpo", *flags[1:], facts)
+    assert berth.error("chat", "--model", "./typo") == "chat: ./typo is not a folder"
+    assert "is a file; name the model's folder" in berth.error("chat", "--model", facts)
     assert not berth.cache.exists()
+
+
+def test_grpo_without_a_reward_takes_rewarded_completions(berth, model):
+    berth.write("in.csv", "Question,Answer,Group,Reward\nQ,A,1,0\nQ,B,1,1\n")
+    berth("grpo", "--model", model, "--data", "in.csv", "--steps", 1, "--log", "log.jsonl")
+    assert berth.read("log.jsonl")[0]["reward"] == 0.5
+
+
+def test_an_adapter_is_planned_as_its_base_and_only_an_adapter_is_merged(berth, model, tuned):
+    plans = [berth("plan", "--model", name, "--gpus", "8GiB") for name in (tuned, model)]
+    assert plans[0] == plans[1]
+    assert "holds no adapter" in berth.error("merge", "--model", model, "--out", "merged")
 
 
 def test_a_config_file_holds_both_kinds_of_flags(berth, model, facts):

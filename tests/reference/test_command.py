@@ -68,7 +68,10 @@ def llama_cpp(request):
 
 def test_chat_gives_the_taught_answer(berth, tuned):
     question, answer = FACTS[0]
-    assert run(berth, "chat", "--model", tuned, "--prompt", question) == answer + "\n"
+    command = [berth, "chat", "--model", tuned, "--prompt", question]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stdout == answer + "\n"
+    assert "Fetching" not in result.stderr  # as the base is in the cache
 
 
 def check_gguf(program, *flags):

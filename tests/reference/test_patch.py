@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+from pathlib import Path
 
 import berth.torch
 import peft
@@ -13,6 +14,7 @@ import trl
 from datasets import Dataset
 from torch.utils._python_dispatch import TorchDispatchMode
 
+FIXTURES = Path(__file__).parents[1] / "fixtures/models"
 VOCABULARY = 211  # no other size of the models
 SMALL = {
     "vocab_size": VOCABULARY,
@@ -69,7 +71,7 @@ class Watch(TorchDispatchMode):
 
 
 def assert_same_step(patched, plain, **inputs):
-    with Watch() as watch:
+    with Watch(patched.get_output_embeddings().out_features) as watch:
         got = patched(**inputs)
     assert (watch.calls, watch.logits, got.logits) == (1, 0, None)
     want = plain(**inputs)
@@ -83,6 +85,23 @@ def assert_same_step(patched, plain, **inputs):
 @pytest.mark.parametrize("kind", MODELS)
 def test_loss_and_gradients_are_the_models_own(kind):
     assert_same_step(berth.torch.patch(small_model(kind)), small_model(kind), **batch())
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma3-wrapped", "gemma4-e", "gpt-oss-full", "ministral3", "qwen3.5", "qwen3.5-moe"]
+)
+def test_multimodal_checkpoints_and_the_newer_families(name):
+    config = transformers.AutoConfig.from_pretrained(FIXTURES / name)
+
+    def make():
+        torch.manual_seed(0)
+        auto = "CausalLM" if config.get_text_config() is config else "ImageTextToText"
+        model = getattr(transformers, f"AutoModelFor{auto}").from_config(
+            config, dtype=torch.float32
+        )
+        return model.eval()
+
+    assert_same_step(berth.torch.patch(make()), make(), **batch())
 
 
 @pytest.mark.parametrize(

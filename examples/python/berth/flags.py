@@ -71,7 +71,10 @@ class Parser(argparse.ArgumentParser):
         file = finder.parse_known_args(words)[0].config
         settings = read_config(file) if file else {}
         own = [name for name in settings if f"--{name}" in self._option_string_actions]
-        given = {word.partition("=")[0] for word in words}
+        given = [word.partition("=")[0] for word in words]
+        for flag in ("--data", "--eval"):
+            if given.count(flag) > 1:
+                refuse(f"{flag} takes one file; join the files first")
         for name in own:
             if f"--{name}" not in given:
                 words = self.as_words(f"--{name}", settings[name]) + words

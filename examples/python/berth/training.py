@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from .flags import Parser, as_flags, fetch_model, path
-from .preparation.model import Model, fetch
+from .preparation.files import read_records
+from .preparation.model import Model, base_of, fetch
 from .preparation.options import add_data_flags, check_data_flags
 from .preparation.output import is_same
 from .preparation.report import refuse
+from .preparation.shapes import known_name
 from .programs import become, check_flags, module_command
 from .rewards import PROGRAM_REWARDS, check_rewards
 from .row_cache import Rows, is_tokenized, token_rows
@@ -117,6 +119,14 @@ def weights_of(text: str) -> list[float]:
     return [float(weight) for weight in text.split(",")]
 
 
+def lacks_rewards(args: Namespace) -> bool:
+    """Goes by the first record. A pipe can be read only once, so that is left to the program."""
+    if not args.data.is_file() and not args.data.is_dir():
+        return False
+    _, first = next(read_records(args.data, args.format, args.encoding), ("", {}))
+    return not isinstance(first, dict) or "reward" not in map(known_name, first)
+
+
 def grpo(words: list[str]) -> None:
     summary = "Trains a model to prefer those of its completions that get a higher reward."
     parser = training_parser("grpo", "grpo", summary, "prompts")
@@ -146,6 +156,8 @@ def grpo(words: list[str]) -> None:
     if not rewards:  # --data holds completions that were rewarded elsewhere
         if args.reward_weights:
             refuse("--reward-weights needs --reward")
+        if args.data is not None and lacks_rewards(args):
+            refuse(f'give --reward, since the records of {args.data} have no "reward"')
         train("grpo", args, rest + as_flags(new_tokens=args.new_tokens))
 
     weights = args.reward_weights or [1.0] * len(rewards)
@@ -190,7 +202,10 @@ def merge(words: list[str]) -> None:
     args = parser.parse_args(words)
     rest = as_flags(merge=args.out, dtype=args.dtype, quantize=args.quantize)
     check_flags("finetune", rest + as_flags(model=args.model))
-    become("finetune", rest + fetch_model(args)[1])
+    model, model_flags = fetch_model(args)
+    if not (model.folder / "adapter_config.json").exists():
+        refuse(f"{args.adapter or args.model} holds no adapter; name one with --model or --adapter")
+    become("finetune", rest + model_flags)
 
 
 def plan(words: list[str]) -> None:
@@ -204,6 +219,12 @@ def plan(words: list[str]) -> None:
     )
     args, rest = parser.divide(words)
     check_flags("plan", rest + as_flags(model=args.model))
-    is_file = Path(args.model).is_file()
-    model = args.model if is_file else fetch(args.model, patterns=("config.json",))
+    model, configs = (
+        Path(args.model),
+        ("config.json", "adapter_config.json", "hf_quant_config.json"),
+    )
+    if not model.is_file():
+        model = fetch(args.model, patterns=configs)
+        if base := base_of(model):
+            model = fetch(*base, patterns=configs)
     become("plan", rest + as_flags(model=model))

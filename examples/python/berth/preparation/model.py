@@ -28,17 +28,21 @@ def fetch(name: str, revision: str | None = None, patterns: tuple[str, ...] = MO
     """A folder as it is, or else these files of a model on the hub."""
     if Path(name).is_dir():
         return Path(name)
-    from huggingface_hub import snapshot_download  # slow to import
+    if Path(name).exists():
+        refuse(f"{name} is a file; name the model's folder")
+    if name.startswith((".", "/")) or name.count("/") > 1:  # no name on the hub is like that
+        refuse(f"{name} is not a folder")
+    from huggingface_hub import snapshot_download, utils  # slow to import
+
+    class Progress(utils.tqdm):  # type: ignore[misc, name-defined, unused-ignore]
+        """Does not appear for files that are in the cache."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 1})
 
     try:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=list(patterns),
-                ignore_patterns=list(DUPLICATES),
-            )
-        )
+        files: Any = {"allow_patterns": list(patterns), "ignore_patterns": list(DUPLICATES)}
+        return Path(snapshot_download(name, revision=revision, tqdm_class=Progress, **files))
     except Exception as error:  # the types depend on the hub's HTTP client
         refuse(f"{name} is not a folder, and could not be downloaded: {error}")
 
