@@ -75,7 +75,7 @@ def test_a_wrong_flag_is_refused_before_any_download(berth, facts):
 
 
 def test_grpo_without_a_reward_takes_rewarded_completions(berth, model):
-    berth.write("in.csv", "Question,Answer,Group,Reward\nQ,A,1,0\nQ,B,1,1\n")
+    berth.write("in.csv", "Question,Answer,Group,Reward\nQ,A,1,-.5\nQ,B,1,1.5\n")
     berth("grpo", "--model", model, "--data", "in.csv", "--steps", 1, "--log", "log.jsonl")
     assert berth.read("log.jsonl")[0]["reward"] == 0.5
 

@@ -40,6 +40,7 @@ COLUMNS |= {"input", "context", "system", "history", "tools"}
 COLUMNS |= {"group", "reward", "image", "images"}
 # A value with so many spaces is a text, and not a label.
 PROSE = 8
+NUMBER = re.compile(r"\s*[-+]?(\d{1,20}(\.\d*)?|\.\d+)([eE][-+]?\d\d?)?\s*")
 LISTED_MESSAGES = re.compile(r"""\s*\[\s*{\s*["'](role|content)["']\s*:""")
 
 
@@ -327,6 +328,8 @@ def example_of(values: Any, options: ReadOptions, report: Report) -> Example:
     # --shape says that the other shapes' keys are not wanted.
     unwanted = [key for name in fits for keys in SHAPES[name] for key in keys if options.shape]
     extra = record.extra(sides, unwanted)
+    if isinstance(extra.get("reward"), str) and NUMBER.fullmatch(extra["reward"]):
+        extra["reward"] = float(extra["reward"])  # a table's cell, which grpo needs as a number
     for key, value in record.values.items():
         if isinstance(value, str) and value.count(" ") >= PROSE and not names_a_part(key):
             report.note(f"the model does not see the text in {excerpt(key)}", repeats=1)
