@@ -1,4 +1,4 @@
-// Dequantizing each format to bf16, against writing the output alone, and multiplying one row by
+// Dequantizing each format to bf16, against writing the output alone, and multiplying few rows by
 // it.
 //   dequantize [DEVICE [SHRINK]]      SHRINK divides the sizes, to try the program out
 #include <berth/base/detail/text.hpp>
@@ -45,20 +45,24 @@ void run(int shrink) {
                                 },
                                 [&] { std::ranges::fill(outputs, tensor<bf16, D>()); }};
   };
-  const auto x = random_normal<bf16, D>({1, extents[1]}, 1);
-  std::vector<benchmark::candidate> one_row,
+  tensor<bf16, D> x;
+  std::vector<benchmark::candidate> few_rows,
       whole{writing("writing the output", [&](std::size_t) { return zeros<bf16, D>(extents); })};
   for (const auto& [name, layout] : layouts(extents)) {
     std::vector<linear<bf16, D>> layers(matrices);
     for (auto& each : layers) each.weight = transfer<D>(benchmark::random_codes(layout, 1));
     whole.push_back(writing(
         name, [layers](std::size_t i) { return dequantize<bf16>(layers[i].weight.packed()); }));
-    one_row.push_back(writing(name, [layers, x](std::size_t i) { return layers[i](x); }));
+    few_rows.push_back(writing(name, [layers, &x](std::size_t i) { return layers[i](x); }));
   }
   benchmark::print(detail::text(matrices, " x ", extents, " to bf16 on ", device_name<D>()),
                    benchmark::take_turns<D>(whole, 21));
   const decoding scope;
-  benchmark::print("one row times each", benchmark::take_turns<D>(one_row, 21));
+  for (const std::int64_t rows : {1, 4}) {
+    x = random_normal<bf16, D>({rows, extents[1]}, 1);
+    benchmark::print(detail::text(x.shape(), " times each"),
+                     benchmark::take_turns<D>(few_rows, 21));
+  }
 }
 
 }  // namespace

@@ -168,7 +168,7 @@ TEST_CASE("adapters change the answers, and without them the base model answers"
 }
 
 TEST_CASE("a seed gives the same tokens whatever the batch or the split") {
-  for (const char* name : {"gemma2", "llama-bf16"}) {
+  for (const char* name : {"gemma2", "llama-bf16", "qwen3.5"}) {
     const any_weights weights = weights_of(name);
     const one_host model(weights);
     const prompt_list prompts = made_up_prompts({3, 20, 1, 8, 8});
@@ -208,22 +208,24 @@ TEST_CASE("on_token gets each token as it comes, changes none, and can end a com
 }
 
 TEST_CASE("a sequence ends at its first stop token, and the others go on as they would") {
-  const two_hosts model(weights_of("gemma3"));
-  const prompt_list prompts = made_up_prompts({3, 20, 1, 8});
-  generation_options options = drawing;
-  options.new_tokens = 30;
-  prompt_list want = tokens_of(generate(model, prompts, options));
-  options.stop_tokens = {want[0][0], want[4][3], want[5][4], want[7][17], want[11][29]};
-  const auto results = generate(model, prompts, options);
-  std::set<std::size_t> lengths;
-  for (std::size_t i = 0; i < want.size(); ++i) {
-    const auto stop = std::ranges::find_first_of(want[i], options.stop_tokens);
-    CHECK(results[i].stopped == (stop != want[i].end()));
-    if (stop != want[i].end()) want[i].erase(stop + 1, want[i].end());
-    lengths.insert(results[i].log_probs.size());
+  for (const char* name : {"gemma3", "qwen3.5"}) {
+    const two_hosts model(weights_of(name));
+    const prompt_list prompts = made_up_prompts({3, 20, 1, 8});
+    generation_options options = drawing;
+    options.new_tokens = 30;
+    prompt_list want = tokens_of(generate(model, prompts, options));
+    options.stop_tokens = {want[0][0], want[4][3], want[5][4], want[7][17], want[11][29]};
+    const auto results = generate(model, prompts, options);
+    std::set<std::size_t> lengths;
+    for (std::size_t i = 0; i < want.size(); ++i) {
+      const auto stop = std::ranges::find_first_of(want[i], options.stop_tokens);
+      CHECK(results[i].stopped == (stop != want[i].end()));
+      if (stop != want[i].end()) want[i].erase(stop + 1, want[i].end());
+      lengths.insert(results[i].log_probs.size());
+    }
+    CHECK(tokens_of(results) == want);
+    CHECK(lengths.size() >= 4);
   }
-  CHECK(tokens_of(results) == want);
-  CHECK(lengths.size() >= 4);
 }
 
 TEST_CASE("stop tokens come from generation_config.json, or else from config.json") {

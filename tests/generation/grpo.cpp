@@ -54,7 +54,7 @@ TEST_CASE("advantages are standardised rewards, and exactly 0 for equal ones") {
 }
 
 TEST_CASE("GRPO's planned memory is never below its peak") {
-  for (const char* name : {"gemma2", "llama-bf16"}) {
+  for (const char* name : {"gemma2", "llama-bf16", "qwen3.5-moe"}) {
     const decoder_weights<any_family> weights = checkpoint(fixtures() / "models" / name);
     for (const bool full : {false, true}) {
       INFO(std::string(name), full ? ", full" : "");

@@ -186,6 +186,8 @@ TEST_CASE("older and mixed settings give the same packed weights") {
   second.settings()["checkpoint_format"] = second.settings()["format"] = "gptq_v2";
   std::ranges::fill(second.tensors[module + ".qzeros"].data, '\x88');
   CHECK(second.holds());
+  second.settings()["checkpoint_format"] = second.settings()["format"] = "GPTQ_V2";
+  CHECK(second.holds());
 
   variant mixed("int4-asymmetric");
   mixed.settings()["format"] = "mixed-precision";

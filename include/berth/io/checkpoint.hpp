@@ -91,6 +91,13 @@ class checkpoint {
 
   BERTH_LAZY int bits(std::string_view name) const;
 
+  /// Whether it is a packed layer's bias of zeros. AutoGPTQ gives one to layers that have none.
+  friend bool is_blank_bias(const checkpoint& source, std::string_view name) {
+    return source.blank_bias(name);
+  }
+
+  BERTH_LAZY bool blank_bias(std::string_view name) const;
+
   /// Quantizes a plain stack, one matrix at a time, to [matrices, out, in].
   friend detail::shared_quantized quantize_stack(const checkpoint& source, std::string_view name,
                                                  detail::device& place, quant_format format,

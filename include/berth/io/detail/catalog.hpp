@@ -52,7 +52,9 @@ class cataloguer {
   }
 
   bool is_part(std::string_view name) const {
-    if (config_.method == "fp8" && ends_with_any(name, {".scale", ".qscale_weight"})) return true;
+    // A module without a matrix may have a `scale` of its own, as Gemma 4's router does.
+    if (config_.method == "fp8" && ends_with_any(name, {".scale", ".qscale_weight"}))
+      return left_.contains(text(name.substr(0, name.rfind('.')), ".weight"));
     if (config_.method == "mxfp4" && name.ends_with("_scales")) return true;
     if (!config_.integers.empty() && ends_with_any(name, {".scales", ".g_idx", ".weight_shape"}))
       return true;

@@ -139,6 +139,12 @@ BERTH_OUT_OF_LINE int checkpoint::bits(std::string_view name) const {
   return state_->layout_of(state_->find(name)).value_or(detail::quant_layout{}).bits();
 }
 
+BERTH_OUT_OF_LINE bool checkpoint::blank_bias(std::string_view name) const {
+  const std::string matrix = detail::text(name.substr(0, name.rfind('.')), ".weight");
+  return name.ends_with(".bias") && contains(matrix) && state_->find(matrix).zeros &&
+         state_->find(name).main.raw().find_first_not_of('\0') == std::string::npos;
+}
+
 BERTH_OUT_OF_LINE std::size_t checkpoint::bytes_on_device(std::string_view name, dtype type) const {
   if (const auto layout = state_->layout_of(state_->find(name))) return layout->bytes();
   return static_cast<std::size_t>(shape_of(name).elements() * detail::size_of(type));

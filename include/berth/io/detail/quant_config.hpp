@@ -143,11 +143,11 @@ BERTH_LAZY inline void parse_awq_or_gptq(quant_config& out, const nlohmann::json
     refuse_unless(member(settings, key).is_null() ||
                       (awq ? layout == "gemm" : layout == "gptq" || layout == "gptq_v2"),
                   key, awq ? "gemm" : "gptq or gptq_v2");
+    out.gptq_v2 = out.gptq_v2 || layout == "gptq_v2";
   }
   refuse_unless(!awq || member(settings, "zero_point") != false, "zero_point", "zero points");
   refuse_unless(member(settings, "backend") != "llm-awq", "backend", "AutoAWQ's layout");
   refuse_unless(inactive(member(settings, "is_marlin_format")), "is_marlin_format", "false");
-  out.gptq_v2 = !awq && either(settings, "checkpoint_format", "format") == "gptq_v2";
   const nlohmann::json& size = either(settings, "group_size", "q_group_size");
   out.integers = {{.group = size.is_null() ? 128 : group_size_in(size, path),
                    .act_order = !awq && !inactive(member(settings, "desc_act"))}};

@@ -93,7 +93,7 @@ BERTH_OUT_OF_LINE void model_weights::check_source() const {
     // Old checkpoints store RoPE's frequencies.
     require_of(stored.folder(),
                used.contains(name) || name.ends_with("rotary_emb.inv_freq") ||
-                   detail::is_unused(config(), name),
+                   detail::is_unused(config(), name) || is_blank_bias(stored, name),
                "the tensor ", detail::printable(name),
                " belongs to no part of the model that config.json describes");
   }
