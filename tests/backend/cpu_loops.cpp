@@ -61,8 +61,8 @@ TEST_CASE("a GEMM on a CPU agrees with its definition for any layout, type and s
   for (const dtype type : {dtype::f32, dtype::bf16, dtype::f16}) {
     for (int i = 0; i < 16; ++i) check_gemm(type, size(4, 70), size(4, 70), size(1, 90), draw);
     for (int i = 0; i < 2; ++i) check_gemm(type, 5, 7, 9001, draw);  // in passes over the depth
-    check_gemm(type, 800, 17, 100, draw);                            // in several tiles
-    check_gemm(type, 1, 801, 33, draw);
+    check_gemm(type, 1056, 17, 100, draw);                           // in several tiles
+    check_gemm(type, 1, 2113, 33, draw);
   }
 }
 

@@ -157,7 +157,7 @@ DEVICE_TEST("GEMMs and their gradients agree with doubles") {
 DEVICE_TEST("a GEMM that spans several tiles and threads is rounded once") {
   if constexpr (Cpu<D>) set_threads<D>(3);
   for_floating_types([]<class T>(T) {
-    for (const auto& [m, k, n] : {std::array{790, 401, 5}, {5, 401, 790}, {70, 300, 90}}) {
+    for (const auto& [m, k, n] : {std::array{1046, 401, 4}, {4, 401, 1046}, {70, 300, 90}}) {
       const auto a = random_normal<T, D>({m, k}, 1);
       const auto b = random_normal<T, D>({k, n}, 2);
       const numbers left = values_of(a);

@@ -35,6 +35,7 @@ class host_gemm {
 
     const i64 most = call.a.data.type == dtype::f32 ? larger(call.m, call.n) : panel;
     i64 down = divide_up(call.m, most), across = divide_up(call.n, most);
+    if (across > threads) across = round_up(across, threads);
     i64 tile_m = 0, tile_n = 0;
     const auto tiles = [&] { return divide_up(call.m, tile_m) * divide_up(call.n, tile_n); };
     // Every tile packs its operands anew, so cut no finer than keeps all threads equally busy.
@@ -58,7 +59,7 @@ class host_gemm {
 
  private:
   /// The largest side of a 16-bit tile, which needs a float accumulator.
-  static constexpr i64 panel = 768;
+  static constexpr i64 panel = 1024;
   /// The K of one pass: with operands converted to float, and with those that a library takes.
   static constexpr i64 widened_depth = 384, library_depth = 4096;
 
