@@ -10,7 +10,8 @@ BERTH_OUT_OF_LINE variable convolution_variable(const variable& x, const variabl
                                                 bool silu, const std::vector<i64>& lengths,
                                                 block_state* state) {
   const char* name = "causal_convolution";
-  node_inputs origins{x.origin};
+  node_inputs origins;
+  origins.push_back(x.origin);  // after a braced list of one, GCC 12 warns of array bounds
   const convolution_pass convolution(weight, silu, origins);
   require(x.value.rank() == 2 && x.value.extents[1] == convolution.channels(), name,
           ": the input has shape ", x.value.extents, ", not [tokens, ", convolution.channels(),
