@@ -26,6 +26,7 @@ std::vector<std::pair<const char*, detail::quant_layout>> layouts(const shape& e
           {"int8, packed", affine_layout(extents, dtype::bf16, 8, detail::unbounded, false)},
           {"awq, gptq", affine_layout(extents, dtype::f16, 4, 128, true)},
           {"gptq, act-order", affine_layout(extents, dtype::f16, 4, 128, true, true)},
+          {"gptq, act-order, groups of 32", affine_layout(extents, dtype::f16, 4, 32, true, true)},
           {"nvfp4", detail::fp4_layout(nvfp4, extents, dtype::bf16)},
           {"mxfp4", detail::fp4_layout(mxfp4, extents, dtype::bf16)}};
 }
