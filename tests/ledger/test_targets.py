@@ -63,6 +63,7 @@ class Targets(unittest.TestCase):
             "8b-decode-long": 8.0,
             "8b-nf4-decode": 2.9,
             "8b-nf4-rollout": 5.0,
+            "qwen3.5-9b-decode": 8.2,
         }.items():
             case = self.cases[name]
             self.assertTrue(0 < case["instruction_ms"] < case["ms"] <= most, (name, case["ms"]))
