@@ -18,14 +18,12 @@ def stay_offline() -> None:
 
 
 def random_model(config: dict[str, Any], dtype: torch.dtype, device: torch.device) -> Any:
-    """A model of transformers, which never stops generating by itself."""
+    """A model of transformers, which never stops generating. It uses SDPA where it has that."""
     stay_offline()
     transformers = importlib.import_module("transformers")
     settings = transformers.AutoConfig.for_model(**config, eos_token_id=None)
     with device:
-        return transformers.AutoModelForCausalLM.from_config(
-            settings, dtype=dtype, attn_implementation="sdpa"
-        )
+        return transformers.AutoModelForCausalLM.from_config(settings, dtype=dtype)
 
 
 def torch_device(name: str) -> torch.device:

@@ -45,6 +45,21 @@ std::vector<problem> problems() {
   qwen.config.update({{"num_hidden_layers", 4}, {"vocab_size", 248320 / 8}});
   qwen.targets = benchmark::qwen3_5_targets();
   qwen.lengths = {1024};
+  const auto part_of = [&](const char* name, const char* title, json config, int blocks,
+                           int vocabulary) -> problem& {
+    problem& made = on_cpu(name, title, "1.7 x");
+    config.update({{"num_hidden_layers", blocks}, {"vocab_size", vocabulary}});
+    made.config = std::move(config);
+    made.lengths = {1024};
+    return made;
+  };
+  part_of("gemma4-e2b", "10 of Gemma 4 E2B's 35 blocks, bf16", benchmark::gemma4_e2b(10, 5), 10,
+          65536);
+  part_of("gemma4-31b", "2 of Gemma 4 31B's 60 blocks, bf16", benchmark::gemma4_31b(), 2, 8192);
+  problem& oss = part_of("gpt-oss", "2 of gpt-oss-20b's 24 blocks, MXFP4 and bf16",
+                         benchmark::gpt_oss_20b(), 2, 16384);
+  oss.quantize = quant_format::mxfp4;
+  oss.targets = benchmark::attention_targets();
   for (const benchmark::step_case& each : benchmark::gpu_cases()) all.push_back({each});
   return all;
 }
@@ -128,11 +143,12 @@ int main(int argc, char** argv) try {
          p.on_gpu != (parse_devices(chosen.device)[0].kind == device_kind::gpu)))
       continue;
     any = true;
+    const bool nf4 = p.quantize && p.quantize != quant_format::mxfp4;  // which a peer dequantizes
     if (chosen.list) {
       std::cout << json{{"index", index},           {"title", p.title},
                         {"config", p.config},       {"gpu", p.on_gpu},
                         {"target", p.target},       {"dtype", to_string(p.type)},
-                        {"full", p.full},           {"nf4", p.quantize.has_value()},
+                        {"full", p.full},           {"nf4", nf4},
                         {"recompute", p.recompute}, {"rows", p.lengths.size()},
                         {"length", p.lengths[0]},   {"case", p.name},
                         {"targets", p.targets}}

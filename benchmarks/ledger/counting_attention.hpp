@@ -45,10 +45,15 @@ class counting_attention final : public berth::detail::attention_library {
     /// Two of attention's seven GEMMs are forward, and five are backward.
     void count(const char* name, const attention_arrays& data, double products) const {
       // Both passes over 4 sequences of 2048 tokens, with 32 heads.
-      const double measured = plan_.kind.head_size <= 64 ? 0.79e-3 : 1.23e-3;
-      const auto scores =
-          static_cast<double>(data.q.extents[0] * plan_.length.keys * plan_.kind.heads);
-      work call{.tensor_flops = products * scores * static_cast<double>(plan_.kind.head_size),
+      const auto size = static_cast<double>(plan_.kind.head_size);
+      const double measured = size <= 64 ? 0.79e-3 : 1.23e-3 * std::max(size / 128, 1.0);
+      // A window costs as much as the causal sequence whose queries see as many keys.
+      auto keys = static_cast<double>(plan_.length.keys);
+      if (const auto window = static_cast<double>(plan_.kind.rule.window);
+          window > 0 && window < keys)
+        keys = window * (2 - window / keys);
+      const double scores = static_cast<double>(data.q.extents[0] * plan_.kind.heads) * keys;
+      work call{.tensor_flops = products * scores * size,
                 .least_seconds = measured * products / 7 * scores / (4.0 * 2048 * 2048 * 32)};
       for (const auto* x : {&data.q, &data.k, &data.v, &data.out, &data.statistics, &data.d_out,
                             &data.dq, &data.dk, &data.dv})

@@ -217,7 +217,22 @@ std::vector<named_case> all_cases() {
             "Qwen3-235B-A22B, nf4, adapters on attention and experts, the busiest of 8 GPUs",
             on_eight, {qwen3_235b()});
   add_split("235b-fp8", "Qwen3-235B-A22B, fp8, adapters on attention, the busiest of 8 GPUs",
-            on_eight, {qwen3_235b(), quant_format::fp8, {"q_proj", "k_proj", "v_proj", "o_proj"}});
+            on_eight, {qwen3_235b(), quant_format::fp8, benchmark::attention_targets()});
+  split_case gemma{.config = benchmark::gemma4_31b(), .format = std::nullopt, .micro_batches = 8};
+  add_split("gemma4-31b", "Gemma 4 31B, bf16, the busier of 2 GPUs",
+            count_split_step<bf16, gpu<0>, gpu<1>>, gemma);
+  gemma.length *= std::exchange(gemma.rows, 1);
+  add_split("gemma4-31b-long", "the same with one sequence in each micro-batch",
+            count_split_step<bf16, gpu<0>, gpu<1>>, gemma);
+  add_split("gpt-oss-20b", "gpt-oss-20b, MXFP4, adapters on attention, sm_80, one GPU of 16 GB",
+            count_split_step<bf16, gpu<0>>,
+            {.config = benchmark::gpt_oss_20b(),
+             .format = quant_format::mxfp4,
+             .targets = benchmark::attention_targets(),
+             .capability = 80,
+             .gpu_bytes = 16'000'000'000,
+             .micro_batches = 4,
+             .rows = 1});
   add_split("qwen3.5-9b", "Qwen3.5-9B, bf16, one GPU", count_split_step<bf16, gpu<0>>,
             {.config = benchmark::qwen3_5_9b(),
              .format = std::nullopt,

@@ -106,7 +106,7 @@ split_count count_split_step(const split_case& chosen) {
 
   split_count out;
   double busy = 0;
-  i64 waits = 0;
+  i64 waits = 0, fused = 0;
   for (std::size_t i = 0; i < gpus.size(); ++i) {
     const double own = gpus[i]->counted().all.seconds;
     const auto peak = static_cast<double>(gpus[i]->memory().peak);
@@ -117,10 +117,13 @@ split_count count_split_step(const split_case& chosen) {
         std::round(static_cast<double>(plan.devices[i].cost.bytes()) / 1e8) / 10);
     busy += own;
     waits += gpus[i]->host_waits;
+    const auto& calls = gpus[i]->counted().by_launch[static_cast<std::size_t>(kind::attention)];
+    if (calls.contains("cuDNN backward")) fused += calls.at("cuDNN backward").launches;
   }
   out.more.update({{"blocks", options.blocks},
                    {"step_seconds", seconds},
                    {"busy_share", busy / seconds / static_cast<double>(gpus.size())},
+                   {"cudnn_backward_calls", fused},
                    {"host_waits", waits}});
   if (const i64 routed = tokens * chosen.config.value("num_experts_per_tok", 0); routed > 0) {
     out.more["padding_share"] =

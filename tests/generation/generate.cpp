@@ -88,6 +88,14 @@ DEVICE_TEST("a split model's first greedy tokens are those of transformers") {
     check_stored_answers<decoder<any_family, float, D, Other>>(name, 4);
 }
 
+DEVICE_TEST("heads of 256 and 512 decode as they train") {
+  const json config = json::parse(R"({"model_type": "gemma4_text", "vocab_size": 100,
+      "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2,
+      "num_key_value_heads": 1, "hidden_size_per_layer_input": 0, "sliding_window": 4})");
+  const decoder<any_family, float, D, Other> model(any_weights(config, 1));
+  CHECK(sampler_error<D>(model, made_up_prompts({2, 6}), {.new_tokens = 3}) < 1e-4);
+}
+
 TEST_CASE(
     "the sampler's log-probabilities are those of token_log_probs, in every family and format") {
   using enum quant_format;

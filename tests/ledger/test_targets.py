@@ -126,6 +126,27 @@ class Targets(unittest.TestCase):
         (peak,), (planned,) = case["peak_gb"], case["planned_gb"]
         self.assertTrue(2 * 8.9 < peak <= planned <= 1.15 * peak, (peak, planned))
 
+    def test_gemma4_31b_and_gpt_oss_20b_are_planned_and_never_wait(self) -> None:
+        for name, blocks, weights, room in [
+            ("gemma4-31b", 60, 2 * 30.6, 80),
+            ("gemma4-31b-long", 60, 2 * 30.6, 80),
+            ("gpt-oss-20b", 24, 19.1 * 4.25 / 8 + 2 * 1.79, 16),
+        ]:
+            case = self.cases[name]
+            self.assertEqual((case["host_waits"], sum(case["blocks"])), (0, blocks))
+            self.assertGreater(sum(case["peak_gb"]), weights)
+            for peak, planned in zip(case["peak_gb"], case["planned_gb"], strict=True):
+                self.assertTrue(peak <= planned <= min(room, 1.15 * peak), (name, peak, planned))
+
+    def test_wide_heads_keep_no_scores_and_take_cudnn_up_to_256(self) -> None:
+        short, long = self.cases["gemma4-31b"], self.cases["gemma4-31b-long"]
+        # One layer's scores for the long sequence would take 4.3 GB in bf16.
+        self.assertLessEqual(sum(long["peak_gb"]), sum(short["peak_gb"]) + 1)
+        for case in (short, long):
+            self.assertEqual(case["cudnn_backward_calls"], 50 * 8)
+        # Frozen sinks still pass a gradient through the log-sum-exp, which takes a second call.
+        self.assertEqual(self.cases["gpt-oss-20b"]["cudnn_backward_calls"], 2 * 24 * 4)
+
     def test_the_delta_rule_takes_at_most_twice_the_time_of_flashqla(self) -> None:
         case = self.cases["delta"]
         self.assertEqual(case["host_waits"], 0)

@@ -19,6 +19,23 @@ DEVICE_TEST("each run of Qwen3-MoE holds on one device and on two") {
   }
 }
 
+TEST_CASE("the other families' routers report their load, and learn from their loss") {
+  for (const char* name : {"gemma4-moe", "gpt-oss", "qwen3.5-moe"}) {
+    INFO(std::string(name));
+    const fixture_run run(name), weighted(name);
+    const words one_step{"--steps", "1", "--no-shuffle"};
+    const json plain = run.train(one_step).at(0), &router = run.expected["router"];
+    CHECK(plain["idle_experts"] == router["idle_experts"][0]);
+    if (!router["aux_loss"].is_null()) {
+      CHECK(plain["pooled_router_loss"].get<double>() ==
+            doctest::Approx(router["aux_loss"].get<double>()));
+    }
+    const json other = weighted.train(one_step + words{"--router-loss", "10"}).at(0);
+    CHECK(other["loss"] == plain["loss"]);
+    CHECK(other["grad_norm"] != plain["grad_norm"]);
+  }
+}
+
 TEST_CASE("training on the routers' loss lowers it, alike on any split, and resumes") {
   const fixture_run free("qwen3-moe-full"), whole("qwen3-moe-full"), parted("qwen3-moe-full");
   const words weighted = eight_steps + words{"--router-loss", "1"};

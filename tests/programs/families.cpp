@@ -1,6 +1,8 @@
 // finetune on the families other than Llama's.
 #include "support/families.hpp"
 
+#include <berth/tensor/create.hpp>
+
 #include "finetune.hpp"
 #include "support/prompts.hpp"
 
@@ -128,6 +130,27 @@ TEST_CASE("a run on a multimodal checkpoint resumes, and its targets leave the t
       json::parse(contents_of(run.out() / "adapter_config.json"))["target_modules"];
   CHECK(targets.size() == 7);
   CHECK(targets[0] == "model.language_model.layers.0.self_attn.q_proj");
+}
+
+TEST_CASE("an adapter on a tower is left out while it is zero, and otherwise refused by name") {
+  const fixture_run run("gemma3-wrapped");
+  const fs::path adapter = run.path() / "adapter";
+  fs::create_directory(adapter);
+  fs::copy(run.folder / "adapter/adapter_config.json", adapter);
+  const std::string tower = "model.vision_tower.encoder.layers.0.self_attn.q_proj";
+  const auto attempt_with = [&](float b) {
+    using host = berth::cpu<0>;
+    const berth::safetensors_file text(run.folder / "adapter/adapter_model.safetensors");
+    berth::safetensors_writer writer;
+    for (const std::string& key : text.names()) writer.add(key, text.load<float, host>(key));
+    writer.add("base_model.model." + tower + ".lora_A.weight", berth::ones<float, host>({4, 8}));
+    writer.add("base_model.model." + tower + ".lora_B.weight", berth::full<float, host>({8, 4}, b));
+    writer.save(adapter / "adapter_model.safetensors");
+    return run.attempt({"--adapter", adapter, "--steps", "1", "--no-shuffle"});
+  };
+  check_refusal(attempt_with(0.5F), {tower, "text model"});
+  REQUIRE(attempt_with(0).code == 0);
+  check_steps(run.log(), {run.expected["steps"][0]});
 }
 
 TEST_CASE("a model of an unknown type is told which types there are") {

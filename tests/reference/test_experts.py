@@ -1,4 +1,4 @@
-"""Qwen3-MoE and gpt-oss against transformers, peft and bitsandbytes."""
+"""The mixtures of experts against transformers, peft and bitsandbytes."""
 
 import json
 
@@ -7,7 +7,7 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import LoraConfig, PeftModel, get_peft_model
 from test_families import ABSENT, DATA, assert_first_step, edited, load
-from test_finetune import FIXTURES, finetune, log_probs, mean_loss, rows_in  # noqa: F401
+from test_finetune import FIXTURES, finetune, log_probs, mean_loss, rows_in, run  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -88,23 +88,45 @@ def test_an_adapter_that_peft_writes_has_its_gradient(finetune, tmp_path, settin
     assert_first_step(finetune, MODEL, model, "--adapter", tmp_path / "adapter")
 
 
-def test_adapters_on_the_experts_and_routers_of_gpt_oss_are_those_of_peft(finetune, tmp_path):
-    folder = FIXTURES / "models" / "gpt-oss-full"
+STACKED = {
+    "gpt-oss-full": "router",
+    "gpt-oss": "router",
+    "gemma4-moe": "router.proj",
+    "qwen3.5-moe": "mlp.gate",
+}
+
+
+@pytest.mark.parametrize("name", STACKED)
+def test_adapters_on_stacked_experts_and_routers_are_those_of_peft(finetune, tmp_path, name):
+    folder = FIXTURES / "models" / name
     torch.manual_seed(0)
-    targets = ["experts.gate_up_proj", "experts.down_proj", "router.weight"]
     settings = LoraConfig(
-        r=2, init_lora_weights=False, target_modules=["q_proj"], target_parameters=targets
+        r=2,
+        init_lora_weights=False,
+        target_modules=r".*layers\.\d+\.self_attn\.q_proj",
+        target_parameters=["experts.gate_up_proj", "experts.down_proj", f"{STACKED[name]}.weight"],
+        rank_pattern={"experts.down_proj": 1},
     )
     model = get_peft_model(load(folder), settings)
     model.save_pretrained(tmp_path / "adapter")
     assert_first_step(finetune, folder, model, "--adapter", tmp_path / "adapter")
 
 
-def test_peft_loads_an_adapter_on_all_layers_of_gpt_oss(finetune, tmp_path):
-    folder = FIXTURES / "models" / "gpt-oss-full"
-    steps = finetune(folder, DATA, "--lr", 1e-2, "--eval", DATA, "--lora-targets", "all-linear")
-    opened = PeftModel.from_pretrained(load(folder), tmp_path / "out")
-    assert mean_loss(opened, rows_in(DATA)) == pytest.approx(steps[-1]["eval_loss"], abs=1e-4)
+@pytest.mark.parametrize("name", STACKED)
+@pytest.mark.parametrize("targets", ["all-linear", "experts.down_proj,{router}"])
+def test_peft_opens_an_adapter_on_stacked_experts_and_transformers_its_merge(
+    finetune, programs, tmp_path, name, targets
+):
+    folder, out, merged = FIXTURES / "models" / name, tmp_path / "out", tmp_path / "merged"
+    targets = targets.format(router=STACKED[name])
+    steps = finetune(folder, DATA, "--lr", 1e-2, "--eval", DATA, "--lora-targets", targets)
+    want = pytest.approx(steps[-1]["eval_loss"], abs=1e-4)
+    opened = PeftModel.from_pretrained(load(folder), out)
+    assert any("experts" in key and "lora_B" in key for key, _ in opened.named_parameters())
+    assert mean_loss(opened, rows_in(DATA)) == want
+    flags = ["--model", folder, "--adapter", out, "--merge", merged, "--dtype", "f32"]
+    run(programs / "finetune", *flags)
+    assert mean_loss(load(merged), rows_in(DATA)) == want
 
 
 def test_the_routers_loss_is_that_of_transformers_for_each_sequence_and_layer(finetune):

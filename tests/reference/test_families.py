@@ -40,9 +40,12 @@ def load(folder, **more):
 
 def edited(name, folder, changes):
     shutil.copytree(FIXTURES / "models" / name, folder)
-    config = json.loads((folder / "config.json").read_text()) | changes
-    kept = {key: value for key, value in config.items() if value is not ABSENT}
-    (folder / "config.json").write_text(json.dumps(kept))
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    text.update(changes)
+    for key in [key for key, value in changes.items() if value is ABSENT]:
+        del text[key]
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
@@ -64,6 +67,15 @@ def test_a_model_that_transformers_writes_has_its_gradient(finetune, tmp_path, n
         torch.nn.init.normal_(parameter, std=0.3)
     model.save_pretrained(tmp_path / "model")
     assert "rope_parameters" in (tmp_path / "model" / "config.json").read_text()
+    assert_first_step(finetune, tmp_path / "model", load(tmp_path / "model"), "--full")
+
+
+def test_gemma4_with_heads_of_256_and_512_has_its_gradient(finetune, tmp_path):
+    sizes = {"head_dim": ABSENT, "global_head_dim": ABSENT}
+    config = AutoConfig.from_pretrained(edited("gemma4", tmp_path / "model", sizes))
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    model.save_pretrained(tmp_path / "model")
     assert_first_step(finetune, tmp_path / "model", load(tmp_path / "model"), "--full")
 
 
@@ -102,6 +114,12 @@ def test_a_model_that_transformers_writes_has_its_gradient(finetune, tmp_path, n
         ("granite", {"attention_multiplier": ABSENT, "residual_multiplier": ABSENT}),
         ("smollm3", {"no_rope_layers": ABSENT, "no_rope_layer_interval": 3, "rope_theta": ABSENT}),
         ("smollm3", {"use_sliding_window": True, "sliding_window": 5, "layer_types": ABSENT}),
+        ("gemma3-wrapped", {"final_logit_softcapping": 2.0}),
+        ("gemma4", {"rope_parameters": ABSENT, "final_logit_softcapping": ABSENT,
+                    "sliding_window": ABSENT}),
+        ("gemma4-moe", {"layer_types": ABSENT, "top_k_experts": 5}),
+        ("gpt-oss-full", {"layer_types": ABSENT, "swiglu_limit": ABSENT, "swiglu_alpha": 1.0}),
+        ("qwen3.5-moe", {"num_experts_per_tok": 1, "rms_norm_eps": 0.1}),
     ],
 )  # fmt: skip
 def test_a_config_means_what_it_does_to_transformers(finetune, tmp_path, name, changes):
@@ -110,11 +128,16 @@ def test_a_config_means_what_it_does_to_transformers(finetune, tmp_path, name, c
 
 
 def assert_is_the_same_model(folder, start, loss):
-    opened = load(folder)
-    assert type(opened).__name__ == type(load(start)).__name__
+    opened, base = load(folder), load(start)
+    assert type(opened).__name__ == type(base).__name__
     assert not opened.missing_keys
+    if class_for(start) is AutoModelForImageTextToText:
+        after = opened.state_dict()
+        towers = [key for key in after if "language_model" not in key and "lm_head" not in key]
+        assert towers
+        assert all(torch.equal(after[key], base.state_dict()[key]) for key in towers)
     assert mean_loss(opened, rows_in(DATA)) == pytest.approx(loss, abs=1e-4)
-    assert loss < mean_loss(load(start), rows_in(DATA)) - 0.05
+    assert loss < mean_loss(base, rows_in(DATA)) - 0.05
 
 
 @pytest.mark.parametrize("name", PLAIN)
@@ -134,6 +157,27 @@ def test_peft_opens_an_adapter_and_transformers_its_merge(finetune, programs, tm
     flags = ["--model", model, "--adapter", out, "--merge", merged, "--dtype", "f32"]
     run(programs / "finetune", *flags)
     assert_is_the_same_model(merged, model, steps[-1]["eval_loss"])
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma3-wrapped", "ministral3", "gemma4-e", "gemma4-moe", "qwen3.5", "qwen3.5-moe"]
+)
+def test_an_adapter_on_all_linear_layers_of_a_multimodal_model_goes_both_ways(
+    finetune, tmp_path, name
+):
+    folder, adapter = FIXTURES / "models" / name, tmp_path / "adapter"
+    torch.manual_seed(0)
+    model = get_peft_model(load(folder), LoraConfig(r=2, target_modules="all-linear"))
+    with torch.no_grad():  # as training on text leaves it
+        for key, parameter in model.named_parameters():
+            if "lora_B" in key and "language_model" in key:
+                parameter.normal_(std=0.1)
+    model.save_pretrained(adapter)
+    assert_first_step(finetune, folder, model, "--adapter", adapter)
+    opened = PeftModel.from_pretrained(load(folder), tmp_path / "out")
+    shutil.move(tmp_path / "out", tmp_path / "trained")
+    (step,) = finetune(folder, DATA, "--steps", 1, "--no-shuffle", "--adapter", tmp_path / "trained")
+    assert step["loss"] == pytest.approx(mean_loss(opened, rows_in(DATA)[:8]), abs=1e-4)
 
 
 @pytest.mark.parametrize("name", PLAIN)

@@ -15,6 +15,8 @@ struct linear_options {
   bool pad_outputs = false, pad_inputs = false;
   /// Never quantized, and adapted only if a target names it: as one of peft's `target_parameters`.
   bool router = false;
+  /// Likewise, but one of peft's `target_modules`: a small gate that is a linear layer in PyTorch.
+  bool by_name = false;
 };
 
 /// One of the layers that `layer_loader::linears` makes.
@@ -75,8 +77,9 @@ class layer_loader {
   std::vector<berth::linear<T, D>> linears(const std::vector<linear_shape>& layers,
                                            std::int64_t inputs, linear_options options = {}) {
     using namespace detail;
-    const tensor_role adapted = options.router ? tensor_role::router : tensor_role::projection;
-    const tensor_role role = options.plain ? tensor_role::plain : adapted;
+    tensor_role role = options.by_name ? tensor_role::gate : tensor_role::projection;
+    if (options.router) role = tensor_role::router;
+    if (options.plain) role = tensor_role::plain;
     layer_group group;
     for (const linear_shape& layer : layers) {
       group.push_back(

@@ -37,6 +37,7 @@ struct residual_sublayer {
 
   /// [tokens, hidden] to the same. `extra` goes to the mixer, which may also write to it.
   template <std::derived_from<sequence_context<D>> Context, class... Extra>
+    requires(!detail::Mixed<tensor<T, D>, std::remove_cvref_t<Extra>...>)
   tensor<T, D> operator()(const tensor<T, D>& x, const Context& context, Extra&&... extra) const {
     return detail::access::make<T, D>(apply_sublayer(
         x, detail::erase_sublayer(*this, context, multiplier), mixer, context, extra...));
@@ -45,6 +46,10 @@ struct residual_sublayer {
   template <class X, class Context, class... Extra,
             class Fix = detail::advice<X, Context, linear<T, D>>>
   void operator()(const X&, const Context&, Extra&&...) const = delete;
+
+  template <class Context, class... Extra,
+            class Fix = detail::device_advice<D, std::remove_cvref_t<Extra>...>>
+  void operator()(const tensor<T, D>&, const Context&, Extra&&...) const = delete;
 };
 
 /// A layer's part in cross-layer KV sharing. Its sublayer is called as `layer(x, context, kv)`,

@@ -46,7 +46,8 @@ enum class tensor_role : std::uint8_t {
   projection,  ///< a block's matrix, which may be quantized and adapted
   expert,      ///< one expert's, which may be quantized, and is adapted with the others
   stack,       ///< all experts' matrices, which may be quantized and adapted
-  router,      ///< never quantized, and adapted only by name
+  router,      ///< never quantized, and adapted only by its parameter's name
+  gate,        ///< never quantized, and adapted only by its module's name
   embedding,   ///< dequantized if it is stored quantized
   head         ///< quantized only if it is stored so
 };
@@ -68,6 +69,11 @@ struct tensor_spec {
 inline bool may_be_quantized(tensor_role role) {
   return role == tensor_role::projection || role == tensor_role::expert ||
          role == tensor_role::stack;
+}
+
+/// Whether peft adapts it as a linear layer.
+inline bool is_lora_module(tensor_role role) {
+  return role == tensor_role::projection || role == tensor_role::gate;
 }
 
 using tensor_specs = std::map<std::string, tensor_spec>;

@@ -3,6 +3,7 @@
 
 #include <berth/io/detail/json.hpp>
 #include <berth/models/model_weights.hpp>
+#include <berth/tensor/host.hpp>
 
 #include <set>
 
@@ -157,8 +158,7 @@ BERTH_OUT_OF_LINE void model_weights::resolve_targets(std::vector<std::string>& 
   if (!stored && targets == lora_options::all_projections()) targets = default_targets_;
   std::vector<std::string> layers, routers, stacks, convolutions;
   for (const auto& [name, spec] : *specs_) {
-    if (spec.role == tensor_role::projection)
-      layers.push_back(adapter_name(config(), module_of(name)));
+    if (is_lora_module(spec.role)) layers.push_back(adapter_name(config(), module_of(name)));
     if (spec.role == tensor_role::router) routers.push_back(adapter_name(config(), name));
     if (in_tower(name) && spec.extents.rank() > 2)
       convolutions.push_back(memory_name(module_of(name)));
@@ -195,11 +195,18 @@ BERTH_OUT_OF_LINE void model_weights::check_adapted_layers(const lora_options& l
   using namespace detail;
   for (const auto& [name, spec] : *specs_) {
     const std::string module = adapter_name(config(), module_of(name));
-    if ((spec.role == tensor_role::projection && lora.covers(module)) ||
+    if ((is_lora_module(spec.role) && lora.covers(module)) ||
         (spec.role == tensor_role::router && lora.covers(module + ".weight")))
       adapter.require_module(module, spec.extents, options_of(lora, module).rank);
   }
   for (const std::string& module : adapter.modules()) {
+    // peft's short targets also match the towers, whose adapters stay zero in training on text.
+    if (is_unused(config(), module + ".")) {
+      const auto b = to_vector(adapter.load<cpu<0>>(module).second);
+      require(std::ranges::count(b, 0.0F) == std::ssize(b), "decoder: the adapter changes ",
+              printable(module), ", which is no part of the text model that berth runs");
+      continue;
+    }
     const bool known = contains(hub_name(module) + ".weight") || expert_modules_->contains(module);
     if (!known || rank_factor(lora, adapter_name(config(), module)) == 0) refuse_target(module);
   }
@@ -285,7 +292,8 @@ BERTH_OUT_OF_LINE bool model_weights::is_quantized(const std::string& name) cons
   const auto found = specs_->find(name);
   if (found == specs_->end()) return source_ && source_->is_quantized(stored_name(name));
   const tensor_role role = found->second.role;
-  if (role == tensor_role::plain || role == tensor_role::router) return false;
+  if (role == tensor_role::plain || role == tensor_role::router || role == tensor_role::gate)
+    return false;
   if (stack_layout(name)) return true;
   if (source_) return source_->is_quantized(stored_name(name));
   return quantize_ && quantize_ != quant_format::mxfp4 && detail::may_be_quantized(role);

@@ -65,7 +65,6 @@ struct gemma4 {
       file.check(c.experts <= 4096, "num_experts", "; the limit is 4096");
       c.active_experts = file.count("top_k_experts");
       file.check(c.active_experts <= c.experts, "top_k_experts", ", but there are fewer experts");
-      file.refuse_if(true, "enable_moe_block");
       c.expert_width = file.count("moe_intermediate_size");
     }
     outer.read_wrapper(c, {.towers = {"model.vision_tower.", "model.audio_tower.",
@@ -114,7 +113,7 @@ struct gemma4 {
       const auto scales = embed(unsqueeze(cast<float>(expert_scales), 1), routes.chosen);
       const auto mixed = layer(input_norm(x), routes.chosen,
                                routes.weights * reshape(scales, routes.weights.shape()));
-      return dense_norm(dense) + output_norm(mixed);
+      return dense_norm(dense) + output_norm(report_routing(mixed, routes, router, context));
     }
   };
 
@@ -161,8 +160,9 @@ struct gemma4 {
     if (c.experts == 0) return made;
     const mlp_and_experts<T, D> both{
         made.mlp.output,
-        load.linear("router.proj", c.hidden, c.experts, {.plain = true}),
-        load.experts("experts", {c.experts, c.active_experts, c.hidden, c.expert_width}),
+        load.linear("router.proj", c.hidden, c.experts, {.by_name = true}),
+        load.experts("experts", {c.experts, c.active_experts, c.hidden, c.expert_width},
+                     {.stacked = true, .gate = {gate_activation::gelu_tanh}}),
         norm("post_feedforward_layernorm_1"),
         {load.values("router.scale", {c.hidden}, 1.0F), c.norm_epsilon},
         norm("pre_feedforward_layernorm_2"),

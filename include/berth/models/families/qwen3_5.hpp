@@ -127,7 +127,7 @@ struct qwen3_5 {
                   load.linear("mlp.shared_expert.gate_proj", c.hidden, c.shared_width),
                   load.linear("mlp.shared_expert.up_proj", c.hidden, c.shared_width),
                   load.linear("mlp.shared_expert.down_proj", c.shared_width, c.hidden),
-                  load.linear("mlp.shared_expert_gate", c.hidden, 1, {.plain = true})},
+                  load.linear("mlp.shared_expert_gate", c.hidden, 1, {.by_name = true})},
         .norm_offset = 1};
   }
 };
