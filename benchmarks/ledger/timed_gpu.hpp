@@ -63,9 +63,10 @@ class timed_gpu final : public berth::detail::counting_device {
     const double result = bytes_of(call.m * call.n, call.c.data.type);
     const auto batch = static_cast<double>(call.batch);
     if (call.addresses != nullptr) expert_rows = call.batch * call.m;
-    // An adapter's GEMMs are thin: one of their extents is a sum of a few ranks. In decoding
-    // the rows are always few.
-    const i64 thinnest = std::min({decoding_ ? call.n : call.m, call.n, call.k});
+    // An adapter's GEMMs are thin: one of their extents is a sum of a few ranks. In decoding,
+    // and in a block of an expert's rows, the rows are always few.
+    const bool few_rows = decoding_ || call.addresses != nullptr;
+    const i64 thinnest = std::min({few_rows ? call.n : call.m, call.n, call.k});
     count(thinnest <= 64 ? kind::lora : kind::base, "gemm",
           {.bytes = batch * (read + (call.beta == 0 ? 1 : 2) * result),
            .tensor_flops = 2 * call.multiply_adds()});
