@@ -83,6 +83,7 @@ class layer_loader {
           source_->linear(prefix_ + layer.name, {layer.outputs, inputs}, options.bias, role));
     }
     join_group(group, options.pad_outputs, options.pad_inputs);
+    if (!group.empty()) source_->listed_as(prefix_ + layers[0].name + ".weight", group[0].weight);
     std::vector<berth::linear<T, D>> typed(group.size());
     for (std::size_t i = 0; i < group.size(); ++i) {
       const auto& [matrix, bias, own] = group[i];

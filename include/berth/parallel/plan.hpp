@@ -16,6 +16,7 @@ struct part_cost {
   double time = 0;              ///< forward and backward, in any unit
   /// The KV cache. A model that also trains uses the same memory for its activations.
   std::size_t cache = 0;
+  std::size_t slots = 0;  ///< for offloaded or sharded weights; a device's blocks share them
 
   /// The cost of both parts on one device, where they run one after the other.
   part_cost& operator+=(const part_cost& other) {
@@ -26,11 +27,12 @@ struct part_cost {
     scratch = std::max(scratch, other.scratch);
     time += other.time;
     cache += other.cache;
+    slots = std::max(slots, other.slots);
     return *this;
   }
 
   std::size_t bytes() const {
-    return weights + gradients + optimizer + std::max(activations, cache) + scratch;
+    return weights + slots + gradients + optimizer + std::max(activations, cache) + scratch;
   }
 };
 

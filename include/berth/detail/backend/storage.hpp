@@ -28,7 +28,7 @@ class storage {
     try {
       if (writer_) readers_.push_back(writer_);
       if (!borrowed()) {
-        if (!evicted()) owner_->deallocate(block_, readers_);
+        if (!evicted()) free(readers_);
         return;
       }
       for (const event& user : readers_) owner_->wait(stream_kind::compute, user);
@@ -52,7 +52,10 @@ class storage {
   }
 
   /// Counts writes, so that autograd notices when a value that it saved has changed.
-  u64 version() const { return version_; }
+  u64 writes() const { return writes_; }
+
+  /// Also counts how often scratch was restored, which loses what passes had written there.
+  u64 version() const { return writes_ + restores_; }
 
   /// Higher for later memory, and never the same for two.
   u64 serial() const { return serial_; }
@@ -81,7 +84,7 @@ class storage {
     require(!follower,
             "tensor: this is one copy of a replicated tensor, and the copies would differ; write "
             "all with transfer(x, replicated), or write to a clone");
-    ++version_;
+    ++writes_;
     void* data = after_all_copies();
     const std::scoped_lock lock(mutex_);
     stamp_ = lineage::current().stamp();
@@ -103,17 +106,26 @@ class storage {
     const std::scoped_lock lock(mutex_);
     if (evicted() || borrowed()) return;
     if (writer_) readers_.push_back(std::exchange(writer_, nullptr));
-    owner_->deallocate(block_, std::exchange(readers_, {}));
-    block_.data = nullptr;
+    free(std::exchange(readers_, {}));
   }
 
-  /// New memory, which the caller fills with the former contents. That counts as a write only for
+  /// New memory, which the caller fills with the former contents. That changes the version only of
   /// scratch, which the caller need not have kept.
   void* restore(stream_kind first_user) {
     const std::scoped_lock lock(mutex_);
     if (evicted()) block_ = owner_->allocate(block_.bytes, first_user);
-    if (scratch_) ++version_;
+    if (scratch_) ++restores_;
     return block_.data;
+  }
+
+  /// The same, but the former contents are in `whole` already, `offset` bytes from its start.
+  void restore_in(std::shared_ptr<storage> whole, std::size_t offset) {
+    const std::scoped_lock lock(mutex_);
+    require(evicted() && offset + block_.bytes <= whole->bytes(),
+            "storage: only evicted memory can become a part of a buffer that holds it");
+    block_.data = static_cast<char*>(whole->address()) + offset;
+    whole_ = std::move(whole);
+    if (scratch_) ++restores_;
   }
 
   /// The address without any ordering, and the means to add it.
@@ -134,13 +146,24 @@ class storage {
   }
 
  private:
+  void free(const std::vector<event>& users) {
+    if (whole_) {
+      for (const event& user : users) owner_->wait(stream_kind::compute, user);
+    } else {
+      owner_->deallocate(block_, users);
+    }
+    whole_ = nullptr;
+    block_.data = nullptr;
+  }
+
   micro_batch_stamp made_in_ = pass_context::current().micro_batch;
   device* owner_;
   std::shared_ptr<device> shared_owner_;  ///< a dry run's device, which a tensor may outlive
   allocation block_;
+  std::shared_ptr<storage> whole_;  ///< set if `block_` lies in that, and is no allocation itself
   bool read_only_ = false;
   std::function<void()> hand_back_;
-  std::atomic<u64> version_ = 0;
+  std::atomic<u64> writes_ = 0, restores_ = 0;
   std::atomic<bool> scratch_ = false;
   u64 serial_ = next_moment();
   std::mutex mutex_;

@@ -22,11 +22,17 @@ inline bool is_new(const variable& output, const variable& input) {
                a.extents != b.extents || a.strides != b.strides);
 }
 
+class block_weights;
+class streamed_weights;
+
+/// Takes over a block's weights as soon as it is loaded. A null result leaves them resident.
+using weight_keeper = std::function<std::shared_ptr<streamed_weights>(block_weights)>;
+
 /// Consecutive blocks on one device.
 struct block_run : std::enable_shared_from_this<block_run> {
   /// Loads the blocks from `first` up to `end`.
   BERTH_LAZY block_run(layer_source source, std::shared_ptr<const configured_family> configured,
-                       i64 first, i64 end, bool recompute);
+                       i64 first, i64 end, bool recompute, const weight_keeper& keep = {});
 
   /// `batch` is on this device.
   BERTH_LAZY block_context context_for(const any_tokens& batch) const;

@@ -3,6 +3,7 @@
 
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/detail/model_ends.hpp>
+#include <berth/models/detail/streamed_weights.hpp>
 #include <berth/models/objective.hpp>
 #include <berth/nn/detail/final_gemm.hpp>
 #include <berth/nn/embedding.hpp>
@@ -17,17 +18,23 @@ namespace berth::detail {
 
 BERTH_OUT_OF_LINE block_run::block_run(layer_source source,
                                        std::shared_ptr<const configured_family> configured,
-                                       i64 first, i64 end, bool recompute)
+                                       i64 first, i64 end, bool recompute,
+                                       const weight_keeper& keep)
     : family(std::move(configured)),
       place(&source.place()),
       first_block(first),
       recomputes(recompute) {
+  std::vector<std::shared_ptr<streamed_weights>> streamed;
   for (i64 index = first; index < end; ++index) {
     const double before = source.cost;
     blocks.push_back(family->make_block(source, index));
     block_costs.push_back(source.cost - before);
+    block_weights own(std::exchange(source.loaded, {}));
+    const auto manager = keep && !own.empty() ? keep(std::move(own)) : nullptr;
+    if (manager) streamed.push_back(manager);
+    managers.push_back(manager);
   }
-  managers.resize(blocks.size());
+  streamed_weights::link(streamed);
   parameters = std::move(source.parameters);
   cost = source.cost;
   const erased_device_scope scope(*place);

@@ -72,6 +72,14 @@ inline bool may_be_quantized(tensor_role role) {
 
 using tensor_specs = std::map<std::string, tensor_spec>;
 
+/// A weight that a `layer_source` has handed out. It expires if the layers do not keep it.
+struct loaded_tensor {
+  std::string name;
+  std::weak_ptr<storage> plain;
+  std::weak_ptr<const quantized_data> packed;
+  bool trained;
+};
+
 /// Makes a model's layers on one device, frozen, adapted or trainable, and lists the parameters.
 class layer_source {
  public:
@@ -105,7 +113,14 @@ class layer_source {
   BERTH_LAZY experts_data experts(const std::string& module, const shape& gate, i64 active,
                                   const experts_options& options);
 
+  /// Lists `weight` in `loaded`, and returns it.
+  BERTH_LAZY weight_data listed_as(const std::string& name, weight_data weight) {
+    loaded.push_back({name, weight.plain.value.memory, weight.packed, weight.plain.tracked()});
+    return weight;
+  }
+
   parameter_list parameters;
+  std::vector<loaded_tensor> loaded;  ///< without adapters and buffers
   std::map<std::string, shape>
       expert_modules;                     ///< as `experts_of` has them, with their stacks' shapes
   bool projections_cover_experts = true;  ///< no experts so far are `stacked`

@@ -40,7 +40,7 @@ BERTH_OUT_OF_LINE bool is_unused(const decoder_config& config, const std::string
 BERTH_OUT_OF_LINE weight_data layer_source::tensor(const std::string& name,
                                                    const tensor_spec& spec) {
   const weight_data values = read_(name, spec);
-  return options_.full && !spec.buffer ? trained(name, values) : values;
+  return spec.buffer ? values : listed_as(name, options_.full ? trained(name, values) : values);
 }
 
 BERTH_OUT_OF_LINE weight_data layer_source::trained(const std::string& name,
@@ -68,7 +68,8 @@ BERTH_OUT_OF_LINE experts_data layer_source::experts(const std::string& module, 
     const auto name_of = [&](i64 i) { return expert_tensor(module, i, matrix); };
     const weight_data all = stacked_weights(
         gate[0], [&](i64 i) { return read_(name_of(i), {extents, tensor_role::expert}); }, name_of);
-    return options_.full ? trained(text(module, ".", matrix, ".weight"), all) : all;
+    const std::string name = text(module, ".", matrix, ".weight");
+    return listed_as(name, options_.full ? trained(name, all) : all);
   };
   const auto adapter = [&](const std::string& own, const shape& extents) {
     const std::string name = adapter_name(*config_, own);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/detail/backend/kernels/optimizer.hpp>
+#include <berth/models/detail/block_weights.hpp>
 #include <berth/models/detail/counting_device.hpp>
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/detail/model_ends.hpp>
@@ -155,13 +156,25 @@ class part_sizes {
     return std::pair(std::move(part), source.parameters);
   }
 
+  /// The block stays resident in the dry run. If the options stream it, `cost` says so.
   BERTH_LAZY std::shared_ptr<block_run> load_block(device& place, part_cost& cost,
                                                    i64 index) const {
-    const auto make = [&](const layer_source& source) {
-      return std::make_shared<block_run>(source, family_, index, index + 1, options_.recompute);
+    std::optional<block_weights> own;
+    const auto note = [&](block_weights weights) {
+      own = std::move(weights);
+      return nullptr;
     };
-    return load(place, cost, make).first;
+    const auto make = [&](const layer_source& source) {
+      return std::make_shared<block_run>(source, family_, index, index + 1, options_.recompute,
+                                         note);
+    };
+    auto run = load(place, cost, make).first;
+    if (own) count_streaming(cost, *own);
+    return run;
   }
+
+  /// Moves a block's `weights` from its resident bytes to where the options keep them.
+  void count_streaming(part_cost& /*cost*/, const block_weights& /*weights*/) const {}
 
   tower_run load_tower(device& place, part_cost& cost) const {
     const auto make = [&](auto& source) { return tower_run(source, *family_, options_.recompute); };

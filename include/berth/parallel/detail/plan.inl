@@ -187,6 +187,7 @@ BERTH_OUT_OF_LINE std::string to_string(const split_plan& plan) {
       {"weights", &part_cost::weights},     {"gradients", &part_cost::gradients},
       {"optimizer", &part_cost::optimizer}, {"activations", &part_cost::activations},
       {"cache", &part_cost::cache},         {"scratch", &part_cost::scratch}};
+  if (all.slots > 0) columns.insert(columns.begin() + 1, {"streamed", &part_cost::slots});
   // Training has no cache, and generation none of the three before it.
   std::erase_if(columns, [&](const column& each) {
     return all.*each.second == 0 && (all.cache > 0 || each.second == &part_cost::cache);

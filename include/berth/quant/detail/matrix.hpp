@@ -5,6 +5,7 @@
 #include <berth/detail/backend/kernels/dequantize.hpp>
 #include <berth/quant/data.hpp>
 
+#include <array>
 #include <vector>
 
 namespace berth::detail {
@@ -119,6 +120,13 @@ struct quantized_data : quant_layout {
   quantized_data(const quant_layout& layout, quant_kernels with)
       : quant_layout(layout), kernels(with) {}
 
+  /// All of a single matrix's arrays.
+  static constexpr std::array<array quantized_data::*, 7> arrays() {
+    using q = quantized_data;
+    return {&q::codes,        &q::scales, &q::levels,  &q::scale_levels,
+            &q::outer_scales, &q::zeros,  &q::group_of};
+  }
+
   device& place() const { return codes.place(); }
 
   std::size_t stored_bytes() const {
@@ -134,6 +142,9 @@ using shared_quantized = std::shared_ptr<const quantized_data>;
 
 /// Stacks one or more matrices with the same shape and descriptor type into [matrices, out, in].
 BERTH_LAZY shared_quantized stack_of(std::vector<shared_quantized> matrices);
+
+/// Rewrites a stack's descriptors, after its matrices' memory has moved.
+BERTH_LAZY void update_descriptors(const quantized_data& stack);
 
 /// A matrix or a stack that takes `bytes` on a dry device, and has no values.
 BERTH_LAZY shared_quantized quantized_placeholder(device& place, const shape& extents,

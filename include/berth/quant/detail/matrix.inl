@@ -66,17 +66,29 @@ BERTH_OUT_OF_LINE coded_matrix quantized_data::read() const {
   return out;
 }
 
-BERTH_OUT_OF_LINE shared_quantized stack_of(std::vector<shared_quantized> matrices) {
-  const quantized_data& first = *matrices[0];
-  auto stack = std::make_shared<quantized_data>(
-      first.with_extents(appended({matrices.size()}, first.extents)), first.kernels);
+BERTH_LAZY inline std::string descriptors_of(const std::vector<shared_quantized>& matrices) {
   std::string table;
   for (const shared_quantized& each : matrices) {
     each->read().visit([&](const auto& descriptor) {
       table.append(reinterpret_cast<const char*>(&descriptor), sizeof descriptor);
     });
-    stack->uniform = stack->uniform && each->coded_like(first);
   }
+  return table;
+}
+
+BERTH_OUT_OF_LINE void update_descriptors(const quantized_data& stack) {
+  const std::string table = descriptors_of(stack.matrices);
+  stack.codes.memory->mark_scratch();  // the values that it describes stay the same
+  assign(stack.codes, upload(stack.place(), dtype::u8, {table.size()}, table.data()));
+}
+
+BERTH_OUT_OF_LINE shared_quantized stack_of(std::vector<shared_quantized> matrices) {
+  const quantized_data& first = *matrices[0];
+  auto stack = std::make_shared<quantized_data>(
+      first.with_extents(appended({matrices.size()}, first.extents)), first.kernels);
+  const std::string table = descriptors_of(matrices);
+  for (const shared_quantized& each : matrices)
+    stack->uniform = stack->uniform && each->coded_like(first);
   stack->codes = upload(first.place(), dtype::u8, {table.size()}, table.data());
   stack->matrices = std::move(matrices);
   return stack;
@@ -111,10 +123,7 @@ BERTH_OUT_OF_LINE shared_quantized moved_to(device& target, const shared_quantiz
   auto out = std::make_shared<quantized_data>(*q);
   for (shared_quantized& each : out->matrices) each = moved_to(target, each);
   if (!out->matrices.empty()) return stack_of(std::move(out->matrices));
-  for (array* part : {&out->codes, &out->scales, &out->levels, &out->scale_levels,
-                      &out->outer_scales, &out->zeros, &out->group_of}) {
-    *part = moved_to(target, *part);
-  }
+  for (const auto part : quantized_data::arrays()) (*out).*part = moved_to(target, (*q).*part);
   return out;
 }
 

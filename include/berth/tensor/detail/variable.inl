@@ -11,10 +11,10 @@ BERTH_OUT_OF_LINE variable::variable(array data, std::shared_ptr<node> from) noe
     : value(std::move(data)), origin(std::move(from)) {}
 
 BERTH_OUT_OF_LINE saved::saved(array value)
-    : value_(std::move(value)), version_(value_ ? value_.memory->version() : 0) {}
+    : value_(std::move(value)), version_(value_ ? value_.memory->writes() : 0) {}
 
 BERTH_OUT_OF_LINE const array& saved::operator*() const {
-  require(!value_ || value_.memory->version() == version_, "backward: a tensor of shape ",
+  require(!value_ || value_.memory->writes() == version_, "backward: a tensor of shape ",
           value_.extents, " was overwritten after the forward pass had used it");
   return value_;
 }
