@@ -218,6 +218,15 @@ std::vector<named_case> all_cases() {
             on_eight, {qwen3_235b()});
   add_split("235b-fp8", "Qwen3-235B-A22B, fp8, adapters on attention, the busiest of 8 GPUs",
             on_eight, {qwen3_235b(), quant_format::fp8, {"q_proj", "k_proj", "v_proj", "o_proj"}});
+  split_case linked{.config = benchmark::llama_8b(),
+                    .micro_batches = 128,
+                    .rows = 1,
+                    .recompute = false,
+                    .link_bytes_per_second = 200e9};
+  add_split("8b-whole-head", "Llama-3.1-8B, nf4, the busiest of 8 GPUs with links of 200 GB/s",
+            on_eight, linked);
+  linked.split_head = true;
+  add_split("8b-split-head", "the same with a split head", on_eight, linked);
   add_split("qwen3.5-9b", "Qwen3.5-9B, bf16, one GPU", count_split_step<bf16, gpu<0>>,
             {.config = benchmark::qwen3_5_9b(),
              .format = std::nullopt,

@@ -32,7 +32,7 @@ inline nlohmann::json qwen2_5_vl_3b() {
           {"vision_config", {{"hidden_size", 1280}, {"out_hidden_size", 2048}}}};
 }
 
-/// The adapters have rank 16, and blocks are recomputed.
+/// The adapters have rank 16.
 struct split_case {
   nlohmann::json config;
   std::optional<berth::quant_format> format = berth::quant_format::nf4;
@@ -42,6 +42,8 @@ struct split_case {
   std::size_t micro_batches = 32;
   i64 rows = 4, length = 2048;  ///< in a micro-batch
   i64 image_side = 0;           ///< in tokens, of the square image that opens each sequence
+  bool recompute = true, split_head = false;
+  double link_bytes_per_second = HUGE_VAL;
 };
 
 struct split_count {
@@ -58,18 +60,24 @@ split_count count_split_step(const split_case& chosen) {
   const std::vector gpus{&static_cast<timed_gpu&>(detail::device_for<First>()),
                          &static_cast<timed_gpu&>(detail::device_for<Rest>())...};
   const decoder_weights<any_family> weights(chosen.config, 1, chosen.format);
-  decoder_options options{.lora = lora_options{.targets = chosen.targets}, .recompute = true};
+  decoder_options options{.lora = lora_options{.targets = chosen.targets},
+                          .recompute = chosen.recompute,
+                          .split_head = chosen.split_head};
   const decoder_workload work{.type = dtype_of<T>,
                               .kind = First::kind,
                               .micro_batches = micro_batches,
                               .tokens = tokens,
                               .longest = chosen.length,
                               .image_tokens = chosen.rows * image,
-                              .largest_image = image};
+                              .largest_image = image,
+                              .devices = gpus.size()};
   const split_plan plan = plan_split(decoder_costs(weights, options, work),
                                      plan_devices<First, Rest...>({chosen.gpu_bytes}));
   options.blocks = plan.blocks();
-  for (timed_gpu* target : gpus) target->reset_peak();
+  for (timed_gpu* target : gpus) {
+    target->reset_peak();
+    target->link_bytes_per_second = chosen.link_bytes_per_second;
+  }
 
   const decoder<any_family, T, First, Rest...> model(weights, options);
   const auto passes = model.make_pipeline();
@@ -115,7 +123,8 @@ split_count count_split_step(const split_case& chosen) {
     out.more["peak_gb"].push_back(std::round(peak / 1e8) / 10);
     out.more["planned_gb"].push_back(
         std::round(static_cast<double>(plan.devices[i].cost.bytes()) / 1e8) / 10);
-    busy += own;
+    busy += gpus[i]->computing_seconds;
+    gpus[i]->link_bytes_per_second = HUGE_VAL;
     waits += gpus[i]->host_waits;
   }
   out.more.update({{"blocks", options.blocks},

@@ -3,6 +3,7 @@
 
 #include <berth/models/detail/counting_device.hpp>
 
+#include <cmath>
 #include <string_view>
 
 #include "account.hpp"
@@ -28,13 +29,16 @@ class timed_gpu final : public berth::detail::counting_device {
     capability_ = capability;
     account_ = {};
     decoding_ = false;
-    received_bytes = 0;
+    received_bytes = computing_seconds = 0;
     host_waits = 0;
   }
   const account& counted() const { return account_; }
 
   launch_queue launches;
-  double received_bytes = 0;  ///< from other GPUs
+  double received_bytes = 0;     ///< from other GPUs
+  double computing_seconds = 0;  ///< on the compute stream
+  /// Of its link to the other GPUs, in each direction.
+  double link_bytes_per_second = HUGE_VAL;
   i64 host_waits = 0;
   i64 expert_rows = 0;  ///< of the latest GEMM with experts, padding included
 
@@ -51,6 +55,7 @@ class timed_gpu final : public berth::detail::counting_device {
   void count(kind which, const std::string& name, const work& launch,
              stream_kind stream = stream_kind::compute) {
     launches.launch(stream, launch.seconds());
+    if (stream == stream_kind::compute) computing_seconds += launch.seconds();
     for (const std::string_view range : ranges_) {
       if (range == "attention") which = kind::attention;
       if (range == "loss") which = kind::loss;
@@ -76,8 +81,16 @@ class timed_gpu final : public berth::detail::counting_device {
   }
 
   void copy(stream_kind stream, void*, device& source, const void*, std::size_t bytes) override {
-    if (&source != this) received_bytes += static_cast<double>(bytes);
-    count(kind::elementwise, "copy", {.bytes = 2 * static_cast<double>(bytes)}, stream);
+    const auto size = static_cast<double>(bytes);
+    if (&source != this) received_bytes += size;
+    if (&source == this || std::isinf(link_bytes_per_second))
+      return count(kind::elementwise, "copy", {.bytes = 2 * size}, stream);
+    // A GPU's copies to several others share its link.
+    double& link_free_at = static_cast<timed_gpu&>(source).sent_until_;
+    launches.wait(stream, link_free_at);
+    count(kind::elementwise, "copy",
+          {.bytes = 2 * size, .least_seconds = size / link_bytes_per_second}, stream);
+    link_free_at = launches.end_of(stream);
   }
 
   /// Every value reads the same, so that attention's self-check finds no difference.
@@ -113,6 +126,7 @@ class timed_gpu final : public berth::detail::counting_device {
 
   int capability_ = 90;
   bool decoding_ = false;
+  double sent_until_ = 0;
   std::array<char, berth::detail::stream_count> streams_{};  ///< their addresses name them
   account account_;
   std::vector<std::string_view> ranges_;

@@ -46,7 +46,8 @@ setting_names flag_names() {
           .micro_batches = "--micro-batches",
           .recompute = "--recompute",
           .shard_optimizer = "--shard-optimizer",
-          .memory_limits = "--max-memory"};
+          .memory_limits = "--max-memory",
+          .split_head = "--split-head"};
 }
 
 namespace {
@@ -91,6 +92,8 @@ training_program::training_program(program_defaults defaults)
                "Gradient accumulation: parts of a rank's batch (default: chosen by the plan)");
   flags.toggle("--recompute", trained.recompute,
                "Activation checkpointing: run each block again in the backward pass");
+  flags.toggle("--split-head", trained.split_head,
+               "Vocabulary parallelism: shard the head and a tied embedding over --devices");
   flags.toggle("--shard-optimizer", options.shard_optimizer,
                "ZeRO-1: each rank keeps only its share of AdamW's state");
   add_trained_flags(flags, adapter, trained).excludes("--adapter");

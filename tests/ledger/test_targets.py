@@ -134,6 +134,14 @@ class Targets(unittest.TestCase):
         # The recurrence alone has three products with the state forward, and six backward.
         self.assertGreater(case["tflop"], 2 * 9 * 8192 * 32 * 128 * 128 / 1e12)
 
+    def test_a_split_head_keeps_8_gpus_busy(self) -> None:
+        whole, split = self.cases["8b-whole-head"], self.cases["8b-split-head"]
+        self.assertEqual((split["host_waits"], split["blocks"]), (0, [4] * 8))
+        self.assertTrue(0.9 <= split["busy_share"] <= 128 / 135)
+        self.assertLess(split["step_seconds"], whole["step_seconds"])
+        for peak, planned in zip(split["peak_gb"], split["planned_gb"], strict=True):
+            self.assertTrue(peak <= planned <= 1.15 * peak, (peak, planned))
+
     def test_full_launch_queues_do_not_stall_a_pipeline(self) -> None:
         self.assertLessEqual(self.cases["235b-nf4"]["step_seconds"], 25)
         self.assertGreaterEqual(self.cases["vl-3b"]["busy_share"], 0.85)

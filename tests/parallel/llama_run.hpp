@@ -114,6 +114,7 @@ void check_estimate(const std::string& name, const berth::decoder_weights<Family
       work.largest_image = std::max(work.largest_image, each.place.tokens());
     }
   }
+  work.devices = 1 + sizeof...(Rest);
   const split_plan plan =
       plan_split(decoder_costs(weights, options, work), plan_devices<First, Rest...>());
   options.blocks = plan.blocks();

@@ -57,6 +57,27 @@ DEVICE_TEST("dpo takes PyTorch's steps on one device, and when it resumes on two
   check_steps(broken.steps(eight + devices<D>(2) + words{"--resume"}), whole.expected["steps"]);
 }
 
+DEVICE_TEST("dpo takes the same steps with a split head, and resumes with its reference") {
+  const dpo_run run;
+  const words split = devices<D>(3) + words{"--split-head", "--dtype", "f32", "--resume"};
+  check_steps(run.steps(split + words{"--steps", "8"}), run.expected["steps"]);
+
+  // With --full the reference policy is a copy, which has the head's shards too.
+  const auto in_full = [&](const fixture_run& own, const words& more) {
+    output_of(dpo +
+              words{"--model", fixtures() / "models/llama-tied", "--data", run.pairs / "data.jsonl",
+                    "--full", "--lr", "1e-3", "--batch", "2", "--dtype", "f32", "--log",
+                    own.log_file(), "--out", own.out(), "--resume"} +
+              more);
+    return own.log();
+  };
+  const fixture_run whole("qwen3"), parted("qwen3");
+  in_full(parted, split + words{"--steps", "1"});
+  in_full(parted, devices<D>(2) + words{"--split-head", "--steps", "2"});
+  check_steps(in_full(parted, devices<D>(1) + words{"--steps", "3"}),
+              in_full(whole, devices<D>(1) + words{"--steps", "3"}));
+}
+
 DEVICE_TEST("dpo's loss scale leaves the loss and the gradient of f16 as they are") {
   const dpo_run run;
   const std::vector<json> steps =

@@ -147,6 +147,18 @@ TEST_CASE("grpo logs the spread of rewards, and warns at once if there is none")
   CHECK(step["equal_reward_share"] == 0.75);
 }
 
+TEST_CASE("grpo samples and learns the same with a split head") {
+  for (const char* model : {"nf4-double", "llama-tied"}) {
+    const words two =
+        overlap + words{"--model", fixtures() / "models" / model, "--steps", "2", "--dtype", "f32"};
+    const auto want = sampling_run().train(two);
+    const auto got =
+        sampling_run().train(two + words{"--devices", "cpu:0,cpu:1,cpu:2", "--split-head"});
+    CHECK(column_of(got, "reward") == column_of(want, "reward"));
+    CHECK(relative_error(column_of(got, "grad_norm"), column_of(want, "grad_norm")) < 1e-4);
+  }
+}
+
 TEST_CASE("grpo names a prompt that is too long, or has no answer, before it trains") {
   const sampling_run run;
   const words limited = overlap + words{"--steps", "1", "--max-memory", "30MB"};

@@ -86,6 +86,12 @@ TEST_CASE("finetune reproduces every fixture run over two or three ranks") {
   fixture_run("fp8-channel").check(finetune(2, "cpu:0,cpu:1"));
 }
 
+TEST_CASE("a split head holds over two or three ranks, also with ZeRO-1") {
+  fixture_run("llama-tied-full").check(finetune(3, "cpu:0,cpu:1 --split-head --shard-optimizer"));
+  fixture_run("qwen3-moe-full").check(finetune(2, "cpu:0,cpu:1 --split-head"));
+  fixture_run("nf4-double").check(finetune(2, "cpu:0,cpu:1,cpu:2 --split-head"));
+}
+
 TEST_CASE("finetune reproduces each family's run over two ranks") {
   for (const std::string& name : family_runs({"qwen3-moe", "qwen3-moe-fp8", "qwen3-moe-full"}))
     fixture_run(name).check(finetune(2, "cpu:0"));

@@ -16,6 +16,11 @@ constexpr auto on_eight =
 const decoder_options adapted{.lora = lora_options{.rank = 2}};
 const decoder_options everything{.full = true};
 
+decoder_options split(decoder_options options) {
+  options.split_head = true;
+  return options;
+}
+
 decoder_weights<llama_family> tiny(bool tied, int blocks = 8,
                                    std::optional<quant_format> format = {}) {
   return {llama_json(1, {{"tie_word_embeddings", tied}, {"num_hidden_layers", blocks}}), 1, format};
@@ -27,7 +32,8 @@ TEST_CASE("a step on 8 stages makes no wrong-GPU call and no host wait") {
   simulator::run_kernels(false);
   const row_lengths lengths(12, {5, 3});
   for (const bool tied : {false, true}) {
-    for (const decoder_options& options : {adapted, everything}) {
+    for (const decoder_options& options :
+         {adapted, everything, split(adapted), split(everything)}) {
       const auto run = on_eight(
           tiny(tied, 8, options.full ? std::nullopt : std::optional(quant_format::nf4)), options);
       adamw optimizer(run.parameters);
@@ -55,6 +61,8 @@ TEST_CASE("8 GPUs train as one does across a corrupt link") {
   const auto whole = losses(on_one(tiny(true), everything));
   CHECK(whole[1] < whole[0]);
   CHECK(relative_error(losses(on_eight(tiny(true), everything)), whole) < 1e-5);
+  // Each shard rounds its term of the hidden states' gradient to bf16.
+  CHECK(relative_error(losses(on_eight(tiny(true), split(everything))), whole) < 1e-3);
 }
 
 TEST_CASE("a step on 8 stages fails without the device guard") {
@@ -124,6 +132,8 @@ TEST_CASE("planned memory is never below the peak on GPUs") {
     };
     on_both("adapter", {config, 1}, {.lora = lora_options{}});
     on_both("full", {config, 1}, everything);
+    on_both("full, with a split head", {config, 1}, split(everything));
+    on_both("adapter, with a split head", {config, 1}, split(adapted));
     on_both("quantized and recomputed", {config, 1, quant_format::nf4},
             {.lora = lora_options{}, .recompute = true});
   }

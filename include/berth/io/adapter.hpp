@@ -95,8 +95,9 @@ class peft_adapter {
 
  private:
   friend detail::array load_erased(const peft_adapter& adapter, const std::string& name,
-                                   detail::device& place, dtype type) {
-    return load_erased(adapter.file_, adapter.key_of(name), place, type);
+                                   detail::device& place, dtype type,
+                                   const detail::region* part = nullptr) {
+    return load_erased(adapter.file_, adapter.key_of(name), place, type, part);
   }
 
   BERTH_LAZY lora_options read_config(const std::filesystem::path& path);

@@ -31,9 +31,10 @@ class safetensors_writer {
   BERTH_LAZY void save(const std::filesystem::path& path) const;
 
  private:
+  /// With a `part`, the values are a shard along axis 0. A tensor's shards are added in order.
   friend void add_erased(safetensors_writer& writer, const std::string& name,
-                         const detail::array& values) {
-    writer.add_array(name, values);
+                         const detail::array& values, const detail::region* part = nullptr) {
+    part != nullptr ? writer.add_shard(name, values, *part) : writer.add_array(name, values);
   }
 
   friend void add_erased(safetensors_writer& writer, const std::string& name, dtype type,
@@ -45,11 +46,15 @@ class safetensors_writer {
     dtype type;
     shape extents;
     std::function<detail::array()> make;
+    std::vector<detail::array> shards{};  ///< instead of `make`; written one after the other
   };
 
   BERTH_LAZY static std::string quoted(std::string_view raw);
 
   BERTH_LAZY void add_array(const std::string& name, const detail::array& values);
+
+  BERTH_LAZY void add_shard(const std::string& name, const detail::array& values,
+                            const detail::region& part);
 
   BERTH_LAZY void add_item(const std::string& name, item next);
 

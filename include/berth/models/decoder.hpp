@@ -22,7 +22,7 @@ struct objective_step {
 
   template <class Batch>
   tensor<float, Home> operator()(const tensor<T, D>& x, const Batch& batch) const {
-    const output_head<T, D> head{access::typed<weight<T, D>>(core->head),
+    const output_head<T, D> head{access::typed<weight<T, D>>(core->head[0]),
                                  core->family->config().logit_softcap};
     return transfer<Home>(
         objective(access::make<T, D>(core->final_norm(access::of(x))), head, batch));
@@ -125,6 +125,9 @@ class decoder {
       return access::typed<pipeline<Batch, tensor<float, First>>>(
           core_->with_next_token_loss(blocks, sites<Batch>));
     } else {
+      require(!core_->splits_head(),
+              "make_pipeline: with split_head no device has the whole head, so the objective must "
+              "be next_token_loss");
       const auto ending_on = [&]<class D>(D) {
         return access::typed<pipeline<Batch, tensor<T, D>>>(blocks).then(
             objective_step<T, D, First, Objective>{core_, objective});

@@ -88,6 +88,15 @@ class model_weights {
     return weights.read(place, type, name, as_weight);
   }
 
+  /// A matrix's shards along axis 0. If it is stored quantized, its blocks decide their sizes.
+  friend std::vector<detail::weight_data> load_rows(const model_weights& weights,
+                                                    const std::string& name,
+                                                    const std::vector<detail::device*>& places,
+                                                    const std::vector<detail::region>& rows,
+                                                    dtype type, bool as_weight) {
+    return weights.read_rows(places, rows, type, name, as_weight);
+  }
+
   friend const detail::tensor_spec& spec_in(const model_weights& weights, const std::string& name) {
     return weights.spec_of(name);
   }
@@ -114,6 +123,10 @@ class model_weights {
   BERTH_LAZY const detail::tensor_spec& spec_of(const std::string& name) const;
   BERTH_LAZY detail::weight_data read(detail::device& place, dtype type, const std::string& name,
                                       bool as_weight) const;
+  BERTH_LAZY std::vector<detail::weight_data> read_rows(const std::vector<detail::device*>& places,
+                                                        const std::vector<detail::region>& rows,
+                                                        dtype type, const std::string& name,
+                                                        bool as_weight) const;
   BERTH_LAZY detail::weight_data read_stack(detail::device& place, dtype type,
                                             const std::string& name, bool packed) const;
   /// The layout that this model gives a plain stack, if it quantizes it.

@@ -21,6 +21,8 @@ struct decoder_options {
   /// Activation checkpointing: keeps only each block's input, and recomputes the block in backward.
   bool recompute = false;
   std::uint64_t seed = 0;  ///< of new adapters and of dropout
+  /// Vocabulary parallelism: every device gets a shard of the head, and of a tied embedding.
+  bool split_head = false;
 };
 
 /// Options of `layer_loader::experts`.

@@ -47,6 +47,9 @@ struct model_cost {
   std::size_t side_bytes = 0;  ///< a micro-batch's side tensors, on each device for a whole step
   std::size_t micro_batches = 1;
   std::optional<part_cost> tower{};  ///< on the first device, before the embedding
+  /// Of a split head, on each device. `head` is then the rest, on the last device, and `tied` says
+  /// that the shards are the embedding too.
+  std::optional<part_cost> head_shard{};
 };
 
 /// A device, and the bytes that a plan may use on it.
@@ -71,6 +74,7 @@ struct planned_device : plan_device {
   std::int64_t first_block = 0, blocks = 0;
   part_cost cost{};  ///< with the activations of all micro-batches in flight
   bool tower = false;
+  bool head_shard = false, embedding_shard = false;  ///< it has only a shard of these
 
   std::size_t shortfall() const { return cost.bytes() - std::min(cost.bytes(), limit); }
 };

@@ -98,7 +98,7 @@ tensor<T, D> wrap(T* data, const shape& extents) {
 namespace detail {
 
 BERTH_LAZY array random_array(device& place, dtype type, const shape& extents, u64 seed,
-                              bool normal, float base, float scale);
+                              bool normal, float base, float scale, i64 first = 0);
 
 BERTH_LAZY array counting_array(device& place, dtype type, i64 count);
 

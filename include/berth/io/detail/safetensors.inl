@@ -92,10 +92,7 @@ BERTH_OUT_OF_LINE void safetensors_writer::save(const std::filesystem::path& pat
   file.write({reinterpret_cast<const char*>(&length), sizeof length});
   file.write(header);
   std::string buffer;
-  in_file_order([&](const std::string& name, const item& next) {
-    const detail::array values = next.make();
-    detail::require(values && values.extents == next.extents, "save: ", name, " was announced as ",
-                    next.extents, ", but is ", values.extents);
+  const auto write = [&](const detail::array& values) {
     const detail::array flat = detail::reshaped(values, {values.elements()});
     constexpr detail::i64 piece = 1 << 22;
     for (detail::i64 at = 0; at < flat.elements(); at += piece) {
@@ -104,6 +101,19 @@ BERTH_OUT_OF_LINE void safetensors_writer::save(const std::filesystem::path& pat
       detail::download(buffer.data(), part);
       file.write(buffer);
     }
+  };
+  in_file_order([&](const std::string& name, const item& next) {
+    if (!next.make) {
+      detail::i64 rows = 0;
+      for (const detail::array& shard : next.shards) rows += shard.extents[0];
+      detail::require(rows == next.extents[0], "save: only some parts of ", name, " are here");
+      std::ranges::for_each(next.shards, write);
+      return;
+    }
+    const detail::array values = next.make();
+    detail::require(values && values.extents == next.extents, "save: ", name, " was announced as ",
+                    next.extents, ", but is ", values.extents);
+    write(values);
   });
   file.commit();
 }
@@ -126,6 +136,14 @@ BERTH_OUT_OF_LINE void safetensors_writer::add_array(const std::string& name,
   add_item(name, {values.type, values.extents, [values] { return values; }});
 }
 
+BERTH_OUT_OF_LINE void safetensors_writer::add_shard(const std::string& name,
+                                                     const detail::array& values,
+                                                     const detail::region& part) {
+  detail::require(part.axis == 0, "add: ", name, " is not sharded along its first axis");
+  if (!items_.contains(name) || items_.at(name).make) add_item(name, {values.type, part.whole, {}});
+  items_.at(name).shards.push_back(values);
+}
+
 BERTH_OUT_OF_LINE void safetensors_writer::add_item(const std::string& name, item next) {
   detail::require(name != "__metadata__" && items_.emplace(name, std::move(next)).second,
                   "add: the name ", name, " is taken");
@@ -144,6 +162,11 @@ namespace detail {
 
 BERTH_OUT_OF_LINE void add_joined(safetensors_writer& writer, const std::string& name,
                                   const std::vector<array>& parts, const shape& whole, int axis) {
+  if (axis == 0) {
+    const region rows{whole};
+    for (const array& part : parts) add_erased(writer, name, part, &rows);
+    return;
+  }
   add_erased(writer, name, parts[0].type, whole, [=] {
     array joined = allocate(cpu_numbered(0), parts[0].type, whole);
     i64 first = 0;

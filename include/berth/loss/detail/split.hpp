@@ -24,6 +24,9 @@ struct vocabulary_split {
   std::function<std::vector<array>(const std::vector<array>&)> gather;
 };
 
+/// Shards that are all in this process.
+BERTH_LAZY vocabulary_split split_here(std::vector<i64> sizes);
+
 /// Returns the full loss on each shard. Backward needs no communication, and gives the shard's own
 /// gradients; that of the hidden states is a partial sum.
 BERTH_LAZY std::vector<variable> split_loss(const vocabulary_split& split,

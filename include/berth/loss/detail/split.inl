@@ -12,6 +12,20 @@
 
 namespace berth::detail {
 
+BERTH_OUT_OF_LINE vocabulary_split split_here(std::vector<i64> sizes) {
+  const auto gather = [](const std::vector<array>& own) {
+    const i64 count = own[0].elements();
+    std::vector<array> all;
+    for (const array& each : own) {
+      all.push_back(allocate(each.place(), each.type, {std::ssize(own) * count}));
+      for (std::size_t i = 0; i < own.size(); ++i)
+        copy_into(sliced(all.back(), 0, static_cast<i64>(i) * count, count), own[i]);
+    }
+    return all;
+  };
+  return {std::move(sizes), 0, gather};
+}
+
 /// Checks that all ranks were given the same shard sizes, by comparing hashes. Does not wait.
 BERTH_LAZY inline void check_sizes_of_ranks(const vocabulary_split& split, const loss_shard& own) {
   device& place = own.input.value.place();

@@ -2,6 +2,7 @@
 // embedding lookup and the loss are calculated. Tests compare the sum with real peaks.
 #pragma once
 
+#include <berth/detail/backend/kernels/split_loss.hpp>
 #include <berth/loss/detail/workspace.hpp>
 #include <berth/models/costs.hpp>
 #include <berth/models/detail/part_sizes.hpp>
@@ -24,10 +25,19 @@ class decoder_estimate : part_sizes {
                    // The blocks and the head get a copy each. A tied head shares the original.
                    .side_bytes = (ends_.tied ? 1 : 2) * (floats(5) + 16),
                    .micro_batches = work_.micro_batches};
+    if (splits_head()) {
+      out.head_shard = head_shard();
+      // The last stage has two more copies, and a sharded lookup keeps its ids on every device.
+      out.side_bytes = (ends_.tied ? 4 : 3) * (floats(5) + 16);
+    }
     if (config_.images) out.tower = tower();
     if (family_->hooks().embedding) out.embedding += own_embedding();
     if (family_->hooks().final_norm) out.head += own_final_norm();
+    // The final norm then has two micro-batches in flight, and gets a gradient from each shard.
+    if (splits_head())
+      out.head.activations = 2 * out.head.activations + work_.devices * states(config_.hidden);
     for (i64 index = 0; index < config_.blocks; ++index) out.blocks.push_back(block(index));
+    if (out.head_shard) out.head_shard->time += waiting_for_shards(out.blocks);
     out.boundary = states(config_.hidden) + most_passed_;
     out.each_device = {.weights = small_tensors(),
                        .activations = floats(rotary_width()) + own_context_ + most_passed_,
@@ -170,16 +180,66 @@ class decoder_estimate : part_sizes {
   }
 
   part_cost embedding() const {
-    part_cost out = end_matrix(ends_.embedding, ends_.trains_embedding);
+    part_cost out;
+    if (!ends_.tied || !splits_head()) out = end_matrix(ends_.embedding, ends_.trains_embedding);
     out.scratch += states(config_.hidden) * (config_.embedding_scale == 1 ? 1 : 2) + floats(3);
     return out;
   }
 
+  bool splits_head() const { return options_.split_head && work_.devices > 1; }
+
+  /// With the final norm. Of a split head, only that.
   part_cost head() const {
     part_cost out = plain(config_.hidden, options_.full);
-    if (!ends_.tied) out += end_matrix(ends_.head, ends_.trains_head);
-    const i64 vocabulary = ends_.extents[0];
     out.activations = states(2 * config_.hidden) + floats(1);
+    // The terms of a trained norm's gradient, and their partial sums.
+    std::size_t temporary = options_.full ? floats(config_.hidden * 33 / 32 + 1) : 0;
+    if (splits_head()) {
+      temporary = std::max(temporary, floats(config_.hidden));  // the sum of the shards' gradients
+    } else {
+      if (!ends_.tied) out += end_matrix(ends_.head, ends_.trains_head);
+      temporary = std::max(temporary, loss_workspace(ends_.extents[0]));
+      out.time = loss_time(ends_.extents[0]);
+    }
+    out.scratch +=
+        states(config_.hidden) * (config_.logit_scale == 1 ? 1 : 2) + floats(4) + temporary;
+    return out;
+  }
+
+  /// The largest shard of a split head.
+  part_cost head_shard() const {
+    const std::string& end = ends_.tied ? ends_.embedding : ends_.head;
+    part_cost out = end_shard(end, ends_.trains_head, work_.devices);
+    const i64 rows = shard_rows_of(end, work_.devices);
+    // Its copy of the hidden states, and the gradient of a lookup, wait while blocks run.
+    out.activations =
+        states(config_.hidden) * (ends_.tied && ends_.trains_head ? 2 : 1) + floats(1) + 16;
+    // The gradient of the hidden states, and the rows' statistics from all shards.
+    const auto summaries = static_cast<i64>((work_.devices + 2) * (sizeof(shard_summary) / 4 + 1));
+    out.scratch += states(config_.hidden) + floats(4 + summaries) + loss_workspace(rows);
+    out.time = loss_time(rows);
+    return out;
+  }
+
+  /// The time in which a split head keeps a device idle: its collectives' latency, and the copies
+  /// of the hidden states as far as a pass over blocks does not hide them.
+  double waiting_for_shards(const std::vector<part_cost>& blocks) const {
+    constexpr double latency = 2.5e9;  // 50 microseconds at 100 TFLOP/s
+    const auto devices = static_cast<double>(work_.devices);
+    double pass = 0;
+    for (const part_cost& each : blocks) pass += each.time / devices / 3;
+    const double copies =
+        multiply_adds_per_copied_byte * (devices - 1) * static_cast<double>(states(config_.hidden));
+    return devices * latency + 2 * std::max(copies - pass, 0.0) + (ends_.tied ? copies : 0);
+  }
+
+  /// The logits, the gradient of the hidden states, and perhaps the head's own.
+  double loss_time(i64 vocabulary) const {
+    return (ends_.trains_head ? 3 : 2) * static_cast<double>(work_.counted) *
+           static_cast<double>(vocabulary * config_.hidden);
+  }
+
+  std::size_t loss_workspace(i64 vocabulary) const {
     const backend_tuning& tuning = backend_of(work_.kind).tuning;
     std::size_t workspace = 0;
     for (const bool epilogue : {false, tuning.loss.has_epilogue && work_.type != dtype::f16}) {
@@ -196,14 +256,7 @@ class decoder_estimate : part_sizes {
           smaller(larger<i64>(work_.counted, 1), plan_chunks("plan", many, tuning, 0).rows);
       workspace = std::max(workspace, size(rows * row_bytes(many, vocabulary)));
     }
-    // The terms of a trained norm's gradient, and their partial sums.
-    const std::size_t norm_terms = options_.full ? floats(config_.hidden * 33 / 32 + 1) : 0;
-    out.scratch += states(config_.hidden) * (config_.logit_scale == 1 ? 1 : 2) + floats(4) +
-                   std::max(workspace, norm_terms);
-    // The logits, the gradient of the hidden states, and perhaps the head's own.
-    out.time = (ends_.trains_head ? 3 : 2) * static_cast<double>(work_.counted) *
-               static_cast<double>(ends_.extents.elements());
-    return out;
+    return workspace;
   }
 
   decoder_workload work_;

@@ -2,6 +2,7 @@
 // `decoder` only says which device that is.
 #pragma once
 
+#include <berth/loss/options.hpp>
 #include <berth/models/detail/tower_run.hpp>
 #include <berth/models/model_weights.hpp>
 #include <berth/nn/detail/weight_manager.hpp>
@@ -68,6 +69,17 @@ struct block_run : std::enable_shared_from_this<block_run> {
   rope_frequencies rope, window_rope;  ///< the second is optional
 };
 
+/// What a pipeline's last stage asks of the head. `batch` is what the stage's site fetches.
+struct head_request {
+  bool log_probs = false;  ///< of each label, instead of the cross-entropy
+  /// The labels and the options, on the head's device.
+  std::function<std::pair<tensor<std::int32_t, erased_device>, loss_options<erased_device>>(
+      const void* batch)>
+      operands;
+  /// Makes the stage's result, from that of the head.
+  std::function<variable(const variable& scored, const void* batch)> finish;
+};
+
 class decoder_core : public std::enable_shared_from_this<decoder_core> {
  public:
   /// Checks everything that can be checked before the first tensor is read, and then loads.
@@ -90,20 +102,33 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
                                     std::span<const stage_site> sites) const;
   BERTH_LAZY stage_list with_next_token_loss(const stage_list& earlier,
                                              std::span<const stage_site> sites) const;
+  /// The final norm and the fused loss. `site` is on `head_place()`.
+  BERTH_LAZY stage_list with_head(const stage_list& earlier, const stage_site& site,
+                                  head_request request) const;
 
-  double head_cost() const { return static_cast<double>(head.extents().elements()); }
+  /// Where the final norm is, and what the head computes arrives.
+  device& head_place() const { return head.back().place(); }
+  bool splits_head() const { return head.size() > 1; }
+  double head_cost() const { return static_cast<double>(head[0].extents().elements()); }
 
   std::shared_ptr<const configured_family> family;
   std::vector<std::shared_ptr<const block_run>> runs;
   std::optional<tower_run> tower;  ///< on the first device
   embedding_function
       enter;  ///< from the embeddings to the first block's input, on the first device
-  weight_data head;
-  bool tied = false;  ///< the head is on the first device, not on the last
+  std::vector<weight_data> head;  ///< the whole, or a shard on each device
+  i64 vocabulary = 0;
+  bool tied = false;  ///< the head is on the first device, not on the last or on all
   parameter_list parameters;
 
  private:
-  variable table_;
+  /// The terms of an embedding lookup, from each shard of the table.
+  BERTH_LAZY std::vector<variable> lookups(const array& ids) const;
+  BERTH_LAZY variable scaled_sum(const std::vector<variable>& lookups) const;
+  /// Calls `text` for the embeddings of the batch's ids.
+  BERTH_LAZY variable embed(const any_tokens& batch, const std::function<variable()>& text) const;
+
+  std::vector<weight_data> table_;  ///< the whole, or a shard on each device
   norm_function norm_;
   double enter_cost_ = 0;
   bool adapts_ends_ = false;  ///< the adapter trains the embedding or the head whole

@@ -3,9 +3,11 @@
 
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/detail/model_ends.hpp>
+#include <berth/models/detail/split_head.hpp>
 #include <berth/models/detail/streamed_weights.hpp>
 #include <berth/models/objective.hpp>
 #include <berth/nn/detail/final_gemm.hpp>
+#include <berth/nn/detail/parameter_finder.hpp>
 #include <berth/nn/embedding.hpp>
 #include <berth/nn/recompute.hpp>
 #include <berth/nn/rope.hpp>
@@ -227,13 +229,25 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
     return layers_from(weights, *place, type, resolved);
   };
   const model_ends ends(weights, resolved);
-  const auto load_end = [&](layer_source& source, const std::string& name, bool trained) {
-    const weight_data values = ends.read(source.place(), type, name);
-    return trained ? source.trained(name, values) : values;
+  const auto load_end = [&](parameter_list& list, const std::vector<device*>& holders,
+                            const std::string& name, bool trained) {
+    std::vector<weight_data> shards = ends.read(holders, type, name);
+    if (!trained) return shards;
+    std::vector<variable> leaves;
+    leaves.reserve(shards.size());
+    for (weight_data& each : shards) leaves.push_back(each.plain = make_leaf(each.plain.value));
+    if (leaves.size() == 1)
+      list.push_back(access::typed<parameter>(name, leaves[0]));
+    else
+      list_parts(list, name, leaves, ends.extents, 0);
+    return shards;
   };
   auto core = std::make_shared<decoder_core>();
   core->family = access::of(weights);
-  core->tied = ends.tied;
+  core->vocabulary = ends.extents[0];
+  core->tied = ends.tied && !options.split_head;
+  const std::vector<device*> head_places =
+      options.split_head ? places : std::vector{core->tied ? places.front() : places.back()};
   core->adapts_ends_ = resolved.lora && (ends.trains_embedding || ends.trains_head);
 
   if (config.images) {
@@ -241,7 +255,8 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
     core->parameters = core->tower->parameters;
   }
   layer_source start = source_on(places.front());
-  core->table_ = load_end(start, ends.embedding, ends.trains_embedding).plain;
+  core->table_ = load_end(start.parameters, ends.tied ? head_places : std::vector{places.front()},
+                          ends.embedding, ends.trains_embedding);
   core->enter = core->family->make_embedding(start);
   core->enter_cost_ = start.cost;
   append(core->parameters, start.parameters);
@@ -251,10 +266,10 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
                                                      first + counts[i], options.recompute));
     append(core->parameters, core->runs.back()->parameters);
   }
-  layer_source end = source_on(core->tied ? places.front() : places.back());
+  layer_source end = source_on(head_places.back());
   core->norm_ = core->family->make_final_norm(end);
   core->head =
-      core->tied ? weight_data{core->table_, nullptr} : load_end(end, ends.head, ends.trains_head);
+      ends.tied ? core->table_ : load_end(end.parameters, head_places, ends.head, ends.trains_head);
   append(core->parameters, end.parameters);
   return core;
 }
@@ -267,25 +282,42 @@ BERTH_LAZY inline variable times_constant(const variable& x, float scale) {
                 });
 }
 
+BERTH_OUT_OF_LINE std::vector<variable> decoder_core::lookups(const array& ids) const {
+  const i64 padding_id = family->config().padding_id.value_or(-1);
+  if (table_.size() == 1) return {embed_variable(table_[0].plain, ids, padding_id)};
+  std::vector<variable> terms;
+  terms.reserve(table_.size());
+  while (terms.size() < table_.size())
+    terms.push_back(lookup_term(table_, terms.size(), ids, padding_id));
+  return terms;
+}
+
+BERTH_OUT_OF_LINE variable decoder_core::scaled_sum(const std::vector<variable>& lookups) const {
+  float scale = family->config().embedding_scale;  // transformers rounds it to the element type
+  if (lookups[0].value.type == dtype::bf16) scale = static_cast<float>(bf16(scale));
+  if (lookups[0].value.type == dtype::f16) scale = static_cast<float>(f16(scale));
+  return times_constant(sum_of_lookups(lookups), scale);
+}
+
 BERTH_OUT_OF_LINE variable decoder_core::embed(const array& ids) const {
-  const decoder_config& config = family->config();
-  float scale = config.embedding_scale;  // transformers rounds it to the element type
-  if (table_.value.type == dtype::bf16) scale = static_cast<float>(bf16(scale));
-  if (table_.value.type == dtype::f16) scale = static_cast<float>(f16(scale));
-  return times_constant(embed_variable(table_, ids, config.padding_id.value_or(-1)), scale);
+  return scaled_sum(lookups(ids));
 }
 
 BERTH_OUT_OF_LINE variable decoder_core::embed(const any_tokens& batch) const {
-  const array& ids = access::of(batch.ids).value;
+  return embed(batch, [&] { return embed(access::of(batch.ids).value); });
+}
+
+BERTH_OUT_OF_LINE variable decoder_core::embed(const any_tokens& batch,
+                                               const std::function<variable()>& text) const {
   if (batch.images.empty()) {
     // If only the tower is trained, a batch without images still needs a graph.
     const bool only_tower =
         tower && !parameters.empty() && tower->parameters.size() == parameters.size();
-    return only_tower && recording() ? make_leaf(embed(ids).value) : embed(ids);
+    return only_tower && recording() ? make_leaf(text().value) : text();
   }
   require(tower.has_value(), "decoder: the batch has images, but the model has no tower");
   const variable features = tower.value()(batch);
-  return with_images(embed(ids), features, batch.images);
+  return with_images(text(), features, batch.images);
 }
 
 BERTH_OUT_OF_LINE variable decoder_core::final_norm(const variable& x) const {
@@ -308,27 +340,39 @@ BERTH_LAZY inline erased_stage stage_of(const stage_site& site, double cost, dec
           }};
 }
 
-BERTH_OUT_OF_LINE stage_list decoder_core::with_embedding(const stage_list& earlier,
-                                                          std::span<const stage_site> sites) const {
-  const auto call = [](const void* core, const stage_result&, const void* batch) {
-    return stage_result(
-        static_cast<const decoder_core*>(core)->embed(*static_cast<const any_tokens*>(batch)));
-  };
-  erased_stage stage{sites[0].place, 0, shared_from_this(), sites[0].fetch, call};
-  if (!tower) return {earlier, std::move(stage)};
-  stage.costs_for = [](const void* core, const void* batch) {
-    return static_cast<const decoder_core*>(core)->tower.value().costs_for(
-        *static_cast<const any_tokens*>(batch));
-  };
-  stage.backward_pieces = 32;  // about a block of the tower each
-  return {earlier, std::move(stage)};
-}
-
 BERTH_LAZY inline stage_result passing_on(activations tensors, erased_value context = {}) {
   stage_result result;
   result.tensors = std::move(tensors);
   result.whole = std::move(context);
   return result;
+}
+
+BERTH_OUT_OF_LINE stage_list decoder_core::with_embedding(const stage_list& earlier,
+                                                          std::span<const stage_site> sites) const {
+  stage_list list = earlier;
+  if (table_.size() > 1) {
+    const auto look_up = [core = shared_from_this()](const stage_result&, const void* batch) {
+      return passing_on(
+          core->lookups(access::of(static_cast<const any_tokens*>(batch)->ids).value));
+    };
+    list.stages.push_back(stage_of(sites[0], 0, look_up));
+    list.stages.back().collective = true;
+  }
+  const auto call = [](const void* own, const stage_result& input, const void* tokens) {
+    const auto& core = *static_cast<const decoder_core*>(own);
+    const auto& batch = *static_cast<const any_tokens*>(tokens);
+    return stage_result(core.table_.size() == 1 ? core.embed(batch) : core.embed(batch, [&] {
+      return core.scaled_sum(input.tensors);
+    }));
+  };
+  erased_stage stage{sites[0].place, 0, shared_from_this(), sites[0].fetch, call};
+  if (!tower) return {list, std::move(stage)};
+  stage.costs_for = [](const void* core, const void* batch) {
+    return static_cast<const decoder_core*>(core)->tower.value().costs_for(
+        *static_cast<const any_tokens*>(batch));
+  };
+  stage.backward_pieces = 32;  // about a block of the tower each
+  return {list, std::move(stage)};
 }
 
 /// Each block is a step of its own, so that the host can launch work on another device between two.
@@ -366,23 +410,63 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_blocks(const stage_list& earlier
   return list;
 }
 
+/// A pipeline that ends with a loss starts its backward pass from that very loss.
+inline bool may_accumulate_into_grad(const head_request& request) {
+  return !request.log_probs && pass_context::current().last_stage;
+}
+
+BERTH_OUT_OF_LINE stage_list decoder_core::with_head(const stage_list& earlier,
+                                                     const stage_site& site,
+                                                     head_request request) const {
+  const float softcap = family->config().logit_softcap;
+  const auto core = shared_from_this();
+  if (!splits_head()) {
+    const auto step = [=](const stage_result& input, const void* batch) {
+      auto operands = request.operands(batch);
+      operands.second.accumulate_into_grad = may_accumulate_into_grad(request);
+      const auto scored = with_typed_head(
+          core->final_norm(input.tensors[0]), core->head[0], softcap,
+          [&](const auto& hidden, const auto& matrix) {
+            const auto& [labels, options] = operands;
+            return request.log_probs ? token_log_probs(hidden, matrix, labels, options)
+                                     : linear_cross_entropy(hidden, matrix, labels, options);
+          });
+      return stage_result(request.finish(access::of(scored), batch));
+    };
+    return {earlier, stage_of(site, head_cost(), step)};
+  }
+  // The operands leave with the last blocks' forward pass, so that their copies overlap other work.
+  const auto send = [=](const stage_result& input, const void* batch) {
+    const auto [labels, options] = request.operands(batch);
+    std::vector<loss_shard> shards = loss_shards(
+        core->final_norm(input.tensors[0]), core->head, access::of(labels).value,
+        {request.log_probs ? "token_log_probs" : "linear_cross_entropy", capped(options, softcap)});
+    activations hidden;
+    for (const loss_shard& each : shards) hidden.push_back(each.input);
+    return passing_on(std::move(hidden), erase_value(std::move(shards)));
+  };
+  const auto score = [request](const stage_result& input, const void* batch) {
+    auto shards = *static_cast<const std::vector<loss_shard>*>(input.whole.get());
+    for (loss_shard& each : shards)
+      each.settings.accumulate_into_grad = may_accumulate_into_grad(request);
+    return stage_result(request.finish(loss_of_shards(shards, request.log_probs), batch));
+  };
+  stage_list list(earlier, stage_of(site, 0, send));
+  list.stages.push_back(stage_of(site, head_cost(), score));
+  list.stages.back().collective = true;
+  return list;
+}
+
 BERTH_OUT_OF_LINE stage_list decoder_core::with_next_token_loss(
     const stage_list& earlier, std::span<const stage_site> sites) const {
-  const auto step = [core = shared_from_this(), home = &sites.front().place()](
-                        const stage_result& input, const void* tokens) {
-    const variable& x = input.tensors[0];
+  const auto operands = [](const void* tokens) {
     const any_tokens& batch = *static_cast<const any_tokens*>(tokens);
-    auto options = options_for(batch);
-    options.accumulate_into_grad =
-        pass_context::current().last_stage;  // the pipeline then starts from this very loss
-    const auto loss =
-        with_typed_head(core->final_norm(x), core->head, core->family->config().logit_softcap,
-                        [&](const auto& hidden, const auto& matrix) {
-                          return linear_cross_entropy(hidden, matrix, batch.targets, options);
-                        });
-    return stage_result(transferred(*home, access::of(loss)));
+    return std::pair(batch.targets, options_for(batch));
   };
-  return {earlier, stage_of(tied ? sites.front() : sites.back(), head_cost(), step)};
+  const auto finish = [home = &sites.front().place()](const variable& loss, const void*) {
+    return transferred(*home, loss);
+  };
+  return with_head(earlier, tied ? sites.front() : sites.back(), {false, operands, finish});
 }
 
 }  // namespace berth::detail

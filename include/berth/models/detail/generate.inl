@@ -59,7 +59,7 @@ BERTH_LAZY inline void finish_long_sequence(const decoder_core& model,
 
 BERTH_LAZY inline void check_prompts(std::span<const token_row> prompts, const decoder_core& model,
                                      const generation_options& options) {
-  const i64 vocabulary = model.head.extents()[0];
+  const i64 vocabulary = model.vocabulary;
   for (const auto& run : options.banned) {
     require(!run.empty(), "generate: a banned sequence has no tokens");
     for (const std::int32_t id : run) {
@@ -193,6 +193,8 @@ BERTH_OUT_OF_LINE model_cost generation_costs(const model_weights& weights,
                       work.largest_image >= (work.image_tokens == 0 ? 0 : 1),
                   "generation_costs: a prompt cannot have ", work.image_tokens,
                   " tokens of images, and ", work.largest_image, " of the largest");
+  detail::require(!model.split_head,
+                  "generation_costs: it does not count a split_head; plan without it");
   generation_options most = options;
   most.new_tokens =
       detail::room_after(std::ranges::min(work.prompts), options, weights.config().context);

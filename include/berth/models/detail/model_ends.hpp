@@ -3,6 +3,8 @@
 
 #include <berth/models/model_weights.hpp>
 
+#include <numeric>
+
 namespace berth::detail {
 
 /// Follows PEFT: a module in `modules_to_save` trains a copy of its own, unless tying is ensured.
@@ -48,6 +50,29 @@ struct model_ends {
     if (const std::string* name = in_adapter(end))
       return {load_erased(*adapter, *name, place, type), nullptr};
     return load_erased(*weights, in_model(end), place, type, is_quantized(end));
+  }
+
+  /// The rows that each of so many devices has of a split head. Large shards are aligned for GEMMs,
+  /// and none cuts a block of 8-bit AdamW's state.
+  std::vector<region> shards_on(std::size_t devices) const {
+    const i64 step = 256 / std::gcd<i64, i64>(256, extents[1]);
+    const bool large = extents[0] >= 2048 * static_cast<i64>(devices);
+    return regions_of("split_head", extents, 0, devices, {}, large ? larger<i64>(step, 128) : step);
+  }
+
+  /// A shard for each device. A single device gets the whole.
+  std::vector<weight_data> read(const std::vector<device*>& places, dtype type,
+                                const std::string& end) const {
+    if (places.size() == 1) return {read(*places[0], type, end)};
+    const std::vector<region> rows = shards_on(places.size());
+    const std::string* name = in_adapter(end);
+    if (name == nullptr)
+      return load_rows(*weights, in_model(end), places, rows, type, is_quantized(end));
+    std::vector<weight_data> shards;
+    shards.reserve(rows.size());
+    for (const region& own : rows)
+      shards.push_back({load_erased(*adapter, *name, *places[shards.size()], type, &own), nullptr});
+    return shards;
   }
 
   const model_weights* weights;

@@ -333,6 +333,28 @@ BERTH_OUT_OF_LINE detail::weight_data model_weights::read(detail::device& place,
   return {values, nullptr};
 }
 
+BERTH_OUT_OF_LINE std::vector<detail::weight_data> model_weights::read_rows(
+    const std::vector<detail::device*>& places, const std::vector<detail::region>& rows, dtype type,
+    const std::string& name, bool as_weight) const {
+  using namespace detail;
+  const bool packed = as_weight && is_quantized(name);
+  if (source_) {
+    std::vector<i64> sizes;
+    if (!is_quantized(name))
+      std::ranges::transform(rows, std::back_inserter(sizes), &region::count);
+    return load_parts(*source_, stored_name(name), places, type, 0, sizes, packed);
+  }
+  std::vector<weight_data> shards;
+  for (const region& own : rows) {
+    const array values =
+        random_array(*places[shards.size()], type, {own.count, own.whole[1]}, seed_for(seed_, name),
+                     true, 0, 0.02F, own.first * own.whole[1]);
+    shards.push_back(packed && quantize_ ? weight_data{{}, quantize_array(values, *quantize_)}
+                                         : weight_data{values, nullptr});
+  }
+  return shards;
+}
+
 BERTH_OUT_OF_LINE detail::weight_data model_weights::read_stack(detail::device& place, dtype type,
                                                                 const std::string& name,
                                                                 bool packed) const {

@@ -76,6 +76,9 @@ BERTH_LAZY inline std::shared_ptr<counting_device> dry_run_on(device_kind kind,
   return dry;
 }
 
+/// For the planner's times: a link of 25 GB/s beside GEMMs at 100 TFLOP/s.
+inline constexpr double multiply_adds_per_copied_byte = 2000;
+
 class part_sizes {
  protected:
   /// `options` are resolved.
@@ -110,8 +113,10 @@ class part_sizes {
   }
 
   /// AdamW's two moments, its master copy, and the tensor's share of the kernels' tables.
-  part_cost trained(i64 count, dtype type) const {
-    const i64 own = smaller(count, elements_per_rank(count, shards_));
+  part_cost trained(i64 count, dtype type) const { return trained(count, type, shards_); }
+
+  part_cost trained(i64 count, dtype type, int ranks) const {
+    const i64 own = smaller(count, elements_per_rank(count, ranks));
     return {.gradients = size(4 * count),
             .optimizer = size((type == dtype::f32 ? 8 : 12) * own +
                               8 * divide_up(count, parameter_pieces::piece)) +
@@ -253,8 +258,32 @@ class part_sizes {
   BERTH_LAZY part_cost end_matrix(const std::string& end, bool learns) const {
     part_cost out = plain(ends_.extents.elements(), learns);
     const std::string& stored = ends_.in_model(end);
-    if (ends_.in_adapter(end) != nullptr || !weights_.is_quantized(stored)) return out;
+    if (!stored_quantized(end)) return out;
     out.scratch = weights_.bytes_on_device(stored, type_);
+    if (ends_.is_quantized(end)) std::swap(out.weights, out.scratch);
+    return out;
+  }
+
+  bool stored_quantized(const std::string& end) const {
+    return ends_.in_adapter(end) == nullptr && weights_.is_quantized(ends_.in_model(end));
+  }
+
+  /// The most rows in a shard of the embedding or the head. A quantized one is cut between tiles.
+  i64 shard_rows_of(const std::string& end, std::size_t devices) const {
+    return smaller(ends_.extents[0],
+                   ends_.shards_on(devices)[0].count + (stored_quantized(end) ? 128 : 0));
+  }
+
+  /// `end_matrix` for the largest of so many shards. Ranks do not shard its optimizer state again.
+  BERTH_LAZY part_cost end_shard(const std::string& end, bool learns, std::size_t devices) const {
+    const i64 rows = shard_rows_of(end, devices), count = rows * config_.hidden;
+    part_cost out = learns ? trained(count, type_, 1) : part_cost{};
+    out.weights = elements(count);
+    if (!stored_quantized(end)) return out;
+    // A shard undoes double quantization, and has its own tables.
+    const std::size_t whole = weights_.bytes_on_device(ends_.in_model(end), type_);
+    out.scratch =
+        whole * size(rows) / size(ends_.extents[0]) * 9 / 8 + size(2 * config_.hidden + 256);
     if (ends_.is_quantized(end)) std::swap(out.weights, out.scratch);
     return out;
   }

@@ -7,6 +7,9 @@
 #include <berth/models/detail/generation_config.hpp>
 #include <berth/models/detail/model_ends.hpp>
 #include <berth/models/save.hpp>
+#include <berth/tensor/detail/graph.hpp>
+
+#include <set>
 
 namespace berth {
 namespace detail {
@@ -124,13 +127,13 @@ BERTH_LAZY inline void write_checkpoint(const std::filesystem::path& folder,
 }
 
 /// A stack of experts is one parameter, but a checkpoint has a tensor for each expert.
-BERTH_LAZY inline std::vector<std::pair<std::string, array>> as_in_checkpoint(
+BERTH_LAZY inline std::vector<std::pair<std::string, variable>> as_in_checkpoint(
     const parameter_list& parameters, const model_weights& model) {
-  std::vector<std::pair<std::string, array>> all;
+  std::vector<std::pair<std::string, variable>> all;
   for (const parameter& each : parameters) {
     const array& values = access::of(each).value;
     if (values.rank() != 3 || model.contains(each.name())) {
-      all.emplace_back(each.name(), values);
+      all.emplace_back(each.name(), access::of(each));
       continue;
     }
     const std::string module = module_of(each.name()), matrix = last_part(module);
@@ -341,10 +344,12 @@ BERTH_OUT_OF_LINE void save_adapter(const std::filesystem::path& folder,
     const std::string own = ends.tied ? ends.embedding : end;
     const std::string key = peft_key(adapter_name(weights.config(), end));
     if (learns) {
-      const auto found = std::ranges::find(parameters, own, &parameter::name);
-      require(found != parameters.end(), "save_adapter: modules_to_save covers ", own,
-              ", which is not among the parameters");
-      add_erased(writer, key, access::of(*found).value);
+      require(std::ranges::count(parameters, own, &parameter::name) > 0,
+              "save_adapter: modules_to_save covers ", own, ", which is not among the parameters");
+      for (const parameter& each : parameters) {
+        if (each.name() == own)
+          add_erased(writer, key, access::of(each).value, shard_of(access::of(each)));
+      }
       std::erase_if(matrices, [&](const parameter& each) { return each.name() == own; });
     } else if (const std::string* name = ends.in_adapter(end)) {
       add_later(writer, key, ends.extents, dtype::f32, [&ends, name] {
@@ -410,12 +415,14 @@ BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
     trained.emplace_back(name,
                          load_erased(start, name, device_for<cpu<0>>(), type, false).plain.value);
   }
-  require(trained.size() == tensors, "save_checkpoint: the model has ", tensors, " tensors, but ",
-          trained.size(), " are trained; save an adapter with save_adapter");
+  std::set<std::string> names;
+  for (const auto& entry : trained) names.insert(entry.first);
+  require(names.size() == tensors, "save_checkpoint: the model has ", tensors, " tensors, but ",
+          names.size(), " are trained; save an adapter with save_adapter");
   safetensors_writer writer;
   for (const auto& [name, values] : trained) {
     require(start.contains(name), "save_checkpoint: the model has no tensor ", name);
-    add_erased(writer, name_in_files(start.config(), name), values);
+    add_erased(writer, name_in_files(start.config(), name), values.value, shard_of(values));
   }
   write_checkpoint(folder, std::move(writer), start, start.config_json(),
                    access::of(parameters[0]).value.type, companions);

@@ -98,7 +98,7 @@ class sequence_group {
       : model_(&model),
         options_(&options),
         prompts_(prefills),
-        head_place_(&model.head.place()),
+        head_place_(&model.head_place()),
         earlier_(std::ssize(sequences[0].result->tokens)) {
     const rope_settings& rope = model.family->config().rope;
     cache_plan plan{{}, std::ssize(sequences) / std::ssize(prefills), 0};
@@ -124,10 +124,10 @@ class sequence_group {
       for (std::size_t i = 0; i < run->blocks.size(); ++i) caches.emplace_back(plan);
     }
     if (!options.penalizes()) return;
-    penalties_ = {.banned = upload_padded(*head_place_,
-                                          banned_sequences(options, model.head.extents()[0]), 0),
-                  .repetition = options.repetition_penalty,
-                  .ngram = options.no_repeat_ngram};
+    penalties_ = {
+        .banned = upload_padded(*head_place_, banned_sequences(options, model.vocabulary), 0),
+        .repetition = options.repetition_penalty,
+        .ngram = options.no_repeat_ngram};
   }
 
   bool done() const { return live_.empty(); }
@@ -193,10 +193,7 @@ class sequence_group {
 
   /// Queues the head and the sampler, and sends the tokens to the embedding.
   BERTH_LAZY void choose(i64 token) {
-    const array x = model_->final_norm(std::exchange(hidden_, {})).value;
-    const array logits =
-        allocate(*head_place_, dtype::f32, {x.extents[0], model_->head.extents()[0]});
-    pass_context::current().decoding->multiply(logits, false, x, {&model_->head, 1}, nullptr);
+    const array logits = logits_of(model_->final_norm(std::exchange(hidden_, {})).value);
     const sampled_arrays own{part_for(token, chosen_.tokens), part_for(token, chosen_.log_probs)};
     const float softcap = model_->family->config().logit_softcap;
     if (options_->penalizes()) {
@@ -267,6 +264,22 @@ class sequence_group {
   static activations sent_to(device& place, activations x) {
     for (variable& each : x) each = transferred(place, each);
     return x;
+  }
+
+  /// On the head's device, to which the shards of a split head send theirs.
+  array logits_of(const array& x) const {
+    array logits = allocate(*head_place_, dtype::f32, {x.extents[0], model_->vocabulary});
+    i64 first = 0;
+    for (const weight_data& shard : model_->head) {
+      const array columns = sliced(logits, 1, first, shard.extents()[0]);
+      const array own =
+          model_->splits_head() ? allocate(shard.place(), dtype::f32, columns.extents) : logits;
+      pass_context::current().decoding->multiply(own, false, moved_to(shard.place(), x),
+                                                 {&shard, 1}, nullptr);
+      if (model_->splits_head()) copy_into(columns, own);
+      first += columns.extents[1];
+    }
+    return logits;
   }
 
   /// Within the burst, the sampler adds its `tokens` on the device.

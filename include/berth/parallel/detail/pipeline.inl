@@ -34,9 +34,12 @@ class pipeline_run {
     }
     // Adjacent stages on one device are scheduled as one stage, of which they are the steps.
     for (std::size_t s = 0; s < stages.size(); ++s) {
-      if (s == 0 || places_.back() != &stages[s].place()) {
+      const bool after_collective = s > 0 && estimates_.back().collective;
+      if (after_collective
+              ? s == 1
+              : s == 0 || stages[s].collective || places_.back() != &stages[s].place()) {
         places_.push_back(&stages[s].place());
-        estimates_.push_back({places_.back(), {}});
+        estimates_.push_back({places_.back(), {}, stages[s].collective});
         starts_.push_back(s);
         steps_.emplace_back();
       }
@@ -77,7 +80,7 @@ class pipeline_run {
     std::vector<node_range> nodes;      ///< of each step
     std::vector<bool> tracked;          ///< whether any result of a stage needs a gradient
     pending_gradients gradients;
-    event pass_begin;  ///< for the trace
+    std::vector<std::pair<device*, event>> pass_begins;  ///< for the trace
   };
 
   /// The mean over the micro-batches.
@@ -119,11 +122,7 @@ class pipeline_run {
   }
 
   BERTH_LAZY void run_step(micro_batch_state& current, const submission& step) {
-    device& place = *places_[step.stage];
-    if (options_.trace != nullptr && step.first) {
-      await_inputs(current, step.backward, place);
-      current.pass_begin = place.record(stream_kind::compute, /*timed=*/true);
-    }
+    if (options_.trace != nullptr && step.first) begin_tracing(current, step);
     const std::size_t index = starts_[step.stage] + step.step;
     if (!step.backward)
       forward(current, step, index);
@@ -132,11 +131,23 @@ class pipeline_run {
     else
       propagate_pending(current.gradients, nullptr, oldest_node(current.nodes[index], step));
     if (options_.trace == nullptr || !step.last) return;
-    options_.trace->runs_.back().push_back(
-        {&place,
-         text(step.backward ? "backward " : "forward ", step.micro_batch, ", stage ", step.stage),
-         std::exchange(current.pass_begin, nullptr),
-         place.record(stream_kind::compute, /*timed=*/true)});
+    for (auto& [place, begin] : std::exchange(current.pass_begins, {})) {
+      options_.trace->runs_.back().push_back(
+          {place,
+           text(step.backward ? "backward " : "forward ", step.micro_batch, ", stage ", step.stage),
+           std::move(begin), place->record(stream_kind::compute, /*timed=*/true)});
+    }
+  }
+
+  BERTH_LAZY void begin_tracing(micro_batch_state& current, const submission& step) const {
+    for (std::size_t s = 0; s < places_.size(); ++s) {
+      device* place = places_[s];
+      const bool known = std::ranges::any_of(current.pass_begins,
+                                             [&](const auto& each) { return each.first == place; });
+      if (known || (s != step.stage && !estimates_[step.stage].collective)) continue;
+      await_inputs(current, step.backward, *place);
+      current.pass_begins.emplace_back(place, place->record(stream_kind::compute, /*timed=*/true));
+    }
   }
 
   /// The pieces of a step share its nodes' numbers evenly.

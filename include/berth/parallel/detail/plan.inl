@@ -38,8 +38,10 @@ class split_planner {
     std::size_t first = 0;
     for (std::size_t d = 0; d < counts.size(); ++d) {
       const auto count = static_cast<std::size_t>(counts[d]);
-      out.devices.push_back({(*devices_)[d], d == 0, has_head(d), static_cast<i64>(first),
-                             counts[d], loads(d, first)[count], d == 0 && model_->tower});
+      const bool shard = model_->head_shard.has_value(), both = shard && model_->tied;
+      out.devices.push_back({(*devices_)[d], d == 0 || both, has_head(d) || shard,
+                             static_cast<i64>(first), counts[d], loads(d, first)[count],
+                             d == 0 && model_->tower, shard, both});
       first += count;
     }
     return out;
@@ -69,15 +71,17 @@ class split_planner {
   }
 
  private:
-  bool has_head(std::size_t d) const { return d == (model_->tied ? 0 : devices_->size() - 1); }
+  bool head_is_first() const { return model_->tied && !model_->head_shard; }
+  bool has_head(std::size_t d) const { return d == (head_is_first() ? 0 : devices_->size() - 1); }
 
   /// The load of device `d` with 0, 1, 2, ... blocks from `first` on.
   BERTH_LAZY std::vector<part_cost> loads(std::size_t d, std::size_t first) const {
     const bool split = devices_->size() > 1;
-    const bool returns = split && model_->tied;  // the head is then a stage of its own
+    const bool returns = split && head_is_first();  // the head is then a stage of its own
     const std::size_t parts = model_->micro_batches;
-    const std::size_t in_flight =
-        std::min(parts, max_in_flight(d, devices_->size() + (returns ? 1 : 0)));
+    const std::size_t in_flight = std::min(
+        parts, model_->head_shard ? max_in_flight_interlaced(d, devices_->size())
+                                  : max_in_flight(d, devices_->size() + (returns ? 1 : 0)));
     // Inputs and gradients can arrive before the stage is ready for them.
     const std::size_t waiting =
         split ? std::min(parts, in_flight + (returns && d == 0 ? 2 : 1)) : 0;
@@ -90,6 +94,10 @@ class split_planner {
       load.activations =
           in_flight * sum.activations + waiting * model_->boundary + parts * model_->side_bytes;
       if (has_head(d)) load += model_->head;
+      if (model_->head_shard) load += *model_->head_shard;
+      // The terms of a sharded lookup.
+      if (model_->head_shard && model_->tied && d == 0)
+        load.activations += devices_->size() * model_->boundary;
       if (next < blocks_) sum += model_->blocks[next];
     }
     return out;
@@ -200,8 +208,9 @@ BERTH_OUT_OF_LINE std::string to_string(const split_plan& plan) {
                         : each.blocks == 1 ? text("block ", each.first_block)
                                            : text("blocks ", each.first_block, "-",
                                                   each.first_block + each.blocks - 1);
-    holds = text(each.tower ? "tower, " : "", each.embedding ? "embedding, " : "", holds,
-                 each.head ? ", head" : "");
+    holds = text(each.tower ? "tower, " : "",
+                 each.embedding_shard ? "embedding shard, " : (each.embedding ? "embedding, " : ""),
+                 holds, each.head_shard ? ", head shard" : (each.head ? ", head" : ""));
     auto& row = rows.emplace_back(std::vector{each.name, holds});
     const part_cost& cost = each.cost;
     for (const column& shown : columns) row.push_back(format_bytes(cost.*shown.second));

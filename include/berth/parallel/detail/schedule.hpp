@@ -23,6 +23,7 @@ struct pass_costs {
 struct stage_estimate {
   const void* place;  ///< stages with the same value share a device
   pass_costs costs;
+  bool collective = false;  ///< it takes all devices; only the last can, and with it the first
 };
 
 struct scheduled_pass {
@@ -34,12 +35,20 @@ struct scheduled_pass {
 /// 1F1B's limit on the micro-batches that a stage has between their forward and backward passes.
 inline std::size_t max_in_flight(std::size_t stage, std::size_t stages) { return stages - stage; }
 
+/// The same before a collective last stage, which `stages` does not count.
+inline std::size_t max_in_flight_interlaced(std::size_t stage, std::size_t stages) {
+  return 3 * (stages - 1 - stage) / 2 + 2;
+}
+
 /// 1F1B: each stage runs forward passes up to `max_in_flight`, and then one backward, one forward.
 /// A stage that took a backward pass early would later leave its successors without work.
 ///
 /// Stages that share a device are interleaved in whichever way ends sooner. A light tied head
 /// should go first, as the last device waits for its gradient; a heavy one would then starve the
 /// first stage.
+///
+/// With a collective last stage the schedule is interlaced: between two of that stage's turns,
+/// every other stage runs one forward and one backward pass.
 ///
 /// The passes are in the order of their ends. That keeps each device's own order, puts each pass
 /// after those it needs, and queues the copies into a device as their data becomes ready.

@@ -55,8 +55,68 @@ BERTH_LAZY inline std::vector<scheduled_pass> simulate_1f1b(
   return order;
 }
 
+/// Round `m` ends with the last stage's turn for micro-batch `m`. Every other stage before it does
+/// its forward pass first, so that a micro-batch advances two stages in a round. The one next to it
+/// does so, which leaves time for the copies to the collective stage and back.
+BERTH_LAZY inline std::vector<scheduled_pass> interlaced_order(
+    const std::vector<stage_estimate>& stages, std::size_t micro_batches, bool with_backward) {
+  enum slot : std::uint8_t { early, late, together };
+  std::multimap<std::pair<std::ptrdiff_t, slot>, scheduled_pass> by_round;
+  const std::size_t last = stages.size() - 1;
+  const auto lead_of = [&](std::ptrdiff_t depth) {
+    return with_backward ? (depth + 1) / 2 : depth;
+  };
+  for (std::size_t m = 0; m < micro_batches; ++m) {
+    const auto round = static_cast<std::ptrdiff_t>(m);
+    for (std::size_t s = 0; s <= last; ++s) {
+      const auto add = [&](bool backward, std::ptrdiff_t rounds_later, slot when) {
+        if (backward && !with_backward) return;
+        by_round.emplace(std::pair(round + rounds_later, when),
+                         scheduled_pass{s, m, backward, 0, 0});
+      };
+      const auto depth = static_cast<std::ptrdiff_t>(last - s) - 1;
+      if (s == last) {
+        add(false, 0, together);
+        add(true, 0, together);
+      } else if (stages[s].collective) {
+        add(false, -lead_of(depth - 1) - 1, together);
+        add(true, depth, together);
+      } else {
+        add(false, -lead_of(depth), depth % 2 == 0 ? early : late);
+        add(true, depth + 1, depth % 2 == 0 ? late : early);
+      }
+    }
+  }
+  std::vector<scheduled_pass> order;
+  order.reserve(by_round.size());
+  for (const auto& entry : by_round) order.push_back(entry.second);
+  return order;
+}
+
+/// Starts each pass as soon as its devices and its micro-batch are free.
+BERTH_LAZY inline std::vector<scheduled_pass> schedule_interlaced(
+    const std::vector<stage_estimate>& stages, std::size_t micro_batches, bool with_backward) {
+  std::vector<scheduled_pass> order = interlaced_order(stages, micro_batches, with_backward);
+  std::vector<double> ready_at(micro_batches);
+  std::map<const void*, double> free_at;
+  double latest = 0, all_free_at = 0;
+  for (scheduled_pass& pass : order) {
+    const stage_estimate& stage = stages[pass.stage];
+    pass.start = stage.collective
+                     ? latest
+                     : std::max({ready_at[pass.micro_batch], free_at[stage.place], all_free_at});
+    pass.end = pass.start + stage.costs.of(pass.backward);
+    ready_at[pass.micro_batch] = (stage.collective ? all_free_at : free_at[stage.place]) = pass.end;
+    latest = std::max(latest, pass.end);
+  }
+  std::ranges::stable_sort(order, {}, &scheduled_pass::end);
+  return order;
+}
+
 BERTH_OUT_OF_LINE std::vector<scheduled_pass> schedule_1f1b(
     const std::vector<stage_estimate>& stages, std::size_t micro_batches, bool with_backward) {
+  if (!stages.empty() && stages.back().collective)
+    return schedule_interlaced(stages, micro_batches, with_backward);
   auto earlier_first = simulate_1f1b(stages, micro_batches, with_backward, false);
   auto later_first = simulate_1f1b(stages, micro_batches, with_backward, true);
   if (!later_first.empty() && later_first.back().end < earlier_first.back().end) return later_first;

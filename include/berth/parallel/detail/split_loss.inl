@@ -6,20 +6,6 @@
 
 namespace berth::detail {
 
-BERTH_OUT_OF_LINE vocabulary_split split_here(std::vector<i64> sizes) {
-  const auto gather = [](const std::vector<array>& own) {
-    const i64 count = own[0].elements();
-    std::vector<array> all;
-    for (const array& each : own) {
-      all.push_back(allocate(each.place(), each.type, {std::ssize(own) * count}));
-      for (std::size_t i = 0; i < own.size(); ++i)
-        copy_into(sliced(all.back(), 0, static_cast<i64>(i) * count, count), own[i]);
-    }
-    return all;
-  };
-  return {std::move(sizes), 0, gather};
-}
-
 BERTH_OUT_OF_LINE vocabulary_split split_over(const rank_group& ranks, std::vector<i64> sizes,
                                               const loss_shard& own) {
   const shape& extents = own.head ? own.head->extents : own.input.value.extents;

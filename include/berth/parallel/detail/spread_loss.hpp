@@ -11,9 +11,6 @@
 
 namespace berth::detail {
 
-/// Shards that are all in this process.
-BERTH_LAZY vocabulary_split split_here(std::vector<i64> sizes);
-
 /// One shard on each rank. Without `sizes`, all are as large as this one.
 BERTH_LAZY vocabulary_split split_over(const rank_group& ranks, std::vector<i64> sizes,
                                        const loss_shard& own);

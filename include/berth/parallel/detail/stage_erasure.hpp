@@ -43,6 +43,9 @@ struct erased_stage {
   /// Takes the place of `cost` where that depends on the batch, which it gets as `call` does.
   pass_costs (*costs_for)(const void* stage, const void* batch) = nullptr;
   std::size_t backward_pieces = 1;  ///< see `step_estimate`
+  /// It runs on all of the pipeline's devices at once. It is the first stage, or else the stages
+  /// after it are scheduled as its parts.
+  bool collective = false;
 };
 
 /// Out of line, so that typed code stays small.

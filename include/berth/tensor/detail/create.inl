@@ -9,14 +9,15 @@
 namespace berth::detail {
 
 BERTH_OUT_OF_LINE array random_array(device& place, dtype type, const shape& extents, u64 seed,
-                                     bool normal, float base, float scale) {
+                                     bool normal, float base, float scale, i64 first) {
   array out = allocate(place, type, extents);
   launch(place, random_kernel{.out = out.write(),
                               .count = out.elements(),
                               .seed = seed,
                               .normal = normal,
                               .base = base,
-                              .scale = scale});
+                              .scale = scale,
+                              .first = first});
   return out;
 }
 

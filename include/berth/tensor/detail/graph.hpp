@@ -66,6 +66,11 @@ struct node {
   std::atomic<int> users = 0;  ///< a leaf's outstanding uses
 };
 
+/// Where `x` lies in its parameter, or null unless it is a shard of one.
+inline const region* shard_of(const variable& x) {
+  return x.origin ? x.origin->part.get() : nullptr;
+}
+
 /// Frees the graph iteratively, since recursion through inputs and backward closures would overflow
 /// the stack on a long chain. Nested destructors hand their members to the thread's outermost one.
 BERTH_SHARED inline node::~node() {

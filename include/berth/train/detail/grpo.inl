@@ -276,13 +276,22 @@ class grpo_planner final : public job_planner {
     job.attention = {longest, tokens};
 
     model_cost both = decoder_costs(job.weights, job.model,
-                                    {type, kind, job.micro_batches, tokens,
-                                     each * options_.new_tokens, longest, job.optimizer_shards()});
+                                    {.type = type,
+                                     .kind = kind,
+                                     .micro_batches = job.micro_batches,
+                                     .tokens = tokens,
+                                     .counted = each * options_.new_tokens,
+                                     .longest = longest,
+                                     .optimizer_shards = job.optimizer_shards(),
+                                     .devices = devices});
     // The terms of the loss, and the rollouts' own tensors.
     both.head.scratch += static_cast<std::size_t>(64 * tokens);
     both.side_bytes += static_cast<std::size_t>(16 * tokens);
     // A trained head's gradient is made in a buffer of its own.
-    if (const model_ends ends(job.weights, job.model); ends.trains_head)
+    if (both.head_shard)
+      both.head_shard->scratch +=
+          both.head_shard->gradients + static_cast<std::size_t>(64 * tokens);
+    else if (const model_ends ends(job.weights, job.model); ends.trains_head)
       both.head.scratch += static_cast<std::size_t>(4 * ends.extents.elements());
 
     std::vector<i64> prompts = lengths_;
@@ -290,8 +299,17 @@ class grpo_planner final : public job_planner {
     // An evaluation batch may be larger than the whole training data.
     const i64 most_prompts = divide_up(job.options.batch.size, job.launch.size);
     prompts.resize(std::min(prompts.size(), static_cast<std::size_t>(most_prompts)));
-    const model_cost sampling =
-        generation_costs(job.weights, job.model, options_, {type, kind, devices, prompts});
+    decoder_options unsplit = job.model;
+    unsplit.split_head = false;
+    model_cost sampling =
+        generation_costs(job.weights, unsplit, options_, {type, kind, devices, prompts});
+    if (both.head_shard) {
+      // Each shard has its logits or its term of a lookup, and these meet on one device.
+      both.head_shard->scratch =
+          std::max({both.head_shard->scratch, sampling.head.scratch, sampling.embedding.scratch});
+      sampling.head.scratch *= 2;
+      if (both.tied) sampling.embedding.scratch *= devices;
+    }
     const auto join = [](part_cost& part, const part_cost& other) {
       part.cache = other.cache;
       part.scratch = std::max(part.scratch, other.scratch);

@@ -139,6 +139,7 @@ struct job_state {
     add_copy(costs.embedding);
     add_copy(costs.head);
     if (costs.tower) add_copy(*costs.tower);
+    if (costs.head_shard) add_copy(*costs.head_shard);
     return costs;
   }
 

@@ -81,28 +81,21 @@ class log_prob_passes {
  private:
   using last_step = std::function<variable(const any_floats& log_probs, const scored_batch&)>;
 
-  any_floats log_probs(const variable& x, const scored_batch& batch) const {
-    const loss_options<erased_device> options{.logit_scale = 1 / temperature_,
-                                              .counted_rows = batch.counted};
-    return with_typed_head(model_->final_norm(x), model_->head,
-                           model_->family->config().logit_softcap,
-                           [&](const auto& hidden, const auto& head) {
-                             return token_log_probs(hidden, head, batch.head_targets, options);
-                           });
+  static const scored_batch& scored(const void* tokens) {
+    return static_cast<const scored_batch&>(*static_cast<const any_tokens*>(tokens));
   }
 
   stage_list ending_in(last_step step) const {
-    using ending = std::pair<const log_prob_passes*, last_step>;
-    const auto call = [](const void* own, const stage_result& input, const void* tokens) {
-      const auto& [passes, last] = *static_cast<const ending*>(own);
-      const auto& batch = static_cast<const scored_batch&>(*static_cast<const any_tokens*>(tokens));
-      const variable& x = input.tensors[0];
-      const erased_device_scope scope(x.value.place());
-      return stage_result(last(passes->log_probs(x, batch), batch));
+    const auto operands = [this](const void* batch) {
+      return std::pair(scored(batch).head_targets,
+                       loss_options<erased_device>{.logit_scale = 1 / temperature_,
+                                                   .counted_rows = scored(batch).counted});
     };
-    return {blocks_,
-            {head_site_.place, model_->head_cost(), erase_value(ending{this, std::move(step)}),
-             nullptr, call}};
+    const auto finish = [last = std::move(step)](const variable& log_probs, const void* batch) {
+      const erased_device_scope scope(log_probs.value.place());
+      return last(access::make<float, erased_device>(log_probs), scored(batch));
+    };
+    return model_->with_head(blocks_, {head_site_.place, nullptr}, {true, operands, finish});
   }
 
   std::shared_ptr<const decoder_core> model_;

@@ -101,7 +101,8 @@ struct plan_scenario {
                                  .kind = kind,
                                  .micro_batches = micro_batches,
                                  .tokens = 1,
-                                 .optimizer_shards = optimizer_shards};
+                                 .optimizer_shards = optimizer_shards,
+                                 .devices = devices.size()};
     return workload_search(job, least, max_length).run();
   }
 
@@ -221,8 +222,14 @@ class sequence_planner final : public job_planner {
  public:
   model_cost costs(job_state& job, dtype type, device_kind kind, std::size_t devices) override {
     job.micro_batches = micro_batches_for(job, static_cast<i64>(devices));
-    now_ = {job.weights,      job.model, type, kind, job.micro_batches, job.optimizer_shards(),
-            job.options.split};
+    now_ = {job.weights,
+            job.model,
+            type,
+            kind,
+            job.micro_batches,
+            job.optimizer_shards(),
+            job.options.split,
+            std::vector<plan_device>(devices)};
     // Forward passes keep no activations, so activation checkpointing is the closer bound.
     if (job.options.only_evaluate) now_->model.recompute = true;
     const decoder_workload work = now_->workload(job);

@@ -5,6 +5,7 @@
 #include <berth/io/safetensors.hpp>
 #include <berth/nn/detail/layer_data.hpp>
 #include <berth/nn/parameter.hpp>
+#include <berth/tensor/detail/graph.hpp>
 
 namespace berth::detail {
 
@@ -18,7 +19,8 @@ class reference_policy {
       : parameters_(std::move(parameters)) {
     for (const parameter& each : parameters_) {
       const array& now = access::of(each).value;
-      start_.push_back(saved != nullptr ? load_erased(*saved, each.name(), now.place(), now.type)
+      start_.push_back(saved != nullptr ? load_erased(*saved, each.name(), now.place(), now.type,
+                                                      shard_of(access::of(each)))
                                         : copied(now, now.type));
       require<file_error>(start_.back().extents == now.extents, "the reference policy's ",
                           each.name(), " has shape ", start_.back().extents, ", not ", now.extents);
@@ -51,7 +53,7 @@ class reference_policy {
     if (parameters_.empty()) return;
     safetensors_writer writer;
     for (std::size_t i = 0; i < start_.size(); ++i)
-      add_erased(writer, parameters_[i].name(), start_[i]);
+      add_erased(writer, parameters_[i].name(), start_[i], shard_of(access::of(parameters_[i])));
     writer.save(file);
   }
 

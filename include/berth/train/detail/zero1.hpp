@@ -19,16 +19,17 @@ inline array slice_of(const array& x, const region& own) {
 }
 
 /// Leaf tensors that view this rank's slice of each parameter. A matrix's slice keeps two axes,
-/// because `decay_only_matrices` tests that.
+/// because `decay_only_matrices` tests that. Every rank keeps all of a shard over devices.
 inline parameter_list own_slices(const parameter_list& parameters, const rank_group& ranks) {
   std::map<const node*, variable> made;
   parameter_list slices;
   for (const parameter& each : parameters) {
     const variable& whole = access::of(each);
-    require(!whole.origin->part, each.name(),
-            " is sharded over devices, so it cannot be over ranks too");
     variable& slice = made[whole.origin.get()];
-    if (!slice) {
+    if (!slice && whole.origin->part) {
+      slice = make_leaf(whole.value);
+      slice.origin->part = whole.origin->part;
+    } else if (!slice) {
       const region own = slice_for(each.shape(), ranks.rank(), ranks.size());
       const array values = slice_of(whole.value, own);
       slice = make_leaf(each.shape().rank() < 2 ? values : reshaped(values, {1, own.count}));
@@ -44,7 +45,8 @@ inline void lend_gradients(const parameter_list& parameters, const parameter_lis
   for (std::size_t i = 0; i < slices.size(); ++i) {
     const array& whole = access::of(parameters[i]).origin->gradient;
     node& slice = *access::of(slices[i]).origin;
-    slice.gradient = whole ? reshaped(slice_of(whole, *slice.part), slice.extents) : array{};
+    const bool cut = whole && slice.part->axis == region::flat;
+    slice.gradient = cut ? reshaped(slice_of(whole, *slice.part), slice.extents) : whole;
   }
 }
 

@@ -92,13 +92,14 @@ struct random_kernel {
   u64 seed;
   bool normal;
   float base, scale;
+  i64 first = 0;  ///< where `out` starts in the seed's sequence
 
   BERTH_HOST_DEVICE grid extent() const { return {1, count, 16}; }
 
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 /*row*/, i64 at) const {
     team.store(out + at, count - at, generate<Team::width>([&](int lane) {
-                 const u64 bits = random_bits(seed, static_cast<u64>(at + lane));
+                 const u64 bits = random_bits(seed, static_cast<u64>(first + at + lane));
                  return base + scale * (normal ? normal_from(bits) : uniform_from(bits));
                }));
   }
