@@ -47,11 +47,11 @@ inline std::size_t max_in_flight_interlaced(std::size_t stage, std::size_t stage
 /// should go first, as the last device waits for its gradient; a heavy one would then starve the
 /// first stage.
 ///
-/// With a collective last stage the schedule is interlaced: between two of that stage's turns,
-/// every other stage runs one forward and one backward pass.
-///
 /// The passes are in the order of their ends. That keeps each device's own order, puts each pass
 /// after those it needs, and queues the copies into a device as their data becomes ready.
+///
+/// With a collective last stage the schedule is interlaced, and in the order of its rounds: between
+/// two of that stage's turns, every other stage runs one forward and one backward pass.
 BERTH_LAZY std::vector<scheduled_pass> schedule_1f1b(const std::vector<stage_estimate>& stages,
                                                      std::size_t micro_batches, bool with_backward);
 

@@ -109,7 +109,6 @@ BERTH_LAZY inline std::vector<scheduled_pass> schedule_interlaced(
     ready_at[pass.micro_batch] = (stage.collective ? all_free_at : free_at[stage.place]) = pass.end;
     latest = std::max(latest, pass.end);
   }
-  std::ranges::stable_sort(order, {}, &scheduled_pass::end);
   return order;
 }
 
