@@ -47,7 +47,8 @@ setting_names flag_names() {
           .recompute = "--recompute",
           .shard_optimizer = "--shard-optimizer",
           .memory_limits = "--max-memory",
-          .split_head = "--split-head"};
+          .split_head = "--split-head",
+          .eight_bit = "--adamw-8bit"};
 }
 
 namespace {
@@ -146,6 +147,8 @@ void training_program::add_training() {
                "AdamW's weight decay (default " + shown(defaults_.weight_decay) + ")");
   flags.toggle("--decay-only-matrices", options.optimizer.decay_only_matrices,
                "Exempt norms and biases from weight decay, as transformers' Trainer does");
+  flags.toggle("--adamw-8bit", options.optimizer.eight_bit,
+               "Keep AdamW's moments in 8 bits, as bitsandbytes does");
   flags.number("--clip", options.clip, 0,
                "Largest gradient norm, or 0 for no clipping (default 1)");
   flags.number(

@@ -92,6 +92,26 @@ TEST_CASE("a split head holds over two or three ranks, also with ZeRO-1") {
   fixture_run("nf4-double").check(finetune(2, "cpu:0,cpu:1,cpu:2 --split-head"));
 }
 
+TEST_CASE("8-bit AdamW takes the same steps with ZeRO-1 and a split head, and resumes") {
+  const fixture_run run("llama-tied-full");
+  const auto steps_in = [&](const scratch_folder& out, const std::string& command, int steps) {
+    const job done =
+        run.attempt(command, steps, 8, run.folder / "data.jsonl",
+                    text(" --adamw-8bit --resume --log ", shell_word(out.path() / "log"), " --out ",
+                         shell_word(out.path() / "out")));
+    REQUIRE_MESSAGE(done.status == 0, done.output);
+    return json_lines(out.path() / "log");
+  };
+  const scratch_folder whole, parted;
+  const json want = steps_in(whole, finetune(1, "cpu:0"), 6);
+  const double plain = run.expected["steps"][5]["loss"],
+               gap = std::abs(want[5]["loss"].get<double>() / plain - 1);
+  CHECK((gap > 1e-5 && gap < 0.01));
+  steps_in(parted, finetune(3, "cpu:0 --shard-optimizer"), 2);
+  steps_in(parted, finetune(2, "cpu:0,cpu:1 --shard-optimizer --split-head"), 4);
+  fixture_run::compare(steps_in(parted, finetune(1, "cpu:0"), 6), want, 6);
+}
+
 TEST_CASE("finetune reproduces each family's run over two ranks") {
   for (const std::string& name : family_runs({"qwen3-moe", "qwen3-moe-fp8", "qwen3-moe-full"}))
     fixture_run(name).check(finetune(2, "cpu:0"));

@@ -34,7 +34,8 @@ class safetensors_writer {
   /// With a `part`, the values are a shard along axis 0. A tensor's shards are added in order.
   friend void add_erased(safetensors_writer& writer, const std::string& name,
                          const detail::array& values, const detail::region* part = nullptr) {
-    part != nullptr ? writer.add_shard(name, values, *part) : writer.add_array(name, values);
+    if (part == nullptr) return writer.add_array(name, values);
+    writer.add_shard(name, values.type, *part, [values] { return values; });
   }
 
   friend void add_erased(safetensors_writer& writer, const std::string& name, dtype type,
@@ -42,19 +43,25 @@ class safetensors_writer {
     writer.add_item(name, {type, extents, std::move(make)});
   }
 
+  friend void add_erased(safetensors_writer& writer, const std::string& name, dtype type,
+                         const detail::region& part, std::function<detail::array()> make) {
+    writer.add_shard(name, type, part, std::move(make));
+  }
+
   struct item {
     dtype type;
     shape extents;
     std::function<detail::array()> make;
-    std::vector<detail::array> shards{};  ///< instead of `make`; written one after the other
+    std::vector<std::function<detail::array()>>
+        shards{};  ///< instead of `make`; written one after the other
   };
 
   BERTH_LAZY static std::string quoted(std::string_view raw);
 
   BERTH_LAZY void add_array(const std::string& name, const detail::array& values);
 
-  BERTH_LAZY void add_shard(const std::string& name, const detail::array& values,
-                            const detail::region& part);
+  BERTH_LAZY void add_shard(const std::string& name, dtype type, const detail::region& part,
+                            std::function<detail::array()> make);
 
   BERTH_LAZY void add_item(const std::string& name, item next);
 

@@ -17,7 +17,8 @@ struct decoder_workload {
   int optimizer_shards = 1;       ///< the ranks that shard the optimizer's state (ZeRO-1)
   std::int64_t image_tokens = 0;  ///< in one micro-batch
   std::int64_t largest_image = image_tokens;  ///< its tokens
-  std::size_t devices = 1;  ///< of the pipeline, over which `split_head` shards the head
+  std::size_t devices = 1;         ///< of the pipeline, over which `split_head` shards the head
+  bool eight_bit_moments = false;  ///< `adamw_options::eight_bit`
 };
 
 /// The costs of training this model with `next_token_loss` and `adamw`. The bytes are an upper

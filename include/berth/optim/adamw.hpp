@@ -15,6 +15,9 @@ struct adamw_options {
   /// Exempts parameters of fewer than two axes from the decay. Those are the norms and the biases,
   /// which transformers' Trainer exempts. They take a second kernel per device.
   bool decay_only_matrices = false;
+  /// Keeps the moments of parameters with at least 4,096 elements in 8 bits, as bitsandbytes'
+  /// `AdamW8bit` does. They take a second kernel.
+  bool eight_bit = false;
 };
 
 /// Fused AdamW. Its state is in float, on each parameter's device. A bf16 or f16 parameter gets a

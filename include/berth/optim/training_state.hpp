@@ -3,9 +3,9 @@
 //
 // Format 1 is a safetensors file. Its metadata has `berth_format` and the caller's keys. For each
 // parameter it has `weight.NAME` in float, and the optimizer's `first_moment.NAME` and
-// `second_moment.NAME`, or `momentum.NAME`. `steps` counts AdamW's updates. `loss_scale` and
-// `good_steps` are the loss scaler's, if there is one. The second parameter of one name is
-// `NAME#2`; where a file lacks that, `NAME` serves for both.
+// `second_moment.NAME`, or `momentum.NAME`, also in float. `steps` counts AdamW's updates.
+// `loss_scale` and `good_steps` are the loss scaler's, if there is one. The second parameter of one
+// name is `NAME#2`; where a file lacks that, `NAME` serves for both.
 #pragma once
 
 #include <berth/io/safetensors.hpp>

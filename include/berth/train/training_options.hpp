@@ -31,7 +31,7 @@ struct setting_names {
   std::string lora_rank = "rank", lora_alpha = "alpha", lora_targets = "targets";
   std::string split = "split", micro_batches = "micro_batches", recompute = "recompute";
   std::string shard_optimizer = "shard_optimizer", memory_limits = "memory limit";
-  std::string split_head = "split_head";
+  std::string split_head = "split_head", eight_bit = "eight_bit";
 };
 
 /// docs/training.md describes each setting.

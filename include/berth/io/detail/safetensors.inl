@@ -105,9 +105,12 @@ BERTH_OUT_OF_LINE void safetensors_writer::save(const std::filesystem::path& pat
   in_file_order([&](const std::string& name, const item& next) {
     if (!next.make) {
       detail::i64 rows = 0;
-      for (const detail::array& shard : next.shards) rows += shard.extents[0];
+      for (const auto& make : next.shards) {
+        const detail::array shard = make();
+        rows += shard.extents[0];
+        write(shard);
+      }
       detail::require(rows == next.extents[0], "save: only some parts of ", name, " are here");
-      std::ranges::for_each(next.shards, write);
       return;
     }
     const detail::array values = next.make();
@@ -136,12 +139,12 @@ BERTH_OUT_OF_LINE void safetensors_writer::add_array(const std::string& name,
   add_item(name, {values.type, values.extents, [values] { return values; }});
 }
 
-BERTH_OUT_OF_LINE void safetensors_writer::add_shard(const std::string& name,
-                                                     const detail::array& values,
-                                                     const detail::region& part) {
+BERTH_OUT_OF_LINE void safetensors_writer::add_shard(const std::string& name, dtype type,
+                                                     const detail::region& part,
+                                                     std::function<detail::array()> make) {
   detail::require(part.axis == 0, "add: ", name, " is not sharded along its first axis");
-  if (!items_.contains(name) || items_.at(name).make) add_item(name, {values.type, part.whole, {}});
-  items_.at(name).shards.push_back(values);
+  if (!items_.contains(name) || items_.at(name).make) add_item(name, {type, part.whole, {}});
+  items_.at(name).shards.push_back(std::move(make));
 }
 
 BERTH_OUT_OF_LINE void safetensors_writer::add_item(const std::string& name, item next) {
@@ -162,11 +165,6 @@ namespace detail {
 
 BERTH_OUT_OF_LINE void add_joined(safetensors_writer& writer, const std::string& name,
                                   const std::vector<array>& parts, const shape& whole, int axis) {
-  if (axis == 0) {
-    const region rows{whole};
-    for (const array& part : parts) add_erased(writer, name, part, &rows);
-    return;
-  }
   add_erased(writer, name, parts[0].type, whole, [=] {
     array joined = allocate(cpu_numbered(0), parts[0].type, whole);
     i64 first = 0;

@@ -16,7 +16,9 @@ class decoder_estimate : part_sizes {
   /// `options` are resolved.
   decoder_estimate(const model_weights& weights, decoder_options options,
                    const decoder_workload& work)
-      : part_sizes(weights, std::move(options), work.type, work.optimizer_shards), work_(work) {}
+      : part_sizes(weights, std::move(options), work.type, work.optimizer_shards,
+                   work.eight_bit_moments),
+        work_(work) {}
 
   model_cost model() {
     model_cost out{.embedding = embedding(),

@@ -1,7 +1,7 @@
 // What the estimates of training and of generation share: dry runs, and the sizes of the weights.
 #pragma once
 
-#include <berth/detail/backend/kernels/optimizer.hpp>
+#include <berth/detail/backend/kernels/adamw_8bit.hpp>
 #include <berth/models/detail/block_weights.hpp>
 #include <berth/models/detail/counting_device.hpp>
 #include <berth/models/detail/decoder_core.hpp>
@@ -83,14 +83,15 @@ class part_sizes {
  protected:
   /// `options` are resolved.
   part_sizes(const model_weights& weights, decoder_options options, dtype type,
-             int optimizer_shards = 1)
+             int optimizer_shards = 1, bool eight_bit_moments = false)
       : weights_(weights),
         options_(std::move(options)),
         family_(access::of(weights)),
         config_(weights.config()),
         ends_(weights, options_),
         type_(type),
-        shards_(optimizer_shards) {
+        shards_(optimizer_shards),
+        eight_bit_moments_(eight_bit_moments) {
     options_.adapter = nullptr;  // new adapters have the same sizes
   }
 
@@ -109,7 +110,7 @@ class part_sizes {
 
   /// The rotary frequencies, and the scalars of the optimizer and the loss scale.
   std::size_t small_tensors() const {
-    return size(2 * (rotary_width() + long_rotary_width()) + 256);
+    return size(2 * (rotary_width() + long_rotary_width()) + 256 + (eight_bit_moments_ ? 2048 : 0));
   }
 
   /// AdamW's two moments, its master copy, and the tensor's share of the kernels' tables.
@@ -117,8 +118,11 @@ class part_sizes {
 
   part_cost trained(i64 count, dtype type, int ranks) const {
     const i64 own = smaller(count, elements_per_rank(count, ranks));
+    const i64 moments = eight_bit_moments_ && count >= moment_block::least_parameter
+                            ? 2 * own + 8 * divide_up(own, moment_block::size)
+                            : 8 * own;
     return {.gradients = size(4 * count),
-            .optimizer = size((type == dtype::f32 ? 8 : 12) * own +
+            .optimizer = size(moments + (type == dtype::f32 ? 0 : 4 * own) +
                               8 * divide_up(count, parameter_pieces::piece)) +
                          sizeof(parameter_entry)};
   }
@@ -295,6 +299,7 @@ class part_sizes {
   model_ends ends_;
   dtype type_;
   int shards_;
+  bool eight_bit_moments_;
 };
 
 }  // namespace berth::detail

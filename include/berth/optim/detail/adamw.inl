@@ -1,6 +1,7 @@
 // AdamW's options, and its step.
 #pragma once
 
+#include <berth/detail/backend/kernels/adamw_8bit.hpp>
 #include <berth/detail/backend/launch.hpp>
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/detail/table.hpp>
@@ -10,7 +11,8 @@
 namespace berth {
 
 BERTH_OUT_OF_LINE adamw::adamw(parameter_list parameters, adamw_options options)
-    : optimizer("adamw", std::move(parameters), {"first_moment", "second_moment"}),
+    : optimizer("adamw", std::move(parameters), {"first_moment", "second_moment"},
+                options.eight_bit),
       options_(options) {
   using detail::require;
   require(options.beta1 >= 0 && options.beta1 < 1 && options.beta2 >= 0 && options.beta2 < 1,
@@ -35,8 +37,13 @@ BERTH_OUT_OF_LINE void adamw::step_if(const detail::array& condition) {
   for (const device_step& each : prepare_step(condition, options_.decay_only_matrices)) {
     map_into(each.steps, formula::add, each.steps, condition ? operand(each.condition) : 1);
     const auto update = [&](const parameter_table& table, const adamw_formula& by) {
-      launch(*each.place, adamw_kernel{table.pieces(), by, each.steps.read().as<i64>(),
-                                       each.condition.read().as<bool>()});
+      const auto step = [&] {
+        return adamw_kernel{table.pieces(), by, each.steps.read().as<i64>(),
+                            each.condition.read().as<bool>()};
+      };
+      launch(*each.place, step());
+      if (each.levels)
+        launch(*each.place, adamw_8bit_kernel{step(), each.levels.read().as<float>()});
     };
     update(each.table, rule);
     if (each.vectors) update(*each.vectors, without_decay);

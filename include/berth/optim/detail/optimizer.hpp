@@ -19,6 +19,14 @@ struct state_entry {
   array values;
   bool saved = true;  ///< false if an earlier entry of the same name holds these values
   std::shared_ptr<const leaf_part> part{};  ///< set if the values are a shard
+  array scales{}, levels{};                 ///< set if the values are 8-bit codes
+
+  /// The type in a checkpoint, which has 8-bit moments as floats.
+  dtype type() const { return scales ? dtype::f32 : values.type; }
+  /// The values in that type.
+  BERTH_LAZY array read() const;
+  /// Overwrites them from a dense array of that type, with as many elements.
+  BERTH_LAZY void write(const array& stored) const;
 };
 
 class optimizer {
@@ -33,9 +41,10 @@ class optimizer {
   BERTH_LAZY void zero_grad();
 
  protected:
-  /// `moments` names up to two zero-initialized state arrays per parameter.
+  /// `moments` names up to two zero-initialized state arrays per parameter. `eight_bit` is for
+  /// AdamW's two.
   BERTH_LAZY optimizer(const char* name, parameter_list parameters,
-                       std::vector<const char*> moments);
+                       std::vector<const char*> moments, bool eight_bit = false);
   optimizer(optimizer&&) = default;
   optimizer& operator=(optimizer&&) = default;
   [[gnu::noinline]] ~optimizer() = default;
@@ -55,6 +64,7 @@ class optimizer {
 
   struct parameter_state {
     array master, first_moment, second_moment;
+    array moment_scales{};   ///< [2, blocks], if the moments have 8 bits
     u64 weight_version = 0;  ///< of the weight's memory, when it last agreed with the master copy
   };
 
@@ -75,6 +85,7 @@ class optimizer {
   std::vector<device_parameters> groups_;
   std::vector<parameter_state> states_;  ///< by position; empty where a weight is listed again
   std::vector<array> steps_;             ///< by group
+  std::vector<array> levels_;            ///< by group: [2, 256] with `eight_bit`, or absent
 };
 
 }  // namespace berth::detail

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <berth/detail/backend/copy.hpp>
+#include <berth/detail/backend/kernels/adamw_8bit.hpp>
+#include <berth/detail/backend/launch.hpp>
 #include <berth/optim/detail/optimizer.hpp>
 #include <berth/optim/detail/table.hpp>
 
@@ -33,8 +35,34 @@ inline void require_own_elements(const char* operation, const parameter_list& pa
   }
 }
 
+BERTH_LAZY inline void convert_moment(const state_entry& entry, const array& floats,
+                                      bool to_floats) {
+  const auto coded = [&](const array& x) { return to_floats ? x.read() : x.write(); };
+  launch(floats.place(), convert_moment_kernel{{coded(entry.values).as<std::uint8_t>(),
+                                                coded(entry.scales).as<float>(),
+                                                entry.levels.read().as<float>(), floats.elements()},
+                                               to_floats ? floats.write() : floats.read(),
+                                               to_floats});
+}
+
+BERTH_OUT_OF_LINE array state_entry::read() const {
+  if (!scales) return values;
+  array floats = allocate(values.place(), dtype::f32, values.extents);
+  convert_moment(*this, floats, true);
+  return floats;
+}
+
+BERTH_OUT_OF_LINE void state_entry::write(const array& stored) const {
+  scales ? convert_moment(*this, stored, false) : assign(values, reshaped(stored, values.extents));
+}
+
+BERTH_LAZY inline array moment_levels(device& place) {
+  const std::array levels{dynamic_levels(true), dynamic_levels(false)};
+  return upload(place, dtype::f32, {2, 256}, levels.data());
+}
+
 BERTH_OUT_OF_LINE optimizer::optimizer(const char* name, parameter_list parameters,
-                                       std::vector<const char*> moments)
+                                       std::vector<const char*> moments, bool eight_bit)
     : name_(name),
       parameters_(std::move(parameters)),
       moments_(std::move(moments)),
@@ -43,15 +71,23 @@ BERTH_OUT_OF_LINE optimizer::optimizer(const char* name, parameter_list paramete
   require(!parameters_.empty(), name_, ": there are no trainable parameters");
   for (const device_parameters& group : groups_) {
     require_own_elements(name_, parameters_, group);
+    levels_.push_back(eight_bit ? moment_levels(*group.place) : array{});
     for (const std::size_t i : group.members) {
       const array& weight = access::of(parameters_[i]).value;
+      const region* part = shard_of(access::of(parameters_[i]));
+      const bool coded = eight_bit && (part != nullptr ? part->whole : weight.extents).elements() >=
+                                          moment_block::least_parameter;
       const auto moment = [&](std::size_t which) {
-        return which < moments_.size() ? filled(*group.place, dtype::f32, weight.extents, 0.0F)
-                                       : array{};
+        return which < moments_.size()
+                   ? filled(*group.place, coded ? dtype::u8 : dtype::f32, weight.extents, 0)
+                   : array{};
       };
       states_[i] = {.master = weight.type == dtype::f32 ? array{} : copied(weight, dtype::f32),
                     .first_moment = moment(0),
                     .second_moment = moment(1)};
+      if (coded)
+        states_[i].moment_scales = filled(*group.place, dtype::f32,
+                                          {2, divide_up(weight.elements(), moment_block::size)}, 0);
     }
   }
   mark_weights_synced();
@@ -101,7 +137,8 @@ BERTH_OUT_OF_LINE std::vector<device_step> optimizer::prepare_step(const array& 
                            .weight = access::of(parameters_[i]).value.write(),
                            .master = states_[i].master.write(),
                            .first_moment = states_[i].first_moment.write(),
-                           .second_moment = states_[i].second_moment.write()};
+                           .second_moment = states_[i].second_moment.write(),
+                           .moment_scales = states_[i].moment_scales.write().as<float>()};
   };
   std::vector<device_step> all;
   for (const device_parameters& group : groups_) {
@@ -116,7 +153,8 @@ BERTH_OUT_OF_LINE std::vector<device_step> optimizer::prepare_step(const array& 
                    .table = parameter_table(parameters_, main, describe),
                    .vectors = std::move(apart),
                    .condition = std::move(local),
-                   .steps = steps_.empty() ? array{} : steps_[all.size()]});
+                   .steps = steps_.empty() ? array{} : steps_[all.size()],
+                   .levels = levels_[all.size()]});
   }
   mark_weights_synced();
   return all;
@@ -148,8 +186,13 @@ BERTH_OUT_OF_LINE std::vector<state_entry> optimizer::erased() const {
           entry.names.push_back(text(part, ".", name));
       };
       const parameter_state& state = states_[i];
-      if (state.first_moment) add(moments_[0], state.first_moment, true);
-      if (state.second_moment) add(moments_[1], state.second_moment, true);
+      for (std::size_t m = 0; m < moments_.size(); ++m) {
+        add(moments_[m], m == 0 ? state.first_moment : state.second_moment, true);
+        if (!state.moment_scales) continue;
+        all.back().scales = sliced(state.moment_scales, 0, static_cast<i64>(m), 1);
+        all.back().levels = sliced(levels_[static_cast<std::size_t>(&group - groups_.data())], 0,
+                                   static_cast<i64>(m), 1);
+      }
       if (state.master) add("weight", state.master, true);
       add("weight", weight.value, !state.master);
     }

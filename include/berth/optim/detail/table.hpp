@@ -65,6 +65,7 @@ struct device_step {
   std::optional<parameter_table> vectors;  ///< if those of fewer than two axes are kept apart
   array condition;                         ///< absent if the step is taken in any case
   array steps;                             ///< absent unless they are counted
+  array levels;                            ///< absent unless moments may have 8 bits
 };
 
 }  // namespace berth::detail

@@ -46,9 +46,10 @@ BERTH_OUT_OF_LINE void training_state::write(const std::filesystem::path& path,
     const state_entry& entry = entries[i];
     if (!entry.saved) continue;
     if (!entry.part)
-      add_erased(writer, entry.names[0], entry.values);
+      add_erased(writer, entry.names[0], entry.type(), entry.values.extents,
+                 [&entry] { return entry.read(); });
     else if (entry.part->axis == region::flat)
-      add_erased(writer, entry.names[0], entry.values.type, entry.part->whole,
+      add_erased(writer, entry.names[0], entry.type(), entry.part->whole,
                  [&gather, i] { return gather(i); });
     else
       sharded[entry.names[0]].push_back(&entry);
@@ -56,8 +57,14 @@ BERTH_OUT_OF_LINE void training_state::write(const std::filesystem::path& path,
   for (auto& [name, members] : sharded) {
     std::ranges::sort(members, {}, [](const state_entry* entry) { return entry->part->first; });
     std::vector<array> parts;
-    for (const state_entry* entry : members) parts.push_back(entry->values);
-    add_joined(writer, name, parts, members[0]->part->whole, members[0]->part->axis);
+    for (const state_entry* entry : members) {
+      if (entry->part->axis == 0)
+        add_erased(writer, name, entry->type(), *entry->part, [entry] { return entry->read(); });
+      else
+        parts.push_back(entry->read());
+    }
+    if (!parts.empty())
+      add_joined(writer, name, parts, members[0]->part->whole, members[0]->part->axis);
   }
   if (scale) {
     add_erased(writer, "loss_scale", scale);
@@ -90,10 +97,8 @@ BERTH_OUT_OF_LINE void training_state::require_scaler() const {
 
 BERTH_OUT_OF_LINE void training_state::read_into(detail::optimizer& optimizer) const {
   for (const detail::state_entry& entry : detail::access::of(optimizer)) {
-    const detail::array& target = entry.values;
-    const detail::array stored =
-        load_erased(file_, stored_as(entry), target.place(), target.type, entry.part.get());
-    assign(target, reshaped(stored, target.extents));
+    entry.write(
+        load_erased(file_, stored_as(entry), entry.values.place(), entry.type(), entry.part.get()));
   }
 }
 

@@ -164,23 +164,6 @@ BERTH_LAZY inline level_finder finder_of(quant_format format) {
   return finder;
 }
 
-/// bitsandbytes' table for scales, ascending: 0, 1, and with either sign the middles of 2^k equal
-/// steps from 0.1 to 1, times 10^(k - 6), for k from 0 to 6.
-BERTH_LAZY inline std::array<float, 256> scale_levels() {
-  std::array<float, 256> levels{};
-  levels.back() = 1;
-  std::size_t count = 0;
-  for (int k = 0; k < 7; ++k) {
-    for (int step = 0; step < 1 << k; ++step) {
-      const double middle = 0.1 + 0.9 * (step + 0.5) / (1 << k);
-      ++count;
-      levels[127 + count] = static_cast<float>(middle * std::pow(10.0, k - 6));
-      levels[127 - count] = -levels[127 + count];
-    }
-  }
-  return levels;
-}
-
 /// Double quantization: subtracts the scales' mean, and codes them in 8 bits. Waits for the mean.
 BERTH_LAZY inline void quantize_scales(quantized_data& q) {
   device& place = q.place();
@@ -188,7 +171,7 @@ BERTH_LAZY inline void quantize_scales(quantized_data& q) {
   const array scales = std::exchange(q.scales, allocate(place, dtype::u8, {count}));
   download(&q.offset, reduce(scales, reducer::sum, 0, 1, dtype::f32,
                              static_cast<float>(larger<i64>(count, 1))));
-  q.scale_levels = upload(place, dtype::f32, {256}, scale_levels().data());
+  q.scale_levels = upload(place, dtype::f32, {256}, dynamic_levels(true).data());
   q.outer_scales = allocate(place, dtype::f32, {q.outer_count()});
   launch(place, quantize_scales_kernel{.scales = scales.read().as<float>(),
                                        .count = count,

@@ -16,9 +16,11 @@ struct region {
   i64 first = 0, count = 0;
 };
 
-/// The largest shard of a flattened array that is split over ranks. Large shards start aligned.
+/// The largest shard of a flattened array that is split over ranks. Large shards start aligned,
+/// and cut no block of 8-bit AdamW's state.
 inline i64 elements_per_rank(i64 count, i64 ranks) {
   const i64 each = divide_up(count, ranks);
+  if (count >= 4096) return round_up(each, 256);
   return each < 1024 ? each : round_up(each, 8);
 }
 

@@ -283,7 +283,8 @@ class grpo_planner final : public job_planner {
                                      .counted = each * options_.new_tokens,
                                      .longest = longest,
                                      .optimizer_shards = job.optimizer_shards(),
-                                     .devices = devices});
+                                     .devices = devices,
+                                     .eight_bit_moments = job.eight_bit_moments()});
     // The terms of the loss, and the rollouts' own tensors.
     both.head.scratch += static_cast<std::size_t>(64 * tokens);
     both.side_bytes += static_cast<std::size_t>(16 * tokens);

@@ -145,6 +145,10 @@ struct job_state {
 
   int optimizer_shards() const { return options.shard_optimizer ? launch.size : 1; }
 
+  bool eight_bit_moments() const {
+    return options.optimizer.eight_bit && !options.custom_optimizer;
+  }
+
   double router_loss() const { return options.router_loss.value_or(weights.config().router_loss); }
 
   i64 examples_per_rank() const {

@@ -95,6 +95,7 @@ struct plan_scenario {
   split_choice split;
   std::vector<plan_device> devices{};
   std::size_t max_length = 0;
+  bool eight_bit_moments = false;
 
   decoder_workload workload(job_state& job) const {
     const decoder_workload least{.type = type,
@@ -102,7 +103,8 @@ struct plan_scenario {
                                  .micro_batches = micro_batches,
                                  .tokens = 1,
                                  .optimizer_shards = optimizer_shards,
-                                 .devices = devices.size()};
+                                 .devices = devices.size(),
+                                 .eight_bit_moments = eight_bit_moments};
     return workload_search(job, least, max_length).run();
   }
 
@@ -137,6 +139,8 @@ inline std::vector<std::vector<remedy>> remedies_for(job_state& job, const plan_
         {names.recompute, [](plan_scenario& s) { s.model.recompute = true; }});
   offer(now.optimizer_shards < job.launch.size,
         {names.shard_optimizer, [&](plan_scenario& s) { s.optimizer_shards = job.launch.size; }});
+  offer(!now.eight_bit_moments && !job.options.custom_optimizer,
+        {names.eight_bit, [](plan_scenario& s) { s.eight_bit_moments = true; }});
   if (!job.resumed) {  // a resumed run must keep these
     offer(now.type == dtype::f32,
           {names.type + " bf16", [](plan_scenario& s) { s.type = dtype::bf16; }});
@@ -230,6 +234,7 @@ class sequence_planner final : public job_planner {
             job.optimizer_shards(),
             job.options.split,
             std::vector<plan_device>(devices)};
+    now_->eight_bit_moments = job.eight_bit_moments();
     // Forward passes keep no activations, so activation checkpointing is the closer bound.
     if (job.options.only_evaluate) now_->model.recompute = true;
     const decoder_workload work = now_->workload(job);

@@ -93,7 +93,8 @@ inline std::vector<recorded_setting> settings_of(const training_options& options
       options.custom_optimizer
           ? "a custom optimizer,"
           : text(names.weight_decay, " ", options.optimizer.weight_decay,
-                 options.optimizer.decay_only_matrices ? " " + names.decay_only_matrices : "");
+                 options.optimizer.decay_only_matrices ? " " + names.decay_only_matrices : "",
+                 options.optimizer.eight_bit ? " " + names.eight_bit : "");
   std::vector<recorded_setting> recorded{
       {batch_key, text(batch.size, examples), names.batch},
       {data_key, text(data.fingerprint()), names.data, on_change::refuse_as_another},

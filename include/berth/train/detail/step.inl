@@ -78,7 +78,7 @@ BERTH_OUT_OF_LINE bool stepper::all_finite() const {
   // The extremes need no copy of a tensor, and unlike a sum they cannot overflow. A NaN wins both.
   std::vector<array> extremes;
   for (const state_entry& entry : access::of(std::as_const(optimizer_->state()))) {
-    const array& values = entry.values;
+    const array& values = entry.scales ? entry.scales : entry.values;
     if (!is_floating(values.type) || values.elements() == 0) continue;
     for (const reducer which : {reducer::minimum, reducer::maximum})
       extremes.push_back(

@@ -90,8 +90,8 @@ inline array gathered_slices(const state_entry& entry) {
   device& place = entry.values.place();
   const rank_group ranks = ranks_of(place);
   const array padded =
-      filled(place, entry.values.type, {elements_per_rank(own.whole.elements(), ranks.size())}, 0);
-  assign(sliced(padded, 0, 0, own.count), reshaped(entry.values, {own.count}));
+      filled(place, entry.type(), {elements_per_rank(own.whole.elements(), ranks.size())}, 0);
+  assign(sliced(padded, 0, 0, own.count), reshaped(entry.read(), {own.count}));
   const array all = ranks.run({.kind = collective_kind::all_gather}, padded);
   return reshaped(slice_of(all, {own.whole, region::flat, 0, own.whole.elements()}), own.whole);
 }

@@ -6,11 +6,12 @@
 
 namespace berth::detail {
 
-/// One parameter, in a table in the device's memory. All but `weight` are float.
+/// One parameter, in a table in the device's memory. All but `weight` and 8-bit moments are float.
 struct parameter_entry {
   view gradient{}, weight{}, master{}, first_moment{}, second_moment{};
   i64 count = 0;
   i64 first_piece = 0;
+  float* moment_scales = nullptr;  ///< of 8-bit moments: the first's, and then the second's
 };
 
 /// Each row of a kernel is one piece of one parameter.
@@ -21,9 +22,7 @@ struct parameter_pieces {
 
   BERTH_HOST_DEVICE grid extent() const { return {pieces, piece}; }
 
-  /// Calls `f(entry, at, count)` for this thread's packs.
-  template <class Team, class F>
-  BERTH_HOST_DEVICE void visit(const Team& team, i64 row, F f) const {
+  BERTH_HOST_DEVICE parameter_entry entry_of(i64 row) const {
     i64 low = 0;
     for (i64 high = parameters; high - low > 1;) {
       const i64 middle = (low + high) / 2;
@@ -32,7 +31,13 @@ struct parameter_pieces {
       else
         high = middle;
     }
-    const parameter_entry entry = entries[low];
+    return entries[low];
+  }
+
+  /// Calls `f(entry, at, count)` for this thread's packs.
+  template <class Team, class F>
+  BERTH_HOST_DEVICE void visit(const Team& team, i64 row, F f) const {
+    const parameter_entry entry = entry_of(row);
     const i64 first = (row - entry.first_piece) * piece;
     const i64 end = smaller(first + piece, entry.count);
     for (i64 at = first + team.first(); at < end; at += team.step()) f(entry, at, end - at);
@@ -80,6 +85,7 @@ struct scale_gradients_kernel {
   }
 };
 
+/// It leaves out the parameters with 8-bit moments.
 struct adamw_kernel {
   BERTH_SHARED static constexpr const char* name = "adamw";
   static constexpr bool by_row = true;
@@ -96,6 +102,7 @@ struct adamw_kernel {
     const adamw_formula rule = formula;
     const auto update = rule.update(static_cast<float>(*steps));
     table.visit(team, row, [&](const parameter_entry& entry, i64 at, i64 count) {
+      if (entry.moment_scales != nullptr) return;
       const auto g = team.load(entry.gradient + at, count);
       const auto first = each([rule](float m, float x) { return rule.first_moment(m, x); },
                               team.load(entry.first_moment + at, count), g);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/detail/backend/kernel.hpp>
+#include <berth/detail/math/dynamic_codes.hpp>
 #include <berth/detail/math/quantize.hpp>
 
 namespace berth::detail {
@@ -87,10 +88,7 @@ struct quantize_scales_kernel {
     if (team.leader()) outer_scales[row] = largest;
     for (i64 at = first; at < end; at += step) {
       const float value = (scales[at] - offset) / larger(largest, 0x1p-118F);
-      int code = 0;
-      for (int half = 128; half > 0; half /= 2)
-        code += value > (levels[code + half - 1] + levels[code + half]) / 2 ? half : 0;
-      codes[at] = static_cast<u8>(code);
+      codes[at] = static_cast<u8>(nearest_level(levels, value));
     }
   }
 };
