@@ -62,9 +62,7 @@ int main(int argc, char** argv) try {
   flags.number("--max-length", length, 2, "Tokens per sequence (default 2048, or the context)");
   flags.choice("--quantize", request.quantize, examples::quant_formats, "Of the frozen weights");
   flags.choice("--dtype", type, {"f32", "bf16", "f16"}, "Compute type (default bf16)");
-  flags.number("--micro-batches", options.micro_batches, 1,
-               "Gradient accumulation: parts of a batch");
-  flags.toggle("--recompute", trained.recompute, "Activation checkpointing");
+  examples::add_plan_flags(flags, options, trained);
   flags.toggle("--adamw-8bit", options.optimizer.eight_bit, "AdamW's moments in 8 bits");
   examples::add_trained_flags(flags, adapter, trained);
   flags.footer("The exit code is 0 if the job fits. With data parallelism, describe one rank.");
@@ -101,7 +99,8 @@ int main(int argc, char** argv) try {
             << to_string(forecast.plan);
   if (!forecast.plan.fits()) {
     std::cout << "it does not fit, by " << format_bytes(forecast.plan.tightest().shortfall())
-              << "; " << forecast.advice << '\n';
+              << ", with --micro-batches " << forecast.micro_batches << forecast.switched_on << "; "
+              << forecast.advice << '\n';
     return 1;
   }
   std::string devices, split;
@@ -110,7 +109,7 @@ int main(int argc, char** argv) try {
     split += (split.empty() ? "" : ",") + std::to_string(each.blocks);
   }
   std::cout << "it fits, with --devices " << devices << " --split " << split << " --micro-batches "
-            << forecast.micro_batches << '\n';
+            << forecast.micro_batches << forecast.switched_on << '\n';
 } catch (const std::exception& error) {
   return examples::failed("plan", error);
 }

@@ -89,17 +89,30 @@ training_program::training_program(program_defaults defaults)
   flags.number("--max-length", max_length_, 2, "Cut longer sequences, and report what was cut");
 
   model.add_devices(flags);
+  add_plan_flags(flags, options, trained);
+  flags.toggle("--shard-optimizer", options.shard_optimizer,
+               "ZeRO-1: each rank keeps only its share of AdamW's state");
+  flags
+      .toggle("!--no-sharding", options.automatic.sharding,
+              "Keep the plan from sharding over the ranks")
+      .excludes("--shard-optimizer");
+  add_trained_flags(flags, adapter, trained).excludes("--adapter");
+  add_training();
+  add_results();
+}
+
+void add_plan_flags(command_line& flags, training_options& options, decoder_options& trained) {
+  options.automatic.split_head = true;
   flags.number("--micro-batches", options.micro_batches, 1,
                "Gradient accumulation: parts of a rank's batch (default: chosen by the plan)");
   flags.toggle("--recompute", trained.recompute,
                "Activation checkpointing: run each block again in the backward pass");
+  flags.toggle("!--no-recompute", options.automatic.recompute, "Keep the plan from choosing that")
+      .excludes("--recompute");
   flags.toggle("--split-head", trained.split_head,
-               "Vocabulary parallelism: shard the head and a tied embedding over --devices");
-  flags.toggle("--shard-optimizer", options.shard_optimizer,
-               "ZeRO-1: each rank keeps only its share of AdamW's state");
-  add_trained_flags(flags, adapter, trained).excludes("--adapter");
-  add_training();
-  add_results();
+               "Vocabulary parallelism: shard the head and a tied embedding over the devices");
+  flags.toggle("!--no-split-head", options.automatic.split_head, "Keep the plan from choosing that")
+      .excludes("--split-head");
 }
 
 flag add_trained_flags(command_line& flags, adapter_request& adapter, decoder_options& trained) {

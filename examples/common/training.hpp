@@ -22,6 +22,10 @@ struct program_defaults {
 /// The flags by which a job's messages name its settings.
 berth::setting_names flag_names();
 
+/// The flags that trade memory for time on one rank. The plan chooses those that are not given.
+void add_plan_flags(command_line& flags, berth::training_options& options,
+                    berth::decoder_options& trained);
+
 /// Adds the section "What is trained", and returns --full. There must be a --quantize already.
 flag add_trained_flags(command_line& flags, berth::adapter_request& adapter,
                        berth::decoder_options& trained);

@@ -10,6 +10,8 @@ struct job_forecast {
   split_plan plan;
   std::size_t micro_batches = 1;
   std::string advice{};  ///< if the plan does not fit: the settings with which it would
+  /// The names of the settings that the planner has switched on, each after a space.
+  std::string switched_on{};
 };
 
 /// Every rank makes a job, calls `plan`, loads the model with the options that gives, and calls
@@ -23,9 +25,9 @@ class training_job {
                           std::optional<token_dataset> evaluation = {});
 
   /// Splits the model over these devices, alike on all ranks, prints the plan, and enforces any
-  /// `memory_limits`. Returns the options for the `decoder`, whose element type must be `type`.
-  /// If the model does not fit, it throws an `out_of_memory` that names settings with which it
-  /// would.
+  /// `memory_limits`. Of the settings that are left open, it takes the fastest mix that fits.
+  /// Returns the options for the `decoder`, whose element type must be `type`. If the model does
+  /// not fit, it throws an `out_of_memory` that names settings with which it would.
   template <Device... D>
   const decoder_options& plan(dtype type) {
     return plan_on({&detail::device_for<D>()...}, type);

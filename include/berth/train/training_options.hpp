@@ -34,6 +34,12 @@ struct setting_names {
   std::string split_head = "split_head", eight_bit = "eight_bit";
 };
 
+/// What `training_job::plan` may switch on by itself, in order to fit or to be faster.
+struct plan_choices {
+  bool recompute = true, sharding = true, offloading = true;
+  bool split_head = false;  ///< only the library's tasks can use one
+};
+
 /// docs/training.md describes each setting.
 struct training_options {
   batch_options batch{};
@@ -46,7 +52,7 @@ struct training_options {
   berth::decay decay = decay::constant;
   float clip = 1;  ///< or 0 for no clipping
 
-  std::optional<std::int64_t> micro_batches{};  ///< on a rank; by default up to 4 a device
+  std::optional<std::int64_t> micro_batches{};  ///< on a rank; by default the plan chooses
   split_choice split = split_policy::fastest;
   std::vector<std::size_t> memory_limits{};  ///< bytes for every device, or for each
 
@@ -93,6 +99,7 @@ struct training_options {
   std::optional<optimizer_factory> custom_optimizer{};
   /// Rank 0 tells these, after its display and its log.
   std::vector<std::shared_ptr<training_observer>> observers{};
+  plan_choices automatic{};
 };
 
 }  // namespace berth

@@ -201,6 +201,7 @@ struct job_state {
   std::unique_ptr<job_planner> planner;
 
   // The plan sets these.
+  std::function<void()> undo_choices;  ///< gives the settings back as the user had them
   std::vector<device*> places;
   dtype type = dtype::f32;
   std::size_t micro_batches = 1;

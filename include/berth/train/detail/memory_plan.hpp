@@ -84,6 +84,9 @@ class workload_search {
   std::size_t max_length_, parts_;
 };
 
+/// The results of `workload_search` by micro-batches and length limit, as it may take a second.
+using known_workloads = std::map<std::pair<std::size_t, std::size_t>, decoder_workload>;
+
 /// All that a plan depends on, so that other settings can be tried.
 struct plan_scenario {
   model_weights weights;
@@ -96,16 +99,20 @@ struct plan_scenario {
   std::vector<plan_device> devices{};
   std::size_t max_length = 0;
   bool eight_bit_moments = false;
+  known_workloads* known = nullptr;
 
   decoder_workload workload(job_state& job) const {
-    const decoder_workload least{.type = type,
-                                 .kind = kind,
-                                 .micro_batches = micro_batches,
-                                 .tokens = 1,
-                                 .optimizer_shards = optimizer_shards,
-                                 .devices = devices.size(),
-                                 .eight_bit_moments = eight_bit_moments};
-    return workload_search(job, least, max_length).run();
+    const auto [found, is_new] = known->try_emplace({micro_batches, max_length});
+    if (is_new)
+      found->second =
+          workload_search(job, {.micro_batches = micro_batches, .tokens = 1}, max_length).run();
+    decoder_workload work = found->second;
+    work.type = type;
+    work.kind = kind;
+    work.optimizer_shards = optimizer_shards;
+    work.devices = devices.size();
+    work.eight_bit_moments = eight_bit_moments;
+    return work;
   }
 
   std::size_t shortfall(job_state& job) const {
@@ -235,6 +242,7 @@ class sequence_planner final : public job_planner {
             job.options.split,
             std::vector<plan_device>(devices)};
     now_->eight_bit_moments = job.eight_bit_moments();
+    now_->known = &known_;
     // Forward passes keep no activations, so activation checkpointing is the closer bound.
     if (job.options.only_evaluate) now_->model.recompute = true;
     const decoder_workload work = now_->workload(job);
@@ -250,6 +258,7 @@ class sequence_planner final : public job_planner {
 
  private:
   std::optional<plan_scenario> now_;
+  known_workloads known_;
 };
 
 }  // namespace berth::detail

@@ -5,6 +5,7 @@
 #include <berth/train/detail/checkpointer.hpp>
 #include <berth/train/detail/display.hpp>
 #include <berth/train/detail/memory_plan.hpp>
+#include <berth/train/detail/plan_search.hpp>
 #include <berth/train/detail/ranks.hpp>
 #include <berth/train/detail/step_log.hpp>
 #include <berth/train/training_job.hpp>
@@ -403,8 +404,6 @@ BERTH_OUT_OF_LINE const decoder_options& training_job::plan_on(
   job_state& job = *state_;
   const training_options& options = job.options;
   require(!places.empty(), "training_job: a plan needs at least one device");
-  const model_cost costs =
-      job.with_reference_copy(job.planner->costs(job, type, places[0]->id().kind, places.size()));
   job.type = type;
   if (job.resumed) {
     job.say(compare_settings(
@@ -412,8 +411,14 @@ BERTH_OUT_OF_LINE const decoder_options& training_job::plan_on(
         options.names));
   }
   const auto devices = agree_on_devices(places, options.memory_limits, options.names.devices);
-  const split_plan chosen = plan_split(costs, devices, options.split);
+  if (job.undo_choices) job.undo_choices();
+  plan_search search(job, type, places[0]->id().kind, devices);
+  job.undo_choices = [search] { search.undo(); };
+  const split_plan chosen = search.run();
   job.say("the plan, in ", type, ":\n", chosen);
+  if (const std::string choices = search.choices(); !choices.empty())
+    job.say(chosen.fits() ? "the planner has chosen " : "the planner came closest with ", choices,
+            "\n");
   try {
     job.model.blocks = chosen.blocks();
   } catch (const out_of_memory& error) {
@@ -440,9 +445,10 @@ BERTH_OUT_OF_LINE job_forecast training_job::forecast(const std::vector<std::siz
                        gpu_tuning.plannable(bytes - std::min(bytes, context_bytes))});
   }
   const scoped_value forecasting(job.forecasting, true);
-  const model_cost costs =
-      job.with_reference_copy(job.planner->costs(job, type, device_kind::gpu, devices.size()));
-  job_forecast made{plan_split(costs, devices, job.options.split), job.micro_batches};
+  if (job.undo_choices) job.undo_choices();
+  plan_search search(job, type, device_kind::gpu, devices);
+  job.undo_choices = [search] { search.undo(); };
+  job_forecast made{search.run(), job.micro_batches, "", search.switch_names()};
   if (!made.plan.fits()) made.advice = job.planner->advice(job, devices, devices);
   return made;
 }
@@ -460,7 +466,7 @@ BERTH_OUT_OF_LINE int training_job::run(const decoder_handle& model, basic_task&
   std::string all =
       text(job.schedule.total_steps, " ", job.resumed_unconfirmed, " ", job.previous.has_value(),
            " ", job.saving(), " ", job.options.shard_optimizer, " ", job.options.keep_best, " ",
-           job.falls_back);
+           job.falls_back, " ", job.model.split_head);
   for (const auto& [key, value] : job.metadata_after(job.first_step)) all += " " + value;
   require(all_ranks_have(model.home(), all),
           "the ranks differ in their data, model, checkpoint, settings or compute type; every rank "
