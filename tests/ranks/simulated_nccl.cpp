@@ -236,6 +236,13 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
               [=](const auto& all) { reduce(type, all, to, count, op); });
 }
 
+ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t on) {
+  return post(__func__, from, to, count, type, 1, comm, on, [=](const auto& all) {
+    if (root == comm->rank) reduce(type, all, to, count, op);
+  });
+}
+
 ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t on) {
   const auto ranks = static_cast<std::size_t>(comm->size);

@@ -63,8 +63,10 @@ class checkpoint {
   BERTH_LAZY std::uint64_t sample_fingerprint() const;
 
   /// Calls `visit` with the bytes of each tensor, in pieces of 256 KiB, until it returns false.
+  /// With several `parts`, only for the tensors of that `part`. The parts have about equal sizes.
   BERTH_LAZY void scan(
-      const std::function<bool(std::string_view tensor, std::string_view piece)>& visit) const;
+      const std::function<bool(std::string_view tensor, std::string_view piece)>& visit,
+      int part = 0, int parts = 1) const;
 
   /// The values as `T`, dequantized if they are stored quantized. Touches no device but `D`.
   template <Element T, Device D>

@@ -32,6 +32,7 @@ class safetensors_writer {
 
  private:
   /// With a `part`, the values are a shard along axis 0. A tensor's shards are added in order.
+  /// A flat one is this rank's, and `save` gathers the others.
   friend void add_erased(safetensors_writer& writer, const std::string& name,
                          const detail::array& values, const detail::region* part = nullptr) {
     part != nullptr ? writer.add_shard(name, values, *part) : writer.add_array(name, values);
@@ -126,6 +127,21 @@ class safetensors_file {
 };
 
 namespace detail {
+
+/// Gives the whole tensor of which this rank has `shard`.
+using shard_gather = std::function<array(const array& shard)>;
+
+/// Empty unless the other ranks wait to send their shards to this thread.
+BERTH_SHARED inline shard_gather& current_shard_gather() {
+  thread_local shard_gather gather;
+  return gather;
+}
+
+BERTH_LAZY inline array gathered_for_saving(const array& shard) {
+  require(current_shard_gather() != nullptr,
+          "save: the weights are sharded over the ranks, so only a training job can save them");
+  return current_shard_gather()(shard);
+}
 
 /// Adds a sharded tensor. `save` joins its parts on the host, so no GPU needs room for all of it.
 BERTH_LAZY void add_joined(safetensors_writer& writer, const std::string& name,

@@ -69,9 +69,6 @@ class training_state {
  private:
   friend class detail::stepper;
 
-  /// All-gathers the entry of that index, which is sharded over ranks (ZeRO-1).
-  using rank_gather = std::function<detail::array(std::size_t)>;
-
   static constexpr int version = 1;
   static constexpr const char* version_key = "berth_format";
 
@@ -81,8 +78,7 @@ class training_state {
   /// The scaler's arrays may be absent.
   BERTH_LAZY static void write(const std::filesystem::path& path,
                                const detail::optimizer& optimizer, const detail::array& scale,
-                               const detail::array& good_steps, const notes_type& notes,
-                               const rank_gather& gather = {});
+                               const detail::array& good_steps, const notes_type& notes);
 
   BERTH_LAZY void require_match(const detail::optimizer& optimizer) const;
 

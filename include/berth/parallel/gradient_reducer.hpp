@@ -8,10 +8,14 @@
 #include <unordered_map>
 
 namespace berth {
+namespace detail {
+class stepper;
+}
 
 /// Sums the gradients of `parameters`, which may be on several devices, over all ranks. They are
 /// reduced in place, in buckets that are sent in one order on every rank: from the end of the list
 /// to its start. So a list in the model's order overlaps best. With a single rank it does nothing.
+/// It leaves out the shards of `shard_weights`, whose gradients are sums already.
 class gradient_reducer {
  public:
   static constexpr std::size_t default_bucket_bytes = std::size_t{16} << 20;
@@ -49,6 +53,14 @@ class gradient_reducer {
   std::size_t buckets_started() const { return sent_; }
 
  private:
+  friend class detail::stepper;
+
+  /// With `scatters`, a rank gets the sum only in its own slice of a gradient, as ZeRO-1 needs it.
+  /// That is not for a parameter that is sharded over devices.
+  gradient_reducer(bool scatters, const parameter_list& parameters) : scatters_(scatters) {
+    connect(parameters, {}, default_bucket_bytes);
+  }
+
   struct member {
     std::string name;
     std::shared_ptr<detail::node> leaf;
@@ -56,6 +68,7 @@ class gradient_reducer {
   };
   struct bucket {
     detail::rank_group group;
+    detail::collective_kind kind;
     std::vector<member> members{};
     std::size_t bytes = 0, complete = 0;
   };
@@ -63,6 +76,9 @@ class gradient_reducer {
     std::size_t bucket = 0;
     bool complete = false;
   };
+
+  BERTH_LAZY void connect(const parameter_list& parameters, const rank_options& options,
+                          std::size_t bucket_bytes);
 
   BERTH_LAZY void fill_buckets(const parameter_list& parameters,
                                const std::vector<detail::rank_group>& groups,
@@ -76,6 +92,7 @@ class gradient_reducer {
     for (const bucket& each : buckets_) each.group.link->reducing = on;
   }
 
+  bool scatters_ = false;
   std::vector<bucket> buckets_;
   std::unordered_map<const detail::node*, leaf_state> waiting_;
   std::size_t sent_ = 0;

@@ -70,7 +70,7 @@ class stepper {
   /// empty without loss scaling.
   using passes = std::function<array(const array& scale, const pipeline_options& options)>;
 
-  /// The losses are on `home`. `shard` turns on ZeRO-1.
+  /// The losses are on `home`. `shard` turns on ZeRO-1, as parameters that are shards do.
   BERTH_LAZY stepper(device& home, const parameter_list& parameters, const step_options& options,
                      const optimizer_factory& optimizer, bool shard = false);
 
@@ -99,6 +99,8 @@ class stepper {
   BERTH_LAZY void save(const std::filesystem::path& file,
                        const training_state::notes_type& metadata) const;
   BERTH_LAZY void restore(const training_state& state);
+
+  std::vector<state_entry> more_shards;  ///< that a checkpoint has, besides the optimizer's state
 
  private:
   BERTH_LAZY step_result step(const passes& run, trace* record, bool update,

@@ -163,11 +163,16 @@ BERTH_OUT_OF_LINE std::uint64_t checkpoint::sample_fingerprint() const {
 }
 
 BERTH_OUT_OF_LINE void checkpoint::scan(
-    const std::function<bool(std::string_view, std::string_view)>& visit) const {
+    const std::function<bool(std::string_view, std::string_view)>& visit, int part, int parts) const {
+  detail::require(part >= 0 && part < parts, "scan: there is no part ", part, " among ", parts);
+  std::vector<std::size_t> sizes(static_cast<std::size_t>(parts));
   std::string buffer(std::size_t{1} << 18, '\0');
   for (const auto& [file, shard] : state_->shards.files) {
     for (const auto& [name, entry] : shard.header.entries) {
       const detail::stored_tensor stored{entry, &shard, name};
+      const auto smallest = std::ranges::min_element(sizes);
+      *smallest += stored.bytes;
+      if (smallest - sizes.begin() != part) continue;
       for (std::size_t at = 0; at < stored.bytes; at += buffer.size()) {
         const std::size_t count = std::min(buffer.size(), stored.bytes - at);
         stored.read(buffer.data(), at, count);

@@ -5,7 +5,7 @@
 #include <berth/detail/backend/cpu/convert.hpp>
 #include <berth/detail/math/scalar.hpp>
 #include <berth/io/detail/header.hpp>
-#include <berth/tensor/detail/region.hpp>
+#include <berth/io/detail/shared_reading.hpp>
 
 #include <cmath>
 #include <limits>
@@ -145,8 +145,11 @@ BERTH_LAZY [[gnu::noinline]] inline array read_array(device& place, dtype type,
   const i64 count = out.elements();
   const auto size = static_cast<std::size_t>(size_of(type));
   constexpr i64 piece = i64{1} << 25;  // elements between two reports
-  for (i64 at = 0; at < count; at += piece) {
-    const auto now = static_cast<std::size_t>(smaller(piece, count - at));
+  const shared_reading* together =
+      count >= shared_reading::least_elements ? shared_reading::current() : nullptr;
+  const region own = together != nullptr ? together->share(count) : region{{}, 0, 0, count};
+  for (i64 at = own.first, end = own.first + own.count; at < end; at += piece) {
+    const auto now = static_cast<std::size_t>(smaller(piece, end - at));
     place.upload((target + at).data, now * size,
                  [&](void* to, std::size_t offset, std::size_t bytes) {
                    if (same)
@@ -156,6 +159,9 @@ BERTH_LAZY [[gnu::noinline]] inline array read_array(device& place, dtype type,
                  });
     if (listener) listener(now * (from.bytes / static_cast<std::size_t>(count)));
   }
+  if (together == nullptr) return out;
+  together->complete(out);
+  if (listener) listener(from.bytes - from.bytes / static_cast<std::size_t>(count) * static_cast<std::size_t>(own.count));
   return out;
 }
 

@@ -2,6 +2,7 @@
 // time passes through host memory.
 #pragma once
 
+#include <berth/detail/backend/copy.hpp>
 #include <berth/io/detail/packed_weights.hpp>
 
 #include <cstring>
@@ -41,7 +42,10 @@ struct host_rows {
   /// The rows of the first axis.
   explicit host_rows(const stored_tensor& from)
       : host_rows(from.shape[0], static_cast<i64>(from.bytes) / from.shape[0]) {
-    from.read(data.data(), 0, from.bytes);
+    if (const shared_reading* together = shared_reading::current())
+      download(data.data(), read_array(*together->place, dtype::u8, from.as_bytes()));
+    else
+      from.read(data.data(), 0, from.bytes);
   }
 
   template <class T>

@@ -139,6 +139,10 @@ BERTH_OUT_OF_LINE void safetensors_writer::add_array(const std::string& name,
 BERTH_OUT_OF_LINE void safetensors_writer::add_shard(const std::string& name,
                                                      const detail::array& values,
                                                      const detail::region& part) {
+  if (part.axis == detail::region::flat) {
+    return add_item(
+        name, {values.type, part.whole, [values] { return detail::gathered_for_saving(values); }});
+  }
   detail::require(part.axis == 0, "add: ", name, " is not sharded along its first axis");
   if (!items_.contains(name) || items_.at(name).make) add_item(name, {values.type, part.whole, {}});
   items_.at(name).shards.push_back(values);

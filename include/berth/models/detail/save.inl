@@ -126,23 +126,44 @@ BERTH_LAZY inline void write_checkpoint(const std::filesystem::path& folder,
   for (const auto& [name, contents] : companions) write_text(folder / name, contents);
 }
 
-/// A stack of experts is one parameter, but a checkpoint has a tensor for each expert.
-BERTH_LAZY inline std::vector<std::pair<std::string, variable>> as_in_checkpoint(
-    const parameter_list& parameters, const model_weights& model) {
-  std::vector<std::pair<std::string, variable>> all;
+/// Adds the parameters to `writer`, and returns their names in the model. A stack of experts is one
+/// parameter, but a checkpoint has a tensor for each expert.
+BERTH_LAZY inline std::set<std::string> add_trained(safetensors_writer& writer,
+                                                    const parameter_list& parameters,
+                                                    const model_weights& model) {
+  std::set<std::string> names;
+  const auto in_file = [&](const std::string& name) {
+    require(model.contains(name), "save_checkpoint: the model has no tensor ", name,
+            "; save an adapter with save_adapter");
+    return name_in_files(model.config(), *names.insert(name).first);
+  };
+  // The file takes each expert's three matrices in turn, so a layer's stacks are gathered once.
+  const auto gathered = std::make_shared<std::map<const storage*, array>>();
+  const auto whole_of = [gathered](const array& shard) {
+    if (!gathered->contains(shard.memory.get())) {
+      if (gathered->size() == 3) gathered->clear();
+      gathered->emplace(shard.memory.get(), gathered_for_saving(shard));
+    }
+    return gathered->at(shard.memory.get());
+  };
   for (const parameter& each : parameters) {
-    const array& values = access::of(each).value;
-    if (values.rank() != 3 || model.contains(each.name())) {
-      all.emplace_back(each.name(), access::of(each));
+    const variable& own = access::of(each);
+    const bool sharded = is_rank_shard(*own.origin);
+    const shape& extents = sharded ? shard_of(own)->whole : each.shape();
+    if (extents.rank() != 3 || model.contains(each.name())) {
+      add_erased(writer, in_file(each.name()), own.value, shard_of(own));
       continue;
     }
     const std::string module = module_of(each.name()), matrix = last_part(module);
-    for (i64 i = 0; i < values.extents[0]; ++i) {
-      all.emplace_back(expert_tensor(module_of(module), i, matrix.c_str()),
-                       reshaped(sliced(values, 0, i, 1), axes(values.extents, 1, 3)));
+    const shape one = axes(extents, 1, 3);
+    for (i64 i = 0; i < extents[0]; ++i) {
+      add_erased(writer, in_file(expert_tensor(module_of(module), i, matrix.c_str())),
+                 own.value.type, one, [=, values = own.value] {
+                   return reshaped(sliced(sharded ? whole_of(values) : values, 0, i, 1), one);
+                 });
     }
   }
-  return all;
+  return names;
 }
 
 /// Adds an adapter's terms to single matrices. The experts of a layer come one after another, so
@@ -406,24 +427,18 @@ BERTH_OUT_OF_LINE void save_checkpoint(const std::filesystem::path& folder,
                                        const parameter_list& parameters, const model_weights& start,
                                        const companion_contents& companions) {
   using namespace detail;
-  auto trained = as_in_checkpoint(parameters, start);
-  std::size_t tensors = 0;
+  safetensors_writer writer;
+  std::size_t trained = add_trained(writer, parameters, start).size(), tensors = 0;
   for (const auto& [name, extents] : start.tensor_shapes()) {
     ++tensors;
     if (!start.is_buffer(name) || parameters.empty()) continue;
     const dtype type = access::of(parameters[0]).value.type;
-    trained.emplace_back(name,
-                         load_erased(start, name, device_for<cpu<0>>(), type, false).plain.value);
+    add_erased(writer, name_in_files(start.config(), name),
+               load_erased(start, name, device_for<cpu<0>>(), type, false).plain.value);
+    ++trained;
   }
-  std::set<std::string> names;
-  for (const auto& entry : trained) names.insert(entry.first);
-  require(names.size() == tensors, "save_checkpoint: the model has ", tensors, " tensors, but ",
-          names.size(), " are trained; save an adapter with save_adapter");
-  safetensors_writer writer;
-  for (const auto& [name, values] : trained) {
-    require(start.contains(name), "save_checkpoint: the model has no tensor ", name);
-    add_erased(writer, name_in_files(start.config(), name), values.value, shard_of(values));
-  }
+  require(trained == tensors, "save_checkpoint: the model has ", tensors, " tensors, but ", trained,
+          " are trained; save an adapter with save_adapter");
   write_checkpoint(folder, std::move(writer), start, start.config_json(),
                    access::of(parameters[0]).value.type, companions);
 }

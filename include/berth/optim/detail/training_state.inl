@@ -35,21 +35,17 @@ BERTH_OUT_OF_LINE void training_state::write(const std::filesystem::path& path,
                                              const detail::optimizer& optimizer,
                                              const detail::array& scale,
                                              const detail::array& good_steps,
-                                             const notes_type& notes, const rank_gather& gather) {
+                                             const notes_type& notes) {
   using namespace detail;
   safetensors_writer writer;
   for (const auto& [key, value] : notes) writer.set_metadata(key, value);
   writer.set_metadata(version_key, detail::text(version));
   const std::vector<state_entry> entries = access::of(optimizer);
   std::map<std::string, std::vector<const state_entry*>> sharded;
-  for (std::size_t i = 0; i < entries.size(); ++i) {
-    const state_entry& entry = entries[i];
+  for (const state_entry& entry : entries) {
     if (!entry.saved) continue;
-    if (!entry.part)
-      add_erased(writer, entry.names[0], entry.values);
-    else if (entry.part->axis == region::flat)
-      add_erased(writer, entry.names[0], entry.values.type, entry.part->whole,
-                 [&gather, i] { return gather(i); });
+    if (!entry.part || entry.part->axis == region::flat)
+      add_erased(writer, entry.names[0], entry.values, entry.part.get());
     else
       sharded[entry.names[0]].push_back(&entry);
   }

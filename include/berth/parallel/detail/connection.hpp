@@ -43,6 +43,12 @@ struct collective {
     const void* from;
     void* to;   ///< may be `from`
     i64 count;  ///< of one rank's piece, where a side has a piece per rank
+    /// For an all-gather or a reduce-scatter: the side with all pieces ends after so many elements,
+    /// so the last pieces may be shorter, or empty. Its own piece may be a rank's other side.
+    i64 whole = std::numeric_limits<i64>::max();
+
+    i64 first_of(int rank) const { return std::min(rank * count, whole); }
+    i64 count_of(int rank) const { return first_of(rank + 1) - first_of(rank); }
   };
 
   collective_kind kind = collective_kind::all_reduce;

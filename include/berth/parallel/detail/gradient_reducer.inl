@@ -1,14 +1,20 @@
 // Gradient bucketing, and the all-reduce of each bucket once its gradients are complete.
 #pragma once
 
+#include <berth/parallel/detail/rank_shards.hpp>
 #include <berth/parallel/gradient_reducer.hpp>
-#include <berth/tensor/detail/graph.hpp>
 
 namespace berth {
 
 BERTH_OUT_OF_LINE gradient_reducer::gradient_reducer(const parameter_list& parameters,
                                                      const rank_options& options,
                                                      std::size_t bucket_bytes) {
+  connect(parameters, options, bucket_bytes);
+}
+
+BERTH_OUT_OF_LINE void gradient_reducer::connect(const parameter_list& parameters,
+                                                 const rank_options& options,
+                                                 std::size_t bucket_bytes) {
   std::vector<detail::rank_group> groups;
   for (const parameter& each : parameters) {
     detail::device& place = detail::access::of(each).value.place();
@@ -50,6 +56,7 @@ BERTH_OUT_OF_LINE void gradient_reducer::fill_buckets(const parameter_list& para
   std::vector<member> distinct;
   for (const parameter& each : parameters) {
     const auto& leaf = detail::access::of(each).origin;
+    if (detail::is_rank_shard(*leaf)) continue;
     if (waiting_.try_emplace(leaf.get()).second) distinct.push_back({each.name(), leaf});
   }
   for (; !distinct.empty(); distinct.pop_back()) {
@@ -60,9 +67,12 @@ BERTH_OUT_OF_LINE void gradient_reducer::fill_buckets(const parameter_list& para
     detail::require(group != groups.end(), "gradient_reducer: ", distinct.back().name, " is on ",
                     leaf.place->name(), ", for which no communicator was given");
     const std::size_t bytes = static_cast<std::size_t>(leaf.extents.elements()) * sizeof(float);
+    const auto kind = scatters_ && !leaf.part ? detail::collective_kind::reduce_scatter
+                                              : detail::collective_kind::all_reduce;
     if (buckets_.empty() || buckets_.back().group.link != group->link ||
+        buckets_.back().kind != kind ||
         buckets_.back().bytes + bytes > bucket_bytes)
-      buckets_.push_back({*group});
+      buckets_.push_back({*group, kind});
     waiting_[&leaf].bucket = buckets_.size() - 1;
     buckets_.back().bytes += bytes;
     buckets_.back().members.push_back(std::move(distinct.back()));
@@ -71,12 +81,15 @@ BERTH_OUT_OF_LINE void gradient_reducer::fill_buckets(const parameter_list& para
 
 BERTH_OUT_OF_LINE void gradient_reducer::send_next() {
   bucket& next = buckets_[sent_];
-  detail::collective call{.deadline = next.group.deadline};
+  detail::collective call{.kind = next.kind, .deadline = next.group.deadline};
   for (const member& one : next.members) {
     detail::node& leaf = *one.leaf;
     if (!leaf.gradient) leaf.gradient = detail::filled(*leaf.place, dtype::f32, leaf.extents, 0.0F);
-    void* data = detail::writable(leaf.gradient, leaf).data.write().data;
-    call.blocks.push_back({data, data, leaf.extents.elements()});
+    const detail::view data = detail::writable(leaf.gradient, leaf).data.write();
+    const detail::i64 count = leaf.extents.elements();
+    call.blocks.push_back(next.kind == detail::collective_kind::all_reduce
+                              ? detail::collective::block{data.data, data.data, count}
+                              : detail::block_in_place(next.kind, data, count, next.group));
   }
   const detail::event done = next.group.link->start(std::move(call));
   for (member& one : next.members) {

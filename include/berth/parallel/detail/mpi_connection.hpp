@@ -122,23 +122,26 @@ class mpi_connection final : public connection {
         call.kind == collective_kind::all_reduce || call.kind == collective_kind::barrier;
     const bool widens = reduces && size_of(call.type) == 2;
     requests pending;
-    for (const auto& [from, to, count] : call.blocks) {
+    for (const collective::block& data : call.blocks) {
+      const auto& [from, to, count, whole] = data;
       const auto bytes = static_cast<std::size_t>(count * size_of(call.type));
       if (widens) {
-        reduce_widened({from, to, count}, call.type, call.op, limit);
+        reduce_widened(data, call.type, call.op, limit);
       } else if (reduces) {
         if (to != from) std::memcpy(to, from, bytes);
         post_reduce({to, call.type}, count, call.op, pending);
       } else if (call.kind == collective_kind::reduce_scatter) {
-        reduce_scatter({from, to, count}, call.type, call.op, limit);
+        reduce_scatter(data, call.type, call.op, limit);
       } else if (call.kind == collective_kind::all_to_all) {
         post_pieces(static_cast<const char*>(from), static_cast<char*>(to), bytes, pending);
       } else if (call.kind == collective_kind::broadcast) {
         post_broadcast(from, static_cast<char*>(to), bytes, call.root, pending);
       } else {
-        for (int r = 0; r < size(); ++r)
-          post_broadcast(from, static_cast<char*>(to) + static_cast<std::size_t>(r) * bytes, bytes,
-                         r, pending);
+        for (int r = 0; r < size(); ++r) {
+          post_broadcast(from, (view{to, call.type} + data.first_of(r)).as<char>(),
+                         static_cast<std::size_t>(data.count_of(r) * size_of(call.type)), r,
+                         pending);
+        }
       }
     }
     complete(pending, limit);
@@ -172,21 +175,23 @@ class mpi_connection final : public connection {
     std::vector<float> wide;
     if (size_of(type) == 2) {
       wide.resize(static_cast<std::size_t>((size() + 1) * data.count));
-      read_elements(wide.data(), from, size() * data.count, 1);
+      read_elements(wide.data(), from, data.first_of(size()), 1);
       from = {wide.data(), dtype::f32};
       to = from + size() * data.count;
     }
     requests pending;
     for (int root = 0; root < size(); ++root) {
-      for (i64 first = 0; first < data.count; first += max_elements) {
-        const int part = static_cast<int>(std::min(max_elements, data.count - first));
+      for (i64 first = 0; first < data.count_of(root); first += max_elements) {
+        const int part = static_cast<int>(std::min(max_elements, data.count_of(root) - first));
+        const void* terms = (from + (data.first_of(root) + first)).data;
+        void* sum = root == rank() ? (to + first).data : nullptr;
         check_mpi("MPI_Ireduce",
-                  MPI_Ireduce((from + (root * data.count + first)).data, (to + first).data, part,
-                              mpi_type(to.type), mpi_op(op), root, comm_, &pending.emplace_back()));
+                  MPI_Ireduce(terms == sum ? MPI_IN_PLACE : terms, sum, part, mpi_type(to.type),
+                              mpi_op(op), root, comm_, &pending.emplace_back()));
       }
     }
     complete(pending, limit);
-    if (!wide.empty()) write_elements({data.to, type}, to.as<float>(), data.count, 1);
+    if (!wide.empty()) write_elements({data.to, type}, to.as<float>(), data.count_of(rank()), 1);
   }
 
   /// Piece r of `from` goes to rank r, and piece r of `to` comes from it.

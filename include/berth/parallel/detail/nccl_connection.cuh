@@ -141,15 +141,33 @@ class nccl_connection final : public connection {
     constexpr std::array ops{ncclSum, ncclMax, ncclMin};
     const ncclDataType_t type = types.at(static_cast<std::size_t>(call.type));
     const auto count = static_cast<std::size_t>(data.count);
+    const ncclRedOp_t op = ops.at(static_cast<std::size_t>(call.op));
+    if (data.count_of(size() - 1) < data.count) return post_uneven(call, data, type, op, stream);
     if (call.kind == collective_kind::all_gather)
       return ncclAllGather(data.from, data.to, count, type, comm_, stream);
     if (call.kind == collective_kind::broadcast)
       return ncclBroadcast(data.from, data.to, count, type, call.root, comm_, stream);
     if (call.kind == collective_kind::all_to_all) return post_pieces(data, call.type, stream);
-    const ncclRedOp_t op = ops.at(static_cast<std::size_t>(call.op));
     if (call.kind == collective_kind::reduce_scatter)
       return ncclReduceScatter(data.from, data.to, count, type, op, comm_, stream);
     return ncclAllReduce(data.from, data.to, count, type, op, comm_, stream);
+  }
+
+  /// NCCL's all-gather and reduce-scatter need equal pieces, so each piece is a call of its own.
+  ncclResult_t post_uneven(const collective& call, const collective::block& data,
+                           ncclDataType_t type, ncclRedOp_t op, cudaStream_t stream) const {
+    const bool gathers = call.kind == collective_kind::all_gather;
+    const view whole{gathers ? data.to : const_cast<void*>(data.from), call.type};
+    ncclResult_t status = ncclSuccess;
+    for (int root = 0; root < size() && data.count_of(root) > 0 && status == ncclSuccess; ++root) {
+      void* piece = (whole + data.first_of(root)).data;
+      const auto count = static_cast<std::size_t>(data.count_of(root));
+      const bool own = root == rank();
+      status = gathers
+                   ? ncclBroadcast(own ? data.from : piece, piece, count, type, root, comm_, stream)
+                   : ncclReduce(piece, own ? data.to : piece, count, type, op, root, comm_, stream);
+    }
+    return status;
   }
 
   /// Within a group, sends and receives make progress together.

@@ -71,6 +71,9 @@ inline const region* shard_of(const variable& x) {
   return x.origin ? x.origin->part.get() : nullptr;
 }
 
+/// Whether this is a rank's shard of a parameter.
+inline bool is_rank_shard(const node& leaf) { return leaf.part && leaf.part->axis == region::flat; }
+
 /// Frees the graph iteratively, since recursion through inputs and backward closures would overflow
 /// the stack on a long chain. Nested destructors hand their members to the thread's outermost one.
 BERTH_SHARED inline node::~node() {

@@ -12,14 +12,23 @@
 
 namespace berth::detail {
 
+/// With the other ranks' shards.
+inline i64 trained_elements(const parameter_list& parameters) {
+  i64 sum = 0;
+  for (const parameter& each : parameters) {
+    const node& leaf = *access::of(each).origin;
+    sum += (is_rank_shard(leaf) ? leaf.part->whole : each.shape()).elements();
+  }
+  return sum;
+}
+
 /// A snapshot is a checkpoint in host memory, which a signal can save at once. Snapshots may take
 /// 2% of the steps' time, and 1 GiB of host memory.
 class snapshot_budget {
  public:
   explicit snapshot_budget(const parameter_list& parameters) {
     // The result, the float32 weights, two moments, and any reference policy.
-    for (const parameter& each : parameters)
-      bytes_ += 20 * static_cast<double>(each.shape().elements());
+    bytes_ = 20 * static_cast<double>(trained_elements(parameters));
   }
 
   /// Counts a step, and tells whether to take a snapshot after it. A short step needs none.
@@ -47,6 +56,7 @@ class checkpointer {
         unconfirmed_(job.resumed_unconfirmed),
         before_(job.previous ? std::optional(step_in(*job.previous)) : std::nullopt) {
     if (job.resumed) saved_ = job.first_step;
+    if (job.reference) step.more_shards = job.reference->entries();
   }
   checkpointer(const checkpointer&) = delete;
   checkpointer& operator=(const checkpointer&) = delete;

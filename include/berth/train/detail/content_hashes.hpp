@@ -37,7 +37,7 @@ u64 xxh3_of(u64 seed, std::span<const T> values) {
 }
 
 /// A sum over the tensors, so that their order and their files do not matter.
-inline u64 hash_tensors(const checkpoint& source, const std::atomic<bool>& cancelled) {
+inline u64 hash_tensors(const checkpoint& source, const std::atomic<bool>& cancelled, int part, int parts) {
   u64 sum = 0, own = 0;
   std::string current;
   source.scan([&](std::string_view tensor, std::string_view piece) {
@@ -47,7 +47,7 @@ inline u64 hash_tensors(const checkpoint& source, const std::atomic<bool>& cance
     }
     own = xxh3(own, piece);
     return !cancelled;
-  });
+  }, part, parts);
   return sum + own;
 }
 
@@ -79,25 +79,29 @@ class content_hashes {
     u64 model = 0, data = 0;
   };
 
-  /// Both arguments must outlive this.
-  content_hashes(const model_weights& weights, const token_dataset& rows)
-      : pending_(std::async(std::launch::async, [this, &weights, &rows] {
+  /// Both references must outlive this. It reads only one part of the model's tensors.
+  content_hashes(const model_weights& weights, const token_dataset& rows, int part, int parts)
+      : weights_(&weights), pending_(std::async(std::launch::async, [this, &rows, part, parts] {
           values found{.data = hash_extras_and_images(rows, cancelled_)};
-          if (const auto& source = weights.source())
-            found.model = hash_tensors(*source, cancelled_);
-          if (const auto& images = weights.config().images)
-            found.model =
-                xxh3_of<float>(xxh3_of<float>(found.model, images->mean), images->deviation);
+          if (const auto& source = weights_->source())
+            found.model = hash_tensors(*source, cancelled_, part, parts);
           return found;
         })) {}
   content_hashes(const content_hashes&) = delete;
   content_hashes& operator=(const content_hashes&) = delete;
   ~content_hashes() { cancelled_ = true; }
 
-  /// Waits, and throws what reading has thrown.
-  values get() const { return pending_.get(); }
+  /// Waits, and throws what reading has thrown. `add_parts` sums a hash over the parts.
+  values get(const std::function<u64(u64)>& add_parts) const {
+    values found = pending_.get();
+    found.model = add_parts(found.model);
+    if (const auto& images = weights_->config().images)
+      found.model = xxh3_of<float>(xxh3_of<float>(found.model, images->mean), images->deviation);
+    return found;
+  }
 
  private:
+  const model_weights* weights_;
   std::atomic<bool> cancelled_ = false;
   std::shared_future<values> pending_;
 };

@@ -8,8 +8,11 @@
 #include <berth/train/detail/content_hashes.hpp>
 #include <berth/train/detail/metadata.hpp>
 #include <berth/train/detail/paths.hpp>
+#include <berth/train/detail/ranks.hpp>
 #include <berth/train/detail/reference_policy.hpp>
 #include <berth/train/save_folder.hpp>
+
+#include <numeric>
 
 namespace berth::detail {
 
@@ -78,7 +81,7 @@ struct job_state {
     if (!saving() && (options.resume || options.save_every > 0 || options.keep_best))
       say("warning: ", options.names.out, " is empty, so nothing will be saved\n");
     if (launch.rank == 0) open_outputs();
-    if (saving()) contents_.emplace(weights, data);
+    if (saving()) contents_.emplace(weights, data, launch.rank % readers_, readers_);
   }
   job_state(const job_state&) = delete;
   job_state& operator=(const job_state&) = delete;
@@ -111,7 +114,13 @@ struct job_state {
   /// them.
   void check_contents() {
     if (!contents_) return;
-    const content_hashes::values found = contents_->get();
+    const content_hashes::values found = contents_->get([&](u64 own) {
+      if (readers_ == 1) return own;
+      std::vector<i64> all(static_cast<std::size_t>(readers_));
+      all[static_cast<std::size_t>(launch.rank)] = same_bits<i64>(own);
+      all = combined_over_ranks(*places[0], all, collective_op::sum);
+      return std::accumulate(all.begin(), all.end(), u64{0}, std::plus<u64>());
+    });
     const setting_names& names = options.names;
     const std::vector<recorded_setting> more{
         {"base_contents", text(found.model), names.model, on_change::refuse_as_another, true},
@@ -143,7 +152,7 @@ struct job_state {
     return costs;
   }
 
-  int optimizer_shards() const { return options.shard_optimizer ? launch.size : 1; }
+  int optimizer_shards() const { return options.shard_optimizer || model.shard_weights ? launch.size : 1; }
 
   double router_loss() const { return options.router_loss.value_or(weights.config().router_loss); }
 
@@ -380,6 +389,7 @@ struct job_state {
   }
 
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  int readers_ = model.shard_weights ? launch.size : 1;  ///< that share the hashing of the model
   std::optional<content_hashes> contents_;  ///< last, as its thread reads the other members
 };
 

@@ -2,14 +2,9 @@
 #pragma once
 
 #include <berth/detail/backend/copy.hpp>
-#include <berth/parallel/communicator.hpp>
+#include <berth/parallel/detail/rank_shards.hpp>
 
 namespace berth::detail {
-
-inline rank_group ranks_of(device& place) {
-  const rank_options options;
-  return {connection_of(place, options), options.deadline};
-}
 
 /// All-reduce of host integers. Waits, unless there is only one rank.
 inline std::vector<i64> combined_over_ranks(device& place, std::vector<i64> values,

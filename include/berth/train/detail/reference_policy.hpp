@@ -5,6 +5,7 @@
 #include <berth/io/safetensors.hpp>
 #include <berth/nn/detail/layer_data.hpp>
 #include <berth/nn/parameter.hpp>
+#include <berth/optim/detail/optimizer.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
 namespace berth::detail {
@@ -22,6 +23,9 @@ class reference_policy {
       start_.push_back(saved != nullptr ? load_erased(*saved, each.name(), now.place(), now.type,
                                                       shard_of(access::of(each)))
                                         : copied(now, now.type));
+      if (saved != nullptr && is_rank_shard(*access::of(each).origin) &&
+          saved->shape_of(each.name()) == shard_of(access::of(each))->whole)
+        start_.back() = reshaped(start_.back(), now.extents);
       require<file_error>(start_.back().extents == now.extents, "the reference policy's ",
                           each.name(), " has shape ", start_.back().extents, ", not ", now.extents);
     }
@@ -55,6 +59,15 @@ class reference_policy {
     for (std::size_t i = 0; i < start_.size(); ++i)
       add_erased(writer, parameters_[i].name(), start_[i], shard_of(access::of(parameters_[i])));
     writer.save(file);
+  }
+
+  /// The copies, for the ranks to gather those that are their shards.
+  std::vector<state_entry> entries() const {
+    std::vector<state_entry> all;
+    all.reserve(start_.size());
+    for (std::size_t i = 0; i < start_.size(); ++i)
+      all.push_back({.names = {}, .values = start_[i], .part = access::of(parameters_[i]).origin->part});
+    return all;
   }
 
  private:

@@ -18,8 +18,12 @@ BERTH_OUT_OF_LINE stepper::stepper(device& home, const parameter_list& parameter
       options_(options),
       ranks_(ranks_of(home)),
       parameters_(parameters),
-      sharded_(shard && ranks_.size() > 1),
-      reducer_(parameters),
+      sharded_((shard || std::ranges::any_of(parameters,
+                                             [](const parameter& each) {
+                                               return is_rank_shard(*access::of(each).origin);
+                                             })) &&
+               ranks_.size() > 1),
+      reducer_(sharded_, parameters),
       optimizer_(optimizer.make(sharded_ ? own_slices(parameters, ranks_) : parameters)),
       scaler_([&] {
         const erased_device_scope scope(home);
@@ -31,6 +35,7 @@ BERTH_OUT_OF_LINE stepper::stepper(device& home, const parameter_list& parameter
 
 BERTH_OUT_OF_LINE void stepper::zero_grad() {
   for (const parameter& each : parameters_) forget_gradient(access::of(each));
+  optimizer_->state().zero_grad();
 }
 
 BERTH_OUT_OF_LINE step_result stepper::step(const passes& run, trace* record, bool update,
@@ -43,17 +48,18 @@ BERTH_OUT_OF_LINE step_result stepper::step(const passes& run, trace* record, bo
                               }});
   reducer_.finish();
   for (const parameter& each : unused) forget_gradient(access::of(each));
+  const parameter_list& updated = optimizer_->state().parameters();
+  if (sharded_) hand_over_gradients(parameters_, updated);
 
   const erased_device_scope scope(*home_);
   const auto loss = access::make<float, erased_device>(ranks_.run({}, own_loss));
-  const auto norm = clip_grad_norm<erased_device>(
-      parameters_, options_.clip > 0 ? options_.clip : INFINITY, scale);
+  const auto norm = access::make<float, erased_device>(
+      clip_gradients(*home_, updated, options_.clip > 0 ? options_.clip : INFINITY,
+                     access::raw(scale).value, [&](const array& x) { return ranks_.run({}, x); }));
   if (update) {
     const auto finite = isfinite(norm + loss);
-    if (sharded_) lend_gradients(parameters_, optimizer_->state().parameters());
     optimizer_->step(finite);
     if (sharded_) {
-      optimizer_->state().zero_grad();
       share_slices(parameters_);
       optimizer_->state().mark_weights_synced();
     }
@@ -99,13 +105,22 @@ BERTH_OUT_OF_LINE i64 stepper::wanted(i64 entry) const {
 
 BERTH_OUT_OF_LINE void stepper::saving(const std::function<void()>& work) const {
   if (!sharded_) return work();
+  std::vector<state_entry> entries = access::of(std::as_const(optimizer_->state()));
+  entries.insert(entries.end(), more_shards.begin(), more_shards.end());
   if (ranks_.rank() != 0) {
     work();
-    const auto entries = access::of(std::as_const(optimizer_->state()));
     for (i64 entry = wanted(-1); entry >= 0; entry = wanted(-1))
       gathered_slices(entries[static_cast<std::size_t>(entry)]).read_unchecked();
     return;
   }
+  const scoped_value<shard_gather> gather(current_shard_gather(), [&](const array& shard) {
+    const auto found = std::ranges::find_if(entries, [&](const state_entry& each) {
+      return each.values.memory == shard.memory && each.values.offset == shard.offset;
+    });
+    require(found != entries.end(), "save: a shard is no part of this run's state");
+    wanted(found - entries.begin());
+    return gathered_slices(*found);
+  });
   try {
     work();
   } catch (...) {
@@ -117,12 +132,8 @@ BERTH_OUT_OF_LINE void stepper::saving(const std::function<void()>& work) const 
 
 BERTH_OUT_OF_LINE void stepper::save(const std::filesystem::path& file,
                                      const training_state::notes_type& metadata) const {
-  const auto entries = access::of(std::as_const(optimizer_->state()));
   training_state::write(file, optimizer_->state(), access::of(scaler_.scale).value,
-                        access::of(scaler_.good_steps).value, metadata, [&](std::size_t entry) {
-                          wanted(static_cast<i64>(entry));
-                          return gathered_slices(entries[entry]);
-                        });
+                        access::of(scaler_.good_steps).value, metadata);
 }
 
 BERTH_OUT_OF_LINE void stepper::restore(const training_state& state) {
