@@ -4,76 +4,13 @@
 #include <nlohmann/json.hpp>
 
 #include <fstream>
-#include <ranks/job.hpp>
+#include <ranks/fixture_run.hpp>
 #include <regex>
 #include <support/families.hpp>
 #include <support/prompts.hpp>
 
 using namespace testing;
 using nlohmann::json;
-
-namespace {
-
-/// A run in tests/fixtures/train.
-struct fixture_run {
-  explicit fixture_run(const std::string& name)
-      : folder(fixtures() / "train" / name),
-        expected(json::parse(std::ifstream(folder / "expected.json"))) {}
-
-  /// `command` is a launcher, a program and a layout.
-  job attempt(const std::string& command, int steps, int batch, const std::filesystem::path& data,
-              const std::string& more) const {
-    const json& optimizer = expected["optimizer"];
-    return job(text(
-        command, " --dtype f32 --no-shuffle --model ",
-        shell_word(fixtures() / expected["model"].get<std::string>()), " --data ", shell_word(data),
-        expected["adapter"].is_null() ? " --full" : " --adapter " + shell_word(folder / "adapter"),
-        " --steps ", steps, " --batch ", batch, " --lr ", optimizer["lr"].dump(),
-        " --weight-decay ", optimizer["weight_decay"].dump(), " --clip ",
-        expected["max_grad_norm"].dump(), more));
-  }
-
-  /// The log of a run that must succeed.
-  std::vector<json> train(const std::string& command, int steps, int batch,
-                          const std::filesystem::path& data, const std::string& more = "") {
-    const scratch_folder out;
-    const job run = attempt(command, steps, batch, data,
-                            text(" --log ", shell_word(out.path() / "log"), " --out ",
-                                 shell_word(out.path() / "out"), more));
-    output = run.output;
-    INFO(command, "\n", output);
-    REQUIRE(run.status == 0);
-    return json_lines(out.path() / "log");
-  }
-
-  /// Only one rank writes the log, or it would have more lines.
-  static void compare(const std::vector<json>& log, const json& steps, std::size_t count) {
-    REQUIRE(log.size() == count);
-    for (std::size_t i = 0; i < count; ++i) {
-      INFO("step ", i + 1);
-      CHECK(log[i]["tokens"].get<int>() == steps[i]["tokens"].get<int>());
-      for (const char* key : {"loss", "grad_norm"})
-        CHECK(log[i][key].get<double>() ==
-              doctest::Approx(steps[i][key].get<double>()).epsilon(1e-5));
-    }
-  }
-
-  void check(const std::string& command, int steps = 8) {
-    INFO(folder.filename().string(), ": ", command);
-    compare(train(command, steps, 8, folder / "data.jsonl"), expected["steps"],
-            static_cast<std::size_t>(steps));
-  }
-
-  std::filesystem::path folder;
-  json expected;
-  std::string output;
-};
-
-std::string finetune(int ranks, const char* layout) {
-  return text(mpirun(ranks), shell_word(BERTH_FINETUNE), " --devices ", layout);
-}
-
-}  // namespace
 
 TEST_CASE("finetune reproduces every fixture run over two or three ranks") {
   fixture_run("llama-tied").check(finetune(2, "cpu:0"));
@@ -112,6 +49,7 @@ TEST_CASE("a rank without an image stays in step with a tower that learns") {
   const json want = steps_on(1, "cpu:0");
   fixture_run::compare(steps_on(2, "cpu:0,cpu:1"), want, 4);
   fixture_run::compare(steps_on(3, "cpu:0 --shard-optimizer"), want, 4);
+  fixture_run::compare(steps_on(3, "cpu:0,cpu:1 --shard-weights"), want, 4);
 }
 
 TEST_CASE("a damaged image on one rank stops all, and names its sequence") {
@@ -198,8 +136,12 @@ TEST_CASE("the plan counts only a rank's share of a sharded optimizer") {
 }
 
 TEST_CASE(
-    "a sharded optimizer's save resumes after kill -9, on other ranks, with or without the flag") {
-  for (const char* name : {"llama-tied-full", "qwen2"}) {
+    "a save of sharded state resumes after kill -9, on other ranks, with or without the flag") {
+  for (const auto& [name, sharding] :
+       {std::pair<std::string, std::string>{"llama-tied-full", "--shard-optimizer"},
+        {"qwen2", "--shard-optimizer"},
+        {"qwen3-moe-full", "--shard-weights"},
+        {"nf4-double", "--shard-weights"}}) {
     fixture_run run(name);
     const scratch_folder folder;
     const auto log = folder.path() / "log", data = run.folder / "data.jsonl";
@@ -212,11 +154,11 @@ TEST_CASE(
         "sh -c 'had=$(cat \"$0\" 2>/dev/null | wc -l); [ $OMPI_COMM_WORLD_RANK != 1 ] || "
         "(until [ $(cat \"$0\" 2>/dev/null | wc -l) -gt $((had + 1)) ]; do sleep 0.002; done; kill "
         "-9 $$) & exec \"$@\"' ",
-        shell_word(log), " ", shell_word(BERTH_FINETUNE), " --devices cpu:0 --shard-optimizer");
+        shell_word(log), " ", shell_word(BERTH_FINETUNE), " --devices cpu:0 ", sharding);
     run.train(finetune(2, "cpu:0"), 1, 8, data, flags);
     CHECK(run.attempt(killing, 1000, 8, data, flags).status != 0);
     const auto reached = static_cast<int>(json_lines(log).size());
-    run.train(finetune(2, "cpu:0,cpu:1 --shard-optimizer"), reached + 1, 8, data, flags);
+    run.train(finetune(2, "cpu:0,cpu:1 " + sharding), reached + 1, 8, data, flags);
     run.train(finetune(1, "cpu:0"), std::max(reached + 2, 8), 8, data, flags);
     auto steps = json_lines(log);
     steps.resize(8);
@@ -254,7 +196,7 @@ TEST_CASE("finetune refuses ranks that differ in their flags or type") {
 }
 
 TEST_CASE("finetune's ranks let the first checkpoint the steps before a loss that is not finite") {
-  for (const char* layout : {"cpu:0", "cpu:0 --shard-optimizer"}) {
+  for (const char* layout : {"cpu:0", "cpu:0 --shard-optimizer", "cpu:0 --shard-weights"}) {
     const scratch_folder out;
     const job run(text(finetune(2, layout), " --lr 1e37 --out ", shell_word(out.path())));
     run.check_failed({"step 2 is not finite", "saved step 1"});

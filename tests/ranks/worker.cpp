@@ -251,6 +251,7 @@ void run(std::string_view scenario) {
   if (scenario == "loopback") return stay_on_loopback<D>();
   if (scenario.starts_with("meet-")) return meet<D>(scenario.back());
   if (scenario == "two-ranks") return adopt_two_ranks();
+  if (scenario == "sharding") return check_sharding(D{});
   if (scenario != "all") return mishap<D>(scenario);
   collectives<D, Other>();
   check_adoption(D{});
@@ -263,6 +264,8 @@ int main(int argc, char** argv) try {
   const std::vector<std::string_view> words(argv + 1, argv + argc);
   if (words.at(0) == "overlap") {
     overlap(words.at(1));
+  } else if (words[0] == "reading") {
+    for (std::size_t i = 1; i < words.size(); ++i) check_sharded_reading(words[i]);
   } else {
     bind_devices(words.at(1));
     if (words[1].starts_with("cpu"))

@@ -34,5 +34,12 @@ void check_adoption(berth::gpu<0> tag);
 /// Adopts two ranks of one NCCL communicator, on gpu<0> and gpu<1>. Does nothing without an NCCL.
 void adopt_two_ranks();
 
+/// Memory, results, host waits and refusals of a decoder with `shard_weights`.
+void check_sharding(berth::cpu<0> tag);
+void check_sharding(berth::gpu<0> tag);
+
+/// That each rank reads only its share of this checkpoint.
+void check_sharded_reading(const std::filesystem::path& folder);
+
 /// Is 0 unless the simulator is linked.
 long waits_so_far();
