@@ -38,6 +38,7 @@ inline nlohmann::json llama_shape(int vocabulary, int hidden, int intermediate, 
 }
 
 inline nlohmann::json llama_8b() { return llama_shape(128256, 4096, 14336, 32, 32, 8, false); }
+inline nlohmann::json llama_70b() { return llama_shape(128256, 8192, 28672, 80, 64, 8, false); }
 
 /// The cases that are both timed on a GPU and counted.
 inline std::vector<step_case> gpu_cases() {

@@ -65,6 +65,7 @@ int main(int argc, char** argv) try {
   flags.number("--micro-batches", options.micro_batches, 1,
                "Gradient accumulation: parts of a batch");
   flags.toggle("--recompute", trained.recompute, "Activation checkpointing");
+  examples::add_offload_flag(flags, trained.offload);
   examples::add_trained_flags(flags, adapter, trained);
   flags.footer("The exit code is 0 if the job fits. With data parallelism, describe one rank.");
   if (!flags.parse(argc, argv)) return 0;

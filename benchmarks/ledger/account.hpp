@@ -13,6 +13,7 @@ namespace ledger {
 inline constexpr double tensor_flops_per_second = 740e12;
 inline constexpr double plain_flops_per_second = 50e12;
 inline constexpr double bytes_per_second = 2.8e12;
+inline constexpr double host_bytes_per_second = 25e9;  ///< PCIe 4.0, one direction at a time
 inline constexpr double seconds_per_launch = 2e-6;
 inline constexpr std::int64_t multiprocessors = 132;
 /// Of one multiprocessor, which issues at most four a cycle, at 1.98 GHz.

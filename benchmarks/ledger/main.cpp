@@ -223,6 +223,24 @@ std::vector<named_case> all_cases() {
              .format = std::nullopt,
              .targets = benchmark::qwen3_5_targets(),
              .micro_batches = 1});
+  constexpr std::size_t of_24_gb = std::size_t{22} << 30;
+  split_case large{.config = benchmark::llama_70b(), .micro_batches = 4, .rows = 1};
+  add_split("70b-resident", "Llama-3.1-70B, nf4, 4 micro-batches of 2,048 tokens, one GPU of 80 GB",
+            count_split_step<bf16, gpu<0>>, large);
+  large.gpu_bytes = of_24_gb;
+  large.offload = {.weights = true, .activations = true};
+  add_split("70b-offload", "the same on one GPU of 24 GB, weights and activations offloaded",
+            count_split_step<bf16, gpu<0>>, large);
+  add_split("8b-160k",
+            "Llama-3.1-8B, nf4, 160,000 tokens, sm_89, weights and activations offloaded",
+            count_split_step<bf16, gpu<0>>,
+            {.config = benchmark::llama_8b(),
+             .capability = 89,
+             .gpu_bytes = of_24_gb,
+             .micro_batches = 1,
+             .rows = 1,
+             .length = 160'000,
+             .offload = large.offload});
   all.push_back({"delta", "the gated delta rule, 8,192 tokens, 16 key and 32 value heads", [] {
                    reset_peak_memory<gpu<0>>();
                    const double forward = count_delta_rule(first_gpu());

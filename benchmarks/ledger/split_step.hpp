@@ -42,6 +42,7 @@ struct split_case {
   std::size_t micro_batches = 32;
   i64 rows = 4, length = 2048;  ///< in a micro-batch
   i64 image_side = 0;           ///< in tokens, of the square image that opens each sequence
+  berth::offload_options offload{};
 };
 
 struct split_count {
@@ -58,7 +59,9 @@ split_count count_split_step(const split_case& chosen) {
   const std::vector gpus{&static_cast<timed_gpu&>(detail::device_for<First>()),
                          &static_cast<timed_gpu&>(detail::device_for<Rest>())...};
   const decoder_weights<any_family> weights(chosen.config, 1, chosen.format);
-  decoder_options options{.lora = lora_options{.targets = chosen.targets}, .recompute = true};
+  decoder_options options{.lora = lora_options{.targets = chosen.targets},
+                          .recompute = true,
+                          .offload = chosen.offload};
   const decoder_workload work{.type = dtype_of<T>,
                               .kind = First::kind,
                               .micro_batches = micro_batches,
@@ -66,9 +69,12 @@ split_count count_split_step(const split_case& chosen) {
                               .longest = chosen.length,
                               .image_tokens = chosen.rows * image,
                               .largest_image = image};
-  const split_plan plan = plan_split(decoder_costs(weights, options, work),
-                                     plan_devices<First, Rest...>({chosen.gpu_bytes}));
+  auto devices = plan_devices<First, Rest...>({chosen.gpu_bytes});
+  for (plan_device& each : devices)
+    each.host_limit = plan_device{}.host_limit;  // not this machine's
+  const split_plan plan = plan_split(decoder_costs(weights, options, work), devices);
   options.blocks = plan.blocks();
+  options.offload.group = plan.group;
   for (timed_gpu* target : gpus) target->reset_peak();
 
   const decoder<any_family, T, First, Rest...> model(weights, options);
@@ -122,6 +128,11 @@ split_count count_split_step(const split_case& chosen) {
                    {"step_seconds", seconds},
                    {"busy_share", busy / seconds / static_cast<double>(gpus.size())},
                    {"host_waits", waits}});
+  if (const std::size_t offloaded = plan.host.cost.bytes(); offloaded > 0) {
+    out.more.update({{"host_gib", static_cast<double>(offloaded) / (1 << 30)},
+                     {"copied_gb", gpus[0]->host_bytes / 1e9},
+                     {"group", plan.group}});
+  }
   if (const i64 routed = tokens * chosen.config.value("num_experts_per_tok", 0); routed > 0) {
     out.more["padding_share"] =
         1 - static_cast<double>(routed) / static_cast<double>(gpus[0]->expert_rows);

@@ -28,13 +28,14 @@ class timed_gpu final : public berth::detail::counting_device {
     capability_ = capability;
     account_ = {};
     decoding_ = false;
-    received_bytes = 0;
+    received_bytes = host_bytes = 0;
     host_waits = 0;
   }
   const account& counted() const { return account_; }
 
   launch_queue launches;
   double received_bytes = 0;  ///< from other GPUs
+  double host_bytes = 0;      ///< offloaded and prefetched
   i64 host_waits = 0;
   i64 expert_rows = 0;  ///< of the latest GEMM with experts, padding included
 
@@ -78,6 +79,13 @@ class timed_gpu final : public berth::detail::counting_device {
   void copy(stream_kind stream, void*, device& source, const void*, std::size_t bytes) override {
     if (&source != this) received_bytes += static_cast<double>(bytes);
     count(kind::elementwise, "copy", {.bytes = 2 * static_cast<double>(bytes)}, stream);
+  }
+
+  /// It occupies only the copy stream, so it is not in the account.
+  void copy_host(void*, void*, std::size_t bytes, berth::detail::host_direction) override {
+    const auto size = static_cast<double>(bytes);
+    host_bytes += size;
+    launches.launch(stream_kind::copy, size / host_bytes_per_second + seconds_per_launch);
   }
 
   /// Every value reads the same, so that attention's self-check finds no difference.

@@ -49,6 +49,13 @@ CLI::Validator at_least(int least) {
           ""};
 }
 
+CLI::Option* as_list(CLI::Option* option) {
+  return option->delimiter(',')
+      ->take_all()
+      ->transform([](const std::string& each) { return CLI::detail::trim_copy(each); })
+      ->type_name("LIST");
+}
+
 }  // namespace
 
 flag flag::required() const { return {option->required()}; }
@@ -103,6 +110,19 @@ flag command_line::toggle(const char* name, bool& target, const std::string& hel
   return {app_->add_flag(name, target, help)};
 }
 
+flag command_line::toggles(const char* name,
+                           const std::vector<std::pair<std::string, bool*>>& targets,
+                           const std::string& help) {
+  const auto set = [targets](const std::vector<std::string>& given) {
+    for (const auto& [word, target] : targets) *target = std::ranges::count(given, word) > 0;
+  };
+  std::vector<std::string> words;
+  words.reserve(targets.size());
+  for (const auto& each : targets) words.push_back(each.first);
+  return {as_list(app_->add_option_function<std::vector<std::string>>(name, set, help))
+              ->check(CLI::IsMember(words))};
+}
+
 flag command_line::choice(const char* name, std::string& target,
                           const std::vector<std::string>& choices, const std::string& help) {
   return {text(name, target, "", help).option->check(CLI::IsMember(choices))};
@@ -110,11 +130,7 @@ flag command_line::choice(const char* name, std::string& target,
 
 flag command_line::list(const char* name, std::vector<std::string>& target,
                         const std::string& help) {
-  return {app_->add_option(name, target, help)
-              ->delimiter(',')
-              ->take_all()
-              ->transform([](const std::string& each) { return CLI::detail::trim_copy(each); })
-              ->type_name("LIST")};
+  return {as_list(app_->add_option(name, target, help))};
 }
 
 flag command_line::list(const char* name, std::vector<std::int32_t>& target,

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace CLI {  // NOLINT(readability-identifier-naming)
@@ -43,6 +44,9 @@ class command_line {
   template <class Target>
   flag number(const char* name, Target& target, int least, const std::string& help);
   flag toggle(const char* name, bool& target, const std::string& help);
+  /// A list of names, each of which sets its target.
+  flag toggles(const char* name, const std::vector<std::pair<std::string, bool*>>& targets,
+               const std::string& help);
   flag choice(const char* name, std::string& target, const std::vector<std::string>& choices,
               const std::string& help);
   flag list(const char* name, std::vector<std::string>& target, const std::string& help);

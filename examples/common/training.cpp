@@ -46,7 +46,8 @@ setting_names flag_names() {
           .micro_batches = "--micro-batches",
           .recompute = "--recompute",
           .shard_optimizer = "--shard-optimizer",
-          .memory_limits = "--max-memory"};
+          .memory_limits = "--max-memory",
+          .offload = "--offload"};
 }
 
 namespace {
@@ -91,11 +92,17 @@ training_program::training_program(program_defaults defaults)
                "Gradient accumulation: parts of a rank's batch (default: chosen by the plan)");
   flags.toggle("--recompute", trained.recompute,
                "Activation checkpointing: run each block again in the backward pass");
+  add_offload_flag(flags, trained.offload);
   flags.toggle("--shard-optimizer", options.shard_optimizer,
                "ZeRO-1: each rank keeps only its share of AdamW's state");
   add_trained_flags(flags, adapter, trained).excludes("--adapter");
   add_training();
   add_results();
+}
+
+void add_offload_flag(command_line& flags, offload_options& offload) {
+  flags.toggles("--offload", {{"weights", &offload.weights}, {"activations", &offload.activations}},
+                "Keep frozen blocks' weights, the blocks' inputs, or both in host memory");
 }
 
 flag add_trained_flags(command_line& flags, adapter_request& adapter, decoder_options& trained) {

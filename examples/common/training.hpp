@@ -22,6 +22,8 @@ struct program_defaults {
 /// The flags by which a job's messages name its settings.
 berth::setting_names flag_names();
 
+void add_offload_flag(command_line& flags, berth::offload_options& offload);
+
 /// Adds the section "What is trained", and returns --full. There must be a --quantize already.
 flag add_trained_flags(command_line& flags, berth::adapter_request& adapter,
                        berth::decoder_options& trained);

@@ -35,6 +35,7 @@ STAGES: dict[str, Plan] = {
     "build": build_everything,
     "suite": suites.suite,
     "programs": suites.programs,
+    "offload": suites.offload,
     "ranks": suites.ranks,
     "torch": suites.torch,
     "sanitizer.memcheck": partial(suites.sanitizer, "memcheck"),

@@ -90,6 +90,19 @@ def programs(stage: Stage) -> Steps:
         yield from ctests(stage, pattern) if stage.built[target] else [not_built(target, target)]
 
 
+def offload(stage: Stage) -> Steps:
+    """The decoder and then the training programs, with weights and activations on the host."""
+    found = suite_folders(stage)
+    if isinstance(found, Result):
+        yield found
+        return
+    yield Check("gpu: offloading", [*found[0], "--source-file=*/offload.cpp"], by_doctest)
+    if stage.make("berth_program_tests"):
+        yield from ctests(stage, r"offload\.gpu")
+    else:
+        yield not_built("offload.gpu", "berth_program_tests")
+
+
 def rank_targets(build: Build) -> list[str]:
     return ["berth_rank_tests"] if "ranks.gpu" in build.tests() else []
 

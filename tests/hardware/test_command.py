@@ -69,6 +69,7 @@ class Command(unittest.TestCase):
             r"\| decoding kernels \| passed",
             r"berth 1.234 ms",
         )
+        self.assertRegex(text, r"\| gpu: offloading \| passed[^#]*\| offload.gpu \| passed")
         self.assertNotRegex(text, r"failed|\| loss \||\| ranks \| passed|Simulated")
         self.assertNotIn(str(self.machine.root), text)
 

@@ -126,6 +126,22 @@ class Targets(unittest.TestCase):
         (peak,), (planned,) = case["peak_gb"], case["planned_gb"]
         self.assertTrue(2 * 8.9 < peak <= planned <= 1.15 * peak, (peak, planned))
 
+    def test_offloading_fits_a_gpu_of_24_gb(self) -> None:
+        for name in ("70b-offload", "8b-160k"):
+            case = self.cases[name]
+            (peak,), (planned,) = case["peak_gb"], case["planned_gb"]
+            self.assertLessEqual(case["peak_gib"], 22, name)
+            self.assertTrue(peak <= planned <= 1.3 * peak, (name, peak, planned))
+            self.assertEqual(case["host_waits"], 0, name)
+
+    def test_the_copies_of_70b_hide_behind_its_work(self) -> None:
+        case = self.cases["70b-offload"]
+        self.assertLessEqual(case["step_seconds"], 1.15 * self.cases["70b-resident"]["step_seconds"])
+        # Four micro-batches share a copy, and two blocks stay where the passes turn around.
+        block = 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672) * 4.5 / 8
+        copied = 2 * (78 * block + 79 * 8192 * 8192 * 2)
+        self.assertAlmostEqual(case["copied_gb"] * 1e9 / copied, 1, places=3)
+
     def test_the_delta_rule_takes_at_most_twice_the_time_of_flashqla(self) -> None:
         case = self.cases["delta"]
         self.assertEqual(case["host_waits"], 0)

@@ -117,6 +117,7 @@ void check_estimate(const std::string& name, const berth::decoder_weights<Family
   const split_plan plan =
       plan_split(decoder_costs(weights, options, work), plan_devices<First, Rest...>());
   options.blocks = plan.blocks();
+  options.offload.group = plan.group;
   (reset_peak_memory<First>(), ..., reset_peak_memory<Rest>());
   const std::vector before{memory_usage<First>(), memory_usage<Rest>()...};
   const decoder<Family, T, First, Rest...> model(weights, options);

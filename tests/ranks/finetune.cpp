@@ -86,6 +86,12 @@ TEST_CASE("finetune reproduces every fixture run over two or three ranks") {
   fixture_run("fp8-channel").check(finetune(2, "cpu:0,cpu:1"));
 }
 
+TEST_CASE("finetune reproduces fixture runs with offloading over two or three ranks") {
+  fixture_run("llama-bf16").check(finetune(2, "cpu:0 --offload weights --micro-batches 2"));
+  fixture_run("nf4-double").check(finetune(3, "cpu:0,cpu:1 --offload weights,activations"));
+  fixture_run("qwen3-moe-full").check(finetune(2, "cpu:0 --offload activations --shard-optimizer"));
+}
+
 TEST_CASE("finetune reproduces each family's run over two ranks") {
   for (const std::string& name : family_runs({"qwen3-moe", "qwen3-moe-fp8", "qwen3-moe-full"}))
     fixture_run(name).check(finetune(2, "cpu:0"));
@@ -265,6 +271,9 @@ TEST_CASE("finetune's rank 3 touches only its own GPUs") {
   check_mentions(run.output, {"rank 3 touched cards 3 7."});
   run.check(text("NCCL_SOCKET_IFNAME=lo ", mpirun(2), shell_word(BERTH_SIMULATED_FINETUNE),
                  " --devices cuda:0 --shard-optimizer"),
+            2);
+  run.check(text("NCCL_SOCKET_IFNAME=lo ", mpirun(2), shell_word(BERTH_SIMULATED_FINETUNE),
+                 " --devices cuda:0 --offload weights,activations --micro-batches 2"),
             2);
 }
 #endif

@@ -45,6 +45,27 @@ TEST_CASE("a step on 8 stages makes no wrong-GPU call and no host wait") {
   CHECK(simulator::gpus_with_context().size() == 8);
 }
 
+TEST_CASE("offloading makes no wrong-GPU call and no host wait") {
+  simulator::run_kernels(false);
+  bind_devices("cuda:1,cuda:2");
+  const row_lengths lengths(5, {5, 3});
+  decoder_options options = adapted;
+  options.offload = {.weights = true, .activations = true, .group = 2, .tile_tokens = 3};
+  for (const auto format : {std::optional<quant_format>(), {quant_format::nf4}}) {
+    const auto run = load_llama<f16, gpu<0>, gpu<1>>(tiny(true, 8, format), options);
+    adamw optimizer(run.parameters);
+    to_scalar(run.step(optimizer, lengths));
+    const long waits = simulator::host_waits();
+    const std::size_t pinned = simulator::live_resources().pinned_blocks;
+    const auto loss = run.step(optimizer, lengths);
+    CHECK(simulator::host_waits() == waits);
+    CHECK(simulator::live_resources().pinned_blocks == pinned);
+    to_scalar(loss);
+  }
+  CHECK(simulator::take_violations().empty());
+  CHECK(simulator::gpus_with_context() == std::vector{1, 2});
+}
+
 TEST_CASE("8 GPUs train as one does across a corrupt link") {
   simulator::corrupt_link(3, 4);
   const auto losses = [](const llama_run<gpu<0>>& run) {
@@ -126,5 +147,7 @@ TEST_CASE("planned memory is never below the peak on GPUs") {
     on_both("full", {config, 1}, everything);
     on_both("quantized and recomputed", {config, 1, quant_format::nf4},
             {.lora = lora_options{}, .recompute = true});
+    on_both("offloaded", {config, 1, quant_format::nf4},
+            {.lora = lora_options{}, .offload = {true, true, 1, 512}});
   }
 }

@@ -9,6 +9,19 @@
 
 namespace berth {
 
+/// What a decoder keeps in pinned host memory, and copies to its devices beside their work.
+struct offload_options {
+  /// The blocks' frozen weights. A device then holds two blocks at a time.
+  bool weights = false;
+  /// The blocks' inputs, until their backward pass. It implies `recompute`.
+  bool activations = false;
+  /// So many micro-batches pass a block together, and share one copy of its weights to the device.
+  /// `split_plan::group` has a number that fits.
+  std::size_t group = 1;
+  /// With `activations`, the gated MLP and attention run in tiles beyond so many tokens.
+  std::int64_t tile_tokens = 16384;
+};
+
 struct decoder_options {
   /// How many blocks each device gets; by default as even as can be.
   std::vector<std::int64_t> blocks{};
@@ -21,6 +34,7 @@ struct decoder_options {
   /// Activation checkpointing: keeps only each block's input, and recomputes the block in backward.
   bool recompute = false;
   std::uint64_t seed = 0;  ///< of new adapters and of dropout
+  offload_options offload{};
 };
 
 /// Options of `layer_loader::experts`.

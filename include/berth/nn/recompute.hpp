@@ -25,8 +25,9 @@ void recompute(const Part&, const X&) = delete;
 
 namespace detail {
 
+/// With `kept`, x is not saved, and backward gets its values from that.
 BERTH_LAZY variable recomputed(const std::function<variable(const variable&)>& part,
-                               const variable& x);
+                               const variable& x, const std::function<array()>& kept = {});
 
 }  // namespace detail
 }  // namespace berth

@@ -17,6 +17,8 @@ struct part_cost {
   /// The KV cache. A model that also trains uses the same memory for its activations.
   std::size_t cache = 0;
   std::size_t slots = 0;  ///< for offloaded or sharded weights; a device's blocks share them
+  /// Offloaded to pinned host memory, and not among the bytes above.
+  std::size_t host_weights = 0, host_activations = 0;
 
   /// The cost of both parts on one device, where they run one after the other.
   part_cost& operator+=(const part_cost& other) {
@@ -28,6 +30,8 @@ struct part_cost {
     time += other.time;
     cache += other.cache;
     slots = std::max(slots, other.slots);
+    host_weights += other.host_weights;
+    host_activations += other.host_activations;
     return *this;
   }
 
@@ -47,12 +51,18 @@ struct model_cost {
   std::size_t side_bytes = 0;  ///< a micro-batch's side tensors, on each device for a whole step
   std::size_t micro_batches = 1;
   std::optional<part_cost> tower{};  ///< on the first device, before the embedding
+  /// So many micro-batches should pass a block together. A plan takes fewer if they do not fit.
+  std::size_t group = 1;
+  double copy_time = 0;  ///< of a byte between the host and a device
 };
 
 /// A device, and the bytes that a plan may use on it.
 struct plan_device {
   std::string name;
   std::size_t limit = std::numeric_limits<std::size_t>::max();
+  /// The host memory that all devices together may use, for offloading and as `in_host_memory`.
+  std::size_t host_limit = std::numeric_limits<std::size_t>::max();
+  bool in_host_memory = false;  ///< it is a CPU
 };
 
 /// What the planner aims for.
@@ -78,11 +88,14 @@ struct planned_device : plan_device {
 /// The result of `plan_split`, which need not fit.
 struct split_plan {
   std::vector<planned_device> devices;
+  planned_device host{};  ///< the weights and activations that are offloaded
+  std::size_t group = 1;  ///< for `offload_options::group`
 
-  /// The device that is furthest above its limit.
+  /// The device that is furthest above its limit, or the host.
   const planned_device& tightest() const {
     detail::require(!devices.empty(), "split_plan: it has no device; get one from plan_split");
-    return *std::ranges::max_element(devices, {}, &planned_device::shortfall);
+    const auto& worst = *std::ranges::max_element(devices, {}, &planned_device::shortfall);
+    return host.shortfall() > worst.shortfall() ? host : worst;
   }
   bool fits() const { return tightest().shortfall() == 0; }
 

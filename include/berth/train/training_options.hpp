@@ -31,6 +31,7 @@ struct setting_names {
   std::string lora_rank = "rank", lora_alpha = "alpha", lora_targets = "targets";
   std::string split = "split", micro_batches = "micro_batches", recompute = "recompute";
   std::string shard_optimizer = "shard_optimizer", memory_limits = "memory limit";
+  std::string offload = "offload";
 };
 
 /// docs/training.md describes each setting.

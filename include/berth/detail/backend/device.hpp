@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
 #include <functional>
 #include <limits>
 #include <memory>
@@ -27,6 +28,8 @@ inline double steady_seconds() {
 /// A device's streams. On a CPU each is an in-order work queue.
 enum class stream_kind : std::uint8_t { compute, copy, collective };
 inline constexpr std::size_t stream_count = 3;
+
+enum class host_direction : std::uint8_t { to_host, to_device };
 
 /// An event: a point in one stream.
 class event_state {
@@ -239,6 +242,20 @@ class device : public std::enable_shared_from_this<device> {
   /// Queues a copy from this device or another of the same back end.
   virtual void copy(stream_kind queue, void* to, device& source, const void* from,
                     std::size_t bytes) = 0;
+
+  /// Host memory for `copy_host`, which a GPU pins. Throws `out_of_memory`.
+  virtual std::shared_ptr<char> allocate_host(std::size_t bytes) {
+    std::shared_ptr<char> data(static_cast<char*>(std::malloc(bytes)), std::free);
+    require<out_of_memory>(data != nullptr, "the host has no ", format_bytes(bytes), " to offload");
+    return data;
+  }
+
+  /// Queues a copy on the copy stream, to or from memory that `allocate_host` gave.
+  virtual void copy_host(void* on_device, void* on_host, std::size_t bytes,
+                         host_direction direction) {
+    const bool out = direction == host_direction::to_host;
+    copy(stream_kind::copy, out ? on_host : on_device, *this, out ? on_device : on_host, bytes);
+  }
 
   virtual void gemm(const gemm_call& call) = 0;
 

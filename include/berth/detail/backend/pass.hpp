@@ -43,6 +43,8 @@ struct pass_context {
   checkpoint_run run = checkpoint_run::none;
   micro_batch_stamp micro_batch{};
   attention_bounds attention{};
+  i64 tile_tokens =
+      0;  ///< if not 0, the gated MLP and attention run in tiles beyond so many tokens
   decoding_state* decoding = nullptr;  ///< null unless the pass decodes
   router_tally* routers = nullptr;     ///< collects the routers' statistics; optional
   final_gemm* skippable = nullptr;     ///< set within a recomputed block

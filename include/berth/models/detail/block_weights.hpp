@@ -32,6 +32,7 @@ class block_weights {
       const bool stack = !packed->matrices.empty();
       if (stack) stacks_.push_back(packed);
       for (const shared_quantized& matrix : stack ? packed->matrices : std::vector{packed}) {
+        ++quantized_;
         for (const auto member : quantized_data::arrays()) add(((*matrix).*member).memory);
       }
     }
@@ -43,6 +44,11 @@ class block_weights {
 
   /// The size of the flat buffer.
   std::size_t bytes() const { return bytes_; }
+
+  /// For a dry run, whose quantized matrices have one array each: the most that real ones take.
+  std::size_t most_bytes() const {
+    return bytes_ + quantized_ * quantized_data::arrays().size() * alignment;
+  }
 
   /// Moves the weights into a new flat buffer, of type u8, and leaves them unbound.
   array take() {
@@ -75,7 +81,7 @@ class block_weights {
 
   std::vector<part> parts_;
   std::vector<shared_quantized> stacks_;  ///< their descriptors hold addresses, and stay resident
-  std::size_t bytes_ = 0;
+  std::size_t bytes_ = 0, quantized_ = 0;
 };
 
 }  // namespace berth::detail

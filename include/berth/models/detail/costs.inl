@@ -34,10 +34,31 @@ class decoder_estimate : part_sizes {
                        .scratch = 2 * out.boundary + floats(long_rotary_width())};
     // M-RoPE's three axes of positions, and one axis's part of the table.
     if (work_.image_tokens > 0) out.each_device.scratch += floats(6 + config_.head_size);
+    count_offloading(out);
     return out;
   }
 
  private:
+  void count_offloading(model_cost& out) const {
+    // Multiply-adds in the time that a byte takes at 25 GB/s: of a usual GPU, and of an H100.
+    constexpr double usual = 2000, fastest = 15000;
+    out.copy_time = usual;
+    out.group = options_.offload.group;
+    for (part_cost& each : out.blocks) {
+      // The forward pass, at least a third of the time, should hide the next block's copy.
+      const double hiding =
+          fastest * static_cast<double>(each.host_weights) / larger(each.time / 3, 1.0);
+      if (options_.offload.group == 1)
+        out.group = std::max(out.group, static_cast<std::size_t>(std::ceil(hiding)));
+      if (!options_.offload.activations) continue;
+      constexpr std::size_t page = pinned_pool::usual_page;
+      each.activations -= std::min(each.activations, states(config_.hidden));
+      each.host_activations = (states(config_.hidden) + page - 1) / page * page;
+    }
+    // The input of the block that runs, and the one that is prefetched.
+    if (options_.offload.activations) out.each_device.activations += 2 * states(config_.hidden);
+  }
+
   /// So many values for each token of a micro-batch.
   std::size_t states(i64 width) const { return elements(work_.tokens * width); }
   std::size_t floats(i64 width) const { return size(4 * work_.tokens * width); }

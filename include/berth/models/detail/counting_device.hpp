@@ -63,6 +63,9 @@ class counting_device : private owned_backend, public device {
   void upload(void* /*to*/, std::size_t /*bytes*/, const byte_source& /*source*/) override {}
   void copy(stream_kind /*queue*/, void* /*to*/, device& /*source*/, const void* /*from*/,
             std::size_t /*bytes*/) override {}
+  std::shared_ptr<char> allocate_host(std::size_t bytes) override {
+    return {static_cast<char*>(acquire(bytes, stream_kind::copy)), [](char*) {}};
+  }
   std::size_t capacity() const override { return std::numeric_limits<std::size_t>::max(); }
   std::size_t available() override { return capacity() - memory().in_use; }
 

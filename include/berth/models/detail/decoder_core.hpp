@@ -23,6 +23,7 @@ inline bool is_new(const variable& output, const variable& input) {
 }
 
 class block_weights;
+class pinned_pool;
 class streamed_weights;
 
 /// Takes over a block's weights as soon as it is loaded. A null result leaves them resident.
@@ -46,6 +47,10 @@ struct block_run : std::enable_shared_from_this<block_run> {
   BERTH_LAZY activations block(std::size_t index, const activations& x,
                                const block_context& context) const;
 
+  /// The checkpointed part of `block`.
+  BERTH_LAZY activations recomputed_block(std::size_t index, const activations& x,
+                                          const block_context& context) const;
+
   /// Runs all blocks of a family that passes only the hidden states.
   BERTH_LAZY variable operator()(const variable& hidden, const any_tokens& batch) const;
 
@@ -53,6 +58,8 @@ struct block_run : std::enable_shared_from_this<block_run> {
   device* place;
   i64 first_block;
   bool recomputes;
+  offload_options offload;
+  std::shared_ptr<pinned_pool> input_pool;  ///< null unless the blocks' inputs are offloaded
   std::vector<block_function> blocks;
   /// One for each block; null where the weights are resident.
   std::vector<std::shared_ptr<weight_manager>> managers;

@@ -3,7 +3,7 @@
 
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/detail/model_ends.hpp>
-#include <berth/models/detail/streamed_weights.hpp>
+#include <berth/models/detail/offload.hpp>
 #include <berth/models/objective.hpp>
 #include <berth/nn/detail/final_gemm.hpp>
 #include <berth/nn/embedding.hpp>
@@ -23,7 +23,9 @@ BERTH_OUT_OF_LINE block_run::block_run(layer_source source,
     : family(std::move(configured)),
       place(&source.place()),
       first_block(first),
-      recomputes(recompute) {
+      recomputes(recompute),
+      offload(source.options().offload),
+      input_pool(offload.activations ? std::make_shared<pinned_pool>(*place) : nullptr) {
   std::vector<std::shared_ptr<streamed_weights>> streamed;
   for (i64 index = first; index < end; ++index) {
     const double before = source.cost;
@@ -79,6 +81,7 @@ BERTH_OUT_OF_LINE block_context block_run::shared_context(const any_tokens& batc
   context.dropout_keys = batch.dropout_keys;
   context.lengths = batch.lengths;
   context.loss_scale = batch.loss_scale;
+  if (input_pool) context.latest_input = std::make_shared<std::weak_ptr<offloaded_input>>();
   return context;
 }
 
@@ -144,7 +147,8 @@ BERTH_LAZY inline variable packed_together(const activations& all,
 /// the other inputs are captured, and the differentiable outputs are packed into one.
 BERTH_LAZY inline activations recomputed_together(std::shared_ptr<const block_function> block,
                                                   const activations& x,
-                                                  const block_context& context) {
+                                                  const block_context& context,
+                                                  const std::function<array()>& kept) {
   struct first_run {
     activations outputs;
     std::vector<std::size_t> packed{};
@@ -165,7 +169,7 @@ BERTH_LAZY inline activations recomputed_together(std::shared_ptr<const block_fu
     }
     return packed_together(outputs, first->packed);
   };
-  const variable whole = recomputed(part, x[0]);
+  const variable whole = recomputed(part, x[0], kept);
   activations y = std::move(first->outputs);
   i64 end = 0;
   for (const std::size_t i : first->packed) {
@@ -179,17 +183,31 @@ BERTH_LAZY inline activations recomputed_together(std::shared_ptr<const block_fu
   return y;
 }
 
+BERTH_OUT_OF_LINE activations block_run::recomputed_block(std::size_t index, const activations& x,
+                                                          const block_context& context) const {
+  std::shared_ptr<offloaded_input> input;
+  std::function<array()> kept;
+  if (input_pool) {
+    // Backward starts with the last block, so there would be no time to fetch its input.
+    input = std::make_shared<offloaded_input>(
+        x[0].value, index + 1 < blocks.size() ? input_pool : nullptr, *context.latest_input);
+    *context.latest_input = input;
+    kept = [input] { return input->take(); };
+  }
+  const std::shared_ptr<const block_function> own(shared_from_this(), &blocks[index]);
+  activations y = x.size() > 1 ? recomputed_together(own, x, context, kept)
+                               : activations{recomputed(repeated_block(own, context), x[0], kept)};
+  if (input) input->await_store();
+  return y;
+}
+
 BERTH_OUT_OF_LINE activations block_run::block(std::size_t index, const activations& x,
                                                const block_context& context) const {
   weight_lease lease(managers[index]);
-  const std::shared_ptr<const block_function> own(shared_from_this(), &blocks[index]);
-  activations y;
-  if (!recomputes || !recording())
-    y = blocks[index](x, context);
-  else if (x.size() > 1)
-    y = recomputed_together(own, x, context);
-  else
-    y = {recomputed(repeated_block(own, context), x[0])};
+  const scoped_value tiles(pass_context::current().tile_tokens,
+                           offload.activations ? offload.tile_tokens : 0);
+  activations y =
+      recomputes && recording() ? recomputed_block(index, x, context) : blocks[index](x, context);
   for (variable& each : y) each = lease.keep_for_backward(std::move(each));
   return y;
 }
@@ -237,7 +255,7 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
   core->adapts_ends_ = resolved.lora && (ends.trains_embedding || ends.trains_head);
 
   if (config.images) {
-    core->tower.emplace(source_on(places.front()), *core->family, options.recompute);
+    core->tower.emplace(source_on(places.front()), *core->family, resolved.recompute);
     core->parameters = core->tower->parameters;
   }
   layer_source start = source_on(places.front());
@@ -245,10 +263,13 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
   core->enter = core->family->make_embedding(start);
   core->enter_cost_ = start.cost;
   append(core->parameters, start.parameters);
+  weight_keeper keep;
+  if (resolved.offload.weights)
+    keep = [](block_weights own) { return std::make_shared<offloaded_weights>(std::move(own)); };
   i64 first = 0;
   for (std::size_t i = 0; i < places.size(); first += counts[i++]) {
     core->runs.push_back(std::make_shared<block_run>(source_on(places[i]), core->family, first,
-                                                     first + counts[i], options.recompute));
+                                                     first + counts[i], resolved.recompute, keep));
     append(core->parameters, core->runs.back()->parameters);
   }
   layer_source end = source_on(core->tied ? places.front() : places.back());
@@ -344,6 +365,7 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_blocks(const stage_list& earlier
                         erase_value(core->runs[d]->context_for(batch)));
     };
     list.stages.push_back(stage_of(sites[d], d == 0 ? enter_cost_ : 0, start));
+    list.stages.back().group = runs[d]->offload.group;
 
     const stage_site without_batch{sites[d].place, nullptr};
     for (std::size_t i = 0; i < runs[d]->blocks.size(); ++i) {

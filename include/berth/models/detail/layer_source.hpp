@@ -99,6 +99,7 @@ class layer_source {
 
   device& place() const { return *place_; }
   dtype type() const { return type_; }
+  const decoder_options& options() const { return options_; }
   float norm_epsilon() const { return config_->norm_epsilon; }
 
   BERTH_LAZY weight_data tensor(const std::string& name, const tensor_spec& spec);
@@ -145,8 +146,12 @@ BERTH_LAZY void join_group(layer_group& group, bool pads_outputs, bool pads_inpu
 /// struct.
 using activations = std::vector<variable>;
 
+class offloaded_input;
+
 struct block_context : sequence_context<erased_device> {
   std::shared_ptr<const void> own{};  ///< the result of the family's `make_context`, if it has one
+  /// With offloaded activations: the input of the latest block that has run with this context.
+  std::shared_ptr<std::weak_ptr<offloaded_input>> latest_input{};
 };
 
 // A family's parts with their types erased.

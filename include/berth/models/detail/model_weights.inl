@@ -109,6 +109,11 @@ BERTH_OUT_OF_LINE std::string model_weights::stored_name(const std::string& name
 
 BERTH_OUT_OF_LINE decoder_options model_weights::resolve(decoder_options options) const {
   using namespace detail;
+  offload_options& offload = options.offload;
+  require(offload.group >= 1 && offload.tile_tokens >= 1,
+          "decoder: offload.group and offload.tile_tokens must be at least 1");
+  offload.weights = offload.weights && !options.full;  // no block is frozen
+  options.recompute = options.recompute || offload.activations;
   if (options.adapter == nullptr && own_adapter_) {
     const lora_options& own = own_adapter_->options();
     require(!options.full && (!options.lora || (options.lora->rank == own.rank &&

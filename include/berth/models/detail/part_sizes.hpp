@@ -2,10 +2,10 @@
 #pragma once
 
 #include <berth/detail/backend/kernels/optimizer.hpp>
-#include <berth/models/detail/block_weights.hpp>
 #include <berth/models/detail/counting_device.hpp>
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/detail/model_ends.hpp>
+#include <berth/models/detail/offload.hpp>
 #include <berth/nn/detail/blocked_attention.hpp>
 #include <berth/nn/detail/flash_attention.hpp>
 #include <berth/nn/detail/fused_attention.hpp>
@@ -174,7 +174,12 @@ class part_sizes {
   }
 
   /// Moves a block's `weights` from its resident bytes to where the options keep them.
-  void count_streaming(part_cost& /*cost*/, const block_weights& /*weights*/) const {}
+  void count_streaming(part_cost& cost, const block_weights& weights) const {
+    if (!options_.offload.weights || weights.empty()) return;
+    for (const auto& each : weights.parts()) cost.weights -= each.memory->bytes();
+    cost.host_weights = weights.most_bytes();
+    cost.slots = streamed_weights::slots * weights.most_bytes();
+  }
 
   tower_run load_tower(device& place, part_cost& cost) const {
     const auto make = [&](auto& source) { return tower_run(source, *family_, options_.recompute); };

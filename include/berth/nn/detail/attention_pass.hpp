@@ -3,6 +3,7 @@
 
 #include <berth/nn/detail/attention_engine.hpp>
 #include <berth/nn/detail/flash_attention.hpp>
+#include <berth/nn/detail/head_tiles.hpp>
 #include <berth/ops/layout.hpp>
 #include <berth/tensor/detail/graph.hpp>
 
@@ -71,17 +72,15 @@ class attention_pass {
                             attention_rule rule, attention_engine* engine) {
     if (data.q.elements() == 0) return;
     const profiler_range range("attention");
-    const token_counts longest = longest_of(sequences);
-    device& place = data.q.place();
-    if (const auto make_own = place.backend().own_attention) {
-      path_ = make_own(data, rule, longest.queries);
+    const i64 tile = pass_context::current().tile_tokens, key_heads = data.k.extents[1];
+    const i64 tiles = tile > 0 ? smaller(divide_up(data.q.extents[0], tile), key_heads) : 1;
+    if (tiles == 1) {
+      path_ = choose_path(data, sequences, rule, engine);
       return;
     }
-    if (rule.window >= larger(longest.queries, longest.keys)) rule.window = 0;  // it hides nothing
-    if (engine != nullptr) path_ = engine->prepare(data, sequences, rule);
-    if (!path_ && place.tuning().attention.flash)
-      path_ = std::make_shared<flash_attention>(data, sequences, rule);
-    if (!path_) path_ = std::make_shared<blocked_attention>(place, sequences, rule);
+    path_ = std::make_shared<head_tiles>(key_heads / tiles, [=](const attention_arrays& own) {
+      return choose_path(own, sequences, rule, engine);
+    });
   }
 
   bool needs_result() const { return path_ && path_->needs_result(); }
@@ -98,6 +97,23 @@ class attention_pass {
   }
 
  private:
+  BERTH_LAZY static std::shared_ptr<attention_kernel> choose_path(const attention_arrays& data,
+                                                                  const sequence_lengths& sequences,
+                                                                  attention_rule rule,
+                                                                  attention_engine* engine) {
+    const token_counts longest = longest_of(sequences);
+    device& place = data.q.place();
+    if (const auto make_own = place.backend().own_attention)
+      return make_own(data, rule, longest.queries);
+    if (rule.window >= larger(longest.queries, longest.keys)) rule.window = 0;  // it hides nothing
+    if (engine != nullptr) {
+      if (auto fused = engine->prepare(data, sequences, rule)) return fused;
+    }
+    if (place.tuning().attention.flash)
+      return std::make_shared<flash_attention>(data, sequences, rule);
+    return std::make_shared<blocked_attention>(place, sequences, rule);
+  }
+
   std::shared_ptr<attention_kernel> path_;  ///< null without queries
 };
 

@@ -12,7 +12,7 @@ namespace berth::detail {
 /// own backward functions must run once, after all that use them.
 struct recompute_backward {
   std::function<variable(const variable&)> part;
-  saved x;
+  std::function<array()> x;
   std::map<u64, std::size_t> input_of{};  ///< by a node's order
   std::vector<u64> captured{};            ///< the orders of what it used, leaves too
   memory_reads memory{};
@@ -33,7 +33,7 @@ struct recompute_backward {
             "as its input, or read its grad()");
     variable start;
     watched_call again = call_watched([&] {
-      start = inputs.wants(0) ? make_leaf(*x) : variable(*x);
+      start = inputs.wants(0) ? make_leaf(x()) : variable(x());
       const recording_scope on(true);
       pass_context& now = pass_context::current();
       const scoped_value as_before(now, {.adapters = first.adapters,
@@ -41,6 +41,7 @@ struct recompute_backward {
                                          .run = checkpoint_run::second,
                                          .micro_batch = now.micro_batch,
                                          .attention = first.attention,
+                                         .tile_tokens = first.tile_tokens,
                                          .routers = routers.get()});
       return part(start);
     });
@@ -63,7 +64,7 @@ struct recompute_backward {
 };
 
 BERTH_OUT_OF_LINE variable recomputed(const std::function<variable(const variable&)>& part,
-                                      const variable& x) {
+                                      const variable& x, const std::function<array()>& kept) {
   const final_gemm apart;  // the part's layers are not among those of a block around it
   if (!recording()) return part(x);
   tensor_use_hook::notify(x.origin);
@@ -76,7 +77,8 @@ BERTH_OUT_OF_LINE variable recomputed(const std::function<variable(const variabl
   });
   // The part's own parameters need a backward pass even if its input does not.
   auto origin = std::make_shared<node>("recompute", first.result.value);
-  recompute_backward pass{.part = part, .x = x.value, .memory = std::move(first.memory)};
+  recompute_backward pass{.part = part, .x = kept, .memory = std::move(first.memory)};
+  if (!kept) pass.x = [own = saved(x.value)] { return *own; };
   origin->inputs = {x.origin};
   register_uses(origin->uses, origin->inputs);
   for (const auto& [order, used] : first.nodes) {

@@ -10,6 +10,7 @@
 #include <berth/nn/detail/final_gemm.hpp>
 #include <berth/nn/detail/gated_pass.hpp>
 #include <berth/nn/detail/norm_pass.hpp>
+#include <berth/nn/detail/token_tiles.hpp>
 #include <berth/nn/sublayer.hpp>
 
 namespace berth::detail {
@@ -315,13 +316,17 @@ BERTH_OUT_OF_LINE variable gated_sublayer_variable(const variable& x, const subl
           ", but that of what it gates has ", up);
   require(inner.size() == 2 || gate[0] % 2 == 0, name, ": the ", gate[0],
           " outputs of its input layer cannot be halved into the gate and up");
-  const auto run = [&](bool only_graph) {
+  const auto run = [name, activation, width = inner.size() == 1 ? gate[0] / 2 : gate[0]](
+                       const variable& rows, const sublayer_data& own, bool only_graph) {
+    // The output norm's backward pass needs the final GEMM's result.
     return fused_sublayer<fused_gate>::run(
-        name, x, layers, inner.size() == 1 ? gate[0] / 2 : gate[0], only_graph,
+        name, rows, own, width, only_graph && !own.output_norm.weight,
         [&](node_inputs&) { return fused_gate(activation); },
-        width_zeros(layers, x.value.extents[0]));
+        width_zeros(own, rows.value.extents[0]));
   };
-  return layers.output_norm.weight ? run(false) : final_gemm::offer(run);
+  if (token_tiles::serve(x, layers)) return token_tiles::run(name, x, layers, run);
+  const auto whole = [&](bool only_graph) { return run(x, layers, only_graph); };
+  return layers.output_norm.weight ? whole(false) : final_gemm::offer(whole);
 }
 
 /// The keys and values that a layer produces for later ones, and the gradient that those return.

@@ -42,6 +42,7 @@ class pipeline_run {
       }
       steps_.back().push_back({costs_of(s), stages[s].backward_pieces});
       estimates_.back().costs += steps_.back().back().costs;
+      group_ = std::max(group_, std::min(stages[s].group, batches.size()));
     }
   }
 
@@ -49,8 +50,9 @@ class pipeline_run {
   BERTH_LAZY [[gnu::noinline]] std::vector<stage_result> run() {
     const recording_scope scope(trains_);
     if (options_.trace != nullptr) options_.trace->runs_.emplace_back();
+    const std::size_t count = micro_batches_.size(), groups = (count + group_ - 1) / group_;
     const std::vector<submission> order =
-        submissions(schedule_1f1b(estimates_, micro_batches_.size(), trains_), steps_);
+        in_groups(submissions(schedule_1f1b(estimates_, groups, trains_), steps_), group_, count);
     for (std::size_t next = 0; next < order.size();) {
       const submission& step = order[next];
       if (step.backward && step.micro_batch + 1 == micro_batches_.size() && !skipped(step))
@@ -120,9 +122,13 @@ class pipeline_run {
 
   BERTH_LAZY void run_step(micro_batch_state& current, const submission& step) {
     device& place = *places_[step.stage];
-    if (options_.trace != nullptr && step.first) {
+    // A group's passes interleave, so the trace shows them as one.
+    const std::size_t lowest = step.micro_batch / group_ * group_;
+    const std::size_t highest = std::min(lowest + group_, micro_batches_.size()) - 1;
+    event& pass_begin = micro_batches_[lowest].pass_begin;
+    if (options_.trace != nullptr && step.first && !pass_begin) {
       await_inputs(current, step.backward, place);
-      current.pass_begin = place.record(stream_kind::compute, /*timed=*/true);
+      pass_begin = place.record(stream_kind::compute, /*timed=*/true);
     }
     const std::size_t index = starts_[step.stage] + step.step;
     if (!step.backward)
@@ -131,12 +137,12 @@ class pipeline_run {
       backward(current.gradients, current.nodes[index].first);
     else
       propagate_pending(current.gradients, nullptr, oldest_node(current.nodes[index], step));
-    if (options_.trace == nullptr || !step.last) return;
+    if (options_.trace == nullptr || !step.last || step.micro_batch != highest) return;
     options_.trace->runs_.back().push_back(
         {&place,
-         text(step.backward ? "backward " : "forward ", step.micro_batch, ", stage ", step.stage),
-         std::exchange(current.pass_begin, nullptr),
-         place.record(stream_kind::compute, /*timed=*/true)});
+         text(step.backward ? "backward " : "forward ", lowest < highest ? text(lowest, "-") : "",
+              highest, ", stage ", step.stage),
+         std::exchange(pass_begin, nullptr), place.record(stream_kind::compute, /*timed=*/true)});
   }
 
   /// The pieces of a step share its nodes' numbers evenly.
@@ -217,6 +223,7 @@ class pipeline_run {
   const std::vector<erased_stage>* stages_;
   pipeline_options options_;
   bool trains_;
+  std::size_t group_ = 1;
   u64 id_ = next_moment();  ///< unique to this run
   std::vector<device*> places_;
   std::vector<stage_estimate> estimates_;

@@ -1,6 +1,7 @@
 // The search for a pipeline partition, and its printed table.
 #pragma once
 
+#include <berth/detail/backend/cpu/machine.hpp>
 #include <berth/detail/backend/device.hpp>
 #include <berth/parallel/detail/schedule.hpp>
 #include <berth/parallel/plan.hpp>
@@ -42,6 +43,14 @@ class split_planner {
                              counts[d], loads(d, first)[count], d == 0 && model_->tower});
       first += count;
     }
+    out.group = model_->group;
+    out.host.name = "the host's memory for offloading";
+    out.host.limit = std::ranges::min(*devices_, {}, &plan_device::host_limit).host_limit;
+    for (const planned_device& each : out.devices) {
+      out.host.cost.weights += each.cost.host_weights;
+      out.host.cost.activations += each.cost.host_activations;
+      if (each.in_host_memory) out.host.limit -= std::min(out.host.limit, each.cost.bytes());
+    }
     return out;
   }
 
@@ -75,12 +84,12 @@ class split_planner {
   BERTH_LAZY std::vector<part_cost> loads(std::size_t d, std::size_t first) const {
     const bool split = devices_->size() > 1;
     const bool returns = split && model_->tied;  // the head is then a stage of its own
-    const std::size_t parts = model_->micro_batches;
+    const std::size_t parts = model_->micro_batches, group = model_->group;
     const std::size_t in_flight =
-        std::min(parts, max_in_flight(d, devices_->size() + (returns ? 1 : 0)));
+        std::min(parts, group * max_in_flight(d, devices_->size() + (returns ? 1 : 0)));
     // Inputs and gradients can arrive before the stage is ready for them.
     const std::size_t waiting =
-        split ? std::min(parts, in_flight + (returns && d == 0 ? 2 : 1)) : 0;
+        split ? std::min(parts, in_flight + group * (returns && d == 0 ? 2 : 1)) : 0;
     part_cost sum = model_->each_device;
     if (d == 0) sum += model_->embedding;
     if (d == 0) sum += model_->tower.value_or(part_cost{});
@@ -90,6 +99,14 @@ class split_planner {
       load.activations =
           in_flight * sum.activations + waiting * model_->boundary + parts * model_->side_bytes;
       if (has_head(d)) load += model_->head;
+      // The rest of a group waits between two steps, with its results or their gradients.
+      load.activations +=
+          (group - 1) * (2 * model_->boundary + (has_head(d) ? model_->head.activations : 0));
+      load.host_activations *= in_flight;
+      // Both passes copy. Even a copy that is hidden takes some of the memory's bandwidth.
+      const double copies = 2 * model_->copy_time *
+                            static_cast<double>(sum.host_weights / group + sum.host_activations);
+      load.time = std::max(load.time, copies) + copies / 20;
       if (next < blocks_) sum += model_->blocks[next];
     }
     return out;
@@ -137,19 +154,15 @@ BERTH_OUT_OF_LINE std::vector<plan_device> plan_devices_of(const std::vector<dev
           whole / static_cast<std::size_t>(std::ranges::count(places, place->id(), &device::id));
     }
     out.push_back({place->name(),
-                   limits.empty() ? share : std::min(whole, limits[out.size() % limits.size()])});
+                   limits.empty() ? share : std::min(whole, limits[out.size() % limits.size()]),
+                   pinnable_memory(), place->backend().host_memory});
   }
   return out;
 }
 
-}  // namespace detail
-
-BERTH_OUT_OF_LINE split_plan plan_split(const model_cost& model,
-                                        const std::vector<plan_device>& devices,
-                                        const split_choice& choice) {
-  using namespace detail;
-  require(!devices.empty() && model.micro_batches > 0,
-          "plan_split: there must be at least one device and one micro-batch");
+BERTH_LAZY inline split_plan plan_with_its_group(const model_cost& model,
+                                                 const std::vector<plan_device>& devices,
+                                                 const split_choice& choice) {
   const split_planner planner(model, devices);
   if (const auto* counts = std::get_if<std::vector<i64>>(&choice)) {
     const i64 blocks = std::ssize(model.blocks);
@@ -176,6 +189,23 @@ BERTH_OUT_OF_LINE split_plan plan_split(const model_cost& model,
     // Among equal times, the fewer bytes win.
     return policy == split_policy::balanced ? bytes : load.time * (1 + 1e-9 * std::log1p(bytes));
   }));
+}
+
+}  // namespace detail
+
+BERTH_OUT_OF_LINE split_plan plan_split(const model_cost& model,
+                                        const std::vector<plan_device>& devices,
+                                        const split_choice& choice) {
+  detail::require(!devices.empty() && model.micro_batches > 0,
+                  "plan_split: there must be at least one device and one micro-batch");
+  model_cost trial = model;
+  // With fewer groups than devices, some of those would always be idle.
+  trial.group =
+      std::max<std::size_t>(std::min(model.group, model.micro_batches / devices.size()), 1);
+  for (;; trial.group = (trial.group + 1) / 2) {
+    split_plan plan = detail::plan_with_its_group(trial, devices, choice);
+    if (plan.fits() || trial.group == 1) return plan;
+  }
 }
 
 BERTH_OUT_OF_LINE std::string to_string(const split_plan& plan) {
@@ -209,7 +239,16 @@ BERTH_OUT_OF_LINE std::string to_string(const split_plan& plan) {
     row.push_back(each.limit == plan_device{}.limit ? "none" : format_bytes(each.limit));
     row.push_back(text(std::lround(all.time > 0 ? 100 * cost.time / all.time : 0), "%"));
   }
-  return detail::in_columns(rows, 2);
+  std::string out = detail::in_columns(rows, 2);
+  if (const planned_device& host = plan.host; host.cost.bytes() > 0) {
+    out += text(
+        "offloaded to the host: ", format_bytes(host.cost.weights), " of weights and ",
+        format_bytes(host.cost.activations), " of activations",
+        host.limit == plan_device{}.limit ? "" : ", with a limit of " + format_bytes(host.limit),
+        "\n");
+  }
+  if (plan.group > 1) out += text(plan.group, " micro-batches pass each block together\n");
+  return out;
 }
 
 }  // namespace berth

@@ -71,6 +71,11 @@ BERTH_LAZY std::vector<submission> submissions(
     const std::vector<scheduled_pass>& passes,
     const std::vector<std::vector<step_estimate>>& steps);
 
+/// Turns an order for groups of micro-batches into one for the micro-batches. All of a group pass a
+/// step before any goes on, so they share one fetch of its weights.
+BERTH_LAZY std::vector<submission> in_groups(const std::vector<submission>& order,
+                                             std::size_t group, std::size_t micro_batches);
+
 }  // namespace berth::detail
 
 #ifndef BERTH_PREBUILT

@@ -89,4 +89,14 @@ BERTH_OUT_OF_LINE std::vector<submission> submissions(
   return order;
 }
 
+BERTH_OUT_OF_LINE std::vector<submission> in_groups(const std::vector<submission>& order,
+                                                    std::size_t group, std::size_t micro_batches) {
+  std::vector<submission> all;
+  for (submission each : order) {
+    const std::size_t end = std::min((each.micro_batch + 1) * group, micro_batches);
+    for (each.micro_batch *= group; each.micro_batch < end; ++each.micro_batch) all.push_back(each);
+  }
+  return all;
+}
+
 }  // namespace berth::detail

@@ -43,6 +43,7 @@ struct erased_stage {
   /// Takes the place of `cost` where that depends on the batch, which it gets as `call` does.
   pass_costs (*costs_for)(const void* stage, const void* batch) = nullptr;
   std::size_t backward_pieces = 1;  ///< see `step_estimate`
+  std::size_t group = 1;  ///< see `in_groups`; a pipeline takes the largest of its stages'
 };
 
 /// Out of line, so that typed code stays small.

@@ -26,11 +26,14 @@ BERTH_OUT_OF_LINE std::vector<plan_device> agree_on_devices(const std::vector<de
   require(least == most, "the ranks have from ", least, " to ", most,
           " devices; give each the same number", setting.empty() ? "" : " with ", setting);
   std::vector<i64> bytes;
-  bytes.reserve(devices.size());
+  bytes.reserve(devices.size() + 1);
   for (const plan_device& each : devices) bytes.push_back(static_cast<i64>(each.limit));
+  bytes.push_back(static_cast<i64>(devices[0].host_limit));
   bytes = combined_over_ranks(*places[0], bytes, collective_op::min);
-  for (std::size_t d = 0; d < devices.size(); ++d)
+  for (std::size_t d = 0; d < devices.size(); ++d) {
     devices[d].limit = static_cast<std::size_t>(bytes[d]);
+    devices[d].host_limit = static_cast<std::size_t>(bytes.back());
+  }
   return devices;
 }
 

@@ -77,6 +77,8 @@ struct job_state {
                  : !model.lora || model.adapter != nullptr || !model.lora->modules_to_save.empty());
     if (!saving() && (options.resume || options.save_every > 0 || options.keep_best))
       say("warning: ", options.names.out, " is empty, so nothing will be saved\n");
+    if (given_model.offload.weights && model.full)
+      say("warning: ", options.names.offload, " weights has no effect, as no block is frozen\n");
     if (launch.rank == 0) open_outputs();
     if (saving()) contents_.emplace(weights, data);
   }

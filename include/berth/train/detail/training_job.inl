@@ -416,6 +416,7 @@ BERTH_OUT_OF_LINE const decoder_options& training_job::plan_on(
   job.say("the plan, in ", type, ":\n", chosen);
   try {
     job.model.blocks = chosen.blocks();
+    job.model.offload.group = chosen.group;
   } catch (const out_of_memory& error) {
     const auto unlimited = agree_on_devices(places, {}, options.names.devices);
     throw out_of_memory(text(error.what(), "; ", job.planner->advice(job, devices, unlimited)));

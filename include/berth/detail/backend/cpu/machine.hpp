@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <memory>
 
@@ -40,6 +41,23 @@ inline std::size_t usable_memory() {
   const auto physical = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   const std::size_t limit = system_numbers("/sys/fs/cgroup/memory.max")[0];
   return limit != 0 ? std::min(physical, limit) : physical;
+}
+
+/// This rank's share of the memory that is free or reclaimable now, less a sixteenth. Pinned memory
+/// cannot be swapped out, so taking more would make Linux kill a process.
+inline std::size_t pinnable_memory() {
+  std::size_t bytes = usable_memory();
+  if (std::FILE* file = std::fopen("/proc/meminfo", "re")) {
+    std::array<char, 128> line{};
+    unsigned long long kibibytes = 0;
+    while (std::fgets(line.data(), static_cast<int>(line.size()), file) != nullptr) {
+      // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion)
+      if (std::sscanf(line.data(), "MemAvailable: %llu", &kibibytes) == 1)
+        bytes = std::min<std::size_t>(bytes, kibibytes << 10);
+    }
+    std::fclose(file);
+  }
+  return (bytes - bytes / 16) / static_cast<std::size_t>(read_launcher().local_size);
 }
 
 }  // namespace berth::detail

@@ -130,6 +130,19 @@ class cuda_device final : public gpu_device {
     link_from(static_cast<cuda_device&>(source)).copy(stream_of(queue), to, from, bytes);
   }
 
+  std::shared_ptr<char> allocate_host(std::size_t bytes) override {
+    return make_pinned(gpu_, bytes);
+  }
+
+  void copy_host(void* on_device, void* on_host, std::size_t bytes,
+                 host_direction direction) override {
+    const bool out = direction == host_direction::to_host;
+    const profiler_range range(out ? "offload" : "prefetch");
+    stream_of(stream_kind::copy)
+        .copy(out ? on_host : on_device, out ? on_device : on_host, bytes,
+              out ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice);
+  }
+
   void gemm(const gemm_call& call) override {
     const profiler_range range("gemm");
     const stream_ref compute = stream_of(stream_kind::compute);
