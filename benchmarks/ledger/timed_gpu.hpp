@@ -29,7 +29,7 @@ class timed_gpu final : public berth::detail::counting_device {
     capability_ = capability;
     account_ = {};
     decoding_ = false;
-    received_bytes = computing_seconds = 0;
+    received_bytes = host_bytes = computing_seconds = 0;
     host_waits = 0;
   }
   const account& counted() const { return account_; }
@@ -39,6 +39,7 @@ class timed_gpu final : public berth::detail::counting_device {
   double computing_seconds = 0;  ///< on the compute stream
   /// Of its link to the other GPUs, in each direction.
   double link_bytes_per_second = HUGE_VAL;
+  double host_bytes = 0;  ///< offloaded and prefetched
   i64 host_waits = 0;
   i64 expert_rows = 0;  ///< of the latest GEMM with experts, padding included
 
@@ -91,6 +92,13 @@ class timed_gpu final : public berth::detail::counting_device {
     count(kind::elementwise, "copy",
           {.bytes = 2 * size, .least_seconds = size / link_bytes_per_second}, stream);
     link_free_at = launches.end_of(stream);
+  }
+
+  /// It occupies only the copy stream, so it is not in the account.
+  void copy_host(void*, void*, std::size_t bytes, berth::detail::host_direction) override {
+    const auto size = static_cast<double>(bytes);
+    host_bytes += size;
+    launches.launch(stream_kind::copy, size / host_bytes_per_second + seconds_per_launch);
   }
 
   /// Every value reads the same, so that attention's self-check finds no difference.

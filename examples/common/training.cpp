@@ -47,7 +47,8 @@ setting_names flag_names() {
           .recompute = "--recompute",
           .shard_optimizer = "--shard-optimizer",
           .memory_limits = "--max-memory",
-          .split_head = "--split-head"};
+          .split_head = "--split-head",
+          .offload = "--offload"};
 }
 
 namespace {
@@ -94,11 +95,17 @@ training_program::training_program(program_defaults defaults)
                "Activation checkpointing: run each block again in the backward pass");
   flags.toggle("--split-head", trained.split_head,
                "Vocabulary parallelism: shard the head and a tied embedding over --devices");
+  add_offload_flag(flags, trained.offload);
   flags.toggle("--shard-optimizer", options.shard_optimizer,
                "ZeRO-1: each rank keeps only its share of AdamW's state");
   add_trained_flags(flags, adapter, trained).excludes("--adapter");
   add_training();
   add_results();
+}
+
+void add_offload_flag(command_line& flags, offload_options& offload) {
+  flags.toggles("--offload", {{"weights", &offload.weights}, {"activations", &offload.activations}},
+                "Keep frozen blocks' weights, the blocks' inputs, or both in host memory");
 }
 
 flag add_trained_flags(command_line& flags, adapter_request& adapter, decoder_options& trained) {

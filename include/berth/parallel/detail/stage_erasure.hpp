@@ -46,6 +46,7 @@ struct erased_stage {
   /// It runs on all of the pipeline's devices at once. It is the first stage, or else the stages
   /// after it are scheduled as its parts.
   bool collective = false;
+  std::size_t group = 1;  ///< see `in_groups`; a pipeline takes the largest of its stages'
 };
 
 /// Out of line, so that typed code stays small.
