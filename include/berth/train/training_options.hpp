@@ -32,6 +32,7 @@ struct setting_names {
   std::string split = "split", micro_batches = "micro_batches", recompute = "recompute";
   std::string shard_optimizer = "shard_optimizer", memory_limits = "memory limit";
   std::string split_head = "split_head";
+  std::string offload = "offload";
 };
 
 /// docs/training.md describes each setting.
