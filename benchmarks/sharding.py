@@ -61,15 +61,25 @@ def peer_rank(options: argparse.Namespace, data: Path, log: Path) -> None:
         optimizer.zero_grad()
         total = loss.detach()
         distributed.all_reduce(total)
-        step = {"loss": total.item() / options.ranks, "seconds": time.perf_counter() - begin}
+        speed = options.ranks * options.tokens / (time.perf_counter() - begin)
+        step = {"loss": total.item() / options.ranks, "tokens_per_second": speed}
         lines.append(json.dumps(step) + "\n")
     if rank == 0:
         log.write_text("".join(lines))
     distributed.destroy_process_group()
 
 
-def timed(title: str, command: list[Any], ranks: int, log: Path) -> float | None:
-    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", ranks]
+def timed(title: str, command: list[Any], options: argparse.Namespace, log: Path) -> float | None:
+    ranks, tokens = options.ranks, options.ranks * options.tokens
+    launcher = [
+        "mpirun",
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "--bind-to",
+        "none",
+        "-n",
+        ranks,
+    ]
     launcher += ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
     ended = subprocess.run(
         list(map(str, [*launcher, *command])),
@@ -82,7 +92,7 @@ def timed(title: str, command: list[Any], ranks: int, log: Path) -> float | None
         print(f"  {title:<24} failed: {ended.stderr.strip()[-2000:]}", flush=True)
         return None
     steps = list(map(json.loads, log.read_text().splitlines()))
-    seconds: float = statistics.median(step["seconds"] for step in steps[1:])
+    seconds: float = statistics.median(tokens / step["tokens_per_second"] for step in steps[1:])
     print(f"  {title:<24} {seconds:6.2f} s a step; first loss {steps[0]['loss']:.3f}", flush=True)
     return seconds
 
@@ -116,9 +126,9 @@ def main() -> int:
         own += ["--batch", batch, "--steps", options.steps, "--micro-batches", 1, "--out", ""]
         own += ["--log", folder / "log", *(["--full"] if options.full else ["--quantize", "off"])]
         peer = [sys.executable, __file__, *sys.argv[1:], "--model", model, "--peer-in", folder]
-        whole = timed("berth", own, options.ranks, folder / "log")
-        sharded = timed("berth --shard-weights", [*own, "--shard-weights"], options.ranks, folder / "log")
-        theirs = timed("PyTorch's FSDP2", peer, options.ranks, folder / "peer")
+        whole = timed("berth", own, options, folder / "log")
+        sharded = timed("berth --shard-weights", [*own, "--shard-weights"], options, folder / "log")
+        theirs = timed("PyTorch's FSDP2", peer, options, folder / "peer")
     if not (whole and sharded and theirs):
         return 1
     print(f"  sharding takes {sharded / whole:.2f} x the time; FSDP2 {theirs / sharded:.2f} x that")

@@ -237,8 +237,12 @@ std::vector<named_case> all_cases() {
   add_split("70b-resident", "Llama-3.1-70B, nf4, 4 micro-batches of 2,048 tokens, one GPU of 80 GB",
             count_split_step<bf16, gpu<0>>, large);
   large.gpu_bytes = of_24_gb;
+  split_case shared = large;
+  shared.ranks = 4;
+  add_split("70b-sharded", "the same on each of four ranks of 24 GB, weights sharded",
+            count_split_step<bf16, gpu<0>>, shared);
   large.offload = {.weights = true, .activations = true};
-  add_split("70b-offload", "the same on one GPU of 24 GB, weights and activations offloaded",
+  add_split("70b-offload", "one such rank alone, weights and activations offloaded",
             count_split_step<bf16, gpu<0>>, large);
   add_split("8b-160k",
             "Llama-3.1-8B, nf4, 160,000 tokens, sm_89, weights and activations offloaded",

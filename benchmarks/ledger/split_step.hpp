@@ -6,10 +6,12 @@
 #include <berth/models/families.hpp>
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/clip.hpp>
+#include <berth/train/step.hpp>
 
 #include <nlohmann/json.hpp>
 
 #include "timed_gpu.hpp"
+#include "timed_ranks.hpp"
 
 namespace ledger {
 
@@ -45,6 +47,7 @@ struct split_case {
   bool recompute = true, split_head = false;
   double link_bytes_per_second = HUGE_VAL;
   berth::offload_options offload{};
+  int ranks = 1;  ///< that shard the weights
 };
 
 struct split_count {
@@ -64,12 +67,14 @@ split_count count_split_step(const split_case& chosen) {
   decoder_options options{.lora = lora_options{.targets = chosen.targets},
                           .recompute = chosen.recompute,
                           .split_head = chosen.split_head,
-                          .offload = chosen.offload};
+                          .offload = chosen.offload,
+                          .shard_weights = chosen.ranks > 1};
   const decoder_workload work{.type = dtype_of<T>,
                               .kind = First::kind,
                               .micro_batches = micro_batches,
                               .tokens = tokens,
                               .longest = chosen.length,
+                              .optimizer_shards = chosen.ranks,
                               .image_tokens = chosen.rows * image,
                               .largest_image = image,
                               .devices = gpus.size()};
@@ -84,9 +89,17 @@ split_count count_split_step(const split_case& chosen) {
     target->link_bytes_per_second = chosen.link_bytes_per_second;
   }
 
+  const timed_ranks ranks(chosen.ranks);
   const decoder<any_family, T, First, Rest...> model(weights, options);
   const auto passes = model.make_pipeline();
-  adamw optimizer(model.parameters());
+  // Ranks take the trainer's step, which reduces the gradients, and ends by waiting for its result.
+  std::optional<adamw> optimizer;
+  std::optional<detail::stepper> together;
+  if (chosen.ranks == 1)
+    optimizer.emplace(model.parameters());
+  else
+    together.emplace(*gpus[0], model.parameters(), step_options{},
+                     optimizer_of<adamw>(adamw_options{}), true);
   std::vector<std::int32_t> ids(static_cast<std::size_t>(chosen.length));
   std::vector<row_image> images;
   if (const auto& settings = weights.config().images) {
@@ -110,10 +123,15 @@ split_count count_split_step(const split_case& chosen) {
     std::vector<token_batch<First>> batches(count);
     for (auto& batch : batches) batch = pack_rows<First>(rows);
     const router_watch routers(1e-9F);
-    passes.train(batches);
-    clip_grad_norm<First>(model.parameters(), 1);
-    optimizer.step();
-    optimizer.zero_grad();
+    if (together) {
+      together->take(
+          [&](const auto&...) { return detail::access::of(passes.train(batches)).value; });
+    } else {
+      passes.train(batches);
+      clip_grad_norm<First>(model.parameters(), 1);
+      optimizer->step();
+      optimizer->zero_grad();
+    }
     seconds = time_when_idle() - start;
   }
 
@@ -141,6 +159,8 @@ split_count count_split_step(const split_case& chosen) {
                      {"copied_gb", gpus[0]->host_bytes / 1e9},
                      {"group", plan.group}});
   }
+  if (chosen.ranks > 1)
+    out.more.update({{"received_gb", gpus[0]->received_bytes / 1e9}, {"group", plan.group}});
   if (const i64 routed = tokens * chosen.config.value("num_experts_per_tok", 0); routed > 0) {
     out.more["padding_share"] =
         1 - static_cast<double>(routed) / static_cast<double>(gpus[0]->expert_rows);

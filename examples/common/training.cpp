@@ -48,7 +48,8 @@ setting_names flag_names() {
           .shard_optimizer = "--shard-optimizer",
           .memory_limits = "--max-memory",
           .split_head = "--split-head",
-          .offload = "--offload"};
+          .offload = "--offload",
+          .shard_weights = "--shard-weights"};
 }
 
 namespace {
@@ -98,6 +99,8 @@ training_program::training_program(program_defaults defaults)
   add_offload_flag(flags, trained.offload);
   flags.toggle("--shard-optimizer", options.shard_optimizer,
                "ZeRO-1: each rank keeps only its share of AdamW's state");
+  flags.toggle("--shard-weights", trained.shard_weights,
+               "FSDP: each rank keeps only its share of the weights, gradients and AdamW's state");
   add_trained_flags(flags, adapter, trained).excludes("--adapter");
   add_training();
   add_results();

@@ -112,10 +112,10 @@ def ranks(stage: Stage) -> Steps:
         yield Result("two NCCL ranks", SKIPPED, "Open MPI, which starts them, was not found")
     elif not stage.make(*rank_targets(stage.build)):
         yield not_built("two NCCL ranks", "berth_rank_tests")
-    elif stage.build.simulated:  # these two have the jobs over the simulated NCCL
-        yield from ctests(stage, r"ranks|ranks\.finetune")
+    elif stage.build.simulated:  # these have the jobs over the simulated NCCL
+        yield from ctests(stage, r"ranks|ranks\.(finetune|sharding)")
     else:
-        yield from ctests(stage, r"ranks\.(gpu|torchrun)")
+        yield from ctests(stage, r"ranks\.(gpu|gpu_sharding|torchrun)")
 
 
 def torch(stage: Stage) -> Steps:

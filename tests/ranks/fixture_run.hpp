@@ -30,7 +30,8 @@ struct fixture_run {
 
   /// The log of a run that must succeed.
   std::vector<nlohmann::json> train(const std::string& command, int steps, int batch,
-                          const std::filesystem::path& data, const std::string& more = "") {
+                                    const std::filesystem::path& data,
+                                    const std::string& more = "") {
     const scratch_folder out;
     const job run = attempt(command, steps, batch, data,
                             text(" --log ", shell_word(out.path() / "log"), " --out ",
@@ -42,7 +43,8 @@ struct fixture_run {
   }
 
   /// Only one rank writes the log, or it would have more lines.
-  static void compare(const std::vector<nlohmann::json>& log, const nlohmann::json& steps, std::size_t count) {
+  static void compare(const std::vector<nlohmann::json>& log, const nlohmann::json& steps,
+                      std::size_t count) {
     REQUIRE(log.size() == count);
     for (std::size_t i = 0; i < count; ++i) {
       INFO("step ", i + 1);

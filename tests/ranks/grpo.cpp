@@ -45,11 +45,11 @@ TEST_CASE("two split ranks take the GRPO steps of one, also where a rank has no 
   for (const std::string& flags : {"--steps 3 --beta 0.1" + start, "--steps 2 --batch 1" + start}) {
     const auto want = grpo_files().train(1, flags);
     for (const char* more : {"", " --shard-weights"}) {
-    const auto got = grpo_files().train(2, text(flags, " --devices cpu:0,cpu:1", more));
-    CHECK(column_of(got, "tokens") == column_of(want, "tokens"));
-    for (const char* key : {"reward", "loss"})
-      CHECK(largest_error(column_of(got, key), column_of(want, key)) < 1e-5);
-    CHECK(relative_error(column_of(got, "grad_norm"), column_of(want, "grad_norm")) < 1e-4);
+      const auto got = grpo_files().train(2, text(flags, " --devices cpu:0,cpu:1", more));
+      CHECK(column_of(got, "tokens") == column_of(want, "tokens"));
+      for (const char* key : {"reward", "loss"})
+        CHECK(largest_error(column_of(got, key), column_of(want, key)) < 1e-5);
+      CHECK(relative_error(column_of(got, "grad_norm"), column_of(want, "grad_norm")) < 1e-4);
     }
   }
 }

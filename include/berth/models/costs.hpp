@@ -14,7 +14,7 @@ struct decoder_workload {
   std::int64_t tokens = 0;        ///< in one micro-batch
   std::int64_t counted = tokens;  ///< those of them that have a label
   std::int64_t longest = tokens;  ///< in one sequence
-  int optimizer_shards = 1;       ///< the ranks that shard the optimizer's state (ZeRO-1)
+  int optimizer_shards = 1;       ///< the ranks that shard the optimizer's state, and any weights
   std::int64_t image_tokens = 0;  ///< in one micro-batch
   std::int64_t largest_image = image_tokens;  ///< its tokens
   std::size_t devices = 1;  ///< of the pipeline, over which `split_head` shards the head

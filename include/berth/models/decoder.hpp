@@ -129,8 +129,10 @@ class decoder {
               "make_pipeline: with split_head no device has the whole head, so the objective must "
               "be next_token_loss");
       const auto ending_on = [&]<class D>(D) {
-        return access::typed<pipeline<Batch, tensor<T, D>>>(blocks).then(
+        const auto whole = access::typed<pipeline<Batch, tensor<T, D>>>(blocks).then(
             objective_step<T, D, First, Objective>{core_, objective});
+        return access::typed<pipeline<Batch, tensor<float, First>>>(
+            core_->reading_head(access::of(whole)));
       };
       return core_->tied ? ending_on(First{}) : ending_on(last_device{});
     }

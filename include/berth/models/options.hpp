@@ -37,6 +37,9 @@ struct decoder_options {
   /// Vocabulary parallelism: every device gets a shard of the head, and of a tied embedding.
   bool split_head = false;
   offload_options offload{};
+  /// FSDP: each rank keeps only its share of the weights. Trained ones are then listed as its
+  /// shards. Every rank must load the model, and run its pipelines on as many micro-batches.
+  bool shard_weights = false;
 };
 
 /// Options of `layer_loader::experts`.

@@ -18,7 +18,8 @@ tensor<float, D> clip_grad_norm(const parameter_list& parameters, float max_norm
 
 namespace detail {
 
-/// `over_ranks` sums a value on `home` over the ranks. Only parameters that are their shards need it.
+/// `over_ranks` sums a value on `home` over the ranks. Only parameters that are their shards need
+/// it.
 BERTH_LAZY array clip_gradients(device& home, const parameter_list& parameters, float max_norm,
                                 const array& scale,
                                 const std::function<array(const array&)>& over_ranks = {});

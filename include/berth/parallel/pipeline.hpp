@@ -13,7 +13,7 @@ struct pipeline_options {
   berth::trace* trace = nullptr;
   /// A hook around each stage's backward pass of the last micro-batch; it must call `pass`.
   /// Gradients are final after those passes, so their all-reduce can start. `pass` also submits the
-  /// work that other devices do meanwhile.
+  /// work that other devices do meanwhile. It is not called with sharded weights.
   std::function<void(const std::function<void()>& pass)> around_final_backward{};
 };
 

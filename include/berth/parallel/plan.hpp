@@ -19,6 +19,8 @@ struct part_cost {
   std::size_t slots = 0;  ///< for offloaded or sharded weights; a device's blocks share them
   /// Offloaded to pinned host memory, and not among the bytes above.
   std::size_t host_weights = 0, host_activations = 0;
+  std::size_t gathered =
+      0;  ///< the whole of the weights that the ranks shard; not among them either
 
   /// The cost of both parts on one device, where they run one after the other.
   part_cost& operator+=(const part_cost& other) {
@@ -30,6 +32,7 @@ struct part_cost {
     time += other.time;
     cache += other.cache;
     slots = std::max(slots, other.slots);
+    gathered += other.gathered;
     host_weights += other.host_weights;
     host_activations += other.host_activations;
     return *this;

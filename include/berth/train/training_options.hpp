@@ -32,7 +32,7 @@ struct setting_names {
   std::string split = "split", micro_batches = "micro_batches", recompute = "recompute";
   std::string shard_optimizer = "shard_optimizer", memory_limits = "memory limit";
   std::string split_head = "split_head";
-  std::string offload = "offload";
+  std::string offload = "offload", shard_weights = "shard_weights";
 };
 
 /// docs/training.md describes each setting.

@@ -100,10 +100,12 @@ class host_copy {
   /// its later work.
   array fetch() const {
     array out = allocate(pool_->place(), type_, extents_);
-    out.memory->written_until(
-        transfer(static_cast<char*>(out.memory->address()), host_direction::to_device));
+    out.memory->written_until(fetch_to(static_cast<char*>(out.memory->address())));
     return out;
   }
+
+  /// The same into given memory. Returns the event of the copy's end.
+  event fetch_to(char* on_device) const { return transfer(on_device, host_direction::to_device); }
 
  private:
   /// Once this has returned, a failed copy gives the pages back.

@@ -42,6 +42,9 @@ struct pass_context {
   bool last_stage = false;
   checkpoint_run run = checkpoint_run::none;
   micro_batch_stamp micro_batch{};
+  /// The most micro-batches that any rank has. With sharded weights, a pipeline that has fewer
+  /// still joins the collectives of so many.
+  std::size_t lockstep_micro_batches = 0;
   attention_bounds attention{};
   i64 tile_tokens =
       0;  ///< if not 0, the gated MLP and attention run in tiles beyond so many tokens

@@ -163,7 +163,8 @@ BERTH_OUT_OF_LINE std::uint64_t checkpoint::sample_fingerprint() const {
 }
 
 BERTH_OUT_OF_LINE void checkpoint::scan(
-    const std::function<bool(std::string_view, std::string_view)>& visit, int part, int parts) const {
+    const std::function<bool(std::string_view, std::string_view)>& visit, int part,
+    int parts) const {
   detail::require(part >= 0 && part < parts, "scan: there is no part ", part, " among ", parts);
   std::vector<std::size_t> sizes(static_cast<std::size_t>(parts));
   std::string buffer(std::size_t{1} << 18, '\0');

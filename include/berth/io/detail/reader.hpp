@@ -161,7 +161,9 @@ BERTH_LAZY [[gnu::noinline]] inline array read_array(device& place, dtype type,
   }
   if (together == nullptr) return out;
   together->complete(out);
-  if (listener) listener(from.bytes - from.bytes / static_cast<std::size_t>(count) * static_cast<std::size_t>(own.count));
+  if (listener)
+    listener(from.bytes -
+             from.bytes / static_cast<std::size_t>(count) * static_cast<std::size_t>(own.count));
   return out;
 }
 

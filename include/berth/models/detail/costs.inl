@@ -31,12 +31,24 @@ class decoder_estimate : part_sizes {
       out.side_bytes = (ends_.tied ? 4 : 3) * (floats(5) + 16);
     }
     if (config_.images) out.tower = tower();
-    if (family_->hooks().embedding) out.embedding += own_embedding();
+    // The embedding's parts and the tower may be gathered together.
+    std::size_t first_slots = out.embedding.slots + (out.tower ? out.tower->slots : 0);
+    if (family_->hooks().embedding) {
+      const part_cost own = own_embedding();
+      first_slots += own.slots;
+      out.embedding += own;
+    }
     if (family_->hooks().final_norm) out.head += own_final_norm();
     // The final norm then has two micro-batches in flight, and gets a gradient from each shard.
     if (splits_head())
       out.head.activations = 2 * out.head.activations + work_.devices * states(config_.hidden);
     for (i64 index = 0; index < config_.blocks; ++index) out.blocks.push_back(block(index));
+    if (shards_weights() && !out.blocks.empty()) {
+      // The blocks keep their slots while an end runs.
+      const std::size_t slots = std::ranges::max(out.blocks, {}, &part_cost::slots).slots;
+      out.embedding.slots = first_slots + slots;
+      out.head.slots += slots;
+    }
     if (out.head_shard) out.head_shard->time += waiting_for_shards(out.blocks);
     out.boundary = states(config_.hidden) + most_passed_;
     out.each_device = {.weights = small_tensors(),
@@ -56,8 +68,9 @@ class decoder_estimate : part_sizes {
     out.group = options_.offload.group;
     for (part_cost& each : out.blocks) {
       // The forward pass, at least a third of the time, should hide the next block's copy.
-      const double hiding =
-          fastest * static_cast<double>(each.host_weights) / larger(each.time / 3, 1.0);
+      const double hiding = fastest *
+                            static_cast<double>(std::max(each.host_weights, each.gathered)) /
+                            larger(each.time / 3, 1.0);
       if (options_.offload.group == 1)
         out.group = std::max(out.group, static_cast<std::size_t>(std::ceil(hiding)));
       if (!options_.offload.activations) continue;
@@ -126,8 +139,13 @@ class decoder_estimate : part_sizes {
   part_cost own_embedding() {
     const auto dry = dry_run_on(work_.kind, work_.longest);
     part_cost out;
-    const auto loaded =
-        load(*dry, out, [&](layer_source& from) { return family_->make_embedding(from); });
+    std::vector<loaded_tensor> tensors;
+    const auto loaded = load(*dry, out, [&](layer_source& from) {
+      auto part = family_->make_embedding(from);
+      tensors = from.loaded;
+      return part;
+    });
+    count_shards(out, block_weights(tensors));
     const any_tokens batch = tokens_on(*dry);
     measure_passing(out, *dry, loaded.second, inputs_on(*dry, {}, work_.tokens),
                     [&](const activations& x) { return loaded.first(x[0], batch); });
@@ -150,6 +168,7 @@ class decoder_estimate : part_sizes {
     const auto dry = dry_run_on(work_.kind, std::nullopt);
     part_cost out;
     const tower_run run = load_tower(*dry, out);
+    count_shards(out, block_weights(run.loaded));
     const any_tokens batch = images_on(*dry, work_.image_tokens, work_.largest_image);
     measure(out, *dry, run.parameters, [&] {
       return graph_ends{nullptr, {batch.images.empty() ? nullptr : run(batch).origin}};
@@ -187,6 +206,11 @@ class decoder_estimate : part_sizes {
     pass();  // the gradients stay for the rest of the step
     const std::size_t idle = in_use();
     out.gradients = std::max(out.gradients, idle - without_gradients);
+    if (out.gathered > 0 && options_.full) {
+      out.gradients = 0;
+      for (const parameter& each : parameters)
+        out.gradients += size(4 * share_of(each.shape().elements()));
+    }
     place.reset_peak();
     place.multiply_adds = 0;
     out.activations = pass() - idle;

@@ -25,6 +25,7 @@ inline bool is_new(const variable& output, const variable& input) {
 
 class block_weights;
 class pinned_pool;
+class sharded_weights;
 class streamed_weights;
 
 /// Takes over a block's weights as soon as it is loaded. A null result leaves them resident.
@@ -112,6 +113,8 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
   /// The final norm and the fused loss. `site` is on `head_place()`.
   BERTH_LAZY stage_list with_head(const stage_list& earlier, const stage_site& site,
                                   head_request request) const;
+  /// `list`, whose last stage reads the whole head.
+  BERTH_LAZY stage_list reading_head(stage_list list) const;
 
   /// Where the final norm is, and what the head computes arrives.
   device& head_place() const { return head.back().place(); }
@@ -127,6 +130,7 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
   i64 vocabulary = 0;
   bool tied = false;  ///< the head is on the first device, not on the last or on all
   parameter_list parameters;
+  std::vector<std::shared_ptr<sharded_weights>> sharded;  ///< the parts that the ranks share
 
  private:
   /// The terms of an embedding lookup, from each shard of the table.
@@ -136,6 +140,7 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
   BERTH_LAZY variable embed(const any_tokens& batch, const std::function<variable()>& text) const;
 
   std::vector<weight_data> table_;  ///< the whole, or a shard on each device
+  std::vector<stage_weights> embedding_weights_, enter_weights_, head_weights_;
   norm_function norm_;
   double enter_cost_ = 0;
   bool adapts_ends_ = false;  ///< the adapter trains the embedding or the head whole

@@ -4,6 +4,7 @@
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/detail/model_ends.hpp>
 #include <berth/models/detail/offload.hpp>
+#include <berth/models/detail/sharded_weights.hpp>
 #include <berth/models/detail/split_head.hpp>
 #include <berth/models/objective.hpp>
 #include <berth/nn/detail/final_gemm.hpp>
@@ -267,19 +268,35 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
   const std::vector<device*> head_places =
       options.split_head ? places : std::vector{core->tied ? places.front() : places.back()};
   core->adapts_ends_ = resolved.lora && (ends.trains_embedding || ends.trains_head);
+  weight_sharder sharder(resolved, type, *places.front());
+  // The devices have their shares of a split end already.
+  const auto shard_end = [&](std::vector<stage_weights>& stage, const std::vector<weight_data>& end,
+                             bool read_in_backward) {
+    const variable& plain = end[0].plain;
+    if (end.size() == 1)
+      sharder.add(stage, {{"", plain.value.memory, end[0].packed, plain.origin != nullptr}},
+                  read_in_backward);
+  };
 
   if (config.images) {
     core->tower.emplace(source_on(places.front()), *core->family, resolved.recompute);
     core->parameters = core->tower->parameters;
+    sharder.add(core->embedding_weights_, core->tower->loaded, !core->parameters.empty());
   }
   layer_source start = source_on(places.front());
   core->table_ = load_end(start.parameters, ends.tied ? head_places : std::vector{places.front()},
                           ends.embedding, ends.trains_embedding);
+  shard_end(ends.tied ? core->head_weights_ : core->embedding_weights_, core->table_, ends.tied);
+  for (const stage_weights& each : core->head_weights_)
+    core->embedding_weights_.push_back({each.part, false});
   core->enter = core->family->make_embedding(start);
   core->enter_cost_ = start.cost;
   append(core->parameters, start.parameters);
+  sharder.add(core->enter_weights_, start.loaded, !core->parameters.empty());
   weight_keeper keep;
-  if (resolved.offload.weights)
+  if (sharder.active())
+    keep = [&](block_weights own) { return sharder.block(std::move(own)); };
+  else if (resolved.offload.weights)
     keep = [](block_weights own) { return std::make_shared<offloaded_weights>(std::move(own)); };
   i64 first = 0;
   for (std::size_t i = 0; i < places.size(); first += counts[i++]) {
@@ -292,6 +309,9 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
   core->head =
       ends.tied ? core->table_ : load_end(end.parameters, head_places, ends.head, ends.trains_head);
   append(core->parameters, end.parameters);
+  if (!ends.tied) shard_end(core->head_weights_, core->head, true);
+  core->sharded = std::move(sharder.parts);
+  for (const auto& each : core->sharded) each->list_shards(core->parameters);
   return core;
 }
 
@@ -387,6 +407,7 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_embedding(const stage_list& earl
     }));
   };
   erased_stage stage{sites[0].place, 0, shared_from_this(), sites[0].fetch, call};
+  stage.weights = embedding_weights_;
   if (!tower) return {list, std::move(stage)};
   stage.costs_for = [](const void* core, const void* batch) {
     return static_cast<const decoder_core*>(core)->tower.value().costs_for(
@@ -410,6 +431,7 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_blocks(const stage_list& earlier
     };
     list.stages.push_back(stage_of(sites[d], d == 0 ? enter_cost_ : 0, start));
     list.stages.back().group = runs[d]->offload.group;
+    if (d == 0) list.stages.back().weights = enter_weights_;
 
     const stage_site without_batch{sites[d].place, nullptr};
     for (std::size_t i = 0; i < runs[d]->blocks.size(); ++i) {
@@ -418,6 +440,8 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_blocks(const stage_list& earlier
         return passing_on(run->block(i, input.tensors, *context), input.whole);
       };
       list.stages.push_back(stage_of(without_batch, runs[d]->block_costs[i], step));
+      if (auto part = std::dynamic_pointer_cast<collective_weights>(runs[d]->managers[i]))
+        list.stages.back().weights = {{std::move(part)}};
     }
 
     const bool to_head = d + 1 == runs.size();  // which takes only the hidden states
@@ -429,6 +453,11 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_blocks(const stage_list& earlier
     };
     list.stages.push_back(stage_of(without_batch, 0, send));
   }
+  return list;
+}
+
+BERTH_OUT_OF_LINE stage_list decoder_core::reading_head(stage_list list) const {
+  list.stages.back().weights = head_weights_;
   return list;
 }
 
@@ -455,7 +484,7 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_head(const stage_list& earlier,
           });
       return stage_result(request.finish(access::of(scored), batch));
     };
-    return {earlier, stage_of(site, head_cost(), step)};
+    return reading_head({earlier, stage_of(site, head_cost(), step)});
   }
   // The operands leave with the last blocks' forward pass, so that their copies overlap other work.
   const auto send = [=](const stage_result& input, const void* batch) {

@@ -116,7 +116,8 @@ class layer_source {
 
   /// Lists `weight` in `loaded`, and returns it.
   BERTH_LAZY weight_data listed_as(const std::string& name, weight_data weight) {
-    loaded.push_back({name, weight.plain.value.memory, weight.packed, weight.plain.tracked()});
+    loaded.push_back(
+        {name, weight.plain.value.memory, weight.packed, weight.plain.origin != nullptr});
     return weight;
   }
 

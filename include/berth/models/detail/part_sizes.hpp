@@ -6,6 +6,7 @@
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/detail/model_ends.hpp>
 #include <berth/models/detail/offload.hpp>
+#include <berth/models/detail/sharded_weights.hpp>
 #include <berth/nn/detail/blocked_attention.hpp>
 #include <berth/nn/detail/flash_attention.hpp>
 #include <berth/nn/detail/fused_attention.hpp>
@@ -180,11 +181,36 @@ class part_sizes {
 
   /// Moves a block's `weights` from its resident bytes to where the options keep them.
   void count_streaming(part_cost& cost, const block_weights& weights) const {
+    if (shards_weights()) {
+      count_shards(cost, weights);
+      cost.slots *= streamed_weights::slots;
+      return;
+    }
     if (!options_.offload.weights || weights.empty()) return;
     for (const auto& each : weights.parts()) cost.weights -= each.memory->bytes();
     cost.host_weights = weights.most_bytes();
     cost.slots = streamed_weights::slots * weights.most_bytes();
   }
+
+  bool shards_weights() const { return options_.shard_weights && shards_ > 1; }
+
+  /// Leaves a rank's share of `weights` in `cost`, with one slot for them all and their gradients.
+  BERTH_LAZY void count_shards(part_cost& cost, const block_weights& weights) const {
+    if (!shards_weights() || weights.empty()) return;
+    const std::size_t share = bytes_per_rank(weights.most_bytes(), shards_);
+    cost.slots = cost.gathered = share * size(shards_);
+    for (const auto& each : weights.parts()) {
+      cost.weights -= each.memory->bytes();
+      if (!each.trained) continue;
+      const i64 count = static_cast<i64>(each.memory->bytes()) / size_of(type_);
+      cost.weights += elements(share_of(count));
+      cost.slots += size(4 * (count + share_of(count)));
+    }
+    if (weights.parts().front().trained) return;
+    (options_.offload.weights ? cost.host_weights : cost.weights) += share;
+  }
+
+  i64 share_of(i64 count) const { return smaller(count, elements_per_rank(count, shards_)); }
 
   tower_run load_tower(device& place, part_cost& cost) const {
     const auto make = [&](auto& source) { return tower_run(source, *family_, options_.recompute); };
@@ -263,9 +289,15 @@ class part_sizes {
   BERTH_LAZY part_cost end_matrix(const std::string& end, bool learns) const {
     part_cost out = plain(ends_.extents.elements(), learns);
     const std::string& stored = ends_.in_model(end);
-    if (!stored_quantized(end)) return out;
-    out.scratch = weights_.bytes_on_device(stored, type_);
+    if (stored_quantized(end)) out.scratch = weights_.bytes_on_device(stored, type_);
     if (ends_.is_quantized(end)) std::swap(out.weights, out.scratch);
+    if (!shards_weights()) return out;
+    const auto dry = dry_run_on(device_kind::cpu, 1);
+    const weight_data own = ends_.is_quantized(end)
+                                ? placeholder_for(*dry, stored, ends_.extents)
+                                : weight_data{allocate(*dry, type_, ends_.extents), nullptr};
+    count_shards(out, block_weights({{end, own.plain.value.memory, own.packed, learns}}));
+    if (learns) out.gradients = size(4 * share_of(ends_.extents.elements()));
     return out;
   }
 

@@ -21,9 +21,7 @@ class sharded_weights final : public streamed_weights, public collective_weights
   /// The weights are all frozen, or all trained and of `type`. With `offload`, a frozen share stays
   /// in host memory. A part that is no block takes no slot of theirs, and leaves after each use.
   sharded_weights(block_weights own, dtype type, bool offload, bool is_block)
-      : streamed_weights(std::move(own)),
-        ranks_(ranks_of(weights().place())),
-        is_block_(is_block) {
+      : streamed_weights(std::move(own)), ranks_(ranks_of(weights().place())), is_block_(is_block) {
     if (weights().parts().front().trained)
       cut_trained(type);
     else
@@ -38,8 +36,8 @@ class sharded_weights final : public streamed_weights, public collective_weights
         return access::of(one).value.memory.get();
       });
       each.whole = access::of(*found).origin;
-      each.shard = shard_leaf(each.shard.value,
-                              slice_for(found->shape(), ranks_.rank(), ranks_.size()));
+      each.shard =
+          shard_leaf(each.shard.value, slice_for(found->shape(), ranks_.rank(), ranks_.size()));
       *found = access::typed<parameter>(found->name(), each.shard);
     }
   }
@@ -132,7 +130,8 @@ class sharded_weights final : public streamed_weights, public collective_weights
       require(!each.trained, "decoder: ", each.name, " is trained among frozen weights");
       const std::size_t from = std::max(first, each.offset);
       const std::size_t end = std::min(first + bytes, each.offset + each.memory->bytes());
-      if (from < end) copy_bytes(share_, from - first, *each.memory, from - each.offset, end - from);
+      if (from < end)
+        copy_bytes(share_, from - first, *each.memory, from - each.offset, end - from);
     }
     if (offload) host_.emplace(std::exchange(share_, {}));
   }

@@ -9,7 +9,7 @@
 namespace berth::detail {
 
 /// A derived class says where the weights come from. The order of its `fetch` calls depends only on
-/// the order of the passes and on `version`, so ranks that run the same passes agree on it.
+/// the order of the passes, so ranks that run the same passes agree on it.
 class streamed_weights : public weight_manager {
  public:
   static constexpr std::size_t slots = 2;
@@ -56,8 +56,13 @@ class streamed_weights : public weight_manager {
   /// just freed is then reused, however far the host runs ahead.
   virtual array fetch() = 0;
 
-  /// Changes when `fetch` would give other values, as after an optimizer's step.
-  virtual u64 version() const { return 0; }
+  /// Frees the slot, unless a pass is using it.
+  void drop() {
+    if (users_ > 0 || !flat_) return;
+    weights_.unbind();
+    bound_ = false;
+    flat_ = {};
+  }
 
  private:
   struct sequence {
@@ -75,17 +80,7 @@ class streamed_weights : public weight_manager {
   }
 
   void prefetch() {
-    if (flat_ && fetched_version_ != version()) drop();
-    if (flat_) return;
-    fetched_version_ = version();
-    flat_ = fetch();
-  }
-
-  void drop() {
-    if (users_ > 0 || !flat_) return;
-    weights_.unbind();
-    bound_ = false;
-    flat_ = {};
+    if (!flat_) flat_ = fetch();
   }
 
   block_weights weights_;
@@ -93,7 +88,6 @@ class streamed_weights : public weight_manager {
   std::size_t index_ = 0;
   array flat_;  ///< absent unless the block has a slot
   bool bound_ = false;
-  u64 fetched_version_ = 0;
   int users_ = 0;
 };
 

@@ -18,6 +18,7 @@ class tower_run {
   BERTH_LAZY pass_costs costs_for(const any_tokens& batch) const;
 
   parameter_list parameters;
+  std::vector<loaded_tensor> loaded;
 
  private:
   BERTH_LAZY array pixels_of(std::span<const packed_image> images, i64 tokens) const;

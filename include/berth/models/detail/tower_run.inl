@@ -20,6 +20,7 @@ BERTH_OUT_OF_LINE tower_run::tower_run(layer_source source, const configured_fam
       recomputes_(recompute),
       tower_(family.make_tower(source)) {
   parameters = std::move(source.parameters);
+  loaded = std::move(source.loaded);
   const image_settings& settings = family.config().images.value();
   cost_ = source.cost * static_cast<double>(settings.patches);
   std::vector<float> gain, offset;

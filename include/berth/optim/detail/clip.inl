@@ -10,7 +10,7 @@ namespace berth::detail {
 
 BERTH_OUT_OF_LINE array clip_gradients(device& home, const parameter_list& parameters,
                                        float max_norm, const array& scale,
- const std::function<array(const array&)>& over_ranks) {
+                                       const std::function<array(const array&)>& over_ranks) {
   require(max_norm > 0, "clip_grad_norm: max_norm ", max_norm,
           " is not positive; pass infinity to leave the gradients unclipped");
   require(!scale || scale.elements() == 1, "clip_grad_norm: the loss scale has shape ",

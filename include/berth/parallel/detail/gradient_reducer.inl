@@ -70,8 +70,7 @@ BERTH_OUT_OF_LINE void gradient_reducer::fill_buckets(const parameter_list& para
     const auto kind = scatters_ && !leaf.part ? detail::collective_kind::reduce_scatter
                                               : detail::collective_kind::all_reduce;
     if (buckets_.empty() || buckets_.back().group.link != group->link ||
-        buckets_.back().kind != kind ||
-        buckets_.back().bytes + bytes > bucket_bytes)
+        buckets_.back().kind != kind || buckets_.back().bytes + bytes > bucket_bytes)
       buckets_.push_back({*group, kind});
     waiting_[&leaf].bucket = buckets_.size() - 1;
     buckets_.back().bytes += bytes;

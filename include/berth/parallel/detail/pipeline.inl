@@ -23,6 +23,10 @@ class pipeline_run {
       : stages_(&stages),
         options_(std::move(options)),
         trains_(train),
+        sharded_(
+            std::ranges::any_of(stages, [](const auto& each) { return !each.weights.empty(); })),
+        count_(std::max(batches.size(),
+                        sharded_ ? pass_context::current().lockstep_micro_batches : 0)),
         micro_batches_(batches.size()) {
     // Copy the batches to their stages first: later, the copies would queue behind compute.
     for (std::size_t m = 0; m < batches.size(); ++m) {
@@ -45,7 +49,7 @@ class pipeline_run {
       }
       steps_.back().push_back({costs_of(s), stages[s].backward_pieces});
       estimates_.back().costs += steps_.back().back().costs;
-      group_ = std::max(group_, std::min(stages[s].group, batches.size()));
+      group_ = std::max(group_, std::min(stages[s].group, count_));
     }
   }
 
@@ -53,17 +57,10 @@ class pipeline_run {
   BERTH_LAZY [[gnu::noinline]] std::vector<stage_result> run() {
     const recording_scope scope(trains_);
     if (options_.trace != nullptr) options_.trace->runs_.emplace_back();
-    const std::size_t count = micro_batches_.size(), groups = (count + group_ - 1) / group_;
+    const std::size_t groups = (count_ + group_ - 1) / group_;
     const std::vector<submission> order =
-        in_groups(submissions(schedule_1f1b(estimates_, groups, trains_), steps_), group_, count);
-    for (std::size_t next = 0; next < order.size();) {
-      const submission& step = order[next];
-      if (step.backward && step.micro_batch + 1 == micro_batches_.size() && !skipped(step))
-        next += submit_final_backward(std::span(order).subspan(next));
-      else
-        submit(order[next++]);
-    }
-    if (!shared_.empty()) final_backward([&] { backward(shared_, 0); });
+        in_groups(submissions(schedule_1f1b(estimates_, groups, trains_), steps_), group_, count_);
+    sharded_ ? submit_in_lockstep(order) : submit_all(order);
     std::vector<stage_result> results;
     results.reserve(micro_batches_.size());
     for (micro_batch_state& each : micro_batches_) results.push_back(std::move(each.result));
@@ -85,12 +82,39 @@ class pipeline_run {
     std::vector<std::pair<device*, event>> pass_begins;  ///< for the trace
   };
 
-  /// The mean over the micro-batches.
+  BERTH_LAZY void submit_all(std::span<const submission> order) {
+    for (std::size_t next = 0; next < order.size();) {
+      const submission& step = order[next];
+      if (step.backward && step.micro_batch + 1 == micro_batches_.size() && !skipped(step))
+        next += submit_final_backward(order.subspan(next));
+      else
+        submit(order[next++]);
+    }
+    if (!shared_.empty()) final_backward([&] { backward(shared_, 0); });
+  }
+
+  /// There is no `around_final_backward`, whose collectives would come at another point on each
+  /// rank.
+  BERTH_LAZY void submit_in_lockstep(std::span<const submission> order) {
+    lockstep ranks;
+    for (const submission& step : order) {
+      const erased_stage& stage = (*stages_)[starts_[step.stage] + step.step];
+      ranks.enter(stage.place(), stage.weights, step.backward);
+      if (step.micro_batch < micro_batches_.size()) submit(step);
+    }
+    backward(shared_, 0);
+    ranks.finish();
+    for (const erased_stage& stage : *stages_) {
+      for (const stage_weights& each : stage.weights) each.part->discard();
+    }
+  }
+
+  /// The mean over the micro-batches, unless all ranks need the same schedule.
   BERTH_LAZY pass_costs costs_of(std::size_t index) const {
     const erased_stage& stage = (*stages_)[index];
     require(stage.cost >= 0 && std::isfinite(stage.cost), "pipeline: the cost of stage ", index,
             " is ", stage.cost, ", not a finite time of at least 0");
-    if (stage.costs_for == nullptr || micro_batches_.empty()) return {stage.cost};
+    if (stage.costs_for == nullptr || micro_batches_.empty() || sharded_) return {stage.cost};
     pass_costs sum;
     for (const micro_batch_state& each : micro_batches_)
       sum += stage.costs_for(stage.stage.get(), each.batches[index].get());
@@ -234,7 +258,8 @@ class pipeline_run {
 
   const std::vector<erased_stage>* stages_;
   pipeline_options options_;
-  bool trains_;
+  bool trains_, sharded_;
+  std::size_t count_;  ///< of the micro-batches in the schedule
   std::size_t group_ = 1;
   u64 id_ = next_moment();  ///< unique to this run
   std::vector<device*> places_;

@@ -114,7 +114,8 @@ class split_planner {
       load.host_activations *= in_flight;
       // Both passes copy. Even a copy that is hidden takes some of the memory's bandwidth.
       const double copies = 2 * model_->copy_time *
-                            static_cast<double>(sum.host_weights / group + sum.host_activations);
+                            static_cast<double>(std::max(sum.host_weights, sum.gathered) / group +
+                                                sum.host_activations);
       load.time = std::max(load.time, copies) + copies / 20;
       if (next < blocks_) sum += model_->blocks[next];
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/ops/detail/walk.hpp>
+#include <berth/parallel/detail/lockstep.hpp>
 #include <berth/parallel/detail/schedule.hpp>
 #include <berth/parallel/detail/stage_types.hpp>
 
@@ -47,6 +48,7 @@ struct erased_stage {
   /// after it are scheduled as its parts.
   bool collective = false;
   std::size_t group = 1;  ///< see `in_groups`; a pipeline takes the largest of its stages'
+  std::vector<stage_weights> weights{};  ///< those that are sharded over the ranks
 };
 
 /// Out of line, so that typed code stays small.

@@ -37,17 +37,20 @@ u64 xxh3_of(u64 seed, std::span<const T> values) {
 }
 
 /// A sum over the tensors, so that their order and their files do not matter.
-inline u64 hash_tensors(const checkpoint& source, const std::atomic<bool>& cancelled, int part = 0, int parts = 1) {
+inline u64 hash_tensors(const checkpoint& source, const std::atomic<bool>& cancelled, int part = 0,
+                        int parts = 1) {
   u64 sum = 0, own = 0;
   std::string current;
-  source.scan([&](std::string_view tensor, std::string_view piece) {
-    if (tensor != current) {
-      current = tensor;
-      sum += std::exchange(own, xxh3(0, tensor));
-    }
-    own = xxh3(own, piece);
-    return !cancelled;
-  }, part, parts);
+  source.scan(
+      [&](std::string_view tensor, std::string_view piece) {
+        if (tensor != current) {
+          current = tensor;
+          sum += std::exchange(own, xxh3(0, tensor));
+        }
+        own = xxh3(own, piece);
+        return !cancelled;
+      },
+      part, parts);
   return sum + own;
 }
 

@@ -3,6 +3,7 @@
 
 #include <berth/models/costs.hpp>
 #include <berth/models/detail/model_ends.hpp>
+#include <berth/models/detail/sharded_weights.hpp>
 #include <berth/train/detail/job_state.hpp>
 #include <berth/train/detail/log_prob_passes.hpp>
 #include <berth/train/detail/ranks.hpp>
@@ -176,6 +177,7 @@ class online_grpo_task final : public basic_task {
       seeds_.push_back(batch.rows.dropout_seeds[i]);
       indices.push_back(batch.rows.indices[i]);
     }
+    const gathered_model whole(model_.sharded);
     fail_together(home(), [&] {
       if (prompts.empty()) return;
       for (completion& each : completions_of(prompts))
@@ -311,11 +313,12 @@ class grpo_planner final : public job_planner {
       if (both.tied) sampling.embedding.scratch *= devices;
     }
     const auto join = [](part_cost& part, const part_cost& other) {
-      part.cache = other.cache;
+      part.cache = other.cache + part.gathered;  // sampling needs all weights at once
       part.scratch = std::max(part.scratch, other.scratch);
     };
     join(both.embedding, sampling.embedding);
     join(both.head, sampling.head);
+    if (both.tower) join(*both.tower, {});
     join(both.each_device, sampling.each_device);
     for (std::size_t i = 0; i < both.blocks.size(); ++i) join(both.blocks[i], sampling.blocks[i]);
     return both;

@@ -154,7 +154,9 @@ struct job_state {
     return costs;
   }
 
-  int optimizer_shards() const { return options.shard_optimizer || model.shard_weights ? launch.size : 1; }
+  int optimizer_shards() const {
+    return options.shard_optimizer || model.shard_weights ? launch.size : 1;
+  }
 
   double router_loss() const { return options.router_loss.value_or(weights.config().router_loss); }
 

@@ -97,12 +97,13 @@ struct plan_scenario {
   std::size_t max_length = 0;
 
   decoder_workload workload(job_state& job) const {
-    const decoder_workload least{.type = type,
-                                 .kind = kind,
-                                 .micro_batches = micro_batches,
-                                 .tokens = 1,
-                                 .optimizer_shards = optimizer_shards,
-                                 .devices = devices.size()};
+    const decoder_workload least{
+        .type = type,
+        .kind = kind,
+        .micro_batches = micro_batches,
+        .tokens = 1,
+        .optimizer_shards = model.shard_weights ? job.launch.size : optimizer_shards,
+        .devices = devices.size()};
     return workload_search(job, least, max_length).run();
   }
 
@@ -137,6 +138,8 @@ inline std::vector<std::vector<remedy>> remedies_for(job_state& job, const plan_
         {names.recompute, [](plan_scenario& s) { s.model.recompute = true; }});
   offer(now.optimizer_shards < job.launch.size,
         {names.shard_optimizer, [&](plan_scenario& s) { s.optimizer_shards = job.launch.size; }});
+  offer(!now.model.shard_weights && job.launch.size > 1,
+        {names.shard_weights, [](plan_scenario& s) { s.model.shard_weights = true; }});
   if (!job.resumed) {  // a resumed run must keep these
     offer(now.type == dtype::f32,
           {names.type + " bf16", [](plan_scenario& s) { s.type = dtype::bf16; }});

@@ -66,7 +66,8 @@ class reference_policy {
     std::vector<state_entry> all;
     all.reserve(start_.size());
     for (std::size_t i = 0; i < start_.size(); ++i)
-      all.push_back({.names = {}, .values = start_[i], .part = access::of(parameters_[i]).origin->part});
+      all.push_back(
+          {.names = {}, .values = start_[i], .part = access::of(parameters_[i]).origin->part});
     return all;
   }
 

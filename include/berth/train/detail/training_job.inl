@@ -142,7 +142,7 @@ class training_loop : task_runner {
         ranks_(ranks_of(home_)),
         step_(home_, parameters, {.clip = options_.clip, .scale_loss = job.type == dtype::f16},
               options_.custom_optimizer.value_or(optimizer_of<adamw>(options_.optimizer)),
-              options_.shard_optimizer),
+              job.optimizer_shards() > 1),
         checkpoints_(job, step_),
         snapshots_(parameters),
         trace_(!options_.trace.empty()),
@@ -321,7 +321,7 @@ class training_loop : task_runner {
     }
   }
 
-  /// Saving under ZeRO-1 needs all ranks, but most errors strike only one.
+  /// Saving sharded state needs all ranks, but most errors strike only one.
   bool can_save_after(const std::exception& error) const {
     return !step_.is_sharded() || dynamic_cast<const failed_together*>(&error) != nullptr;
   }
@@ -331,14 +331,12 @@ class training_loop : task_runner {
       return job_.say("the run has its ", total_, " steps already; raise ", options_.names.steps,
                       " to go on\n");
     }
-    i64 trained = 0;
-    for (const parameter& each : step_.parameters()) trained += each.shape().elements();
     const i64 width = options_.batch.rows_an_example;
     std::string examples = task_.traits().examples;
     if (examples.empty())
       examples = width == 1 ? "sequences" : text("examples of ", width, " sequences");
-    job_.say("training ", trained, " parameters for ", total_, " steps; a step is ",
-             options_.batch.size, " ", examples, ", as ", job_.micro_batches,
+    job_.say("training ", trained_elements(step_.parameters()), " parameters for ", total_,
+             " steps; a step is ", options_.batch.size, " ", examples, ", as ", job_.micro_batches,
              job_.micro_batches == 1 ? " micro-batch" : " micro-batches",
              ranks_.size() > 1 ? text(" on each of ", ranks_.size(), " ranks\n") : "\n");
     const bool patient = natural_number(environment("OMPI_MCA_odls_base_sigkill_timeout")) >= 10;
@@ -458,15 +456,16 @@ BERTH_OUT_OF_LINE int training_job::run(const decoder_handle& model, basic_task&
           ", but must be on the model's first device, ", model.home().name());
   require(!job.begun, "training_job: it has run already; make another, with resume");
   job.check_contents();
-  std::string all =
-      text(job.schedule.total_steps, " ", job.resumed_unconfirmed, " ", job.previous.has_value(),
-           " ", job.saving(), " ", job.options.shard_optimizer, " ", job.options.keep_best, " ",
-           job.falls_back);
+  std::string all = text(job.schedule.total_steps, " ", job.resumed_unconfirmed, " ",
+                         job.previous.has_value(), " ", job.saving(), " ", job.optimizer_shards(),
+                         " ", job.options.keep_best, " ", job.falls_back);
+  if (job.model.shard_weights) all += text(" ", job.micro_batches, " ", job.model.offload.group);
   for (const auto& [key, value] : job.metadata_after(job.first_step)) all += " " + value;
   require(all_ranks_have(model.home(), all),
           "the ranks differ in their data, model, checkpoint, settings or compute type; every rank "
           "must see the same files");
   const scoped_value bounds(pass_context::current().attention, job.attention);
+  const scoped_value rounds(pass_context::current().lockstep_micro_batches, job.micro_batches);
   const scoped_value reference(job.reference, reference_for(job, model.parameters()));
   const auto whole =
       with_model_needs(task, model.parameters(), job.weights.expert_layers(), job.router_loss());
