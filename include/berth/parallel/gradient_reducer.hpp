@@ -8,9 +8,6 @@
 #include <unordered_map>
 
 namespace berth {
-namespace detail {
-class stepper;
-}
 
 /// Sums the gradients of `parameters`, which may be on several devices, over all ranks. They are
 /// reduced in place, in buckets that are sent in one order on every rank: from the end of the list
@@ -53,7 +50,7 @@ class gradient_reducer {
   std::size_t buckets_started() const { return sent_; }
 
  private:
-  friend class detail::stepper;
+  friend struct detail::access;
 
   /// With `scatters`, a rank gets the sum only in its own slice of a gradient, as ZeRO-1 needs it.
   /// That is not for a parameter that is sharded over devices.

@@ -23,7 +23,7 @@ BERTH_OUT_OF_LINE stepper::stepper(device& home, const parameter_list& parameter
                                                return is_rank_shard(*access::of(each).origin);
                                              })) &&
                ranks_.size() > 1),
-      reducer_(sharded_, parameters),
+      reducer_(access::typed<gradient_reducer>(sharded_, parameters)),
       optimizer_(optimizer.make(sharded_ ? own_slices(parameters, ranks_) : parameters)),
       scaler_([&] {
         const erased_device_scope scope(home);
