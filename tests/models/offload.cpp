@@ -22,7 +22,7 @@ std::vector<double> second_step(const decoder_weights<any_family>& weights,
   const decoder<any_family, float, D, Rest...> model(weights, options);
   const auto passes = model.make_pipeline();
   const auto batches = made_up_batches<D>({{9, 3}, {1}, {7}});
-  sgd optimizer(model.parameters(), {.learning_rate = 0.1F});
+  sgd optimizer(model.parameters(), {.learning_rate = 0.01F});  // more would amplify rounding
   passes.train(batches);
   optimizer.step();
   optimizer.zero_grad();

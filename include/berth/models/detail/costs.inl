@@ -53,10 +53,11 @@ class decoder_estimate : part_sizes {
       if (!options_.offload.activations) continue;
       constexpr std::size_t page = pinned_pool::usual_page;
       each.activations -= std::min(each.activations, states(config_.hidden));
+      each.scratch += states(config_.hidden);
       each.host_activations = (states(config_.hidden) + page - 1) / page * page;
     }
-    // The input of the block that runs, and the one that is prefetched.
-    if (options_.offload.activations) out.each_device.activations += 2 * states(config_.hidden);
+    // The last block's input, which stays, and later the one that is prefetched.
+    if (options_.offload.activations) out.each_device.activations += states(config_.hidden);
   }
 
   /// So many values for each token of a micro-batch.

@@ -99,9 +99,10 @@ class split_planner {
       load.activations =
           in_flight * sum.activations + waiting * model_->boundary + parts * model_->side_bytes;
       if (has_head(d)) load += model_->head;
-      // The rest of a group waits between two steps, with its results or their gradients.
-      load.activations +=
-          (group - 1) * (2 * model_->boundary + (has_head(d) ? model_->head.activations : 0));
+      // The rest of a group waits between two steps, or at the head, which may be a stage itself.
+      const std::size_t between = 2 * model_->boundary;
+      const std::size_t at_head = has_head(d) ? model_->head.activations : 0;
+      load.activations += (group - 1) * (returns ? between + at_head : std::max(between, at_head));
       load.host_activations *= in_flight;
       // Both passes copy. Even a copy that is hidden takes some of the memory's bandwidth.
       const double copies = 2 * model_->copy_time *
