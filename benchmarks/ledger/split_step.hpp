@@ -6,10 +6,12 @@
 #include <berth/models/families.hpp>
 #include <berth/optim/adamw.hpp>
 #include <berth/optim/clip.hpp>
+#include <berth/train/step.hpp>
 
 #include <nlohmann/json.hpp>
 
 #include "timed_gpu.hpp"
+#include "timed_ranks.hpp"
 
 namespace ledger {
 
@@ -44,6 +46,8 @@ struct split_case {
   i64 image_side = 0;           ///< in tokens, of the square image that opens each sequence
   bool recompute = true, split_head = false;
   double link_bytes_per_second = HUGE_VAL;
+  berth::offload_options offload{};
+  int ranks = 1;  ///< that shard the weights
 };
 
 struct split_count {
@@ -62,26 +66,40 @@ split_count count_split_step(const split_case& chosen) {
   const decoder_weights<any_family> weights(chosen.config, 1, chosen.format);
   decoder_options options{.lora = lora_options{.targets = chosen.targets},
                           .recompute = chosen.recompute,
-                          .split_head = chosen.split_head};
+                          .split_head = chosen.split_head,
+                          .offload = chosen.offload,
+                          .shard_weights = chosen.ranks > 1};
   const decoder_workload work{.type = dtype_of<T>,
                               .kind = First::kind,
                               .micro_batches = micro_batches,
                               .tokens = tokens,
                               .longest = chosen.length,
+                              .optimizer_shards = chosen.ranks,
                               .image_tokens = chosen.rows * image,
                               .largest_image = image,
                               .devices = gpus.size()};
-  const split_plan plan = plan_split(decoder_costs(weights, options, work),
-                                     plan_devices<First, Rest...>({chosen.gpu_bytes}));
+  auto devices = plan_devices<First, Rest...>({chosen.gpu_bytes});
+  for (plan_device& each : devices)
+    each.host_limit = plan_device{}.host_limit;  // not this machine's
+  const split_plan plan = plan_split(decoder_costs(weights, options, work), devices);
   options.blocks = plan.blocks();
+  options.offload.group = plan.group;
   for (timed_gpu* target : gpus) {
     target->reset_peak();
     target->link_bytes_per_second = chosen.link_bytes_per_second;
   }
 
+  const timed_ranks ranks(chosen.ranks);
   const decoder<any_family, T, First, Rest...> model(weights, options);
   const auto passes = model.make_pipeline();
-  adamw optimizer(model.parameters());
+  // Ranks take the trainer's step, which reduces the gradients, and ends by waiting for its result.
+  std::optional<adamw> optimizer;
+  std::optional<detail::stepper> together;
+  if (chosen.ranks == 1)
+    optimizer.emplace(model.parameters());
+  else
+    together.emplace(*gpus[0], model.parameters(), step_options{},
+                     optimizer_of<adamw>(adamw_options{}), true);
   std::vector<std::int32_t> ids(static_cast<std::size_t>(chosen.length));
   std::vector<row_image> images;
   if (const auto& settings = weights.config().images) {
@@ -105,10 +123,15 @@ split_count count_split_step(const split_case& chosen) {
     std::vector<token_batch<First>> batches(count);
     for (auto& batch : batches) batch = pack_rows<First>(rows);
     const router_watch routers(1e-9F);
-    passes.train(batches);
-    clip_grad_norm<First>(model.parameters(), 1);
-    optimizer.step();
-    optimizer.zero_grad();
+    if (together) {
+      together->take(
+          [&](const auto&...) { return detail::access::of(passes.train(batches)).value; });
+    } else {
+      passes.train(batches);
+      clip_grad_norm<First>(model.parameters(), 1);
+      optimizer->step();
+      optimizer->zero_grad();
+    }
     seconds = time_when_idle() - start;
   }
 
@@ -131,6 +154,13 @@ split_count count_split_step(const split_case& chosen) {
                    {"step_seconds", seconds},
                    {"busy_share", busy / seconds / static_cast<double>(gpus.size())},
                    {"host_waits", waits}});
+  if (const std::size_t offloaded = plan.host.cost.bytes(); offloaded > 0) {
+    out.more.update({{"host_gib", static_cast<double>(offloaded) / (1 << 30)},
+                     {"copied_gb", gpus[0]->host_bytes / 1e9},
+                     {"group", plan.group}});
+  }
+  if (chosen.ranks > 1)
+    out.more.update({{"received_gb", gpus[0]->received_bytes / 1e9}, {"group", plan.group}});
   if (const i64 routed = tokens * chosen.config.value("num_experts_per_tok", 0); routed > 0) {
     out.more["padding_share"] =
         1 - static_cast<double>(routed) / static_cast<double>(gpus[0]->expert_rows);

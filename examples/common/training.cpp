@@ -48,7 +48,9 @@ setting_names flag_names() {
           .shard_optimizer = "--shard-optimizer",
           .memory_limits = "--max-memory",
           .split_head = "--split-head",
-          .eight_bit = "--adamw-8bit"};
+          .offload = "--offload",
+          .shard_weights = "--shard-weights",
+.eight_bit = "--adamw-8bit"};
 }
 
 namespace {
@@ -92,17 +94,19 @@ training_program::training_program(program_defaults defaults)
   add_plan_flags(flags, options, trained);
   flags.toggle("--shard-optimizer", options.shard_optimizer,
                "ZeRO-1: each rank keeps only its share of AdamW's state");
+  flags.toggle("--shard-weights", trained.shard_weights,
+               "FSDP: each rank keeps only its share of the weights, gradients and AdamW's state");
   flags
       .toggle("!--no-sharding", options.automatic.sharding,
               "Keep the plan from sharding over the ranks")
-      .excludes("--shard-optimizer");
+      .excludes("--shard-optimizer").excludes("--shard-weights");
   add_trained_flags(flags, adapter, trained).excludes("--adapter");
   add_training();
   add_results();
 }
 
 void add_plan_flags(command_line& flags, training_options& options, decoder_options& trained) {
-  options.automatic.split_head = true;
+  options.automatic.sharding = options.automatic.split_head = true;
   flags.number("--micro-batches", options.micro_batches, 1,
                "Gradient accumulation: parts of a rank's batch (default: chosen by the plan)");
   flags.toggle("--recompute", trained.recompute,
@@ -113,6 +117,9 @@ void add_plan_flags(command_line& flags, training_options& options, decoder_opti
                "Vocabulary parallelism: shard the head and a tied embedding over the devices");
   flags.toggle("!--no-split-head", options.automatic.split_head, "Keep the plan from choosing that")
       .excludes("--split-head");
+  flags.toggles("--offload", {{"weights", &trained.offload.weights}, {"activations", &trained.offload.activations}},
+                "Keep frozen blocks' weights, the blocks' inputs, or both in host memory");
+  flags.toggle("!--no-offload", options.automatic.offloading, "Keep the plan from choosing that").excludes("--offload");
 }
 
 flag add_trained_flags(command_line& flags, adapter_request& adapter, decoder_options& trained) {

@@ -38,8 +38,16 @@ def test_it_counts_the_weights_and_says_how_to_split(plan):
     assert sum(map(int, split[1].split(","))) == 32
 
 
-def test_each_way_that_it_names_does_fit(plan):
+def test_it_chooses_settings_that_fit_and_then_needs_no_more(plan):
     job = ["--gpus", "16GiB", "--batch", 2]
+    last = plan(*job).splitlines()[-1]
+    assert "--offload weights" in last
+    chosen = last[last.index("--micro-batches") :].split()
+    assert plan(*job, *chosen).splitlines()[-1] == last.replace(" ".join(chosen[2:]), "").strip()
+
+
+def test_each_way_that_it_names_does_fit(plan):
+    job = ["--gpus", "16GiB", "--batch", 2, "--no-offload"]
     ways = plan(*job, status=1).split("it would fit with ")[1].strip().split(", or ")
     assert any("--quantize nf4" in way for way in ways)
     for way in ways:

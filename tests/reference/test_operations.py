@@ -3,7 +3,6 @@
 A case is a line in CASES, and a line of the same name in programs/operations.cpp.
 """
 
-import os
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +12,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-ROOT = Path(__file__).resolve().parents[2]
 Operand = Callable[[], torch.Tensor]
 
 
@@ -92,13 +90,8 @@ CASES: dict[str, tuple[Callable[..., torch.Tensor], list[Operand]]] = {
 
 
 @pytest.fixture(scope="module")
-def program(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """It is no example, so it is compiled here, header-only."""
-    path = tmp_path_factory.mktemp("operations") / "operations"
-    source = "tests/reference/programs/operations.cpp"
-    flags = ["-std=c++20", "-Iinclude", source, "-lopenblas", "-pthread", "-o", str(path)]
-    subprocess.run([os.environ.get("CXX", "g++"), *flags], cwd=ROOT, check=True)
-    return path
+def program(compiled: Callable[[str], Path]) -> Path:
+    return compiled("operations")
 
 
 def check(got: torch.Tensor, want: torch.Tensor) -> None:

@@ -31,13 +31,16 @@ struct setting_names {
   std::string lora_rank = "rank", lora_alpha = "alpha", lora_targets = "targets";
   std::string split = "split", micro_batches = "micro_batches", recompute = "recompute";
   std::string shard_optimizer = "shard_optimizer", memory_limits = "memory limit";
-  std::string split_head = "split_head", eight_bit = "eight_bit";
+  std::string split_head = "split_head";
+  std::string offload = "offload", shard_weights = "shard_weights";
+  std::string eight_bit = "eight_bit";
 };
 
 /// What `training_job::plan` may switch on by itself, in order to fit or to be faster.
 struct plan_choices {
-  bool recompute = true, sharding = true, offloading = true;
-  bool split_head = false;  ///< only the library's tasks can use one
+  bool recompute = true, offloading = true;
+  /// These change what a model's `parameters()` are, and a split head serves only the library's tasks.
+  bool sharding = false, split_head = false;
 };
 
 /// docs/training.md describes each setting.

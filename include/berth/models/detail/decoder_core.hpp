@@ -24,6 +24,8 @@ inline bool is_new(const variable& output, const variable& input) {
 }
 
 class block_weights;
+class pinned_pool;
+class sharded_weights;
 class streamed_weights;
 
 /// Takes over a block's weights as soon as it is loaded. A null result leaves them resident.
@@ -47,6 +49,10 @@ struct block_run : std::enable_shared_from_this<block_run> {
   BERTH_LAZY activations block(std::size_t index, const activations& x,
                                const block_context& context) const;
 
+  /// The checkpointed part of `block`.
+  BERTH_LAZY activations recomputed_block(std::size_t index, const activations& x,
+                                          const block_context& context) const;
+
   /// Runs all blocks of a family that passes only the hidden states.
   BERTH_LAZY variable operator()(const variable& hidden, const any_tokens& batch) const;
 
@@ -54,6 +60,8 @@ struct block_run : std::enable_shared_from_this<block_run> {
   device* place;
   i64 first_block;
   bool recomputes;
+  offload_options offload;
+  std::shared_ptr<pinned_pool> input_pool;  ///< null unless the blocks' inputs are offloaded
   std::vector<block_function> blocks;
   /// One for each block; null where the weights are resident.
   std::vector<std::shared_ptr<weight_manager>> managers;
@@ -105,6 +113,8 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
   /// The final norm and the fused loss. `site` is on `head_place()`.
   BERTH_LAZY stage_list with_head(const stage_list& earlier, const stage_site& site,
                                   head_request request) const;
+  /// `list`, whose last stage reads the whole head.
+  BERTH_LAZY stage_list reading_head(stage_list list) const;
 
   /// Where the final norm is, and what the head computes arrives.
   device& head_place() const { return head.back().place(); }
@@ -120,6 +130,7 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
   i64 vocabulary = 0;
   bool tied = false;  ///< the head is on the first device, not on the last or on all
   parameter_list parameters;
+  std::vector<std::shared_ptr<sharded_weights>> sharded;  ///< the parts that the ranks share
 
  private:
   /// The terms of an embedding lookup, from each shard of the table.
@@ -129,6 +140,7 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
   BERTH_LAZY variable embed(const any_tokens& batch, const std::function<variable()>& text) const;
 
   std::vector<weight_data> table_;  ///< the whole, or a shard on each device
+  std::vector<stage_weights> embedding_weights_, enter_weights_, head_weights_;
   norm_function norm_;
   double enter_cost_ = 0;
   bool adapts_ends_ = false;  ///< the adapter trains the embedding or the head whole

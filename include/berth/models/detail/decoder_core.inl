@@ -3,8 +3,9 @@
 
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/detail/model_ends.hpp>
+#include <berth/models/detail/offload.hpp>
+#include <berth/models/detail/sharded_weights.hpp>
 #include <berth/models/detail/split_head.hpp>
-#include <berth/models/detail/streamed_weights.hpp>
 #include <berth/models/objective.hpp>
 #include <berth/nn/detail/final_gemm.hpp>
 #include <berth/nn/detail/parameter_finder.hpp>
@@ -25,7 +26,9 @@ BERTH_OUT_OF_LINE block_run::block_run(layer_source source,
     : family(std::move(configured)),
       place(&source.place()),
       first_block(first),
-      recomputes(recompute) {
+      recomputes(recompute),
+      offload(source.options().offload),
+      input_pool(offload.activations ? std::make_shared<pinned_pool>(*place) : nullptr) {
   std::vector<std::shared_ptr<streamed_weights>> streamed;
   for (i64 index = first; index < end; ++index) {
     const double before = source.cost;
@@ -81,6 +84,7 @@ BERTH_OUT_OF_LINE block_context block_run::shared_context(const any_tokens& batc
   context.dropout_keys = batch.dropout_keys;
   context.lengths = batch.lengths;
   context.loss_scale = batch.loss_scale;
+  if (input_pool) context.latest_input = std::make_shared<std::weak_ptr<offloaded_input>>();
   return context;
 }
 
@@ -146,7 +150,8 @@ BERTH_LAZY inline variable packed_together(const activations& all,
 /// the other inputs are captured, and the differentiable outputs are packed into one.
 BERTH_LAZY inline activations recomputed_together(std::shared_ptr<const block_function> block,
                                                   const activations& x,
-                                                  const block_context& context) {
+                                                  const block_context& context,
+                                                  const std::function<array()>& kept) {
   struct first_run {
     activations outputs;
     std::vector<std::size_t> packed{};
@@ -167,7 +172,7 @@ BERTH_LAZY inline activations recomputed_together(std::shared_ptr<const block_fu
     }
     return packed_together(outputs, first->packed);
   };
-  const variable whole = recomputed(part, x[0]);
+  const variable whole = recomputed(part, x[0], kept);
   activations y = std::move(first->outputs);
   i64 end = 0;
   for (const std::size_t i : first->packed) {
@@ -181,17 +186,31 @@ BERTH_LAZY inline activations recomputed_together(std::shared_ptr<const block_fu
   return y;
 }
 
+BERTH_OUT_OF_LINE activations block_run::recomputed_block(std::size_t index, const activations& x,
+                                                          const block_context& context) const {
+  std::shared_ptr<offloaded_input> input;
+  std::function<array()> kept;
+  if (input_pool) {
+    // Backward starts with the last block, so there would be no time to fetch its input.
+    input = std::make_shared<offloaded_input>(
+        x[0].value, index + 1 < blocks.size() ? input_pool : nullptr, *context.latest_input);
+    *context.latest_input = input;
+    kept = [input] { return input->take(); };
+  }
+  const std::shared_ptr<const block_function> own(shared_from_this(), &blocks[index]);
+  activations y = x.size() > 1 ? recomputed_together(own, x, context, kept)
+                               : activations{recomputed(repeated_block(own, context), x[0], kept)};
+  if (input) input->await_store();
+  return y;
+}
+
 BERTH_OUT_OF_LINE activations block_run::block(std::size_t index, const activations& x,
                                                const block_context& context) const {
   weight_lease lease(managers[index]);
-  const std::shared_ptr<const block_function> own(shared_from_this(), &blocks[index]);
-  activations y;
-  if (!recomputes || !recording())
-    y = blocks[index](x, context);
-  else if (x.size() > 1)
-    y = recomputed_together(own, x, context);
-  else
-    y = {recomputed(repeated_block(own, context), x[0])};
+  const scoped_value tiles(pass_context::current().tile_tokens,
+                           offload.activations ? offload.tile_tokens : 0);
+  activations y =
+      recomputes && recording() ? recomputed_block(index, x, context) : blocks[index](x, context);
   for (variable& each : y) each = lease.keep_for_backward(std::move(each));
   return y;
 }
@@ -249,21 +268,40 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
   const std::vector<device*> head_places =
       options.split_head ? places : std::vector{core->tied ? places.front() : places.back()};
   core->adapts_ends_ = resolved.lora && (ends.trains_embedding || ends.trains_head);
+  weight_sharder sharder(resolved, type, *places.front());
+  // The devices have their shares of a split end already.
+  const auto shard_end = [&](std::vector<stage_weights>& stage, const std::vector<weight_data>& end,
+                             bool read_in_backward) {
+    const variable& plain = end[0].plain;
+    if (end.size() == 1)
+      sharder.add(stage, {{"", plain.value.memory, end[0].packed, plain.origin != nullptr}},
+                  read_in_backward);
+  };
 
   if (config.images) {
-    core->tower.emplace(source_on(places.front()), *core->family, options.recompute);
+    core->tower.emplace(source_on(places.front()), *core->family, resolved.recompute);
     core->parameters = core->tower->parameters;
+    sharder.add(core->embedding_weights_, core->tower->loaded, !core->parameters.empty());
   }
   layer_source start = source_on(places.front());
   core->table_ = load_end(start.parameters, ends.tied ? head_places : std::vector{places.front()},
                           ends.embedding, ends.trains_embedding);
+  shard_end(ends.tied ? core->head_weights_ : core->embedding_weights_, core->table_, ends.tied);
+  for (const stage_weights& each : core->head_weights_)
+    core->embedding_weights_.push_back({each.part, false});
   core->enter = core->family->make_embedding(start);
   core->enter_cost_ = start.cost;
   append(core->parameters, start.parameters);
+  sharder.add(core->enter_weights_, start.loaded, !core->parameters.empty());
+  weight_keeper keep;
+  if (sharder.active())
+    keep = [&](block_weights own) { return sharder.block(std::move(own)); };
+  else if (resolved.offload.weights)
+    keep = [](block_weights own) { return std::make_shared<offloaded_weights>(std::move(own)); };
   i64 first = 0;
   for (std::size_t i = 0; i < places.size(); first += counts[i++]) {
     core->runs.push_back(std::make_shared<block_run>(source_on(places[i]), core->family, first,
-                                                     first + counts[i], options.recompute));
+                                                     first + counts[i], resolved.recompute, keep));
     append(core->parameters, core->runs.back()->parameters);
   }
   layer_source end = source_on(head_places.back());
@@ -271,6 +309,9 @@ BERTH_OUT_OF_LINE std::shared_ptr<const decoder_core> decoder_core::load(
   core->head =
       ends.tied ? core->table_ : load_end(end.parameters, head_places, ends.head, ends.trains_head);
   append(core->parameters, end.parameters);
+  if (!ends.tied) shard_end(core->head_weights_, core->head, true);
+  core->sharded = std::move(sharder.parts);
+  for (const auto& each : core->sharded) each->list_shards(core->parameters);
   return core;
 }
 
@@ -366,6 +407,7 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_embedding(const stage_list& earl
     }));
   };
   erased_stage stage{sites[0].place, 0, shared_from_this(), sites[0].fetch, call};
+  stage.weights = embedding_weights_;
   if (!tower) return {list, std::move(stage)};
   stage.costs_for = [](const void* core, const void* batch) {
     return static_cast<const decoder_core*>(core)->tower.value().costs_for(
@@ -388,6 +430,8 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_blocks(const stage_list& earlier
                         erase_value(core->runs[d]->context_for(batch)));
     };
     list.stages.push_back(stage_of(sites[d], d == 0 ? enter_cost_ : 0, start));
+    list.stages.back().group = runs[d]->offload.group;
+    if (d == 0) list.stages.back().weights = enter_weights_;
 
     const stage_site without_batch{sites[d].place, nullptr};
     for (std::size_t i = 0; i < runs[d]->blocks.size(); ++i) {
@@ -396,6 +440,8 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_blocks(const stage_list& earlier
         return passing_on(run->block(i, input.tensors, *context), input.whole);
       };
       list.stages.push_back(stage_of(without_batch, runs[d]->block_costs[i], step));
+      if (auto part = std::dynamic_pointer_cast<collective_weights>(runs[d]->managers[i]))
+        list.stages.back().weights = {{std::move(part)}};
     }
 
     const bool to_head = d + 1 == runs.size();  // which takes only the hidden states
@@ -407,6 +453,11 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_blocks(const stage_list& earlier
     };
     list.stages.push_back(stage_of(without_batch, 0, send));
   }
+  return list;
+}
+
+BERTH_OUT_OF_LINE stage_list decoder_core::reading_head(stage_list list) const {
+  list.stages.back().weights = head_weights_;
   return list;
 }
 
@@ -433,7 +484,7 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_head(const stage_list& earlier,
           });
       return stage_result(request.finish(access::of(scored), batch));
     };
-    return {earlier, stage_of(site, head_cost(), step)};
+    return reading_head({earlier, stage_of(site, head_cost(), step)});
   }
   // The operands leave with the last blocks' forward pass, so that their copies overlap other work.
   const auto send = [=](const stage_result& input, const void* batch) {

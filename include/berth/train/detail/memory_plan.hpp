@@ -109,7 +109,7 @@ struct plan_scenario {
     decoder_workload work = found->second;
     work.type = type;
     work.kind = kind;
-    work.optimizer_shards = optimizer_shards;
+    work.optimizer_shards = model.shard_weights ? job.launch.size : optimizer_shards;
     work.devices = devices.size();
     work.eight_bit_moments = eight_bit_moments;
     return work;
@@ -146,6 +146,8 @@ inline std::vector<std::vector<remedy>> remedies_for(job_state& job, const plan_
         {names.recompute, [](plan_scenario& s) { s.model.recompute = true; }});
   offer(now.optimizer_shards < job.launch.size,
         {names.shard_optimizer, [&](plan_scenario& s) { s.optimizer_shards = job.launch.size; }});
+  offer(!now.model.shard_weights && job.launch.size > 1,
+        {names.shard_weights, [](plan_scenario& s) { s.model.shard_weights = true; }});
   offer(!now.eight_bit_moments && !job.options.custom_optimizer,
         {names.eight_bit, [](plan_scenario& s) { s.eight_bit_moments = true; }});
   if (!job.resumed) {  // a resumed run must keep these

@@ -17,7 +17,8 @@ class plan_search {
         type_(type),
         kind_(kind),
         devices_(std::move(devices)),
-        given_micro_batches_(job.options.micro_batches) {
+        given_micro_batches_(job.options.micro_batches),
+given_group_(job.model.offload.group) {
     const plan_choices& may = job.options.automatic;
     const setting_names& names = job.options.names;
     const auto offer = [&](bool allowed, bool& setting, std::string name) {
@@ -27,6 +28,11 @@ class plan_search {
     first_saver_ = switches_.size();
     offer(may.recompute, job.model.recompute, names.recompute);
     offer(may.sharding && job.launch.size > 1, job.options.shard_optimizer, names.shard_optimizer);
+    offer(may.sharding && job.launch.size > 1, job.model.shard_weights, names.shard_weights);
+    // A CPU device would offload to its own memory.
+    const bool offloads = may.offloading && kind == device_kind::gpu;
+    offer(offloads && !job.model.full, job.model.offload.weights, names.offload + " weights");
+    offer(offloads && (may.recompute || job.model.recompute), job.model.offload.activations, names.offload + " activations");
   }
 
   /// The fastest plan that fits, or else the closest. Mixes with fewer switches come first. Those
@@ -94,6 +100,7 @@ class plan_search {
     for (std::size_t i = 0; i < switches_.size(); ++i)
       *switches_[i].setting = (chosen.switches >> i & 1) != 0;
     job_.options.micro_batches = chosen.micro_batches ? chosen.micro_batches : given_micro_batches_;
+    job_.model.offload.group = given_group_;
   }
 
   /// A plan's times are those of the largest micro-batch, so this gives the time for each token.
@@ -166,6 +173,7 @@ class plan_search {
   device_kind kind_;
   std::vector<plan_device> devices_;
   std::optional<i64> given_micro_batches_;
+  std::size_t given_group_;
   std::vector<plan_switch> switches_;
   std::size_t first_saver_ = 0;  ///< the switches from here on only save memory
   double step_tokens_ = 0;       ///< at most, on one rank
