@@ -50,7 +50,7 @@ setting_names flag_names() {
           .split_head = "--split-head",
           .offload = "--offload",
           .shard_weights = "--shard-weights",
-.eight_bit = "--adamw-8bit"};
+          .eight_bit = "--adamw-8bit"};
 }
 
 namespace {
@@ -99,7 +99,8 @@ training_program::training_program(program_defaults defaults)
   flags
       .toggle("!--no-sharding", options.automatic.sharding,
               "Keep the plan from sharding over the ranks")
-      .excludes("--shard-optimizer").excludes("--shard-weights");
+      .excludes("--shard-optimizer")
+      .excludes("--shard-weights");
   add_trained_flags(flags, adapter, trained).excludes("--adapter");
   add_training();
   add_results();
@@ -117,9 +118,12 @@ void add_plan_flags(command_line& flags, training_options& options, decoder_opti
                "Vocabulary parallelism: shard the head and a tied embedding over the devices");
   flags.toggle("!--no-split-head", options.automatic.split_head, "Keep the plan from choosing that")
       .excludes("--split-head");
-  flags.toggles("--offload", {{"weights", &trained.offload.weights}, {"activations", &trained.offload.activations}},
-                "Keep frozen blocks' weights, the blocks' inputs, or both in host memory");
-  flags.toggle("!--no-offload", options.automatic.offloading, "Keep the plan from choosing that").excludes("--offload");
+  flags.toggles(
+      "--offload",
+      {{"weights", &trained.offload.weights}, {"activations", &trained.offload.activations}},
+      "Keep frozen blocks' weights, the blocks' inputs, or both in host memory");
+  flags.toggle("!--no-offload", options.automatic.offloading, "Keep the plan from choosing that")
+      .excludes("--offload");
 }
 
 flag add_trained_flags(command_line& flags, adapter_request& adapter, decoder_options& trained) {

@@ -39,8 +39,10 @@ struct grpo_flags {
     flags.section(only_given);
     flags.number("--epsilon", epsilon, 0,
                  "How far the probability ratio may move from 1 (default 0.2)");
-    flags.path("--gradients", gradients, "FILE",
-               "Gets the last step's clipped gradients, as safetensors");
+    flags
+        .path("--gradients", gradients, "FILE",
+              "Gets the last step's clipped gradients, as safetensors")
+        .excludes("--split-head");
     flags.footer(
         "With given completions, a step takes all of them unless there is a --batch, the run has "
         "4\n"
@@ -172,9 +174,11 @@ int train_on_given(training_program& program, const grpo_flags& asked) {
               << std::flush;
   };
   std::shared_ptr<gradient_writer> gradients;
-  if (!asked.gradients.empty())
-    options.observers.push_back(gradients =
-                                    std::make_shared<gradient_writer>(asked.gradients, program));
+  if (!asked.gradients.empty()) {
+    gradients = std::make_shared<gradient_writer>(asked.gradients, program);
+    options.observers.push_back(gradients);
+    options.automatic.sharding = options.automatic.split_head = false;  // it writes them whole
+  }
 
   training_job job(program.weights(), program.trained, std::move(data), options,
                    std::move(evaluation));

@@ -65,6 +65,8 @@ TEST_CASE("GRPO's planned memory is never below its peak") {
         training_options options = quiet_steps(2);
         options.split = std::vector<std::int64_t>{1, weights.config().blocks - 1};
         options.memory_limits = std::move(limits);
+        options.micro_batches = 4;
+        options.automatic.recompute = false;
         return grpo_job(weights,
                         {.lora = full ? std::nullopt : std::optional(lora_options{}), .full = full},
                         rows_of({39, 40, 39}), short_samples(0.1F), options, rows_of({8}));

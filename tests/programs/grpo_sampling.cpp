@@ -161,7 +161,8 @@ TEST_CASE("grpo samples and learns the same with a split head") {
 
 TEST_CASE("grpo names a prompt that is too long, or has no answer, before it trains") {
   const sampling_run run;
-  const words limited = overlap + words{"--steps", "1", "--max-memory", "30MB", "--micro-batches", "2", "--no-recompute"};
+  const words limited = overlap + words{"--steps",         "1", "--max-memory",  "30MB",
+                                        "--micro-batches", "2", "--no-recompute"};
   run.train(limited);
   const std::string saved = run.adapter();
   std::ofstream(run.data(), std::ios::app)

@@ -44,10 +44,12 @@ TEST_CASE("the planner chooses what fits the enforced limit, says so, and change
     return json_lines(folder.path() / "log").at(1)["loss"].get<double>();
   };
   const double want = loss_with({"--micro-batches", "1"}, {});
-  CHECK(loss_with({"--max-memory", "6MiB"}, {"has chosen --micro-batches 8\n"}) == doctest::Approx(want));
+  CHECK(loss_with({"--max-memory", "6MiB"}, {"has chosen --micro-batches 8\n"}) ==
+        doctest::Approx(want));
   const words whole_batch{"--max-memory", "9MiB", "--micro-batches", "1"};
   CHECK(loss_with(whole_batch, {"has chosen --recompute\n"}) == doctest::Approx(want));
-  check_refusal(run(whole_batch + words{"--lora-rank", "4", "--no-recompute"}), {"does not fit", "--recompute"});
+  check_refusal(run(whole_batch + words{"--lora-rank", "4", "--no-recompute"}),
+                {"does not fit", "--recompute"});
 }
 
 TEST_CASE("each remedy for a model that does not fit works, within the enforced limit") {

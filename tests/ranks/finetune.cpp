@@ -29,7 +29,7 @@ TEST_CASE("a split head holds over two or three ranks, also with ZeRO-1") {
   fixture_run("nf4-double").check(finetune(2, "cpu:0,cpu:1,cpu:2 --split-head"));
 }
 
-TEST_CASE("8-bit AdamW takes the same steps with ZeRO-1 and a split head, and resumes") {
+TEST_CASE("8-bit AdamW takes the same steps with any sharding, and resumes") {
   const fixture_run run("llama-tied-full");
   const auto steps_in = [&](const scratch_folder& out, const std::string& command, int steps) {
     const job done =
@@ -45,7 +45,8 @@ TEST_CASE("8-bit AdamW takes the same steps with ZeRO-1 and a split head, and re
                gap = std::abs(want[5]["loss"].get<double>() / plain - 1);
   CHECK((gap > 1e-5 && gap < 0.01));
   steps_in(parted, finetune(3, "cpu:0 --shard-optimizer"), 2);
-  steps_in(parted, finetune(2, "cpu:0,cpu:1 --shard-optimizer --split-head"), 4);
+  steps_in(parted, finetune(2, "cpu:0,cpu:1 --shard-weights --split-head --offload activations"),
+           4);
   fixture_run::compare(steps_in(parted, finetune(1, "cpu:0"), 6), want, 6);
 }
 

@@ -39,7 +39,8 @@ struct setting_names {
 /// What `training_job::plan` may switch on by itself, in order to fit or to be faster.
 struct plan_choices {
   bool recompute = true, offloading = true;
-  /// These change what a model's `parameters()` are, and a split head serves only the library's tasks.
+  /// These change what a model's `parameters()` are, and a split head serves only the library's
+  /// tasks.
   bool sharding = false, split_head = false;
 };
 

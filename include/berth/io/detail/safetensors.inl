@@ -143,7 +143,8 @@ BERTH_OUT_OF_LINE void safetensors_writer::add_shard(const std::string& name, dt
                                                      const detail::region& part,
                                                      std::function<detail::array()> make) {
   if (part.axis == detail::region::flat)
-    return add_item(name, {type, part.whole, [make] { return detail::gathered_for_saving(make()); }});
+    return add_item(name,
+                    {type, part.whole, [make] { return detail::gathered_for_saving(make()); }});
   detail::require(part.axis == 0, "add: ", name, " is not sharded along its first axis");
   if (!items_.contains(name) || items_.at(name).make) add_item(name, {type, part.whole, {}});
   items_.at(name).shards.push_back(std::move(make));

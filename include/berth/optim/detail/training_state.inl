@@ -48,7 +48,8 @@ BERTH_OUT_OF_LINE void training_state::write(const std::filesystem::path& path,
       add_erased(writer, entry.names[0], entry.type(), entry.values.extents,
                  [&entry] { return entry.read(); });
     else if (entry.part->axis == region::flat)  // the gather finds the entry by its values
-      add_erased(writer, entry.names[0], entry.type(), *entry.part, [&entry] { return entry.values; });
+      add_erased(writer, entry.names[0], entry.type(), *entry.part,
+                 [&entry] { return entry.values; });
     else
       sharded[entry.names[0]].push_back(&entry);
   }

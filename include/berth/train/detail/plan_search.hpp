@@ -18,7 +18,7 @@ class plan_search {
         kind_(kind),
         devices_(std::move(devices)),
         given_micro_batches_(job.options.micro_batches),
-given_group_(job.model.offload.group) {
+        given_group_(job.model.offload.group) {
     const plan_choices& may = job.options.automatic;
     const setting_names& names = job.options.names;
     const auto offer = [&](bool allowed, bool& setting, std::string name) {
@@ -32,7 +32,8 @@ given_group_(job.model.offload.group) {
     // A CPU device would offload to its own memory.
     const bool offloads = may.offloading && kind == device_kind::gpu;
     offer(offloads && !job.model.full, job.model.offload.weights, names.offload + " weights");
-    offer(offloads && (may.recompute || job.model.recompute), job.model.offload.activations, names.offload + " activations");
+    offer(offloads && (may.recompute || job.model.recompute), job.model.offload.activations,
+          names.offload + " activations");
   }
 
   /// The fastest plan that fits, or else the closest. Mixes with fewer switches come first. Those

@@ -462,9 +462,10 @@ BERTH_OUT_OF_LINE int training_job::run(const decoder_handle& model, basic_task&
           ", but must be on the model's first device, ", model.home().name());
   require(!job.begun, "training_job: it has run already; make another, with resume");
   job.check_contents();
-  std::string all = text(job.schedule.total_steps, " ", job.resumed_unconfirmed, " ",
-                         job.previous.has_value(), " ", job.saving(), " ", job.optimizer_shards(),
-                         " ", job.options.keep_best, " ", job.falls_back, " ", job.model.split_head);
+  std::string all =
+      text(job.schedule.total_steps, " ", job.resumed_unconfirmed, " ", job.previous.has_value(),
+           " ", job.saving(), " ", job.optimizer_shards(), " ", job.options.keep_best, " ",
+           job.falls_back, " ", job.model.split_head);
   if (job.model.shard_weights) all += text(" ", job.micro_batches, " ", job.model.offload.group);
   for (const auto& [key, value] : job.metadata_after(job.first_step)) all += " " + value;
   require(all_ranks_have(model.home(), all),
