@@ -233,11 +233,42 @@ std::vector<named_case> all_cases() {
              .gpu_bytes = 16'000'000'000,
              .micro_batches = 4,
              .rows = 1});
+  split_case linked{.config = benchmark::llama_8b(),
+                    .micro_batches = 128,
+                    .rows = 1,
+                    .recompute = false,
+                    .link_bytes_per_second = 200e9};
+  add_split("8b-whole-head", "Llama-3.1-8B, nf4, the busiest of 8 GPUs with links of 200 GB/s",
+            on_eight, linked);
+  linked.split_head = true;
+  add_split("8b-split-head", "the same with a split head", on_eight, linked);
   add_split("qwen3.5-9b", "Qwen3.5-9B, bf16, one GPU", count_split_step<bf16, gpu<0>>,
             {.config = benchmark::qwen3_5_9b(),
              .format = std::nullopt,
              .targets = benchmark::qwen3_5_targets(),
              .micro_batches = 1});
+  constexpr std::size_t of_24_gb = std::size_t{22} << 30;
+  split_case large{.config = benchmark::llama_70b(), .micro_batches = 4, .rows = 1};
+  add_split("70b-resident", "Llama-3.1-70B, nf4, 4 micro-batches of 2,048 tokens, one GPU of 80 GB",
+            count_split_step<bf16, gpu<0>>, large);
+  large.gpu_bytes = of_24_gb;
+  split_case shared = large;
+  shared.ranks = 4;
+  add_split("70b-sharded", "the same on each of four ranks of 24 GB, weights sharded",
+            count_split_step<bf16, gpu<0>>, shared);
+  large.offload = {.weights = true, .activations = true};
+  add_split("70b-offload", "one such rank alone, weights and activations offloaded",
+            count_split_step<bf16, gpu<0>>, large);
+  add_split("8b-160k",
+            "Llama-3.1-8B, nf4, 160,000 tokens, sm_89, weights and activations offloaded",
+            count_split_step<bf16, gpu<0>>,
+            {.config = benchmark::llama_8b(),
+             .capability = 89,
+             .gpu_bytes = of_24_gb,
+             .micro_batches = 1,
+             .rows = 1,
+             .length = 160'000,
+             .offload = large.offload});
   all.push_back({"delta", "the gated delta rule, 8,192 tokens, 16 key and 32 value heads", [] {
                    reset_peak_memory<gpu<0>>();
                    const double forward = count_delta_rule(first_gpu());

@@ -46,7 +46,11 @@ setting_names flag_names() {
           .micro_batches = "--micro-batches",
           .recompute = "--recompute",
           .shard_optimizer = "--shard-optimizer",
-          .memory_limits = "--max-memory"};
+          .memory_limits = "--max-memory",
+          .split_head = "--split-head",
+          .offload = "--offload",
+          .shard_weights = "--shard-weights",
+          .eight_bit = "--adamw-8bit"};
 }
 
 namespace {
@@ -87,15 +91,39 @@ training_program::training_program(program_defaults defaults)
   flags.number("--max-length", max_length_, 2, "Cut longer sequences, and report what was cut");
 
   model.add_devices(flags);
+  add_plan_flags(flags, options, trained);
+  flags.toggle("--shard-optimizer", options.shard_optimizer,
+               "ZeRO-1: each rank keeps only its share of AdamW's state");
+  flags.toggle("--shard-weights", trained.shard_weights,
+               "FSDP: each rank keeps only its share of the weights, gradients and AdamW's state");
+  flags
+      .toggle("!--no-sharding", options.automatic.sharding,
+              "Keep the plan from sharding over the ranks")
+      .excludes("--shard-optimizer")
+      .excludes("--shard-weights");
+  add_trained_flags(flags, adapter, trained).excludes("--adapter");
+  add_training();
+  add_results();
+}
+
+void add_plan_flags(command_line& flags, training_options& options, decoder_options& trained) {
+  options.automatic.sharding = options.automatic.split_head = true;
   flags.number("--micro-batches", options.micro_batches, 1,
                "Gradient accumulation: parts of a rank's batch (default: chosen by the plan)");
   flags.toggle("--recompute", trained.recompute,
                "Activation checkpointing: run each block again in the backward pass");
-  flags.toggle("--shard-optimizer", options.shard_optimizer,
-               "ZeRO-1: each rank keeps only its share of AdamW's state");
-  add_trained_flags(flags, adapter, trained).excludes("--adapter");
-  add_training();
-  add_results();
+  flags.toggle("!--no-recompute", options.automatic.recompute, "Keep the plan from choosing that")
+      .excludes("--recompute");
+  flags.toggle("--split-head", trained.split_head,
+               "Vocabulary parallelism: shard the head and a tied embedding over the devices");
+  flags.toggle("!--no-split-head", options.automatic.split_head, "Keep the plan from choosing that")
+      .excludes("--split-head");
+  flags.toggles(
+      "--offload",
+      {{"weights", &trained.offload.weights}, {"activations", &trained.offload.activations}},
+      "Keep frozen blocks' weights, the blocks' inputs, or both in host memory");
+  flags.toggle("!--no-offload", options.automatic.offloading, "Keep the plan from choosing that")
+      .excludes("--offload");
 }
 
 flag add_trained_flags(command_line& flags, adapter_request& adapter, decoder_options& trained) {
@@ -143,6 +171,8 @@ void training_program::add_training() {
                "AdamW's weight decay (default " + shown(defaults_.weight_decay) + ")");
   flags.toggle("--decay-only-matrices", options.optimizer.decay_only_matrices,
                "Exempt norms and biases from weight decay, as transformers' Trainer does");
+  flags.toggle("--adamw-8bit", options.optimizer.eight_bit,
+               "Keep AdamW's moments in 8 bits, as bitsandbytes does");
   flags.number("--clip", options.clip, 0,
                "Largest gradient norm, or 0 for no clipping (default 1)");
   flags.number(

@@ -90,6 +90,19 @@ def programs(stage: Stage) -> Steps:
         yield from ctests(stage, pattern) if stage.built[target] else [not_built(target, target)]
 
 
+def offload(stage: Stage) -> Steps:
+    """The decoder and then the training programs, with weights and activations on the host."""
+    found = suite_folders(stage)
+    if isinstance(found, Result):
+        yield found
+        return
+    yield Check("gpu: offloading", [*found[0], "--source-file=*/offload.cpp"], by_doctest)
+    if stage.make("berth_program_tests"):
+        yield from ctests(stage, r"offload\.gpu")
+    else:
+        yield not_built("offload.gpu", "berth_program_tests")
+
+
 def rank_targets(build: Build) -> list[str]:
     return ["berth_rank_tests"] if "ranks.gpu" in build.tests() else []
 
@@ -99,10 +112,10 @@ def ranks(stage: Stage) -> Steps:
         yield Result("two NCCL ranks", SKIPPED, "Open MPI, which starts them, was not found")
     elif not stage.make(*rank_targets(stage.build)):
         yield not_built("two NCCL ranks", "berth_rank_tests")
-    elif stage.build.simulated:  # these two have the jobs over the simulated NCCL
-        yield from ctests(stage, r"ranks|ranks\.finetune")
+    elif stage.build.simulated:  # these have the jobs over the simulated NCCL
+        yield from ctests(stage, r"ranks|ranks\.(finetune|sharding)")
     else:
-        yield from ctests(stage, r"ranks\.(gpu|torchrun)")
+        yield from ctests(stage, r"ranks\.(gpu|gpu_sharding|torchrun)")
 
 
 def torch(stage: Stage) -> Steps:

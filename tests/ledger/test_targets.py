@@ -148,6 +148,22 @@ class Targets(unittest.TestCase):
         # Frozen sinks still pass a gradient through the log-sum-exp, which takes a second call.
         self.assertEqual(self.cases["gpt-oss-20b"]["cudnn_backward_calls"], 2 * 24 * 4)
 
+    def test_offloading_fits_a_gpu_of_24_gb(self) -> None:
+        for name in ("70b-offload", "8b-160k"):
+            case = self.cases[name]
+            (peak,), (planned,) = case["peak_gb"], case["planned_gb"]
+            self.assertLessEqual(case["peak_gib"], 22, name)
+            self.assertTrue(peak <= planned <= 1.3 * peak, (name, peak, planned))
+            self.assertEqual(case["host_waits"], 0, name)
+
+    def test_the_copies_of_70b_hide_behind_its_work(self) -> None:
+        case = self.cases["70b-offload"]
+        self.assertLessEqual(case["step_seconds"], 1.15 * self.cases["70b-resident"]["step_seconds"])
+        # Four micro-batches share a copy, and two blocks stay where the passes turn around.
+        block = 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672) * 4.5 / 8
+        copied = 2 * (78 * block + 79 * 8192 * 8192 * 2)
+        self.assertAlmostEqual(case["copied_gb"] * 1e9 / copied, 1, places=3)
+
     def test_the_delta_rule_takes_at_most_twice_the_time_of_flashqla(self) -> None:
         case = self.cases["delta"]
         self.assertEqual(case["host_waits"], 0)
@@ -155,6 +171,14 @@ class Targets(unittest.TestCase):
         self.assertLessEqual(case["ms"] - case["forward_ms"], 2 * 0.79)
         # The recurrence alone has three products with the state forward, and six backward.
         self.assertGreater(case["tflop"], 2 * 9 * 8192 * 32 * 128 * 128 / 1e12)
+
+    def test_a_split_head_keeps_8_gpus_busy(self) -> None:
+        whole, split = self.cases["8b-whole-head"], self.cases["8b-split-head"]
+        self.assertEqual((split["host_waits"], split["blocks"]), (0, [4] * 8))
+        self.assertTrue(0.9 <= split["busy_share"] <= 128 / 135)
+        self.assertLess(split["step_seconds"], whole["step_seconds"])
+        for peak, planned in zip(split["peak_gb"], split["planned_gb"], strict=True):
+            self.assertTrue(peak <= planned <= 1.15 * peak, (peak, planned))
 
     def test_full_launch_queues_do_not_stall_a_pipeline(self) -> None:
         self.assertLessEqual(self.cases["235b-nf4"]["step_seconds"], 25)

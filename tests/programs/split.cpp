@@ -1,5 +1,6 @@
 // finetune's --split and --max-memory, on the built-in model of four blocks.
 #include "support/program.hpp"
+#include "support/prompts.hpp"
 
 using namespace testing;
 
@@ -33,10 +34,28 @@ TEST_CASE("a bad --split or --max-memory is refused") {
     check_refusal(run({"--max-memory=" + std::string(sizes)}), {"--max-memory", sizes});
 }
 
+TEST_CASE("the planner chooses what fits the enforced limit, says so, and changes no loss") {
+  const auto loss_with = [](const words& flags, const words& shown) {
+    const scratch_folder folder;
+    const outcome result = run(words{"--lora-rank", "4", "--log", folder.path() / "log"} + flags);
+    REQUIRE_MESSAGE(result.code == 0, result.error);
+    check_mentions(result.out, shown);
+    CHECK((result.out.find("the planner has") == std::string::npos) == shown.empty());
+    return json_lines(folder.path() / "log").at(1)["loss"].get<double>();
+  };
+  const double want = loss_with({"--micro-batches", "1"}, {});
+  CHECK(loss_with({"--max-memory", "6MiB"}, {"has chosen --micro-batches 8\n"}) ==
+        doctest::Approx(want));
+  const words whole_batch{"--max-memory", "9MiB", "--micro-batches", "1"};
+  CHECK(loss_with(whole_batch, {"has chosen --recompute\n"}) == doctest::Approx(want));
+  check_refusal(run(whole_batch + words{"--lora-rank", "4", "--no-recompute"}),
+                {"does not fit", "--recompute"});
+}
+
 TEST_CASE("each remedy for a model that does not fit works, within the enforced limit") {
   for (const words& flags :
-       {words{"--max-memory", "12MiB", "--split", "4,0"}, words{"--max-memory", "3MiB"},
-        words{"--max-memory", "6MiB", "--lora-rank", "4", "--micro-batches", "1"}}) {
+       {words{"--max-memory", "8MiB", "--split", "4,0"}, words{"--max-memory", "3MiB"},
+        words{"--max-memory", "4MiB", "--lora-rank", "4", "--micro-batches", "1"}}) {
     const outcome refused = run(flags);
     check_refusal(refused, {"does not fit", "more than its limit", "it would fit with --"});
     std::istringstream advice(refused.error.substr(refused.error.find("fit with ") + 9));

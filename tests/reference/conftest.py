@@ -1,7 +1,9 @@
 """Fixtures for the checks against PyTorch. `tests/run --reference` builds the programs first."""
 
 import os
+import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,20 @@ sys.path.insert(0, str(BUILD / "python"))  # the package, with the extension of 
 def programs() -> Path:
     """The folder with the built examples, such as `programs / "finetune"`."""
     return BUILD / "examples"
+
+
+@pytest.fixture(scope="session")
+def compiled(tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], Path]:
+    """Compiles programs/NAME.cpp, header-only."""
+
+    def compile_program(name: str) -> Path:
+        path = tmp_path_factory.mktemp(name) / name
+        source = f"tests/reference/programs/{name}.cpp"
+        flags = ["-std=c++20", "-Iinclude", source, "-lopenblas", "-pthread", "-o", str(path)]
+        subprocess.run([os.environ.get("CXX", "g++"), *flags], cwd=ROOT, check=True)
+        return path
+
+    return compile_program
 
 
 @pytest.fixture(scope="session")

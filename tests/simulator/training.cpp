@@ -16,6 +16,11 @@ constexpr auto on_eight =
 const decoder_options adapted{.lora = lora_options{.rank = 2}};
 const decoder_options everything{.full = true};
 
+decoder_options split(decoder_options options) {
+  options.split_head = true;
+  return options;
+}
+
 decoder_weights<llama_family> tiny(bool tied, int blocks = 8,
                                    std::optional<quant_format> format = {}) {
   return {llama_json(1, {{"tie_word_embeddings", tied}, {"num_hidden_layers", blocks}}), 1, format};
@@ -27,7 +32,8 @@ TEST_CASE("a step on 8 stages makes no wrong-GPU call and no host wait") {
   simulator::run_kernels(false);
   const row_lengths lengths(12, {5, 3});
   for (const bool tied : {false, true}) {
-    for (const decoder_options& options : {adapted, everything}) {
+    for (const decoder_options& options :
+         {adapted, everything, split(adapted), split(everything)}) {
       const auto run = on_eight(
           tiny(tied, 8, options.full ? std::nullopt : std::optional(quant_format::nf4)), options);
       adamw optimizer(run.parameters);
@@ -45,6 +51,27 @@ TEST_CASE("a step on 8 stages makes no wrong-GPU call and no host wait") {
   CHECK(simulator::gpus_with_context().size() == 8);
 }
 
+TEST_CASE("offloading makes no wrong-GPU call and no host wait") {
+  simulator::run_kernels(false);
+  bind_devices("cuda:1,cuda:2");
+  const row_lengths lengths(5, {5, 3});
+  decoder_options options = adapted;
+  options.offload = {.weights = true, .activations = true, .group = 2, .tile_tokens = 3};
+  for (const auto format : {std::optional<quant_format>(), {quant_format::nf4}}) {
+    const auto run = load_llama<f16, gpu<0>, gpu<1>>(tiny(true, 8, format), options);
+    adamw optimizer(run.parameters);
+    to_scalar(run.step(optimizer, lengths));
+    const long waits = simulator::host_waits();
+    const std::size_t pinned = simulator::live_resources().pinned_blocks;
+    const auto loss = run.step(optimizer, lengths);
+    CHECK(simulator::host_waits() == waits);
+    CHECK(simulator::live_resources().pinned_blocks == pinned);
+    to_scalar(loss);
+  }
+  CHECK(simulator::take_violations().empty());
+  CHECK(simulator::gpus_with_context() == std::vector{1, 2});
+}
+
 TEST_CASE("8 GPUs train as one does across a corrupt link") {
   simulator::corrupt_link(3, 4);
   const auto losses = [](const llama_run<gpu<0>>& run) {
@@ -55,6 +82,8 @@ TEST_CASE("8 GPUs train as one does across a corrupt link") {
   const auto whole = losses(on_one(tiny(true), everything));
   CHECK(whole[1] < whole[0]);
   CHECK(relative_error(losses(on_eight(tiny(true), everything)), whole) < 1e-5);
+  // Each shard rounds its term of the hidden states' gradient to bf16.
+  CHECK(relative_error(losses(on_eight(tiny(true), split(everything))), whole) < 1e-3);
 }
 
 TEST_CASE("a step on 8 stages fails without the device guard") {
@@ -124,7 +153,11 @@ TEST_CASE("planned memory is never below the peak on GPUs") {
     };
     on_both("adapter", {config, 1}, {.lora = lora_options{}});
     on_both("full", {config, 1}, everything);
+    on_both("full, with a split head", {config, 1}, split(everything));
+    on_both("adapter, with a split head", {config, 1}, split(adapted));
     on_both("quantized and recomputed", {config, 1, quant_format::nf4},
             {.lora = lora_options{}, .recompute = true});
+    on_both("offloaded", {config, 1, quant_format::nf4},
+            {.lora = lora_options{}, .offload = {true, true, 1, 512}});
   }
 }

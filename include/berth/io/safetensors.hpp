@@ -31,9 +31,12 @@ class safetensors_writer {
   BERTH_LAZY void save(const std::filesystem::path& path) const;
 
  private:
+  /// With a `part`, the values are a shard along axis 0. A tensor's shards are added in order.
+  /// A flat one is this rank's, and `save` gathers the others.
   friend void add_erased(safetensors_writer& writer, const std::string& name,
-                         const detail::array& values) {
-    writer.add_array(name, values);
+                         const detail::array& values, const detail::region* part = nullptr) {
+    if (part == nullptr) return writer.add_array(name, values);
+    writer.add_shard(name, values.type, *part, [values] { return values; });
   }
 
   friend void add_erased(safetensors_writer& writer, const std::string& name, dtype type,
@@ -41,15 +44,25 @@ class safetensors_writer {
     writer.add_item(name, {type, extents, std::move(make)});
   }
 
+  friend void add_erased(safetensors_writer& writer, const std::string& name, dtype type,
+                         const detail::region& part, std::function<detail::array()> make) {
+    writer.add_shard(name, type, part, std::move(make));
+  }
+
   struct item {
     dtype type;
     shape extents;
     std::function<detail::array()> make;
+    std::vector<std::function<detail::array()>>
+        shards{};  ///< instead of `make`; written one after the other
   };
 
   BERTH_LAZY static std::string quoted(std::string_view raw);
 
   BERTH_LAZY void add_array(const std::string& name, const detail::array& values);
+
+  BERTH_LAZY void add_shard(const std::string& name, dtype type, const detail::region& part,
+                            std::function<detail::array()> make);
 
   BERTH_LAZY void add_item(const std::string& name, item next);
 
@@ -121,6 +134,21 @@ class safetensors_file {
 };
 
 namespace detail {
+
+/// Gives the whole tensor of which this rank has `shard`.
+using shard_gather = std::function<array(const array& shard)>;
+
+/// Empty unless the other ranks wait to send their shards to this thread.
+BERTH_SHARED inline shard_gather& current_shard_gather() {
+  thread_local shard_gather gather;
+  return gather;
+}
+
+BERTH_LAZY inline array gathered_for_saving(const array& shard) {
+  require(current_shard_gather() != nullptr,
+          "save: the weights are sharded over the ranks, so only a training job can save them");
+  return current_shard_gather()(shard);
+}
 
 /// Adds a sharded tensor. `save` joins its parts on the host, so no GPU needs room for all of it.
 BERTH_LAZY void add_joined(safetensors_writer& writer, const std::string& name,

@@ -16,6 +16,11 @@ struct part_cost {
   double time = 0;              ///< forward and backward, in any unit
   /// The KV cache. A model that also trains uses the same memory for its activations.
   std::size_t cache = 0;
+  std::size_t slots = 0;  ///< for offloaded or sharded weights; a device's blocks share them
+  /// Offloaded to pinned host memory, and not among the bytes above.
+  std::size_t host_weights = 0, host_activations = 0;
+  std::size_t gathered =
+      0;  ///< the whole of the weights that the ranks shard; not among them either
 
   /// The cost of both parts on one device, where they run one after the other.
   part_cost& operator+=(const part_cost& other) {
@@ -26,11 +31,15 @@ struct part_cost {
     scratch = std::max(scratch, other.scratch);
     time += other.time;
     cache += other.cache;
+    slots = std::max(slots, other.slots);
+    gathered += other.gathered;
+    host_weights += other.host_weights;
+    host_activations += other.host_activations;
     return *this;
   }
 
   std::size_t bytes() const {
-    return weights + gradients + optimizer + std::max(activations, cache) + scratch;
+    return weights + slots + gradients + optimizer + std::max(activations, cache) + scratch;
   }
 };
 
@@ -45,12 +54,21 @@ struct model_cost {
   std::size_t side_bytes = 0;  ///< a micro-batch's side tensors, on each device for a whole step
   std::size_t micro_batches = 1;
   std::optional<part_cost> tower{};  ///< on the first device, before the embedding
+  /// Of a split head, on each device. `head` is then the rest, on the last device, and `tied` says
+  /// that the shards are the embedding too.
+  std::optional<part_cost> head_shard{};
+  /// So many micro-batches should pass a block together. A plan takes fewer if they do not fit.
+  std::size_t group = 1;
+  double copy_time = 0;  ///< of a byte between the host and a device
 };
 
 /// A device, and the bytes that a plan may use on it.
 struct plan_device {
   std::string name;
   std::size_t limit = std::numeric_limits<std::size_t>::max();
+  /// The host memory that all devices together may use, for offloading and as `in_host_memory`.
+  std::size_t host_limit = std::numeric_limits<std::size_t>::max();
+  bool in_host_memory = false;  ///< it is a CPU
 };
 
 /// What the planner aims for.
@@ -69,6 +87,7 @@ struct planned_device : plan_device {
   std::int64_t first_block = 0, blocks = 0;
   part_cost cost{};  ///< with the activations of all micro-batches in flight
   bool tower = false;
+  bool head_shard = false, embedding_shard = false;  ///< it has only a shard of these
 
   std::size_t shortfall() const { return cost.bytes() - std::min(cost.bytes(), limit); }
 };
@@ -76,11 +95,14 @@ struct planned_device : plan_device {
 /// The result of `plan_split`, which need not fit.
 struct split_plan {
   std::vector<planned_device> devices;
+  planned_device host{};  ///< the weights and activations that are offloaded
+  std::size_t group = 1;  ///< for `offload_options::group`
 
-  /// The device that is furthest above its limit.
+  /// The device that is furthest above its limit, or the host.
   const planned_device& tightest() const {
     detail::require(!devices.empty(), "split_plan: it has no device; get one from plan_split");
-    return *std::ranges::max_element(devices, {}, &planned_device::shortfall);
+    const auto& worst = *std::ranges::max_element(devices, {}, &planned_device::shortfall);
+    return host.shortfall() > worst.shortfall() ? host : worst;
   }
   bool fits() const { return tightest().shortfall() == 0; }
 

@@ -31,6 +31,17 @@ struct setting_names {
   std::string lora_rank = "rank", lora_alpha = "alpha", lora_targets = "targets";
   std::string split = "split", micro_batches = "micro_batches", recompute = "recompute";
   std::string shard_optimizer = "shard_optimizer", memory_limits = "memory limit";
+  std::string split_head = "split_head";
+  std::string offload = "offload", shard_weights = "shard_weights";
+  std::string eight_bit = "eight_bit";
+};
+
+/// What `training_job::plan` may switch on by itself, in order to fit or to be faster.
+struct plan_choices {
+  bool recompute = true, offloading = true;
+  /// These change what a model's `parameters()` are, and a split head serves only the library's
+  /// tasks.
+  bool sharding = false, split_head = false;
 };
 
 /// docs/training.md describes each setting.
@@ -45,7 +56,7 @@ struct training_options {
   berth::decay decay = decay::constant;
   float clip = 1;  ///< or 0 for no clipping
 
-  std::optional<std::int64_t> micro_batches{};  ///< on a rank; by default up to 4 a device
+  std::optional<std::int64_t> micro_batches{};  ///< on a rank; by default the plan chooses
   split_choice split = split_policy::fastest;
   std::vector<std::size_t> memory_limits{};  ///< bytes for every device, or for each
 
@@ -92,6 +103,7 @@ struct training_options {
   std::optional<optimizer_factory> custom_optimizer{};
   /// Rank 0 tells these, after its display and its log.
   std::vector<std::shared_ptr<training_observer>> observers{};
+  plan_choices automatic{};
 };
 
 }  // namespace berth

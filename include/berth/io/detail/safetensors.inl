@@ -92,10 +92,7 @@ BERTH_OUT_OF_LINE void safetensors_writer::save(const std::filesystem::path& pat
   file.write({reinterpret_cast<const char*>(&length), sizeof length});
   file.write(header);
   std::string buffer;
-  in_file_order([&](const std::string& name, const item& next) {
-    const detail::array values = next.make();
-    detail::require(values && values.extents == next.extents, "save: ", name, " was announced as ",
-                    next.extents, ", but is ", values.extents);
+  const auto write = [&](const detail::array& values) {
     const detail::array flat = detail::reshaped(values, {values.elements()});
     constexpr detail::i64 piece = 1 << 22;
     for (detail::i64 at = 0; at < flat.elements(); at += piece) {
@@ -104,6 +101,22 @@ BERTH_OUT_OF_LINE void safetensors_writer::save(const std::filesystem::path& pat
       detail::download(buffer.data(), part);
       file.write(buffer);
     }
+  };
+  in_file_order([&](const std::string& name, const item& next) {
+    if (!next.make) {
+      detail::i64 rows = 0;
+      for (const auto& make : next.shards) {
+        const detail::array shard = make();
+        rows += shard.extents[0];
+        write(shard);
+      }
+      detail::require(rows == next.extents[0], "save: only some parts of ", name, " are here");
+      return;
+    }
+    const detail::array values = next.make();
+    detail::require(values && values.extents == next.extents, "save: ", name, " was announced as ",
+                    next.extents, ", but is ", values.extents);
+    write(values);
   });
   file.commit();
 }
@@ -124,6 +137,17 @@ BERTH_OUT_OF_LINE void safetensors_writer::add_array(const std::string& name,
                                                      const detail::array& values) {
   detail::require(static_cast<bool>(values), "add: ", name, " is an empty handle, not a tensor");
   add_item(name, {values.type, values.extents, [values] { return values; }});
+}
+
+BERTH_OUT_OF_LINE void safetensors_writer::add_shard(const std::string& name, dtype type,
+                                                     const detail::region& part,
+                                                     std::function<detail::array()> make) {
+  if (part.axis == detail::region::flat)
+    return add_item(name,
+                    {type, part.whole, [make] { return detail::gathered_for_saving(make()); }});
+  detail::require(part.axis == 0, "add: ", name, " is not sharded along its first axis");
+  if (!items_.contains(name) || items_.at(name).make) add_item(name, {type, part.whole, {}});
+  items_.at(name).shards.push_back(std::move(make));
 }
 
 BERTH_OUT_OF_LINE void safetensors_writer::add_item(const std::string& name, item next) {

@@ -78,6 +78,14 @@ inline bool is_lora_module(tensor_role role) {
 
 using tensor_specs = std::map<std::string, tensor_spec>;
 
+/// A weight that a `layer_source` has handed out. It expires if the layers do not keep it.
+struct loaded_tensor {
+  std::string name;
+  std::weak_ptr<storage> plain;
+  std::weak_ptr<const quantized_data> packed;
+  bool trained;
+};
+
 /// Makes a model's layers on one device, frozen, adapted or trainable, and lists the parameters.
 class layer_source {
  public:
@@ -97,6 +105,7 @@ class layer_source {
 
   device& place() const { return *place_; }
   dtype type() const { return type_; }
+  const decoder_options& options() const { return options_; }
   float norm_epsilon() const { return config_->norm_epsilon; }
 
   BERTH_LAZY weight_data tensor(const std::string& name, const tensor_spec& spec);
@@ -111,7 +120,15 @@ class layer_source {
   BERTH_LAZY experts_data experts(const std::string& module, const shape& gate, i64 active,
                                   const experts_options& options);
 
+  /// Lists `weight` in `loaded`, and returns it.
+  BERTH_LAZY weight_data listed_as(const std::string& name, weight_data weight) {
+    loaded.push_back(
+        {name, weight.plain.value.memory, weight.packed, weight.plain.origin != nullptr});
+    return weight;
+  }
+
   parameter_list parameters;
+  std::vector<loaded_tensor> loaded;  ///< without adapters and buffers
   std::map<std::string, shape>
       expert_modules;                     ///< as `experts_of` has them, with their stacks' shapes
   bool projections_cover_experts = true;  ///< no experts so far are `stacked`
@@ -136,8 +153,12 @@ BERTH_LAZY void join_group(layer_group& group, bool pads_outputs, bool pads_inpu
 /// struct.
 using activations = std::vector<variable>;
 
+class offloaded_input;
+
 struct block_context : sequence_context<erased_device> {
   std::shared_ptr<const void> own{};  ///< the result of the family's `make_context`, if it has one
+  /// With offloaded activations: the input of the latest block that has run with this context.
+  std::shared_ptr<std::weak_ptr<offloaded_input>> latest_input{};
 };
 
 // A family's parts with their types erased.

@@ -1,10 +1,12 @@
 // What the estimates of training and of generation share: dry runs, and the sizes of the weights.
 #pragma once
 
-#include <berth/detail/backend/kernels/optimizer.hpp>
+#include <berth/detail/backend/kernels/adamw_8bit.hpp>
 #include <berth/models/detail/counting_device.hpp>
 #include <berth/models/detail/decoder_core.hpp>
 #include <berth/models/detail/model_ends.hpp>
+#include <berth/models/detail/offload.hpp>
+#include <berth/models/detail/sharded_weights.hpp>
 #include <berth/nn/detail/blocked_attention.hpp>
 #include <berth/nn/detail/flash_attention.hpp>
 #include <berth/nn/detail/fused_attention.hpp>
@@ -75,18 +77,22 @@ BERTH_LAZY inline std::shared_ptr<counting_device> dry_run_on(device_kind kind,
   return dry;
 }
 
+/// For the planner's times: a link of 25 GB/s beside GEMMs at 100 TFLOP/s.
+inline constexpr double multiply_adds_per_copied_byte = 2000;
+
 class part_sizes {
  protected:
   /// `options` are resolved.
   BERTH_LAZY part_sizes(const model_weights& weights, decoder_options options, dtype type,
-                        int optimizer_shards = 1)
+             int optimizer_shards = 1, bool eight_bit_moments = false)
       : weights_(weights),
         options_(std::move(options)),
         family_(access::of(weights)),
         config_(weights.config()),
         ends_(weights, options_),
         type_(type),
-        shards_(optimizer_shards) {
+        shards_(optimizer_shards),
+        eight_bit_moments_(eight_bit_moments) {
     options_.adapter = nullptr;  // new adapters have the same sizes
   }
 
@@ -105,14 +111,19 @@ class part_sizes {
 
   /// The rotary frequencies, and the scalars of the optimizer and the loss scale.
   std::size_t small_tensors() const {
-    return size(2 * (rotary_width() + long_rotary_width()) + 256);
+    return size(2 * (rotary_width() + long_rotary_width()) + 256 + (eight_bit_moments_ ? 2048 : 0));
   }
 
   /// AdamW's two moments, its master copy, and the tensor's share of the kernels' tables.
-  part_cost trained(i64 count, dtype type) const {
-    const i64 own = smaller(count, elements_per_rank(count, shards_));
+  part_cost trained(i64 count, dtype type) const { return trained(count, type, shards_); }
+
+  part_cost trained(i64 count, dtype type, int ranks) const {
+    const i64 own = smaller(count, elements_per_rank(count, ranks));
+    const i64 moments = eight_bit_moments_ && count >= moment_block::least_parameter
+                            ? 2 * own + 8 * divide_up(own, moment_block::size)
+                            : 8 * own;
     return {.gradients = size(4 * count),
-            .optimizer = size((type == dtype::f32 ? 8 : 12) * own +
+            .optimizer = size(moments + (type == dtype::f32 ? 0 : 4 * own) +
                               8 * divide_up(count, parameter_pieces::piece)) +
                          sizeof(parameter_entry)};
   }
@@ -155,13 +166,55 @@ class part_sizes {
     return std::pair(std::move(part), source.parameters);
   }
 
+  /// The block stays resident in the dry run. If the options stream it, `cost` says so.
   BERTH_LAZY std::shared_ptr<block_run> load_block(device& place, part_cost& cost,
                                                    i64 index) const {
-    const auto make = [&](const layer_source& source) {
-      return std::make_shared<block_run>(source, family_, index, index + 1, options_.recompute);
+    std::optional<block_weights> own;
+    const auto note = [&](block_weights weights) {
+      own = std::move(weights);
+      return nullptr;
     };
-    return load(place, cost, make).first;
+    const auto make = [&](const layer_source& source) {
+      return std::make_shared<block_run>(source, family_, index, index + 1, options_.recompute,
+                                         note);
+    };
+    auto run = load(place, cost, make).first;
+    if (own) count_streaming(cost, *own);
+    return run;
   }
+
+  /// Moves a block's `weights` from its resident bytes to where the options keep them.
+  void count_streaming(part_cost& cost, const block_weights& weights) const {
+    if (shards_weights()) {
+      count_shards(cost, weights);
+      cost.slots *= streamed_weights::slots;
+      return;
+    }
+    if (!options_.offload.weights || weights.empty()) return;
+    for (const auto& each : weights.parts()) cost.weights -= each.memory->bytes();
+    cost.host_weights = weights.most_bytes();
+    cost.slots = streamed_weights::slots * weights.most_bytes();
+  }
+
+  bool shards_weights() const { return options_.shard_weights && shards_ > 1; }
+
+  /// Leaves a rank's share of `weights` in `cost`, with one slot for them all and their gradients.
+  BERTH_LAZY void count_shards(part_cost& cost, const block_weights& weights) const {
+    if (!shards_weights() || weights.empty()) return;
+    const std::size_t share = bytes_per_rank(weights.most_bytes(), shards_);
+    cost.slots = cost.gathered = share * size(shards_);
+    for (const auto& each : weights.parts()) {
+      cost.weights -= each.memory->bytes();
+      if (!each.trained) continue;
+      const i64 count = static_cast<i64>(each.memory->bytes()) / size_of(type_);
+      cost.weights += elements(share_of(count));
+      cost.slots += size(4 * (count + share_of(count)));
+    }
+    if (weights.parts().front().trained) return;
+    (options_.offload.weights ? cost.host_weights : cost.weights) += share;
+  }
+
+  i64 share_of(i64 count) const { return smaller(count, elements_per_rank(count, shards_)); }
 
   tower_run load_tower(device& place, part_cost& cost) const {
     const auto make = [&](auto& source) { return tower_run(source, *family_, options_.recompute); };
@@ -240,8 +293,38 @@ class part_sizes {
   BERTH_LAZY part_cost end_matrix(const std::string& end, bool learns) const {
     part_cost out = plain(ends_.extents.elements(), learns);
     const std::string& stored = ends_.in_model(end);
-    if (ends_.in_adapter(end) != nullptr || !weights_.is_quantized(stored)) return out;
-    out.scratch = weights_.bytes_on_device(stored, type_);
+    if (stored_quantized(end)) out.scratch = weights_.bytes_on_device(stored, type_);
+    if (ends_.is_quantized(end)) std::swap(out.weights, out.scratch);
+    if (!shards_weights()) return out;
+    const auto dry = dry_run_on(device_kind::cpu, 1);
+    const weight_data own = ends_.is_quantized(end)
+                                ? placeholder_for(*dry, stored, ends_.extents)
+                                : weight_data{allocate(*dry, type_, ends_.extents), nullptr};
+    count_shards(out, block_weights({{end, own.plain.value.memory, own.packed, learns}}));
+    if (learns) out.gradients = size(4 * share_of(ends_.extents.elements()));
+    return out;
+  }
+
+  bool stored_quantized(const std::string& end) const {
+    return ends_.in_adapter(end) == nullptr && weights_.is_quantized(ends_.in_model(end));
+  }
+
+  /// The most rows in a shard of the embedding or the head. A quantized one is cut between tiles.
+  i64 shard_rows_of(const std::string& end, std::size_t devices) const {
+    return smaller(ends_.extents[0],
+                   ends_.shards_on(devices)[0].count + (stored_quantized(end) ? 128 : 0));
+  }
+
+  /// `end_matrix` for the largest of so many shards. Ranks do not shard its optimizer state again.
+  BERTH_LAZY part_cost end_shard(const std::string& end, bool learns, std::size_t devices) const {
+    const i64 rows = shard_rows_of(end, devices), count = rows * config_.hidden;
+    part_cost out = learns ? trained(count, type_, 1) : part_cost{};
+    out.weights = elements(count);
+    if (!stored_quantized(end)) return out;
+    // A shard undoes double quantization, and has its own tables.
+    const std::size_t whole = weights_.bytes_on_device(ends_.in_model(end), type_);
+    out.scratch =
+        whole * size(rows) / size(ends_.extents[0]) * 9 / 8 + size(2 * config_.hidden + 256);
     if (ends_.is_quantized(end)) std::swap(out.weights, out.scratch);
     return out;
   }
@@ -253,6 +336,7 @@ class part_sizes {
   model_ends ends_;
   dtype type_;
   int shards_;
+  bool eight_bit_moments_;
 };
 
 }  // namespace berth::detail

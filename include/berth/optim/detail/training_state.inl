@@ -35,29 +35,35 @@ BERTH_OUT_OF_LINE void training_state::write(const std::filesystem::path& path,
                                              const detail::optimizer& optimizer,
                                              const detail::array& scale,
                                              const detail::array& good_steps,
-                                             const notes_type& notes, const rank_gather& gather) {
+                                             const notes_type& notes) {
   using namespace detail;
   safetensors_writer writer;
   for (const auto& [key, value] : notes) writer.set_metadata(key, value);
   writer.set_metadata(version_key, detail::text(version));
   const std::vector<state_entry> entries = access::of(optimizer);
   std::map<std::string, std::vector<const state_entry*>> sharded;
-  for (std::size_t i = 0; i < entries.size(); ++i) {
-    const state_entry& entry = entries[i];
+  for (const state_entry& entry : entries) {
     if (!entry.saved) continue;
     if (!entry.part)
-      add_erased(writer, entry.names[0], entry.values);
-    else if (entry.part->axis == region::flat)
-      add_erased(writer, entry.names[0], entry.values.type, entry.part->whole,
-                 [&gather, i] { return gather(i); });
+      add_erased(writer, entry.names[0], entry.type(), entry.values.extents,
+                 [&entry] { return entry.read(); });
+    else if (entry.part->axis == region::flat)  // the gather finds the entry by its values
+      add_erased(writer, entry.names[0], entry.type(), *entry.part,
+                 [&entry] { return entry.values; });
     else
       sharded[entry.names[0]].push_back(&entry);
   }
   for (auto& [name, members] : sharded) {
     std::ranges::sort(members, {}, [](const state_entry* entry) { return entry->part->first; });
     std::vector<array> parts;
-    for (const state_entry* entry : members) parts.push_back(entry->values);
-    add_joined(writer, name, parts, members[0]->part->whole, members[0]->part->axis);
+    for (const state_entry* entry : members) {
+      if (entry->part->axis == 0)
+        add_erased(writer, name, entry->type(), *entry->part, [entry] { return entry->read(); });
+      else
+        parts.push_back(entry->read());
+    }
+    if (!parts.empty())
+      add_joined(writer, name, parts, members[0]->part->whole, members[0]->part->axis);
   }
   if (scale) {
     add_erased(writer, "loss_scale", scale);
@@ -90,10 +96,8 @@ BERTH_OUT_OF_LINE void training_state::require_scaler() const {
 
 BERTH_OUT_OF_LINE void training_state::read_into(detail::optimizer& optimizer) const {
   for (const detail::state_entry& entry : detail::access::of(optimizer)) {
-    const detail::array& target = entry.values;
-    const detail::array stored =
-        load_erased(file_, stored_as(entry), target.place(), target.type, entry.part.get());
-    assign(target, reshaped(stored, target.extents));
+    entry.write(
+        load_erased(file_, stored_as(entry), entry.values.place(), entry.type(), entry.part.get()));
   }
 }
 

@@ -23,6 +23,10 @@ class pipeline_run {
       : stages_(&stages),
         options_(std::move(options)),
         trains_(train),
+        sharded_(
+            std::ranges::any_of(stages, [](const auto& each) { return !each.weights.empty(); })),
+        count_(std::max(batches.size(),
+                        sharded_ ? pass_context::current().lockstep_micro_batches : 0)),
         micro_batches_(batches.size()) {
     // Copy the batches to their stages first: later, the copies would queue behind compute.
     for (std::size_t m = 0; m < batches.size(); ++m) {
@@ -34,14 +38,18 @@ class pipeline_run {
     }
     // Adjacent stages on one device are scheduled as one stage, of which they are the steps.
     for (std::size_t s = 0; s < stages.size(); ++s) {
-      if (s == 0 || places_.back() != &stages[s].place()) {
+      const bool after_collective = s > 0 && estimates_.back().collective;
+      if (after_collective
+              ? s == 1
+              : s == 0 || stages[s].collective || places_.back() != &stages[s].place()) {
         places_.push_back(&stages[s].place());
-        estimates_.push_back({places_.back(), {}});
+        estimates_.push_back({places_.back(), {}, stages[s].collective});
         starts_.push_back(s);
         steps_.emplace_back();
       }
       steps_.back().push_back({costs_of(s), stages[s].backward_pieces});
       estimates_.back().costs += steps_.back().back().costs;
+      group_ = std::max(group_, std::min(stages[s].group, count_));
     }
   }
 
@@ -49,16 +57,10 @@ class pipeline_run {
   BERTH_LAZY [[gnu::noinline]] std::vector<stage_result> run() {
     const recording_scope scope(trains_);
     if (options_.trace != nullptr) options_.trace->runs_.emplace_back();
+    const std::size_t groups = (count_ + group_ - 1) / group_;
     const std::vector<submission> order =
-        submissions(schedule_1f1b(estimates_, micro_batches_.size(), trains_), steps_);
-    for (std::size_t next = 0; next < order.size();) {
-      const submission& step = order[next];
-      if (step.backward && step.micro_batch + 1 == micro_batches_.size() && !skipped(step))
-        next += submit_final_backward(std::span(order).subspan(next));
-      else
-        submit(order[next++]);
-    }
-    if (!shared_.empty()) final_backward([&] { backward(shared_, 0); });
+        in_groups(submissions(schedule_1f1b(estimates_, groups, trains_), steps_), group_, count_);
+    sharded_ ? submit_in_lockstep(order) : submit_all(order);
     std::vector<stage_result> results;
     results.reserve(micro_batches_.size());
     for (micro_batch_state& each : micro_batches_) results.push_back(std::move(each.result));
@@ -77,15 +79,42 @@ class pipeline_run {
     std::vector<node_range> nodes;      ///< of each step
     std::vector<bool> tracked;          ///< whether any result of a stage needs a gradient
     pending_gradients gradients;
-    event pass_begin;  ///< for the trace
+    std::vector<std::pair<device*, event>> pass_begins;  ///< for the trace
   };
 
-  /// The mean over the micro-batches.
+  BERTH_LAZY void submit_all(std::span<const submission> order) {
+    for (std::size_t next = 0; next < order.size();) {
+      const submission& step = order[next];
+      if (step.backward && step.micro_batch + 1 == micro_batches_.size() && !skipped(step))
+        next += submit_final_backward(order.subspan(next));
+      else
+        submit(order[next++]);
+    }
+    if (!shared_.empty()) final_backward([&] { backward(shared_, 0); });
+  }
+
+  /// There is no `around_final_backward`, whose collectives would come at another point on each
+  /// rank.
+  BERTH_LAZY void submit_in_lockstep(std::span<const submission> order) {
+    lockstep ranks;
+    for (const submission& step : order) {
+      const erased_stage& stage = (*stages_)[starts_[step.stage] + step.step];
+      ranks.enter(stage.place(), stage.weights, step.backward);
+      if (step.micro_batch < micro_batches_.size()) submit(step);
+    }
+    backward(shared_, 0);
+    ranks.finish();
+    for (const erased_stage& stage : *stages_) {
+      for (const stage_weights& each : stage.weights) each.part->discard();
+    }
+  }
+
+  /// The mean over the micro-batches, unless all ranks need the same schedule.
   BERTH_LAZY pass_costs costs_of(std::size_t index) const {
     const erased_stage& stage = (*stages_)[index];
     require(stage.cost >= 0 && std::isfinite(stage.cost), "pipeline: the cost of stage ", index,
             " is ", stage.cost, ", not a finite time of at least 0");
-    if (stage.costs_for == nullptr || micro_batches_.empty()) return {stage.cost};
+    if (stage.costs_for == nullptr || micro_batches_.empty() || sharded_) return {stage.cost};
     pass_costs sum;
     for (const micro_batch_state& each : micro_batches_)
       sum += stage.costs_for(stage.stage.get(), each.batches[index].get());
@@ -119,11 +148,11 @@ class pipeline_run {
   }
 
   BERTH_LAZY void run_step(micro_batch_state& current, const submission& step) {
-    device& place = *places_[step.stage];
-    if (options_.trace != nullptr && step.first) {
-      await_inputs(current, step.backward, place);
-      current.pass_begin = place.record(stream_kind::compute, /*timed=*/true);
-    }
+    // A group's passes interleave, so the trace shows them as one.
+    const std::size_t lowest = step.micro_batch / group_ * group_;
+    const std::size_t highest = std::min(lowest + group_, micro_batches_.size()) - 1;
+    if (options_.trace != nullptr && step.first && step.micro_batch == lowest)
+      begin_tracing(current, step);
     const std::size_t index = starts_[step.stage] + step.step;
     if (!step.backward)
       forward(current, step, index);
@@ -131,12 +160,25 @@ class pipeline_run {
       backward(current.gradients, current.nodes[index].first);
     else
       propagate_pending(current.gradients, nullptr, oldest_node(current.nodes[index], step));
-    if (options_.trace == nullptr || !step.last) return;
-    options_.trace->runs_.back().push_back(
-        {&place,
-         text(step.backward ? "backward " : "forward ", step.micro_batch, ", stage ", step.stage),
-         std::exchange(current.pass_begin, nullptr),
-         place.record(stream_kind::compute, /*timed=*/true)});
+    if (options_.trace == nullptr || !step.last || step.micro_batch != highest) return;
+    for (auto& [place, begin] : std::exchange(micro_batches_[lowest].pass_begins, {})) {
+      options_.trace->runs_.back().push_back(
+          {place,
+           text(step.backward ? "backward " : "forward ", lowest < highest ? text(lowest, "-") : "",
+                highest, ", stage ", step.stage),
+           std::move(begin), place->record(stream_kind::compute, /*timed=*/true)});
+    }
+  }
+
+  BERTH_LAZY void begin_tracing(micro_batch_state& current, const submission& step) const {
+    for (std::size_t s = 0; s < places_.size(); ++s) {
+      device* place = places_[s];
+      const bool known = std::ranges::any_of(current.pass_begins,
+                                             [&](const auto& each) { return each.first == place; });
+      if (known || (s != step.stage && !estimates_[step.stage].collective)) continue;
+      await_inputs(current, step.backward, *place);
+      current.pass_begins.emplace_back(place, place->record(stream_kind::compute, /*timed=*/true));
+    }
   }
 
   /// The pieces of a step share its nodes' numbers evenly.
@@ -216,7 +258,9 @@ class pipeline_run {
 
   const std::vector<erased_stage>* stages_;
   pipeline_options options_;
-  bool trains_;
+  bool trains_, sharded_;
+  std::size_t count_;  ///< of the micro-batches in the schedule
+  std::size_t group_ = 1;
   u64 id_ = next_moment();  ///< unique to this run
   std::vector<device*> places_;
   std::vector<stage_estimate> estimates_;

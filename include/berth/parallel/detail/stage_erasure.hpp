@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/ops/detail/walk.hpp>
+#include <berth/parallel/detail/lockstep.hpp>
 #include <berth/parallel/detail/schedule.hpp>
 #include <berth/parallel/detail/stage_types.hpp>
 
@@ -43,6 +44,11 @@ struct erased_stage {
   /// Takes the place of `cost` where that depends on the batch, which it gets as `call` does.
   pass_costs (*costs_for)(const void* stage, const void* batch) = nullptr;
   std::size_t backward_pieces = 1;  ///< see `step_estimate`
+  /// It runs on all of the pipeline's devices at once. It is the first stage, or else the stages
+  /// after it are scheduled as its parts.
+  bool collective = false;
+  std::size_t group = 1;  ///< see `in_groups`; a pipeline takes the largest of its stages'
+  std::vector<stage_weights> weights{};  ///< those that are sharded over the ranks
 };
 
 /// Out of line, so that typed code stays small.

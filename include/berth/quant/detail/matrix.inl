@@ -66,17 +66,29 @@ BERTH_OUT_OF_LINE coded_matrix quantized_data::read() const {
   return out;
 }
 
-BERTH_OUT_OF_LINE shared_quantized stack_of(std::vector<shared_quantized> matrices) {
-  const quantized_data& first = *matrices[0];
-  auto stack = std::make_shared<quantized_data>(
-      first.with_extents(appended({matrices.size()}, first.extents)), first.kernels);
+BERTH_LAZY inline std::string descriptors_of(const std::vector<shared_quantized>& matrices) {
   std::string table;
   for (const shared_quantized& each : matrices) {
     each->read().visit([&](const auto& descriptor) {
       table.append(reinterpret_cast<const char*>(&descriptor), sizeof descriptor);
     });
-    stack->uniform = stack->uniform && each->coded_like(first);
   }
+  return table;
+}
+
+BERTH_OUT_OF_LINE void update_descriptors(const quantized_data& stack) {
+  const std::string table = descriptors_of(stack.matrices);
+  stack.codes.memory->mark_scratch();  // the values that it describes stay the same
+  assign(stack.codes, upload(stack.place(), dtype::u8, {table.size()}, table.data()));
+}
+
+BERTH_OUT_OF_LINE shared_quantized stack_of(std::vector<shared_quantized> matrices) {
+  const quantized_data& first = *matrices[0];
+  auto stack = std::make_shared<quantized_data>(
+      first.with_extents(appended({matrices.size()}, first.extents)), first.kernels);
+  const std::string table = descriptors_of(matrices);
+  for (const shared_quantized& each : matrices)
+    stack->uniform = stack->uniform && each->coded_like(first);
   stack->codes = upload(first.place(), dtype::u8, {table.size()}, table.data());
   stack->matrices = std::move(matrices);
   return stack;
@@ -111,10 +123,7 @@ BERTH_OUT_OF_LINE shared_quantized moved_to(device& target, const shared_quantiz
   auto out = std::make_shared<quantized_data>(*q);
   for (shared_quantized& each : out->matrices) each = moved_to(target, each);
   if (!out->matrices.empty()) return stack_of(std::move(out->matrices));
-  for (array* part : {&out->codes, &out->scales, &out->levels, &out->scale_levels,
-                      &out->outer_scales, &out->zeros, &out->group_of}) {
-    *part = moved_to(target, *part);
-  }
+  for (const auto part : quantized_data::arrays()) (*out).*part = moved_to(target, (*q).*part);
   return out;
 }
 
@@ -155,23 +164,6 @@ BERTH_LAZY inline level_finder finder_of(quant_format format) {
   return finder;
 }
 
-/// bitsandbytes' table for scales, ascending: 0, 1, and with either sign the middles of 2^k equal
-/// steps from 0.1 to 1, times 10^(k - 6), for k from 0 to 6.
-BERTH_LAZY inline std::array<float, 256> scale_levels() {
-  std::array<float, 256> levels{};
-  levels.back() = 1;
-  std::size_t count = 0;
-  for (int k = 0; k < 7; ++k) {
-    for (int step = 0; step < 1 << k; ++step) {
-      const double middle = 0.1 + 0.9 * (step + 0.5) / (1 << k);
-      ++count;
-      levels[127 + count] = static_cast<float>(middle * std::pow(10.0, k - 6));
-      levels[127 - count] = -levels[127 + count];
-    }
-  }
-  return levels;
-}
-
 /// Double quantization: subtracts the scales' mean, and codes them in 8 bits. Waits for the mean.
 BERTH_LAZY inline void quantize_scales(quantized_data& q) {
   device& place = q.place();
@@ -179,7 +171,7 @@ BERTH_LAZY inline void quantize_scales(quantized_data& q) {
   const array scales = std::exchange(q.scales, allocate(place, dtype::u8, {count}));
   download(&q.offset, reduce(scales, reducer::sum, 0, 1, dtype::f32,
                              static_cast<float>(larger<i64>(count, 1))));
-  q.scale_levels = upload(place, dtype::f32, {256}, scale_levels().data());
+  q.scale_levels = upload(place, dtype::f32, {256}, dynamic_levels(true).data());
   q.outer_scales = allocate(place, dtype::f32, {q.outer_count()});
   launch(place, quantize_scales_kernel{.scales = scales.read().as<float>(),
                                        .count = count,

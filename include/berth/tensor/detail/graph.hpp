@@ -66,6 +66,14 @@ struct node {
   std::atomic<int> users = 0;  ///< a leaf's outstanding uses
 };
 
+/// Where `x` lies in its parameter, or null unless it is a shard of one.
+inline const region* shard_of(const variable& x) {
+  return x.origin ? x.origin->part.get() : nullptr;
+}
+
+/// Whether this is a rank's shard of a parameter.
+inline bool is_rank_shard(const node& leaf) { return leaf.part && leaf.part->axis == region::flat; }
+
 /// Frees the graph iteratively, since recursion through inputs and backward closures would overflow
 /// the stack on a long chain. Nested destructors hand their members to the thread's outermost one.
 BERTH_SHARED inline node::~node() {

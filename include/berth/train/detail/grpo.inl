@@ -3,6 +3,7 @@
 
 #include <berth/models/costs.hpp>
 #include <berth/models/detail/model_ends.hpp>
+#include <berth/models/detail/sharded_weights.hpp>
 #include <berth/train/detail/job_state.hpp>
 #include <berth/train/detail/log_prob_passes.hpp>
 #include <berth/train/detail/ranks.hpp>
@@ -176,6 +177,7 @@ class online_grpo_task final : public basic_task {
       seeds_.push_back(batch.rows.dropout_seeds[i]);
       indices.push_back(batch.rows.indices[i]);
     }
+    const gathered_model whole(model_.sharded);
     fail_together(home(), [&] {
       if (prompts.empty()) return;
       for (completion& each : completions_of(prompts))
@@ -276,13 +278,23 @@ class grpo_planner final : public job_planner {
     job.attention = {longest, tokens};
 
     model_cost both = decoder_costs(job.weights, job.model,
-                                    {type, kind, job.micro_batches, tokens,
-                                     each * options_.new_tokens, longest, job.optimizer_shards()});
+                                    {.type = type,
+                                     .kind = kind,
+                                     .micro_batches = job.micro_batches,
+                                     .tokens = tokens,
+                                     .counted = each * options_.new_tokens,
+                                     .longest = longest,
+                                     .optimizer_shards = job.optimizer_shards(),
+                                     .devices = devices,
+                                     .eight_bit_moments = job.eight_bit_moments()});
     // The terms of the loss, and the rollouts' own tensors.
     both.head.scratch += static_cast<std::size_t>(64 * tokens);
     both.side_bytes += static_cast<std::size_t>(16 * tokens);
     // A trained head's gradient is made in a buffer of its own.
-    if (const model_ends ends(job.weights, job.model); ends.trains_head)
+    if (both.head_shard)
+      both.head_shard->scratch +=
+          both.head_shard->gradients + static_cast<std::size_t>(64 * tokens);
+    else if (const model_ends ends(job.weights, job.model); ends.trains_head)
       both.head.scratch += static_cast<std::size_t>(4 * ends.extents.elements());
 
     std::vector<i64> prompts = lengths_;
@@ -290,16 +302,31 @@ class grpo_planner final : public job_planner {
     // An evaluation batch may be larger than the whole training data.
     const i64 most_prompts = divide_up(job.options.batch.size, job.launch.size);
     prompts.resize(std::min(prompts.size(), static_cast<std::size_t>(most_prompts)));
-    const model_cost sampling =
-        generation_costs(job.weights, job.model, options_, {type, kind, devices, prompts});
+    decoder_options unsplit = job.model;
+    unsplit.split_head = false;
+    model_cost sampling =
+        generation_costs(job.weights, unsplit, options_, {type, kind, devices, prompts});
+    if (both.head_shard) {
+      // Each shard has its logits or its term of a lookup, and these meet on one device.
+      both.head_shard->scratch =
+          std::max({both.head_shard->scratch, sampling.head.scratch, sampling.embedding.scratch});
+      sampling.head.scratch *= 2;
+      if (both.tied) sampling.embedding.scratch *= devices;
+    }
     const auto join = [](part_cost& part, const part_cost& other) {
-      part.cache = other.cache;
+      part.cache = other.cache + part.gathered;  // sampling needs all weights at once
       part.scratch = std::max(part.scratch, other.scratch);
     };
     join(both.embedding, sampling.embedding);
     join(both.head, sampling.head);
+    if (both.tower) join(*both.tower, {});
     join(both.each_device, sampling.each_device);
     for (std::size_t i = 0; i < both.blocks.size(); ++i) join(both.blocks[i], sampling.blocks[i]);
+    // Sampling copies offloaded weights for every token, unless it has gathered them.
+    const double copies = static_cast<double>(options_.new_tokens) / static_cast<double>(parts);
+    for (part_cost& each : both.blocks) {
+      if (each.gathered == 0) each.time += copies * both.copy_time * static_cast<double>(each.host_weights);
+    }
     return both;
   }
 

@@ -84,6 +84,9 @@ class workload_search {
   std::size_t max_length_, parts_;
 };
 
+/// The results of `workload_search` by micro-batches and length limit, as it may take a second.
+using known_workloads = std::map<std::pair<std::size_t, std::size_t>, decoder_workload>;
+
 /// All that a plan depends on, so that other settings can be tried.
 struct plan_scenario {
   model_weights weights;
@@ -95,14 +98,21 @@ struct plan_scenario {
   split_choice split;
   std::vector<plan_device> devices{};
   std::size_t max_length = 0;
+  bool eight_bit_moments = false;
+  known_workloads* known = nullptr;
 
   decoder_workload workload(job_state& job) const {
-    const decoder_workload least{.type = type,
-                                 .kind = kind,
-                                 .micro_batches = micro_batches,
-                                 .tokens = 1,
-                                 .optimizer_shards = optimizer_shards};
-    return workload_search(job, least, max_length).run();
+    const auto [found, is_new] = known->try_emplace({micro_batches, max_length});
+    if (is_new)
+      found->second =
+          workload_search(job, {.micro_batches = micro_batches, .tokens = 1}, max_length).run();
+    decoder_workload work = found->second;
+    work.type = type;
+    work.kind = kind;
+    work.optimizer_shards = model.shard_weights ? job.launch.size : optimizer_shards;
+    work.devices = devices.size();
+    work.eight_bit_moments = eight_bit_moments;
+    return work;
   }
 
   std::size_t shortfall(job_state& job) const {
@@ -136,6 +146,10 @@ inline std::vector<std::vector<remedy>> remedies_for(job_state& job, const plan_
         {names.recompute, [](plan_scenario& s) { s.model.recompute = true; }});
   offer(now.optimizer_shards < job.launch.size,
         {names.shard_optimizer, [&](plan_scenario& s) { s.optimizer_shards = job.launch.size; }});
+  offer(!now.model.shard_weights && job.launch.size > 1,
+        {names.shard_weights, [](plan_scenario& s) { s.model.shard_weights = true; }});
+  offer(!now.eight_bit_moments && !job.options.custom_optimizer,
+        {names.eight_bit, [](plan_scenario& s) { s.eight_bit_moments = true; }});
   if (!job.resumed) {  // a resumed run must keep these
     offer(now.type == dtype::f32,
           {names.type + " bf16", [](plan_scenario& s) { s.type = dtype::bf16; }});
@@ -221,8 +235,16 @@ class sequence_planner final : public job_planner {
  public:
   model_cost costs(job_state& job, dtype type, device_kind kind, std::size_t devices) override {
     job.micro_batches = micro_batches_for(job, static_cast<i64>(devices));
-    now_ = {job.weights,      job.model, type, kind, job.micro_batches, job.optimizer_shards(),
-            job.options.split};
+    now_ = {job.weights,
+            job.model,
+            type,
+            kind,
+            job.micro_batches,
+            job.optimizer_shards(),
+            job.options.split,
+            std::vector<plan_device>(devices)};
+    now_->eight_bit_moments = job.eight_bit_moments();
+    now_->known = &known_;
     // Forward passes keep no activations, so activation checkpointing is the closer bound.
     if (job.options.only_evaluate) now_->model.recompute = true;
     const decoder_workload work = now_->workload(job);
@@ -238,6 +260,7 @@ class sequence_planner final : public job_planner {
 
  private:
   std::optional<plan_scenario> now_;
+  known_workloads known_;
 };
 
 }  // namespace berth::detail

@@ -5,6 +5,7 @@
 #include <berth/train/detail/checkpointer.hpp>
 #include <berth/train/detail/display.hpp>
 #include <berth/train/detail/memory_plan.hpp>
+#include <berth/train/detail/plan_search.hpp>
 #include <berth/train/detail/ranks.hpp>
 #include <berth/train/detail/step_log.hpp>
 #include <berth/train/training_job.hpp>
@@ -142,7 +143,7 @@ class training_loop : task_runner {
         ranks_(ranks_of(home_)),
         step_(home_, parameters, {.clip = options_.clip, .scale_loss = job.type == dtype::f16},
               options_.custom_optimizer.value_or(optimizer_of<adamw>(options_.optimizer)),
-              options_.shard_optimizer),
+              job.optimizer_shards() > 1),
         checkpoints_(job, step_),
         snapshots_(parameters),
         trace_(!options_.trace.empty()),
@@ -321,7 +322,7 @@ class training_loop : task_runner {
     }
   }
 
-  /// Saving under ZeRO-1 needs all ranks, but most errors strike only one.
+  /// Saving sharded state needs all ranks, but most errors strike only one.
   bool can_save_after(const std::exception& error) const {
     return !step_.is_sharded() || dynamic_cast<const failed_together*>(&error) != nullptr;
   }
@@ -331,14 +332,12 @@ class training_loop : task_runner {
       return job_.say("the run has its ", total_, " steps already; raise ", options_.names.steps,
                       " to go on\n");
     }
-    i64 trained = 0;
-    for (const parameter& each : step_.parameters()) trained += each.shape().elements();
     const i64 width = options_.batch.rows_an_example;
     std::string examples = task_.traits().examples;
     if (examples.empty())
       examples = width == 1 ? "sequences" : text("examples of ", width, " sequences");
-    job_.say("training ", trained, " parameters for ", total_, " steps; a step is ",
-             options_.batch.size, " ", examples, ", as ", job_.micro_batches,
+    job_.say("training ", trained_elements(step_.parameters()), " parameters for ", total_,
+             " steps; a step is ", options_.batch.size, " ", examples, ", as ", job_.micro_batches,
              job_.micro_batches == 1 ? " micro-batch" : " micro-batches",
              ranks_.size() > 1 ? text(" on each of ", ranks_.size(), " ranks\n") : "\n");
     const bool patient = natural_number(environment("OMPI_MCA_odls_base_sigkill_timeout")) >= 10;
@@ -403,8 +402,6 @@ BERTH_OUT_OF_LINE const decoder_options& training_job::plan_on(
   job_state& job = *state_;
   const training_options& options = job.options;
   require(!places.empty(), "training_job: a plan needs at least one device");
-  const model_cost costs =
-      job.with_reference_copy(job.planner->costs(job, type, places[0]->id().kind, places.size()));
   job.type = type;
   if (job.resumed) {
     job.say(compare_settings(
@@ -412,10 +409,17 @@ BERTH_OUT_OF_LINE const decoder_options& training_job::plan_on(
         options.names));
   }
   const auto devices = agree_on_devices(places, options.memory_limits, options.names.devices);
-  const split_plan chosen = plan_split(costs, devices, options.split);
+  if (job.undo_choices) job.undo_choices();
+  plan_search search(job, type, places[0]->id().kind, devices);
+  job.undo_choices = [search] { search.undo(); };
+  const split_plan chosen = search.run();
   job.say("the plan, in ", type, ":\n", chosen);
+  if (const std::string choices = search.choices(); !choices.empty())
+    job.say(chosen.fits() ? "the planner has chosen " : "the planner came closest with ", choices,
+            "\n");
   try {
     job.model.blocks = chosen.blocks();
+    job.model.offload.group = chosen.group;
   } catch (const out_of_memory& error) {
     const auto unlimited = agree_on_devices(places, {}, options.names.devices);
     throw out_of_memory(text(error.what(), "; ", job.planner->advice(job, devices, unlimited)));
@@ -440,9 +444,10 @@ BERTH_OUT_OF_LINE job_forecast training_job::forecast(const std::vector<std::siz
                        gpu_tuning.plannable(bytes - std::min(bytes, context_bytes))});
   }
   const scoped_value forecasting(job.forecasting, true);
-  const model_cost costs =
-      job.with_reference_copy(job.planner->costs(job, type, device_kind::gpu, devices.size()));
-  job_forecast made{plan_split(costs, devices, job.options.split), job.micro_batches};
+  if (job.undo_choices) job.undo_choices();
+  plan_search search(job, type, device_kind::gpu, devices);
+  job.undo_choices = [search] { search.undo(); };
+  job_forecast made{search.run(), job.micro_batches, "", search.switch_names()};
   if (!made.plan.fits()) made.advice = job.planner->advice(job, devices, devices);
   return made;
 }
@@ -459,13 +464,15 @@ BERTH_OUT_OF_LINE int training_job::run(const decoder_handle& model, basic_task&
   job.check_contents();
   std::string all =
       text(job.schedule.total_steps, " ", job.resumed_unconfirmed, " ", job.previous.has_value(),
-           " ", job.saving(), " ", job.options.shard_optimizer, " ", job.options.keep_best, " ",
-           job.falls_back);
+           " ", job.saving(), " ", job.optimizer_shards(), " ", job.options.keep_best, " ",
+           job.falls_back, " ", job.model.split_head);
+  if (job.model.shard_weights) all += text(" ", job.micro_batches, " ", job.model.offload.group);
   for (const auto& [key, value] : job.metadata_after(job.first_step)) all += " " + value;
   require(all_ranks_have(model.home(), all),
           "the ranks differ in their data, model, checkpoint, settings or compute type; every rank "
           "must see the same files");
   const scoped_value bounds(pass_context::current().attention, job.attention);
+  const scoped_value rounds(pass_context::current().lockstep_micro_batches, job.micro_batches);
   const scoped_value reference(job.reference, reference_for(job, model.parameters()));
   const auto whole =
       with_model_needs(task, model.parameters(), job.weights.expert_layers(), job.router_loss());
