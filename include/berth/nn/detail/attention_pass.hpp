@@ -78,7 +78,7 @@ class attention_pass {
       path_ = choose_path(data, sequences, rule, engine);
       return;
     }
-    path_ = std::make_shared<head_tiles>(key_heads / tiles, [=](const attention_arrays& own) {
+    path_ = std::make_shared<head_tiles<>>(key_heads / tiles, [=](const attention_arrays& own) {
       return choose_path(own, sequences, rule, engine);
     });
   }

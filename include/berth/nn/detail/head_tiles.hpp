@@ -7,6 +7,7 @@
 
 namespace berth::detail {
 
+template <int...>
 class head_tiles final : public attention_kernel {
  public:
   using path_chooser = std::function<std::shared_ptr<attention_kernel>(const attention_arrays&)>;

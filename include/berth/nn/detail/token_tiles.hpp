@@ -35,7 +35,7 @@ class token_tiles {
     });
   }
 
-  void operator()(const array& dy, gradient_sink& inputs) const {
+  BERTH_LAZY void operator()(const array& dy, gradient_sink& inputs) const {
     const array dx = inputs.wants(0) ? allocate_like(*x_) : array{};
     each_tile([&](const auto& rows_of, const sublayer_data& layers) {
       const variable start = dx ? make_leaf(rows_of(*x_)) : variable(rows_of(*x_));
@@ -62,7 +62,7 @@ class token_tiles {
     return all;
   }
 
-  array forward() const {
+  BERTH_LAZY array forward() const {
     const recording_scope off(false);
     array y = allocate_like(*x_);
     each_tile([&](const auto& rows_of, const sublayer_data& layers) {
