@@ -32,7 +32,7 @@ inline nlohmann::json qwen2_5_vl_3b() {
           {"vision_config", {{"hidden_size", 1280}, {"out_hidden_size", 2048}}}};
 }
 
-/// The adapters have rank 16, and blocks are recomputed.
+/// The adapters have rank 16.
 struct split_case {
   nlohmann::json config;
   std::optional<berth::quant_format> format = berth::quant_format::nf4;
@@ -42,6 +42,8 @@ struct split_case {
   std::size_t micro_batches = 32;
   i64 rows = 4, length = 2048;  ///< in a micro-batch
   i64 image_side = 0;           ///< in tokens, of the square image that opens each sequence
+  bool recompute = true, split_head = false;
+  double link_bytes_per_second = HUGE_VAL;
   berth::offload_options offload{};
 };
 
@@ -60,7 +62,8 @@ split_count count_split_step(const split_case& chosen) {
                          &static_cast<timed_gpu&>(detail::device_for<Rest>())...};
   const decoder_weights<any_family> weights(chosen.config, 1, chosen.format);
   decoder_options options{.lora = lora_options{.targets = chosen.targets},
-                          .recompute = true,
+                          .recompute = chosen.recompute,
+                          .split_head = chosen.split_head,
                           .offload = chosen.offload};
   const decoder_workload work{.type = dtype_of<T>,
                               .kind = First::kind,
@@ -68,14 +71,18 @@ split_count count_split_step(const split_case& chosen) {
                               .tokens = tokens,
                               .longest = chosen.length,
                               .image_tokens = chosen.rows * image,
-                              .largest_image = image};
+                              .largest_image = image,
+                              .devices = gpus.size()};
   auto devices = plan_devices<First, Rest...>({chosen.gpu_bytes});
   for (plan_device& each : devices)
     each.host_limit = plan_device{}.host_limit;  // not this machine's
   const split_plan plan = plan_split(decoder_costs(weights, options, work), devices);
   options.blocks = plan.blocks();
   options.offload.group = plan.group;
-  for (timed_gpu* target : gpus) target->reset_peak();
+  for (timed_gpu* target : gpus) {
+    target->reset_peak();
+    target->link_bytes_per_second = chosen.link_bytes_per_second;
+  }
 
   const decoder<any_family, T, First, Rest...> model(weights, options);
   const auto passes = model.make_pipeline();
@@ -121,7 +128,8 @@ split_count count_split_step(const split_case& chosen) {
     out.more["peak_gb"].push_back(std::round(peak / 1e8) / 10);
     out.more["planned_gb"].push_back(
         std::round(static_cast<double>(plan.devices[i].cost.bytes()) / 1e8) / 10);
-    busy += own;
+    busy += gpus[i]->computing_seconds;
+    gpus[i]->link_bytes_per_second = HUGE_VAL;
     waits += gpus[i]->host_waits;
   }
   out.more.update({{"blocks", options.blocks},

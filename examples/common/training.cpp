@@ -47,6 +47,7 @@ setting_names flag_names() {
           .recompute = "--recompute",
           .shard_optimizer = "--shard-optimizer",
           .memory_limits = "--max-memory",
+          .split_head = "--split-head",
           .offload = "--offload"};
 }
 
@@ -92,6 +93,8 @@ training_program::training_program(program_defaults defaults)
                "Gradient accumulation: parts of a rank's batch (default: chosen by the plan)");
   flags.toggle("--recompute", trained.recompute,
                "Activation checkpointing: run each block again in the backward pass");
+  flags.toggle("--split-head", trained.split_head,
+               "Vocabulary parallelism: shard the head and a tied embedding over --devices");
   add_offload_flag(flags, trained.offload);
   flags.toggle("--shard-optimizer", options.shard_optimizer,
                "ZeRO-1: each rank keeps only its share of AdamW's state");

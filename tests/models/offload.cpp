@@ -66,6 +66,7 @@ DEVICE_TEST("offloading leaves the gradients as they are, on one device and on t
     options.offload = {.weights = true, .group = 3};
     CHECK(relative_error(second_step<D>(weights, options), want) < 1e-5);
     options.offload = both;
+    options.split_head = resident.lora && resident.lora->dropout == 0;
     CHECK(relative_error(second_step<D, Other>(weights, options), want) < 1e-5);
   }
 }
@@ -141,6 +142,9 @@ TEST_CASE("the plan for offloading is never below the peak, and not far above") 
   check_estimate<float, cpu<0>>("both", packed, adapted(tiled), lengths, 1.3);
   check_estimate<float, cpu<0>>("tiles", packed, adapted(tiled), {{500}}, 1.3);
   check_estimate<float, cpu<0>, cpu<1>>("two devices", plain, adapted(tiled), lengths, 1.3);
+  decoder_options split = adapted(tiled);
+  split.split_head = true;
+  check_estimate<float, cpu<0>, cpu<1>>("split head", plain, split, lengths, 1.3);
   check_estimate<float, cpu<0>>("experts", stored("qwen3-moe-fp8"), adapted(tiled), {{64}}, 1.3);
 }
 

@@ -14,7 +14,8 @@ DEVICE_TEST("the fixtures hold with offloading, final weights included") {
   const std::vector<words> layouts{
       devices<D>(1) + words{"--offload", "weights", "--micro-batches", "3"},
       devices<D>(1) + words{"--offload", "activations"},
-      devices<D>(2) + both + words{"--micro-batches", "5"}};
+      devices<D>(2) + both + words{"--micro-batches", "5"},
+      devices<D>(2) + both + words{"--micro-batches", "4", "--split-head"}};
   for (const char* name : {"llama-bf16", "llama-tied-full", "nf4-double", "qwen3-moe-fp8"}) {
     for (const words& layout : layouts) {
       INFO(std::string(name), " on ", layout[1], " with ", layout[3]);

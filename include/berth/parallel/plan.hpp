@@ -51,6 +51,9 @@ struct model_cost {
   std::size_t side_bytes = 0;  ///< a micro-batch's side tensors, on each device for a whole step
   std::size_t micro_batches = 1;
   std::optional<part_cost> tower{};  ///< on the first device, before the embedding
+  /// Of a split head, on each device. `head` is then the rest, on the last device, and `tied` says
+  /// that the shards are the embedding too.
+  std::optional<part_cost> head_shard{};
   /// So many micro-batches should pass a block together. A plan takes fewer if they do not fit.
   std::size_t group = 1;
   double copy_time = 0;  ///< of a byte between the host and a device
@@ -81,6 +84,7 @@ struct planned_device : plan_device {
   std::int64_t first_block = 0, blocks = 0;
   part_cost cost{};  ///< with the activations of all micro-batches in flight
   bool tower = false;
+  bool head_shard = false, embedding_shard = false;  ///< it has only a shard of these
 
   std::size_t shortfall() const { return cost.bytes() - std::min(cost.bytes(), limit); }
 };

@@ -39,8 +39,10 @@ class split_planner {
     std::size_t first = 0;
     for (std::size_t d = 0; d < counts.size(); ++d) {
       const auto count = static_cast<std::size_t>(counts[d]);
-      out.devices.push_back({(*devices_)[d], d == 0, has_head(d), static_cast<i64>(first),
-                             counts[d], loads(d, first)[count], d == 0 && model_->tower});
+      const bool shard = model_->head_shard.has_value(), both = shard && model_->tied;
+      out.devices.push_back({(*devices_)[d], d == 0 || both, has_head(d) || shard,
+                             static_cast<i64>(first), counts[d], loads(d, first)[count],
+                             d == 0 && model_->tower, shard, both});
       first += count;
     }
     out.group = model_->group;
@@ -78,15 +80,18 @@ class split_planner {
   }
 
  private:
-  bool has_head(std::size_t d) const { return d == (model_->tied ? 0 : devices_->size() - 1); }
+  bool head_is_first() const { return model_->tied && !model_->head_shard; }
+  bool has_head(std::size_t d) const { return d == (head_is_first() ? 0 : devices_->size() - 1); }
 
   /// The load of device `d` with 0, 1, 2, ... blocks from `first` on.
   BERTH_LAZY std::vector<part_cost> loads(std::size_t d, std::size_t first) const {
     const bool split = devices_->size() > 1;
-    const bool returns = split && model_->tied;  // the head is then a stage of its own
+    const bool returns = split && head_is_first();  // the head is then a stage of its own
     const std::size_t parts = model_->micro_batches, group = model_->group;
     const std::size_t in_flight =
-        std::min(parts, group * max_in_flight(d, devices_->size() + (returns ? 1 : 0)));
+        std::min(parts, group * (model_->head_shard
+                                     ? max_in_flight_interlaced(d, devices_->size())
+                                     : max_in_flight(d, devices_->size() + (returns ? 1 : 0))));
     // Inputs and gradients can arrive before the stage is ready for them.
     const std::size_t waiting =
         split ? std::min(parts, in_flight + group * (returns && d == 0 ? 2 : 1)) : 0;
@@ -99,10 +104,17 @@ class split_planner {
       load.activations =
           in_flight * sum.activations + waiting * model_->boundary + parts * model_->side_bytes;
       if (has_head(d)) load += model_->head;
+      if (model_->head_shard) load += *model_->head_shard;
+      // The terms of a sharded lookup.
+      if (model_->head_shard && model_->tied && d == 0)
+        load.activations += group * devices_->size() * model_->boundary;
       // The rest of a group waits between two steps, or at the head, which may be a stage itself.
       const std::size_t between = 2 * model_->boundary;
       const std::size_t at_head = has_head(d) ? model_->head.activations : 0;
-      load.activations += (group - 1) * (returns ? between + at_head : std::max(between, at_head));
+      load.activations +=
+          (group - 1) *
+          (returns || model_->head_shard ? between + at_head : std::max(between, at_head));
+      if (model_->head_shard) load.activations += (group - 1) * model_->head_shard->activations;
       load.host_activations *= in_flight;
       // Both passes copy. Even a copy that is hidden takes some of the memory's bandwidth.
       const double copies = 2 * model_->copy_time *
@@ -231,8 +243,9 @@ BERTH_OUT_OF_LINE std::string to_string(const split_plan& plan) {
                         : each.blocks == 1 ? text("block ", each.first_block)
                                            : text("blocks ", each.first_block, "-",
                                                   each.first_block + each.blocks - 1);
-    holds = text(each.tower ? "tower, " : "", each.embedding ? "embedding, " : "", holds,
-                 each.head ? ", head" : "");
+    holds = text(each.tower ? "tower, " : "",
+                 each.embedding_shard ? "embedding shard, " : (each.embedding ? "embedding, " : ""),
+                 holds, each.head_shard ? ", head shard" : (each.head ? ", head" : ""));
     auto& row = rows.emplace_back(std::vector{each.name, holds});
     const part_cost& cost = each.cost;
     for (const column& shown : columns) row.push_back(format_bytes(cost.*shown.second));
