@@ -78,7 +78,7 @@ class attention_pass {
       path_ = choose_path(data, sequences, rule, engine);
       return;
     }
-    path_ = std::make_shared<head_tiles>(key_heads / tiles, [=](const attention_arrays& own) {
+    path_ = std::make_shared<head_tiles<>>(key_heads / tiles, [=](const attention_arrays& own) {
       return choose_path(own, sequences, rule, engine);
     });
   }
@@ -110,8 +110,8 @@ class attention_pass {
       if (auto fused = engine->prepare(data, sequences, rule)) return fused;
     }
     if (place.tuning().attention.flash)
-      return std::make_shared<flash_attention>(data, sequences, rule);
-    return std::make_shared<blocked_attention>(place, sequences, rule);
+      return std::make_shared<flash_attention<>>(data, sequences, rule);
+    return std::make_shared<blocked_attention<>>(place, sequences, rule);
   }
 
   std::shared_ptr<attention_kernel> path_;  ///< null without queries
