@@ -28,7 +28,8 @@ DEVICE_TEST("in f16 and bf16, a split head's losses stay within 2%") {
   for (const auto& [name, type] :
        {std::pair("llama-tied-full", "f16"), {"nf4-double", "f16"}, {"llama-bf16", "bf16"}}) {
     const fixture_run run(name);
-    const std::vector<json> steps = run.train(eight_steps + devices<D>(2) + split_head + words{"--dtype", type});
+    const std::vector<json> steps =
+        run.train(eight_steps + devices<D>(2) + split_head + words{"--dtype", type});
     REQUIRE(steps.size() == 8);
     for (std::size_t i = 0; i < 8; ++i)
       CHECK(

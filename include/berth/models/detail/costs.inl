@@ -15,7 +15,7 @@ class decoder_estimate : part_sizes {
  public:
   /// `options` are resolved.
   BERTH_LAZY decoder_estimate(const model_weights& weights, decoder_options options,
-                   const decoder_workload& work)
+                              const decoder_workload& work)
       : part_sizes(weights, std::move(options), work.type, work.optimizer_shards,
                    work.eight_bit_moments),
         work_(work) {}

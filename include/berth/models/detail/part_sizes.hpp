@@ -84,7 +84,7 @@ class part_sizes {
  protected:
   /// `options` are resolved.
   BERTH_LAZY part_sizes(const model_weights& weights, decoder_options options, dtype type,
-             int optimizer_shards = 1, bool eight_bit_moments = false)
+                        int optimizer_shards = 1, bool eight_bit_moments = false)
       : weights_(weights),
         options_(std::move(options)),
         family_(access::of(weights)),

@@ -38,8 +38,8 @@ inline void require_own_elements(const char* operation, const parameter_list& pa
 BERTH_LAZY inline void convert_moment(const state_entry& entry, const array& floats,
                                       bool to_floats) {
   const auto coded = [&](const array& x) { return to_floats ? x.read() : x.write(); };
-  launch(floats.place(), convert_moment_kernel{{coded(entry.values).as<std::uint8_t>(),
-                                                coded(entry.scales).as<float>(),
+  launch(floats.place(), convert_moment_kernel{{coded(entry.values).template as<std::uint8_t>(),
+                                                coded(entry.scales).template as<float>(),
                                                 entry.levels.read().as<float>(), floats.elements()},
                                                to_floats ? floats.write() : floats.read(),
                                                to_floats});

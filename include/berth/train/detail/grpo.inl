@@ -324,8 +324,9 @@ class grpo_planner final : public job_planner {
     for (std::size_t i = 0; i < both.blocks.size(); ++i) join(both.blocks[i], sampling.blocks[i]);
     // Sampling copies offloaded weights for every token, unless it has gathered them.
     const double copies = static_cast<double>(options_.new_tokens) / static_cast<double>(parts);
-    for (part_cost& each : both.blocks) {
-      if (each.gathered == 0) each.time += copies * both.copy_time * static_cast<double>(each.host_weights);
+    for (part_cost& block : both.blocks) {
+      if (block.gathered == 0)
+        block.time += copies * both.copy_time * static_cast<double>(block.host_weights);
     }
     return both;
   }
