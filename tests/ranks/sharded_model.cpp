@@ -103,7 +103,7 @@ void what_needs_whole_weights_is_refused() {
   EXPECT(throws([&] { clip_grad_norm<D>(model.parameters(), 1); }, "sharded over the ranks"));
   const std::vector<std::int32_t> ids{1};
   const auto batch = pack_rows<D>(std::vector<token_row>{{ids, ids}});
-  const auto stage = boost::hana::front(model.stages());
+  const auto stage = boost::hana::at_c<0>(model.stages());
   EXPECT(throws([&] { stage(zeros<float, D>({1, 128}), batch); }, "only in a pipeline"));
 }
 

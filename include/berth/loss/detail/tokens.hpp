@@ -105,13 +105,13 @@ class loss_tokens {
   /// With `may_compact`, ignored tokens get no row of logits, if the settings allow that. A
   /// vocabulary shard passes its size as `own_classes`.
   BERTH_LAZY loss_tokens(const loss_settings& settings, const shape& input, const array& labels,
-                         i64 vocabulary, bool may_compact, std::optional<i64> own_classes = {})
+                         i64 all_classes, bool may_compact, std::optional<i64> own_classes = {})
       : place_(&labels.place()),
         extents_(labels.extents),
         per_token_(settings.reduce == reduction::none),
         shift_(settings.shift),
         transform_{settings.logit_scale, settings.softcap} {
-    check_settings(settings, input, extents_, vocabulary, own_classes.value_or(vocabulary));
+    check_settings(settings, input, extents_, all_classes, own_classes.value_or(all_classes));
     const i64 tokens = extents_.elements();
     class_weight_ = as_dense(settings.class_weight.value, dtype::f32);
     token_weight_ = as_dense(settings.token_weight.value, dtype::f32);
@@ -120,7 +120,7 @@ class loss_tokens {
     constants_.host_loss_scale = static_cast<float>(settings.loss_scale.host.value_or(1));
     constants_.smoothing = settings.smoothing;
     constants_.z_loss = settings.z_loss;
-    constants_.vocabulary = vocabulary;
+    constants_.vocabulary = all_classes;
     constants_.describes_all =
         settings.lse != nullptr || settings.argmax != nullptr || settings.entropy != nullptr;
 
@@ -142,7 +142,7 @@ class loss_tokens {
     prepare.operation = settings.operation;
     prepare.labels = dense_labels.read();
     prepare.tokens = tokens;
-    prepare.vocabulary = vocabulary;
+    prepare.vocabulary = all_classes;
     prepare.ignore_index = settings.ignore_index;
     prepare.shifted_length = !shift_ ? 0 : (extents_.rank() == 0 ? 1 : extents_[-1]);
     prepare.average = settings.reduce == reduction::mean;
