@@ -1,4 +1,4 @@
-set(berth_programs dequantize dpo finetune generate grpo plan)
+set(berth_programs dequantize distill dpo finetune generate grpo plan)
 
 # The programs' flags and model loading, compiled once.
 add_library(example_common STATIC common/flags.cpp common/model.cpp common/training.cpp)
@@ -9,13 +9,14 @@ berth_add_programs("")
 foreach(program IN LISTS berth_programs)
   target_link_libraries(${program} PRIVATE example_common)
 endforeach()
-foreach(program dpo finetune grpo)
+foreach(program distill dpo finetune grpo)
   target_link_libraries(${program} PRIVATE
     $<TARGET_NAME_IF_EXISTS:berth_mpi> $<TARGET_NAME_IF_EXISTS:berth_nccl>)
 endforeach()
+target_link_libraries(whisper PRIVATE $<TARGET_NAME_IF_EXISTS:berth_mpi> $<TARGET_NAME_IF_EXISTS:berth_nccl>)
 # Their kernels are in berth::prebuilt, so more would only make the first run wait longer.
 if(CMAKE_CXX_FLAGS_RELEASE MATCHES "-O[23]")
-  foreach(program example_common dpo finetune generate grpo plan)
+  foreach(program example_common distill dpo finetune generate grpo plan)
     target_compile_options(${program} PRIVATE $<$<CONFIG:Release>:-O1>)
   endforeach()
 endif()
@@ -23,7 +24,7 @@ set(BERTH_FAMILIES "" CACHE STRING "Absolute paths of source files that call ber
 if(BERTH_FAMILIES)
   add_library(registered_families OBJECT ${BERTH_FAMILIES})
   target_link_libraries(registered_families PRIVATE berth_prebuilt_training)
-  foreach(program dpo finetune generate grpo plan)
+  foreach(program distill dpo finetune generate grpo plan)
     target_link_libraries(${program} PRIVATE registered_families)
   endforeach()
 endif()

@@ -7,18 +7,18 @@
 using namespace berth;
 
 template <class D>
-struct conv1d {  // GPT-2's name for a linear layer whose weight is [in, out]
-  BOOST_HANA_DEFINE_STRUCT(conv1d, (tensor<float, D>, weight), (tensor<float, D>, bias));
+struct dense {  // GPT-2's Conv1D: a linear layer whose weight is [in, out]
+  BOOST_HANA_DEFINE_STRUCT(dense, (tensor<float, D>, weight), (tensor<float, D>, bias));
   auto operator()(const tensor<float, D>& x) const { return matmul(x, weight) + bias; }
 };
 
 template <class D>
 struct block {
   struct attention {
-    BOOST_HANA_DEFINE_STRUCT(attention, (conv1d<D>, c_attn), (conv1d<D>, c_proj));
+    BOOST_HANA_DEFINE_STRUCT(attention, (dense<D>, c_attn), (dense<D>, c_proj));
   };
   struct feed_forward {
-    BOOST_HANA_DEFINE_STRUCT(feed_forward, (conv1d<D>, c_fc), (conv1d<D>, c_proj));
+    BOOST_HANA_DEFINE_STRUCT(feed_forward, (dense<D>, c_fc), (dense<D>, c_proj));
   };
   BOOST_HANA_DEFINE_STRUCT(block, (layer_norm<float, D>, ln_1), (attention, attn),
                            (layer_norm<float, D>, ln_2), (feed_forward, mlp), (int, heads));

@@ -6,6 +6,7 @@
 
 #include <csignal>
 #include <ctime>
+#include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "log_command.hpp"
@@ -208,6 +209,8 @@ void training_program::add_results() {
   flags.text("--log-command", log_command_, "COMMAND", "Stays running, and reads such lines");
   flags.path("--trace", options.trace, "FILE", "A Chrome trace with a track for each device");
 
+  flags.toggle("--detect-nan", options.detect_nan, "Stop at the first operation that gives a NaN, and name it; slow");
+
   flags.section("Instead of training");
   flags
       .toggle("--eval-only", options.only_evaluate,
@@ -288,6 +291,17 @@ token_dataset training_program::read_one(const std::string& path, const data_che
   token_dataset rows = open_data(path, weights(), data_options(), check);
   describe(path, rows, labelled);
   return rows;
+}
+
+void training_program::refuse_pairs(const token_dataset& rows) const {
+  if (start->saved) return;  // a checkpoint that was trained on them resumes
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    const nlohmann::json extras = rows.extras(i);
+    if (extras.contains("pair") && extras.contains("chosen")) {
+      throw file_error(rows.origin(i) + ": this is half of a preference pair, and " + defaults_.name +
+                       " would learn the rejected answers too; train on pairs with dpo");
+    }
+  }
 }
 
 training_program::data_sets training_program::read(const data_check& check, bool labelled) const {

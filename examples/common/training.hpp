@@ -57,6 +57,9 @@ class training_program {
   /// The same for --data and any --eval.
   data_sets read(const data_check& check, bool labelled = true) const;
 
+  /// A `data_check` for programs that learn every sequence.
+  void refuse_pairs(const berth::token_dataset& rows) const;
+
   /// Plans `job`, and loads the model on --devices.
   berth::decoder_handle load(berth::training_job& job);
 

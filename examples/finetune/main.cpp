@@ -15,17 +15,6 @@ using examples::training_program;
 
 namespace {
 
-void refuse_pairs(const token_dataset& rows) {
-  for (std::size_t i = 0; i < rows.size(); ++i) {
-    const nlohmann::json extras = rows.extras(i);
-    if (extras.contains("pair") && extras.contains("chosen")) {
-      throw file_error(rows.origin(i) +
-                       ": this is half of a preference pair, and finetune would learn the rejected "
-                       "answers too; train on pairs with dpo");
-    }
-  }
-}
-
 /// The built-in model shows a split even where there is one GPU, or none that works.
 std::string demo_devices() {
   const auto found = parse_devices("auto");
@@ -60,7 +49,7 @@ void open_built_in(training_program& program) {
 
 training_program::data_sets read_data(const training_program& program) {
   const auto check = [&](const token_dataset& rows) {
-    if (!program.start->saved) refuse_pairs(rows);  // a checkpoint that was trained on them resumes
+    program.refuse_pairs(rows);
   };
   if (!program.data.empty()) return program.read(check);
   training_program::data_sets sets{finetune::builtin::data(program.data_options()), {}};

@@ -14,8 +14,10 @@
 #include <berth/io/safetensors.hpp>
 #include <berth/loss/cross_entropy.hpp>
 #include <berth/loss/linear_cross_entropy.hpp>
+#include <berth/loss/mse_loss.hpp>
 #include <berth/nn/attention.hpp>
 #include <berth/nn/cache.hpp>
+#include <berth/nn/conv.hpp>
 #include <berth/nn/convolution.hpp>
 #include <berth/nn/decoding.hpp>
 #include <berth/nn/delta_rule.hpp>
@@ -26,6 +28,7 @@
 #include <berth/nn/layer_norm.hpp>
 #include <berth/nn/linear.hpp>
 #include <berth/nn/model_file.hpp>
+#include <berth/nn/model_copy.hpp>
 #include <berth/nn/norm.hpp>
 #include <berth/nn/parameters.hpp>
 #include <berth/nn/per_layer_embedding.hpp>
@@ -38,9 +41,11 @@
 #include <berth/ops/compare.hpp>
 #include <berth/ops/cumsum.hpp>
 #include <berth/ops/custom.hpp>
+#include <berth/ops/detect_nan.hpp>
 #include <berth/ops/functions.hpp>
 #include <berth/ops/index.hpp>
 #include <berth/ops/layout.hpp>
+#include <berth/ops/patterns.hpp>
 #include <berth/ops/reduce.hpp>
 #include <berth/ops/sort.hpp>
 #include <berth/ops/transfer.hpp>
@@ -57,7 +62,7 @@
 #include <berth/parallel/layers.hpp>
 #include <berth/parallel/load_sharded.hpp>
 #include <berth/parallel/pipeline.hpp>
-#include <berth/parallel/split_loss.hpp>
+#include <berth/parallel/split_divergence.hpp>
 #include <berth/tensor/autograd.hpp>
 #include <berth/tensor/create.hpp>
 #include <berth/tensor/enqueue.hpp>

@@ -7,7 +7,7 @@
 #include <berth/interop/detail/dlpack_session.hpp>
 #include <berth/loss/cross_entropy.hpp>
 #include <berth/loss/detail/tokens.hpp>
-#include <berth/loss/linear_cross_entropy.hpp>
+#include <berth/loss/linear_divergence.hpp>
 
 namespace berth::borrowed {
 
@@ -15,11 +15,18 @@ namespace berth::borrowed {
 /// the CPU, and `allocate(bytes)` for scratch that it frees after the call, in the stream's order.
 using context = detail::caller_context;
 
+/// With these, the fused loss is `linear_divergence`.
+struct teacher_inputs {
+  const DLTensor *hidden = nullptr, *weight = nullptr, *bias = nullptr;
+  float softcap = 0, beta = 0, temperature = 1, cross_entropy_share = 0;
+};
+
 /// Null where absent. Without a `weight`, `input` has the logits.
 struct loss_inputs {
   const DLTensor *input = nullptr, *weight = nullptr, *labels = nullptr, *bias = nullptr;
   const DLTensor *class_weight = nullptr, *token_weight = nullptr;
   const DLTensor *n_items = nullptr, *loss_scale = nullptr, *upstream = nullptr;
+  teacher_inputs teacher{};
 };
 
 /// What is null is not computed.
@@ -55,6 +62,12 @@ inline void run_loss(const char* operation, const loss_inputs& in, const loss_ou
   settings.token_weight = call.read("token_weight", in.token_weight, floating);
   settings.n_items.stored = call.read("n_items", in.n_items, numbers);
   settings.loss_scale.stored = call.read("loss_scale", in.loss_scale, numbers);
+  if (const array hidden = call.read("teacher_hidden", in.teacher.hidden, floating)) {
+    const array head = call.read("teacher_weight", in.teacher.weight, {hidden.type});
+    require(weight && head, operation, ": a divergence needs the student's weight and the teacher's");
+    settings.teacher = teacher_of(hidden, variable(head), call.read("teacher_bias", in.teacher.bias, floating),
+                                  in.teacher.softcap, in.teacher);
+  }
   variable lse, argmax, accuracy, entropy;
   if (out.lse != nullptr) settings.lse = &lse;
   if (out.argmax != nullptr) settings.argmax = &argmax;

@@ -33,6 +33,9 @@ struct token_row {
     return sum;
   }
 
+  /// The tokens of the longest document, each of which has its own positions.
+  BERTH_LAZY std::int64_t longest_document() const;
+
   /// The first `length` tokens, or fewer if that would cut through an image.
   BERTH_LAZY token_row cut_to(std::size_t length) const;
 };

@@ -75,6 +75,25 @@ class decoder {
   template <class X, class Fix = detail::advice<X, First>>
   void embed(const X&) const = delete;
 
+  /// What the head takes: [tokens, hidden] after the final norm, on `D`. It runs the stages one
+  /// after another, and records a graph unless under `no_grad`. Throws for sharded weights.
+  template <Device D = last_device>
+  tensor<T, D> hidden_states(const token_batch<First>& batch) const {
+    using namespace detail;
+    return access::make<T, D>(transferred(device_for<D>(), core_->hidden_states(sites<token_batch<First>>, &batch)));
+  }
+
+  template <class D = last_device, class X, class Fix = detail::advice<X, First>>
+  void hidden_states(const X&) const = delete;
+
+  /// The LM head on `D`: itself if it is there, and otherwise a `transfer` of it. Throws if it is
+  /// split or sharded.
+  template <Device D>
+  output_head<T, D> head_on() const {
+    using namespace detail;
+    return {access::typed<weight<T, D>>(core_->head_on(device_for<D>())), core_->family->config().logit_softcap};
+  }
+
   /// The whole model as a pipeline that ends in `objective(hidden, head, batch)`, with its result
   /// on the first device. `head` is an `output_head`. The objective takes any device, since the
   /// head's depends on the checkpoint. `Batch` is a `token_batch`, or a struct that has one as its

@@ -18,6 +18,13 @@ struct output_head {
 
 namespace detail {
 
+template <class T, class D>
+struct head_rule<output_head<T, D>, T, D> {
+  static head_source of(const output_head<T, D>& head) {
+    return head_from(access::of(head.matrix), dtype_of<T>);
+  }
+};
+
 template <class D>
 loss_options<D> options_for(const token_batch<D>& batch) {
   loss_options<D> options{.counted_rows = batch.counted};
@@ -65,22 +72,4 @@ struct next_token_loss {
   }
 };
 
-namespace detail {
-
-/// Returns `loss(hidden, head)` for a `tensor` and an `output_head` on the head's device. Throws if
-/// `hidden` is on another.
-template <class Loss>
-tensor<float, erased_device> with_typed_head(const variable& hidden, const weight_data& head,
-                                             float softcap, const Loss& loss) {
-  const erased_device_scope scope(head.place());
-  const auto in = [&]<class T>(T) -> tensor<float, erased_device> {
-    return loss(
-        access::make<T, erased_device>(hidden),
-        output_head<T, erased_device>{access::typed<weight<T, erased_device>>(head), softcap});
-  };
-  if (hidden.value.type == dtype::bf16) return in(bf16{});
-  return hidden.value.type == dtype::f16 ? in(f16{}) : in(float{});
-}
-
-}  // namespace detail
 }  // namespace berth

@@ -38,6 +38,18 @@ tensor<T, D> scaled_dot_product_attention(const tensor<T, D>& q, const tensor<T,
   return access::make<T, D>(attend(access::of(q), access::of(k), access::of(v), options, nullptr));
 }
 
+/// The same with a `mask`, and without `lengths`. One of bools is a key padding mask [..., keys],
+/// which is true for the keys that count. A floating-point one is a bias, which is added to the
+/// capped scores, broadcasts to [..., heads, queries, keys], and may be trained.
+template <Floating T, class M, Device D>
+  requires Floating<M> || std::same_as<M, bool>
+tensor<T, D> scaled_dot_product_attention(const tensor<T, D>& q, const tensor<T, D>& k,
+                                          const tensor<T, D>& v, const tensor<M, D>& mask,
+                                          const attention_options& options = {}) {
+  using detail::access;
+  return access::make<T, D>(attend(access::of(q), access::of(k), access::of(v), options, nullptr, access::of(mask)));
+}
+
 /// The same with `{.causal = true, .lengths = lengths}`, and a key for each query.
 template <Floating T, Device D>
 tensor<T, D> causal_attention(const tensor<T, D>& q, const tensor<T, D>& k, const tensor<T, D>& v,
@@ -70,6 +82,8 @@ attention_result<T, D> attention_with_lse(const tensor<T, D>& q, const tensor<T,
 template <class Q, class K, class V, class Fix = detail::advice<Q, K, V>>
 void scaled_dot_product_attention(const Q&, const K&, const V&,
                                   const attention_options& = {}) = delete;
+template <class Q, class K, class V, Tensor M, class Fix = detail::advice<Q, K, V, M>>
+void scaled_dot_product_attention(const Q&, const K&, const V&, const M&, const attention_options& = {}) = delete;
 template <class Q, class K, class V, class Fix = detail::advice<Q, K, V>>
 void causal_attention(const Q&, const K&, const V&, const std::vector<std::int64_t>& = {}) = delete;
 template <class Q, class K, class V, class Fix = detail::advice<Q, K, V>>
@@ -81,7 +95,7 @@ class block_state;
 
 // `lse` and `cache` may be null.
 BERTH_LAZY variable attend(const variable& q, const variable& k, const variable& v,
-                           const attention_options& options, variable* lse);
+                           const attention_options& options, variable* lse, const variable& mask = {});
 BERTH_LAZY variable attend_causally(const char* name, const variable& q, const variable& k,
                                     const variable& v, attention_options options,
                                     block_state* cache = nullptr, variable* lse = nullptr);

@@ -1,6 +1,7 @@
 // Element-wise functions and activations.
 #pragma once
 
+#include <berth/detail/math/special.hpp>
 #include <berth/ops/detail/elementwise.hpp>
 
 #include <limits>
@@ -29,6 +30,11 @@ tensor<bool, D> isfinite(const tensor<T, D>& x) {
                                      std::numeric_limits<float>::infinity());
 }
 
+template <Floating T, Device D>
+tensor<bool, D> isnan(const tensor<T, D>& x) {
+  return detail::apply_formula<bool>("isnan", detail::formula::not_equal, x, x);
+}
+
 /// Limits each element to [low, high]. The gradient is 0 outside.
 template <Element T, Device D, detail::Number Low, detail::Number High>
 auto clamp(const tensor<T, D>& x, Low low, High high) {
@@ -39,6 +45,13 @@ auto clamp(const tensor<T, D>& x, Low low, High high) {
 template <Floating T, Device D>
 tensor<T, D> pow(const tensor<T, D>& x, float exponent) {
   return detail::apply_formula<T>("pow", detail::formula::power, x, exponent);
+}
+
+/// With a tensor of exponents, which broadcasts. The base may be a host number.
+template <class Base, Floating T, Device D>
+  requires detail::Operands<Base, tensor<T, D>>
+auto pow(const Base& base, const tensor<T, D>& exponent) {
+  return detail::apply_formula<detail::result_of<Base, tensor<T, D>>>("pow", detail::formula::power, base, exponent);
 }
 
 template <Floating T, Device D>
@@ -108,6 +121,40 @@ tensor<T, D> gelu_tanh(const tensor<T, D>& x) {
   return detail::apply_formula<T>("gelu_tanh", detail::formula::gelu_tanh, x);
 }
 
+template <Floating T, Device D>
+tensor<T, D> floor(const tensor<T, D>& x) {
+  return detail::access::make<T, D>(special_variable("floor", detail::special::floor, detail::access::of(x)));
+}
+
+/// Ties go to the even number.
+template <Floating T, Device D>
+tensor<T, D> round(const tensor<T, D>& x) {
+  return detail::access::make<T, D>(special_variable("round", detail::special::round, detail::access::of(x)));
+}
+
+/// log(1 + x), accurate near 0.
+template <Floating T, Device D>
+tensor<T, D> log1p(const tensor<T, D>& x) {
+  return detail::access::make<T, D>(special_variable("log1p", detail::special::log1p, detail::access::of(x)));
+}
+
+template <Floating T, Device D>
+tensor<T, D> erf(const tensor<T, D>& x) {
+  return detail::access::make<T, D>(special_variable("erf", detail::special::erf, detail::access::of(x)));
+}
+
+/// log(1 + exp(x)), without overflow.
+template <Floating T, Device D>
+tensor<T, D> softplus(const tensor<T, D>& x) {
+  return detail::access::make<T, D>(special_variable("softplus", detail::special::softplus, detail::access::of(x)));
+}
+
+/// log(sigmoid(x)), likewise.
+template <Floating T, Device D>
+tensor<T, D> log_sigmoid(const tensor<T, D>& x) {
+  return detail::access::make<T, D>(special_variable("log_sigmoid", detail::special::log_sigmoid, detail::access::of(x)));
+}
+
 /// SwiGLU: silu(gate) * up, in one kernel.
 template <Floating T, Device D>
 tensor<T, D> swiglu(const tensor<T, D>& gate, const tensor<T, D>& up) {
@@ -142,12 +189,31 @@ template <class X, class Fix = detail::floating_advice<X>>
 void gelu(const X&) = delete;
 template <class X, class Fix = detail::floating_advice<X>>
 void gelu_tanh(const X&) = delete;
-template <class X, class... Rest, class Fix = detail::floating_advice<X>>
-void pow(const X&, const Rest&...) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void isnan(const X&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void floor(const X&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void round(const X&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void log1p(const X&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void erf(const X&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void softplus(const X&) = delete;
+template <class X, class Fix = detail::floating_advice<X>>
+void log_sigmoid(const X&) = delete;
+template <class X, detail::Number N, class Fix = detail::floating_advice<X>>
+void pow(const X&, const N&) = delete;
+template <class X, Tensor Y, class Fix = detail::advice_unless<Floating<detail::element_of<Y>>, X, Y>>
+  requires(detail::Mixed<X, Y> || !Floating<detail::element_of<Y>>)
+void pow(const X&, const Y&) = delete;
 
 namespace detail {
 
 BERTH_LAZY variable sine_variable(const variable& x, bool cosine);
+
+BERTH_LAZY variable special_variable(const char* name, special which, const variable& x);
 
 }  // namespace detail
 }  // namespace berth

@@ -1,9 +1,8 @@
-// Gather, scatter-add and one-hot. Indices are checked on the device: one that is negative or too
+// Gather, scatter and one-hot. Indices are checked on the device: one that is negative or too
 // large throws at the next synchronization.
 #pragma once
 
-#include <berth/ops/detail/axes.hpp>
-#include <berth/tensor/tensor.hpp>
+#include <berth/ops/layout.hpp>
 
 namespace berth {
 
@@ -21,6 +20,24 @@ tensor<T, D> index_select(const tensor<T, D>& x, detail::one_axis axis, const te
   using detail::access;
   return access::make<T, D>(
       index_select_variable(access::of(x), axis.number(), access::of(index).value));
+}
+
+/// The same for an `index` of any shape, whose axes take the place of `axis`.
+template <Element T, Index I, Device D>
+tensor<T, D> select(const tensor<T, D>& x, detail::one_axis axis, const tensor<I, D>& index) {
+  using namespace detail;
+  const int at = axis_of("select", x.shape(), axis.number());
+  return reshape(index_select(x, at, reshape(index, {index.size()})),
+                 appended(appended(axes(x.shape(), 0, at), index.shape()), axes(x.shape(), at + 1, x.rank())));
+}
+
+/// A copy of `x` in which, for axis 1, y[i][index[i][j][k]][k] = source[i][j][k]. `index` is as for
+/// `gather`, and `source` broadcasts to it. Where it repeats, the last element wins.
+template <Element T, Index I, Device D>
+tensor<T, D> scatter(const tensor<T, D>& x, detail::one_axis axis, const tensor<I, D>& index,
+                     const tensor<T, D>& source) {
+  using detail::access;
+  return access::make<T, D>(scatter_variable(access::of(x), axis.number(), access::of(index).value, access::of(source)));
 }
 
 /// A copy of `x` in which, for axis 1, y[i][index[j]][k] += source[i][j][k]. `index` has one axis.
@@ -49,6 +66,12 @@ void index_select(const X&, detail::one_axis, const I&) = delete;
 template <Tensor X, Tensor I, Tensor S, class Fix = detail::advice<X, I, S>>
 void index_add(const X&, detail::one_axis, const I&, const S&) = delete;
 
+template <Tensor X, Tensor I, class Fix = detail::advice<X, I>>
+void select(const X&, detail::one_axis, const I&) = delete;
+
+template <Tensor X, Tensor I, Tensor S, class Fix = detail::advice<X, I, S>>
+void scatter(const X&, detail::one_axis, const I&, const S&) = delete;
+
 template <class T = void, Tensor I,
           class Fix = detail::advice_unless<Index<detail::element_of<I>>, I>>
 void one_hot(const I&, std::int64_t) = delete;
@@ -61,6 +84,8 @@ BERTH_LAZY variable index_select_variable(const variable& x, int axis, const arr
 
 BERTH_LAZY variable index_add_variable(const variable& x, int axis, const array& index,
                                        const variable& source);
+
+BERTH_LAZY variable scatter_variable(const variable& x, int axis, const array& index, const variable& source);
 
 BERTH_LAZY array one_hot_array(const array& index, i64 classes, dtype type);
 

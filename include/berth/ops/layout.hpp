@@ -16,10 +16,16 @@ tensor<T, D> reshape(const tensor<T, D>& x, const shape& extents) {
   return detail::access::make<T, D>(reshape_variable(detail::access::of(x), extents));
 }
 
-/// The range [first, last) of `axis`. Negative values count from the end.
+/// Every `step`-th entry of `axis` in [first, last). Negative ends count from the end of the axis.
 template <Element T, Device D>
-tensor<T, D> slice(const tensor<T, D>& x, int axis, std::int64_t first, std::int64_t last) {
-  return detail::access::make<T, D>(slice_variable(detail::access::of(x), axis, first, last));
+tensor<T, D> slice(const tensor<T, D>& x, int axis, std::int64_t first, std::int64_t last, std::int64_t step = 1) {
+  return detail::access::make<T, D>(slice_variable(detail::access::of(x), axis, first, last, step));
+}
+
+/// The entry at `index` of `axis`, without that axis. A negative one counts from the end.
+template <Element T, Device D, detail::AxisNumber I>
+tensor<T, D> select(const tensor<T, D>& x, detail::one_axis axis, I index) {
+  return detail::access::make<T, D>(select_variable(detail::access::of(x), axis.number(), static_cast<std::int64_t>(index)));
 }
 
 /// Consecutive slices of `axis` with these `sizes`, which add up to its extent.
@@ -99,6 +105,12 @@ tensor<T, D> concatenate(const std::vector<tensor<T, D>>& parts, int axis = 0) {
   return detail::access::make<T, D>(concatenate_variables(detail::variables_of(parts), axis));
 }
 
+/// The same for a list in braces.
+template <Element T, Device D>
+tensor<T, D> concatenate(std::initializer_list<tensor<T, D>> parts, int axis = 0) {
+  return concatenate(std::vector(parts), axis);
+}
+
 /// The same for two parts.
 template <Element T, Device D>
 tensor<T, D> concatenate(const tensor<T, D>& a, const tensor<T, D>& b, int axis = 0) {
@@ -112,6 +124,12 @@ void concatenate(const A&...) = delete;
 template <Element T, Device D>
 tensor<T, D> stack(const std::vector<tensor<T, D>>& parts, detail::one_axis axis = 0) {
   return detail::access::make<T, D>(stack_variables(detail::variables_of(parts), axis.number()));
+}
+
+/// The same for a list in braces.
+template <Element T, Device D>
+tensor<T, D> stack(std::initializer_list<tensor<T, D>> parts, detail::one_axis axis = 0) {
+  return stack(std::vector(parts), axis);
 }
 
 /// The same for two parts.
@@ -135,7 +153,9 @@ namespace detail {
 
 BERTH_LAZY variable reshape_variable(const variable& x, shape extents);
 
-BERTH_LAZY variable slice_variable(const variable& x, int axis, i64 first, i64 last);
+BERTH_LAZY variable slice_variable(const variable& x, int axis, i64 first, i64 last, i64 step = 1);
+
+BERTH_LAZY variable select_variable(const variable& x, int axis, i64 index);
 
 BERTH_LAZY variable transpose_variable(const variable& x, int first, int second);
 
@@ -148,7 +168,6 @@ BERTH_LAZY variable copy_variable(const variable& x);
 BERTH_LAZY std::vector<variable> split_variable(const variable& x, int axis,
                                                 const std::vector<i64>& sizes);
 
-/// The sizes of `parts` equal parts of `axis`.
 BERTH_LAZY variable permute_variable(const variable& x, const std::vector<int>& order);
 
 BERTH_LAZY variable squeeze_variable(const variable& x, const some_axes& which);

@@ -57,6 +57,18 @@ tensor<T, D> amin(const tensor<T, D>& x, const detail::some_axes& axes = {},
       "amin", detail::access::of(x), detail::reducer::minimum, dtype_of<T>, axes, keep));
 }
 
+/// Whether any element is not 0. Of no elements, it is false.
+template <Element T, Device D>
+tensor<bool, D> any(const tensor<T, D>& x, const detail::some_axes& axes = {}, detail::keep_flag keep = false) {
+  return sum(x != 0, axes, keep) != 0;
+}
+
+/// Whether no element is 0.
+template <Element T, Device D>
+tensor<bool, D> all(const tensor<T, D>& x, const detail::some_axes& axes = {}, detail::keep_flag keep = false) {
+  return sum(x == 0, axes, keep) == 0;
+}
+
 /// log(sum(exp(x))), without overflow. Of no elements, or only -infinity, it is -infinity.
 template <Floating T, Device D>
 tensor<T, D> logsumexp(const tensor<T, D>& x, const detail::some_axes& axes = {},

@@ -42,13 +42,17 @@ class moving_leaves {
     return innermost;
   }
 
-  BERTH_LAZY variable moved(device& target, const variable& x);
+  /// `operation` names the caller in an error.
+  explicit moving_leaves(const char* operation = "transfer_trainable") : operation_(operation) {}
+
+  BERTH_LAZY variable moved(device& target, const variable& x, dtype type);
 
  private:
   struct move {
     variable from, to;
   };
 
+  const char* operation_;
   std::vector<move> moves_;
   scoped_value<moving_leaves*> scope_{current(), this};
 };

@@ -6,6 +6,7 @@
 #include <berth/detail/backend/map.inl>
 #include <berth/ops/detail/cumsum.inl>
 #include <berth/ops/detail/custom.inl>
+#include <berth/ops/detail/detect_nan.inl>
 #include <berth/ops/detail/elementwise.inl>
 #include <berth/ops/detail/functions.inl>
 #include <berth/ops/detail/index.inl>

@@ -5,6 +5,7 @@
 #include <berth/loss/detail/linear_cross_entropy.inl>
 #include <berth/loss/detail/split.inl>
 #include <berth/nn/detail/attention.inl>
+#include <berth/nn/detail/conv.inl>
 #include <berth/nn/detail/convolution.inl>
 #include <berth/nn/detail/delta_rule.inl>
 #include <berth/nn/detail/dropout.inl>

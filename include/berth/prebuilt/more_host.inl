@@ -7,5 +7,6 @@
 #include <berth/parallel/detail/split_loss.inl>
 #include <berth/parallel/detail/spread_parts.inl>
 #include <berth/parallel/detail/spread_types.inl>
+#include <berth/train/detail/distillation.inl>
 #include <berth/train/detail/dpo.inl>
 #include <berth/train/detail/grpo.inl>

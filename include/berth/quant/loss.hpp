@@ -3,7 +3,7 @@
 #pragma once
 
 #include <berth/loss/detail/settings.hpp>
-#include <berth/loss/linear_cross_entropy.hpp>
+#include <berth/loss/linear_divergence.hpp>
 #include <berth/quant/weight.hpp>
 
 namespace berth {
@@ -45,6 +45,11 @@ namespace detail {
 BERTH_LAZY head_source head_from(const shared_quantized& q, dtype type);
 
 BERTH_LAZY head_source head_from(const weight_data& w, dtype type);
+
+template <class T, class D, HeadFor<T, D> Head>
+struct head_rule<Head, T, D> {
+  static head_source of(const Head& head) { return head_from(access::of(head), dtype_of<T>); }
+};
 
 }  // namespace detail
 }  // namespace berth

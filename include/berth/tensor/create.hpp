@@ -33,6 +33,22 @@ tensor<T, D> ones(const shape& extents) {
   return full<T, D>(extents, 1);
 }
 
+/// These three have the element type, the device and the shape of `x`.
+template <Element T, Device D>
+tensor<T, D> full_like(const tensor<T, D>& x, detail::literal<T> value) {
+  return full<T, D>(x.shape(), value);
+}
+
+template <Element T, Device D>
+tensor<T, D> zeros_like(const tensor<T, D>& x) {
+  return zeros<T, D>(x.shape());
+}
+
+template <Element T, Device D>
+tensor<T, D> ones_like(const tensor<T, D>& x) {
+  return ones<T, D>(x.shape());
+}
+
 /// 0, 1, ..., count - 1.
 template <Element T, Device D>
 tensor<T, D> arange(std::int64_t count) {

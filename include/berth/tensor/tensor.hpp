@@ -48,6 +48,12 @@ class tensor {
   std::int64_t size() const { return shape().elements(); }
   bool is_contiguous() const { return array().dense(); }
 
+  /// `select(*this, 0, index)`, for an integer or a tensor of them. It needs ops/index.hpp.
+  template <class I>
+  auto operator[](const I& index) const -> decltype(select(*this, 0, index)) {
+    return select(*this, 0, index);
+  }
+
   /// The first element, for work queued on `D` from now on. Does not wait. A raw pointer has no
   /// device in its type, so nothing checks where it is used: `enqueue<D>(work, x)` does.
   const T* data() const { return static_cast<const T*>(used().read_unchecked().data); }

@@ -104,6 +104,7 @@ struct training_options {
   /// Rank 0 tells these, after its display and its log.
   std::vector<std::shared_ptr<training_observer>> observers{};
   plan_choices automatic{};
+  bool detect_nan = false;  ///< runs under `berth::detect_nan`
 };
 
 }  // namespace berth

@@ -18,6 +18,9 @@ struct attention_arrays {
   /// If ragged: int64 [sequences + 1], the element at which each sequence starts and the last one
   /// ends.
   array query_starts{}, key_starts{}, result_starts{}, statistic_starts{};
+  /// Optional, and only for the blocked path: [sequences, heads, queries, keys], with dense keys.
+  /// The gradient is dense float, and starts as zeros.
+  array bias{}, d_bias{};
 
   using member = array attention_arrays::*;
 

@@ -66,6 +66,7 @@ struct merge_summaries {
 struct shard_summary : row_summary {
   float label_logit = 0;  ///< 0 from a shard without the label
   float weight = 0;  ///< of a shard's classes; its `smoothing_sum` is measured from its own `max`
+  float moment = 0;  ///< `exponential_moment` of its logits, for the entropy
 };
 
 /// On the epilogue path: -log p[label], if the other logits' sum of exp(z - offset) is `others`,
@@ -85,6 +86,10 @@ BERTH_HOST_DEVICE float exponential_moment(const pack<float, Width>& z, float ma
   return total(each(
       [max](float x) { return pick(x == -infinity, 0.0F, (x - max) * fast_exponential(x - max)); },
       z));
+}
+
+BERTH_HOST_DEVICE inline float entropy_of(const row_summary& row, float moment) {
+  return logf(row.sum) - moment / row.sum;
 }
 
 /// The label-smoothing sum. Subtracting the label's logit avoids cancellation under a large offset.

@@ -56,6 +56,21 @@ BERTH_HOST_DEVICE inline float fast_exponential(float x) {
 #endif
 }
 
+/// The natural logarithm of a positive, normal number, within 3 units in the last place.
+BERTH_HOST_DEVICE inline float logarithm(float x) {
+#ifdef __CUDA_ARCH__
+  return logf(x);
+#else
+  // x = 2^n (1 + f), with 1 + f within a factor of sqrt(2) of 1.
+  constexpr u32 root_of_half = 0x3F3504F3;
+  const u32 shifted = same_bits<u32>(x) - root_of_half;
+  const auto n = static_cast<float>(static_cast<int>(shifted) >> 23);
+  const float f = same_bits<float>((shifted & 0x7FFFFFU) + root_of_half) - 1;
+  const float r = f / (2 + f), s = r * r;  // log(1 + f) = 2 atanh(r)
+  return n * 0.693147181F + r * (2 + s * (2.0F / 3 + s * (0.4F + s * (2.0F / 7 + s * (2.0F / 9)))));
+#endif
+}
+
 /// 1 / (1 + e^-x)
 BERTH_HOST_DEVICE inline float logistic(float x) {
 #ifdef __CUDA_ARCH__

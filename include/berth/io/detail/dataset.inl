@@ -37,6 +37,13 @@ BERTH_OUT_OF_LINE std::int64_t token_row::counted() const {
              : std::ssize(labels) - 1 - std::ranges::count(labels.subspan(1), ignored_label);
 }
 
+BERTH_OUT_OF_LINE std::int64_t token_row::longest_document() const {
+  std::int64_t longest = 0, first = 0;
+  for (const std::int64_t start : document_starts)
+    longest = std::max(longest, start - std::exchange(first, start));
+  return std::max(longest, std::ssize(ids) - first);
+}
+
 BERTH_OUT_OF_LINE token_row token_row::cut_to(std::size_t length) const {
   auto kept = static_cast<std::int64_t>(std::min(length, ids.size()));
   const auto lost =

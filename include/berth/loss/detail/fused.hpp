@@ -1,7 +1,7 @@
-// The chunk loop of the fused linear cross-entropy, by the row pass or the GEMM epilogue.
+// The chunk loop of the fused losses, by the row pass or the GEMM epilogue.
 #pragma once
 
-#include <berth/loss/detail/tokens.hpp>
+#include <berth/loss/detail/divergence_pass.hpp>
 #include <berth/loss/detail/workspace.hpp>
 
 namespace berth::detail {
@@ -16,8 +16,8 @@ BERTH_LAZY inline bool takes_epilogue(const loss_settings& settings, const loss_
   const bool possible = allows_epilogue(tokens, hidden);
   if (settings.path == loss_path::epilogue) {
     require(possible, settings.operation,
-            ": the epilogue path takes neither f16, label_smoothing, softcap, bias, lse, argmax "
-            "nor accuracy");
+            ": the epilogue path takes neither f16, label_smoothing, softcap, bias, lse, argmax, "
+            "accuracy nor entropy");
     return true;
   }
   const auto ask = hidden.place().backend().takes_epilogue;
@@ -31,6 +31,7 @@ BERTH_LAZY inline bool takes_epilogue(const loss_settings& settings, const loss_
 
 BERTH_LAZY inline fused_problem problem_of(const loss_tokens& tokens, const array& hidden,
                                            i64 classes, bool epilogue, const loss_gradients& to) {
+  const array teacher = tokens.teacher() != nullptr ? *tokens.teacher()->hidden : array{};
   return {.rows = tokens.rows(),
           .depth = hidden.extents[1],
           .vocabulary = classes,
@@ -38,7 +39,9 @@ BERTH_LAZY inline fused_problem problem_of(const loss_tokens& tokens, const arra
           .epilogue = epilogue,
           .compacted = static_cast<bool>(tokens.selection()),
           .d_hidden = static_cast<bool>(to.input.data),
-          .d_weight = static_cast<bool>(to.weight.data)};
+          .d_weight = static_cast<bool>(to.weight.data),
+.teacher_depth = teacher ? teacher.extents[-1] : 0,
+.teacher_size = teacher ? size_of(teacher.type) : 0};
 }
 
 /// The stages of one chunk. An unsharded head runs them back to back; with vocabulary parallelism,
@@ -62,6 +65,12 @@ class fused_chunks {
       logits_ = allocate(*place_, hidden_.type, {rows, plan_.stride()});
     if (plan_.unfused_epilogue) products_ = allocate(*place_, dtype::f32, logits_.extents);
     if (problem_.compacted) gathered_ = hidden_rows(hidden_.type);
+    if (const teacher_side* teacher = tokens.teacher()) {
+      const array own = as_rows(*teacher->hidden);
+      teacher_ = {own, as_rows(teacher->head.values()),
+                  allocate(*place_, own.type, {rows, plan_.stride()}),
+                  problem_.compacted ? rows_of(own.type, own.extents[1]) : array{}};
+    }
     if (problem_.epilogue ? problem_.d_weight : problem_.compacted && problem_.d_hidden)
       spare_ = hidden_rows(hidden_.type);
     if (problem_.epilogue) {
@@ -84,17 +93,17 @@ class fused_chunks {
   void select(i64 first) {
     if (first > 0) to_.weight.accumulate = to_.bias.accumulate = true;
     first_ = first;
-    x_ = chunk_of_hidden(first, smaller(plan_.rows, problem_.rows - first));
+    x_ = chunk_of(hidden_, gathered_);
   }
 
   const array& upstream() const { return to_.upstream; }
 
   // The row pass.
 
-  array logits() const {
-    array z = sliced(top(logits_, x_.extents[0]), 1, 0, problem_.vocabulary);
-    if (problem_.vocabulary > 0) multiply_into(z, x_, transposed(weight_));
-    return z;
+  array logits() const { return product_in(logits_, x_, weight_); }
+
+  array teacher_logits() const {
+    return product_in(teacher_.logits, chunk_of(teacher_.hidden, teacher_.gathered), teacher_.weight);
   }
 
   bool differentiates() const { return to_.input.data || to_.weight.data || to_.bias.data; }
@@ -232,21 +241,30 @@ class fused_chunks {
     multiply_into(sliced(d_weight, 0, first, last), transposed(last_logits_), x);
   }
 
-  array hidden_rows(dtype type) const {
-    return sliced(allocate(*place_, type, {plan_.rows, round_up(problem_.depth, 8)}), 1, 0,
-                  problem_.depth);
+  array product_in(const array& buffer, const array& x, const array& weight) const {
+    array z = sliced(top(buffer, x.extents[0]), 1, 0, problem_.vocabulary);
+    if (problem_.vocabulary > 0) multiply_into(z, x, transposed(weight));
+    return z;
   }
+
+  array rows_of(dtype type, i64 depth) const {
+    return sliced(allocate(*place_, type, {plan_.rows, round_up(depth, 8)}), 1, 0, depth);
+  }
+
+  array hidden_rows(dtype type) const { return rows_of(type, problem_.depth); }
 
   view selection_from(i64 first) const { return tokens_->selection().read() + first; }
 
-  BERTH_LAZY array chunk_of_hidden(i64 first, i64 rows) const {
-    if (!problem_.compacted) return sliced(hidden_, 0, first, rows);
-    launch(*place_, gather_rows_kernel{.from = hidden_.read_rows(),
-                                       .to = gathered_.write_rows(),
-                                       .index = selection_from(first),
-                                       .available = hidden_.extents[0],
-                                       .size = {rows, problem_.depth}});
-    return top(gathered_, rows);
+  /// The current chunk's rows of `all`. Compacted ones are gathered into `buffer`.
+  BERTH_LAZY array chunk_of(const array& all, const array& buffer) const {
+    const i64 rows = smaller(plan_.rows, problem_.rows - first_);
+    if (!problem_.compacted) return sliced(all, 0, first_, rows);
+    launch(*place_, gather_rows_kernel{.from = all.read_rows(),
+                                       .to = buffer.write_rows(),
+                                       .index = selection_from(first_),
+                                       .available = all.extents[0],
+                                       .size = {rows, all.extents[1]}});
+    return top(buffer, rows);
   }
 
   const loss_tokens* tokens_;
@@ -259,6 +277,9 @@ class fused_chunks {
   array products_;     ///< of the unfused epilogue
   array last_logits_;  ///< if the logits are inside dW
   array spare_;        ///< the epilogue's scaled hidden states, or the row pass's compacted dX
+  struct {
+    array hidden{}, weight{}, logits{}, gathered{};
+  } teacher_;
   i64 first_ = 0;
   array x_;  ///< the current chunk's hidden states
 };
@@ -288,8 +309,11 @@ BERTH_LAZY inline void run_fused_pass(const loss_settings& settings, const loss_
       steps.finish(chunk, nullptr);
     } else {
       const array z = steps.logits();
-      launch(place,
-             tokens.pass(z, first, {steps.differentiates() ? z : array{}}, steps.upstream()));
+      const bool differentiates = steps.differentiates();
+      if (tokens.teacher() == nullptr)
+        launch(place, tokens.pass(z, first, {differentiates ? z : array{}}, steps.upstream()));
+      else
+        launch(place, divergence_pass(tokens, z, steps.teacher_logits(), first, differentiates, steps.upstream()));
       steps.backward_from(z);
     }
   }

@@ -15,7 +15,7 @@ class shard_tokens : public loss_tokens {
       : loss_tokens(std::move(tokens)),
         first_class_(first_class),
         classes_(classes),
-        whole_(allocate_records<shard_summary>(place, rows())) {}
+        whole_(teacher() != nullptr ? allocate_records<divergence_row>(place, rows()) : allocate_records<shard_summary>(place, rows())) {}
 
   device& place() const { return whole_.place(); }
   i64 first_class() const { return first_class_; }
@@ -24,6 +24,12 @@ class shard_tokens : public loss_tokens {
   /// The merged statistics, from `first_row` on.
   const shard_summary* whole(i64 first_row) const {
     return reading<shard_summary>(whole_) + first_row;
+  }
+
+  /// The same for a divergence.
+  array divergence_rows(i64 first_row, i64 count) const {
+    constexpr i64 size = sizeof(divergence_row);
+    return sliced(whole_, 0, first_row * size, count * size);
   }
 
   BERTH_LAZY array summary_of(const array& logits, i64 first_row) const {
@@ -113,7 +119,10 @@ class split_pass {
     for (first_ = 0; first_ < rows; first_ += chunk_rows_) {
       count_ = smaller(chunk_rows_, rows - first_);
       for (fused_chunks& each : steps_) each.select(first_);
-      epilogue_ ? epilogue(gather) : row_pass(gather);
+      if (shards_[0].tokens->teacher() != nullptr)
+ divergence(gather);
+ else
+ epilogue_ ? epilogue(gather) : row_pass(gather);
     }
   }
 
@@ -142,6 +151,37 @@ class split_pass {
       tokens.differentiate(logits[i], first_, {logits[i]}, steps.upstream());
       steps.backward_from(logits[i]);
     });
+  }
+
+  BERTH_LAZY void divergence(const exchange& gather) const {
+    std::vector<array> logits, teacher_logits, whole;
+    on_each([&](const shard_tokens& tokens, const fused_chunks& steps, std::size_t) {
+      logits.push_back(steps.logits());
+      teacher_logits.push_back(steps.teacher_logits());
+      whole.push_back(tokens.divergence_rows(first_, count_));
+    });
+    std::vector<array> given = gather ? std::vector<array>(whole.size()) : whole;
+    const auto run_stage = [&](divergence_stage stage, const std::vector<array>& out) {
+      on_each([&](const shard_tokens& tokens, const fused_chunks& steps, std::size_t i) {
+        const bool differentiates = stage == divergence_stage::conclude && steps.differentiates() && tokens.classes() > 0;
+        divergence_kernel kernel = divergence_pass(tokens, logits[i], teacher_logits[i], first_, differentiates, steps.upstream());
+        kernel.stage = stage;
+        kernel.first_class = static_cast<int>(tokens.first_class());
+        kernel.given = reading<divergence_row>(given[i]);
+        kernel.shards = given[i].elements() / whole[i].elements();
+        if (gather) kernel.out = writing<divergence_row>(out[i]);
+        launch(tokens.place(), kernel);
+        if (differentiates) steps.backward_from(logits[i]);
+      });
+    };
+    for (const auto stage : {divergence_stage::summarize, divergence_stage::measure}) {
+      if (!gather) break;
+      std::vector<array> own;
+      for (const array& each : whole) own.push_back(allocate_like(each));
+      run_stage(stage, own);
+      given = gather(own);
+    }
+    run_stage(divergence_stage::conclude, whole);
   }
 
   BERTH_LAZY void epilogue(const exchange& gather) const {

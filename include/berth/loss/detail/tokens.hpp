@@ -15,6 +15,23 @@
 
 namespace berth::detail {
 
+BERTH_LAZY inline void check_teacher(const char* name, const teacher_side& teacher,
+                                     const shape& input, i64 own_classes) {
+  const shape &hidden = (*teacher.hidden).extents, &head = teacher.head.extents;
+  require(hidden.rank() == input.rank() && leading(hidden) == leading(input), name,
+          ": the student's hidden states have shape ", input, " and the teacher's ", hidden,
+          ", but only their last axes may differ");
+  require(head.rank() == 2 && head[1] == hidden[-1], name, ": the teacher's hidden states of shape ",
+          hidden, " do not fit its weight of shape ", head, ", which is [vocabulary, hidden]");
+  require(head[0] == own_classes, name, ": the student's head has ", own_classes,
+          " classes and the teacher's ", head[0], "; they need the same vocabulary");
+  require(!*teacher.bias || (*teacher.bias).extents == shape{own_classes}, name,
+          ": teacher_bias has shape ", (*teacher.bias).extents, ", not ", shape{own_classes});
+  require(teacher.softcap >= 0 && is_finite(teacher.softcap), name, ": teacher_softcap ",
+          teacher.softcap, " is negative or not finite; 0 means none");
+  check_divergence(name, teacher);
+}
+
 /// `own_classes` is this shard's part of the vocabulary, or all of it.
 BERTH_LAZY inline void check_settings(const loss_settings& settings, const shape& input,
                                       const shape& labels, i64 vocabulary, i64 own_classes) {
@@ -59,6 +76,7 @@ BERTH_LAZY inline void check_settings(const loss_settings& settings, const shape
   };
   check_scalar("n_items", settings.n_items);
   check_scalar("loss_scale", settings.loss_scale);
+  if (settings.teacher) check_teacher(name, *settings.teacher, input, own_classes);
 }
 
 /// Checks the caller's buffers, and returns them with the input's gradient as rows.
@@ -110,7 +128,8 @@ class loss_tokens {
         extents_(labels.extents),
         per_token_(settings.reduce == reduction::none),
         shift_(settings.shift),
-        transform_{settings.logit_scale, settings.softcap} {
+        transform_{settings.logit_scale, settings.softcap},
+        teacher_(settings.teacher) {
     check_settings(settings, input, extents_, all_classes, own_classes.value_or(all_classes));
     const i64 tokens = extents_.elements();
     class_weight_ = as_dense(settings.class_weight.value, dtype::f32);
@@ -122,7 +141,7 @@ class loss_tokens {
     constants_.z_loss = settings.z_loss;
     constants_.vocabulary = all_classes;
     constants_.describes_all =
-        settings.lse != nullptr || settings.argmax != nullptr || settings.entropy != nullptr;
+        settings.lse != nullptr || settings.argmax != nullptr || (settings.entropy != nullptr && !settings.only_counted_entropy);
 
     const i64 most_counted = smaller(tokens, settings.counted_rows.value_or(tokens));
     const bool compact = may_compact && most_counted < tokens && !constants_.describes_all;
@@ -131,7 +150,7 @@ class loss_tokens {
     losses_ = allocate(*place_, dtype::f32, extents_);
     totals_ = allocate_records<loss_totals>(*place_, 1);
     if (settings.lse != nullptr) lse_ = allocate_like(losses_);
-    if (settings.entropy != nullptr) entropy_ = allocate_like(losses_);
+    if (settings.entropy != nullptr) entropy_ = filled(*place_, dtype::f32, extents_, 0.0F);
     if (settings.argmax != nullptr || settings.accuracy != nullptr)
       argmax_ = allocate(*place_, dtype::i64, extents_);
     if (compact) selection_ = allocate_like(targets_);
@@ -169,11 +188,12 @@ class loss_tokens {
   const array& selection() const { return selection_; }  ///< each row's token, if compacted
   bool per_token() const { return per_token_; }
   const logit_transform& transform() const { return transform_; }
+  const teacher_side* teacher() const { return teacher_.get(); }  ///< null for cross-entropy
 
   /// Whether an option needs the individual logits, which rules out the epilogue path.
   bool needs_logits() const {
     return *bias_ || lse_ || argmax_ || entropy_ || constants_.smoothing != 0 ||
-           transform_.softcap != 0;
+           transform_.softcap != 0 || teacher_;
   }
 
   /// `upstream` is dense, in float, and alive until the kernels are queued.
@@ -241,6 +261,7 @@ class loss_tokens {
   shape extents_;
   bool per_token_, shift_;
   logit_transform transform_;
+  std::shared_ptr<const teacher_side> teacher_;
   i64 rows_ = 0;
   token_table constants_;
   saved class_weight_, token_weight_, loss_scale_, bias_;

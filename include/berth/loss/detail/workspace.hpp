@@ -13,6 +13,7 @@ struct fused_problem {
   bool epilogue = false;                    ///< the path; otherwise the row pass
   bool compacted = false;                   ///< the rows that count are gathered first
   bool d_hidden = false, d_weight = false;  ///< which gradients are wanted
+  i64 teacher_depth = 0, teacher_size = 0;  ///< of a divergence; the second is an element's bytes
 };
 
 /// At most `rows` by `columns` logits exist at a time.
@@ -44,6 +45,7 @@ inline i64 row_bytes(const fused_problem& problem, i64 columns) {
   const i64 hidden_row = round_up(problem.depth, 8) * size_of(problem.type);
   i64 bytes = chunk_plan{.rows = 1, .columns = columns}.stride() * size_of(problem.type) +
               (problem.compacted ? hidden_row : 0);
+  bytes += problem.teacher_size * (chunk_plan{.rows = 1, .columns = columns}.stride() + (problem.compacted ? round_up(problem.teacher_depth, 8) : 0));
   if (!problem.epilogue)
     return bytes + size_of(problem.type) + (problem.compacted && problem.d_hidden ? hidden_row : 0);
   bytes += 4 * epilogue_lines(problem, columns).count;

@@ -2,7 +2,7 @@
 // `decoder` only says which device that is.
 #pragma once
 
-#include <berth/loss/options.hpp>
+#include <berth/loss/detail/settings.hpp>
 #include <berth/models/detail/tower_run.hpp>
 #include <berth/models/model_weights.hpp>
 #include <berth/nn/detail/weight_manager.hpp>
@@ -86,6 +86,8 @@ struct head_request {
       operands;
   /// Makes the stage's result, from that of the head.
   std::function<variable(const variable& scored, const void* batch)> finish;
+  /// Optional. It may change the settings for the head, or for each of its shards in turn.
+  std::function<void(loss_settings& settings, std::size_t shard, const void* batch)> adjust{};
 };
 
 class decoder_core : public std::enable_shared_from_this<decoder_core> {
@@ -101,6 +103,10 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
   BERTH_LAZY variable embed(const any_tokens& batch) const;
   /// The head's input: the final norm, times `logit_scale`.
   BERTH_LAZY variable final_norm(const variable& x) const;
+
+  /// The head's input for a batch that the `sites` fetch, on `head_place()`.
+  BERTH_LAZY variable hidden_states(std::span<const stage_site> sites, const void* batch) const;
+  BERTH_LAZY weight_data head_on(device& place) const;
 
   // Each returns `earlier` followed by more pipeline stages. `sites` has an entry for each device.
   BERTH_LAZY stage_list with_embedding(const stage_list& earlier,

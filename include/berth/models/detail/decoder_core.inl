@@ -456,14 +456,34 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_blocks(const stage_list& earlier
   return list;
 }
 
+BERTH_OUT_OF_LINE variable decoder_core::hidden_states(std::span<const stage_site> sites, const void* batch) const {
+  require(sharded.empty(), "hidden_states: with shard_weights, only a pipeline gathers the weights; use make_pipeline");
+  stage_result result;
+  for (const erased_stage& each : with_blocks(with_embedding({}, sites), sites).stages)
+    result = each.call(each.stage.get(), result, each.fetch != nullptr ? each.fetch(batch).get() : batch);
+  return final_norm(result.tensors[0]);
+}
+
+BERTH_OUT_OF_LINE weight_data decoder_core::head_on(device& place) const {
+  require(!splits_head() && sharded.empty(), "head_on: with split_head or shard_weights, no device has the whole head");
+  const weight_data& own = head[0];
+  if (own.packed) return {{}, moved_to(place, own.packed)};
+  return {transferred(place, own.plain), nullptr};
+}
+
 BERTH_OUT_OF_LINE stage_list decoder_core::reading_head(stage_list list) const {
   list.stages.back().weights = head_weights_;
   return list;
 }
 
-/// A pipeline that ends with a loss starts its backward pass from that very loss.
-inline bool may_accumulate_into_grad(const head_request& request) {
-  return !request.log_probs && pass_context::current().last_stage;
+inline const char* operation_of(const head_request& request) {
+  return request.log_probs ? "token_log_probs" : "linear_cross_entropy";
+}
+
+inline void complete(loss_settings& settings, const head_request& request, std::size_t shard, const void* batch) {
+  // A pipeline that ends with a loss starts its backward pass from that very loss.
+  settings.accumulate_into_grad = !request.log_probs && pass_context::current().last_stage;
+  if (request.adjust) request.adjust(settings, shard, batch);
 }
 
 BERTH_OUT_OF_LINE stage_list decoder_core::with_head(const stage_list& earlier,
@@ -473,16 +493,13 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_head(const stage_list& earlier,
   const auto core = shared_from_this();
   if (!splits_head()) {
     const auto step = [=](const stage_result& input, const void* batch) {
-      auto operands = request.operands(batch);
-      operands.second.accumulate_into_grad = may_accumulate_into_grad(request);
-      const auto scored = with_typed_head(
-          core->final_norm(input.tensors[0]), core->head[0], softcap,
-          [&](const auto& hidden, const auto& matrix) {
-            const auto& [labels, options] = operands;
-            return request.log_probs ? token_log_probs(hidden, matrix, labels, options)
-                                     : linear_cross_entropy(hidden, matrix, labels, options);
-          });
-      return stage_result(request.finish(access::of(scored), batch));
+      const auto [given, options] = request.operands(batch);
+      loss_settings settings(operation_of(request), capped(options, softcap));
+      complete(settings, request, 0, batch);
+      const variable hidden = core->final_norm(input.tensors[0]);
+      const head_source matrix = head_from(core->head[0], hidden.value.type);
+      const array& labels = access::of(given).value;
+      return stage_result(request.finish(request.log_probs ? log_probabilities(hidden, matrix, labels, settings) : fused_loss(hidden, matrix, labels, settings), batch));
     };
     return reading_head({earlier, stage_of(site, head_cost(), step)});
   }
@@ -491,15 +508,14 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_head(const stage_list& earlier,
     const auto [labels, options] = request.operands(batch);
     std::vector<loss_shard> shards = loss_shards(
         core->final_norm(input.tensors[0]), core->head, access::of(labels).value,
-        {request.log_probs ? "token_log_probs" : "linear_cross_entropy", capped(options, softcap)});
+        {operation_of(request), capped(options, softcap)});
     activations hidden;
     for (const loss_shard& each : shards) hidden.push_back(each.input);
     return passing_on(std::move(hidden), erase_value(std::move(shards)));
   };
   const auto score = [request](const stage_result& input, const void* batch) {
     auto shards = *static_cast<const std::vector<loss_shard>*>(input.whole.get());
-    for (loss_shard& each : shards)
-      each.settings.accumulate_into_grad = may_accumulate_into_grad(request);
+    for (std::size_t i = 0; i < shards.size(); ++i) complete(shards[i].settings, request, i, batch);
     return stage_result(request.finish(loss_of_shards(shards, request.log_probs), batch));
   };
   stage_list list(earlier, stage_of(site, 0, send));

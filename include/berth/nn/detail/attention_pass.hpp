@@ -1,6 +1,7 @@
 // One forward and backward pass of attention, by the fastest path that takes it, and its nodes.
 #pragma once
 
+#include <berth/detail/backend/reduce.hpp>
 #include <berth/nn/detail/attention_engine.hpp>
 #include <berth/nn/detail/flash_attention.hpp>
 #include <berth/nn/detail/head_tiles.hpp>
@@ -72,6 +73,10 @@ class attention_pass {
                             attention_rule rule, attention_engine* engine) {
     if (data.q.elements() == 0) return;
     const profiler_range range("attention");
+    if (data.bias) {
+      path_ = std::make_shared<blocked_attention<>>(data.q.place(), sequences, rule);
+      return;
+    }
     const i64 tile = pass_context::current().tile_tokens, key_heads = data.k.extents[1];
     const i64 tiles = tile > 0 ? smaller(divide_up(data.q.extents[0], tile), key_heads) : 1;
     if (tiles == 1) {
@@ -139,19 +144,21 @@ BERTH_LAZY inline variable second_result(const char* name, const array& values,
                 });
 }
 
-/// q, k and v are [..., tokens, heads, d], and fit `sequences`. `engine` and `lse` are optional.
+/// q, k and v are [..., tokens, heads, d], and fit `sequences`. `engine`, `lse` and `bias` are optional.
 BERTH_LAZY inline variable attention_node(const char* name, const std::array<variable, 3>& given,
                                           const sequence_lengths& sequences,
                                           const attention_rule& rule, attention_engine* engine,
-                                          variable* lse = nullptr) {
+                                          variable* lse = nullptr, const variable& bias = {}) {
   const auto packed = [](const variable& x) {
     return reshape_variable(x, around(x.value.extents, x.value.rank() - 2));
   };
   const variable q = packed(given[0]), k = packed(given[1]), v = packed(given[2]);
-  const attention_arrays data = forward_arrays(q.value, k.value, v.value, lse != nullptr);
+  attention_arrays data = forward_arrays(q.value, k.value, v.value, lse != nullptr);
+  if (bias)
+    data.bias = expanded(bias.value, {sequences.size(), q.value.extents[1], given[0].value.extents[-3], given[1].value.extents[-3]});
   attention_pass pass(data, sequences, rule, engine);
   pass.forward(data);
-  std::array<saved, 4> kept{q.value, k.value, v.value, pass.needs_result() ? data.out : array{}};
+  std::array<saved, 5> kept{q.value, k.value, v.value, pass.needs_result() ? data.out : array{}, data.bias};
   const auto d_lse = std::make_shared<array>();
   auto backward = [pass = std::move(pass), kept = std::move(kept), d_lse](const array& gradient,
                                                                           gradient_sink& inputs) {
@@ -163,13 +170,16 @@ BERTH_LAZY inline variable attention_node(const char* name, const std::array<var
                          .d_out = as_dense(gradient),
                          .dq = allocate_like(*kept[0]),
                          .dk = allocate_like(*kept[1]),
-                         .dv = allocate_like(*kept[2])};
+                         .dv = allocate_like(*kept[2]),
+.bias = *kept[4]};
+    if (inputs.wants(3)) all.d_bias = filled(all.q.place(), dtype::f32, all.bias.extents, 0.0F);
     pass.backward(all);
+    if (all.d_bias) inputs.add(3, sum_to(all.d_bias, inputs.extents(3)));
     inputs.add(0, std::move(all.dq));
     inputs.add(1, std::move(all.dk));
     inputs.add(2, std::move(all.dv));
   };
-  const variable out = record(name, data.out, {q.origin, k.origin, v.origin}, std::move(backward));
+  const variable out = record(name, data.out, {q.origin, k.origin, v.origin, bias.origin}, std::move(backward));
   if (lse != nullptr) {
     *lse = reshape_variable(second_result(name, data.lse, out, d_lse),
                             leading(given[0].value.extents));

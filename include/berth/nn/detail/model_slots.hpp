@@ -2,6 +2,7 @@
 #pragma once
 
 #include <berth/io/detail/json_fwd.hpp>
+#include <berth/nn/conv.hpp>
 #include <berth/nn/linear.hpp>
 #include <berth/nn/parameters.hpp>
 
@@ -40,10 +41,13 @@ struct model_slot {
   shape extents() const { return distributed ? distributed->whole : held.extents(); }
 };
 
+/// A layer whose bias is optional.
 template <class X>
 inline constexpr bool is_linear = false;
 template <class T, class D>
 inline constexpr bool is_linear<linear<T, D>> = true;
+template <class T, class D>
+inline constexpr bool is_linear<convolution<T, D>> = true;
 
 template <class X>
 concept ShardedLinear = is_sharded<decltype(X::weight)> && requires { X::weight_axis; };
@@ -126,7 +130,7 @@ struct slot_finder : walker {
     take(member_path(path, "weight"), layer.weight);
     take(member_path(path, "bias"), layer.bias);
     found.back().optional = true;
-    walk(*this, member_path(path, "adapter"), layer.adapter);
+    if constexpr (requires { layer.adapter; }) walk(*this, member_path(path, "adapter"), layer.adapter);
   }
 
   BERTH_LAZY void take(const std::string& path, const parameter& x) {

@@ -20,6 +20,29 @@ class saved_term {
   operand number_;
 };
 
+/// As in PyTorch, a^0 has no slope in a, and 0^b none in b unless b is negative.
+inline array power_derivative(bool of_base, const array& g, const operand& a, const operand& b) {
+  const array slope = allocate(g.place(), dtype::f32, g.extents);
+  if (of_base && b.source == nullptr) {
+    map_into(slope, formula::power, a, b.real == 0 ? 0.0F : b.real - 1);
+  } else if (of_base) {
+    map_into(slope, formula::subtract, b, 1.0F);
+    map_into(slope, formula::select, b, slope, 0.0F);
+    map_into(slope, formula::power, a, slope);
+  } else {
+    const array factor = allocate_like(slope);
+    map_into(factor, formula::less, b, 0.0F);
+    map_into(slope, formula::select, a, a, 1.0F);
+    map_into(factor, formula::select, factor, a, slope);
+    map_into(factor, formula::log, factor);
+    map_into(slope, formula::power, a, b);
+    map_into(slope, formula::multiply, slope, factor);
+  }
+  if (of_base) map_into(slope, formula::multiply, slope, b);
+  map_into(slope, formula::multiply, slope, g);
+  return slope;
+}
+
 /// The gradient of operand `input` of `which`, before it is summed over broadcast axes.
 inline array derivative(formula which, std::size_t input, const array& g, const operand& a,
                         const operand& b, const operand& c, const array& y) {
@@ -60,13 +83,7 @@ inline array derivative(formula which, std::size_t input, const array& g, const 
       map_into(scratch, formula::equal, scratch, a);
       return map(formula::select, scratch, g, 0.0F);
     }
-    case formula::power: {
-      array slope = allocate(g.place(), dtype::f32, g.extents);
-      map_into(slope, formula::power, a, b.real == 0 ? 0.0F : b.real - 1);
-      map_into(slope, formula::multiply, slope, b);
-      map_into(slope, formula::multiply, slope, g);
-      return slope;
-    }
+    case formula::power: return power_derivative(first, g, a, b);
     default: return g;  // copy and add
   }
 }
@@ -87,7 +104,7 @@ BERTH_OUT_OF_LINE variable elementwise(const char* name, formula which, dtype ty
       if (input->data != nullptr) watch->record_map(y, input->data->value);
     }
   }
-  if (!a.origin() && !b.origin() && !c.origin()) return y;
+  if (!a.origin() && !b.origin() && !c.origin()) return record(name, y, {}, nullptr);
 
   // Save only what the requested gradients need.
   const bool by_result = which == formula::exp || which == formula::sqrt ||

@@ -27,21 +27,35 @@ BERTH_OUT_OF_LINE variable reshape_variable(const variable& x, shape extents) {
                 });
 }
 
-BERTH_OUT_OF_LINE variable slice_variable(const variable& x, int axis, i64 first, i64 last) {
+BERTH_OUT_OF_LINE variable slice_variable(const variable& x, int axis, i64 first, i64 last, i64 step) {
   axis = axis_of("slice", x.value.extents, axis);
   const i64 length = x.value.extents[axis];
   const i64 start = first < 0 ? first + length : first;
   const i64 end = last < 0 ? last + length : last;
   require(start >= 0 && start <= end && end <= length, "slice: ", first, " to ", last,
           " is not within axis ", axis, " of the shape ", x.value.extents);
-  const i64 count = end - start;
-  return record("slice", sliced(x.value, axis, start, count), {x.origin},
+  require(step >= 1, "slice: the step is ", step, ", not at least 1; call flip to reverse an axis");
+  const auto part_of = [=](const array& whole) {
+    array part = sliced(whole, axis, start, end == start ? 0 : (end - start - 1) / step + 1);
+    if (part.extents[axis] > 1) part.strides[axis] *= step;
+    return part;
+  };
+  return record("slice", part_of(x.value), {x.origin},
                 [=](const array& gradient, gradient_sink& inputs) {
                   const gradient_buffer whole = inputs.buffer(0);
                   if (!whole.accumulate) map_into(whole.data, formula::copy, 0.0F);
-                  const array part = sliced(whole.data, axis, start, count);
+                  const array part = part_of(whole.data);
                   map_into(part, formula::add, part, gradient);
                 });
+}
+
+BERTH_OUT_OF_LINE variable select_variable(const variable& x, int axis, i64 index) {
+  axis = axis_of("select", x.value.extents, axis);
+  const i64 length = x.value.extents[axis];
+  require(index >= -length && index < length, "select: index ", index, " is not within axis ", axis,
+          " of the shape ", x.value.extents);
+  if (index < 0) index += length;
+  return squeeze_variable(slice_variable(x, axis, index, index + 1), axis);
 }
 
 BERTH_OUT_OF_LINE std::vector<variable> split_variable(const variable& x, int axis,

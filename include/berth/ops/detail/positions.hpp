@@ -87,8 +87,9 @@ BERTH_LAZY inline array take_at(const array& x, int axis, const array& index) {
   return out;
 }
 
-/// Adds `source` to the dense `to` at `index` along `axis`. Each sum is rounded once.
-BERTH_LAZY inline void add_at(const array& to, int axis, const array& index, const array& source) {
+/// Adds `source` to the dense `to` at `index` along `axis`. Each sum is rounded once. With `replaces`, it
+/// overwrites instead.
+BERTH_LAZY inline void add_at(const array& to, int axis, const array& index, const array& source, bool replaces = false) {
   if (to.elements() == 0 || source.elements() == 0) return;
   device& place = to.place();
   const bool shared = index.rank() == 1;
@@ -101,7 +102,8 @@ BERTH_LAZY inline void add_at(const array& to, int axis, const array& index, con
                         .length = to.extents[axis],
                         .count = count,
                         .inner = sizes[2],
-                        .shared = shared};
+                        .shared = shared,
+.replaces = replaces};
   };
   // Sorting the indices pays if each moves a long row, or if one GPU thread would loop over a long
   // axis.

@@ -1,4 +1,5 @@
-// Rebuilds a struct or container with its tensors on another device.
+// Rebuilds a struct or container with its tensors on the device `To`. In place of a device, `To` may
+// be a rule, whose `apply<Target>(x)` converts each tensor or weight.
 //
 // The recursion follows the target type, whose members give the type of each part. That also works
 // for nested classes, which have no device among their template arguments.
@@ -121,7 +122,9 @@ concept Growable =
 template <class Target, class To, class Owner, class X>
 Target rebuilt(const X& x) {
   namespace hana = boost::hana;
-  if constexpr (Resident<X>) {
+  if constexpr (Resident<X> && !Device<To>) {
+    return To::template apply<Target>(x);
+  } else if constexpr (Resident<X>) {
     if constexpr (std::is_same_v<Target, rebound<X, To>>) {
       return transfer_rule<X>::template apply<To>(x);
     } else {

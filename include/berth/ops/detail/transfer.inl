@@ -7,18 +7,18 @@
 
 namespace berth::detail {
 
-BERTH_OUT_OF_LINE variable moving_leaves::moved(device& target, const variable& x) {
+BERTH_OUT_OF_LINE variable moving_leaves::moved(device& target, const variable& x, dtype type) {
   if (x.origin) {
-    require(x.origin->leaf, "transfer_trainable: a tensor of shape ", x.value.extents,
+    require(x.origin->leaf, operation_, ": a tensor of shape ", x.value.extents,
             " comes from '", x.origin->name, "', and is not a leaf; make it with trainable(...)");
   }
   for (const move& earlier : moves_) {
-    if (is_same_tensor(earlier.from, x)) return earlier.to;
+    if (is_same_tensor(earlier.from, x) && earlier.to.value.type == type) return earlier.to;
   }
   const auto copy_of = [&](const array& own) {
     return &own.place() == &target ? copied(own, own.type) : moved_to(target, own);
   };
-  variable to = copy_of(x.value);
+  variable to = type == x.value.type ? copy_of(x.value) : moved_to(target, copied(x.value, type));
   if (x.origin) {
     to = make_leaf(to.value);
     if (x.origin->has_gradient()) to.origin->gradient = copy_of(x.origin->gradient);
@@ -34,7 +34,7 @@ BERTH_OUT_OF_LINE bool is_same_tensor(const variable& a, const variable& b) {
 }
 
 BERTH_OUT_OF_LINE variable transferred(device& target, const variable& x) {
-  if (x && moving_leaves::current() != nullptr) return moving_leaves::current()->moved(target, x);
+  if (x && moving_leaves::current() != nullptr) return moving_leaves::current()->moved(target, x, x.value.type);
   if (!x || &x.value.place() == &target) return x;
   variable moved =
       record("transfer", moved_to(target, x.value), {x.origin},

@@ -48,6 +48,15 @@ loss_shard own_shard(const char* name, const tensor<T, D>& input, const tensor<L
           {name, options}};
 }
 
+/// A rank's shard of a divergence.
+template <class T, class Head, class U, class TeacherHead, class L, class D>
+loss_shard own_shard(const char* name, const tensor<T, D>& hidden, const Head& head,
+                     const tensor<U, D>& teacher_hidden, const TeacherHead& teacher_head,
+                     const tensor<L, D>& labels, const divergence_options<D>& options) {
+  return {access::of(hidden), head_rule<Head, T, D>::of(head), access::of(labels).value,
+          divergence_settings(name, head, teacher_hidden, teacher_head, options)};
+}
+
 template <template <class> class Split, class D>
 tensor<float, D> run_over_ranks(const Split<D>& split, loss_shard own, bool log_probs = false) {
   return access::make<float, D>(loss_over_ranks(access::of(split.ranks), split.sizes,
@@ -90,6 +99,20 @@ class spread_loss {
   spread_loss(const spread_loss&) = delete;
   spread_loss& operator=(const spread_loss&) = delete;
   ~spread_loss() = default;
+
+  /// Makes it a divergence. `options` are those that gave the student's.
+  template <class U>
+  spread_loss& with_teacher(const replicated<U, D...>& hidden, const sharded_weight<U, D...>& head,
+                            const divergence_options<device_list<D...>>& options) {
+    require(head.axis() == 0 && head.sizes() == split_.sizes, shards_[0].settings.operation,
+            ": shard the teacher's head as the student's: along axis 0, and with the same sizes");
+    for (std::size_t i = 0; i < shards_.size(); ++i) {
+      shards_[i].settings.teacher = teacher_of(
+          access::of(hidden).part(i).value, head_from(access::of(head)[i], dtype_of<U>),
+          part_or_none(options.teacher_bias.parts, i).value, options.teacher_softcap, options);
+    }
+    return *this;
+  }
 
   partial<float, D...> loss() { return finish(split_loss(split_, shards_)); }
   partial<float, D...> log_probs() { return finish(split_log_probabilities(split_, shards_)); }
@@ -141,6 +164,7 @@ class spread_loss {
     if (from.lse.target != nullptr) own.lse = &lse_[i];
     if (from.argmax.target != nullptr) own.argmax = &argmax_[i];
     if (from.accuracy.target != nullptr) own.accuracy = &accuracy_[i];
+    if (from.entropy.target != nullptr) own.entropy = &entropy_[i];
     shards_.push_back({std::move(input), std::move(head), labels.part(i).value, std::move(own)});
   }
 
@@ -151,6 +175,7 @@ class spread_loss {
     give(options_.lse.target, lse_);
     give(options_.argmax.target, argmax_);
     give(options_.accuracy.target, accuracy_);
+    give(options_.entropy.target, entropy_);
   }
 
   partial<float, D...> finish(variables losses) const {
@@ -161,7 +186,7 @@ class spread_loss {
   const options_type& options_;
   vocabulary_split split_;
   std::vector<loss_shard> shards_;
-  variables lse_ = variables(sizeof...(D)), argmax_ = lse_, accuracy_ = lse_;
+  variables lse_ = variables(sizeof...(D)), argmax_ = lse_, accuracy_ = lse_, entropy_ = lse_;
 };
 
 }  // namespace berth::detail

@@ -184,6 +184,15 @@ class gradient_sink {
     return {sum, true};
   }
 
+  /// Passes the inputs' gradients so far to `check`.
+  void check_all(result_check check, const char* operation) const {
+    for (const auto& owner : *inputs_) {
+      if (!owner) continue;
+      const auto found = pending_->find(owner->order);
+      check(operation, found != pending_->end() ? found->second.second : owner->gradient, true);
+    }
+  }
+
  private:
   array& slot(std::size_t input) {
     const auto& owner = (*inputs_)[input];
@@ -222,6 +231,7 @@ inline void add_pending(pending_gradients& pending, const std::shared_ptr<node>&
     const auto inputs = std::exchange(current->inputs, {});
     gradient_sink sink(inputs, pending, boundary);
     std::exchange(current->backward, nullptr)(std::move(sum), sink);
+    if (const result_check check = nan_hook()) sink.check_all(check, current->name);
     for (leaf_use& use : std::exchange(current->uses, {})) use.complete();
   }
   return arrived;

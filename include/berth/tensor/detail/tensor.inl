@@ -50,6 +50,7 @@ BERTH_OUT_OF_LINE variable record(const char* name, array result,
   const bool needed =
       std::any_of(inputs.begin(), inputs.end(), [](const auto& input) { return input != nullptr; });
   for (const auto& input : inputs) tensor_use_hook::notify(input);
+  if (const result_check check = nan_hook()) check(name, result, false);
   if (!needed || !recording() || !is_floating(result.type)) return result;
   auto origin = std::make_shared<node>(name, result);
   register_uses(origin->uses, inputs);

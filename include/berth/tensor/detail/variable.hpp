@@ -33,6 +33,14 @@ struct recording_scope : scoped_value<grad_mode> {
   explicit recording_scope(bool on) : recording_scope(on ? grad_mode::record : grad_mode::skip) {}
 };
 
+using result_check = void (*)(const char* operation, const array& x, bool backward);
+
+/// Gets every result and gradient under `detect_nan`, and is null otherwise.
+BERTH_SHARED inline result_check& nan_hook() {
+  thread_local result_check check = nullptr;
+  return check;
+}
+
 /// Scoped hook, called whenever this thread uses a tensor that needs a gradient, in any grad mode.
 /// It shares no template with `grad_ready_hook`, since -fvisibility=hidden would give each shared
 /// library its own copy of a template's state.

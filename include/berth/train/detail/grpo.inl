@@ -26,7 +26,9 @@ class offline_grpo_task final : public basic_task {
       : basic_task(model.home(), {.examples = "completions"}),
         job_(job),
         options_(options),
-        passes_(model) {}
+        passes_(model) {
+ passes_.keep_entropy();
+}
 
   void next_batch(task_batch& batch) override {
     std::vector<float>& advantages = advantages_[batch.data];
@@ -51,6 +53,8 @@ class offline_grpo_task final : public basic_task {
   metric_list evaluate(const task_batch& batch) override {
     return {loss_metric(batch, erased_loss(batch, {}, {}))};
   }
+
+  metric_list metrics() override { return {passes_.entropy()}; }
 
  private:
   using batch_id = std::pair<const token_dataset*, std::vector<std::size_t>>;
@@ -101,7 +105,9 @@ class online_grpo_task final : public basic_task {
         options_(options),
         group_(static_cast<std::size_t>(options.generation.samples)),
         reward_(reward),
-        passes_(model, options.generation.sampling.temperature) {}
+        passes_(model, options.generation.sampling.temperature) {
+ passes_.keep_entropy();
+}
 
   void next_batch(task_batch& batch) override {
     passes_.unload();
@@ -142,7 +148,7 @@ class online_grpo_task final : public basic_task {
     }
     metric cut{.name = "cut_share", .count = static_cast<double>(samples_.size()), .label = "cut"};
     for (const grpo_sample& each : samples_) cut.sum += each.stopped ? 0 : 1;
-    return {mean_reward(), spread, equal, cut};
+    return {mean_reward(), spread, equal, cut, passes_.entropy()};
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <berth/detail/backend/attention.hpp>
 #include <berth/io/detail/sequence_images.hpp>
 #include <berth/io/same_file.hpp>
+#include <berth/models/costs.hpp>
 #include <berth/models/save.hpp>
 #include <berth/train/detail/content_hashes.hpp>
 #include <berth/train/detail/metadata.hpp>
@@ -154,6 +155,16 @@ struct job_state {
     return costs;
   }
 
+  /// The share of the `reserved` bytes that `place`, one of `all`, has to leave free.
+  std::size_t reserved_on(device* place, const std::vector<device*>& all) const {
+    const auto shares_memory = [&](const device* other) {
+      return place->backend().host_memory ? other == place : other->id() == place->id();
+    };
+    std::size_t bytes = 0;
+    for (const auto& [holder, own] : reserved) bytes += shares_memory(holder) ? own : 0;
+    return bytes / static_cast<std::size_t>(std::ranges::count_if(all, shares_memory));
+  }
+
   int optimizer_shards() const {
     return options.shard_optimizer || model.shard_weights ? launch.size : 1;
   }
@@ -212,6 +223,10 @@ struct job_state {
   companion_contents companions;
 
   std::unique_ptr<job_planner> planner;
+  /// Optional: adds what a task needs beyond the cross-entropy.
+  std::function<void(model_cost&, const decoder_workload&)> add_task_costs;
+  /// The bytes that another model will take on each of its devices.
+  std::vector<std::pair<device*, std::size_t>> reserved;
 
   // The plan sets these.
   std::function<void()> undo_choices;  ///< gives the settings back as the user had them
@@ -265,15 +280,10 @@ struct job_state {
     }
   }
 
-  /// Each document of a packed sequence has its own positions.
   void check_lengths(const token_dataset& rows) const {
     const i64 context = weights.config().context;
     for (std::size_t i = 0; i < rows.size() && context > 0; ++i) {
-      const token_row row = rows[i];
-      i64 longest = 0, first = 0;
-      for (const i64 start : row.document_starts)
-        longest = larger(longest, start - std::exchange(first, start));
-      longest = larger(longest, std::ssize(row.ids) - first);
+      const i64 longest = rows[i].longest_document();
       if (longest <= context) continue;
       const std::string& cutting = options.names.max_length;
       fail<file_error>(rows.origin(i), ": the sequence has ", longest,

@@ -15,6 +15,7 @@ struct scored_batch : any_tokens {
   tensor<std::int32_t, erased_device> head_targets{};
   any_floats reference{};    ///< each token's log-probability under the reference policy
   any_floats per_token{};    ///< a value of the token's sequence, such as its advantage
+  mutable any_floats entropy{};  ///< of each token that counts, and 0 for the others
   std::size_t position = 0;  ///< among this rank's micro-batches
 };
 
@@ -58,11 +59,25 @@ class log_prob_passes {
   void score() {
     std::vector<scored_batch> plain = batches_;
     for (scored_batch& each : plain) each.dropout_keys = {};
-    const auto scores = ending_in([](const any_floats& own, const scored_batch&) {
+    const auto scores = ending_in(false, [](const any_floats& own, const scored_batch&) {
                           return access::of(own);
                         }).run(addresses_of(plain), {}, false);
     for (std::size_t i = 0; i < batches_.size(); ++i)
       access::raw(batches_[i].reference) = scores[i].tensors[0].value;
+  }
+
+  /// Makes `run` also compute the entropy of each token that counts.
+  void keep_entropy() { keeps_entropy_ = true; }
+
+  /// The mean of those in the latest `run`. Waits.
+  metric entropy() const {
+    metric mean{.name = "entropy", .count = 0};
+    for (const scored_batch& each : batches_) {
+      const erased_device_scope scope(head_site_.place());
+      mean.sum += to_scalar(sum(each.entropy));
+      mean.count += static_cast<double>(each.counted);
+    }
+    return mean;
   }
 
   /// The sum of `loss` over the micro-batches, divided by `batch.divisor`, on the first device.
@@ -72,7 +87,7 @@ class log_prob_passes {
     const auto scale =
         access::make<float, erased_device>(transferred(head_site_.place(), loss_scale));
     const auto divisor = static_cast<float>(larger<i64>(batch.divisor, 1));
-    const stage_list stages = ending_in([&](const any_floats& own, const scored_batch& part) {
+    const stage_list stages = ending_in(keeps_entropy_, [&](const any_floats& own, const scored_batch& part) {
       return transferred(home_, access::of(with_gradient_scale(loss(own, part) / divisor, scale)));
     });
     return total_of(home_, stages.run(addresses_of(batches_), options, batch.training));
@@ -85,7 +100,7 @@ class log_prob_passes {
     return static_cast<const scored_batch&>(*static_cast<const any_tokens*>(tokens));
   }
 
-  stage_list ending_in(last_step step) const {
+  stage_list ending_in(bool with_entropy, last_step step) const {
     const auto operands = [this](const void* batch) {
       return std::pair(scored(batch).head_targets,
                        loss_options<erased_device>{.logit_scale = 1 / temperature_,
@@ -95,7 +110,12 @@ class log_prob_passes {
       const erased_device_scope scope(log_probs.value.place());
       return last(access::make<float, erased_device>(log_probs), scored(batch));
     };
-    return model_->with_head(blocks_, {head_site_.place, nullptr}, {true, operands, finish});
+    const auto adjust = [with_entropy](loss_settings& settings, std::size_t, const void* batch) {
+      // Every shard computes the same entropy. The last one's, on the head's device, stays.
+      if (with_entropy) settings.entropy = &access::raw(scored(batch).entropy);
+      settings.only_counted_entropy = true;
+    };
+    return model_->with_head(blocks_, {head_site_.place, nullptr}, {true, operands, finish, adjust});
   }
 
   std::shared_ptr<const decoder_core> model_;
@@ -103,6 +123,7 @@ class log_prob_passes {
   stage_site head_site_;
   stage_list blocks_;
   float temperature_;
+  bool keeps_entropy_ = false;
   std::vector<scored_batch> batches_;
 };
 

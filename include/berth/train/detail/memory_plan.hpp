@@ -115,9 +115,15 @@ struct plan_scenario {
     return work;
   }
 
+  model_cost costs(job_state& job) const {
+    const decoder_workload work = workload(job);
+    model_cost all = decoder_costs(weights, model, work);
+    if (job.add_task_costs) job.add_task_costs(all, work);
+    return all;
+  }
+
   std::size_t shortfall(job_state& job) const {
-    const model_cost costs = job.with_reference_copy(decoder_costs(weights, model, workload(job)));
-    return plan_split(costs, devices, split).tightest().shortfall();
+    return plan_split(job.with_reference_copy(costs(job)), devices, split).tightest().shortfall();
   }
 };
 
@@ -249,7 +255,7 @@ class sequence_planner final : public job_planner {
     if (job.options.only_evaluate) now_->model.recompute = true;
     const decoder_workload work = now_->workload(job);
     job.attention = {work.longest, work.tokens};
-    return decoder_costs(job.weights, now_->model, work);
+    return now_->costs(job);
   }
 
   std::string advice(job_state& job, const std::vector<plan_device>& limited,

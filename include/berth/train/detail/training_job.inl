@@ -1,6 +1,7 @@
 // The training loop.
 #pragma once
 
+#include <berth/ops/detect_nan.hpp>
 #include <berth/train/agreement.hpp>
 #include <berth/train/detail/checkpointer.hpp>
 #include <berth/train/detail/display.hpp>
@@ -408,7 +409,13 @@ BERTH_OUT_OF_LINE const decoder_options& training_job::plan_on(
         *job.resumed, {{"dtype", to_string(type), options.names.type, on_change::report, true}},
         options.names));
   }
-  const auto devices = agree_on_devices(places, options.memory_limits, options.names.devices);
+  const auto devices_within = [&](const std::vector<std::size_t>& limits) {
+    auto all = agree_on_devices(places, limits, options.names.devices);
+    for (std::size_t d = 0; d < all.size(); ++d)
+      all[d].limit -= std::min(all[d].limit, job.reserved_on(places[d], places));
+    return all;
+  };
+  const auto devices = devices_within(options.memory_limits);
   if (job.undo_choices) job.undo_choices();
   plan_search search(job, type, places[0]->id().kind, devices);
   job.undo_choices = [search] { search.undo(); };
@@ -421,11 +428,11 @@ BERTH_OUT_OF_LINE const decoder_options& training_job::plan_on(
     job.model.blocks = chosen.blocks();
     job.model.offload.group = chosen.group;
   } catch (const out_of_memory& error) {
-    const auto unlimited = agree_on_devices(places, {}, options.names.devices);
+    const auto unlimited = devices_within({});
     throw out_of_memory(text(error.what(), "; ", job.planner->advice(job, devices, unlimited)));
   }
   for (std::size_t d = 0; d < places.size() && !options.memory_limits.empty(); ++d)
-    places[d]->set_limit(devices[d].limit);
+    places[d]->set_limit(devices[d].limit + job.reserved_on(places[d], places));
   job.places = places;
   return job.model;
 }
@@ -471,6 +478,7 @@ BERTH_OUT_OF_LINE int training_job::run(const decoder_handle& model, basic_task&
   require(all_ranks_have(model.home(), all),
           "the ranks differ in their data, model, checkpoint, settings or compute type; every rank "
           "must see the same files");
+  const detect_nan watch(job.options.detect_nan || nan_hook() != nullptr);
   const scoped_value bounds(pass_context::current().attention, job.attention);
   const scoped_value rounds(pass_context::current().lockstep_micro_batches, job.micro_batches);
   const scoped_value reference(job.reference, reference_for(job, model.parameters()));

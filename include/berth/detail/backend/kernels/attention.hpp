@@ -62,6 +62,12 @@ struct pad_sequences_kernel {
   }
 };
 
+/// [sequences, heads, queries, keys], with dense keys.
+struct score_view {
+  view data{};
+  i64 sequence = 0, head = 0, query = 0;  ///< strides
+};
+
 /// The softmax of a block of scores, laid out as [KV head, sequence, query, group, key], and with
 /// `d_probabilities` its backward too. What a query does not see gets 0, as does all of a padded
 /// one.
@@ -74,6 +80,7 @@ struct attention_softmax_kernel {
   matrix_view d_scores{};
   float* lse = nullptr;          ///< optional: [packed queries, heads]
   const float* d_lse = nullptr;  ///< likewise
+  score_view bias{}, d_bias{};  ///< optional, and only for sequences of one length
   attention_rule rule{};
   const sequence_span* spans = nullptr;
   i64 sequences = 0;
@@ -100,13 +107,21 @@ struct attention_softmax_kernel {
     return token * heads + plane / sequences * group + line % group;
   }
 
+  /// A line's part of `scores`, from the block's first key on.
+  BERTH_HOST_DEVICE view line_in(const score_view& all, i64 line) const {
+    const i64 at = lse_index(line), token = at / heads, length = spans[0].length.queries;
+    return all.data + (token / length * all.sequence + at % heads * all.head + token % length * all.query + first.keys);
+  }
+
   template <class Team>
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
     using values = pack<float, Team::width>;
     const key_range seen = visible(row);
     const view line = scores.row(row);
     const float cap = rule.softcap;
-    const auto masked = [&](const values& given, i64 at) {
+    const view own_bias = bias.data && seen.end > 0 ? line_in(bias, row) : view{};
+    const auto masked = [&](values given, i64 at) {
+      if (own_bias) given = each(add_values{}, given, team.load(own_bias + at, seen.end - at));
       if (at >= seen.first && at + Team::width <= seen.end) return given;
       const auto begin =
           static_cast<int>(larger<i64>(0, smaller<i64>(seen.first - at, Team::width)));
@@ -127,6 +142,7 @@ struct attention_softmax_kernel {
       max = larger(max, fold(masked(s, at), larger_value{}));
     }
     max = team.reduce(max, larger_value{});
+    if (max == -infinity) max = 0;  // the bias hides every key
     const auto powers = [&](const values& s, i64 at) {
       return each([max](float x) { return fast_exponential(x - max); }, masked(s, at));
     };
@@ -141,10 +157,11 @@ struct attention_softmax_kernel {
       if (d_probabilities)
         expected += dot(e, team.load(d_probabilities.row(row) + at, seen.end - at));
     }
-    const float share = 1 / team.reduce(sum, add_values{});
+    sum = team.reduce(sum, add_values{});
+    const float share = sum == 0 ? 0 : 1 / sum;
     if (d_probabilities) expected = team.reduce(expected, add_values{}) * share;
     if (seen.first < seen.end) {
-      if (lse != nullptr && team.first() == 0) lse[lse_index(row)] = max - logf(share);
+      if (lse != nullptr && team.first() == 0) lse[lse_index(row)] = max + logf(sum);
       if (d_lse != nullptr) expected -= d_lse[lse_index(row)];
     }
 
@@ -157,6 +174,7 @@ struct attention_softmax_kernel {
           ds = each([expected](float x, float g) { return x * (g - expected); }, p,
                     team.load(d_probabilities.row(row) + at, seen.end - at));
         }
+        if (d_bias.data) team.store(line_in(d_bias, row) + at, seen.end - at, ds);
         if (d_probabilities && cap != 0)
           ds = each([cap](float g, float s) { return g * (1 - (s / cap) * (s / cap)); }, ds, kept);
       }

@@ -129,6 +129,7 @@ struct scatter_plan {
   view to, from;
   i64 outer, length, count, inner;
   bool shared;  ///< one list of indices serves all lines; otherwise they have the shape of `from`
+  bool replaces = false;  ///< each term overwrites the sum
 };
 
 /// A thread walks along the whole axis. The elements are float or int64.
@@ -161,7 +162,7 @@ struct scatter_in_order_kernel {
       const auto add_term = [&](i64 at, i64 offset, V term) {
         if (static_cast<u64>(at) >= limit) return;
         V& sum = to[at * inner + offset];
-        sum = add_wrapping{}(sum, term);
+        sum = plan.replaces ? term : add_wrapping{}(sum, term);
       };
       if (inner == 1) {
         for (i64 j = 0; j < count; ++j) add_term(typed[j], 0, from[j]);
@@ -202,7 +203,7 @@ struct scatter_sorted_kernel {
     const view from = plan.from + (block * plan.count * plan.inner + column);
     if constexpr (Team::width == host_width) {
       // Floats need no conversion, so a CPU adds them in place and not through packs.
-      if (to.type == dtype::f32 && from.type == dtype::f32) {
+      if (to.type == dtype::f32 && from.type == dtype::f32 && !plan.replaces) {
         const i64 count = smaller<i64>(lanes, host_width);
         for (i64 j = first; j < plan.count && entries[j].key == at; ++j) {
           const float* terms = from.as<float>() + entries[j].position * plan.inner;
@@ -216,8 +217,8 @@ struct scatter_sorted_kernel {
       auto sum = team.template load<V>(to, lanes);
       BERTH_NO_UNROLL
       for (i64 j = first; j < plan.count && entries[j].key == at; ++j) {
-        sum = each(add_wrapping{}, sum,
-                   team.template load<V>(from + entries[j].position * plan.inner, lanes));
+        const auto term = team.template load<V>(from + entries[j].position * plan.inner, lanes);
+        sum = plan.replaces ? term : each(add_wrapping{}, sum, term);
       }
       team.store(to, lanes, sum);
     };

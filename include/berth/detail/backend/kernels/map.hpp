@@ -5,6 +5,7 @@
 #include <berth/detail/math/elementwise.hpp>
 #include <berth/detail/math/random.hpp>
 #include <berth/detail/math/scalar.hpp>
+#include <berth/detail/math/special.hpp>
 
 namespace berth::detail {
 
@@ -102,6 +103,25 @@ struct random_kernel {
                  const u64 bits = random_bits(seed, static_cast<u64>(first + at + lane));
                  return base + scale * (normal ? normal_from(bits) : uniform_from(bits));
                }));
+  }
+};
+
+/// out = f(x), or with a `gradient`, that times f'(x). The arrays are dense.
+struct special_kernel {
+  BERTH_SHARED static constexpr const char* name = "special function";
+  static constexpr bool by_row = false;
+  special which;
+  view x, out, gradient;
+  i64 count;
+
+  BERTH_HOST_DEVICE grid extent() const { return {1, count, 2}; }
+
+  template <class Team>
+  BERTH_HOST_DEVICE void operator()(const Team& team, i64 /*row*/, i64 at) const {
+    const auto values = team.load(x + at, count - at);
+    team.store(out + at, count - at,
+               gradient ? each(multiply_values{}, special_slope(which, values), team.load(gradient + at, count - at))
+                        : special_value(which, values));
   }
 };
 

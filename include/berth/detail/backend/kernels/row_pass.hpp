@@ -102,7 +102,10 @@ struct row_pass_kernel {
       const float label = label_logit(row, target);
       summary = team.reduce(summarize(team, row, label), merge_summaries{});
       if (team.leader()) table.describe(token, summary);
-      if (table.entropy != nullptr) write_entropy(team, row, token, summary);
+      if (table.entropy != nullptr) {
+        const float moment = moment_of(team, row, summary.max);
+        if (team.leader()) table.entropy[token] = entropy_of(summary, moment);
+      }
       if (target != nothing)
         slope = table.conclude(token, table.terms_of(token, target), label, summary, team.leader());
     }
@@ -111,13 +114,11 @@ struct row_pass_kernel {
 
   /// One more read of the row, so that the summary stays small for the calls that need no entropy.
   template <class Team>
-  BERTH_HOST_DEVICE void write_entropy(const Team& team, i64 row, i64 token,
-                                       const row_summary& summary) const {
+  BERTH_HOST_DEVICE float moment_of(const Team& team, i64 row, float max) const {
     float moment = 0;
     for (i64 at = team.first(); at < table.vocabulary; at += team.step())
-      moment += exponential_moment(final_logits(team, row, at), summary.max);
-    moment = team.reduce(moment, add_values{});
-    if (team.leader()) table.entropy[token] = logf(summary.sum) - moment / summary.sum;
+      moment += exponential_moment(final_logits(team, row, at), max);
+    return team.reduce(moment, add_values{});
   }
 
   /// `column` is the label's, and need not lie in the row.

@@ -31,6 +31,7 @@ struct summarise_shard_kernel : shard_rows {
     if (target != nothing || own.table.describes_all) {
       found = {team.reduce(own.summarize(team, row, 0), merge_summaries{})};
       found.argmax += first_class;
+      if (own.table.entropy != nullptr) found.moment = own.moment_of(team, row, found.max);
       if (target >= first_class && target - first_class < classes)
         found.label_logit = own.label_logit(row, target - first_class);
     }
@@ -139,7 +140,10 @@ struct merge_shards_kernel : row_by_thread {
       const i64 token = table.token_of(first_row + row);
       const int target = table.target_of(token);
       const shard_summary all = whole[row] = merged(row);
-      if (target != nothing || table.describes_all) table.describe(token, all);
+      if (target != nothing || table.describes_all) {
+        table.describe(token, all);
+        if (table.entropy != nullptr) table.entropy[token] = entropy_of(all, all.moment);
+      }
       if (target == nothing) return;
       const token_terms terms = table.terms_of(token, target);
       const float nll = nll_from(all.sum, all.max - all.label_logit);
@@ -152,17 +156,21 @@ struct merge_shards_kernel : row_by_thread {
 
   BERTH_HOST_DEVICE shard_summary merged(i64 row) const {
     row_summary all;
-    float label = 0;
+    float label = 0, moment = 0;
     for (i64 shard = 0; shard < shards; ++shard) {
       all = merge_summaries{}(all, parts[shard * rows + row]);
       label += parts[shard * rows + row].label_logit;
     }
     for (i64 shard = 0; shard < shards; ++shard) {
       const shard_summary& part = parts[shard * rows + row];
+      if (table.entropy != nullptr && part.sum != 0) {
+        const float below = part.max - all.max;
+        moment += fast_exponential(below) * (part.moment + below * part.sum);
+      }
       if (part.weight != 0)
         all.smoothing_sum += part.weight * (part.max - (is_finite(label) ? label : 0));
     }
-    return {all, label};
+    return {all, label, 0, moment};
   }
 };
 

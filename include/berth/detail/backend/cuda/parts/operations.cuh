@@ -1,4 +1,4 @@
-// The kernels of LayerNorm, sorting, indexing, cumsum, logsumexp, sin and cos.
+// The kernels of LayerNorm, sorting, indexing, cumsum, logsumexp and the rarer element-wise functions.
 #pragma once
 
 #include <berth/detail/backend/cuda/skeleton.cuh>
@@ -14,7 +14,7 @@ BERTH_REGISTRATION void register_operation_kernels() {
   register_kernels<layer_norm_kernel, layer_norm_backward_kernel, layer_norm_parameters_kernel,
                    sort_keys_kernel, segment_top_k_kernel, find_suspects_kernel, gather_kernel,
                    scatter_in_order_kernel, scatter_sorted_kernel, one_hot_kernel, exp_sums_kernel,
-                   sine_kernel>();
+                   sine_kernel, special_kernel>();
   register_launcher<sort_rows_kernel, launch_sort_rows>();
   register_launcher<running_sum_kernel, launch_scan>();
 }
