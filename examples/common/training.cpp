@@ -209,7 +209,8 @@ void training_program::add_results() {
   flags.text("--log-command", log_command_, "COMMAND", "Stays running, and reads such lines");
   flags.path("--trace", options.trace, "FILE", "A Chrome trace with a track for each device");
 
-  flags.toggle("--detect-nan", options.detect_nan, "Stop at the first operation that gives a NaN, and name it; slow");
+  flags.toggle("--detect-nan", options.detect_nan,
+               "Stop at the first operation that gives a NaN, and name it; slow");
 
   flags.section("Instead of training");
   flags
@@ -298,7 +299,8 @@ void training_program::refuse_pairs(const token_dataset& rows) const {
   for (std::size_t i = 0; i < rows.size(); ++i) {
     const nlohmann::json extras = rows.extras(i);
     if (extras.contains("pair") && extras.contains("chosen")) {
-      throw file_error(rows.origin(i) + ": this is half of a preference pair, and " + defaults_.name +
+      throw file_error(rows.origin(i) + ": this is half of a preference pair, and " +
+                       defaults_.name +
                        " would learn the rejected answers too; train on pairs with dpo");
     }
   }

@@ -48,9 +48,7 @@ void open_built_in(training_program& program) {
 }
 
 training_program::data_sets read_data(const training_program& program) {
-  const auto check = [&](const token_dataset& rows) {
-    program.refuse_pairs(rows);
-  };
+  const auto check = [&](const token_dataset& rows) { program.refuse_pairs(rows); };
   if (!program.data.empty()) return program.read(check);
   training_program::data_sets sets{finetune::builtin::data(program.data_options()), {}};
   program.describe("bundled text", sets.data, true);

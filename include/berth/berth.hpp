@@ -27,8 +27,8 @@
 #include <berth/nn/gated_attention.hpp>
 #include <berth/nn/layer_norm.hpp>
 #include <berth/nn/linear.hpp>
-#include <berth/nn/model_file.hpp>
 #include <berth/nn/model_copy.hpp>
+#include <berth/nn/model_file.hpp>
 #include <berth/nn/norm.hpp>
 #include <berth/nn/parameters.hpp>
 #include <berth/nn/per_layer_embedding.hpp>

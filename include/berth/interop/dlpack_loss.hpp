@@ -64,9 +64,11 @@ inline void run_loss(const char* operation, const loss_inputs& in, const loss_ou
   settings.loss_scale.stored = call.read("loss_scale", in.loss_scale, numbers);
   if (const array hidden = call.read("teacher_hidden", in.teacher.hidden, floating)) {
     const array head = call.read("teacher_weight", in.teacher.weight, {hidden.type});
-    require(weight && head, operation, ": a divergence needs the student's weight and the teacher's");
-    settings.teacher = teacher_of(hidden, variable(head), call.read("teacher_bias", in.teacher.bias, floating),
-                                  in.teacher.softcap, in.teacher);
+    require(weight && head, operation,
+            ": a divergence needs the student's weight and the teacher's");
+    settings.teacher =
+        teacher_of(hidden, variable(head), call.read("teacher_bias", in.teacher.bias, floating),
+                   in.teacher.softcap, in.teacher);
   }
   variable lse, argmax, accuracy, entropy;
   if (out.lse != nullptr) settings.lse = &lse;

@@ -15,7 +15,8 @@ struct divergence_options {
   /// beta KL(T, M) + (1 - beta) KL(S, M). But 0 means KL(T, S), and 1 means KL(S, T).
   float beta = 0;
   float temperature = 1;  ///< divides both sides' capped logits, and does not scale the loss
-  /// The labels' cross-entropy, at a temperature of 1, gets this share, and the divergence the rest.
+  /// The labels' cross-entropy, at a temperature of 1, gets this share, and the divergence the
+  /// rest.
   float cross_entropy_share = 0;
   berth::reduction reduction = reduction::mean;
   std::int64_t ignore_index = -100;
@@ -145,7 +146,8 @@ void linear_divergence_into(const tensor<T, D>& hidden, const Head& head,
 template <Tensor X, class W, class U, class V, class Y,
           class Options = divergence_options<detail::device_of<X>>,
           class Fix = detail::divergence_advice<X, W, U, V, Y, Options>>
-void linear_divergence(const X&, const W&, const U&, const V&, const Y&, const Options& = {}) = delete;
+void linear_divergence(const X&, const W&, const U&, const V&, const Y&,
+                       const Options& = {}) = delete;
 
 template <Tensor X, class W, class U, class V, class Y,
           class Buffers = loss_buffers<typename X::value_type, detail::device_of<X>>,

@@ -20,7 +20,8 @@ tensor<float, D> mse_loss(const tensor<T, D>& input, const tensor<U, D>& target,
 }
 
 template <Tensor A, Tensor B,
-          class Fix = detail::advice_unless<Floating<detail::element_of<A>> && Floating<detail::element_of<B>>, A, B>>
+          class Fix = detail::advice_unless<
+              Floating<detail::element_of<A>> && Floating<detail::element_of<B>>, A, B>>
 void mse_loss(const A&, const B&, reduction = reduction::mean) = delete;
 
 }  // namespace berth

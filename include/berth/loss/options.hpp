@@ -38,7 +38,7 @@ struct loss_options {
   detail::output_option<float, D> lse{};            ///< log-sum-exp of every row, ignored or not
   detail::output_option<std::int64_t, D> argmax{};  ///< of every row; the lowest index of a tie
   detail::output_option<float, D> accuracy{};       ///< over the counted tokens
-  detail::output_option<float, D> entropy{};  ///< of every row's softmax, in nats
+  detail::output_option<float, D> entropy{};        ///< of every row's softmax, in nats
 
   // The rest concerns the fused loss only.
 

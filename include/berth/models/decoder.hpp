@@ -80,7 +80,8 @@ class decoder {
   template <Device D = last_device>
   tensor<T, D> hidden_states(const token_batch<First>& batch) const {
     using namespace detail;
-    return access::make<T, D>(transferred(device_for<D>(), core_->hidden_states(sites<token_batch<First>>, &batch)));
+    return access::make<T, D>(
+        transferred(device_for<D>(), core_->hidden_states(sites<token_batch<First>>, &batch)));
   }
 
   template <class D = last_device, class X, class Fix = detail::advice<X, First>>
@@ -91,7 +92,8 @@ class decoder {
   template <Device D>
   output_head<T, D> head_on() const {
     using namespace detail;
-    return {access::typed<weight<T, D>>(core_->head_on(device_for<D>())), core_->family->config().logit_softcap};
+    return {access::typed<weight<T, D>>(core_->head_on(device_for<D>())),
+            core_->family->config().logit_softcap};
   }
 
   /// The whole model as a pipeline that ends in `objective(hidden, head, batch)`, with its result

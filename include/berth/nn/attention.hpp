@@ -47,7 +47,8 @@ tensor<T, D> scaled_dot_product_attention(const tensor<T, D>& q, const tensor<T,
                                           const tensor<T, D>& v, const tensor<M, D>& mask,
                                           const attention_options& options = {}) {
   using detail::access;
-  return access::make<T, D>(attend(access::of(q), access::of(k), access::of(v), options, nullptr, access::of(mask)));
+  return access::make<T, D>(
+      attend(access::of(q), access::of(k), access::of(v), options, nullptr, access::of(mask)));
 }
 
 /// The same with `{.causal = true, .lengths = lengths}`, and a key for each query.
@@ -83,7 +84,8 @@ template <class Q, class K, class V, class Fix = detail::advice<Q, K, V>>
 void scaled_dot_product_attention(const Q&, const K&, const V&,
                                   const attention_options& = {}) = delete;
 template <class Q, class K, class V, Tensor M, class Fix = detail::advice<Q, K, V, M>>
-void scaled_dot_product_attention(const Q&, const K&, const V&, const M&, const attention_options& = {}) = delete;
+void scaled_dot_product_attention(const Q&, const K&, const V&, const M&,
+                                  const attention_options& = {}) = delete;
 template <class Q, class K, class V, class Fix = detail::advice<Q, K, V>>
 void causal_attention(const Q&, const K&, const V&, const std::vector<std::int64_t>& = {}) = delete;
 template <class Q, class K, class V, class Fix = detail::advice<Q, K, V>>
@@ -95,7 +97,8 @@ class block_state;
 
 // `lse` and `cache` may be null.
 BERTH_LAZY variable attend(const variable& q, const variable& k, const variable& v,
-                           const attention_options& options, variable* lse, const variable& mask = {});
+                           const attention_options& options, variable* lse,
+                           const variable& mask = {});
 BERTH_LAZY variable attend_causally(const char* name, const variable& q, const variable& k,
                                     const variable& v, attention_options options,
                                     block_state* cache = nullptr, variable* lse = nullptr);

@@ -25,22 +25,28 @@ struct conv_options {
 /// `bias` [out] if that has a value. The batch axis may be left out.
 template <Floating T, Device D>
 tensor<T, D> conv1d(const tensor<T, D>& x, const tensor<T, D>& weight,
-                    const std::type_identity_t<tensor<T, D>>& bias = {}, const conv_options& options = {}) {
+                    const std::type_identity_t<tensor<T, D>>& bias = {},
+                    const conv_options& options = {}) {
   using detail::access;
-  return access::make<T, D>(conv_variable(1, access::of(x), access::of(weight), access::raw(bias), options));
+  return access::make<T, D>(
+      conv_variable(1, access::of(x), access::of(weight), access::raw(bias), options));
 }
 
 /// The same for `x` [batch, in, height, width] and `weight` [out, in / groups, height, width].
 template <Floating T, Device D>
 tensor<T, D> conv2d(const tensor<T, D>& x, const tensor<T, D>& weight,
-                    const std::type_identity_t<tensor<T, D>>& bias = {}, const conv_options& options = {}) {
+                    const std::type_identity_t<tensor<T, D>>& bias = {},
+                    const conv_options& options = {}) {
   using detail::access;
-  return access::make<T, D>(conv_variable(2, access::of(x), access::of(weight), access::raw(bias), options));
+  return access::make<T, D>(
+      conv_variable(2, access::of(x), access::of(weight), access::raw(bias), options));
 }
 
-template <class X, class W, class B = W, class Fix = detail::advice_unless<Floating<detail::element_of<X>>, X, W, B>>
+template <class X, class W, class B = W,
+          class Fix = detail::advice_unless<Floating<detail::element_of<X>>, X, W, B>>
 void conv1d(const X&, const W&, const B& = {}, const conv_options& = {}) = delete;
-template <class X, class W, class B = W, class Fix = detail::advice_unless<Floating<detail::element_of<X>>, X, W, B>>
+template <class X, class W, class B = W,
+          class Fix = detail::advice_unless<Floating<detail::element_of<X>>, X, W, B>>
 void conv2d(const X&, const W&, const B& = {}, const conv_options& = {}) = delete;
 
 /// `conv1d` or `conv2d` as a layer, by the rank of its weight.

@@ -43,8 +43,12 @@ struct copy_rule {
       using T = typename Target::value_type;
       const variable& own = access::raw(x);
       return access::make<T, typename X::device_type>(
-          Shares || !own ? variable(own.value) : moving_leaves::current()->moved(own.value.place(), own, dtype_of<T>));
-    } else if constexpr (requires { x.is_quantized(); x.packed(); } && !Distributed<X>) {
+          Shares || !own ? variable(own.value)
+                         : moving_leaves::current()->moved(own.value.place(), own, dtype_of<T>));
+    } else if constexpr (requires {
+                           x.is_quantized();
+                           x.packed();
+                         } && !Distributed<X>) {
       if (x.is_quantized()) return x.packed();
       return apply<tensor<typename Target::value_type, typename X::device_type>>(x.plain());
     } else {
@@ -77,7 +81,8 @@ auto cast(const Model& model) {
                 "cast cannot change this model, because its element type is fixed. Make it a "
                 "template parameter: template <class T, class D>");
   detail::moving_leaves scope("cast");
-  return detail::rebuilt<typename detail::recast<Model, To>::type, detail::copy_rule<false>, Model>(model);
+  return detail::rebuilt<typename detail::recast<Model, To>::type, detail::copy_rule<false>, Model>(
+      model);
 }
 
 }  // namespace berth

@@ -14,9 +14,10 @@ BERTH_LAZY void throw_on_nan(const char* operation, const array& x, bool backwar
 class [[nodiscard]] detect_nan {
  public:
   BERTH_LAZY explicit detect_nan(bool on = true)
-      : scope_(detail::nan_hook(), on ? +[](const char* operation, const detail::array& x, bool backward) {
-          detail::throw_on_nan(operation, x, backward);
-        } : nullptr) {}
+      : scope_(detail::nan_hook(),
+               on ? +[](const char* operation, const detail::array& x,
+                        bool backward) { detail::throw_on_nan(operation, x, backward); }
+                  : nullptr) {}
 
  private:
   detail::scoped_value<detail::result_check> scope_;

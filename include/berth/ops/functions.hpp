@@ -51,7 +51,8 @@ tensor<T, D> pow(const tensor<T, D>& x, float exponent) {
 template <class Base, Floating T, Device D>
   requires detail::Operands<Base, tensor<T, D>>
 auto pow(const Base& base, const tensor<T, D>& exponent) {
-  return detail::apply_formula<detail::result_of<Base, tensor<T, D>>>("pow", detail::formula::power, base, exponent);
+  return detail::apply_formula<detail::result_of<Base, tensor<T, D>>>("pow", detail::formula::power,
+                                                                      base, exponent);
 }
 
 template <Floating T, Device D>
@@ -123,36 +124,42 @@ tensor<T, D> gelu_tanh(const tensor<T, D>& x) {
 
 template <Floating T, Device D>
 tensor<T, D> floor(const tensor<T, D>& x) {
-  return detail::access::make<T, D>(special_variable("floor", detail::special::floor, detail::access::of(x)));
+  return detail::access::make<T, D>(
+      special_variable("floor", detail::special::floor, detail::access::of(x)));
 }
 
 /// Ties go to the even number.
 template <Floating T, Device D>
 tensor<T, D> round(const tensor<T, D>& x) {
-  return detail::access::make<T, D>(special_variable("round", detail::special::round, detail::access::of(x)));
+  return detail::access::make<T, D>(
+      special_variable("round", detail::special::round, detail::access::of(x)));
 }
 
 /// log(1 + x), accurate near 0.
 template <Floating T, Device D>
 tensor<T, D> log1p(const tensor<T, D>& x) {
-  return detail::access::make<T, D>(special_variable("log1p", detail::special::log1p, detail::access::of(x)));
+  return detail::access::make<T, D>(
+      special_variable("log1p", detail::special::log1p, detail::access::of(x)));
 }
 
 template <Floating T, Device D>
 tensor<T, D> erf(const tensor<T, D>& x) {
-  return detail::access::make<T, D>(special_variable("erf", detail::special::erf, detail::access::of(x)));
+  return detail::access::make<T, D>(
+      special_variable("erf", detail::special::erf, detail::access::of(x)));
 }
 
 /// log(1 + exp(x)), without overflow.
 template <Floating T, Device D>
 tensor<T, D> softplus(const tensor<T, D>& x) {
-  return detail::access::make<T, D>(special_variable("softplus", detail::special::softplus, detail::access::of(x)));
+  return detail::access::make<T, D>(
+      special_variable("softplus", detail::special::softplus, detail::access::of(x)));
 }
 
 /// log(sigmoid(x)), likewise.
 template <Floating T, Device D>
 tensor<T, D> log_sigmoid(const tensor<T, D>& x) {
-  return detail::access::make<T, D>(special_variable("log_sigmoid", detail::special::log_sigmoid, detail::access::of(x)));
+  return detail::access::make<T, D>(
+      special_variable("log_sigmoid", detail::special::log_sigmoid, detail::access::of(x)));
 }
 
 /// SwiGLU: silu(gate) * up, in one kernel.
@@ -205,7 +212,8 @@ template <class X, class Fix = detail::floating_advice<X>>
 void log_sigmoid(const X&) = delete;
 template <class X, detail::Number N, class Fix = detail::floating_advice<X>>
 void pow(const X&, const N&) = delete;
-template <class X, Tensor Y, class Fix = detail::advice_unless<Floating<detail::element_of<Y>>, X, Y>>
+template <class X, Tensor Y,
+          class Fix = detail::advice_unless<Floating<detail::element_of<Y>>, X, Y>>
   requires(detail::Mixed<X, Y> || !Floating<detail::element_of<Y>>)
 void pow(const X&, const Y&) = delete;
 

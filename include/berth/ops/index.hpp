@@ -27,8 +27,9 @@ template <Element T, Index I, Device D>
 tensor<T, D> select(const tensor<T, D>& x, detail::one_axis axis, const tensor<I, D>& index) {
   using namespace detail;
   const int at = axis_of("select", x.shape(), axis.number());
-  return reshape(index_select(x, at, reshape(index, {index.size()})),
-                 appended(appended(axes(x.shape(), 0, at), index.shape()), axes(x.shape(), at + 1, x.rank())));
+  return reshape(
+      index_select(x, at, reshape(index, {index.size()})),
+      appended(appended(axes(x.shape(), 0, at), index.shape()), axes(x.shape(), at + 1, x.rank())));
 }
 
 /// A copy of `x` in which, for axis 1, y[i][index[i][j][k]][k] = source[i][j][k]. `index` is as for
@@ -37,7 +38,8 @@ template <Element T, Index I, Device D>
 tensor<T, D> scatter(const tensor<T, D>& x, detail::one_axis axis, const tensor<I, D>& index,
                      const tensor<T, D>& source) {
   using detail::access;
-  return access::make<T, D>(scatter_variable(access::of(x), axis.number(), access::of(index).value, access::of(source)));
+  return access::make<T, D>(
+      scatter_variable(access::of(x), axis.number(), access::of(index).value, access::of(source)));
 }
 
 /// A copy of `x` in which, for axis 1, y[i][index[j]][k] += source[i][j][k]. `index` has one axis.
@@ -85,7 +87,8 @@ BERTH_LAZY variable index_select_variable(const variable& x, int axis, const arr
 BERTH_LAZY variable index_add_variable(const variable& x, int axis, const array& index,
                                        const variable& source);
 
-BERTH_LAZY variable scatter_variable(const variable& x, int axis, const array& index, const variable& source);
+BERTH_LAZY variable scatter_variable(const variable& x, int axis, const array& index,
+                                     const variable& source);
 
 BERTH_LAZY array one_hot_array(const array& index, i64 classes, dtype type);
 

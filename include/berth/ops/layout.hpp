@@ -18,14 +18,16 @@ tensor<T, D> reshape(const tensor<T, D>& x, const shape& extents) {
 
 /// Every `step`-th entry of `axis` in [first, last). Negative ends count from the end of the axis.
 template <Element T, Device D>
-tensor<T, D> slice(const tensor<T, D>& x, int axis, std::int64_t first, std::int64_t last, std::int64_t step = 1) {
+tensor<T, D> slice(const tensor<T, D>& x, int axis, std::int64_t first, std::int64_t last,
+                   std::int64_t step = 1) {
   return detail::access::make<T, D>(slice_variable(detail::access::of(x), axis, first, last, step));
 }
 
 /// The entry at `index` of `axis`, without that axis. A negative one counts from the end.
 template <Element T, Device D, detail::AxisNumber I>
 tensor<T, D> select(const tensor<T, D>& x, detail::one_axis axis, I index) {
-  return detail::access::make<T, D>(select_variable(detail::access::of(x), axis.number(), static_cast<std::int64_t>(index)));
+  return detail::access::make<T, D>(
+      select_variable(detail::access::of(x), axis.number(), static_cast<std::int64_t>(index)));
 }
 
 /// Consecutive slices of `axis` with these `sizes`, which add up to its extent.

@@ -47,14 +47,17 @@ tensor<T, D> flip(const tensor<T, D>& x, const detail::some_axes& axes = {}) {
 template <Element T, Device D>
 tensor<T, D> repeat(const tensor<T, D>& x, const shape& times) {
   using namespace detail;
-  require(times.rank() >= x.rank() && std::none_of(times.begin(), times.end(), [](i64 n) { return n < 0; }),
-          "repeat: ", times, " needs a number of at least 0 for each axis of the shape ", x.shape());
+  require(times.rank() >= x.rank() &&
+              std::none_of(times.begin(), times.end(), [](i64 n) { return n < 0; }),
+          "repeat: ", times, " needs a number of at least 0 for each axis of the shape ",
+          x.shape());
   shape extents = x.shape();
   while (extents.rank() < times.rank()) extents = appended({1}, extents);
   tensor<T, D> y = clone(reshape(x, extents));
   for (int axis = times.rank() - 1; axis >= 0; --axis) {
     if (times[axis] == 1) continue;
-    const i64 outer = axes(extents, 0, axis).elements(), inner = axes(extents, axis, extents.rank()).elements();
+    const i64 outer = axes(extents, 0, axis).elements(),
+              inner = axes(extents, axis, extents.rank()).elements();
     y = contiguous(expand(reshape(y, {outer, 1, inner}), {outer, times[axis], inner}));
     extents[axis] *= times[axis];
     y = reshape(y, extents);

@@ -59,13 +59,15 @@ tensor<T, D> amin(const tensor<T, D>& x, const detail::some_axes& axes = {},
 
 /// Whether any element is not 0. Of no elements, it is false.
 template <Element T, Device D>
-tensor<bool, D> any(const tensor<T, D>& x, const detail::some_axes& axes = {}, detail::keep_flag keep = false) {
+tensor<bool, D> any(const tensor<T, D>& x, const detail::some_axes& axes = {},
+                    detail::keep_flag keep = false) {
   return sum(x != 0, axes, keep) != 0;
 }
 
 /// Whether no element is 0.
 template <Element T, Device D>
-tensor<bool, D> all(const tensor<T, D>& x, const detail::some_axes& axes = {}, detail::keep_flag keep = false) {
+tensor<bool, D> all(const tensor<T, D>& x, const detail::some_axes& axes = {},
+                    detail::keep_flag keep = false) {
   return sum(x == 0, axes, keep) == 0;
 }
 

@@ -15,8 +15,8 @@ partial<float, D...> linear_divergence(const replicated<T, D...>& hidden, const 
                                        const TeacherHead& teacher_head,
                                        const replicated<L, D...>& labels,
                                        const divergence_options<device_list<D...>>& options = {}) {
-  return detail::spread_loss<D...>("linear_divergence", hidden, sharded_weight<T, D...>(head), labels,
-                                   detail::student_options(options, options.softcap))
+  return detail::spread_loss<D...>("linear_divergence", hidden, sharded_weight<T, D...>(head),
+                                   labels, detail::student_options(options, options.softcap))
       .with_teacher(teacher_hidden, sharded_weight<U, D...>(teacher_head), options)
       .loss();
 }
@@ -43,7 +43,8 @@ tensor<float, D> linear_divergence(const vocabulary_shards<D>& split, const tens
                                    const TeacherHead& teacher_head, const tensor<L, D>& labels,
                                    const divergence_options<D>& options = {}) {
   return detail::run_over_ranks(
-      split, detail::own_shard("linear_divergence", hidden, head, teacher_hidden, teacher_head, labels, options));
+      split, detail::own_shard("linear_divergence", hidden, head, teacher_hidden, teacher_head,
+                               labels, options));
 }
 
 template <Floating T, Floating U, Index L, Device D, detail::AnyHead<T, D> Head,
@@ -53,15 +54,16 @@ void linear_divergence_into(const vocabulary_shards<D>& split, const tensor<T, D
                             const TeacherHead& teacher_head, const tensor<L, D>& labels,
                             const loss_buffers<T, D>& buffers,
                             const divergence_options<D>& options = {}) {
-  detail::write_over_ranks(
-      split, detail::own_shard("linear_divergence_into", hidden, head, teacher_hidden, teacher_head, labels, options),
-      buffers);
+  detail::write_over_ranks(split,
+                           detail::own_shard("linear_divergence_into", hidden, head, teacher_hidden,
+                                             teacher_head, labels, options),
+                           buffers);
 }
 
 template <class D, class X, class W, class U, class V, class Y,
           class Fix = detail::divergence_advice<X, W, U, V, Y, D>>
-void linear_divergence(const vocabulary_shards<D>&, const X&, const W&, const U&, const V&, const Y&,
-                       const divergence_options<D>& = {}) = delete;
+void linear_divergence(const vocabulary_shards<D>&, const X&, const W&, const U&, const V&,
+                       const Y&, const divergence_options<D>& = {}) = delete;
 template <class D, class X, class W, class U, class V, class Y,
           class Fix = detail::divergence_advice<X, W, U, V, Y, D>>
 void linear_divergence_into(const vocabulary_shards<D>&, const X&, const W&, const U&, const V&,

@@ -22,7 +22,8 @@ struct teacher_plan;
 
 /// A `training_job` on `linear_divergence`. The teacher runs a batch ahead of the student, so on
 /// devices of their own both work at once. Its head is copied once to the student's, and then only
-/// its hidden states cross. Call `plan_teacher`, then `student().plan`, load the student, and `run`.
+/// its hidden states cross. Call `plan_teacher`, then `student().plan`, load the student, and
+/// `run`.
 class distillation_job {
  public:
   /// As `training_job`'s. Throws if the vocabularies differ, or if the data has images.
@@ -38,8 +39,8 @@ class distillation_job {
     plan_on({{&detail::device_for<D>, &detail::fetch_tokens<detail::any_tokens, D>}...}, type);
   }
 
-  /// The same for `count` tags from `gpu<first>` or `cpu<first>` on, all below 16. Without a `type`,
-  /// it takes their `default_type`.
+  /// The same for `count` tags from `gpu<first>` or `cpu<first>` on, all below 16. Without a
+  /// `type`, it takes their `default_type`.
   BERTH_LAZY void plan_teacher(device_kind kind, int first, int count, std::optional<dtype> type);
 
   training_job& student() { return job_; }

@@ -32,7 +32,8 @@ BERTH_HOST_DEVICE divergence_terms<Width> divergence_of(float beta, const pack<f
   }
   if (beta == 1) {
     const auto pull = each([times](float p, float d) { return times(p, -d); }, student, gap);
-    return {student, each([](float x, float p, float q) { return x + (q - p); }, pull, student, teacher),
+    return {student,
+            each([](float x, float p, float q) { return x + (q - p); }, pull, student, teacher),
             pull};
   }
   // log(the larger probability / the mixture's)
@@ -42,9 +43,10 @@ BERTH_HOST_DEVICE divergence_terms<Width> divergence_of(float beta, const pack<f
         return -logarithm(weight + (1 - weight) * r);
       },
       gap, ratio);
-  const auto pull = each(
-      [beta, times](float p, float x, float d) { return (1 - beta) * times(p, x - larger(d, 0.0F)); },
-      student, lead, gap);
+  const auto pull =
+      each([beta, times](float p, float x,
+                         float d) { return (1 - beta) * times(p, x - larger(d, 0.0F)); },
+           student, lead, gap);
   const auto rest = each(
       [beta, times](float q, float x, float d) { return beta * times(q, x + smaller(d, 0.0F)); },
       teacher, lead, gap);

@@ -79,7 +79,8 @@ BERTH_LAZY inline void refuse_utf16(const std::filesystem::path& path, std::stri
 }
 
 /// Takes UTF-8 with or without a byte-order mark. Throws a `file_error` that names the file.
-BERTH_LAZY inline nlohmann::json read_json_file(const std::filesystem::path& path, i64 max_values = max_json_values) {
+BERTH_LAZY inline nlohmann::json read_json_file(const std::filesystem::path& path,
+                                                i64 max_values = max_json_values) {
   const input_file file(path);
   require_of(path, file.size() <= max_json_bytes, "the file has ", format_bytes(file.size()),
              "; the limit for JSON is ", format_bytes(max_json_bytes));

@@ -16,7 +16,8 @@ BERTH_LAZY inline divergence_kernel divergence_pass(const loss_tokens& tokens, c
   hard.table.vocabulary = z.extents[1];
   const auto tempered = [&](logit_transform transform) {
     row_pass_kernel pass = hard;
-    pass.transform = {transform.scale / teacher.temperature, transform.softcap / teacher.temperature};
+    pass.transform = {transform.scale / teacher.temperature,
+                      transform.softcap / teacher.temperature};
     return pass;
   };
   divergence_kernel kernel{tempered(hard.transform), tempered({1, teacher.softcap}), hard,

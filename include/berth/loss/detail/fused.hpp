@@ -40,8 +40,8 @@ BERTH_LAZY inline fused_problem problem_of(const loss_tokens& tokens, const arra
           .compacted = static_cast<bool>(tokens.selection()),
           .d_hidden = static_cast<bool>(to.input.data),
           .d_weight = static_cast<bool>(to.weight.data),
-.teacher_depth = teacher ? teacher.extents[-1] : 0,
-.teacher_size = teacher ? size_of(teacher.type) : 0};
+          .teacher_depth = teacher ? teacher.extents[-1] : 0,
+          .teacher_size = teacher ? size_of(teacher.type) : 0};
 }
 
 /// The stages of one chunk. An unsharded head runs them back to back; with vocabulary parallelism,
@@ -103,7 +103,8 @@ class fused_chunks {
   array logits() const { return product_in(logits_, x_, weight_); }
 
   array teacher_logits() const {
-    return product_in(teacher_.logits, chunk_of(teacher_.hidden, teacher_.gathered), teacher_.weight);
+    return product_in(teacher_.logits, chunk_of(teacher_.hidden, teacher_.gathered),
+                      teacher_.weight);
   }
 
   bool differentiates() const { return to_.input.data || to_.weight.data || to_.bias.data; }
@@ -313,7 +314,8 @@ BERTH_LAZY inline void run_fused_pass(const loss_settings& settings, const loss_
       if (tokens.teacher() == nullptr)
         launch(place, tokens.pass(z, first, {differentiates ? z : array{}}, steps.upstream()));
       else
-        launch(place, divergence_pass(tokens, z, steps.teacher_logits(), first, differentiates, steps.upstream()));
+        launch(place, divergence_pass(tokens, z, steps.teacher_logits(), first, differentiates,
+                                      steps.upstream()));
       steps.backward_from(z);
     }
   }

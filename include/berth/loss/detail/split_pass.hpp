@@ -15,7 +15,8 @@ class shard_tokens : public loss_tokens {
       : loss_tokens(std::move(tokens)),
         first_class_(first_class),
         classes_(classes),
-        whole_(teacher() != nullptr ? allocate_records<divergence_row>(place, rows()) : allocate_records<shard_summary>(place, rows())) {}
+        whole_(teacher() != nullptr ? allocate_records<divergence_row>(place, rows())
+                                    : allocate_records<shard_summary>(place, rows())) {}
 
   device& place() const { return whole_.place(); }
   i64 first_class() const { return first_class_; }
@@ -120,9 +121,9 @@ class split_pass {
       count_ = smaller(chunk_rows_, rows - first_);
       for (fused_chunks& each : steps_) each.select(first_);
       if (shards_[0].tokens->teacher() != nullptr)
- divergence(gather);
- else
- epilogue_ ? epilogue(gather) : row_pass(gather);
+        divergence(gather);
+      else
+        epilogue_ ? epilogue(gather) : row_pass(gather);
     }
   }
 
@@ -163,8 +164,10 @@ class split_pass {
     std::vector<array> given = gather ? std::vector<array>(whole.size()) : whole;
     const auto run_stage = [&](divergence_stage stage, const std::vector<array>& out) {
       on_each([&](const shard_tokens& tokens, const fused_chunks& steps, std::size_t i) {
-        const bool differentiates = stage == divergence_stage::conclude && steps.differentiates() && tokens.classes() > 0;
-        divergence_kernel kernel = divergence_pass(tokens, logits[i], teacher_logits[i], first_, differentiates, steps.upstream());
+        const bool differentiates =
+            stage == divergence_stage::conclude && steps.differentiates() && tokens.classes() > 0;
+        divergence_kernel kernel = divergence_pass(tokens, logits[i], teacher_logits[i], first_,
+                                                   differentiates, steps.upstream());
         kernel.stage = stage;
         kernel.first_class = static_cast<int>(tokens.first_class());
         kernel.given = reading<divergence_row>(given[i]);

@@ -21,8 +21,9 @@ BERTH_LAZY inline void check_teacher(const char* name, const teacher_side& teach
   require(hidden.rank() == input.rank() && leading(hidden) == leading(input), name,
           ": the student's hidden states have shape ", input, " and the teacher's ", hidden,
           ", but only their last axes may differ");
-  require(head.rank() == 2 && head[1] == hidden[-1], name, ": the teacher's hidden states of shape ",
-          hidden, " do not fit its weight of shape ", head, ", which is [vocabulary, hidden]");
+  require(head.rank() == 2 && head[1] == hidden[-1], name,
+          ": the teacher's hidden states of shape ", hidden, " do not fit its weight of shape ",
+          head, ", which is [vocabulary, hidden]");
   require(head[0] == own_classes, name, ": the student's head has ", own_classes,
           " classes and the teacher's ", head[0], "; they need the same vocabulary");
   require(!*teacher.bias || (*teacher.bias).extents == shape{own_classes}, name,
@@ -140,8 +141,8 @@ class loss_tokens {
     constants_.smoothing = settings.smoothing;
     constants_.z_loss = settings.z_loss;
     constants_.vocabulary = all_classes;
-    constants_.describes_all =
-        settings.lse != nullptr || settings.argmax != nullptr || (settings.entropy != nullptr && !settings.only_counted_entropy);
+    constants_.describes_all = settings.lse != nullptr || settings.argmax != nullptr ||
+                               (settings.entropy != nullptr && !settings.only_counted_entropy);
 
     const i64 most_counted = smaller(tokens, settings.counted_rows.value_or(tokens));
     const bool compact = may_compact && most_counted < tokens && !constants_.describes_all;

@@ -45,7 +45,8 @@ inline i64 row_bytes(const fused_problem& problem, i64 columns) {
   const i64 hidden_row = round_up(problem.depth, 8) * size_of(problem.type);
   i64 bytes = chunk_plan{.rows = 1, .columns = columns}.stride() * size_of(problem.type) +
               (problem.compacted ? hidden_row : 0);
-  bytes += problem.teacher_size * (chunk_plan{.rows = 1, .columns = columns}.stride() + (problem.compacted ? round_up(problem.teacher_depth, 8) : 0));
+  bytes += problem.teacher_size * (chunk_plan{.rows = 1, .columns = columns}.stride() +
+                                   (problem.compacted ? round_up(problem.teacher_depth, 8) : 0));
   if (!problem.epilogue)
     return bytes + size_of(problem.type) + (problem.compacted && problem.d_hidden ? hidden_row : 0);
   bytes += 4 * epilogue_lines(problem, columns).count;

@@ -456,16 +456,21 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_blocks(const stage_list& earlier
   return list;
 }
 
-BERTH_OUT_OF_LINE variable decoder_core::hidden_states(std::span<const stage_site> sites, const void* batch) const {
-  require(sharded.empty(), "hidden_states: with shard_weights, only a pipeline gathers the weights; use make_pipeline");
+BERTH_OUT_OF_LINE variable decoder_core::hidden_states(std::span<const stage_site> sites,
+                                                       const void* batch) const {
+  require(
+      sharded.empty(),
+      "hidden_states: with shard_weights, only a pipeline gathers the weights; use make_pipeline");
   stage_result result;
   for (const erased_stage& each : with_blocks(with_embedding({}, sites), sites).stages)
-    result = each.call(each.stage.get(), result, each.fetch != nullptr ? each.fetch(batch).get() : batch);
+    result = each.call(each.stage.get(), result,
+                       each.fetch != nullptr ? each.fetch(batch).get() : batch);
   return final_norm(result.tensors[0]);
 }
 
 BERTH_OUT_OF_LINE weight_data decoder_core::head_on(device& place) const {
-  require(!splits_head() && sharded.empty(), "head_on: with split_head or shard_weights, no device has the whole head");
+  require(!splits_head() && sharded.empty(),
+          "head_on: with split_head or shard_weights, no device has the whole head");
   const weight_data& own = head[0];
   if (own.packed) return {{}, moved_to(place, own.packed)};
   return {transferred(place, own.plain), nullptr};
@@ -480,7 +485,8 @@ inline const char* operation_of(const head_request& request) {
   return request.log_probs ? "token_log_probs" : "linear_cross_entropy";
 }
 
-inline void complete(loss_settings& settings, const head_request& request, std::size_t shard, const void* batch) {
+inline void complete(loss_settings& settings, const head_request& request, std::size_t shard,
+                     const void* batch) {
   // A pipeline that ends with a loss starts its backward pass from that very loss.
   settings.accumulate_into_grad = !request.log_probs && pass_context::current().last_stage;
   if (request.adjust) request.adjust(settings, shard, batch);
@@ -499,16 +505,19 @@ BERTH_OUT_OF_LINE stage_list decoder_core::with_head(const stage_list& earlier,
       const variable hidden = core->final_norm(input.tensors[0]);
       const head_source matrix = head_from(core->head[0], hidden.value.type);
       const array& labels = access::of(given).value;
-      return stage_result(request.finish(request.log_probs ? log_probabilities(hidden, matrix, labels, settings) : fused_loss(hidden, matrix, labels, settings), batch));
+      return stage_result(request.finish(request.log_probs
+                                             ? log_probabilities(hidden, matrix, labels, settings)
+                                             : fused_loss(hidden, matrix, labels, settings),
+                                         batch));
     };
     return reading_head({earlier, stage_of(site, head_cost(), step)});
   }
   // The operands leave with the last blocks' forward pass, so that their copies overlap other work.
   const auto send = [=](const stage_result& input, const void* batch) {
     const auto [labels, options] = request.operands(batch);
-    std::vector<loss_shard> shards = loss_shards(
-        core->final_norm(input.tensors[0]), core->head, access::of(labels).value,
-        {operation_of(request), capped(options, softcap)});
+    std::vector<loss_shard> shards =
+        loss_shards(core->final_norm(input.tensors[0]), core->head, access::of(labels).value,
+                    {operation_of(request), capped(options, softcap)});
     activations hidden;
     for (const loss_shard& each : shards) hidden.push_back(each.input);
     return passing_on(std::move(hidden), erase_value(std::move(shards)));

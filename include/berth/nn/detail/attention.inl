@@ -8,11 +8,13 @@
 namespace berth::detail {
 
 /// A mask or a bias as [sequences, heads, queries, keys], where all but the keys may have extent 1.
-BERTH_LAZY inline variable as_bias(const char* name, variable mask, const shape& q, const shape& k) {
+BERTH_LAZY inline variable as_bias(const char* name, variable mask, const shape& q,
+                                   const shape& k) {
   const shape sequences = axes(q, 0, q.rank() - 3);
   if (mask.value.type == dtype::boolean) {
-    require(mask.value.extents == appended(sequences, {k[-3]}), name, ": the key padding mask has shape ",
-            mask.value.extents, ", not ", appended(sequences, {k[-3]}),
+    require(mask.value.extents == appended(sequences, {k[-3]}), name,
+            ": the key padding mask has shape ", mask.value.extents, ", not ",
+            appended(sequences, {k[-3]}),
             "; for a mask by query or head, pass a bias of 0 and -infinity");
     const array bias = allocate(mask.value.place(), dtype::f32, mask.value.extents);
     map_into(bias, formula::select, mask.value, 0.0F, -infinity);
@@ -25,13 +27,15 @@ BERTH_LAZY inline variable as_bias(const char* name, variable mask, const shape&
   while (own.rank() < scores.rank()) own = appended({1}, own);
   const bool shared = axes(own, 0, sequences.rank()).elements() == 1;
   const shape each{own[-3], own[-2], k[-3]};
-  mask = expand_variable(reshape_variable(mask, own), appended(shared ? axes(own, 0, sequences.rank()) : sequences, each));
+  mask = expand_variable(reshape_variable(mask, own),
+                         appended(shared ? axes(own, 0, sequences.rank()) : sequences, each));
   mask = reshape_variable(mask, appended({shared ? 1 : sequences.elements()}, each));
   return mask.value.strides[3] == 1 ? mask : copy_variable(mask);
 }
 
 BERTH_OUT_OF_LINE variable attend(const variable& q, const variable& k, const variable& v,
-                                  const attention_options& options, variable* lse, const variable& mask) {
+                                  const attention_options& options, variable* lse,
+                                  const variable& mask) {
   const char* name = lse != nullptr ? "attention_with_lse" : "scaled_dot_product_attention";
   const sequence_lengths sequences =
       checked_sequences(name, q.value.extents, k.value.extents, v.value.extents, options.lengths,

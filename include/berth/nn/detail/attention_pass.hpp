@@ -144,7 +144,8 @@ BERTH_LAZY inline variable second_result(const char* name, const array& values,
                 });
 }
 
-/// q, k and v are [..., tokens, heads, d], and fit `sequences`. `engine`, `lse` and `bias` are optional.
+/// q, k and v are [..., tokens, heads, d], and fit `sequences`. `engine`, `lse` and `bias` are
+/// optional.
 BERTH_LAZY inline variable attention_node(const char* name, const std::array<variable, 3>& given,
                                           const sequence_lengths& sequences,
                                           const attention_rule& rule, attention_engine* engine,
@@ -155,10 +156,12 @@ BERTH_LAZY inline variable attention_node(const char* name, const std::array<var
   const variable q = packed(given[0]), k = packed(given[1]), v = packed(given[2]);
   attention_arrays data = forward_arrays(q.value, k.value, v.value, lse != nullptr);
   if (bias)
-    data.bias = expanded(bias.value, {sequences.size(), q.value.extents[1], given[0].value.extents[-3], given[1].value.extents[-3]});
+    data.bias = expanded(bias.value, {sequences.size(), q.value.extents[1],
+                                      given[0].value.extents[-3], given[1].value.extents[-3]});
   attention_pass pass(data, sequences, rule, engine);
   pass.forward(data);
-  std::array<saved, 5> kept{q.value, k.value, v.value, pass.needs_result() ? data.out : array{}, data.bias};
+  std::array<saved, 5> kept{q.value, k.value, v.value, pass.needs_result() ? data.out : array{},
+                            data.bias};
   const auto d_lse = std::make_shared<array>();
   auto backward = [pass = std::move(pass), kept = std::move(kept), d_lse](const array& gradient,
                                                                           gradient_sink& inputs) {
@@ -171,7 +174,7 @@ BERTH_LAZY inline variable attention_node(const char* name, const std::array<var
                          .dq = allocate_like(*kept[0]),
                          .dk = allocate_like(*kept[1]),
                          .dv = allocate_like(*kept[2]),
-.bias = *kept[4]};
+                         .bias = *kept[4]};
     if (inputs.wants(3)) all.d_bias = filled(all.q.place(), dtype::f32, all.bias.extents, 0.0F);
     pass.backward(all);
     if (all.d_bias) inputs.add(3, sum_to(all.d_bias, inputs.extents(3)));
@@ -179,7 +182,8 @@ BERTH_LAZY inline variable attention_node(const char* name, const std::array<var
     inputs.add(1, std::move(all.dk));
     inputs.add(2, std::move(all.dv));
   };
-  const variable out = record(name, data.out, {q.origin, k.origin, v.origin, bias.origin}, std::move(backward));
+  const variable out =
+      record(name, data.out, {q.origin, k.origin, v.origin, bias.origin}, std::move(backward));
   if (lse != nullptr) {
     *lse = reshape_variable(second_result(name, data.lse, out, d_lse),
                             leading(given[0].value.extents));

@@ -175,8 +175,11 @@ class blocked_attention final : public attention_kernel {
       kernel.lse = ds.wide ? nullptr : data.lse.write().as<float>();
       kernel.d_lse = data.d_lse.read().as<float>();
       if (data.bias) {
-        kernel.bias = {data.bias.read(), data.bias.strides[0], data.bias.strides[1], data.bias.strides[2]};
-        if (data.d_bias) kernel.d_bias = {data.d_bias.write(), data.d_bias.strides[0], data.d_bias.strides[1], data.d_bias.strides[2]};
+        kernel.bias = {data.bias.read(), data.bias.strides[0], data.bias.strides[1],
+                       data.bias.strides[2]};
+        if (data.d_bias)
+          kernel.d_bias = {data.d_bias.write(), data.d_bias.strides[0], data.d_bias.strides[1],
+                           data.d_bias.strides[2]};
       }
       kernel.heads = data.q.extents[1];
       kernel.rule = rule;

@@ -130,7 +130,8 @@ struct slot_finder : walker {
     take(member_path(path, "weight"), layer.weight);
     take(member_path(path, "bias"), layer.bias);
     found.back().optional = true;
-    if constexpr (requires { layer.adapter; }) walk(*this, member_path(path, "adapter"), layer.adapter);
+    if constexpr (requires { layer.adapter; })
+      walk(*this, member_path(path, "adapter"), layer.adapter);
   }
 
   BERTH_LAZY void take(const std::string& path, const parameter& x) {

@@ -32,7 +32,8 @@ BERTH_OUT_OF_LINE variable sine_variable(const variable& x, bool cosine) {
 BERTH_OUT_OF_LINE variable special_variable(const char* name, special which, const variable& x) {
   const auto apply = [which](const array& input, const array& gradient) {
     array out = allocate_like(input);
-    launch(input.place(), special_kernel{which, input.read(), out.write(), gradient.read(), input.elements()});
+    launch(input.place(),
+           special_kernel{which, input.read(), out.write(), gradient.read(), input.elements()});
     return out;
   };
   const array input = as_dense(x.value);

@@ -19,7 +19,8 @@ BERTH_OUT_OF_LINE variable taken(const char* name, const variable& x, int axis,
 }
 
 /// The part of `x` that `index` reaches along the other axes.
-BERTH_LAZY inline variable reached_by(const char* operation, const variable& x, int axis, const array& index) {
+BERTH_LAZY inline variable reached_by(const char* operation, const variable& x, int axis,
+                                      const array& index) {
   const shape& extents = x.value.extents;
   require(index.rank() == extents.rank(), operation, ": the index has shape ", index.extents,
           ", and needs as many axes as ", extents, "; call unsqueeze, or use index_select");
@@ -42,7 +43,8 @@ BERTH_OUT_OF_LINE variable gather_variable(const variable& x, int axis, const ar
 }
 
 /// A copy of `x` with `source` at the dense `index`.
-BERTH_LAZY inline array replaced_at(const array& x, int axis, const array& index, const array& source) {
+BERTH_LAZY inline array replaced_at(const array& x, int axis, const array& index,
+                                    const array& source) {
   array y = copied(x, x.type);
   const array part = reached_by("scatter", y, axis, index).value, dense = as_dense(part);
   add_at(dense, axis, index, source, /*replaces=*/true);
@@ -50,29 +52,34 @@ BERTH_LAZY inline array replaced_at(const array& x, int axis, const array& index
   return y;
 }
 
-BERTH_OUT_OF_LINE variable scatter_variable(const variable& x, int axis, const array& index, const variable& source) {
+BERTH_OUT_OF_LINE variable scatter_variable(const variable& x, int axis, const array& index,
+                                            const variable& source) {
   axis = axis_of("scatter", x.value.extents, axis);
   require(broadcast("scatter", source.value.extents, index.extents) == index.extents,
-          "scatter: the source has shape ", source.value.extents, ", but the index has ", index.extents);
+          "scatter: the source has shape ", source.value.extents, ", but the index has ",
+          index.extents);
   const variable values = expand_variable(source, index.extents);
   const array positions = as_dense(index);
   check_positions("scatter", positions, x.value.extents[axis]);
-  return record("scatter", replaced_at(x.value, axis, positions, values.value), {x.origin, values.origin},
-                [axis, kept = saved(positions)](const array& gradient, gradient_sink& inputs) {
-                  const array& at = *kept;
-                  device& place = at.place();
-                  if (inputs.wants(0))
-                    inputs.add(0, replaced_at(gradient, axis, at, filled(place, gradient.type, at.extents, 0)));
-                  if (!inputs.wants(1)) return;
-                  // Of the elements with one index, only the one that was kept gets a gradient.
-                  const array reached = reached_by("scatter", gradient, axis, at).value;
-                  const array order = reshaped(counting_array(place, dtype::i64, at.elements()), at.extents);
-                  const array winners = filled(place, dtype::i64, reached.extents, -1);
-                  add_at(winners, axis, at, order, /*replaces=*/true);
-                  const array own = take_at(reached, axis, at);
-                  map_into(own, formula::select, map(formula::equal, take_at(winners, axis, at), order), own, 0.0F);
-                  inputs.add(1, own);
-                });
+  return record(
+      "scatter", replaced_at(x.value, axis, positions, values.value), {x.origin, values.origin},
+      [axis, kept = saved(positions)](const array& gradient, gradient_sink& inputs) {
+        const array& at = *kept;
+        device& place = at.place();
+        if (inputs.wants(0))
+          inputs.add(0,
+                     replaced_at(gradient, axis, at, filled(place, gradient.type, at.extents, 0)));
+        if (!inputs.wants(1)) return;
+        // Of the elements with one index, only the one that was kept gets a gradient.
+        const array reached = reached_by("scatter", gradient, axis, at).value;
+        const array order = reshaped(counting_array(place, dtype::i64, at.elements()), at.extents);
+        const array winners = filled(place, dtype::i64, reached.extents, -1);
+        add_at(winners, axis, at, order, /*replaces=*/true);
+        const array own = take_at(reached, axis, at);
+        map_into(own, formula::select, map(formula::equal, take_at(winners, axis, at), order), own,
+                 0.0F);
+        inputs.add(1, own);
+      });
 }
 
 /// `index` as a dense list whose values the device checks.

@@ -27,7 +27,8 @@ BERTH_OUT_OF_LINE variable reshape_variable(const variable& x, shape extents) {
                 });
 }
 
-BERTH_OUT_OF_LINE variable slice_variable(const variable& x, int axis, i64 first, i64 last, i64 step) {
+BERTH_OUT_OF_LINE variable slice_variable(const variable& x, int axis, i64 first, i64 last,
+                                          i64 step) {
   axis = axis_of("slice", x.value.extents, axis);
   const i64 length = x.value.extents[axis];
   const i64 start = first < 0 ? first + length : first;

@@ -87,9 +87,10 @@ BERTH_LAZY inline array take_at(const array& x, int axis, const array& index) {
   return out;
 }
 
-/// Adds `source` to the dense `to` at `index` along `axis`. Each sum is rounded once. With `replaces`, it
-/// overwrites instead.
-BERTH_LAZY inline void add_at(const array& to, int axis, const array& index, const array& source, bool replaces = false) {
+/// Adds `source` to the dense `to` at `index` along `axis`. Each sum is rounded once. With
+/// `replaces`, it overwrites instead.
+BERTH_LAZY inline void add_at(const array& to, int axis, const array& index, const array& source,
+                              bool replaces = false) {
   if (to.elements() == 0 || source.elements() == 0) return;
   device& place = to.place();
   const bool shared = index.rank() == 1;
@@ -103,7 +104,7 @@ BERTH_LAZY inline void add_at(const array& to, int axis, const array& index, con
                         .count = count,
                         .inner = sizes[2],
                         .shared = shared,
-.replaces = replaces};
+                        .replaces = replaces};
   };
   // Sorting the indices pays if each moves a long row, or if one GPU thread would loop over a long
   // axis.

@@ -1,5 +1,5 @@
-// Rebuilds a struct or container with its tensors on the device `To`. In place of a device, `To` may
-// be a rule, whose `apply<Target>(x)` converts each tensor or weight.
+// Rebuilds a struct or container with its tensors on the device `To`. In place of a device, `To`
+// may be a rule, whose `apply<Target>(x)` converts each tensor or weight.
 //
 // The recursion follows the target type, whose members give the type of each part. That also works
 // for nested classes, which have no device among their template arguments.

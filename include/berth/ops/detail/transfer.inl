@@ -9,8 +9,8 @@ namespace berth::detail {
 
 BERTH_OUT_OF_LINE variable moving_leaves::moved(device& target, const variable& x, dtype type) {
   if (x.origin) {
-    require(x.origin->leaf, operation_, ": a tensor of shape ", x.value.extents,
-            " comes from '", x.origin->name, "', and is not a leaf; make it with trainable(...)");
+    require(x.origin->leaf, operation_, ": a tensor of shape ", x.value.extents, " comes from '",
+            x.origin->name, "', and is not a leaf; make it with trainable(...)");
   }
   for (const move& earlier : moves_) {
     if (is_same_tensor(earlier.from, x) && earlier.to.value.type == type) return earlier.to;
@@ -34,7 +34,8 @@ BERTH_OUT_OF_LINE bool is_same_tensor(const variable& a, const variable& b) {
 }
 
 BERTH_OUT_OF_LINE variable transferred(device& target, const variable& x) {
-  if (x && moving_leaves::current() != nullptr) return moving_leaves::current()->moved(target, x, x.value.type);
+  if (x && moving_leaves::current() != nullptr)
+    return moving_leaves::current()->moved(target, x, x.value.type);
   if (!x || &x.value.place() == &target) return x;
   variable moved =
       record("transfer", moved_to(target, x.value), {x.origin},

@@ -27,8 +27,8 @@ class offline_grpo_task final : public basic_task {
         job_(job),
         options_(options),
         passes_(model) {
- passes_.keep_entropy();
-}
+    passes_.keep_entropy();
+  }
 
   void next_batch(task_batch& batch) override {
     std::vector<float>& advantages = advantages_[batch.data];
@@ -106,8 +106,8 @@ class online_grpo_task final : public basic_task {
         group_(static_cast<std::size_t>(options.generation.samples)),
         reward_(reward),
         passes_(model, options.generation.sampling.temperature) {
- passes_.keep_entropy();
-}
+    passes_.keep_entropy();
+  }
 
   void next_batch(task_batch& batch) override {
     passes_.unload();

@@ -13,10 +13,10 @@ using any_floats = tensor<float, erased_device>;
 /// A micro-batch. The pipeline moves its tokens; the other members are on the head's device.
 struct scored_batch : any_tokens {
   tensor<std::int32_t, erased_device> head_targets{};
-  any_floats reference{};    ///< each token's log-probability under the reference policy
-  any_floats per_token{};    ///< a value of the token's sequence, such as its advantage
+  any_floats reference{};        ///< each token's log-probability under the reference policy
+  any_floats per_token{};        ///< a value of the token's sequence, such as its advantage
   mutable any_floats entropy{};  ///< of each token that counts, and 0 for the others
-  std::size_t position = 0;  ///< among this rank's micro-batches
+  std::size_t position = 0;      ///< among this rank's micro-batches
 };
 
 class log_prob_passes {
@@ -87,7 +87,8 @@ class log_prob_passes {
     const auto scale =
         access::make<float, erased_device>(transferred(head_site_.place(), loss_scale));
     const auto divisor = static_cast<float>(larger<i64>(batch.divisor, 1));
-    const stage_list stages = ending_in(keeps_entropy_, [&](const any_floats& own, const scored_batch& part) {
+    const stage_list stages = ending_in(keeps_entropy_, [&](const any_floats& own,
+                                                            const scored_batch& part) {
       return transferred(home_, access::of(with_gradient_scale(loss(own, part) / divisor, scale)));
     });
     return total_of(home_, stages.run(addresses_of(batches_), options, batch.training));
@@ -115,7 +116,8 @@ class log_prob_passes {
       if (with_entropy) settings.entropy = &access::raw(scored(batch).entropy);
       settings.only_counted_entropy = true;
     };
-    return model_->with_head(blocks_, {head_site_.place, nullptr}, {true, operands, finish, adjust});
+    return model_->with_head(blocks_, {head_site_.place, nullptr},
+                             {true, operands, finish, adjust});
   }
 
   std::shared_ptr<const decoder_core> model_;

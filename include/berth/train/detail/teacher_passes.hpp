@@ -17,7 +17,8 @@ class teacher_passes {
 
   /// Notes the batch, and queues nothing yet.
   void announce(const task_batch& batch) {
-    ahead(batch) = {batch.rows.dropout_seeds, {batch.micro_batches.begin(), batch.micro_batches.end()}};
+    ahead(batch) = {batch.rows.dropout_seeds,
+                    {batch.micro_batches.begin(), batch.micro_batches.end()}};
   }
 
   /// Queues the next micro-batch of the announced batch of this kind, if any is left. A whole batch

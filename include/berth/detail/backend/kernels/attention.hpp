@@ -80,7 +80,7 @@ struct attention_softmax_kernel {
   matrix_view d_scores{};
   float* lse = nullptr;          ///< optional: [packed queries, heads]
   const float* d_lse = nullptr;  ///< likewise
-  score_view bias{}, d_bias{};  ///< optional, and only for sequences of one length
+  score_view bias{}, d_bias{};   ///< optional, and only for sequences of one length
   attention_rule rule{};
   const sequence_span* spans = nullptr;
   i64 sequences = 0;
@@ -110,7 +110,8 @@ struct attention_softmax_kernel {
   /// A line's part of `scores`, from the block's first key on.
   BERTH_HOST_DEVICE view line_in(const score_view& all, i64 line) const {
     const i64 at = lse_index(line), token = at / heads, length = spans[0].length.queries;
-    return all.data + (token / length * all.sequence + at % heads * all.head + token % length * all.query + first.keys);
+    return all.data + (token / length * all.sequence + at % heads * all.head +
+                       token % length * all.query + first.keys);
   }
 
   template <class Team>

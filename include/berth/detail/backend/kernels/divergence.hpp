@@ -122,7 +122,8 @@ struct divergence_kernel {
     const row_gradient slope{.probability = upstream * hard_share, .label = upstream * hard_share};
     for (i64 at = team.first(); at < student.table.vocabulary; at += team.step()) {
       const auto z = student.final_logits(team, row, at);
-      const auto terms = divergence_of(beta, each(s, z), each(t, teacher.final_logits(team, row, at)));
+      const auto terms =
+          divergence_of(beta, each(s, z), each(t, teacher.final_logits(team, row, at)));
       auto g = each([soft, all_pull](float pull, float p) { return soft * (pull - p * all_pull); },
                     terms.pull, terms.student);
       if (!student.transform.identity()) g = student.transform.chain(g, z);

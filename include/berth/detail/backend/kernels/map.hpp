@@ -120,7 +120,8 @@ struct special_kernel {
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 /*row*/, i64 at) const {
     const auto values = team.load(x + at, count - at);
     team.store(out + at, count - at,
-               gradient ? each(multiply_values{}, special_slope(which, values), team.load(gradient + at, count - at))
+               gradient ? each(multiply_values{}, special_slope(which, values),
+                               team.load(gradient + at, count - at))
                         : special_value(which, values));
   }
 };

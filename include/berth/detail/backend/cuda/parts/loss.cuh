@@ -13,7 +13,8 @@ inline constexpr int resident_blocks<row_pass_kernel> = 2;
 
 BERTH_REGISTRATION void register_loss_kernels() {
   register_kernels<prepare_labels_kernel, total_loss_kernel, expect_one_kernel, gather_rows_kernel,
-                   scatter_add_rows_kernel, check_indices_kernel, scale_rows_kernel, divergence_kernel>();
+                   scatter_add_rows_kernel, check_indices_kernel, scale_rows_kernel,
+                   divergence_kernel>();
   register_launcher<row_pass_kernel, one_read::launch>();
 }
 

@@ -1,4 +1,5 @@
-// The kernels of LayerNorm, sorting, indexing, cumsum, logsumexp and the rarer element-wise functions.
+// The kernels of LayerNorm, sorting, indexing, cumsum, logsumexp and the rarer element-wise
+// functions.
 #pragma once
 
 #include <berth/detail/backend/cuda/skeleton.cuh>
