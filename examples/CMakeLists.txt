@@ -9,11 +9,10 @@ berth_add_programs("")
 foreach(program IN LISTS berth_programs)
   target_link_libraries(${program} PRIVATE example_common)
 endforeach()
-foreach(program distill dpo finetune grpo)
+foreach(program distill dpo finetune grpo whisper)
   target_link_libraries(${program} PRIVATE
     $<TARGET_NAME_IF_EXISTS:berth_mpi> $<TARGET_NAME_IF_EXISTS:berth_nccl>)
 endforeach()
-target_link_libraries(whisper PRIVATE $<TARGET_NAME_IF_EXISTS:berth_mpi> $<TARGET_NAME_IF_EXISTS:berth_nccl>)
 # Their kernels are in berth::prebuilt, so more would only make the first run wait longer.
 if(CMAKE_CXX_FLAGS_RELEASE MATCHES "-O[23]")
   foreach(program example_common distill dpo finetune generate grpo plan)

@@ -17,6 +17,7 @@ COMMANDS: dict[str, tuple[Callable[[list[str]], None], str]] = {
     "finetune": (training.finetune, "train on chats, questions and answers, or text"),
     "dpo": (training.dpo, "train on preference pairs"),
     "grpo": (training.grpo, "train on prompts and rewards"),
+    "distill": (training.distill, "train a student to give a teacher's probabilities"),
     "chat": (chat.main, "talk to a model or an adapter"),
     "generate": (generation.main, "complete the prompts in a file"),
     "evaluate": (training.evaluate, "measure a model's loss on a file"),

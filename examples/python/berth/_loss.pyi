@@ -22,6 +22,8 @@ def run(
     counted_rows: int | None = None,
     workspace_bytes: int = 0,
     path: str = "automatic",
+    # hidden, weight, bias; softcap, beta, temperature, cross_entropy_share
+    teacher: tuple[Sequence[object | None], Sequence[float]] | None = None,
 ) -> None: ...
 def scale(
     gradient: object, factors: object, stream: int, threads: int, allocate: Callable[[int], object]

@@ -1,4 +1,4 @@
-"""The commands that end by becoming a program: finetune, dpo, grpo, evaluate, merge and plan."""
+"""The commands that end by becoming a program: those that train, evaluate, merge and plan."""
 
 import os
 from argparse import Namespace
@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from .flags import Parser, as_flags, fetch_model, path
 from .preparation.files import read_records
-from .preparation.model import Model, base_of, fetch
+from .preparation.model import Model, base_of, fetch, open_model
 from .preparation.options import add_data_flags, check_data_flags
 from .preparation.output import is_same
 from .preparation.report import refuse
@@ -82,7 +82,7 @@ def train(
         data, evaluation = tokenize(args.data, model, args, eval_share=args.eval_share)
     if args.eval is not None:
         evaluation = tokenize(args.eval, model, args).data
-    rest += more_flags(model, Rows(data, evaluation)) if data else []
+    rest += more_flags(model, Rows(data, evaluation)) if data or evaluation else []
     become(program, rest + model_flags + as_flags(data=data, eval=evaluation))
 
 
@@ -100,6 +100,25 @@ def finetune(words: list[str]) -> None:
 def dpo(words: list[str]) -> None:
     summary = "Trains a model to prefer each chosen answer to the rejected one."
     supervised(training_parser("dpo", "dpo", summary, "preference pairs"), words)
+
+
+def distill(words: list[str]) -> None:
+    summary = "Trains a model to give a teacher's probabilities for each next token."
+    parser = training_parser("distill", "distill", summary, "chats or text")
+    parser.add_argument(
+        "--teacher",
+        type=os.path.expanduser,
+        required=True,
+        metavar="NAME_OR_DIR",
+        help="a model or an adapter with the vocabulary of --model",
+    )
+    args, rest = parser.divide(words)
+    check_data_flags(args, prompts=False)
+
+    def teacher(_model: Model, _rows: Rows) -> list[str]:
+        return as_flags(teacher=open_model(args.teacher).folder)  # the later flag wins
+
+    train("distill", args, rest + as_flags(teacher=args.teacher), more_flags=teacher)
 
 
 def evaluate(words: list[str]) -> None:

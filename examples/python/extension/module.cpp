@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
@@ -51,14 +52,17 @@ void with_context(std::uintptr_t stream, int threads, const nb::callable& alloca
   work(caller);
 }
 
+using teacher_arguments = std::pair<std::array<nb::object, 3>, std::array<float, 4>>;
+
 void run(std::string_view operation, const std::array<nb::object, 9>& inputs,
          const std::array<nb::object, 8>& outputs, std::uintptr_t stream, int threads,
          const nb::callable& allocate, bool accumulate_d_weight, std::string_view reduction_name,
          std::int64_t ignore_index, bool shift, float label_smoothing, float z_loss,
          float logit_scale, float softcap, std::optional<std::int64_t> counted_rows,
-         std::int64_t workspace_bytes, std::string_view path) {
-  static constexpr std::array operations{"cross_entropy", "linear_cross_entropy",
-                                         "token_log_probs"};
+         std::int64_t workspace_bytes, std::string_view path,
+         const std::optional<teacher_arguments>& teacher) {
+  static constexpr std::array operations{"cross_entropy", "linear_cross_entropy", "token_log_probs",
+                                         "linear_divergence"};
   const char* name = operations[index_of(operation, operations, "the operation is a loss's name")];
   if (workspace_bytes < 0) throw usage_error(std::string(name) + ": workspace_bytes is negative");
   const borrowed::scalar_options options{
@@ -76,7 +80,17 @@ void run(std::string_view operation, const std::array<nb::object, 9>& inputs,
                                               "path is automatic, row_pass or epilogue"))};
   const auto in = [&](std::size_t index) { return tensor_in(inputs[index]); };
   const auto out = [&](std::size_t index) { return tensor_in(outputs[index]); };
-  const borrowed::loss_inputs read{in(0), in(1), in(2), in(3), in(4), in(5), in(6), in(7), in(8)};
+  borrowed::loss_inputs read{in(0), in(1), in(2), in(3), in(4), in(5), in(6), in(7), in(8)};
+  if (teacher) {
+    const auto& [tensors, numbers] = *teacher;
+    read.teacher = {tensor_in(tensors[0]),
+                    tensor_in(tensors[1]),
+                    tensor_in(tensors[2]),
+                    numbers[0],
+                    numbers[1],
+                    numbers[2],
+                    numbers[3]};
+  }
   const borrowed::loss_outputs written{
       out(0), out(1), out(2), out(3), out(4), out(5), out(6), out(7), accumulate_d_weight};
   with_context(stream, threads, allocate, [&](const borrowed::context& caller) {
@@ -99,7 +113,8 @@ NB_MODULE(_loss, exported) {
                "allocate"_a, "accumulate_d_weight"_a = false, "reduction"_a = "mean",
                "ignore_index"_a = -100, "shift"_a = false, "label_smoothing"_a = 0.0F,
                "z_loss"_a = 0.0F, "logit_scale"_a = 1.0F, "softcap"_a = 0.0F,
-               "counted_rows"_a = nb::none(), "workspace_bytes"_a = 0, "path"_a = "automatic");
+               "counted_rows"_a = nb::none(), "workspace_bytes"_a = 0, "path"_a = "automatic",
+               "teacher"_a = nb::none());
   exported.def("scale", scale);
   exported.def("single_chunk_tokens", borrowed::single_chunk_tokens);
 }

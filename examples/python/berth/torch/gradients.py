@@ -13,7 +13,7 @@ class Call(NamedTuple):
 
     wanted: int  # the operator's outputs, gradients included
     dtype: torch.dtype  # of the GEMMs
-    scalars: tuple[Any, ...]  # the operator's last arguments, from `operation` on
+    scalars: tuple[Any, ...]  # the operator's arguments from `operation` up to the teacher's
     per_token: bool
     add_d_weight_to: Tensor | None = None
 
@@ -21,15 +21,16 @@ class Call(NamedTuple):
 def run_pass(
     call: Call, tensors: Any, wanted: int, upstream: Tensor | None = None, add: bool = False
 ) -> list[Tensor]:
-    """`tensors` are the operator's first arguments. Casting here, and not ahead of autograd, lets
-    a float32 head under autocast get its dW unrounded."""
-    x, weight, *others = tensors
+    """`tensors` are the operator's first eight arguments, and then the teacher's. Casting here,
+    and not ahead of autograd, lets a float32 head under autocast get its dW unrounded."""
+    x, weight, *others = tensors[:8]
     d_weight_dtype = x.dtype
     if weight is not None:
         d_weight_dtype = weight.dtype
         if x.dtype != call.dtype or d_weight_dtype != call.dtype:
             x, weight = x.to(call.dtype), weight.to(call.dtype)
     arguments: Any = x, weight, *others, upstream, wanted, d_weight_dtype, *call.scalars
+    arguments += tuple(tensors[8:])
     if add:
         return op.run(*arguments, add_d_weight_to=call.add_d_weight_to)
     results: list[Tensor] = op.loss(*arguments)
@@ -53,7 +54,7 @@ class Loss(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
         ctx.call = call
         ctx.early = is_early(call, tensors[1], tensors[7])
         ctx.gradients = ctx.added_to = None
-        ctx.dtypes = [None if each is None else each.dtype for each in tensors[:4]]
+        ctx.dtypes = [None if each is None else each.dtype for each in tensors]
         wanted = call.wanted if ctx.early else call.wanted & ~op.GRADIENTS
         add = ctx.early and call.add_d_weight_to is not None
         if add:
@@ -90,7 +91,7 @@ class Loss(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
             if call.per_token or not upstream.is_cpu or upstream.item() != 1:
                 for each in gradients:
                     op.scale_in_place(each, upstream)
-        results: list[Tensor | None] = [None] * 9
+        results: list[Tensor | None] = [None] * (1 + len(ctx.dtypes))
         places = (op.D_INPUT, 0), (op.D_WEIGHT, 1), (op.D_BIAS, 3)
         for each, index in zip(gradients, [i for bit, i in places if wanted & bit], strict=True):
             # Autograd would cast too, but a compiled graph should do it while it scales.

@@ -1,4 +1,4 @@
-"""The three losses. docs/pytorch.md has their options, and docs/losses.md the formulas."""
+"""The losses. docs/pytorch.md has their options, and docs/losses.md the formulas."""
 
 from typing import Any, NamedTuple
 
@@ -34,6 +34,12 @@ class Options(NamedTuple):
     workspace_bytes: int = 0
     accumulate_into_grad: bool = False
     path: str = "automatic"
+
+
+_DIVERGENCE_OPTIONS = (
+    *("reduction", "ignore_index", "shift", "n_items", "token_weight", "softcap", "bias"),
+    *("loss_scale", "counted_rows", "workspace_bytes", "accumulate_into_grad"),
+)
 
 
 class LossOutput(NamedTuple):
@@ -73,6 +79,43 @@ def token_log_probs(hidden: Tensor, weight: Tensor, labels: Tensor, **options: A
     return LossOutput(0 - result[0], *result[1:]) if isinstance(result, tuple) else 0 - result
 
 
+def linear_divergence(
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    labels: Tensor,
+    *,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    cross_entropy_share: float = 0.0,
+    teacher_softcap: float | None = None,
+    teacher_bias: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """The KL or Jensen-Shannon divergence between two heads, without ever holding all their logits,
+    computed on the device of `weight`. The labels say which tokens count. `beta` 0 is
+    KL(teacher, student), and 1 the reverse. The teacher gets no gradient; keep its weight on that
+    device, or every call copies it."""
+    name, device = "linear_divergence", weight.device
+    for option in options:
+        if option not in _DIVERGENCE_OPTIONS:
+            raise TypeError(f"{name}: there is no option {option}")
+
+    def frozen(what: str, value: Any) -> Tensor:
+        return _constant(name, what, value.detach() if isinstance(value, Tensor) else value, device)
+
+    states, head = frozen("teacher_hidden", teacher_hidden), frozen("teacher_weight", teacher_weight)
+    dtype = _gemm_dtype(f"{name}'s teacher", states, head)
+    teacher = (
+        [float(each) for each in (teacher_softcap or 0, beta, temperature, cross_entropy_share)],
+        states.to(dtype),
+        head.to(dtype),
+        None if teacher_bias is None else frozen("teacher_bias", teacher_bias),
+    )
+    return _evaluate(name, hidden, weight, labels, Options(**options), teacher)
+
+
 def _constant(operation: str, name: str, value: Any, device: torch.device) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{operation}: {name} is a {type(value).__name__}, not a tensor")
@@ -105,7 +148,8 @@ def _gemm_dtype(operation: str, hidden: Tensor, weight: Tensor) -> torch.dtype:
     return weight.dtype
 
 
-def _evaluate(name: str, x: Tensor, weight: Tensor | None, labels: Tensor, given: Options) -> Any:
+def _evaluate(name: str, x: Tensor, weight: Tensor | None, labels: Tensor, given: Options, teacher: tuple[Any, ...] = ()) -> Any:
+    """`teacher` is the operator's last four arguments, for a divergence."""
     device = x.device if weight is None else weight.device
     bias, counted_rows = given.bias, given.counted_rows
     moved_labels = _constant(name, "labels", labels, device)
@@ -127,6 +171,7 @@ def _evaluate(name: str, x: Tensor, weight: Tensor | None, labels: Tensor, given
         None if token_weight is None else _constant(name, "token_weight", token_weight, device),
         None if given.n_items is None else _scalar(name, "n_items", given.n_items, device),
         None if given.loss_scale is None else _scalar(name, "loss_scale", given.loss_scale, device),
+        *teacher[1:],
     )
 
     wanted = op.LOSS
@@ -158,6 +203,7 @@ def _evaluate(name: str, x: Tensor, weight: Tensor | None, labels: Tensor, given
         counted_rows,
         given.workspace_bytes,
         given.path,
+        *teacher[:1],
     )
     dtype = x.dtype if weight is None else _gemm_dtype(name, x, weight)
     call = Call(wanted, dtype, scalars, given.reduction == "none", add_d_weight_to)

@@ -77,6 +77,10 @@ def run(
     counted_rows: int | None,
     workspace_bytes: int,
     path: str,
+    divergence: list[float] | None = None,
+    teacher_hidden: Tensor | None = None,
+    teacher_weight: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
     *,
     add_d_weight_to: Tensor | None = None,
 ) -> list[Tensor]:
@@ -97,6 +101,10 @@ def run(
     outputs = _outputs(x, weight, bias, wanted, sums_in, reduction)
     inputs = x, weight, labels, bias, class_weight, token_weight, n_items, loss_scale, upstream
     written = outputs if add_d_weight_to is None else [*outputs[:2], add_d_weight_to, *outputs[3:]]
+    teacher = None
+    if divergence is not None:
+        given = teacher_hidden, teacher_weight, teacher_bias
+        teacher = [None if each is None else to_dlpack(each) for each in given], divergence
     _loss.run(
         operation,
         [None if each is None else to_dlpack(each) for each in inputs],
@@ -113,6 +121,7 @@ def run(
         counted_rows,
         workspace_bytes,
         path,
+        teacher,
     )
     if outputs[2] is not None and sums_in != d_weight_dtype:
         outputs[2] = outputs[2].to(d_weight_dtype)
@@ -136,7 +145,8 @@ _library.define(
     " Tensor? token_weight, Tensor? n_items, Tensor? loss_scale, Tensor? upstream, int wanted,"
     " ScalarType d_weight_dtype, str operation, str reduction, int ignore_index, bool shift,"
     " float label_smoothing, float z_loss, float logit_scale, float softcap, SymInt? counted_rows,"
-    " SymInt workspace_bytes, str path) -> Tensor[]",
+    " SymInt workspace_bytes, str path, float[]? divergence=None, Tensor? teacher_hidden=None,"
+    " Tensor? teacher_weight=None, Tensor? teacher_bias=None) -> Tensor[]",
     # A CUDA graph would replay the fault record of the call that it captured.
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
 )

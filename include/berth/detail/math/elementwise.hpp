@@ -102,8 +102,6 @@ struct gate_curve {
   BERTH_HOST_DEVICE float slope(float x) const { return slope(x, share(x)); }
 };
 
-BERTH_HOST_DEVICE inline float normal_cdf(float x) { return 0.5F * erfcf(-0.70710678F * x); }
-
 BERTH_HOST_DEVICE inline float gelu_slope(float x) {
   return normal_cdf(x) + x * 0.39894228F * exponential(-0.5F * x * x);
 }

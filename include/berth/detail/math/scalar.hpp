@@ -88,6 +88,28 @@ BERTH_HOST_DEVICE inline float hyperbolic_tangent(float x) {
   return pick(s < 0.09F, series, copysignf(1 - 2 * logistic(-2 * fabsf(x)), x));
 }
 
+/// The standard normal distribution's CDF, which keeps its relative accuracy in the lower tail.
+BERTH_HOST_DEVICE inline float normal_cdf(float x) {
+#ifdef __CUDA_ARCH__
+  return 0.5F * erfcf(-0.70710678F * x);
+#else
+  // erfc(z) = t exp(p(t) - z^2) with t = 2 / (2 + z), where p is a fit within 5e-8 up to z = 9.8.
+  const float t = 2 / (2 + 0.70710678F * fabsf(x)), u = t - 0.5F;
+  float p = 0.142922825F;
+  p = p * u - 0.0267064812F;
+  p = p * u - 0.262299612F;
+  p = p * u + 0.107941619F;
+  p = p * u + 0.279412544F;
+  p = p * u - 0.157604634F;
+  p = p * u - 0.375068106F;
+  p = p * u + 0.189365217F;
+  p = p * u + 1.34528553F;
+  p = p * u - 0.671794058F;
+  const float tail = 0.5F * t * exponential(p - 0.5F * x * x);
+  return pick(x > 0, 1 - tail, tail);
+#endif
+}
+
 /// 1 / sqrt(x), within 2 units in the last place. The host's sqrtf is a call, as it may set errno.
 BERTH_HOST_DEVICE inline float inverse_root(float x) {
 #ifdef __CUDA_ARCH__
