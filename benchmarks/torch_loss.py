@@ -11,7 +11,7 @@ import itertools
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import berth.torch
@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.nn import functional
 
 Loss = Callable[[Tensor, Tensor, Tensor], Any]  # of hidden states, the head and labels
+Operands = tuple[Tensor, Tensor, Tensor]
 
 
 def eager(hidden: Tensor, weight: Tensor, labels: Tensor) -> Any:
@@ -80,7 +81,7 @@ def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
 
 def operands(
     tokens: int, width: int, vocabulary: int, dtype: torch.dtype, trained: bool, device: Any
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Operands:
     hidden = torch.randn(tokens, width, dtype=dtype, device=device, requires_grad=True)
     weight = torch.randn(vocabulary, width, dtype=dtype, device=device).mul_(3 / width**0.5)
     return (
@@ -90,16 +91,16 @@ def operands(
     )
 
 
-def compare(title: str, data: tuple[Tensor, Tensor, Tensor], names: list[str], rounds: int) -> bool:
-    """Prints one case, and returns whether a peer ran."""
+def compare(title: str, data: Operands, losses: dict[str, Callable[[], Loss]], rounds: int) -> bool:
+    """Prints one case of `losses`, whose first is "berth", and returns whether a peer ran."""
     print(title, flush=True)
     device = data[0].device
     torch.compiler.reset()
-    steps = {"berth": step(berth.torch.linear_cross_entropy, *data)}
+    steps = {"berth": step(losses["berth"](), *data)}
     steps["berth"]()
-    for name in names:
+    for name in list(losses)[1:]:
         try:
-            work = step(PEERS[name](), *data)
+            work = step(losses[name](), *data)
             work()
             steps[name] = work
         except Exception as error:  # noqa: BLE001 (a peer can fail in any way)
@@ -128,28 +129,41 @@ def overhead(device: torch.device) -> None:
         print(f"  {name:<14} {1e6 * forward:9.1f} us a call, {1e6 * both:.1f} us with backward")
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description="Times berth.torch's fused loss beside its peers.")
+def flags(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--hidden", type=int, default=576)
     parser.add_argument("--vocabulary", type=int, default=49152)
     parser.add_argument("--tokens", type=int, nargs="*", default=[128, 4096])
     parser.add_argument("--dtype", choices=peers.DTYPES, nargs="+", default=list(peers.DTYPES))
     parser.add_argument("--head", choices=["trained", "frozen"], nargs="+")
-    parser.add_argument("--peers", choices=PEERS, nargs="+", default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
+    return parser
+
+
+def cases(
+    parser: argparse.ArgumentParser, options: argparse.Namespace
+) -> Iterator[tuple[str, Operands]]:
     if min(options.rounds, options.hidden, options.vocabulary, *options.tokens) < 1:
         parser.error("--rounds and the sizes are at least 1")
     device = peers.torch_device(options.device)
-    overhead(device)
-    compared = not options.tokens
     heads = options.head or ["trained", "frozen"]
     for tokens, dtype, head in itertools.product(options.tokens, options.dtype, heads):
         sizes = tokens, options.hidden, options.vocabulary
         data = operands(*sizes, peers.DTYPES[dtype], head == "trained", device)
-        title = f"{tokens} tokens, {dtype}, {head} head"
-        compared |= compare(title, data, options.peers, options.rounds)
+        yield f"{tokens} tokens, {dtype}, {head} head", data
+
+
+def main() -> int:
+    parser = flags("Times berth.torch's fused loss beside its peers.")
+    parser.add_argument("--peers", choices=PEERS, nargs="+", default=list(PEERS))
+    options = parser.parse_args()
+    overhead(peers.torch_device(options.device))
+    losses: dict[str, Callable[[], Loss]] = {"berth": lambda: berth.torch.linear_cross_entropy}
+    losses |= {name: PEERS[name] for name in options.peers}
+    compared = not options.tokens
+    for title, data in cases(parser, options):
+        compared |= compare(title, data, losses, options.rounds)
     return 0 if compared else peers.NO_PEER_RAN
 
 

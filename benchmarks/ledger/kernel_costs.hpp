@@ -12,6 +12,7 @@
 #include <berth/detail/backend/kernels/cache.hpp>
 #include <berth/detail/backend/kernels/convolution.hpp>
 #include <berth/detail/backend/kernels/delta_rule.hpp>
+#include <berth/detail/backend/kernels/divergence.hpp>
 #include <berth/detail/backend/kernels/epilogue.hpp>
 #include <berth/detail/backend/kernels/experts.hpp>
 #include <berth/detail/backend/kernels/few_rows.hpp>
@@ -300,6 +301,14 @@ inline work cost(const total_loss_kernel& k) { return {words(k.tokens)}; }
 inline work cost(const row_pass_kernel& k) {
   return {traffic(all(k.extent()), k.logits, k.gradient)};
 }
+/// Two long rows for each block outgrow the L2 cache, so every stage reads them again.
+inline work cost(const divergence_kernel& k) {
+  const i64 count = all(k.extent());
+  const double reads = k.stage == divergence_stage::all ? 3 : 1;
+  return {reads * traffic(count, k.student.logits, k.teacher.logits) +
+          traffic(count, k.student.gradient) +
+          (k.hard_share != 0 ? traffic(count, k.hard.logits) : 0)};
+}
 inline work cost(const label_logits_kernel& k) {
   return {traffic(all(k.extent()), k.chunk.hidden, k.chunk.weight)};
 }
@@ -458,7 +467,7 @@ inline void count_kernels(backend& record) {
            select_tokens_kernel, total_loss_kernel, row_pass_kernel, label_logits_kernel,
            exp_gemm_kernel, overflow_guard_kernel, finish_epilogue_kernel, share_offsets_kernel,
            summarise_epilogue_kernel, merge_shards_kernel, summarise_shard_kernel,
-           shard_gradient_kernel>(record);
+           shard_gradient_kernel, divergence_kernel>(record);
 }
 
 }  // namespace ledger::costs

@@ -9,6 +9,7 @@
 #include "../training_step.hpp"
 #include "counting_attention.hpp"
 #include "delta_rule.hpp"
+#include "divergence.hpp"
 #include "kernel_costs.hpp"
 #include "split_head.hpp"
 #include "split_step.hpp"
@@ -204,6 +205,12 @@ std::vector<named_case> all_cases() {
              count_split_head<gpu<0>, gpu<1>, gpu<2>, gpu<3>, gpu<4>, gpu<5>, gpu<6>, gpu<7>>,
              capability);
   }
+  all.push_back({"8b-divergence", "the divergence from Llama-3.1-70B's head to Llama-3.1-8B's", [] {
+                   count_divergence(first_gpu());
+                   return counted_result{first_gpu().counted(),
+                                         static_cast<double>(memory_usage<gpu<0>>().peak),
+                                         {{"host_waits", first_gpu().host_waits}}};
+                 }});
   const auto add_split = [&](const char* name, const char* title,
                              split_count (*count)(const split_case&), const split_case& chosen) {
     all.push_back({name, title, [=] {

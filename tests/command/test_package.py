@@ -46,7 +46,8 @@ def test_help_lists_both_kinds_of_flags_once(berth):
     printed = berth("finetune", "--help")
     for flag in ("--model", "--data", "--eval", "--chat-template", "--lora-rank", "--config"):
         assert len(re.findall(rf"^ +{flag} ", printed, re.MULTILINE)) == 1, flag
-    for command in ("dpo", "grpo", "chat", "generate", "evaluate", "merge", "plan", "prepare"):
+    others = ("dpo", "grpo", "distill", "chat", "generate", "evaluate", "merge", "plan", "prepare")
+    for command in others:
         assert berth(command, "--help").startswith(f"usage: berth {command} ")
 
 

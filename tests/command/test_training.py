@@ -25,6 +25,16 @@ def test_text_trains_as_its_prepared_rows_do(berth, model, facts):
     assert "--length is for text" in berth.error("finetune", *flags)
 
 
+def test_a_tuned_adapter_teaches_its_base_model(berth, model, facts):
+    berth("finetune", "--model", model, "--data", facts, "--steps", 8, "--lr", 1e-2, "--out", "a")
+    flags = ["distill", "--model", model, "--data", facts, "--lr", 1e-3, "--dtype", "f32"]
+    assert losses(berth, *flags, "--teacher", model)[0] < 1e-6
+    first, second = losses(berth, *flags, "--teacher", "a", "--out", "student")
+    assert 1e-3 < second < first
+    assert "--teacher" in berth.error(*flags)
+    assert "./absent is not a folder" in berth.error(*flags, "--teacher", "./absent")
+
+
 def test_rows_are_made_again_only_if_what_they_depend_on_changes(berth, model):
     model = shutil.copytree(model, berth.folder / "model")
 

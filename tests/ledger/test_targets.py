@@ -111,6 +111,14 @@ class Targets(unittest.TestCase):
             self.assertTrue(0 < split["summary_mb"] <= 8 * 7 * 7 * 4 * 8192 / 1e6)
             self.assertAlmostEqual(split["hidden_mb"], 2 * 7 * 8192 * 4096 * 2 / 1e6)
 
+    def test_the_divergence_is_near_its_gemms_and_holds_no_whole_logits(self) -> None:
+        case, logits = self.cases["8b-divergence"], 8192 * 128256
+        self.assertAlmostEqual(case["tflop"], 2 * logits * (8192 + 2 * 4096) / 1e12)
+        self.assertLessEqual(case["ms"], 1.2 * 1e3 * case["tflop"] / 740)
+        operands = 2 * (128256 * (8192 + 4096) + 8192 * (8192 + 2 * 4096))
+        self.assertLess(case["peak_gib"] * 2**30 - operands, 2 * logits)
+        self.assertEqual(case["host_waits"], 0)
+
     def test_235b_is_planned_and_issued_on_8_gpus(self) -> None:
         for name, bits in {"235b-nf4": 4.5, "235b-fp8": 8}.items():
             case = self.cases[name]
@@ -158,7 +166,9 @@ class Targets(unittest.TestCase):
 
     def test_the_copies_of_70b_hide_behind_its_work(self) -> None:
         case = self.cases["70b-offload"]
-        self.assertLessEqual(case["step_seconds"], 1.15 * self.cases["70b-resident"]["step_seconds"])
+        self.assertLessEqual(
+            case["step_seconds"], 1.15 * self.cases["70b-resident"]["step_seconds"]
+        )
         # Four micro-batches share a copy, and two blocks stay where the passes turn around.
         block = 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672) * 4.5 / 8
         copied = 2 * (78 * block + 79 * 8192 * 8192 * 2)

@@ -19,6 +19,7 @@ struct arguments {
   quantized<D> packed;
   weight<float, D> matrix;
   loss_options<D> options;
+  divergence_options<D> divergence;
   loss_buffers<float, D> buffers;
   linear<float, D> projection;
   embedding<float, D> table;
@@ -132,6 +133,43 @@ ONE_DEVICE(linear_cross_entropy(a.x, b.matrix, a.ids))
 ONE_DEVICE(linear_cross_entropy(a.x, a.matrix, b.ids))
 ONE_DEVICE(linear_cross_entropy_into(a.x, b.packed, a.ids, a.buffers))
 ONE_DEVICE(token_log_probs(a.x, b.matrix, a.ids))
+
+ONE_DEVICE(linear_divergence(b.x, a.x, a.half, a.half, a.ids))
+ONE_DEVICE(linear_divergence(a.x, b.x, a.half, a.half, a.ids))
+ONE_DEVICE(linear_divergence(a.x, a.x, b.half, a.half, a.ids))
+ONE_DEVICE(linear_divergence(a.x, a.x, a.half, b.half, a.ids))
+ONE_DEVICE(linear_divergence(a.x, a.x, b.half, b.half, a.ids))
+ONE_DEVICE(linear_divergence(a.x, a.x, a.half, a.half, b.ids))
+ONE_DEVICE(linear_divergence(a.x, a.matrix, a.half, b.packed, a.ids))
+ONE_DEVICE(linear_divergence(a.x, a.head, a.x, b.head, a.ids))
+ONE_DEVICE(linear_divergence(a.x, a.x, a.x, a.x, a.ids, b.divergence))
+ONE_DEVICE(linear_divergence_into(a.x, a.x, b.x, a.x, a.ids, a.buffers))
+ONE_DEVICE(linear_divergence_into(a.x, a.x, a.x, a.x, a.ids, b.buffers))
+ONE_DEVICE(linear_divergence_into(a.x, a.x, a.x, a.x, a.ids, a.buffers, b.divergence))
+ONE_DEVICE(divergence_options<D>{.n_items = b.ids})
+ONE_DEVICE(divergence_options<D>{.teacher_bias = b.x})
+ONE_DEVICE(loss_options<D>{.entropy = b.x})
+ONE_DEVICE(mse_loss(a.x, b.half))
+
+ONE_DEVICE(pow(a.x, b.x))
+ONE_DEVICE(a.x[b.ids])
+ONE_DEVICE(select(a.x, 1, b.ids))
+ONE_DEVICE(scatter(a.x, 0, b.ids, a.x))
+ONE_DEVICE(scatter(a.x, 0, a.ids, b.x))
+ONE_DEVICE(concatenate({a.x, a.x, b.x}, 1))
+ONE_DEVICE(stack({a.x, a.x, b.x}))
+ONE_DEVICE(a.x + zeros_like(b.x))
+ONE_DEVICE(conv1d(a.x, b.x))
+ONE_DEVICE(conv1d(a.x, a.x, b.x))
+ONE_DEVICE(conv2d(b.x, a.x, a.x))
+ONE_DEVICE(conv2d(a.x, a.x, b.x, conv_options{}))
+ONE_DEVICE(convolution<float, D>{}(b.x))
+ONE_DEVICE(scaled_dot_product_attention(a.x, a.x, a.x, b.mask))
+ONE_DEVICE(scaled_dot_product_attention(a.x, a.x, a.x, b.half, attention_options{}))
+ONE_DEVICE(a.projection = clone(b.projection))
+ONE_DEVICE(a.projection = detach(b.projection))
+ONE_DEVICE(cast<bf16>(a.projection)(b.half))
+ONE_DEVICE(std::declval<decoder<llama_family, float, D>>().hidden_states(b.tokens))
 
 ONE_DEVICE(a.projection(b.x))
 ONE_DEVICE(a.projection(a.x, b.ids))

@@ -61,6 +61,11 @@ NEEDS_AXIS(pad(a.x, axis, 1, 1))
 NEEDS_AXIS(gather(a.x, axis, a.ids))
 NEEDS_AXIS(index_select(a.x, axis, a.ids))
 NEEDS_AXIS(index_add(a.x, axis, a.ids, a.x))
+NEEDS_AXIS(scatter(a.x, axis, a.ids, a.x))
+NEEDS_AXIS(select(a.x, axis, 0))
+NEEDS_AXIS(flip(a.x, axis))
+NEEDS_AXIS(any(a.x, axis))
+NEEDS_AXIS(all(a.x, axis))
 // clang-format on
 // NOLINTEND(readability-identifier-naming)
 
@@ -68,10 +73,14 @@ template <class X, class I>
 constexpr int calls_that_take =
     requires(X x) { sin(x); } + requires(X x) { variance(x, 0); } +
     requires(X x) { logsumexp(x); } + requires(I index) { one_hot<bf16>(index, 2); } +
-    requires(X x, I index) { gather(x, 0, index); };
+    requires(X x, I index) { gather(x, 0, index); } + requires(X x) { floor(x); } +
+    requires(X x) { round(x); } + requires(X x) { log1p(x); } + requires(X x) { erf(x); } +
+    requires(X x) { softplus(x); } + requires(X x) { log_sigmoid(x); } +
+    requires(X x) { isnan(x); } + requires(X x) { pow(x, x); } + requires(X x) { mse_loss(x, x); } +
+    requires(X x) { conv1d(x, x); } + requires(X x, I index) { scatter(x, 0, index, x); };
 
 // Functions of real numbers take no integers, and indices are not real numbers.
-static_assert(calls_that_take<tensor<float, cpu<0>>, tensor<int, cpu<0>>> == 5);
+static_assert(calls_that_take<tensor<float, cpu<0>>, tensor<int, cpu<0>>> == 16);
 static_assert(calls_that_take<tensor<int, cpu<0>>, tensor<float, cpu<0>>> == 0);
 
 TEST_CASE("the standard sort, sin and cos are still found beside berth's") {
@@ -79,4 +88,5 @@ TEST_CASE("the standard sort, sin and cos are still found beside berth's") {
   sort(list.begin(), list.end(), [](const auto& a, const auto& b) { return a.size() < b.size(); });
   CHECK(list[0].size() == 1);
   CHECK(sin(0.0) + cos(0.0) == 1);
+  CHECK(floor(1.5) + round(1.5) + erf(0.0) + log1p(0.0) + pow(2.0, 2) == 7);
 }

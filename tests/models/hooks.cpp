@@ -149,6 +149,22 @@ struct renamed_llama : llama_family {
 
 }  // namespace
 
+DEVICE_TEST("a decoder's hidden states and head give its loss, on any device") {
+  const row_lengths lengths{{5, 9}};
+  const decoder<hooked, float, D, Other> model(hooked_weights(), {.full = true});
+  const auto batch = made_up_batches<D>(lengths)[0];
+  const tensor<float, Other> hidden = model.hidden_states(batch);
+  CHECK(hidden.shape() == shape{14, 16});
+  CHECK(values_of(model.template hidden_states<D>(batch)) == values_of(hidden));
+  const auto loss =
+      linear_cross_entropy(transfer<D>(hidden), model.template head_on<D>(), batch.targets);
+  backward(loss);
+  const auto want = without_decoder(lengths);
+  CHECK(relative_error(values_of(loss), want.at("loss")) < 1e-5);
+  for (const parameter& each : model.parameters())
+    CHECK(relative_error(doubles(each.gradient()), want.at(each.name())) < 1e-4);
+}
+
 DEVICE_TEST("a family's hooks give the same gradients on any split, also with recomputing") {
   const row_lengths lengths{{9, 5}};
   const auto want = without_decoder(lengths);

@@ -58,15 +58,6 @@ struct tiny_gpt2 : scratch_folder {
   }
 };
 
-std::vector<double> losses_in(const outcome& result) {
-  INFO(result.error);
-  REQUIRE(result.code == 0);
-  std::vector<double> losses;
-  std::istringstream lines(result.out);
-  for (std::string word; lines >> word;) lines >> losses.emplace_back();
-  return losses;
-}
-
 }  // namespace
 
 TEST_CASE("gpt2 takes transformers' steps, and goes on from what it saved") {
@@ -96,10 +87,12 @@ TEST_CASE("gpt2 names the tensor that a checkpoint lacks, and saves nothing") {
   check_refusal(model.train(fixtures() / "models/llama-tied", 1, "out"), {"not a GPT-2"});
 }
 
-TEST_CASE("gpt2 has at most 100 lines, and uses only the public API") {
-  const std::string source = contents_of(
-      std::filesystem::path(BERTH_TEST_FIXTURES).parent_path().parent_path() / "examples/gpt2.cpp");
-  check_mentions(source, {"int main"});
-  CHECK(std::count(source.begin(), source.end(), '\n') <= 100);
-  CHECK(source.find("detail") == std::string::npos);
+TEST_CASE("the examples of whole models have at most 100 lines, and use only the public API") {
+  const auto root = std::filesystem::path(BERTH_TEST_FIXTURES).parent_path().parent_path();
+  for (const char* name : {"gpt2.cpp", "whisper.cpp"}) {
+    const std::string source = contents_of(root / "examples" / name);
+    check_mentions(source, {"int main"});
+    CHECK(std::count(source.begin(), source.end(), '\n') <= 100);
+    CHECK(source.find("detail") == std::string::npos);
+  }
 }

@@ -33,7 +33,7 @@ TEST_CASE("split losses and the sharded optimizer's memory hold on 2 and 3 and 8
   for (const int ranks : {2, 3, 8}) {
     const job run(mpirun(ranks) + shell_word(BERTH_RANK_LOSSES));
     INFO(run.output);
-    CHECK((run.status == 0 && run.says("4 passed")));
+    CHECK((run.status == 0 && run.says("5 passed")));
   }
 }
 

@@ -1,5 +1,6 @@
 // The losses split over ranks, and the sharded optimizer's memory. Every rank runs these cases.
 #include <berth/parallel/collectives.hpp>
+#include <berth/parallel/split_divergence.hpp>
 #include <berth/train/step.hpp>
 
 #include <spread/split_calls.hpp>
@@ -98,6 +99,32 @@ TEST_CASE("over ranks, buffers accumulate, and each rank can keep its own term")
                             head, labels, {.d_input = term});
   CHECK(relative_error(numbers_of(sum - 1), numbers_of(want)) < 1e-5);
   CHECK(relative_error(numbers_of(ranks.all_reduce(term)), numbers_of(want)) < 1e-5);
+}
+
+TEST_CASE("a divergence over ranks equals that of the whole heads") {
+  const communicator<D> ranks;
+  const auto seed = static_cast<std::uint64_t>(ranks.rank());
+  const auto hidden = trainable(random_normal<float, D>({3, 8}, 1));
+  const auto head = trainable(random_normal<float, D>({5, 8}, 20 + seed));
+  const auto teacher = random_normal<float, D>({3, 4}, 2),
+             theirs = random_normal<float, D>({5, 4}, 40 + seed);
+  const auto labels = from_vector<std::int64_t, D>({0, -100, 7});
+  const divergence_options<D> options{.beta = 0.3F, .temperature = 2, .cross_entropy_share = 0.25F};
+  const auto want = zeros<float, D>({}), d_hidden = zeros<float, D>({3, 8}),
+             written = zeros<float, D>({3, 8});
+  const auto d_head = zeros<float, D>({5 * ranks.size(), 8});
+  linear_divergence_into(hidden, reshape(ranks.all_gather(head), {-1, 8}), teacher,
+                         reshape(ranks.all_gather(theirs), {-1, 4}), labels,
+                         {.loss = want, .d_input = d_hidden, .d_weight = d_head}, options);
+  const vocabulary_shards<D> shards{ranks};
+  const auto loss = linear_divergence(shards, hidden, head, teacher, theirs, labels, options);
+  backward(loss);
+  linear_divergence_into(shards, hidden, head, teacher, theirs, labels, {.d_input = written},
+                         options);
+  CHECK(relative_error(numbers_of(loss), numbers_of(want)) < 1e-5);
+  CHECK(relative_error(numbers_of(hidden.grad()), numbers_of(d_hidden)) < 1e-5);
+  CHECK(relative_error(numbers_of(written), numbers_of(d_hidden)) < 1e-5);
+  CHECK(relative_error(numbers_of(ranks.all_gather(head.grad())), numbers_of(d_head)) < 1e-5);
 }
 
 TEST_CASE("shards of unequal sizes that are not listed are an error on every rank") {

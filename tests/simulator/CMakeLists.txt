@@ -53,19 +53,21 @@ add_test(NAME simulator.a_test_that_cannot_run_exits_as_skipped COMMAND sh -c [[
   $<TARGET_FILE:berth_tests_emulated> --gpu --no-skip "--test-case=more than 2^31 logits*")
 
 # The examples' own objects, on simulated GPUs.
-foreach(program finetune generate grpo)
+foreach(program distill finetune generate grpo)
   if(TARGET ${program})
     add_executable(${program}_simulated $<TARGET_OBJECTS:${program}>)
     target_link_libraries(${program}_simulated PRIVATE example_common berth_simulator berth::prebuilt)
   endif()
 endforeach()
 if(TARGET grpo)
-  add_executable(berth_simulated_program_tests programs/grpo.cpp)
+  add_executable(berth_simulated_program_tests programs/distill.cpp programs/grpo.cpp)
   target_link_libraries(berth_simulated_program_tests PRIVATE berth_test_main)
   target_compile_definitions(berth_simulated_program_tests PRIVATE
+    BERTH_SIMULATED_DISTILL="$<TARGET_FILE:distill_simulated>"
     BERTH_SIMULATED_GRPO="$<TARGET_FILE:grpo_simulated>")
-  add_dependencies(berth_simulated_program_tests grpo_simulated)
-  berth_add_test(simulator.grpo berth_simulated_program_tests)
+  add_dependencies(berth_simulated_program_tests distill_simulated grpo_simulated)
+  berth_add_test(simulator.distill berth_simulated_program_tests "--source-file=*/distill.cpp")
+  berth_add_test(simulator.grpo berth_simulated_program_tests "--source-file=*/grpo.cpp")
 endif()
 
 # A process binds its devices once, so each of these cases gets a process of its own.

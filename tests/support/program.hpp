@@ -70,6 +70,21 @@ class running_program {
   pid_t process_ = 0;
 };
 
+/// The numbers in the lines "loss NUMBER".
+inline std::vector<double> losses_in(const std::string& output) {
+  std::vector<double> losses;
+  std::istringstream lines(output);
+  for (std::string word; lines >> word;) {
+    if (word == "loss") lines >> losses.emplace_back();
+  }
+  return losses;
+}
+
+inline std::vector<double> losses_in(const outcome& result) {
+  REQUIRE_MESSAGE(result.code == 0, result.error);
+  return losses_in(result.out);
+}
+
 /// Checks for exit code 1 and a single line on standard error that has each of `mentioned` in it.
 inline void check_refusal(const outcome& result, const words& mentioned) {
   INFO(result.error);

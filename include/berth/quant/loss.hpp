@@ -46,7 +46,8 @@ BERTH_LAZY head_source head_from(const shared_quantized& q, dtype type);
 
 BERTH_LAZY head_source head_from(const weight_data& w, dtype type);
 
-template <class T, class D, HeadFor<T, D> Head>
+template <class Head, class T, class D>
+  requires HeadFor<Head, T, D>
 struct head_rule<Head, T, D> {
   static head_source of(const Head& head) { return head_from(access::of(head), dtype_of<T>); }
 };

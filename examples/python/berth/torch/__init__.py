@@ -6,7 +6,14 @@ loss = berth.torch.linear_cross_entropy(hidden, head.weight, labels, shift=True)
 berth.torch.patch(model)  # model(**batch, labels=labels) now makes no logits
 """
 
-from .losses import LossOutput, Options, cross_entropy, linear_cross_entropy, linear_divergence, token_log_probs
+from .losses import (
+    LossOutput,
+    Options,
+    cross_entropy,
+    linear_cross_entropy,
+    linear_divergence,
+    token_log_probs,
+)
 from .models import patch
 
 __all__ = [

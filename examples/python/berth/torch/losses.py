@@ -105,7 +105,10 @@ def linear_divergence(
     def frozen(what: str, value: Any) -> Tensor:
         return _constant(name, what, value.detach() if isinstance(value, Tensor) else value, device)
 
-    states, head = frozen("teacher_hidden", teacher_hidden), frozen("teacher_weight", teacher_weight)
+    states, head = (
+        frozen("teacher_hidden", teacher_hidden),
+        frozen("teacher_weight", teacher_weight),
+    )
     dtype = _gemm_dtype(f"{name}'s teacher", states, head)
     teacher = (
         [float(each) for each in (teacher_softcap or 0, beta, temperature, cross_entropy_share)],
@@ -148,7 +151,14 @@ def _gemm_dtype(operation: str, hidden: Tensor, weight: Tensor) -> torch.dtype:
     return weight.dtype
 
 
-def _evaluate(name: str, x: Tensor, weight: Tensor | None, labels: Tensor, given: Options, teacher: tuple[Any, ...] = ()) -> Any:
+def _evaluate(
+    name: str,
+    x: Tensor,
+    weight: Tensor | None,
+    labels: Tensor,
+    given: Options,
+    teacher: tuple[Any, ...] = (),
+) -> Any:
     """`teacher` is the operator's last four arguments, for a divergence."""
     device = x.device if weight is None else weight.device
     bias, counted_rows = given.bias, given.counted_rows

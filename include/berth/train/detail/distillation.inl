@@ -34,7 +34,7 @@ class distillation_task final : public basic_task {
         decoder_core::load(plan.model.weights, plan.options, plan.type, plan.places);
     teacher_.emplace(teacher, plan.sites, plan.bounds);
     copy_head(*teacher, plan.type);
-    const auto operands = [this](const void* tokens) {
+    const auto operands = [](const void* tokens) {
       const taught_batch& batch = taught(tokens);
       return std::pair(batch.at_head.targets, options_for(batch.at_head));
     };
