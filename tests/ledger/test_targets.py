@@ -158,7 +158,9 @@ class Targets(unittest.TestCase):
 
     def test_the_copies_of_70b_hide_behind_its_work(self) -> None:
         case = self.cases["70b-offload"]
-        self.assertLessEqual(case["step_seconds"], 1.15 * self.cases["70b-resident"]["step_seconds"])
+        self.assertLessEqual(
+            case["step_seconds"], 1.15 * self.cases["70b-resident"]["step_seconds"]
+        )
         # Four micro-batches share a copy, and two blocks stay where the passes turn around.
         block = 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672) * 4.5 / 8
         copied = 2 * (78 * block + 79 * 8192 * 8192 * 2)

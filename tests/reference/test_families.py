@@ -176,7 +176,9 @@ def test_an_adapter_on_all_linear_layers_of_a_multimodal_model_goes_both_ways(
     assert_first_step(finetune, folder, model, "--adapter", adapter)
     opened = PeftModel.from_pretrained(load(folder), tmp_path / "out")
     shutil.move(tmp_path / "out", tmp_path / "trained")
-    (step,) = finetune(folder, DATA, "--steps", 1, "--no-shuffle", "--adapter", tmp_path / "trained")
+    (step,) = finetune(
+        folder, DATA, "--steps", 1, "--no-shuffle", "--adapter", tmp_path / "trained"
+    )
     assert step["loss"] == pytest.approx(mean_loss(opened, rows_in(DATA)[:8]), abs=1e-4)
 
 
