@@ -42,7 +42,7 @@ struct whisper {  // the members have the checkpoint's names
   BOOST_HANA_DEFINE_STRUCT(whisper, (audio, encoder), (text, decoder));
 };
 
-template <Device A, Device B, class Clip = std::pair<tensor<float, A>, tensor<int64_t, B>>>
+template <Device A, Device B, class Clip = std::pair<tensor<float, A>, tensor<int64_t, A>>>
 void train(const checkpoint& weights, const safetensors_file& data, const char* out) {
   whisper<A, B> model{};
   auto& [enc, dec] = model;
@@ -59,7 +59,7 @@ void train(const checkpoint& weights, const safetensors_file& data, const char* 
     for (std::size_t i = 0; i < half; ++i) x = std::get<layer<A>>(enc.layers[i])(x);
     return transfer<B>(x);
   };
-  const auto second = [&](tensor<float, B> x, const Clip& in) {
+  const auto second = [&](tensor<float, B> x, const auto& in) {
     for (std::size_t i = half; i < depth; ++i) x = std::get<layer<B>>(enc.layers[i])(x);
     const auto audio = enc.layer_norm(x), head = dec.embed_tokens.weight;
     const auto ids = maximum(in.second, 0);  // padding is -100
@@ -79,7 +79,7 @@ void train(const checkpoint& weights, const safetensors_file& data, const char* 
     tokens = to_scalar(sum(slice(slice(labels, 0, at, end), 1, 1, labels.shape()[1]) >= 0));
     std::vector<Clip> own;  // each a micro-batch
     for (int64_t i = at + ranks.rank(); i < end; i += ranks.size())
-      own.emplace_back(transfer<A>(features[i]), transfer<B>(labels[i]));
+      own.emplace_back(transfer<A>(features[i]), transfer<A>(labels[i]));
     const auto loss = ranks.all_reduce(steps.train(own));
     reducer.finish(), optimizer.step(), optimizer.zero_grad();
     if (ranks.rank() == 0) std::cout << "loss " << std::to_string(to_scalar(loss)) << '\n';

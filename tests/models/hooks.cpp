@@ -149,6 +149,25 @@ struct renamed_llama : llama_family {
 
 }  // namespace
 
+DEVICE_TEST("a student learns from a teacher on another device, as the manual has it") {
+  const decoder<llama_family, float, D> student({llama_json(1), 1}, {.full = true});
+  const decoder<llama_family, float, Other> teacher({llama_json(2, {{"vocab_size", 125}}), 2}, {});
+  const auto batch = made_up_batches<D>({{5, 9}})[0];
+  const auto teacher_head = teacher.template head_on<D>();  // once
+  adamw optimizer(student.parameters());
+  std::vector<float> curve;
+  for (int step = 0; step < 10; ++step) {
+    const auto loss = linear_divergence(student.hidden_states(batch), student.template head_on<D>(),
+                                        teacher.template hidden_states<D>(transfer<Other>(batch)),
+                                        teacher_head, batch.targets, {.beta = 0.5F});
+    backward(loss);
+    optimizer.step();
+    optimizer.zero_grad();
+    curve.push_back(to_scalar(loss));
+  }
+  CHECK(curve.back() < 0.9 * curve.front());
+}
+
 DEVICE_TEST("a decoder's hidden states and head give its loss, on any device") {
   const row_lengths lengths{{5, 9}};
   const decoder<hooked, float, D, Other> model(hooked_weights(), {.full = true});

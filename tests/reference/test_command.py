@@ -120,3 +120,13 @@ def test_trl_s_own_reward_functions_run_unchanged(berth, folder):
         get_soft_overlong_punishment(8, 4)([[0] * 6]),
     )
     assert (line["rewards/think_format_reward"], line["reward"]) == (0, 3 * punishment) != (0, 0)
+
+
+def test_smollm2_360m_in_nf4_teaches_135m_by_the_manuals_command(berth, folder):
+    script = (ROOT / "docs/distillation.md").read_text().split("```sh\n")[1].split("```")[0]
+    (folder / "docs").symlink_to(ROOT / "docs")
+    run("sh", "-ec", script, PATH=f"{Path(berth).parent}:{os.environ['PATH']}")
+    curve = [line["eval_loss"] for line in rows_in(folder / "distill.jsonl") if "eval_loss" in line]
+    print(curve)
+    assert len(curve) == 3
+    assert curve[2] < curve[1] < curve[0]

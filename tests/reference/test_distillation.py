@@ -1,11 +1,9 @@
-"""linear_divergence and `berth distill` against TRL."""
+"""linear_divergence and distill against TRL."""
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
-import berth
 import pytest
 import torch
 from berth.torch import linear_divergence
@@ -121,17 +119,3 @@ def test_the_program_takes_pytorchs_steps(programs, tmp_path):
     log = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
     assert [line["loss"] for line in log] == pytest.approx(losses, abs=1e-4)
     assert [line["grad_norm"] for line in log] == pytest.approx(norms, rel=1e-3)
-
-
-def test_smollm2_360m_in_nf4_teaches_135m_as_the_docs_say(programs, tmp_path, monkeypatch):
-    monkeypatch.setenv("BERTH_PROGRAMS", str(programs))
-    monkeypatch.setenv("PYTHONPATH", str(Path(berth.__file__).parents[1]))
-    page = (ROOT / "docs" / "distillation.md").read_text()
-    command = page.split("```sh\n")[1].split("```")[0].replace("\\\n", "").split()
-    (tmp_path / "docs").symlink_to(ROOT / "docs")
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    subprocess.run([sys.executable, "-m", *command, "--log", "log"], cwd=tmp_path, check=True)
-    log = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
-    curve = [line["eval_loss"] for line in log if "eval_loss" in line]
-    print(curve)
-    assert curve[-1] < 0.9 * curve[0]
