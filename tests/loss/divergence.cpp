@@ -102,15 +102,19 @@ std::pair<numbers, numbers> exact_losses(const batch<T, D>& student, const batch
   return {values, gradients};
 }
 
-/// A student and a wider teacher, whose logits have this deviation.
+/// A student whose logits have this deviation, and a wider teacher whose logits are near them.
 template <class T, class U, class D>
 struct lesson {
   batch<T, D> student{6, 131, 8};
-  batch<U, D> teacher{6, 131, 12};
+  batch<U, D> teacher{6, 131, 4};
 
   explicit lesson(float deviation = 3) {
     student.weight = trainable(detach(student.weight) * (deviation / 3));
-    teacher.weight = trainable(detach(teacher.weight) * (deviation / 3));
+    const auto widened = [](const auto& own, const auto& more) {
+      return trainable(detach(concatenate(cast<U>(own), more, 1)));
+    };
+    teacher.hidden = widened(student.hidden, teacher.hidden);
+    teacher.weight = widened(student.weight, teacher.weight * (std::min(deviation, 3.0F) / 3));
   }
 
   tensor<float, D> loss(const divergence_options<D>& options = {}) const {
@@ -145,6 +149,17 @@ DEVICE_TEST("the divergence agrees with float64 at each beta, from flat to confi
   }
   lesson<bf16, f16, D>(1).check({.beta = 0.5F}, 1e-2);
   lesson<f16, float, D>(1).check({.beta = 1}, 2e-3);
+}
+
+DEVICE_TEST("where two confident models disagree, the Jensen-Shannon divergence saturates") {
+  lesson<float, float, D> given(30);
+  given.teacher.hidden = -given.teacher.hidden;
+  for (const float beta : {0.0F, 1.0F}) given.check({.beta = beta}, 5e-5);
+  const auto loss = given.loss({.beta = 0.5F});
+  CHECK(to_scalar(loss) == doctest::Approx(std::log(2.0)));
+  backward(loss);
+  // The gradient vanishes, so only its absolute error has a meaning.
+  CHECK(largest_error(given.student.take_gradients(), numbers(6 * 8 + 131 * 8)) < 1e-6);
 }
 
 DEVICE_TEST("the divergence takes a temperature, softcaps, biases and a share of cross-entropy") {

@@ -89,6 +89,7 @@ DEVICE_TEST("detect_nan names the first operation that gives a NaN, forward or b
   check_mentions(message_of([&] { exp(log(x - 1)); }), {"'log' gave a NaN", device_name<D>()});
   const auto y = sum(sqrt(x) * 0);
   check_mentions(message_of([&] { backward(y); }), {"backward pass of 'sqrt'"});
+  x.zero_grad();
   const auto z = recompute([](const tensor<float, D>& a) { return exp(a); }, x);
   CHECK_NOTHROW(backward(sum(z)));
   const detect_nan off(false);

@@ -63,7 +63,7 @@ DEVICE_TEST("a cast model keeps its ties, its quantized weights and its float ad
   CHECK(values_of(half.head) == values_of(cast<bf16>(model.head)));
   CHECK(half.layers[1].weight.is_quantized());
   const auto x = random_normal<float, Other>({3, 64}, 5);
-  for (const std::size_t i : {0, 1})
+  for (const std::size_t i : {0U, 1U})
     CHECK(relative_error(values_of(half.layers[i](cast<bf16>(x))), values_of(model.layers[i](x))) <
           1e-2);
 }

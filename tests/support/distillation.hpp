@@ -34,8 +34,9 @@ struct distillation_run : scratch_folder {
 
   /// The values are from transformers and TRL, as tests/reference/test_distillation.py runs them.
   void check_log(double tolerance = 1e-4) const {
-    CHECK(largest_error(logged("loss"), {DISTILL_LOSSES}) < tolerance);
-    CHECK(relative_error(logged("grad_norm"), {DISTILL_NORMS}) < 10 * tolerance);
+    CHECK(largest_error(logged("loss"), {0.853566, 0.775939, 0.705146, 0.610842}) < tolerance);
+    CHECK(relative_error(logged("grad_norm"), {1.086502, 1.079757, 0.968031, 0.873809}) <
+          10 * tolerance);
   }
 };
 

@@ -60,7 +60,7 @@ struct tiny_whisper : scratch_folder {
   std::filesystem::path out() const { return path() / "out"; }
 
   /// From transformers and torch.optim.AdamW on these files, as tests/reference trains them.
-  static std::vector<double> expected_losses() { return {WHISPER_LOSSES}; }
+  static std::vector<double> expected_losses() { return {3.132989, 2.944214}; }
 };
 
 }  // namespace testing
