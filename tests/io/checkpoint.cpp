@@ -5,6 +5,7 @@
 
 #include <numeric>
 #include <random>
+#include <set>
 
 #include "io/forge.hpp"
 
@@ -59,6 +60,27 @@ DEVICE_TEST("every quantized model dequantizes to exactly the values of the tool
 }
 
 DEVICE_TEST("a load takes the bytes announced, on its own device alone, and reports its progress") {
+  // No part of a quantized weight, such as its scales, is listed by itself.
+  const std::set<std::string> parameter_names{"weight",
+                                              "bias",
+                                              "A_log",
+                                              "dt_bias",
+                                              "sinks",
+                                              "gate_up_proj",
+                                              "gate_up_proj_bias",
+                                              "down_proj",
+                                              "down_proj_bias",
+                                              "layer_scalar",
+                                              "scale",
+                                              "per_expert_scale",
+                                              "per_dim_scale",
+                                              "std_bias",
+                                              "std_scale",
+                                              "position_embedding_table",
+                                              "input_min",
+                                              "input_max",
+                                              "output_min",
+                                              "output_max"};
   for (const auto& item : fixtures_in("models")) {
     INFO(item.native());
     std::size_t latest = 0;
@@ -75,7 +97,7 @@ DEVICE_TEST("a load takes the bytes announced, on its own device alone, and repo
       CHECK(memory_usage<D>().in_use - before == source.bytes_on_device(name, dtype::bf16));
       CHECK(loaded.bytes() == source.bytes_on_device(name, dtype::bf16));
       CHECK(loaded.is_quantized() == source.is_quantized(name));
-      CHECK((name.ends_with("weight") || name.ends_with(".bias")));
+      CHECK_MESSAGE(parameter_names.contains(name.substr(name.rfind('.') + 1)), name);
     }
     source.load<float, D>(source.names().back());
     CHECK(latest == all);

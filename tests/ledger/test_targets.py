@@ -150,7 +150,8 @@ class Targets(unittest.TestCase):
     def test_wide_heads_keep_no_scores_and_take_cudnn_up_to_256(self) -> None:
         short, long = self.cases["gemma4-31b"], self.cases["gemma4-31b-long"]
         # One layer's scores for the long sequence would take 4.3 GB in bf16.
-        self.assertLessEqual(sum(long["peak_gb"]), sum(short["peak_gb"]) + 1)
+        for with_long, with_short in zip(long["peak_gb"], short["peak_gb"], strict=True):
+            self.assertLessEqual(with_long, with_short + 1)
         for case in (short, long):
             self.assertEqual(case["cudnn_backward_calls"], 50 * 8)
         # Frozen sinks still pass a gradient through the log-sum-exp, which takes a second call.

@@ -65,7 +65,7 @@ DEVICE_TEST("dpo takes the same steps with a split head, and resumes with its re
   // With --full the reference policy is a copy, which has the head's shards too.
   const auto in_full = [&](const fixture_run& own, const words& more) {
     output_of(dpo +
-              words{"--model", fixtures() / "models/llama-tied", "--data", run.pairs / "data.jsonl",
+              words{"--model", fixtures() / "models/qwen3", "--data", run.pairs / "data.jsonl",
                     "--full", "--lr", "1e-3", "--batch", "2", "--dtype", "f32", "--log",
                     own.log_file(), "--out", own.out(), "--resume"} +
               more);
@@ -107,7 +107,7 @@ TEST_CASE("dpo logs the margin and accuracy that its loss implies, and takes fin
       CHECK(step[prefix + "accuracy"] == (margin > 0 ? 1 : 0));
     }
   }
-  CHECK(steps[0]["margin"] == 0);
+  CHECK(std::abs(steps[0]["margin"].get<double>()) < 1e-6);  // a few roundings of a float
   CHECK(steps[2]["margin"] > 0.01);
   CHECK(steps[2]["margin"].get<double>() == doctest::Approx(steps[1]["eval_margin"].get<double>()));
   CHECK(run.saved_step("best") == 3);

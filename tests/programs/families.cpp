@@ -89,10 +89,16 @@ TEST_CASE("each family takes the same GRPO step on one device and on two") {
     write_prompts(data, 0, 3);
     const auto step_on = [&](const char* run, const words& layout) {
       const fs::path log = folder.path() / (std::string(run) + ".jsonl");
-      output_of(grpo + layout +
-                words{"--model", fixtures() / "models" / name, "--data", data, "--dtype", "f32",
-                      "--batch", "3", "--samples", "4", "--new-tokens", "6", "--steps", "1",
-                      "--log", log, "--out", folder.path() / run});
+      output_of(grpo + layout + words{"--model",      fixtures() / "models" / name,
+                                      "--data",       data,
+                                      "--dtype",      "f32",
+                                      "--batch",      "3",
+                                      "--samples",    "4",
+                                      "--new-tokens", "6",
+                                      "--reward",     "overlap",
+                                      "--steps",      "1",
+                                      "--log",        log,
+                                      "--out",        folder.path() / run});
       return json_lines(log).at(0);
     };
     const json alone = step_on("alone", {"--devices", "cpu:0"});
@@ -118,12 +124,12 @@ TEST_CASE("a multimodal checkpoint's images and placeholder tokens are refused b
 
 TEST_CASE("a run on a multimodal checkpoint resumes, and its targets leave the towers alone") {
   const fixture_run run("gemma3-wrapped");
-  const words command = finetune + words{"--model",   fixtures() / "models/gemma3-wrapped",
-                                         "--data",    run.folder / "data.jsonl",
-                                         "--devices", "cpu:0",
-                                         "--targets", "q_proj",
-                                         "--out",     run.out(),
-                                         "--resume",  "--steps"};
+  const words command = finetune + words{"--model",        fixtures() / "models/gemma3-wrapped",
+                                         "--data",         run.folder / "data.jsonl",
+                                         "--devices",      "cpu:0",
+                                         "--lora-targets", "q_proj",
+                                         "--out",          run.out(),
+                                         "--resume",       "--steps"};
   for (const char* steps : {"1", "2"}) output_of(command + words{steps});
   CHECK(run.saved_step() == 2);
   const json targets =

@@ -20,7 +20,7 @@ DEVICE_TEST("the fixtures hold with offloading, final weights included") {
       INFO(std::string(name), " on ", layout[1], " with ", layout[3]);
       const fixture_run run(name);
       check_steps(run.train(eight_steps + layout), run.expected["steps"]);
-      if (run.expected.contains("final")) CHECK(final_weight_error(run) < 1e-3);
+      if (!run.expected["final"].is_null()) CHECK(final_weight_error(run) < 1e-3);
     }
   }
 }

@@ -60,6 +60,8 @@ struct model_cost {
   /// So many micro-batches should pass a block together. A plan takes fewer if they do not fit.
   std::size_t group = 1;
   double copy_time = 0;  ///< of a byte between the host and a device
+  /// The part of `boundary` beside the hidden states. The receiver keeps it until backward.
+  std::size_t passed = 0;
 };
 
 /// A device, and the bytes that a plan may use on it.

@@ -52,9 +52,10 @@ class decoder_estimate : part_sizes {
       out.head.slots += slots;
     }
     if (out.head_shard) out.head_shard->time += waiting_for_shards(out.blocks);
+    out.passed = most_passed_;
     out.boundary = states(config_.hidden) + most_passed_;
     out.each_device = {.weights = small_tensors(),
-                       .activations = floats(rotary_width()) + own_context_ + most_passed_,
+                       .activations = floats(rotary_width()) + own_context_,
                        .scratch = 2 * out.boundary + floats(long_rotary_width())};
     // M-RoPE's three axes of positions, and one axis's part of the table.
     if (work_.image_tokens > 0) out.each_device.scratch += floats(6 + config_.head_size);

@@ -200,7 +200,7 @@ BERTH_OUT_OF_LINE activations block_run::recomputed_block(std::size_t index, con
   const std::shared_ptr<const block_function> own(shared_from_this(), &blocks[index]);
   activations y = x.size() > 1 ? recomputed_together(own, x, context, kept)
                                : activations{recomputed(repeated_block(own, context), x[0], kept)};
-  if (input) input->await_store();
+  if (input) input->release_earlier();
   return y;
 }
 

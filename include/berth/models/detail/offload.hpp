@@ -17,20 +17,24 @@ class offloaded_weights final : public streamed_weights {
   host_copy host_;
 };
 
-/// A block's input between its forward and its backward pass. It leaves while the block runs, and
-/// returns during the backward pass of the block after it.
+/// A block's input between its forward and its backward pass. It leaves while the block and the
+/// next one run, and returns during that one's backward pass.
 class offloaded_input {
  public:
   /// Without a `pool`, x stays on its device. `earlier` is the input of the block before.
   offloaded_input(const array& x, std::shared_ptr<pinned_pool> pool,
                   std::weak_ptr<offloaded_input> earlier)
-      : on_device_(pool ? array{} : x), earlier_(std::move(earlier)) {
+      : on_device_(pool ? array{} : x), leaving_(pool ? x : array{}), earlier_(std::move(earlier)) {
     if (pool) host_.emplace(x, std::move(pool));
   }
 
-  /// Call it once the block's forward pass is queued.
-  void await_store() {
-    if (host_) host_->await_store();
+  /// Frees the input of the block before. Call it once this block's forward pass is queued: that
+  /// input's copy may have had to wait behind this block's weights.
+  void release_earlier() const {
+    const auto earlier = earlier_.lock();
+    if (!earlier || !earlier->host_) return;
+    earlier->host_->await_store();
+    earlier->leaving_ = {};
   }
 
   array take() {
@@ -47,6 +51,7 @@ class offloaded_input {
 
   std::optional<host_copy> host_;
   saved on_device_;
+  array leaving_;
   std::weak_ptr<offloaded_input> earlier_;
 };
 

@@ -96,6 +96,7 @@ class split_planner {
     const std::size_t waiting =
         split ? std::min(parts, in_flight + group * (returns && d == 0 ? 2 : 1)) : 0;
     part_cost sum = model_->each_device;
+    if (d > 0) sum.activations += model_->passed;
     if (d == 0) sum += model_->embedding;
     if (d == 0) sum += model_->tower.value_or(part_cost{});
     std::vector<part_cost> out;

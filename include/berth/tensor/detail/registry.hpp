@@ -75,6 +75,12 @@ class registry {
     std::atexit([] { instance().drain_cpus(); });
   }
 
+  void drain_cpus() {
+    for (const auto& open : table(device_kind::cpu).open) {
+      if (device* worker = open) static_cast<cpu_device*>(worker)->drain();
+    }
+  }
+
  private:
   struct kind_table {
     std::vector<int> bound;
@@ -113,12 +119,6 @@ class registry {
     require<device_error>(id.index < visible, tag_name(id.kind, ordinal), " (", id,
                           ") is not there: ", why);
     return id.index;
-  }
-
-  void drain_cpus() {
-    for (const auto& open : table(device_kind::cpu).open) {
-      if (device* worker = open) static_cast<cpu_device*>(worker)->drain();
-    }
   }
 
   std::mutex mutex_;

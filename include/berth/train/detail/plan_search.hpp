@@ -73,8 +73,6 @@ class plan_search {
  private:
   /// The times are estimates, so each change from the defaults must gain this factor.
   static constexpr double least_gain = 1.05;
-  /// Reading the weights makes a micro-batch as slow as so many more tokens would.
-  static constexpr double overhead_tokens = 256;
 
   struct plan_switch {
     bool* setting;
@@ -84,6 +82,9 @@ class plan_search {
   struct mix {
     unsigned switches = 0;  ///< a bit for each of `switches_`
     std::optional<i64> micro_batches{};
+    bool needed = false;  ///< the default number does not fit, so this one need gain nothing
+
+    bool for_speed() const { return micro_batches && !needed; }
   };
 
   struct outcome {
@@ -113,7 +114,9 @@ class plan_search {
     }
     const auto parts = static_cast<double>(job_.micro_batches);
     const auto largest = static_cast<double>(job_.attention.tokens);
-    const int changes = std::popcount(chosen.switches) + (chosen.micro_batches ? 1 : 0);
+    const int changes = std::popcount(chosen.switches) + (chosen.for_speed() ? 1 : 0);
+    // Reading the weights makes a micro-batch as slow as so many more tokens would.
+    const double overhead_tokens = kind_ == device_kind::gpu ? 256 : 32;
     return (sum + (parts - 1) * longest) / (parts * largest) *
            (1 + overhead_tokens / std::min(largest, step_tokens_ / parts)) *
            std::pow(least_gain, changes);
@@ -155,12 +158,14 @@ class plan_search {
     if (given_micro_batches_) return bound;
     auto parts = static_cast<i64>(job_.micro_batches);
     // The planner caps the number, and the most need the least memory.
-    if (latest.shortfall > 0 && consider({switches, std::numeric_limits<i64>::max()}).shortfall > 0)
+    const bool needed = latest.shortfall > 0;
+    if (needed && consider({switches, std::numeric_limits<i64>::max(), true}).shortfall > 0)
       return devices_.size() > 1 ? bound / 2 : bound;  // the bubble was at most half of the time
     for (bool gains = devices_.size() > 1;
          gains || (latest.shortfall > 0 && may_beat_best(latest.unlimited_time));) {
-      const double before = latest.unlimited_time * (latest.chosen.micro_batches ? 1 : least_gain);
-      latest = consider({switches, 2 * parts});
+      const double before =
+          latest.unlimited_time * (needed || latest.chosen.micro_batches ? 1 : least_gain);
+      latest = consider({switches, 2 * parts, needed});
       if (std::cmp_equal(job_.micro_batches, parts)) break;
       parts = static_cast<i64>(job_.micro_batches);
       gains = latest.unlimited_time < before;

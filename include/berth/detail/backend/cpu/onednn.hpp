@@ -134,8 +134,4 @@ class onednn_gemm {
   std::map<plan_key, plan> plans_;
 };
 
-BERTH_REGISTRATION void register_onednn() {
-  backend_of(device_kind::cpu).multiply_tile = &onednn_gemm::multiply_tile;
-}
-
 }  // namespace berth::detail
