@@ -45,6 +45,7 @@ STAGES: dict[str, Plan] = {
     "losses.trained": partial(timings.losses, "trained"),
     "losses.frozen": partial(timings.losses, "frozen"),
     "losses.torch": timings.torch_loss,
+    "losses.divergence": timings.divergence,
     "weights": timings.weights,
     "operations": timings.operations,
     "experts": timings.experts,

@@ -49,7 +49,7 @@ class Command(unittest.TestCase):
     def test_a_whole_run_describes_the_machine_and_every_stage(self) -> None:
         self.run_expecting(0)
         text = self.check_report(
-            r"21 of 21 stages",
+            r"23 of 23 stages",
             r"\| GPU \| Fake \\\| GPU \(compute capability 9.0, 80 GiB\) \|",
             r"\| driver \| 580.1 \|\n\| CUDA \| 13.0.88 \|\n\| built for \| 90a-real \|",
             r"\| cuDNN \| 9.14.0 \|\n\| cuDNN's front end \| not found \|\n\| NCCL \| 2.28.0 \|",

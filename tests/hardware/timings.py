@@ -71,15 +71,18 @@ def losses(words: str, stage: Stage) -> Steps:
         yield beside_peers(stage, "loss_peers.py", "losses", title, "--only", title)
 
 
-def torch_loss(stage: Stage) -> Steps:
-    name = "berth.torch, beside its peers"
+def from_pytorch(name: str, script: str, flags: str, stage: Stage) -> Steps:
+    name += ", beside its peers"
     if why := without_torch_module(stage):
         yield Result(name, SKIPPED, why)
         return
-    script = machine.ROOT / "benchmarks/torch_loss.py"
-    command = [sys.executable, "-B", str(script), "--device", DEVICE]
-    command += ["--dtype", "bf16", "--hidden", "4096", "--vocabulary", "128256"]
+    command = [sys.executable, "-B", str(machine.ROOT / "benchmarks" / script), "--device", DEVICE]
+    command += ["--dtype", "bf16", "--hidden", "4096", "--vocabulary", "128256", *flags.split()]
     yield Check(name, command, by_peers, stage.build.python_path, is_benchmark=True)
+
+
+torch_loss = partial(from_pytorch, "berth.torch", "torch_loss.py", "")
+divergence = partial(from_pytorch, "the divergence", "divergence_peers.py", "--teacher-hidden 8192")
 
 
 def weights(stage: Stage) -> Steps:

@@ -43,7 +43,7 @@ TEST_CASE("8-bit AdamW takes the same steps with any sharding, and resumes") {
   const json want = steps_in(whole, finetune(1, "cpu:0"), 6);
   const double plain = run.expected["steps"][5]["loss"],
                gap = std::abs(want[5]["loss"].get<double>() / plain - 1);
-  CHECK((gap > 1e-5 && gap < 0.01));
+  CHECK_MESSAGE((gap > 1e-5 && gap < 0.01), gap);
   steps_in(parted, finetune(3, "cpu:0 --shard-optimizer"), 2);
   steps_in(parted, finetune(2, "cpu:0,cpu:1 --shard-weights --split-head --offload activations"),
            4);
@@ -138,14 +138,12 @@ TEST_CASE("the fixture runs hold with a sharded optimizer") {
     fixture_run run(name);
     run.check(finetune(2, "cpu:0,cpu:1 --shard-optimizer"));
     run.check(finetune(3, "cpu:0 --shard-optimizer"));
-    // The same sums in the same order, so the same digits.
     const std::string flags = " --dtype f16 --decay-only-matrices --weight-decay 1";
     for (const int ranks : {2, 3}) {
       const auto in_f16 = [&](const char* layout) {
-        return column_of(run.train(finetune(ranks, layout), 4, 8, run.folder / "data.jsonl", flags),
-                         "loss");
+        return run.train(finetune(ranks, layout), 4, 8, run.folder / "data.jsonl", flags);
       };
-      CHECK(in_f16("cpu:0 --shard-optimizer") == in_f16("cpu:0"));
+      fixture_run::compare(in_f16("cpu:0 --shard-optimizer"), in_f16("cpu:0"), 4);
     }
   }
 }

@@ -1,4 +1,5 @@
 // The worker's checks of a decoder whose weights are sharded over the ranks.
+#include <berth/io/detail/shared_reading.hpp>
 #include <berth/models/costs.hpp>
 #include <berth/models/decoder.hpp>
 #include <berth/models/families.hpp>
@@ -140,7 +141,15 @@ void check_sharded_reading(const std::filesystem::path& folder) {
     return bytes_read_by_this_thread() - before;
   };
   const double whole = read_with({}), own = read_with({.shard_weights = true});
-  // Every rank reads the norms and the tables, which are a tenth of so small a model.
-  detail::require(own <= (1.0 / read_launcher().size + 0.1) * whole, "a rank read ", own, " of ",
-                  whole, " bytes");
+  // Every rank reads the tensors that are too small to share, such as norms and tables.
+  double small = 0;
+  for (const auto& path : checkpoint(folder).files()) {
+    const safetensors_file file(path);
+    for (const std::string& name : file.names()) {
+      if (file.shape_of(name).elements() < detail::shared_reading::least_elements)
+        small += static_cast<double>(file.raw(name).size());
+    }
+  }
+  detail::require(own <= small + 1.05 * (whole - small) / read_launcher().size, "a rank read ", own,
+                  " of ", whole, " bytes, of which ", small, " are in small tensors");
 }
