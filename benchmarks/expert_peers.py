@@ -5,10 +5,7 @@ python benchmarks/expert_peers.py BUILD/benchmarks/experts [--device cuda:0] [--
 
 import argparse
 import importlib
-import statistics
-import subprocess
 import sys
-import time
 
 import peers
 import torch
@@ -26,28 +23,12 @@ def seconds_of(compiled: bool, trained: bool, asked: argparse.Namespace) -> floa
         torch.nn.init.uniform_(parameter, -0.03, 0.03)
     if compiled:
         layer.compile()
-    x = torch.randn(1, asked.tokens, config.hidden_size).to(device, dtype).requires_grad_()
-    upstream, times = torch.randn_like(x), []
-    for _ in range(asked.rounds + 1):  # the first warms up
-        layer.zero_grad()
-        x.grad = None
-        start = time.perf_counter()
-        layer(x).backward(upstream)
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+    x = torch.randn(1, asked.tokens, config.hidden_size).to(device, dtype)
+    return peers.layer_seconds(layer, x, asked.rounds)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("program")
-    parser.add_argument("--device", default="cpu:0")
-    parser.add_argument("--tokens", type=int, default=4096)
-    parser.add_argument("--rounds", type=int, default=3)
-    asked = parser.parse_args()
-    flags = ["--device", asked.device, "--tokens", str(asked.tokens), "--rounds", str(asked.rounds)]
-    subprocess.run([asked.program, *flags], check=True)
+    asked = peers.run_layer_benchmark(__doc__, tokens=4096)
     ran = False
     for compiled, name in enumerate(["transformers", "torch.compile"]):
         for trained, kind in enumerate(["frozen", "trained"]):

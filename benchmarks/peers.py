@@ -1,8 +1,12 @@
 """What the scripts that time berth beside its peers share."""
 
+import argparse
 import importlib
 import os
+import statistics
+import subprocess
 import sys
+import time
 from typing import Any
 
 import torch
@@ -45,3 +49,30 @@ def absence(error: Exception) -> str:
     if isinstance(error, NotImplementedError):
         return f"not run: {words}"
     return f"failed: {type(error).__name__}: {words}"
+
+
+def run_layer_benchmark(description: str, tokens: int) -> argparse.Namespace:
+    """Reads the command line, and runs berth's program with the same flags."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("program")
+    parser.add_argument("--device", default="cpu:0")
+    parser.add_argument("--tokens", type=int, default=tokens)
+    parser.add_argument("--rounds", type=int, default=3)
+    asked = parser.parse_args()
+    flags = ["--device", asked.device, "--tokens", str(asked.tokens), "--rounds", str(asked.rounds)]
+    subprocess.run([asked.program, *flags], check=True)
+    return asked
+
+
+def layer_seconds(layer: torch.nn.Module, x: torch.Tensor, rounds: int) -> float:
+    """The median time of forward and backward."""
+    upstream, times = torch.randn_like(x.requires_grad_()), []
+    for _ in range(rounds + 1):  # the first warms up
+        layer.zero_grad()
+        x.grad = None
+        start = time.perf_counter()
+        layer(x).backward(upstream)
+        if x.is_cuda:
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])

@@ -55,7 +55,7 @@ def train(
     args: Namespace,
     rest: list[str],
     tokenize: Callable[..., Rows] = token_rows,
-    more_flags: Callable[[Model, Rows], list[str]] = lambda model, rows: [],
+    more_flags: Callable[[Model, list[Path]], list[str]] = lambda model, rows: [],
 ) -> NoReturn:
     check_files(args)
     if args.tensorboard:
@@ -82,7 +82,8 @@ def train(
         data, evaluation = tokenize(args.data, model, args, eval_share=args.eval_share)
     if args.eval is not None:
         evaluation = tokenize(args.eval, model, args).data
-    rest += more_flags(model, Rows(data, evaluation)) if data or evaluation else []
+    if rows := [file for file in (data, evaluation) if file]:
+        rest += more_flags(model, rows)
     become(program, rest + model_flags + as_flags(data=data, eval=evaluation))
 
 
@@ -115,7 +116,7 @@ def distill(words: list[str]) -> None:
     args, rest = parser.divide(words)
     check_data_flags(args, prompts=False)
 
-    def teacher(_model: Model, _rows: Rows) -> list[str]:
+    def teacher(_model: Model, _rows: list[Path]) -> list[str]:
         return as_flags(teacher=open_model(args.teacher).folder)  # the later flag wins
 
     train("distill", args, rest + as_flags(teacher=args.teacher), more_flags=teacher)
@@ -192,12 +193,12 @@ def grpo(words: list[str]) -> None:
         reward_server="true",  # for checking the flags; the later one wins
     )
 
-    def server(model: Model, rows: Rows) -> list[str]:
+    def server(model: Model, rows: list[Path]) -> list[str]:
         name, revision = model.tokenizer
         flags = as_flags(tokenizer=name, revision=revision)
         for reward, weight in zip(rewards, weights, strict=True):
             flags += [f"--reward={reward}", f"--weight={weight}"]
-        flags += [f"--rows={file}" for file in rows if file and functions]
+        flags += [f"--rows={file}" for file in rows if functions]
         return as_flags(reward_server=module_command("reward_server", *flags))
 
     train(
