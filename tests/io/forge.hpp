@@ -60,10 +60,10 @@ inline void write_model(const std::filesystem::path& folder, const std::string& 
 }
 
 inline std::vector<std::string> words_of(const std::string& line) {
-  std::vector<std::string> words;
+  std::vector<std::string> found;
   std::istringstream in(line);
-  for (std::string word; in >> word;) words.push_back(word);
-  return words;
+  for (std::string word; in >> word;) found.push_back(word);
+  return found;
 }
 
 }  // namespace testing
