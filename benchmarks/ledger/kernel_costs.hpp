@@ -327,9 +327,11 @@ inline work cost(const finish_epilogue_kernel& k) {
 }
 inline work cost(const share_offsets_kernel& k) { return {words(k.rows * (k.shards + 3))}; }
 inline work cost(const summarise_epilogue_kernel& k) {
-  return {words(all(k.extent()) + 6 * k.chunk.rows)};
+  return {words(all(k.extent()) + 3 * k.chunk.rows)};
 }
-inline work cost(const merge_shards_kernel& k) { return {words(6 * k.rows * (k.shards + 2))}; }
+inline work cost(const merge_shards_kernel& k) {
+  return {words(k.rows * ((k.epilogue ? 3 : 7) * k.shards + 14))};
+}
 inline work cost(const summarise_shard_kernel& k) {
   return {traffic(all(k.extent()), k.own.logits)};
 }

@@ -14,6 +14,7 @@
 #include <berth/io/safetensors.hpp>
 #include <berth/loss/cross_entropy.hpp>
 #include <berth/loss/linear_cross_entropy.hpp>
+#include <berth/loss/linear_divergence.hpp>
 #include <berth/loss/mse_loss.hpp>
 #include <berth/nn/attention.hpp>
 #include <berth/nn/cache.hpp>

@@ -77,6 +77,7 @@ DEVICE_TEST("a load takes the bytes announced, on its own device alone, and repo
                                               "std_bias",
                                               "std_scale",
                                               "position_embedding_table",
+                                              "mm_input_projection_weight",
                                               "input_min",
                                               "input_max",
                                               "output_min",

@@ -41,9 +41,9 @@ TEST_CASE("8-bit AdamW takes the same steps with any sharding, and resumes") {
   };
   const scratch_folder whole, parted;
   const json want = steps_in(whole, finetune(1, "cpu:0"), 6);
-  const double plain = run.expected["steps"][5]["loss"],
-               gap = std::abs(want[5]["loss"].get<double>() / plain - 1);
-  CHECK_MESSAGE((gap > 1e-5 && gap < 0.01), gap);
+  const double plain = run.expected["steps"][5]["grad_norm"],
+               gap = std::abs(want[5]["grad_norm"].get<double>() / plain - 1);
+  CHECK_MESSAGE((gap > 1e-4 && gap < 0.01), gap);
   steps_in(parted, finetune(3, "cpu:0 --shard-optimizer"), 2);
   steps_in(parted, finetune(2, "cpu:0,cpu:1 --shard-weights --split-head --offload activations"),
            4);

@@ -146,7 +146,10 @@ void check_sharded_reading(const std::filesystem::path& folder) {
   for (const auto& path : checkpoint(folder).files()) {
     const safetensors_file file(path);
     for (const std::string& name : file.names()) {
-      if (file.shape_of(name).elements() < detail::shared_reading::least_elements)
+      const shape extents = file.shape_of(name);
+      const std::int64_t experts =
+          extents.rank() > 2 ? extents[0] : 1;  // which are read one by one
+      if (extents.elements() / experts < detail::shared_reading::least_elements)
         small += static_cast<double>(file.raw(name).size());
     }
   }

@@ -7,27 +7,21 @@
 #include <berth/tensor/create.hpp>
 
 namespace berth {
-namespace detail {
-
-/// Column minus row, for the last two axes of `x`.
-template <class T, class D>
-tensor<i64, D> diagonals_of(const char* operation, const tensor<T, D>& x) {
-  require(x.rank() >= 2, operation, ": the shape ", x.shape(), " has fewer than two axes");
-  return arange<i64, D>(x.shape()[-1]) - unsqueeze(arange<i64, D>(x.shape()[-2]), 1);
-}
-
-}  // namespace detail
 
 /// Zeroes what lies above a diagonal of the last two axes. 0 is the main one, and 1 is above it.
 template <Element T, Device D>
 tensor<T, D> tril(const tensor<T, D>& x, std::int64_t diagonal = 0) {
-  return where(detail::diagonals_of("tril", x) <= diagonal, x, zeros<T, D>({}));
+  detail::require(x.rank() >= 2, "tril: the shape ", x.shape(), " has fewer than two axes");
+  const auto rows = unsqueeze(arange<std::int64_t, D>(x.shape()[-2]), 1);
+  return where(arange<std::int64_t, D>(x.shape()[-1]) - rows <= diagonal, x, zeros<T, D>({}));
 }
 
 /// Zeroes what lies below it.
 template <Element T, Device D>
 tensor<T, D> triu(const tensor<T, D>& x, std::int64_t diagonal = 0) {
-  return where(detail::diagonals_of("triu", x) >= diagonal, x, zeros<T, D>({}));
+  detail::require(x.rank() >= 2, "triu: the shape ", x.shape(), " has fewer than two axes");
+  const auto below = tril(ones<bool, D>({x.shape()[-2], x.shape()[-1]}), diagonal - 1);
+  return where(below, zeros<T, D>({}), x);
 }
 
 /// Reverses `axes`, by default all.

@@ -60,8 +60,9 @@ struct model_cost {
   /// So many micro-batches should pass a block together. A plan takes fewer if they do not fit.
   std::size_t group = 1;
   double copy_time = 0;  ///< of a byte between the host and a device
-  /// The part of `boundary` beside the hidden states. The receiver keeps it until backward.
-  std::size_t passed = 0;
+  /// The bytes beside `boundary` before each block and after the last, or empty. A stage keeps
+  /// those that it receives until backward. A block's `activations` include those that it adds.
+  std::vector<std::size_t> passed{};
 };
 
 /// A device, and the bytes that a plan may use on it.

@@ -43,11 +43,12 @@ class shard_tokens : public loss_tokens {
   /// Merges `all`, which has every shard's statistics for `count` rows.
   BERTH_LAZY void merge(const array& all, i64 first_row, i64 count, bool epilogue) const {
     if (count == 0) return;
+    const i64 each = epilogue ? sizeof(epilogue_summary) : sizeof(shard_summary);
     launch(place(), merge_shards_kernel{{count},
                                         table({}),
                                         first_row,
-                                        reading<shard_summary>(all),
-                                        all.elements() / (count * i64{sizeof(shard_summary)}),
+                                        all.read().data,
+                                        all.elements() / (count * each),
                                         epilogue,
                                         writing<shard_summary>(whole_) + first_row});
   }
@@ -205,9 +206,9 @@ class split_pass {
                                                   tokens.whole(first_)});
       steps.exponentiate(chunk);
       if (!gather) return;
-      summaries.push_back(allocate_records<shard_summary>(tokens.place(), count_));
+      summaries.push_back(allocate_records<epilogue_summary>(tokens.place(), count_));
       launch(tokens.place(),
-             summarise_epilogue_kernel{chunk, writing<shard_summary>(summaries.back())});
+             summarise_epilogue_kernel{chunk, writing<epilogue_summary>(summaries.back())});
     });
     if (gather) merge(gather(summaries));
     on_each([&](const shard_tokens& tokens, const fused_chunks& steps, std::size_t) {

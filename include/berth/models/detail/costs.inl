@@ -44,7 +44,11 @@ class decoder_estimate : part_sizes {
     // The final norm then has two micro-batches in flight, and gets a gradient from each shard.
     if (splits_head())
       out.head.activations = 2 * out.head.activations + work_.devices * states(config_.hidden);
-    for (i64 index = 0; index < config_.blocks; ++index) out.blocks.push_back(block(index));
+    for (i64 index = 0; index < config_.blocks; ++index) {
+      out.passed.push_back(passed_bytes());
+      out.blocks.push_back(block(index));
+    }
+    out.passed.push_back(passed_bytes());
     if (shards_weights() && !out.blocks.empty()) {
       // The blocks keep their slots while an end runs.
       const std::size_t slots = std::ranges::max(out.blocks, {}, &part_cost::slots).slots;
@@ -52,11 +56,11 @@ class decoder_estimate : part_sizes {
       out.head.slots += slots;
     }
     if (out.head_shard) out.head_shard->time += waiting_for_shards(out.blocks);
-    out.passed = most_passed_;
-    out.boundary = states(config_.hidden) + most_passed_;
-    out.each_device = {.weights = small_tensors(),
-                       .activations = floats(rotary_width()) + own_context_,
-                       .scratch = 2 * out.boundary + floats(long_rotary_width())};
+    out.boundary = states(config_.hidden);
+    out.each_device = {
+        .weights = small_tensors(),
+        .activations = floats(rotary_width()) + own_context_,
+        .scratch = 2 * (out.boundary + std::ranges::max(out.passed)) + floats(long_rotary_width())};
     // M-RoPE's three axes of positions, and one axis's part of the table.
     if (work_.image_tokens > 0) out.each_device.scratch += floats(6 + config_.head_size);
     count_offloading(out);
@@ -119,8 +123,9 @@ class decoder_estimate : part_sizes {
       return graph;
     });
     out.activations += added;
-    most_passed_ = std::max(most_passed_, size(work_.tokens) * bytes_per_token(passed_));
   }
+
+  std::size_t passed_bytes() const { return size(work_.tokens) * bytes_per_token(passed_); }
 
   BERTH_LAZY part_cost block(i64 index) {
     const auto dry = dry_run_on(work_.kind, work_.longest);
@@ -309,8 +314,8 @@ class decoder_estimate : part_sizes {
   }
 
   decoder_workload work_;
-  passed_tensors passed_;                          ///< the outputs of the latest part
-  std::size_t most_passed_ = 0, own_context_ = 0;  ///< bytes per micro-batch
+  passed_tensors passed_;        ///< the outputs of the latest part
+  std::size_t own_context_ = 0;  ///< bytes per micro-batch
 };
 
 }  // namespace detail

@@ -5,9 +5,11 @@
 #include <berth/detail/backend/reduce.hpp>
 #include <berth/ops/detect_nan.hpp>
 
-namespace berth::detail {
+namespace berth {
 
-BERTH_OUT_OF_LINE void throw_on_nan(const char* operation, const array& x, bool backward) {
+BERTH_OUT_OF_LINE void detect_nan::check(const char* operation, const detail::array& x,
+                                         bool backward) {
+  using namespace detail;
   // A recomputed part was checked in its first run, and may now leave its result unwritten.
   const bool repeated = !backward && pass_context::current().run == checkpoint_run::second;
   if (!x || !is_floating(x.type) || repeated) return;
@@ -19,4 +21,4 @@ BERTH_OUT_OF_LINE void throw_on_nan(const char* operation, const array& x, bool 
                         x.extents, " on ", x.place().name()));
 }
 
-}  // namespace berth::detail
+}  // namespace berth

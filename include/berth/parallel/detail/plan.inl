@@ -82,6 +82,10 @@ class split_planner {
  private:
   bool head_is_first() const { return model_->tied && !model_->head_shard; }
   bool has_head(std::size_t d) const { return d == (head_is_first() ? 0 : devices_->size() - 1); }
+  std::size_t passed_to(std::size_t block) const {
+    const auto& all = model_->passed;
+    return all.empty() ? 0 : all[std::min(block, all.size() - 1)];
+  }
 
   /// The load of device `d` with 0, 1, 2, ... blocks from `first` on.
   BERTH_LAZY std::vector<part_cost> loads(std::size_t d, std::size_t first) const {
@@ -96,21 +100,32 @@ class split_planner {
     const std::size_t waiting =
         split ? std::min(parts, in_flight + group * (returns && d == 0 ? 2 : 1)) : 0;
     part_cost sum = model_->each_device;
-    if (d > 0) sum.activations += model_->passed;
+    const std::size_t received = d > 0 ? passed_to(first) : 0;
+    sum.activations += received;
     if (d == 0) sum += model_->embedding;
     if (d == 0) sum += model_->tower.value_or(part_cost{});
     std::vector<part_cost> out;
+    std::size_t most_passed = 0;
     for (std::size_t next = first; next <= blocks_; ++next) {
+      most_passed = std::max(most_passed, passed_to(next));
       part_cost& load = out.emplace_back(sum);
       load.activations =
           in_flight * sum.activations + waiting * model_->boundary + parts * model_->side_bytes;
+      // Of the other tensors, the next input, and the gradients for this backward pass and the
+      // next.
+      load.activations += std::min(parts - in_flight, group) * received +
+                          (split ? std::min(parts, 2 * group) * passed_to(next) : 0);
+      // What the last block adds to them is sent on, and no later block here keeps it.
+      if (next > first && passed_to(next) > passed_to(next - 1))
+        load.activations -=
+            (in_flight - std::min(in_flight, group)) * (passed_to(next) - passed_to(next - 1));
       if (has_head(d)) load += model_->head;
       if (model_->head_shard) load += *model_->head_shard;
       // The terms of a sharded lookup.
       if (model_->head_shard && model_->tied && d == 0)
         load.activations += devices_->size() * model_->boundary;
       // The rest of a group waits between two steps, or at the head, which may be a stage itself.
-      const std::size_t between = 2 * model_->boundary;
+      const std::size_t between = 2 * (model_->boundary + most_passed);
       const std::size_t at_head = has_head(d) ? model_->head.activations : 0;
       load.activations += (group - 1) * (returns ? between + at_head : std::max(between, at_head));
       load.host_activations *= in_flight;

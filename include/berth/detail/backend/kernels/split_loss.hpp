@@ -107,11 +107,16 @@ struct share_offsets_kernel : row_by_thread {
   }
 };
 
+/// All that a shard tells the others about a row on the epilogue path.
+struct epilogue_summary {
+  float offset, sum, label_logit;
+};
+
 struct summarise_epilogue_kernel {
   BERTH_SHARED static constexpr const char* name = "summarise epilogue";
   static constexpr bool by_row = true;
   epilogue_chunk chunk;
-  shard_summary* out;
+  epilogue_summary* out;
 
   BERTH_HOST_DEVICE grid extent() const { return {chunk.rows, chunk.classes / epilogue_tile + 1}; }
 
@@ -119,7 +124,7 @@ struct summarise_epilogue_kernel {
   BERTH_HOST_DEVICE void operator()(const Team& team, i64 row) const {
     const float sum = chunk.sum_of_row(team, row);
     if (team.leader())
-      out[row] = {{chunk.offsets[row], sum},
+      out[row] = {chunk.offsets[row], sum,
                   chunk.labels[row] != nothing ? chunk.label_logits[row] : 0};
   }
 };
@@ -129,7 +134,7 @@ struct merge_shards_kernel : row_by_thread {
   BERTH_SHARED static constexpr const char* name = "merge shards";
   token_table table;
   i64 first_row;
-  const shard_summary* parts;  ///< [shards, rows]
+  const void* parts;  ///< [shards, rows] of `shard_summary`, or of `epilogue_summary`
   i64 shards;
   bool epilogue;
   shard_summary* whole;
@@ -154,15 +159,22 @@ struct merge_shards_kernel : row_by_thread {
     });
   }
 
+  BERTH_HOST_DEVICE shard_summary part_of(i64 shard, i64 row) const {
+    if (!epilogue) return static_cast<const shard_summary*>(parts)[shard * rows + row];
+    const epilogue_summary part = static_cast<const epilogue_summary*>(parts)[shard * rows + row];
+    return {{part.offset, part.sum}, part.label_logit};
+  }
+
   BERTH_HOST_DEVICE shard_summary merged(i64 row) const {
     row_summary all;
     float label = 0, moment = 0;
     for (i64 shard = 0; shard < shards; ++shard) {
-      all = merge_summaries{}(all, parts[shard * rows + row]);
-      label += parts[shard * rows + row].label_logit;
+      const shard_summary part = part_of(shard, row);
+      all = merge_summaries{}(all, part);
+      label += part.label_logit;
     }
     for (i64 shard = 0; shard < shards; ++shard) {
-      const shard_summary& part = parts[shard * rows + row];
+      const shard_summary part = part_of(shard, row);
       if (table.entropy != nullptr && part.sum != 0) {
         const float below = part.max - all.max;
         moment += fast_exponential(below) * (part.moment + below * part.sum);
