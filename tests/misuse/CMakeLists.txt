@@ -4,17 +4,23 @@ set(nvcc ${CMAKE_CUDA_COMPILER} -std=c++20 ${berth_include_flags} -x cu --ptx)
 if(CMAKE_CUDA_HOST_COMPILER)
   list(APPEND nvcc -ccbin ${CMAKE_CUDA_HOST_COMPILER})
 endif()
+# The chain of includes counts among an error's lines, and is longest through berth.hpp.
+file(CONFIGURE OUTPUT all.hpp CONTENT "#include <berth/berth.hpp>\n")
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   set(most_lines 12)
+  add_test(NAME misuse.host.precompile COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 ${berth_include_flags} all.hpp)
+  add_test(NAME misuse.host.clean_up COMMAND ${CMAKE_COMMAND} -E rm -f all.hpp.gch)
+  set_tests_properties(misuse.host.precompile PROPERTIES FIXTURES_SETUP precompiled_header)
+  set_tests_properties(misuse.host.clean_up PROPERTIES FIXTURES_CLEANUP precompiled_header)
 endif()
 
 file(GLOB faults CONFIGURE_DEPENDS faults/*.cpp)
 foreach(fault IN LISTS faults)
   cmake_path(GET fault STEM name)
   set(check -DFILE=${fault} -P ${CMAKE_CURRENT_SOURCE_DIR}/check.cmake)
-  # The chain of includes counts among the lines, and is longest through berth.hpp.
-  add_test(NAME misuse.host.${name} COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${host};-include;berth/berth.hpp"
+  add_test(NAME misuse.host.${name} COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${host};-include;all.hpp"
     -DMOST_LINES=${most_lines} ${check})
+  set_tests_properties(misuse.host.${name} PROPERTIES FIXTURES_REQUIRED precompiled_header)
   if(TARGET berth_cuda)
     add_test(NAME misuse.nvcc.${name} COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${nvcc};-o;${name}.ptx" ${check})
   endif()

@@ -12,7 +12,7 @@ namespace berth::detail {
 /// run before every `atexit` handler, and under a GEMM that is still queued. Only the destructors
 /// of the main thread's thread-local objects come earlier.
 struct drain_before_exit {
-  ~drain_before_exit() {
+  ~drain_before_exit() {  // NOLINT(bugprone-exception-escape): only a worker's wait throws
     if (gettid() == getpid()) registry::instance().drain_cpus();
   }
 };
