@@ -196,7 +196,7 @@ inline work cost(const expert_gate_backward_kernel& k) {
 inline i64 inputs_of(const convolution_problem& p) { return p.table.tokens * p.channels; }
 /// With the tokens that a thread reads on one side of its span.
 inline i64 with_halo(const convolution_problem& p, int sides) {
-  return inputs_of(p) + sides * (convolution_problem::most_taps - 1) * all(p.spans());
+  return inputs_of(p) + all(p.spans()) * sides * (convolution_problem::most_taps - 1);
 }
 inline work cost(const convolution_kernel& k) {
   return {traffic(with_halo(k.problem, 1), k.problem.x) + traffic(inputs_of(k.problem), k.y)};

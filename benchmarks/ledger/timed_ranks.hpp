@@ -10,6 +10,7 @@
 
 namespace ledger {
 
+// NOLINTBEGIN(concurrency-mt-unsafe): the ledger has one thread
 /// The other ranks are taken to do the same work at the same time.
 class timed_ranks {
  public:
@@ -51,5 +52,6 @@ class timed_ranks {
     }
   };
 };
+// NOLINTEND(concurrency-mt-unsafe)
 
 }  // namespace ledger

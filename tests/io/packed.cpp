@@ -81,7 +81,7 @@ DEVICE_TEST("packed weights keep their values in shards and in stacks, and multi
     for (const int axis : {0, 1}) CHECK(bool(through_shards<D, Other>(source, down, axis) == want));
 
     const linear<float, D> layer{source.load_weight<float, D>(down), {}, {}};
-    CHECK(8 * layer.weight.bytes() < 8 * 1100 + (name == "int8-packed" ? 9 : 6) * want.size());
+    CHECK(8 * layer.weight.bytes() < 8800 + (name == "int8-packed" ? 9 : 6) * want.size());
     for (const std::int64_t rows : {1, 5}) {
       const auto x = random_normal<float, D>({rows, layer.weight.shape()[1]}, 1);
       const auto dense = values_of(layer(x));

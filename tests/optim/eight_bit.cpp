@@ -39,7 +39,7 @@ DEVICE_TEST("8-bit AdamW takes a quarter of the memory, and stays near the float
   const std::size_t plain_bytes = memory_usage<D>().in_use - before;
   run<float, D> coded(true);
   // 33 blocks have two scales each, and the levels take 2 KiB.
-  CHECK(memory_usage<D>().in_use - before == 2 * plain_bytes - 6 * 8331 + 33 * 8 + 2048);
+  CHECK(memory_usage<D>().in_use - before == 2 * plain_bytes - 6UL * 8331 + 33UL * 8 + 2048);
 
   // The first step uses its moments before they are quantized.
   CHECK(relative_error(values_of(coded.steps(0, 1).large), values_of(plain.steps(0, 1).large)) <

@@ -33,7 +33,7 @@ DEVICE_TEST("distill takes PyTorch's steps, and resumes on other devices") {
 TEST_CASE("distill evaluates the divergence, which falls, with LoRA and quantized models") {
   const distillation_run run;
   const fs::path data = fixtures() / "train/llama-tied/data.jsonl";
-  const words common = words{BERTH_EXAMPLES_BUILD_DIR "/distill",
+  const words common = words{fs::path(BERTH_EXAMPLES_BUILD_DIR) / "distill",
                              "--teacher",
                              fixtures() / "models/llama-bf16",
                              "--teacher-quantize=nf4",

@@ -237,6 +237,7 @@ DEVICE_TEST("the fast dequantizers give each format's values for any sizes, subn
     const detail::coded_matrix codes = data->read();
     synchronize<cpu<0>>();
     std::vector<float> defined;
+    defined.reserve(static_cast<std::size_t>(layout.extents.elements()));
     const std::int64_t columns = layout.extents[1];
     for (std::int64_t at = 0; at < layout.extents.elements(); ++at)
       defined.push_back(codes.values<1>(0, columns, at / columns, at % columns, 1)[0]);

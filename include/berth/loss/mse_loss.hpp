@@ -14,7 +14,7 @@ tensor<float, D> mse_loss(const tensor<T, D>& input, const tensor<U, D>& target,
   detail::require(input.shape() == target.shape(), "mse_loss: the input has shape ", input.shape(),
                   " and the target ", target.shape(), "; call reshape or expand");
   const auto error = cast<float>(input) - target;
-  const auto squares = error * error;
+  auto squares = error * error;
   if (reduce == reduction::none) return squares;
   return reduce == reduction::sum ? sum(squares) : mean(squares);
 }

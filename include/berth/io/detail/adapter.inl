@@ -261,11 +261,9 @@ BERTH_OUT_OF_LINE void peft_adapter::name_experts() {
       const std::string gate_up = experts + ".gate_up_proj", down = experts + ".down_proj";
       if (inner || std::ranges::count(stored, experts + ".base_layer") > 0)
         name = inner ? gate_up : down;
-      else if (names_stack(experts_, gate_up))
-        name = gate_up;
-      else if (experts_.covers(down))
+      else if (!names_stack(experts_, gate_up) && experts_.covers(down))
         name = down;
-      else if (rank_factor(experts_, gate_up) > 0)
+      else if (names_stack(experts_, gate_up) || rank_factor(experts_, gate_up) > 0)
         name = gate_up;
     }
     if (listed) continue;

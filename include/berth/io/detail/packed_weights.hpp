@@ -66,8 +66,7 @@ class packed_weight {
   stored_tensor take(const char* part) { return claim(others_, entry_.main, name_of(part)); }
 
   /// `type` is as the file spells it, or null for any of berth's floating-point types.
-  static const stored_tensor& checked(const stored_tensor& part, const char* type,
-                                      const shape& extents) {
+  static stored_tensor checked(const stored_tensor& part, const char* type, const shape& extents) {
     const bool floats = is_floating(dtype_named(part.dtype).value_or(dtype::u8));
     if (part.shape != extents || (type == nullptr ? !floats : part.dtype != type)) {
       fail<file_error>(part.label(), " is ", part.dtype, " ", part.shape,

@@ -180,8 +180,8 @@ class split_pass {
     };
     for (const auto stage : {divergence_stage::summarize, divergence_stage::measure}) {
       if (!gather) break;
-      std::vector<array> own;
-      for (const array& each : whole) own.push_back(allocate_like(each));
+      std::vector<array> own = whole;
+      for (array& each : own) each = allocate_like(each);
       run_stage(stage, own);
       given = gather(own);
     }

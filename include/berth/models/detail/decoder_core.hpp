@@ -118,7 +118,7 @@ class decoder_core : public std::enable_shared_from_this<decoder_core> {
                                              std::span<const stage_site> sites) const;
   /// The final norm and the fused loss. `site` is on `head_place()`.
   BERTH_LAZY stage_list with_head(const stage_list& earlier, const stage_site& site,
-                                  head_request request) const;
+                                  const head_request& request) const;
   /// `list`, whose last stage reads the whole head.
   BERTH_LAZY stage_list reading_head(stage_list list) const;
 

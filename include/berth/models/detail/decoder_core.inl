@@ -494,7 +494,7 @@ inline void complete(loss_settings& settings, const head_request& request, std::
 
 BERTH_OUT_OF_LINE stage_list decoder_core::with_head(const stage_list& earlier,
                                                      const stage_site& site,
-                                                     head_request request) const {
+                                                     const head_request& request) const {
   const float softcap = family->config().logit_softcap;
   const auto core = shared_from_this();
   if (!splits_head()) {

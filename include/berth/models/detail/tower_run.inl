@@ -111,7 +111,7 @@ BERTH_OUT_OF_LINE tensor<std::int32_t, erased_device> three_axis_positions(
   for (const i64 length : batch.lengths) {
     i64 saved = 0;
     const i64 end = token + length;
-    while (token < end) {
+    while (token < end) {  // NOLINT(bugprone-infinite-loop): shift_next advances it
       if (next == batch.images.end() || next->place.first_token != token) {
         shift_next({-saved, -saved, -saved});
         continue;

@@ -130,9 +130,9 @@ class split_planner {
       load.activations += (group - 1) * (returns ? between + at_head : std::max(between, at_head));
       load.host_activations *= in_flight;
       // Both passes copy. Even a copy that is hidden takes some of the memory's bandwidth.
-      const double copies = 2 * model_->copy_time *
-                            static_cast<double>(std::max(sum.host_weights, sum.gathered) / group +
-                                                sum.host_activations);
+      const std::size_t copied =
+          std::max(sum.host_weights, sum.gathered) / group + sum.host_activations;
+      const double copies = 2 * model_->copy_time * static_cast<double>(copied);
       load.time = std::max(load.time, copies) + copies / 20;
       if (next < blocks_) sum += model_->blocks[next];
     }

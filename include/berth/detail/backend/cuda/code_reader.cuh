@@ -178,6 +178,7 @@ class code_reader<weight_coding::nvfp4> : public code_reader<weight_coding::nibb
   __device__ code_reader(const nibble_codes& from, i64 columns)
       : code_reader<weight_coding::nibbles>(from, columns) {}
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): chosen at compile time
   __device__ u32 load_scale(code_row row, u32 at) const {
     return __ldg(from_.scales.as<u16>() + (row.first_pack + at) / 4);
   }
@@ -285,6 +286,7 @@ class code_reader<weight_coding::indexed4> : public affine_reader<u32> {
     return same_bits<pack<u32, 4>>(groups)[lane / 2] >> (lane % 2 * 16) & 0xFFFFU;
   }
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): chosen at compile time
   __device__ stored_scale load_scale(code_row row, u32 at) const {
     return {load_groups(at), row.first_scale};
   }

@@ -14,7 +14,7 @@ class cuda_tile_team {
   static constexpr int threads = 256, tile_elements = tile_size * tile_size;
   /// The vectors, the warps' partial sums, and then the tiles. It fits sm_75's 64 KiB.
   static constexpr std::size_t shared_bytes =
-      (tile_vectors + 4) * tile_size * sizeof(float) + std::size_t{tile_slots} * tile_elements * 2;
+      sizeof(float) * (tile_vectors + 4) * tile_size + std::size_t{tile_slots} * tile_elements * 2;
 
   struct sums {
     pack<pack<float, 4>, 4> of;
@@ -81,7 +81,9 @@ class cuda_tile_team {
     each_element([&](int n, int e, int i, int j) { x.of[n][e] = all[i * float_stride + j]; });
   }
 
-  __device__ float* vector(int index) const { return dynamic_shared<float>() + index * tile_size; }
+  __device__ float* vector(int index) const {
+    return dynamic_shared<float>() + i64{index} * tile_size;
+  }
 
   template <class F>
   __device__ void each_row(F f) const {
@@ -167,7 +169,7 @@ struct float_tile_team : cuda_tile_team {
   __device__ operand fetch(int /*slot*/, const tile_window& from) const { return from; }
 
   __device__ operand stage(int slot, const sums& x) const {
-    float* to = tiles<float>() + slot * tile_size * float_stride;
+    float* to = tiles<float>() + i64{slot} * tile_size * float_stride;
     spill(to, x);
     return {{to, dtype::f32}, float_stride, x.rows, x.columns};
   }
