@@ -175,6 +175,15 @@ class Targets(unittest.TestCase):
         copied = 2 * (78 * block + 79 * 8192 * 8192 * 2)
         self.assertAlmostEqual(case["copied_gb"] * 1e9 / copied, 1, places=3)
 
+    def test_sharded_70b_fits_four_gpus_of_24_gb_and_hides_its_gathers(self) -> None:
+        case = self.cases["70b-sharded"]
+        (peak,), (planned,) = case["peak_gb"], case["planned_gb"]
+        self.assertTrue(peak <= planned <= 22 * 2**30 / 1e9, (peak, planned))
+        self.assertLessEqual(
+            case["step_seconds"], 1.15 * self.cases["70b-resident"]["step_seconds"]
+        )
+        self.assertEqual(case["host_waits"], 2)  # for the step's loss and norm, at its end
+
     def test_the_delta_rule_takes_at_most_twice_the_time_of_flashqla(self) -> None:
         case = self.cases["delta"]
         self.assertEqual(case["host_waits"], 0)

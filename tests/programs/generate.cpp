@@ -123,8 +123,8 @@ TEST_CASE("generate shortens a default length whose KV cache does not fit, and s
   std::ofstream(model / "generation_config.json") << json{{"max_new_tokens", 1 << 19}};
   std::ofstream(run.data()) << json{{"input_ids", run.expected[0]["input_ids"]}};
   const outcome result =
-      running_program({fs::path(BERTH_EXAMPLES_BUILD_DIR) / "generate", "--model", model, "--data",
-                       run.data(), "--devices", "cpu:0", "--max-memory", "2300KB"})
+      running_program({std::filesystem::path(BERTH_EXAMPLES_BUILD_DIR) / "generate", "--model",
+                       model, "--data", run.data(), "--devices", "cpu:0", "--max-memory", "2300KB"})
           .wait();
   REQUIRE_MESSAGE(result.code == 0, result.error);
   check_mentions(result.error, {"line 1", "after 1024 tokens", "memory"});
