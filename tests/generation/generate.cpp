@@ -100,7 +100,7 @@ TEST_CASE(
     "the sampler's log-probabilities are those of token_log_probs, in every family and format") {
   using enum quant_format;
   const prompt_list prompts = made_up_prompts({1, 40, 7});
-  for (const std::string& name : family_runs({"qwen3", "qwen3-moe", "llama-tied"})) {
+  for (const std::string& name : families_to_sweep({"qwen3", "qwen3-moe", "llama-tied"})) {
     for (const auto format :
          std::vector<std::optional<quant_format>>{{}, nf4, nf4_double, fp4, int8, fp8}) {
       INFO(name, " in ", std::string(format ? to_string(*format) : "f32"));
@@ -260,7 +260,7 @@ TEST_CASE("stop tokens come from generation_config.json, or else from config.jso
 }
 
 TEST_CASE("generation's planned memory is never below its peak, or far above") {
-  for (const std::string& name : family_runs({"qwen3", "qwen3-moe", "llama-bf16"})) {
+  for (const std::string& name : families_to_sweep({"qwen3", "qwen3-moe", "llama-bf16"})) {
     INFO(name);
     const any_weights plain = weights_of(name);
     const any_weights packed = roomy(name, quant_format::nf4);

@@ -72,7 +72,7 @@ DEVICE_TEST("each family's first step has the loss and gradient norm of transfor
 
 TEST_CASE("a family in any quantized format computes with the values of that format") {
   using enum quant_format;
-  for (const std::string& name : family_runs()) {
+  for (const std::string& name : families_to_sweep()) {
     for (const quant_format format : {nf4, nf4_double, fp4, int8, fp8}) {
       INFO(name, " in ", std::string(to_string(format)));
       const any_weights packed = checkpoint(folder_of(name), {.quantize = format});
@@ -105,7 +105,7 @@ TEST_CASE("a family in any quantized format computes with the values of that for
 
 TEST_CASE("no family's planned memory is below its peak, or far above") {
   const lora_options adapters{.rank = 4, .dropout = 0.1};
-  for (const std::string& name : family_runs()) {
+  for (const std::string& name : families_to_sweep()) {
     const any_weights plain = checkpoint(folder_of(name));
     const any_weights packed = checkpoint(folder_of(name), {.quantize = quant_format::nf4});
     const row_lengths lengths{{80, 48}, {30, 30, 30, 30, 8}, {80}};

@@ -144,7 +144,7 @@ std::vector<double> gradients_of(const host_model& model) {
 }  // namespace
 
 TEST_CASE("a family in any stored format trains and generates as its dequantized weights do") {
-  for (const std::string& family : family_runs()) {
+  for (const std::string& family : families_to_sweep()) {
     if (!family.starts_with("qwen3.5") && !family.starts_with("gemma4")) continue;
     for (const char* format :
          {"awq", "gptq-actorder", "int4-asymmetric", "nvfp4-modelopt", "mxfp4-compressed", "fp8"}) {

@@ -17,6 +17,17 @@ inline std::vector<std::string> family_runs(const std::vector<std::string>& more
   return names;
 }
 
+/// For a test that tries many settings on each family. Sanitizers slow it sevenfold, so there it
+/// takes only the families with a recurrent state or with tensors that pass between blocks.
+inline std::vector<std::string> families_to_sweep(std::vector<std::string> more = {}) {
+#ifdef BERTH_TEST_CPU_ONLY
+  more.insert(more.end(), {"gemma4-e", "qwen3.5"});
+  return more;
+#else
+  return family_runs(more);
+#endif
+}
+
 /// Whether the model's files are quantized, so that it cannot be trained in full.
 inline bool is_stored_quantized(const std::string& name) {
   std::ifstream config(fixtures() / "models" / name / "config.json");

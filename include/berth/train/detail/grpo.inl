@@ -33,6 +33,14 @@ class offline_grpo_task final : public basic_task {
   void next_batch(task_batch& batch) override {
     std::vector<float>& advantages = advantages_[batch.data];
     if (advantages.empty()) advantages = given_advantages(*batch.data);
+    reward_ = {"reward", 0, 0};
+    for (const batch_rows& part : batch.micro_batches) {
+      for (const std::size_t row : part.indices) {
+        if (!batch.data->has(row, "reward")) continue;
+        reward_.sum += batch.data->number(row, "reward");
+        ++reward_.count;
+      }
+    }
     // Usually every step takes all completions, so the reference policy needs to run only once.
     const batch_id id{batch.data, batch.rows.indices};
     const bool repeated = std::exchange(last_, id) == id;
@@ -54,7 +62,7 @@ class offline_grpo_task final : public basic_task {
     return {loss_metric(batch, erased_loss(batch, {}, {}))};
   }
 
-  metric_list metrics() override { return {passes_.entropy()}; }
+  metric_list metrics() override { return {reward_, passes_.entropy()}; }
 
  private:
   using batch_id = std::pair<const token_dataset*, std::vector<std::size_t>>;
@@ -64,6 +72,7 @@ class offline_grpo_task final : public basic_task {
   log_prob_passes passes_;
   std::map<const token_dataset*, std::vector<float>> advantages_;
   batch_id last_;
+  metric reward_;
 };
 
 inline constexpr const char* equal_rewards_key = "equal_reward_share";
