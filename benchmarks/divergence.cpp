@@ -27,6 +27,8 @@ void measure(i64 rows, int rounds, bool trained) {
   const auto loss = empty<float, D>({});
   const auto d_hidden = empty<T, D>(student.first.shape());
   const auto d_head = trained ? empty<float, D>(student.second.shape()) : tensor<float, D>();
+  loss_buffers<T, D> buffers{.loss = loss, .d_input = d_hidden};
+  if (trained) buffers.d_weight = d_head;
 
   // The floor is the same GEMMs, unchunked, into memory that is there.
   const auto raw = [](const auto& x) { return access::of(x).value; };
@@ -41,10 +43,8 @@ void measure(i64 rows, int rounds, bool trained) {
        }}};
   for (const float beta : {0.0F, 0.5F, 1.0F}) {
     candidates.push_back({detail::text("berth, beta ", beta), [&, beta] {
-                            linear_divergence_into(
-                                student.first, student.second, teacher.first, teacher.second,
-                                labels, {.loss = loss, .d_input = d_hidden, .d_weight = d_head},
-                                {.beta = beta});
+                            linear_divergence_into(student.first, student.second, teacher.first,
+                                                   teacher.second, labels, buffers, {.beta = beta});
                           }});
   }
   benchmark::print(detail::text(rows, " tokens, ", dtype_of<T>, trained ? ", trained" : ", frozen",
