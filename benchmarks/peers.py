@@ -18,6 +18,7 @@ DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 def stay_offline() -> None:
     """Nothing comes from the hub, where bitsandbytes would look for kernels on being imported."""
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["USE_HUB_KERNELS"] = "0"
     sys.modules["kernels"] = None  # type: ignore[assignment]
 
 
