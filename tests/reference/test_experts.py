@@ -103,7 +103,7 @@ def test_adapters_on_stacked_experts_and_routers_are_those_of_peft(finetune, tmp
     settings = LoraConfig(
         r=2,
         init_lora_weights=False,
-        target_modules=r".*layers\.\d+\.self_attn\.q_proj",
+        target_modules=r"(?!.*tower).*layers\.\d+\.self_attn\.q_proj",
         target_parameters=["experts.gate_up_proj", "experts.down_proj", f"{STACKED[name]}.weight"],
         rank_pattern={"experts.down_proj": 1},
     )

@@ -75,6 +75,11 @@ def test_gemma4_with_heads_of_256_and_512_has_its_gradient(finetune, tmp_path):
     config = AutoConfig.from_pretrained(edited("gemma4", tmp_path / "model", sizes))
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    # Gemma 4 does not scale its scores. With norms of 1, one bit of RoPE's frequencies would change
+    # transformers' own gradient by 5e-4.
+    for name, weight in model.named_parameters():
+        if name.endswith("q_norm.weight"):
+            torch.nn.init.constant_(weight, len(weight) ** -0.5)
     model.save_pretrained(tmp_path / "model")
     assert_first_step(finetune, tmp_path / "model", load(tmp_path / "model"), "--full")
 
