@@ -19,10 +19,11 @@ inline std::vector<std::string> family_runs(const std::vector<std::string>& more
 
 /// For a test that tries many settings on each family. Sanitizers slow it sevenfold, so there it
 /// takes only the families with a recurrent state or with tensors that pass between blocks.
-inline std::vector<std::string> families_to_sweep(std::vector<std::string> more = {}) {
+inline std::vector<std::string> families_to_sweep(const std::vector<std::string>& more = {}) {
 #ifdef BERTH_TEST_CPU_ONLY
-  more.insert(more.end(), {"gemma4-e", "qwen3.5"});
-  return more;
+  std::vector<std::string> names{"gemma4-e", "qwen3.5"};
+  names.insert(names.end(), more.begin(), more.end());
+  return names;
 #else
   return family_runs(more);
 #endif
